@@ -1,0 +1,50 @@
+"""Fixtures for every test, and an environment that keeps peers off the network."""
+
+import os
+
+import pytest
+
+from tests import support
+
+# Set at import, before any test module imports a peer.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    NO_GCE_CHECK="true",
+    RAY_USAGE_STATS_ENABLED="0",
+    TFDS_DISABLE_GCS="1",
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    DO_NOT_TRACK="1",
+)
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path_factory, monkeypatch):
+    """A private TFD_CACHE_DIR, outside `tmp_path` so that listings of that stay clean."""
+    path = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("TFD_CACHE_DIR", str(path))
+    return path
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """The folder of files from other producers.
+
+    Root can write there in spite of its mode: pass `index_file=`, or copy the file to `tmp_path`.
+    """
+    if not (support.SAMPLES / "expected.json").is_file():
+        pytest.skip("the sample files are not at ../shared/samples")
+    return support.SAMPLES
+
+
+@pytest.fixture(scope="session")
+def expected(samples):
+    """What the reference readers give for each sample, by its path relative to `samples`."""
+    return support.load_expected()
+
+
+@pytest.fixture(params=["mmap", "pread"])
+def io(request):
+    """Each way of reading a shard."""
+    return request.param
