@@ -1,0 +1,343 @@
+import array
+import gzip
+import os
+import pickle
+import random
+import struct
+import subprocess
+import sys
+import textwrap
+import warnings
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import crc32c
+import numpy as np
+import pytest
+from google.protobuf.wrappers_pb2 import StringValue
+
+from tfd.errors import InputError
+from tfd.pb2 import Example
+from tfd.writer import TFRecordWriter, tf_writer
+
+ROOT = Path(__file__).parent.parent
+INFLATE = {None: bytes, "gzip": gzip.decompress, "zlib": zlib.decompress}
+
+
+def masked(data):
+    crc = crc32c.crc32c(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+
+
+def framed(*records):
+    lengths = [struct.pack("<Q", len(record)) for record in records]
+    return b"".join(n + masked(n) + r + masked(r) for n, r in zip(lengths, records, strict=True))
+
+
+def write(path, records, **options):
+    with TFRecordWriter(path, **options) as writer:
+        for record in records:
+            writer.write(record)
+    return path.read_bytes()
+
+
+def run(code, path, *flags):
+    """Run `code` as a script, with `path` defined."""
+    header = "import os, sys\nfrom tfd.writer import TFRecordWriter\npath = sys.argv[1]\n"
+    script = path.parent.with_suffix(".py")
+    script.write_text(header + textwrap.dedent(code))
+    return subprocess.run(
+        [sys.executable, "-W", "always::ResourceWarning", *flags, script, path],
+        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        input=b"",
+        capture_output=True,
+        timeout=60,
+    )
+
+
+@pytest.fixture
+def path(tmp_path):
+    """A destination that holds an older file, alone in its folder."""
+    path = tmp_path / "out" / "data.tfrecord"
+    path.parent.mkdir()
+    path.write_bytes(b"old")
+    return path
+
+
+def content(path):
+    assert os.listdir(path.parent) == [path.name]
+    return path.read_bytes()
+
+
+def test_known_bytes(path):
+    expected = "0000000000000000 29039807 d8ea82a2  0300000000000000 b099490e 616263 6e57f121"
+    assert write(path, [b"", b"abc"]) == bytes.fromhex(expected)
+
+
+@pytest.mark.parametrize("compression", INFLATE)
+@pytest.mark.parametrize("count", [0, 60])
+def test_records_of_many_sizes(path, compression, count):
+    rng = random.Random(0)
+    records = [rng.randbytes(rng.randrange(2 ** rng.randrange(21))) for _ in range(count)]
+    assert INFLATE[compression](write(path, records, compression=compression)) == framed(*records)
+
+
+def test_bytes_likes_and_messages(path):
+    grid = np.arange(6, dtype="<u2").reshape(2, 3)
+    example = Example()
+    example.features.feature["a"].int64_list.value.append(1)
+    cases = [
+        (bytearray(b"ab"), b"ab"),
+        (memoryview(b"abcd")[::2], b"ac"),
+        (array.array("B", [1, 2]), b"\1\2"),
+        (np.bytes_(b"ab"), b"ab"),
+        (grid, grid.tobytes()),
+        (grid.T, grid.T.tobytes()),
+        (grid[:0], b""),
+        (example, example.SerializeToString()),
+        (StringValue(value="x"), b"\n\1x"),
+    ]
+    assert write(path, [given for given, _ in cases]) == framed(*[payload for _, payload in cases])
+
+
+@pytest.mark.parametrize("record", ["text", np.str_("text"), 3, None, [b"a"], np.array([b"a"], dtype=object)])
+def test_wrong_type_is_refused_and_costs_nothing(path, record):
+    with TFRecordWriter(path) as writer:
+        with pytest.raises(TypeError, match=f"data.tfrecord.*not {type(record).__name__}"):
+            writer.write(record)
+        writer.write(b"a")
+    assert content(path) == framed(b"a")
+
+
+def test_tfd_utils_spelling(path):
+    with tf_writer.TFRecordWriter(data_path=str(path)) as writer:
+        writer.write(b"a")
+    assert content(path) == framed(b"a")
+    assert TFRecordWriter.masked_crc(b"abc") == masked(b"abc")
+    for arguments in ({}, {"path": path, "data_path": path}):
+        with pytest.raises(TypeError, match="one file name"):
+            TFRecordWriter(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "compression"),
+    [
+        ("a.tfrecord.gz", "auto", "gzip"),
+        ("a.GZ", "auto", "gzip"),
+        ("a.zlib", "auto", "zlib"),
+        ("a.zz", "auto", "zlib"),
+        ("a.gz.tfrecord", "auto", None),
+        ("a.gz", None, None),
+        ("a.gz", "", None),
+        ("a", "GZIP", "gzip"),
+    ],
+)
+def test_choice_of_compression(tmp_path, name, option, compression):
+    assert INFLATE[compression](write(tmp_path / name, [b"a"], compression=option)) == framed(b"a")
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("a", {"compression": "lz4"}), ("a.zst", {}), ("a.gz", {"compression_level": 10})]
+)
+def test_unknown_compression_creates_nothing(tmp_path, name, options):
+    with pytest.raises(InputError, match="compression"):
+        TFRecordWriter(tmp_path / name, **options)
+    assert os.listdir(tmp_path) == []
+
+
+def test_gzip_holds_no_name_or_time(tmp_path):
+    first = write(tmp_path / "a.gz", [b"a"])
+    assert first == write(tmp_path / "b.gz", [b"a"])
+    assert first[3:8] == bytes(5)
+
+
+def test_compression_level(tmp_path):
+    stored, packed = (write(tmp_path / "a.gz", [bytes(9000)], compression_level=n) for n in (0, 9))
+    assert len(packed) < 9000 < len(stored)
+
+
+def test_file_appears_only_at_close(path):
+    with TFRecordWriter(path, sync=True) as writer:
+        writer.write(b"a")
+        writer.flush()
+        assert path.read_bytes() == b"old"
+    assert content(path) == framed(b"a")
+
+
+def test_exception_keeps_the_old_file(path):
+    with pytest.raises(KeyboardInterrupt), TFRecordWriter(path) as writer:
+        writer.write(bytes(1_000_000))
+        raise KeyboardInterrupt
+    writer.close()
+    assert content(path) == b"old"
+
+
+def test_closed_writer_refuses(path):
+    writer = TFRecordWriter(path)
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        pickle.dumps(writer)
+    writer.close()
+    writer.close()
+    assert writer.closed
+    for action in (writer.flush, lambda: writer.write(b"a"), writer.flush):
+        with pytest.raises(ValueError, match="data.tfrecord: the writer is closed"):
+            action()
+    assert content(path) == b""
+
+
+def test_missing_folder_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no/data'"):
+        TFRecordWriter(tmp_path / "no" / "data")
+
+
+@pytest.mark.parametrize("compression", INFLATE)
+def test_in_place_flush_is_readable_and_survives_an_exception(path, compression):
+    with pytest.raises(KeyError), TFRecordWriter(path, compression, atomic=False) as writer:
+        writer.write(b"a")
+        writer.flush()
+        seen = content(path)
+        writer.write(b"b")
+        raise KeyError
+    assert (zlib.decompressobj(47).decompress(seen) if compression else seen) == framed(b"a")
+    assert INFLATE[compression](content(path)) == framed(b"a", b"b")
+
+
+@pytest.mark.parametrize("atomic", [True, False])
+def test_pipe_is_fed_not_replaced(tmp_path, atomic):
+    pipe = tmp_path / "pipe"
+    os.mkfifo(pipe)
+    with ThreadPoolExecutor(1) as pool:
+        received = pool.submit(pipe.read_bytes)
+        with TFRecordWriter(pipe, atomic=atomic, sync=True) as writer:
+            writer.write(b"a")
+    assert received.result() == framed(b"a")
+    assert pipe.is_fifo()
+
+
+def test_standard_output(path):
+    result = run("with TFRecordWriter('/dev/stdout') as w: w.write(b'a')", path)
+    assert result.stdout == framed(b"a")
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_threads_keep_every_record_in_order(path, compression):
+    def work(thread):
+        for n in range(2000):
+            writer.write(struct.pack("<II", thread, n) * 32)
+
+    with TFRecordWriter(path, compression) as writer, ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    data = INFLATE[compression](content(path))
+    tags = [struct.unpack_from("<II", data, at + 12) for at in range(0, len(data), 272)]
+    assert data == framed(*[struct.pack("<II", *tag) * 32 for tag in tags])
+    assert sorted(tags, key=lambda tag: tag[0]) == [(thread, n) for thread in range(4) for n in range(2000)]
+
+
+def test_close_during_writes_keeps_each_accepted_record(path):
+    def work():
+        accepted = 0
+        with pytest.raises(ValueError, match="closed"):
+            while True:
+                writer.write(bytes(100))
+                accepted += 1
+        return accepted
+
+    with ThreadPoolExecutor(3) as pool, TFRecordWriter(path) as writer:
+        counts = [pool.submit(work) for _ in range(3)]
+    assert content(path) == framed(bytes(100)) * sum(count.result() for count in counts)
+
+
+@pytest.mark.parametrize("size", [2000, 1_000_000], ids=["at close", "at write"])
+def test_full_disk_never_publishes(path, size):
+    code = f"""
+        import pytest, resource
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        writer = TFRecordWriter(path)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+        with pytest.raises(OSError, match="data.tfrecord'") as caught:
+            writer.write(bytes({size}))
+            writer.close()
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        with pytest.raises(OSError, match="data.tfrecord'"):
+            writer.write(b"a")
+        if not writer.closed:
+            with pytest.raises(OSError, match="data.tfrecord'"):
+                writer.close()
+        writer.close()
+    """
+    result = run(code, path)
+    assert (result.returncode, result.stderr) == (0, b"")
+    assert content(path) == b"old"
+
+
+def test_kill_keeps_the_old_file(path):
+    result = run("w = TFRecordWriter(path); w.write(bytes(1_000_000)); os.kill(os.getpid(), 9)", path)
+    assert result.returncode == -9
+    assert path.read_bytes() == b"old"
+
+
+def test_dropped_writer_publishes_with_a_warning(path):
+    writer = TFRecordWriter(path)
+    writer.write(b"a")
+    with pytest.warns(ResourceWarning, match="unclosed TFRecordWriter.*data.tfrecord"):
+        del writer
+    assert content(path) == framed(b"a")
+
+
+def test_closed_writer_is_dropped_in_silence(path):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        write(path, [b"a"])
+    assert caught == []
+
+
+@pytest.mark.parametrize("scope", ["pass", "global writer"])
+@pytest.mark.parametrize(
+    ("ending", "published"), [("pass", True), ("sys.exit()", True), ("raise KeyboardInterrupt", False)]
+)
+@pytest.mark.parametrize("process", ["main", "fork", "spawn"])
+def test_unclosed_writer_publishes_unless_the_process_fails(path, scope, ending, published, process):
+    code = f"""
+        import multiprocessing
+        def work():
+            {scope}
+            writer = TFRecordWriter(path)
+            writer.write(b"a")
+            {ending}
+        if {process == "main"}:
+            work()
+        elif __name__ == "__main__":
+            multiprocessing.get_context({process!r}).Process(target=work).start()
+    """
+    assert b"ResourceWarning: unclosed TFRecordWriter" in run(code, path).stderr
+    assert content(path) == (framed(b"a") if published else b"old")
+
+
+def test_error_at_a_prompt_does_not_cost_the_file(path):
+    run("w = TFRecordWriter(path); w.write(b'a'); 1 / 0", path, "-i")
+    assert content(path) == framed(b"a")
+
+
+@pytest.mark.parametrize("atomic", [True, False])
+@pytest.mark.parametrize("action", ["writer.close()", "writer.abort()", "pass"])
+def test_forked_child_leaves_the_file_alone(path, atomic, action):
+    code = f"""
+        writer = TFRecordWriter(path, atomic={atomic})
+        writer.write(b"a")
+        if os.fork() == 0:
+            try:
+                writer.write(b"child")
+            except ValueError as error:
+                print(error)
+            {action}
+            sys.exit()
+        assert os.wait()[1] == 0
+        assert os.path.getsize(path) == {3 if atomic else 0}
+        writer.write(b"b")
+        writer.close()
+    """
+    result = run(code, path)
+    assert (result.returncode, result.stderr) == (0, b"")
+    assert b"belongs to the parent process" in result.stdout
+    assert content(path) == framed(b"a", b"b")

@@ -1,0 +1,216 @@
+"""The output file behind a writer: compression, publishing, and safety across threads and forks."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import io
+import os
+import stat
+import threading
+import weakref
+import zlib
+from collections.abc import Iterator
+from typing import BinaryIO, Protocol
+
+from tfd.errors import InputError
+from tfd.storage.atomic import AtomicFile, OwnedFile
+
+_WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "zlib": zlib.MAX_WBITS}
+_SUFFIXES = {
+    ".gz": "gzip",
+    ".gzip": "gzip",
+    ".tgz": "gzip",
+    ".zlib": "zlib",
+    ".zz": "zlib",
+    # Known, so that they are refused rather than written plain under a misleading name.
+    ".bz2": "bzip2",
+    ".xz": "xz",
+    ".zst": "zstd",
+}
+
+
+class Buffer(Protocol):
+    """Where a writer collects output. Both methods must be safe to call while other threads add to it."""
+
+    def take(self) -> bytes:
+        """Return and clear the content, also after `close`."""
+
+    def close(self) -> None:
+        """Refuse further additions."""
+
+
+class Sink:
+    """Moves the content of `buffer` into the file at `path`.
+
+    The sink closes the buffer as soon as it can take no more: at the end, after a failed write, and in a
+    forked child. So a writer needs no check of its own; when the buffer refuses, it raises `refusal()`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        buffer: Buffer,
+        *,
+        compression: str | None = "auto",
+        compression_level: int = 6,
+        atomic: bool = True,
+        sync: bool = False,
+    ) -> None:
+        self.path = os.fsdecode(path)
+        self.compression = _resolve_compression(self.path, compression)
+        if compression_level not in range(10):
+            raise InputError(f"{self.path}: compression_level must be 0 to 9, not {compression_level!r}")
+        # zlib's own gzip header holds no time and no name, so equal records give equal files.
+        self._compressor = (
+            zlib.compressobj(compression_level, wbits=_WINDOW_BITS[self.compression])
+            if self.compression
+            else None
+        )
+        self._buffer = buffer
+        self._sync = sync
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._busy = False
+        self._failure: OSError | None = None
+        self.closed = False
+        self._atomic = AtomicFile(self.path, sync=sync) if atomic and not _is_stream(self.path) else None
+        self._file: BinaryIO = self._atomic.file if self._atomic else _open_in_place(self.path)
+        _sinks.add(self)
+
+    def drain(self) -> None:
+        """Write out what the buffer holds."""
+        with self._writing():
+            if not self.closed:  # Otherwise another thread's close has taken the buffer's content along.
+                self._write_buffer()
+
+    def flush(self) -> None:
+        """Hand everything to the operating system, in a form that can be read without what follows."""
+        with self._writing():
+            if self.closed:
+                raise self.refusal()
+            self._write_buffer()
+            if self._compressor:
+                self._file.write(self._compressor.flush(zlib.Z_SYNC_FLUSH))
+            self._flush_file()
+
+    def close(self) -> None:
+        """Finish and publish the file. After a failed write, raise that failure instead."""
+        with self._lock:
+            if self.closed:
+                return
+            if self._failure is not None:
+                self.closed = True
+            with self._writing():
+                self.closed = True
+                self._buffer.close()
+                self._write_buffer()
+                if self._compressor:
+                    self._file.write(self._compressor.flush())
+                if self._atomic:
+                    self._atomic.commit()
+                else:
+                    self._flush_file()
+                    self._file.close()
+
+    def abort(self) -> None:
+        """Close without publishing. A file written in place keeps the records it was given."""
+        with self._lock:
+            if self._atomic:
+                self.closed = True
+                self._release()
+            else:
+                with contextlib.suppress(OSError):
+                    self.close()
+
+    def refusal(self) -> Exception:
+        """Return the exception that says why nothing more can be written."""
+        if self._pid != os.getpid():
+            return ValueError(
+                f"{self.path}: this writer belongs to the parent process; open one writer per process"
+            )
+        if self._failure is not None:
+            return OSError(self._failure.errno, self._failure.strerror, self.path)
+        return ValueError(f"{self.path}: the writer is closed")
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """Take turns with other threads. Any exception may have lost bytes, so it ends the file."""
+        with self._lock:
+            if self._busy:
+                raise RuntimeError(f"{self.path}: a signal handler used the writer in the middle of a write")
+            if self._failure is not None:
+                raise self.refusal()
+            was_closed = self.closed
+            try:
+                self._busy = True
+                yield
+            except BaseException as error:
+                if not was_closed:
+                    self._failure = error if isinstance(error, OSError) else _interruption(error)
+                    self._release()
+                raise
+            finally:
+                self._busy = False
+
+    def _write_buffer(self) -> None:
+        data = self._buffer.take()
+        self._file.write(self._compressor.compress(data) if self._compressor else data)
+
+    def _flush_file(self) -> None:
+        self._file.flush()
+        if self._sync and stat.S_ISREG(os.fstat(self._file.fileno()).st_mode):
+            os.fsync(self._file.fileno())
+
+    def _release(self) -> None:
+        self._buffer.close()
+        if self._atomic:
+            self._atomic.discard()
+        else:
+            with contextlib.suppress(OSError):
+                self._file.close()
+
+    def _disown(self) -> None:
+        """Leave the file to the parent. One of its threads may have held the lock at the fork."""
+        self._lock = threading.RLock()
+        self._busy = False
+        self.closed = True
+        self._buffer.close()
+
+
+_sinks: weakref.WeakSet[Sink] = weakref.WeakSet()
+
+
+def _disown_inherited_sinks() -> None:
+    for sink in list(_sinks):
+        sink._disown()
+
+
+os.register_at_fork(after_in_child=_disown_inherited_sinks)
+
+
+def _interruption(error: BaseException) -> OSError:
+    return OSError(errno.EIO, f"An earlier write was cut short by {type(error).__name__}")
+
+
+def _resolve_compression(path: str, compression: str | None) -> str | None:
+    name = str(compression).lower() if compression else None  # TensorFlow spells them "", "GZIP" and "ZLIB".
+    if name == "auto":
+        name = _SUFFIXES.get(os.path.splitext(path)[1].lower())
+    if name is not None and name not in _WINDOW_BITS:
+        raise InputError(
+            f"{path}: cannot write {name!r} compression; pass compression='gzip', 'zlib' or None"
+        )
+    return name
+
+
+def _is_stream(path: str) -> bool:
+    """Is `path` a pipe, a device or an open descriptor, which a rename would replace instead of feed?"""
+    if path in ("/dev/stdout", "/dev/stderr") or path.startswith(("/dev/fd/", "/proc/self/fd/")):
+        return True
+    return os.path.exists(path) and not os.path.isfile(path)
+
+
+def _open_in_place(path: str) -> BinaryIO:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+    return io.BufferedWriter(OwnedFile(descriptor, "wb", path))

@@ -1,0 +1,135 @@
+"""Writes one TFRecord file."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any, Protocol
+
+from tfd._core import FrameBuffer, masked_crc32c
+from tfd.writer._sink import Sink
+from tfd.writer._unclosed import settle_when_dropped
+
+if TYPE_CHECKING:
+    from types import TracebackType
+
+    from _typeshed import ReadableBuffer
+
+__all__ = ["TFRecordWriter"]
+
+# Enough to make the system call's cost vanish, and little enough to stay in the processor's cache.
+_DRAIN_BYTES = 256 * 1024
+
+
+class _Message(Protocol):
+    def SerializeToString(self) -> bytes: ...
+
+
+class TFRecordWriter:
+    """Writes records to a TFRecord file, which appears under its name only when it is complete.
+
+    An exception inside `with`, a failed write or a kill leaves an older file of that name untouched.
+    Threads may share a writer. Processes may not.
+
+    Args:
+        path: The file to write. `data_path` is another name for it.
+        compression: `"gzip"`, `"zlib"`, None, or `"auto"` to go by the suffix (`.gz`, `.zlib`, `.zz`).
+        compression_level: 0 (fastest) to 9 (smallest).
+        atomic: False writes in place, so that readers see each `flush()`. Pipes are always written in place.
+        sync: Make `flush()` and `close()` wait until the data is on the disk.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        compression: str | None = "auto",
+        *,
+        compression_level: int = 6,
+        atomic: bool = True,
+        sync: bool = False,
+        data_path: str | os.PathLike[str] | None = None,
+    ) -> None:
+        target = data_path if path is None else path
+        if target is None or (path is not None and data_path is not None):
+            raise TypeError("TFRecordWriter takes one file name, as either `path` or `data_path`")
+        frames = FrameBuffer()
+        self._add = frames.add
+        self._sink = Sink(
+            target,
+            frames,
+            compression=compression,
+            compression_level=compression_level,
+            atomic=atomic,
+            sync=sync,
+        )
+        settle_when_dropped(self, self._sink)
+
+    @property
+    def path(self) -> str:
+        """The file's name, as it was given."""
+        return self._sink.path
+
+    @property
+    def closed(self) -> bool:
+        return self._sink.closed
+
+    def write(self, record: ReadableBuffer | _Message) -> None:
+        """Append one record: a bytes-like object, or a protobuf message from any library."""
+        payload = record if type(record) is bytes else self._payload(record)
+        try:
+            if self._add(payload) < _DRAIN_BYTES:
+                return
+        except ValueError:
+            raise self._sink.refusal() from None
+        self._sink.drain()
+
+    def flush(self) -> None:
+        """Hand the records so far to the operating system. Readers see them only with `atomic=False`."""
+        self._sink.flush()
+
+    def close(self) -> None:
+        """Finish the file and give it its name. Raises `OSError` if that, or an earlier write, failed."""
+        self._sink.close()
+
+    def abort(self) -> None:
+        """Close without publishing, as an exception inside `with` does."""
+        self._sink.abort()
+
+    @staticmethod
+    def masked_crc(data: bytes) -> bytes:
+        """Return the four checksum bytes that follow `data` in a TFRecord file."""
+        return masked_crc32c(data).to_bytes(4, "little")
+
+    def _payload(self, record: Any) -> bytes | memoryview:
+        serialize = getattr(record, "SerializeToString", None)
+        if serialize is not None:
+            payload: bytes = serialize()
+            return payload
+        try:
+            view = memoryview(record)
+        except TypeError:
+            view = None
+        # NumPy's text and object arrays are buffers too, but of UCS-4 characters and of addresses.
+        if view is None or view.format.endswith(("w", "O")):
+            hint = "; encode the text first" if isinstance(record, str) else ""
+            raise TypeError(
+                f"{self.path}: a record must be bytes-like or a protobuf message, "
+                f"not {type(record).__name__}{hint}"
+            )
+        return view.cast("B") if view.c_contiguous and view.nbytes else view.tobytes()
+
+    def __enter__(self) -> TFRecordWriter:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self.abort()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError(f"{self.path}: a writer cannot be pickled; open one writer per process")
+
+    def __repr__(self) -> str:
+        return f"<TFRecordWriter {self.path!r}{', closed' if self.closed else ''}>"
