@@ -48,3 +48,16 @@ def expected(samples):
 def io(request):
     """Each way of reading a shard."""
     return request.param
+
+
+@pytest.fixture
+def log(caplog):
+    """`log(verb)` gives the paths of the "scanning" or "building" lines logged since the last call."""
+    caplog.set_level("DEBUG", logger="tfd")
+
+    def take(verb):
+        paths = support.logged(caplog, verb)
+        caplog.clear()
+        return paths
+
+    return take

@@ -145,6 +145,13 @@ def write_shards(folder, shards=3, records=4, name="s-{:03d}.tfrecord"):
     return paths, [key for shard in keys for key in shard]
 
 
+def assert_holds(reader, keys):
+    """The keyed reader has exactly these `keyed` records."""
+    assert len(reader) == len(keys)
+    assert [reader.get_raw(key) for key in keys] == [keyed(key) for key in keys]
+    assert sorted(reader.get_keys()) == sorted(keys)
+
+
 def flip(path, offset, mask=0xFF):
     """Change one byte in place; a negative offset counts from the end."""
     with open(path, "r+b") as file:
