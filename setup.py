@@ -1,16 +1,36 @@
-"""Builds the one extension module. Everything else is declared in pyproject.toml."""
+"""Builds the one extension module. Everything else is declared in pyproject.toml.
 
+TFD_BUILD_FLAGS adds compiler and linker flags, such as `-O0` or `-fsanitize=address`. Unlike CFLAGS, it
+keeps Python's own flags, and comes after ours.
+"""
+
+import os
+import shlex
 from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
+
+class BuildFromCython(build_ext):
+    """Translates and compiles afresh on every build, so that no stale C is ever used or shipped."""
+
+    def build_extension(self, ext):
+        (translated,) = cythonize([ext], build_dir=self.build_temp, force=True)
+        self.force = self.compiler.force = True
+        ext.sources = translated.sources
+        super().build_extension(ext)
+
+
+flags = shlex.split(os.environ.get("TFD_BUILD_FLAGS", ""))
 core = Extension(
     "tfd._core",
     sources=["tfd/_core.pyx"],
     depends=sorted(str(path) for path in Path("tfd/_native").iterdir() if path.is_file()),
     include_dirs=["tfd/_native"],
-    extra_compile_args=["-O3", "-g0"],
+    extra_compile_args=["-O3", "-g0", *flags],
+    extra_link_args=flags,
 )
 
-setup(ext_modules=cythonize([core], build_dir="build/cython"))
+setup(ext_modules=[core], cmdclass={"build_ext": BuildFromCython})

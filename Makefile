@@ -1,0 +1,73 @@
+# Every target sets up what it needs in .venv. The lists of packages are in pyproject.toml.
+
+PYTHON ?= python3
+VENV := .venv
+WORKERS ?= auto
+ARGS ?=
+
+BIN := $(CURDIR)/$(VENV)/bin
+STAMPS := $(VENV)/stamps
+INSTALL := python -m pip install --quiet --disable-pip-version-check
+PYTEST := python -m pytest --numprocesses $(WORKERS)
+KERNEL := tfd/_core.pyx $(wildcard tfd/_native/*)
+PEER_FOLDERS := .peers/tfd-utils/.stamp .peers/protobuf-4.25/.stamp
+
+RUN := env PATH="$(BIN):$$PATH"
+
+.PHONY: help build demo test test-peers lint format bench man clean missing
+.NOTPARALLEL:
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s%s\n", $$1, $$2 }' Makefile
+
+build: $(STAMPS)/tfd ## Compile the extension and install tfd into .venv, in editable form
+
+demo: build ## Write a sample dataset, index it and time lookups
+	$(RUN) python examples/demo.py $(ARGS)
+
+test: build $(STAMPS)/group-test ## Run the tests that need only light packages
+	$(RUN) $(PYTEST) --ignore tests/peers -m "not slow" $(ARGS)
+
+test-peers: build $(STAMPS)/group-peers $(PEER_FOLDERS) ## Test against TensorFlow and other peers, and the packaging
+	$(RUN) $(PYTEST) tests/peers $(ARGS)
+	$(RUN) $(PYTEST) --ignore tests/peers -m slow
+
+lint: build $(STAMPS)/group-lint ## Check style and types
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) cython-lint $(filter %.pyx %.pxd %.pxi,$(KERNEL))
+	$(RUN) mypy
+	$(RUN) python -m mypy.stubtest tfd._core
+
+format: $(STAMPS)/group-lint ## Sort imports and format the code
+	$(RUN) ruff check --select I --fix .
+	$(RUN) ruff format .
+
+bench: build $(STAMPS)/group-bench .peers/tfd-utils/.stamp ## Measure tfd beside its peers; options go in ARGS="..."
+	$(RUN) python -m benchmarks $(ARGS)
+
+man: build $(STAMPS)/group-test ## Regenerate the man pages from the command's parser
+	$(RUN) python man/generate.py
+
+clean: ## Remove what the build made, but not the installed packages
+	rm -rf build dist tfd.egg-info tfd/_core.*.so
+
+# pip reads dependency groups from version 25.1.
+$(STAMPS)/venv:
+	test -x "$(BIN)/pip" || $(PYTHON) -m venv $(VENV)
+	$(RUN) $(INSTALL) "pip>=25.1"
+	@mkdir -p $(@D) && touch $@
+
+.PRECIOUS: $(STAMPS)/group-%
+$(STAMPS)/group-%: pyproject.toml $(STAMPS)/venv
+	$(RUN) $(INSTALL) --group $*
+	@touch $@
+
+$(STAMPS)/tfd: $(KERNEL) setup.py $(STAMPS)/group-build $(if $(wildcard tfd/_core.*.so),,missing)
+	$(RUN) $(INSTALL) --no-build-isolation --editable .
+	@touch $@
+
+.peers/%/.stamp: pyproject.toml $(STAMPS)/venv
+	rm -rf $(@D)
+	$(RUN) $(INSTALL) --no-deps --target $(@D) --group $*
+	@touch $@
