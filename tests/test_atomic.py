@@ -1,16 +1,13 @@
 import errno
 import os
 import stat
-import subprocess
-import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 
+from tests.support import run_python
 from tfd.storage.atomic import AtomicFile
-
-ROOT = Path(__file__).parent.parent
 
 
 @pytest.fixture
@@ -22,7 +19,7 @@ def path(tmp_path):
 
 def run(code, path):
     script = "import os, sys\nfrom tfd.storage.atomic import AtomicFile\npath = sys.argv[1]\n"
-    subprocess.run([sys.executable, "-c", script + textwrap.dedent(code), path], cwd=ROOT, check=True)
+    run_python(script + textwrap.dedent(code), path)
 
 
 def folder(path):

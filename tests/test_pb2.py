@@ -4,11 +4,11 @@ import os
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from google.protobuf import json_format, text_format
 
+from tests.support import ROOT
 from tfd import pb2
 from tfd.pb2 import example_pb2, feature_pb2
 
@@ -73,7 +73,7 @@ def test_pickle_loads_in_a_new_process_on_pure_python_protobuf():
     output = subprocess.check_output(
         [sys.executable, "-c", code],
         input=pickle.dumps(example(**feature)),
-        cwd=Path(__file__).parent.parent,
+        cwd=ROOT,
         env={**os.environ, "PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION": "python"},
     )
     assert output == bytes.fromhex(encoding)

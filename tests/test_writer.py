@@ -10,29 +10,21 @@ import textwrap
 import warnings
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import crc32c
 import numpy as np
 import pytest
 from google.protobuf.wrappers_pb2 import StringValue
 
+from tests.support import ROOT, frame
 from tfd.errors import InputError
 from tfd.pb2 import Example
 from tfd.writer import TFRecordWriter, tf_writer
 
-ROOT = Path(__file__).parent.parent
 INFLATE = {None: bytes, "gzip": gzip.decompress, "zlib": zlib.decompress}
 
 
-def masked(data):
-    crc = crc32c.crc32c(data)
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
-
-
 def framed(*records):
-    lengths = [struct.pack("<Q", len(record)) for record in records]
-    return b"".join(n + masked(n) + r + masked(r) for n, r in zip(lengths, records, strict=True))
+    return b"".join(map(frame, records))
 
 
 def write(path, records, **options):
@@ -114,7 +106,7 @@ def test_tfd_utils_spelling(path):
     with tf_writer.TFRecordWriter(data_path=str(path)) as writer:
         writer.write(b"a")
     assert content(path) == framed(b"a")
-    assert TFRecordWriter.masked_crc(b"abc") == masked(b"abc")
+    assert TFRecordWriter.masked_crc(b"abc") == bytes.fromhex("6e57f121")
     for arguments in ({}, {"path": path, "data_path": path}):
         with pytest.raises(TypeError, match="one file name"):
             TFRecordWriter(**arguments)
