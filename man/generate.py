@@ -1,0 +1,81 @@
+"""Writes the man pages from the command's own parsers: `python man/generate.py`."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+from pathlib import Path
+
+from argparse_manpage.manpage import Manpage
+
+from tfd.cli.parser import COMMANDS, SUMMARY, command_parser, main_parser
+
+EXIT_STATUSES = {
+    "0": "Success, also when the reader of standard output stops early.",
+    "1": "Missing or damaged data, a key or feature that is not there, or a failure of the system.",
+    "2": "Wrong usage.",
+    "130": "Interrupted.",
+}
+ENVIRONMENT = {
+    "TFD_CACHE_DIR": "Where an index goes when the data's directory is read-only. "
+    "The default is the user's cache directory. tfd prebuild never writes there.",
+}
+
+
+def roff(text: str) -> str:
+    """Escape text so that it can be copied from the page into a shell."""
+    return text.replace("\\", r"\e").replace("-", r"\-").replace("'", r"\(aq")
+
+
+def definitions(entries: dict[str, str]) -> str:
+    return "\n".join(f".TP\n.B {roff(term)}\n{roff(meaning)}" for term, meaning in entries.items())
+
+
+def examples(entries: dict[str, str]) -> str:
+    return "\n".join(
+        f".PP\n{roff(purpose)}:\n.PP\n.RS 4\n.nf\n{roff(line)}\n.fi\n.RE" for purpose, line in entries.items()
+    ).removeprefix(".PP\n")
+
+
+def references(names: list[str]) -> str:
+    return ",\n".join(f".BR {roff(name)} (1)" for name in names)
+
+
+def page(parser: argparse.ArgumentParser, summary: str, sections: dict[str, str]) -> str:
+    synopsis = f".B {parser.prog}\n{roff(str(parser.usage).removeprefix(parser.prog).strip())}"
+    parser.prog = parser.prog.replace(" ", "-")
+    parser.epilog = None
+    # argparse wraps to the terminal, and differently from one Python to the next. Leave wrapping to man.
+    parser.formatter_class = functools.partial(argparse.HelpFormatter, width=100_000)
+    manpage = Manpage(parser)
+    manpage.date, manpage.source, manpage.manual, manpage.description = "", "tfd", "tfd manual", summary
+    for heading, content in {"synopsis": synopsis, **sections}.items():
+        manpage.add_section(heading, "=", content)
+    lines = [line for line in str(manpage).splitlines() if line]
+    return "\n".join(lines) + "\n"
+
+
+def pages() -> dict[str, str]:
+    """Every page, by file name."""
+    statuses = definitions(EXIT_STATUSES)
+    overview = {
+        "commands": definitions({name: command.summary for name, command in COMMANDS.items()}),
+        "examples": examples(dict(next(iter(command.examples.items())) for command in COMMANDS.values())),
+        "exit status": statuses,
+        "environment": definitions(ENVIRONMENT),
+        "see also": references([f"tfd-{name}" for name in COMMANDS]),
+    }
+    result = {"tfd.1": page(main_parser(), SUMMARY, overview)}
+    for name, command in COMMANDS.items():
+        sections = {
+            "examples": examples(command.examples),
+            "exit status": statuses,
+            "see also": references(["tfd"]),
+        }
+        result[f"tfd-{name}.1"] = page(command_parser(name), command.summary, sections)
+    return result
+
+
+if __name__ == "__main__":
+    for file_name, text in pages().items():
+        Path(__file__).with_name(file_name).write_text(text, encoding="ascii")

@@ -1,0 +1,37 @@
+"""The `tfd` command: runs one subcommand and turns its outcome into messages and an exit status."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from tfd.cli import console
+from tfd.cli.parser import parse
+from tfd.errors import Error
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status. Help and wrong usage raise `SystemExit`."""
+    args = parse(sys.argv[1:] if argv is None else argv)
+    console.set_encoding()
+    try:
+        with console.plain_warnings():
+            importlib.import_module(f"tfd.cli.commands.{args.command.replace('-', '_')}").run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader, `head` for one, has all that it wants.
+        return 0
+    except console.Failure as failure:
+        for line in failure.args:
+            console.note(line)
+        return failure.status
+    except (Error, OSError) as error:
+        console.error(error)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        console.drain()
+    return 0

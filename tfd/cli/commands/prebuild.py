@@ -1,0 +1,36 @@
+"""`tfd prebuild`: build the index ahead of its readers."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+
+from tfd import index
+from tfd.cli import console, source
+from tfd.storage.inputs import resolve
+
+
+def run(args: argparse.Namespace) -> None:
+    start = time.perf_counter()
+    files = resolve(args.paths)
+    workers = args.workers or index.default_workers()
+    more = f" and {len(args.paths) - 1} more" if len(args.paths) > 1 else ""
+    console.line(f"Pre-building {source.FORMAT_NAMES[files.format]} index for: {args.paths[0]}{more}")
+    console.line(f"Using {workers} worker threads (override with --workers / -w).")
+    sys.stdout.flush()
+
+    summary = index.prebuild(args.paths, workers=workers, force=args.force, **source.index_options(args))
+    elapsed = time.perf_counter() - start
+    console.line(f"Done in {elapsed:.1f}s. files={len(summary.paths)}  records={summary.records}")
+    console.line(f"Index: {summary.index_file}" + ("" if summary.built else " (already up to date)"))
+
+    needed = {
+        "index_file": args.index_file,
+        "on_corrupt": "skip" if summary.skipped_bytes else None,
+    }
+    settings = [f"{name}={value!r}" for name, value in needed.items() if value]
+    if summary.key not in (None, "key"):
+        settings.append(f"the key feature {summary.key!r}")
+    condition = f", given {' and '.join(settings)}" if settings else ""
+    console.line(f"Subsequent training runs will reuse the cached .index files (content-checked){condition}.")

@@ -1,0 +1,247 @@
+"""The subcommands, their arguments and their help. The man pages are generated from this file.
+
+A subcommand is an entry in `COMMANDS` and a module of the same name in `commands/`, imported when it runs.
+"""
+
+from __future__ import annotations
+
+import argparse
+import textwrap
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from tfd._version import __version__
+
+SUMMARY = "read any record of a TFRecord dataset, without TensorFlow"
+DESCRIPTION = (
+    "Inspect TFRecord datasets, look records up by key and build their indexes. "
+    "Data goes to standard output; progress, warnings and errors go to standard error."
+)
+
+
+class Argument:
+    """What to pass to `add_argument`, kept so that several subcommands can share it."""
+
+    def __init__(self, *names: str, **options: Any) -> None:
+        self.names = names
+        self.options = options
+
+
+class Command(NamedTuple):
+    summary: str
+    operands: str
+    description: str
+    arguments: Sequence[Argument]
+    examples: dict[str, str]  # what it does -> the command line
+
+
+def _at_least(minimum: int) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not text.isdecimal() or not minimum <= int(text) < 2**63:
+            raise argparse.ArgumentTypeError(f"expected a whole number of {minimum} or more, got {text!r}")
+        return int(text)
+
+    return convert
+
+
+_PATHS = Argument(
+    "paths",
+    nargs="+",
+    metavar="PATH",
+    help="a data file, a directory, a glob, a brace range such as s-{00..15}.tfrecord, or name@N",
+)
+_KEY_FEATURE = Argument(
+    "--key",
+    dest="key_feature",
+    metavar="NAME",
+    help="the feature that holds each record's key (default: key)",
+)
+_ON_CORRUPT = Argument(
+    "--on-corrupt",
+    choices=["raise", "skip"],
+    default="raise",
+    help="stop at a damaged record (raise, the default), or warn and go on to the next good one (skip)",
+)
+_INDEX_OPTIONS = [
+    _KEY_FEATURE,
+    Argument("--index-file", metavar="FILE", help="where the index is kept (default: beside the data)"),
+    _ON_CORRUPT,
+]
+_OUTPUT_DIR = Argument(
+    "-o",
+    "--output-dir",
+    metavar="DIR",
+    help="save images in DIR, which is made if need be (default: the current directory)",
+)
+
+COMMANDS = {
+    "list": Command(
+        summary="list the features of the first record",
+        operands="PATH...",
+        description="Print the name and type of each feature in the first record. "
+        "Reads that one record and builds no index.",
+        arguments=[_PATHS, _KEY_FEATURE],
+        examples={"See what a dataset holds": "tfd list train/"},
+    ),
+    "extract": Command(
+        summary="print the record with a given key and save its images",
+        operands="PATH... KEY",
+        description="Print every feature of one record. JPEG, PNG and GIF values are saved as "
+        "KEY_FEATURE_N.EXT instead, replacing any file of that name. A slash in the key or the feature name "
+        "is written as %2F, so the file is always in the output directory. Builds the index if need be.",
+        arguments=[
+            _PATHS,
+            Argument("key", metavar="KEY", help="the record's key; put -- first if it starts with a dash"),
+            _OUTPUT_DIR,
+            *_INDEX_OPTIONS,
+        ],
+        examples={
+            "Print a record and save its images in out/": "tfd extract train/*.tfrecord cat-007 -o out",
+            "Look it up by another feature": "tfd extract train/ 7 --key id",
+        },
+    ),
+    "get": Command(
+        summary="print one feature of the record with a given key",
+        operands="[PATH]... PATH:KEY:FEATURE",
+        description="Print the first value of one feature, or save it if it is an image, as "
+        "tfd extract does. The path, the key and the feature name may all contain colons. "
+        "Builds the index if need be.",
+        arguments=[
+            Argument(
+                "specs",
+                nargs="+",
+                metavar="PATH:KEY:FEATURE",
+                help="the data, the record's key and the feature's name; more paths may come before it",
+            ),
+            Argument(
+                "--raw",
+                action="store_true",
+                help="write only the value to standard output: bytes as stored, a number as a line of text",
+            ),
+            _OUTPUT_DIR,
+            *_INDEX_OPTIONS,
+        ],
+        examples={
+            "Print a label": "tfd get train/:cat-007:label",
+            "Copy a value to a file": "tfd get 'train/*.tfrecord:cat-007:image' --raw > cat.png",
+        },
+    ),
+    "prebuild": Command(
+        summary="build the index ahead of training",
+        operands="PATH...",
+        description="Scan the data and write one index for all of it, beside the data or to --index-file, so "
+        "that readers of the same files open at once. An index that is up to date is left alone. "
+        "Records without a key are indexed by position.",
+        arguments=[
+            _PATHS,
+            Argument(
+                "-w",
+                "--workers",
+                type=_at_least(1),
+                metavar="N",
+                help="threads to scan with (default: chosen from the number of CPUs, and printed)",
+            ),
+            *_INDEX_OPTIONS,
+            Argument("--force", action="store_true", help="rebuild even if the index is up to date"),
+        ],
+        examples={
+            "Index a dataset": "tfd prebuild train/*.tfrecord",
+            "Index a read-only one by its id feature": "tfd prebuild train/ --key id --index-file id.index",
+        },
+    ),
+    "info": Command(
+        summary="count a dataset's files, records and keys",
+        operands="PATH...",
+        description="Print the format, size and record count of a dataset, its key feature and where its "
+        "index is. Builds the index if need be.",
+        arguments=[
+            _PATHS,
+            Argument("--json", action="store_true", help="print one JSON object, with a count for each file"),
+            *_INDEX_OPTIONS,
+        ],
+        examples={
+            "Describe a dataset": "tfd info train/",
+            "Count its records in a script": "tfd info train/ --json | jq .records",
+        },
+    ),
+    "keys": Command(
+        summary="print every key",
+        operands="PATH...",
+        description="Print each distinct key on a line of its own. Builds the index if need be.",
+        arguments=[
+            _PATHS,
+            Argument(
+                "-0",
+                "--null",
+                action="store_true",
+                help="end each key with a NUL byte, for keys that contain line breaks",
+            ),
+            *_INDEX_OPTIONS,
+        ],
+        examples={"See the first few keys": "tfd keys train/ | head"},
+    ),
+    "cat": Command(
+        summary="print records as JSON Lines",
+        operands="PATH...",
+        description="Print each record, in order, as one JSON object that maps feature names to arrays of "
+        'values. Bytes that are not UTF-8 become {"base64": "..."}; NaN and the infinities become '
+        '{"float": "NaN"}, "Infinity" and "-Infinity". The feature lists of a SequenceExample are under '
+        "__feature_lists__, and a record of any other type is under __raw__. Builds no index.",
+        arguments=[
+            _PATHS,
+            Argument("-n", "--limit", type=_at_least(0), metavar="N", help="stop after N records"),
+            _ON_CORRUPT,
+        ],
+        examples={
+            "Print three records": "tfd cat train/ -n 3",
+            "Count the labels": "tfd cat train/ | jq '.label[0]' | sort | uniq -c",
+        },
+    ),
+}
+
+
+class _Formatter(argparse.HelpFormatter):
+    """Wraps prose, and leaves indented text (the examples) as it is."""
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        return text if "\n  " in text else textwrap.fill(text, width, break_on_hyphens=False)
+
+
+def command_parser(name: str) -> argparse.ArgumentParser:
+    """The parser of one subcommand."""
+    command = COMMANDS[name]
+    examples = "".join(f"\n  # {purpose}\n  {line}" for purpose, line in command.examples.items())
+    parser = argparse.ArgumentParser(
+        prog=f"tfd {name}",
+        usage=f"tfd {name} [OPTION]... {command.operands}",
+        description=command.description,
+        epilog=f"examples:{examples}",
+        formatter_class=_Formatter,
+    )
+    for argument in command.arguments:
+        parser.add_argument(*argument.names, **argument.options)
+    parser.set_defaults(command=name)
+    return parser
+
+
+def main_parser() -> argparse.ArgumentParser:
+    """The parser of what comes before a subcommand's own arguments."""
+    commands = "".join(f"\n  {name:<10}{command.summary}" for name, command in COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        prog="tfd",
+        usage="tfd [--version] COMMAND [ARGUMENT]...",
+        description=DESCRIPTION,
+        epilog=f"commands:{commands}\n\nRun 'tfd COMMAND --help' for a command's options.",
+        formatter_class=_Formatter,
+    )
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of the commands below")
+    parser.add_argument("--version", action="version", version=f"tfd {__version__}", help="print the version")
+    return parser
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Parse a command line. The result's `command` names the subcommand."""
+    parser = command_parser(main_parser().parse_args(argv[:1]).command)
+    # Intermixed parsing lets options stand among the paths. It rules out argparse's own subparsers, and
+    # older Pythons lose a "--" in it.
+    return parser.parse_args(argv[1:]) if "--" in argv else parser.parse_intermixed_args(argv[1:])

@@ -1,0 +1,52 @@
+"""Opening the data that a command line names. The subcommands that read records get them only from here."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tfd
+from tfd.cli.records import Record, from_payload
+
+FORMAT_NAMES = {"tfrecord": "TFRecord", "tar": "tar"}
+
+
+def key_feature(args: argparse.Namespace) -> str:
+    return "key" if args.key_feature is None else str(args.key_feature)
+
+
+def index_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `tfd.index` functions, which also take data that has no keys."""
+    key = "auto" if args.key_feature is None else args.key_feature
+    return {"key": key, "index_file": args.index_file, "on_corrupt": args.on_corrupt}
+
+
+def in_order(paths: Sequence[str], on_corrupt: Any = "raise") -> Iterator[Record]:
+    """Every record, without an index."""
+    return map(from_payload, tfd.read_records(list(paths), on_corrupt=on_corrupt))
+
+
+class ByKey:
+    """Records by key, through the index."""
+
+    def __init__(self, paths: Sequence[str], args: argparse.Namespace) -> None:
+        self._reader = tfd.TFRecordRandomAccess(
+            list(paths),
+            key_feature_name=key_feature(args),
+            index_file=args.index_file,
+            on_corrupt=args.on_corrupt,
+        )
+
+    def __enter__(self) -> ByKey:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._reader.close()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._reader)
+
+    def get(self, key: str) -> Record | None:
+        payload = self._reader.get_raw(key)
+        return None if payload is None else from_payload(payload)
