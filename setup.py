@@ -29,7 +29,7 @@ core = Extension(
     sources=["tfd/_core.pyx"],
     depends=sorted(str(path) for path in Path("tfd/_native").iterdir() if path.is_file()),
     include_dirs=["tfd/_native"],
-    extra_compile_args=["-O3", "-g0", *flags],
+    extra_compile_args=["-O3", "-g0", "-Wno-maybe-uninitialized", *flags],
     extra_link_args=flags,
 )
 

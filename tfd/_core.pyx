@@ -1,0 +1,41 @@
+# cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True
+# cython: auto_pickle=False, freethreading_compatible=True
+"""The kernel: everything that touches bytes. Its parts share one namespace, lowest first."""
+
+cimport cython
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
+from cpython.unicode cimport PyUnicode_AsUTF8AndSize, PyUnicode_DecodeUTF8
+from libc.errno cimport EINTR, EMFILE, ENFILE, errno
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t, uintptr_t
+from libc.stdlib cimport calloc, free, realloc
+from libc.string cimport memcmp, memcpy, memset
+from posix.fcntl cimport O_CLOEXEC, O_RDONLY
+from posix.fcntl cimport open as c_open
+from posix.mman cimport (
+    MADV_RANDOM, MAP_ANONYMOUS, MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap, munmap,
+)
+from posix.resource cimport RLIMIT_NOFILE, getrlimit, rlimit
+from posix.stat cimport fstat, struct_stat
+from posix.unistd cimport close as c_close
+from posix.unistd cimport pread
+
+import numbers
+import operator
+import os
+
+import numpy as np
+
+include "_native/system.pyx"
+include "_native/memory.pyx"
+include "_native/checksum.pyx"
+include "_native/framing.pyx"
+include "_native/wire.pyx"
+include "_native/example.pyx"
+include "_native/example_objects.pyx"
+include "_native/index_map.pyx"
+include "_native/keys.pyx"
+include "_native/key_table.pyx"
+include "_native/index_build.pyx"
+include "_native/shards.pyx"
+include "_native/records.pyx"

@@ -1,0 +1,146 @@
+"""What the two readers by key have in common."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, KeysView, Mapping
+from typing import Any, Generic, Literal, TypeVar
+
+import numpy as np
+
+from tfd.index.source import FAULTS, Source
+from tfd.storage.damage import Skipped, check_choice
+from tfd.storage.files import Closing
+
+Key = str | bytes | int | float
+OnDuplicate = Literal["last", "error"]
+
+_Record = TypeVar("_Record")
+_KEYS_AT_ONCE = 4096
+
+
+class KeyedReader(Closing, Generic[_Record]):
+    """Reads records by key. Safe in many threads and across `fork`, and picklable."""
+
+    def __init__(self, source: Source, on_duplicate: OnDuplicate) -> None:
+        check_choice("on_duplicate", on_duplicate, "last", "error")
+        self._source = source
+        self._on_duplicate = on_duplicate
+        source.attempt(self._check_keys)
+
+    def _check_keys(self) -> None:
+        self._source.report_repeats(self._on_duplicate)
+
+    def _entry(self, position: int) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def get_record(self, key: Key) -> _Record | None:
+        raise NotImplementedError
+
+    @property
+    def index_file(self) -> str:
+        """Where the index in use is."""
+        return self._source.index_file
+
+    @property
+    def index(self) -> Mapping[str, dict[str, Any]]:
+        """A read-only mapping from each key to where its record is. Entries are made on demand."""
+        return _IndexView(self)
+
+    @property
+    def skipped(self) -> Skipped:
+        """The damage that `on_corrupt="skip"` left out of the index."""
+        return self._source.skipped
+
+    def contains_key(self, key: Key) -> bool:
+        """Whether a record has this key. Reads only the index."""
+        try:
+            return self._source.table.find(key) >= 0
+        except FAULTS as fault:
+            self._source.recover(fault)
+        return self.contains_key(key)
+
+    __contains__ = contains_key
+
+    def __getitem__(self, key: Key) -> _Record:
+        record = self.get_record(key)
+        if record is None:
+            raise KeyError(key)
+        return record
+
+    def __len__(self) -> int:
+        return self._source.counts["distinct"]
+
+    def __iter__(self) -> Iterator[str]:
+        for start in range(0, self._source.counts["rows"], _KEYS_AT_ONCE):
+            yield from self._keys_from(start)
+
+    def _keys_from(self, start: int) -> list[str]:
+        return self._source.attempt(lambda: self._source.table.distinct_keys(start, start + _KEYS_AT_ONCE))
+
+    def keys(self) -> KeysView[str]:
+        """A lazy view of the keys, in order of first appearance."""
+        return KeysView(self.index)
+
+    def get_keys(self) -> list[str]:
+        """All the keys, in order of first appearance."""
+        return list(self)
+
+    def get_stats(self) -> dict[str, Any]:
+        """The counts of keys and files, the keys by file name, and the index's path."""
+        per_file: dict[str, int] = {}
+        for path, count in zip(
+            self._source.request.paths, self._source.attempt(self._keys_per_file), strict=True
+        ):
+            if count:
+                name = os.path.basename(path)
+                per_file[name] = per_file.get(name, 0) + count
+        return {
+            "total_records": len(self),
+            "total_files": len(self._source.request.paths),
+            "records_per_file": per_file,
+            "index_file": self.index_file,
+        }
+
+    def _keys_per_file(self) -> list[int]:
+        source, prefix = self._source, self._source.prefix
+        counts = np.diff(source.index.starts(prefix + "rows"))
+        if source.counts["keyed"] < source.counts["rows"]:
+            ends = (source.index.piece(prefix + "rows", file)["key_end"] for file in range(len(counts)))
+            counts = np.array([np.count_nonzero(np.diff(end, prepend=0)) for end in ends])
+        hidden = source.index.file.array(prefix + "hidden", "<i8")
+        return list((counts - hidden if len(hidden) else counts).tolist())
+
+    def rebuild_index(self) -> None:
+        """Scan every file again, and replace the index."""
+        self._source.open(force=True)
+        self._source.attempt(self._check_keys)
+
+    def close(self) -> None:
+        """Release all files and mappings. Reads under way finish first; a later read opens them again."""
+        self._source.close()
+
+    def __repr__(self) -> str:
+        files = len(self._source.request.paths)
+        return f"<{type(self).__name__}: {len(self)} keys in {files} file{'s' if files > 1 else ''}>"
+
+
+class _IndexView(Mapping[str, dict[str, Any]]):
+    def __init__(self, reader: KeyedReader[Any]) -> None:
+        self._reader = reader
+
+    def __getitem__(self, key: Key) -> dict[str, Any]:
+        source = self._reader._source
+        position = source.attempt(lambda: source.table.find(key))
+        if position < 0:
+            raise KeyError(key)
+        return source.attempt(lambda: self._reader._entry(position))
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self._reader
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._reader)
+
+    def __len__(self) -> int:
+        return len(self._reader)

@@ -1,0 +1,36 @@
+# CRC-32C and TFRecord's masking of it.
+
+CRC32C_IMPLEMENTATION = tfd_crc32c_name.decode()
+
+# Releasing the GIL costs more than it gains on anything shorter.
+cdef enum:
+    WORTH_RELEASING = 32768
+
+
+cdef inline uint32_t crc_mask(uint32_t crc) noexcept nogil:
+    return ((crc >> 15) | (crc << 17)) + <uint32_t>0xA282EAD8U
+
+
+cdef inline uint32_t crc_masked(const uint8_t* p, size_t n) noexcept nogil:
+    return crc_mask(tfd_crc32c(0, p, n))
+
+
+def crc32c(data, uint32_t crc=0):
+    """The CRC-32C of `data`, continuing from `crc`."""
+    cdef Borrowed held = borrow(data)
+    if held.span.n < WORTH_RELEASING:
+        return tfd_crc32c(crc, held.span.p, held.span.n)
+    with nogil:
+        crc = tfd_crc32c(crc, held.span.p, held.span.n)
+    return crc
+
+
+def crc32c_table(data, uint32_t crc=0):
+    """As `crc32c`, by the version for CPUs without the instruction."""
+    cdef Borrowed held = borrow(data)
+    return tfd_crc32c_table(crc, held.span.p, held.span.n)
+
+
+def masked_crc32c(data):
+    """The checksum that TFRecord stores for `data`."""
+    return crc_mask(crc32c(data))

@@ -1,0 +1,132 @@
+/* CRC-32C in hardware where the CPU has it, chosen at run time. Self-contained, so that tests can
+ * compile it for another architecture. Call tfd_crc32c_init once first. */
+#ifndef TFD_CRC32C_H
+#define TFD_CRC32C_H
+
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+static uint32_t crc_slices[8][256];
+
+static uint32_t tfd_crc32c_table(uint32_t crc, const uint8_t *p, size_t n) {
+    crc = ~crc;
+    for (; n >= 8; p += 8, n -= 8) {
+        uint64_t w;
+        memcpy(&w, p, 8);
+        w ^= crc;
+        crc = 0;
+        for (int i = 0; i < 8; i++) crc ^= crc_slices[7 - i][(w >> (8 * i)) & 0xff];
+    }
+    for (; n; p++, n--) crc = crc_slices[0][(crc ^ *p) & 0xff] ^ (crc >> 8);
+    return ~crc;
+}
+
+static uint32_t (*tfd_crc32c)(uint32_t, const uint8_t *, size_t) = tfd_crc32c_table;
+static const char *tfd_crc32c_name = "table";
+
+#if defined(__x86_64__)
+#include <nmmintrin.h>
+#define CRC_HARDWARE "sse4.2"
+#define CRC_TARGET __attribute__((target("sse4.2")))
+#define CRC_STEP8(c, w) _mm_crc32_u64(c, w)
+#define CRC_STEP4(c, w) _mm_crc32_u32((uint32_t)(c), w)
+#define CRC_STEP1(c, b) _mm_crc32_u8((uint32_t)(c), b)
+static int crc_hardware_present(void) { return __builtin_cpu_supports("sse4.2"); }
+#elif defined(__aarch64__) && (defined(__linux__) || defined(__APPLE__))
+#define CRC_HARDWARE "armv8"
+#ifdef __clang__
+#define CRC_TARGET __attribute__((target("crc")))
+#define CRC_STEP8(c, w) __builtin_arm_crc32cd((uint32_t)(c), w)
+#define CRC_STEP4(c, w) __builtin_arm_crc32cw((uint32_t)(c), w)
+#define CRC_STEP1(c, b) __builtin_arm_crc32cb((uint32_t)(c), b)
+#else
+#include <arm_acle.h>
+#define CRC_TARGET __attribute__((target("+crc")))
+#define CRC_STEP8(c, w) __crc32cd((uint32_t)(c), w)
+#define CRC_STEP4(c, w) __crc32cw((uint32_t)(c), w)
+#define CRC_STEP1(c, b) __crc32cb((uint32_t)(c), b)
+#endif
+#ifdef __APPLE__
+static int crc_hardware_present(void) { return 1; }
+#else
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+static int crc_hardware_present(void) { return (getauxval(AT_HWCAP) & HWCAP_CRC32) != 0; }
+#endif
+#endif
+
+#ifdef CRC_HARDWARE
+
+/* The instruction takes three cycles but can start on every cycle, so three streams run side by side.
+ * They are joined by advancing one register over the next stream's length in zeros, which is linear
+ * in the register and so is four table look-ups. */
+enum { CRC_LONG = 4096, CRC_SHORT = 256 };
+static uint32_t crc_over_long[4][256], crc_over_short[4][256];
+
+static void crc_fill_advance(uint32_t table[4][256], size_t zeros) {
+    for (int bit = 0; bit < 32; bit++) {
+        uint32_t c = 1u << bit, *row = table[bit / 8];
+        int step = 1 << (bit % 8);
+        for (size_t i = 0; i < zeros; i += 8)
+            c = crc_slices[7][c & 0xff] ^ crc_slices[6][(c >> 8) & 0xff] ^
+                crc_slices[5][(c >> 16) & 0xff] ^ crc_slices[4][c >> 24];
+        for (int low = 0; low < step; low++) row[step + low] = row[low] ^ c;
+    }
+}
+
+static inline uint32_t crc_advance(uint32_t table[4][256], uint32_t c) {
+    return table[0][c & 0xff] ^ table[1][(c >> 8) & 0xff] ^ table[2][(c >> 16) & 0xff] ^ table[3][c >> 24];
+}
+
+static inline uint64_t crc_word(const uint8_t *p) { uint64_t w; memcpy(&w, p, 8); return w; }
+
+CRC_TARGET static inline uint64_t crc_three(uint64_t a, const uint8_t *p, size_t each, uint32_t over[4][256]) {
+    uint64_t b = 0, c = 0;
+    for (size_t i = 0; i < each; i += 8) {
+        a = CRC_STEP8(a, crc_word(p + i));
+        b = CRC_STEP8(b, crc_word(p + each + i));
+        c = CRC_STEP8(c, crc_word(p + 2 * each + i));
+    }
+    return crc_advance(over, crc_advance(over, (uint32_t)a) ^ (uint32_t)b) ^ (uint32_t)c;
+}
+
+CRC_TARGET static uint32_t crc_hardware(uint32_t crc, const uint8_t *p, size_t n) {
+    uint64_t c = (uint32_t)~crc;
+    for (; n >= 3 * CRC_LONG; p += 3 * CRC_LONG, n -= 3 * CRC_LONG) c = crc_three(c, p, CRC_LONG, crc_over_long);
+    for (; n >= 3 * CRC_SHORT; p += 3 * CRC_SHORT, n -= 3 * CRC_SHORT) c = crc_three(c, p, CRC_SHORT, crc_over_short);
+    for (; n >= 8; p += 8, n -= 8) c = CRC_STEP8(c, crc_word(p));
+    if (n >= 4) {
+        uint32_t w;
+        memcpy(&w, p, 4);
+        c = CRC_STEP4(c, w);
+        p += 4, n -= 4;
+    }
+    for (; n; p++, n--) c = CRC_STEP1(c, *p);
+    return ~(uint32_t)c;
+}
+
+#endif
+
+static void tfd_crc32c_init(void) {
+    for (uint32_t byte = 0; byte < 256; byte++) {
+        uint32_t c = byte;
+        for (int bit = 0; bit < 8; bit++) c = (c >> 1) ^ ((c & 1) ? 0x82F63B78u : 0);
+        crc_slices[0][byte] = c;
+    }
+    for (int slice = 1; slice < 8; slice++)
+        for (int byte = 0; byte < 256; byte++) {
+            uint32_t c = crc_slices[slice - 1][byte];
+            crc_slices[slice][byte] = crc_slices[0][c & 0xff] ^ (c >> 8);
+        }
+#ifdef CRC_HARDWARE
+    if (crc_hardware_present()) {
+        crc_fill_advance(crc_over_long, CRC_LONG);
+        crc_fill_advance(crc_over_short, CRC_SHORT);
+        tfd_crc32c = crc_hardware;
+        tfd_crc32c_name = CRC_HARDWARE;
+    }
+#endif
+}
+
+#endif

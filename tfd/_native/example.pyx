@@ -1,0 +1,116 @@
+# Walks Example and SequenceExample messages in place, reading every legal encoding as the protobuf
+# library does: the last entry of a name wins, lists of one kind join, and a change of kind starts anew.
+
+cdef enum Kind:
+    KIND_NONE = 0
+    KIND_BYTES = 1
+    KIND_FLOAT = 2
+    KIND_INT64 = 3
+
+cdef enum:
+    MAP_FEATURES = TAG_1        # Example.features and SequenceExample.context
+    MAP_FEATURE_LISTS = TAG_2   # SequenceExample.feature_lists
+    TAG_ONE_INT = 0x08
+    TAG_ONE_FLOAT = 0x0d
+
+# A cursor over the values of one Feature.
+ctypedef struct Values:
+    Kind kind
+    Span values     # The rest of the current list.
+    Pieces later    # The rest of the Feature, which may hold more lists.
+
+
+cdef inline Step entry_next(Pieces* entries, Span* name, Pieces* value) noexcept nogil:
+    """Read the next entry of a map from names to Features or to FeatureLists."""
+    cdef Span entry, body
+    cdef uint32_t tag
+    cdef Step step
+    cdef bint known, has_value
+    while True:
+        step = pieces_find(entries, TAG_1, &entry)
+        if step != FOUND:
+            return step
+        name[0] = span_at(entry.p, 0)
+        value[0] = pieces_of(name[0])
+        known = True
+        has_value = False
+        while entry.n:
+            if wire_field(&entry, &tag, &body) != FOUND:
+                return MALFORMED
+            if tag == TAG_1:
+                name[0] = body
+            elif tag != TAG_2:
+                known = False   # protobuf keeps such an entry out of the map.
+            elif not has_value:
+                has_value = True
+                value.piece = body
+                value.outer = entry
+                value.tag = TAG_2
+        if known:
+            return FOUND
+
+
+cdef inline Step example_find(Span record, Span name, Pieces* value) noexcept nogil:
+    cdef Pieces entries = pieces_in(record, MAP_FEATURES), candidate
+    cdef Span found
+    cdef Step step, result = DONE
+    while True:
+        step = entry_next(&entries, &found, &candidate)
+        if step != FOUND:
+            return result if step == DONE else step
+        if span_equal(found, name):
+            value[0] = candidate
+            result = FOUND
+
+
+cdef inline bint values_open(Values* values, Pieces feature) noexcept nogil:
+    """Point `values` at the first value of a Feature. False if it is malformed."""
+    cdef uint32_t tag
+    cdef Span body
+    cdef Step step
+    values.kind = KIND_NONE
+    values.values = span_at(feature.piece.p, 0)
+    values.later = pieces_of(values.values)
+    while True:
+        step = pieces_field(&feature, &tag, &body)
+        if step != FOUND:
+            return step == DONE
+        if (tag == TAG_1 or tag == TAG_2 or tag == TAG_3) and tag >> 3 != <uint32_t>values.kind:
+            values.kind = <Kind>(tag >> 3)
+            values.values = body
+            values.later = feature
+
+
+cdef inline Step values_run(Values* values, Span* run) noexcept nogil:
+    """Read one bytes value, or one run of packed numbers, which is never empty."""
+    cdef uint32_t tag
+    cdef Step step
+    while True:
+        while values.values.n == 0:
+            step = pieces_find(&values.later, (<uint32_t>values.kind << 3) | WIRE_LENGTH, &values.values)
+            if step != FOUND:
+                return step
+        if wire_field(&values.values, &tag, run) != FOUND:
+            return MALFORMED
+        if values.kind == KIND_BYTES:
+            if tag == TAG_1:
+                return FOUND
+        elif values.kind == KIND_FLOAT:
+            if (tag == TAG_1 or tag == TAG_ONE_FLOAT) and run.n:
+                return FOUND if run.n % 4 == 0 else MALFORMED
+        elif (tag == TAG_1 or tag == TAG_ONE_INT) and run.n:
+            return FOUND
+
+
+cdef inline Step example_values(Span record, Span name, Values* values) noexcept nogil:
+    cdef Pieces feature
+    cdef Step step = example_find(record, name, &feature)
+    if step == FOUND and not values_open(values, feature):
+        return MALFORMED
+    return step
+
+
+cdef inline float load_float(const uint8_t* p) noexcept nogil:
+    cdef float value
+    memcpy(&value, p, 4)
+    return value

@@ -1,0 +1,141 @@
+# Makes the index's rows and hash slots.
+
+cdef uint64_t KEY_TEXT_LIMIT = 0xFFFFFFFFULL
+
+# A slot on its way to its partition.
+ctypedef struct Hashed:
+    uint64_t hashed
+    uint64_t position
+    uint64_t place
+
+HASHED = np.dtype([("hash", "<u8"), ("position", "<u8"), ("place", "<u8")])
+
+
+cdef int append_record_key(Vec* text, Span record, Span name) except -1 nogil:
+    """Append the first value of a feature as key text, and a zero byte. Appends nothing if there is none."""
+    cdef Values values
+    cdef Span run
+    cdef uint64_t number
+    if example_values(record, name, &values) != FOUND or values_run(&values, &run) != FOUND:
+        return 0
+    if values.kind == KIND_BYTES:
+        vec_append(text, run)
+    elif values.kind == KIND_INT64:
+        if not wire_varint(&run, &number):
+            return 0
+        append_int_key(text, <int64_t>number)
+    else:
+        with gil:
+            spelled = float_key(load_float(run.p))
+            vec_append(text, span_of_bytes(spelled))
+    vec_extend(text, 1)[0] = 0
+    return 1
+
+
+def index_frames(data, const int64_t[:, ::1] spans, uint64_t offset, bytes key_name, uint64_t text_before):
+    """The rows and key text for the output of `split_frames`. `data` starts at `offset` of its file.
+
+    Raises OverflowError when the file's key text outgrows a row's `key_end`.
+    """
+    cdef Borrowed held = borrow(data)
+    cdef Block rows = Block(), text = Block()
+    cdef bint keyed = key_name is not None
+    cdef Span name = span_of_bytes(key_name or b""), payload
+    cdef Py_ssize_t i
+    if spans.shape[1] != 2:
+        raise ValueError("spans are rows of start and size")
+    cdef Row* row = <Row*>vec_extend(&rows.vec, spans.shape[0] * sizeof(Row))
+    with nogil:
+        for i in range(spans.shape[0]):
+            span_within(held.span, spans[i, 0], <uint64_t>spans[i, 1] + 4, &payload)
+            span_within(held.span, spans[i, 0], spans[i, 1], &payload)
+            if keyed:
+                append_record_key(&text.vec, payload, name)
+            row[i].offset = offset + spans[i, 0] - FRAME_HEADER
+            row[i].length = <uint32_t>payload.n
+            row[i].crc = load32(payload.p + payload.n)
+            row[i].file = 0
+            row[i].key_end = <uint32_t>(text_before + text.vec.n)
+    if text_before + text.vec.n > KEY_TEXT_LIMIT:
+        raise OverflowError("too much key text in one file")
+    return rows.array(ROW), text.array(np.uint8)
+
+
+def hash_rows(KeyTable table not None, uint64_t start, uint64_t stop, uint64_t partitions):
+    """Hash the keys of a range of rows. Returns them grouped by partition, and where each group starts."""
+    cdef Block plain = Block(), grouped = Block()
+    cdef uint64_t position, i, count = 0
+    cdef Span key
+    cdef const Row* row
+    if partitions == 0 or stop < start:
+        raise ValueError("nothing to hash")
+    bounds = np.zeros(partitions + 2, np.int64)
+    cdef int64_t[::1] cursor = bounds
+    cdef Hashed* hashed = <Hashed*>vec_extend(&plain.vec, (stop - start) * sizeof(Hashed))
+    cdef Hashed* ordered
+    with nogil:
+        for position in range(start, stop):
+            if table.key_at(position, &key):
+                row = table.row(position)
+                hashed[count].hashed = key_hash(key)
+                hashed[count].position = position
+                hashed[count].place = <uint64_t>row.file << LOW_BITS | row.offset & LOW_MASK
+                cursor[hash_partition(hashed[count].hashed, partitions) + 2] += 1
+                count += 1
+        # Counted two ahead and filled one ahead, `cursor` ends as the groups' starts.
+        for i in range(partitions):
+            cursor[i + 2] += cursor[i + 1]
+        ordered = <Hashed*>vec_extend(&grouped.vec, count * sizeof(Hashed))
+        for i in range(count):
+            position = hash_partition(hashed[i].hashed, partitions) + 1
+            ordered[cursor[position]] = hashed[i]
+            cursor[position] += 1
+    return grouped.array(HASHED), bounds[:partitions + 1]
+
+
+def fill_slots(
+    KeyTable table not None,
+    uint64_t[::1] slot_words not None,
+    entries,
+    uint64_t partitions,
+    uint8_t[::1] repeats not None,
+    uint64_t[::1] hidden not None,
+):
+    """Put hashed rows, in order of position, into one partition's slots.
+
+    A row whose key is there already takes over its slot. It is marked in the bitmap `repeats`, and the row
+    that it hides is counted under its file in `hidden`. Returns False if the slots ran out.
+    """
+    cdef Borrowed held = borrow(entries)
+    cdef const Hashed* hashed = <const Hashed*>held.span.p
+    cdef uint64_t count = held.span.n // sizeof(Hashed), size = slot_words.shape[0] // 2
+    cdef uint64_t i, at, tag, left = 1, file
+    cdef Span key
+    if size == 0 or <uint64_t>repeats.shape[0] * 8 < table.rows.count:
+        raise ValueError("the slots or the bitmap are too small")
+    cdef Slot* slots = <Slot*>&slot_words[0]
+    with nogil:
+        for i in range(count):
+            if i + 16 < count:
+                prefetch(<uintptr_t>(slots + hash_home(hashed[i + 16].hashed, partitions, size)))
+            at = hash_home(hashed[i].hashed, partitions, size)
+            tag = hashed[i].hashed << LOW_BITS
+            left = size
+            while left and slots[at].entry:
+                if (
+                    slots[at].entry & ~LOW_MASK == tag
+                    and table.key_at(hashed[i].position, &key)
+                    and table.key_is((slots[at].entry & LOW_MASK) - 1, key)
+                ):
+                    bit_set(&repeats[0], hashed[i].position)
+                    file = slots[at].place >> LOW_BITS
+                    if file < <uint64_t>hidden.shape[0]:
+                        hidden[file] += 1
+                    break
+                at = at + 1 if at + 1 < size else 0
+                left -= 1
+            if left == 0:
+                break
+            slots[at].entry = tag | (hashed[i].position + 1)
+            slots[at].place = hashed[i].place
+    return left != 0

@@ -1,0 +1,218 @@
+# The index's tables: position -> row, position -> key, and key -> position. See docs/index-format.md.
+
+ctypedef struct Row:
+    uint64_t offset
+    uint32_t length
+    uint32_t crc
+    uint32_t file
+    uint32_t key_end
+
+ctypedef struct Slot:
+    uint64_t entry      # The hash's low 24 bits, then position + 1 in 40 bits. 0 if the slot is empty.
+    uint64_t place      # The file in 24 bits, then the offset in 40: enough to prefetch by.
+
+ctypedef struct Section:
+    uint64_t offset
+    uint64_t count
+
+# A search for one key, in steps, so that callers can prefetch between them.
+ctypedef struct Probe:
+    uint64_t tag
+    uint64_t first
+    uint64_t size
+    uint64_t at
+    uint64_t left
+
+cdef enum:
+    LOW_BITS = 40
+
+cdef uint64_t LOW_MASK = (1ULL << 40) - 1
+
+ROW = np.dtype([("offset", "<u8"), ("length", "<u4"), ("crc", "<u4"), ("file", "<u4"), ("key_end", "<u4")])
+SLOT = np.dtype([("entry", "<u8"), ("place", "<u8")])
+
+
+cdef inline uint64_t hash_partition(uint64_t hashed, uint64_t partitions) noexcept nogil:
+    return mul_high(hashed, partitions)
+
+
+cdef inline uint64_t hash_home(uint64_t hashed, uint64_t partitions, uint64_t slots) noexcept nogil:
+    return mul_high(hashed * partitions, slots)
+
+
+cdef Section section_in(IndexMap index, place, uint64_t item) except *:
+    cdef Section section
+    cdef uint64_t size
+    section.offset, size = place
+    if section.offset % 8 or size % item or not range_inside(section.offset, size, index.body):
+        raise IndexFault("a section lies outside the index")
+    section.count = size // item
+    return section
+
+
+@cython.final
+cdef class KeyTable:
+    """Reads the sections of one table, each given as (offset, size in bytes)."""
+
+    cdef IndexMap index
+    cdef Section rows, text, text_starts, slots, partitions, repeats
+    cdef uint64_t text_per_row  # The mean, in 65536ths of a byte, to guess where a key's text is.
+
+    def __cinit__(
+        self, IndexMap index not None, rows, keys, key_starts, slots=(0, 0), partitions=(0, 0), repeats=(0, 0)
+    ):
+        self.index = index
+        self.rows = section_in(index, rows, sizeof(Row))
+        self.text = section_in(index, keys, 1)
+        self.text_starts = section_in(index, key_starts, 8)
+        self.slots = section_in(index, slots, sizeof(Slot))
+        self.partitions = section_in(index, partitions, 8)
+        self.repeats = section_in(index, repeats, 1)
+        self.text_per_row = (self.text.count << 16) // max(self.rows.count, 1)
+
+    cdef inline const uint8_t* item(self, Section section, uint64_t i, uint64_t size) except NULL nogil:
+        if i >= section.count:
+            index_fault()
+        return self.index.at(section.offset + i * size, size)
+
+    cdef inline const Row* row(self, uint64_t position) except NULL nogil:
+        return <const Row*>self.item(self.rows, position, sizeof(Row))
+
+    cdef inline void prefetch_row(self, uint64_t position) noexcept nogil:
+        cdef uintptr_t address = <uintptr_t>self.index.base + self.rows.offset + position * sizeof(Row)
+        prefetch(address - 8)
+        prefetch(address + sizeof(Row) - 1)
+
+    cdef inline void prefetch_key(self, uint64_t position) noexcept nogil:
+        self.prefetch_row(position)
+        prefetch(<uintptr_t>self.index.base + self.text.offset + (position * self.text_per_row >> 16))
+
+    cdef inline int key_at(self, uint64_t position, Span* key) except -1 nogil:
+        """Point `key` at a row's key. Returns 0 if it has none."""
+        cdef Row row = self.row(position)[0], before
+        cdef uint64_t start = 0, base = load64(self.item(self.text_starts, row.file, 8))
+        if position:
+            before = self.row(position - 1)[0]
+            if before.file == row.file:
+                start = before.key_end
+        if row.key_end == start:
+            return 0
+        if row.key_end < start or not range_inside(base, row.key_end, self.text.count):
+            index_fault()
+        key.n = row.key_end - start - 1
+        key.p = self.index.at(self.text.offset + base + start, key.n)
+        return 1
+
+    cdef inline int key_is(self, uint64_t position, Span key) except -1 nogil:
+        cdef Span stored
+        return self.key_at(position, &stored) and span_equal(stored, key)
+
+    cdef inline int probe_start(self, Probe* probe, Span key) except -1 nogil:
+        cdef uint64_t hashed = key_hash(key), partition, end
+        probe.left = 0
+        if self.partitions.count < 2:
+            return 0
+        partition = hash_partition(hashed, self.partitions.count - 1)
+        probe.first = load64(self.item(self.partitions, partition, 8))
+        end = load64(self.item(self.partitions, partition + 1, 8))
+        if end < probe.first or end > self.slots.count:
+            index_fault()
+        probe.size = probe.left = end - probe.first
+        probe.at = hash_home(hashed, self.partitions.count - 1, probe.size)
+        probe.tag = hashed << LOW_BITS
+        cdef uintptr_t address = (
+            <uintptr_t>self.index.base + self.slots.offset + (probe.first + probe.at) * sizeof(Slot)
+        )
+        prefetch(address)
+        prefetch(address + 64)
+        return 0
+
+    cdef inline int64_t probe_next(self, Probe* probe, uint64_t* place) except -2 nogil:
+        """The next position whose hash may be the key's, or -1."""
+        cdef Slot slot
+        while probe.left:
+            slot = (<const Slot*>self.item(self.slots, probe.first + probe.at, sizeof(Slot)))[0]
+            if slot.entry & LOW_MASK == 0:
+                break
+            probe.left -= 1
+            probe.at = probe.at + 1 if probe.at + 1 < probe.size else 0
+            if slot.entry & ~LOW_MASK == probe.tag:
+                place[0] = slot.place
+                return (slot.entry & LOW_MASK) - 1
+        return -1
+
+    cdef inline int64_t locate(self, Span key, Shards shards) except -2 nogil:
+        """A key's position, or -1. Its record is prefetched from `shards`, unless that is None.
+
+        The row, the key text and the record are asked for together, so that a lookup waits for memory
+        twice instead of four times.
+        """
+        cdef Probe probe
+        cdef uint64_t place
+        cdef int64_t position
+        self.probe_start(&probe, key)
+        while True:
+            position = self.probe_next(&probe, &place)
+            if position < 0:
+                break
+            if shards is not None:
+                shards.prefetch(place >> LOW_BITS, place & LOW_MASK, 256)
+            self.prefetch_key(position)
+            if self.key_is(position, key):
+                break
+        self.index.confirm()
+        return position
+
+    cdef inline int64_t position_of(self, key, Shards shards) except -2:
+        cdef Span text
+        owner = key_text(key, &text)
+        guard_arm()
+        return -1 if owner is None else self.locate(text, shards)
+
+    cdef inline int require(self, int64_t position) except -1 nogil:
+        if <uint64_t>position >= self.rows.count:
+            with gil:
+                raise IndexError(f"position {position} is outside a dataset of {self.rows.count} records")
+        return 0
+
+    def find(self, key, /):
+        """The position of the last record with this key, or -1."""
+        return self.position_of(key, None)
+
+    def find_all(self, list keys not None):
+        """`find` for each key, as an array."""
+        cdef Block positions = Block()
+        for key in keys:
+            vec_append64(&positions.vec, self.position_of(key, None))
+        return positions.array(np.int64)
+
+    def place(self, int64_t position):
+        """A row's (file, offset, length, crc)."""
+        self.require(position)
+        guard_arm()
+        cdef Row row = self.row(position)[0]
+        self.index.confirm()
+        return row.file, row.offset, row.length, row.crc
+
+    def key(self, int64_t position):
+        """A row's key, or None."""
+        cdef Span text
+        self.require(position)
+        guard_arm()
+        key = span_to_str(text) if self.key_at(position, &text) else None
+        self.index.confirm()
+        return key
+
+    def distinct_keys(self, uint64_t start, uint64_t stop):
+        """The keys of a range of rows, less those that an earlier row has too."""
+        cdef Span text
+        cdef uint64_t position
+        cdef list keys = []
+        guard_arm()
+        for position in range(start, min(stop, self.rows.count)):
+            if self.repeats.count and bit_test(self.item(self.repeats, position >> 3, 1), position & 7):
+                continue
+            if self.key_at(position, &text):
+                keys.append(span_to_str(text))
+        self.index.confirm()
+        return keys

@@ -1,0 +1,113 @@
+# Spans of borrowed bytes, and growable buffers that can be handed to NumPy without a copy.
+
+ctypedef struct Span:
+    const uint8_t* p
+    size_t n
+
+ctypedef struct Vec:
+    uint8_t* p
+    size_t n
+    size_t capacity
+
+
+cdef inline Span span_at(const uint8_t* p, size_t n) noexcept nogil:
+    cdef Span span
+    span.p = p
+    span.n = n
+    return span
+
+
+cdef inline Span span_of_bytes(bytes data) noexcept:
+    return span_at(<const uint8_t*>PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data))
+
+
+cdef inline bint span_equal(Span a, Span b) noexcept nogil:
+    return a.n == b.n and (a.n == 0 or memcmp(a.p, b.p, a.n) == 0)
+
+
+cdef inline bytes span_to_bytes(Span span):
+    return PyBytes_FromStringAndSize(<const char*>span.p, span.n)
+
+
+cdef inline str span_to_str(Span span):
+    return PyUnicode_DecodeUTF8(<const char*>span.p, span.n, "surrogateescape")
+
+
+cdef inline bint range_inside(uint64_t offset, uint64_t size, uint64_t total) noexcept nogil:
+    return offset <= total and size <= total - offset
+
+
+cdef int vec_grow(Vec* vec, size_t extra) except -1 nogil:
+    cdef size_t capacity = max(vec.n + extra, 2 * vec.capacity, <size_t>64)
+    cdef void* grown = NULL if extra >> 62 else realloc(vec.p, capacity)
+    if grown == NULL:
+        with gil:
+            raise MemoryError()
+    vec.p = <uint8_t*>grown
+    vec.capacity = capacity
+    return 0
+
+
+cdef inline uint8_t* vec_extend(Vec* vec, size_t n) except NULL nogil:
+    """Append `n` bytes for the caller to fill. The pointer lasts until the next append."""
+    if vec.p == NULL or n > vec.capacity - vec.n:
+        vec_grow(vec, n)
+    vec.n += n
+    return vec.p + vec.n - n
+
+
+cdef inline int vec_append(Vec* vec, Span data) except -1 nogil:
+    if data.n:
+        memcpy(vec_extend(vec, data.n), data.p, data.n)
+    return 0
+
+
+cdef inline int vec_append64(Vec* vec, uint64_t value) except -1 nogil:
+    store64(vec_extend(vec, 8), value)
+    return 0
+
+
+@cython.final
+@cython.internal
+cdef class Block:
+    """Owns a Vec. It must not grow once `array` has been called."""
+
+    cdef Vec vec
+
+    def __dealloc__(self):
+        free(self.vec.p)
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        vec_extend(&self.vec, 0)    # Even an empty buffer needs an address.
+        PyBuffer_FillInfo(view, self, self.vec.p, self.vec.n, False, flags)
+
+    cdef array(self, dtype):
+        return np.frombuffer(self, dtype)
+
+
+@cython.final
+@cython.internal
+@cython.freelist(8)
+cdef class Borrowed:
+    """Keeps a contiguous buffer alive, and unresizable, while `span` is in use."""
+
+    cdef Py_buffer view
+    cdef Span span
+
+    def __dealloc__(self):
+        PyBuffer_Release(&self.view)
+
+
+cdef Borrowed borrow(data):
+    cdef Borrowed held = Borrowed.__new__(Borrowed)
+    PyObject_GetBuffer(data, &held.view, PyBUF_SIMPLE)
+    held.span = span_at(<const uint8_t*>held.view.buf, held.view.len)
+    return held
+
+
+cdef inline int span_within(Span whole, int64_t start, int64_t size, Span* part) except -1 nogil:
+    if not range_inside(start, size, whole.n):
+        with gil:
+            raise ValueError("a span lies outside its buffer")
+    part[0] = span_at(whole.p + start, size)
+    return 0

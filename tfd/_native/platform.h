@@ -1,0 +1,50 @@
+/* Compiler and system primitives that Cython cannot spell. */
+#ifndef TFD_PLATFORM_H
+#define TFD_PLATFORM_H
+
+#include <fcntl.h>
+#include <stdint.h>
+#include <string.h>
+#include <time.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__ || !defined(__SIZEOF_INT128__)
+#error "tfd needs a little-endian 64-bit CPU"
+#endif
+
+static inline uint32_t load32(const uint8_t *p) { uint32_t v; memcpy(&v, p, 4); return v; }
+static inline uint64_t load64(const uint8_t *p) { uint64_t v; memcpy(&v, p, 8); return v; }
+static inline void store32(uint8_t *p, uint32_t v) { memcpy(p, &v, 4); }
+static inline void store64(uint8_t *p, uint64_t v) { memcpy(p, &v, 8); }
+
+static inline uint64_t mul_high(uint64_t a, uint64_t b) { return (uint64_t)(((__uint128_t)a * b) >> 64); }
+static inline uint64_t mul_fold(uint64_t a, uint64_t b) { return mul_high(a, b) ^ (a * b); }
+
+/* Takes a number because the address is only a guess, and need not lie in any object. */
+static inline void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address); }
+
+static inline int load_acquire(int *p) { return __atomic_load_n(p, __ATOMIC_ACQUIRE); }
+static inline void store_release(int *p, int v) { __atomic_store_n(p, v, __ATOMIC_RELEASE); }
+static inline int bit_test(const uint8_t *bits, uint64_t i) {
+    return (__atomic_load_n(bits + (i >> 3), __ATOMIC_RELAXED) >> (i & 7)) & 1;
+}
+static inline void bit_set(uint8_t *bits, uint64_t i) {
+    __atomic_fetch_or(bits + (i >> 3), (uint8_t)(1u << (i & 7)), __ATOMIC_RELAXED);
+}
+
+static inline uint64_t now_ns(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    return (uint64_t)t.tv_sec * 1000000000u + (uint64_t)t.tv_nsec;
+}
+
+/* Starts reading a range into the page cache without waiting for it. */
+static inline void file_will_need(int fd, uint64_t offset, uint64_t size) {
+#ifdef __APPLE__
+    struct radvisory advice = {(off_t)offset, size > INT32_MAX ? INT32_MAX : (int)size};
+    fcntl(fd, F_RDADVISE, &advice);
+#else
+    posix_fadvise(fd, (off_t)offset, (off_t)size, POSIX_FADV_WILLNEED);
+#endif
+}
+
+#endif

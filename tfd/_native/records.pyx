@@ -1,0 +1,147 @@
+# Single TFRecord records, by position or key. What is wanted is copied out first and the record checked
+# afterwards, so a file that changes during the read cannot slip wrong bytes past the check.
+
+cdef enum Want:
+    WANT_PAYLOAD
+    WANT_FIRST
+    WANT_ALL
+
+cdef enum:
+    STACK_FRAME = 2048
+    LARGE_FRAME = 16384
+
+
+class ReadFault(Exception):
+    """The bytes at a position (the one argument) are not what the index describes."""
+
+
+class NotAnExample(Exception):
+    """The record at a position (the one argument) is sound, but is not an Example."""
+
+
+cdef inline bint frame_matches(const uint8_t* frame, const Row* row, bint verify) noexcept nogil:
+    """Whether a frame is the one that was indexed. Even unverified, its length and stored CRC must be."""
+    if load64(frame) != row.length or load32(frame + FRAME_HEADER + row.length) != row.crc:
+        return False
+    return not verify or (frame_header_ok(frame) and crc_masked(frame + FRAME_HEADER, row.length) == row.crc)
+
+
+cdef inline bytes copy_out(Span data):
+    if data.n < WORTH_RELEASING:
+        return span_to_bytes(data)
+    cdef bytes copy = PyBytes_FromStringAndSize(NULL, data.n)
+    cdef char* out = PyBytes_AS_STRING(copy)
+    with nogil:
+        memcpy(out, data.p, data.n)
+    return copy
+
+
+cdef inline object extract(Span payload, Want want, Span name):
+    cdef Values values
+    cdef Span run
+    if want == WANT_PAYLOAD:
+        return copy_out(payload)
+    if not found(example_values(payload, name, &values)):
+        return None
+    if want == WANT_ALL:
+        return values_to_list(&values) or None
+    if not found(values_run(&values, &run)):
+        return None
+    return copy_out(run) if values.kind == KIND_BYTES else run_pop(values.kind, &run)
+
+
+cdef object UNREAD = object()
+cdef object NOT_AN_EXAMPLE = object()
+
+
+@cython.final
+cdef class Records:
+    """Reads the TFRecord records that `table` describes from `shards`."""
+
+    cdef KeyTable table
+    cdef Shards shards
+    cdef bint verify
+
+    def __cinit__(self, KeyTable table not None, Shards shards not None, bint verify):
+        self.table = table
+        self.shards = shards
+        self.verify = verify
+
+    cdef inline object take(self, const uint8_t* frame, const Row* row, Want want, Span name):
+        """The wanted part of a frame, or NOT_AN_EXAMPLE. UNREAD if it is not the indexed frame."""
+        cdef bint matches
+        try:
+            value = extract(span_at(frame + FRAME_HEADER, row.length), want, name)
+        except MalformedMessage:
+            return NOT_AN_EXAMPLE if frame_matches(frame, row, True) else UNREAD
+        if self.verify and row.length >= WORTH_RELEASING:
+            with nogil:
+                matches = frame_matches(frame, row, True)
+        else:
+            matches = frame_matches(frame, row, self.verify)
+        return value if matches else UNREAD
+
+    cdef object take_by_reading(self, const Row* row, Want want, Span name):
+        cdef uint8_t small[STACK_FRAME]
+        cdef uint8_t* frame = small
+        cdef uint64_t size = <uint64_t>row.length + FRAME_OVERHEAD
+        cdef Block large
+        cdef bint whole
+        if size > STACK_FRAME:
+            large = Block()
+            frame = vec_extend(&large.vec, size)
+        with nogil:
+            whole = self.shards.read(row.file, frame, row.offset, size)
+        return self.take(frame, row, want, name) if whole else UNREAD
+
+    cdef object fetch(self, int64_t position, Want want, Span name):
+        cdef Row row = self.table.row(position)[0]
+        cdef uint64_t size = <uint64_t>row.length + FRAME_OVERHEAD, began = 0
+        cdef Shard* shard = self.shards.get(row.file)
+        cdef const uint8_t* frame = shard_view(shard, row.offset, size)
+        self.table.index.confirm()
+        value = UNREAD
+        if frame != NULL:
+            prefetch(<uintptr_t>frame + size - 4)
+            prefetch(<uintptr_t>frame + size - 68)
+            if size >= LARGE_FRAME and (self.verify or want == WANT_PAYLOAD):
+                began = self.shards.begin_large_read(shard, row.offset, size)
+            value = self.take(frame, &row, want, name)
+            if began:
+                self.shards.end_large_read(began, size)
+            if not shard_intact(shard):
+                value = UNREAD
+        if value is UNREAD:
+            value = self.take_by_reading(&row, want, name)
+            if value is UNREAD:
+                raise ReadFault(position)
+        if value is NOT_AN_EXAMPLE:
+            raise NotAnExample(position)
+        return value
+
+    cdef inline object fetch_feature(self, key, name, Want want):
+        cdef Span text
+        if not isinstance(name, (str, bytes)):
+            raise TypeError(f"a feature's name is a str, not {type(name).__name__}")
+        cdef int64_t position = self.table.position_of(key, self.shards)
+        owner = key_text(name, &text)
+        return None if position < 0 or owner is None else self.fetch(position, want, text)
+
+    def raw_at(self, int64_t position, /):
+        """The payload at a position."""
+        self.table.require(position)
+        guard_arm()
+        return self.fetch(position, WANT_PAYLOAD, span_at(NULL, 0))
+
+    def raw(self, key, /):
+        """The payload under a key, or None."""
+        cdef int64_t position = self.table.position_of(key, self.shards)
+        return None if position < 0 else self.fetch(position, WANT_PAYLOAD, span_at(NULL, 0))
+
+    def feature(self, key, name, /):
+        """The first value of a feature, or None."""
+        return self.fetch_feature(key, name, WANT_FIRST)
+
+    def feature_list(self, key, name, /):
+        """The values of a feature, or None if it has none."""
+        return self.fetch_feature(key, name, WANT_ALL)

@@ -1,0 +1,140 @@
+# The protobuf wire format. A Span serves as the cursor, and every read checks what remains of it.
+
+cdef enum:
+    WIRE_VARINT = 0
+    WIRE_FIXED64 = 1
+    WIRE_LENGTH = 2
+    WIRE_GROUP = 3
+    WIRE_GROUP_END = 4
+    WIRE_FIXED32 = 5
+    WIRE_MAX_DEPTH = 100
+    TAG_1 = 0x0a    # Fields 1 to 3, length-delimited.
+    TAG_2 = 0x12
+    TAG_3 = 0x1a
+
+cdef enum Step:
+    MALFORMED = -1
+    DONE = 0
+    FOUND = 1
+
+
+cdef inline bint wire_take(Span* cursor, uint64_t n, Span* taken) noexcept nogil:
+    if n > cursor.n:
+        return False
+    taken.p = cursor.p
+    taken.n = n
+    cursor.p += n
+    cursor.n -= n
+    return True
+
+
+cdef inline bint wire_varint(Span* cursor, uint64_t* value) noexcept nogil:
+    cdef size_t i
+    cdef uint64_t total = 0
+    for i in range(min(cursor.n, <size_t>10)):
+        total |= <uint64_t>(cursor.p[i] & 0x7f) << (7 * i)
+        if cursor.p[i] < 0x80:
+            cursor.p += i + 1
+            cursor.n -= i + 1
+            value[0] = total
+            return True
+    return False
+
+
+cdef Step wire_any_field(Span* cursor, uint32_t* tag, Span* body, int depth) noexcept nogil:
+    cdef uint64_t value
+    cdef uint32_t inner
+    cdef const uint8_t* start = cursor.p
+    cdef bint ok
+    cdef int kind
+    if not wire_varint(cursor, &value) or cursor.p - start > 5 or value >> 32 or value < 8:
+        return MALFORMED
+    tag[0] = <uint32_t>value
+    kind = value & 7
+    if kind == WIRE_LENGTH:
+        ok = wire_varint(cursor, &value) and wire_take(cursor, value, body)
+    elif kind == WIRE_VARINT:
+        body.p = cursor.p
+        ok = wire_varint(cursor, &value)
+        body.n = cursor.p - body.p
+    elif kind == WIRE_FIXED32:
+        ok = wire_take(cursor, 4, body)
+    elif kind == WIRE_FIXED64:
+        ok = wire_take(cursor, 8, body)
+    elif kind == WIRE_GROUP and depth < WIRE_MAX_DEPTH:
+        while True:
+            if wire_any_field(cursor, &inner, body, depth + 1) != FOUND:
+                return MALFORMED
+            if inner & 7 == WIRE_GROUP_END:
+                break
+        ok = inner == tag[0] + 1
+    else:
+        ok = kind == WIRE_GROUP_END and depth > 0
+    return FOUND if ok else MALFORMED
+
+
+cdef inline Step wire_field(Span* cursor, uint32_t* tag, Span* body) noexcept nogil:
+    """Read the next field: its tag, and the bytes of its value."""
+    cdef size_t size
+    if cursor.n >= 2 and cursor.p[0] & 0x87 == WIRE_LENGTH and cursor.p[0] >= 8 and cursor.p[1] < 0x80:
+        size = cursor.p[1]
+        if size + 2 > cursor.n:
+            return MALFORMED
+        tag[0] = cursor.p[0]
+        body.p = cursor.p + 2
+        body.n = size
+        cursor.p += size + 2
+        cursor.n -= size + 2
+        return FOUND
+    if cursor.n == 0:
+        return DONE
+    return wire_any_field(cursor, tag, body, 0)
+
+
+cdef inline Step wire_find(Span* cursor, uint32_t wanted, Span* body) noexcept nogil:
+    """Read on to the next field with the tag `wanted`."""
+    cdef uint32_t tag
+    cdef Step step
+    while True:
+        step = wire_field(cursor, &tag, body)
+        if step != FOUND or tag == wanted:
+            return step
+
+
+# Walks the fields of a message that may be stored in several pieces, which protobuf merges.
+ctypedef struct Pieces:
+    Span outer      # The rest of the enclosing message.
+    Span piece      # The rest of the current piece.
+    uint32_t tag    # The pieces' tag in the enclosing message.
+
+
+cdef inline Pieces pieces_in(Span outer, uint32_t tag) noexcept nogil:
+    cdef Pieces pieces
+    pieces.outer = outer
+    pieces.piece = span_at(outer.p, 0)
+    pieces.tag = tag
+    return pieces
+
+
+cdef inline Pieces pieces_of(Span message) noexcept nogil:
+    cdef Pieces pieces = pieces_in(span_at(message.p, 0), 0)
+    pieces.piece = message
+    return pieces
+
+
+cdef inline Step pieces_field(Pieces* pieces, uint32_t* tag, Span* body) noexcept nogil:
+    cdef Step step
+    while pieces.piece.n == 0:
+        step = wire_find(&pieces.outer, pieces.tag, &pieces.piece)
+        if step != FOUND:
+            return step
+    return wire_field(&pieces.piece, tag, body)
+
+
+cdef inline Step pieces_find(Pieces* pieces, uint32_t wanted, Span* body) noexcept nogil:
+    cdef uint32_t tag
+    cdef Step step
+    while True:
+        step = pieces_field(pieces, &tag, body)
+        if step != FOUND or tag == wanted:
+            return step

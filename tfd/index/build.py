@@ -1,0 +1,142 @@
+"""Builds an index: takes what it can from older ones, scans the other shards, and writes the file."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfd import _core
+from tfd.errors import InputError
+from tfd.index import naming, scan_tfrecord
+from tfd.index.container import ContainerWriter, ForeignFile
+from tfd.index.freshness import fingerprint, unchanged_shards
+from tfd.index.hashing import add_slots
+from tfd.index.layout import DAMAGE, MAX_SHARDS, SHARD, Index, Part
+from tfd.index.request import Request
+from tfd.storage.atomic import AtomicFile
+from tfd.storage.damage import Damage
+from tfd.storage.files import open_file, size_and_stamp
+from tfd.storage.mounts import cpu_count
+from tfd.storage.progress import Progress
+from tfd.storage.streams import open_window
+from tfd.storage.threads import ordered_map
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_log = logging.getLogger("tfd")
+
+_COPY_ROWS = 1 << 18
+
+
+def default_workers() -> int:
+    """More threads than CPUs, since on network storage most of them are waiting."""
+    return max(32, 2 * cpu_count())
+
+
+def build_index(request: Request, path: str, reuse: bool = True) -> None:
+    if len(request.paths) > MAX_SHARDS:
+        raise InputError(f"One index holds up to {MAX_SHARDS:,} files. Open several, and use tfd.concat.")
+    _log.info("building %s", path)
+    with AtomicFile(path) as out:
+        parts = _reused_parts(request) if reuse else {}
+        parts.update(_scanned_parts(request, [shard for shard in request.paths if shard not in parts]))
+        _write(ContainerWriter(out.file), request, [parts[shard] for shard in request.paths])
+
+
+def _reused_parts(request: Request) -> dict[str, Part]:
+    parts: dict[str, Part] = {}
+    missing = set(request.paths)
+    for path in naming.relatives(request):
+        with contextlib.suppress(OSError, ForeignFile, _core.IndexFault):
+            old = Index(path)
+            if old.format != request.format or old.key != request.key:
+                continue
+            names = os.fsdecode(old.names).split("\0")[:-1]
+            # An index lies beside its first file, whose name tells how far up its root is.
+            root = request.paths[0].rsplit("/", names[0].count("/") + 1)[0] + "/"
+            root = root if request.index_file is None else request.root
+            shared = {shard: root + name for shard, name in enumerate(names) if root + name in missing}
+            for shard in old.damaged_shards() if request.on_corrupt == "raise" else ():
+                shared.pop(shard, None)
+            for shard in unchanged_shards(old, shared):
+                part = old.part(shard)
+                part.shard = (part.shard[0], size_and_stamp(shared[shard])[1], *part.shard[2:])
+                parts[shared[shard]] = part
+                missing.remove(shared[shard])
+        if not missing:
+            break
+    return parts
+
+
+def _scanned_parts(request: Request, paths: list[str]) -> dict[str, Part]:
+    if not paths:
+        return {}
+    workers = request.workers or default_workers()
+    cpus = min(workers, cpu_count()) // len(paths)
+    # Each scan holds a descriptor.
+    threads = min(workers, len(paths), _core.descriptor_limit())
+    with Progress("indexing", sum(size_and_stamp(path)[0] for path in paths)) as progress:
+        parts = ordered_map(
+            lambda path: scan_shard(request, path, progress, cpus),
+            paths,
+            threads if threads > 1 else 0,
+            cancel=progress.cancel,
+        )
+        return dict(zip(paths, list(parts), strict=True))
+
+
+def scan_shard(request: Request, path: str, progress: Progress, cpus: int = 1) -> Part:
+    _log.debug("scanning %s", path)
+    if not os.path.isfile(path):
+        raise InputError(f"{path} is not a regular file, so it cannot be indexed. Save it to a file first.")
+    # Taken before the scan, so that a change made during it shows as a change afterwards.
+    with open_file(path) as file:
+        shard = (file.size, file.stamp, fingerprint(file), file.size, b"")
+    damage: list[Damage] = []
+    on_damage = damage.append if request.on_corrupt == "skip" else None
+    with open_window(path, request.format) as window:
+        pieces = scan_tfrecord.scan(window, request.key, on_damage, progress, cpus)
+    pieces["damage"] = [np.array([(d.offset, d.size, d.what.encode()) for d in damage], DAMAGE)]
+    return Part(shard, pieces)
+
+
+def _numbered(parts: list[Part], section: str, content: Any) -> Iterator[NDArray[Any]]:
+    """A table's rows with their file numbers filled in. Their checksum goes into the hash `content`."""
+    crc = 0
+    for number, part in enumerate(parts):
+        for piece in part.pieces.get(section, ()):
+            for start in range(0, len(piece), _COPY_ROWS):
+                rows = piece[start : start + _COPY_ROWS]
+                rows = rows if rows.flags.writeable else rows.view(np.uint8).copy().view(rows.dtype)
+                rows["file"] = number
+                crc = _core.crc32c(rows["crc"].tobytes(), crc)
+                yield rows
+    content.update(crc.to_bytes(4, "little"))
+
+
+def _write(out: ContainerWriter, request: Request, parts: list[Part]) -> None:
+    shards = np.array([part.shard for part in parts], SHARD)
+    content = hashlib.blake2b(shards["size"].tobytes() + shards["fingerprint"].tobytes(), digest_size=8)
+    out.add("paths", [request.names])
+    out.add("shards", [shards])
+    sections = sorted({section for part in parts for section in part.pieces})
+    for section in sections:
+        counts = [sum(map(len, part.pieces.get(section, ()))) for part in parts]
+        out.add(section + ".starts", [np.cumsum([0, *counts], dtype="<i8")])
+        if section.endswith("rows"):
+            out.add(section, _numbered(parts, section, content))
+        else:
+            out.add(section, (piece for part in parts for piece in part.pieces.get(section, ())))
+    prefixes = [section.removesuffix("rows") for section in sections if section.endswith("rows")]
+    tables = {prefix: add_slots(out, prefix, len(parts)) for prefix in prefixes}
+    meta = {"format": request.format, "key": request.key, "content": content.hexdigest(), "tables": tables}
+    out.add("meta", [json.dumps(meta).encode()])
+    out.finish()

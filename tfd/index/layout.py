@@ -1,0 +1,98 @@
+"""The sections of an index, and an open index."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfd import _core
+from tfd.index.container import Container
+from tfd.index.request import Request
+from tfd.storage.damage import Damage
+from tfd.storage.mounts import memory_bytes
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+SHARD = np.dtype(
+    [("size", "<u8"), ("stamp", "<i8"), ("fingerprint", "<u8"), ("inflated", "<u8"), ("compression", "S8")]
+)
+DAMAGE = np.dtype([("offset", "<u8"), ("size", "<u8"), ("what", "S112")])
+
+# Sections that are their shards' pieces joined. `<name>.starts` tells where each shard's piece starts.
+PER_SHARD: dict[str, np.dtype[Any]] = {"rows": _core.ROW, "keys": np.dtype("u1"), "damage": DAMAGE}
+
+MAX_SHARDS = 1 << 24
+
+
+def item_type(section: str) -> np.dtype[Any]:
+    return PER_SHARD[section.rpartition("/")[2]]
+
+
+@dataclass
+class Part:
+    """What an index knows of one shard: its row of `shards`, and its pieces of the per-shard sections."""
+
+    shard: tuple[Any, ...]
+    pieces: dict[str, list[NDArray[Any]]] = field(default_factory=dict)
+
+
+class Index:
+    """An open index file. Any method may raise IndexFault, since blocks are checked on first use."""
+
+    def __init__(self, path: str) -> None:
+        # Reading ahead warms an index quickly, but only churns the cache if the index cannot stay in it.
+        self.file = Container(path, random=os.path.getsize(path) > memory_bytes() // 4)
+        self.path = path
+        self.names = self.file.array("paths", "u1").tobytes()
+        self.shards = self.file.array("shards", SHARD).copy()
+        try:
+            self.meta: dict[str, Any] = json.loads(self.file.array("meta", "u1").tobytes())
+            self.format: str = self.meta["format"]
+            self.key: str | None = self.meta["key"]
+            self.content: str = self.meta["content"]
+            self.tables: dict[str, dict[str, int]] = self.meta["tables"]
+        except (ValueError, KeyError, TypeError):
+            raise _core.IndexFault("the index's description is unreadable") from None
+        if self.names.count(0) != len(self.shards) or not len(self.shards):
+            raise _core.IndexFault("the index's lists of files disagree")
+
+    def is_for(self, request: Request) -> bool:
+        return self.names == request.names and self.has_options_of(request)
+
+    def has_options_of(self, request: Request) -> bool:
+        return self.format == request.format and request.key in (None, self.key)
+
+    def key_table(self, prefix: str) -> _core.KeyTable:
+        names = ("rows", "keys", "keys.starts", "slots", "partitions", "repeats")
+        return _core.KeyTable(self.file.map, *(self.file.place(prefix + name) for name in names))
+
+    def starts(self, section: str) -> NDArray[np.int64]:
+        """Where each shard's piece of a section starts, then where the last ends."""
+        return self.file.array(section + ".starts", "<i8", 0, len(self.shards) + 1).copy()
+
+    def piece(self, section: str, shard: int) -> NDArray[Any]:
+        start, stop = self.file.array(section + ".starts", "<i8", shard, shard + 2).tolist()
+        return self.file.array(section, item_type(section), start, stop)
+
+    def part(self, shard: int) -> Part:
+        sections = [name.removesuffix(".starts") for name in self.file.sections if name.endswith(".starts")]
+        known = [name for name in sections if name.rpartition("/")[2] in PER_SHARD]
+        return Part(self.shards[shard].item(), {name: [self.piece(name, shard)] for name in known})
+
+    def damaged_shards(self) -> list[int]:
+        if not self.file.place("damage")[1]:
+            return []
+        return [int(shard) for shard in np.flatnonzero(np.diff(self.starts("damage")))]
+
+    def damage(self, paths: tuple[str, ...]) -> list[Damage]:
+        """What was skipped when the index was built."""
+        return [
+            Damage(paths[shard], offset, size, what.decode(errors="replace"))
+            for shard in self.damaged_shards()
+            for offset, size, what in self.piece("damage", shard).tolist()
+        ]

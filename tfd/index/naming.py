@@ -1,0 +1,82 @@
+"""Where an index may be found."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Sequence
+
+from tfd.index.request import Request
+from tfd.storage.mounts import cache_folder
+
+_SUFFIXES = {"tfrecord": ".index", "tar": ".tar_index"}
+_SET_MEMBER = re.compile(r"(\d+)_of_(\d+)\.")
+
+# Leaves room, within a name's 255 bytes, for a digest, a suffix and ".lock".
+_STEM_BYTES = 200
+
+
+def _digest(*parts: bytes) -> str:
+    return hashlib.blake2b(b"\0\0".join(parts), digest_size=6).hexdigest()
+
+
+def _stem(path: str) -> str:
+    stem = os.path.splitext(path.rpartition("/")[2])[0]
+    return os.fsdecode(os.fsencode(stem)[:_STEM_BYTES])
+
+
+def _is_complete_set(paths: Sequence[str]) -> bool:
+    """Whether the names are `XXXXX_of_NNNNN.*` for every XXXXX from 0 to NNNNN."""
+    seen = set()
+    for path in paths:
+        match = _SET_MEMBER.match(path.rpartition("/")[2])
+        if match is None or int(match[2]) != len(paths) - 1:
+            return False
+        seen.add(int(match[1]))
+    return seen == set(range(len(paths)))
+
+
+def _index_stem(request: Request) -> str:
+    first, count = _stem(request.paths[0]), len(request.paths)
+    if count == 1:
+        return first
+    if request.format == "tar":
+        return f"{first}_unified"
+    return f"all{count}" if _is_complete_set(request.paths) else f"{first}_unified_tot{count}"
+
+
+def _folders(request: Request) -> tuple[str, str]:
+    """The first file's folder, and its counterpart in the cache."""
+    beside = request.paths[0].rpartition("/")[0] + "/"
+    return beside, os.path.join(cache_folder(), "index", _digest(os.fsencode(beside)), "")
+
+
+def places(request: Request) -> tuple[list[str], list[str]]:
+    """The paths to try in order: those beside the data, then those in the cache."""
+    if request.index_file is not None:
+        return [request.index_file], []
+    stem, suffix = _index_stem(request), _SUFFIXES[request.format]
+    distinct = f"{stem}.{_digest(request.names, json.dumps(request.key).encode())}{suffix}"
+    beside, cache = _folders(request)
+    return [beside + stem + suffix, beside + distinct], [cache + distinct]
+
+
+def relatives(request: Request) -> list[str]:
+    """Indexes that may cover some of the same files, newest first."""
+    if request.index_file is not None:
+        return [request.index_file]
+    name = re.compile(r"(.*?)(?:\.[0-9a-f]{12})?" + re.escape(_SUFFIXES[request.format]), re.DOTALL)
+    stems = {_stem(path) for path in request.paths}
+    found = []
+    for folder in _folders(request):
+        try:
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    match = name.fullmatch(entry.name)
+                    if match and (match[1] in stems or re.search(r"_unified|\Aall\d+\Z", match[1])):
+                        found.append((entry.stat().st_mtime_ns, entry.path))
+        except OSError:
+            continue
+    return [path for _, path in sorted(found, reverse=True)]

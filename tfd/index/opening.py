@@ -1,0 +1,129 @@
+"""Finds a fresh index for a request, or has one built."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import glob
+import os
+from dataclasses import replace
+from typing import NamedTuple
+
+from tfd import _core
+from tfd.errors import InputError, StaleIndexError
+from tfd.index import naming
+from tfd.index.build import build_index
+from tfd.index.container import ForeignFile
+from tfd.index.freshness import unchanged_shards
+from tfd.index.layout import Index
+from tfd.index.lock import try_lock
+from tfd.index.request import Request
+from tfd.storage.atomic import TEMP_SUFFIX
+
+_NO_WRITING = (errno.EACCES, errno.EPERM, errno.EROFS)
+
+
+class _Found(NamedTuple):
+    """What is at one of an index's places: a usable index, or why not and whether ours may go there."""
+
+    index: Index | None
+    problem: str = ""
+    free: bool = True
+
+
+def _inspect(request: Request, path: str, thorough: bool) -> _Found:
+    try:
+        index = Index(path)
+        if thorough and not index.file.is_sound():
+            return _Found(None, f"{path} is damaged")
+        if not index.is_for(request):
+            return _Found(None, f"{path} is for other files or options", free=path == request.index_file)
+        if request.check_fresh:
+            paths = dict(enumerate(request.paths))
+            if changed := paths.keys() - unchanged_shards(index, paths):
+                return _Found(None, f"{paths[min(changed)]} has changed since {path} was built")
+        if request.on_corrupt == "raise" and (damage := index.damage(request.paths)):
+            raise damage[0].error()
+        return _Found(index)
+    except _core.IndexFault:
+        return _Found(None, f"{path} is damaged")
+    except (ForeignFile, IsADirectoryError) as error:
+        if path == request.index_file:
+            why = error if isinstance(error, ForeignFile) else "it is a folder"
+            raise InputError(f"Cannot use {path} as the index: {why}. Give another index_file.") from None
+        return _Found(None, free=False)
+    except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
+        unreadable = isinstance(error, PermissionError)
+        if error.filename != path or (unreadable and path == request.index_file):
+            raise
+        return _Found(None, free=not unreadable)
+
+
+def open_index(
+    request: Request, *, force: bool = False, thorough: bool = False, cache: bool = True
+) -> tuple[Index, bool]:
+    """The index, and whether it had to be built.
+
+    `force` rescans every shard. `thorough` checks every block now, not on first use. Without `cache`,
+    only the places beside the data will do.
+    """
+    beside, cached = naming.places(request)
+    places = beside + cached if cache else beside
+    refused: dict[str, OSError] = {}
+    while True:
+        found: dict[str, _Found] = {}
+        for path in places:
+            found[path] = (
+                _Found(None, free=_may_replace(request, path)) if force else _inspect(request, path, thorough)
+            )
+            if (index := found[path].index) is not None:
+                return index, False
+        if request.build == "never" and not force:
+            problem = next((f.problem for f in found.values() if f.problem), f"there is none at {places[0]}")
+            raise StaleIndexError(
+                f'No usable index, and build="never": {problem}. Build it with: {request.command()}'
+            )
+        target = next((path for path in places if found[path].free and path not in refused), None)
+        if target is None:
+            raise _nowhere_to_write(places, refused)
+        try:
+            if target in cached or target == request.index_file:
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+            if built := _build_once(request, target, force, thorough):
+                return built, True
+        except OSError as error:
+            if error.errno not in _NO_WRITING or error.filename in request.paths:
+                raise
+            refused[target] = error
+
+
+def _may_replace(request: Request, path: str) -> bool:
+    return _inspect(replace(request, check_fresh=False, on_corrupt="skip"), path, thorough=False).free
+
+
+def _build_once(request: Request, path: str, force: bool, thorough: bool) -> Index | None:
+    """Build the index at `path`. None if another process got there first."""
+    with try_lock(path, lambda: _remove_leftovers(path)) as mine:
+        if not mine or not _may_replace(request, path):
+            return None
+        if not force and _inspect(request, path, thorough).index is not None:
+            return None
+        build_index(request, path, reuse=not force)
+        index = Index(path)
+        return index if index.is_for(request) else None
+
+
+def _remove_leftovers(path: str) -> None:
+    """Remove the unfinished file of a builder that died."""
+    folder, name = os.path.split(path)
+    pattern = glob.escape(os.path.join(folder, f".{name}.")) + "[0-9a-f]" * 12 + TEMP_SUFFIX
+    for leftover in glob.glob(pattern):
+        with contextlib.suppress(OSError):
+            os.unlink(leftover)
+
+
+def _nowhere_to_write(places: list[str], refused: dict[str, OSError]) -> OSError:
+    error = next(reversed(refused.values()), FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)))
+    advice = "Name a writable place with index_file= or --index-file"
+    advice += ", or set TFD_CACHE_DIR" if len(places) > 2 else ""
+    return OSError(error.errno, f"Cannot write the index ({error.strerror}). {advice}", places[0])

@@ -1,0 +1,92 @@
+"""Which index is wanted, and what may be done to get it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from tfd.errors import Error
+from tfd.storage.damage import OnCorrupt, check_choice
+from tfd.storage.inputs import Files, PathLike, resolve
+from tfd.storage.sniff import Format
+
+Build = Literal["auto", "never"]
+
+DEFAULT_KEY = "key"
+
+
+def _shared_start(texts: Sequence[str]) -> str:
+    return os.path.commonprefix(texts)  # noqa: RUF071 (by character, on purpose)
+
+
+@dataclass(frozen=True)
+class Request:
+    """`paths` are sorted, so that one index serves every order of the same files."""
+
+    paths: tuple[str, ...]
+    format: Format
+    key: str | None = DEFAULT_KEY  # The feature to index. With None, any index of these files will do.
+    index_file: str | None = None
+    build: Build = "auto"
+    check_fresh: bool = True
+    on_corrupt: OnCorrupt = "raise"
+    workers: int | None = None
+
+    @classmethod
+    def of(
+        cls, files: Files, key: str | None = "auto", index_file: PathLike | None = None, **options: Any
+    ) -> Request:
+        """`key="auto"` is the feature "key", for the records that have it."""
+        if not isinstance(key, (str, type(None))):
+            raise TypeError(f"the key feature's name is a str, not {type(key).__name__}")
+        key = None if files.format == "tar" else DEFAULT_KEY if key == "auto" else key
+        index_path = None if index_file is None else os.path.abspath(os.path.expanduser(index_file))
+        request = cls(tuple(sorted(files.paths)), files.format, key, index_path, **options)
+        check_choice("build", request.build, "auto", "never")
+        check_choice("on_corrupt", request.on_corrupt, "raise", "skip")
+        return request
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, field.name) for field in fields(self))
+
+    @functools.cached_property
+    def root(self) -> str:
+        """The deepest folder that holds all the files, with its final slash."""
+        shared = _shared_start(self.paths)
+        return shared[: shared.rindex("/") + 1]
+
+    @functools.cached_property
+    def names(self) -> bytes:
+        """The paths as the index stores them: relative to `root`, each followed by a zero byte."""
+        cut = len(self.root)
+        return os.fsencode("".join([path[cut:] + "\0" for path in self.paths]))
+
+    def command(self, *extra: str) -> str:
+        """The shell command that builds this index."""
+        paths = list(self.paths)
+        if len(paths) > 4:
+            paths = self._as_pattern() or paths
+        words = ["tfd", "prebuild", *paths]
+        if self.key not in (None, DEFAULT_KEY):
+            words += ["--key", str(self.key)]
+        if self.index_file is not None:
+            words += ["--index-file", self.index_file]
+        if self.on_corrupt == "skip":
+            words += ["--on-corrupt", "skip"]
+        return shlex.join([*words, *extra])
+
+    def _as_pattern(self) -> list[str] | None:
+        """A folder or glob that gives exactly these files."""
+        start = _shared_start(self.paths)
+        end = _shared_start([path[len(start) :][::-1] for path in self.paths])[::-1]
+        for pattern in (self.root, f"{start}*{end}"):
+            try:
+                if tuple(resolve(pattern, look=False).paths) == self.paths:
+                    return [pattern]
+            except (Error, OSError):
+                continue
+        return None

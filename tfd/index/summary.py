@@ -1,0 +1,83 @@
+"""Building an index ahead of time, and the facts about one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tfd import _core
+from tfd.index.layout import Index
+from tfd.index.opening import open_index
+from tfd.index.request import Request
+from tfd.storage.damage import OnCorrupt, Skipped
+from tfd.storage.inputs import Inputs, PathLike, resolve
+
+
+@dataclass(frozen=True)
+class Summary:
+    format: str
+    index_file: str
+    index_bytes: int
+    paths: list[str]
+    data_bytes: int
+    records: int
+    records_per_file: list[int]
+    key: str | None  # None if no record has the key feature.
+    distinct_keys: int
+    built: bool  # False if the index was there and fresh.
+    skipped_bytes: int
+
+
+def count_skipped(index: Index, request: Request) -> Skipped:
+    """Warn of, and count, the damage that the index passes over."""
+    skipped = Skipped()
+    for damage in index.damage(request.paths):
+        skipped.count(damage)
+    return skipped
+
+
+def _summary(request: Request, index: Index, built: bool) -> Summary:
+    counts = index.tables[""]
+    return Summary(
+        format=index.format,
+        index_file=index.path,
+        index_bytes=index.file.size,
+        paths=list(request.paths),
+        data_bytes=int(index.shards["size"].sum()),
+        records=counts["rows"],
+        records_per_file=np.diff(index.starts("rows")).tolist(),
+        key=index.key if counts["keyed"] else None,
+        distinct_keys=counts["distinct"],
+        built=built,
+        skipped_bytes=count_skipped(index, request).bytes,
+    )
+
+
+def prebuild(
+    inputs: Inputs,
+    *,
+    key: str | None = "auto",
+    index_file: PathLike | None = None,
+    workers: int | None = None,
+    force: bool = False,
+    on_corrupt: OnCorrupt = "raise",
+) -> Summary:
+    """See that a whole, fresh index lies beside the data, or at `index_file`."""
+    request = Request.of(resolve(inputs), key, index_file, on_corrupt=on_corrupt, workers=workers)
+    return _summary(request, *open_index(request, force=force, thorough=True, cache=False))
+
+
+def summarize(
+    inputs: Inputs,
+    *,
+    key: str | None = "auto",
+    index_file: PathLike | None = None,
+    on_corrupt: OnCorrupt = "raise",
+) -> Summary:
+    """Describe a dataset, opening its index as a reader would."""
+    request = Request.of(resolve(inputs), key, index_file, on_corrupt=on_corrupt)
+    try:
+        return _summary(request, *open_index(request))
+    except _core.IndexFault:
+        return _summary(request, *open_index(request, thorough=True))

@@ -1,0 +1,144 @@
+"""TFRecord records by key."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from tfd import _core
+from tfd._keyed import Key, KeyedReader, OnDuplicate
+from tfd.index.request import Build, Request
+from tfd.index.source import FAULTS, Access, IoMode, Source
+from tfd.storage.damage import OnCorrupt, warn
+from tfd.storage.inputs import Inputs, PathLike, resolve
+
+if TYPE_CHECKING:
+    from tfd.pb2 import Example
+
+__all__ = ["TFRecordRandomAccess"]
+
+
+@functools.cache
+def _protobuf() -> tuple[type[Example], type[Exception]]:
+    from google.protobuf.message import DecodeError
+
+    from tfd.pb2 import Example
+
+    return Example, DecodeError
+
+
+class TFRecordRandomAccess(KeyedReader["Example"]):
+    """Reads the records of TFRecord files by key, through an index that is built or loaded here.
+
+    Args:
+        tfrecord_path: A file, folder, pattern, or a list of them. The files are sorted.
+        key_feature_name: The feature whose first value is a record's key.
+        index_file: Where the index is kept. By default it lies beside the data.
+        progress_interval: Accepted for tfd-utils' sake. Progress is a bar on the terminal.
+        max_workers: The threads that build the index.
+        use_multiprocessing: False builds the index on one thread.
+        file_pool_size: The most descriptors to keep open.
+        use_pread: Read by `pread`, and open the files now so that forked workers inherit them.
+        eager_open_workers: The threads that open them.
+        io: "mmap", "pread", or "auto" to choose by the data's size and place.
+        verify: Check both CRCs at every read.
+        build: "never" raises StaleIndexError instead of building an index.
+        check_fresh: False skips the look at each file when opening.
+        on_corrupt: "skip" leaves damaged records out of the index, with a warning.
+        on_duplicate: "error" refuses a repeated key. Otherwise its last record wins.
+    """
+
+    def __init__(
+        self,
+        tfrecord_path: Inputs,
+        key_feature_name: str = "key",
+        index_file: PathLike | None = None,
+        progress_interval: int = 1024,
+        max_workers: int | None = None,
+        use_multiprocessing: bool = True,
+        file_pool_size: int = 100,
+        use_pread: bool = False,
+        eager_open_workers: int = 64,
+        *,
+        io: IoMode = "auto",
+        verify: bool = True,
+        build: Build = "auto",
+        check_fresh: bool = True,
+        on_corrupt: OnCorrupt = "raise",
+        on_duplicate: OnDuplicate = "last",
+    ) -> None:
+        if not isinstance(key_feature_name, str):
+            raise TypeError(f"key_feature_name is a str, not {type(key_feature_name).__name__}")
+        self.key_feature_name = key_feature_name
+        self.progress_interval = progress_interval
+        self.max_workers = max_workers
+        self.use_multiprocessing = use_multiprocessing
+        self.use_pread = use_pread
+        request = Request.of(
+            resolve(tfrecord_path, "tfrecord", look=check_fresh),
+            index_file=index_file,
+            build=build,
+            check_fresh=check_fresh,
+            on_corrupt=on_corrupt,
+            workers=max_workers if use_multiprocessing else 1,
+        )
+        io = "pread" if use_pread and io == "auto" else io
+        access = Access(io, verify, None if use_pread else file_pool_size, pinned=False)
+        super().__init__(Source(replace(request, key=key_feature_name), access), on_duplicate)
+        if use_pread:
+            self._source.open_files(eager_open_workers)
+
+    def _check_keys(self) -> None:
+        source = self._source
+        if lacking := source.counts["rows"] - source.counts["keyed"]:
+            advice = "Name the key with key_feature_name= or --key, or read by position with tfd.Dataset."
+            error = source.missing_key_error(source.first_without_key(), advice)
+            if source.request.on_corrupt == "raise" or not source.counts["keyed"]:
+                raise error
+            warn(f"Skipped {lacking} records without a key. {error}")
+        super()._check_keys()
+
+    def _entry(self, position: int) -> dict[str, Any]:
+        file, offset, length, _ = self._source.table.place(position)
+        return {"file": self._source.request.paths[file], "offset": offset, "length": length}
+
+    @property
+    def tfrecord_files(self) -> list[str]:
+        """The files, sorted, as absolute paths."""
+        return list(self._source.request.paths)
+
+    def get_raw(self, key: Key) -> bytes | None:
+        """The record's bytes, or None if there is no such key."""
+        try:
+            return self._source.records.raw(key)
+        except FAULTS as fault:
+            self._source.recover(fault)
+        return self.get_raw(key)
+
+    def get_record(self, key: Key) -> Example | None:
+        """The record as an Example message, or None if there is no such key."""
+        payload = self.get_raw(key)
+        if payload is None:
+            return None
+        message, malformed = _protobuf()
+        try:
+            return message.FromString(payload)
+        except malformed as error:
+            raise self._source.explain(_core.NotAnExample(self._source.table.find(key))) from error
+
+    def get_feature(self, key: Key, feature_name: str) -> Any:
+        """A feature's first value (bytes, int or float), or None if the key, feature or value is absent."""
+        try:
+            return self._source.records.feature(key, feature_name)
+        except FAULTS as fault:
+            self._source.recover(fault)
+        return self.get_feature(key, feature_name)
+
+    def get_feature_list(self, key: Key, feature_name: str) -> list[Any] | None:
+        """A feature's values, or None if the key or feature is absent or the feature is empty."""
+        try:
+            return self._source.records.feature_list(key, feature_name)
+        except FAULTS as fault:
+            self._source.recover(fault)
+        return self.get_feature_list(key, feature_name)

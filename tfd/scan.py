@@ -1,0 +1,46 @@
+"""Records in order, with no index."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Generator, Iterator
+
+from tfd import _core
+from tfd.storage.damage import OnCorrupt, Skipped, check_choice
+from tfd.storage.files import Closing
+from tfd.storage.frames import read_chunks
+from tfd.storage.inputs import Inputs, resolve
+from tfd.storage.streams import open_window
+
+__all__ = ["read_records"]
+
+
+def _record_lists(
+    paths: list[str], verify: bool, skipped: Skipped | None
+) -> Generator[list[bytes], None, None]:
+    for path in paths:
+        with open_window(path, "tfrecord") as window:
+            for chunk in read_chunks(window, None if skipped is None else skipped.count, verify):
+                yield _core.copy_spans(chunk.data, chunk.spans)
+
+
+class RecordIterator(Closing, Iterator[bytes]):
+    """What `read_records` returns. `skipped` counts the damage passed over so far."""
+
+    def __init__(self, paths: list[str], verify: bool, on_corrupt: OnCorrupt) -> None:
+        self.skipped = Skipped()
+        self._lists = _record_lists(paths, verify, self.skipped if on_corrupt == "skip" else None)
+        self._records: Iterator[bytes] = itertools.chain.from_iterable(self._lists)
+
+    def __next__(self) -> bytes:
+        return next(self._records)
+
+    def close(self) -> None:
+        self._records = iter(())
+        self._lists.close()
+
+
+def read_records(inputs: Inputs, *, verify: bool = True, on_corrupt: OnCorrupt = "raise") -> RecordIterator:
+    """Iterate over the bytes of each record of some TFRecord files. Needs no index, and builds none."""
+    check_choice("on_corrupt", on_corrupt, "raise", "skip")
+    return RecordIterator(resolve(inputs, "tfrecord").paths, verify, on_corrupt)

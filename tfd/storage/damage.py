@@ -1,0 +1,65 @@
+"""What happens when damage is met: raise, or warn and count."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+import warnings
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from tfd.errors import CorruptDataError, DataWarning, InputError
+
+OnCorrupt = Literal["raise", "skip"]
+
+
+def check_choice(name: str, value: object, *choices: object) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def warn(message: str) -> None:
+    """A DataWarning that points at the caller's code, not at ours."""
+    level, frame = 2, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "tfd":
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, DataWarning, stacklevel=level)
+
+
+@dataclass
+class Skipped:
+    """What `on_corrupt="skip"` passed over. False if nothing was lost.
+
+    `records` counts damaged places, each of which cost at least one record.
+    """
+
+    records: int = 0
+    bytes: int = 0
+
+    def __bool__(self) -> bool:
+        return self.records > 0
+
+    def __int__(self) -> int:
+        return self.records
+
+    def count(self, damage: Damage) -> None:
+        self.records += 1
+        self.bytes += damage.size
+        warn(f"Skipped {damage.size} bytes of {damage.path} at offset {damage.offset}: {damage.what}")
+
+
+class Damage(NamedTuple):
+    """A stretch of a file that cannot be read."""
+
+    path: str
+    offset: int
+    size: int
+    what: str
+
+    def error(self) -> CorruptDataError:
+        return CorruptDataError(
+            f"{self.path}, offset {self.offset}: {self.what}. Restore the file, or save what is intact with "
+            f'`tfd repair {shlex.quote(self.path)} -o OUT`, or read past the damage with on_corrupt="skip".',
+            self.path,
+            self.offset,
+        )

@@ -1,0 +1,148 @@
+"""The one resolver from what a user passes as `inputs` to a list of data files."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Union
+
+from tfd.errors import InputError
+from tfd.storage import patterns
+from tfd.storage.atomic import TEMP_SUFFIX
+from tfd.storage.sniff import FORMAT_NAMES, Format, require, sniff
+
+PathLike = Union[str, "os.PathLike[str]"]
+Inputs = Union[PathLike, Iterable[PathLike]]  # noqa: UP007
+
+_SHARD = r"(?:[-_.]\d+(?:[-_]of[-_]\d+)?)?"
+_PACKED = r"(?:\.(?:gz|gzip|zlib|zz|bz2|xz|zst|zstd))?"
+_TFRECORD = re.compile(rf"\.(?:tfrecords?|tfrecs?|tfr|records?){_PACKED}{_SHARD}{_PACKED}\Z", re.IGNORECASE)
+_TAR = re.compile(rf"\.(?:tar{_SHARD}{_PACKED}|tgz|tbz2?|txz|tzst)\Z", re.IGNORECASE)
+_NUMBERED = re.compile(rf"\d+[-_]of[-_]\d+{_PACKED}\Z", re.IGNORECASE)
+_NEVER_DATA = re.compile(
+    r"\A(?:\._|\.DS_Store\Z|_SUCCESS\Z)|"
+    r"\.(?:index|tar_index|tfindex|idx|lock|hb|tmp|temp\d*|part|partial|incomplete|crdownload|crc|md5|sha\d*|"
+    rf"json|jsonl|ya?ml|txt|md|csv|tsv|log|py|{TEMP_SUFFIX[1:]})\Z",
+    re.IGNORECASE,
+)
+
+
+class Files(NamedTuple):
+    paths: list[str]
+    format: Format
+
+
+def format_by_name(path: str) -> Format | None:
+    name = path.rpartition("/")[2]
+    return "tfrecord" if _TFRECORD.search(name) else "tar" if _TAR.search(name) else None
+
+
+def _is_data(path: str, wanted: Format | None, look: bool) -> bool:
+    """Whether a file found in a folder or by a glob belongs to the dataset."""
+    name = path.rpartition("/")[2]
+    if _NEVER_DATA.search(name):
+        return False
+    named = format_by_name(name)
+    if named and wanted in (None, named):
+        return True  # If its content is wrong, reading it says so.
+    numbered = not named and _NUMBERED.search(name) is not None
+    if not look and (named or numbered):
+        return numbered
+    content = sniff(path).format
+    return numbered if content is None else wanted in (None, content)
+
+
+def _walk(folder: str, recursive: bool) -> Iterator[str]:
+    with os.scandir(folder) as listing:
+        entries = [entry for entry in listing if not entry.name.startswith(".")]
+    for entry in entries:
+        if entry.is_dir():
+            if recursive and not entry.is_symlink() and entry.name != "_temporary":
+                yield from _walk(entry.path, recursive)
+        elif entry.is_file() or (entry.is_symlink() and format_by_name(entry.name)):
+            yield entry.path  # A broken link with a data name is a missing shard, and must not go unnoticed.
+
+
+class _Resolver(NamedTuple):
+    wanted: Format | None
+    recursive: bool
+    look: bool
+
+    def data_files(self, found: Iterable[str], text: str, hint: str = "") -> list[str]:
+        paths = [path for path in sorted(found) if _is_data(path, self.wanted, self.look)]
+        if not paths:
+            what = {"tfrecord": "TFRecord", "tar": "tar", None: "TFRecord or tar"}[self.wanted]
+            raise InputError(f"No {what} files found for {text}. Check the path{hint}.")
+        return paths
+
+    def existing(self, text: str) -> list[str] | None:
+        if os.path.isdir(text):
+            hint = "" if self.recursive else "; for files in folders below it, use a glob such as '**/*'"
+            return self.data_files(_walk(text, self.recursive), text, hint)
+        return [text] if os.path.exists(text) else None
+
+    def one(self, text: str) -> list[str]:
+        if (paths := self.existing(text)) is not None:
+            return paths
+        paths = []
+        for name in patterns.expand_braces(os.path.expanduser(text)):
+            for shard in [name] if os.path.exists(name) else patterns.expand_shards(name):
+                paths += self.existing(shard) or self.matching(shard, text)
+        return paths
+
+    def matching(self, pattern: str, text: str) -> list[str]:
+        if not re.search(r"[*?[]", pattern):
+            within = "" if pattern == text else f" (from {text})"
+            raise InputError(f"{pattern}{within} does not exist. Check the path.")
+        found = glob.glob(pattern, recursive=True)
+        return self.data_files((path for path in found if not os.path.isdir(path)), pattern)
+
+
+def _common_format(paths: list[str], look: bool) -> Format:
+    """The format of the first file that has one. Only files whose names say otherwise are looked at too."""
+    first: tuple[str, Format] | None = None
+    for path in paths:
+        found = format_by_name(path)
+        if first and found in (None, first[1]):
+            continue
+        if (look or not found or first) and os.path.isfile(path):
+            kind = sniff(path)
+            require(path, kind, found if kind.other else None)
+            found = kind.format or (None if kind.empty else found)
+        if found and first and found != first[1]:
+            raise InputError(
+                f"The input mixes formats: {first[0]} is {FORMAT_NAMES[first[1]]} and {path} is "
+                f"{FORMAT_NAMES[found]}. Choose one with a glob such as '*.tfrecord' or '*.tar'."
+            )
+        if found and not first:
+            first = path, found
+    return first[1] if first else format_by_name(paths[0]) or "tfrecord"
+
+
+def resolve(
+    inputs: Inputs, format: Format | None = None, *, recursive: bool = False, look: bool = True
+) -> Files:
+    """The data files of `inputs` as absolute paths, in order, each once.
+
+    Folders and globs give only files of `format`; with None, a mix of formats is refused.
+    `look=False` believes every name that tells a format, to spare opening the files.
+    """
+    items = [inputs] if isinstance(inputs, (str, bytes, os.PathLike)) else inputs
+    if not isinstance(items, Iterable):
+        raise TypeError(f"inputs are a path, a pattern or a list of them, not {type(inputs).__name__}")
+    resolver = _Resolver(format, recursive, look)
+    found = (path for item in items for path in resolver.one(os.fsdecode(item)))
+    paths = list(dict.fromkeys(map(_absolute, found)))
+    if not paths:
+        raise InputError("The list of inputs is empty. Give at least one file, folder or pattern.")
+    return Files(paths, format or _common_format(paths, look))
+
+
+def _absolute(path: str) -> str:
+    # Dropping ".." by its text would name another file if a symbolic link comes before it.
+    if "../" in path:
+        folder, name = os.path.split(path)
+        return os.path.join(os.path.realpath(folder), name)
+    return os.path.abspath(path)

@@ -1,0 +1,37 @@
+"""A progress bar in bytes, shown on a terminal only."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from concurrent.futures import CancelledError
+from typing import Any
+
+from tfd.storage.files import Closing
+
+
+class Progress(Closing):
+    """Shared by the threads of one job. Once it is cancelled, `add` stops them."""
+
+    def __init__(self, description: str, total: int | None) -> None:
+        self._cancelled = False
+        self._lock = threading.Lock()
+        self._bar: Any = None
+        if getattr(sys.stderr, "isatty", bool)():
+            from tqdm import tqdm
+
+            self._bar = tqdm(desc=description, total=total, unit="B", unit_scale=True, delay=0.3, leave=False)
+
+    def add(self, size: int) -> None:
+        if self._cancelled:
+            raise CancelledError
+        if self._bar is not None:
+            with self._lock:
+                self._bar.update(size)
+
+    def cancel(self) -> None:
+        self._cancelled = True
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,77 @@
+"""The leaves: a dataset's own files."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfd.errors import SchemaError
+from tfd.index.source import FAULTS, Source
+from tfd.views.node import Node
+from tfd.views.selection import Runs
+
+if TYPE_CHECKING:
+    from tfd.views.node import Positions
+
+_NAME_A_KEY = "Name the key feature with key=."
+
+
+class FileNode(Node):
+    """The rows of an index, in its order. `key` is the Dataset's argument."""
+
+    def __init__(self, source: Source, key: str | None) -> None:
+        self.source = source
+        self.length = source.counts["rows"]
+        self._keyed = key is not None
+        self._repeats_reported = False
+        if key is not None and self.length and source.attempt(lambda: source.table.key(0)) is None:
+            if key == "auto":
+                self._keyed = False
+            elif not source.counts["keyed"]:
+                raise source.attempt(lambda: source.missing_key_error(0, _NAME_A_KEY))
+
+    def raw(self, position: int) -> bytes:
+        try:
+            return self.source.records.raw_at(position)
+        except FAULTS as fault:
+            self.source.recover(fault)
+        return self.raw(position)
+
+    def _require_keys(self) -> None:
+        source = self.source
+        if self._keyed:
+            return
+        if source.request.key is None:
+            raise SchemaError(f"This dataset was opened with key=None. {_NAME_A_KEY}")
+        raise source.attempt(lambda: source.missing_key_error(0, _NAME_A_KEY))
+
+    def key(self, position: int) -> str:
+        source = self.source
+        self._require_keys()
+        key = source.attempt(lambda: source.table.key(position))
+        if key is None:
+            raise source.attempt(lambda: source.missing_key_error(position, "Read it by position."))
+        return key
+
+    def find(self, keys: list[Any]) -> Positions:
+        source = self.source
+        self._require_keys()
+        if not self._repeats_reported:
+            self._repeats_reported = True
+            source.attempt(lambda: source.report_repeats("last"))
+        return source.attempt(lambda: source.table.find_all(keys))
+
+    def sources(self) -> list[Source]:
+        return [self.source]
+
+
+def in_order_of(node: FileNode, paths: list[str]) -> Node:
+    """The node's records with its files in the order given, where the index has them sorted."""
+    source = node.source
+    if tuple(paths) == source.request.paths:
+        return node
+    numbers = {path: number for number, path in enumerate(source.request.paths)}
+    order = [numbers[path] for path in paths]
+    starts = source.attempt(lambda: source.index.starts(source.prefix + "rows"))
+    return Runs(node, starts[order], np.diff(starts)[order])

@@ -1,0 +1,76 @@
+"""Views that pick and reorder another node's samples."""
+
+from __future__ import annotations
+
+import bisect
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfd.views.node import Node
+
+if TYPE_CHECKING:
+    from tfd.index.source import Source
+    from tfd.views.node import Positions
+
+
+class Selection(Node):
+    """Subclasses say which of the parent's positions each of theirs is."""
+
+    def __init__(self, parent: Node, length: int) -> None:
+        self.parent = parent
+        self.length = length
+
+    def one(self, position: int) -> int:
+        raise NotImplementedError
+
+    def inverse(self, positions: Positions) -> Positions:
+        """Where the parent's positions are in this view, or -1."""
+        raise NotImplementedError
+
+    def raw(self, position: int) -> bytes:
+        return self.parent.raw(self.one(position))
+
+    def key(self, position: int) -> str:
+        return self.parent.key(self.one(position))
+
+    def find(self, keys: list[Any]) -> Positions:
+        found = self.parent.find(keys)
+        return np.where(found < 0, -1, self.inverse(found))
+
+    def sources(self) -> list[Source]:
+        return self.parent.sources()
+
+
+class Sliced(Selection):
+    def __init__(self, parent: Node, chosen: range) -> None:
+        super().__init__(parent, len(chosen))
+        self.chosen = chosen
+
+    def one(self, position: int) -> int:
+        return self.chosen[position]
+
+    def inverse(self, positions: Positions) -> Positions:
+        steps, rest = np.divmod(positions - self.chosen.start, self.chosen.step)
+        return np.where((rest == 0) & (steps >= 0) & (steps < self.length), steps, -1)
+
+
+class Runs(Selection):
+    """Runs of the parent's positions, one after another: its files in another order, for example."""
+
+    def __init__(self, parent: Node, firsts: Positions, lengths: Positions) -> None:
+        super().__init__(parent, int(lengths.sum()))
+        self.firsts, self.lengths = firsts[lengths > 0], lengths[lengths > 0]
+        self.starts = np.cumsum(self.lengths) - self.lengths
+
+    def one(self, position: int) -> int:
+        run = bisect.bisect_right(self.starts.data, position) - 1
+        return int(self.firsts[run]) + position - int(self.starts[run])
+
+    def inverse(self, positions: Positions) -> Positions:
+        if not self.length:
+            return np.full_like(positions, -1)
+        order = np.argsort(self.firsts)
+        runs = order[np.searchsorted(self.firsts[order], positions, "right") - 1]
+        within = positions - self.firsts[runs]
+        return np.where((within >= 0) & (within < self.lengths[runs]), self.starts[runs] + within, -1)
