@@ -10,7 +10,7 @@ import venv
 import pytest
 
 from tests.support import ROOT
-from tfd import __version__
+from tfd._version import __version__
 
 pytestmark = pytest.mark.slow
 
