@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import argparse
 import functools
+import sys
 from pathlib import Path
 
 from argparse_manpage.manpage import Manpage
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # this checkout's tfd, not an installed one
 
 from tfd.cli.parser import COMMANDS, SUMMARY, command_parser, main_parser
 

@@ -13,7 +13,7 @@ from tfd.storage.sniff import sniff
 
 
 def run(args: argparse.Namespace) -> None:
-    facts = _facts(index.summarize(args.paths, **source.index_options(args)))
+    facts = _facts(index.summarize(source.data_paths(args.paths), **source.index_options(args)))
     if args.json:
         print(json.dumps(facts, indent=2))
         return

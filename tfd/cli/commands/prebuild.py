@@ -13,14 +13,15 @@ from tfd.storage.inputs import resolve
 
 def run(args: argparse.Namespace) -> None:
     start = time.perf_counter()
-    files = resolve(args.paths)
+    paths = source.data_paths(args.paths)
+    files = resolve(paths)
     workers = args.workers or index.default_workers()
-    more = f" and {len(args.paths) - 1} more" if len(args.paths) > 1 else ""
-    console.line(f"Pre-building {source.FORMAT_NAMES[files.format]} index for: {args.paths[0]}{more}")
+    more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+    console.line(f"Pre-building {source.FORMAT_NAMES[files.format]} index for: {paths[0]}{more}")
     console.line(f"Using {workers} worker threads (override with --workers / -w).")
     sys.stdout.flush()
 
-    summary = index.prebuild(args.paths, workers=workers, force=args.force, **source.index_options(args))
+    summary = index.prebuild(paths, workers=workers, force=args.force, **source.index_options(args))
     elapsed = time.perf_counter() - start
     console.line(f"Done in {elapsed:.1f}s. files={len(summary.paths)}  records={summary.records}")
     console.line(f"Index: {summary.index_file}" + ("" if summary.built else " (already up to date)"))
