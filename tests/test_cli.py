@@ -97,6 +97,7 @@ def test_records_without_keys(run):
     path = write_records("a.tfrecord", [example(label=1)])
     assert run("list", path).lines[0] == "Features in the first record:"
     assert "records=1" in run("prebuild", path).lines[2]
+    assert "no record has the feature 'lable'" in run("prebuild", path, "--key", "lable").err
     assert "Keys:        none (name their feature with --key)" in run("info", path).lines
     status, data, err = run("keys", path)
     assert (status, data) == (1, b"")

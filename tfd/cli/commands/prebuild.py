@@ -25,6 +25,11 @@ def run(args: argparse.Namespace) -> None:
     elapsed = time.perf_counter() - start
     console.line(f"Done in {elapsed:.1f}s. files={len(summary.paths)}  records={summary.records}")
     console.line(f"Index: {summary.index_file}" + ("" if summary.built else " (already up to date)"))
+    if args.key_feature is not None and summary.key is None and summary.records:
+        console.warn(
+            f"no record has the feature '{args.key_feature}', so this index serves reads by position only; "
+            "'tfd list' shows the features"
+        )
 
     needed = {
         "index_file": args.index_file,
