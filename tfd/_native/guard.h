@@ -36,6 +36,29 @@ static struct sigaction guard_displaced;
 static volatile sig_atomic_t guard_passed_on;
 static long guard_tick = -1;
 
+/* About a millisecond. */
+static inline long guard_now(void) {
+    struct timespec t;
+#ifdef CLOCK_MONOTONIC_COARSE
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &t);
+#else
+    clock_gettime(CLOCK_MONOTONIC, &t);
+#endif
+    return (long)t.tv_sec * 1024 + (t.tv_nsec >> 20);
+}
+
+/* faulthandler, enabled since we last looked, reports a fault, puts us back and raises the signal anew,
+ * without its address. Returning lets the instruction fault again, this time straight to us. */
+static int guard_is_relayed(const siginfo_t *info) {
+#ifdef SI_TKILL
+    long tick = __atomic_load_n(&guard_tick, __ATOMIC_ACQUIRE);
+    return info->si_code == SI_TKILL && info->si_pid == getpid() && !guard_passed_on && tick >= 0 &&
+           guard_now() - tick < 256 && __atomic_exchange_n(&guard_tick, -1, __ATOMIC_ACQ_REL) >= 0;
+#else
+    return 0;
+#endif
+}
+
 static void guard_handle(int signal_number, siginfo_t *info, void *context) {
     int saved_errno = errno;
     uintptr_t address = (uintptr_t)info->si_addr;
@@ -50,6 +73,7 @@ static void guard_handle(int signal_number, siginfo_t *info, void *context) {
         errno = saved_errno;
         return;
     }
+    if (guard_is_relayed(info)) return;
     /* The displaced handler may itself have displaced us, and would send the signal back for ever. */
     int again = guard_passed_on;
     guard_passed_on = 1;
@@ -81,13 +105,7 @@ static void guard_install(void) {
 /* Call before touching a mapping. PyTorch's workers and faulthandler install handlers over ours, and
  * asking the system costs as much as a lookup, so it is asked once per clock tick (1 to 10 ms). */
 static inline void guard_arm(void) {
-    struct timespec t;
-#ifdef CLOCK_MONOTONIC_COARSE
-    clock_gettime(CLOCK_MONOTONIC_COARSE, &t);
-#else
-    clock_gettime(CLOCK_MONOTONIC, &t);
-#endif
-    long tick = (long)t.tv_sec * 1024 + (t.tv_nsec >> 20);
+    long tick = guard_now();
     if (tick != __atomic_load_n(&guard_tick, __ATOMIC_ACQUIRE)) {
         guard_install();
         __atomic_store_n(&guard_tick, tick, __ATOMIC_RELEASE);

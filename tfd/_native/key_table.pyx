@@ -68,7 +68,7 @@ cdef class KeyTable:
         self.slots = section_in(index, slots, sizeof(Slot))
         self.partitions = section_in(index, partitions, 8)
         self.repeats = section_in(index, repeats, 1)
-        self.text_per_row = (self.text.count << 16) // max(self.rows.count, 1)
+        self.text_per_row = (self.text.count << 16) // (self.rows.count or 1)
 
     cdef inline const uint8_t* item(self, Section section, uint64_t i, uint64_t size) except NULL nogil:
         if i >= section.count:

@@ -217,7 +217,7 @@ cdef class Shards:
     cdef int cold   # For how many more large reads to assume a cold cache.
 
     def __cinit__(self, paths, bint mapped, size_t descriptors, external=None):
-        cdef size_t i
+        cdef Py_ssize_t i
         self.paths = tuple(paths)
         self.external = external
         self.quota.limit = max(descriptors, <size_t>1)

@@ -26,7 +26,7 @@ _NO_WRITING = (errno.EACCES, errno.EPERM, errno.EROFS)
 class _Found(NamedTuple):
     """What is at one of an index's places: a usable index, or why not and whether ours may go there."""
 
-    index: Index | None
+    usable: Index | None
     problem: str = ""
     free: bool = True
 
@@ -76,7 +76,7 @@ def open_index(
             found[path] = (
                 _Found(None, free=_may_replace(request, path)) if force else _inspect(request, path, thorough)
             )
-            if (index := found[path].index) is not None:
+            if (index := found[path].usable) is not None:
                 return index, False
         if request.build == "never" and not force:
             problem = next((f.problem for f in found.values() if f.problem), f"there is none at {places[0]}")
@@ -106,7 +106,7 @@ def _build_once(request: Request, path: str, force: bool, thorough: bool) -> Ind
     with try_lock(path, lambda: _remove_leftovers(path)) as mine:
         if not mine or not _may_replace(request, path):
             return None
-        if not force and _inspect(request, path, thorough).index is not None:
+        if not force and _inspect(request, path, thorough).usable is not None:
             return None
         build_index(request, path, reuse=not force)
         index = Index(path)
