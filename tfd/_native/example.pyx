@@ -20,8 +20,7 @@ ctypedef struct Values:
     Pieces later    # The rest of the Feature, which may hold more lists.
 
 
-cdef inline Step entry_next(Pieces* entries, Span* name, Pieces* value) noexcept nogil:
-    """Read the next entry of a map from names to Features or to FeatureLists."""
+cdef Step entry_next_any(Pieces* entries, Span* name, Pieces* value) noexcept nogil:
     cdef Span entry, body
     cdef uint32_t tag
     cdef Step step
@@ -50,6 +49,27 @@ cdef inline Step entry_next(Pieces* entries, Span* name, Pieces* value) noexcept
             return FOUND
 
 
+cdef inline Step entry_next(Pieces* entries, Span* name, Pieces* value) noexcept nogil:
+    """Read the next entry of a map from names to Features or to FeatureLists."""
+    cdef Span entry, key, feature
+    cdef size_t size
+    if entries.piece.n == 0:
+        if entries.outer.n == 0:
+            return DONE
+        size = wire_expect(entries.outer, entries.tag, &entries.piece)
+        entries.outer = span_after(entries.outer, size)
+    # Every writer in use stores the name, then the value, and nothing else.
+    size = wire_expect(entries.piece, TAG_1, &entry)
+    if size and wire_expect(entry, TAG_1, &key):
+        entry = span_after(entry, key.p + key.n - entry.p)
+        if entry.n and wire_expect(entry, TAG_2, &feature) == entry.n:
+            entries.piece = span_after(entries.piece, size)
+            name[0] = key
+            value[0] = pieces_of(feature)
+            return FOUND
+    return entry_next_any(entries, name, value)
+
+
 cdef inline Step example_find(Span record, Span name, Pieces* value) noexcept nogil:
     cdef Pieces entries = pieces_in(record, MAP_FEATURES), candidate
     cdef Span found
@@ -63,6 +83,10 @@ cdef inline Step example_find(Span record, Span name, Pieces* value) noexcept no
             result = FOUND
 
 
+cdef inline bint is_list_tag(uint32_t tag) noexcept nogil:
+    return tag == TAG_1 or tag == TAG_2 or tag == TAG_3
+
+
 cdef inline bint values_open(Values* values, Pieces feature) noexcept nogil:
     """Point `values` at the first value of a Feature. False if it is malformed."""
     cdef uint32_t tag
@@ -71,11 +95,17 @@ cdef inline bint values_open(Values* values, Pieces feature) noexcept nogil:
     values.kind = KIND_NONE
     values.values = span_at(feature.piece.p, 0)
     values.later = pieces_of(values.values)
+    if feature.piece.n and feature.outer.n == 0:
+        tag = feature.piece.p[0]
+        if is_list_tag(tag) and wire_expect(feature.piece, tag, &body) == feature.piece.n:
+            values.kind = <Kind>(tag >> 3)
+            values.values = body
+            return True
     while True:
         step = pieces_field(&feature, &tag, &body)
         if step != FOUND:
             return step == DONE
-        if (tag == TAG_1 or tag == TAG_2 or tag == TAG_3) and tag >> 3 != <uint32_t>values.kind:
+        if is_list_tag(tag) and tag >> 3 != <uint32_t>values.kind:
             values.kind = <Kind>(tag >> 3)
             values.values = body
             values.later = feature

@@ -163,6 +163,12 @@ static inline int region_faulted(Region *region) {
     return __atomic_load_n(&region->faulted, __ATOMIC_RELAXED);
 }
 
+static inline void region_prefer_huge_pages(Region *region) {
+#ifdef MADV_HUGEPAGE
+    madvise(region->base, region->size, MADV_HUGEPAGE);
+#endif
+}
+
 static inline void region_will_need(Region *region, size_t offset, size_t size) {
     size_t slack = offset % page_size;
     madvise(region->base + offset - slack, size + slack, MADV_WILLNEED);

@@ -25,9 +25,7 @@ cdef int append_record_key(Vec* text, Span record, Span name) except -1 nogil:
             return 0
         append_int_key(text, <int64_t>number)
     else:
-        with gil:
-            spelled = float_key(load_float(run.p))
-            vec_append(text, span_of_bytes(spelled))
+        append_float_key(text, load_float(run.p))
     vec_extend(text, 1)[0] = 0
     return 1
 

@@ -46,6 +46,8 @@ cdef class IndexMap:
         self.body = body or size
         if random:
             madvise(self.region.base, size, MADV_RANDOM)
+        else:
+            region_prefer_huge_pages(self.region)
         if body:
             self.checked_size = blocks // 8 + 1
             bits = mmap(NULL, self.checked_size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0)

@@ -17,6 +17,12 @@ cdef bytes float_key(float value):
     return repr(<double>value).encode()
 
 
+# Apart from its caller: a nogil function with a Python variable takes the GIL on every call.
+cdef int append_float_key(Vec* text, float value) except -1 with gil:
+    cdef bytes spelled = float_key(value)
+    return vec_append(text, span_of_bytes(spelled))
+
+
 cdef int append_int_key(Vec* text, int64_t value) except -1 nogil:
     cdef uint8_t digits[20]
     cdef size_t start = 20

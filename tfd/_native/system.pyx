@@ -36,6 +36,7 @@ cdef extern from "guard.h" nogil:
     Region* region_map(int fd, size_t size, int limit)
     void region_unmap(Region* region)
     bint region_faulted(Region* region)
+    void region_prefer_huge_pages(Region* region)
     void region_will_need(Region* region, size_t offset, size_t size)
 
 tfd_crc32c_init()

@@ -73,22 +73,36 @@ cdef Step wire_any_field(Span* cursor, uint32_t* tag, Span* body, int depth) noe
     return FOUND if ok else MALFORMED
 
 
+cdef inline size_t wire_expect(Span cursor, uint32_t tag, Span* body) noexcept nogil:
+    """The whole size of the next field, if it is length-delimited and starts with the byte `tag`; else 0."""
+    cdef uint64_t size
+    cdef const uint8_t* start = cursor.p
+    if cursor.n < 2 or start[0] != tag:
+        return 0
+    size = start[1]
+    if size < 0x80:
+        cursor = span_after(cursor, 2)
+    else:
+        cursor = span_after(cursor, 1)
+        if not wire_varint(&cursor, &size):
+            return 0
+    if size > cursor.n:
+        return 0
+    body[0] = span_at(cursor.p, size)
+    return cursor.p + size - start
+
+
 cdef inline Step wire_field(Span* cursor, uint32_t* tag, Span* body) noexcept nogil:
     """Read the next field: its tag, and the bytes of its value."""
     cdef size_t size
-    if cursor.n >= 2 and cursor.p[0] & 0x87 == WIRE_LENGTH and cursor.p[0] >= 8 and cursor.p[1] < 0x80:
-        size = cursor.p[1]
-        if size + 2 > cursor.n:
-            return MALFORMED
-        tag[0] = cursor.p[0]
-        body.p = cursor.p + 2
-        body.n = size
-        cursor.p += size + 2
-        cursor.n -= size + 2
-        return FOUND
     if cursor.n == 0:
         return DONE
-    return wire_any_field(cursor, tag, body, 0)
+    size = wire_expect(cursor[0], TAG_1, body)
+    if size == 0:
+        return wire_any_field(cursor, tag, body, 0)
+    tag[0] = TAG_1
+    cursor[0] = span_after(cursor[0], size)
+    return FOUND
 
 
 cdef inline Step wire_find(Span* cursor, uint32_t wanted, Span* body) noexcept nogil:

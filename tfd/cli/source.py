@@ -10,7 +10,7 @@ from typing import Any
 import tfd
 from tfd.cli import console
 from tfd.cli.records import Record, from_payload
-from tfd.storage.inputs import _is_data
+from tfd.storage.inputs import is_data
 from tfd.storage.sniff import sniff
 
 FORMAT_NAMES = {"tfrecord": "TFRecord", "tar": "tar"}
@@ -21,7 +21,7 @@ def data_paths(words: Sequence[str]) -> list[str]:
     strays = {
         word
         for word in words
-        if os.path.isfile(word) and not _is_data(word, None, True) and sniff(word).format is None
+        if os.path.isfile(word) and not is_data(word, None, True) and sniff(word).format is None
     }
     kept = [word for word in words if word not in strays]
     if not kept:

@@ -136,7 +136,8 @@ def _write(out: ContainerWriter, request: Request, parts: list[Part]) -> None:
         else:
             out.add(section, (piece for part in parts for piece in part.pieces.get(section, ())))
     prefixes = [section.removesuffix("rows") for section in sections if section.endswith("rows")]
-    tables = {prefix: add_slots(out, prefix, len(parts)) for prefix in prefixes}
+    threads = min(request.workers or cpu_count(), cpu_count(), 8)
+    tables = {prefix: add_slots(out, prefix, len(parts), threads) for prefix in prefixes}
     meta = {"format": request.format, "key": request.key, "content": content.hexdigest(), "tables": tables}
     out.add("meta", [json.dumps(meta).encode()])
     out.finish()

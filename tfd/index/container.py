@@ -20,7 +20,7 @@ VERSION = 1
 _HEADER = struct.Struct("<8sIIQQ32x")  # Magic, version, section count, table offset, body size.
 _SECTION = struct.Struct("<48sQQ")  # Name, offset, size.
 _ALIGNMENT = 64
-_IO_BYTES = 4 << 20
+_HUGE_PAGE = 2 << 20
 
 
 class ForeignFile(Exception):
@@ -80,37 +80,58 @@ class Container:
 
 
 class ContainerWriter:
-    """Writes sections one after another to a new, readable and writable file."""
+    """Writes sections one after another to a new, readable and writable file.
+
+    It writes whole huge pages at a time, which lets Linux cache and map the index in huge pages. That saves
+    a lookup most of its TLB misses.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self._end = file.write(INDEX_MAGIC.ljust(_HEADER.size, b"\0"))
+        self._page = np.empty(_HUGE_PAGE, np.uint8).data
+        self._end = 0
         self.sections: dict[str, tuple[int, int]] = {}
+        self._append(INDEX_MAGIC.ljust(_HEADER.size, b"\0"))
+
+    def _append(self, piece: bytes | NDArray[Any]) -> None:
+        data = memoryview(piece) if isinstance(piece, bytes) else piece.view(np.uint8).data
+        while data:
+            filled = self._end % _HUGE_PAGE
+            size = min(len(data), _HUGE_PAGE - filled)
+            self._page[filled : filled + size] = data[:size]
+            self._end, data = self._end + size, data[size:]
+            if filled + size == _HUGE_PAGE:
+                self._write_page(_HUGE_PAGE)
+
+    def _write_page(self, size: int) -> None:
+        self._file.seek(self._end - size)
+        self._file.write(self._page[:size])
+        self._file.flush()
+
+    def _align(self) -> int:
+        self._append(bytes(-self._end % _ALIGNMENT))
+        return self._end
 
     def add(self, name: str, pieces: Iterable[bytes | NDArray[Any]]) -> None:
         start = self._align()
         for piece in pieces:
-            self._end += self._file.write(piece if isinstance(piece, bytes) else piece.view(np.uint8).data)
+            self._append(piece)
         self.sections[name] = start, self._end - start
-
-    def _align(self) -> int:
-        self._end += self._file.write(bytes(-self._end % _ALIGNMENT))
-        return self._end
 
     def map(self) -> _core.IndexMap:
         """What has been written so far."""
-        self._file.flush()
+        self._write_page(self._end % _HUGE_PAGE)
         return _core.IndexMap(self._file.fileno(), self._end)
 
     def finish(self) -> None:
         table = self._align()
         for name, place in self.sections.items():
-            self._end += self._file.write(_SECTION.pack(name.encode(), *place))
+            self._append(_SECTION.pack(name.encode(), *place))
+        self._write_page(self._end % _HUGE_PAGE)
         self._file.seek(0)
         self._file.write(_HEADER.pack(INDEX_MAGIC, VERSION, len(self.sections), table, self._end))
         self._file.seek(0)
-        buffer = np.empty(_IO_BYTES, np.uint8).data
         sums = []
-        while got := self._file.readinto(buffer):  # type: ignore[attr-defined]
-            sums.append(_core.block_checksums(buffer[:got]).tobytes())
+        while got := self._file.readinto(self._page):  # type: ignore[attr-defined]
+            sums.append(_core.block_checksums(self._page[:got]).tobytes())
         self._file.write(b"".join(sums) + INDEX_MAGIC)

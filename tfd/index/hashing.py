@@ -10,15 +10,16 @@ import numpy as np
 from tfd import _core
 from tfd.errors import Error
 from tfd.index.container import ContainerWriter
+from tfd.storage.threads import ordered_map
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _PARTITION_ROWS = 1 << 16
-_RUN_ROWS = 1 << 20
+_RUN_ROWS = 1 << 17
 
 
-def add_slots(out: ContainerWriter, prefix: str, shard_count: int) -> dict[str, int]:
+def add_slots(out: ContainerWriter, prefix: str, shard_count: int, threads: int) -> dict[str, int]:
     """Add the slots of the table whose rows and keys are written. Returns its counts."""
     table = _core.KeyTable(
         out.map(), *(out.sections[prefix + name] for name in ("rows", "keys", "keys.starts"))
@@ -26,10 +27,13 @@ def add_slots(out: ContainerWriter, prefix: str, shard_count: int) -> dict[str, 
     rows = out.sections[prefix + "rows"][1] // _core.ROW.itemsize
     keyed_rows = rows if out.sections[prefix + "keys"][1] else 0
     partitions = -(-keyed_rows // _PARTITION_ROWS)
-    runs = [
-        _core.hash_rows(table, start, min(rows, start + _RUN_ROWS), partitions)
-        for start in range(0, keyed_rows, _RUN_ROWS)
-    ]
+    runs = list(
+        ordered_map(
+            lambda start: _core.hash_rows(table, start, min(rows, start + _RUN_ROWS), partitions),
+            range(0, keyed_rows, _RUN_ROWS),
+            min(threads, keyed_rows // _RUN_ROWS),
+        )
+    )
     repeats = np.zeros(-(-rows // 8), np.uint8)
     hidden = np.zeros(shard_count, np.uint64)
     starts = [0]

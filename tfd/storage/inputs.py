@@ -39,7 +39,7 @@ def format_by_name(path: str) -> Format | None:
     return "tfrecord" if _TFRECORD.search(name) else "tar" if _TAR.search(name) else None
 
 
-def _is_data(path: str, wanted: Format | None, look: bool) -> bool:
+def is_data(path: str, wanted: Format | None, look: bool) -> bool:
     """Whether a file found in a folder or by a glob belongs to the dataset."""
     name = path.rpartition("/")[2]
     if _NEVER_DATA.search(name):
@@ -71,7 +71,7 @@ class _Resolver(NamedTuple):
     look: bool
 
     def data_files(self, found: Iterable[str], text: str, hint: str = "") -> list[str]:
-        paths = [path for path in sorted(found) if _is_data(path, self.wanted, self.look)]
+        paths = [path for path in sorted(found) if is_data(path, self.wanted, self.look)]
         if not paths:
             what = {"tfrecord": "TFRecord", "tar": "tar", None: "TFRecord or tar"}[self.wanted]
             raise InputError(f"No {what} files found for {text}. Check the path{hint}.")
