@@ -152,8 +152,7 @@ class Source:
             return SchemaError(f"{self.describe(position)} is not an Example. Read its bytes as they are.")
         file, offset, length, crc = self.table.place(position)
         path = self.request.paths[file]
-        with open_file(path) as stored:
-            frame = stored.read_at(offset, length + OVERHEAD)
+        frame = self.read_range(file, offset, length + OVERHEAD)
         shard = self.index.shards[file].item()
         return diagnose_record(
             path,
@@ -162,6 +161,11 @@ class Source:
             lambda: is_unchanged(path, shard, look=True),
             self.request.command("--force"),
         )
+
+    def read_range(self, file: int, offset: int, size: int) -> bytes:
+        """A range of a file's content, unchecked. Short if the file ends first."""
+        with open_file(self.request.paths[file]) as stored:
+            return stored.read_at(offset, size)
 
     def describe(self, position: int) -> str:
         """A record's place, for messages."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from tfd.storage.damage import Damage
 from tfd.storage.files import Closing, File, open_file
 from tfd.storage.sniff import HEAD_BYTES, Format, identify, require
 
@@ -14,12 +15,21 @@ class Stream(Closing):
     """Bytes in order. `size` is where they end, if that is known; `consumed` counts stored bytes."""
 
     path: str
+    compression: str | None = None
     size: int | None = None
     consumed: int = 0
 
     def read_into(self, buffer: memoryview) -> int:
         """Fill some of `buffer`, and return how much: 0 only at the end."""
         raise NotImplementedError
+
+    def skip(self, size: int) -> int:
+        """Pass over `size` bytes, and return how many there were."""
+        scratch = np.empty(min(size, CHUNK_BYTES), np.uint8).data
+        left = size
+        while left and (got := self.read_into(scratch[:left])):
+            left -= got
+        return size - left
 
 
 class FileStream(Stream):
@@ -38,6 +48,13 @@ class FileStream(Stream):
         self.consumed += got
         return got
 
+    def skip(self, size: int) -> int:
+        if self.size is None:
+            return super().skip(size)
+        size = min(size, max(0, self.size - self.consumed))
+        self.consumed += size
+        return size
+
     def close(self) -> None:
         self.file.close()
 
@@ -45,7 +62,8 @@ class FileStream(Stream):
 class Window(Closing):
     """`data` is the stream's content from `offset` on, as far as it has been read.
 
-    A buffer is never written to once it has been `data`, so slices of it can be kept.
+    A buffer is never written to once it has been `data`, so slices of it can be kept. A stream that
+    turns out to be damaged ends there, and leaves the reason in `failure` for the parser to report.
     """
 
     def __init__(self, stream: Stream, offset: int = 0) -> None:
@@ -54,6 +72,7 @@ class Window(Closing):
         self.offset = offset
         self.data = memoryview(b"")
         self.ended = False
+        self.failure: Damage | None = None
 
     def need(self, size: int, ahead: int = CHUNK_BYTES) -> bool:
         """Have at least `size` bytes, reading up to `ahead` more. False if the stream ends first."""
@@ -75,6 +94,17 @@ class Window(Closing):
     def advance(self, size: int) -> None:
         self.data = self.data[size:]
         self.offset += size
+
+    def skip(self, size: int) -> bool:
+        """`advance`, also beyond what has been read. False if the stream ends first."""
+        beyond = size - len(self.data)
+        self.advance(min(size, len(self.data)))
+        if beyond <= 0:
+            return True
+        skipped = 0 if self.ended else self.stream.skip(beyond)
+        self.offset += skipped
+        self.ended = skipped < beyond
+        return not self.ended
 
     def close(self) -> None:
         self.stream.close()
