@@ -1,0 +1,1 @@
+"""What the suites share: datasets, peers, timing, processes and results."""

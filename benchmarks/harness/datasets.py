@@ -1,0 +1,156 @@
+"""The seeded datasets. They are written without tfd, so a fault in its writer cannot hide one in a reader."""
+
+import functools
+import hashlib
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness.cache import cached
+from benchmarks.harness.suite import Context
+
+_VERSION = 1  # raise it when a generator changes: cached data is found by name
+_BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3  # field numbers in tf.train.Feature
+_CLASSES = 1000
+IMAGE_BYTES = 110_000
+
+
+def key(position: int) -> str:
+    """The key of the record at `position`, in every dataset."""
+    return f"sample-{position:09d}"
+
+
+@dataclass(frozen=True)
+class Shards:
+    """A TFRecord dataset. Indexes and peers' copies go in `folder`, beside the shards' own folder."""
+
+    name: str
+    folder: Path
+    count: int
+    shard_count: int
+    generate: Callable[[range], Iterator[bytes]]
+
+    @property
+    def paths(self) -> list[Path]:
+        total = self.shard_count
+        return [self.folder / "shards" / f"part-{i:05d}-of-{total:05d}.tfrecord" for i in range(total)]
+
+    @property
+    def files(self) -> list[str]:
+        return [str(path) for path in self.paths]
+
+    def positions(self, shard: int) -> range:
+        return range(self.count * shard // self.shard_count, self.count * (shard + 1) // self.shard_count)
+
+    def records(self) -> Iterator[bytes]:
+        """The serialized records in order, generated anew."""
+        for shard in range(self.shard_count):
+            yield from self.generate(self.positions(shard))
+
+    def tfd_index(self) -> Path:
+        """A cached index of this build of tfd: one that older code laid out is never measured."""
+        import tfd
+
+        path = self.folder / f"tfd-{index_code_digest()}.index"
+        if not path.exists():
+            for old in self.folder.glob("tfd-????????.index"):
+                old.unlink()
+            tfd.TFRecordRandomAccess(self.files, index_file=path).close()
+        return path
+
+
+def small(context: Context, count: int = 1_000_000, shards: int = 8) -> Shards:
+    """Records of about 200 bytes: `key`, `label`, 16 floats in `vec` and 64 bytes in `data`."""
+    return _dataset(context, "small", context.scaled(count), shards, _small_records)
+
+
+def image(context: Context, count: int = 10_000, shards: int = 8) -> Shards:
+    """Records of `key`, `label` and 110 KB of random bytes in `image`."""
+    return _dataset(context, "image", context.scaled(count), shards, _image_records)
+
+
+def _dataset(
+    context: Context, name: str, count: int, shards: int, generate: Callable[[range], Iterator[bytes]]
+) -> Shards:
+    data = Shards(name, context.data / f"{name}-{count}x{shards}-v{_VERSION}", count, shards, generate)
+
+    def write(folder: Path) -> None:
+        folder.mkdir()
+        for shard, path in enumerate(data.paths):
+            _write_tfrecord(folder / path.name, generate(data.positions(shard)))
+
+    cached(data.folder / "shards", write)
+    return data
+
+
+@functools.cache
+def index_code_digest() -> str:
+    import tfd
+
+    package = Path(tfd.__file__).parent
+    digest = hashlib.sha256()
+    for path in sorted([*package.glob("_core*.so"), *package.glob("index/*.py")]):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:8]
+
+
+def _small_records(positions: range) -> Iterator[bytes]:
+    rng = np.random.default_rng([1, positions.start])
+    count = len(positions)
+    vectors, blobs = rng.random((count, 16), np.float32).astype("<f4").tobytes(), rng.bytes(64 * count)
+    vector_head, blob_head = _feature_head("vec", _FLOAT_LIST, 64), _feature_head("data", _BYTES_LIST, 64)
+    for at, start in zip(range(0, 64 * count, 64), _keys_and_labels(positions, rng), strict=True):
+        body = b"".join((start, vector_head, vectors[at : at + 64], blob_head, blobs[at : at + 64]))
+        yield _field_head(1, len(body)) + body
+
+
+def _image_records(positions: range) -> Iterator[bytes]:
+    rng = np.random.default_rng([2, positions.start])
+    image_head = _feature_head("image", _BYTES_LIST, IMAGE_BYTES)
+    for start in _keys_and_labels(positions, rng):
+        body = start + image_head + rng.bytes(IMAGE_BYTES)
+        yield _field_head(1, len(body)) + body
+
+
+def _keys_and_labels(positions: range, rng: np.random.Generator) -> Iterator[bytes]:
+    key_head = _feature_head("key", _BYTES_LIST, len(key(0)))
+    encoded = [_feature_head("label", _INT64_LIST, len(v)) + v for v in map(_varint, range(_CLASSES))]
+    for position, label in zip(positions, rng.integers(_CLASSES, size=len(positions)).tolist(), strict=True):
+        yield key_head + key(position).encode() + encoded[label]
+
+
+def _feature_head(name: str, kind: int, size: int) -> bytes:
+    """An entry of Example's feature map, up to where its `size` bytes of values begin."""
+    head = _field_head(1, size)
+    for number in (kind, 2):
+        head = _field_head(number, len(head) + size) + head
+    head = _field_head(1, len(name)) + name.encode() + head
+    return _field_head(1, len(head) + size) + head
+
+
+@functools.cache
+def _field_head(number: int, size: int) -> bytes:
+    return _varint(number << 3 | 2) + _varint(size)
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
+
+
+def _write_tfrecord(path: Path, records: Iterator[bytes]) -> None:
+    from crc32c import crc32c
+
+    def checksum(data: bytes) -> bytes:
+        crc = crc32c(data)
+        return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+    @functools.cache
+    def header(size: int) -> bytes:
+        length = struct.pack("<Q", size)
+        return length + checksum(length)
+
+    with open(path, "wb", buffering=1 << 20) as file:
+        file.writelines(header(len(record)) + record + checksum(record) for record in records)

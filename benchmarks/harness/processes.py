@@ -1,0 +1,84 @@
+"""Running a function in another process, and what a process costs in memory."""
+
+import multiprocessing
+import os
+import resource
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from benchmarks.harness.suite import Unavailable
+
+T = TypeVar("T")
+
+
+def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
+    """Call a module-level function in a new interpreter, and return or raise as it does."""
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, _restore_start_method) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _restore_start_method() -> None:
+    # A spawned process spawns its own workers too, which would slow peers that fork by default.
+    multiprocessing.set_start_method(None, force=True)
+
+
+def in_forked_process(function: Callable[[], T]) -> T:
+    """Call any function, a closure too, in a fork of this process, as a data loader's worker is made."""
+    fork = multiprocessing.get_context("fork")
+    receiver, sender = fork.Pipe(duplex=False)
+    child = fork.Process(target=lambda: sender.send(function()))
+    child.start()
+    sender.close()
+    try:
+        result: T = receiver.recv()
+    except EOFError:
+        raise RuntimeError("the forked process ended without a result") from None
+    finally:
+        receiver.close()
+        child.join()
+    return result
+
+
+def private_memory() -> int:
+    """Bytes that only this process can use: `Private_Dirty` of smaps_rollup.
+
+    Clean pages of mapped files belong to the page cache and are left out. Pages of a mapped file
+    that are not yet written back would count, so sync such files first.
+    """
+    rollup = Path("/proc/self/smaps_rollup")
+    if not rollup.exists():
+        raise Unavailable(f"private memory is read from {rollup}, which this system lacks")
+    fields = dict(line.split()[:2] for line in rollup.read_text().splitlines()[1:])
+    return int(fields["Private_Dirty:"]) * 1024
+
+
+def peak_memory() -> int:
+    """The most that this process has had resident, mapped files included, plus that of its largest child.
+
+    Its own `ru_maxrss` would not do: that starts from the peak of the process that started it.
+    """
+    status = Path("/proc/self/status")
+    if not status.exists():
+        raise Unavailable(f"peak memory is read from {status}, which this system lacks")
+    own = next(int(line.split()[1]) for line in status.read_text().splitlines() if line.startswith("VmHWM:"))
+    return (own + resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss) * 1024
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Discard standard output, that of child processes too."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

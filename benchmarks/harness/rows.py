@@ -1,0 +1,70 @@
+"""One line of a results table: the figures, the target, and how they are written."""
+
+import math
+from dataclasses import dataclass
+
+COLUMNS = ("Measure", "tfd", "Peer", "Ratio", "Target", "Result")
+
+# Base unit -> the units it is shown in, smallest first.
+_SCALES: dict[str, tuple[tuple[float, str], ...]] = {
+    "s": ((1e-6, "µs"), (1e-3, "ms"), (1, "s")),
+    "B": ((1, "B"), (1e3, "KB"), (1e6, "MB"), (1e9, "GB")),
+    "/s": ((1, "/s"), (1e3, "k/s"), (1e6, "M/s")),
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    """`unit` is "s", "B" or "/s"; more is better only for "/s". Give at most one target."""
+
+    label: str
+    unit: str
+    ours: float
+    peer: str = ""
+    theirs: float | None = None
+    min_ratio: float | None = None  # target: tfd is at least this many times better
+    max_factor: float | None = None  # target: tfd's figure is at most this multiple of the other
+    max_value: float | None = None  # target: tfd's figure is at most this
+
+    @property
+    def ratio(self) -> float | None:
+        """How many times better tfd is; under `max_factor`, tfd's figure over the other."""
+        if self.theirs is None:
+            return None
+        ours_on_top = self.unit == "/s" or self.max_factor is not None
+        top, bottom = (self.ours, self.theirs) if ours_on_top else (self.theirs, self.ours)
+        return top / bottom if bottom > 0 else None
+
+    def verdict(self) -> tuple[str, bool] | None:
+        """The target in words, and whether it is met."""
+        ratio = self.ratio
+        if self.min_ratio is not None:
+            return f"≥ {self.min_ratio:g}×", ratio is not None and ratio >= self.min_ratio
+        if self.max_factor is not None:
+            return f"≤ {self.max_factor:g}×", ratio is not None and ratio <= self.max_factor
+        if self.max_value is not None:
+            return f"≤ {quantity(self.max_value, self.unit)}", self.ours <= self.max_value
+        return None
+
+    def cells(self) -> tuple[str, ...]:
+        """The text under each of `COLUMNS`."""
+        verdict = self.verdict()
+        return (
+            self.label,
+            quantity(self.ours, self.unit),
+            "" if self.theirs is None else f"{self.peer}: {quantity(self.theirs, self.unit)}",
+            "" if self.ratio is None else f"{_three_digits(self.ratio)}×",
+            verdict[0] if verdict else "",
+            ("met" if verdict[1] else "missed") if verdict else "",
+        )
+
+
+def quantity(value: float, unit: str) -> str:
+    scales = _SCALES[unit]
+    size, name = next((scale for scale in reversed(scales) if abs(value) >= scale[0]), scales[0])
+    return f"{_three_digits(value / size)} {name}"
+
+
+def _three_digits(value: float) -> str:
+    whole_digits = math.floor(math.log10(abs(value))) + 1 if abs(value) >= 1 else 1
+    return f"{value:,.{max(0, 3 - whole_digits)}f}"

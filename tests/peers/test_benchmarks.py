@@ -1,0 +1,80 @@
+"""The benchmarks run and report correctly. No test here judges a time."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks import ROOT, report
+from benchmarks.harness import results
+from benchmarks.harness.rows import Row
+from benchmarks.harness.suite import Mismatch, load_suite, suite_names
+from benchmarks.harness.timing import Lookup, alternate, check_lookups
+
+
+def run(*arguments):
+    command = [sys.executable, "-m", "benchmarks", *arguments]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8")
+
+
+@pytest.mark.parametrize("suite", suite_names())
+def test_every_measure_gives_rows(suite, tmp_path):
+    done = run(suite, "--scale", "0.001", "--data", tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    for measure in load_suite(suite).measures:
+        rows = rf"^{suite} {measure} \(.*\)\n  \S"
+        cannot_evict = rf"^{suite} {measure}: skipped: .*(page cache|this system lacks)"
+        assert re.search(f"{rows}|{cannot_evict}", done.stdout, re.MULTILINE), done.stdout
+
+
+@pytest.mark.parametrize("suite", suite_names())
+def test_the_page_has_a_place_for_every_suite(suite):
+    assert f"<!-- begin {suite} -->" in report.PAGE.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("arguments", [["nope"], ["--only", "nope"], ["--save", "--scale", "0.5"]])
+def test_wrong_usage_runs_nothing(arguments):
+    done = run(*arguments)
+    assert (done.returncode, done.stdout) == (2, "")
+
+
+@pytest.mark.parametrize("ours, theirs", [(str, lambda p: str(p % 3)), ({}.get, {}.get)])
+def test_sides_that_differ_or_find_nothing_are_refused(ours, theirs):
+    with pytest.raises(Mismatch):
+        check_lookups({"ours": Lookup(ours), "theirs": Lookup(theirs)}, range(5))
+
+
+def test_sides_take_turns_and_the_warm_up_is_not_counted():
+    values = iter([100, 100, 1, 10, 20, 2, 9, 90])
+    assert alternate({"a": values.__next__, "b": values.__next__}, rounds=3) == {"a": 2, "b": 20}
+
+
+@pytest.mark.parametrize(
+    "row, cells",
+    [
+        (Row("", "s", 1e-6, "p", 12e-6, min_ratio=10), ("1.00 µs", "p: 12.0 µs", "12.0×", "≥ 10×", "met")),
+        (Row("", "/s", 1e6, "p", 5e5, min_ratio=3), ("1.00 M/s", "p: 500 k/s", "2.00×", "≥ 3×", "missed")),
+        (Row("", "s", 4, "p", 2, max_factor=1.5), ("4.00 s", "p: 2.00 s", "2.00×", "≤ 1.5×", "missed")),
+        (Row("", "B", 0, "p", 9e7, max_value=2e6), ("0.00 B", "p: 90.0 MB", "", "≤ 2.00 MB", "met")),
+        (Row("", "B", 3e6, max_value=2e6), ("3.00 MB", "", "", "≤ 2.00 MB", "missed")),
+    ],
+)
+def test_targets(row, cells):
+    assert row.cells()[1:] == cells
+
+
+def test_saving_one_measure_keeps_the_others_and_the_prose(tmp_path):
+    def result(label, machine="this machine"):
+        return results.Result([Row(label, "s", 1.0)], machine, {"tfd": "1"})
+
+    saved, page = tmp_path / "suite.json", tmp_path / "page.md"
+    page.write_text("before\n<!-- begin suite -->\nstale\n<!-- end suite -->\nafter\n")
+    results.save(saved, {"a": result("old a"), "b": result("old b")}, ["a", "b"])
+    results.save(saved, {"a": result("new a", "another machine")}, ["a", "b"])
+    report.rewrite(page, tmp_path)
+    text = page.read_text(encoding="utf-8")
+    assert re.findall(r"before|stale|\w+ [ab]\b|after", text) == ["before", "new a", "old b", "after"]
+    assert "`a`: measured on another machine" in text
+    report.rewrite(page, tmp_path)
+    assert page.read_text(encoding="utf-8") == text
