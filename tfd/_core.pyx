@@ -7,9 +7,9 @@ from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_FillInfo, PyBuffer_Release, P
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize, PyUnicode_DecodeUTF8
 from libc.errno cimport EINTR, EMFILE, ENFILE, errno
-from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free, realloc
-from libc.string cimport memcmp, memcpy
+from libc.string cimport memchr, memcmp, memcpy, memset, strlen
 from posix.fcntl cimport O_CLOEXEC, O_RDONLY
 from posix.fcntl cimport open as c_open
 from posix.mman cimport (
@@ -29,6 +29,7 @@ import numpy as np
 include "_native/system.pyx"
 include "_native/memory.pyx"
 include "_native/checksum.pyx"
+include "_native/inflate.pyx"
 include "_native/framing.pyx"
 include "_native/wire.pyx"
 include "_native/example.pyx"
@@ -39,3 +40,7 @@ include "_native/key_table.pyx"
 include "_native/index_build.pyx"
 include "_native/shards.pyx"
 include "_native/records.pyx"
+include "_native/tar_header.pyx"
+include "_native/tar_scan.pyx"
+include "_native/tar_samples.pyx"
+include "_native/samples.pyx"

@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 
+from tfd.index.notices import report_repeats
 from tfd.index.source import FAULTS, Source
 from tfd.storage.damage import Skipped, check_choice
 from tfd.storage.files import Closing
@@ -29,7 +30,7 @@ class KeyedReader(Closing, Generic[_Record]):
         source.attempt(self._check_keys)
 
     def _check_keys(self) -> None:
-        self._source.report_repeats(self._on_duplicate)
+        report_repeats(self._source, self._on_duplicate)
 
     def _entry(self, position: int) -> dict[str, Any]:
         raise NotImplementedError

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tfd._keyed import Key
 from tfd.index.request import Build, Request
@@ -12,7 +12,8 @@ from tfd.index.source import Access, IoMode, Source
 from tfd.storage.damage import OnCorrupt, Skipped
 from tfd.storage.files import Closing
 from tfd.storage.inputs import Inputs, PathLike, resolve
-from tfd.views.files import FileNode, in_order_of
+from tfd.storage.tar_listing import KeyRule
+from tfd.views.files import FileNode, TarNode, in_order_of
 from tfd.views.node import Node
 from tfd.views.selection import Sliced
 
@@ -28,6 +29,7 @@ class Dataset(Closing):
     Args:
         inputs: A file, folder, pattern, or a list of them. A list keeps its order.
         key: The feature that holds the keys. "auto" is "key" if the first record has it; None is no keys.
+        key_rule: Where a tar member's name splits into key and field: "first_dot" (default) or "last_dot".
         index_file: Where the index is kept. By default it lies beside the data.
         io: "mmap", "pread", or "auto" to choose by the data's size and place.
         verify: Check both CRCs at every read.
@@ -44,6 +46,7 @@ class Dataset(Closing):
         inputs: Inputs,
         *,
         key: str | None = "auto",
+        key_rule: KeyRule | None = None,
         index_file: PathLike | None = None,
         io: IoMode = "auto",
         verify: bool = True,
@@ -62,7 +65,10 @@ class Dataset(Closing):
             on_corrupt=on_corrupt,
             workers=max_workers,
         )
-        self._node = in_order_of(FileNode(Source(request, Access(io, verify)), key), files.paths)
+        source = Source(request, Access(io, verify, key_rule=key_rule))
+        self._node = in_order_of(
+            TarNode(source) if files.format == "tar" else FileNode(source, key), files.paths
+        )
 
     @staticmethod
     def _of(node: Node) -> Dataset:
@@ -79,7 +85,9 @@ class Dataset(Closing):
     def __len__(self) -> int:
         return self._node.length
 
-    def __getitem__(self, item: slice) -> Dataset:
+    def __getitem__(self, item: Any) -> Any:
+        if not isinstance(item, slice):
+            return self._node.sample(self._position(item))
         return self._of(Sliced(self._node, range(len(self))[item]))
 
     def raw(self, position: int) -> bytes:

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from tfd import _core
 from tfd._keyed import Key, KeyedReader, OnDuplicate
+from tfd.index.notices import first_without_key, missing_key_error
 from tfd.index.request import Build, Request
 from tfd.index.source import FAULTS, Access, IoMode, Source
 from tfd.storage.damage import OnCorrupt, warn
+from tfd.storage.extras import import_late
 from tfd.storage.inputs import Inputs, PathLike, resolve
 
 if TYPE_CHECKING:
@@ -21,11 +23,7 @@ __all__ = ["TFRecordRandomAccess"]
 
 @functools.cache
 def _protobuf() -> tuple[type[Example], type[Exception]]:
-    from google.protobuf.message import DecodeError
-
-    from tfd.pb2 import Example
-
-    return Example, DecodeError
+    return import_late("tfd.pb2").Example, import_late("google.protobuf.message").DecodeError
 
 
 class TFRecordRandomAccess(KeyedReader["Example"]):
@@ -93,7 +91,7 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
         source = self._source
         if lacking := source.counts["rows"] - source.counts["keyed"]:
             advice = "Name the key with key_feature_name= or --key, or read by position with tfd.Dataset."
-            error = source.missing_key_error(source.first_without_key(), advice)
+            error = missing_key_error(source, first_without_key(source), advice)
             if source.request.on_corrupt == "raise" or not source.counts["keyed"]:
                 raise error
             warn(f"Skipped {lacking} records without a key. {error}")

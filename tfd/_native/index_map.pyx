@@ -32,11 +32,12 @@ cdef class IndexMap:
     cdef readonly uint64_t body
     cdef uint8_t* checked   # One bit a block, in memory shared with forked workers. NULL if trusted.
     cdef size_t checked_size
+    cdef uint64_t seal      # The last two blocks' CRCs, which cover the digest of the whole content.
 
     def __cinit__(self, int fd, uint64_t size, uint64_t body=0, bint random=False):
         cdef uint64_t blocks = (body + BLOCK_SIZE - 1) >> BLOCK_SHIFT
         cdef void* bits
-        if body > size or 4 * blocks > size - body:
+        if body > size or 4 * blocks > size - body or size < 16:
             raise IndexFault("the index is cut short")
         self.region = region_map(fd, size, REGION_LIMIT)
         if self.region == NULL:
@@ -54,6 +55,7 @@ cdef class IndexMap:
             if bits == MAP_FAILED:
                 raise MemoryError()
             self.checked = <uint8_t*>bits
+            self.seal = load64(self.base + size - 16)
 
     def __dealloc__(self):
         if self.region != NULL:
@@ -84,10 +86,11 @@ cdef class IndexMap:
         return self.base + offset
 
     cdef inline int confirm(self) except -1 nogil:
-        """Call after reading: the file may have been cut since its blocks were checked."""
-        # Touching the last byte faults if any page has gone, and a cut within the last page zeroes it.
-        if self.checked != NULL and (self.base[self.region.size - 1] == 0 or region_faulted(self.region)):
-            index_fault()
+        """Call after reading: the file may have been cut, or copied over, since its blocks were checked."""
+        if self.checked != NULL:
+            touch(self.base + self.region.size - 1)
+            if load64(self.base + self.region.size - 16) != self.seal or region_faulted(self.region):
+                index_fault()
         return 0
 
     def check(self, uint64_t offset, uint64_t size):

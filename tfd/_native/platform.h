@@ -22,6 +22,12 @@ static inline uint64_t mul_fold(uint64_t a, uint64_t b) { return mul_high(a, b) 
 /* Takes a number because the address is only a guess, and need not lie in any object. */
 static inline void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address); }
 
+/* Reads a byte for the fault that this may cause, after the caller's earlier reads. */
+static inline void touch(const uint8_t *p) {
+    __atomic_thread_fence(__ATOMIC_ACQUIRE);
+    (void)*(const volatile uint8_t *)p;
+}
+
 static inline int load_acquire(int *p) { return __atomic_load_n(p, __ATOMIC_ACQUIRE); }
 static inline void store_release(int *p, int v) { __atomic_store_n(p, v, __ATOMIC_RELEASE); }
 static inline int bit_test(const uint8_t *bits, uint64_t i) {

@@ -36,6 +36,12 @@ cdef inline bytes copy_out(Span data):
     return copy
 
 
+cdef inline object feature_name(name, Span* text):
+    if not isinstance(name, (str, bytes)):
+        raise TypeError(f"a feature's name is a str, not {type(name).__name__}")
+    return key_text(name, text)
+
+
 cdef inline object extract(Span payload, Want want, Span name):
     cdef Values values
     cdef Span run
@@ -121,10 +127,8 @@ cdef class Records:
 
     cdef inline object fetch_feature(self, key, name, Want want):
         cdef Span text
-        if not isinstance(name, (str, bytes)):
-            raise TypeError(f"a feature's name is a str, not {type(name).__name__}")
+        owner = feature_name(name, &text)
         cdef int64_t position = self.table.position_of(key, self.shards)
-        owner = key_text(name, &text)
         return None if position < 0 or owner is None else self.fetch(position, want, text)
 
     def raw_at(self, int64_t position, /):

@@ -8,6 +8,7 @@ cdef extern from "platform.h" nogil:
     uint64_t mul_high(uint64_t a, uint64_t b)
     uint64_t mul_fold(uint64_t a, uint64_t b)
     void prefetch(uintptr_t address)
+    void touch(const uint8_t* p)
     int load_acquire(int* p)
     void store_release(int* p, int value)
     bint bit_test(const uint8_t* bits, uint64_t i)

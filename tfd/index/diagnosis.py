@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from tfd import _core
 from tfd.errors import Error, StaleIndexError
+from tfd.storage import tar
 from tfd.storage.damage import Damage
-from tfd.storage.frames import BAD_HEADER, BAD_PAYLOAD, HEADER, OVERHEAD
+from tfd.storage.frames import BAD_HEADER, BAD_PAYLOAD, HEADER, MAX_RECORD, OVERHEAD
 
 
 def stale(path: str, offset: int, what: str, command: str) -> StaleIndexError:
@@ -37,3 +38,30 @@ def diagnose_record(
     if not damaged:
         return stale(path, offset, "the file has changed", command)
     return Damage(path, offset, len(frame), BAD_PAYLOAD if sound_header else BAD_HEADER).error()
+
+
+def diagnose_member(
+    path: str,
+    places: Iterable[tuple[int, int, int, int, int]],
+    read: Callable[[int, int], bytes],
+    unchanged: Callable[[], bool],
+    command: str,
+) -> Error:
+    """`places` are those of a sample's members, of which one would not read."""
+    offset = 0
+    for offset, header_size, crc, stored, size in places:
+        entry = read(offset, header_size + stored)
+        if len(entry) < header_size + stored:
+            return stale(path, offset, "the file has been truncated or replaced", command)
+        if _core.crc32c(entry[:header_size]) != crc:
+            # A stray change leaves the header's own checksum wrong, but its text in place.
+            state = _core.TarScanner().scan(entry[:header_size], 0)[3]
+            if state == "cut" or (entry[257:262] != b"ustar" and not unchanged()):
+                break
+            return Damage(path, offset, len(entry), tar.BAD_HEADER).error()
+        if size != stored:
+            try:
+                _core.expand_sparse(entry, MAX_RECORD)
+            except ValueError as error:
+                return Damage(path, offset, len(entry), str(error)).error()
+    return stale(path, offset, "the file has changed", command)

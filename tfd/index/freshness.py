@@ -33,9 +33,12 @@ def is_unchanged(path: str, shard: Sequence[int], look: bool, same_stamp: bool =
         return fingerprint(file) == shard[2]
 
 
-def unchanged_shards(index: Index, paths: dict[int, str]) -> list[int]:
-    """Which of these shards of `index`, given with their present paths, it still describes."""
-    rows, damaged = index.shards.tolist(), set(index.damaged_shards())
+def unchanged_shards(index: Index, paths: dict[int, str], strict: bool = False) -> list[int]:
+    """Which of these shards of `index`, given with their present paths, it still describes.
+
+    A damaged shard may have been mended in its middle, which only its stamp would show. With `strict`,
+    where the damage would be an error, that counts as a change.
+    """
+    rows, damaged = index.shards.tolist(), set(index.damaged_shards() if strict else ())
     look = len(paths) <= _ALWAYS_LOOK
-    # A damaged shard may have been mended in its middle, which only its stamp would show.
     return [shard for shard, path in paths.items() if is_unchanged(path, rows[shard], look, shard in damaged)]

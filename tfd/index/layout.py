@@ -12,21 +12,39 @@ import numpy as np
 from tfd import _core
 from tfd.index.container import Container
 from tfd.index.request import Request
-from tfd.storage.damage import Damage
+from tfd.storage.compression.points import CHECK, POINT
+from tfd.storage.damage import Damage, check_choice
 from tfd.storage.mounts import memory_bytes
+from tfd.storage.tar_listing import KEY_RULES
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+    Pieces = dict[str, list[NDArray[Any]]]
 
 SHARD = np.dtype(
     [("size", "<u8"), ("stamp", "<i8"), ("fingerprint", "<u8"), ("inflated", "<u8"), ("compression", "S8")]
 )
 DAMAGE = np.dtype([("offset", "<u8"), ("size", "<u8"), ("what", "S112")])
+NOTE = np.dtype([("rule", "S12"), ("topic", "S12"), ("count", "<u8"), ("name", "S96")])
 
 # Sections that are their shards' pieces joined. `<name>.starts` tells where each shard's piece starts.
-PER_SHARD: dict[str, np.dtype[Any]] = {"rows": _core.ROW, "keys": np.dtype("u1"), "damage": DAMAGE}
+PER_SHARD: dict[str, np.dtype[Any]] = {
+    "rows": _core.ROW,
+    "keys": np.dtype("u1"),
+    "damage": DAMAGE, "points": POINT, "windows": np.dtype("u1"), "checks": CHECK,
+    "members": _core.MEMBER,
+    "fields": np.dtype("u1"),
+    "notes": NOTE,
+}
 
 MAX_SHARDS = 1 << 24
+
+
+def table_prefix(format: str, key_rule: str | None) -> str:
+    """What the names of a table's sections start with. A tar index has a table for each key rule."""
+    check_choice("key_rule", key_rule, None, *KEY_RULES)
+    return f"{key_rule or 'first_dot'}/" if format == "tar" else ""
 
 
 def item_type(section: str) -> np.dtype[Any]:
@@ -38,7 +56,7 @@ class Part:
     """What an index knows of one shard: its row of `shards`, and its pieces of the per-shard sections."""
 
     shard: tuple[Any, ...]
-    pieces: dict[str, list[NDArray[Any]]] = field(default_factory=dict)
+    pieces: Pieces = field(default_factory=dict)
 
 
 class Index:

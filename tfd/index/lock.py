@@ -52,7 +52,7 @@ def _read(path: str) -> bytes | None:
         with open(path, "rb") as file:
             return file.read(4096)
     except FileNotFoundError:
-        return None
+        return b"" if os.path.islink(path) else None
     except PermissionError:
         return b""
 

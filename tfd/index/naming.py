@@ -47,10 +47,12 @@ def _index_stem(request: Request) -> str:
     return f"all{count}" if _is_complete_set(request.paths) else f"{first}_unified_tot{count}"
 
 
-def _folders(request: Request) -> tuple[str, str]:
-    """The first file's folder, and its counterpart in the cache."""
-    beside = request.paths[0].rpartition("/")[0] + "/"
-    return beside, os.path.join(cache_folder(), "index", _digest(os.fsencode(beside)), "")
+def _folder(path: str) -> str:
+    return path.rpartition("/")[0] + "/"
+
+
+def _cache_for(folder: str) -> str:
+    return os.path.join(cache_folder(), "index", _digest(os.fsencode(folder)), "")
 
 
 def places(request: Request) -> tuple[list[str], list[str]]:
@@ -59,24 +61,25 @@ def places(request: Request) -> tuple[list[str], list[str]]:
         return [request.index_file], []
     stem, suffix = _index_stem(request), _SUFFIXES[request.format]
     distinct = f"{stem}.{_digest(request.names, json.dumps(request.key).encode())}{suffix}"
-    beside, cache = _folders(request)
-    return [beside + stem + suffix, beside + distinct], [cache + distinct]
+    beside = _folder(request.paths[0])
+    return [beside + stem + suffix, beside + distinct], [_cache_for(beside) + distinct]
 
 
-def relatives(request: Request) -> list[str]:
-    """Indexes that may cover some of the same files, newest first."""
+def relatives(request: Request) -> list[tuple[str, str | None]]:
+    """Indexes that may cover some of the same files, newest first, each with its first file's folder."""
     if request.index_file is not None:
-        return [request.index_file]
+        return [(request.index_file, None)]
     name = re.compile(r"(.*?)(?:\.[0-9a-f]{12})?" + re.escape(_SUFFIXES[request.format]), re.DOTALL)
     stems = {_stem(path) for path in request.paths}
     found = []
-    for folder in _folders(request):
+    folders = {_folder(path) for path in request.paths}
+    for folder, place in [(f, p) for f in folders for p in (f, _cache_for(f))]:
         try:
-            with os.scandir(folder) as entries:
+            with os.scandir(place) as entries:
                 for entry in entries:
                     match = name.fullmatch(entry.name)
                     if match and (match[1] in stems or re.search(r"_unified|\Aall\d+\Z", match[1])):
-                        found.append((entry.stat().st_mtime_ns, entry.path))
+                        found.append((entry.stat().st_mtime_ns, entry.path, folder))
         except OSError:
             continue
-    return [path for _, path in sorted(found, reverse=True)]
+    return [(path, folder) for _, path, folder in sorted(found, reverse=True)]

@@ -34,13 +34,13 @@ class _Found(NamedTuple):
 def _inspect(request: Request, path: str, thorough: bool) -> _Found:
     try:
         index = Index(path)
-        if thorough and not index.file.is_sound():
-            return _Found(None, f"{path} is damaged")
         if not index.is_for(request):
             return _Found(None, f"{path} is for other files or options", free=path == request.index_file)
-        if request.check_fresh:
+        if thorough and not index.file.is_sound():
+            return _Found(None, f"{path} is damaged")
+        if request.check_fresh and index.content != request.trusted:
             paths = dict(enumerate(request.paths))
-            if changed := paths.keys() - unchanged_shards(index, paths):
+            if changed := paths.keys() - unchanged_shards(index, paths, request.on_corrupt == "raise"):
                 return _Found(None, f"{paths[min(changed)]} has changed since {path} was built")
         if request.on_corrupt == "raise" and (damage := index.damage(request.paths)):
             raise damage[0].error()

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from tfd.errors import Error
+from tfd.errors import Error, InputError
 from tfd.storage.damage import OnCorrupt, check_choice
 from tfd.storage.inputs import Files, PathLike, resolve
 from tfd.storage.sniff import Format
@@ -35,6 +35,7 @@ class Request:
     check_fresh: bool = True
     on_corrupt: OnCorrupt = "raise"
     workers: int | None = None
+    trusted: str | None = None  # The content digest of an index that another process has found fresh.
 
     @classmethod
     def of(
@@ -46,6 +47,8 @@ class Request:
         key = None if files.format == "tar" else DEFAULT_KEY if key == "auto" else key
         index_path = None if index_file is None else os.path.abspath(os.path.expanduser(index_file))
         request = cls(tuple(sorted(files.paths)), files.format, key, index_path, **options)
+        if index_path in files.paths:
+            raise InputError(f"{index_path} is one of the data files. Give another index_file.")
         check_choice("build", request.build, "auto", "never")
         check_choice("on_corrupt", request.on_corrupt, "raise", "skip")
         return request

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tfd import _core
 from tfd.errors import CorruptDataError, InputError
@@ -16,9 +16,7 @@ from tfd.storage.streams import FileStream, Window
 from tfd.storage.threads import ordered_map
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    Pieces = dict[str, list[NDArray[Any]]]
+    from tfd.index.layout import Pieces
 
 # A large file is cut among idle CPUs, in stretches of at least this size.
 _STRETCH_BYTES = 16 << 20

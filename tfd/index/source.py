@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import weakref
 from collections.abc import Callable
@@ -10,16 +11,18 @@ from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 from tfd import _core
 from tfd.errors import Error, SchemaError, StaleIndexError
-from tfd.index.diagnosis import diagnose_record
+from tfd.index.compressed import CompressedShards
+from tfd.index.diagnosis import diagnose_member, diagnose_record
 from tfd.index.freshness import is_unchanged
-from tfd.index.layout import Index
+from tfd.index.layout import Index, table_prefix
 from tfd.index.opening import open_index
 from tfd.index.request import Request
 from tfd.index.summary import count_skipped
-from tfd.storage.damage import Skipped, check_choice, warn
+from tfd.storage.damage import Skipped, check_choice
 from tfd.storage.files import open_file
 from tfd.storage.frames import OVERHEAD
 from tfd.storage.mounts import is_local_disk, memory_bytes
+from tfd.storage.tar_listing import KeyRule
 from tfd.storage.threads import ordered_map
 
 IoMode = Literal["auto", "mmap", "pread"]
@@ -31,6 +34,7 @@ _T = TypeVar("_T")
 _MAPPED_SHARDS = 4096
 _MAPPED_BYTES = 64 << 30  # Every worker's page tables take 1/512 of the mapped bytes that it touches.
 _RECOVERIES = 100
+_LIVE = ("index", "table", "shards", "records", "samples", "compressed")
 
 
 class Access(NamedTuple):
@@ -40,6 +44,7 @@ class Access(NamedTuple):
     verify: bool = True
     descriptors: int | None = None  # The most to keep open, within the process's own bound.
     pinned: bool = True  # Whether positions must keep their meaning when the index is opened again.
+    key_rule: KeyRule | None = None  # For tar.
 
 
 class _Closed:
@@ -63,13 +68,15 @@ class Source:
     index: Index
     table: _core.KeyTable
     shards: _core.Shards
-    records: _core.Records
+    compressed: CompressedShards
+    records: _core.Records  # For TFRecord.
+    samples: _core.Samples  # For tar.
 
     def __init__(self, request: Request, access: Access, content: str | None = None) -> None:
         check_choice("io", access.io, "auto", "mmap", "pread")
         self.request = request
         self.access = access
-        self.prefix = ""
+        self.prefix = table_prefix(request.format, access.key_rule)
         self.content = content
         self.skipped = Skipped()
         self._recoveries = 0
@@ -91,16 +98,23 @@ class Source:
                 "no longer mean the same records. Open the dataset again."
             )
         table = index.key_table(self.prefix)
-        paths = [os.fsencode(path) for path in self.request.paths]
-        shards = _core.Shards(paths, self._maps(index), self.access.descriptors or len(paths))
+        compressed = CompressedShards(index, self.request)
+        paths = [
+            None if external else os.fsencode(path)
+            for path, external in zip(self.request.paths, compressed.is_compressed, strict=True)
+        ]
+        shards = _core.Shards(paths, self._maps(index), max(1, self.access.descriptors or len(paths), compressed.read))
         records = _core.Records(table, shards, self.access.verify)
+        names = ("members", "members.starts", "fields", "fields.starts")
+        samples = _core.Samples(table, shards, *(index.file.place(self.prefix + name) for name in names))
         if self.content != index.content:
             self.skipped = count_skipped(index, self.request)
         self.content = index.content
         self.index_file = index.path
         self.counts = index.tables[self.prefix]
-        self.index, self.table, self.shards, self.records = index, table, shards, records
-        return {"index": index, "table": table, "shards": shards, "records": records}
+        self.index, self.table, self.shards = index, table, shards
+        self.records, self.samples, self.compressed = records, samples, compressed
+        return dict(zip(_LIVE, (index, table, shards, records, samples, compressed), strict=True))
 
     def _maps(self, index: Index) -> bool:
         if self.access.io != "auto":
@@ -116,7 +130,7 @@ class Source:
         )
 
     def close(self) -> None:
-        for name in ("index", "table", "shards", "records"):
+        for name in _LIVE:
             setattr(self, name, _Closed(self, name))
 
     def open_files(self, threads: int) -> None:
@@ -152,71 +166,33 @@ class Source:
             return SchemaError(f"{self.describe(position)} is not an Example. Read its bytes as they are.")
         file, offset, length, crc = self.table.place(position)
         path = self.request.paths[file]
+        unchanged = functools.partial(is_unchanged, path, self.index.shards[file].item(), look=True)
+        command = self.request.command("--force")
+        if self.request.format == "tar":
+            read = functools.partial(self.read_range, file)
+            return diagnose_member(path, self.samples.places(position).values(), read, unchanged, command)
         frame = self.read_range(file, offset, length + OVERHEAD)
-        shard = self.index.shards[file].item()
-        return diagnose_record(
-            path,
-            (offset, length, crc),
-            frame,
-            lambda: is_unchanged(path, shard, look=True),
-            self.request.command("--force"),
-        )
+        return diagnose_record(path, (offset, length, crc), frame, unchanged, command)
 
     def read_range(self, file: int, offset: int, size: int) -> bytes:
         """A range of a file's content, unchecked. Short if the file ends first."""
+        if self.compressed.is_compressed[file]:
+            return bytes(self.compressed.read(file, offset, size))
         with open_file(self.request.paths[file]) as stored:
             return stored.read_at(offset, size)
 
     def describe(self, position: int) -> str:
         """A record's place, for messages."""
         file, offset, _, _ = self.table.place(position)
+        if self.request.format == "tar":
+            return f"{self.request.paths[file]}, sample {self.table.key(position)!r}"
         number = position - int(self.index.starts(self.prefix + "rows")[file])
         return f"{self.request.paths[file]}, record {number} (offset {offset})"
-
-    def first_without_key(self) -> int:
-        """The position of the first row that has no key. There must be one."""
-        rows = self.index.file.array(self.prefix + "rows", _core.ROW)
-        step = 1 << 16
-        for start in range(0, len(rows), step):
-            block = rows[max(0, start - 1) : start + step]
-            same = (block["key_end"][1:] == block["key_end"][:-1]) & (block["file"][1:] == block["file"][:-1])
-            lacking = block["key_end"] == 0
-            lacking[1:] |= same
-            if lacking.any():
-                return max(0, start - 1) + int(lacking.argmax())
-        raise _core.IndexFault("the index's counts disagree with its rows")
-
-    def missing_key_error(self, position: int, advice: str) -> SchemaError:
-        try:
-            features = _core.example_features(self.records.raw_at(position))
-            has = f"Its features are: {', '.join(sorted(features)) or 'none'}"
-        except _core.MalformedMessage:
-            has = "It is not an Example"
-        return SchemaError(
-            f"{self.describe(position)} has no value for the key feature {self.request.key!r}. "
-            f"{has}. {advice}"
-        )
-
-    def report_repeats(self, on_duplicate: str) -> None:
-        count = self.counts["keyed"] - self.counts["distinct"]
-        if not count:
-            return
-        repeats = self.index.file.array(self.prefix + "repeats", "u1")
-        byte = int((repeats != 0).argmax())
-        bits = int(repeats[byte])
-        position = 8 * byte + (bits & -bits).bit_length() - 1
-        fact = (
-            f"The key {self.table.key(position)!r} is repeated at {self.describe(position)}; "
-            f"{count} duplicate key{'s' if count > 1 else ''} in all"
-        )
-        if on_duplicate == "error":
-            raise SchemaError(f'{fact}. Make the keys unique, or let the last win with on_duplicate="last".')
-        warn(f"{fact}. The last record of a key wins; tfd.Dataset reads them all by position.")
 
 
 def _unpickle(request: Request, access: tuple[Any, ...], content: str, skipped: Skipped) -> Source:
     # The sender has looked at the files already, and every read is checked.
-    source = Source(replace(request, check_fresh=False), Access(*access), content)
+    source = Source(replace(request, trusted=content), Access(*access), content)
     source.request = request
     if source.content == content:
         source.skipped = skipped

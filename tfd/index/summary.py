@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from tfd import _core
-from tfd.index.layout import Index
+from tfd.index.layout import Index, table_prefix
 from tfd.index.opening import open_index
 from tfd.index.request import Request
 from tfd.storage.damage import OnCorrupt, Skipped
 from tfd.storage.inputs import Inputs, PathLike, resolve
+from tfd.storage.tar_listing import KeyRule
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,9 @@ def count_skipped(index: Index, request: Request) -> Skipped:
     return skipped
 
 
-def _summary(request: Request, index: Index, built: bool) -> Summary:
-    counts = index.tables[""]
+def _summary(request: Request, index: Index, built: bool, key_rule: KeyRule | None = None) -> Summary:
+    prefix = table_prefix(request.format, key_rule)
+    counts = index.tables[prefix]
     return Summary(
         format=index.format,
         index_file=index.path,
@@ -46,8 +48,8 @@ def _summary(request: Request, index: Index, built: bool) -> Summary:
         paths=list(request.paths),
         data_bytes=int(index.shards["size"].sum()),
         records=counts["rows"],
-        records_per_file=np.diff(index.starts("rows")).tolist(),
-        key=index.key if counts["keyed"] else None,
+        records_per_file=np.diff(index.starts(prefix + "rows")).tolist(),
+        key="__key__" if prefix else index.key if counts["keyed"] else None,
         distinct_keys=counts["distinct"],
         built=built,
         skipped_bytes=count_skipped(index, request).bytes,
@@ -74,10 +76,11 @@ def summarize(
     key: str | None = "auto",
     index_file: PathLike | None = None,
     on_corrupt: OnCorrupt = "raise",
+    key_rule: KeyRule | None = None,
 ) -> Summary:
     """Describe a dataset, opening its index as a reader would."""
     request = Request.of(resolve(inputs), key, index_file, on_corrupt=on_corrupt)
     try:
-        return _summary(request, *open_index(request))
+        return _summary(request, *open_index(request), key_rule)
     except _core.IndexFault:
-        return _summary(request, *open_index(request, thorough=True))
+        return _summary(request, *open_index(request, thorough=True), key_rule)

@@ -54,6 +54,15 @@ def is_data(path: str, wanted: Format | None, look: bool) -> bool:
     return numbered if content is None else wanted in (None, content)
 
 
+def _has_data_name(name: str) -> bool:
+    return bool(format_by_name(name) or _NUMBERED.search(name))
+
+
+def _family(path: str) -> str:
+    folder, _, name = path.rpartition("/")
+    return f"{folder}/{re.sub('[0-9]', '0', name)}"
+
+
 def _walk(folder: str, recursive: bool) -> Iterator[str]:
     with os.scandir(folder) as listing:
         entries = [entry for entry in listing if not entry.name.startswith(".")]
@@ -61,7 +70,7 @@ def _walk(folder: str, recursive: bool) -> Iterator[str]:
         if entry.is_dir():
             if recursive and not entry.is_symlink() and entry.name != "_temporary":
                 yield from _walk(entry.path, recursive)
-        elif entry.is_file() or (entry.is_symlink() and format_by_name(entry.name)):
+        elif entry.is_file() or (entry.is_symlink() and _has_data_name(entry.name)):
             yield entry.path  # A broken link with a data name is a missing shard, and must not go unnoticed.
 
 
@@ -71,7 +80,12 @@ class _Resolver(NamedTuple):
     look: bool
 
     def data_files(self, found: Iterable[str], text: str, hint: str = "") -> list[str]:
-        paths = [path for path in sorted(found) if is_data(path, self.wanted, self.look)]
+        verdicts = {path: is_data(path, self.wanted, self.look) for path in sorted(found)}
+        if doubted := [path for path, verdict in verdicts.items() if not verdict and path[-1].isdigit()]:
+            # `part-00001` beside a sound `part-00000` is a damaged shard, not a stray file.
+            families = {_family(path) for path, verdict in verdicts.items() if verdict}
+            verdicts.update({p: _family(p) in families and sniff(p).format is None for p in doubted})
+        paths = [path for path, verdict in verdicts.items() if verdict]
         if not paths:
             what = {"tfrecord": "TFRecord", "tar": "tar", None: "TFRecord or tar"}[self.wanted]
             raise InputError(f"No {what} files found for {text}. Check the path{hint}.")

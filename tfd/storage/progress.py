@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import CancelledError
 from typing import Any
 
+from tfd.storage.extras import import_late
 from tfd.storage.files import Closing
 
 
@@ -18,8 +19,7 @@ class Progress(Closing):
         self._lock = threading.Lock()
         self._bar: Any = None
         if getattr(sys.stderr, "isatty", bool)():
-            from tqdm import tqdm
-
+            tqdm = import_late("tqdm").tqdm
             self._bar = tqdm(desc=description, total=total, unit="B", unit_scale=True, delay=0.3, leave=False)
 
     def add(self, size: int) -> None:

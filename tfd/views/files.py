@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfd.errors import SchemaError
+from tfd.errors import InputError, SchemaError
+from tfd.index.notices import missing_key_error, report_repeats, report_tar_notes
 from tfd.index.source import FAULTS, Source
 from tfd.views.node import Node
 from tfd.views.selection import Runs
@@ -29,7 +30,7 @@ class FileNode(Node):
             if key == "auto":
                 self._keyed = False
             elif not source.counts["keyed"]:
-                raise source.attempt(lambda: source.missing_key_error(0, _NAME_A_KEY))
+                raise source.attempt(lambda: missing_key_error(source, 0, _NAME_A_KEY))
 
     def raw(self, position: int) -> bytes:
         try:
@@ -44,14 +45,14 @@ class FileNode(Node):
             return
         if source.request.key is None:
             raise SchemaError(f"This dataset was opened with key=None. {_NAME_A_KEY}")
-        raise source.attempt(lambda: source.missing_key_error(0, _NAME_A_KEY))
+        raise source.attempt(lambda: missing_key_error(source, 0, _NAME_A_KEY))
 
     def key(self, position: int) -> str:
         source = self.source
         self._require_keys()
         key = source.attempt(lambda: source.table.key(position))
         if key is None:
-            raise source.attempt(lambda: source.missing_key_error(position, "Read it by position."))
+            raise source.attempt(lambda: missing_key_error(source, position, "Read it by position."))
         return key
 
     def find(self, keys: list[Any]) -> Positions:
@@ -59,11 +60,27 @@ class FileNode(Node):
         self._require_keys()
         if not self._repeats_reported:
             self._repeats_reported = True
-            source.attempt(lambda: source.report_repeats("last"))
+            source.attempt(lambda: report_repeats(source, "last"))
         return source.attempt(lambda: source.table.find_all(keys))
 
     def sources(self) -> list[Source]:
         return [self.source]
+
+
+class TarNode(FileNode):
+    def __init__(self, source: Source) -> None:
+        super().__init__(source, "auto")
+        source.attempt(lambda: report_tar_notes(source))
+
+    def raw(self, position: int) -> bytes:
+        raise InputError("raw() reads TFRecord files. A tar sample is several files: read it with ds[i].")
+
+    def sample(self, position: int) -> dict[str, Any]:
+        try:
+            return self.source.samples.sample_at(position)
+        except FAULTS as fault:
+            self.source.recover(fault)
+        return self.sample(position)
 
 
 def in_order_of(node: FileNode, paths: list[str]) -> Node:

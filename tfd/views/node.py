@@ -19,6 +19,9 @@ class Node:
 
     length: int
 
+    def sample(self, position: int) -> Any:
+        raise NotImplementedError
+
     def raw(self, position: int) -> bytes:
         raise NotImplementedError
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tfd.errors import SchemaError
 from tfd.views.node import Node
 
 if TYPE_CHECKING:
@@ -28,6 +30,9 @@ class Selection(Node):
         """Where the parent's positions are in this view, or -1."""
         raise NotImplementedError
 
+    def sample(self, position: int) -> Any:
+        return self.parent.sample(self.one(position))
+
     def raw(self, position: int) -> bytes:
         return self.parent.raw(self.one(position))
 
@@ -36,7 +41,18 @@ class Selection(Node):
 
     def find(self, keys: list[Any]) -> Positions:
         found = self.parent.find(keys)
-        return np.where(found < 0, -1, self.inverse(found))
+        positions = np.where(found < 0, -1, self.inverse(found))
+        outside = np.flatnonzero((positions < 0) & (found >= 0)).tolist()
+        if outside and any(source.counts["keyed"] > source.counts["distinct"] for source in self.sources()):
+            # The index knows a key's last record only, and an earlier one may be in this view.
+            names = [self.parent.key(int(found[i])) for i in outside]
+            last = dict.fromkeys(names, -1)
+            for position in range(self.length):
+                with contextlib.suppress(SchemaError):
+                    if (name := self.key(position)) in last:
+                        last[name] = position
+            positions[outside] = [last[name] for name in names]
+        return positions
 
     def sources(self) -> list[Source]:
         return self.parent.sources()

@@ -1,0 +1,185 @@
+# Tar samples, by position or key. Tar has no checksum on its data, so a read checks the member's headers
+# against the index, after copying, and that the file still reaches the member's end.
+
+cdef enum:
+    ONE_READ_LIMIT = 4 << 20    # Members are read together up to this size, and then copied apart.
+    ONE_READ_GAP = 4096         # The bytes for each member that such a read may waste.
+
+cdef uint64_t MAX_INFLATED = 0xFFFFFFFFULL
+
+
+cdef inline uint64_t member_extent(const Member* member) noexcept nogil:
+    return member.header_size + member.stored
+
+
+cdef object member_content(const uint8_t* entry, const Member* member):
+    """A member's content from its headers and data, or UNREAD if the headers are not the indexed ones."""
+    if member.kind == ENTRY_SPARSE:
+        stored = copy_out(span_at(entry, member_extent(member)))
+        if crc32c(stored[:member.header_size]) != member.crc:
+            return UNREAD
+        try:
+            return expand_sparse(stored, MAX_INFLATED)
+        except ValueError:
+            return UNREAD
+    content = copy_out(span_at(entry + member.header_size, member.stored))
+    return content if tfd_crc32c(0, entry, member.header_size) == member.crc else UNREAD
+
+
+cdef inline const uint8_t* member_view(Shard* shard, const Member* member) noexcept nogil:
+    """A cut leaves zeros in the file's new last page, and faults only beyond it. So the old last page is
+    left to pread, and `member_view_held` touches it."""
+    cdef const uint8_t* entry = shard_view(shard, member.header, member_extent(member))
+    if entry == NULL or member.header + member_extent(member) > (shard.region.size - 1) & ~(page_size - 1):
+        return NULL
+    return entry
+
+
+cdef inline bint member_view_held(Shard* shard) noexcept nogil:
+    touch(shard.region.base + shard.region.size - 1)
+    return shard_intact(shard)
+
+
+@cython.final
+cdef class Samples:
+    """Reads the tar samples that `table` describes from `shards`. Sections are (offset, size)."""
+
+    cdef KeyTable table
+    cdef Shards shards
+    cdef Section members, member_starts, fields, field_starts
+
+    def __cinit__(
+        self, KeyTable table not None, Shards shards not None, members, member_starts, fields, field_starts
+    ):
+        self.table = table
+        self.shards = shards
+        self.members = section_in(table.index, members, sizeof(Member))
+        self.member_starts = section_in(table.index, member_starts, 8)
+        self.fields = section_in(table.index, fields, 1)
+        self.field_starts = section_in(table.index, field_starts, 8)
+
+    cdef inline const Member* members_of(self, const Row* row) except NULL nogil:
+        cdef uint64_t first = load64(self.table.item(self.member_starts, row.file, 8)) + row.offset
+        if not range_inside(first, row.length, self.members.count):
+            index_fault()
+        return <const Member*>self.table.index.at(
+            self.members.offset + first * sizeof(Member), row.length * sizeof(Member)
+        )
+
+    cdef inline int field_of(self, const Row* row, const Member* member, Span* field) except -1 nogil:
+        cdef uint64_t start = load64(self.table.item(self.field_starts, row.file, 8)) + member.text
+        if not range_inside(start, member.text_size, self.fields.count) or member.stored >> 62:
+            index_fault()
+        field.n = member.text_size
+        field.p = self.table.index.at(self.fields.offset + start, field.n)
+        return 0
+
+    cdef inline int64_t find_field(self, const Row* row, const Member* members, Span name) except -2 nogil:
+        cdef Span field
+        cdef uint32_t i
+        for i in range(row.length):
+            self.field_of(row, &members[i], &field)
+            if span_equal(field, name):
+                return i
+        return -1
+
+    cdef object mapped(self, uint32_t file, const Member* member):
+        cdef Shard* shard = self.shards.get(file)
+        cdef const uint8_t* entry = member_view(shard, member)
+        cdef uint64_t size = member_extent(member), began = 0
+        if entry == NULL:
+            return UNREAD
+        self.shards.prefetch(file, member.header, min(size, <uint64_t>1024))
+        if size > page_size:
+            began = self.shards.begin_large_read(shard, member.header, size)
+        content = member_content(entry, member)
+        if began:
+            self.shards.end_large_read(began, size)
+        return content if member_view_held(shard) else UNREAD
+
+    cdef Block stretch(self, uint32_t file, uint64_t offset, uint64_t size):
+        """Read a range without the mapping. None if the file ends first."""
+        cdef Block block = Block()
+        cdef uint8_t* out = vec_extend(&block.vec, size)
+        cdef bint whole
+        with nogil:
+            whole = self.shards.read(file, out, offset, size)
+        return block if whole else None
+
+    cdef bytes content(self, int64_t position, uint32_t file, Member member):
+        cdef Block block
+        self.table.index.confirm()
+        content = self.mapped(file, &member)
+        if content is UNREAD:
+            block = self.stretch(file, member.header, member_extent(&member))
+            if block is not None:
+                content = member_content(block.vec.p, &member)
+        if content is UNREAD:
+            raise ReadFault(position)
+        return content
+
+    cdef dict fetch(self, int64_t position, dict sample):
+        cdef Row row = self.table.row(position)[0]
+        cdef const Member* members = self.members_of(&row)
+        cdef Member member
+        cdef Span field
+        cdef uint64_t start = <uint64_t>-1, end = 0, wanted = 0
+        cdef uint32_t i
+        cdef Block block = None
+        if row.length > 1 and shard_view(self.shards.get(row.file), 0, 0) == NULL:
+            for i in range(row.length):
+                start = min(start, members[i].header)
+                end = max(end, members[i].header + member_extent(&members[i]))
+                wanted += member_extent(&members[i]) + ONE_READ_GAP
+            if start < end and end - start <= min(wanted, <uint64_t>ONE_READ_LIMIT):
+                block = self.stretch(row.file, start, end - start)
+        for i in range(row.length):
+            member = members[i]
+            self.field_of(&row, &member, &field)
+            name = span_to_str(field)
+            content = UNREAD
+            if block is not None and range_inside(member.header - start, member_extent(&member), block.vec.n):
+                content = member_content(block.vec.p + (member.header - start), &member)
+            sample[name] = self.content(position, row.file, member) if content is UNREAD else content
+        self.table.index.confirm()
+        return sample
+
+    def sample_at(self, int64_t position, /):
+        """{"__key__": key, field: content} for a position."""
+        return self.fetch(position, {"__key__": self.table.key(position)})
+
+    def sample(self, key, /):
+        """{field: content} for a key, or None."""
+        cdef int64_t position = self.table.position_of(key, None)
+        return None if position < 0 else self.fetch(position, {})
+
+    def feature(self, key, name, /):
+        """One field's content, or None."""
+        cdef Span text
+        owner = feature_name(name, &text)
+        cdef int64_t position = self.table.position_of(key, None), found
+        if position < 0 or owner is None:
+            return None
+        cdef Row row = self.table.row(position)[0]
+        cdef const Member* members = self.members_of(&row)
+        found = self.find_field(&row, members, text)
+        if found >= 0:
+            return self.content(position, row.file, members[found])
+        self.table.index.confirm()
+        return None
+
+    def places(self, int64_t position, /):
+        """{field: (header offset, header size, header CRC, stored size, size)} for a position."""
+        self.table.require(position)
+        guard_arm()
+        cdef Row row = self.table.row(position)[0]
+        cdef const Member* member = self.members_of(&row)
+        cdef Span field
+        places = {}
+        for _ in range(row.length):
+            self.field_of(&row, member, &field)
+            name = span_to_str(field)
+            places[name] = member.header, member.header_size, member.crc, member.stored, member.size
+            member += 1
+        self.table.index.confirm()
+        return places

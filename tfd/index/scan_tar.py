@@ -1,0 +1,63 @@
+"""Scans one tar file for its samples under both key rules, and for what is worth a warning."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tfd import _core
+from tfd.errors import InputError
+from tfd.index.layout import NOTE
+from tfd.storage.progress import Progress
+from tfd.storage.streams import Window
+from tfd.storage.tar import OnDamage, list_archive
+from tfd.storage.tar_listing import KEY_RULES, Grouping, Listing
+
+if TYPE_CHECKING:
+    from tfd.index.layout import Pieces
+
+
+def scan(window: Window, on_damage: OnDamage, progress: Progress) -> Pieces:
+    reported = 0
+
+    def report() -> None:
+        nonlocal reported
+        progress.add(window.stream.consumed - reported)
+        reported = window.stream.consumed
+
+    try:
+        listing = list_archive(window, on_damage, report)
+        groupings = {rule: listing.samples(rule) for rule in KEY_RULES}
+    except OverflowError:
+        raise InputError(f"{window.path}: its members' names add up to more than 4 GiB. Split it.") from None
+    pieces: Pieces = {}
+    notes = []
+
+    def note(rule: str, topic: str, members: list[int]) -> None:
+        if members:
+            notes.append((rule, topic, len(members), listing.name(members[0]).encode(errors="replace")[-96:]))
+
+    for rule, grouping in groupings.items():
+        for name in ("rows", "keys", "members", "fields"):
+            pieces[f"{rule}/{name}"] = [getattr(grouping, name)]
+        note(rule, "replaced", grouping.replaced())
+        dangling = [
+            link for link in listing.dangling() if _core.split_name(listing.name(link), rule == "first_dot")
+        ]
+        note(rule, "dangling", dangling)
+        note(rule, "unterminated", [len(listing.members) - 1] * (listing.unterminated and len(grouping) > 0))
+    note("last_dot", "split", _split_members(listing, groupings["last_dot"], groupings["first_dot"]))
+    pieces["notes"] = [np.array(notes, NOTE)]
+    return pieces
+
+
+def _split_members(listing: Listing, last: Grouping, first: Grouping) -> list[int]:
+    """Members such as `a.seg.png` that the last-dot rule takes away from an `a.jpg`."""
+    if len(last) <= len(first):
+        return []
+    last_sizes = np.full(len(listing.members), -1)
+    last_sizes[last.sources] = last.members["text_size"]
+    last_sizes, samples = last_sizes[first.sources], first.sample_of[first.sources]
+    one_dot = last_sizes == first.members["text_size"]
+    return list(first.sources[~one_dot & (last_sizes >= 0) & np.isin(samples, samples[one_dot])].tolist())

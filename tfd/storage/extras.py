@@ -1,0 +1,47 @@
+"""Imports the packages that only some uses of tfd need."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import threading
+from typing import Any
+
+from tfd.errors import Error
+
+
+class MissingExtra(Error, ImportError):
+    """An optional package is needed, and is not installed."""
+
+
+# A fork in the middle of another thread's import leaves that module locked in the child for ever.
+_importing = threading.RLock()
+
+
+def _unlock_in_child() -> None:
+    global _importing
+    _importing = threading.RLock()
+
+
+os.register_at_fork(
+    before=lambda: _importing.acquire(),
+    after_in_parent=lambda: _importing.release(),
+    after_in_child=_unlock_in_child,
+)
+
+
+def import_late(module: str) -> Any:
+    """Import a module on first use, from any thread."""
+    with _importing:
+        return importlib.import_module(module)
+
+
+def require_extra(module: str, package: str, purpose: str) -> Any:
+    """Import `module`, which pip knows as `package`. `purpose` starts the error: "Reading zstd files"."""
+    try:
+        return import_late(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise  # The package is there, but lacks something of its own.
+        message = f"{purpose} needs the package {package}. Install it with: pip install {package}"
+        raise MissingExtra(message, name=module) from None

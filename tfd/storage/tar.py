@@ -1,0 +1,206 @@
+"""The one reader of a tar stream in order, which can find its way again after damage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tfd import _core
+from tfd.storage.damage import Damage
+from tfd.storage.frames import MAX_RECORD
+from tfd.storage.streams import CHUNK_BYTES, Window
+from tfd.storage.tar_listing import SPARSE, Listing, decode_name
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+OnDamage = Callable[[Damage], None] | None
+
+BLOCK = 512
+BAD_HEADER = "the tar header fails its checksum"
+
+_PROBLEMS = {
+    "bad header": BAD_HEADER,
+    "bad pax": "the pax header is malformed",
+    "long headers": "the member's extended headers are above the limit of 16 MiB",
+    "long name": "the member's name is above the limit of 65,535 bytes",
+    "lone zeros": "a tar header has been overwritten with zeros",
+    "cut": "the file is truncated inside a tar header",
+}
+# Past members this large, reading only the headers beats reading everything.
+_LARGE_MEMBER = 64 << 10
+
+
+class Member(NamedTuple):
+    name: str
+    kind: str  # "file", "hardlink", "symlink", "directory" or "other".
+    link: str
+    data: bytes
+    offset: int
+    archive: int  # Counts the archives that were joined before this member's.
+
+
+class _Walk:
+    """Yields the entries of each buffer. On resuming, it passes over what is left of the last one's data.
+
+    Damage is raised, or told to `on_damage` and passed over.
+    """
+
+    def __init__(self, window: Window, on_damage: OnDamage, headers_only: bool) -> None:
+        self.window = window
+        self.on_damage = on_damage
+        self.headers_only = headers_only
+        self.cut_member = False  # Whether the stream ended inside the last member that was yielded.
+        self.unterminated = False
+
+    def __iter__(self) -> Iterator[tuple[NDArray[Any], bytes]]:
+        window, scanner = self.window, _core.TarScanner()
+        need, ahead, lost_headers = BLOCK, CHUNK_BYTES, False
+        while True:
+            whole = window.need(need, ahead)
+            start = window.offset
+            members, text, stop, state, need = scanner.scan(window.data, start)
+            if len(members):
+                last = members[-1]
+                if lost_headers and _may_be_shortened(_name(members[0], text)):
+                    members["kind"][0] = _core.ENTRY_KINDS.index("other")
+                lost_headers = False
+                self._refuse_huge(members, text)
+                yield members, text
+                if not window.skip(start + stop - window.offset):
+                    self.cut_member = True
+                    what = f"the file is truncated inside the member {_name(last, text)[:60]!r}"
+                    return self._end(int(last["header"]), what)
+                sparse = self.headers_only and window.stream.size and stop > _LARGE_MEMBER * len(members)
+                ahead = 8 * BLOCK if sparse else min(CHUNK_BYTES, 4 * ahead)
+            else:
+                window.advance(stop)
+            if state in ("cut", "entry") and (whole or stop):
+                continue
+            if state == "cut" and not any(window.data):
+                self.unterminated = not (scanner.zeros or window.data or window.offset == 0)
+                return self._end(window.offset, None)
+            if state == "cut":
+                return self._end(window.offset, _PROBLEMS[state])
+            at = window.offset - (BLOCK if state == "lone zeros" else 0)
+            self._raise_unless_skipping(at, _PROBLEMS[state])
+            if state != "lone zeros":
+                _seek_header(window)
+            self._report(at, _PROBLEMS[state])
+            scanner.zeros, need, lost_headers = 0, BLOCK, True
+
+    def _refuse_huge(self, members: NDArray[Any], text: bytes) -> None:
+        if self.window.stream.size is None and members["stored"][-1] > MAX_RECORD:
+            last = members[-1]
+            what = (
+                f"the member {_name(last, text)[:40]!r} has {last['stored']} bytes, above the limit of 4 GiB"
+            )
+            raise Damage(self.window.path, int(last["header"]), 0, what).error()
+
+    def _end(self, offset: int, what: str | None) -> None:
+        failure = self.window.failure
+        if what is None and failure is None:
+            return
+        self.unterminated = False
+        what = failure.what if failure else str(what)
+        self._raise_unless_skipping(offset, what)
+        self.window.advance(len(self.window.data))
+        self._report(offset, what)
+
+    def _raise_unless_skipping(self, offset: int, what: str) -> None:
+        if self.on_damage is None:
+            raise Damage(self.window.path, offset, 0, what).error()
+
+    def _report(self, offset: int, what: str) -> None:
+        if self.on_damage is not None:
+            self.on_damage(Damage(self.window.path, offset, self.window.offset - offset, what))
+
+
+def _name(member: Any, text: bytes) -> str:
+    start = int(member["text"])
+    return decode_name(text[start : start + int(member["text_size"])])
+
+
+def _may_be_shortened(name: str) -> bool:
+    """Whether a name looks like the stand-in for one that an extended header gave."""
+    return len(name.encode("utf-8", "surrogateescape")) >= 99 or "?" in name or "GNUSparseFile" in name
+
+
+def _seek_header(window: Window) -> None:
+    """Move on to the next header, by the damaged one's size if that fits: its member may itself be a tar."""
+    end = BLOCK + _core.tar_claimed_size(window.data)
+    if BLOCK < end <= 64 << 20 and window.need(end + BLOCK):
+        kind = _core.tar_block_kind(window.data[end:])
+        if kind == "entry" or (kind == "zeros" and not window.need(end + (1 << 16))):
+            return window.advance(end)
+    window.advance(BLOCK)
+    while window.need(BLOCK) and _core.tar_block_kind(window.data) != "entry":
+        window.advance(BLOCK)
+    if len(window.data) < BLOCK:
+        window.advance(len(window.data))
+
+
+def list_archive(
+    window: Window, on_damage: OnDamage = None, on_progress: Callable[[], None] = lambda: None
+) -> Listing:
+    """Read a stream's headers, passing over the members' data."""
+    gaps: list[int] = []
+
+    def note(damage: Damage) -> None:
+        assert on_damage is not None
+        gaps.append(damage.offset)
+        on_damage(damage)
+
+    walk = _Walk(window, note if on_damage else None, headers_only=True)
+    pieces, texts, size = [np.empty(0, _core.MEMBER).view(np.uint8)], [], 0
+    for members, text in walk:
+        if size + len(text) > MAX_RECORD:
+            raise OverflowError("too much key text in one file")
+        members["text"] += size
+        size += len(text)
+        pieces.append(members.view(np.uint8))
+        texts.append(text)
+        on_progress()
+    members = np.concatenate(pieces).view(_core.MEMBER)
+    return Listing(members, b"".join(texts), gaps, walk.cut_member, walk.unterminated)
+
+
+def read_members(window: Window, on_damage: OnDamage = None) -> Iterator[Member]:
+    """Every entry of a stream with its data, in order. A member that is cut short is not given."""
+    archive = 0
+    walk = _Walk(window, on_damage, headers_only=False)
+    for members, text in walk:
+        for header, size, stored, header_size, _, at, name_size, kind, starts in members.tolist():
+            archive += starts
+            start = header - window.offset
+            end = start + header_size + stored
+            if end > len(window.data):
+                window.advance(start)
+                start, end = 0, end - start
+                if not window.need(end):
+                    break
+            name, link = decode_name(text[at : at + name_size]), ""
+            if kind == SPARSE:
+                try:
+                    data = _core.expand_sparse(window.data[start:end], MAX_RECORD)
+                except ValueError as error:
+                    damage = Damage(window.path, header, end - start, str(error))
+                    if on_damage is None:
+                        raise damage.error() from None
+                    on_damage(damage)
+                    continue
+            else:
+                data = bytes(window.data[end - size : end])
+                if kind:
+                    link = decode_name(text[at + name_size + 1 : text.index(0, at + name_size + 1)])
+            yield Member(name, _core.ENTRY_KINDS[kind], link, data, header, archive)
+
+
+def member_data(entry: bytes | memoryview, row: Any) -> bytes | memoryview:
+    """A member's content, from the bytes at its header. ValueError if they are not the listed ones."""
+    view, header_size = memoryview(entry), int(row["header_size"])
+    if len(view) != header_size + int(row["stored"]) or _core.crc32c(view[:header_size]) != row["crc"]:
+        raise ValueError("the member is not the one that was listed")
+    return _core.expand_sparse(view, MAX_RECORD) if row["kind"] == SPARSE else view[header_size:]

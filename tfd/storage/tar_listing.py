@@ -1,0 +1,164 @@
+"""A tar's list of members: its links resolved, and its members merged into samples."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from tfd import _core
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+KeyRule = Literal["last_dot", "first_dot"]
+
+KEY_RULES: tuple[KeyRule, ...] = ("last_dot", "first_dot")
+FILE, SPARSE, HARDLINK, SYMLINK, DIRECTORY, OTHER = range(6)
+
+_LINK_DEPTH = 40
+_CONTENT = ("header", "size", "stored", "header_size", "crc", "kind")
+
+
+def decode_name(name: bytes) -> str:
+    return name.decode("utf-8", "surrogateescape")
+
+
+def tidy_name(name: str) -> str:
+    return posixpath.normpath(name).lstrip("/")
+
+
+def link_target(name: str, link: str, symbolic: bool) -> str | None:
+    """The tidy name of the member that a link points at, or None if that is outside the archive."""
+    if not symbolic:
+        return tidy_name(link)
+    return None if link.startswith("/") else tidy_name(posixpath.join(posixpath.dirname(name), link))
+
+
+class Listing:
+    """`members` has a row for every entry. A link to a file in its archive has that file's place and kind.
+
+    `gaps` are the offsets of damage that was passed over; with `cut_member`, the last is in the last member.
+    `unterminated` says that the end-of-archive blocks are missing.
+    """
+
+    def __init__(
+        self, members: NDArray[Any], text: bytes, gaps: list[int], cut_member: bool, unterminated: bool
+    ) -> None:
+        self.members = members
+        self.text = text
+        self.gaps = gaps
+        self.cut_member = cut_member
+        self.unterminated = unterminated
+        self.offsets = members["header"].copy()  # Of the entries themselves, links too.
+        if np.isin(members["kind"], (HARDLINK, SYMLINK)).any():
+            cuts = np.flatnonzero(members["starts_archive"]).tolist()
+            for start, stop in zip([0, *cuts], [*cuts, len(members) - cut_member], strict=True):
+                self._resolve_links(range(start, stop))
+
+    def name(self, member: int) -> str:
+        row = self.members[member]
+        start = int(row["text"])
+        return decode_name(self.text[start : start + int(row["text_size"])])
+
+    def link(self, member: int) -> str:
+        row = self.members[member]
+        start = int(row["text"]) + int(row["text_size"]) + 1
+        return decode_name(self.text[start : self.text.index(0, start)])
+
+    def kind(self, member: int) -> str:
+        return _core.ENTRY_KINDS[int(self.members["kind"][member])]
+
+    def dangling(self) -> list[int]:
+        """The links that lead to no file in the archive."""
+        return list(np.flatnonzero(np.isin(self.members["kind"], (HARDLINK, SYMLINK))).tolist())
+
+    def _resolve_links(self, archive: range) -> None:
+        kinds = self.members["kind"][archive.start : archive.stop].tolist()
+        latest: dict[str, int] = {}
+        # A hard link is to the member that had the name at the time; a symbolic one follows the name.
+        leads_to: dict[int, int | str | None] = {}
+        for member, kind in zip(archive, kinds, strict=True):
+            name = self.name(member)
+            if kind in (HARDLINK, SYMLINK):
+                target = link_target(name, self.link(member), kind == SYMLINK)
+                leads_to[member] = latest.get(str(target), target) if kind == HARDLINK else target
+            latest[tidy_name(name)] = member
+        links, files = [], []
+        for link in leads_to:
+            at: int | None = link
+            for _ in range(_LINK_DEPTH):
+                if at not in leads_to:
+                    break
+                step = leads_to[at]
+                at = latest.get(step) if isinstance(step, str) else step
+            if at is not None and kinds[at - archive.start] <= SPARSE:
+                links.append(link)
+                files.append(at)
+        for column in _CONTENT:
+            self.members[column][links] = self.members[column][files]
+
+    def samples(self, key_rule: KeyRule) -> Grouping:
+        """The whole samples. Where there is damage, those that may have lost a member to it are left out."""
+        grouping = Grouping(self, key_rule, np.zeros(len(self.members), bool))
+        if not self.gaps or not len(grouping.rows):
+            return grouping
+        return Grouping(self, key_rule, np.isin(grouping.sample_of, self._incomplete(grouping)))
+
+    def _incomplete(self, grouping: Grouping) -> list[int]:
+        """The samples next to damage that have fewer fields than others do, and the one that was cut."""
+        used = grouping.sample_of >= 0
+        samples, offsets, sizes = grouping.sample_of[used], self.offsets[used], grouping.rows["length"]
+        cut = [int(grouping.sample_of[-1])] if self.cut_member else []
+        if len(sizes) == 1:
+            return [0]
+        if (np.diff(samples) < 0).any():
+            suspects = np.arange(len(sizes))  # Members are not adjacent, so any sample may have lost one.
+        else:
+            after = np.searchsorted(offsets, self.gaps[:-1] if cut else self.gaps)
+            suspects = samples[np.clip(np.concatenate([after - 1, after]), 0, len(samples) - 1)]
+        return cut + list(suspects[sizes[suspects] < sizes.max()].tolist())
+
+
+class Grouping:
+    """A listing's samples under one key rule, as the index stores them. Iterates as (key, fields)."""
+
+    def __init__(self, listing: Listing, key_rule: KeyRule, excluded: NDArray[np.bool_]) -> None:
+        self.listing = listing
+        self.rows, self.keys, self.members, self.fields, self.sources, self.sample_of = _core.group_members(
+            listing.members, listing.text, key_rule == "first_dot", excluded.view(np.uint8)
+        )
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[tuple[str, list[tuple[str, int]]]]:
+        keys, text, step = self.keys.tobytes(), self.fields.tobytes(), 4096
+        names, key_start = {}, 0
+        for first in range(0, len(self.rows), step):
+            rows = self.rows[first : first + step].tolist()
+            base, end = rows[0][0], rows[-1][0] + rows[-1][1]
+            starts = self.members["text"][base:end].tolist()
+            for start in set(starts):
+                names[start] = decode_name(text[start : text.index(0, start)])
+            fields = list(zip(map(names.__getitem__, starts), self.sources[base:end].tolist(), strict=True))
+            for offset, count, _, _, key_end in rows:
+                yield (
+                    decode_name(keys[key_start : key_end - 1]),
+                    fields[offset - base : offset - base + count],
+                )
+                key_start = key_end
+
+    def left_out(self) -> list[int]:
+        """The entries, other than directories, that are in no sample."""
+        unused = self.listing.members["kind"] != DIRECTORY
+        unused[self.sources] = False
+        return list(np.flatnonzero(unused).tolist())
+
+    def replaced(self) -> list[int]:
+        """The members whose key and field a later member has too."""
+        hidden = self.sample_of >= 0
+        hidden[self.sources] = False
+        return list(np.flatnonzero(hidden).tolist())

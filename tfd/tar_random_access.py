@@ -1,0 +1,107 @@
+"""Tar (WebDataset) samples by key."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tfd import _core
+from tfd._keyed import Key, KeyedReader, OnDuplicate
+from tfd.index.notices import report_tar_notes
+from tfd.index.request import Build, Request
+from tfd.index.source import FAULTS, Access, IoMode, Source
+from tfd.storage.damage import OnCorrupt
+from tfd.storage.inputs import Inputs, PathLike, resolve
+from tfd.storage.tar_listing import KeyRule, decode_name
+
+__all__ = ["TarRandomAccess"]
+
+
+class TarRandomAccess(KeyedReader[dict[str, bytes]]):
+    """Reads the samples of tar files by key: `a/b.jpg` and `a/b.json` are the key `a/b`, with two features.
+
+    Tar has no checksum on its data. Each read checks the member's headers, whatever `verify` is.
+
+    Args:
+        tar_path: A file, folder, pattern, or a list of them. The files are sorted.
+        key_rule: Whether a name splits at its "last_dot", or at its base name's "first_dot".
+
+    The other arguments are those of `TFRecordRandomAccess`.
+    """
+
+    def __init__(
+        self,
+        tar_path: Inputs,
+        index_file: PathLike | None = None,
+        progress_interval: int = 1024,
+        max_workers: int | None = None,
+        use_multiprocessing: bool = True,
+        file_pool_size: int = 20,
+        *,
+        key_rule: KeyRule = "last_dot",
+        io: IoMode = "auto",
+        verify: bool = True,
+        build: Build = "auto",
+        check_fresh: bool = True,
+        on_corrupt: OnCorrupt = "raise",
+        on_duplicate: OnDuplicate = "last",
+    ) -> None:
+        self.progress_interval = progress_interval
+        self.max_workers = max_workers
+        self.use_multiprocessing = use_multiprocessing
+        request = Request.of(
+            resolve(tar_path, "tar", look=check_fresh),
+            index_file=index_file,
+            build=build,
+            check_fresh=check_fresh,
+            on_corrupt=on_corrupt,
+            workers=max_workers if use_multiprocessing else 1,
+        )
+        access = Access(io, verify, file_pool_size, pinned=False, key_rule=key_rule or "last_dot")
+        super().__init__(Source(request, access), on_duplicate)
+
+    def _check_keys(self) -> None:
+        report_tar_notes(self._source, self._on_duplicate)
+        super()._check_keys()
+
+    def _entry(self, position: int) -> dict[str, Any]:
+        source = self._source
+        file, key = source.table.place(position)[0], source.table.key(position)
+        entry = {}
+        for field, (header, header_size, _, _, size) in source.samples.places(position).items():
+            text = _core.TarScanner().scan(source.read_range(file, header, header_size), header)[1]
+            name = decode_name(text.partition(b"\0")[0])
+            if _core.split_name(name, source.access.key_rule == "first_dot") != (key, field):
+                name = f"{key}.{field}"  # A link: the header is its target's.
+            entry[field] = {
+                "file": source.request.paths[file],
+                "member_name": name,
+                "data_offset": header + header_size,
+                "size": size,
+            }
+        return entry
+
+    @property
+    def tar_files(self) -> list[str]:
+        """The files, sorted, as absolute paths."""
+        return list(self._source.request.paths)
+
+    def get_record(self, key: Key) -> dict[str, bytes] | None:
+        """The sample as {extension: bytes}, or None if there is no such key."""
+        try:
+            return self._source.samples.sample(key)
+        except FAULTS as fault:
+            self._source.recover(fault)
+        return self.get_record(key)
+
+    def get_feature(self, key: Key, feature_name: str) -> bytes | None:
+        """One member's bytes, or None if the key or the extension is absent."""
+        try:
+            return self._source.samples.feature(key, feature_name)
+        except FAULTS as fault:
+            self._source.recover(fault)
+        return self.get_feature(key, feature_name)
+
+    def get_feature_list(self, key: Key, feature_name: str) -> list[bytes] | None:
+        """`get_feature` as a list of one."""
+        value = self.get_feature(key, feature_name)
+        return None if value is None else [value]
