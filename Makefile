@@ -1,4 +1,5 @@
 # Every target sets up what it needs in .venv. The lists of packages are in pyproject.toml.
+# If the compiler cannot find zlib.h, install zlib1g-dev (Debian, Ubuntu) or zlib-devel (Fedora).
 
 PYTHON ?= python3
 VENV := .venv

@@ -29,6 +29,7 @@ core = Extension(
     sources=["tfd/_core.pyx"],
     depends=sorted(str(path) for path in Path("tfd/_native").iterdir() if path.is_file()),
     include_dirs=["tfd/_native"],
+    libraries=["z"],
     # Pairing a cursor's two words into one vector makes the parsers wait on store forwarding.
     extra_compile_args=["-O3", "-g0", "-fno-tree-slp-vectorize", "-Wno-maybe-uninitialized", *flags],
     extra_link_args=flags,

@@ -201,17 +201,12 @@ def test_a_plain_file_that_starts_like_a_compressed_one(read, tmp_path, length, 
     assert read(path) == [payload, keyed("y")]
 
 
-compressed = pytest.mark.xfail(
-    strict=True, raises=tfd.CorruptDataError, reason="compressed input is not read"
-)
-
-
 @pytest.mark.parametrize(
     "empty",
     [
         pytest.param(b"", id="plain"),
-        pytest.param(gzip.compress(b""), id="gzip", marks=compressed),
-        pytest.param(zlib.compress(b""), id="zlib", marks=compressed),
+        pytest.param(gzip.compress(b""), id="gzip"),
+        pytest.param(zlib.compress(b""), id="zlib"),
     ],
 )
 def test_empty_shards_among_full_ones(read, tmp_path, empty):

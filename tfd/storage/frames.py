@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tfd import _core
 from tfd.storage.damage import Damage
-from tfd.storage.streams import Window
+from tfd.storage.window import Window
 
 if TYPE_CHECKING:
     import numpy as np
@@ -35,6 +35,7 @@ def read_chunks(
     window: Window, on_damage: Callable[[Damage], None] | None = None, verify: bool = True
 ) -> Iterator[Chunk]:
     """The records of a stream. Damage is raised, or told to `on_damage` and passed over."""
+    told = False  # Of the stream's own failure.
     while window.need(1):
         spans, stop, state, length = _core.split_frames(window.data, verify)
         if stop:
@@ -43,10 +44,17 @@ def read_chunks(
         if state == "cut" and (not window.data or _read_rest(window, length)):
             continue
         start, what = window.offset, _describe(window, state, length)
+        unread = 0
+        if state == "cut" and window.failure and length <= MAX_RECORD:
+            told, unread, what = True, window.failure.size, window.failure.what
         if on_damage is None:
             raise Damage(window.path, start, 0, what).error()
         _pass_damage(window, state, length)
-        on_damage(Damage(window.path, start, window.offset - start, what))
+        on_damage(Damage(window.path, start, window.offset - start + unread, what))
+    if window.failure and not told:
+        if on_damage is None:
+            raise window.failure.error()
+        on_damage(window.failure)
 
 
 def _read_rest(window: Window, length: int) -> bool:

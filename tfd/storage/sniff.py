@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import re
+import zlib
 from typing import Literal, NamedTuple
 
 from tfd import _core
 from tfd.errors import InputError
-from tfd.storage.files import open_file
+from tfd.storage.compression.codecs import CODECS
+from tfd.storage.compression.points import SeekPoints
+from tfd.storage.compression.stream import InflatedStream
+from tfd.storage.files import File, open_file
+from tfd.storage.window import FileStream, Window
 
 Format = Literal["tfrecord", "tar"]
 
@@ -51,15 +56,57 @@ def identify(head: bytes) -> Kind:
     # A record's length can spell any magic number, so its CRC is tried first.
     if _core.find_frame(head[:12]) == 0:
         return Kind("tfrecord")
+    if _core.tar_block_kind(head) == "entry" or (len(head) >= 1024 and not any(head)):
+        return Kind("tar")
     for pattern, name, advice in _OTHERS:
         if re.match(pattern, head):
             return Kind(None, other=f"{name}. {advice}")
     return Kind(None)
 
 
+def compression_of(head: bytes) -> str | None:
+    """The compression of a file that starts with `head`."""
+    name = next((codec.name for codec in CODECS.values() if codec.magic.match(head)), None)
+    if name is None or (plain := identify(head)).format:
+        return None
+    if name == "zlib":
+        # Two bytes prove little: text, or a damaged record, can start with them too.
+        try:
+            content = zlib.decompressobj().decompress(head, HEAD_BYTES if plain.other else 12)
+        except zlib.error:
+            return None
+        if plain.other and not identify(content).format:
+            return None
+    return name
+
+
+def content_of(file: File, compression: str | None = "auto", points: SeekPoints | None = None) -> Window:
+    """A window on what a file holds, inflated if need be."""
+    stored = Window(FileStream(file))
+    stored.need(HEAD_BYTES, ahead=0)
+    head = bytes(stored.data[:HEAD_BYTES])
+    if compression == "auto":
+        compression = compression_of(head)
+    elif compression and head and not CODECS[compression].magic.match(head):
+        raise InputError(f'{file.path} is not compressed with {compression}. Use compression="auto".')
+    elif not compression and (found := compression_of(head)):
+        raise InputError(f'{file.path} is compressed with {found}. Use compression="auto".')
+    return Window(InflatedStream(file, stored, CODECS[compression], points)) if compression else stored
+
+
+def kind_of(window: Window) -> Kind:
+    """What a window at the start of its stream holds."""
+    window.need(HEAD_BYTES, ahead=0)
+    compression = window.stream.compression
+    if window.failure and not window.data:
+        return Kind(None, compression)
+    kind = identify(bytes(window.data[:HEAD_BYTES]))
+    return kind._replace(compression=compression, other=None if window.failure else kind.other)
+
+
 def sniff(path: str) -> Kind:
     with open_file(path) as file:
-        return identify(file.read_at(0, HEAD_BYTES))
+        return kind_of(content_of(file))
 
 
 def require(path: str, kind: Kind, wanted: Format | None) -> None:

@@ -1,122 +1,39 @@
-"""A file's content in order, and a sliding window over it for the parsers."""
+"""Opens a file's content for reading in order, whatever its compression."""
 
 from __future__ import annotations
 
-import numpy as np
+from tfd.storage.compression.codecs import CODECS
+from tfd.storage.compression.points import SeekPoints
+from tfd.storage.damage import check_choice
+from tfd.storage.files import File, open_file
+from tfd.storage.sniff import Format, content_of, kind_of, require
+from tfd.storage.window import CHUNK_BYTES, FileStream, Stream, Window
 
-from tfd.storage.damage import Damage
-from tfd.storage.files import Closing, File, open_file
-from tfd.storage.sniff import HEAD_BYTES, Format, identify, require
-
-CHUNK_BYTES = 1 << 20
-
-
-class Stream(Closing):
-    """Bytes in order. `size` is where they end, if that is known; `consumed` counts stored bytes."""
-
-    path: str
-    compression: str | None = None
-    size: int | None = None
-    consumed: int = 0
-
-    def read_into(self, buffer: memoryview) -> int:
-        """Fill some of `buffer`, and return how much: 0 only at the end."""
-        raise NotImplementedError
-
-    def skip(self, size: int) -> int:
-        """Pass over `size` bytes, and return how many there were."""
-        scratch = np.empty(min(size, CHUNK_BYTES), np.uint8).data
-        left = size
-        while left and (got := self.read_into(scratch[:left])):
-            left -= got
-        return size - left
+__all__ = ["CHUNK_BYTES", "FileStream", "Stream", "Window", "open_window", "window_over"]
 
 
-class FileStream(Stream):
-    """A file's stored bytes from `start` to `stop`. Closing it closes the file."""
+def window_over(
+    file: File,
+    format: Format | None,
+    compression: str | None = "auto",
+    seek_points: bool | SeekPoints = False,
+) -> Window:
+    """A window at the start of a file's content, which is refused if it is known to be something else.
 
-    def __init__(self, file: File, start: int = 0, stop: int | None = None) -> None:
-        self.file = file
-        self.path = file.path
-        self.size = file.size if stop is None else stop
-        self.consumed = start
-
-    def read_into(self, buffer: memoryview) -> int:
-        if self.size is not None:
-            buffer = buffer[: max(0, self.size - self.consumed)]
-        got = self.file.read_into(buffer, self.consumed) if buffer else 0
-        self.consumed += got
-        return got
-
-    def skip(self, size: int) -> int:
-        if self.size is None:
-            return super().skip(size)
-        size = min(size, max(0, self.size - self.consumed))
-        self.consumed += size
-        return size
-
-    def close(self) -> None:
-        self.file.close()
-
-
-class Window(Closing):
-    """`data` is the stream's content from `offset` on, as far as it has been read.
-
-    A buffer is never written to once it has been `data`, so slices of it can be kept. A stream that
-    turns out to be damaged ends there, and leaves the reason in `failure` for the parser to report.
+    The window owns `file`. With `seek_points`, the stream of a compressed file notes them as it goes.
     """
-
-    def __init__(self, stream: Stream, offset: int = 0) -> None:
-        self.stream = stream
-        self.path = stream.path
-        self.offset = offset
-        self.data = memoryview(b"")
-        self.ended = False
-        self.failure: Damage | None = None
-
-    def need(self, size: int, ahead: int = CHUNK_BYTES) -> bool:
-        """Have at least `size` bytes, reading up to `ahead` more. False if the stream ends first."""
-        have = len(self.data)
-        if have >= size or self.ended:
-            return have >= size
-        room = max(size, have + ahead)
-        if self.stream.size is not None:
-            room = min(room, max(have, self.stream.size - self.offset) + 1)
-        buffer = np.empty(room, np.uint8).data
-        buffer[:have] = self.data
-        while have < size and not self.ended:
-            got = self.stream.read_into(buffer[have:])
-            have += got
-            self.ended = got == 0
-        self.data = buffer[:have]
-        return have >= size
-
-    def advance(self, size: int) -> None:
-        self.data = self.data[size:]
-        self.offset += size
-
-    def skip(self, size: int) -> bool:
-        """`advance`, also beyond what has been read. False if the stream ends first."""
-        beyond = size - len(self.data)
-        self.advance(min(size, len(self.data)))
-        if beyond <= 0:
-            return True
-        skipped = 0 if self.ended else self.stream.skip(beyond)
-        self.offset += skipped
-        self.ended = skipped < beyond
-        return not self.ended
-
-    def close(self) -> None:
-        self.stream.close()
-
-
-def open_window(path: str, format: Format) -> Window:
-    """A window at the start of a file, which is refused if it is known to be something else."""
-    window = Window(FileStream(open_file(path)))
     try:
-        window.need(HEAD_BYTES, ahead=0)
-        require(path, identify(bytes(window.data[:HEAD_BYTES])), format)
+        check_choice("compression", compression, "auto", None, *CODECS)
+        points = SeekPoints() if seek_points is True else seek_points or None
+        window = content_of(file, compression, points)
+        require(file.path, kind_of(window), format)
     except BaseException:
-        window.close()
+        file.close()
         raise
     return window
+
+
+def open_window(
+    path: str, format: Format | None, compression: str | None = "auto", seek_points: bool | SeekPoints = False
+) -> Window:
+    return window_over(open_file(path), format, compression, seek_points)

@@ -1,0 +1,1 @@
+"""Compressed files: decoders, reading in order, seek points, and reading by offset. Private."""
