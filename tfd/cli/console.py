@@ -16,6 +16,14 @@ from tfd.errors import DataWarning
 # Controls, line separators, the marks that reorder text, and the surrogates that stand for non-UTF-8 bytes.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
+# How the library's advice names an argument, and the flag that does the same.
+_FLAGS = (
+    (r'\b(on_corrupt|key_rule)=["\'](\w+)["\']', lambda found: f"--{found[1].replace('_', '-')} {found[2]}"),
+    (r"\b\w+= or (--[a-z-]+)", lambda found: found[1]),
+    (r"(?<= )(index_file|key_rule)=(?![\w\"'])", lambda found: f"--{found[1].replace('_', '-')}"),
+    (r"(?<= )(?:\w+\.)?rebuild_index\(\)", lambda found: "`tfd prebuild --force`"),
+)
+
 
 class Failure(Exception):
     """Ends the command with `status`. Each argument is a line for stderr."""
@@ -32,6 +40,22 @@ class UsageFailure(Failure):
 def escape(text: str, keep: str = "") -> str:
     """Spell unprintable characters as Python does, except those in `keep`."""
     return _UNPRINTABLE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+
+
+def with_flags(message: str) -> str:
+    """A message of the library, with the Python arguments that it names written as flags."""
+    for pattern, flag in _FLAGS:
+        message = re.sub(pattern, flag, message)
+    return message
+
+
+def clear_of_bars() -> contextlib.AbstractContextManager[object]:
+    """Within this, lines can be printed while a progress bar is showing."""
+    if "tqdm" not in sys.modules or not sys.stderr.isatty():
+        return contextlib.nullcontext()
+    from tqdm import tqdm
+
+    return tqdm.external_write_mode()
 
 
 def shown(text: str, keep: str = "") -> str:
@@ -62,7 +86,7 @@ def note(text: str) -> None:
 
 def warn(message: object, *_: object, **__: object) -> None:
     """Print a warning. Also stands in for `warnings.showwarning`, whose other arguments it ignores."""
-    note(f"tfd: warning: {message}")
+    note(f"tfd: warning: {with_flags(str(message))}")
 
 
 def error(problem: Exception) -> None:
@@ -71,7 +95,7 @@ def error(problem: Exception) -> None:
     if isinstance(problem, OSError) and problem.strerror:
         name = problem.filename2 or problem.filename
         message = f"{name}: {problem.strerror}" if name else problem.strerror
-    note(f"tfd: error: {message}")
+    note(f"tfd: error: {with_flags(message)}")
 
 
 class _WarningHandler(logging.Handler):

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 from tfd._version import __version__
 
-SUMMARY = "read any record of a TFRecord dataset, without TensorFlow"
+SUMMARY = "read any record of a TFRecord or tar dataset, without TensorFlow"
 DESCRIPTION = (
-    "Inspect TFRecord datasets, look records up by key and build their indexes. "
+    "Inspect TFRecord and tar datasets, plain or compressed, look records up by key, build their indexes "
+    "and convert tar to TFRecord. "
     "Data goes to standard output; progress, warnings and errors go to standard error."
 )
 
@@ -54,7 +55,13 @@ _KEY_FEATURE = Argument(
     "--key",
     dest="key_feature",
     metavar="NAME",
-    help="the feature that holds each record's key (default: key)",
+    help="the feature that holds each TFRecord record's key (default: key)",
+)
+_KEY_RULE = Argument(
+    "--key-rule",
+    choices=["last_dot", "first_dot"],
+    help="where a tar member's name splits into key and feature: a.seg.png is key a.seg with last_dot "
+    "(the default), and key a with first_dot, as in WebDataset",
 )
 _ON_CORRUPT = Argument(
     "--on-corrupt",
@@ -79,8 +86,8 @@ COMMANDS = {
         summary="list the features of the first record",
         operands="PATH...",
         description="Print the name and type of each feature in the first record. "
-        "Reads that one record and builds no index.",
-        arguments=[_PATHS, _KEY_FEATURE],
+        "Builds no index. Reads only that record and, for tar, the headers of its archive.",
+        arguments=[_PATHS, _KEY_FEATURE, _KEY_RULE, _ON_CORRUPT],
         examples={"See what a dataset holds": "tfd list train/"},
     ),
     "extract": Command(
@@ -94,6 +101,7 @@ COMMANDS = {
             Argument("key", metavar="KEY", help="the record's key; put -- first if it starts with a dash"),
             _OUTPUT_DIR,
             *_INDEX_OPTIONS,
+            _KEY_RULE,
         ],
         examples={
             "Print a record and save its images in out/": "tfd extract train/*.tfrecord cat-007 -o out",
@@ -120,6 +128,7 @@ COMMANDS = {
             ),
             _OUTPUT_DIR,
             *_INDEX_OPTIONS,
+            _KEY_RULE,
         ],
         examples={
             "Print a label": "tfd get train/:cat-007:label",
@@ -131,7 +140,7 @@ COMMANDS = {
         operands="PATH...",
         description="Scan the data and write one index for all of it, beside the data or to --index-file, so "
         "that readers of the same files open at once. An index that is up to date is left alone. "
-        "Records without a key are indexed by position.",
+        "Records without a key are indexed by position. An index of tar archives serves both key rules.",
         arguments=[
             _PATHS,
             Argument(
@@ -149,6 +158,47 @@ COMMANDS = {
             "Index a read-only one by its id feature": "tfd prebuild train/ --key id --index-file id.index",
         },
     ),
+    "convert": Command(
+        summary="convert tar archives to TFRecord files",
+        operands="INPUT...",
+        description="Write foo.tfrecord for each foo.tar or foo.tar.gz, with one record for each sample: a "
+        "feature named key, and a bytes feature for each extension. An output appears only when it is "
+        "complete. One that already holds its archive's samples is skipped, and any other file of that name "
+        "is replaced. A bad archive does not stop the others, but makes the exit status 1.",
+        arguments=[
+            Argument(
+                "paths",
+                nargs="+",
+                metavar="INPUT",
+                help="a tar archive, a directory, a glob, or a brace range such as s-{00..15}.tar",
+            ),
+            Argument(
+                "-o",
+                "--output-dir",
+                metavar="DIR",
+                help="write into DIR, which is made if need be (default: beside each archive)",
+            ),
+            Argument(
+                "-d",
+                "--delete",
+                action="store_true",
+                help="remove each archive once its output is synced, read back and compared; "
+                "one with a file that no record holds is kept",
+            ),
+            Argument(
+                "-w",
+                "--workers",
+                type=_at_least(1),
+                metavar="N",
+                help="archives to convert at once (default: one for each CPU, from 2 to 16)",
+            ),
+            _KEY_RULE,
+        ],
+        examples={
+            "Convert a directory of archives": "tfd convert shards/ -o records/",
+            "Replace WebDataset shards": "tfd convert 'shards/*.tar.gz' --key-rule first_dot --delete",
+        },
+    ),
     "info": Command(
         summary="count a dataset's files, records and keys",
         operands="PATH...",
@@ -158,6 +208,7 @@ COMMANDS = {
             _PATHS,
             Argument("--json", action="store_true", help="print one JSON object, with a count for each file"),
             *_INDEX_OPTIONS,
+            _KEY_RULE,
         ],
         examples={
             "Describe a dataset": "tfd info train/",
@@ -177,6 +228,7 @@ COMMANDS = {
                 help="end each key with a NUL byte, for keys that contain line breaks",
             ),
             *_INDEX_OPTIONS,
+            _KEY_RULE,
         ],
         examples={"See the first few keys": "tfd keys train/ | head"},
     ),
@@ -186,10 +238,12 @@ COMMANDS = {
         description="Print each record, in order, as one JSON object that maps feature names to arrays of "
         'values. Bytes that are not UTF-8 become {"base64": "..."}; NaN and the infinities become '
         '{"float": "NaN"}, "Infinity" and "-Infinity". The feature lists of a SequenceExample are under '
-        "__feature_lists__, and a record of any other type is under __raw__. Builds no index.",
+        "__feature_lists__, and a record of any other type is under __raw__. A tar sample has its key "
+        "under __key__. Builds no index.",
         arguments=[
             _PATHS,
             Argument("-n", "--limit", type=_at_least(0), metavar="N", help="stop after N records"),
+            _KEY_RULE,
             _ON_CORRUPT,
         ],
         examples={

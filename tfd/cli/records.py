@@ -10,6 +10,8 @@ from tfd import _core
 # ("bytes", "int64", "float" or None when no list is set; the values)
 Feature = tuple[str | None, Sequence[Any]]
 
+TAR_KEY = "__key__"
+
 _EMPTY_MESSAGES = (b"", b"\n\0", b"\x12\0", b"\n\0\x12\0", b"\x12\0\n\0")
 
 
@@ -34,6 +36,16 @@ def from_payload(payload: bytes) -> Record:
     except ValueError:
         return Record({}, {}, payload)
     return record if _accounts_for(record, payload) else Record({}, {}, payload)
+
+
+def from_sample(key: str, fields: Mapping[str, Any]) -> Record:
+    """A tar sample: its key, then a feature for each member."""
+    features: dict[str, Feature] = {TAR_KEY: ("bytes", [key.encode("utf-8", "surrogateescape")])}
+    for name, content in fields.items():
+        while name in features:  # a member named `a.__key__`
+            name += "_"
+        features[name] = ("bytes", [bytes(content)])
+    return Record(features, {})
 
 
 def _accounts_for(record: Record, payload: bytes) -> bool:

@@ -9,9 +9,13 @@ from typing import Any
 
 import tfd
 from tfd.cli import console
-from tfd.cli.records import Record, from_payload
-from tfd.storage.inputs import is_data
+from tfd.cli.records import Record, from_payload, from_sample
+from tfd.errors import InputError
+from tfd.storage.damage import Skipped
+from tfd.storage.inputs import Files, is_data, resolve
 from tfd.storage.sniff import sniff
+from tfd.storage.tar_listing import KeyRule
+from tfd.storage.tar_samples import Archive
 
 FORMAT_NAMES = {"tfrecord": "TFRecord", "tar": "tar"}
 
@@ -36,27 +40,68 @@ def key_feature(args: argparse.Namespace) -> str:
     return "key" if args.key_feature is None else str(args.key_feature)
 
 
+def key_rule(args: argparse.Namespace) -> KeyRule:
+    return "first_dot" if args.key_rule == "first_dot" else "last_dot"
+
+
+def check_options(files: Files, args: argparse.Namespace) -> None:
+    """Warn of an option that belongs to the other format."""
+    if files.format == "tar" and getattr(args, "key_feature", None) is not None:
+        console.warn("ignoring --key: a tar sample's key comes from its members' names")
+        args.key_feature = None
+    if files.format == "tfrecord" and getattr(args, "key_rule", None) is not None:
+        console.warn("ignoring --key-rule, which is for tar archives")
+
+
+def files_to_read(words: Sequence[str], args: argparse.Namespace) -> Files:
+    """The files to read records from. A folder that `tfd convert` wrote into gives its TFRecord files."""
+    paths = data_paths(words)
+    try:
+        files = resolve(paths)
+    except InputError as refusal:
+        try:
+            files, tars = resolve(paths, "tfrecord"), resolve(paths, "tar")
+        except InputError:
+            raise refusal from None
+        if set(files.paths) & set(tars.paths):
+            raise
+        console.warn("reading only the TFRecord files; name the tar archives with a glob such as '*.tar'")
+    check_options(files, args)
+    return files
+
+
 def index_options(args: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `tfd.index` functions, which also take data that has no keys."""
     key = "auto" if args.key_feature is None else args.key_feature
     return {"key": key, "index_file": args.index_file, "on_corrupt": args.on_corrupt}
 
 
-def in_order(paths: Sequence[str], on_corrupt: Any = "raise") -> Iterator[Record]:
+def in_order(files: Files, args: argparse.Namespace) -> Iterator[Record]:
     """Every record, without an index."""
-    return map(from_payload, tfd.read_records(data_paths(paths), on_corrupt=on_corrupt))
+    if files.format == "tfrecord":
+        yield from map(from_payload, tfd.read_records(files.paths, on_corrupt=args.on_corrupt))
+        return
+    on_damage = Skipped().count if args.on_corrupt == "skip" else None
+    for path in files.paths:
+        archive = Archive(path, key_rule(args), on_damage)
+        if archive.listing.unterminated:
+            console.warn(f"{path} has no end-of-archive blocks, so it may be truncated")
+        for key, fields in archive.samples():
+            yield from_sample(key, fields)
 
 
 class ByKey:
     """Records by key, through the index."""
 
+    _reader: tfd.TarRandomAccess | tfd.TFRecordRandomAccess
+
     def __init__(self, paths: Sequence[str], args: argparse.Namespace) -> None:
-        self._reader = tfd.TFRecordRandomAccess(
-            data_paths(paths),
-            key_feature_name=key_feature(args),
-            index_file=args.index_file,
-            on_corrupt=args.on_corrupt,
-        )
+        files = files_to_read(paths, args)
+        options = {"index_file": args.index_file, "on_corrupt": args.on_corrupt}
+        if files.format == "tar":
+            self._reader = tfd.TarRandomAccess(files.paths, key_rule=key_rule(args), **options)
+        else:
+            self._reader = tfd.TFRecordRandomAccess(files.paths, key_feature(args), **options)
 
     def __enter__(self) -> ByKey:
         return self
@@ -68,5 +113,8 @@ class ByKey:
         return iter(self._reader)
 
     def get(self, key: str) -> Record | None:
+        if isinstance(self._reader, tfd.TarRandomAccess):
+            fields = self._reader.get_record(key)
+            return None if fields is None else from_sample(key, fields)
         payload = self._reader.get_raw(key)
         return None if payload is None else from_payload(payload)

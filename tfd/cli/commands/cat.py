@@ -20,7 +20,8 @@ _UNSAFE = re.compile(r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def run(args: argparse.Namespace) -> None:
-    for record in itertools.islice(source.in_order(args.paths, args.on_corrupt), args.limit):
+    files = source.files_to_read(args.paths, args)
+    for record in itertools.islice(source.in_order(files, args), args.limit):
         line = _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", _encode(_record(record)))
         sys.stdout.write(line + "\n")
 

@@ -9,11 +9,14 @@ from typing import Any
 
 from tfd import index
 from tfd.cli import console, source
+from tfd.storage.inputs import resolve
 from tfd.storage.sniff import sniff
 
 
 def run(args: argparse.Namespace) -> None:
-    facts = _facts(index.summarize(source.data_paths(args.paths), **source.index_options(args)))
+    files = resolve(source.data_paths(args.paths))
+    source.check_options(files, args)
+    facts = _facts(index.summarize(files.paths, key_rule=source.key_rule(args), **source.index_options(args)))
     if args.json:
         print(json.dumps(facts, indent=2))
         return
@@ -49,7 +52,9 @@ def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Records", f"{facts['records']:,}{spread}"
     if facts["skipped_bytes"]:
         yield "Skipped", f"{_size(facts['skipped_bytes'])} of damaged data"
-    if facts["key"] is None:
+    if facts["format"] == "tar":
+        yield "Keys", f"{facts['distinct_keys']:,} distinct, from the members' names"
+    elif facts["key"] is None:
         yield "Keys", "none (name their feature with --key)"
     else:
         yield "Keys", f"{facts['distinct_keys']:,} distinct, in feature '{facts['key']}'"

@@ -5,12 +5,14 @@ from __future__ import annotations
 import argparse
 
 from tfd.cli import console, source
+from tfd.cli.records import TAR_KEY
 
 _RULE = "-" * 40
 
 
 def run(args: argparse.Namespace) -> None:
-    record = next(source.in_order(args.paths), None)
+    files = source.files_to_read(args.paths, args)
+    record = next(source.in_order(files, args), None)
     if record is None:
         console.line("No records found.")
         return
@@ -24,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
         kinds = "/".join(sorted({kind for kind, _ in steps if kind})) or "Unknown"
         rows.append((name, f"{kinds} (sequence of {len(steps)})"))
 
-    key = record.key(source.key_feature(args))
+    key = record.key(TAR_KEY if files.format == "tar" else source.key_feature(args))
     if key is None and args.key_feature is not None:
         console.warn(f"the first record has no value for the key feature '{args.key_feature}'")
     console.line("Features in the first record" + (":" if key is None else f" (key: {key}):"))

@@ -15,7 +15,8 @@ def run(args: argparse.Namespace) -> None:
     start = time.perf_counter()
     paths = source.data_paths(args.paths)
     files = resolve(paths)
-    workers = args.workers or index.default_workers()
+    source.check_options(files, args)
+    workers = args.workers or index.default_workers(args.paths[0])
     more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
     console.line(f"Pre-building {source.FORMAT_NAMES[files.format]} index for: {paths[0]}{more}")
     console.line(f"Using {workers} worker threads (override with --workers / -w).")
@@ -36,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
         "on_corrupt": "skip" if summary.skipped_bytes else None,
     }
     settings = [f"{name}={value!r}" for name, value in needed.items() if value]
-    if summary.key not in (None, "key"):
+    if summary.format == "tfrecord" and summary.key not in (None, "key"):
         settings.append(f"the key feature {summary.key!r}")
     condition = f", given {' and '.join(settings)}" if settings else ""
     console.line(f"Subsequent training runs will reuse the cached .index files (content-checked){condition}.")

@@ -1,0 +1,50 @@
+"""`tfd convert`: tar archives to TFRecord files."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Sequence
+
+from tfd.cli import console, source
+from tfd.conversion.batch import plan
+from tfd.conversion.report import run_and_report
+from tfd.storage.inputs import format_by_name, is_data, resolve
+
+
+def run(args: argparse.Namespace) -> None:
+    paths = resolve(_without_outputs(source.data_paths(args.paths)), "tar").paths
+    jobs = plan(paths, args.output_dir, args.delete, source.key_rule(args))
+    _say(f"Found {len(jobs)} tar file(s) to convert.")
+    if run_and_report(jobs, args.workers, _say, _complain, _warn):
+        raise console.Failure
+
+
+def _without_outputs(words: Sequence[str]) -> Sequence[str]:
+    """On a second run, a shell's `data/*` takes in what the first one wrote."""
+    kept = [
+        word
+        for word in words
+        if not (
+            format_by_name(word) == "tfrecord" and os.path.isfile(word) and not is_data(word, "tar", True)
+        )
+    ]
+    return kept or words
+
+
+def _say(line: str) -> None:
+    with console.clear_of_bars(), contextlib.suppress(BrokenPipeError):  # The work matters more than its log.
+        console.line(line)
+        sys.stdout.flush()
+
+
+def _complain(line: str) -> None:
+    with console.clear_of_bars():
+        console.note(console.with_flags(line))
+
+
+def _warn(message: str) -> None:
+    with console.clear_of_bars():
+        console.warn(message)

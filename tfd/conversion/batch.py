@@ -1,0 +1,162 @@
+"""Converting many archives: naming the outputs, sharing out the work, carrying on past a failure."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Generator, Iterable, Sequence
+
+from tfd.conversion.archive import Converted, Job
+from tfd.conversion.workers import Workers
+from tfd.errors import Error, InputError
+from tfd.storage.damage import check_choice, warn
+from tfd.storage.inputs import Inputs, PathLike, resolve
+from tfd.storage.progress import Progress
+from tfd.storage.tar_listing import KEY_RULES, KeyRule
+from tfd.storage.threads import ordered_map
+
+DEFAULT_WORKERS = 16
+
+Outcome = Converted | Exception
+
+_PACKED = re.compile(r"(?<=.)\.(?:gz|gzip|zlib|zz|bz2|xz|zst|zstd)\Z", re.IGNORECASE)
+_TAR = re.compile(r"(?<=.)\.(?:tar|tgz|tbz2?|txz|tzst)(?=(?:[-_.]\d+(?:[-_]of[-_]\d+)?)?\Z)", re.IGNORECASE)
+
+
+def output_name(source: str) -> str:
+    """`a.tfrecord` for `a.tar`, `a.tar.gz` or `a.tgz`. A shard number after the suffix is kept."""
+    return _TAR.sub("", _PACKED.sub("", os.path.basename(source))) + ".tfrecord"
+
+
+def _identity(path: str) -> str:
+    real = os.path.realpath(path)
+    return real.casefold() if sys.platform == "darwin" else real
+
+
+def job_for(source: PathLike, output: PathLike, key_rule: KeyRule, delete: bool = False) -> Job:
+    check_choice("key_rule", key_rule, *KEY_RULES)
+    here = os.getcwd()  # `abspath` drops ".." by its text, which names another place after a symbolic link.
+    paths = [os.path.join(here, path) for path in (source, output)]
+    source, output = (path if "../" in path else os.path.normpath(path) for path in paths)
+    return Job(source, output, key_rule, delete)
+
+
+def plan(
+    sources: Iterable[PathLike], output_dir: PathLike | None, delete: bool, key_rule: KeyRule
+) -> list[Job]:
+    """A job for each archive. Refuses, before anything is written, outputs that would destroy other files."""
+    folder = os.path.expanduser(output_dir) if output_dir else None
+    jobs = [
+        job_for(
+            source, os.path.join(folder or os.path.dirname(source), output_name(source)), key_rule, delete
+        )
+        for source in dict.fromkeys(map(os.fsdecode, sources))
+    ]
+    inputs = {_identity(job.source): job.source for job in jobs}
+    taken: dict[str, Job] = {}
+    for job in jobs:
+        output = _identity(job.output)
+        if (other := taken.setdefault(output, job)) is not job:
+            raise InputError(
+                f"{other.source} and {job.source} would both be converted to the same output, {job.output}. "
+                "Rename one, or convert them to different directories."
+            )
+        if output in inputs:
+            raise InputError(
+                f"The output of {job.source} would replace the input {inputs[output]}. "
+                "Leave that input out, or choose another output directory."
+            )
+    return jobs
+
+
+def worker_count(workers: int | None, jobs: int) -> int:
+    if workers is not None and workers < 1:
+        raise InputError(f"workers must be 1 or more, not {workers}")
+    return min(workers or min(DEFAULT_WORKERS, max(2, os.cpu_count() or 1)), jobs)
+
+
+def _size(path: str) -> int:
+    try:
+        return os.path.getsize(path)
+    except OSError:
+        return 0
+
+
+def run(jobs: Sequence[Job], workers: int) -> Generator[Outcome, None, None]:
+    """Each job's result or failure, in order. With one worker, a job starts only when it is asked for."""
+    work = {job: _size(job.source) * (2 if job.delete else 1) for job in jobs}
+
+    def attempt(job: Job) -> Outcome:
+        left = work[job]
+
+        def advance(size: int) -> None:
+            nonlocal left
+            size = min(size, left)
+            left -= size
+            progress.add(size)
+
+        outcome: Outcome
+        try:
+            outcome = pool.convert(job, advance)
+        except (Error, OSError, ImportError) as error:  # ImportError: the extra for its compression.
+            outcome = error.with_traceback(None)  # Its frames would keep their buffers.
+        except MemoryError:
+            outcome = Error(f"{job.source} has a sample too large for the free memory. Use fewer workers.")
+        advance(left)
+        return outcome
+
+    with Workers(workers) as pool, Progress("Converting", sum(work.values())) as progress:
+        yield from ordered_map(attempt, jobs, workers if workers > 1 else 0, cancel=progress.cancel)
+
+
+def warnings_about(job: Job, result: Converted, hints: list[str]) -> list[str]:
+    """What to tell the user. `hints` collects those given, since one is enough for a run."""
+    messages = [f"{result.output} did not match {job.source}, and was replaced."] if result.replaced else []
+    if result.losses:
+        start = f"{job.source} is kept, not deleted, because" if job.delete else f"{job.source}:"
+        messages.append(f"{start} {' and '.join(result.losses)}.")
+    if result.hint and not hints:
+        hints.append(result.hint)
+        messages.append(result.hint)
+    return messages
+
+
+def convert(
+    inputs: Inputs,
+    output_dir: PathLike | None = None,
+    delete: bool = False,
+    workers: int | None = None,
+    *,
+    key_rule: KeyRule = "last_dot",
+) -> list[Converted]:
+    """Convert each tar archive to a TFRecord file, with a `key` feature and a bytes feature per extension.
+
+    Finished outputs are skipped. A bad archive does not stop the others: the first failure is raised when all
+    have been tried, and any later ones are warnings.
+
+    Args:
+        inputs: A file, folder, pattern, or a list of them.
+        output_dir: Where `foo.tfrecord` goes. By default it lies beside `foo.tar`.
+        delete: Remove each archive once its output is synced, read back and compared, if nothing is lost.
+        workers: How many archives to convert at once. By default one for each CPU, from 2 to 16.
+        key_rule: Split a member's name into key and extension at its "last_dot" or its "first_dot".
+    """
+    jobs = plan(resolve(inputs, "tar").paths, output_dir, delete, key_rule)
+    results: list[Converted] = []
+    hints: list[str] = []
+    failure = None
+    with contextlib.closing(run(jobs, worker_count(workers, len(jobs)))) as outcomes:
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            if isinstance(outcome, Converted):
+                results.append(outcome)
+                for message in warnings_about(job, outcome, hints):
+                    warn(message)
+            elif failure is None:
+                failure = outcome
+            else:
+                warn(f"{job.source} was not converted: {outcome}")
+    if failure is not None:
+        raise failure
+    return results

@@ -1,0 +1,135 @@
+"""What a tar sample is as a record, and what of an archive no record holds."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Generator, Mapping
+from typing import Any
+
+from tfd import _core
+from tfd.errors import CorruptDataError, SchemaError
+from tfd.index.notices import _TAR_NOTES
+from tfd.index.scan_tar import _split_members
+from tfd.storage.tar_listing import KeyRule, decode_name
+from tfd.storage.tar_samples import Archive, OnProgress
+
+KEY = "key"
+MAX_EXAMPLE = 2**31 - 1  # Protobuf parses no longer message.
+
+Features = Mapping[str, Any]  # Each feature's one value, as a bytes-like object.
+
+_NAMES_SHOWN = 3
+
+
+@functools.lru_cache(maxsize=4096)
+def _tagged(tag: int, size: int) -> bytes:
+    """The start of a length-delimited protobuf field."""
+    out = [tag]
+    while size > 127:
+        out.append(size & 127 | 128)
+        size >>= 7
+    return bytes([*out, size])
+
+
+@functools.lru_cache(maxsize=4096)
+def _before_value(name: str, size: int) -> bytes:
+    head = b""
+    for tag in (0x0A, 0x0A, 0x12):  # BytesList.value, Feature.bytes_list, the map entry's value
+        head = _tagged(tag, len(head) + size) + head
+    text = name.encode()
+    head = _tagged(0x0A, len(text)) + text + head
+    return _tagged(0x0A, len(head) + size) + head
+
+
+def encode(features: Features) -> bytes:
+    """An Example with these features, in this order."""
+    parts, size = [b""], 0
+    for name, value in features.items():
+        head = _before_value(name, len(value))
+        parts += head, value
+        size += len(head) + len(value)
+    parts[0] = _tagged(0x0A, size)
+    return b"".join(parts)
+
+
+def holds(payload: bytes, features: Features) -> bool:
+    """Whether a record has exactly these features. It parses, so a fault in `encode` cannot pass."""
+    try:
+        found = _core.example_features(payload)
+    except ValueError:
+        return False
+    return found.keys() == features.keys() and all(
+        found[name] == ("bytes", [bytes(value)]) for name, value in features.items()
+    )
+
+
+def _is_utf8(text: str) -> bool:
+    return not any("\ud800" <= character <= "\udfff" for character in text)
+
+
+class Contents:
+    """The records that an archive gives. An archive that cannot be converted is refused here."""
+
+    def __init__(self, path: str, key_rule: KeyRule, progress: OnProgress) -> None:
+        self.path = path
+        try:
+            self._archive = archive = Archive(path, key_rule, progress=progress)
+        except CorruptDataError as error:  # Conversion has no way of passing over damage to offer.
+            message = re.sub(r', or [^,]* on_corrupt="skip"', "", str(error))
+            raise CorruptDataError(message, error.path, error.offset) from None
+        left_out = archive.grouping.left_out()
+        fields = set(map(decode_name, set(archive.grouping.fields.tobytes().split(b"\0"))))
+        self._unnameable = {field for field in fields if not _is_utf8(field)}  # Feature names are UTF-8.
+        sizes = archive.listing.members["size"]
+        # Each sample needs a look only if the archive as a whole gives a reason.
+        largest = int(sizes.max(initial=0)) + 64 + max(map(len, fields), default=0) * 4
+        if KEY in fields or self._unnameable or largest * len(fields) > MAX_EXAMPLE // 2:
+            for key, members in archive.grouping:
+                self._check(key, members)
+                left_out += [member for field, member in members if field in self._unnameable]
+        self.losses = self._describe(sorted(left_out))
+        self.hint = self._hint() if key_rule == "last_dot" else None
+
+    def _hint(self) -> str | None:
+        """A warning, if the last-dot rule has split what looks like one sample."""
+        listing = self._archive.listing
+        split = _split_members(listing, self._archive.grouping, listing.samples("first_dot"))
+        if not split:
+            return None
+        return _TAR_NOTES["split"].format(path=self.path, name=listing.name(split[0]), count=len(split))
+
+    def _check(self, key: str, members: list[tuple[str, int]]) -> None:
+        path, listing = self._archive.path, self._archive.listing
+        size = 64 + 4 * len(key)
+        for field, member in members:
+            if field == KEY:
+                raise SchemaError(
+                    f"{path}: the member {listing.name(member)} has the extension '{KEY}', which is the name "
+                    "of the feature that holds each record's key. Rename it, or read the tar as it is."
+                )
+            size += 64 + 4 * len(field) + int(listing.members["size"][member])
+        if size > MAX_EXAMPLE:
+            raise SchemaError(
+                f"{path}: the sample {key} is too large for an Example, whose limit is 2 GiB. "
+                "Split the sample, or read the tar as it is."
+            )
+
+    def _describe(self, left_out: list[int]) -> tuple[str, ...]:
+        """Each way in which the records may hold less than the archive."""
+        listing, losses = self._archive.listing, []
+        if left_out:
+            names = ", ".join(listing.name(member)[:200] for member in left_out[:_NAMES_SHOWN])
+            if len(left_out) > _NAMES_SHOWN:
+                names += f" and {len(left_out) - _NAMES_SHOWN:,} more"
+            losses.append(f"{names} {'was' if len(left_out) == 1 else 'were'} left out of the records")
+        if listing.unterminated:
+            losses.append("it has no end-of-archive blocks, so it may be truncated")
+        return tuple(losses)
+
+    def records(self, scratch: str) -> Generator[Features, None, None]:
+        for key, fields in self._archive.samples(scratch):
+            for field in self._unnameable:
+                fields.pop(field, None)
+            if fields:
+                yield {KEY: key.encode("utf-8", "surrogateescape"), **fields}

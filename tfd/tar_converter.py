@@ -1,0 +1,58 @@
+"""tfd-utils' conversion functions. New code should call `tfd.convert`, which prints nothing."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable
+
+from tfd.conversion import batch
+from tfd.conversion.archive import convert_archive
+from tfd.conversion.report import run_and_report
+from tfd.errors import InputError
+from tfd.storage.damage import warn
+from tfd.storage.inputs import PathLike, resolve
+from tfd.storage.tar_listing import KeyRule
+
+__all__ = ["convert_tar_to_tfrecord", "convert_tars", "resolve_input_paths"]
+
+
+def convert_tar_to_tfrecord(
+    tar_path: PathLike, output_path: PathLike, *, key_rule: KeyRule = "last_dot"
+) -> int:
+    """Convert one archive, and return the number of records in the output."""
+    job = batch.job_for(tar_path, output_path, key_rule)
+    result = convert_archive(job)
+    for message in batch.warnings_about(job, result, []):
+        warn(message)
+    return result.records
+
+
+def _print(line: str) -> None:
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def convert_tars(
+    input_paths: Iterable[PathLike],
+    output_dir: PathLike | None,
+    delete_after: bool,
+    workers: int = batch.DEFAULT_WORKERS,
+    *,
+    key_rule: KeyRule = "last_dot",
+) -> None:
+    """Convert a list of archives, printing what becomes of each. A bad one is reported, and not raised."""
+    jobs = batch.plan(input_paths, output_dir, delete_after, key_rule)
+    run_and_report(jobs, max(1, workers), _print, _print, warn)
+
+
+def resolve_input_paths(path_spec: PathLike) -> list[str]:
+    """The sorted archives that a file, folder or pattern names, or an empty list. Relative gives relative."""
+    text = os.fspath(path_spec)
+    if os.path.isfile(text):
+        return [text]
+    try:
+        paths = sorted(resolve(text, "tar").paths)
+    except InputError:
+        return []
+    return paths if os.path.isabs(os.path.expanduser(text)) else [os.path.relpath(path) for path in paths]
