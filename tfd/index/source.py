@@ -103,7 +103,9 @@ class Source:
             None if external else os.fsencode(path)
             for path, external in zip(self.request.paths, compressed.is_compressed, strict=True)
         ]
-        shards = _core.Shards(paths, self._maps(index), max(1, self.access.descriptors or len(paths), compressed.read))
+        shards = _core.Shards(
+            paths, self._maps(index), max(1, self.access.descriptors or len(paths)), compressed.read
+        )
         records = _core.Records(table, shards, self.access.verify)
         names = ("members", "members.starts", "fields", "fields.starts")
         samples = _core.Samples(table, shards, *(index.file.place(self.prefix + name) for name in names))

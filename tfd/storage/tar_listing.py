@@ -37,6 +37,21 @@ def link_target(name: str, link: str, symbolic: bool) -> str | None:
     return None if link.startswith("/") else tidy_name(posixpath.join(posixpath.dirname(name), link))
 
 
+def _look_up(name: str, members: dict[str, int], leads_to: dict[int, int | str | None]) -> int | None:
+    """The member of this name, where folders on the way may be symbolic links."""
+    for _ in range(_LINK_DEPTH):
+        if name in members:
+            return members[name]
+        folder = name
+        while (folder := folder.rpartition("/")[0]) and members.get(folder) not in leads_to:
+            pass
+        target = leads_to[members[folder]] if folder else None
+        if not isinstance(target, str):
+            break
+        name = tidy_name(target + name[len(folder) :])
+    return None
+
+
 class Listing:
     """`members` has a row for every entry. A link to a file in its archive has that file's place and kind.
 
@@ -93,7 +108,7 @@ class Listing:
                 if at not in leads_to:
                     break
                 step = leads_to[at]
-                at = latest.get(step) if isinstance(step, str) else step
+                at = _look_up(step, latest, leads_to) if isinstance(step, str) else step
             if at is not None and kinds[at - archive.start] <= SPARSE:
                 links.append(link)
                 files.append(at)
