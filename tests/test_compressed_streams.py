@@ -217,7 +217,9 @@ def test_forced_compression(tmp_path):
             open_window(path, "tfrecord", wrong)
 
 
-@pytest.mark.parametrize("data", [gzip.compress(b"just some words\n"), b"x^2 is just some words\n"])
+@pytest.mark.parametrize(
+    "data", [gzip.compress(b"just some words\n"), b"x^2 is just some words\n"], ids=["gzip", "like zlib"]
+)
 def test_text_is_refused(tmp_path, data):
     with pytest.raises(tfd.InputError, match="plain text"):
         list(tfd.read_records(saved(tmp_path, data)))
