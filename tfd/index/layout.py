@@ -32,7 +32,10 @@ NOTE = np.dtype([("rule", "S12"), ("topic", "S12"), ("count", "<u8"), ("name", "
 PER_SHARD: dict[str, np.dtype[Any]] = {
     "rows": _core.ROW,
     "keys": np.dtype("u1"),
-    "damage": DAMAGE, "points": POINT, "windows": np.dtype("u1"), "checks": CHECK,
+    "damage": DAMAGE,
+    "points": POINT,
+    "windows": np.dtype("u1"),
+    "checks": CHECK,
     "members": _core.MEMBER,
     "fields": np.dtype("u1"),
     "notes": NOTE,
