@@ -296,6 +296,8 @@ def expand_sparse(entry_bytes, uint64_t limit):
         for _ in range(2 * <uint64_t>count):
             vec_append64(&numbers.vec, take_decimal(&text, ord("\n")))
         data = span_after(data, min(<size_t>tar_padded(data.n - text.n), data.n))
+    if numbers.vec.n % 16:
+        raise ValueError("the sparse member's map is damaged")
     cdef bytes content = PyBytes_FromStringAndSize(NULL, entry.size)
     memset(PyBytes_AS_STRING(content), 0, entry.size)
     for i in range(numbers.vec.n // 16):

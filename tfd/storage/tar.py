@@ -11,7 +11,7 @@ from tfd import _core
 from tfd.storage.damage import Damage
 from tfd.storage.frames import MAX_RECORD
 from tfd.storage.streams import CHUNK_BYTES, Window
-from tfd.storage.tar_listing import SPARSE, Listing, decode_name
+from tfd.storage.tar_listing import SPARSE, Listing, Losses, decode_name
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -54,20 +54,25 @@ class _Walk:
         self.headers_only = headers_only
         self.cut_member = False  # Whether the stream ended inside the last member that was yielded.
         self.unterminated = False
+        self.lost_names: list[str] = []  # As the damaged headers spell them.
 
     def __iter__(self) -> Iterator[tuple[NDArray[Any], bytes]]:
         window, scanner = self.window, _core.TarScanner()
-        need, ahead, lost_headers = BLOCK, CHUNK_BYTES, False
+        need, ahead, lost_flag = BLOCK, CHUNK_BYTES, b""
         while True:
             whole = window.need(need, ahead)
             start = window.offset
             members, text, stop, state, need = scanner.scan(window.data, start)
             if len(members):
                 last = members[-1]
-                if lost_headers and _may_be_shortened(_name(members[0], text)):
+                if lost_flag and (lost_flag in b"xXL" or _may_be_shortened(_name(members[0], text))):
                     members["kind"][0] = _core.ENTRY_KINDS.index("other")
-                lost_headers = False
-                self._refuse_huge(members, text)
+                lost_flag = b""
+                if window.stream.size is None and last["stored"] > MAX_RECORD:
+                    self.cut_member = True
+                    yield members if self.headers_only else members[:-1], text
+                    what = f"the member {_name(last, text)[:40]!r} has {last['stored']} bytes"
+                    return self._end(int(last["header"]), f"{what}, above the limit of 4 GiB")
                 yield members, text
                 if not window.skip(start + stop - window.offset):
                     self.cut_member = True
@@ -86,18 +91,14 @@ class _Walk:
                 return self._end(window.offset, _PROBLEMS[state])
             at = window.offset - (BLOCK if state == "lone zeros" else 0)
             self._raise_unless_skipping(at, _PROBLEMS[state])
+            lost_flag = b"0"
             if state != "lone zeros":
+                lost_flag = bytes(window.data[156:157])
+                if lost_flag not in b"xXLKg5":
+                    self.lost_names.append(decode_name(bytes(window.data[:100]).partition(b"\0")[0]))
                 _seek_header(window)
             self._report(at, _PROBLEMS[state])
-            scanner.zeros, need, lost_headers = 0, BLOCK, True
-
-    def _refuse_huge(self, members: NDArray[Any], text: bytes) -> None:
-        if self.window.stream.size is None and members["stored"][-1] > MAX_RECORD:
-            last = members[-1]
-            what = (
-                f"the member {_name(last, text)[:40]!r} has {last['stored']} bytes, above the limit of 4 GiB"
-            )
-            raise Damage(self.window.path, int(last["header"]), 0, what).error()
+            scanner.zeros, need = 0, BLOCK
 
     def _end(self, offset: int, what: str | None) -> None:
         failure = self.window.failure
@@ -128,15 +129,20 @@ def _may_be_shortened(name: str) -> bool:
     return len(name.encode("utf-8", "surrogateescape")) >= 99 or "?" in name or "GNUSparseFile" in name
 
 
+def _is_header(data: memoryview) -> bool:
+    """Whether a block is a header, perhaps a damaged one."""
+    return data[257:262] == b"ustar" or _core.tar_block_kind(data) == "entry"
+
+
 def _seek_header(window: Window) -> None:
     """Move on to the next header, by the damaged one's size if that fits: its member may itself be a tar."""
     end = BLOCK + _core.tar_claimed_size(window.data)
     if BLOCK < end <= 64 << 20 and window.need(end + BLOCK):
-        kind = _core.tar_block_kind(window.data[end:])
-        if kind == "entry" or (kind == "zeros" and not window.need(end + (1 << 16))):
+        last = _core.tar_block_kind(window.data[end:]) == "zeros" and not window.need(end + (1 << 16))
+        if last or _is_header(window.data[end:]):
             return window.advance(end)
     window.advance(BLOCK)
-    while window.need(BLOCK) and _core.tar_block_kind(window.data) != "entry":
+    while window.need(BLOCK) and not _is_header(window.data):
         window.advance(BLOCK)
     if len(window.data) < BLOCK:
         window.advance(len(window.data))
@@ -164,7 +170,9 @@ def list_archive(
         texts.append(text)
         on_progress()
     members = np.concatenate(pieces).view(_core.MEMBER)
-    return Listing(members, b"".join(texts), gaps, walk.cut_member, walk.unterminated)
+    return Listing(
+        members, b"".join(texts), Losses(gaps, walk.lost_names, walk.cut_member), walk.unterminated
+    )
 
 
 def read_members(window: Window, on_damage: OnDamage = None) -> Iterator[Member]:

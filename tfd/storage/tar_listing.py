@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -52,25 +52,29 @@ def _look_up(name: str, members: dict[str, int], leads_to: dict[int, int | str |
     return None
 
 
+class Losses(NamedTuple):
+    """The damage that a listing passed over."""
+
+    offsets: list[int]
+    names: list[str]  # What the damaged headers seem to say.
+    cut_member: bool  # Whether the last damage is in the last member's data.
+
+
 class Listing:
     """`members` has a row for every entry. A link to a file in its archive has that file's place and kind.
 
-    `gaps` are the offsets of damage that was passed over; with `cut_member`, the last is in the last member.
     `unterminated` says that the end-of-archive blocks are missing.
     """
 
-    def __init__(
-        self, members: NDArray[Any], text: bytes, gaps: list[int], cut_member: bool, unterminated: bool
-    ) -> None:
+    def __init__(self, members: NDArray[Any], text: bytes, losses: Losses, unterminated: bool) -> None:
         self.members = members
         self.text = text
-        self.gaps = gaps
-        self.cut_member = cut_member
+        self.losses = losses
         self.unterminated = unterminated
         self.offsets = members["header"].copy()  # Of the entries themselves, links too.
         if np.isin(members["kind"], (HARDLINK, SYMLINK)).any():
             cuts = np.flatnonzero(members["starts_archive"]).tolist()
-            for start, stop in zip([0, *cuts], [*cuts, len(members) - cut_member], strict=True):
+            for start, stop in zip([0, *cuts], [*cuts, len(members) - losses.cut_member], strict=True):
                 self._resolve_links(range(start, stop))
 
     def name(self, member: int) -> str:
@@ -118,23 +122,33 @@ class Listing:
     def samples(self, key_rule: KeyRule) -> Grouping:
         """The whole samples. Where there is damage, those that may have lost a member to it are left out."""
         grouping = Grouping(self, key_rule, np.zeros(len(self.members), bool))
-        if not self.gaps or not len(grouping.rows):
+        if not self.losses.offsets or not len(grouping.rows):
             return grouping
-        return Grouping(self, key_rule, np.isin(grouping.sample_of, self._incomplete(grouping)))
+        return Grouping(self, key_rule, np.isin(grouping.sample_of, self._incomplete(grouping, key_rule)))
 
-    def _incomplete(self, grouping: Grouping) -> list[int]:
-        """The samples next to damage that have fewer fields than others do, and the one that was cut."""
+    def _incomplete(self, grouping: Grouping, key_rule: KeyRule) -> list[int]:
+        """The sample that was cut, and those next to damage that lack a field which others or it had."""
         used = grouping.sample_of >= 0
         samples, offsets, sizes = grouping.sample_of[used], self.offsets[used], grouping.rows["length"]
-        cut = [int(grouping.sample_of[-1])] if self.cut_member else []
+        cut = [int(grouping.sample_of[-1])] if self.losses.cut_member else []
         if len(sizes) == 1:
             return [0]
         if (np.diff(samples) < 0).any():
             suspects = np.arange(len(sizes))  # Members are not adjacent, so any sample may have lost one.
         else:
-            after = np.searchsorted(offsets, self.gaps[:-1] if cut else self.gaps)
+            after = np.searchsorted(offsets, self.losses.offsets[:-1] if cut else self.losses.offsets)
             suspects = samples[np.clip(np.concatenate([after - 1, after]), 0, len(samples) - 1)]
-        return cut + list(suspects[sizes[suspects] < sizes.max()].tolist())
+        lost = {
+            split[1]
+            for name in self.losses.names
+            if (split := _core.split_name(name, key_rule == "first_dot"))
+        }
+        doubted, most = set(suspects.tolist()), sizes.max()
+        return cut + [
+            sample
+            for sample, (_, fields) in enumerate(grouping)
+            if sample in doubted and (len(fields) < most or not lost <= dict(fields).keys())
+        ]
 
 
 class Grouping:
