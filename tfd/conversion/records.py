@@ -93,6 +93,8 @@ class Contents:
 
     def _hint(self) -> str | None:
         """A warning, if the last-dot rule has split what looks like one sample."""
+        if b"." not in self._archive.grouping.keys.tobytes():  # Spares a second grouping.
+            return None
         listing = self._archive.listing
         split = _split_members(listing, self._archive.grouping, listing.samples("first_dot"))
         if not split:
