@@ -23,6 +23,14 @@ static uint32_t tfd_crc32c_table(uint32_t crc, const uint8_t *p, size_t n) {
 }
 
 static uint32_t (*tfd_crc32c)(uint32_t, const uint8_t *, size_t) = tfd_crc32c_table;
+
+static uint32_t crc_copy_plain(uint32_t crc, uint8_t *out, const uint8_t *p, size_t n) {
+    memcpy(out, p, n);
+    return tfd_crc32c(crc, out, n);
+}
+
+/* Copies to `out`, and returns the CRC of exactly what it stored, even if the source is changing. */
+static uint32_t (*tfd_crc32c_copy)(uint32_t, uint8_t *, const uint8_t *, size_t) = crc_copy_plain;
 static const char *tfd_crc32c_name = "table";
 
 #if defined(__x86_64__)
@@ -106,6 +114,27 @@ CRC_TARGET static uint32_t crc_hardware(uint32_t crc, const uint8_t *p, size_t n
     return ~(uint32_t)c;
 }
 
+/* In one pass the CRC is free, since the loop waits for memory. The CPU's own prefetcher stops at each
+ * page's end, so the next three pages are asked for by hand. */
+CRC_TARGET static uint32_t crc_copy_hardware(uint32_t crc, uint8_t *out, const uint8_t *p, size_t n) {
+    uint64_t a = (uint32_t)~crc;
+    for (; n >= 3 * CRC_LONG; p += 3 * CRC_LONG, out += 3 * CRC_LONG, n -= 3 * CRC_LONG) {
+        uint64_t b = 0, c = 0;
+        for (size_t line = 0; line < CRC_LONG; line += 64) {
+            for (size_t ahead = 3 * CRC_LONG + line; ahead < 6 * CRC_LONG && ahead < n; ahead += CRC_LONG)
+                __builtin_prefetch(p + ahead, 0, 2);
+            for (size_t i = line; i < line + 64; i += 8) {
+                uint64_t x = crc_word(p + i), y = crc_word(p + CRC_LONG + i), z = crc_word(p + 2 * CRC_LONG + i);
+                __asm__("" : "+r"(x), "+r"(y), "+r"(z)); /* Each word is loaded once. */
+                a = CRC_STEP8(a, x), b = CRC_STEP8(b, y), c = CRC_STEP8(c, z);
+                memcpy(out + i, &x, 8), memcpy(out + CRC_LONG + i, &y, 8), memcpy(out + 2 * CRC_LONG + i, &z, 8);
+            }
+        }
+        a = crc_advance(crc_over_long, crc_advance(crc_over_long, (uint32_t)a) ^ (uint32_t)b) ^ (uint32_t)c;
+    }
+    return crc_copy_plain(~(uint32_t)a, out, p, n);
+}
+
 #endif
 
 static void tfd_crc32c_init(void) {
@@ -124,6 +153,7 @@ static void tfd_crc32c_init(void) {
         crc_fill_advance(crc_over_long, CRC_LONG);
         crc_fill_advance(crc_over_short, CRC_SHORT);
         tfd_crc32c = crc_hardware;
+        tfd_crc32c_copy = crc_copy_hardware;
         tfd_crc32c_name = CRC_HARDWARE;
     }
 #endif

@@ -57,6 +57,8 @@ cdef class KeyTable:
     cdef IndexMap index
     cdef Section rows, text, text_starts, slots, partitions, repeats
     cdef uint64_t text_per_row  # The mean, in 65536ths of a byte, to guess where a key's text is.
+    cdef uint64_t members_offset, members_per_row   # The same for a tar sample's members.
+    cdef uint64_t usual_size    # Of a record, to guess where one ends before its row is here.
 
     def __cinit__(
         self, IndexMap index not None, rows, keys, key_starts, slots=(0, 0), partitions=(0, 0), repeats=(0, 0)
@@ -86,6 +88,11 @@ cdef class KeyTable:
     cdef inline void prefetch_key(self, uint64_t position) noexcept nogil:
         self.prefetch_row(position)
         prefetch(<uintptr_t>self.index.base + self.text.offset + (position * self.text_per_row >> 16))
+        cdef uintptr_t members = (
+            <uintptr_t>self.index.base + self.members_offset + (position * self.members_per_row >> 16)
+        )
+        prefetch(members)
+        prefetch(members + 64)
 
     cdef inline int key_at(self, uint64_t position, Span* key) except -1 nogil:
         """Point `key` at a row's key. Returns 0 if it has none."""
@@ -157,6 +164,8 @@ cdef class KeyTable:
                 break
             if shards is not None:
                 shards.prefetch(place >> LOW_BITS, place & LOW_MASK, 256)
+                if self.usual_size > 256:
+                    shards.prefetch(place >> LOW_BITS, (place & LOW_MASK) + self.usual_size - 64, 64)
             self.prefetch_key(position)
             if self.key_is(position, key):
                 break

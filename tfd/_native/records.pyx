@@ -60,6 +60,32 @@ cdef object UNREAD = object()
 cdef object NOT_AN_EXAMPLE = object()
 
 
+cdef inline bint wanted_bytes(Span payload, Want want, Span name, Span* part) noexcept nogil:
+    """Whether what is wanted is one stretch of the payload."""
+    cdef Values values
+    part[0] = payload
+    return want == WANT_PAYLOAD or (
+        want == WANT_FIRST
+        and example_values(payload, name, &values) == FOUND
+        and values.kind == KIND_BYTES
+        and values_run(&values, part) == FOUND
+    )
+
+
+cdef object copy_verified(const uint8_t* frame, const Row* row, Span part):
+    """Copy a part of a large frame and check the whole, in one pass over memory."""
+    cdef bytes copy = PyBytes_FromStringAndSize(NULL, part.n)
+    cdef uint8_t* out = <uint8_t*>PyBytes_AS_STRING(copy)
+    cdef const uint8_t* payload = frame + FRAME_HEADER
+    cdef uint32_t crc
+    cdef bint matches
+    with nogil:
+        crc = tfd_crc32c_copy(tfd_crc32c(0, payload, part.p - payload), out, part.p, part.n)
+        crc = tfd_crc32c(crc, part.p + part.n, payload + row.length - part.p - part.n)
+        matches = crc_mask(crc) == row.crc and frame_matches(frame, row, False) and frame_header_ok(frame)
+    return copy if matches else UNREAD
+
+
 @cython.final
 cdef class Records:
     """Reads the TFRecord records that `table` describes from `shards`."""
@@ -72,12 +98,18 @@ cdef class Records:
         self.table = table
         self.shards = shards
         self.verify = verify
+        if table.rows.count:
+            guard_arm()
+            table.usual_size = <uint64_t>table.row(0).length + FRAME_OVERHEAD
 
     cdef inline object take(self, const uint8_t* frame, const Row* row, Want want, Span name):
         """The wanted part of a frame, or NOT_AN_EXAMPLE. UNREAD if it is not the indexed frame."""
+        cdef Span payload = span_at(frame + FRAME_HEADER, row.length), part
         cdef bint matches
+        if self.verify and row.length >= WORTH_RELEASING and wanted_bytes(payload, want, name, &part):
+            return copy_verified(frame, row, part)
         try:
-            value = extract(span_at(frame + FRAME_HEADER, row.length), want, name)
+            value = extract(payload, want, name)
         except MalformedMessage:
             return NOT_AN_EXAMPLE if frame_matches(frame, row, True) else UNREAD
         if self.verify and row.length >= WORTH_RELEASING:

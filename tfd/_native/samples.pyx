@@ -57,6 +57,8 @@ cdef class Samples:
         self.member_starts = section_in(table.index, member_starts, 8)
         self.fields = section_in(table.index, fields, 1)
         self.field_starts = section_in(table.index, field_starts, 8)
+        table.members_offset = self.members.offset
+        table.members_per_row = (self.members.count * sizeof(Member) << 16) // (table.rows.count or 1)
 
     cdef inline const Member* members_of(self, const Row* row) except NULL nogil:
         cdef uint64_t first = load64(self.table.item(self.member_starts, row.file, 8)) + row.offset
@@ -86,11 +88,14 @@ cdef class Samples:
     cdef object mapped(self, uint32_t file, const Member* member):
         cdef Shard* shard = self.shards.get(file)
         cdef const uint8_t* entry = member_view(shard, member)
-        cdef uint64_t size = member_extent(member), began = 0
+        cdef uint64_t size = member_extent(member), began = 0, page
         if entry == NULL:
             return UNREAD
-        self.shards.prefetch(file, member.header, min(size, <uint64_t>1024))
-        if size > page_size:
+        # Asking for the start of each page lets the page-table walks overlap.
+        for page in range(1, min(size // 4096 + 2, <uint64_t>5)):
+            self.shards.prefetch(file, (member.header & ~(<uint64_t>4095)) + 4096 * page, 192)
+        self.shards.prefetch(file, member.header, min(size, <uint64_t>768))
+        if size >= LARGE_FRAME or (size > page_size and self.shards.suspects_cold()):
             began = self.shards.begin_large_read(shard, member.header, size)
         content = member_content(entry, member)
         if began:

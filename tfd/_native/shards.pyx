@@ -215,6 +215,7 @@ cdef class Shards:
     cdef tuple paths
     cdef object external
     cdef int cold   # For how many more large reads to assume a cold cache.
+    cdef int reads
 
     def __cinit__(self, paths, bint mapped, size_t descriptors, external=None):
         cdef Py_ssize_t i
@@ -262,6 +263,12 @@ cdef class Shards:
             while address < end:
                 prefetch(address)
                 address += 64
+
+    cdef inline bint suspects_cold(self) noexcept nogil:
+        """For reads so short that the clock would slow them: true while cold, and otherwise now and then."""
+        cdef int count = load_acquire(&self.reads)
+        store_release(&self.reads, (count + 1) & 15)
+        return count == 0 or load_acquire(&self.cold)
 
     cdef inline uint64_t begin_large_read(self, Shard* shard, uint64_t offset, uint64_t size) noexcept nogil:
         """Page by page, a large mapped range comes off the disk at half the speed of one request."""

@@ -20,6 +20,7 @@ cdef extern from "crc32c.h" nogil:
     const char* tfd_crc32c_name
     void tfd_crc32c_init()
     uint32_t tfd_crc32c(uint32_t crc, const uint8_t* p, size_t n)
+    uint32_t tfd_crc32c_copy(uint32_t crc, uint8_t* out, const uint8_t* p, size_t n)
     uint32_t tfd_crc32c_table(uint32_t crc, const uint8_t* p, size_t n)
 
 cdef extern from "guard.h" nogil:

@@ -100,8 +100,12 @@ cdef int64_t take_decimal(Span* text, int separator) noexcept nogil:
 cdef TarState tar_block_state(const uint8_t* block) noexcept nogil:
     cdef uint32_t total = 0, high = 0
     cdef int i
-    for i in range(TAR_BLOCK):
-        total += block[i]
+    cdef uint64_t word, lanes = 0
+    for i in range(TAR_BLOCK // 8):     # Four sums of 16 bits side by side, none of which can overflow.
+        word = load64(block + 8 * i)
+        lanes += (word & 0x00FF00FF00FF00FFULL) + (word >> 8 & 0x00FF00FF00FF00FFULL)
+    for i in range(4):
+        total += lanes >> (16 * i) & 0xFFFF
     if total == 0:
         return TAR_ZEROS
     for i in range(148, 156):

@@ -73,6 +73,28 @@ def split_name(str name not None, bint first_dot):
     return span_to_str(span_of_vec(&key.vec)), span_to_str(span_of_vec(&field.vec))
 
 
+def rules_agree(listed, bytes names not None):
+    """Whether both key rules split every name of a listing alike."""
+    cdef Borrowed held = borrow(listed)
+    cdef const Member* members = <const Member*>held.span.p
+    cdef Block key = Block(), field = Block(), other_key = Block(), other_field = Block()
+    cdef Span all_names = span_of_bytes(names), name
+    cdef size_t i
+    cdef bint splits, agree = True
+    with nogil:
+        for i in range(held.span.n // sizeof(Member)):
+            span_within(all_names, members[i].text, members[i].text_size, &name)
+            splits = split_member_name(name, True, &key.vec, &field.vec)
+            agree = (
+                splits == split_member_name(name, False, &other_key.vec, &other_field.vec)
+                and span_equal(span_of_vec(&key.vec), span_of_vec(&other_key.vec))
+                and span_equal(span_of_vec(&field.vec), span_of_vec(&other_field.vec))
+            )
+            if not agree:
+                break
+    return agree
+
+
 @cython.final
 @cython.internal
 cdef class Interner:

@@ -13,7 +13,7 @@ from tfd.conversion import receipt
 from tfd.conversion.records import Contents, encode, holds
 from tfd.errors import CorruptDataError, Error, InputError
 from tfd.scan import read_records
-from tfd.storage.atomic import _sync
+from tfd.storage.atomic import sync_path
 from tfd.storage.tar_listing import KeyRule
 from tfd.storage.tar_samples import OnProgress
 from tfd.writer import TFRecordWriter
@@ -142,11 +142,11 @@ def _compare(contents: Contents, output: str, from_disk: bool) -> int | None:
 def _flush(path: str) -> None:
     """Put a file and the folders above it on the disk, and have the next read come from there."""
     path = os.path.realpath(path)
-    _sync(path)
-    _sync(folder := os.path.dirname(path))
+    sync_path(path)
+    sync_path(folder := os.path.dirname(path))
     while folder != (folder := os.path.dirname(folder)):  # They too may be new.
         with contextlib.suppress(OSError):
-            _sync(folder)
+            sync_path(folder)
     if hasattr(os, "posix_fadvise"):
         with open(path, "rb") as file, contextlib.suppress(OSError):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

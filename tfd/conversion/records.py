@@ -9,8 +9,8 @@ from typing import Any
 
 from tfd import _core
 from tfd.errors import CorruptDataError, SchemaError
-from tfd.index.notices import _TAR_NOTES
-from tfd.index.scan_tar import _split_members
+from tfd.index.notices import TAR_NOTES
+from tfd.index.scan_tar import split_members
 from tfd.storage.tar_listing import KeyRule, decode_name
 from tfd.storage.tar_samples import Archive, OnProgress
 
@@ -96,10 +96,10 @@ class Contents:
         if b"." not in self._archive.grouping.keys.tobytes():  # Spares a second grouping.
             return None
         listing = self._archive.listing
-        split = _split_members(listing, self._archive.grouping, listing.samples("first_dot"))
+        split = split_members(listing, self._archive.grouping, listing.samples("first_dot"))
         if not split:
             return None
-        return _TAR_NOTES["split"].format(path=self.path, name=listing.name(split[0]), count=len(split))
+        return TAR_NOTES["split"].format(path=self.path, name=listing.name(split[0]), count=len(split))
 
     def _check(self, key: str, members: list[tuple[str, int]]) -> None:
         path, listing = self._archive.path, self._archive.listing

@@ -156,7 +156,7 @@ def _rules_agree(part: Part) -> bool:
         if name.startswith("first_dot/")
         for piece, other in zip(pieces, part.pieces[name.replace("first", "last")], strict=True)
     )
-    return all(np.array_equal(piece.view(np.uint8), other.view(np.uint8)) for piece, other in pairs)
+    return all(a is b or np.array_equal(a.view(np.uint8), b.view(np.uint8)) for a, b in pairs)
 
 
 def _write(out: ContainerWriter, request: Request, parts: list[Part]) -> None:

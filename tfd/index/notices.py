@@ -10,7 +10,7 @@ from tfd.index.layout import NOTE
 from tfd.index.source import Source
 from tfd.storage.damage import warn
 
-_TAR_NOTES = {
+TAR_NOTES = {
     "replaced": "{path} has a duplicate of the member {name!r} ({count} repeated in all). The last one wins.",
     "dangling": "{path}: the link {name!r} leads to no file in it, and is left out ({count} in all).",
     "unterminated": "{path} ends after {name!r} without tar's end-of-archive blocks, so it may be truncated.",
@@ -26,7 +26,7 @@ def report_tar_notes(source: Source, on_duplicate: str = "last") -> None:
     """One warning for each topic, however many files have it."""
     notes = source.index.file.array("notes", NOTE)
     mine = notes["rule"] == source.prefix.rstrip("/").encode()
-    for topic, text in _TAR_NOTES.items() if mine.any() else ():
+    for topic, text in TAR_NOTES.items() if mine.any() else ():
         found = np.flatnonzero(mine & (notes["topic"] == topic.encode()))
         if len(found):
             path = source.request.paths[np.searchsorted(source.index.starts("notes"), found[0], "right") - 1]

@@ -28,7 +28,9 @@ def scan(window: Window, on_damage: OnDamage, progress: Progress) -> Pieces:
 
     try:
         listing = list_archive(window, on_damage, report)
-        groupings = {rule: listing.samples(rule) for rule in KEY_RULES}
+        groupings = dict.fromkeys(KEY_RULES, listing.samples("first_dot"))
+        if not _core.rules_agree(listing.members, listing.text):
+            groupings["last_dot"] = listing.samples("last_dot")
     except OverflowError:
         raise InputError(f"{window.path}: its members' names add up to more than 4 GiB. Split it.") from None
     pieces: Pieces = {}
@@ -47,12 +49,12 @@ def scan(window: Window, on_damage: OnDamage, progress: Progress) -> Pieces:
         ]
         note(rule, "dangling", dangling)
         note(rule, "unterminated", [len(listing.members) - 1] * (listing.unterminated and len(grouping) > 0))
-    note("last_dot", "split", _split_members(listing, groupings["last_dot"], groupings["first_dot"]))
+    note("last_dot", "split", split_members(listing, groupings["last_dot"], groupings["first_dot"]))
     pieces["notes"] = [np.array(notes, NOTE)]
     return pieces
 
 
-def _split_members(listing: Listing, last: Grouping, first: Grouping) -> list[int]:
+def split_members(listing: Listing, last: Grouping, first: Grouping) -> list[int]:
     """Members such as `a.seg.png` that the last-dot rule takes away from an `a.jpg`."""
     if len(last) <= len(first):
         return []

@@ -101,12 +101,12 @@ class AtomicFile:
             if not self.file.closed:
                 self.file.flush()
             if self._sync:
-                _sync(self.temp_path)
+                sync_path(self.temp_path)
             self.file.close()
             os.replace(self.temp_path, self._target)
             self._pending = False
             if self._sync:
-                _sync(os.path.dirname(self._target))
+                sync_path(os.path.dirname(self._target))
         except OSError as error:
             raise _naming(self.path, error) from None
         finally:
@@ -155,7 +155,7 @@ def _permissions_to_keep(path: str) -> int | None:
     return mode & 0o777
 
 
-def _sync(path: str) -> None:
+def sync_path(path: str) -> None:
     """Force a file or folder to the disk, where the file system can."""
     try:
         descriptor = os.open(path, os.O_RDONLY)

@@ -10,7 +10,7 @@ import numpy as np
 from tfd import _core
 from tfd.storage.damage import Damage
 from tfd.storage.frames import MAX_RECORD
-from tfd.storage.streams import CHUNK_BYTES, Window
+from tfd.storage.streams import Window
 from tfd.storage.tar_listing import SPARSE, Listing, Losses, decode_name
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ _PROBLEMS = {
 }
 # Past members this large, reading only the headers beats reading everything.
 _LARGE_MEMBER = 64 << 10
+_AHEAD = 512 << 10  # Small enough that the headers are still in the CPU's cache when they are parsed.
 
 
 class Member(NamedTuple):
@@ -58,28 +59,27 @@ class _Walk:
 
     def __iter__(self) -> Iterator[tuple[NDArray[Any], bytes]]:
         window, scanner = self.window, _core.TarScanner()
-        need, ahead, lost_flag = BLOCK, CHUNK_BYTES, b""
+        need, ahead, lost_flag = BLOCK, _AHEAD, b""
         while True:
             whole = window.need(need, ahead)
             start = window.offset
             members, text, stop, state, need = scanner.scan(window.data, start)
             if len(members):
-                last = members[-1]
                 if lost_flag and (lost_flag in b"xXL" or _may_be_shortened(_name(members[0], text))):
                     members["kind"][0] = _core.ENTRY_KINDS.index("other")
                 lost_flag = b""
-                if window.stream.size is None and last["stored"] > MAX_RECORD:
-                    self.cut_member = True
+                if window.stream.size is None and members["stored"][-1] > MAX_RECORD:
+                    self.cut_member, last = True, members[-1]
                     yield members if self.headers_only else members[:-1], text
                     what = f"the member {_name(last, text)[:40]!r} has {last['stored']} bytes"
                     return self._end(int(last["header"]), f"{what}, above the limit of 4 GiB")
                 yield members, text
                 if not window.skip(start + stop - window.offset):
-                    self.cut_member = True
+                    self.cut_member, last = True, members[-1]
                     what = f"the file is truncated inside the member {_name(last, text)[:60]!r}"
                     return self._end(int(last["header"]), what)
                 sparse = self.headers_only and window.stream.size and stop > _LARGE_MEMBER * len(members)
-                ahead = 8 * BLOCK if sparse else min(CHUNK_BYTES, 4 * ahead)
+                ahead = 8 * BLOCK if sparse else min(_AHEAD, 4 * ahead)
             else:
                 window.advance(stop)
             if state in ("cut", "entry") and (whole or stop):
@@ -108,15 +108,15 @@ class _Walk:
         what = failure.what if failure else str(what)
         self._raise_unless_skipping(offset, what)
         self.window.advance(len(self.window.data))
-        self._report(offset, what)
+        self._report(offset, what, failure.size if failure else 0)
 
     def _raise_unless_skipping(self, offset: int, what: str) -> None:
         if self.on_damage is None:
             raise Damage(self.window.path, offset, 0, what).error()
 
-    def _report(self, offset: int, what: str) -> None:
+    def _report(self, offset: int, what: str, unread: int = 0) -> None:
         if self.on_damage is not None:
-            self.on_damage(Damage(self.window.path, offset, self.window.offset - offset, what))
+            self.on_damage(Damage(self.window.path, offset, self.window.offset - offset + unread, what))
 
 
 def _name(member: Any, text: bytes) -> str:

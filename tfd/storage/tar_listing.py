@@ -72,7 +72,7 @@ class Listing:
         self.losses = losses
         self.unterminated = unterminated
         self.offsets = members["header"].copy()  # Of the entries themselves, links too.
-        if np.isin(members["kind"], (HARDLINK, SYMLINK)).any():
+        if self.dangling():
             cuts = np.flatnonzero(members["starts_archive"]).tolist()
             for start, stop in zip([0, *cuts], [*cuts, len(members) - losses.cut_member], strict=True):
                 self._resolve_links(range(start, stop))
@@ -92,7 +92,8 @@ class Listing:
 
     def dangling(self) -> list[int]:
         """The links that lead to no file in the archive."""
-        return list(np.flatnonzero(np.isin(self.members["kind"], (HARDLINK, SYMLINK))).tolist())
+        kinds = self.members["kind"]
+        return list(np.flatnonzero((kinds == HARDLINK) | (kinds == SYMLINK)).tolist())
 
     def _resolve_links(self, archive: range) -> None:
         kinds = self.members["kind"][archive.start : archive.stop].tolist()
