@@ -82,5 +82,5 @@ def start(head: memoryview, careful: bool) -> Decoder:
     return _Marking() if careful else _Bzip2()
 
 
-def resume(window: bytes, bit: int) -> Decoder:
+def resume(window: bytes, bit: int, careful: bool) -> Decoder:
     return _Resumed(bit)

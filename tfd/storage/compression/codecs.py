@@ -19,8 +19,8 @@ class Codec(NamedTuple):
     magic: re.Pattern[bytes]
     # A decoder for a member, given its first bytes and whether to prefer one that sets marks and is exact.
     start: Callable[[memoryview, bool], Decoder]
-    # A decoder for a place inside a member, given its window and its bit within the first byte.
-    resume: Callable[[bytes, int], Decoder] | None = None
+    # A decoder for a place inside a member, given its window, its bit within the first byte, and the same.
+    resume: Callable[[bytes, int, bool], Decoder] | None = None
     # The places to resume at, for a format that lists them.
     block_ends: Callable[[File, int, int], Iterator[tuple[int, int, bytes]]] | None = None
     # A live decoder's share of the cache of them, by the memory that it usually takes.

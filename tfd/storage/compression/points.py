@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfd import _core
+from tfd.storage.compression.deflate import pack_window
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -20,8 +21,13 @@ POINT = np.dtype(
 CHECK = np.dtype("<u4")
 CHECK_BYTES = 64 << 10
 
-# A deflate window is 32 KiB, so this keeps windows to a twelfth of the content.
-SPACING = 384 << 10
+# Values of a point's `inside`. At PACKED, the window is stored as a zlib stream.
+MEMBER, INSIDE, PACKED = range(3)
+
+# A window is followed by this many times its stored size in content, which bounds the share of windows.
+_CONTENT_PER_WINDOW = 13
+_MIN_SPACING = 128 << 10
+_FIRST_SPACING = 416 << 10  # Enough for the largest window, however soon the member ends.
 # The start of a member needs no window.
 _MEMBER_SPACING = 32 << 10
 _PACKED_POINT = struct.Struct("<QQQII")
@@ -39,27 +45,37 @@ class SeekPoints:
         self._keep = keep or self.windows.append
         self._points = bytearray()
         self._window_bytes = 0
-        self._last, self._inside = 0, True
+        self._last, self._last_bit, self._inside = 0, 0, INSIDE
+        self._due = 0
         self._checks = array.array("I")
         self.checked = 0
 
     def add_member(self, inflated: int, stored: int) -> None:
         if self._inside or inflated - self._last >= _MEMBER_SPACING:
-            self._add(inflated, 8 * stored, b"", False)
+            self._add(inflated, 8 * stored, b"", MEMBER)
 
     def add_inside(self, inflated: int, bit: int, window: bytes) -> None:
-        self._add(inflated, bit, window, True)
+        # Packing is slow, so it is tried only where the file itself is a third smaller than its content.
+        shrinks = 3 * (bit - self._last_bit) < 2 * 8 * (inflated - self._last)
+        if window and shrinks and len(packed := pack_window(window)) < len(window):
+            self._add(inflated, bit, packed, PACKED)
+        else:
+            self._add(inflated, bit, window, INSIDE)
 
-    def _add(self, inflated: int, bit: int, window: bytes, inside: bool) -> None:
+    def _add(self, inflated: int, bit: int, window: bytes, inside: int) -> None:
         self._points += _PACKED_POINT.pack(inflated, bit, self._window_bytes, len(window), inside)
-        self._last, self._inside = inflated, inside
+        self._last, self._last_bit, self._inside = inflated, bit, inside
+        # A point comes late, at the next block. The one after it makes up for some of that.
+        late = min(max(0, inflated - self._due), _MIN_SPACING // 2)
+        spacing = max(_MIN_SPACING, _CONTENT_PER_WINDOW * len(window) - late)
+        self._due = inflated + (spacing if inside else _FIRST_SPACING)
         if window:
             self._keep(window)
             self._window_bytes += len(window)
 
     def until_next(self, inflated: int) -> int:
         """How much more output should come before the next point that needs a window."""
-        return max(0, self._last + SPACING - inflated)
+        return max(0, self._due - inflated)
 
     def check(self, data: memoryview, offset: int) -> None:
         """Take in stored bytes. They may overlap earlier ones, but leave no gap."""

@@ -11,7 +11,8 @@ import numpy as np
 
 from tfd import _core
 from tfd.storage.compression.codecs import Codec
-from tfd.storage.compression.points import CHECK_BYTES
+from tfd.storage.compression.deflate import unpack_window
+from tfd.storage.compression.points import CHECK_BYTES, PACKED
 from tfd.storage.compression.stream import InflatedStream
 from tfd.storage.files import File, open_file
 from tfd.storage.window import FileStream, Window
@@ -148,12 +149,16 @@ class SeekableFile:
         while offset < stop:
             point = bisect.bisect_right(self._starts, offset) - 1
             cursor = _take(self.token, offset, int(self._starts[point])) or self._cursor_at(point)
-            pieces.append(cursor.read(offset, min(stop, cursor.end)))
+            try:
+                pieces.append(cursor.read(offset, min(stop, cursor.end)))
+            except Mismatch:  # A fast decoder loses the sound bytes just before damage.
+                cursor = self._cursor_at(point, careful=True)
+                pieces.append(cursor.read(offset, min(stop, cursor.end)))
             offset += len(pieces[-1])
             _put(cursor)
         return pieces[0] if len(pieces) == 1 else b"".join(pieces)
 
-    def _cursor_at(self, point: int) -> _Cursor:
+    def _cursor_at(self, point: int, careful: bool = False) -> _Cursor:
         start, bit, window, window_size, inside = self._points[point].item()
         end, stop = self._inflated, self._size
         if point + 1 < len(self._points):
@@ -162,7 +167,10 @@ class SeekableFile:
             end, stop = min(end, self._inflated), min(stop, (next_bit + 15) // 8)
         first = None
         if inside and self._codec.resume:
-            first = self._codec.resume(self._windows(window, window + window_size).tobytes(), bit % 8)
+            before = self._windows(window, window + window_size).tobytes()
+            first = self._codec.resume(
+                unpack_window(before) if inside == PACKED else before, bit % 8, careful
+            )
         stored = Window(FileStream(self._file, bit // 8, stop), bit // 8)
         stream = InflatedStream(self._file, stored, self._codec, first=first, read_bytes=CHECK_BYTES)
         return _Cursor(self.token, stream, start, end, self._codec.weight)

@@ -27,7 +27,7 @@ def start(head: memoryview, careful: bool) -> Decoder:
     return _Xz()
 
 
-def resume(window: bytes, bit: int) -> Decoder:
+def resume(window: bytes, bit: int, careful: bool) -> Decoder:
     """`window` is the header of the block's stream."""
     return _Xz(window)
 
