@@ -41,6 +41,24 @@ def receipts(source, monkeypatch):
     monkeypatch.setattr(archive, "_SETTLED_NS", -(10**9))
 
 
+@pytest.mark.parametrize("mishap", ["touched", "interrupted"])
+def test_only_copy_stays_marked(source, output, receipts, monkeypatch, mishap):
+    def remove_and_stop(path):
+        os.unlink(path)
+        raise KeyboardInterrupt
+
+    if mishap == "touched":
+        tfd.convert(source, delete=True)
+        os.utime(output, (1, 1))
+    else:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(os, "remove", remove_and_stop)
+            tfd.convert(source, delete=True)
+    with pytest.raises(tfd.InputError, match="only copy"):
+        tfd.convert(write_tar(source, {"other.jpg": b"B"}))
+    assert records(output) == RECORDS
+
+
 @pytest.mark.parametrize("suffix", PACKERS)
 def test_one_record_for_each_sample(tmp_path, output, suffix):
     (result,) = tfd.convert(write_tar(tmp_path / f"s.{suffix}", MEMBERS))

@@ -92,11 +92,18 @@ def convert_archive(job: Job, progress: OnProgress = None) -> Converted:
                 f"{output} does not read back as it was written, so {source} is kept. Check the disk."
             )
     state.confirm(source)
+    note = receipt.Receipt(origin if settled else "", records, contents.losses, only_copy)
     if delete:
-        os.remove(source)
-    receipt.write(
-        output, receipt.Receipt(origin if settled else "", records, contents.losses, only_copy or delete)
-    )
+        receipt.write(
+            output, note._replace(only_copy=True)
+        )  # First, so that a kill cannot leave it unmarked.
+        try:
+            os.remove(source)
+        except OSError:
+            receipt.write(output, note)
+            raise
+    else:
+        receipt.write(output, note)
     replaced = existed and not skipped
     return Converted(source, output, records, skipped, replaced, delete, contents.losses, contents.hint)
 

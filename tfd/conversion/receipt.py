@@ -33,10 +33,12 @@ def write(output: str, receipt: Receipt) -> None:
 
 
 def read(output: str) -> Receipt | None:
-    """The receipt, unless the file has been written to since."""
+    """The receipt. Once the file has been touched, all that still holds is that it is an only copy."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError, ValueError, TypeError):
             state, source, records, losses, only_copy = json.loads(os.getxattr(output, _ATTRIBUTE))
             if state == _state(output):
                 return Receipt(str(source), int(records), tuple(map(str, losses)), bool(only_copy))
+            if only_copy:
+                return Receipt("", 0, (), True)
     return None

@@ -131,7 +131,7 @@ def _may_be_shortened(name: str) -> bool:
 
 def _is_header(data: memoryview) -> bool:
     """Whether a block is a header, perhaps a damaged one."""
-    return data[257:262] == b"ustar" or _core.tar_block_kind(data) == "entry"
+    return bytes(data[257:262]) == b"ustar" or _core.tar_block_kind(data) == "entry"
 
 
 def _seek_header(window: Window) -> None:
