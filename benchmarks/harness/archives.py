@@ -12,8 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness.cache import cached
-from benchmarks.harness.datasets import index_code_digest, key
+from benchmarks.harness.datasets import key
+from benchmarks.harness.indexes import warm_index
 from benchmarks.harness.suite import Context
+from tfd import TarRandomAccess
 
 _VERSION = 1  # raise it when a generator changes: cached data is found by name
 VALUE_BYTES = 8192
@@ -57,15 +59,9 @@ class Archives:
             yield from self.generate(self.positions(shard))
 
     def tfd_index(self) -> Path:
-        """A cached index of this build of tfd."""
-        import tfd
-
-        path = self.folder / f"tfd-{index_code_digest()}.tar_index"
-        if not path.exists():
-            for old in self.folder.glob("tfd-????????.tar_index"):
-                old.unlink()
-            tfd.TarRandomAccess(self.files, index_file=path).close()
-        return path
+        return warm_index(
+            self.folder, ".tar_index", lambda path: TarRandomAccess(self.files, index_file=path)
+        )
 
 
 def photos(context: Context, count: int = 50_000, shards: int = 4) -> Archives:

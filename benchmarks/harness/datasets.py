@@ -1,21 +1,32 @@
 """The seeded datasets. They are written without tfd, so a fault in its writer cannot hide one in a reader."""
 
 import functools
-import hashlib
+import gzip
+import shutil
 import struct
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.harness.cache import cached
+from benchmarks.harness.indexes import warm_index
 from benchmarks.harness.suite import Context
+from tfd import TFRecordRandomAccess
 
 _VERSION = 1  # raise it when a generator changes: cached data is found by name
 _BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3  # field numbers in tf.train.Feature
 _CLASSES = 1000
 IMAGE_BYTES = 110_000
+
+Features = Mapping[str, tuple[tuple[int, ...], str]]  # name -> shape and type
+_COMMON: Features = {"key": ((), "string"), "label": ((), "int64")}
+_FEATURES: dict[str, Features] = {
+    "small": {**_COMMON, "vec": ((16,), "float32"), "data": ((), "string")},
+    "image": {**_COMMON, "image": ((), "string")},
+}
 
 
 def key(position: int) -> str:
@@ -32,11 +43,13 @@ class Shards:
     count: int
     shard_count: int
     generate: Callable[[range], Iterator[bytes]]
+    features: Features
+    compression: str = ""
 
     @property
     def paths(self) -> list[Path]:
-        total = self.shard_count
-        return [self.folder / "shards" / f"part-{i:05d}-of-{total:05d}.tfrecord" for i in range(total)]
+        total, suffix = self.shard_count, ".tfrecord.gz" if self.compression else ".tfrecord"
+        return [self.folder / "shards" / f"part-{i:05d}-of-{total:05d}{suffix}" for i in range(total)]
 
     @property
     def files(self) -> list[str]:
@@ -51,20 +64,33 @@ class Shards:
             yield from self.generate(self.positions(shard))
 
     def tfd_index(self) -> Path:
-        """A cached index of this build of tfd: one that older code laid out is never measured."""
-        import tfd
-
-        path = self.folder / f"tfd-{index_code_digest()}.index"
-        if not path.exists():
-            for old in self.folder.glob("tfd-????????.index"):
-                old.unlink()
-            tfd.TFRecordRandomAccess(self.files, index_file=path).close()
-        return path
+        return warm_index(
+            self.folder, ".index", lambda path: TFRecordRandomAccess(self.files, index_file=path)
+        )
 
 
 def small(context: Context, count: int = 1_000_000, shards: int = 8) -> Shards:
     """Records of about 200 bytes: `key`, `label`, 16 floats in `vec` and 64 bytes in `data`."""
     return _dataset(context, "small", context.scaled(count), shards, _small_records)
+
+
+def small_gzip(context: Context) -> Shards:
+    """The shards of `small`, each gzipped at level 6."""
+    plain = small(context)
+    place = plain.folder.with_name(plain.folder.name.replace("small", "small-gzip"))
+    data = replace(plain, name="small-gzip", folder=place, compression="gzip")
+
+    def compress(source: Path, target: Path) -> None:
+        with open(source, "rb") as file, gzip.GzipFile(target, "wb", 6, mtime=0) as packed:
+            shutil.copyfileobj(file, packed, 1 << 20)
+
+    def write(folder: Path) -> None:
+        folder.mkdir()
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(compress, plain.paths, [folder / path.name for path in data.paths]))
+
+    cached(data.folder / "shards", write)
+    return data
 
 
 def image(context: Context, count: int = 10_000, shards: int = 8) -> Shards:
@@ -75,7 +101,8 @@ def image(context: Context, count: int = 10_000, shards: int = 8) -> Shards:
 def _dataset(
     context: Context, name: str, count: int, shards: int, generate: Callable[[range], Iterator[bytes]]
 ) -> Shards:
-    data = Shards(name, context.data / f"{name}-{count}x{shards}-v{_VERSION}", count, shards, generate)
+    place = context.data / f"{name}-{count}x{shards}-v{_VERSION}"
+    data = Shards(name, place, count, shards, generate, _FEATURES[name])
 
     def write(folder: Path) -> None:
         folder.mkdir()
@@ -84,17 +111,6 @@ def _dataset(
 
     cached(data.folder / "shards", write)
     return data
-
-
-@functools.cache
-def index_code_digest() -> str:
-    import tfd
-
-    package = Path(tfd.__file__).parent
-    digest = hashlib.sha256()
-    for path in sorted([*package.glob("_core*.so"), *package.glob("index/*.py")]):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:8]
 
 
 def _small_records(positions: range) -> Iterator[bytes]:

@@ -62,11 +62,20 @@ def peak_memory() -> int:
 
     Its own `ru_maxrss` would not do: that starts from the peak of the process that started it.
     """
+    return _status("VmHWM") + resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
+
+
+def anonymous_memory() -> int:
+    """Resident bytes that no file backs: the heap, stacks and buffers."""
+    return _status("RssAnon")
+
+
+def _status(field: str) -> int:
     status = Path("/proc/self/status")
     if not status.exists():
-        raise Unavailable(f"peak memory is read from {status}, which this system lacks")
-    own = next(int(line.split()[1]) for line in status.read_text().splitlines() if line.startswith("VmHWM:"))
-    return (own + resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss) * 1024
+        raise Unavailable(f"memory is read from {status}, which this system lacks")
+    lines = status.read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) * 1024
 
 
 @contextmanager

@@ -1,16 +1,20 @@
 """Timing: sides take turns, and each side's figure is the median of its rounds."""
 
 import gc
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from benchmarks.harness.suite import check_same
+
+LOOKUP_ROUNDS, PERCENTILE_ROUNDS = 25, 6
 
 
 def alternate(
@@ -111,23 +115,27 @@ def check_lookups(sides: Mapping[str, Lookup], positions: Sequence[int]) -> None
 
 
 def compare_lookups(sides: Mapping[str, Lookup], records: int, calls: int) -> dict[str, Latency]:
-    """Warm latency of random reads, `calls` to a round. The check that the sides agree is the warm-up.
+    """Warm latency of random reads, in many short rounds, so that a drift in speed reaches all sides alike.
 
-    Every round of every side draws new positions, so none finds its records in the CPU's cache
-    because another has just read them.
+    A side's turn is `calls` untimed lookups, which win back the CPU's caches from the side before, and then
+    `calls` timed ones. Both draw new positions, so no record is in those caches because it was just read.
     """
     rng = np.random.default_rng(0)
     check_lookups(sides, rng.permutation(records)[:50_000].tolist())
 
-    def draw() -> list[int]:
-        positions: list[int] = rng.integers(records, size=calls).tolist()
-        return positions
+    def warm_up_and_draw(side: Lookup) -> list[int]:
+        untimed: list[int]
+        timed: list[int]
+        untimed, timed = rng.integers(records, size=(2, calls)).tolist()
+        side.mean(untimed)
+        return timed
 
-    def one_round(side: Lookup) -> Callable[[], float]:
-        return lambda: side.mean(draw())
+    def turn(side: Lookup) -> float:
+        return side.mean(warm_up_and_draw(side))
 
-    means = alternate({name: one_round(side) for name, side in sides.items()}, warm_up=False)
+    turns = {name: partial(turn, side) for name, side in sides.items()}
+    means = alternate(turns, LOOKUP_ROUNDS, warm_up=False, budget=math.inf)
     singles: dict[str, list[float]] = {name: [] for name in sides}
-    for name in (*sides, *reversed(list(sides))):
-        singles[name] += sides[name].each(draw())
+    for name in (*sides, *reversed(list(sides))) * (PERCENTILE_ROUNDS // 2):
+        singles[name] += sides[name].each(warm_up_and_draw(sides[name]))
     return {name: Latency(means[name], *np.percentile(singles[name], [50, 99]).tolist()) for name in sides}

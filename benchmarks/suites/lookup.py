@@ -1,6 +1,7 @@
 """Single records of TFRecord files, by key and by position; the index; the writer."""
 
 import filecmp
+import shutil
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -22,7 +23,7 @@ suite = Suite(
     ["numpy", "protobuf", "tfd-utils", "lmdb", "bagz", "array_record", "tensorflow", "tensorflow-cpu"]
 )
 
-SMALL_CALLS, IMAGE_CALLS = 20_000, 2_000  # in one round of warm lookups
+SMALL_CALLS, IMAGE_CALLS = 3_000, 200  # in one round of warm lookups
 
 
 @suite.measure
@@ -140,8 +141,7 @@ def build_workers(context: Context) -> Iterator[Row]:
 def open_index(context: Context) -> Iterator[Row]:
     """From a new process with its imports done to the first record, with the index present."""
     data, large = datasets.small(context), datasets.small(context, 10_000_000)
-    page_cache.warm([*data.paths, data.tfd_index(), large.tfd_index(), peers.tfd_utils_index(data)])
-    page_cache.warm(large.paths)
+    page_cache.warm([*data.paths, *large.paths, peers.tfd_utils_index(data)])
     values: dict[int, bytes] = {}
 
     def side(shards: Shards, index: Path, library: str) -> float:
@@ -217,7 +217,7 @@ def _open(data: Shards, **options: Any) -> TFRecordRandomAccess:
 
 
 def _warm(data: Shards) -> Shards:
-    page_cache.warm([*data.paths, data.tfd_index()])
+    page_cache.warm(data.paths)
     return data
 
 
@@ -253,6 +253,7 @@ def _cold_rows(data: Shards, feature: str, calls: int) -> Iterator[Row]:
     """`calls` must be few beside the count of pages, or the later ones find their page read already."""
     rng = np.random.default_rng(0)
     index = data.tfd_index()
+    spare = Path(shutil.copyfile(index, index.with_stem("tfd-evicted")))  # so that `index` stays as it is
     theirs = _tfd_utils_sides(data, feature)
 
     def draw() -> Sequence[int]:
@@ -261,9 +262,8 @@ def _cold_rows(data: Shards, feature: str, calls: int) -> Iterator[Row]:
 
     def our_round(cold_index: bool = False, **options: Any) -> float:
         # A new reader every round: the kernel keeps the pages that an open one has mapped.
-        page_cache.warm([index])
-        page_cache.evict([*data.paths, index] if cold_index else data.paths)
-        with _open(data, **options) as reader:
+        page_cache.evict([*data.paths, spare] if cold_index else data.paths)
+        with TFRecordRandomAccess(data.files, index_file=spare if cold_index else index, **options) as reader:
             side, positions = Lookup(reader.get_feature, key, feature), draw()
             seconds = side.mean(positions)
             check_lookups({"tfd": side, **theirs}, positions)

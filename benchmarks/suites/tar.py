@@ -39,7 +39,7 @@ def tar_feature(context: Context) -> Iterator[Row]:
         "tfd": Lookup(_open(data).get_feature, key, "jpg"),
         "pread": Lookup(_open(data, io="pread").get_feature, key, "jpg"),
     }
-    times = compare_lookups(ours | theirs, data.count, context.scaled(10_000))
+    times = compare_lookups(ours | theirs, data.count, context.scaled(1_000))
     mean = {name: time.mean for name, time in times.items()}
     itar = min("itar", "itar, unbuffered", key=mean.__getitem__)
     faster, slower = sorted(["tfd-utils", itar], key=mean.__getitem__)
@@ -159,7 +159,7 @@ def _open(data: Archives, **options: Any) -> Any:
 
 
 def _warm(data: Archives) -> Archives:
-    page_cache.warm([*data.paths, data.tfd_index()])
+    page_cache.warm(data.paths)
     return data
 
 
