@@ -5,11 +5,15 @@
 cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
+from cpython.buffer cimport PyBUF_WRITABLE
+from cpython.ref cimport PyObject
+from cpython.ref cimport Py_INCREF
+from cpython.ref cimport Py_XDECREF
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize, PyUnicode_DecodeUTF8
 from libc.errno cimport EINTR, EMFILE, ENFILE, errno
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free, realloc
-from libc.string cimport memchr, memcmp, memcpy, memset, strlen
+from libc.string cimport memchr, memcmp, memcpy, memmove, memset, strlen
 from posix.fcntl cimport O_CLOEXEC, O_RDONLY
 from posix.fcntl cimport open as c_open
 from posix.mman cimport (
@@ -34,8 +38,15 @@ include "_native/framing.pyx"
 include "_native/wire.pyx"
 include "_native/example.pyx"
 include "_native/example_objects.pyx"
-include "_native/index_map.pyx"
+include "_native/encode.pyx"
+include "_native/encode_dict.pyx"
+include "_native/encode_columns.pyx"
 include "_native/keys.pyx"
+include "_native/interner.pyx"
+include "_native/batch.pyx"
+include "_native/parser.pyx"
+include "_native/survey.pyx"
+include "_native/index_map.pyx"
 include "_native/key_table.pyx"
 include "_native/index_build.pyx"
 include "_native/shards.pyx"
@@ -44,3 +55,4 @@ include "_native/tar_header.pyx"
 include "_native/tar_scan.pyx"
 include "_native/tar_samples.pyx"
 include "_native/samples.pyx"
+include "_native/gather.pyx"

@@ -3,21 +3,38 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, KeysView, Mapping
-from typing import Any, Generic, Literal, TypeVar
+from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 import numpy as np
 
+from tfd.errors import SchemaError
+from tfd.example.schemaless import Features
 from tfd.index.notices import report_repeats
 from tfd.index.source import FAULTS, Source
 from tfd.storage.damage import Skipped, check_choice
 from tfd.storage.files import Closing
+from tfd.views.batches import batches_for
+
+if TYPE_CHECKING:
+    from tfd.views.node import Positions
 
 Key = str | bytes | int | float
 OnDuplicate = Literal["last", "error"]
 
 _Record = TypeVar("_Record")
 _KEYS_AT_ONCE = 4096
+
+
+def find_every(keys: Iterable[Key], find: Callable[[list[Key]], Positions]) -> Positions:
+    """The keys' positions. KeyError names the first that is missing."""
+    if isinstance(keys, (str, bytes)):
+        raise TypeError(f"expected a list of keys: write [{keys!r}]")
+    listed = keys.tolist() if isinstance(keys, np.ndarray) else list(keys)
+    found = find(listed)
+    if len(found) and found.min() < 0:
+        raise KeyError(listed[int(found.argmin())])
+    return found
 
 
 class KeyedReader(Closing, Generic[_Record]):
@@ -62,6 +79,30 @@ class KeyedReader(Closing, Generic[_Record]):
         return self.contains_key(key)
 
     __contains__ = contains_key
+
+    def get_batch(
+        self, keys: Iterable[Key], features: Features = None, *, copy: bool = True
+    ) -> dict[str, Any]:
+        """Columns, in the order of `keys`. `features` is a dict of specs, a list of names, or None for all.
+
+        With `copy=False`, bytes values are read-only memoryviews. KeyError names a missing key.
+        """
+        source = self._source
+        batches = batches_for(source, features, copy)
+        listed = keys if isinstance(keys, (str, bytes, np.ndarray)) else list(keys)
+        while True:
+            content = source.content
+            positions = find_every(
+                listed, lambda wanted: source.attempt(lambda: source.table.find_all(wanted))
+            )
+            try:
+                columns = batches.columns(source, positions)
+            except (IndexError, SchemaError):
+                if source.content == content:
+                    raise
+            # Otherwise the index was rebuilt for changed files meanwhile, and the positions meant others.
+            if source.content == content:
+                return columns
 
     def __getitem__(self, key: Key) -> _Record:
         record = self.get_record(key)

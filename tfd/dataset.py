@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, SupportsIndex, overload
 
-from tfd._keyed import Key
+import numpy as np
+
+from tfd._keyed import Key, find_every
+from tfd.example.schemaless import Features
 from tfd.index.request import Build, Request
 from tfd.index.source import Access, IoMode, Source
 from tfd.storage.damage import OnCorrupt, Skipped
@@ -14,10 +17,14 @@ from tfd.storage.files import Closing
 from tfd.storage.inputs import Inputs, PathLike, resolve
 from tfd.storage.tar_listing import KeyRule
 from tfd.views.files import FileNode, TarNode, in_order_of
-from tfd.views.node import Node
-from tfd.views.selection import Sliced
+from tfd.views.iteration import iterate
+from tfd.views.mapping import Mapped
+from tfd.views.node import Draw, Node
+from tfd.views.selection import Picked, Sliced
 
 if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
     from tfd.views.node import Positions
 
 __all__ = ["Dataset"]
@@ -28,8 +35,10 @@ class Dataset(Closing):
 
     Args:
         inputs: A file, folder, pattern, or a list of them. A list keeps its order.
+        features: A dict of specs; or a list of the names to read; or None for every feature.
         key: The feature that holds the keys. "auto" is "key" if the first record has it; None is no keys.
-        key_rule: Where a tar member's name splits into key and field: "first_dot" (default) or "last_dot".
+        key_rule: Whether a tar member's name splits at its "first_dot" (the default) or its "last_dot".
+        copy: False gives bytes values as read-only memoryviews.
         index_file: Where the index is kept. By default it lies beside the data.
         io: "mmap", "pread", or "auto" to choose by the data's size and place.
         verify: Check both CRCs at every read.
@@ -40,12 +49,15 @@ class Dataset(Closing):
     """
 
     _node: Node
+    _draw = Draw()
 
     def __init__(
         self,
         inputs: Inputs,
-        *,
+        features: Features = None,
         key: str | None = "auto",
+        *,
+        copy: bool = True,
         key_rule: KeyRule | None = None,
         index_file: PathLike | None = None,
         io: IoMode = "auto",
@@ -66,14 +78,16 @@ class Dataset(Closing):
             workers=max_workers,
         )
         source = Source(request, Access(io, verify, key_rule=key_rule))
-        self._node = in_order_of(
-            TarNode(source) if files.format == "tar" else FileNode(source, key), files.paths
+        node = (
+            TarNode(source, features, copy)
+            if files.format == "tar"
+            else FileNode(source, key, features, copy)
         )
+        self._node = in_order_of(node, files.paths)
 
-    @staticmethod
-    def _of(node: Node) -> Dataset:
+    def _of(self, node: Node) -> Dataset:
         view = Dataset.__new__(Dataset)
-        view._node = node
+        view._node, view._draw = node, self._draw
         return view
 
     def _position(self, position: int) -> int:
@@ -82,13 +96,55 @@ class Dataset(Closing):
             raise IndexError(f"position {index} is outside a dataset of {length} samples")
         return index + length if index < 0 else index
 
+    def _positions(self, positions: ArrayLike) -> Positions:
+        array, length = np.asarray(positions), self._node.length
+        if array.ndim != 1 or (array.dtype.kind not in "iu" and len(array)):
+            raise TypeError(f"positions are a list of integers, not {array.dtype} of shape {array.shape}")
+        if not len(array):
+            return np.empty(0, np.int64)
+        lowest = int(array.min())
+        self._position(lowest)
+        self._position(int(array.max()))
+        array = np.ascontiguousarray(array, np.int64)
+        return np.where(array < 0, array + length, array) if lowest < 0 else array
+
     def __len__(self) -> int:
         return self._node.length
 
+    @overload
+    def __getitem__(self, item: slice) -> Dataset: ...
+    @overload
+    def __getitem__(self, item: SupportsIndex) -> Any: ...
     def __getitem__(self, item: Any) -> Any:
-        if not isinstance(item, slice):
-            return self._node.sample(self._position(item))
-        return self._of(Sliced(self._node, range(len(self))[item]))
+        if isinstance(item, slice):
+            return self._of(Sliced(self._node, range(len(self))[item]))
+        if isinstance(item, (str, list)) or getattr(item, "ndim", 0) > 0:
+            raise TypeError("ds[...] takes a position or a slice. See get_batch, select and positions.")
+        return self._node.sample(self._position(item), self._draw)
+
+    def __getitems__(self, positions: ArrayLike) -> list[Any]:
+        """The samples at these positions, read together. PyTorch's DataLoader calls this."""
+        return list(self._node.samples(self._positions(positions), self._draw))
+
+    def get_batch(self, positions: ArrayLike) -> Any:
+        """The samples at these positions, as columns."""
+        return self._node.batch(self._positions(positions), self._draw)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iterate(self._node, self._draw)
+
+    def select(self, positions: ArrayLike) -> Dataset:
+        """A view of the samples at these positions, or of those where a boolean mask is true."""
+        chosen = np.asarray(positions)
+        if chosen.dtype == bool:
+            if chosen.shape != (len(self),):
+                raise IndexError(f"a mask of shape {chosen.shape} does not fit {len(self)} samples")
+            chosen = np.flatnonzero(chosen)
+        return self._of(Picked(self._node, self._positions(chosen).copy()))
+
+    def map(self, fn: Callable[[Any], Any]) -> Dataset:
+        """A view whose samples are `fn(sample)`, computed at each read."""
+        return self._of(Mapped(self._node, fn))
 
     def raw(self, position: int) -> bytes:
         """A TFRecord record's bytes, whether or not they are an Example."""
@@ -103,13 +159,7 @@ class Dataset(Closing):
 
     def positions(self, keys: Iterable[Key]) -> Positions:
         """The positions of these keys, as an int64 array. KeyError names the first that is missing."""
-        if isinstance(keys, (str, bytes)):
-            raise TypeError(f"positions takes a list of keys: write positions([{keys!r}])")
-        keys = list(keys)
-        found = self._node.find(keys)
-        if len(found) and found.min() < 0:
-            raise KeyError(keys[int(found.argmin())])
-        return found
+        return find_every(keys, self._node.find)
 
     @property
     def index_file(self) -> str:

@@ -138,6 +138,15 @@ cdef class FrameBuffer:
         cdef Borrowed held = borrow(record)
         return self.append(held.span)
 
+    def extend(self, frames, /):
+        """Append records that are framed already, and return the number of bytes now held."""
+        cdef Borrowed held = borrow(frames)
+        with cython.critical_section(self):
+            if self.closed:
+                raise ValueError("the writer is closed")
+            vec_append(&self.vec, held.span)
+            return self.vec.n
+
     def take(self):
         """Return what is held, and hold nothing."""
         with cython.critical_section(self):

@@ -21,6 +21,10 @@ cdef inline Span span_after(Span span, size_t n) noexcept nogil:
     return span_at(span.p + n, span.n - n)
 
 
+cdef inline Span span_of_vec(Vec* vec) noexcept nogil:
+    return span_at(vec.p, vec.n)
+
+
 cdef inline Span span_of_bytes(bytes data) noexcept:
     return span_at(<const uint8_t*>PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data))
 

@@ -181,3 +181,7 @@ cdef class Records:
     def feature_list(self, key, name, /):
         """The values of a feature, or None if it has none."""
         return self.fetch_feature(key, name, WANT_ALL)
+
+    def gather(self, const int64_t[::1] positions not None, /):
+        """Read many records into one buffer. Returns it, and each payload's start and size."""
+        return gather_records(self, positions)

@@ -26,20 +26,6 @@ cdef object member_content(const uint8_t* entry, const Member* member):
     return content if tfd_crc32c(0, entry, member.header_size) == member.crc else UNREAD
 
 
-cdef inline const uint8_t* member_view(Shard* shard, const Member* member) noexcept nogil:
-    """A cut leaves zeros in the file's new last page, and faults only beyond it. So the old last page is
-    left to pread, and `member_view_held` touches it."""
-    cdef const uint8_t* entry = shard_view(shard, member.header, member_extent(member))
-    if entry == NULL or member.header + member_extent(member) > (shard.region.size - 1) & ~(page_size - 1):
-        return NULL
-    return entry
-
-
-cdef inline bint member_view_held(Shard* shard) noexcept nogil:
-    touch(shard.region.base + shard.region.size - 1)
-    return shard_intact(shard)
-
-
 @cython.final
 cdef class Samples:
     """Reads the tar samples that `table` describes from `shards`. Sections are (offset, size)."""
@@ -87,7 +73,7 @@ cdef class Samples:
 
     cdef object mapped(self, uint32_t file, const Member* member):
         cdef Shard* shard = self.shards.get(file)
-        cdef const uint8_t* entry = member_view(shard, member)
+        cdef const uint8_t* entry = shard_view_strict(shard, member.header, member_extent(member))
         cdef uint64_t size = member_extent(member), began = 0, page
         if entry == NULL:
             return UNREAD
@@ -100,7 +86,7 @@ cdef class Samples:
         content = member_content(entry, member)
         if began:
             self.shards.end_large_read(began, size)
-        return content if member_view_held(shard) else UNREAD
+        return content if shard_view_held(shard) else UNREAD
 
     cdef Block stretch(self, uint32_t file, uint64_t offset, uint64_t size):
         """Read a range without the mapping. None if the file ends first."""
@@ -172,6 +158,14 @@ cdef class Samples:
             return self.content(position, row.file, members[found])
         self.table.index.confirm()
         return None
+
+    def gather(self, const int64_t[::1] positions not None, list wanted, bint copy):
+        """Read many samples. `wanted` is None, or for each column the fields to try in order, as bytes.
+
+        Returns (keys, fields, samples, columns, values). The last three have an item for each member read.
+        Without `wanted`, the columns are numbered as `fields` lists them.
+        """
+        return gather_samples(self, positions, wanted, copy)
 
     def places(self, int64_t position, /):
         """{field: (header offset, header size, header CRC, stored size, size)} for a position."""

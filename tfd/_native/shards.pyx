@@ -169,6 +169,23 @@ cdef inline bint shard_intact(Shard* shard) noexcept nogil:
     return not region_faulted(shard.region)
 
 
+cdef inline const uint8_t* shard_view_strict(Shard* shard, uint64_t offset, uint64_t size) noexcept nogil:
+    """`shard_view` for bytes that no checksum covers. Check `shard_view_held` after using it.
+
+    A cut leaves zeros in the file's new last page, and faults only beyond it. So the old last page is left
+    to pread, and `shard_view_held` touches it.
+    """
+    cdef const uint8_t* view = shard_view(shard, offset, size)
+    if view == NULL or offset + size > (shard.region.size - 1) & ~(page_size - 1):
+        return NULL
+    return view
+
+
+cdef inline bint shard_view_held(Shard* shard) noexcept nogil:
+    touch(shard.region.base + shard.region.size - 1)
+    return shard_intact(shard)
+
+
 cdef int shard_pread(Shard* shard, uint8_t* out, uint64_t offset, uint64_t size) noexcept nogil:
     cdef int error = 0, fd = shard_pin(shard)
     cdef ssize_t got
@@ -207,7 +224,9 @@ cdef inline bint came_from_disk(uint64_t nanoseconds, uint64_t size) noexcept no
 
 @cython.final
 cdef class Shards:
-    """A dataset's files. Where a path is None, `external(file, offset, size)` supplies the bytes."""
+    """A dataset's files. Where a path is None, `external` supplies the bytes: one range by
+    `read(file, offset, size)`, or a list of such ranges by `read_many`.
+    """
 
     cdef Shard* shards
     cdef size_t count
@@ -298,7 +317,7 @@ cdef class Shards:
         return error == 0
 
     cdef int read_external(self, uint64_t file, uint8_t* out, uint64_t offset, uint64_t size) except -1:
-        cdef Borrowed held = borrow(self.external(file, offset, size))
+        cdef Borrowed held = borrow(self.external.read(file, offset, size))
         if held.span.n != size:
             return 0
         if size:

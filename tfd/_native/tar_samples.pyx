@@ -59,10 +59,6 @@ cdef inline int split_member_name(Span name, bint first_dot, Vec* key, Vec* fiel
     return split_first_dot(name, key, field) if first_dot else split_last_dot(name, key, field)
 
 
-cdef inline Span span_of_vec(Vec* vec) noexcept nogil:
-    return span_at(vec.p, vec.n)
-
-
 def split_name(str name not None, bint first_dot):
     """A member's (key, field), or None if it belongs to no sample."""
     cdef Block key = Block(), field = Block()
@@ -93,52 +89,6 @@ def rules_agree(listed, bytes names not None):
             if not agree:
                 break
     return agree
-
-
-@cython.final
-@cython.internal
-cdef class Interner:
-    """Numbers distinct texts in order of first appearance, and keeps each followed by a zero byte."""
-
-    cdef Block text
-    cdef Vec ends
-    cdef uint32_t* table    # Number + 1, or 0.
-    cdef uint64_t size
-    cdef uint32_t count
-    cdef uint32_t first     # Texts with lower numbers are forgotten.
-
-    def __cinit__(self, uint64_t most):
-        self.text = Block()
-        self.size = 2 * most + 1
-        self.table = <uint32_t*>calloc(self.size, sizeof(uint32_t))
-        if self.table == NULL:
-            raise MemoryError()
-        vec_append64(&self.ends, 0)
-
-    def __dealloc__(self):
-        free(self.table)
-        free(self.ends.p)
-
-    cdef inline uint64_t start(self, uint32_t number) noexcept nogil:
-        return load64(self.ends.p + 8 * <size_t>number)
-
-    cdef inline Span get(self, uint32_t number) noexcept nogil:
-        return span_at(self.text.vec.p + self.start(number), self.start(number + 1) - self.start(number) - 1)
-
-    cdef int64_t number(self, Span text) except -1 nogil:
-        if self.count > self.first and span_equal(self.get(self.count - 1), text):
-            return self.count - 1
-        cdef uint64_t at = mul_high(key_hash(text), self.size)
-        while self.table[at] > self.first:
-            if span_equal(self.get(self.table[at] - 1), text):
-                return self.table[at] - 1
-            at = at + 1 if at + 1 < self.size else 0
-        vec_append(&self.text.vec, text)
-        vec_extend(&self.text.vec, 1)[0] = 0
-        vec_append64(&self.ends, self.text.vec.n)
-        self.count += 1
-        self.table[at] = self.count
-        return self.count - 1
 
 
 def group_members(listed, bytes names not None, bint first_dot, const uint8_t[::1] excluded not None):

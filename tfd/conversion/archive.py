@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tfd.conversion import receipt
 from tfd.conversion.records import Contents, encode, holds
 from tfd.errors import CorruptDataError, Error, InputError
-from tfd.scan import read_records
+from tfd.scan.records import read_records
 from tfd.storage.atomic import sync_path
 from tfd.storage.tar_listing import KeyRule
 from tfd.storage.tar_samples import OnProgress

@@ -96,6 +96,11 @@ class CompressedShards:
             raise Damage(path, offset, size, what).error()
         raise stale(path, offset, "the file has changed", self._request.command("--force"))
 
+    def read_many(self, ranges: list[tuple[int, int, int]]) -> list[bytes | memoryview]:
+        """Reading in the files' order lets one range continue from the last."""
+        found = {wanted: self.read(*wanted) for wanted in sorted(set(ranges))}
+        return [found[wanted] for wanted in ranges]
+
     def _open(self, shard: int) -> SeekableFile:
         index, path = self._index, self._request.paths[shard]
         size, _, _, inflated, name = index.shards[shard].item()

@@ -104,7 +104,7 @@ class Source:
             for path, external in zip(self.request.paths, compressed.is_compressed, strict=True)
         ]
         shards = _core.Shards(
-            paths, self._maps(index), max(1, self.access.descriptors or len(paths)), compressed.read
+            paths, self._maps(index), max(1, self.access.descriptors or len(paths)), compressed
         )
         records = _core.Records(table, shards, self.access.verify)
         names = ("members", "members.starts", "fields", "fields.starts")

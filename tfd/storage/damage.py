@@ -57,9 +57,17 @@ class Damage(NamedTuple):
     what: str
 
     def error(self) -> CorruptDataError:
-        return CorruptDataError(
+        error = CorruptDataError(
             f"{self.path}, offset {self.offset}: {self.what}. Restore the file, or save what is intact with "
             f'`tfd repair {shlex.quote(self.path)} -o OUT`, or read past the damage with on_corrupt="skip".',
             self.path,
             self.offset,
         )
+        vars(error)["_damage"] = self
+        return error
+
+
+def damage_of(error: CorruptDataError) -> Damage:
+    """What an error is about, for counting it instead."""
+    damage: Damage = vars(error).get("_damage") or Damage(str(error.path), error.offset or 0, 0, str(error))
+    return damage

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tfd.errors import InputError, SchemaError
+from tfd.example.schemaless import Features
 from tfd.index.notices import missing_key_error, report_repeats, report_tar_notes
 from tfd.index.source import FAULTS, Source
-from tfd.views.node import Node
+from tfd.views.batches import batches_for
+from tfd.views.node import Draw, Node
 from tfd.views.selection import Runs
 
 if TYPE_CHECKING:
@@ -21,8 +24,9 @@ _NAME_A_KEY = "Name the key feature with key=."
 class FileNode(Node):
     """The rows of an index, in its order. `key` is the Dataset's argument."""
 
-    def __init__(self, source: Source, key: str | None) -> None:
+    def __init__(self, source: Source, key: str | None, features: Features, copy: bool) -> None:
         self.source = source
+        self.batches = batches_for(source, features, copy)
         self.length = source.counts["rows"]
         self._keyed = key is not None
         self._repeats_reported = False
@@ -31,6 +35,12 @@ class FileNode(Node):
                 self._keyed = False
             elif not source.counts["keyed"]:
                 raise source.attempt(lambda: missing_key_error(source, 0, _NAME_A_KEY))
+
+    def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:
+        return self.batches.samples(self.source, positions)
+
+    def batch(self, positions: Positions, draw: Draw) -> Any:
+        return self.batches.columns(self.source, positions)
 
     def raw(self, position: int) -> bytes:
         try:
@@ -68,19 +78,22 @@ class FileNode(Node):
 
 
 class TarNode(FileNode):
-    def __init__(self, source: Source) -> None:
-        super().__init__(source, "auto")
+    def __init__(self, source: Source, features: Features, copy: bool) -> None:
+        super().__init__(source, "auto", features, copy)
+        self._plain = features is None and copy
         source.attempt(lambda: report_tar_notes(source))
 
     def raw(self, position: int) -> bytes:
         raise InputError("raw() reads TFRecord files. A tar sample is several files: read it with ds[i].")
 
-    def sample(self, position: int) -> dict[str, Any]:
+    def sample(self, position: int, draw: Draw) -> Any:
+        if not self._plain:
+            return super().sample(position, draw)
         try:
             return self.source.samples.sample_at(position)
         except FAULTS as fault:
             self.source.recover(fault)
-        return self.sample(position)
+        return self.sample(position, draw)
 
 
 def in_order_of(node: FileNode, paths: list[str]) -> Node:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tfd.errors import SchemaError
-from tfd.views.node import Node
+from tfd.views.node import Draw, Node
 
 if TYPE_CHECKING:
     from tfd.index.source import Source
@@ -24,14 +25,23 @@ class Selection(Node):
         self.length = length
 
     def one(self, position: int) -> int:
+        return int(self.many(np.array([position], np.int64))[0])
+
+    def many(self, positions: Positions) -> Positions:
         raise NotImplementedError
 
     def inverse(self, positions: Positions) -> Positions:
         """Where the parent's positions are in this view, or -1."""
         raise NotImplementedError
 
-    def sample(self, position: int) -> Any:
-        return self.parent.sample(self.one(position))
+    def sample(self, position: int, draw: Draw) -> Any:
+        return self.parent.sample(self.one(position), draw)
+
+    def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:
+        return self.parent.samples(self.many(positions), draw)
+
+    def batch(self, positions: Positions, draw: Draw) -> Any:
+        return self.parent.batch(self.many(positions), draw)
 
     def raw(self, position: int) -> bytes:
         return self.parent.raw(self.one(position))
@@ -66,6 +76,9 @@ class Sliced(Selection):
     def one(self, position: int) -> int:
         return self.chosen[position]
 
+    def many(self, positions: Positions) -> Positions:
+        return self.chosen.start + self.chosen.step * positions
+
     def inverse(self, positions: Positions) -> Positions:
         steps, rest = np.divmod(positions - self.chosen.start, self.chosen.step)
         return np.where((rest == 0) & (steps >= 0) & (steps < self.length), steps, -1)
@@ -83,6 +96,10 @@ class Runs(Selection):
         run = bisect.bisect_right(self.starts.data, position) - 1
         return int(self.firsts[run]) + position - int(self.starts[run])
 
+    def many(self, positions: Positions) -> Positions:
+        runs = np.searchsorted(self.starts, positions, "right") - 1
+        return self.firsts[runs] + positions - self.starts[runs]
+
     def inverse(self, positions: Positions) -> Positions:
         if not self.length:
             return np.full_like(positions, -1)
@@ -90,3 +107,24 @@ class Runs(Selection):
         runs = order[np.searchsorted(self.firsts[order], positions, "right") - 1]
         within = positions - self.firsts[runs]
         return np.where((within >= 0) & (within < self.lengths[runs]), self.starts[runs] + within, -1)
+
+
+class Picked(Selection):
+    def __init__(self, parent: Node, picked: Positions) -> None:
+        super().__init__(parent, len(picked))
+        self.picked = picked
+        self._order: Positions | None = None
+
+    def one(self, position: int) -> int:
+        return int(self.picked[position])
+
+    def many(self, positions: Positions) -> Positions:
+        return self.picked[positions]
+
+    def inverse(self, positions: Positions) -> Positions:
+        if not self.length:
+            return np.full_like(positions, -1)
+        if self._order is None:
+            self._order = np.argsort(self.picked, kind="stable")
+        last = self._order[np.searchsorted(self.picked, positions, "right", self._order) - 1]
+        return np.where(self.picked[last] == positions, last, -1)

@@ -38,7 +38,7 @@ class InflatedStream(Stream):
         self.inflated = 0
         self.doubtful: int | None = None
         self.consumed = stored.offset
-        self._file, self._stored, self._codec, self._read_bytes = file, stored, codec, read_bytes
+        self.file, self._stored, self._codec, self._read_bytes = file, stored, codec, read_bytes
         self._decoder = first
         self._member = stored.offset, 0  # Where it starts, stored and inflated.
         self._may_retry = first is None and file.size is not None
@@ -56,7 +56,7 @@ class InflatedStream(Stream):
         filled = 0
         while filled < len(buffer) and not self._ended:
             # A pipe may have nothing more for a long time, so what there is goes out first.
-            if filled and self._file.size is None and not self._input():
+            if filled and self.file.size is None and not self._input():
                 break
             if self._decoder is None:
                 self._next_member()
@@ -115,16 +115,16 @@ class InflatedStream(Stream):
         return made
 
     def _note_blocks(self) -> None:
-        if self.points is not None and self._codec.block_ends and self._file.size is not None:
+        if self.points is not None and self._codec.block_ends and self.file.size is not None:
             start, before = self._member
-            for stored, inflated, window in self._codec.block_ends(self._file, start, self.consumed):
+            for stored, inflated, window in self._codec.block_ends(self.file, start, self.consumed):
                 self.points.add_inside(before + inflated, 8 * stored, window)
 
     def _retry(self) -> bool:
         """Decode the member again up to here, to go on in a way that saves the output before the damage."""
         start, before = self._member
-        stored = Window(FileStream(self._file, start, self._stored.stream.size), start)
-        again = InflatedStream(self._file, stored, self._codec, first=self._codec.start(stored.data, True))
+        stored = Window(FileStream(self.file, start, self._stored.stream.size), start)
+        again = InflatedStream(self.file, stored, self._codec, first=self._codec.start(stored.data, True))
         if again.skip(self.inflated - before) < self.inflated - before or again._ended:
             return False
         self._stored, self._decoder, self.consumed = stored, again._decoder, again.consumed
@@ -136,11 +136,11 @@ class InflatedStream(Stream):
     def _check_up_to(self, stop: int, points: SeekPoints) -> None:
         if stop > points.checked:
             points.check(
-                memoryview(self._file.read_at(points.checked, stop - points.checked)), points.checked
+                memoryview(self.file.read_at(points.checked, stop - points.checked)), points.checked
             )
 
     def _fail(self, what: str) -> None:
-        unread = max(0, (self._file.size or 0) - self.consumed)
+        unread = max(0, (self.file.size or 0) - self.consumed)
         self._end(Damage(self.path, self.inflated, unread, what))
 
     def _end(self, failure: Damage | None) -> None:

@@ -1,0 +1,177 @@
+# Encodes the rows of columns as framed records, without the GIL.
+
+ctypedef struct SourceColumn:
+    Span name
+    Kind kind
+    const uint8_t* values       # int64, float32 or Span items.
+    const int64_t* rows         # Where each row starts in the values or, in a feature list, in the steps.
+    const int64_t* steps        # Where each step starts in the values. NULL in a plain feature.
+
+
+cdef inline int draft_slice(
+    Draft* draft, SourceColumn* column, const int64_t* bounds, DraftValue* out
+) except -1 nogil:
+    cdef size_t at = draft.scratch.n, start = bounds[0], count = bounds[1] - bounds[0], i
+    if column.kind == KIND_FLOAT:
+        out[0] = value_borrowed(KIND_FLOAT, span_at(column.values + 4 * start, 4 * count))
+        if count:
+            return 0
+    elif column.kind == KIND_INT64:
+        append_varints(&draft.scratch, <int64_t*>column.values + start, count)
+    elif column.kind == KIND_BYTES:
+        if count == 1:
+            out[0] = value_borrowed(KIND_BYTES, (<Span*>column.values)[start])
+            return 0
+        for i in range(start, start + count):
+            append_delimited(&draft.scratch, (<Span*>column.values)[i])
+    out[0] = value_since(draft, column.kind, at)
+    return 0
+
+
+cdef int draft_row(Draft* draft, Vec* columns, size_t row) except -1 nogil:
+    cdef SourceColumn* column
+    cdef DraftValue value
+    cdef size_t i, at
+    cdef int64_t step
+    draft_clear(draft)
+    for i in range(columns.n // sizeof(SourceColumn)):
+        column = <SourceColumn*>columns.p + i
+        if column.steps == NULL:
+            draft_slice(draft, column, column.rows + row, &value)
+        else:
+            at = draft.scratch.n
+            for step in range(column.rows[row], column.rows[row + 1]):
+                draft_slice(draft, column, column.steps + step, &value)
+                draft_step(draft, value)
+            value = steps_since(draft, at)
+        draft_add(draft, column.name, value, column.steps != NULL)
+    return 0
+
+
+def are_strings(list items not None):
+    """Whether every item is bytes, or a str that has a UTF-8 form."""
+    cdef Span text
+    for item in items:
+        if not text_span(item, &text):
+            return False
+    return True
+
+
+@cython.final
+cdef class ColumnEncoder:
+    """Turns columns of `count` rows into records. All that can be refused is refused before the first."""
+
+    cdef Vec columns
+    cdef list held
+    cdef readonly size_t count
+    cdef size_t most_bytes      # No record is larger.
+    cdef bint is_sequence
+
+    def __cinit__(self, size_t count, columns, bint is_sequence):
+        """Each column is (name, values, row offsets, step offsets or None); values are as `convert` gives them
+        to `encode_record`, or a list that `are_strings` accepts.
+        """
+        cdef Draft draft
+        cdef size_t row
+        self.held = []
+        self.count = count
+        self.is_sequence = is_sequence
+        for name, values, rows, steps in columns:
+            self.add(name, values, rows, steps)
+        if self.most_bytes > MESSAGE_LIMIT // 2:
+            memset(&draft, 0, sizeof(draft))
+            try:
+                with nogil:
+                    for row in range(count):
+                        draft_row(&draft, &self.columns, row)
+            finally:
+                draft_free(&draft)
+
+    def __dealloc__(self):
+        free(self.columns.p)
+
+    cdef int add(self, str name, values, rows, steps) except -1:
+        cdef SourceColumn column
+        cdef size_t size = 0 if values is None else len(values)
+        cdef Borrowed numbers
+        if not text_span(name, &column.name):
+            raise TypeError("a feature's name is a str")
+        self.held.append(name)
+        self.most_bytes += 64 + column.name.n + 10 * size
+        column.values = NULL
+        column.steps = NULL
+        if values is None:
+            column.kind = KIND_NONE
+        elif type(values) is list:
+            column.kind = KIND_BYTES
+            column.values = self.hold_strings(tuple(values), size)
+        else:
+            column.kind = KIND_FLOAT if values.dtype == np.float32 else KIND_INT64
+            numbers = borrow(values)
+            self.held.append(numbers)
+            column.values = numbers.span.p
+            if numbers.span.n != size * (4 if column.kind == KIND_FLOAT else 8):
+                raise TypeError("numbers come as a flat int64 or float32 array")
+        if steps is not None:
+            column.steps = self.hold_offsets(steps, len(steps) - 1, size)
+            size = len(steps) - 1
+            self.most_bytes += 24 * size
+            self.is_sequence = True
+        column.rows = self.hold_offsets(rows, self.count, size)
+        return vec_append(&self.columns, span_at(<uint8_t*>&column, sizeof(column)))
+
+    cdef const uint8_t* hold_strings(self, tuple values, size_t size) except NULL:
+        cdef Block block = Block()
+        cdef Span* spans = <Span*>vec_extend(&block.vec, size * sizeof(Span))
+        cdef Borrowed borrowed
+        cdef size_t i
+        if <size_t>len(values) != size:
+            raise ValueError("a column changed while it was being read")
+        self.held += [block, values]
+        for i in range(size):
+            if not text_span(values[i], spans + i):
+                borrowed = borrow(values[i])
+                self.held.append(borrowed)
+                spans[i] = borrowed.span
+            self.most_bytes += spans[i].n
+        return block.vec.p
+
+    cdef const int64_t* hold_offsets(self, const int64_t[::1] given, size_t count, size_t limit) except NULL:
+        """A checked copy, which no other thread can change."""
+        cdef Block block = Block()
+        cdef int64_t* offsets
+        cdef int64_t last = 0
+        cdef size_t i
+        if given.shape[0] == 0 or <size_t>given.shape[0] - 1 != count:
+            raise ValueError("there must be one offset more than there are rows")
+        self.held.append(block)
+        offsets = <int64_t*>vec_extend(&block.vec, 8 * (count + 1))
+        for i in range(count + 1):
+            offsets[i] = given[i]
+            if not last <= offsets[i] <= <int64_t>limit:
+                raise ValueError("offsets must rise, and stay within the values")
+            last = offsets[i]
+        return offsets
+
+    def frames(self, size_t start, size_t stop, size_t room, bint at_least_one):
+        """Frame the rows from `start` on that fit into `room` bytes. Returns them, and the next row."""
+        cdef Block out = Block()
+        cdef Draft draft
+        cdef size_t row = start
+        memset(&draft, 0, sizeof(draft))
+        draft.is_sequence = self.is_sequence
+        stop = min(stop, self.count)
+        try:
+            with nogil:
+                vec_grow(&draft.scratch, 512)
+                vec_grow(&out.vec, min(room, <size_t>1 << 20))
+                while row < stop:
+                    draft_row(&draft, &self.columns, row)
+                    if out.vec.n + draft_size(&draft) + FRAME_OVERHEAD > room:
+                        if row > start or not at_least_one:
+                            break
+                    draft_frame(&draft, &out.vec)
+                    row += 1
+        finally:
+            draft_free(&draft)
+        return memoryview(out), row

@@ -1,0 +1,224 @@
+# Encodes one record from Python values. The common types are read here; all others, and all that are
+# wrong, go to a Python function that converts or refuses them.
+
+from cpython.buffer cimport PyBUF_RECORDS_RO, PyBuffer_IsContiguous
+from cpython.float cimport PyFloat_AS_DOUBLE
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from libc.stdint cimport int8_t, int16_t, int32_t
+
+# Dates and durations are missing on purpose: they export their raw bytes.
+cdef frozenset NUMBER_BUFFERS = frozenset([np.ndarray, *[np.dtype(code).type for code in "?bhilqBHIfd"]])
+
+ctypedef fused StoredInteger:
+    int8_t
+    int16_t
+    int32_t
+    int64_t
+    uint8_t
+    uint16_t
+    uint32_t
+
+
+cdef inline int append_varints(Vec* vec, const StoredInteger* values, size_t count) except -1 nogil:
+    cdef uint8_t* out = vec_extend(vec, 10 * count)
+    cdef size_t i
+    for i in range(count):
+        out = emit_varint(out, <uint64_t><int64_t>values[i])
+    vec.n = out - vec.p
+    return 0
+
+
+cdef int append_numbers(Vec* vec, Py_buffer* view) except -1:
+    """Append a buffer's numbers and return their kind, or KIND_NONE if they need converting first."""
+    cdef size_t i, count, width = view.itemsize
+    cdef char code = view.format[0]
+    if not (code and width) or view.format[1] or <uintptr_t>view.buf % width:
+        return KIND_NONE
+    if not PyBuffer_IsContiguous(view, b"C"):
+        return KIND_NONE
+    count = view.len // width
+    if code == b"f":
+        vec_append(vec, span_at(<uint8_t*>view.buf, view.len))
+        return KIND_FLOAT
+    if code == b"d":
+        for i in range(count):
+            append_float(vec, <float>(<double*>view.buf)[i])
+        return KIND_FLOAT
+    if code in b"lq" and width == 8:
+        append_varints(vec, <int64_t*>view.buf, count)
+    elif code == b"i":
+        append_varints(vec, <int32_t*>view.buf, count)
+    elif code == b"h":
+        append_varints(vec, <int16_t*>view.buf, count)
+    elif code == b"b":
+        append_varints(vec, <int8_t*>view.buf, count)
+    elif code == b"I":
+        append_varints(vec, <uint32_t*>view.buf, count)
+    elif code == b"H":
+        append_varints(vec, <uint16_t*>view.buf, count)
+    elif code == b"B":
+        append_varints(vec, <uint8_t*>view.buf, count)
+    elif code == b"?":
+        for i in range(count):
+            append_varint(vec, (<uint8_t*>view.buf)[i] != 0)
+    else:
+        return KIND_NONE
+    return KIND_INT64
+
+
+cdef inline bint text_span(value, Span* span) noexcept:
+    """Borrow the content of bytes, or of a str as UTF-8. False for anything else."""
+    cdef Py_ssize_t size = 0
+    if isinstance(value, bytes):
+        span[0] = span_at(<const uint8_t*>PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value))
+        return True
+    if not isinstance(value, str):
+        return False
+    try:
+        span.p = <const uint8_t*>PyUnicode_AsUTF8AndSize(value, &size)
+    except (UnicodeError, MemoryError):
+        return False
+    span.n = size
+    return True
+
+
+cdef inline int append_scalar(Vec* vec, value) except -1:
+    """Append a Python number or string and return its kind, or KIND_NONE if it is neither."""
+    cdef int overflow = 0
+    cdef Span text
+    if type(value) is float:
+        append_float(vec, <float>PyFloat_AS_DOUBLE(value))
+        return KIND_FLOAT
+    if isinstance(value, int):
+        append_varint(vec, PyLong_AsLongLongAndOverflow(value, &overflow))
+        return KIND_NONE if overflow else KIND_INT64
+    if text_span(value, &text):
+        append_delimited(vec, text)
+        return KIND_BYTES
+    return KIND_NONE
+
+
+@cython.final
+@cython.internal
+@cython.freelist(4)
+cdef class DictDraft:
+    """One record's draft, and the objects that it borrows from."""
+
+    cdef Draft draft
+    cdef list held
+    cdef object convert
+
+    def __dealloc__(self):
+        draft_free(&self.draft)
+
+    cdef bint read(self, value, DraftValue* out) except -1:
+        """Draft a value of a common type. False, with nothing changed, for any other."""
+        cdef Vec* scratch = &self.draft.scratch
+        cdef size_t at = scratch.n
+        cdef int kind = KIND_NONE, found
+        cdef Span text
+        cdef Py_buffer view
+        cdef Borrowed borrowed
+        if text_span(value, &text):
+            self.held.append(value)
+            out[0] = value_borrowed(KIND_BYTES, text)
+            return True
+        if type(value) is list or type(value) is tuple:
+            if len(value) == 0:
+                out[0] = value_since(&self.draft, KIND_NONE, at)
+                return True
+            for item in value:
+                found = append_scalar(scratch, item)
+                if found == KIND_NONE or (kind != KIND_NONE and found != kind):
+                    kind = KIND_NONE
+                    break
+                kind = found
+        elif type(value) is float or isinstance(value, int):
+            kind = append_scalar(scratch, value)
+        elif type(value) in NUMBER_BUFFERS:
+            try:
+                PyObject_GetBuffer(value, &view, PyBUF_RECORDS_RO)
+            except ValueError:
+                return False
+            try:
+                kind = append_numbers(scratch, &view)
+            finally:
+                PyBuffer_Release(&view)
+        elif type(value) is bytearray or (
+            type(value) is memoryview and value.format == "B" and value.c_contiguous
+        ):
+            borrowed = borrow(value)
+            self.held.append(borrowed)
+            out[0] = value_borrowed(KIND_BYTES, borrowed.span)
+            return True
+        if kind == KIND_NONE:
+            scratch.n = at
+            return False
+        out[0] = value_since(&self.draft, <Kind>kind, at)
+        return True
+
+    cdef int read_converted(self, value, DraftValue* out) except -1:
+        if value is not None and not self.read(value, out):
+            raise TypeError("a converted value is an int64 or float32 array, a list of bytes, or None")
+        if value is None:
+            out[0] = value_since(&self.draft, KIND_NONE, self.draft.scratch.n)
+        elif out.kind == KIND_NONE:
+            out.kind = KIND_BYTES
+        return 0
+
+    cdef int read_name(self, name, Span* out) except -1:
+        if not (isinstance(name, str) and text_span(name, out)):
+            self.convert(name, None)
+            raise TypeError("a feature's name is a str")
+        self.held.append(name)
+        return 0
+
+    cdef int add_feature(self, name, value) except -1:
+        cdef Span text
+        cdef DraftValue drafted
+        self.read_name(name, &text)
+        if not self.read(value, &drafted):
+            value = self.convert(name, value)
+            if type(value) is tuple:
+                return self.add_steps(name, value)
+            self.read_converted(value, &drafted)
+        return draft_add(&self.draft, text, drafted, False)
+
+    cdef int add_steps(self, name, steps) except -1:
+        cdef Span text
+        cdef DraftValue drafted
+        cdef size_t at = self.draft.scratch.n
+        self.read_name(name, &text)
+        self.draft.is_sequence = True
+        for value in steps:
+            self.read_converted(value, &drafted)
+            draft_step(&self.draft, drafted)
+        return draft_add(&self.draft, text, steps_since(&self.draft, at), True)
+
+
+cdef DictDraft draft_dict(dict features, dict feature_lists, convert):
+    cdef DictDraft record = DictDraft.__new__(DictDraft)
+    record.held = []
+    record.convert = convert
+    vec_grow(&record.draft.entries, 8 * sizeof(DraftEntry))
+    vec_grow(&record.draft.scratch, 512)
+    for name, value in features.items():
+        record.add_feature(name, value)
+    if feature_lists is not None:
+        record.draft.is_sequence = True
+        for name, steps in feature_lists.items():
+            record.add_steps(name, steps)
+    return record
+
+
+def encode_record(dict features not None, dict feature_lists, convert, /):
+    """A serialized Example, or SequenceExample, with the features in the order given.
+
+    `convert(name, value)` is asked about each value of an uncommon type, and must raise for a bad name.
+    It returns an int64 or float32 array, a list of bytes, or None for no values of no kind; or a tuple of
+    those, to make a feature list. `feature_lists` maps names to such tuples.
+    """
+    cdef DictDraft record = draft_dict(features, feature_lists, convert)
+    payload = PyBytes_FromStringAndSize(NULL, draft_size(&record.draft))
+    draft_emit(&record.draft, <uint8_t*>PyBytes_AS_STRING(payload))
+    return payload

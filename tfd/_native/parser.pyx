@@ -1,0 +1,400 @@
+# Parses a batch of records into columns, without the GIL.
+
+cdef enum Problem:
+    PROBLEM_NONE
+    PROBLEM_MALFORMED
+    PROBLEM_MISSING
+    PROBLEM_KIND
+    PROBLEM_COUNT
+    PROBLEM_CHECKSUM
+
+PROBLEMS = (None, "malformed", "missing", "kind", "count", "checksum")
+
+# A name that is looked for in one of a record's two maps.
+ctypedef struct Name:
+    Span text
+    uint64_t head
+    uint64_t tail
+    uint32_t map
+
+# What a column takes from a record.
+ctypedef struct Plan:
+    size_t name
+    Kind kind
+    int64_t count           # Of values in the feature, or in each step of a feature list. -1 for any.
+    bint required
+    bint has_default
+    bint kindless_is_missing
+    Span default            # In the column's own form: numbers, or Spans.
+
+# A column's values (int64, float32 or Span); where each feature's end, unless their count is fixed; and for
+# a feature list, where each record's steps end.
+ctypedef struct Output:
+    Vec values
+    Vec ends
+    Vec step_ends
+    uint64_t count
+    uint64_t steps
+
+ctypedef struct Sighting:
+    Pieces value
+    size_t record           # Number + 1 of the last record that had the name.
+
+ctypedef struct Failure:
+    Problem problem
+    size_t record
+    size_t column
+    int64_t step
+    Kind kind
+    int64_t count
+
+
+cdef inline void name_ends(Span text, uint64_t* head, uint64_t* tail) noexcept nogil:
+    """Two words that, with the length, tell apart any names of up to 16 bytes."""
+    if text.n >= 8:
+        head[0], tail[0] = load64(text.p), load64(text.p + text.n - 8)
+    elif text.n >= 4:
+        head[0], tail[0] = load32(text.p), load32(text.p + text.n - 4)
+    elif text.n:
+        head[0], tail[0] = text.p[0] | text.p[text.n // 2] << 8, text.p[text.n - 1]
+    else:
+        head[0], tail[0] = 0, 0
+
+
+cdef inline uint64_t name_home(uint64_t head, uint64_t tail, uint64_t mask) noexcept nogil:
+    return mul_fold(head ^ 0x243F6A8885A308D3ULL, tail ^ 0x9E3779B97F4A7C15ULL) >> 16 & mask
+
+
+cdef inline int64_t append_ints(Vec* out, Span run) except -2 nogil:
+    cdef size_t count = 0, i
+    for i in range(run.n):
+        count += run.p[i] < 0x80
+    cdef uint64_t* numbers = <uint64_t*>vec_extend(out, 8 * count)
+    if count == run.n:
+        for i in range(count):
+            numbers[i] = run.p[i]
+        return count
+    for i in range(count):
+        if not wire_varint(&run, &numbers[i]):
+            return -1
+    return -1 if run.n else <int64_t>count
+
+
+cdef inline int64_t append_values(Vec* out, Values* values) except -2 nogil:
+    """Append all of a feature's values, and return how many. -1 if they are malformed."""
+    cdef Span run
+    cdef int64_t count = 0, more
+    cdef Step step
+    while values.values.n or values.later.piece.n or values.later.outer.n:
+        step = values_run(values, &run)
+        if step != FOUND:
+            return count if step == DONE else -1
+        if values.kind == KIND_BYTES:
+            (<Span*>vec_extend(out, sizeof(Span)))[0] = run
+            count += 1
+        elif values.kind == KIND_FLOAT:
+            vec_append(out, run)
+            count += run.n // 4
+        else:
+            more = append_ints(out, run)
+            if more < 0:
+                return -1
+            count += more
+    return count
+
+
+cdef inline int take_feature(
+    const Plan* plan, Output* out, Pieces* feature, bint is_step, Failure* failure
+) except -1 nogil:
+    """Add one feature, or with NULL its absence, to a column. Returns a Problem."""
+    cdef Values values
+    cdef int64_t count = 0
+    values.kind = KIND_NONE
+    if feature != NULL and not values_open(&values, feature[0]):
+        return PROBLEM_MALFORMED
+    failure.kind = values.kind
+    if values.kind == plan.kind:
+        count = append_values(&out.values, &values)
+        if count < 0:
+            return PROBLEM_MALFORMED
+    elif values.kind != KIND_NONE:
+        return PROBLEM_KIND
+    elif feature == NULL or plan.kindless_is_missing:
+        if plan.has_default:
+            vec_append(&out.values, plan.default)
+            count = plan.count
+        elif plan.required:
+            return PROBLEM_MISSING
+    elif plan.count >= 0 and not is_step:
+        return PROBLEM_KIND
+    out.count += count
+    if plan.count < 0:
+        vec_append64(&out.ends, out.count)
+    elif count != plan.count:
+        failure.count = count
+        return PROBLEM_COUNT
+    return PROBLEM_NONE
+
+
+cdef int take_steps(const Plan* plan, Output* out, Pieces* steps, Failure* failure) except -1 nogil:
+    cdef Span body
+    cdef Pieces rest, feature
+    cdef Step step = DONE
+    cdef int problem
+    if steps == NULL and plan.required:
+        return PROBLEM_MISSING
+    if steps != NULL:
+        rest = steps[0]
+        step = pieces_find(&rest, TAG_1, &body)
+    while step == FOUND:
+        failure.step += 1
+        feature = pieces_of(body)
+        problem = take_feature(plan, out, &feature, True, failure)
+        if problem:
+            return problem
+        out.steps += 1
+        step = pieces_find(&rest, TAG_1, &body)
+    vec_append64(&out.step_ends, out.steps)
+    failure.step = -1
+    return PROBLEM_MALFORMED if step == MALFORMED else PROBLEM_NONE
+
+
+@cython.final
+cdef class Parsed:
+    """The columns of one batch, each to be taken once; or the `failure` that stopped it."""
+
+    cdef Parser parser
+    cdef Batch batch
+    cdef Output* outputs
+    cdef size_t width
+    cdef Failure stop
+
+    def __dealloc__(self):
+        cdef size_t i
+        for i in range(self.width):
+            free(self.outputs[i].values.p)
+            free(self.outputs[i].ends.p)
+            free(self.outputs[i].step_ends.p)
+        free(self.outputs)
+
+    @property
+    def count(self):
+        return self.batch.count
+
+    @property
+    def failure(self):
+        """None, or (problem, record, column, step or -1, the kind found, the count found)."""
+        if self.stop.problem == PROBLEM_NONE:
+            return None
+        cdef Failure* f = &self.stop
+        return PROBLEMS[<int>f.problem], f.record, f.column, f.step, KIND_NAMES[<int>f.kind], f.count
+
+    def take(self, size_t column, str bytes_as not None):
+        """(values, offsets, step offsets). The offsets are None where the plan has no need of them.
+
+        Bytes are an object array of "bytes" or of "views", or for "binary" a pair (offsets, data).
+        """
+        if column >= self.width or self.stop.problem != PROBLEM_NONE:
+            raise ValueError("there is no such column")
+        cdef Output* out = &self.outputs[column]
+        cdef Kind kind = self.parser.plans[column].kind
+        cdef Block block = steal(&out.values)
+        cdef const Span* spans = <const Span*>block.vec.p
+        cdef size_t count = block.vec.n // sizeof(Span)
+        if kind != KIND_BYTES:
+            values = block.array(INT64 if kind == KIND_INT64 else FLOAT32)
+        elif bytes_as == "binary":
+            values = spans_to_binary(spans, count)
+        else:
+            values = spans_to_objects(spans, count, self.batch.held if bytes_as == "views" else None)
+        return (
+            values,
+            steal(&out.ends).array(INT64) if out.ends.n else None,
+            steal(&out.step_ends).array(INT64) if out.step_ends.n else None,
+        )
+
+
+cdef object INT64 = np.dtype(np.int64), FLOAT32 = np.dtype(np.float32)
+
+
+cdef inline Block steal(Vec* vec):
+    cdef Block block = Block.__new__(Block)
+    block.vec = vec[0]
+    memset(vec, 0, sizeof(Vec))
+    return block
+
+
+@cython.final
+cdef class Parser:
+    """Each column is (name, in the feature lists, kind, count or -1, required, default, kindless is missing).
+
+    A default is None, the numbers' bytes, or a tuple of bytes. A parser never changes, so threads share it.
+    """
+
+    cdef Plan* plans
+    cdef Name* names
+    cdef uint32_t* table    # Name number + 1, or 0.
+    cdef uint64_t mask
+    cdef size_t width, name_count
+    cdef bint has_lists
+    cdef list kept
+
+    def __cinit__(self, list columns not None):
+        cdef Plan* plan
+        cdef Block spans
+        cdef uint32_t map
+        cdef bytes name, value
+        self.mask = (<uint64_t>8 << len(columns).bit_length()) - 1
+        self.plans = <Plan*>calloc(len(columns) + 1, sizeof(Plan))
+        self.names = <Name*>calloc(len(columns) + 1, sizeof(Name))
+        self.table = <uint32_t*>calloc(self.mask + 1, sizeof(uint32_t))
+        if self.plans == NULL or self.names == NULL or self.table == NULL:
+            raise MemoryError()
+        self.kept = []
+        for name, in_lists, kind, count, required, default, kindless_is_missing in columns:
+            plan = &self.plans[self.width]
+            self.width += 1
+            self.kept.append((name, default))
+            self.has_lists |= bool(in_lists)
+            map = MAP_FEATURE_LISTS if in_lists else MAP_FEATURES
+            plan.name = self.enter(span_of_bytes(<bytes?>name), map)
+            plan.kind = <Kind><int>(KIND_NAMES[1:].index(kind) + 1)
+            plan.count = count
+            plan.required = required
+            plan.kindless_is_missing = kindless_is_missing
+            plan.has_default = default is not None
+            if default is None:
+                continue
+            if plan.kind == KIND_BYTES:
+                spans = Block()
+                self.kept.append(spans)
+                for value in <tuple?>default:
+                    (<Span*>vec_extend(&spans.vec, sizeof(Span)))[0] = span_of_bytes(<bytes?>value)
+                plan.default = span_of_vec(&spans.vec)
+            else:
+                plan.default = span_of_bytes(<bytes?>default)
+            if plan.default.n != count * item_size(plan.kind):
+                raise ValueError("a default has the wrong size")
+
+    def __dealloc__(self):
+        free(self.plans)
+        free(self.names)
+        free(self.table)
+
+    cdef inline uint32_t* slot(self, Span text, uint32_t map) noexcept nogil:
+        cdef uint64_t head, tail, at
+        cdef Name* name
+        name_ends(text, &head, &tail)
+        at = name_home(head, tail, self.mask)
+        while self.table[at]:
+            name = &self.names[self.table[at] - 1]
+            if name.head == head and name.tail == tail and name.text.n == text.n and name.map == map:
+                if text.n <= 16 or span_equal(name.text, text):
+                    break
+            at = (at + 1) & self.mask
+        return &self.table[at]
+
+    cdef size_t enter(self, Span text, uint32_t map) noexcept:
+        cdef uint32_t* slot = self.slot(text, map)
+        cdef Name* name = &self.names[self.name_count]
+        if slot[0] == 0:
+            name.text, name.map = text, map
+            name_ends(text, &name.head, &name.tail)
+            self.name_count += 1
+            slot[0] = <uint32_t>self.name_count
+        return slot[0] - 1
+
+    cdef inline bint sight(self, Span record, uint32_t map, Sighting* seen, size_t mark) noexcept nogil:
+        """Note where the wanted names are in one of a record's maps. False if it is malformed."""
+        cdef Pieces entries = pieces_in(record, map), value
+        cdef Span text
+        cdef Step step
+        cdef uint32_t number
+        while True:
+            step = entry_next(&entries, &text, &value)
+            if step != FOUND:
+                return step == DONE
+            number = self.slot(text, map)[0]
+            if number:
+                seen[number - 1].value = value
+                seen[number - 1].record = mark
+
+    cdef int parse_record(self, Span record, Output* outputs, Sighting* seen, Failure* at) except -1 nogil:
+        cdef size_t column, mark = at.record + 1
+        cdef const Plan* plan
+        cdef Pieces* value
+        cdef int problem
+        if not self.sight(record, MAP_FEATURES, seen, mark):
+            return PROBLEM_MALFORMED
+        if self.has_lists and not self.sight(record, MAP_FEATURE_LISTS, seen, mark):
+            return PROBLEM_MALFORMED
+        for column in range(self.width):
+            plan = &self.plans[column]
+            value = &seen[plan.name].value if seen[plan.name].record == mark else NULL
+            if self.has_lists and self.names[plan.name].map == MAP_FEATURE_LISTS:
+                problem = take_steps(plan, &outputs[column], value, at)
+            else:
+                problem = take_feature(plan, &outputs[column], value, False, at)
+            if problem:
+                at.column = column
+                return problem
+        return PROBLEM_NONE
+
+    cdef int run(self, Parsed parsed, Sighting* seen, bint verify) except -1 nogil:
+        cdef size_t i, count = parsed.batch.count
+        cdef Span record
+        cdef Output* out
+        for i in range(self.width):
+            out = &parsed.outputs[i]
+            if self.plans[i].count < 0:
+                vec_append64(&out.ends, 0)
+            if self.names[self.plans[i].name].map == MAP_FEATURE_LISTS:
+                vec_append64(&out.step_ends, 0)
+            elif 0 < self.plans[i].count <= <int64_t>(parsed.batch.size // (count or 1)):
+                vec_grow(&out.values, count * self.plans[i].count * item_size(self.plans[i].kind))
+        memset(seen, 0, self.name_count * sizeof(Sighting))
+        parsed.stop.step = -1
+        for i in range(count):
+            record = parsed.batch.record(i)
+            parsed.stop.record = i
+            if verify and crc_masked(record.p, record.n - 4) != load32(record.p + record.n - 4):
+                parsed.stop.problem = PROBLEM_CHECKSUM
+            else:
+                record.n -= 4 * verify
+                parsed.stop.problem = <Problem>self.parse_record(record, parsed.outputs, seen, &parsed.stop)
+            if parsed.stop.problem:
+                break
+        return 0
+
+    def parse(self, list batches not None, bint verify=False):
+        """A Parsed for each Batch. With `verify`, each record is followed, in its span, by its masked CRC."""
+        cdef Block scratch = Block(), pointers = Block()
+        cdef Sighting* seen = <Sighting*>vec_extend(&scratch.vec, self.name_count * sizeof(Sighting))
+        cdef Parsed parsed
+        cdef size_t i, size = 0
+        cdef list results = []
+        for batch in batches:
+            parsed = Parsed.__new__(Parsed)
+            parsed.parser, parsed.batch = self, <Batch?>batch
+            for i in range(parsed.batch.count if verify else 0):
+                if parsed.batch.record(i).n < 4:
+                    raise ValueError("a span is too short to hold a checksum")
+            parsed.outputs = <Output*>calloc(self.width + 1, sizeof(Output))
+            if parsed.outputs == NULL:
+                raise MemoryError()
+            parsed.width = self.width
+            size += parsed.batch.size
+            results.append(parsed)
+            (<PyObject**>vec_extend(&pointers.vec, sizeof(PyObject*)))[0] = <PyObject*>parsed
+        if size < WORTH_RELEASING // 8:
+            for parsed in results:
+                self.run(parsed, seen, verify)
+            return results
+        with nogil:
+            for i in range(pointers.vec.n // sizeof(PyObject*)):
+                self.run(<Parsed>(<PyObject**>pointers.vec.p)[i], seen, verify)
+        return results
+
+
+cdef inline size_t item_size(Kind kind) noexcept nogil:
+    return sizeof(Span) if kind == KIND_BYTES else 4 if kind == KIND_FLOAT else 8

@@ -1,0 +1,121 @@
+"""Rows of different lengths."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+
+class Ragged:
+    """Row `i` is `values[offsets[i]:offsets[i + 1]]`. `values` is an array, or another Ragged."""
+
+    __slots__ = ("offsets", "values")
+
+    def __init__(self, values: NDArray[Any] | Ragged | Sequence[Any], offsets: ArrayLike) -> None:
+        self.values: Any = values if isinstance(values, (np.ndarray, Ragged)) else as_array(values)
+        self.offsets: NDArray[Any] = np.asarray(offsets)
+        ends = self.offsets
+        if ends.ndim != 1 or ends.dtype.kind not in "iu" or not len(ends):
+            raise ValueError("offsets are a list of integers, one more than there are rows")
+        if ends[0] != 0 or ends[-1] != len(self.values) or (ends[1:] < ends[:-1]).any():
+            raise ValueError(f"offsets must rise from 0 to the number of values, {len(self.values)}")
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, item: Any) -> Any:
+        """One row; or for a slice, a list of row numbers or a mask, a Ragged of those rows."""
+        if isinstance(item, slice) and item.step in (None, 1):
+            start, stop, _ = item.indices(len(self))
+            offsets = self.offsets[start : max(start, stop) + 1]
+            return trusted(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
+        if isinstance(item, slice) or np.ndim(item):
+            rows = np.arange(len(self))[item if isinstance(item, slice) or len(item) else slice(0)]
+            lengths = self.lengths[rows]
+            offsets = offsets_of(lengths).astype(self.offsets.dtype)
+            taken = np.repeat(self.offsets[rows] - offsets[:-1], lengths) + np.arange(offsets[-1])
+            return trusted(self.values[taken], offsets)
+        row = range(len(self))[operator.index(item)]
+        return self.values[self.offsets[row] : self.offsets[row + 1]]
+
+    def __iter__(self) -> Iterator[Any]:
+        values = self.values
+        return (values[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist()))
+
+    @property
+    def lengths(self) -> NDArray[Any]:
+        """Each row's length."""
+        return np.diff(self.offsets)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        dtype: np.dtype[Any] = self.values.dtype
+        return dtype
+
+    def to_list(self) -> list[Any]:
+        """The rows as nested Python lists."""
+        flat = self.values.to_list() if isinstance(self.values, Ragged) else self.values.tolist()
+        return [flat[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist())]
+
+    def to_padded(
+        self, length: int | None = None, value: Any = 0, dtype: DTypeLike | None = None
+    ) -> NDArray[Any]:
+        """An array whose rows are cut or padded to `length`, by default the longest's.
+
+        Deeper rows are padded to their longest. Bytes are padded with `b""` unless `value` says otherwise.
+        """
+        if self.dtype == object and type(value) is int and value == 0:
+            value = b""
+        values = self.values.to_padded(None, value, dtype) if isinstance(self.values, Ragged) else self.values
+        lengths = self.lengths
+        longest = int(lengths.max(initial=0))
+        width = longest if length is None else operator.index(length)
+        padded = np.empty((len(self), width, *values.shape[1:]), values.dtype if dtype is None else dtype)
+        padded.fill(value)
+        if width < longest:
+            values = values[np.arange(len(values)) - np.repeat(self.offsets[:-1], lengths) < width]
+        padded[np.arange(width) < lengths[:, None]] = values
+        return padded
+
+    def __eq__(self, other: object) -> bool:
+        return self.to_list() == other.to_list() if isinstance(other, Ragged) else NotImplemented
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ragged, (self.values, self.offsets)
+
+    def __repr__(self) -> str:
+        return f"<Ragged: {len(self)} rows, {len(self.values)} values of {self.dtype}>"
+
+
+def trusted(values: Any, offsets: NDArray[Any]) -> Ragged:
+    """A Ragged whose offsets are known to be right."""
+    ragged = Ragged.__new__(Ragged)
+    ragged.values, ragged.offsets = values, offsets
+    return ragged
+
+
+def offsets_of(lengths: ArrayLike) -> NDArray[np.int64]:
+    sizes = np.asarray(lengths)
+    offsets = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=offsets[1:], dtype=np.int64)
+    return offsets
+
+
+def object_array(items: Sequence[Any]) -> NDArray[Any]:
+    """One item in each cell, whatever the items are."""
+    return np.fromiter(items, object, len(items))
+
+
+def as_array(items: Sequence[Any]) -> NDArray[Any]:
+    """NumPy's own text types would drop a value's trailing zero bytes."""
+    array = np.asarray(items)
+    return np.array(items, object) if array.dtype.kind in "SU" else array

@@ -1,0 +1,191 @@
+"""What to read from a record. The classes mirror `tf.io`'s, whose own objects are accepted too."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from tfd.errors import SchemaError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_DTYPES = {"int64": "int64", "int": "int64", "float32": "float32", "float": "float32"}
+_DTYPES |= dict.fromkeys(("string", "bytes", "str", "object", "bytes_", "str_", "object_"), "string")
+
+# The wire format's name for each dtype.
+KINDS = {"int64": "int64", "float32": "float", "string": "bytes"}
+
+
+def dtype_name(dtype: Any) -> str:
+    if isinstance(dtype, np.dtype):
+        dtype = dtype.type
+    name = dtype if isinstance(dtype, str) else getattr(dtype, "name", None) or getattr(dtype, "__name__", "")
+    if name not in _DTYPES:
+        raise SchemaError(
+            f"An Example stores int64, float32 and string, not {dtype!r}. Read one of those, and cast it."
+        )
+    return _DTYPES[name]
+
+
+def _shape(shape: Any) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, [shape] if isinstance(shape, (int, np.integer)) else shape))
+    except (TypeError, ValueError):
+        sizes = (-1,)
+    if any(size < 0 for size in sizes) or math.prod(sizes) >> 40:
+        raise SchemaError(
+            f"A shape must be fully known, not {shape!r}. Use VarLenFeature or FixedLenSequenceFeature."
+        )
+    return sizes
+
+
+def default_values(value: Any, dtype: str, count: int) -> NDArray[Any]:
+    """A default as a flat array. As in TensorFlow, it is reshaped but never broadcast, nor cast to int."""
+    value = value.numpy() if hasattr(value, "numpy") else value
+    items = np.array(value, object).ravel().tolist()
+    if len(items) != count:
+        raise SchemaError(f"The default {value!r} has {len(items)} values, but the shape needs {count}")
+    wanted: Any = {"int64": (int, np.integer), "float32": (int, float, np.number), "string": (str, bytes)}
+    if not all(isinstance(item, wanted[dtype]) for item in items):
+        raise SchemaError(f"The default {value!r} is not of type {dtype}")
+    if dtype == "string":
+        return np.array([item.encode() if isinstance(item, str) else bytes(item) for item in items], object)
+    try:
+        with np.errstate(over="ignore"):
+            return np.array(items, dtype)
+    except OverflowError:
+        raise SchemaError(f"The default {value!r} does not fit {dtype}") from None
+
+
+@dataclass(frozen=True)
+class FixedLenFeature:
+    """Exactly as many values as `shape` holds. A missing feature takes `default_value`, or is an error."""
+
+    shape: Sequence[int]
+    dtype: Any
+    default_value: Any = None
+
+    def __post_init__(self) -> None:
+        vars(self).update(shape=_shape(self.shape), dtype=dtype_name(self.dtype))
+
+
+@dataclass(frozen=True)
+class VarLenFeature:
+    """Any number of values, as a Ragged. A missing feature is an empty row."""
+
+    dtype: Any
+
+    def __post_init__(self) -> None:
+        vars(self).update(dtype=dtype_name(self.dtype))
+
+
+@dataclass(frozen=True)
+class FixedLenSequenceFeature:
+    """Any number of steps of one shape. A batch is padded to its longest with `default_value`."""
+
+    shape: Sequence[int]
+    dtype: Any
+    allow_missing: bool = False
+    default_value: Any = None
+
+    def __post_init__(self) -> None:
+        vars(self).update(shape=_shape(self.shape), dtype=dtype_name(self.dtype))
+
+
+@dataclass(frozen=True)
+class KeyedPartition:
+    """Rows described by the int64 feature `key` of the same record."""
+
+    key: str
+
+
+class RowLengths(KeyedPartition): ...
+
+
+class RowSplits(KeyedPartition): ...
+
+
+class RowStarts(KeyedPartition): ...
+
+
+class RowLimits(KeyedPartition): ...
+
+
+class ValueRowIds(KeyedPartition): ...
+
+
+@dataclass(frozen=True)
+class UniformRowLength:
+    length: int
+
+
+_KEYED = {cls.__name__: cls for cls in KeyedPartition.__subclasses__()}
+
+
+def _partition(partition: Any) -> KeyedPartition | UniformRowLength:
+    kind = type(partition).__name__
+    if kind in _KEYED:
+        return _KEYED[kind](partition.key)
+    if kind == "UniformRowLength" and operator.index(partition.length) >= 0:
+        return UniformRowLength(operator.index(partition.length))
+    raise SchemaError(f"{partition!r} is not a partition, such as RaggedFeature.RowLengths(key)")
+
+
+@dataclass(frozen=True)
+class RaggedFeature:
+    """The values of `value_key`, split by `partitions`, outermost first. Partitions are always validated."""
+
+    dtype: Any
+    value_key: str | None = None
+    partitions: Sequence[Any] = ()
+    row_splits_dtype: Any = "int32"
+    validate: bool = False
+
+    RowLengths: ClassVar = RowLengths
+    RowSplits: ClassVar = RowSplits
+    RowStarts: ClassVar = RowStarts
+    RowLimits: ClassVar = RowLimits
+    ValueRowIds: ClassVar = ValueRowIds
+    UniformRowLength: ClassVar = UniformRowLength
+
+    def __post_init__(self) -> None:
+        splits = np.dtype(getattr(self.row_splits_dtype, "name", self.row_splits_dtype)).name
+        if splits not in ("int32", "int64"):
+            raise SchemaError(f"row_splits_dtype is int32 or int64, not {self.row_splits_dtype!r}")
+        partitions = tuple(map(_partition, self.partitions))
+        vars(self).update(dtype=dtype_name(self.dtype), partitions=partitions, row_splits_dtype=splits)
+
+
+Spec = FixedLenFeature | VarLenFeature | FixedLenSequenceFeature | RaggedFeature
+
+_SPECS: dict[str, Any] = {
+    cls.__name__: cls for cls in (FixedLenFeature, VarLenFeature, FixedLenSequenceFeature, RaggedFeature)
+}
+
+
+def own_spec(name: str, spec: Any) -> Spec:
+    """One of our specs for one of ours or TensorFlow's, which are named tuples with the same fields."""
+    if not isinstance(name, str):
+        raise SchemaError(f"A feature's name is a str, not {name!r}")
+    if isinstance(spec, Spec):
+        return spec
+    cls = _SPECS.get(type(spec).__name__)
+    if cls is None or not hasattr(spec, "_asdict"):
+        raise SchemaError(f"Feature {name!r}: {spec!r} is not one of {', '.join(_SPECS)}")
+    try:
+        converted: Spec = cls(**spec._asdict())
+    except SchemaError as error:
+        raise SchemaError(f"Feature {name!r}: {error}") from None
+    return converted
+
+
+def own_specs(features: Mapping[str, Any] | None) -> dict[str, Spec]:
+    if not isinstance(features, (Mapping, type(None))):
+        raise SchemaError(f"features is a dict from names to specs such as FixedLenFeature, not {features!r}")
+    return {name: own_spec(name, spec) for name, spec in (features or {}).items()}

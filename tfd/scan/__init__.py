@@ -1,0 +1,1 @@
+"""Records in order, with no index. Private; `tfd` exports the public names."""

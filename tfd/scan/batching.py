@@ -1,0 +1,109 @@
+"""Cuts the records of a shard into batches, before any is parsed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from tfd import _core
+from tfd.scan.planning import FileRange, Shard
+from tfd.storage.damage import Damage
+from tfd.storage.files import open_file
+from tfd.storage.frames import HEADER, read_chunks
+from tfd.storage.readahead import read_ahead
+from tfd.storage.streams import FileStream, Window, open_window
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+# Batches go to the threads in groups of this size, so that handing them over costs little.
+_GROUP_BYTES = 2 << 20
+_GROUP_BATCHES = 64
+
+
+class Piece(NamedTuple):
+    """Consecutive records of one file."""
+
+    data: memoryview
+    spans: NDArray[np.int64]
+    path: str
+    offset: int  # Of `data` in the file.
+    first: int  # The number of its first record in the file.
+
+
+class Unparsed(NamedTuple):
+    records: _core.Batch
+    pieces: list[Piece]
+
+    @classmethod
+    def of(cls, pieces: list[Piece]) -> Unparsed:
+        return cls(_core.Batch([piece[:2] for piece in pieces], True), pieces)
+
+    def place(self, record: int) -> tuple[str, int, int]:
+        """A record's file, its number there, and its offset."""
+        for piece in self.pieces:
+            if record < len(piece.spans):
+                return piece.path, piece.first + record, piece.offset + int(piece.spans[record, 0]) - HEADER
+            record -= len(piece.spans)
+        raise IndexError(record)
+
+    def describe(self, record: int) -> str:
+        return "{}, record {} (offset {})".format(*self.place(record))
+
+
+class Batching(NamedTuple):
+    """With `check_later`, payloads are not checked here, and each span takes in the CRC that follows it."""
+
+    size: int
+    compression: str | None = "auto"
+    threads: int = 0
+    verify: bool = True
+    check_later: bool = False
+    on_damage: Callable[[Damage], None] | None = None
+
+    def _open(self, part: FileRange) -> Window:
+        if part.whole:
+            return open_window(part.path, "tfrecord", self.compression)
+        return Window(FileStream(open_file(part.path), part.start, part.start + part.size), part.start)
+
+    def batches(self, shard: Shard) -> Generator[Unparsed, None, None]:
+        pieces, room = [], self.size
+        for part in shard.ranges:
+            number = part.first
+            with read_ahead(self._open(part), self.threads) as window:
+                for data, spans, offset in read_chunks(
+                    window, self.on_damage, self.verify and not self.check_later
+                ):
+                    if self.check_later:
+                        spans[:, 1] += 4
+                    while len(spans):
+                        taken, spans = spans[:room], spans[room:]
+                        pieces.append(Piece(data, taken, part.path, offset, number))
+                        number += len(taken)
+                        room -= len(taken)
+                        if not room:
+                            yield Unparsed.of(pieces)
+                            pieces, room = [], self.size
+        if pieces:
+            yield Unparsed.of(pieces)
+
+    def _all(self, shards: Sequence[Shard]) -> Iterator[Unparsed]:
+        for shard in shards:
+            yield from self.batches(shard)
+
+    def groups(self, shards: Sequence[Shard]) -> Generator[list[Unparsed], None, None]:
+        """The batches before an error are given before it is raised."""
+        group: list[Unparsed] = []
+        size = 0
+        try:
+            for batch in self._all(shards):
+                group.append(batch)
+                size += batch.records.size
+                if size >= _GROUP_BYTES or len(group) >= _GROUP_BATCHES or not self.threads:
+                    full, group, size = group, [], 0
+                    yield full
+        except Exception:
+            yield group
+            raise
+        yield group

@@ -1,0 +1,88 @@
+"""Packs files, or ranges of them, into units of work."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tfd.index.source import Source
+from tfd.storage.files import size_and_stamp
+
+_log = logging.getLogger("tfd")
+
+
+@dataclass(frozen=True)
+class FileRange:
+    """`size` stored bytes of a file from `start`, where its record number `first` begins."""
+
+    path: str
+    size: int
+    start: int = 0
+    first: int = 0
+    whole: bool = True
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A unit of work of `read_tfrecords`."""
+
+    ranges: tuple[FileRange, ...]
+
+    @property
+    def paths(self) -> list[str]:
+        return [part.path for part in self.ranges]
+
+    @property
+    def size(self) -> int:
+        """In stored bytes."""
+        return sum(part.size for part in self.ranges)
+
+
+def _split(source: Source, file: FileRange, target: int) -> list[FileRange]:
+    """Cut a file between records into equal ranges of about `target` bytes at most."""
+    number = source.request.paths.index(file.path)
+    if source.index.shards["compression"][number]:
+        return [file]
+    offsets = source.index.piece("rows", number)["offset"]
+    count = min(-(-file.size // target), len(offsets))
+    wanted = [file.size * cut // count for cut in range(1, count)]
+    firsts = np.unique(np.searchsorted(offsets, np.array(wanted, np.uint64)))
+    firsts = firsts[firsts < len(offsets)]
+    starts = [0, *offsets[firsts].tolist()]
+    return [
+        FileRange(file.path, stop - start, start, first, whole=False)
+        for start, stop, first in zip(starts, [*starts[1:], file.size], [0, *firsts.tolist()], strict=True)
+    ]
+
+
+def _pack(ranges: list[FileRange], target: int, count: int | None) -> Iterator[Shard]:
+    """A shard ends before the range that would take it above its share. The last takes what is left."""
+    total, made, size = sum(part.size for part in ranges), 0, 0
+    current: list[FileRange] = []
+    for part in ranges:
+        share = target if count is None else total // count + (made < total % count)
+        if current and size + part.size > share and (count is None or made < count - 1):
+            yield Shard(tuple(current))
+            current, size, made = [], 0, made + 1
+        current.append(part)
+        size += part.size
+    yield Shard(tuple(current))
+
+
+def plan(paths: list[str], target: int, count: int | None, index: Callable[[], Source] | None) -> list[Shard]:
+    """Shards of about `target` bytes, or at most `count` of them. With `index`, large files are split."""
+    ranges = [FileRange(path, size_and_stamp(path)[0]) for path in paths]
+    if count is not None:
+        target = max(1, -(-sum(file.size for file in ranges) // count))
+    if index is not None and any(file.size > target for file in ranges):
+        source, files = index(), ranges
+        ranges = source.attempt(
+            lambda: [part for f in files for part in (_split(source, f, target) if f.size > target else [f])]
+        )
+    if count is not None and len(ranges) < count:
+        hint = "" if index else "; split_files=True splits large ones"
+        _log.warning("%d shards were asked for, but there are only %d files%s", count, len(ranges), hint)
+    return list(_pack(ranges, target, count))
