@@ -67,6 +67,14 @@ cdef inline uint64_t name_home(uint64_t head, uint64_t tail, uint64_t mask) noex
 
 cdef inline int64_t append_ints(Vec* out, Span run) except -2 nogil:
     cdef size_t count = 0, i
+    cdef uint64_t number
+    if run.n <= 2:
+        while run.n:
+            if not wire_varint(&run, &number):
+                return -1
+            vec_append64(out, number)
+            count += 1
+        return count
     for i in range(run.n):
         count += run.p[i] < 0x80
     cdef uint64_t* numbers = <uint64_t*>vec_extend(out, 8 * count)
@@ -80,27 +88,43 @@ cdef inline int64_t append_ints(Vec* out, Span run) except -2 nogil:
     return -1 if run.n else <int64_t>count
 
 
-cdef inline int64_t append_values(Vec* out, Values* values) except -2 nogil:
+cdef inline int64_t append_run(Vec* out, Kind kind, Span run) except -2 nogil:
+    if kind == KIND_BYTES:
+        (<Span*>vec_extend(out, sizeof(Span)))[0] = run
+        return 1
+    if kind == KIND_INT64:
+        return append_ints(out, run)
+    if run.n % 4:
+        return -1
+    vec_append(out, run)
+    return run.n // 4
+
+
+cdef int64_t append_values(Vec* out, Values* values) except -2 nogil:
     """Append all of a feature's values, and return how many. -1 if they are malformed."""
     cdef Span run
     cdef int64_t count = 0, more
     cdef Step step
-    while values.values.n or values.later.piece.n or values.later.outer.n:
+    while True:
         step = values_run(values, &run)
         if step != FOUND:
             return count if step == DONE else -1
-        if values.kind == KIND_BYTES:
-            (<Span*>vec_extend(out, sizeof(Span)))[0] = run
-            count += 1
-        elif values.kind == KIND_FLOAT:
-            vec_append(out, run)
-            count += run.n // 4
-        else:
-            more = append_ints(out, run)
-            if more < 0:
-                return -1
-            count += more
-    return count
+        more = append_run(out, values.kind, run)
+        if more < 0:
+            return -1
+        count += more
+
+
+cdef inline bint single_run(const Pieces* feature, Kind kind, Span* run) noexcept nogil:
+    """Whether a feature is one list of this kind with one value or one packed run, as most are."""
+    cdef Span body
+    return (
+        feature.outer.n == 0
+        and feature.piece.n != 0
+        and wire_expect(feature.piece, <uint32_t>kind << 3 | WIRE_LENGTH, &body) == feature.piece.n
+        and body.n != 0
+        and wire_expect(body, TAG_1, run) == body.n
+    )
 
 
 cdef inline int take_feature(
@@ -109,15 +133,16 @@ cdef inline int take_feature(
     """Add one feature, or with NULL its absence, to a column. Returns a Problem."""
     cdef Values values
     cdef int64_t count = 0
+    cdef Span run
     values.kind = KIND_NONE
-    if feature != NULL and not values_open(&values, feature[0]):
+    if feature != NULL and single_run(feature, plan.kind, &run):
+        count = append_run(&out.values, plan.kind, run)
+    elif feature != NULL and not values_open(&values, feature[0]):
         return PROBLEM_MALFORMED
-    failure.kind = values.kind
-    if values.kind == plan.kind:
+    elif values.kind == plan.kind:
         count = append_values(&out.values, &values)
-        if count < 0:
-            return PROBLEM_MALFORMED
     elif values.kind != KIND_NONE:
+        failure.kind = values.kind
         return PROBLEM_KIND
     elif feature == NULL or plan.kindless_is_missing:
         if plan.has_default:
@@ -127,6 +152,8 @@ cdef inline int take_feature(
             return PROBLEM_MISSING
     elif plan.count >= 0 and not is_step:
         return PROBLEM_KIND
+    if count < 0:
+        return PROBLEM_MALFORMED
     out.count += count
     if plan.count < 0:
         vec_append64(&out.ends, out.count)
