@@ -4,6 +4,7 @@ from tfd._version import __version__
 from tfd.conversion import convert
 from tfd.dataset import Dataset
 from tfd.errors import CorruptDataError, DataWarning, Error, InputError, SchemaError, StaleIndexError
+from tfd.example.encoding import dict_to_example, make_bytes_feature, make_float_feature, make_int_feature
 from tfd.example.parsing import (
     parse_example,
     parse_sequence_example,
@@ -16,7 +17,7 @@ from tfd.random_access import TFRecordRandomAccess
 from tfd.scan.records import read_records
 from tfd.scan.tfrecords import infer_features, read_tfrecords
 from tfd.tar_random_access import TarRandomAccess
-from tfd.writer import TFRecordWriter
+from tfd.writer import ShardedWriter, TFRecordWriter
 
 __all__ = [
     "CorruptDataError",
@@ -29,6 +30,7 @@ __all__ = [
     "Ragged",
     "RaggedFeature",
     "SchemaError",
+    "ShardedWriter",
     "StaleIndexError",
     "TFRecordRandomAccess",
     "TFRecordWriter",
@@ -36,7 +38,11 @@ __all__ = [
     "VarLenFeature",
     "__version__",
     "convert",
+    "dict_to_example",
     "infer_features",
+    "make_bytes_feature",
+    "make_float_feature",
+    "make_int_feature",
     "parse_example",
     "parse_sequence_example",
     "parse_single_example",

@@ -68,8 +68,8 @@ cdef class ColumnEncoder:
     cdef bint is_sequence
 
     def __cinit__(self, size_t count, columns, bint is_sequence):
-        """Each column is (name, values, row offsets, step offsets or None); values are as `convert` gives them
-        to `encode_record`, or a list that `are_strings` accepts.
+        """Each column is (name, values, row offsets, step offsets or None); values are as `convert` gives
+        them to `encode_record`, or a list that `are_strings` accepts.
         """
         cdef Draft draft
         cdef size_t row

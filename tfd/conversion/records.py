@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Generator, Mapping
 from typing import Any
 
 from tfd import _core
 from tfd.errors import CorruptDataError, SchemaError
+from tfd.example.encoding import encode_example
 from tfd.index.notices import TAR_NOTES
 from tfd.index.scan_tar import split_members
 from tfd.storage.tar_listing import KeyRule, decode_name
@@ -22,35 +22,9 @@ Features = Mapping[str, Any]  # Each feature's one value, as a bytes-like object
 _NAMES_SHOWN = 3
 
 
-@functools.lru_cache(maxsize=4096)
-def _tagged(tag: int, size: int) -> bytes:
-    """The start of a length-delimited protobuf field."""
-    out = [tag]
-    while size > 127:
-        out.append(size & 127 | 128)
-        size >>= 7
-    return bytes([*out, size])
-
-
-@functools.lru_cache(maxsize=4096)
-def _before_value(name: str, size: int) -> bytes:
-    head = b""
-    for tag in (0x0A, 0x0A, 0x12):  # BytesList.value, Feature.bytes_list, the map entry's value
-        head = _tagged(tag, len(head) + size) + head
-    text = name.encode()
-    head = _tagged(0x0A, len(text)) + text + head
-    return _tagged(0x0A, len(head) + size) + head
-
-
 def encode(features: Features) -> bytes:
     """An Example with these features, in this order."""
-    parts, size = [b""], 0
-    for name, value in features.items():
-        head = _before_value(name, len(value))
-        parts += head, value
-        size += len(head) + len(value)
-    parts[0] = _tagged(0x0A, size)
-    return b"".join(parts)
+    return encode_example(features)
 
 
 def holds(payload: bytes, features: Features) -> bool:

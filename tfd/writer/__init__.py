@@ -1,5 +1,6 @@
 """Writes datasets."""
 
+from tfd.writer.sharded import ShardedWriter
 from tfd.writer.tf_writer import TFRecordWriter
 
-__all__ = ["TFRecordWriter"]
+__all__ = ["ShardedWriter", "TFRecordWriter"]

@@ -58,7 +58,7 @@ class Sink:
         sync: bool = False,
     ) -> None:
         self.path = os.fsdecode(path)
-        self.compression = _resolve_compression(self.path, compression)
+        self.compression = resolve_compression(self.path, compression)
         if compression_level not in range(10):
             raise InputError(f"{self.path}: compression_level must be 0 to 9, not {compression_level!r}")
         # zlib's own gzip header holds no time and no name, so equal records give equal files.
@@ -193,7 +193,7 @@ def _interruption(error: BaseException) -> OSError:
     return OSError(errno.EIO, f"An earlier write was cut short by {type(error).__name__}")
 
 
-def _resolve_compression(path: str, compression: str | None) -> str | None:
+def resolve_compression(path: str, compression: str | None) -> str | None:
     name = str(compression).lower() if compression else None  # TensorFlow spells them "", "GZIP" and "ZLIB".
     if name == "auto":
         name = _SUFFIXES.get(os.path.splitext(path)[1].lower())

@@ -14,7 +14,9 @@ class Output(Protocol):
     """The part of a writer that outlives it. It never refers to the writer, and is closed in a child."""
 
     path: str
-    closed: bool
+
+    @property
+    def closed(self) -> bool: ...
 
     def close(self) -> None: ...
 

@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from tfd._core import FrameBuffer, masked_crc32c
+from tfd.writer._records import DRAIN_BYTES, batch_of, payload_of
 from tfd.writer._sink import Sink
 from tfd.writer._unclosed import settle_when_dropped
 
 if TYPE_CHECKING:
     from types import TracebackType
 
-    from _typeshed import ReadableBuffer
+    from tfd.writer._records import Record
 
 __all__ = ["TFRecordWriter"]
-
-# Enough to make the system call's cost vanish, and little enough to stay in the processor's cache.
-_DRAIN_BYTES = 256 * 1024
-
-
-class _Message(Protocol):
-    def SerializeToString(self) -> bytes: ...
 
 
 class TFRecordWriter:
@@ -53,6 +48,7 @@ class TFRecordWriter:
             raise TypeError("TFRecordWriter takes one file name, as either `path` or `data_path`")
         frames = FrameBuffer()
         self._add = frames.add
+        self._extend = frames.extend
         self._sink = Sink(
             target,
             frames,
@@ -72,15 +68,40 @@ class TFRecordWriter:
     def closed(self) -> bool:
         return self._sink.closed
 
-    def write(self, record: ReadableBuffer | _Message) -> None:
-        """Append one record: a bytes-like object, or a protobuf message from any library."""
-        payload = record if type(record) is bytes else self._payload(record)
+    def write(self, record: Record, feature_lists: Mapping[str, Any] | None = None) -> None:
+        """Append one record: a bytes-like object, a dict of features, or a protobuf message from any library.
+
+        With `feature_lists`, a dict from names to their steps, the record is the context of a
+        SequenceExample. A value that cannot be stored raises `SchemaError`, and nothing is written.
+        """
+        if type(record) is bytes and feature_lists is None:
+            payload: bytes | memoryview = record
+        else:
+            payload = payload_of(self._sink.path, record, feature_lists)
         try:
-            if self._add(payload) < _DRAIN_BYTES:
+            if self._add(payload) < DRAIN_BYTES:
                 return
         except ValueError:
             raise self._sink.refusal() from None
         self._sink.drain()
+
+    def write_batch(self, columns: Any, feature_lists: Mapping[str, Any] | None = None) -> None:
+        """Append one record for each row of `columns`: a DataFrame, or a dict of arrays, lists or `Ragged`.
+
+        The columns in `feature_lists`, and nested `Ragged` ones, have steps as their second axis and make the
+        records SequenceExamples. A value that cannot be stored raises `SchemaError`, and no row is written.
+        """
+        batch, row = batch_of(self._sink.path, columns, feature_lists), 0
+        while True:
+            frames, row = batch.frames(row, batch.count, DRAIN_BYTES, True)
+            try:
+                held = self._extend(frames)
+            except ValueError:
+                raise self._sink.refusal() from None
+            if held >= DRAIN_BYTES or row < batch.count:
+                self._sink.drain()
+            if row == batch.count:
+                return
 
     def flush(self) -> None:
         """Hand the records so far to the operating system. Readers see them only with `atomic=False`."""
@@ -98,24 +119,6 @@ class TFRecordWriter:
     def masked_crc(data: bytes) -> bytes:
         """Return the four checksum bytes that follow `data` in a TFRecord file."""
         return masked_crc32c(data).to_bytes(4, "little")
-
-    def _payload(self, record: Any) -> bytes | memoryview:
-        serialize = getattr(record, "SerializeToString", None)
-        if serialize is not None:
-            payload: bytes = serialize()
-            return payload
-        try:
-            view = memoryview(record)
-        except TypeError:
-            view = None
-        # NumPy's text and object arrays are buffers too, but of UCS-4 characters and of addresses.
-        if view is None or view.format.endswith(("w", "O")):
-            hint = "; encode the text first" if isinstance(record, str) else ""
-            raise TypeError(
-                f"{self.path}: a record must be bytes-like or a protobuf message, "
-                f"not {type(record).__name__}{hint}"
-            )
-        return view.cast("B") if view.c_contiguous and view.nbytes else view.tobytes()
 
     def __enter__(self) -> TFRecordWriter:
         return self

@@ -1,0 +1,57 @@
+"""What the writers accept as a record."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Protocol
+
+from tfd.errors import SchemaError
+from tfd.example.column_encoding import column_encoder
+from tfd.example.encoding import encode_example
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+    from tfd._core import ColumnEncoder
+
+    class Message(Protocol):
+        def SerializeToString(self) -> bytes: ...
+
+    Record = ReadableBuffer | Mapping[str, Any] | Message
+
+# Enough to make the system call's cost vanish, and little enough to stay in the processor's cache.
+DRAIN_BYTES = 256 * 1024
+
+
+def payload_of(path: str, record: Any, feature_lists: Mapping[str, Any] | None) -> bytes | memoryview:
+    """The bytes to store for `record`. `path` is for errors."""
+    if type(record) is dict or feature_lists is not None:
+        try:
+            return encode_example(record, feature_lists)
+        except SchemaError as error:
+            raise SchemaError(f"{path}: {error}") from None
+    serialize = getattr(record, "SerializeToString", None)
+    if serialize is not None:
+        payload: bytes = serialize()
+        return payload
+    try:
+        view = memoryview(record)
+    except TypeError:
+        view = None
+    if view is None and hasattr(record, "items"):
+        return payload_of(path, dict(record.items()), None)
+    # NumPy's text and object arrays are buffers too, but of UCS-4 characters and of addresses.
+    if view is None or view.format.endswith(("w", "O")):
+        hint = "; encode the text first" if isinstance(record, str) else ""
+        raise TypeError(
+            f"{path}: a record must be bytes-like, a dict or a protobuf message, "
+            f"not {type(record).__name__}{hint}"
+        )
+    return view.cast("B") if view.c_contiguous and view.nbytes else view.tobytes()
+
+
+def batch_of(path: str, columns: Any, feature_lists: Mapping[str, Any] | None) -> ColumnEncoder:
+    try:
+        return column_encoder(columns, feature_lists)
+    except SchemaError as error:
+        raise SchemaError(f"{path}: {error}") from None

@@ -1,0 +1,170 @@
+"""Writes a dataset as numbered TFRecord files of bounded size."""
+
+from __future__ import annotations
+
+import operator
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from tfd.errors import InputError
+from tfd.writer._records import DRAIN_BYTES, batch_of, payload_of
+from tfd.writer._shard_set import ShardSet
+from tfd.writer._unclosed import settle_when_dropped
+
+if TYPE_CHECKING:
+    from types import TracebackType
+
+    from tfd.writer._records import Record
+
+__all__ = ["ShardedWriter"]
+
+_FRAMING_BYTES = 16
+
+
+class ShardedWriter:
+    """Writes `<prefix>-00000-of-00012.tfrecord` and so on. The files appear, indexed, on `close()`.
+
+    They replace every older shard of that prefix, whatever its count or compression. An exception inside
+    `with` or a failed write leaves those untouched. Threads may share a writer. Processes may not.
+
+    Args:
+        prefix: The folder, which is made if need be, and the start of each name.
+        max_bytes: The most that a shard holds before compression, unless one record is larger; or None.
+        max_records: The most records in a shard, or None.
+        compression: `"gzip"`, `"zlib"` or None. It adds `.gz` or `.zlib` to the names.
+        compression_level: 0 (fastest) to 9 (smallest).
+        index: False leaves indexing to the first reader.
+        key: The feature to index. `"auto"` is the feature "key", for the records that have it.
+        sync: Make `close()` wait until the data is on the disk.
+    """
+
+    def __init__(
+        self,
+        prefix: str | os.PathLike[str],
+        max_bytes: int | None = 256 * 1024 * 1024,
+        max_records: int | None = None,
+        *,
+        compression: str | None = None,
+        compression_level: int = 6,
+        index: bool = True,
+        key: str | None = "auto",
+        sync: bool = False,
+    ) -> None:
+        self._prefix = os.fsdecode(prefix)
+        self._max_bytes = self._limit("max_bytes", max_bytes)
+        self._max_records = self._limit("max_records", max_records)
+        if not isinstance(key, (str, type(None))):
+            raise TypeError(f"the key feature's name is a str, not {type(key).__name__}")
+        self._bytes = self._records = 0  # In the open shard.
+        self._lock = threading.RLock()
+        self._failure: OSError | None = None
+        self._shards = ShardSet(self._prefix, compression, compression_level, sync, index, key)
+        settle_when_dropped(self, self._shards)
+
+    def _limit(self, name: str, given: float | None) -> int:
+        if given is None:
+            return sys.maxsize
+        limit = int(given) if isinstance(given, float) else operator.index(given)
+        if limit < 1:
+            raise InputError(f"{self._prefix}: {name} must be at least 1, or None; not {given!r}")
+        return min(limit, sys.maxsize)
+
+    @property
+    def paths(self) -> list[str]:
+        """The shards' absolute paths, in order. Empty until they are published."""
+        return list(self._shards.paths)
+
+    @property
+    def closed(self) -> bool:
+        return self._shards.closed
+
+    def write(self, record: Record, feature_lists: Mapping[str, Any] | None = None) -> None:
+        """Append one record, as `TFRecordWriter.write` does."""
+        plain = type(record) is bytes and feature_lists is None
+        payload: Any = record if plain else payload_of(self._prefix, record, feature_lists)
+        size = len(payload) + _FRAMING_BYTES
+        shards = self._shards
+        self._check_open()  # Before the lock too: in a forked child, it may be held for ever.
+        with self._lock:
+            if self._records == self._max_records or (self._records and self._bytes + size > self._max_bytes):
+                self._next_shard()
+            try:
+                held = shards.frames.add(payload)
+            except ValueError:
+                raise shards.sink.refusal() from None
+            self._added(1, size, held)
+
+    def write_batch(self, columns: Any, feature_lists: Mapping[str, Any] | None = None) -> None:
+        """Append one record for each row, as `TFRecordWriter.write_batch` does."""
+        batch, row = batch_of(self._prefix, columns, feature_lists), 0
+        self._check_open()
+        with self._lock:
+            self._check_open()
+            while row < batch.count:
+                stop = min(batch.count, row + self._max_records - self._records)
+                room = max(self._max_bytes - self._bytes, 0)
+                frames, end = batch.frames(row, stop, min(room, DRAIN_BYTES), True)
+                if end == row or (self._records and len(frames) > room):
+                    self._next_shard()
+                else:
+                    self._added(end - row, len(frames), self._shards.frames.extend(frames))
+                    row = end
+
+    def close(self) -> None:
+        """Publish and index the shards. Raises `OSError` if that, or an earlier write, failed."""
+        if not self.closed:
+            with self._lock:
+                self._shards.close()
+        if self._failure is not None:
+            raise self._failure
+
+    def abort(self) -> None:
+        """Close without publishing, as an exception inside `with` does."""
+        if not self.closed:
+            with self._lock:
+                self._shards.abort()
+
+    def _check_open(self) -> None:
+        if self._shards.closed:
+            raise self._failure or self._shards.sink.refusal()
+
+    def _added(self, records: int, size: int, held: int) -> None:
+        self._records += records
+        self._bytes += size
+        if held >= DRAIN_BYTES:
+            self._or_abort(self._shards.sink.drain)
+
+    def _next_shard(self) -> None:
+        self._check_open()
+        self._or_abort(self._shards.next_shard)
+        self._bytes = self._records = 0
+
+    def _or_abort(self, step: Callable[[], None]) -> None:
+        """Any exception in `step` may have lost records, so it ends the dataset."""
+        try:
+            step()
+        except BaseException as error:
+            cut = OSError(f"{self._prefix}: an earlier write was cut short by {type(error).__name__}")
+            self._failure = error if isinstance(error, OSError) else cut
+            self._shards.abort()
+            raise
+
+    def __enter__(self) -> ShardedWriter:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self.abort()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError(f"{self._prefix}: a writer cannot be pickled; open one writer per process")
+
+    def __repr__(self) -> str:
+        return f"<ShardedWriter {self._prefix!r}{', closed' if self.closed else ''}>"
