@@ -218,6 +218,10 @@ def test_info(run):
         "distinct_keys": 3,
         "index_file": facts["index_file"],
         "index_bytes": os.path.getsize(facts["index_file"]),
+        "schema": {
+            "features": {"key": {"dtype": "string", "shape": []}, "value": {"dtype": "string", "shape": []}},
+            "feature_lists": {},
+        },
         "files": [
             {"path": str(paths[0]), "records": 3, "compression": None},
             {"path": str(paths[1]), "records": 1, "compression": None},

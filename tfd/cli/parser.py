@@ -200,10 +200,12 @@ COMMANDS = {
         },
     ),
     "info": Command(
-        summary="count a dataset's files, records and keys",
+        summary="count a dataset's files, records and keys, and show its schema",
         operands="PATH...",
         description="Print the format, size and record count of a dataset, its key feature and where its "
-        "index is. Builds the index if need be.",
+        "index is. Then print the schema that its first records suggest: the type and shape of each feature, "
+        "or a tar dataset's field names. Records that are not Examples have none. "
+        "Builds the index if need be.",
         arguments=[
             _PATHS,
             Argument("--json", action="store_true", help="print one JSON object, with a count for each file"),

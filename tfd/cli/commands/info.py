@@ -1,4 +1,4 @@
-"""`tfd info`: what the index knows about a dataset."""
+"""`tfd info`: what the index knows about a dataset, and its schema."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tfd import index
-from tfd.cli import console, source
+from tfd.cli import console, schema, source
 from tfd.storage.inputs import resolve
 from tfd.storage.sniff import sniff
 
@@ -17,11 +17,12 @@ def run(args: argparse.Namespace) -> None:
     files = resolve(source.data_paths(args.paths))
     source.check_options(files, args)
     facts = _facts(index.summarize(files.paths, key_rule=source.key_rule(args), **source.index_options(args)))
+    facts["schema"] = schema.infer(files, args)
     if args.json:
         print(json.dumps(facts, indent=2))
         return
     for label, value in _rows(facts):
-        console.line(f"{label + ':':<13}{value}")
+        console.line(f"{label and label + ':':<13}{value}")
 
 
 def _facts(summary: index.Summary) -> dict[str, Any]:
@@ -59,6 +60,7 @@ def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     else:
         yield "Keys", f"{facts['distinct_keys']:,} distinct, in feature '{facts['key']}'"
     yield "Index", f"{facts['index_file']} ({_size(facts['index_bytes'])})"
+    yield from schema.rows(facts["schema"] or {})
 
 
 def _size(count: int) -> str:
