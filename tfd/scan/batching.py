@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tfd import _core
+from tfd.errors import CorruptDataError
 from tfd.scan.planning import FileRange, Shard
 from tfd.storage.damage import Damage
 from tfd.storage.files import open_file
@@ -48,6 +50,15 @@ class Unparsed(NamedTuple):
             record -= len(piece.spans)
         raise IndexError(record)
 
+    def head(self, count: int) -> Unparsed:
+        """The first `count` records."""
+        pieces = []
+        for piece in self.pieces:
+            if count > 0:
+                pieces.append(piece._replace(spans=piece.spans[:count]))
+            count -= len(piece.spans)
+        return Unparsed.of(pieces)
+
     def describe(self, record: int) -> str:
         return "{}, record {} (offset {})".format(*self.place(record))
 
@@ -67,8 +78,9 @@ class Batching(NamedTuple):
             return open_window(part.path, "tfrecord", self.compression)
         return Window(FileStream(open_file(part.path), part.start, part.start + part.size), part.start)
 
-    def batches(self, shard: Shard) -> Generator[Unparsed, None, None]:
-        pieces, room = [], self.size
+    def _pieces(self, shard: Shard) -> Generator[Piece, None, None]:
+        """None of them crosses the end of a batch."""
+        room = self.size
         for part in shard.ranges:
             number = part.first
             with read_ahead(self._open(part), self.threads) as window:
@@ -79,12 +91,25 @@ class Batching(NamedTuple):
                         spans[:, 1] += 4
                     while len(spans):
                         taken, spans = spans[:room], spans[room:]
-                        pieces.append(Piece(data, taken, part.path, offset, number))
+                        yield Piece(data, taken, part.path, offset, number)
                         number += len(taken)
-                        room -= len(taken)
-                        if not room:
-                            yield Unparsed.of(pieces)
-                            pieces, room = [], self.size
+                        room = room - len(taken) or self.size
+
+    def batches(self, shard: Shard) -> Generator[Unparsed, None, None]:
+        """The records before any damage come as a short batch, and then the error."""
+        pieces, count = [], 0
+        try:
+            with contextlib.closing(self._pieces(shard)) as source:
+                for piece in source:
+                    pieces.append(piece)
+                    count += len(piece.spans)
+                    if count == self.size:
+                        yield Unparsed.of(pieces)
+                        pieces, count = [], 0
+        except CorruptDataError:
+            if pieces:
+                yield Unparsed.of(pieces)
+            raise
         if pieces:
             yield Unparsed.of(pieces)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from tfd.index.source import Source
 from tfd.storage.files import size_and_stamp
+from tfd.storage.frames import OVERHEAD
 
 _log = logging.getLogger("tfd")
 
@@ -41,21 +42,46 @@ class Shard:
         return sum(part.size for part in self.ranges)
 
 
-def _split(source: Source, file: FileRange, target: int) -> list[FileRange]:
-    """Cut a file between records into equal ranges of about `target` bytes at most."""
+def _split(source: Source, file: FileRange, wanted: list[int]) -> list[FileRange]:
+    """Cut a file at the first record that starts at or after each wanted offset."""
     number = source.request.paths.index(file.path)
     if source.index.shards["compression"][number]:
         return [file]
     offsets = source.index.piece("rows", number)["offset"]
-    count = min(-(-file.size // target), len(offsets))
-    wanted = [file.size * cut // count for cut in range(1, count)]
     firsts = np.unique(np.searchsorted(offsets, np.array(wanted, np.uint64)))
-    firsts = firsts[firsts < len(offsets)]
+    firsts = firsts[(firsts > 0) & (firsts < len(offsets))]
     starts = [0, *offsets[firsts].tolist()]
     return [
         FileRange(file.path, stop - start, start, first, whole=False)
         for start, stop, first in zip(starts, [*starts[1:], file.size], [0, *firsts.tolist()], strict=True)
     ]
+
+
+def _split_large(source: Source, files: list[FileRange], target: int, count: int | None) -> list[FileRange]:
+    """Files above `target` are cut into equal parts, or with `count`, where the shards' shares end."""
+    total, start = sum(file.size for file in files), 0
+    ranges = []
+    for file in files:
+        if file.size <= target:
+            ranges.append(file)
+        elif count is None:
+            parts = min(-(-file.size // target), file.size // OVERHEAD)
+            ranges += _split(source, file, [file.size * cut // parts for cut in range(1, parts)])
+        else:
+            cuts = range(start * count // total + 1, -(-(start + file.size) * count // total))
+            ranges += _split(source, file, [total * cut // count - start for cut in cuts])
+        start += file.size
+    return ranges
+
+
+def _spread(ranges: list[FileRange], count: int) -> list[Shard]:
+    """Each range goes to the shard whose share of all bytes holds its middle."""
+    total, start = sum(part.size for part in ranges), 0
+    shards: dict[int, list[FileRange]] = {}
+    for part in ranges:
+        shards.setdefault((start + part.size // 2) * count // (total + 1), []).append(part)
+        start += part.size
+    return [Shard(tuple(parts)) for parts in shards.values()]
 
 
 def _pack(ranges: list[FileRange], target: int, count: int | None) -> Iterator[Shard]:
@@ -79,10 +105,10 @@ def plan(paths: list[str], target: int, count: int | None, index: Callable[[], S
         target = max(1, -(-sum(file.size for file in ranges) // count))
     if index is not None and any(file.size > target for file in ranges):
         source, files = index(), ranges
-        ranges = source.attempt(
-            lambda: [part for f in files for part in (_split(source, f, target) if f.size > target else [f])]
-        )
+        ranges = source.attempt(lambda: _split_large(source, files, target, count))
     if count is not None and len(ranges) < count:
         hint = "" if index else "; split_files=True splits large ones"
         _log.warning("%d shards were asked for, but there are only %d files%s", count, len(ranges), hint)
+    if count is not None and not all(part.whole for part in ranges):
+        return _spread(ranges, count)
     return list(_pack(ranges, target, count))

@@ -99,6 +99,10 @@ class TFRecordScan(Scan[Shard]):
                     batch, parsed, ready = results.pop()
                     if isinstance(ready, SchemaError):
                         raise ready
+                    if (failure := parsed.failure) and failure[0] == "checksum" and failure[1]:
+                        # The records before the damaged one still arrive.
+                        head = batch.head(failure[1])
+                        yield self._render(head, self._parser.kernel.parse([head.records], later)[0], arrow)
                     yield self._render(batch, parsed, arrow) if ready is None else ready
 
     def _render(self, batch: Unparsed, parsed: _core.Parsed, arrow: bool) -> Any:
@@ -173,7 +177,7 @@ def read_tfrecords(
     """
     check_choice("compression", compression, "auto", None, *CODECS)
     check_choice("on_corrupt", on_corrupt, "raise", "skip")
-    if fs is not None or storage_options:
+    if (fs is not None and "file" not in np.atleast_1d(getattr(fs, "protocol", ""))) or storage_options:
         raise InputError("read_tfrecords reads local files only.")
     parser = Parser(features)
     if not parser.specs:
