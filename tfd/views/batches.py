@@ -11,7 +11,7 @@ from tfd import _core
 from tfd.errors import SchemaError
 from tfd.example.nested import Nested, to_columns, to_samples
 from tfd.example.ragged import object_array
-from tfd.example.schemaless import Features, feature_names, parser_for
+from tfd.example.schemaless import Features, Schemaless, feature_names, parser_for
 from tfd.example.specs import FixedLenFeature, default_values, own_specs
 from tfd.index.source import Source
 
@@ -40,7 +40,21 @@ class RecordBatches:
         return to_columns(self.parse(source, positions))
 
     def samples(self, source: Source, positions: Positions) -> list[dict[str, Any]]:
-        return to_samples(self.parse(source, positions), len(positions))
+        if len(positions) < 2 or not isinstance(self.parser, Schemaless):
+            return to_samples(self.parse(source, positions), len(positions))
+        # Without a spec, a sample must not depend on its neighbours: they may hold other kinds, and
+        # a batch cannot tell an empty list from an absent one.
+        try:
+            features = self.parse(source, positions)
+        except SchemaError:
+            return [self.samples(source, one)[0] for one in positions[:, None]]
+        samples = to_samples(features, len(positions))
+        doubtful = np.zeros(len(positions), bool)
+        for nested in features.values():
+            doubtful |= np.diff(nested.levels[-1]) == 0
+        for row in np.flatnonzero(doubtful).tolist():
+            samples[row] = self.samples(source, positions[row : row + 1])[0]
+        return samples
 
 
 class TarBatches:

@@ -49,6 +49,10 @@ class Node:
         """Each key's position, or -1."""
         raise NotImplementedError
 
+    def repeats_keys(self) -> bool:
+        """Whether a key may be at more positions than the one that `find` gives."""
+        return any(source.counts["keyed"] > source.counts["distinct"] for source in self.sources())
+
     def sources(self) -> list[Source]:
         """The indexed files underneath."""
         raise NotImplementedError
@@ -69,6 +73,9 @@ class Wrapper(Node):
 
     def find(self, keys: list[Any]) -> Positions:
         return self.parent.find(keys)
+
+    def repeats_keys(self) -> bool:
+        return self.parent.repeats_keys()
 
     def sources(self) -> list[Source]:
         return self.parent.sources()

@@ -53,8 +53,8 @@ class Selection(Node):
         found = self.parent.find(keys)
         positions = np.where(found < 0, -1, self.inverse(found))
         outside = np.flatnonzero((positions < 0) & (found >= 0)).tolist()
-        if outside and any(source.counts["keyed"] > source.counts["distinct"] for source in self.sources()):
-            # The index knows a key's last record only, and an earlier one may be in this view.
+        if outside and self.parent.repeats_keys():
+            # The parent gives one of a key's positions only, and another may be in this view.
             names = [self.parent.key(int(found[i])) for i in outside]
             last = dict.fromkeys(names, -1)
             for position in range(self.length):
@@ -63,6 +63,9 @@ class Selection(Node):
                         last[name] = position
             positions[outside] = [last[name] for name in names]
         return positions
+
+    def repeats_keys(self) -> bool:
+        return self.parent.repeats_keys()
 
     def sources(self) -> list[Source]:
         return self.parent.sources()
@@ -120,6 +123,9 @@ class Picked(Selection):
 
     def many(self, positions: Positions) -> Positions:
         return self.picked[positions]
+
+    def repeats_keys(self) -> bool:
+        return super().repeats_keys() or len(np.unique(self.picked)) < self.length
 
     def inverse(self, positions: Positions) -> Positions:
         if not self.length:
