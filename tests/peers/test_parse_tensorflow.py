@@ -1,0 +1,288 @@
+"""The parse functions against tf.io, on seeded random specs and records and on other producers' files."""
+
+import collections
+import itertools
+import math
+import random
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfd
+from tests.column_support import encoded_example, encoded_lists, plain, typed
+from tests.support import sample_names
+from tests.test_parse import DTYPES, FOUR
+
+SHAPES = [[], [], [1], [2], [3], [2, 1], [2, 2]]
+PARTITIONS = ["RowLengths", "RowSplits", "RowStarts", "RowLimits", "ValueRowIds", "UniformRowLength"]
+VALUES = {
+    "int64": [0, 1, -1, 127, 128, 2**32 - 1, 2**63 - 1, -(2**63)],
+    "float": [0.0, -0.0, 0.1, -2.5, 1e30, float("inf"), float("nan")],
+    "bytes": [b"", b"a", b"\0", b"\xff\0", b"long" * 40],
+}
+REFUSED = "refused"
+
+
+def build(library, specs):
+    """Spec objects of tfd or tf.io from (class name, kind, arguments)."""
+    built = {}
+    for name, (class_name, kind, arguments) in specs.items():
+        make, arguments = getattr(library, class_name), dict(arguments)
+        if "partitions" in arguments:
+            arguments["partitions"] = [getattr(make, how)(what) for how, what in arguments["partitions"]]
+        built[name] = make(dtype=DTYPES[kind] if library is tfd else tf.as_dtype(DTYPES[kind]), **arguments)
+    return built
+
+
+def rows_of_sparse(sparse, steps=None):
+    """`steps` gives each record's count of steps, which a sparse tensor does not keep."""
+    shape = sparse.dense_shape.numpy().tolist()
+    rows = [[] for _ in range(shape[0])] if len(shape) > 1 else []
+    if len(shape) == 3:
+        rows = [[[] for _ in range(count)] for count in steps]
+    for index, value in zip(sparse.indices.numpy().tolist(), sparse.values.numpy().tolist(), strict=True):
+        row = rows
+        for i in index[:-1]:
+            row = row[i]
+        row.append(value)
+    return rows
+
+
+def theirs(value, steps=None):
+    if isinstance(value, tf.SparseTensor):
+        return rows_of_sparse(value, steps)
+    return value.to_list() if isinstance(value, tf.RaggedTensor) else plain(value.numpy())
+
+
+def assert_same(ours, reference, note, steps=None):
+    assert sorted(ours) == sorted(reference), note
+    for name, tensor in reference.items():
+        value = ours[name]
+        assert repr(plain(value)) == repr(theirs(tensor, (steps or {}).get(name))), (name, note)
+        if isinstance(value, np.ndarray) and isinstance(tensor, tf.Tensor):
+            assert value.shape == tuple(tensor.shape), (name, note)
+        while isinstance(value, tfd.Ragged):
+            value = value.values
+        if tensor.dtype != tf.string:
+            assert value.dtype == tensor.dtype.as_numpy_dtype, (name, note)
+
+
+def compare(function, records, *specs, steps=None):
+    """Both libraries give the same values, or both refuse. Returns whether they gave values."""
+    note = (function, records, specs)
+    try:
+        serialized = tf.constant(records, tf.string)
+        wanted = getattr(tf.io, function)(serialized, *(build(tf.io, s) for s in specs))
+    except tf.errors.InvalidArgumentError:
+        wanted, errors = REFUSED, tfd.SchemaError
+    except (TypeError, ValueError):
+        wanted, errors = REFUSED, (TypeError, ValueError)
+    for library in (tfd, tf.io):
+        if wanted is REFUSED:
+            with pytest.raises(errors):
+                getattr(tfd, function)(records, *(build(library, s) for s in specs))
+                pytest.fail(f"TensorFlow refuses {note}")
+            continue
+        found = getattr(tfd, function)(records, *(build(library, s) for s in specs))
+        pairs = zip(found, wanted, strict=True) if "sequence" in function else [(found, wanted)]
+        for ours, reference in pairs:
+            assert_same(ours, reference, note, steps)
+    return wanted is not REFUSED
+
+
+class Maker:
+    """Random specs, and features that mostly fit them."""
+
+    def __init__(self, seed):
+        self.rng = random.Random(seed)
+
+    def values(self, kind, count):
+        return self.rng.choices(VALUES[kind], k=count)
+
+    def spec(self, in_list=False, context=False):
+        rng = self.rng
+        kind, shape = rng.choice(list(VALUES)), rng.choice(SHAPES)
+        names = ["VarLenFeature", "RaggedFeature"]
+        names += [] if in_list else ["FixedLenFeature"] * 2
+        names += [] if context else ["FixedLenSequenceFeature"] * 2
+        name, arguments = rng.choice(names), {}
+        if name == "FixedLenFeature":
+            arguments = {"shape": shape}
+            if rng.random() < 0.6:
+                arguments["default_value"] = self.values(kind, math.prod(shape))
+        elif name == "FixedLenSequenceFeature":
+            arguments = {"shape": shape, "allow_missing": rng.random() < (0.6 if in_list else 0.97)}
+            if rng.random() < (0.03 if in_list else 0.5):
+                # Not -0.0: TensorFlow caches scalar constants by value, and confuses it with 0.0.
+                arguments["default_value"] = rng.choice(VALUES[kind][2:])
+        return name, kind, arguments
+
+    def feature(self, spec, in_list=False):
+        rng, (name, kind, arguments) = self.rng, spec
+        count = math.prod(arguments.get("shape", []))
+        if name != "FixedLenFeature" and not (in_list and name == "FixedLenSequenceFeature"):
+            count *= rng.randrange(4)
+        luck = rng.random()
+        if luck < 0.05:
+            return b""
+        if luck < 0.08:
+            kind = rng.choice(list(VALUES))
+        elif luck < 0.12:
+            count = rng.choice([0, count + 1])
+        return typed(kind, self.values(kind, count))
+
+    def present(self, specs):
+        names = [name for name in specs if self.rng.random() < 0.9]
+        return self.rng.sample(names, len(names))
+
+    def example(self, specs):
+        features = {name: self.feature(specs[name]) for name in self.present(specs)}
+        return encoded_example({**features, "other": typed("float", [1.0])})
+
+    def partitioned(self, hows, kind):
+        """One record's features for consistent partitions, outermost first."""
+        features, rows = {}, self.rng.randint(0, 3)
+        for level, how in enumerate(hows):
+            lengths = [2 if how == "UniformRowLength" else self.rng.randrange(3) for _ in range(rows)]
+            if how == "ValueRowIds" and lengths:
+                lengths[-1] += 1  # Row ids cannot tell of empty rows at the end.
+            splits = [0, *itertools.accumulate(lengths)]
+            numbers = {"RowSplits": splits, "RowStarts": splits[:-1], "RowLimits": splits[1:]}
+            numbers["ValueRowIds"] = [row for row, length in enumerate(lengths) for _ in range(length)]
+            features[f"p{level}"] = typed("int64", numbers.get(how, lengths))
+            rows = splits[-1]
+        return {**features, "v": typed(kind, self.values(kind, rows))}
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_examples(seed):
+    maker, outcomes = Maker(seed), collections.Counter()
+    for _ in range(200):
+        specs = {name: maker.spec() for name in ["b", "a", "a/é"][: maker.rng.randint(1, 3)]}
+        records = [maker.example(specs) for _ in range(maker.rng.choice([0, 1, 2, 3, 5]))]
+        outcomes[compare("parse_example", records, specs)] += 1
+        compare(maker.rng.choice(["parse_example", "parse_single_example"]), maker.example(specs), specs)
+    assert min(outcomes[True], outcomes[False]) > 20
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_sequence_examples(seed):
+    maker, outcomes = Maker(seed), collections.Counter()
+    rng = maker.rng
+    for _ in range(150):
+        context = {name: maker.spec(context=True) for name in ["c", "d"][: rng.randint(0, 2)]}
+        specs = {name: maker.spec(in_list=True) for name in ["x", "y"][: rng.randint(not context, 2)]}
+        lists = [
+            {
+                n: [maker.feature(specs[n], True) for _ in range(rng.randrange(4))]
+                for n in maker.present(specs)
+            }
+            for _ in range(rng.randint(1, 3))
+        ]
+        records = [maker.example(context) + encoded_lists(one) for one in lists]
+        steps = {name: [len(one.get(name, [])) for one in lists] for name in specs}
+        outcomes[compare("parse_sequence_example", records, context, specs, steps=steps)] += 1
+        compare("parse_single_sequence_example", records[0], context, specs)
+    assert min(outcomes[True], outcomes[False]) > 20
+
+
+@pytest.mark.parametrize("outer", PARTITIONS)
+@pytest.mark.parametrize("inner", [None, *PARTITIONS])
+def test_partitions(outer, inner):
+    maker, hows = Maker(f"{outer} {inner}"), [outer, inner] if inner else [outer]
+    partitions = [(how, 2 if how == "UniformRowLength" else f"p{i}") for i, how in enumerate(hows)]
+    for kind in maker.rng.sample(list(VALUES), 1 if inner else 3):
+        specs = {"a": ("RaggedFeature", kind, {"value_key": "v", "partitions": partitions})}
+        features = [maker.partitioned(hows, kind) for _ in range(4)]
+        records = list(map(encoded_example, features))
+        assert compare("parse_example", records, specs)
+        assert compare("parse_single_example", records[0], specs)
+    halves = [features[:3], features[3:]]
+    records = [encoded_lists({name: [step[name] for step in half] for name in half[0]}) for half in halves]
+    assert compare("parse_sequence_example", records, {}, specs)
+    assert compare("parse_single_sequence_example", records[0], {}, specs)
+
+
+RULES = [
+    ("FixedLenFeature", "int64", {"shape": [3]}),
+    ("FixedLenFeature", "int64", {"shape": [3], "default_value": [7, 8, 9]}),
+    ("FixedLenFeature", "int64", {"shape": [3, 1], "default_value": [7, 8, 9]}),
+    ("FixedLenFeature", "int64", {"shape": [3], "default_value": 7}),
+    ("FixedLenFeature", "int64", {"shape": [], "default_value": 1.5}),
+    ("FixedLenFeature", "int64", {"shape": [0]}),
+    ("FixedLenFeature", "int64", {"shape": [None]}),
+    ("FixedLenFeature", "int64", {"shape": [-1]}),
+    ("FixedLenFeature", "float", {"shape": [], "default_value": 3}),
+    ("FixedLenFeature", "bytes", {"shape": [], "default_value": "é"}),
+    ("FixedLenSequenceFeature", "int64", {"shape": []}),
+    ("FixedLenSequenceFeature", "int64", {"shape": [], "allow_missing": True}),
+    ("FixedLenSequenceFeature", "int64", {"shape": [2], "allow_missing": True}),
+    ("FixedLenSequenceFeature", "int64", {"shape": [3], "allow_missing": True, "default_value": -1}),
+    ("VarLenFeature", "int64", {}),
+    ("VarLenFeature", "float", {}),
+    ("RaggedFeature", "int64", {}),
+    ("RaggedFeature", "int64", {"row_splits_dtype": tf.int64}),
+    ("RaggedFeature", "bytes", {}),
+]
+
+
+@pytest.mark.parametrize("spec", RULES, ids=str)
+def test_full_empty_kindless_and_absent(spec):
+    for records in [FOUR, [FOUR[0], *FOUR[2:]], *([record] for record in FOUR)]:
+        compare("parse_example", records, {"a": spec})
+        compare("parse_single_example", records[0], {"a": spec})
+        # In a context, a FixedLenFeature with no kind is refused; TensorFlow lets it pass for shape [0].
+        if spec[0] != "FixedLenSequenceFeature" and spec[2].get("shape") != [0]:
+            compare("parse_sequence_example", records, {"a": spec}, {})
+    for steps in [None, [], [typed("int64", [1, 1, 1])], [typed("int64", [])], [b""]]:
+        record = encoded_lists({} if steps is None else {"a": steps})
+        compare("parse_sequence_example", [record], {}, {"a": spec}, steps={"a": [len(steps or [])]})
+
+
+def test_a_repeated_list_replaces_the_earlier_one():
+    record = b"".join(encoded_lists({"a": [typed("int64", [n])] * n}) for n in (3, 2))
+    assert compare("parse_sequence_example", [record], {}, {"a": RULES[10]})
+
+
+def test_tensorflow_dtypes_and_shapes_in_our_specs():
+    spec = {"a": tfd.FixedLenFeature(tf.TensorShape([3]), tf.int64, tf.constant([7, 8, 9]))}
+    assert plain(tfd.parse_example([FOUR[0], FOUR[3]], spec)) == {"a": [[1, 1, 1], [7, 8, 9]]}
+
+
+def as_tensorflow(specs):
+    converted = {}
+    for name, spec in specs.items():
+        dtype = tf.as_dtype(spec.dtype)
+        if isinstance(spec, tfd.FixedLenFeature):
+            converted[name] = tf.io.FixedLenFeature(spec.shape, dtype)
+        elif isinstance(spec, tfd.FixedLenSequenceFeature):
+            converted[name] = tf.io.FixedLenSequenceFeature(spec.shape, dtype, spec.allow_missing)
+        else:
+            converted[name] = tf.io.RaggedFeature(dtype)
+    return converted
+
+
+@pytest.mark.parametrize("name", sample_names(lambda entry: entry.get("features") and "payload" in entry))
+def test_samples(samples, expected, tmp_path, name):
+    path, entry = samples / name, expected[name]
+    compression = (entry["compression"] or "").upper()
+    records = next(iter(tf.data.TFRecordDataset(str(path), compression).batch(10**5))).numpy().tolist()
+    kinds = {n: DTYPES[kind] for n, kind in entry["features"].items() if kind}
+    inferred = tfd.infer_features(path, records=len(records))
+    assert {n: tf.as_dtype(inferred[n].dtype).name for n in kinds} == kinds
+
+    wanted = tf.io.parse_example(records, as_tensorflow(inferred))
+    assert_same(tfd.parse_example(records, inferred), wanted, name)
+    (scanned,) = tfd.read_tfrecords(path, features=inferred, batch_size=10**5, file_path_column=None)
+    assert_same(scanned, wanted, name)
+    batch = tfd.Dataset(path, index_file=tmp_path / "index").get_batch(range(len(records)))
+    wanted = tf.io.parse_example(records, {n: tf.io.RaggedFeature(dtype) for n, dtype in kinds.items()})
+    assert_same({n: batch[n] for n in kinds}, wanted, name)
+
+    if entry["payload"] == "sequence_example":
+        lists = tfd.infer_features(path, records=len(records), feature_lists=True)
+        assert sorted(lists) == sorted(entry["feature_lists"])
+        wanted = tf.io.parse_sequence_example(records, as_tensorflow(inferred), as_tensorflow(lists))
+        for ours, reference in zip(tfd.parse_sequence_example(records, inferred, lists), wanted, strict=True):
+            assert_same(ours, reference, name)
