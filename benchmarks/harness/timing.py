@@ -124,10 +124,8 @@ def compare_lookups(sides: Mapping[str, Lookup], records: int, calls: int) -> di
     check_lookups(sides, rng.permutation(records)[:50_000].tolist())
 
     def warm_up_and_draw(side: Lookup) -> list[int]:
-        untimed: list[int]
-        timed: list[int]
-        untimed, timed = rng.integers(records, size=(2, calls)).tolist()
-        side.mean(untimed)
+        side.mean(rng.integers(records, size=calls).tolist())
+        timed: list[int] = rng.integers(records, size=calls).tolist()
         return timed
 
     def turn(side: Lookup) -> float:

@@ -21,6 +21,7 @@ suite = Suite(["numpy", "protobuf", "tfd-utils", "tensorflow", "tensorflow-cpu"]
 SMALL_BATCH, IMAGE_BATCH, COLD_BATCH = 1024, 64, 256
 
 Batches = Iterable[Mapping[str, Any]]
+Passes = Mapping[str, Callable[[], Batches]]
 
 
 @suite.measure
@@ -30,7 +31,10 @@ def scan_small(context: Context) -> Iterator[Row]:
     dataset = _dataset(data)
     order = np.random.default_rng(0).permutation(data.count)
     cuts = np.split(order, range(SMALL_BATCH, data.count, SMALL_BATCH))
-    sides = {"scan": partial(_scan, data, SMALL_BATCH), "random": lambda: map(dataset.get_batch, cuts)}
+    sides: Passes = {
+        "scan": partial(_scan, data, SMALL_BATCH),
+        "random": lambda: map(dataset.get_batch, cuts),
+    }
     rates, peer = _rates(data, SMALL_BATCH, sides, dataset)
     theirs = rates[peer]
     yield Row("`read_tfrecords`, small", "/s", rates["scan"], peer, theirs, min_ratio=15)
@@ -147,12 +151,12 @@ def _lists(batch: Mapping[str, Any]) -> dict[str, list[Any]]:
 
 
 def _rates(
-    data: Shards, batch_size: int, ours: Mapping[str, Callable[[], Batches]], reference: tfd.Dataset
+    data: Shards, batch_size: int, ours: Passes, reference: tfd.Dataset
 ) -> tuple[dict[str, float], str]:
     """Records a second over whole passes, for our sides and tf.data's best candidate; and its name."""
     page_cache.warm(data.paths)
     peer, pipeline = tf_data.fastest(partial(tf_data.batches, data, batch_size))
-    sides = {**ours, peer: lambda: pipeline}
+    sides: Passes = {**ours, peer: lambda: pipeline}
     for name, side in sides.items():  # the warm-up too
         for batch in map(_lists, islice(side(), 3)):
             positions = reference.positions([bytes(value) for value in batch["key"]])
