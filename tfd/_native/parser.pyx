@@ -8,6 +8,9 @@ cdef enum Problem:
     PROBLEM_COUNT
     PROBLEM_CHECKSUM
 
+cdef enum:
+    CHECKED_TOGETHER = 32
+
 PROBLEMS = (None, "malformed", "missing", "kind", "count", "checksum")
 
 # A name that is looked for in one of a record's two maps.
@@ -150,7 +153,7 @@ cdef inline int take_feature(
             count = plan.count
         elif plan.required:
             return PROBLEM_MISSING
-    elif plan.count >= 0 and not is_step:
+    elif plan.count > 0 and not is_step:
         return PROBLEM_KIND
     if count < 0:
         return PROBLEM_MALFORMED
@@ -184,6 +187,19 @@ cdef int take_steps(const Plan* plan, Output* out, Pieces* steps, Failure* failu
     vec_append64(&out.step_ends, out.steps)
     failure.step = -1
     return PROBLEM_MALFORMED if step == MALFORMED else PROBLEM_NONE
+
+
+cdef size_t sound_records(Batch batch, size_t first, size_t count) noexcept nogil:
+    """How many records from `first` end in their own CRC. In a loop of their own, short CRCs overlap."""
+    cdef Span record
+    cdef size_t i
+    for i in range(count):
+        record = batch.record(first + i)
+        prefetch(<uintptr_t>record.p + 2048)
+        prefetch(<uintptr_t>record.p + 2048 + 128)
+        if crc_masked(record.p, record.n - 4) != load32(record.p + record.n - 4):
+            return i
+    return count
 
 
 @cython.final
@@ -368,7 +384,7 @@ cdef class Parser:
         return PROBLEM_NONE
 
     cdef int run(self, Parsed parsed, Sighting* seen, bint verify) except -1 nogil:
-        cdef size_t i, count = parsed.batch.count
+        cdef size_t i, count = parsed.batch.count, sound = count
         cdef Span record
         cdef Output* out
         for i in range(self.width):
@@ -382,12 +398,14 @@ cdef class Parser:
         memset(seen, 0, self.name_count * sizeof(Sighting))
         parsed.stop.step = -1
         for i in range(count):
+            if verify and i % CHECKED_TOGETHER == 0:
+                sound = i + sound_records(parsed.batch, i, min(count - i, <size_t>CHECKED_TOGETHER))
             record = parsed.batch.record(i)
+            record.n -= 4 * verify
             parsed.stop.record = i
-            if verify and crc_masked(record.p, record.n - 4) != load32(record.p + record.n - 4):
+            if i == sound:
                 parsed.stop.problem = PROBLEM_CHECKSUM
             else:
-                record.n -= 4 * verify
                 parsed.stop.problem = <Problem>self.parse_record(record, parsed.outputs, seen, &parsed.stop)
             if parsed.stop.problem:
                 break

@@ -65,7 +65,8 @@ class TFRecordScan(Scan[Shard]):
         return self._render(empty, self._parser.kernel.parse([empty.records])[0], arrow=True).schema
 
     def _read(self, shards: Sequence[Shard], arrow: bool) -> Generator[Any, None, None]:
-        threads = min(cpu_count(), _MOST_THREADS) if self._threads is None else self._threads
+        # The caller's thread has work too: it makes the batches' Python objects.
+        threads = self._threads or max(1, min(cpu_count() - 1, _MOST_THREADS))
         threads = 0 if threads == 1 and not self._prefetch else threads
         self.skipped = Skipped()
         skip = self._on_corrupt == "skip"
@@ -90,7 +91,7 @@ class TFRecordScan(Scan[Shard]):
         with (
             contextlib.closing(batching.groups(shards)) as groups,
             contextlib.closing(
-                ordered_map(work, groups, threads, max(1, threads - 1 + self._prefetch))
+                ordered_map(work, groups, threads, threads + 1 + self._prefetch)
             ) as done,
         ):
             for results in done:
@@ -167,7 +168,7 @@ def read_tfrecords(
         num_shards: If positive, the most shards to make, in place of that.
         batch_size: A batch may span files, but not shards.
         compression: "auto" goes by each file's content. None, "gzip" or "zlib" insist on that.
-        num_parallel_calls: The threads that read and parse. By default one for each CPU, up to 8.
+        num_parallel_calls: The threads that read and parse. By default all CPUs but one, up to 8.
         prefetch: How much more to prepare than keeps the threads busy, in batches or 2 MB groups of them.
         file_path_column: A column of each record's file. None omits it, and a feature of that name wins.
         split_files: Use the index, building it if need be, to split large plain files among shards.

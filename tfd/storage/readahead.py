@@ -36,7 +36,7 @@ def _blocks(stream: Stream, threads: int) -> Generator[_Block, None, None]:
     if isinstance(stream, FileStream) and (end := stream.size) is not None:
         starts = range(stream.consumed, end + 1, BLOCK_BYTES)
         parts = (FileStream(stream.file, start, min(end, start + BLOCK_BYTES)) for start in starts)
-        return ordered_map(_read_block, parts, threads, ahead=threads)
+        return ordered_map(_read_block, parts, threads, ahead=threads + 1)
     return ordered_map(_read_block, itertools.repeat(stream), 1, ahead=2)
 
 

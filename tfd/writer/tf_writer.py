@@ -6,7 +6,8 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from tfd._core import FrameBuffer, masked_crc32c
+from tfd._core import FrameBuffer, encode_record, masked_crc32c
+from tfd.example.values import convert
 from tfd.writer._records import DRAIN_BYTES, batch_of, payload_of
 from tfd.writer._sink import Sink
 from tfd.writer._unclosed import settle_when_dropped
@@ -76,6 +77,11 @@ class TFRecordWriter:
         """
         if type(record) is bytes and feature_lists is None:
             payload: bytes | memoryview = record
+        elif type(record) is dict and feature_lists is None:
+            try:
+                payload = encode_record(record, None, convert)
+            except ValueError:
+                payload = payload_of(self._sink.path, record, None)  # Which says what is wrong, and where.
         else:
             payload = payload_of(self._sink.path, record, feature_lists)
         try:
