@@ -1,6 +1,7 @@
 """Read any record of a TFRecord or tar dataset by key or position, without TensorFlow."""
 
 from tfd._version import __version__
+from tfd.combine import concat, join, mix
 from tfd.conversion import convert
 from tfd.dataset import Dataset
 from tfd.errors import CorruptDataError, DataWarning, Error, InputError, SchemaError, StaleIndexError
@@ -13,7 +14,9 @@ from tfd.example.parsing import (
 )
 from tfd.example.ragged import Ragged
 from tfd.example.specs import FixedLenFeature, FixedLenSequenceFeature, RaggedFeature, VarLenFeature
+from tfd.loader import Loader
 from tfd.random_access import TFRecordRandomAccess
+from tfd.sampler import Sampler
 from tfd.scan.records import read_records
 from tfd.scan.tfrecords import infer_features, read_tfrecords
 from tfd.tar_random_access import TarRandomAccess
@@ -27,8 +30,10 @@ __all__ = [
     "FixedLenFeature",
     "FixedLenSequenceFeature",
     "InputError",
+    "Loader",
     "Ragged",
     "RaggedFeature",
+    "Sampler",
     "SchemaError",
     "ShardedWriter",
     "StaleIndexError",
@@ -37,12 +42,15 @@ __all__ = [
     "TarRandomAccess",
     "VarLenFeature",
     "__version__",
+    "concat",
     "convert",
     "dict_to_example",
     "infer_features",
+    "join",
     "make_bytes_feature",
     "make_float_feature",
     "make_int_feature",
+    "mix",
     "parse_example",
     "parse_sequence_example",
     "parse_single_example",

@@ -24,6 +24,7 @@ from posix.stat cimport fstat, struct_stat
 from posix.unistd cimport close as c_close
 from posix.unistd cimport pread
 
+import math
 import numbers
 import operator
 import os
@@ -56,3 +57,4 @@ include "_native/tar_scan.pyx"
 include "_native/tar_samples.pyx"
 include "_native/samples.pyx"
 include "_native/gather.pyx"
+include "_native/permutation.pyx"

@@ -12,13 +12,13 @@ from tfd._keyed import Key, find_every
 from tfd.example.schemaless import Features
 from tfd.index.request import Build, Request
 from tfd.index.source import Access, IoMode, Source
-from tfd.storage.damage import OnCorrupt, Skipped
+from tfd.storage.damage import OnCorrupt, Skipped, at_least
 from tfd.storage.files import Closing
 from tfd.storage.inputs import Inputs, PathLike, resolve
 from tfd.storage.tar_listing import KeyRule
 from tfd.views.files import FileNode, TarNode, in_order_of
 from tfd.views.iteration import iterate
-from tfd.views.mapping import Mapped
+from tfd.views.mapping import Mapped, RandomlyMapped
 from tfd.views.node import Draw, Node
 from tfd.views.selection import Picked, Sliced
 
@@ -108,6 +108,9 @@ class Dataset(Closing):
         array = np.ascontiguousarray(array, np.int64)
         return np.where(array < 0, array + length, array) if lowest < 0 else array
 
+    def _draw_of(self, positions: Any) -> Draw:
+        return getattr(positions, "draw", None) or self._draw
+
     def __len__(self) -> int:
         return self._node.length
 
@@ -124,11 +127,11 @@ class Dataset(Closing):
 
     def __getitems__(self, positions: ArrayLike) -> list[Any]:
         """The samples at these positions, read together. PyTorch's DataLoader calls this."""
-        return list(self._node.samples(self._positions(positions), self._draw))
+        return list(self._node.samples(self._positions(positions), self._draw_of(positions)))
 
     def get_batch(self, positions: ArrayLike) -> Any:
         """The samples at these positions, as columns."""
-        return self._node.batch(self._positions(positions), self._draw)
+        return self._node.batch(self._positions(positions), self._draw_of(positions))
 
     def __iter__(self) -> Iterator[Any]:
         return iterate(self._node, self._draw)
@@ -145,6 +148,18 @@ class Dataset(Closing):
     def map(self, fn: Callable[[Any], Any]) -> Dataset:
         """A view whose samples are `fn(sample)`, computed at each read."""
         return self._of(Mapped(self._node, fn))
+
+    def random_map(self, fn: Callable[[Any, np.random.Generator], Any], seed: int = 0) -> Dataset:
+        """A view whose samples are `fn(sample, rng)`, with `rng` seeded by (seed, epoch, position).
+
+        A Loader, or a Sampler's batch of positions, brings its epoch and adds its own seed. Other reads use
+        the epoch given to `set_epoch`.
+        """
+        return self._of(RandomlyMapped(self._node, fn, operator.index(seed)))
+
+    def set_epoch(self, epoch: int) -> None:
+        """The epoch for `random_map` when this dataset is read without a Loader or Sampler."""
+        self._draw = Draw(epoch=at_least("epoch", epoch, 0))
 
     def raw(self, position: int) -> bytes:
         """A TFRecord record's bytes, whether or not they are an Example."""
@@ -178,4 +193,4 @@ class Dataset(Closing):
             source.close()
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__}: {len(self)} samples>"
+        return f"<{type(self).__name__}: {len(self)} samples, {self._node.identity()}>"

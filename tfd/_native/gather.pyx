@@ -182,7 +182,7 @@ cdef tuple gather_samples(Samples samples, const int64_t[::1] positions, list wa
                 vec_append64(&owners.vec, i)
                 vec_append64(&columns.vec, column)
                 total += 1
-    keys = [samples.table.key(positions[i]) for i in range(count)]
+    keys = samples.table.keys(positions)
     owner_array = owners.array(np.int64)
     values = member_values(
         samples.shards, <const Member*>chosen.vec.p, total, rows, owner_array, positions, copy
@@ -217,3 +217,27 @@ cdef object member_values(
                 raise ReadFault(positions[owners[i]])
             spans[i] = span_of_bytes(expanded[len(expanded) - 1])
     return spans_to_objects(spans, count, None if copy else [borrow(data)])
+
+
+cdef advise_positions(KeyTable table, Shards shards, Samples samples, const int64_t[::1] positions):
+    """Start reading these records from the disk, or with `samples`, these tar samples."""
+    cdef Block block = Block()
+    cdef const Member* members = NULL
+    cdef Range* item
+    cdef Row row
+    cdef Py_ssize_t i
+    cdef uint32_t j
+    guard_arm()
+    with nogil:
+        for i in range(positions.shape[0]):
+            table.require(positions[i])
+            row = table.row(positions[i])[0]
+            if samples is not None:
+                members = samples.members_of(&row)
+            for j in range(1 if members == NULL else row.length):
+                item = <Range*>vec_extend(&block.vec, sizeof(Range))
+                item.file, item.offset = row.file, row.offset
+                item.size = <uint64_t>row.length + FRAME_OVERHEAD
+                if members != NULL:
+                    item.offset, item.size = members[j].header, tar_padded(member_extent(&members[j]))
+        advise_ranges(shards, <Range*>block.vec.p, block.vec.n // sizeof(Range))

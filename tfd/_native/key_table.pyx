@@ -212,6 +212,20 @@ cdef class KeyTable:
         self.index.confirm()
         return key
 
+    def keys(self, const int64_t[::1] positions not None):
+        """`key` for each position."""
+        cdef Py_ssize_t i
+        cdef Span text
+        cdef list keys = []
+        guard_arm()
+        for i in range(positions.shape[0]):
+            if i + 8 < positions.shape[0]:
+                self.prefetch_key(positions[i + 8])
+            self.require(positions[i])
+            keys.append(span_to_str(text) if self.key_at(positions[i], &text) else None)
+        self.index.confirm()
+        return keys
+
     def distinct_keys(self, uint64_t start, uint64_t stop):
         """The keys of a range of rows, less those that an earlier row has too."""
         cdef Span text

@@ -19,6 +19,10 @@ static inline void store64(uint8_t *p, uint64_t v) { memcpy(p, &v, 8); }
 static inline uint64_t mul_high(uint64_t a, uint64_t b) { return (uint64_t)(((__uint128_t)a * b) >> 64); }
 static inline uint64_t mul_fold(uint64_t a, uint64_t b) { return mul_high(a, b) ^ (a * b); }
 
+static inline uint64_t scale_rounded(uint64_t x, uint64_t times, uint64_t over) {
+    return (uint64_t)(((__uint128_t)x * times + over / 2) / over);
+}
+
 /* Takes a number because the address is only a guess, and need not lie in any object. */
 static inline void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address); }
 

@@ -182,6 +182,10 @@ cdef class Records:
         """The values of a feature, or None if it has none."""
         return self.fetch_feature(key, name, WANT_ALL)
 
+    def will_need(self, const int64_t[::1] positions not None, /):
+        """Start reading these from the disk, without waiting."""
+        advise_positions(self.table, self.shards, None, positions)
+
     def gather(self, const int64_t[::1] positions not None, /):
         """Read many records into one buffer. Returns it, and each payload's start and size."""
         return gather_records(self, positions)

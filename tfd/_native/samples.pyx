@@ -159,6 +159,10 @@ cdef class Samples:
         self.table.index.confirm()
         return None
 
+    def will_need(self, const int64_t[::1] positions not None, /):
+        """Start reading these from the disk, without waiting."""
+        advise_positions(self.table, self.shards, self, positions)
+
     def gather(self, const int64_t[::1] positions not None, list wanted, bint copy):
         """Read many samples. `wanted` is None, or for each column the fields to try in order, as bytes.
 

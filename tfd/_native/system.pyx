@@ -7,6 +7,7 @@ cdef extern from "platform.h" nogil:
     void store64(uint8_t* p, uint64_t value)
     uint64_t mul_high(uint64_t a, uint64_t b)
     uint64_t mul_fold(uint64_t a, uint64_t b)
+    uint64_t scale_rounded(uint64_t x, uint64_t times, uint64_t over)
     void prefetch(uintptr_t address)
     void touch(const uint8_t* p)
     int load_acquire(int* p)

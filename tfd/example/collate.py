@@ -1,4 +1,4 @@
-"""From samples to a batch."""
+"""From samples to a batch, and from several batches to one."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfd.errors import SchemaError
-from tfd.example.ragged import object_array
+from tfd.example.ragged import Ragged, object_array, offsets_of, trusted
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 
@@ -46,3 +46,62 @@ def _column(items: Sequence[Any]) -> Any:
 
 def _is_array(item: Any) -> bool:
     return hasattr(item, "__array__") and hasattr(item, "shape") and not isinstance(item, (str, bytes))
+
+
+def merge(batches: Sequence[Any], sizes: Sequence[int], order: Any, paddings: Mapping[str, Any]) -> Any:
+    """The rows of some batches end to end, then taken in `order`."""
+
+    def merged(parts: Sequence[Any], name: Any) -> Any:
+        present = [part for part in parts if part is not None]
+        if len(present) < len(parts):
+            parts = [
+                _absent(present[0], size, name) if p is None else p
+                for p, size in zip(parts, sizes, strict=True)
+            ]
+        if all(isinstance(part, dict) for part in parts):
+            names = dict.fromkeys(field for part in parts for field in part)
+            return {field: merged([part.get(field) for part in parts], field) for field in names}
+        if all(isinstance(part, tuple) and len(part) == len(parts[0]) for part in parts):
+            columns = [merged(items, number) for number, items in enumerate(zip(*parts, strict=True))]
+            return type(parts[0])(*columns) if hasattr(parts[0], "_fields") else tuple(columns)
+        if name in paddings and all(isinstance(part, np.ndarray) and part.ndim > 1 for part in parts):
+            width = max(part.shape[1] for part in parts)
+            parts = [_widened(part, width, paddings[name]) for part in parts]
+        return _joined(parts, name)[order]
+
+    return merged(batches, None)
+
+
+def _unlike(name: Any) -> SchemaError:
+    return SchemaError(
+        f"The combined datasets disagree on {name!r}. Give them the same features, or map them."
+    )
+
+
+def _absent(like: Any, size: int, name: Any) -> Any:
+    """A column for samples that lack it, in the forms that can say so."""
+    if isinstance(like, Ragged):
+        return trusted(like.values[:0], np.zeros(size + 1, like.offsets.dtype))
+    if isinstance(like, np.ndarray) and like.dtype == object and like.ndim == 1:
+        return np.empty(size, object)
+    raise _unlike(name)
+
+
+def _widened(array: Any, width: int, padding: Any) -> Any:
+    wide = np.empty((len(array), width, *array.shape[2:]), array.dtype)
+    wide.fill(padding)
+    wide[:, : array.shape[1]] = array
+    return wide
+
+
+def _joined(parts: Sequence[Any], name: Any) -> Any:
+    parts = [part for part in parts if len(part)] or parts[:1]
+    if all(isinstance(part, Ragged) for part in parts):
+        offsets = offsets_of(np.concatenate([part.lengths for part in parts]))
+        kept = offsets if offsets[-1] >> 31 else offsets.astype(parts[0].offsets.dtype)
+        return trusted(_joined([part.values for part in parts], name), kept)
+    if not all(isinstance(part, np.ndarray) for part in parts):
+        raise _unlike(name)
+    if len({(part.shape[1:], part.dtype == object) for part in parts}) == 1:
+        return np.concatenate(parts)
+    return object_array([row for part in parts for row in part])

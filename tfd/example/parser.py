@@ -118,6 +118,9 @@ class Parser:
             if not isinstance(partition, UniformRowLength):
                 self._columns.append(_Column(_encode(partition.key), in_lists, "int64"))
 
+    def paddings(self) -> dict[str, Any]:
+        return {field.name: field.padding for field in self._fields if field.padding is not None}
+
     def parse(self, batch: _core.Batch, locate: Locate, bytes_as: str = "bytes") -> dict[str, Nested]:
         """Features and feature lists together, by name."""
         features, lists = self.finish(self.kernel.parse([batch])[0], locate, bytes_as)

@@ -22,7 +22,7 @@ from tfd.scan.base import Scan, pyarrow
 from tfd.scan.batching import Batching, Piece, Unparsed
 from tfd.scan.planning import FileRange, Shard, plan
 from tfd.storage.compression.codecs import CODECS
-from tfd.storage.damage import Damage, OnCorrupt, Skipped, check_choice
+from tfd.storage.damage import Damage, OnCorrupt, Skipped, at_least, check_choice
 from tfd.storage.frames import BAD_PAYLOAD
 from tfd.storage.inputs import Files, Inputs, resolve
 from tfd.storage.mounts import cpu_count
@@ -33,12 +33,6 @@ _LARGE_RECORD = 4096
 _MOST_THREADS = 8
 _INFERENCE_FILES = 8
 _INFERENCE_BYTES = 64 << 20
-
-
-def at_least(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
-    return operator.index(value)
 
 
 @dataclass(repr=False, eq=False)
@@ -90,9 +84,7 @@ class TFRecordScan(Scan[Shard]):
 
         with (
             contextlib.closing(batching.groups(shards)) as groups,
-            contextlib.closing(
-                ordered_map(work, groups, threads, threads + 1 + self._prefetch)
-            ) as done,
+            contextlib.closing(ordered_map(work, groups, threads, threads + 1 + self._prefetch)) as done,
         ):
             for results in done:
                 results.reverse()

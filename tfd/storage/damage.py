@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 import shlex
 import sys
 import warnings
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tfd.errors import CorruptDataError, DataWarning, InputError
 
@@ -16,6 +17,12 @@ OnCorrupt = Literal["raise", "skip"]
 def check_choice(name: str, value: object, *choices: object) -> None:
     if value not in choices:
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def at_least(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return operator.index(value)
 
 
 def warn(message: str) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from tfd import _core
 from tfd.errors import SchemaError
 from tfd.example.nested import Nested, to_columns, to_samples
+from tfd.example.parser import Parser
 from tfd.example.ragged import object_array
 from tfd.example.schemaless import Features, Schemaless, feature_names, parser_for
 from tfd.example.specs import FixedLenFeature, default_values, own_specs
@@ -27,6 +28,9 @@ class RecordBatches:
     def __init__(self, features: Features, copy: bool) -> None:
         self.parser = parser_for(features)
         self.copy = copy
+
+    def paddings(self) -> dict[str, Any]:
+        return self.parser.paddings() if isinstance(self.parser, Parser) else {}
 
     def parse(self, source: Source, positions: Positions) -> dict[str, Nested]:
         piece = source.attempt(lambda: source.records.gather(positions))
@@ -94,6 +98,9 @@ class TarBatches:
                 table[column, row] = self._default(source, int(positions[row]), names[column])
         firsts = [name.partition(";")[0] for name in names]
         return {KEY_COLUMN: object_array(keys), **dict(zip(firsts, table, strict=True))}
+
+    def paddings(self) -> dict[str, Any]:
+        return {}
 
     def _default(self, source: Source, position: int, name: str) -> bytes:
         if name in self.defaults:

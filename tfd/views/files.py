@@ -12,7 +12,7 @@ from tfd.example.schemaless import Features
 from tfd.index.notices import missing_key_error, report_repeats, report_tar_notes
 from tfd.index.source import FAULTS, Source
 from tfd.views.batches import batches_for
-from tfd.views.node import Draw, Node
+from tfd.views.node import Draw, Node, digest
 from tfd.views.selection import Runs
 
 if TYPE_CHECKING:
@@ -64,6 +64,21 @@ class FileNode(Node):
         if key is None:
             raise source.attempt(lambda: missing_key_error(source, position, "Read it by position."))
         return key
+
+    def keys(self, positions: Positions) -> list[str]:
+        self._require_keys()
+        keys = self.source.attempt(lambda: self.source.table.keys(positions))
+        return [self.key(int(positions[i])) if key is None else key for i, key in enumerate(keys)]
+
+    def will_need(self, positions: Positions) -> None:
+        source = self.source
+        source.attempt(lambda: (source.samples if source.prefix else source.records).will_need(positions))
+
+    def identity(self) -> str:
+        return digest(self.source.content, self.length)
+
+    def paddings(self) -> dict[str, Any]:
+        return self.batches.paddings()
 
     def find(self, keys: list[Any]) -> Positions:
         source = self.source

@@ -16,14 +16,18 @@ _BATCH_BYTES = 2 << 20
 _BATCH_SAMPLES = 256
 
 
-def _sample_bytes(source: Source) -> int:
+def _mean_bytes(source: Source) -> int:
     size = source.attempt(lambda: int(source.index.shards["inflated"].sum()))
     return size // max(1, source.counts["rows"])
 
 
+def sample_bytes(node: Node) -> int:
+    """The mean size of a record, in the source where that is largest."""
+    return max([1, *map(_mean_bytes, node.sources())])
+
+
 def iterate(node: Node, draw: Draw) -> Iterator[Any]:
-    sources = node.sources()
-    step = max(1, min(_BATCH_SAMPLES, _BATCH_BYTES // max(1, *map(_sample_bytes, sources))))
+    step = max(1, min(_BATCH_SAMPLES, _BATCH_BYTES // sample_bytes(node)))
     for start in range(0, node.length, step):
         stop = min(node.length, start + step)
         try:

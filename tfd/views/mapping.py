@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from tfd.order.shuffles import derive
 from tfd.views.node import Draw, Node, Wrapper
 
 if TYPE_CHECKING:
@@ -22,3 +25,27 @@ class Mapped(Wrapper):
     def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:
         # Not `map`, which would take a StopIteration from the function for the end of the batch.
         return (self.function(sample) for sample in self.parent.samples(positions, draw))
+
+    def paddings(self) -> dict[str, Any]:
+        return {}
+
+
+class RandomlyMapped(Wrapper):
+    """The generator that the function is given is part of the order a seed gives: never change it."""
+
+    def __init__(self, parent: Node, function: Callable[[Any, np.random.Generator], Any], seed: int) -> None:
+        super().__init__(parent)
+        self.function = function
+        self.seed = seed
+        self.layer = parent.random_layers() + 1  # So that stacked views draw different numbers.
+
+    def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:
+        key = derive("random_map", self.layer, self.seed, *draw) << 64
+        pairs = zip(self.parent.samples(positions, draw), positions.tolist(), strict=True)
+        return (self.function(sample, np.random.Generator(np.random.PCG64(key | at))) for sample, at in pairs)
+
+    def random_layers(self) -> int:
+        return self.layer
+
+    def paddings(self) -> dict[str, Any]:
+        return {}

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tfd import _core
 from tfd.errors import SchemaError
-from tfd.views.node import Draw, Node
+from tfd.views.node import Draw, Node, digest
 
 if TYPE_CHECKING:
-    from tfd.index.source import Source
     from tfd.views.node import Positions
 
 
@@ -22,6 +22,7 @@ class Selection(Node):
 
     def __init__(self, parent: Node, length: int) -> None:
         self.parent = parent
+        self.children = [parent]
         self.length = length
 
     def one(self, position: int) -> int:
@@ -67,14 +68,23 @@ class Selection(Node):
     def repeats_keys(self) -> bool:
         return self.parent.repeats_keys()
 
-    def sources(self) -> list[Source]:
-        return self.parent.sources()
+    def keys(self, positions: Positions) -> list[str]:
+        return self.parent.keys(self.many(positions))
+
+    def will_need(self, positions: Positions) -> None:
+        self.parent.will_need(self.many(positions))
 
 
 class Sliced(Selection):
     def __init__(self, parent: Node, chosen: range) -> None:
         super().__init__(parent, len(chosen))
         self.chosen = chosen
+
+    def identity(self) -> str:
+        inner = self.parent.identity()
+        if self.chosen == range(self.parent.length):
+            return inner
+        return digest("slice", inner, self.chosen.start, self.chosen.step, self.length)
 
     def one(self, position: int) -> int:
         return self.chosen[position]
@@ -94,6 +104,9 @@ class Runs(Selection):
         super().__init__(parent, int(lengths.sum()))
         self.firsts, self.lengths = firsts[lengths > 0], lengths[lengths > 0]
         self.starts = np.cumsum(self.lengths) - self.lengths
+
+    def identity(self) -> str:
+        return digest("runs", self.parent.identity(), _core.crc32c(self.firsts), _core.crc32c(self.lengths))
 
     def one(self, position: int) -> int:
         run = bisect.bisect_right(self.starts.data, position) - 1
@@ -117,6 +130,9 @@ class Picked(Selection):
         super().__init__(parent, len(picked))
         self.picked = picked
         self._order: Positions | None = None
+
+    def identity(self) -> str:
+        return digest("select", self.parent.identity(), self.length, _core.crc32c(self.picked))
 
     def one(self, position: int) -> int:
         return int(self.picked[position])

@@ -135,9 +135,7 @@ class InflatedStream(Stream):
 
     def _check_up_to(self, stop: int, points: SeekPoints) -> None:
         if stop > points.checked:
-            points.check(
-                memoryview(self.file.read_at(points.checked, stop - points.checked)), points.checked
-            )
+            points.check(memoryview(self.file.read_at(points.checked, stop - points.checked)), points.checked)
 
     def _fail(self, what: str) -> None:
         unread = max(0, (self.file.size or 0) - self.consumed)

@@ -1,0 +1,110 @@
+# Keyed permutations in constant memory. The orders that they give are a stored format: never change them.
+#
+# A Feistel network over pairs (x mod b, x div b) permutes at least n numbers, and repeating it until the
+# result is below n permutes n (Black and Rogaway's cycle walking). It mixes tiny sets poorly, so those are
+# shuffled.
+
+cdef enum:
+    SHUFFLED_UP_TO = 64
+    FEISTEL_ROUNDS = 12
+
+ctypedef struct Permutation:
+    uint64_t size
+    uint64_t a
+    uint64_t b
+    uint64_t keys[FEISTEL_ROUNDS]
+    uint8_t table[SHUFFLED_UP_TO]
+
+
+cdef inline uint64_t scramble(uint64_t x) noexcept nogil:
+    x = (x ^ x >> 32) * 0xD6E8FEB86659FD93ULL
+    x = (x ^ x >> 32) * 0xD6E8FEB86659FD93ULL
+    return x ^ x >> 32
+
+
+cdef inline uint64_t next_random(uint64_t* state) noexcept nogil:
+    state[0] += 0x9E3779B97F4A7C15ULL
+    return scramble(state[0])
+
+
+cdef void permutation_rekey(Permutation* p, uint64_t key, uint64_t salt) noexcept nogil:
+    cdef uint64_t state = scramble(key ^ scramble(salt + p.size * 0x9E3779B97F4A7C15ULL)), i, j
+    if p.size > SHUFFLED_UP_TO:
+        for i in range(<uint64_t>FEISTEL_ROUNDS):
+            p.keys[i] = next_random(&state)
+        return
+    for i in range(p.size):
+        j = mul_high(next_random(&state), i + 1)
+        p.table[i] = <uint8_t>i
+        p.table[i], p.table[j] = p.table[j], p.table[i]
+
+
+cdef inline uint64_t feistel_step(uint64_t half, uint64_t other, uint64_t key, uint64_t size) noexcept nogil:
+    half += mul_high(scramble(other + key), size)
+    return half - size if half >= size else half
+
+
+cdef inline uint64_t permutation_at(const Permutation* p, uint64_t x) noexcept nogil:
+    if p.size <= SHUFFLED_UP_TO:
+        return p.table[x]
+    cdef uint64_t high = x // p.b, low = x % p.b
+    cdef int i
+    while True:
+        for i in range(0, FEISTEL_ROUNDS, 2):
+            high = feistel_step(high, low, p.keys[i], p.a)
+            low = feistel_step(low, high, p.keys[i + 1], p.b)
+        x = high * p.b + low
+        if x < p.size:
+            return x
+
+
+def permute(const int64_t[::1] values not None, int64_t size, uint64_t key, const int64_t[::1] salts=None):
+    """Where a permutation of range(size) takes each number. Each salt gives an unrelated permutation."""
+    cdef Permutation p
+    cdef Py_ssize_t i, count = values.shape[0]
+    cdef Block block = Block()
+    cdef int64_t* out = <int64_t*>vec_extend(&block.vec, 8 * count)
+    cdef int64_t salt = 0
+    cdef bint salted = salts is not None
+    if not 0 < size <= 1LL << 62 or (salted and salts.shape[0] != count):
+        raise ValueError("a permutation needs a size from 1 to 2**62, and a salt for each number")
+    p.size = size
+    p.a = math.isqrt(size - 1) + 1
+    p.b = (p.size + p.a - 1) // p.a
+    permutation_rekey(&p, key, salt)
+    for i in range(count):
+        out[i] = values[i]
+        if <uint64_t>out[i] >= p.size:
+            raise ValueError(f"{out[i]} is outside a permutation of {size}")
+        if salted and salts[i] != salt:
+            salt = salts[i]
+            permutation_rekey(&p, key, salt)
+        out[i] = permutation_at(&p, out[i])
+    return block.array(INT64)
+
+
+def interleave(const int64_t[::1] values not None, const int64_t[::1] counts not None):
+    """Deal range(sum(counts)) to sources so that each gets its count, evenly spread.
+
+    Returns each number's source, and how many lower values that source has.
+    """
+    cdef Block sources = Block(), turns = Block()
+    cdef uint64_t total = 0, left, x, before, after
+    cdef Py_ssize_t i, source = 0
+    for i in range(counts.shape[0]):
+        if counts[i] < 0 or (total + counts[i]) >> 62:
+            raise ValueError("the counts are negative, or too large")
+        total += counts[i]
+    for i in range(values.shape[0]):
+        x, left, before = values[i], total, 0
+        if x >= total:
+            raise ValueError(f"{values[i]} is outside a range of {total}")
+        for source in range(counts.shape[0]):
+            before, after = scale_rounded(x, counts[source], left), scale_rounded(x + 1, counts[source], left)
+            if after > before:
+                break
+            x -= before
+            left -= counts[source]
+        vec_append64(&sources.vec, source)
+        vec_append64(&turns.vec, before)
+    return sources.array(INT64), turns.array(INT64)

@@ -1,0 +1,103 @@
+"""Datasets made of other datasets."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+from typing import Literal
+
+import numpy as np
+
+from tfd.dataset import Dataset
+from tfd.errors import InputError
+from tfd.storage.damage import at_least, check_choice, warn
+from tfd.views.combining import Concatenated, Joined, Mixed
+from tfd.views.node import Node
+from tfd.views.selection import Picked
+
+__all__ = ["concat", "join", "mix"]
+
+_KEYS_AT_ONCE = 1 << 14
+_KEYS_CHECKED = 1 << 17
+
+
+def _listed(datasets: Iterable[Dataset], caller: str) -> list[Dataset]:
+    listed = None if isinstance(datasets, Dataset) else list(datasets)
+    if listed is None or not all(isinstance(dataset, Dataset) for dataset in listed):
+        raise TypeError(f"{caller} takes a list of tfd.Dataset objects")
+    if not listed:
+        raise InputError(f"{caller} needs at least one dataset")
+    return listed
+
+
+def concat(datasets: Iterable[Dataset]) -> Dataset:
+    """A view of the datasets one after another."""
+    listed = _listed(datasets, "concat")
+    return listed[0]._of(Concatenated([dataset._node for dataset in listed]))
+
+
+def join(a: Dataset, b: Dataset, *, on_missing: Literal["raise", "skip"] = "raise") -> Dataset:
+    """A view of the samples of `a`, each with the features of the sample of `b` that has the same key.
+
+    Where both have a feature, `b`'s wins. A key that `b` lacks is a SchemaError: here if it is among 131,072
+    keys spread over `a`, and otherwise at the read. `on_missing="skip"` looks up every key now, and leaves
+    those samples out with a warning.
+    """
+    _listed([a, b], "join")
+    check_choice("on_missing", on_missing, "raise", "skip")
+    joined = Joined(a._node if on_missing == "raise" else _matched(a._node, b._node), b._node)
+    if on_missing == "raise":
+        joined.matches(np.arange(0, len(a), -(-len(a) // _KEYS_CHECKED) or 1, dtype=np.int64))
+    return a._of(joined)
+
+
+def _matched(node: Node, other: Node) -> Node:
+    present = np.empty(node.length, bool)
+    for start in range(0, node.length, _KEYS_AT_ONCE):
+        positions = np.arange(start, min(node.length, start + _KEYS_AT_ONCE), dtype=np.int64)
+        present[positions] = other.find(node.keys(positions)) >= 0
+    if present.all():
+        return node
+    first = node.key(int(present.argmin()))
+    warn(
+        f"The join leaves out {(~present).sum()} samples that the second dataset lacks, such as {first!r}"
+    )
+    return Picked(node, np.flatnonzero(present))
+
+
+def mix(
+    datasets: Iterable[Dataset],
+    weights: Sequence[float] | None = None,
+    length: int | None = None,
+    seed: int = 0,
+) -> Dataset:
+    """A view of `length` samples, by default as many as there are in all, drawn in proportion to `weights`.
+
+    The proportions are exact and evenly spread. Each dataset is drawn without replacement, and starts a new
+    permutation when it runs out. The view is the same in every epoch, so give it the length of the whole run
+    if a dataset is too large for its share.
+    """
+    listed = _listed(datasets, "mix")
+    shares = [1.0] * len(listed) if weights is None else [float(weight) for weight in weights]
+    if len(shares) != len(listed) or not all(0 <= share < math.inf for share in shares) or not any(shares):
+        raise InputError(
+            f"mix needs a weight of 0 or more for each of {len(listed)} datasets, not {weights!r}"
+        )
+    for number, (dataset, share) in enumerate(zip(listed, shares, strict=True)):
+        if share and not len(dataset):
+            raise InputError(f"Dataset {number} of the mix is empty. Check its inputs, or give it weight 0.")
+    total = sum(map(len, listed)) if length is None else at_least("length", length, 0)
+    mixed = Mixed([dataset._node for dataset in listed], _apportion(total, shares), operator.index(seed))
+    return listed[0]._of(mixed)
+
+
+def _apportion(total: int, shares: list[float]) -> list[int]:
+    """Whole numbers in proportion to `shares` that add up to `total`, by largest remainder."""
+    whole = sum(map(Fraction, shares))
+    exact = [total * Fraction(share) / whole for share in shares]
+    counts = [math.floor(share) for share in exact]
+    for number in sorted(range(len(exact)), key=lambda i: counts[i] - exact[i])[: total - sum(counts)]:
+        counts[number] += 1
+    return counts

@@ -1,0 +1,165 @@
+"""Shuffled batches, read ahead on threads."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfd.dataset import Dataset
+from tfd.errors import CorruptDataError
+from tfd.order.resumable import DEFAULT_WINDOW, Resumable, make_schedule
+from tfd.order.schedule import Cursor, Remainder
+from tfd.storage.damage import Damage, OnCorrupt, Skipped, at_least, check_choice, damage_of
+from tfd.storage.mounts import cpu_count, memory_bytes
+from tfd.storage.threads import ordered_map
+from tfd.views.iteration import sample_bytes
+from tfd.views.node import Draw
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+__all__ = ["Loader"]
+
+MASK_COLUMN = "__mask__"
+
+_MOST_THREADS = 4
+_STAND_IN_TRIES = 1000
+_SHARED_READ = 16 << 10
+
+
+def _masked(batch: Any, mask: NDArray[np.bool_]) -> Any:
+    if isinstance(batch, dict):
+        return {**batch, MASK_COLUMN: mask}
+    return (*batch, mask) if isinstance(batch, tuple) else (batch, mask)
+
+
+class Loader(Resumable):
+    """Iterates over this rank's batches of a dataset, as columns, in the order of a `Sampler`.
+
+    Args:
+        transform: Applied to each batch, on the threads.
+        threads: By default one for each CPU, up to 4. With 0, all work is done in the caller.
+        prefetch: How many more batches to prepare than there are threads.
+        on_corrupt: "skip" puts a stand-in where a record is damaged, with a warning, and counts it in
+            `.skipped`.
+
+    The other arguments are those of `Sampler`. Under `remainder="pad"` or `on_corrupt="skip"`, a batch has a
+    column `__mask__` that is false for padding and stand-ins. In a tuple, it is the last item.
+    """
+
+    def __init__(
+        self,
+        ds: Dataset,
+        batch_size: int,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        remainder: Remainder = "drop",
+        block_size: int | None = None,
+        window: int = DEFAULT_WINDOW,
+        epochs: int | None = 1,
+        transform: Callable[[Any], Any] | None = None,
+        threads: int | None = None,
+        prefetch: int = 2,
+        on_corrupt: OnCorrupt = "raise",
+    ) -> None:
+        if not isinstance(ds, Dataset):
+            raise TypeError(f"Loader reads a tfd.Dataset, not {type(ds).__name__}. Sampler takes any length.")
+        check_choice("on_corrupt", on_corrupt, "raise", "skip")
+        schedule = make_schedule(
+            len(ds),
+            batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            rank=rank,
+            world_size=world_size,
+            remainder=remainder,
+            block_size=block_size,
+            window=window,
+            epochs=epochs,
+        )
+        super().__init__(schedule, ds._node.identity())
+        self.dataset = ds
+        self.skipped = Skipped()
+        self._transform = transform
+        self._threads = (
+            min(cpu_count(), _MOST_THREADS) if threads is None else at_least("threads", threads, 0)
+        )
+        self._prefetch = at_least("prefetch", prefetch, 0)
+        self._skips = on_corrupt == "skip"
+        # Asking for whole blocks pays if the cache holds them, and if little of them is for other ranks.
+        size = sample_bytes(ds._node)
+        self._reads_blocks = (
+            shuffle
+            and block_size is not None
+            and schedule.order.span * size < memory_bytes() // 8
+            and (self.world_size == 1 or self.world_size * size <= _SHARED_READ)
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._iterate(self._batches)
+
+    def _batches(self, steps: Iterator[Cursor]) -> Generator[tuple[Cursor, Any], None, None]:
+        if self._reads_blocks:
+            steps = self._reading_blocks(steps)
+        ahead = max(1, self._threads - 1 + self._prefetch)
+        with contextlib.closing(ordered_map(self._load, steps, self._threads, ahead)) as loaded:
+            for cursor, batch, losses in loaded:
+                for damage in losses:
+                    self.skipped.count(damage)
+                yield cursor, batch
+
+    def _reading_blocks(self, steps: Iterator[Cursor]) -> Iterator[Cursor]:
+        """Have each window's blocks read in long runs as the steps reach it."""
+        order, reached = self._schedule.order, (-1, -1)
+        for cursor in steps:
+            last = min(order.length - 1, cursor.position + self._schedule.stride - 1) // order.span
+            first = reached[1] + 1 if reached[0] == cursor.epoch else cursor.position // order.span
+            reached = cursor.epoch, last
+            if first <= last:
+                turns = np.arange(first * order.span, min(order.length, (last + 1) * order.span))
+                self.dataset._node.will_need(order.in_blocks(cursor.epoch, turns))
+            yield cursor
+
+    def _load(self, cursor: Cursor) -> tuple[Cursor, Any, list[Damage]]:
+        schedule, node = self._schedule, self.dataset._node
+        positions, draw = schedule.positions(cursor), Draw(schedule.order.seed, cursor.epoch)
+        mask = schedule.mask(cursor) if self._skips or schedule.remainder == "pad" else None
+        losses: list[Damage] = []
+        try:
+            batch = node.batch(positions, draw)
+        except CorruptDataError:
+            if not self._skips or mask is None:
+                raise
+            found = [self._damage_at(position, draw) for position in positions.tolist()]
+            sound = np.array([damage is None for damage in found])
+            losses = [damage for damage, real in zip(found, mask, strict=True) if damage and real]
+            stand_in = int(positions[sound][0]) if sound.any() else self._stand_in(cursor, draw)
+            if stand_in is None:
+                raise
+            batch, mask = node.batch(np.where(sound, positions, stand_in), draw), mask & sound
+        if mask is not None:
+            batch = _masked(batch, mask)
+        if self._transform is not None:
+            batch = self._transform(batch)
+            if mask is not None and isinstance(batch, dict) and MASK_COLUMN not in batch:
+                batch = _masked(batch, mask)
+        return cursor, batch, losses
+
+    def _damage_at(self, position: int, draw: Draw) -> Damage | None:
+        try:
+            self.dataset._node.sample(position, draw)
+        except CorruptDataError as error:
+            return damage_of(error)
+        return None
+
+    def _stand_in(self, cursor: Cursor, draw: Draw) -> int | None:
+        """A sound sample from anywhere, for a batch that has none."""
+        length = self._schedule.order.length
+        spread = range(cursor.position, cursor.position + length, -(-length // _STAND_IN_TRIES))
+        return next((at % length for at in spread if self._damage_at(at % length, draw) is None), None)

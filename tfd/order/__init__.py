@@ -1,0 +1,1 @@
+"""Which position comes when: seeded orders, and who reads which part. Private."""

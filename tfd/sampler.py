@@ -1,0 +1,105 @@
+"""Which positions each rank reads at each step."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator, Sized
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfd.dataset import Dataset
+from tfd.errors import InputError
+from tfd.order.resumable import DEFAULT_WINDOW, Resumable, make_schedule
+from tfd.order.schedule import Cursor, Remainder
+from tfd.storage.damage import at_least
+from tfd.views.node import Draw, with_draw
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+__all__ = ["Sampler"]
+
+
+class Sampler(Resumable):
+    """Iterates over this rank's batches of positions, as int64 arrays. Fits `DataLoader(batch_sampler=...)`.
+
+    The order depends only on the seed and the epoch, and takes no memory. Each step is its next
+    `batch_size * world_size` positions, cut among the ranks. Iterating again goes on where the last
+    iteration ended.
+
+    Args:
+        ds_or_length: A dataset, or its length.
+        batch_size: Per rank.
+        rank, world_size: By default from a running `torch.distributed` or distributed JAX, else from
+            `RANK` and `WORLD_SIZE`.
+        remainder: What is done with a last step that is short: "drop" it, "pad" it, or "keep" it short.
+        block_size: For slow storage: shuffle blocks of this many consecutive samples, and then the samples
+            within each `window` of blocks.
+        epochs: How many epochs one iteration gives. None is endless.
+    """
+
+    def __init__(
+        self,
+        ds_or_length: Sized | int,
+        batch_size: int,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        remainder: Remainder = "drop",
+        block_size: int | None = None,
+        window: int = DEFAULT_WINDOW,
+        epochs: int | None = 1,
+    ) -> None:
+        node = ds_or_length._node if isinstance(ds_or_length, Dataset) else None
+        length = len(ds_or_length) if isinstance(ds_or_length, Sized) else at_least("length", ds_or_length, 0)
+        schedule = make_schedule(
+            length,
+            batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            rank=rank,
+            world_size=world_size,
+            remainder=remainder,
+            block_size=block_size,
+            window=window,
+            epochs=epochs,
+        )
+        super().__init__(schedule, None if node is None else node.identity())
+        self._tells_epoch = node is None or node.random_layers() > 0
+
+    def __iter__(self) -> Iterator[NDArray[np.int64]]:
+        return self._iterate(self._batches)
+
+    def _batches(self, steps: Iterator[Cursor]) -> Generator[tuple[Cursor, NDArray[np.int64]], None, None]:
+        for cursor in steps:
+            positions = self._schedule.positions(cursor)
+            if self._tells_epoch:
+                positions = with_draw(positions, Draw(self._schedule.order.seed, cursor.epoch))
+            yield cursor, positions
+
+    def _before(self, step: int) -> Cursor:
+        cursor = self._schedule.before_step(self._origin, step)
+        if cursor is None:
+            raise InputError(
+                f"The latest iteration has fewer than {step + 1} steps. Count them from its start, "
+                "as enumerate does, and not from the start of training."
+            )
+        return cursor
+
+    def mask(self, step: int) -> NDArray[np.bool_]:
+        """False where a batch is padding. `step` counts from 0 at the start of the latest iteration."""
+        return self._schedule.mask(self._before(at_least("step", step, 0)))
+
+    def state_dict(self, steps: int | None = None) -> dict[str, Any]:
+        """What has been consumed, as plain JSON values. It is the same on every rank.
+
+        A `DataLoader` draws batches ahead unseen. With one, pass the `steps` that you have taken since
+        the start of the latest iteration.
+        """
+        if steps is None:
+            return super().state_dict()
+        if at_least("steps", steps, 0) == 0:
+            return self._state(self._origin)
+        return self._state(self._schedule.after(self._before(steps - 1)))

@@ -1,0 +1,157 @@
+"""Views over several nodes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfd import _core
+from tfd.errors import SchemaError
+from tfd.example.collate import merge
+from tfd.example.ragged import offsets_of
+from tfd.order.shuffles import derive
+from tfd.views.node import Draw, Node, Wrapper, digest
+
+if TYPE_CHECKING:
+    from tfd.views.node import Positions
+
+
+class Union(Node):
+    """Each of its samples is one of its children's. Subclasses say which."""
+
+    def __init__(self, children: Sequence[Node], length: int) -> None:
+        self.children = list(children)
+        self.length = length
+
+    def route(self, positions: Positions) -> tuple[Positions, Positions]:
+        """Each position's child, and its position there."""
+        raise NotImplementedError
+
+    def _one(self, position: int) -> tuple[Node, int]:
+        children, positions = self.route(np.array([position], np.int64))
+        return self.children[children[0]], int(positions[0])
+
+    def _groups(self, positions: Positions) -> tuple[list[tuple[Node, Positions]], Positions]:
+        """Each child's share, and where each position is when the shares are put end to end."""
+        children, inner = self.route(positions)
+        order = np.argsort(children, kind="stable")
+        used, starts = np.unique(children[order], return_index=True)
+        shares = np.split(inner[order], starts[1:])
+        return [(self.children[child], shares[i]) for i, child in enumerate(used.tolist())], np.argsort(order)
+
+    def sample(self, position: int, draw: Draw) -> Any:
+        child, inner = self._one(position)
+        return child.sample(inner, draw)
+
+    def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:
+        groups, places = self._groups(positions)
+        readers = [iter(child.samples(share, draw)) for child, share in groups]
+        ends = np.cumsum([len(share) for _, share in groups])
+        return (next(readers[group]) for group in np.searchsorted(ends, places, "right").tolist())
+
+    def batch(self, positions: Positions, draw: Draw) -> Any:
+        groups, places = self._groups(positions)
+        if len(groups) <= 1:
+            child, share = groups[0] if groups else (self.children[0], positions)
+            return child.batch(share, draw)
+        batches = [child.batch(share, draw) for child, share in groups]
+        return merge(batches, [len(share) for _, share in groups], places, self.paddings())
+
+    def will_need(self, positions: Positions) -> None:
+        for child, share in self._groups(positions)[0]:
+            child.will_need(share)
+
+    def raw(self, position: int) -> bytes:
+        child, inner = self._one(position)
+        return child.raw(inner)
+
+    def keys(self, positions: Positions) -> list[str]:
+        groups, places = self._groups(positions)
+        keys = list(itertools.chain.from_iterable(child.keys(share) for child, share in groups))
+        return [keys[place] for place in places.tolist()]
+
+
+class Concatenated(Union):
+    def __init__(self, children: Sequence[Node]) -> None:
+        self.starts = offsets_of([child.length for child in children])
+        super().__init__(children, int(self.starts[-1]))
+
+    def route(self, positions: Positions) -> tuple[Positions, Positions]:
+        children = np.searchsorted(self.starts, positions, "right") - 1
+        return children, positions - self.starts[children]
+
+    def find(self, keys: list[Any]) -> Positions:
+        found = np.full(len(keys), -1, np.int64)
+        for child, start in zip(self.children, self.starts.tolist(), strict=False):
+            inner = child.find(keys)
+            found = np.where(inner < 0, found, start + inner)
+        return found
+
+    def identity(self) -> str:
+        return digest("concat", *(child.identity() for child in self.children))
+
+
+class Mixed(Union):
+    """The children take turns, `counts` in all, and each runs through one permutation after another."""
+
+    def __init__(self, children: Sequence[Node], counts: Sequence[int], seed: int) -> None:
+        super().__init__(children, sum(counts))
+        self.counts = np.array(counts, np.int64)
+        self.seed = seed
+
+    def route(self, positions: Positions) -> tuple[Positions, Positions]:
+        children, turns = _core.interleave(positions, self.counts)
+        for number in np.unique(children).tolist():
+            chosen, size = children == number, self.children[number].length
+            passes, within = np.divmod(turns[chosen], size)
+            turns[chosen] = _core.permute(within, size, derive("mix", self.seed, number), passes)
+        return children, turns
+
+    def find(self, keys: list[Any]) -> Positions:
+        raise SchemaError(
+            "A mix has a sample any number of times. Look keys up in the datasets that it mixes."
+        )
+
+    def identity(self) -> str:
+        return digest("mix", self.seed, self.counts.tolist(), *(child.identity() for child in self.children))
+
+
+class Joined(Wrapper):
+    """The parent's samples, each with the features of `other`'s sample of the same key, which win."""
+
+    def __init__(self, parent: Node, other: Node) -> None:
+        super().__init__(parent)
+        self.other = other
+        self.children = [parent, other]
+
+    def matches(self, positions: Positions) -> Positions:
+        keys = self.parent.keys(positions)
+        found = self.other.find(keys)
+        if len(found) and found.min() < 0:
+            raise SchemaError(
+                f"The key {keys[int(found.argmin())]!r} is in the first dataset of a join, but not in the "
+                'second. To leave such samples out, pass on_missing="skip".'
+            )
+        return found
+
+    def samples(self, positions: Positions, draw: Draw) -> Iterator[Any]:
+        theirs = self.other.samples(self.matches(positions), draw)
+        return (_united(*pair) for pair in zip(self.parent.samples(positions, draw), theirs, strict=True))
+
+    def batch(self, positions: Positions, draw: Draw) -> Any:
+        return _united(self.parent.batch(positions, draw), self.other.batch(self.matches(positions), draw))
+
+    def raw(self, position: int) -> bytes:
+        raise SchemaError("A joined sample is two records. Read their bytes from the datasets that it joins.")
+
+    def identity(self) -> str:
+        return digest("join", self.parent.identity(), self.other.identity())
+
+
+def _united(first: Any, second: Any) -> dict[str, Any]:
+    if not isinstance(first, dict) or not isinstance(second, dict):
+        raise SchemaError("join needs samples that are dicts. Apply map after the join.")
+    return first | second
