@@ -61,9 +61,7 @@ def _matched(node: Node, other: Node) -> Node:
     if present.all():
         return node
     first = node.key(int(present.argmin()))
-    warn(
-        f"The join leaves out {(~present).sum()} samples that the second dataset lacks, such as {first!r}"
-    )
+    warn(f"The join leaves out {(~present).sum()} samples that the second dataset lacks, such as {first!r}")
     return Picked(node, np.flatnonzero(present))
 
 

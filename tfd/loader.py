@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import os
 from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -105,14 +107,27 @@ class Loader(Resumable):
         return self._iterate(self._batches)
 
     def _batches(self, steps: Iterator[Cursor]) -> Generator[tuple[Cursor, Any], None, None]:
+        while True:
+            process = os.getpid()
+            with contextlib.closing(self._loaded(steps)) as loaded:
+                for cursor, batch, losses in loaded:
+                    for damage in losses:
+                        self.skipped.count(damage)
+                    yield cursor, batch
+                    if os.getpid() != process:
+                        # A fork leaves the threads behind, and the batches that they had begun.
+                        steps = itertools.islice(self._schedule.steps(cursor), 1, None)
+                        break
+                else:
+                    return
+
+    def _loaded(self, steps: Iterator[Cursor]) -> Generator[tuple[Cursor, Any, list[Damage]], None, None]:
         if self._reads_blocks:
             steps = self._reading_blocks(steps)
-        ahead = max(1, self._threads - 1 + self._prefetch)
-        with contextlib.closing(ordered_map(self._load, steps, self._threads, ahead)) as loaded:
-            for cursor, batch, losses in loaded:
-                for damage in losses:
-                    self.skipped.count(damage)
-                yield cursor, batch
+        if not self._threads:
+            # Not `map`, which would take a StopIteration from the transform for the end of the epoch.
+            return (self._load(cursor) for cursor in steps)
+        return ordered_map(self._load, steps, self._threads, max(1, self._threads - 1 + self._prefetch))
 
     def _reading_blocks(self, steps: Iterator[Cursor]) -> Iterator[Cursor]:
         """Have each window's blocks read in long runs as the steps reach it."""

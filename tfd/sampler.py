@@ -67,17 +67,14 @@ class Sampler(Resumable):
             epochs=epochs,
         )
         super().__init__(schedule, None if node is None else node.identity())
-        self._tells_epoch = node is None or node.random_layers() > 0
 
     def __iter__(self) -> Iterator[NDArray[np.int64]]:
-        return self._iterate(self._batches)
+        return _Iteration(self, self._iterate(self._batches))
 
     def _batches(self, steps: Iterator[Cursor]) -> Generator[tuple[Cursor, NDArray[np.int64]], None, None]:
         for cursor in steps:
-            positions = self._schedule.positions(cursor)
-            if self._tells_epoch:
-                positions = with_draw(positions, Draw(self._schedule.order.seed, cursor.epoch))
-            yield cursor, positions
+            draw = Draw(self._schedule.order.seed, cursor.epoch)
+            yield cursor, with_draw(self._schedule.positions(cursor), draw)
 
     def _before(self, step: int) -> Cursor:
         cursor = self._schedule.before_step(self._origin, step)
@@ -103,3 +100,31 @@ class Sampler(Resumable):
         if at_least("steps", steps, 0) == 0:
             return self._state(self._origin)
         return self._state(self._schedule.after(self._before(steps - 1)))
+
+
+class _Iteration(Iterator["NDArray[np.int64]"]):
+    """One pass of a Sampler, with the state that torchdata's StatefulDataLoader restores after the sampler's.
+
+    That loader resumes an iteration, so one saved after its last batch must stay ended. If it moved on to
+    the next epoch, the batches drawn ahead would be thrown away, or that epoch would come twice.
+    """
+
+    def __init__(self, sampler: Sampler, batches: Generator[NDArray[np.int64], None, None]) -> None:
+        self._sampler = sampler
+        self._batches = batches
+        self._begun = False
+
+    def __next__(self) -> NDArray[np.int64]:
+        self._begun = True
+        return next(self._batches)
+
+    def close(self) -> None:
+        self._batches.close()
+
+    def state_dict(self) -> dict[str, bool]:
+        return {"begun": self._begun}
+
+    def load_state_dict(self, state: dict[str, bool]) -> None:
+        self._begun = state["begun"]
+        if self._begun:
+            self._sampler.set_epoch(self._sampler._cursor.epoch)

@@ -100,8 +100,8 @@ def _joined(parts: Sequence[Any], name: Any) -> Any:
         offsets = offsets_of(np.concatenate([part.lengths for part in parts]))
         kept = offsets if offsets[-1] >> 31 else offsets.astype(parts[0].offsets.dtype)
         return trusted(_joined([part.values for part in parts], name), kept)
-    if not all(isinstance(part, np.ndarray) for part in parts):
+    if not all(isinstance(part, np.ndarray) and part.dtype == parts[0].dtype for part in parts):
         raise _unlike(name)
-    if len({(part.shape[1:], part.dtype == object) for part in parts}) == 1:
+    if len({part.shape[1:] for part in parts}) == 1:
         return np.concatenate(parts)
     return object_array([row for part in parts for row in part])

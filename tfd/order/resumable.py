@@ -48,6 +48,11 @@ def make_schedule(
             f"(batch_size {size} × {schedule.world_size} ranks), so every epoch would be empty. "
             'Use a smaller batch_size, or remainder="pad" or "keep".'
         )
+    if remainder == "keep" and length < schedule.world_size:
+        raise InputError(
+            f"The dataset has {length} samples for {schedule.world_size} ranks, so every epoch would be "
+            'empty on some. Use remainder="pad".'
+        )
     return schedule
 
 
@@ -102,6 +107,8 @@ class Resumable:
         epoch = at_least("epoch", epoch, 0)
         if self._restored and epoch == self._cursor.epoch:
             self._move(self._cursor, restored=True, pinned=True)
+        elif self._restored and epoch == self._schedule.next_epoch(self._cursor).epoch:
+            self._move(self._schedule.next_epoch(self._cursor))  # The restored run still ends where it would.
         else:
             self._move(Cursor(epoch, 0, epoch))
 

@@ -71,10 +71,9 @@ class Schedule(NamedTuple):
         left = self.steps_left(cursor.position)
         if step < left:
             return self.after(cursor, step)
-        each = self.steps_left(0)
-        epochs, step = divmod(step - left, max(each, 1))
+        epochs, step = divmod(step - left, self.steps_left(0))
         epoch = cursor.epoch + 1 + epochs
-        if not each or (self.epochs is not None and epoch >= cursor.first_epoch + self.epochs):
+        if self.epochs is not None and epoch >= cursor.first_epoch + self.epochs:
             return None
         return Cursor(epoch, step * self.stride, cursor.first_epoch)
 

@@ -25,6 +25,7 @@ class Union(Node):
     def __init__(self, children: Sequence[Node], length: int) -> None:
         self.children = list(children)
         self.length = length
+        self._mapped = self.is_mapped()
 
     def route(self, positions: Positions) -> tuple[Positions, Positions]:
         """Each position's child, and its position there."""
@@ -53,6 +54,9 @@ class Union(Node):
         return (next(readers[group]) for group in np.searchsorted(ends, places, "right").tolist())
 
     def batch(self, positions: Positions, draw: Draw) -> Any:
+        if self._mapped:
+            # Parsed and collated columns differ in form, so all of the samples are collated.
+            return super().batch(positions, draw)
         groups, places = self._groups(positions)
         if len(groups) <= 1:
             child, share = groups[0] if groups else (self.children[0], positions)
@@ -78,6 +82,7 @@ class Concatenated(Union):
     def __init__(self, children: Sequence[Node]) -> None:
         self.starts = offsets_of([child.length for child in children])
         super().__init__(children, int(self.starts[-1]))
+        self._overlap_found = False
 
     def route(self, positions: Positions) -> tuple[Positions, Positions]:
         children = np.searchsorted(self.starts, positions, "right") - 1
@@ -87,8 +92,14 @@ class Concatenated(Union):
         found = np.full(len(keys), -1, np.int64)
         for child, start in zip(self.children, self.starts.tolist(), strict=False):
             inner = child.find(keys)
+            if ((inner >= 0) & (found >= 0)).any():
+                self._overlap_found = True
             found = np.where(inner < 0, found, start + inner)
         return found
+
+    def repeats_keys(self) -> bool:
+        """Known for the keys that `find` has been given."""
+        return self._overlap_found or any(child.repeats_keys() for child in self.children)
 
     def identity(self) -> str:
         return digest("concat", *(child.identity() for child in self.children))
@@ -101,6 +112,7 @@ class Mixed(Union):
         super().__init__(children, sum(counts))
         self.counts = np.array(counts, np.int64)
         self.seed = seed
+        self._random = self.random_layers() > 0
 
     def route(self, positions: Positions) -> tuple[Positions, Positions]:
         children, turns = _core.interleave(positions, self.counts)
@@ -109,6 +121,24 @@ class Mixed(Union):
             passes, within = np.divmod(turns[chosen], size)
             turns[chosen] = _core.permute(within, size, derive("mix", self.seed, number), passes)
         return children, turns
+
+    def sample(self, position: int, draw: Draw) -> Any:
+        return next(iter(self.samples(np.array([position], np.int64), draw)))
+
+    def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:
+        if not self._random:
+            return super().samples(positions, draw)
+        # Each pass over a child has a draw of its own, or a sample would be augmented alike every time.
+        children, turns = _core.interleave(positions, self.counts)
+        passes = (turns // np.array([child.length for child in self.children])[children]).tolist()
+        shares: dict[int, list[int]] = {}
+        for number, position in zip(passes, positions.tolist(), strict=True):
+            shares.setdefault(number, []).append(position)
+        readers = {}
+        for number, share in shares.items():
+            own = draw._replace(seed=derive("pass", draw.seed, number))
+            readers[number] = iter(super().samples(np.array(share, np.int64), own))
+        return (next(readers[number]) for number in passes)
 
     def find(self, keys: list[Any]) -> Positions:
         raise SchemaError(

@@ -26,6 +26,9 @@ class Mapped(Wrapper):
         # Not `map`, which would take a StopIteration from the function for the end of the batch.
         return (self.function(sample) for sample in self.parent.samples(positions, draw))
 
+    def is_mapped(self) -> bool:
+        return True
+
     def paddings(self) -> dict[str, Any]:
         return {}
 
@@ -46,6 +49,9 @@ class RandomlyMapped(Wrapper):
 
     def random_layers(self) -> int:
         return self.layer
+
+    def is_mapped(self) -> bool:
+        return True
 
     def paddings(self) -> dict[str, Any]:
         return {}

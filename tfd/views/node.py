@@ -99,6 +99,10 @@ class Node:
         """The same for the same records at the same positions, wherever the files are. Saved state has it."""
         raise NotImplementedError
 
+    def is_mapped(self) -> bool:
+        """Whether some of the samples have been through a user's function."""
+        return any(child.is_mapped() for child in self.children)
+
     def random_layers(self) -> int:
         return max((child.random_layers() for child in self.children), default=0)
 
