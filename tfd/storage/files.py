@@ -1,53 +1,16 @@
-"""One file's stored bytes, read by offset."""
+"""Opens a file, local or remote, to read its stored bytes by offset."""
 
 from __future__ import annotations
 
 import os
 import stat
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from types import TracebackType
-    from typing import TypeVar
+from tfd.storage.file_base import Closing, File
+from tfd.storage.remote.http import HttpFile
+from tfd.storage.remote.objects import ObjectFile
+from tfd.storage.remote.urls import Url, is_http
 
-    _T = TypeVar("_T")
-
-
-class Closing:
-    """Makes a class with a `close` method a context manager."""
-
-    __slots__ = ()
-
-    def close(self) -> None:
-        raise NotImplementedError
-
-    def __enter__(self: _T) -> _T:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        self.close()
-
-
-class File(Closing):
-    """An open file. One whose `size` is None can only be read in order."""
-
-    path: str
-    size: int | None
-    stamp: int
-
-    def read_into(self, buffer: memoryview, offset: int) -> int:
-        """Fill some of `buffer`, and return how much: 0 only at the end."""
-        raise NotImplementedError
-
-    def read_at(self, offset: int, size: int) -> bytes:
-        """`size` bytes, or as many as there are."""
-        buffer = memoryview(bytearray(size))
-        filled = 0
-        while filled < size and (got := self.read_into(buffer[filled:], offset + filled)):
-            filled += got
-        return bytes(buffer[:filled])
+__all__ = ["Closing", "File", "LocalFile", "open_file", "size_and_stamp"]
 
 
 class LocalFile(File):
@@ -75,10 +38,15 @@ class LocalFile(File):
 
 
 def open_file(path: str) -> File:
+    if isinstance(path, Url):
+        return HttpFile(path) if is_http(path) else ObjectFile(path)
     return LocalFile(path)
 
 
 def size_and_stamp(path: str) -> tuple[int, int]:
     """A file's size, and a number that changes when it is written to."""
+    if isinstance(path, Url):
+        with open_file(path) as file:
+            return file.size or 0, file.stamp
     status = os.stat(path)
     return status.st_size, status.st_mtime_ns

@@ -1,0 +1,49 @@
+"""What every open file can do, wherever it is."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from types import TracebackType
+    from typing import TypeVar
+
+    _T = TypeVar("_T")
+
+
+class Closing:
+    """Makes a class with a `close` method a context manager."""
+
+    __slots__ = ()
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self: _T) -> _T:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.close()
+
+
+class File(Closing):
+    """An open file. One whose `size` is None can only be read in order."""
+
+    path: str
+    size: int | None
+    stamp: int
+    is_remote = False  # Then one thread at a time may use `read_into`, and best in order.
+
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        """Fill some of `buffer`, and return how much: 0 only at the end."""
+        raise NotImplementedError
+
+    def read_at(self, offset: int, size: int) -> bytes:
+        """`size` bytes, or as many as there are."""
+        buffer = memoryview(bytearray(size))
+        filled = 0
+        while filled < size and (got := self.read_into(buffer[filled:], offset + filled)):
+            filled += got
+        return bytes(buffer[:filled])

@@ -1,0 +1,116 @@
+"""A file on any fsspec file system."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+from tfd.errors import InputError
+from tfd.storage.file_base import File
+from tfd.storage.remote.retry import changed, retrying
+from tfd.storage.remote.urls import Url
+
+_FIRST_BLOCK = 64 << 10
+_LARGEST_BLOCK = 16 << 20
+
+# What the file systems call a version, best first.
+_VERSIONS = (
+    "ETag",
+    "etag",
+    "generation",
+    "blob_id",
+    "md5Hash",
+    "LastModified",
+    "last_modified",
+    "mtime",
+    "created",
+)
+
+
+def stamp_of(version: object) -> int:
+    """Never 0, unless there is no version."""
+    return (
+        0
+        if version is None
+        else int.from_bytes(hashlib.blake2b(str(version).encode(), digest_size=7).digest(), "big") | 1
+    )
+
+
+def facts_of(info: Mapping[str, Any]) -> tuple[int, int]:
+    """A file's size and stamp, from fsspec's `info` or a listing."""
+    return int(info["size"] or 0), stamp_of(next((info[name] for name in _VERSIONS if info.get(name)), None))
+
+
+class ObjectFile(File):
+    """Opening asks the server nothing. `read_at` is one ranged request; `read_into` reads ahead."""
+
+    path: Url
+    is_remote = True
+
+    def __init__(self, url: Url) -> None:
+        self.path = url
+        self._start, self._block = 0, memoryview(b"")
+
+    def _ask(self) -> tuple[int, int]:
+        fs, inner = self.path.store.fs, self.path.inner
+        fs.invalidate_cache(inner)
+        info = retrying(self.path, lambda: fs.info(inner))
+        if info["type"] == "directory":
+            raise IsADirectoryError(errno.EISDIR, "Is a folder", str(self.path))
+        return facts_of(info)
+
+    @functools.cached_property
+    def _facts(self) -> tuple[int, int]:
+        return self._ask()
+
+    @property
+    def size(self) -> int:  # type: ignore[override]
+        return self._facts[0]
+
+    @property
+    def stamp(self) -> int:  # type: ignore[override]
+        return self._facts[1]
+
+    def read_at(self, offset: int, size: int) -> bytes:
+        if size <= 0:
+            return b""  # A server would take an empty range for the whole file.
+        fs, inner = self.path.store.fs, self.path.inner
+
+        def request() -> bytes:
+            try:
+                return bytes(fs.cat_file(inner, start=offset, end=offset + size))
+            except Exception as error:
+                past_end = getattr(error, "errno", None) == errno.EINVAL or "range" in str(error).lower()
+                if past_end and offset >= self._ask()[0]:
+                    return b""
+                raise
+
+        data = retrying(self.path, request)
+        if len(data) <= size:
+            return data
+        if len(data) != self._ask()[0]:
+            raise InputError(f"{self.path}: the server sent {len(data)} bytes when asked for {size}.")
+        return data[offset : offset + size]  # It ignored the range.
+
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        start, block = self._start, self._block
+        if not start <= offset < start + len(block):
+            onward = 0 <= offset - start - len(block) <= len(block)
+            ahead = min(_LARGEST_BLOCK, 8 * len(block)) if onward else 0
+            size = min(max(len(buffer), ahead, _FIRST_BLOCK), 4 * _LARGEST_BLOCK, self.size - offset)
+            if size <= 0:
+                return 0
+            start, block = offset, memoryview(self.read_at(offset, size))
+            # Otherwise a stream could be made of two versions of the file.
+            if len(block) < size or (offset and self._ask() != self._facts):
+                raise changed(self.path)
+            self._start, self._block = start, block
+        part = block[offset - start : offset - start + len(buffer)]
+        buffer[: len(part)] = part
+        return len(part)
+
+    def close(self) -> None:
+        self._start, self._block = 0, memoryview(b"")

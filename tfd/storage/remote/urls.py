@@ -1,0 +1,141 @@
+"""A URL that travels with its file system, and keeps its credentials out of sight."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import re
+import urllib.parse
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tfd.storage.extras import MissingExtra, require_extra
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*(::.*?)?://", re.DOTALL)
+_USER = re.compile(r"(?<=://)[^/]*@")
+_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "huggingface_hub"}
+_PACKAGES |= {"http": "aiohttp", "https": "aiohttp", "az": "adlfs", "abfs": "adlfs", "sftp": "paramiko"}
+_SECRET_NAMES = re.compile(
+    r"key|secret|token|pass|credential|auth|cookie|sas|connection_string", re.IGNORECASE
+)
+
+# A parent's clients are kept for ever in a forked child: freeing one there would close the parent's sockets.
+_inherited: list[Any] = []
+
+
+def is_url(text: str) -> bool:
+    return _URL.match(text) is not None
+
+
+def is_http(text: str) -> bool:
+    return text[:8].lower().startswith(("http://", "https://"))
+
+
+def redacted(text: str) -> str:
+    """A URL without its user, password and query, any of which can be a credential."""
+    text = _USER.sub(lambda user: "" if ":" in user[0] or is_http(text) else user[0], text)
+    return text.partition("?")[0] if is_http(text) else text
+
+
+def _secrets(value: Any, secret: bool = False) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _secrets(item, secret or bool(_SECRET_NAMES.search(str(name))))
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from _secrets(item, secret)
+    elif secret and isinstance(value, str):
+        yield from (value, value.rpartition(" ")[2])
+
+
+class Store:
+    """A file system: the user's own, or the one that fsspec makes for a URL. Made anew in each process."""
+
+    def __init__(self, url: str, fs: Any = None, options: Mapping[str, Any] | None = None) -> None:
+        self._url, self._given, self.options = url, fs, dict(options or {})
+        self._fs, self._pid = fs, os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self._url, self._given, self.options)
+
+    @property
+    def fs(self) -> Any:
+        if self._pid != os.getpid():
+            _inherited.append(self._fs)
+            # An fsspec file system pickles as its arguments.
+            self._fs = self._given = pickle.loads(pickle.dumps(self._given))
+            self._pid = os.getpid()
+        if self._fs is None:
+            self._fs = self._make()
+        return self._fs
+
+    def _make(self) -> Any:
+        protocol = re.split(r"::|://", self._url)[0].lower()
+        package = _PACKAGES.get(protocol, "")
+        core = require_extra("fsspec.core", f"fsspec {package}".strip(), f"Reading {protocol}:// URLs")
+        try:
+            return core.url_to_fs(self._url, **self.options)[0]
+        except ImportError as error:
+            if not package:
+                raise
+            message = f"Reading {protocol}:// URLs needs {package}. Install it with: pip install {package}"
+            raise MissingExtra(message, name=package) from error
+
+    def secrets(self) -> list[str]:
+        return list(_secrets([self.options, getattr(self._given, "storage_options", None)]))
+
+
+class Url(str):
+    """A remote file's path. Its text is safe to show and to store; `full` is what the server is given."""
+
+    full: str
+    store: Store
+
+    @classmethod
+    def of(cls, text: str, storage_options: Mapping[str, Any] | None = None, fs: Any = None) -> Url:
+        if isinstance(text, Url) and not storage_options and fs is None:
+            return text
+        text = getattr(text, "full", text)
+        if fs is not None and not is_url(text):
+            text = fs.unstrip_protocol(text)
+        return _url(text, Store(text, fs, storage_options))
+
+    def sibling(self, full: str) -> Url:
+        """Another URL on the same file system."""
+        return _url(full, self.store)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _url, (self.full, self.store)
+
+    @property
+    def inner(self) -> str:
+        """The path as the file system knows it."""
+        return str(
+            self.store.fs._strip_protocol(self.full.rpartition("::")[2] if _chained(self.full) else self.full)
+        )
+
+    def scrub(self, text: str) -> str:
+        """Take this URL's credentials out of another library's message."""
+        text = re.sub(r"\w+://[^\s'\"]+", lambda found: redacted(found[0]), text)
+        secrets = self.store.secrets()
+        if self != self.full:
+            parts = urllib.parse.urlsplit(self.full)
+            secrets += [
+                parts.query,
+                parts.password or "",
+                *(v for _, v in urllib.parse.parse_qsl(parts.query)),
+            ]
+        for secret in sorted(secrets, key=len, reverse=True):
+            text = text.replace(secret, "***") if len(secret) > 3 else text
+        return text
+
+
+def _chained(text: str) -> bool:
+    """As in `simplecache::s3://bucket/key`."""
+    return re.match(r"\w+::", text) is not None
+
+
+def _url(full: str, store: Store) -> Url:
+    url = Url(redacted(full))
+    url.full, url.store = full, store
+    return url
