@@ -12,6 +12,8 @@ from benchmarks.harness.processes import in_fresh_process
 from benchmarks.harness.rows import Row
 from benchmarks.harness.suite import Context, Unavailable, load_suite, run_measure, suite_names
 
+_SMOKE_SCALE = 0.001
+
 
 def main() -> int:
     parser = _parser()
@@ -24,10 +26,10 @@ def main() -> int:
         parser.error(f"no measure {name!r}; there are: {', '.join(known)}")
     if not args.scale > 0:
         parser.error("--scale must be above 0")
-    if args.save and args.scale != 1:
-        parser.error("--save publishes full-size results: leave out --scale")
+    if args.save and (args.scale != 1 or args.smoke):
+        parser.error("--save publishes full-size results: leave out --scale and --smoke")
 
-    context = Context(args.data.resolve(), args.scale)
+    context = Context(args.data.resolve(), args.scale * (_SMOKE_SCALE if args.smoke else 1), args.smoke)
     failed = False
     for suite_name, suite in suites.items():
         for name, measure in suite.measures.items():
@@ -38,8 +40,10 @@ def main() -> int:
                 continue
             start = time.perf_counter()
             try:
-                # A process of its own: no measure inherits another's mappings, heap or threads.
-                rows = in_fresh_process(run_measure, measure, context)
+                if args.smoke:  # the peers are imported only once
+                    rows = run_measure(measure, context)
+                else:  # no measure inherits another's mappings, heap or threads
+                    rows = in_fresh_process(run_measure, measure, context)
             except Unavailable as reason:
                 print(f"{suite_name} {name}: skipped: {reason}", flush=True)
                 continue
@@ -71,6 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--only", nargs="+", metavar="MEASURE", help="run just these measures")
     add("--list", action="store_true", help="name the measures and run nothing")
     add("--scale", type=float, default=1.0, metavar="F", help="multiply record and call counts by F")
+    add("--smoke", action="store_true", help="only see that measures work: tiny data, all in one process")
     add("--data", type=Path, default=ROOT / "build" / "bench-data", metavar="DIR", help="dataset cache")
     add("--save", action="store_true", help="replace these measures' rows in benchmarks/results/")
     return parser

@@ -8,6 +8,7 @@ import tarfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -97,7 +98,7 @@ def _dataset(
 
 def _write_tar(path: Path, positions: range, generate: Callable[[range], Iterator[Sample]]) -> None:
     with contextlib.ExitStack() as stack:
-        file = stack.enter_context(open(path, "wb", buffering=1 << 20))
+        file: Any = stack.enter_context(open(path, "wb", buffering=1 << 20))
         if path.suffix == ".gz":
             file = stack.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0))
         archive = stack.enter_context(tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT))
@@ -144,4 +145,4 @@ def _phrases() -> np.ndarray:
 def _zipf_shares(count: int, exponent: float) -> np.ndarray:
     """The cumulative share of each rank."""
     totals = np.cumsum(np.arange(1, count + 1) ** -exponent)
-    return totals / totals[-1]
+    return totals / float(totals[-1])

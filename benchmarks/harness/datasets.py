@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from benchmarks.harness.cache import cached
 from benchmarks.harness.indexes import warm_index
 from benchmarks.harness.suite import Context
-from tfd import TFRecordRandomAccess
+from tfd import Dataset, FixedLenFeature, TFRecordRandomAccess
 
 _VERSION = 1  # raise it when a generator changes: cached data is found by name
 _BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3  # field numbers in tf.train.Feature
@@ -67,6 +68,12 @@ class Shards:
         return warm_index(
             self.folder, ".index", lambda path: TFRecordRandomAccess(self.files, index_file=path)
         )
+
+    def tfd_spec(self) -> dict[str, Any]:
+        return {name: FixedLenFeature(shape, kind) for name, (shape, kind) in self.features.items()}
+
+    def tfd_dataset(self) -> Dataset:
+        return Dataset(self.files, self.tfd_spec(), index_file=self.tfd_index())
 
 
 def small(context: Context, count: int = 1_000_000, shards: int = 8) -> Shards:

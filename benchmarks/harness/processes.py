@@ -44,13 +44,13 @@ def in_forked_process(function: Callable[[], T]) -> T:
     return result
 
 
-def private_memory() -> int:
-    """Bytes that only this process can use: `Private_Dirty` of smaps_rollup.
+def private_memory(pid: int | None = None) -> int:
+    """Bytes that only one process, by default this one, can use: `Private_Dirty` of smaps_rollup.
 
     Clean pages of mapped files belong to the page cache and are left out. Pages of a mapped file
     that are not yet written back would count, so sync such files first.
     """
-    rollup = Path("/proc/self/smaps_rollup")
+    rollup = Path(f"/proc/{pid or 'self'}/smaps_rollup")
     if not rollup.exists():
         raise Unavailable(f"private memory is read from {rollup}, which this system lacks")
     fields = dict(line.split()[:2] for line in rollup.read_text().splitlines()[1:])

@@ -10,12 +10,13 @@ _SCALES: dict[str, tuple[tuple[float, str], ...]] = {
     "s": ((1e-6, "µs"), (1e-3, "ms"), (1, "s")),
     "B": ((1, "B"), (1e3, "KB"), (1e6, "MB"), (1e9, "GB")),
     "/s": ((1, "/s"), (1e3, "k/s"), (1e6, "M/s")),
+    "": ((1, ""),),
 }
 
 
 @dataclass(frozen=True)
 class Row:
-    """`unit` is "s", "B" or "/s"; more is better only for "/s". Give at most one target."""
+    """`unit` is "s" or "B", where less is better, or "/s" or "" (a count). Give at most one target."""
 
     label: str
     unit: str
@@ -31,7 +32,7 @@ class Row:
         """How many times better tfd is; under `max_factor`, tfd's figure over the other."""
         if self.theirs is None:
             return None
-        ours_on_top = self.unit == "/s" or self.max_factor is not None
+        ours_on_top = self.unit in ("/s", "") or self.max_factor is not None
         top, bottom = (self.ours, self.theirs) if ours_on_top else (self.theirs, self.ours)
         return top / bottom if bottom > 0 else None
 
@@ -62,7 +63,7 @@ class Row:
 def quantity(value: float, unit: str) -> str:
     scales = _SCALES[unit]
     size, name = next((scale for scale in reversed(scales) if abs(value) >= scale[0]), scales[0])
-    return f"{_three_digits(value / size)} {name}"
+    return f"{_three_digits(value / size)} {name}".rstrip()
 
 
 def _three_digits(value: float) -> str:

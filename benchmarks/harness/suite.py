@@ -32,6 +32,10 @@ class Context:
 
     data: Path
     scale: float = 1.0
+    smoke: bool = False
+
+    def rounds(self, count: int) -> int:
+        return 1 if self.smoke else count
 
     def scaled(self, count: int, at_least: int = 64) -> int:
         return max(at_least, round(count * self.scale))

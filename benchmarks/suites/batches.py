@@ -28,7 +28,7 @@ Passes = Mapping[str, Callable[[], Batches]]
 def scan_small(context: Context) -> Iterator[Row]:
     """Read, check and parse small records: in order, and at random positions."""
     data = datasets.small(context)
-    dataset = _dataset(data)
+    dataset = data.tfd_dataset()
     order = np.random.default_rng(0).permutation(data.count)
     cuts = np.split(order, range(SMALL_BATCH, data.count, SMALL_BATCH))
     sides: Passes = {
@@ -48,7 +48,7 @@ def scan_image(context: Context) -> Iterator[Row]:
     data = datasets.image(context)
     scan = partial(_scan, data, IMAGE_BATCH)
     rates, peer = _rates(
-        data, IMAGE_BATCH, {"copies": scan, "views": partial(scan, copy=False)}, _dataset(data)
+        data, IMAGE_BATCH, {"copies": scan, "views": partial(scan, copy=False)}, data.tfd_dataset()
     )
     label, theirs = "`read_tfrecords`, image", rates[peer]
     yield Row(label, "/s", rates["copies"], peer, theirs, min_ratio=2)
@@ -59,7 +59,7 @@ def scan_image(context: Context) -> Iterator[Row]:
 def scan_gzip(context: Context) -> Iterator[Row]:
     """Inflate, check and parse small records in order."""
     data, plain = datasets.small_gzip(context), datasets.small(context)
-    rates, peer = _rates(data, SMALL_BATCH, {"tfd": partial(_scan, data, SMALL_BATCH)}, _dataset(plain))
+    rates, peer = _rates(data, SMALL_BATCH, {"tfd": partial(_scan, data, SMALL_BATCH)}, plain.tfd_dataset())
     yield Row("`read_tfrecords`, small, gzip", "/s", rates["tfd"], peer, rates[peer], min_ratio=3)
 
 
@@ -76,7 +76,7 @@ def write_features(context: Context) -> Iterator[Row]:
     tensorflow = peers.load("tensorflow")
     data = datasets.small(context)
     count = context.scaled(100_000)
-    columns = _dataset(data).get_batch(np.arange(count))
+    columns = data.tfd_dataset().get_batch(np.arange(count))
     rows = [dict(zip(columns, row, strict=True)) for row in zip(*_lists(columns).values(), strict=True)]
     cuts = [{n: c[at : at + SMALL_BATCH] for n, c in columns.items()} for at in range(0, count, SMALL_BATCH)]
 
@@ -131,16 +131,8 @@ def scan_memory(context: Context) -> Iterator[Row]:
     yield Row(f"peak resident size of {scan}", "B", long_resident, peer, resident, max_factor=1.2)
 
 
-def _spec(data: Shards) -> dict[str, Any]:
-    return {name: tfd.FixedLenFeature(shape, kind) for name, (shape, kind) in data.features.items()}
-
-
-def _dataset(data: Shards) -> tfd.Dataset:
-    return tfd.Dataset(data.files, _spec(data), index_file=data.tfd_index())
-
-
 def _scan(data: Shards, batch_size: int, **options: Any) -> Batches:
-    spec = _spec(data)
+    spec = data.tfd_spec()
     return tfd.read_tfrecords(
         data.files, features=spec, batch_size=batch_size, file_path_column=None, **options
     )
@@ -174,7 +166,7 @@ def _rates(
 
 def _cold_row(data: Shards) -> Row:
     rng = np.random.default_rng(0)
-    index, spec, size = data.tfd_index(), _spec(data), min(COLD_BATCH, data.count)
+    index, spec, size = data.tfd_index(), data.tfd_spec(), min(COLD_BATCH, data.count)
     readers = {name: peers.open_tfd_utils(data, None, **mode) for name, mode in peers.TFD_UTILS_MODES.items()}
 
     def evict_and_draw() -> list[str]:

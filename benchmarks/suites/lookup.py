@@ -110,7 +110,7 @@ def build(context: Context) -> Iterator[Row]:
     modes = {"tfd-utils, all CPUs": partial(theirs, True), "tfd-utils, one process": partial(theirs, False)}
     ours = partial(_time_build, context, data, lambda path: TFRecordRandomAccess(data.files, index_file=path))
     ours()
-    times = alternate({"tfd": ours, **modes}, rounds=5, warm_up=False, budget=2)
+    times = alternate({"tfd": ours, **modes}, context.rounds(5), warm_up=False, budget=2)
     peer = min(modes, key=times.__getitem__)
     yield Row("index build, small", "s", times["tfd"], peer, times[peer], min_ratio=20)
 
@@ -132,7 +132,7 @@ def build_workers(context: Context) -> Iterator[Row]:
                 "32": partial(side, data, prepare, 32),
                 cpus: partial(side, data, prepare, machine.cpu_count()),
             }
-            times = alternate(sides, rounds=5, warm_up=False, budget=2)
+            times = alternate(sides, context.rounds(5), warm_up=False, budget=2)
             label = f"index build, 32 workers, 64 {data.name} shards, {state}"
             yield Row(label, "s", times["32"], cpus, times[cpus])
 
@@ -155,7 +155,7 @@ def open_index(context: Context) -> Iterator[Row]:
         "large": partial(side, large, large.tfd_index(), "tfd"),
         "tfd-utils": partial(side, data, peers.tfd_utils_index(data), "tfd-utils"),
     }
-    times = alternate(sides, warm_up=False, budget=4)
+    times = alternate(sides, context.rounds(7), warm_up=False, budget=4)
     yield Row(
         "open and first lookup, small", "s", times["tfd"], "tfd-utils", times["tfd-utils"], min_ratio=300
     )

@@ -72,7 +72,7 @@ def tar_build(context: Context) -> Iterator[Row]:
         "tfd-utils": partial(side, partial(peers.open_tfd_utils_tar, data)),
     }
     sides["tfd"]()
-    times = alternate(sides, warm_up=False, budget=6)
+    times = alternate(sides, context.rounds(7), warm_up=False, budget=6)
     peer = "tfd-utils, two processes"
     yield Row("index build, plain tar", "s", times["tfd"], peer, times["tfd-utils"], min_ratio=30)
 
@@ -138,7 +138,9 @@ def convert(context: Context) -> Iterator[Row]:
         os.sync()  # or the removal would be written during the next side's turn
         return watch.seconds
 
-    times = alternate({name: partial(side, name) for name in runs}, rounds=5, warm_up=False, budget=8)
+    times = alternate(
+        {name: partial(side, name) for name in runs}, context.rounds(5), warm_up=False, budget=8
+    )
     yield Row("convert, 2 workers", "s", times["tfd"], "tfd-utils", times["tfd-utils"], min_ratio=5)
     yield Row("convert, 2 workers", "s", times["tfd"], "plain copy", times["copy"])
 

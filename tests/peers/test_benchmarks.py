@@ -18,14 +18,19 @@ def run(*arguments):
     return subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8")
 
 
-@pytest.mark.parametrize("suite", suite_names())
-def test_every_measure_gives_rows(suite, tmp_path):
-    done = run(suite, "--scale", "0.001", "--data", tmp_path)
+def test_every_measure_gives_rows(tmp_path):
+    done = run("--smoke", "--data", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
-    for measure in load_suite(suite).measures:
+    for suite, measure in ((s, m) for s in suite_names() for m in load_suite(s).measures):
         rows = rf"^{suite} {measure} \(.*\)\n  \S"
         cannot_evict = rf"^{suite} {measure}: skipped: .*(page cache|this system lacks)"
         assert re.search(f"{rows}|{cannot_evict}", done.stdout, re.MULTILINE), done.stdout
+
+
+def test_a_measure_runs_in_a_process_of_its_own(tmp_path):
+    done = run("training", "--only", "resume", "--scale", "0.001", "--data", tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.fullmatch(r"training resume \(.*\)\n  first batch .*\n", done.stdout)
 
 
 @pytest.mark.parametrize("suite", suite_names())
@@ -33,7 +38,9 @@ def test_the_page_has_a_place_for_every_suite(suite):
     assert f"<!-- begin {suite} -->" in report.PAGE.read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("arguments", [["nope"], ["--only", "nope"], ["--save", "--scale", "0.5"]])
+@pytest.mark.parametrize(
+    "arguments", [["nope"], ["--only", "nope"], ["--save", "--scale", "0.5"], ["--save", "--smoke"]]
+)
 def test_wrong_usage_runs_nothing(arguments):
     done = run(*arguments)
     assert (done.returncode, done.stdout) == (2, "")
@@ -57,6 +64,7 @@ def test_sides_take_turns_and_the_warm_up_is_not_counted():
         (Row("", "/s", 1e6, "p", 5e5, min_ratio=3), ("1.00 M/s", "p: 500 k/s", "2.00×", "≥ 3×", "missed")),
         (Row("", "s", 4, "p", 2, max_factor=1.5), ("4.00 s", "p: 2.00 s", "2.00×", "≤ 1.5×", "missed")),
         (Row("", "B", 0, "p", 9e7, max_value=2e6), ("0.00 B", "p: 90.0 MB", "", "≤ 2.00 MB", "met")),
+        (Row("", "", 640, "p", 16), ("640", "p: 16.0", "40.0×", "", "")),
         (Row("", "B", 3e6, max_value=2e6), ("3.00 MB", "", "", "≤ 2.00 MB", "missed")),
     ],
 )

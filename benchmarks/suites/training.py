@@ -1,0 +1,240 @@
+"""Shuffled batches for a training loop: speed, resuming, memory, and what block mode gains and costs."""
+
+import itertools
+import multiprocessing
+import os
+import time
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import tfd
+from benchmarks.harness import datasets, loaders, page_cache, peers
+from benchmarks.harness.datasets import Shards
+from benchmarks.harness.loaders import SHUFFLE_BUFFER, WORKERS, Stream
+from benchmarks.harness.processes import in_forked_process, in_fresh_process, peak_memory, private_memory
+from benchmarks.harness.rows import Row
+from benchmarks.harness.suite import Context, Suite, check_same
+from benchmarks.harness.timing import alternate, stopwatch
+
+suite = Suite(
+    ["numpy", "protobuf", "tfd-utils", "torch", "grain", "array_record", "tensorflow", "tensorflow-cpu"]
+)
+
+SMALL_BATCH, IMAGE_BATCH = 1024, 64
+SMALL_BLOCKS, IMAGE_BLOCKS = (128, 1024), (16,)
+LARGE = 10_000_000
+CLASSES = 1000
+
+_SETTLING_SECONDS, _TURN_SECONDS = 0.2, 0.5
+
+
+@suite.measure
+def loader_small(context: Context) -> Iterator[Row]:
+    """Shuffled, parsed batches of small records."""
+    ours, theirs = _rates(context, datasets.small(context), SMALL_BATCH)
+    for (peer, rate), target in zip(theirs.items(), (8, 20, 20), strict=True):
+        yield Row("`Loader`, small", "/s", ours, peer, rate, min_ratio=target)
+
+
+@suite.measure
+def loader_image(context: Context) -> Iterator[Row]:
+    """Shuffled, parsed batches of image records."""
+    ours, theirs = _rates(context, datasets.image(context), IMAGE_BATCH)
+    for peer, rate in theirs.items():
+        target = 2 if rate == max(theirs.values()) else None
+        yield Row("`Loader`, image", "/s", ours, peer, rate, min_ratio=target)
+
+
+@suite.measure
+def resume(context: Context) -> Iterator[Row]:
+    """The first batch after resuming at 90% of an epoch, against the first of a fresh one."""
+    data = datasets.small(context)
+    page_cache.warm(data.paths)
+    dataset, size, seeds = data.tfd_dataset(), _batch_size(data, SMALL_BATCH), itertools.count()
+
+    def side(share: float) -> float:
+        seed = next(seeds)  # or the batch would be in the CPU's caches
+        sampler, steps = tfd.Sampler(dataset, size, seed=seed), int(data.count // size * share)
+        state = sampler.state_dict(steps=steps)
+        with stopwatch() as watch:
+            loader = tfd.Loader(dataset, size, seed=seed)
+            if steps:
+                loader.load_state_dict(state)
+            batches = iter(loader)
+            batch = next(batches)
+        expected = next(itertools.islice(sampler, steps, None))
+        check_same("the first batch", expected.tolist(), dataset.positions(batch["key"].tolist()).tolist())
+        return watch.seconds
+
+    times = alternate({"fresh": partial(side, 0), "resumed": partial(side, 0.9)}, context.rounds(25))
+    label = "first batch after resuming at 90%"
+    yield Row(label, "s", times["resumed"], "a fresh epoch", times["fresh"], max_factor=1.5)
+
+
+@suite.measure
+def huge_order(context: Context) -> Iterator[Row]:
+    """The time and the memory to the first batch of a shuffle of ten billion positions."""
+    runs = [in_fresh_process(_first_positions, 10**10) for _ in range(context.rounds(3))]
+    seconds, memory = np.median(runs, axis=0).tolist()
+    yield Row("first batch of 10¹⁰ positions", "s", seconds)
+    yield Row("memory for the first batch of 10¹⁰ positions", "B", memory, max_value=10e6)
+
+
+@suite.measure
+def worker_memory(context: Context) -> Iterator[Row]:
+    """The private memory that a DataLoader worker gains over an epoch, at two sizes of dataset."""
+    short, long = datasets.small(context), datasets.small(context, LARGE)
+    peers.load("torch.utils.data")
+    gains = []
+    for data in (short, long):
+        page_cache.warm(data.paths)
+        data.tfd_index()
+        gains.append(in_forked_process(partial(_worker_gain, data)))
+    label = f"private memory a `DataLoader` worker gains, {long.count:,} records"
+    yield Row(label, "B", gains[1], f"tfd at {short.count:,}", gains[0], max_factor=1.2)
+
+
+@suite.measure
+def block_cold(context: Context) -> Iterator[Row]:
+    """Block mode against the full shuffle, on records that are not in the page cache."""
+    yield from _cold_rows(context, datasets.small(context, LARGE), SMALL_BATCH, SMALL_BLOCKS, steps=128)
+    yield from _cold_rows(context, datasets.image(context), IMAGE_BATCH, IMAGE_BLOCKS, steps=32)
+
+
+@suite.measure
+def block_mixing(context: Context) -> Iterator[Row]:
+    """How many classes a batch holds when the data is sorted by class."""
+    count, steps = context.scaled(LARGE, 200 * SMALL_BATCH), context.scaled(1000, 100)
+
+    def order(block_size: int | None) -> NDArray[np.int64]:
+        sampler = tfd.Sampler(count, SMALL_BATCH, block_size=block_size)
+        return np.concatenate(list(itertools.islice(sampler, steps)))
+
+    def classes(positions: NDArray[np.int64], batches: int) -> float:
+        size = batches * SMALL_BATCH
+        groups = (positions[: len(positions) // size * size] * CLASSES // count).reshape(-1, size)
+        return float(np.mean([len(np.unique(group)) for group in groups]))
+
+    full, buffered = order(None), _buffer_order(count, steps * SMALL_BATCH)
+    orders = {"full shuffle": full} | {f"`block_size={size}`": order(size) for size in SMALL_BLOCKS}
+    for batches, span in ((1, "a batch"), (100, "100 batches")):
+        peer, theirs = "shuffle buffer", classes(buffered, batches)
+        for name, positions in orders.items():
+            yield Row(f"classes in {span}, {name}", "", classes(positions, batches), peer, theirs)
+
+
+def _batch_size(data: Shards, size: int) -> int:
+    """Smaller only where `--scale` leaves too few records."""
+    return min(size, data.count // 10)
+
+
+def _rates(context: Context, data: Shards, size: int) -> tuple[float, dict[str, float]]:
+    """Records a second: ours, and those of tf.data, DataLoader and Grain under their best settings."""
+    page_cache.warm(data.paths)
+    dataset, size = data.tfd_dataset(), _batch_size(data, size)
+    turn = partial(_turn, share=min(1, context.scale))
+
+    def checked(streams: Mapping[str, Stream]) -> Mapping[str, Stream]:
+        for name, stream in streams.items():
+            for batch in map(_lists, itertools.islice(stream, 2 * WORKERS)):
+                expected = dataset.get_batch(dataset.positions(batch["key"]))
+                check_same(f"{name}: a batch", _lists(expected), batch)
+                check_same(f"{name}: the batch size", size, len(batch["key"]))
+        return streams
+
+    def best(streams: Mapping[str, Stream]) -> dict[str, Stream]:
+        trials = {name: partial(turn, stream, 0.5) for name, stream in checked(streams).items()}
+        rates = alternate(trials, context.rounds(2) if len(streams) > 1 else 1, warm_up=False)
+        name = max(rates, key=rates.__getitem__)
+        return {name: streams[name]}
+
+    forked = best(loaders.data_loader_streams(data, size))  # before the others start their threads
+    theirs = best(loaders.tf_data_streams(data, size)) | forked | best(loaders.grain_streams(data, size))
+    sides = {**checked({"tfd": iter(tfd.Loader(dataset, size, epochs=None))}), **theirs}
+    turns = {name: partial(turn, stream, 1) for name, stream in sides.items()}
+    rates = alternate(turns, context.rounds(5), warm_up=False)
+    return rates.pop("tfd"), rates
+
+
+def _turn(stream: Stream, length: float, share: float) -> float:
+    """The steady rate. In the untimed start this side's queues empty, and those of the side before fill."""
+    _drain(stream, _SETTLING_SECONDS * share)
+    return _drain(stream, _TURN_SECONDS * length * share)
+
+
+def _drain(stream: Stream, seconds: float) -> float:
+    count = 0
+    with stopwatch() as watch:
+        end = time.perf_counter() + seconds
+        while not count or time.perf_counter() < end:
+            count += sum(len(next(stream)["label"]) for _ in range(WORKERS))  # workers finish together
+    return count / watch.seconds
+
+
+def _lists(batch: Mapping[str, Any]) -> dict[str, list[Any]]:
+    return {name: np.asarray(column, object).tolist() for name, column in batch.items()}
+
+
+def _first_positions(length: int) -> tuple[float, int]:
+    make_sampler, before = tfd.Sampler, peak_memory()
+    with stopwatch() as watch:
+        positions = next(iter(make_sampler(length, SMALL_BATCH)))
+    gain = peak_memory() - before
+    check_same("distinct positions in range", SMALL_BATCH, len({p for p in positions if 0 <= p < length}))
+    return watch.seconds, gain
+
+
+def _worker_gain(data: Shards) -> int:
+    dataset, started = data.tfd_dataset(), multiprocessing.get_context("fork").SimpleQueue()
+    loader = peers.load("torch.utils.data").DataLoader(
+        dataset,
+        batch_sampler=tfd.Sampler(dataset, _batch_size(data, SMALL_BATCH), remainder="keep"),
+        collate_fn=len,
+        num_workers=WORKERS,
+        multiprocessing_context="fork",
+        persistent_workers=True,  # so that they can be looked at after the epoch
+        worker_init_fn=lambda _: started.put((os.getpid(), private_memory())),
+    )
+    check_same("records read", data.count, sum(loader))
+    workers = [started.get() for _ in range(WORKERS)]
+    return int(max(private_memory(pid) - before for pid, before in workers))
+
+
+def _cold_rows(
+    context: Context, data: Shards, size: int, block_sizes: tuple[int, ...], steps: int
+) -> Iterator[Row]:
+    size, seeds = _batch_size(data, size), itertools.count()
+    steps = min(steps, data.count // size)
+
+    def side(block_size: int | None) -> float:
+        page_cache.evict(data.paths)
+        # A new dataset every round: the kernel keeps the pages that an open one has mapped.
+        with data.tfd_dataset() as dataset:
+            with stopwatch() as watch:
+                batches = iter(tfd.Loader(dataset, size, seed=next(seeds), block_size=block_size))
+                keys = [batch["key"] for batch in itertools.islice(batches, steps)]
+            del batches
+        check_same("distinct records read", steps * size, len(set(np.concatenate(keys))))
+        return steps * size / watch.seconds
+
+    sides = {str(block_size): partial(side, block_size) for block_size in (None, *block_sizes)}
+    rates = alternate(sides, context.rounds(3), warm_up=False, budget=3)
+    for block_size in block_sizes:
+        label = f"`Loader`, {data.name}, cold, `block_size={block_size}`"
+        yield Row(label, "/s", rates[str(block_size)], "full shuffle", rates["None"])
+
+
+def _buffer_order(count: int, wanted: int, shards: int = 8) -> NDArray[np.int64]:
+    """The first positions out of a shuffle buffer that all the shards feed in turn."""
+    turns = np.arange(wanted + SHUFFLE_BUFFER)
+    arriving = (turns % shards * (count // shards) + turns // shards).tolist()
+    buffer, order = arriving[:SHUFFLE_BUFFER], []
+    slots = np.random.default_rng(0).integers(SHUFFLE_BUFFER, size=wanted).tolist()
+    for slot, position in zip(slots, arriving[SHUFFLE_BUFFER:], strict=True):
+        order.append(buffer[slot])
+        buffer[slot] = position
+    return np.array(order, np.int64)
