@@ -1,5 +1,38 @@
 """The pipeline API of the `webdataset` package: `import tfd.wds as wds`."""
 
+from tfd.wds.base import PipelineStage
+from tfd.wds.batching import default_collation_fn
+from tfd.wds.codecs import numpy_dumps, torch_dumps, torch_loads
+from tfd.wds.dataset import WebDataset
+from tfd.wds.decoding import (
+    Continue,
+    Decoder,
+    DecodingError,
+    basichandlers,
+    gzfilter,
+    handle_extension,
+    imagehandler,
+)
+from tfd.wds.filters import (
+    associate,
+    batched,
+    decode,
+    detshuffle,
+    listed,
+    map,
+    map_dict,
+    map_tuple,
+    pipelinefilter,
+    rename,
+    rsample,
+    select,
+    shuffle,
+    slice,
+    tarfile_to_samples,
+    to_tuple,
+    unbatched,
+    unlisted,
+)
 from tfd.wds.handlers import (
     ignore_and_continue,
     ignore_and_stop,
@@ -7,11 +40,81 @@ from tfd.wds.handlers import (
     warn_and_continue,
     warn_and_stop,
 )
+from tfd.wds.loader import WebLoader
+from tfd.wds.mix import RandomMix, RoundRobin
+from tfd.wds.multisource import MultiShardSample, shardspec
+from tfd.wds.pipeline import DataPipeline, FluidInterface, FluidWrapper, repeatedly, with_epoch, with_length
+from tfd.wds.reading import tarfile_samples
+from tfd.wds.shardlists import (
+    ResampledShards,
+    SimpleShardList,
+    non_empty,
+    resampled,
+    single_node_only,
+    split_by_node,
+    split_by_worker,
+)
+from tfd.wds.transforms import getfirst, transform_with
+from tfd.wds.writing import ShardWriter, TarWriter
 
 __all__ = [
+    "Continue",
+    "DataPipeline",
+    "Decoder",
+    "DecodingError",
+    "FluidInterface",
+    "FluidWrapper",
+    "MultiShardSample",
+    "PipelineStage",
+    "RandomMix",
+    "ResampledShards",
+    "RoundRobin",
+    "ShardWriter",
+    "SimpleShardList",
+    "TarWriter",
+    "WebDataset",
+    "WebLoader",
+    "associate",
+    "basichandlers",
+    "batched",
+    "decode",
+    "default_collation_fn",
+    "detshuffle",
+    "getfirst",
+    "gzfilter",
+    "handle_extension",
     "ignore_and_continue",
     "ignore_and_stop",
+    "imagehandler",
+    "listed",
+    "map",
+    "map_dict",
+    "map_tuple",
+    "non_empty",
+    "numpy_dumps",
+    "pipelinefilter",
+    "rename",
+    "repeatedly",
     "reraise_exception",
+    "resampled",
+    "rsample",
+    "select",
+    "shardspec",
+    "shuffle",
+    "single_node_only",
+    "slice",
+    "split_by_node",
+    "split_by_worker",
+    "tarfile_samples",
+    "tarfile_to_samples",
+    "to_tuple",
+    "torch_dumps",
+    "torch_loads",
+    "transform_with",
+    "unbatched",
+    "unlisted",
     "warn_and_continue",
     "warn_and_stop",
+    "with_epoch",
+    "with_length",
 ]

@@ -1,0 +1,217 @@
+"""A source and its stages, as one dataset."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from tfd.errors import InputError
+from tfd.storage.damage import at_least
+from tfd.wds import filters
+from tfd.wds.base import EpochStage, Source, iterate
+from tfd.wds.batching import default_collation_fn
+from tfd.wds.epochs import Turn
+from tfd.wds.handlers import Handler, reraise_exception
+from tfd.wds.transforms import Function
+
+_Self = TypeVar("_Self", bound="FluidInterface")
+_Pipeline = TypeVar("_Pipeline", bound="DataPipeline")
+
+
+class FluidInterface:
+    """The free stages as methods, for any class that has `compose`. Each gives a new pipeline."""
+
+    def compose(self: _Self, *args: Any) -> _Self:
+        raise NotImplementedError
+
+    def shuffle(self: _Self, size: int, **kw: Any) -> _Self:
+        return self.compose(filters.shuffle(size, **kw))
+
+    def detshuffle(self: _Self, size: int, **kw: Any) -> _Self:
+        return self.compose(filters.detshuffle(size, **kw))
+
+    def decode(self: _Self, *args: Any, handler: Handler = reraise_exception, **kw: Any) -> _Self:
+        return self.compose(filters.decode(*args, handler=handler, **kw))
+
+    def map(self: _Self, f: Function, handler: Handler = reraise_exception) -> _Self:
+        return self.compose(filters.map(f, handler))
+
+    def map_dict(self: _Self, handler: Handler = reraise_exception, **kw: Function) -> _Self:
+        return self.compose(filters.map_dict(handler, **kw))
+
+    def map_tuple(self: _Self, *args: Function | None, handler: Handler = reraise_exception) -> _Self:
+        return self.compose(filters.map_tuple(*args, handler=handler))
+
+    def to_tuple(self: _Self, *args: str | Iterable[str], **kw: Any) -> _Self:
+        return self.compose(filters.to_tuple(*args, **kw))
+
+    def rename(self: _Self, **kw: Any) -> _Self:
+        return self.compose(filters.rename(**kw))
+
+    def select(self: _Self, predicate: Function) -> _Self:
+        return self.compose(filters.select(predicate))
+
+    def slice(self: _Self, *args: int | None) -> _Self:
+        return self.compose(filters.slice(*args))
+
+    def rsample(self: _Self, p: float = 0.5) -> _Self:
+        return self.compose(filters.rsample(p))
+
+    def associate(self: _Self, associator: Function | Mapping[str, Any]) -> _Self:
+        return self.compose(filters.associate(associator))
+
+    def batched(
+        self: _Self,
+        batchsize: int,
+        collation_fn: Function | None = default_collation_fn,
+        partial: bool = True,
+    ) -> _Self:
+        return self.compose(filters.batched(batchsize, collation_fn, partial))
+
+    def unbatched(self: _Self) -> _Self:
+        return self.compose(filters.unbatched())
+
+    def listed(self: _Self, batchsize: int, partial: bool = True) -> _Self:
+        return self.compose(filters.listed(batchsize, partial))
+
+    def unlisted(self: _Self) -> _Self:
+        return self.compose(filters.unlisted())
+
+
+def _is_stage(thing: object) -> bool:
+    return callable(thing) or hasattr(thing, "run")
+
+
+class DataPipeline(Source, FluidInterface):
+    """A source (an iterable, or a function that gives one), then stages (iterator to iterator).
+
+    None is left out, and a list of stages is spliced in.
+    """
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__()
+        self.pipeline: list[Any] = []
+        self.repetitions: int | None = 1
+        self.nsamples: int | None = None
+        self.size: int | None = None
+        for arg in args:
+            spliced = isinstance(arg, list) and (self.pipeline or any(map(_is_stage, arg)) or _is_nest(arg))
+            for stage in arg if spliced else [arg]:
+                self.append(stage)
+
+    def append(self, f: Any) -> None:
+        """Add a stage to this pipeline itself."""
+        if f is None:
+            return
+        if not (_is_stage(f) or (not self.pipeline and isinstance(f, Iterable) and not isinstance(f, str))):
+            raise InputError(
+                f"{f!r} cannot be step {len(self.pipeline)} of a pipeline. Start with an iterable, such as "
+                "wds.SimpleShardList(urls), and go on with functions from an iterator to an iterator."
+            )
+        if not self.pipeline and isinstance(f, Source) and hasattr(f, "_epochs"):
+            self._epochs = f._epochs
+        self.pipeline.append(f)
+
+    def stage(self, i: int) -> Any:
+        return self.pipeline[i]
+
+    def compose(self: _Pipeline, *args: Any) -> _Pipeline:
+        """A new pipeline with these stages added."""
+        result = copy.copy(self)
+        result.pipeline = list(self.pipeline)
+        for stage in args:
+            result.append(stage)
+        return result
+
+    def _once(self, turn: Turn) -> Iterator[Any]:
+        if not self.pipeline:
+            raise InputError("This pipeline has no source. Give DataPipeline one, or append() it.")
+        source, *stages = self.pipeline
+        if not isinstance(source, Iterable):
+            source = getattr(source, "run", source)()
+        items = iterate(source, turn)
+        for stage in stages:
+            if isinstance(stage, EpochStage) and type(stage).run is EpochStage.run:
+                items = stage._apply(items, turn)
+            else:
+                items = iter(getattr(stage, "run", stage)(items))
+        return items
+
+    def _repeated(self, turn: Turn) -> Iterator[Any]:
+        end = object()
+        for lap in itertools.islice(itertools.count(), self.repetitions):
+            items = self._once(turn.branch(lap))
+            if (first := next(items, end)) is end:
+                return
+            yield first
+            del first
+            yield from items
+
+    def _iterate(self, turn: Turn) -> Iterator[Any]:
+        yield from itertools.islice(self._repeated(turn), self.nsamples)
+
+    def repeat(self: _Pipeline, nepochs: int = -1, nbatches: int = -1) -> _Pipeline:
+        """Rerun the whole pipeline, endlessly by default, for at most `nbatches` items. Changes it."""
+        self.repetitions = nepochs if nepochs > 0 else None
+        self.nsamples = nbatches if nbatches > 0 else None
+        return self
+
+    def with_epoch(self: _Pipeline, nsamples: int = -1, nbatches: int = -1) -> _Pipeline:
+        """Give this many final items in each worker, rerunning the pipeline if need be. Changes it."""
+        return self.repeat(-1, max(nsamples, nbatches))
+
+    def with_length(self: _Pipeline, n: int, silent: bool = False) -> _Pipeline:
+        """Set what `len` says, and nothing else. Changes the pipeline."""
+        self.size = at_least("n", n, 0)
+        return self
+
+    def __len__(self) -> int:
+        if self.size is None:
+            raise TypeError("A stream has no len(). State one with with_length(n), or use tfd.Dataset.")
+        return self.size
+
+    def __bool__(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        """Close the stages that can be closed. Files belong to an iterator, and close with it."""
+        for stage in self.pipeline:
+            if hasattr(stage, "close"):
+                stage.close()
+
+    def __enter__(self: _Pipeline) -> _Pipeline:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _is_nest(items: list[Any]) -> bool:
+    return len(items) == 1 and isinstance(items[0], Source)
+
+
+class FluidWrapper(DataPipeline):
+    """Gives any iterable the stage methods."""
+
+    def __init__(self, initial: Iterable[Any]) -> None:
+        super().__init__()
+        self.append(initial)
+
+
+def with_epoch(dataset: Iterable[Any], length: int) -> DataPipeline:
+    """`dataset`, cut or repeated to `length` items."""
+    return FluidWrapper(dataset).with_epoch(length)
+
+
+def with_length(dataset: Iterable[Any], length: int) -> DataPipeline:
+    """`dataset`, with a `len`."""
+    return FluidWrapper(dataset).with_length(length)
+
+
+def repeatedly(
+    source: Iterable[Any], nepochs: int | None = None, nbatches: int | None = None
+) -> Iterator[Any]:
+    """Iterate over `source` again and again."""
+    return iter(FluidWrapper(source).repeat(nepochs or -1, nbatches or -1))
