@@ -57,12 +57,15 @@ def grain_streams(data: Shards, batch_size: int) -> dict[str, Stream]:
         read = partial(_read_and_parse, source, partial(parse, data.features))
         return positions.map(read).to_iter_dataset(options)
 
-    processes = grain.MultiprocessingOptions(num_workers=WORKERS, per_worker_buffer_size=2)
-    return {
-        f"Grain, {WORKERS} processes": _closing(batches(_parse_with_protobuf, 0).mp_prefetch(processes)),
+    streams = {
         "Grain, 1 thread": _closing(batches(_parse_with_protobuf, 0)),
         f"Grain, {WORKERS} threads": _closing(batches(_parse_with_tensorflow, WORKERS)),
     }
+    if data.name != "image":  # processes are slow to start, and lose by pickling every image
+        processes = grain.MultiprocessingOptions(num_workers=WORKERS, per_worker_buffer_size=2)
+        in_workers = batches(_parse_with_protobuf, 0).mp_prefetch(processes)
+        streams[f"Grain, {WORKERS} processes"] = _closing(in_workers)
+    return streams
 
 
 def _closing(batches: Any) -> Stream:

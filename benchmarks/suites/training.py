@@ -29,7 +29,7 @@ SMALL_BLOCKS, IMAGE_BLOCKS = (128, 1024), (16,)
 LARGE = 10_000_000
 CLASSES = 1000
 
-_SETTLING_SECONDS, _TURN_SECONDS = 0.2, 0.5
+_SETTLING_SECONDS, _TURN_SECONDS = 0.15, 0.35
 
 
 @suite.measure
@@ -147,23 +147,23 @@ def _rates(context: Context, data: Shards, size: int) -> tuple[float, dict[str, 
         return streams
 
     def best(streams: Mapping[str, Stream]) -> dict[str, Stream]:
-        trials = {name: partial(turn, stream, 0.5) for name, stream in checked(streams).items()}
-        rates = alternate(trials, context.rounds(2) if len(streams) > 1 else 1, warm_up=False)
+        trials = {name: partial(turn, stream) for name, stream in checked(streams).items()}
+        rates = alternate(trials, rounds=1, warm_up=False)
         name = max(rates, key=rates.__getitem__)
         return {name: streams[name]}
 
     forked = best(loaders.data_loader_streams(data, size))  # before the others start their threads
     theirs = best(loaders.tf_data_streams(data, size)) | forked | best(loaders.grain_streams(data, size))
     sides = {**checked({"tfd": iter(tfd.Loader(dataset, size, epochs=None))}), **theirs}
-    turns = {name: partial(turn, stream, 1) for name, stream in sides.items()}
+    turns = {name: partial(turn, stream) for name, stream in sides.items()}
     rates = alternate(turns, context.rounds(5), warm_up=False)
     return rates.pop("tfd"), rates
 
 
-def _turn(stream: Stream, length: float, share: float) -> float:
+def _turn(stream: Stream, share: float) -> float:
     """The steady rate. In the untimed start this side's queues empty, and those of the side before fill."""
     _drain(stream, _SETTLING_SECONDS * share)
-    return _drain(stream, _TURN_SECONDS * length * share)
+    return _drain(stream, _TURN_SECONDS * share)
 
 
 def _drain(stream: Stream, seconds: float) -> float:
@@ -189,7 +189,8 @@ def _first_positions(length: int) -> tuple[float, int]:
 
 
 def _worker_gain(data: Shards) -> int:
-    dataset, started = data.tfd_dataset(), multiprocessing.get_context("fork").SimpleQueue()
+    dataset = tfd.Dataset(data.files, {"data": data.tfd_spec()["data"]}, index_file=data.tfd_index())
+    started = multiprocessing.get_context("fork").SimpleQueue()
     loader = peers.load("torch.utils.data").DataLoader(
         dataset,
         batch_sampler=tfd.Sampler(dataset, _batch_size(data, SMALL_BATCH), remainder="keep"),
