@@ -65,17 +65,18 @@ class Archives:
         )
 
 
-def photos(context: Context, count: int = 50_000, shards: int = 4) -> Archives:
-    """Plain tars. A sample is 8 KB of random bytes in `jpg` and a class number in `cls`."""
-    return _dataset(context, "photos", context.scaled(count), shards, ".tar", _photo_samples)
+def photos(context: Context, count: int = 50_000, shards: int = 4, suffix: str = ".tar") -> Archives:
+    """Plain or gzipped tars. A sample is 8 KB of random bytes in `jpg` and a class number in `cls`."""
+    name = "photos" if suffix == ".tar" else "photos-gzip"
+    return dataset(context, name, context.scaled(count), shards, suffix, _photo_samples)
 
 
 def texts(context: Context, count: int = 20_000, shards: int = 1) -> Archives:
     """Gzipped tars. A sample is 8 KB of made-up prose in `txt`, which compresses about as English does."""
-    return _dataset(context, "texts", context.scaled(count), shards, ".tar.gz", _text_samples)
+    return dataset(context, "texts", context.scaled(count), shards, ".tar.gz", _text_samples)
 
 
-def _dataset(
+def dataset(
     context: Context,
     name: str,
     count: int,

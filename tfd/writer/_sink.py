@@ -10,11 +10,12 @@ import stat
 import threading
 import weakref
 import zlib
-from collections.abc import Iterator
-from typing import BinaryIO, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, Protocol
 
 from tfd.errors import InputError
 from tfd.storage.atomic import AtomicFile, OwnedFile
+from tfd.storage.extras import import_late, require_extra
 
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "zlib": zlib.MAX_WBITS}
 _SUFFIXES = {
@@ -23,7 +24,7 @@ _SUFFIXES = {
     ".tgz": "gzip",
     ".zlib": "zlib",
     ".zz": "zlib",
-    # Known, so that they are refused rather than written plain under a misleading name.
+    # For tar only. As TFRecord they are refused, rather than written plain under a misleading name.
     ".bz2": "bzip2",
     ".xz": "xz",
     ".zst": "zstd",
@@ -45,6 +46,9 @@ class Sink:
 
     The sink closes the buffer as soon as it can take no more: at the end, after a failed write, and in a
     forked child. So a writer needs no check of its own; when the buffer refuses, it raises `refusal()`.
+
+    With `opener`, the output is the stream that it returns, and `path` only names it in errors.
+    `any_compression` adds bzip2, xz and zstd, which cannot `flush`.
     """
 
     def __init__(
@@ -56,17 +60,14 @@ class Sink:
         compression_level: int = 6,
         atomic: bool = True,
         sync: bool = False,
+        opener: Callable[[], BinaryIO] | None = None,
+        any_compression: bool = False,
     ) -> None:
         self.path = os.fsdecode(path)
-        self.compression = resolve_compression(self.path, compression)
+        self.compression = resolve_compression(self.path, compression, any_compression)
         if compression_level not in range(10):
             raise InputError(f"{self.path}: compression_level must be 0 to 9, not {compression_level!r}")
-        # zlib's own gzip header holds no time and no name, so equal records give equal files.
-        self._compressor = (
-            zlib.compressobj(compression_level, wbits=_WINDOW_BITS[self.compression])
-            if self.compression
-            else None
-        )
+        self._compressor = _compressor(self.compression, compression_level) if self.compression else None
         self._buffer = buffer
         self._sync = sync
         self._pid = os.getpid()
@@ -74,8 +75,11 @@ class Sink:
         self._busy = False
         self._failure: OSError | None = None
         self.closed = False
-        self._atomic = AtomicFile(self.path, sync=sync) if atomic and not _is_stream(self.path) else None
-        self._file: BinaryIO = self._atomic.file if self._atomic else _open_in_place(self.path)
+        atomic = atomic and opener is None and not _is_stream(self.path)
+        self._atomic = AtomicFile(self.path, sync=sync) if atomic else None
+        self._file: BinaryIO = (
+            self._atomic.file if self._atomic else opener() if opener else _open_in_place(self.path)
+        )
         _sinks.add(self)
 
     def drain(self) -> None:
@@ -116,7 +120,7 @@ class Sink:
     def abort(self) -> None:
         """Close without publishing. A file written in place keeps the records it was given."""
         with self._lock:
-            if self._atomic:
+            if self._atomic or (hasattr(self._file, "discard") and not self.closed):
                 self.closed = True
                 self._release()
             else:
@@ -168,7 +172,7 @@ class Sink:
             self._atomic.discard()
         else:
             with contextlib.suppress(OSError):
-                self._file.close()
+                _abandon(self._file)
 
     def _disown(self) -> None:
         """Leave the file to the parent. One of its threads may have held the lock at the fork."""
@@ -189,15 +193,34 @@ def _disown_inherited_sinks() -> None:
 os.register_at_fork(after_in_child=_disown_inherited_sinks)
 
 
+def _abandon(file: Any) -> None:
+    """Close `file`. If it is a command or an upload, call it off, so that it is not taken for complete."""
+    getattr(file, "discard", file.close)()
+    with contextlib.suppress(AttributeError):
+        file.closed = True  # Or a file of fsspec's finishes its upload when it is collected.
+
+
 def _interruption(error: BaseException) -> OSError:
     return OSError(errno.EIO, f"An earlier write was cut short by {type(error).__name__}")
 
 
-def resolve_compression(path: str, compression: str | None) -> str | None:
+def _compressor(name: str, level: int) -> Any:
+    if name == "bzip2":
+        return import_late("bz2").BZ2Compressor()
+    if name == "xz":
+        return import_late("lzma").LZMACompressor(preset=level)
+    if name == "zstd":
+        zstandard = require_extra("zstandard", "zstandard", "Writing zstd files")
+        return zstandard.ZstdCompressor(write_checksum=True).compressobj()
+    # zlib's own gzip header holds no time and no name, so equal records give equal files.
+    return zlib.compressobj(level, wbits=_WINDOW_BITS[name])
+
+
+def resolve_compression(path: str, compression: str | None, any_compression: bool = False) -> str | None:
     name = str(compression).lower() if compression else None  # TensorFlow spells them "", "GZIP" and "ZLIB".
     if name == "auto":
         name = _SUFFIXES.get(os.path.splitext(path)[1].lower())
-    if name is not None and name not in _WINDOW_BITS:
+    if name is not None and name not in (_SUFFIXES.values() if any_compression else _WINDOW_BITS):
         raise InputError(
             f"{path}: cannot write {name!r} compression; pass compression='gzip', 'zlib' or None"
         )
