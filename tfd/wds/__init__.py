@@ -1,5 +1,6 @@
 """The pipeline API of the `webdataset` package: `import tfd.wds as wds`."""
 
+from tfd.wds.asynchronous import AsyncWebDataset
 from tfd.wds.base import PipelineStage
 from tfd.wds.batching import default_collation_fn
 from tfd.wds.codecs import numpy_dumps, torch_dumps, torch_loads
@@ -43,6 +44,7 @@ from tfd.wds.handlers import (
 from tfd.wds.loader import WebLoader
 from tfd.wds.mix import RandomMix, RoundRobin
 from tfd.wds.multisource import MultiShardSample, shardspec
+from tfd.wds.opening import gopen, gopen_schemes
 from tfd.wds.pipeline import DataPipeline, FluidInterface, FluidWrapper, repeatedly, with_epoch, with_length
 from tfd.wds.reading import tarfile_samples
 from tfd.wds.shardlists import (
@@ -58,6 +60,7 @@ from tfd.wds.transforms import getfirst, transform_with
 from tfd.wds.writing import ShardWriter, TarWriter
 
 __all__ = [
+    "AsyncWebDataset",
     "Continue",
     "DataPipeline",
     "Decoder",
@@ -81,6 +84,8 @@ __all__ = [
     "default_collation_fn",
     "detshuffle",
     "getfirst",
+    "gopen",
+    "gopen_schemes",
     "gzfilter",
     "handle_extension",
     "ignore_and_continue",

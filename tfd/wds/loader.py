@@ -22,7 +22,7 @@ from tfd.wds.pipeline import DataPipeline
 from tfd.wds.transforms import Function
 from tfd.wds.workers import Worker, become
 
-# A worker is allowed ahead by bursts: one slow item, or many quick ones, which then cost no thread switch each.
+# A worker runs ahead by bursts: one slow item, or many quick ones that share one thread switch.
 _BURST_SECONDS = 0.002
 _BURST_ITEMS = 256
 _JOIN_SECONDS = 2.0

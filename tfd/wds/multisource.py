@@ -74,7 +74,7 @@ def _texts(value: Any, where: str, most: int | None = None) -> list[str]:
         raise InputError(f"{where} must be text, not {value!r}. Put quotes around names that hold braces.")
     if most is not None and len(values) > most:
         raise InputError(f"{where} takes one value, but has {len(values)}.")
-    texts = [os.path.expanduser(os.path.expandvars(os.fspath(text).strip())) for text in values]
+    texts = [os.path.expanduser(os.path.expandvars(os.fspath(text).rstrip("\n"))) for text in values]
     for text in texts:
         if unset := re.search(r"\$\{(\w+)\}", text):
             raise InputError(f"{where} uses {unset[0]}. Set the environment variable {unset[1]}.")

@@ -31,7 +31,7 @@ def _variable(match: re.Match[str]) -> str:
 
 
 def expand_urls(urls: Urls) -> list[str]:
-    """Split a string at `::`, replace `${X}` by `$WDS_X` and expand braces. A list's items stay as they are."""
+    """Split a string at `::`, replace `${X}` by `$WDS_X` and expand braces. A list is left as it is."""
     if not isinstance(urls, (str, os.PathLike)):
         return [os.fspath(url["url"] if isinstance(url, dict) else url) for url in urls]
     text = os.fspath(urls)
@@ -61,7 +61,7 @@ class SimpleShardList(Source):
 class ResampledShards(Source):
     """`nshards` draws with replacement, made apart by each rank and worker.
 
-    With `deterministic` they follow from the seed, the epoch, and the rank and worker or else `worker_seed()`.
+    With `deterministic` they follow from the seed, the epoch, and rank and worker (or `worker_seed()`).
     """
 
     def __init__(

@@ -1,0 +1,22 @@
+"""Small shards whose keys tell where each sample came from."""
+
+from tests.tar_support import member
+
+
+def write_shards(folder, count=8, each=3):
+    """The brace pattern of `count` shards. Sample `s-i` has the class `s * each + i`."""
+    for shard in range(count):
+        members = (
+            member(f"{shard}-{i}.cls", b"%d" % (shard * each + i)) + member(f"{shard}-{i}.txt", b"text")
+            for i in range(each)
+        )
+        (folder / f"{shard}.tar").write_bytes(b"".join(members) + bytes(1024))
+    return f"{folder}/{{0..{count - 1}}}.tar"
+
+
+def keys(samples):
+    return [sample["__key__"] for sample in samples]
+
+
+def all_keys(count=8, each=3):
+    return [f"{shard}-{i}" for shard in range(count) for i in range(each)]
