@@ -135,6 +135,15 @@ class TarScanner:
     def scan(self, data: _Bytes, offset: int) -> tuple[NDArray[Any], bytes, int, str, int]: ...
 
 def split_name(name: str, first_dot: bool) -> tuple[str, str] | None: ...
+def extend_samples(
+    listed: _Bytes,
+    names: bytes,
+    first: int,
+    data: _Bytes,
+    offset: int,
+    blank: dict[str, Any],
+    samples: list[dict[str, Any]],
+) -> int: ...
 def rules_agree(listed: _Bytes, names: bytes) -> bool: ...
 def group_members(
     listed: _Bytes, names: bytes, first_dot: bool, excluded: NDArray[np.uint8]

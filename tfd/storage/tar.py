@@ -43,7 +43,7 @@ class Member(NamedTuple):
     archive: int  # Counts the archives that were joined before this member's.
 
 
-class _Walk:
+class Walk:
     """Yields the entries of each buffer. On resuming, it passes over what is left of the last one's data.
 
     Damage is raised, or told to `on_damage` and passed over.
@@ -159,7 +159,7 @@ def list_archive(
         gaps.append(damage.offset)
         on_damage(damage)
 
-    walk = _Walk(window, note if on_damage else None, headers_only=True)
+    walk = Walk(window, note if on_damage else None, headers_only=True)
     pieces, texts, size = [np.empty(0, _core.MEMBER).view(np.uint8)], [], 0
     for members, text in walk:
         if size + len(text) > MAX_RECORD:
@@ -175,34 +175,40 @@ def list_archive(
     )
 
 
+def read_content(window: Window, row: tuple[int, ...], on_damage: OnDamage) -> bytes | None:
+    """The data of an entry that a walk has just yielded, or None if that is cut short or damaged."""
+    header, size, stored, header_size, _, _, _, kind, _ = row
+    start = header - window.offset
+    end = start + header_size + stored
+    if end > len(window.data):
+        window.advance(start)
+        start, end = 0, end - start
+        if not window.need(end):
+            return None
+    if kind != SPARSE:
+        return bytes(window.data[end - size : end])
+    try:
+        return _core.expand_sparse(window.data[start:end], MAX_RECORD)
+    except ValueError as error:
+        damage = Damage(window.path, header, end - start, str(error))
+        if on_damage is None:
+            raise damage.error() from None
+        on_damage(damage)
+        return None
+
+
 def read_members(window: Window, on_damage: OnDamage = None) -> Iterator[Member]:
     """Every entry of a stream with its data, in order. A member that is cut short is not given."""
     archive = 0
-    walk = _Walk(window, on_damage, headers_only=False)
-    for members, text in walk:
-        for header, size, stored, header_size, _, at, name_size, kind, starts in members.tolist():
+    for members, text in Walk(window, on_damage, headers_only=False):
+        for row in members.tolist():
+            header, _, _, _, _, at, name_size, kind, starts = row
             archive += starts
-            start = header - window.offset
-            end = start + header_size + stored
-            if end > len(window.data):
-                window.advance(start)
-                start, end = 0, end - start
-                if not window.need(end):
-                    break
+            if (data := read_content(window, row, on_damage)) is None:
+                continue
             name, link = decode_name(text[at : at + name_size]), ""
-            if kind == SPARSE:
-                try:
-                    data = _core.expand_sparse(window.data[start:end], MAX_RECORD)
-                except ValueError as error:
-                    damage = Damage(window.path, header, end - start, str(error))
-                    if on_damage is None:
-                        raise damage.error() from None
-                    on_damage(damage)
-                    continue
-            else:
-                data = bytes(window.data[end - size : end])
-                if kind:
-                    link = decode_name(text[at + name_size + 1 : text.index(0, at + name_size + 1)])
+            if kind > SPARSE:
+                link = decode_name(text[at + name_size + 1 : text.index(0, at + name_size + 1)])
             yield Member(name, _core.ENTRY_KINDS[kind], link, data, header, archive)
 
 

@@ -1,0 +1,172 @@
+"""A real HTTP server on loopback that keeps its files in memory and misbehaves on request."""
+
+import re
+import threading
+import time
+import urllib.parse
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
+
+
+class Request(NamedTuple):
+    method: str
+    path: str  # Without the leading slash or the query.
+    query: str
+    headers: dict  # Names are in lower case.
+
+    @property
+    def start(self):
+        """The first byte that was asked for."""
+        found = re.match(r"bytes=(\d+)", self.headers.get("range", ""))
+        return int(found[1]) if found else 0
+
+
+class Server:
+    """Use it in a `with` block. Every switch is an attribute, and may be changed while it runs.
+
+    files     {path: bytes}
+    latency   seconds to wait before each answer
+    statuses  codes to answer the next requests with, one each
+    drops     offsets in a file; each ends the first response that passes it, at that byte
+    ranges    whether Range is honoured
+    lengths   whether Content-Length is sent; if not, bodies are chunked
+    etags     whether ETag is sent, and If-Match and If-None-Match are honoured
+    writable  whether PUT and DELETE are allowed
+    requests  the log; `sent` counts the bytes of bodies
+    """
+
+    def __init__(
+        self,
+        files=(),
+        *,
+        latency=0,
+        statuses=(),
+        drops=(),
+        ranges=True,
+        lengths=True,
+        etags=True,
+        writable=False,
+    ):
+        self.files, self.statuses, self.drops = dict(files), list(statuses), list(drops)
+        self.latency, self.ranges, self.lengths = latency, ranges, lengths
+        self.etags, self.writable = etags, writable
+        self.requests, self.sent = [], 0
+        self.lock = threading.Lock()
+        self._listener = _Listener(("127.0.0.1", 0), _Handler)
+        self._listener.owner = self
+        self.port = self._listener.server_address[1]
+        self._thread = threading.Thread(target=self._listener.serve_forever, args=(0.01,), daemon=True)
+
+    def url(self, path=""):
+        return f"http://127.0.0.1:{self.port}/{path}"
+
+    def add(self, path, data):
+        """Serve `data`, and return its URL."""
+        self.files[path] = bytes(data)
+        return self.url(path)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._listener.shutdown()
+        self._listener.server_close()
+        self._thread.join()
+
+
+class _Listener(ThreadingHTTPServer):
+    request_queue_size = 128
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def handle(self):
+        try:
+            super().handle()
+        except ConnectionError:  # Clients may hang up at any time.
+            self.close_connection = True
+
+    def serve(self):
+        server, parts = self.server.owner, urllib.parse.urlsplit(self.path)
+        path = urllib.parse.unquote(parts.path[1:])
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        with server.lock:
+            server.requests.append(Request(self.command, path, parts.query, headers))
+            status = server.statuses.pop(0) if server.statuses else None
+        body = self.request_body()
+        time.sleep(server.latency)
+        if status or body is None:
+            self.answer(status or 400)
+        elif self.command in ("PUT", "DELETE") and not server.writable:
+            self.answer(405)
+        elif self.command == "PUT":
+            server.files[path] = body
+            self.answer(201)
+        elif path not in server.files:
+            self.answer(404)
+        elif self.command == "DELETE":
+            del server.files[path]
+            self.answer(200)
+        else:
+            self.send_file(server, server.files[path])
+
+    do_GET = do_HEAD = do_PUT = do_DELETE = serve
+
+    def request_body(self):
+        """None if the client did not finish it."""
+        if self.headers.get("Transfer-Encoding") != "chunked":
+            size = int(self.headers.get("Content-Length", 0))
+            return body if len(body := self.rfile.read(size)) == size else None
+        chunks = []
+        while line := self.rfile.readline().strip():
+            chunks.append(self.rfile.read(int(line, 16) + 2)[:-2])
+            if not int(line, 16):
+                return b"".join(chunks)
+        return None
+
+    def answer(self, status, headers=None):
+        self.send_response(status)
+        for name, value in ({"Content-Length": 0} if headers is None else headers).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+
+    def send_file(self, server, data):
+        headers, status, start, stop = {}, 200, 0, len(data)
+        if server.etags:
+            headers["ETag"] = etag = f'"{len(data):x}-{hash(data) & 0xFFFFFFFFFFFF:x}"'
+            if self.headers.get("If-Match", etag) != etag:
+                return self.answer(412)
+            if self.headers.get("If-None-Match") == etag:
+                return self.answer(304, headers)
+        if server.ranges:
+            headers["Accept-Ranges"] = "bytes"
+            if wanted := re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers.get("Range", "")):
+                start = int(wanted[1]) if wanted[1] else max(0, stop - int(wanted[2]))
+                stop = min(stop, int(wanted[2]) + 1) if wanted[1] and wanted[2] else stop
+                if start >= stop:
+                    return self.answer(416, {"Content-Range": f"bytes */{len(data)}", "Content-Length": 0})
+                status, headers["Content-Range"] = 206, f"bytes {start}-{stop - 1}/{len(data)}"
+        chunked = not server.lengths
+        headers.update({"Transfer-Encoding": "chunked"} if chunked else {"Content-Length": stop - start})
+        self.answer(status, headers)
+        if self.command == "HEAD":
+            return None
+        with server.lock:
+            drop = next((at for at in server.drops if start <= at < stop), None)
+            if drop is not None:
+                server.drops.remove(drop)
+                stop, self.close_connection = drop, True
+        for at in range(start, stop, 1 << 18):
+            piece = data[at : min(stop, at + (1 << 18))]
+            with server.lock:
+                server.sent += len(piece)
+            self.wfile.write(b"%x\r\n%s\r\n" % (len(piece), piece) if chunked else piece)
+        if chunked and drop is None:
+            self.wfile.write(b"0\r\n\r\n")
+        return None

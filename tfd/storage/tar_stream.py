@@ -1,0 +1,151 @@
+"""Samples from the adjacent members of a tar stream, in one pass and never in part."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from tfd import _core
+from tfd.errors import CorruptDataError, InputError
+from tfd.storage import tar
+from tfd.storage.cancellation import check_cancelled
+from tfd.storage.damage import Damage, warn
+from tfd.storage.files import File
+from tfd.storage.streams import Window
+from tfd.storage.tar_links import LinkedContent
+from tfd.storage.tar_listing import SPARSE, SYMLINK, decode_name
+
+Sample = dict[str, Any]
+Event = list[Sample] | Exception
+
+
+class SampleStream:
+    """Gives lists of whole samples, and between them the errors that the reader may choose to pass over.
+
+    Each sample starts as a copy of `blank`. `choose` gives a member's new name, or None to leave it out.
+    `reopen` opens the archive again, to follow links. A sample is held back until the next one starts. One
+    that touches damage, on either side, may have lost a member to it and is dropped.
+    """
+
+    def __init__(
+        self,
+        window: Window,
+        blank: Sample,
+        choose: Callable[[str], str | None] | None,
+        reopen: Callable[[], File] | None,
+    ) -> None:
+        self._window, self._blank, self._choose, self._reopen = window, blank, choose, reopen
+        self._samples: list[Sample] = []  # The last one is still open.
+        self._spoiled = False  # Whether the open sample is to be dropped. If there is none: the next one.
+        self._usual_fields: set[str] | None = None
+        self._damages: list[Damage] = []
+        self._links: LinkedContent | None = None
+
+    def events(self) -> Generator[Event, None, None]:
+        window = self._window
+        walk = tar.Walk(window, self._damages.append, headers_only=False)
+        with contextlib.ExitStack() as self._resources:
+            for members, text in walk:
+                check_cancelled()
+                yield from self._report_damage()
+                done = 0
+                while done < len(members):
+                    if self._choose is None and not self._spoiled:
+                        done = _core.extend_samples(
+                            members, text, done, window.data, window.offset, self._blank, self._samples
+                        )
+                    if len(self._samples) > 1:
+                        yield self._release(len(self._samples) - 1)
+                    if done < len(members):
+                        yield from self._take(members[done].item(), text)
+                        done += 1
+        yield from self._report_damage()
+        if window.offset == 0 and not window.data and window.failure is None:
+            yield self._error(Damage(window.path, 0, 0, "the shard is empty"))
+        elif walk.unterminated:
+            yield from self._end_without_mark()
+        else:
+            yield from self._close_sample()
+
+    def _release(self, count: int) -> list[Sample]:
+        whole, self._samples = self._samples[:count], self._samples[count:]
+        self._usual_fields = set(whole[-1])
+        return whole
+
+    def _close_sample(self) -> Iterator[Event]:
+        if self._samples and self._spoiled:
+            self._samples, self._spoiled = [], False
+        elif self._samples:
+            yield self._release(1)
+
+    def _take(self, row: tuple[int, ...], text: bytes) -> Iterator[Event]:
+        header, _, _, _, _, at, name_size, kind, starts_archive = row
+        if starts_archive:
+            yield from self._close_sample()
+        if kind > SYMLINK:
+            return
+        name = decode_name(text[at : at + name_size])
+        try:
+            chosen = name if self._choose is None else self._choose(name)
+        except Exception as error:
+            self._samples, self._spoiled = [], True  # Nobody can tell which sample the member was for.
+            yield error
+            return
+        if chosen is None or (split := _core.split_name(chosen, True)) is None:
+            return
+        key, field = split
+        if not self._samples or self._samples[0]["__key__"] != key:
+            yield from self._close_sample()
+            self._samples.append({**self._blank, "__key__": key})
+        sample, path = self._samples[0], self._window.path
+        if field in sample:
+            yield InputError(
+                f"{path}, offset {header}: the sample {key!r} has the field {field!r} twice (duplicate file "
+                f"name {name!r}). Give each member a name of its own, or leave one out with select_files."
+            )
+        elif kind <= SPARSE:
+            sample[field] = tar.read_content(self._window, row, self._damages.append)
+            self._spoiled |= sample[field] is None
+            yield from self._report_damage()
+        else:
+            try:
+                sample[field] = self._follow(header, name)
+            except ValueError as error:
+                self._spoiled = True
+                yield InputError(
+                    f"{path}, offset {header}: cannot follow the link {name!r}: {error}. Make the archive "
+                    "with `tar --dereference --hard-dereference`, or leave the link out with select_files."
+                )
+
+    def _follow(self, offset: int, name: str) -> bytes:
+        if self._reopen is None:
+            raise ValueError("this stream can be read only once")
+        if self._links is None:
+            self._links = self._resources.enter_context(LinkedContent(self._reopen))
+        return self._links.read(offset, name)
+
+    def _report_damage(self) -> Iterator[Event]:
+        while self._damages:
+            self._samples, self._spoiled = [], True
+            yield self._error(self._damages.pop(0))
+
+    def _end_without_mark(self) -> Iterator[Event]:
+        """The archive may have been cut between members. Its last sample has to look like the one before."""
+        window, what = self._window, "the archive has no end-of-archive blocks, so it may be truncated"
+        if self._samples and self._usual_fields and self._usual_fields <= self._samples[0].keys():
+            warn(f"{window.path}: {what}")
+            yield from self._close_sample()
+        else:
+            yield self._error(
+                Damage(window.path, window.offset, 0, f"{what}, and its last sample may be incomplete")
+            )
+
+    @staticmethod
+    def _error(damage: Damage) -> CorruptDataError:
+        return CorruptDataError(
+            f"{damage.path}, offset {damage.offset}: {damage.what}. Restore the shard, or read the samples "
+            "that are whole with handler=wds.warn_and_continue.",
+            damage.path,
+            damage.offset,
+        )

@@ -1,0 +1,149 @@
+"""A folder of downloaded shards, which many processes may share."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import glob
+import hashlib
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tfd.errors import CorruptDataError, InputError
+from tfd.storage.atomic import TEMP_SUFFIX, AtomicFile
+from tfd.storage.cancellation import POLL_SECONDS, check_cancelled
+from tfd.storage.files import LocalFile
+from tfd.storage.streams import CHUNK_BYTES, FileStream, window_over
+from tfd.storage.tar import list_archive
+from tfd.wds.opening import Shard, is_local, open_shard, shown
+
+# Has a note for each shard, holding its name. The note is the lock for its download, its time is that of
+# the last use, and a file with no note is not ours to remove.
+_NOTES = ".tfd-shards-v1"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:24]
+
+
+def _default_name(url: str) -> str:
+    last = re.sub(r"[^A-Za-z0-9_.-]+", "_", shown(url).rpartition("/")[2])
+    return f"{_digest(url)}-{last[-80:]}"
+
+
+def _is_inside(name: str) -> bool:
+    return bool(name) and not os.path.isabs(name) and ".." not in name.split("/")
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[bool]:
+    """Gives false where the file system has no locks. That costs only a repeated download."""
+    with open(path, "ab") as file:
+        held = False
+        while not held:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                held = True
+            except BlockingIOError:
+                check_cancelled()
+                time.sleep(POLL_SECONDS)
+            except OSError:
+                break
+        try:
+            yield held
+        finally:
+            if held:
+                fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough if a forked child shares it.
+
+
+def _is_whole_archive(path: str, url: str) -> bool:
+    file = LocalFile(path)
+    file.path = shown(url)
+    try:
+        with window_over(file, "tar") as window:
+            return not list_archive(window).unterminated and window.offset > 0
+    except CorruptDataError:
+        return False
+
+
+class ShardCache:
+    """Keeps at most `size` bytes, if that is positive, by removing the shards used longest ago."""
+
+    def __init__(
+        self, folder: str | os.PathLike[str], size: int, url_to_name: Callable[[str], str] | None
+    ) -> None:
+        self._folder = Path(folder).expanduser()
+        self._size = size
+        self._name = url_to_name or _default_name
+
+    def open(self, url: str, storage_options: dict[str, Any] | None) -> Shard:
+        if url == "-" or is_local(url):
+            return open_shard(url, storage_options)
+        name = self._name(url)
+        if not _is_inside(name):
+            raise InputError(f"url_to_name gave {name!r} for {shown(url)}. Give a name inside cache_dir.")
+        path, note = self._folder / name, self._folder / _NOTES / _digest(name)
+        if (file := self._use(path, note)) is None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            note.parent.mkdir(exist_ok=True)
+            with _locked(note) as alone:
+                if (file := self._use(path, note)) is None:
+                    if alone:
+                        self._remove_leftovers(path)
+                    note.write_bytes(os.fsencode(name))
+                    file = self._download(url, storage_options, path)
+            self._trim(keep=path)
+        local_path = file.path if file.path == str(path) else None
+        return Shard(file, local_path, lambda: self.open(url, storage_options).file)
+
+    @staticmethod
+    def _use(path: Path, note: Path) -> LocalFile | None:
+        try:
+            file = LocalFile(str(path))
+        except FileNotFoundError:
+            return None
+        with contextlib.suppress(OSError):  # A full cache may be read-only.
+            os.utime(note)
+        return file
+
+    @staticmethod
+    def _remove_leftovers(path: Path) -> None:
+        """Remove the partial downloads of processes that were killed."""
+        for leftover in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 12}{TEMP_SUFFIX}"):
+            leftover.unlink(missing_ok=True)
+
+    def _download(self, url: str, storage_options: dict[str, Any] | None, path: Path) -> LocalFile:
+        """A shard that is damaged, or larger than the cache, is read this once and not kept."""
+        with AtomicFile(path) as download, FileStream(open_shard(url, storage_options).file) as stream:
+            buffer = memoryview(bytearray(CHUNK_BYTES))
+            while got := stream.read_into(buffer):
+                check_cancelled()
+                download.file.write(buffer[:got])
+            if stream.failure is not None:
+                raise OSError(f"{stream.path}: {stream.failure.what}")
+            download.file.flush()
+            keep = not 0 < self._size < stream.consumed and _is_whole_archive(download.temp_path, url)
+            file = LocalFile(download.temp_path)  # Once open, it is safe from other processes' trimming.
+            file.path = str(path) if keep else shown(url)
+            if not keep:
+                download.discard()
+        return file
+
+    def _trim(self, keep: Path) -> None:
+        if self._size <= 0:
+            return
+        shards = []
+        for note in (self._folder / _NOTES).iterdir():
+            with contextlib.suppress(OSError, ValueError):
+                if _is_inside(name := os.fsdecode(note.read_bytes())):
+                    path = self._folder / name
+                    shards.append((note.stat().st_mtime_ns, path.stat().st_size, path))
+        excess = sum(size for _, size, _ in shards) - self._size
+        for _, size, path in sorted(shards):
+            if excess > 0 and path != keep:
+                path.unlink(missing_ok=True)
+                excess -= size
