@@ -93,6 +93,8 @@ def test_yaml_spec(tmp_path):
         ("datasets:\n- shards: a\n  chose: 1", "dataset 1 has the unknown key 'chose'"),
         ("datasets:\n- shards: a\n  choose: 2", "cannot choose 2 of 1"),
         ("datasets:\n- shards: a\n  choose: 0.5", "whole number"),
+        ("datasets:\n- shards: a\n  choose: 0", "above 0"),
+        ("datasets:\n- shards: a\n  resample:", "whole number"),
         ("datasets:\n- shards: pipe:true", "allow_pipe"),
         ("prefix: pi\ndatasets:\n- shards: '{a,pe}:true'", "allow_pipe"),
     ],

@@ -52,8 +52,8 @@ def _load(path: str) -> Any:
             return yaml.load(file, loader)
         except yaml.YAMLError as error:
             raise InputError(
-                f"{path} is not valid YAML: {error}\nSave it as UTF-8, indent with spaces, and put quotes "
-                "around names that hold braces."
+                f"{path} is not valid YAML: {error}\nSave it as UTF-8, use plain spaces (no tabs or "
+                "no-break spaces), and put quotes around names that hold braces."
             ) from None
 
 
@@ -82,11 +82,11 @@ def _texts(value: Any, where: str, most: int | None = None) -> list[str]:
 
 
 def _count(value: Any, where: str) -> int | None:
-    if value is None or str(value) == "-1":
+    if str(value) == "-1":
         return None
-    if not re.fullmatch(r"\+?\d+(_\d+)*", str(value).strip()):
-        raise InputError(f"{where} must be a whole number of shards, not {value!r}.")
-    return int(value) or None
+    if not re.fullmatch(r"\+?\d+(_\d+)*", str(value).strip()) or not int(value):
+        raise InputError(f"{where} must be a whole number above 0, not {value!r}. Omit it to take all.")
+    return int(value)
 
 
 def _part(entry: Any, where: str, prefix: str, buckets: Any, allow_pipe: bool) -> _Part:
@@ -99,7 +99,7 @@ def _part(entry: Any, where: str, prefix: str, buckets: Any, allow_pipe: bool) -
     # Looked for in the finished URL, which a prefix, a bucket, braces and variables all have a hand in.
     if not allow_pipe and (command := next((u for u in urls if u.lstrip().lower().startswith("pipe:")), "")):
         raise InputError(f"{where} would run a command: {command!r}. If you trust it, pass allow_pipe=True.")
-    choose, resample = (_count(entry.get(key), f"{where}: {key}") for key in ("choose", "resample"))
+    choose, resample = (_count(entry.get(key, -1), f"{where}: {key}") for key in ("choose", "resample"))
     if choose and resample:
         raise InputError(f"{where} has both choose and resample. Keep one.")
     if choose and choose > len(urls):
