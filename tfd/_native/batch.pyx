@@ -2,6 +2,7 @@
 
 cdef enum:
     NOGIL_COPY = 2048   # Bytes objects whose mean size is above this are filled without the GIL.
+    VALUES_AHEAD = 16
 
 
 @cython.final
@@ -57,7 +58,15 @@ cdef object spans_to_objects(const Span* spans, size_t count, list owners):
         total += spans[i].n
     if total <= count * NOGIL_COPY:
         for i in range(count):
-            set_item(&items[i], span_to_bytes(spans[i]))
+            if i + VALUES_AHEAD < count:
+                prefetch(<uintptr_t>spans[i + VALUES_AHEAD].p)
+                prefetch(<uintptr_t>spans[i + VALUES_AHEAD].p + spans[i + VALUES_AHEAD].n - 1)
+            if spans[i].n < 2:  # Python shares these.
+                value = span_to_bytes(spans[i])
+            else:
+                value = PyBytes_FromStringAndSize(NULL, spans[i].n)
+                copy_short(<uint8_t*>PyBytes_AS_STRING(value), spans[i])
+            set_item(&items[i], value)
         return array
     cdef Block targets = Block()
     cdef char** target = <char**>vec_extend(&targets.vec, count * sizeof(char*))

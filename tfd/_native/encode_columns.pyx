@@ -1,11 +1,20 @@
 # Encodes the rows of columns as framed records, without the GIL.
 
+cdef enum:
+    OBJECTS_AHEAD = 16
+
 ctypedef struct SourceColumn:
     Span name
     Kind kind
     const uint8_t* values       # int64, float32 or Span items.
     const int64_t* rows         # Where each row starts in the values or, in a feature list, in the steps.
     const int64_t* steps        # Where each step starts in the values. NULL in a plain feature.
+
+# A column's entry in the current row. Its head, all but the data, serves until the data's size changes.
+ctypedef struct RowEntry:
+    DraftValue value
+    Vec head
+    size_t head_for
 
 
 cdef inline int draft_slice(
@@ -48,13 +57,93 @@ cdef int draft_row(Draft* draft, Vec* columns, size_t row) except -1 nogil:
     return 0
 
 
-def are_strings(list items not None):
-    """Whether every item is bytes, or a str that has a UTF-8 form."""
-    cdef Span text
-    for item in items:
-        if not text_span(item, &text):
-            return False
-    return True
+cdef int renew_head(RowEntry* entry, Span name) except -1 nogil:
+    cdef size_t size = delimited_size(name.n) + delimited_size(value_size(&entry.value))
+    entry.head.n = 0
+    cdef uint8_t* out = vec_extend(&entry.head, delimited_size(size) - entry.value.n)
+    out = emit_span(emit_head(emit_head(out, TAG_1, size), TAG_1, name.n), name)
+    emit_value_head(out, TAG_2, &entry.value)
+    return 0
+
+
+cdef inline int64_t plan_example(Draft* draft, Vec* columns, RowEntry* entries, size_t row) except -1 nogil:
+    """Fill in a row's entries, and return the size of its Features message."""
+    cdef SourceColumn* column
+    cdef RowEntry* entry
+    cdef size_t i, size = 0, shape
+    draft.scratch.n = 0
+    for i in range(columns.n // sizeof(SourceColumn)):
+        column, entry = <SourceColumn*>columns.p + i, entries + i
+        draft_slice(draft, column, column.rows + row, &entry.value)
+        shape = 2 * entry.value.n + entry.value.wrapped + 1
+        if entry.head_for != shape:
+            renew_head(entry, column.name)
+            entry.head_for = shape
+        size += entry.head.n + entry.value.n
+    return size
+
+
+cdef void seal_frames(uint8_t* frame, const uint8_t* end) noexcept nogil:
+    """Add the CRCs to frames that have their lengths. In a loop of their own, short CRCs overlap."""
+    cdef size_t size
+    while frame < end:
+        size = load64(frame)
+        frame_seal(frame, size)
+        frame += size + FRAME_OVERHEAD
+
+
+@cython.final
+@cython.no_gc
+cdef class Strings:
+    """The contents of bytes and str objects, which it keeps alive."""
+
+    cdef Vec spans
+    cdef Vec owners
+    cdef size_t count
+    cdef size_t size
+
+    def __dealloc__(self):
+        cdef size_t i
+        for i in range(self.count):
+            Py_XDECREF((<PyObject**>self.owners.p)[i])
+        free(self.spans.p)
+        free(self.owners.p)
+
+    def __len__(self):
+        return self.count
+
+    cdef bint fill(self, PyObject** items, size_t count) except -1:
+        cdef Span* spans = <Span*>vec_extend(&self.spans, count * sizeof(Span))
+        cdef PyObject** owners = <PyObject**>vec_extend(&self.owners, count * sizeof(PyObject*))
+        cdef size_t i
+        for i in range(count):
+            if i + OBJECTS_AHEAD < count:
+                prefetch(<uintptr_t>items[i + OBJECTS_AHEAD])
+                prefetch(<uintptr_t>items[i + OBJECTS_AHEAD] + 64)
+            if items[i] == NULL:
+                return False
+            item = <object>items[i]
+            if not text_span(item, spans + i):
+                return False
+            Py_INCREF(item)
+            owners[i] = <PyObject*>item
+            self.count += 1
+            self.size += spans[i].n
+        return True
+
+
+def strings_of(items):
+    """The items of a sequence or an object array, if each is bytes or a str with a UTF-8 form; else None."""
+    cdef Strings strings = Strings.__new__(Strings)
+    cdef Py_buffer view
+    if not (type(items) is np.ndarray and items.dtype == object):
+        items = np.fromiter(items, object)
+    items = np.require(items, None, "CA") if not items.flags.carray else items
+    PyObject_GetBuffer(items, &view, PyBUF_SIMPLE)
+    try:
+        return strings if strings.fill(<PyObject**>view.buf, view.len // sizeof(PyObject*)) else None
+    finally:
+        PyBuffer_Release(&view)
 
 
 @cython.final
@@ -69,7 +158,7 @@ cdef class ColumnEncoder:
 
     def __cinit__(self, size_t count, columns, bint is_sequence):
         """Each column is (name, values, row offsets, step offsets or None); values are as `convert` gives
-        them to `encode_record`, or a list that `are_strings` accepts.
+        them to `encode_record`, or Strings.
         """
         cdef Draft draft
         cdef size_t row
@@ -102,6 +191,11 @@ cdef class ColumnEncoder:
         column.steps = NULL
         if values is None:
             column.kind = KIND_NONE
+        elif type(values) is Strings:
+            column.kind = KIND_BYTES
+            column.values = (<Strings>values).spans.p
+            self.held.append(values)
+            self.most_bytes += (<Strings>values).size
         elif type(values) is list:
             column.kind = KIND_BYTES
             column.values = self.hold_strings(tuple(values), size)
@@ -157,7 +251,11 @@ cdef class ColumnEncoder:
         """Frame the rows from `start` on that fit into `room` bytes. Returns them, and the next row."""
         cdef Block out = Block()
         cdef Draft draft
-        cdef size_t row = start
+        cdef size_t row = start, width = self.columns.n // sizeof(SourceColumn), i, size, features = 0
+        cdef uint8_t* at
+        cdef RowEntry* entries = <RowEntry*>calloc(width + 1, sizeof(RowEntry))
+        if entries == NULL:
+            raise MemoryError()
         memset(&draft, 0, sizeof(draft))
         draft.is_sequence = self.is_sequence
         stop = min(stop, self.count)
@@ -166,12 +264,28 @@ cdef class ColumnEncoder:
                 vec_grow(&draft.scratch, 512)
                 vec_grow(&out.vec, min(room, <size_t>1 << 20))
                 while row < stop:
-                    draft_row(&draft, &self.columns, row)
-                    if out.vec.n + draft_size(&draft) + FRAME_OVERHEAD > room:
-                        if row > start or not at_least_one:
-                            break
-                    draft_frame(&draft, &out.vec)
+                    if self.is_sequence:
+                        draft_row(&draft, &self.columns, row)
+                        size = draft_size(&draft)
+                    else:
+                        features = plan_example(&draft, &self.columns, entries, row)
+                        size = delimited_size(features)
+                    if out.vec.n + size + FRAME_OVERHEAD > room and (row > start or not at_least_one):
+                        break
+                    at = vec_extend(&out.vec, size + FRAME_OVERHEAD)
+                    store64(at, size)
+                    if self.is_sequence:
+                        draft_emit(&draft, at + FRAME_HEADER)
+                    else:
+                        at = emit_head(at + FRAME_HEADER, TAG_1, features)
+                        for i in range(width):
+                            at = emit_span(at, span_of_vec(&entries[i].head))
+                            at = emit_span(at, value_data(&draft, &entries[i].value))
                     row += 1
+                seal_frames(out.vec.p, out.vec.p + out.vec.n)
         finally:
+            for i in range(width):
+                free(entries[i].head.p)
+            free(entries)
             draft_free(&draft)
         return memoryview(out), row

@@ -12,6 +12,8 @@ ctypedef struct Range:
 
 cdef enum:
     PREFETCH_DISTANCE = 8
+    # One early line starts the walk of the page table, on which all of a range's prefetches would queue.
+    PAGE_DISTANCE = 32
 
 
 cdef inline bint worth_timing(size_t i) noexcept nogil:
@@ -69,6 +71,9 @@ cdef int gather_local(Shards shards, Range* ranges, size_t count, uint8_t* out) 
     for i in range(min(count, <size_t>PREFETCH_DISTANCE)):
         shards.prefetch(ranges[i].file, ranges[i].offset, min(ranges[i].size, <uint64_t>512))
     for i in range(count):
+        j = i + PAGE_DISTANCE
+        if j < count:
+            shards.prefetch(ranges[j].file, ranges[j].offset, 1)
         j = i + PREFETCH_DISTANCE
         if j < count:
             shards.prefetch(ranges[j].file, ranges[j].offset, min(ranges[j].size, <uint64_t>512))

@@ -10,6 +10,7 @@ cdef enum Problem:
 
 cdef enum:
     CHECKED_TOGETHER = 32
+    REMEMBERED_ENTRIES = 64
 
 PROBLEMS = (None, "malformed", "missing", "kind", "count", "checksum")
 
@@ -41,7 +42,18 @@ ctypedef struct Output:
 
 ctypedef struct Sighting:
     Pieces value
+    Span run
+    Kind kind               # Of `run`, if that is known to be all of the feature's values.
     size_t record           # Number + 1 of the last record that had the name.
+
+# What was found at one place in the previous record's map. The head is the entry up to its values: the name,
+# and all tags and lengths. An entry with the same head has the same layout, and needs no parsing.
+ctypedef struct Layout:
+    Span head
+    size_t size             # Of the whole entry. 0 if nothing is remembered.
+    size_t feature          # Where the Feature message starts.
+    uint32_t name           # Number + 1, or 0.
+    Kind kind               # Of the one run that follows the head; without one, the Feature follows it.
 
 ctypedef struct Failure:
     Problem problem
@@ -128,6 +140,68 @@ cdef inline bint single_run(const Pieces* feature, Kind kind, Span* run) noexcep
         and body.n != 0
         and wire_expect(body, TAG_1, run) == body.n
     )
+
+
+cdef inline bint layout_fits(const Layout* layout, Span entries) noexcept nogil:
+    cdef size_t at = 8, last = layout.head.n - 8
+    if layout.size - 1 >= entries.n:
+        return False
+    cdef uint64_t difference = load64(entries.p) ^ load64(layout.head.p)
+    while at < last:
+        difference |= load64(entries.p + at) ^ load64(layout.head.p + at)
+        at += 8
+    return (difference | (load64(entries.p + last) ^ load64(layout.head.p + last))) == 0
+
+
+cdef inline bint layout_learn(Layout* layout, Span entries, Span* name) noexcept nogil:
+    """Describe the next entry, if it is a name followed by a value and nothing else."""
+    cdef Span entry, feature, run
+    cdef Pieces value
+    cdef size_t size = wire_expect(entries, TAG_1, &entry), named
+    layout.size = 0
+    named = wire_expect(entry, TAG_1, name) if size else 0
+    if named == 0 or named == entry.n:
+        return False
+    if wire_expect(span_after(entry, named), TAG_2, &feature) != entry.n - named:
+        return False
+    layout.kind = KIND_NONE
+    layout.feature = feature.p - entries.p
+    layout.head = span_at(entries.p, layout.feature)
+    value = pieces_of(feature)
+    if feature.n and 1 <= feature.p[0] >> 3 <= 3:
+        layout.kind = <Kind>(feature.p[0] >> 3)
+        if single_run(&value, layout.kind, &run):
+            layout.head.n = run.p - entries.p
+        else:
+            layout.kind = KIND_NONE
+    if layout.head.n >= 8:
+        layout.size = size
+    return layout.size != 0
+
+
+cdef inline bint take_usual(const Plan* plan, Output* out, Span run) noexcept nogil:
+    """Add a run to a column of a fixed count, if it has that count and the column has room."""
+    cdef uint8_t* to = out.values.p + out.values.n
+    cdef size_t size
+    if out.values.capacity - out.values.n < (run.n if plan.kind == KIND_FLOAT else sizeof(Span)):
+        return False
+    if plan.kind == KIND_FLOAT:
+        if run.n % 4 or <int64_t>(run.n // 4) != plan.count:
+            return False
+        copy_short(to, run)
+        size = run.n
+    elif plan.count != 1:
+        return False
+    elif plan.kind == KIND_BYTES:
+        (<Span*>to)[0] = run
+        size = sizeof(Span)
+    elif wire_varint(&run, <uint64_t*>to) and run.n == 0:
+        size = 8
+    else:
+        return False
+    out.values.n += size
+    out.count += plan.count
+    return True
 
 
 cdef inline int take_feature(
@@ -347,7 +421,32 @@ cdef class Parser:
             slot[0] = <uint32_t>self.name_count
         return slot[0] - 1
 
-    cdef inline bint sight(self, Span record, uint32_t map, Sighting* seen, size_t mark) noexcept nogil:
+    cdef inline bint sight_usual(
+        self, Span record, Layout* layouts, Sighting* seen, size_t mark
+    ) noexcept nogil:
+        """`sight` for an Example as writers in use store it. If False, `sight` must see the whole record."""
+        cdef Span entries, text
+        cdef Layout* layout
+        cdef Sighting* found
+        cdef size_t place = 0
+        if record.n == 0 or wire_expect(record, MAP_FEATURES, &entries) != record.n:
+            return False
+        while entries.n:
+            layout = &layouts[min(place, <size_t>REMEMBERED_ENTRIES - 1)]
+            if not layout_fits(layout, entries):
+                if not layout_learn(layout, entries, &text):
+                    return False
+                layout.name = self.slot(text, MAP_FEATURES)[0]
+            if layout.name:
+                found = &seen[layout.name - 1]
+                found.value = pieces_of(span_at(entries.p + layout.feature, layout.size - layout.feature))
+                found.run = span_at(entries.p + layout.head.n, layout.size - layout.head.n)
+                found.kind, found.record = layout.kind, mark
+            entries = span_after(entries, layout.size)
+            place += 1
+        return True
+
+    cdef bint sight(self, Span record, uint32_t map, Sighting* seen, size_t mark) noexcept nogil:
         """Note where the wanted names are in one of a record's maps. False if it is malformed."""
         cdef Pieces entries = pieces_in(record, map), value
         cdef Span text
@@ -360,20 +459,27 @@ cdef class Parser:
             number = self.slot(text, map)[0]
             if number:
                 seen[number - 1].value = value
+                seen[number - 1].kind = KIND_NONE
                 seen[number - 1].record = mark
 
-    cdef int parse_record(self, Span record, Output* outputs, Sighting* seen, Failure* at) except -1 nogil:
+    cdef inline int parse_record(
+        self, Span record, Output* outputs, Layout* layouts, Sighting* seen, Failure* at
+    ) except -1 nogil:
         cdef size_t column, mark = at.record + 1
         cdef const Plan* plan
         cdef Pieces* value
         cdef int problem
-        if not self.sight(record, MAP_FEATURES, seen, mark):
-            return PROBLEM_MALFORMED
+        if not self.sight_usual(record, layouts, seen, mark):
+            if not self.sight(record, MAP_FEATURES, seen, mark):
+                return PROBLEM_MALFORMED
         if self.has_lists and not self.sight(record, MAP_FEATURE_LISTS, seen, mark):
             return PROBLEM_MALFORMED
         for column in range(self.width):
             plan = &self.plans[column]
             value = &seen[plan.name].value if seen[plan.name].record == mark else NULL
+            if value != NULL and seen[plan.name].kind == plan.kind:
+                if take_usual(plan, &outputs[column], seen[plan.name].run):
+                    continue
             if self.has_lists and self.names[plan.name].map == MAP_FEATURE_LISTS:
                 problem = take_steps(plan, &outputs[column], value, at)
             else:
@@ -387,6 +493,9 @@ cdef class Parser:
         cdef size_t i, count = parsed.batch.count, sound = count
         cdef Span record
         cdef Output* out
+        cdef Layout layouts[REMEMBERED_ENTRIES]
+        for i in range(<size_t>REMEMBERED_ENTRIES):
+            layouts[i].size = layouts[i].head.n = 0
         for i in range(self.width):
             out = &parsed.outputs[i]
             if self.plans[i].count < 0:
@@ -406,7 +515,9 @@ cdef class Parser:
             if i == sound:
                 parsed.stop.problem = PROBLEM_CHECKSUM
             else:
-                parsed.stop.problem = <Problem>self.parse_record(record, parsed.outputs, seen, &parsed.stop)
+                parsed.stop.problem = <Problem>self.parse_record(
+                    record, parsed.outputs, layouts, seen, &parsed.stop
+                )
             if parsed.stop.problem:
                 break
         return 0

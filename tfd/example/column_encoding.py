@@ -26,10 +26,12 @@ if TYPE_CHECKING:
 
     from tfd.example.values import Values
 
+_STORED = np.dtype(np.int64), np.dtype(np.float32)
+
 
 class _Column(NamedTuple):
     name: str
-    values: Values
+    values: Values | _core.Strings
     rows: NDArray[np.int64]  # Where each row starts: in `steps` if there are any, else in `values`.
     steps: NDArray[np.int64] | None = None
 
@@ -62,7 +64,9 @@ def _is_nested(column: Any) -> bool:
 
 
 def _even(count: int, width: int) -> NDArray[np.int64]:
-    return np.arange(count + 1, dtype=np.int64) * width
+    if not width:
+        return np.zeros(count + 1, np.int64)
+    return np.arange(0, count * width + 1, width, dtype=np.int64)
 
 
 def _starts(parts: Sequence[Any]) -> NDArray[np.int64]:
@@ -85,10 +89,11 @@ def _feature(name: str, column: Any) -> _Column:
     rows = rows_of(name, column, "rows")
     count = len(rows)
     if isinstance(rows, np.ndarray) and (rows.dtype.kind != "O" or not rows.size):
-        return _Column(name, flatten(name, rows), _even(count, rows.size // max(count, 1)))
+        numbers = rows.ravel() if rows.dtype in _STORED and rows.flags.aligned else flatten(name, rows)
+        return _Column(name, numbers, _even(count, rows.size // max(count, 1)))
+    if count and (strings := _core.strings_of(rows)) is not None:
+        return _Column(name, strings, _even(count, len(strings) // count))
     items = rows.ravel().tolist() if isinstance(rows, np.ndarray) else list(rows)
-    if count and _core.are_strings(items):
-        return _Column(name, items, _even(count, len(items) // count))
     if count and all(map(is_scalar_type, set(map(type, items)))):
         return _Column(name, from_scalars(name, items), _even(count, len(items) // count))
     parts: list[Any] = unify(name, (flatten(name, row) for row in rows))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
+from os.path import isfile
 from typing import TYPE_CHECKING, NamedTuple
 
 from tfd import _core
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 # Batches go to the threads in groups of this size, so that handing them over costs little.
 _GROUP_BYTES = 2 << 20
 _GROUP_BATCHES = 64
+# How far each of two compressed files, the current one and the next, is inflated ahead of the parser.
+_INFLATED_BYTES = 32 << 20
 
 
 class Piece(NamedTuple):
@@ -75,37 +79,52 @@ class Batching(NamedTuple):
 
     def _open(self, part: FileRange) -> Window:
         if part.whole:
-            return open_window(part.path, "tfrecord", self.compression)
-        return Window(FileStream(open_file(part.path), part.start, part.start + part.size), part.start)
+            window = open_window(part.path, "tfrecord", self.compression)
+        else:
+            window = Window(FileStream(open_file(part.path), part.start, part.start + part.size), part.start)
+        return read_ahead(window, self.threads, _INFLATED_BYTES)
 
-    def _pieces(self, shard: Shard) -> Generator[Piece, None, None]:
+    def _windows(self, shards: Sequence[Shard]) -> Generator[Window, None, None]:
+        """One for each range, open until the next is asked for. After a compressed one, that starts early."""
+        parts = [part for shard in shards for part in shard.ranges]
+        early = None
+        try:
+            for part, following in itertools.zip_longest(parts, parts[1:]):
+                window, early = early or self._open(part), None
+                with window:
+                    # Opening a pipe could wait for ever.
+                    if self.threads and window.stream.compression and following and isfile(following.path):
+                        with contextlib.suppress(Exception):  # It is raised again when its turn comes.
+                            early = self._open(following)
+                    yield window
+        finally:
+            if early is not None:
+                early.close()
+
+    def _pieces(self, shard: Shard, windows: Iterator[Window]) -> Generator[Piece, None, None]:
         """None of them crosses the end of a batch."""
         room = self.size
         for part in shard.ranges:
             number = part.first
-            with read_ahead(self._open(part), self.threads) as window:
-                for data, spans, offset in read_chunks(
-                    window, self.on_damage, self.verify and not self.check_later
-                ):
-                    if self.check_later:
-                        spans[:, 1] += 4
-                    while len(spans):
-                        taken, spans = spans[:room], spans[room:]
-                        yield Piece(data, taken, part.path, offset, number)
-                        number += len(taken)
-                        room = room - len(taken) or self.size
+            verify = self.verify and not self.check_later
+            for data, spans, offset in read_chunks(next(windows), self.on_damage, verify):
+                if self.check_later:
+                    spans[:, 1] += 4
+                while len(spans):
+                    taken, spans = spans[:room], spans[room:]
+                    yield Piece(data, taken, part.path, offset, number)
+                    number += len(taken)
+                    room = room - len(taken) or self.size
 
-    def batches(self, shard: Shard) -> Generator[Unparsed, None, None]:
-        """The records before any damage come as a short batch, and then the error."""
+    def _batches(self, shard: Shard, windows: Iterator[Window]) -> Iterator[Unparsed]:
         pieces, count = [], 0
         try:
-            with contextlib.closing(self._pieces(shard)) as source:
-                for piece in source:
-                    pieces.append(piece)
-                    count += len(piece.spans)
-                    if count == self.size:
-                        yield Unparsed.of(pieces)
-                        pieces, count = [], 0
+            for piece in self._pieces(shard, windows):
+                pieces.append(piece)
+                count += len(piece.spans)
+                if count == self.size:
+                    yield Unparsed.of(pieces)
+                    pieces, count = [], 0
         except CorruptDataError:
             if pieces:
                 yield Unparsed.of(pieces)
@@ -113,16 +132,18 @@ class Batching(NamedTuple):
         if pieces:
             yield Unparsed.of(pieces)
 
-    def _all(self, shards: Sequence[Shard]) -> Iterator[Unparsed]:
-        for shard in shards:
-            yield from self.batches(shard)
+    def batches(self, *shards: Shard) -> Generator[Unparsed, None, None]:
+        """The records before any damage come as a short batch, and then the error."""
+        with contextlib.closing(self._windows(shards)) as windows:
+            for shard in shards:
+                yield from self._batches(shard, windows)
 
     def groups(self, shards: Sequence[Shard]) -> Generator[list[Unparsed], None, None]:
         """The batches before an error are given before it is raised."""
         group: list[Unparsed] = []
         size = 0
         try:
-            for batch in self._all(shards):
+            for batch in self.batches(*shards):
                 group.append(batch)
                 size += batch.records.size
                 if size >= _GROUP_BYTES or len(group) >= _GROUP_BATCHES or not self.threads:

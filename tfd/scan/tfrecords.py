@@ -64,7 +64,9 @@ class TFRecordScan(Scan[Shard]):
         threads = 0 if threads == 1 and not self._prefetch else threads
         self.skipped = Skipped()
         skip = self._on_corrupt == "skip"
-        later = self._verify and not skip
+        # With no values to copy, that thread has time for the CRCs, while the bytes are still in the cache.
+        at_once = skip or (threads <= 1 and not self._copy and not arrow)
+        later = self._verify and not at_once
         on_damage = self.skipped.count if skip else None
         batching = Batching(self._batch_size, self._compression, threads, self._verify, later, on_damage)
 

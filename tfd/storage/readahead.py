@@ -32,19 +32,36 @@ def _read_block(stream: Stream) -> _Block:
     return _Block(buffer, size, stream.failure)
 
 
-def _blocks(stream: Stream, threads: int) -> Generator[_Block, None, None]:
-    if isinstance(stream, FileStream) and (end := stream.size) is not None:
+def _inflated_blocks(stream: Stream, ahead: int) -> Generator[_Block, None, None]:
+    """The thread is at work when this returns."""
+    ended = False
+
+    def read(wanted: bool) -> _Block:
+        nonlocal ended
+        if ended or not wanted:
+            return _Block(memoryview(b""), 0, None)
+        block = _read_block(stream)
+        ended = block.size < BLOCK_BYTES
+        return block
+
+    blocks = ordered_map(read, itertools.chain([False], itertools.repeat(True)), 1, ahead)
+    next(blocks)
+    return blocks
+
+
+def _blocks(stream: Stream, threads: int, inflated_bytes: int) -> Generator[_Block, None, None]:
+    if isinstance(stream, FileStream) and not stream.file.is_remote and (end := stream.size) is not None:
         starts = range(stream.consumed, end + 1, BLOCK_BYTES)
         parts = (FileStream(stream.file, start, min(end, start + BLOCK_BYTES)) for start in starts)
         return ordered_map(_read_block, parts, threads, ahead=threads + 1)
-    return ordered_map(_read_block, itertools.repeat(stream), 1, ahead=2)
+    return _inflated_blocks(stream, max(2, inflated_bytes // BLOCK_BYTES))
 
 
 class _AheadWindow(Window):
-    def __init__(self, window: Window, threads: int) -> None:
+    def __init__(self, window: Window, threads: int, inflated_bytes: int) -> None:
         super().__init__(window.stream, window.offset)
         self.data = window.data
-        self._blocks = _blocks(window.stream, threads)
+        self._blocks = _blocks(window.stream, threads, inflated_bytes)
 
     def need(self, size: int, ahead: int = CHUNK_BYTES) -> bool:
         have, blocks = len(self.data), []
@@ -75,13 +92,14 @@ class _AheadWindow(Window):
         super().close()
 
 
-def read_ahead(window: Window, threads: int) -> Window:
+def read_ahead(window: Window, threads: int, inflated_bytes: int = 0) -> Window:
     """Take over a window. A plain file is read on `threads` threads, and a compressed one inflated on one.
 
+    Inflating starts at once, and stays ahead by two blocks, or by `inflated_bytes` if that is more.
     A pipe is left as it is, because a thread waiting on it could not be stopped.
     """
     stream = window.stream
     stored = getattr(getattr(stream, "file", None), "size", None)
     if threads <= 0 or window.ended or stored is None or stored <= BLOCK_BYTES // 4:
         return window
-    return _AheadWindow(window, threads)
+    return _AheadWindow(window, threads, inflated_bytes)
