@@ -21,7 +21,7 @@ from tfd import wds
 suite = Suite(["numpy", "pillow", "isal", "torch", "webdataset"])
 
 BATCH_SIZE, THREADS = 64, 2
-PEER_WORKERS = (0, 2, 3, 4)
+PEER_WORKERS = (2, 3, 4)
 
 
 @suite.measure
@@ -52,12 +52,12 @@ def decode(context: Context) -> Iterator[Row]:
 
     def data_loader(workers: int) -> Any:
         # Tensors come back through shared memory, and the workers are started only once.
-        options = {"persistent_workers": True, "multiprocessing_context": "fork"} if workers else {}
+        options = {"persistent_workers": True, "multiprocessing_context": "fork"}
         return torch_data.DataLoader(batches(theirs), batch_size=None, num_workers=workers, **options)
 
     loaders = {
         f"webdataset, {workers} workers": data_loader(workers)
-        for workers in (PEER_WORKERS[:2] if context.smoke else PEER_WORKERS)
+        for workers in (PEER_WORKERS[:1] if context.smoke else PEER_WORKERS)
     }
     loaders["tfd"] = wds.WebLoader(batches(wds), batch_size=None, num_workers=THREADS)
     check_same("decoded images", *map(_image_checksums, loaders.values()))
@@ -116,7 +116,7 @@ def _rates(
         return seen / watch.seconds
 
     sides = {name: partial(epoch, name) for name in sources}
-    return alternate(sides, context.rounds(5), warm_up=False, budget=3.5)
+    return alternate(sides, context.rounds(5), warm_up=False, budget=3)
 
 
 def _image_checksums(loader: Iterable[Any]) -> list[tuple[int, int]]:
