@@ -20,6 +20,8 @@ from tfd.sampler import Sampler
 from tfd.scan.records import read_records
 from tfd.scan.tfrecords import infer_features, read_tfrecords
 from tfd.tar_random_access import TarRandomAccess
+from tfd.tfds.choosing import SkipDecoding
+from tfd.tfds.dataset import TFDSDataset
 from tfd.writer import ShardedWriter, TFRecordWriter
 
 __all__ = [
@@ -36,7 +38,9 @@ __all__ = [
     "Sampler",
     "SchemaError",
     "ShardedWriter",
+    "SkipDecoding",
     "StaleIndexError",
+    "TFDSDataset",
     "TFRecordRandomAccess",
     "TFRecordWriter",
     "TarRandomAccess",

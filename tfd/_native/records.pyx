@@ -189,3 +189,7 @@ cdef class Records:
     def gather(self, const int64_t[::1] positions not None, /):
         """Read many records into one buffer. Returns it, and each payload's start and size."""
         return gather_records(self, positions)
+
+    def itself(self):
+        """For callers that may be holding a closed source's stand-in."""
+        return self

@@ -63,6 +63,10 @@ class Nested(NamedTuple):
         else:
             kind = pa.from_numpy_dtype(self.values.dtype)
             array = pa.Array.from_buffers(kind, len(self.values), [None, pa.py_buffer(self.values)])
+        return self.around(pa, array)
+
+    def around(self, pa: Any, array: Any) -> Any:
+        """The levels, around an Arrow array of the values."""
         for level in self.levels:
             if isinstance(level, Uniform):
                 kind, rows, buffers = pa.list_(array.type, level.length), level.rows, [None]

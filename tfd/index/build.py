@@ -102,7 +102,7 @@ def _scanned_parts(request: Request, paths: list[str], spill: Spill) -> dict[str
 
 def scan_shard(request: Request, path: str, progress: Progress, spill: Spill, cpus: int = 1) -> Part:
     _log.debug("scanning %s", path)
-    if not os.path.isfile(path):
+    if os.path.exists(path) and not os.path.isfile(path):
         raise InputError(f"{path} is not a regular file, so it cannot be indexed. Save it to a file first.")
     # Taken before the scan, so that a change made during it shows as a change afterwards.
     with open_file(path) as file:

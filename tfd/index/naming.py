@@ -55,6 +55,10 @@ def _cache_for(folder: str) -> str:
     return os.path.join(cache_folder(), "index", _digest(os.fsencode(folder)), "")
 
 
+def cache_for(request: Request) -> str:
+    return _cache_for(_folder(request.paths[0]))
+
+
 def places(request: Request) -> tuple[list[str], list[str]]:
     """The paths to try in order: those beside the data, then those in the cache."""
     if request.index_file is not None:

@@ -20,7 +20,7 @@ from tfd.index.lock import try_lock
 from tfd.index.request import Request
 from tfd.storage.atomic import TEMP_SUFFIX
 
-_NO_WRITING = (errno.EACCES, errno.EPERM, errno.EROFS)
+NO_WRITING = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 class _Found(NamedTuple):
@@ -92,7 +92,7 @@ def open_index(
             if built := _build_once(request, target, force, thorough):
                 return built, True
         except OSError as error:
-            if error.errno not in _NO_WRITING or error.filename in request.paths:
+            if error.errno not in NO_WRITING or error.filename in request.paths:
                 raise
             refused[target] = error
 
@@ -103,7 +103,7 @@ def _may_replace(request: Request, path: str) -> bool:
 
 def _build_once(request: Request, path: str, force: bool, thorough: bool) -> Index | None:
     """Build the index at `path`. None if another process got there first."""
-    with try_lock(path, lambda: _remove_leftovers(path)) as mine:
+    with try_lock(path, lambda: remove_leftovers(path)) as mine:
         if not mine or not _may_replace(request, path):
             return None
         if not force and _inspect(request, path, thorough).usable is not None:
@@ -113,7 +113,7 @@ def _build_once(request: Request, path: str, force: bool, thorough: bool) -> Ind
         return index if index.is_for(request) else None
 
 
-def _remove_leftovers(path: str) -> None:
+def remove_leftovers(path: str) -> None:
     """Remove the unfinished file of a builder that died."""
     folder, name = os.path.split(path)
     pattern = glob.escape(os.path.join(folder, f".{name}.")) + "[0-9a-f]" * 12 + TEMP_SUFFIX

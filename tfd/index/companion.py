@@ -1,0 +1,76 @@
+"""A further table about an index's data, built on demand and kept in a file beside the index."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import hashlib
+import logging
+import os
+import shlex
+from collections.abc import Callable
+
+from tfd import _core
+from tfd.errors import StaleIndexError
+from tfd.index import naming
+from tfd.index.container import Container, ContainerWriter, ForeignFile
+from tfd.index.lock import try_lock
+from tfd.index.opening import NO_WRITING, remove_leftovers
+from tfd.index.source import Source
+from tfd.storage.atomic import AtomicFile
+
+_log = logging.getLogger("tfd")
+
+
+def open_companion(
+    source: Source, topic: str, recipe: str, write: Callable[[ContainerWriter], None], thorough: bool = False
+) -> Container:
+    """`recipe` is all that the table depends on beside the data. `thorough` checks every block now."""
+    meta = f"{topic} {source.content} {recipe}".encode()
+    stem = os.path.basename(source.index_file).removesuffix(".index")[:180]
+    name = f"{stem}.{topic}-{hashlib.blake2b(f'{topic} {recipe}'.encode(), digest_size=4).hexdigest()}.index"
+    folders = dict.fromkeys(
+        [os.path.dirname(source.index_file), naming.cache_for(source.request).rstrip("/")]
+    )
+    places = [os.path.join(folder, name) for folder in folders]
+
+    def usable(path: str) -> Container | None:
+        with contextlib.suppress(OSError, _core.IndexFault):
+            try:
+                found = Container(path)
+            except ForeignFile:
+                if path in places:
+                    places.remove(path)
+                return None
+            if found.array("recipe", "u1").tobytes() == meta and (not thorough or found.is_sound()):
+                return found
+        return None
+
+    while True:
+        if found := next(filter(None, map(usable, list(places))), None):
+            return found
+        if source.request.build == "never":
+            raise StaleIndexError(
+                f'No usable index of {topic} at {name}, and build="never". Build it with: '
+                f"tfd prebuild {shlex.quote(source.request.root)}"
+            )
+        if not places:
+            raise OSError(
+                errno.EACCES, "Cannot write the index. Set TFD_CACHE_DIR to a writable folder", name
+            )
+        path = places[0]
+        try:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with try_lock(path, lambda path=path: remove_leftovers(path)) as mine:  # type: ignore[misc]
+                if mine and usable(path) is None and path in places:
+                    _log.info("building %s", path)
+                    with AtomicFile(path) as file:
+                        out = ContainerWriter(file.file)
+                        write(out)
+                        out.add("recipe", [meta])
+                        out.finish()
+                    return Container(path)
+        except OSError as error:
+            if error.errno not in NO_WRITING or error.filename in source.request.paths:
+                raise
+            places.remove(path)

@@ -1,0 +1,1 @@
+"""Prepared TensorFlow Datasets directories, without TensorFlow. Private; `tfd` exports the public names."""

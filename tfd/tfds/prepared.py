@@ -1,0 +1,149 @@
+"""The metadata of a prepared directory, local or remote."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from tfd.errors import CorruptDataError, InputError, SchemaError
+from tfd.storage.damage import warn
+from tfd.storage.files import open_file
+from tfd.storage.inputs import PathLike
+from tfd.storage.remote import Url, is_url
+from tfd.storage.window import FileStream, Window
+from tfd.tfds.schema import Feature, Path, Schema, parse_node, rewritten
+from tfd.tfds.splits import Slice, Split, select
+
+INFO_FILE = "dataset_info.json"
+
+_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_METADATA_BYTES = 256 << 20
+
+
+def directory_of(location: PathLike, fs: Any = None, storage_options: Mapping[str, Any] | None = None) -> str:
+    text = location if isinstance(location, str) else os.fsdecode(location)
+    if fs is not None or is_url(text):
+        return Url.of(text, storage_options, fs)
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def inside(directory: str, name: str) -> str:
+    if not isinstance(directory, Url):
+        return os.path.join(directory, name)
+    base, mark, query = directory.full.partition("?")
+    return directory.sibling(f"{base.rstrip('/')}/{name}{mark}{query}")
+
+
+def read_text(path: str) -> str | None:
+    """None if there is no such file."""
+    try:
+        with Window(FileStream(open_file(path))) as window:
+            if window.need(_METADATA_BYTES):
+                raise InputError(f"{path} is too large to be a dataset's metadata.")
+            data = bytes(window.data)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    encoding = json.detect_encoding(data) if path.endswith(".json") else "utf-8-sig"
+    return data.decode(encoding, "replace")
+
+
+def read_json(path: str) -> dict[str, Any] | None:
+    text = read_text(path)
+    try:
+        found = None if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        hint = "Run `git lfs pull`" if str(text).startswith("version https://git-lfs") else "Restore the file"
+        raise InputError(f"{path} is not valid JSON: {error}. {hint}.") from None
+    if text is not None and not isinstance(found, dict):
+        raise InputError(f"{path} does not hold a JSON object. Restore the file.")
+    return found
+
+
+class Prepared:
+    """`schema` is None where there is no features.json."""
+
+    def __init__(self, directory: str) -> None:
+        self.directory = directory
+        path = inside(directory, INFO_FILE)
+        info = read_json(path)
+        if info is None:
+            raise InputError(
+                f"{directory} is not a prepared TFDS directory: it has no {INFO_FILE}. Give the folder of "
+                "one version, such as <data_dir>/mnist/3.0.1."
+            )
+        formats = [info.get("fileFormat") or "tfrecord", *info.get("alternativeFileFormats", ())]
+        if "tfrecord" not in formats:
+            raise InputError(
+                f"{directory} is in the {formats[0]} format, and tfd reads only tfrecord. Prepare it with "
+                "file_format='tfrecord'."
+            )
+        try:
+            self.name, self.version = str(info["name"]), str(info.get("version", ""))
+            self.config: str | None = info.get("configName")
+            self.splits = {split["name"]: self._split(split) for split in info.get("splits", ())}
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            why = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise InputError(f"{path} cannot be read: {why}. Restore the file.") from None
+        self.supervised_keys: Any = info.get("supervisedKeys")
+        self.schema = self._schema()
+
+    def _split(self, split: Mapping[str, Any]) -> Split:
+        lengths = [int(length) for length in split.get("shardLengths", ())]
+        if min(lengths, default=0) < 0 or (not lengths and int(split.get("numShards", 0))):
+            raise ValueError(f"the split {split['name']!r} has no usable shardLengths")
+        width = max(5, len(str(len(lengths))))
+        fields = {"DATASET": self.name, "SPLIT": split["name"], "FILEFORMAT": "tfrecord"}
+        fields["NUM_SHARDS"] = f"{len(lengths):0{width}}"
+        paths = []
+        for shard in range(len(lengths)):
+            fields["SHARD_INDEX"] = f"{shard:0{width}}"
+            fields["SHARD_X_OF_Y"] = f"{fields['SHARD_INDEX']}-of-{fields['NUM_SHARDS']}"
+            name = re.sub(
+                r"\{(\w+)\}", lambda field: fields[field[1]], split.get("filepathTemplate") or _TEMPLATE
+            )
+            if name.startswith("/") or ".." in name.split("/"):
+                raise ValueError(f"it names the file {name!r}, which is outside the directory")
+            paths.append(inside(self.directory, name))
+        if len(set(paths)) < len(paths):
+            raise ValueError(f"the split {split['name']!r} gives several shards one name")
+        return Split(split["name"], paths, lengths, int(split.get("numBytes", 0)))
+
+    def _schema(self) -> Schema | None:
+        path = inside(self.directory, "features.json")
+        node = read_json(path)
+        if node is None:
+            warn(
+                f"{self.directory} has no features.json, so features are given as they are stored, undecoded."
+            )
+            return None
+        try:
+            return rewritten(parse_node(node), self._named)
+        except SchemaError as error:
+            raise SchemaError(f"{path}: {error}") from None
+
+    def _named(self, path: Path, feature: Feature) -> Feature:
+        if feature.kind not in ("ClassLabel", "LabeledImage"):
+            return feature
+        stem = "-".join(name.replace("/", ".") for name in path)
+        text = read_text(inside(self.directory, f"{stem}.labels.txt")) or ""
+        names = tuple(name for line in text.split("\n") if (name := line.strip()))
+        return replace(feature, names=names, num_classes=len(names)) if names else feature
+
+    def select(self, split: str) -> list[Slice]:
+        return select(split, self.splits, self.directory)
+
+
+def missing_shard(path: str) -> InputError:
+    return InputError(
+        f"{path} is listed in {INFO_FILE}, but does not exist. Finish the download, or copy it back."
+    )
+
+
+def miscount(path: str, found: int | str, listed: int) -> CorruptDataError:
+    return CorruptDataError(
+        f"{path} has {found} examples, but shardLengths in {INFO_FILE} says {listed}. Restore the file.", path
+    )

@@ -1,0 +1,193 @@
+"""A dataset's features, from any of the three spellings of features.json. Nothing it names is imported."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Union
+
+import numpy as np
+
+from tfd.errors import SchemaError
+
+Shape = tuple[int | None, ...]
+Path = tuple[str, ...]
+
+_BODIES = ["featuresDict", "tensor", "text", "classLabel", "image", "video", "audio", "boundingBox"]
+_BODIES += ["translation", "sequence", "jsonFeature"]
+_DTYPE = re.compile(r"u?int(8|16|32|64)|float(16|32|64)|bfloat16|bool|string|complex(64|128)")
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One value. `shape` has None for an unknown size, and `dtype` is a NumPy name or "string"."""
+
+    kind: str  # The TFDS class, such as "Image".
+    dtype: str = "string"
+    shape: Shape = ()
+    encoding: str = "none"  # Or "bytes", "zlib", "image"; or "stored" for a class that is not known.
+    optional: bool = False
+    num_classes: int | None = None
+    names: tuple[str, ...] | None = None  # A ClassLabel's, if they were saved.
+    sample_rate: int | None = None
+
+
+@dataclass(frozen=True)
+class Sequence:
+    """A list of `feature`. RLDS steps are the kind that TFDS calls a Dataset."""
+
+    feature: Schema
+    length: int | None = None
+    kind: str = "Sequence"  # Or "Dataset" or "Video".
+
+
+Schema = Union[Feature, Sequence, dict[str, "Schema"]]  # noqa: UP007
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """A feature with its place: the names that lead to it, and the sequences around it, outermost first."""
+
+    path: Path
+    feature: Feature
+    outer: tuple[Sequence, ...] = ()
+
+    @property
+    def key(self) -> str:
+        return "/".join(self.path)
+
+
+def leaves(schema: Schema, path: Path = (), outer: tuple[Sequence, ...] = ()) -> Iterator[Leaf]:
+    if isinstance(schema, Feature):
+        yield Leaf(path, schema, outer)
+    elif isinstance(schema, Sequence):
+        yield from leaves(schema.feature, path, (*outer, schema))
+    else:
+        for name, child in schema.items():
+            yield from leaves(child, (*path, name), outer)
+
+
+def rewritten(
+    schema: Schema, change: Callable[[Path, Feature], Schema | None], path: Path = ()
+) -> Schema | None:
+    """The schema with each feature replaced by what `change` gives. None removes it."""
+    if isinstance(schema, Feature):
+        return change(path, schema)
+    if isinstance(schema, Sequence):
+        inner = rewritten(schema.feature, change, path)
+        return None if inner is None else replace(schema, feature=inner)
+    children = {name: rewritten(child, change, (*path, name)) for name, child in schema.items()}
+    return {name: child for name, child in children.items() if child is not None} or None
+
+
+def describe(leaf: Leaf) -> str:
+    """As in "Dataset of Image uint8 (64, 64, 3)"."""
+    feature = leaf.feature
+    around = "".join(f"{s.kind}{'' if s.length is None else f'[{s.length}]'} of " for s in leaf.outer)
+    if feature.encoding == "stored":
+        return f"{around}{feature.kind}, as stored"
+    classes = "" if feature.num_classes is None else f", {feature.num_classes} classes"
+    return f"{around}{feature.kind} {feature.dtype} {feature.shape}{classes}"
+
+
+def _get(body: Mapping[str, Any], name: str, default: Any = None) -> Any:
+    """A field under its camelCase or its snake_case name."""
+    value = body.get(name, body.get(re.sub("[A-Z]", lambda letter: "_" + letter[0].lower(), name)))
+    return default if value is None else value
+
+
+def _size(size: Any) -> int | None:
+    return None if size is None or int(size) < 0 else int(size)
+
+
+def _shape(body: Mapping[str, Any], default: Shape = ()) -> Shape:
+    shape = body.get("shape")
+    if shape is None:
+        return default
+    return tuple(map(_size, shape.get("dimensions", ()) if isinstance(shape, Mapping) else shape))
+
+
+def _dtype(body: Mapping[str, Any], default: str | None = None) -> str:
+    name = str(body.get("dtype") or default).removeprefix("tf.").removeprefix("np.")
+    name = {"str": "string", "str_": "string", "object": "string", "bool_": "bool"}.get(name, name)
+    if not _DTYPE.fullmatch(name):
+        raise ValueError(f"the dtype {name!r} is not known")
+    return name
+
+
+def _tensor(kind: str, body: Mapping[str, Any], dtype: str | None = None, shape: Shape = ()) -> Feature:
+    encoding = str(_get(body, "encoding", "none") or "none").lower()
+    if encoding not in ("none", "bytes", "zlib"):
+        raise ValueError(f"the encoding {encoding!r} is not known")
+    return Feature(kind, _dtype(body, dtype), _shape(body, shape), encoding, _get(body, "optional") is True)
+
+
+def _image(kind: str, body: Mapping[str, Any], shape: Shape) -> Feature:
+    if len(shape) != 3:
+        raise ValueError(f"an image has height, width and channels, not the shape {shape}")
+    classes = _get(_get(body, "label", {}), "numClasses")
+    return Feature(kind, _dtype(body, "uint8"), shape, "image", num_classes=_size(classes))
+
+
+def _node(node: Mapping[str, Any], path: Path) -> Schema:
+    if "type" in node:
+        name, body = node["type"], node.get("content") or {}
+        body = json.loads(body) if isinstance(body, str) else body
+    else:
+        name = _get(node, "pythonClassName") or ""
+        body = next((found for field in _BODIES if (found := _get(node, field)) is not None), {})
+    module, _, kind = name.rpartition(".")
+    if not name:
+        raise ValueError("it names no class")
+    if not module.startswith("tensorflow_datasets.core.features") or "jsonFeature" in node:
+        return Feature(kind, encoding="stored")
+    if kind == "FeaturesDict":
+        children = body if "type" in node and "proto_cls" not in node else body.get("features", {})
+        return {name: parse_node(child, (*path, name)) for name, child in sorted(children.items())}
+    if kind in ("Sequence", "Dataset"):
+        # The protobuf spellings leave out a length of zero.
+        length = body.get("length", None if "type" in node and "proto_cls" not in node else 0)
+        return Sequence(parse_node(body["feature"], path), _size(length), kind)
+    return _simple(kind, body)
+
+
+def _simple(kind: str, body: Mapping[str, Any]) -> Schema:
+    if kind in ("Tensor", "Scalar"):
+        return _tensor(kind, body)
+    if kind == "Text":
+        return Feature(kind)
+    if kind == "ClassLabel":
+        return Feature(kind, "int64", num_classes=_size(_get(body, "numClasses")))
+    if kind in ("Image", "LabeledImage"):
+        return _image(kind, body, _shape(body, (None, None, 3)))
+    if kind == "Video":
+        frames, *frame = _shape(body)
+        return Sequence(_image("Image", body, tuple(frame)), frames, kind)
+    if kind == "Audio":
+        audio = Feature(kind) if _get(body, "lazyDecode") else _tensor(kind, body, "int64", (None,))
+        return replace(audio, sample_rate=_size(_get(body, "sampleRate")))
+    if kind == "BBoxFeature":
+        return _tensor(kind, body, "float32", (4,))
+    if kind == "Translation":
+        return {language: Feature("Text") for language in sorted(body.get("languages", ()))}
+    if kind == "TranslationVariableLanguages":
+        return Sequence({"language": Feature("Text"), "translation": Feature("Text")})
+    return Feature(kind, encoding="stored")
+
+
+def parse_node(node: Any, path: Path = ()) -> Schema:
+    """Raises SchemaError, which names the feature."""
+    try:
+        return _node(node, path)
+    except SchemaError:
+        raise
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        why = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise SchemaError(f"feature {'/'.join(path) or '(top level)'!r} cannot be read: {why}") from None
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """NumPy has no bfloat16, whose values float32 holds exactly."""
+    return np.dtype({"string": "object", "bfloat16": "float32"}.get(name, name))

@@ -1,0 +1,85 @@
+"""TFDS's split syntax, such as `train[:10%]+test`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tfd.errors import InputError
+
+_BOUND = r"(?:(-?\d[\d_]*(?:\.\d+)?)(%|shard)?)?"
+_SLICE = re.compile(rf"([\w.-]+)(?:\[{_BOUND}(:)?{_BOUND}\])?")
+
+
+class Split(NamedTuple):
+    name: str
+    paths: list[str]
+    lengths: list[int]  # The examples in each file.
+    size: int  # In bytes of payload, or 0 if it is not given.
+
+    @property
+    def examples(self) -> int:
+        return sum(self.lengths)
+
+
+class Slice(NamedTuple):
+    """A range of a split's examples, in file order."""
+
+    split: Split
+    start: int
+    stop: int
+
+
+def select(text: str, splits: Mapping[str, Split], where: str) -> list[Slice]:
+    if not isinstance(text, str):
+        raise InputError(f"split is a str such as 'train[:10%]+test', not {text!r}")
+    slices = []
+    for part in map(str.strip, text.split("+")):
+        match = _SLICE.fullmatch(part)
+        if part == "all":
+            slices += [Slice(split, 0, split.examples) for split in splits.values()]
+        elif match is None:
+            raise InputError(
+                f"Cannot read the split {part!r}. Write it as train, train[10:20] or train[:10%]."
+            )
+        elif match[1] not in splits:
+            raise InputError(
+                f"{where} has no split {match[1]!r}. Its splits are: {', '.join(splits) or 'none'}."
+            )
+        else:
+            slices.append(_slice(splits[match[1]], match))
+    if not any(part.stop > part.start for part in slices) and "[" in text:
+        raise InputError(f"The split {text!r} selects no examples of {where}. Widen it.")
+    return slices
+
+
+def _slice(split: Split, match: re.Match[str]) -> Slice:
+    text, (_, first, first_unit, colon, last, last_unit) = match[0], match.groups()
+    if "[" not in text:
+        return Slice(split, 0, split.examples)
+    unit = first_unit or last_unit
+    single = not colon and unit == "shard" and last is None
+    if (first is None and last is None) or not (colon or single) or (last_unit or unit) != unit:
+        raise InputError(
+            f"Cannot read the split {text!r}. Give one end or both, in one unit: train[10%:20%]."
+        )
+    count = len(split.lengths) if unit == "shard" else split.examples
+
+    def bound(number: str | None, default: int) -> int:
+        if number is None:
+            return default
+        value = float(number) if unit == "%" or "." in number else int(number)
+        if abs(value) > (100 if unit == "%" else count) or (unit != "%" and isinstance(value, float)):
+            limit = "100%" if unit == "%" else f"{count} {'shards' if unit else 'examples'}"
+            raise InputError(f"The split {text!r} does not fit: {split.name} has {limit}.")
+        at = round(value * count / 100) if unit == "%" else int(value)
+        return at + count if at < 0 else at
+
+    start = bound(first, 0)
+    stop = start + 1 if single else bound(last, count)
+    if stop > count:
+        raise InputError(f"The split {text!r} does not fit: {split.name} has {count} shards.")
+    if unit == "shard":
+        start, stop = sum(split.lengths[:start]), sum(split.lengths[:stop])
+    return Slice(split, start, max(start, stop))
