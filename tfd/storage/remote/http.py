@@ -68,10 +68,17 @@ class _Body:
         )
         return await (await fs.set_session()).get(target, auto_decompress=False, **options)
 
+    async def _take(self, size: int) -> bytes:
+        content = self._response.content
+        # Once the connection has failed, aiohttp's public calls withhold what had arrived before.
+        arrived = getattr(content, "_read_nowait", None) if content.exception() else None
+        data: bytes = (arrived and arrived(size)) or await content.read(size)
+        return data
+
     async def _fill(self, buffer: memoryview, offset: int, done: list[int]) -> None:
         while done[0] < len(buffer) and self.offset != self.end:
             skipping = offset + done[0] - self.offset
-            data = await self._response.content.read(min(skipping, _SKIP_BYTES) or len(buffer) - done[0])
+            data = await self._take(min(skipping, _SKIP_BYTES) or len(buffer) - done[0])
             if not data and self.end is not None:
                 raise ConnectionResetError("the response ended early")
             if not data:
