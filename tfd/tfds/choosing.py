@@ -45,7 +45,9 @@ def selected(schema: Schema, features: Any) -> Schema:
     names = [name for name, wanted in _flat([features] if isinstance(features, str) else features) if wanted]
     require_known(schema, names)
     kept = rewritten(
-        schema, lambda path, f: f if any(is_under("/".join(path), name) for name in names) else None
+        schema,
+        lambda path, f: f if any(is_under("/".join(path), name) for name in names) else None,
+        prune=True,
     )
     if kept is None:
         raise SchemaError("features is empty. Name at least one feature, or pass None for all of them.")

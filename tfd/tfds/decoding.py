@@ -16,7 +16,7 @@ from tfd.example.schemaless import Schemaless
 from tfd.example.specs import VarLenFeature
 from tfd.tfds.choosing import is_under
 from tfd.tfds.leaf_decoding import Misfit, Stored, decode_leaf, stored_keys
-from tfd.tfds.schema import Leaf, Path, Schema, leaves, numpy_dtype
+from tfd.tfds.schema import Leaf, Path, Schema, empty_groups, leaves, numpy_dtype
 
 
 def nest(items: Iterable[tuple[Path, Any]]) -> dict[str, Any]:
@@ -35,6 +35,7 @@ class Decoder:
     def __init__(self, schema: Schema | None) -> None:
         self.schema = schema
         self.leaves = [] if schema is None else list(leaves(schema))
+        self._empty = [] if schema is None else list(empty_groups(schema))
         self._keys = [[] if leaf.feature.encoding == "stored" else stored_keys(leaf) for leaf in self.leaves]
         self._parser = Parser({key: VarLenFeature(dtype) for keys in self._keys for key, dtype in keys})
         # Values that are decoded further need no copy of their own.
@@ -53,7 +54,7 @@ class Decoder:
                 record, why = misfit.args
                 raise misfit_error(locate(record), leaf, why) from None
             columns.append((leaf.path or ("",), column))
-        return nest(columns)
+        return nest(columns + [(path, {}) for path in self._empty])
 
     @staticmethod
     def _column(leaf: Leaf, keys: list[tuple[str, str]], parsed: dict[str, Nested]) -> Any:
@@ -64,16 +65,16 @@ class Decoder:
         """A RecordBatch whose schema depends on the dataset's alone, where that is known."""
         known = {leaf.path: leaf for leaf in self.leaves}
 
-        def convert(column: Any, path: Path) -> Any:
-            if isinstance(column, dict):
-                return pa.StructArray.from_arrays(
-                    [convert(column[name], (*path, name)) for name in column], list(column)
-                )
-            return _arrow_array(pa, column, known.get(path))
+        def fields(group: dict[str, Any], path: Path) -> tuple[list[Any], list[str]]:
+            arrays = {}
+            for name, column in group.items():
+                if not isinstance(column, dict):
+                    arrays[name] = _arrow_array(pa, column, known.get((*path, name)))
+                elif (inner := fields(column, (*path, name)))[0]:  # Parquet cannot hold an empty struct.
+                    arrays[name] = pa.StructArray.from_arrays(*inner)
+            return list(arrays.values()), list(arrays)
 
-        return pa.RecordBatch.from_arrays(
-            [convert(columns[name], (name,)) for name in columns], list(columns)
-        )
+        return pa.RecordBatch.from_arrays(*fields(columns, ()))
 
 
 def misfit_error(place: str, leaf: Leaf, why: str) -> SchemaError:

@@ -93,7 +93,10 @@ def _decode_item(feature: Feature, data: Any, shape: Shape) -> NDArray[Any]:
     if feature.optional and not len(data):
         return np.full(_sized(shape, 0), _absent(feature.dtype), numpy_dtype(feature.dtype))
     if feature.encoding == "zlib":
-        data = zlib.decompressobj().decompress(data, MAX_RECORD)
+        stream = zlib.decompressobj()
+        data = stream.decompress(data, MAX_RECORD)
+        if not stream.eof:
+            raise ValueError("its zlib stream does not end")
     if feature.dtype == "bfloat16":
         flat = (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
     else:

@@ -24,10 +24,18 @@ def decode_pixels(data: Encoded, dtype: str, channels: int | None) -> NDArray[An
         pixels = _jpeg(data, channels)
     elif data[:8] == _PNG and data[24:25] == b"\x10":
         pixels = _deep_png(data)
+        if (
+            channels in (2, 4)
+            and (key := pillow().open(io.BytesIO(data)).info.get("transparency")) is not None
+        ):
+            shown = (np.atleast_3d(pixels) != key).any(axis=2)
+            pixels = np.dstack([pixels, shown * np.uint16(0xFFFF)])
     else:
         image = open_image(data)
         grey = image.mode in ("1", "L", "LA")
-        alpha = image.mode.endswith("A") or "transparency" in image.info
+        # A colour that stands for transparency adds a channel only on request, unless it is a palette's.
+        keyed = "transparency" in image.info and (image.mode == "P" or channels in (2, 4))
+        alpha = image.mode.endswith("A") or keyed
         mode = ("L" if grey else "RGB") + "A" * alpha
         pixels = np.array(image if image.mode == mode else image.convert(mode))
     pixels = _with_channels(pixels if pixels.ndim == 3 else pixels[..., None], channels)
@@ -40,11 +48,17 @@ def decode_pixels(data: Encoded, dtype: str, channels: int | None) -> NDArray[An
 
 def _jpeg(data: Encoded, channels: int | None) -> NDArray[Any]:
     if channels not in (1, 2, None):
-        return decode_image(data, "RGB")
-    image = pillow().open(io.BytesIO(data))
-    if channels is not None:
-        image.draft("L", image.size)  # The file's own luma, not one worked out from its colours.
-    return np.array(image if image.mode == "L" else image.convert("RGB"))
+        pixels = decode_image(data)
+    else:
+        image = pillow().open(io.BytesIO(data))
+        if channels is not None:
+            image.draft("L", image.size)  # The file's own luma, not one worked out from its colours.
+        pixels = np.array(image)
+    if pixels.shape[2:] != (4,):
+        return pixels
+    # CMYK. Pillow always takes the inks for inverted, as Adobe writes them, and rounds another way.
+    light = 255 - pixels if "adobe" in pillow().open(io.BytesIO(data)).info else pixels
+    return np.asarray(light[..., :3].astype(np.uint16) * light[..., 3:] // 255, np.uint8)
 
 
 def _deep_png(data: Encoded) -> NDArray[np.uint16]:

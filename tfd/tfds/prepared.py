@@ -75,7 +75,8 @@ class Prepared:
                 f"{directory} is not a prepared TFDS directory: it has no {INFO_FILE}. Give the folder of "
                 "one version, such as <data_dir>/mnist/3.0.1."
             )
-        formats = [info.get("fileFormat") or "tfrecord", *info.get("alternativeFileFormats", ())]
+        formats = [info.get("fileFormat") or "tfrecord"]
+        formats += others if isinstance(others := info.get("alternativeFileFormats"), list) else []
         if "tfrecord" not in formats:
             raise InputError(
                 f"{directory} is in the {formats[0]} format, and tfd reads only tfrecord. Prepare it with "

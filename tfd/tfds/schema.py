@@ -69,16 +69,32 @@ def leaves(schema: Schema, path: Path = (), outer: tuple[Sequence, ...] = ()) ->
             yield from leaves(child, (*path, name), outer)
 
 
+def empty_groups(schema: Schema, path: Path = ()) -> Iterator[Path]:
+    """Where a group has no features, as the episode_metadata of many RLDS datasets."""
+    if isinstance(schema, Sequence):
+        yield from empty_groups(schema.feature, path)
+    elif isinstance(schema, dict):
+        if path and not schema:
+            yield path
+        for name, child in schema.items():
+            yield from empty_groups(child, (*path, name))
+
+
 def rewritten(
-    schema: Schema, change: Callable[[Path, Feature], Schema | None], path: Path = ()
+    schema: Schema, change: Callable[[Path, Feature], Schema | None], path: Path = (), prune: bool = False
 ) -> Schema | None:
-    """The schema with each feature replaced by what `change` gives. None removes it."""
+    """The schema with each feature replaced by what `change` gives. None removes it.
+
+    With `prune`, groups that were empty to begin with go too.
+    """
     if isinstance(schema, Feature):
         return change(path, schema)
     if isinstance(schema, Sequence):
-        inner = rewritten(schema.feature, change, path)
+        inner = rewritten(schema.feature, change, path, prune)
         return None if inner is None else replace(schema, feature=inner)
-    children = {name: rewritten(child, change, (*path, name)) for name, child in schema.items()}
+    if not schema and not prune:
+        return schema
+    children = {name: rewritten(child, change, (*path, name), prune) for name, child in schema.items()}
     return {name: child for name, child in children.items() if child is not None} or None
 
 
@@ -132,6 +148,7 @@ def _image(kind: str, body: Mapping[str, Any], shape: Shape) -> Feature:
 
 
 def _node(node: Mapping[str, Any], path: Path) -> Schema:
+    is_old = "type" in node and "proto_cls" not in node
     if "type" in node:
         name, body = node["type"], node.get("content") or {}
         body = json.loads(body) if isinstance(body, str) else body
@@ -141,14 +158,16 @@ def _node(node: Mapping[str, Any], path: Path) -> Schema:
     module, _, kind = name.rpartition(".")
     if not name:
         raise ValueError("it names no class")
-    if not module.startswith("tensorflow_datasets.core.features") or "jsonFeature" in node:
+    if not module.startswith("tensorflow_datasets.core.features"):
         return Feature(kind, encoding="stored")
+    if _get(node, "jsonFeature") is not None:
+        body, is_old = json.loads(body["json"]), True  # The old content, inside the new spelling.
     if kind == "FeaturesDict":
-        children = body if "type" in node and "proto_cls" not in node else body.get("features", {})
+        children = body if is_old else body.get("features", {})
         return {name: parse_node(child, (*path, name)) for name, child in sorted(children.items())}
     if kind in ("Sequence", "Dataset"):
         # The protobuf spellings leave out a length of zero.
-        length = body.get("length", None if "type" in node and "proto_cls" not in node else 0)
+        length = body.get("length", None if is_old else 0)
         return Sequence(parse_node(body["feature"], path), _size(length), kind)
     return _simple(kind, body)
 

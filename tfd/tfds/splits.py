@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tfd.errors import InputError
 
-_BOUND = r"(?:(-?\d[\d_]*(?:\.\d+)?)(%|shard)?)?"
+_BOUND = r"(?:(-?\d+(?:_\d+)*(?:\.\d+)?)(%|shard)?)?"
 _SLICE = re.compile(rf"([\w.-]+)(?:\[{_BOUND}(:)?{_BOUND}\])?")
 
 

@@ -46,7 +46,11 @@ class Windows:
         known = {"/".join(leaf.path[1:]) or name: leaf for leaf in leaves(schema) if leaf.path[0] == name}
         if offsets is None:
             offsets = {key: 0 for key, leaf in known.items() if is_addressable(leaf)}
-        if not isinstance(offsets, Mapping) or not offsets:
+        if (
+            not isinstance(offsets, Mapping)
+            or not offsets
+            or not all(isinstance(path, str) for path in offsets)
+        ):
             raise SchemaError(f'offsets is a dict such as {{"action": range(16)}}, not {offsets!r}')
         owners: dict[str, str] = {}
         for path in sorted(offsets, key=len):
