@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, SupportsIndex, overload
 
 import numpy as np
@@ -46,6 +46,8 @@ class Dataset(Closing):
         check_fresh: False skips the look at each file when opening.
         on_corrupt: "skip" leaves damaged records out of the index, with a warning.
         max_workers: The threads that build the index.
+        fs: An fsspec file system that the inputs are on.
+        storage_options: What fsspec needs to open the inputs' URLs.
     """
 
     _node: Node
@@ -66,8 +68,10 @@ class Dataset(Closing):
         check_fresh: bool = True,
         on_corrupt: OnCorrupt = "raise",
         max_workers: int | None = None,
+        fs: Any = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        files = resolve(inputs, look=check_fresh)
+        files = resolve(inputs, look=check_fresh, fs=fs, storage_options=storage_options)
         request = Request.of(
             files,
             key,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +46,8 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
         check_fresh: False skips the look at each file when opening.
         on_corrupt: "skip" leaves damaged records out of the index, with a warning.
         on_duplicate: "error" refuses a repeated key. Otherwise its last record wins.
+        fs: An fsspec file system that the inputs are on.
+        storage_options: What fsspec needs to open the inputs' URLs.
     """
 
     def __init__(
@@ -65,6 +68,8 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
         check_fresh: bool = True,
         on_corrupt: OnCorrupt = "raise",
         on_duplicate: OnDuplicate = "last",
+        fs: Any = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(key_feature_name, str):
             raise TypeError(f"key_feature_name is a str, not {type(key_feature_name).__name__}")
@@ -74,7 +79,7 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
         self.use_multiprocessing = use_multiprocessing
         self.use_pread = use_pread
         request = Request.of(
-            resolve(tfrecord_path, "tfrecord", look=check_fresh),
+            resolve(tfrecord_path, "tfrecord", look=check_fresh, fs=fs, storage_options=storage_options),
             index_file=index_file,
             build=build,
             check_fresh=check_fresh,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from tfd import _core
@@ -44,12 +45,14 @@ class TarRandomAccess(KeyedReader[dict[str, bytes]]):
         check_fresh: bool = True,
         on_corrupt: OnCorrupt = "raise",
         on_duplicate: OnDuplicate = "last",
+        fs: Any = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self.progress_interval = progress_interval
         self.max_workers = max_workers
         self.use_multiprocessing = use_multiprocessing
         request = Request.of(
-            resolve(tar_path, "tar", look=check_fresh),
+            resolve(tar_path, "tar", look=check_fresh, fs=fs, storage_options=storage_options),
             index_file=index_file,
             build=build,
             check_fresh=check_fresh,

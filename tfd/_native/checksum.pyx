@@ -31,6 +31,6 @@ def crc32c_table(data, uint32_t crc=0):
     return tfd_crc32c_table(crc, held.span.p, held.span.n)
 
 
-def masked_crc32c(data):
-    """The checksum that TFRecord stores for `data`."""
-    return crc_mask(crc32c(data))
+def masked_crc32c(data, uint32_t crc=0):
+    """The checksum that TFRecord stores for `data`, continuing from the unmasked `crc`."""
+    return crc_mask(crc32c(data, crc))

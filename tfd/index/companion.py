@@ -15,7 +15,7 @@ from tfd.errors import StaleIndexError
 from tfd.index import naming
 from tfd.index.container import Container, ContainerWriter, ForeignFile
 from tfd.index.lock import try_lock
-from tfd.index.opening import NO_WRITING, remove_leftovers
+from tfd.index.opening import NO_WRITING
 from tfd.index.source import Source
 from tfd.storage.atomic import AtomicFile
 
@@ -61,7 +61,7 @@ def open_companion(
         path = places[0]
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            with try_lock(path, lambda path=path: remove_leftovers(path)) as mine:  # type: ignore[misc]
+            with try_lock(path) as mine:
                 if mine and usable(path) is None and path in places:
                     _log.info("building %s", path)
                     with AtomicFile(path) as file:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import mmap
 import shlex
-import tempfile
-import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,13 +12,11 @@ from tfd import _core
 from tfd.errors import StaleIndexError
 from tfd.index.diagnosis import stale
 from tfd.index.freshness import is_unchanged
-from tfd.index.layout import Index, Part, item_type
+from tfd.index.layout import Index, item_type
 from tfd.index.request import Request
-from tfd.storage.atomic import TEMP_SUFFIX
 from tfd.storage.compression.codecs import CODECS
 from tfd.storage.compression.ranges import Mismatch, SeekableFile, forget
 from tfd.storage.damage import Damage, warn
-from tfd.storage.files import Closing
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -29,45 +24,6 @@ if TYPE_CHECKING:
 # Reads count as slow in a file of one span this large, or of spans this large on average.
 _SLOW_FILE = 1 << 20
 _SLOW_SPANS = 8 << 20
-
-
-class Spill(Closing):
-    """Holds a build's windows in a nameless file in `folder`, as they can outgrow memory."""
-
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
-        self._file: BinaryIO | None = None
-        self._lock = threading.Lock()
-        self._ranges: dict[str, list[list[int]]] = {}
-
-    def keeper(self, path: str) -> Callable[[bytes], None]:
-        """Takes the windows of one shard, in place of any that it had."""
-        ranges = self._ranges[path] = []
-
-        def keep(window: bytes) -> None:
-            with self._lock:
-                if self._file is None:
-                    self._file = tempfile.TemporaryFile(dir=self._folder, prefix=".", suffix=TEMP_SUFFIX)  # noqa: SIM115
-                start = self._file.tell()
-                self._file.write(window)
-            if not ranges or ranges[-1][1] != start:
-                ranges.append([start, start])
-            ranges[-1][1] += len(window)
-
-        return keep
-
-    def add_to(self, parts: dict[str, Part]) -> None:
-        if self._file is None:
-            return
-        self._file.flush()
-        data = np.frombuffer(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-        for path, ranges in self._ranges.items():
-            if ranges:
-                parts[path].pieces["windows"] = [data[start:stop] for start, stop in ranges]
-
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
 
 
 def _items(index: Index, section: str, shard: int) -> Callable[[int, int], NDArray[Any]]:
@@ -95,11 +51,6 @@ class CompressedShards:
         if is_unchanged(path, self._index.shards[shard].item(), look=True):
             raise Damage(path, offset, size, what).error()
         raise stale(path, offset, "the file has changed", self._request.command("--force"))
-
-    def read_many(self, ranges: list[tuple[int, int, int]]) -> list[bytes | memoryview]:
-        """Reading in the files' order lets one range continue from the last."""
-        found = {wanted: self.read(*wanted) for wanted in sorted(set(ranges))}
-        return [found[wanted] for wanted in ranges]
 
     def _open(self, shard: int) -> SeekableFile:
         index, path = self._index, self._request.paths[shard]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
@@ -118,10 +119,10 @@ class ContainerWriter:
             self._append(piece)
         self.sections[name] = start, self._end - start
 
-    def map(self) -> _core.IndexMap:
-        """What has been written so far."""
+    def mapper(self) -> Callable[[], _core.IndexMap]:
+        """Makes mappings of what has been written so far."""
         self._write_page(self._end % _HUGE_PAGE)
-        return _core.IndexMap(self._file.fileno(), self._end)
+        return functools.partial(_core.IndexMap, self._file.fileno(), self._end)
 
     def finish(self) -> None:
         table = self._align()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -20,7 +20,12 @@ from tfd.storage.tar_listing import KEY_RULES
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    Pieces = dict[str, list[NDArray[Any]]]
+    class _Elsewhere(Protocol):
+        def __len__(self) -> int: ...
+        def load(self) -> NDArray[Any]: ...
+
+    Piece = NDArray[Any] | _Elsewhere
+    Pieces = dict[str, list[Piece]]
 
 SHARD = np.dtype(
     [("size", "<u8"), ("stamp", "<i8"), ("fingerprint", "<u8"), ("inflated", "<u8"), ("compression", "S8")]

@@ -8,13 +8,15 @@ and the content is read back after writing.
 from __future__ import annotations
 
 import contextlib
+import glob
 import json
 import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
+from tfd.storage.atomic import TEMP_SUFFIX
 from tfd.storage.mounts import is_local_disk
 
 HEARTBEAT_SECONDS = 30.0
@@ -134,8 +136,17 @@ class _Claim:
                 os.unlink(self._path)
 
 
+def _remove_leftovers(path: str) -> None:
+    """Remove the unfinished file of a builder that died."""
+    folder, name = os.path.split(path)
+    pattern = glob.escape(os.path.join(folder, f".{name}.")) + "[0-9a-f]" * 12 + TEMP_SUFFIX
+    for leftover in glob.glob(pattern):
+        with contextlib.suppress(OSError):
+            os.unlink(leftover)
+
+
 @contextlib.contextmanager
-def try_lock(index_path: str, on_abandoned: Callable[[], None]) -> Iterator[bool]:
+def try_lock(index_path: str) -> Iterator[bool]:
     """Gives True while holding the lock, or False after waiting for another holder to let go."""
     path = index_path + ".lock"
     try:
@@ -151,5 +162,5 @@ def try_lock(index_path: str, on_abandoned: Callable[[], None]) -> Iterator[bool
             claim.release()
     _log.info("waiting for %s", path)
     if _wait_for_release(path):
-        on_abandoned()
+        _remove_leftovers(index_path)
     yield False

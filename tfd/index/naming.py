@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import re
 from collections.abc import Sequence
 
-from tfd.index.request import Request
-from tfd.storage.mounts import cache_folder
+from tfd.index.request import Request, cache_of, cached_copy, short_digest
+from tfd.storage.remote import Url
 
 _SUFFIXES = {"tfrecord": ".index", "tar": ".tar_index"}
 _SET_MEMBER = re.compile(r"(\d+)_of_(\d+)\.")
 
 # Leaves room, within a name's 255 bytes, for a digest, a suffix and ".lock".
 _STEM_BYTES = 200
-
-
-def _digest(*parts: bytes) -> str:
-    return hashlib.blake2b(b"\0\0".join(parts), digest_size=6).hexdigest()
 
 
 def _stem(path: str) -> str:
@@ -51,22 +46,32 @@ def _folder(path: str) -> str:
     return path.rpartition("/")[0] + "/"
 
 
-def _cache_for(folder: str) -> str:
-    return os.path.join(cache_folder(), "index", _digest(os.fsencode(folder)), "")
-
-
 def cache_for(request: Request) -> str:
-    return _cache_for(_folder(request.paths[0]))
+    return cache_of(_folder(request.paths[0]))
+
+
+def _names(request: Request) -> list[str]:
+    """The usual name, and the one for when that is taken."""
+    stem, suffix = _index_stem(request), _SUFFIXES[request.format]
+    return [stem + suffix, f"{stem}.{short_digest(request.names, json.dumps(request.key).encode())}{suffix}"]
+
+
+def published_places(request: Request) -> list[Url]:
+    """Where a remote index may lie."""
+    first = request.paths[0]
+    if request.index_file is not None:
+        return [] if request.published is None else [request.published]
+    return [first.beside(name) for name in _names(request)] if isinstance(first, Url) else []
 
 
 def places(request: Request) -> tuple[list[str], list[str]]:
-    """The paths to try in order: those beside the data, then those in the cache."""
+    """The local paths to try in order: those beside the data, then those in the cache."""
     if request.index_file is not None:
         return [request.index_file], []
-    stem, suffix = _index_stem(request), _SUFFIXES[request.format]
-    distinct = f"{stem}.{_digest(request.names, json.dumps(request.key).encode())}{suffix}"
-    beside = _folder(request.paths[0])
-    return [beside + stem + suffix, beside + distinct], [_cache_for(beside) + distinct]
+    if urls := published_places(request):
+        return [], list(map(cached_copy, urls))
+    beside, (usual, distinct) = _folder(request.paths[0]), _names(request)
+    return [beside + usual, beside + distinct], [cache_of(beside) + distinct]
 
 
 def relatives(request: Request) -> list[tuple[str, str | None]]:
@@ -77,7 +82,7 @@ def relatives(request: Request) -> list[tuple[str, str | None]]:
     stems = {_stem(path) for path in request.paths}
     found = []
     folders = {_folder(path) for path in request.paths}
-    for folder, place in [(f, p) for f in folders for p in (f, _cache_for(f))]:
+    for folder, place in [(f, p) for f in folders for p in (f, cache_of(f))]:
         try:
             with os.scandir(place) as entries:
                 for entry in entries:

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
-import glob
 import os
 from dataclasses import replace
 from typing import NamedTuple
 
 from tfd import _core
 from tfd.errors import InputError, StaleIndexError
-from tfd.index import naming
+from tfd.index import naming, published
 from tfd.index.build import build_index
 from tfd.index.container import ForeignFile
 from tfd.index.freshness import unchanged_shards
 from tfd.index.layout import Index
 from tfd.index.lock import try_lock
-from tfd.index.request import Request
-from tfd.storage.atomic import TEMP_SUFFIX
+from tfd.index.request import Request, cached_copy
+from tfd.index.scanning import Scanner
+from tfd.storage.remote.transfer import upload
 
 NO_WRITING = (errno.EACCES, errno.EPERM, errno.EROFS)
 
@@ -40,7 +39,7 @@ def _inspect(request: Request, path: str, thorough: bool) -> _Found:
             return _Found(None, f"{path} is damaged")
         if request.check_fresh and index.content != request.trusted:
             paths = dict(enumerate(request.paths))
-            if changed := paths.keys() - unchanged_shards(index, paths, request.on_corrupt == "raise"):
+            if changed := paths.keys() - unchanged_shards(index, paths, request.on_corrupt == "raise").keys():
                 return _Found(None, f"{paths[min(changed)]} has changed since {path} was built")
         if request.on_corrupt == "raise" and (damage := index.damage(request.paths)):
             raise damage[0].error()
@@ -60,7 +59,12 @@ def _inspect(request: Request, path: str, thorough: bool) -> _Found:
 
 
 def open_index(
-    request: Request, *, force: bool = False, thorough: bool = False, cache: bool = True
+    request: Request,
+    *,
+    force: bool = False,
+    thorough: bool = False,
+    cache: bool = True,
+    scanner: Scanner | None = None,
 ) -> tuple[Index, bool]:
     """The index, and whether it had to be built.
 
@@ -70,6 +74,7 @@ def open_index(
     beside, cached = naming.places(request)
     places = beside + cached if cache else beside
     refused: dict[str, OSError] = {}
+    unfetched = [] if force else naming.published_places(request)
     while True:
         found: dict[str, _Found] = {}
         for path in places:
@@ -78,6 +83,10 @@ def open_index(
             )
             if (index := found[path].usable) is not None:
                 return index, False
+        if unfetched:
+            url = unfetched.pop(0)
+            published.fetch(url, again=found[cached_copy(url)].problem.endswith("is damaged"))
+            continue
         if request.build == "never" and not force:
             problem = next((f.problem for f in found.values() if f.problem), f"there is none at {places[0]}")
             raise StaleIndexError(
@@ -89,7 +98,7 @@ def open_index(
         try:
             if target in cached or target == request.index_file:
                 os.makedirs(os.path.dirname(target), exist_ok=True)
-            if built := _build_once(request, target, force, thorough):
+            if built := _build_once(request, target, force, thorough, scanner):
                 return built, True
         except OSError as error:
             if error.errno not in NO_WRITING or error.filename in request.paths:
@@ -97,29 +106,45 @@ def open_index(
             refused[target] = error
 
 
+def publish_index(request: Request, force: bool, scanner: Scanner | None) -> tuple[Index, bool, str]:
+    """See that a whole, fresh index lies beside the data or at `index_file`. Also returns where that is."""
+    urls = naming.published_places(request)
+    if not urls:
+        index, built = open_index(request, force=force, thorough=True, cache=False, scanner=scanner)
+        return index, built, index.path
+    for url in urls:
+        edition = published.fetch(url, again=True)
+        if edition is None or (edition != published.FOREIGN and _may_replace(request, cached_copy(url))):
+            index, built = open_index(request, force=force, thorough=True, scanner=scanner)
+            if published.edition(index.path) == edition:
+                return index, built, url
+            try:
+                upload(index.path, url)
+            except OSError as error:
+                advice = "This machine will use its cached copy. For others, pass --index-file"
+                raise OSError(
+                    error.errno, f"Cannot publish the index: {error.strerror}. {advice}", str(url)
+                ) from None
+            return index, True, url
+    raise InputError(f"Cannot use {urls[-1]} as the index: it is another file. Give another index_file.")
+
+
 def _may_replace(request: Request, path: str) -> bool:
     return _inspect(replace(request, check_fresh=False, on_corrupt="skip"), path, thorough=False).free
 
 
-def _build_once(request: Request, path: str, force: bool, thorough: bool) -> Index | None:
+def _build_once(
+    request: Request, path: str, force: bool, thorough: bool, scanner: Scanner | None
+) -> Index | None:
     """Build the index at `path`. None if another process got there first."""
-    with try_lock(path, lambda: remove_leftovers(path)) as mine:
+    with try_lock(path) as mine:
         if not mine or not _may_replace(request, path):
             return None
         if not force and _inspect(request, path, thorough).usable is not None:
             return None
-        build_index(request, path, reuse=not force)
+        build_index(request, path, not force, scanner)
         index = Index(path)
         return index if index.is_for(request) else None
-
-
-def remove_leftovers(path: str) -> None:
-    """Remove the unfinished file of a builder that died."""
-    folder, name = os.path.split(path)
-    pattern = glob.escape(os.path.join(folder, f".{name}.")) + "[0-9a-f]" * 12 + TEMP_SUFFIX
-    for leftover in glob.glob(pattern):
-        with contextlib.suppress(OSError):
-            os.unlink(leftover)
 
 
 def _nowhere_to_write(places: list[str], refused: dict[str, OSError]) -> OSError:

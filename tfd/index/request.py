@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import os
 import shlex
 from collections.abc import Sequence
@@ -11,12 +12,28 @@ from typing import Any, Literal
 
 from tfd.errors import Error, InputError
 from tfd.storage.damage import OnCorrupt, check_choice
-from tfd.storage.inputs import Files, PathLike, resolve
+from tfd.storage.inputs import Files, PathLike, as_path, resolve
+from tfd.storage.mounts import cache_folder
+from tfd.storage.remote import Url
 from tfd.storage.sniff import Format
 
 Build = Literal["auto", "never"]
 
 DEFAULT_KEY = "key"
+
+
+def short_digest(*parts: bytes) -> str:
+    return hashlib.blake2b(b"\0\0".join(parts), digest_size=6).hexdigest()
+
+
+def cache_of(folder: str) -> str:
+    """The folder in the cache that stands for a folder of data."""
+    return os.path.join(cache_folder(), "index", short_digest(os.fsencode(folder)), "")
+
+
+def cached_copy(url: str) -> str:
+    folder, _, name = url.rpartition("/")
+    return cache_of(folder + "/") + name
 
 
 def _shared_start(texts: Sequence[str]) -> str:
@@ -35,6 +52,7 @@ class Request:
     check_fresh: bool = True
     on_corrupt: OnCorrupt = "raise"
     workers: int | None = None
+    published: Url | None = None  # An `index_file` that is remote. Then that field names its cached copy.
     trusted: str | None = None  # The content digest of an index that another process has found fresh.
 
     @classmethod
@@ -45,8 +63,10 @@ class Request:
         if not isinstance(key, (str, type(None))):
             raise TypeError(f"the key feature's name is a str, not {type(key).__name__}")
         key = None if files.format == "tar" else DEFAULT_KEY if key == "auto" else key
-        index_path = None if index_file is None else os.path.abspath(os.path.expanduser(index_file))
-        request = cls(tuple(sorted(files.paths)), files.format, key, index_path, **options)
+        index_path = None if index_file is None else as_path(index_file, like=files.paths[0])
+        published = index_path if isinstance(index_path, Url) else None
+        local = index_path if published is None else cached_copy(published)
+        request = cls(tuple(sorted(files.paths)), files.format, key, local, published=published, **options)
         if index_path in files.paths:
             raise InputError(f"{index_path} is one of the data files. Give another index_file.")
         check_choice("build", request.build, "auto", "never")
@@ -60,7 +80,7 @@ class Request:
     def root(self) -> str:
         """The deepest folder that holds all the files, with its final slash."""
         shared = _shared_start(self.paths)
-        return shared[: shared.rindex("/") + 1]
+        return shared[: shared.rfind("/") + 1]
 
     @functools.cached_property
     def names(self) -> bytes:
@@ -77,7 +97,7 @@ class Request:
         if self.key not in (None, DEFAULT_KEY):
             words += ["--key", str(self.key)]
         if self.index_file is not None:
-            words += ["--index-file", self.index_file]
+            words += ["--index-file", self.published or self.index_file]
         if self.on_corrupt == "skip":
             words += ["--on-corrupt", "skip"]
         return shlex.join([*words, *extra])
@@ -88,7 +108,7 @@ class Request:
         end = _shared_start([path[len(start) :][::-1] for path in self.paths])[::-1]
         for pattern in (self.root, f"{start}*{end}"):
             try:
-                if tuple(resolve(pattern, look=False).paths) == self.paths:
+                if tuple(resolve(as_path(pattern, like=self.paths[0]), look=False).paths) == self.paths:
                     return [pattern]
             except (Error, OSError):
                 continue

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tfd import _core
 from tfd.errors import CorruptDataError, InputError
+from tfd.index.journal import Spool, load
 from tfd.storage.damage import Damage
 from tfd.storage.files import open_file
 from tfd.storage.frames import read_chunks, seek_frame
@@ -16,7 +17,11 @@ from tfd.storage.streams import FileStream, Window
 from tfd.storage.threads import ordered_map
 
 if TYPE_CHECKING:
-    from tfd.index.layout import Pieces
+    from numpy.typing import NDArray
+
+    from tfd.index.layout import Piece, Pieces
+
+    Keep = Callable[[NDArray[Any]], Piece]
 
 # A large file is cut among idle CPUs, in stretches of at least this size.
 _STRETCH_BYTES = 16 << 20
@@ -24,14 +29,21 @@ _MAX_KEY_TEXT = (1 << 32) - 1
 
 
 def scan(
-    window: Window, key: str | None, on_damage: Callable[[Damage], None] | None, progress: Progress, cpus: int
+    window: Window,
+    key: str | None,
+    on_damage: Callable[[Damage], None] | None,
+    progress: Progress,
+    keep: Keep,
+    cpus: int,
 ) -> Pieces:
     size = window.stream.size or 0
     stretches = min(cpus, size // _STRETCH_BYTES)
     try:
-        if stretches > 1 and (pieces := _scan_in_stretches(window.path, size, key, progress, stretches)):
+        if stretches > 1 and (
+            pieces := _scan_in_stretches(window.path, size, key, progress, keep, stretches)
+        ):
             return pieces
-        return _scan(window, key, on_damage, progress)
+        return _scan(window, key, on_damage, progress, keep)
     except OverflowError:
         raise InputError(
             f"{window.path}: its values of {key!r} add up to more than 4 GiB, the limit for one file. "
@@ -40,23 +52,27 @@ def scan(
 
 
 def _scan(
-    window: Window, key: str | None, on_damage: Callable[[Damage], None] | None, progress: Progress
+    window: Window,
+    key: str | None,
+    on_damage: Callable[[Damage], None] | None,
+    progress: Progress,
+    keep: Keep,
 ) -> Pieces:
     name = None if key is None else key.encode()
-    pieces: Pieces = {"rows": [], "keys": []}
+    all_rows, all_keys = Spool(keep), Spool(keep)
     text, reported = 0, window.offset
     for chunk in read_chunks(window, on_damage):
         rows, keys = _core.index_frames(chunk.data, chunk.spans, chunk.offset, name, text)
-        pieces["rows"].append(rows)
-        pieces["keys"].append(keys)
+        all_rows.add(rows)
+        all_keys.add(keys)
         text += len(keys)
         progress.add(window.stream.consumed - reported)
         reported = window.stream.consumed
-    return pieces
+    return {"rows": all_rows.pieces(), "keys": all_keys.pieces()}
 
 
 def _scan_in_stretches(
-    path: str, size: int, key: str | None, progress: Progress, count: int
+    path: str, size: int, key: str | None, progress: Progress, keep: Keep, count: int
 ) -> Pieces | None:
     """Guess where records start, and scan between the guesses. None on a wrong guess, or damage.
 
@@ -71,7 +87,7 @@ def _scan_in_stretches(
 
     def stretch(ends: tuple[int, int]) -> Pieces:
         with Window(FileStream(open_file(path), *ends), ends[0]) as window:
-            return _scan(window, key, None, progress)
+            return _scan(window, key, None, progress, keep)
 
     cuts = [0, *(guess(size * i // count) for i in range(1, count)), size]
     joined: Pieces = {"rows": [], "keys": []}
@@ -81,9 +97,11 @@ def _scan_in_stretches(
             before, text = text, text + sum(map(len, pieces["keys"]))
             if text > _MAX_KEY_TEXT:
                 raise OverflowError
-            for rows in pieces["rows"]:
-                rows["key_end"] += before
-            joined["rows"] += pieces["rows"]
+            for piece in pieces["rows"]:
+                if before:
+                    rows = load(piece)
+                    rows["key_end"] += before
+                joined["rows"].append(keep(rows) if before else piece)
             joined["keys"] += pieces["keys"]
     except CorruptDataError:
         return None

@@ -11,15 +11,14 @@ from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 from tfd import _core
 from tfd.errors import Error, SchemaError, StaleIndexError
-from tfd.index.compressed import CompressedShards
 from tfd.index.diagnosis import diagnose_member, diagnose_record
+from tfd.index.external import ExternalShards
 from tfd.index.freshness import is_unchanged
 from tfd.index.layout import Index, table_prefix
 from tfd.index.opening import open_index
 from tfd.index.request import Request
 from tfd.index.summary import count_skipped
 from tfd.storage.damage import Skipped, check_choice
-from tfd.storage.files import open_file
 from tfd.storage.frames import OVERHEAD
 from tfd.storage.mounts import is_local_disk, memory_bytes
 from tfd.storage.tar_listing import KeyRule
@@ -34,7 +33,7 @@ _T = TypeVar("_T")
 _MAPPED_SHARDS = 4096
 _MAPPED_BYTES = 64 << 30  # Every worker's page tables take 1/512 of the mapped bytes that it touches.
 _RECOVERIES = 100
-_LIVE = ("index", "table", "shards", "records", "samples", "compressed")
+_LIVE = ("index", "table", "shards", "records", "samples", "external")
 
 
 class Access(NamedTuple):
@@ -68,7 +67,7 @@ class Source:
     index: Index
     table: _core.KeyTable
     shards: _core.Shards
-    compressed: CompressedShards
+    external: ExternalShards
     records: _core.Records  # For TFRecord.
     samples: _core.Samples  # For tar.
 
@@ -98,13 +97,13 @@ class Source:
                 "no longer mean the same records. Open the dataset again."
             )
         table = index.key_table(self.prefix)
-        compressed = CompressedShards(index, self.request)
+        external = ExternalShards(index, self.request)
         paths = [
-            None if external else os.fsencode(path)
-            for path, external in zip(self.request.paths, compressed.is_compressed, strict=True)
+            None if elsewhere else os.fsencode(path)
+            for path, elsewhere in zip(self.request.paths, external.is_external, strict=True)
         ]
         shards = _core.Shards(
-            paths, self._maps(index), max(1, self.access.descriptors or len(paths)), compressed
+            paths, self._maps(index), max(1, self.access.descriptors or len(paths)), external
         )
         records = _core.Records(table, shards, self.access.verify)
         names = ("members", "members.starts", "fields", "fields.starts")
@@ -115,8 +114,8 @@ class Source:
         self.index_file = index.path
         self.counts = index.tables[self.prefix]
         self.index, self.table, self.shards = index, table, shards
-        self.records, self.samples, self.compressed = records, samples, compressed
-        return dict(zip(_LIVE, (index, table, shards, records, samples, compressed), strict=True))
+        self.records, self.samples, self.external = records, samples, external
+        return dict(zip(_LIVE, (index, table, shards, records, samples, external), strict=True))
 
     def _maps(self, index: Index) -> bool:
         if self.access.io != "auto":
@@ -168,7 +167,7 @@ class Source:
             return SchemaError(f"{self.describe(position)} is not an Example. Read its bytes as they are.")
         file, offset, length, crc = self.table.place(position)
         path = self.request.paths[file]
-        unchanged = functools.partial(is_unchanged, path, self.index.shards[file].item(), look=True)
+        unchanged = functools.partial(is_unchanged, path, self.index.shards[file].item(), True)
         command = self.request.command("--force")
         if self.request.format == "tar":
             read = functools.partial(self.read_range, file)
@@ -178,10 +177,7 @@ class Source:
 
     def read_range(self, file: int, offset: int, size: int) -> bytes:
         """A range of a file's content, unchecked. Short if the file ends first."""
-        if self.compressed.is_compressed[file]:
-            return bytes(self.compressed.read(file, offset, size))
-        with open_file(self.request.paths[file]) as stored:
-            return stored.read_at(offset, size)
+        return bytes(self.external.read(file, offset, size))
 
     def describe(self, position: int) -> str:
         """A record's place, for messages."""

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from tfd import _core
 from tfd.index.layout import Index, table_prefix
-from tfd.index.opening import open_index
+from tfd.index.opening import open_index, publish_index
 from tfd.index.request import Request
+from tfd.index.scanning import Scanner
 from tfd.storage.damage import OnCorrupt, Skipped
 from tfd.storage.inputs import Inputs, PathLike, resolve
 from tfd.storage.tar_listing import KeyRule
@@ -64,10 +67,19 @@ def prebuild(
     workers: int | None = None,
     force: bool = False,
     on_corrupt: OnCorrupt = "raise",
+    scanner: Scanner | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Summary:
     """See that a whole, fresh index lies beside the data, or at `index_file`."""
-    request = Request.of(resolve(inputs), key, index_file, on_corrupt=on_corrupt, workers=workers)
-    return _summary(request, *open_index(request, force=force, thorough=True, cache=False))
+    request = Request.of(
+        resolve(inputs, storage_options=storage_options),
+        key,
+        index_file,
+        on_corrupt=on_corrupt,
+        workers=workers,
+    )
+    index, built, place = publish_index(request, force, scanner)
+    return replace(_summary(request, index, built), index_file=str(place))
 
 
 def summarize(
@@ -77,9 +89,12 @@ def summarize(
     index_file: PathLike | None = None,
     on_corrupt: OnCorrupt = "raise",
     key_rule: KeyRule | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Summary:
     """Describe a dataset, opening its index as a reader would."""
-    request = Request.of(resolve(inputs), key, index_file, on_corrupt=on_corrupt)
+    request = Request.of(
+        resolve(inputs, storage_options=storage_options), key, index_file, on_corrupt=on_corrupt
+    )
     try:
         return _summary(request, *open_index(request), key_rule)
     except _core.IndexFault:

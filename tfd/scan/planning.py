@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tfd.index.source import Source
-from tfd.storage.files import size_and_stamp
+from tfd.storage.files import sizes_and_stamps
 from tfd.storage.frames import OVERHEAD
 
 _log = logging.getLogger("tfd")
@@ -100,7 +100,7 @@ def _pack(ranges: list[FileRange], target: int, count: int | None) -> Iterator[S
 
 def plan(paths: list[str], target: int, count: int | None, index: Callable[[], Source] | None) -> list[Shard]:
     """Shards of about `target` bytes, or at most `count` of them. With `index`, large files are split."""
-    ranges = [FileRange(path, size_and_stamp(path)[0]) for path in paths]
+    ranges = [FileRange(path, size) for path, (size, _) in zip(paths, sizes_and_stamps(paths), strict=True)]
     if count is not None:
         target = max(1, -(-sum(file.size for file in ranges) // count))
     if index is not None and any(file.size > target for file in ranges):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any
 
 from tfd import _core
 from tfd.storage.damage import OnCorrupt, Skipped, check_choice
@@ -40,7 +41,16 @@ class RecordIterator(Closing, Iterator[bytes]):
         self._lists.close()
 
 
-def read_records(inputs: Inputs, *, verify: bool = True, on_corrupt: OnCorrupt = "raise") -> RecordIterator:
+def read_records(
+    inputs: Inputs,
+    *,
+    verify: bool = True,
+    on_corrupt: OnCorrupt = "raise",
+    fs: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> RecordIterator:
     """Iterate over the bytes of each record of some TFRecord files. Needs no index, and builds none."""
     check_choice("on_corrupt", on_corrupt, "raise", "skip")
-    return RecordIterator(resolve(inputs, "tfrecord").paths, verify, on_corrupt)
+    return RecordIterator(
+        resolve(inputs, "tfrecord", fs=fs, storage_options=storage_options).paths, verify, on_corrupt
+    )

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tfd import _core
-from tfd.errors import InputError, SchemaError
+from tfd.errors import SchemaError
 from tfd.example.nested import Nested, to_columns
 from tfd.example.parser import Parser
 from tfd.example.schemaless import infer
@@ -172,8 +172,6 @@ def read_tfrecords(
     """
     check_choice("compression", compression, "auto", None, *CODECS)
     check_choice("on_corrupt", on_corrupt, "raise", "skip")
-    if (fs is not None and "file" not in np.atleast_1d(getattr(fs, "protocol", ""))) or storage_options:
-        raise InputError("read_tfrecords reads local files only.")
     parser = Parser(features)
     if not parser.specs:
         raise SchemaError("features is empty. tfd.infer_features(inputs) makes a spec from the data.")
@@ -185,7 +183,7 @@ def read_tfrecords(
     ahead = 1 if prefetch == -1 else at_least("prefetch", prefetch or 0, 0)
     target = at_least("target_shard_bytes", target_shard_bytes, 1)
     count = None if num_shards is None or num_shards <= 0 else operator.index(num_shards)
-    files = resolve(inputs, "tfrecord", recursive=recursive)
+    files = resolve(inputs, "tfrecord", recursive=recursive, fs=fs, storage_options=storage_options)
     shards = plan(files.paths, target, count, (lambda: _indexed(files, on_corrupt)) if split_files else None)
     path_column = None if file_path_column in parser.specs else file_path_column
     return TFRecordScan(
@@ -198,14 +196,20 @@ def _indexed(files: Files, on_corrupt: OnCorrupt) -> Source:
 
 
 def infer_features(
-    inputs: Inputs, *, records: int = 1024, feature_lists: bool = False, on_corrupt: OnCorrupt = "raise"
+    inputs: Inputs,
+    *,
+    records: int = 1024,
+    feature_lists: bool = False,
+    fs: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+    on_corrupt: OnCorrupt = "raise",
 ) -> dict[str, Spec]:
     """A spec for `features=`, from about `records` records at the starts of a few files.
 
     A feature with the same number of values in all of them is a FixedLenFeature, and any other a
     VarLenFeature. With `feature_lists`, the spec is for a SequenceExample's `sequence_features=`.
     """
-    paths = resolve(inputs, "tfrecord").paths
+    paths = resolve(inputs, "tfrecord", fs=fs, storage_options=storage_options).paths
     left, files = at_least("records", records, 1), min(len(paths), _INFERENCE_FILES)
     step = len(paths) // files
     batching = Batching(1, on_damage=Skipped().count if on_corrupt == "skip" else None)

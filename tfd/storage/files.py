@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Sequence
 
 from tfd.storage.file_base import Closing, File
+from tfd.storage.mounts import is_local_disk
 from tfd.storage.remote.http import HttpFile
 from tfd.storage.remote.objects import ObjectFile
-from tfd.storage.remote.urls import Url, is_http
+from tfd.storage.remote.urls import CONNECTIONS, Url, is_http
+from tfd.storage.threads import ordered_map
 
-__all__ = ["Closing", "File", "LocalFile", "open_file", "size_and_stamp"]
+__all__ = [
+    "Closing",
+    "File",
+    "LocalFile",
+    "open_file",
+    "size_and_stamp",
+    "sizes_and_stamps",
+    "waiting_threads",
+]
 
 
 class LocalFile(File):
@@ -50,3 +61,19 @@ def size_and_stamp(path: str) -> tuple[int, int]:
             return file.size or 0, file.stamp
     status = os.stat(path)
     return status.st_size, status.st_mtime_ns
+
+
+def waiting_threads(paths: Sequence[str]) -> int:
+    """How many threads pay for a small request about each file: none on a local disk."""
+    if len(paths) > 1 and isinstance(paths[0], Url):
+        return min(len(paths), CONNECTIONS)
+    return 16 if len(paths) > 64 and not is_local_disk(os.path.dirname(paths[0])) else 0
+
+
+def sizes_and_stamps(paths: Sequence[str]) -> list[tuple[int, int]]:
+    """`size_and_stamp` for many files. What a listing said of one is believed, once."""
+
+    def facts(path: str) -> tuple[int, int]:
+        return (vars(path).pop("listed", None) if isinstance(path, Url) else None) or size_and_stamp(path)
+
+    return list(ordered_map(facts, paths, waiting_threads(paths)))

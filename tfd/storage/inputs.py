@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple, Union
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Union
 
 from tfd.errors import InputError
 from tfd.storage import patterns
 from tfd.storage.atomic import TEMP_SUFFIX
+from tfd.storage.files import waiting_threads
+from tfd.storage.remote import listing
+from tfd.storage.remote.urls import Url, is_http, is_url
 from tfd.storage.sniff import FORMAT_NAMES, Format, require, sniff
+from tfd.storage.threads import ordered_map
 
 PathLike = Union[str, "os.PathLike[str]"]
 Inputs = Union[PathLike, Iterable[PathLike]]  # noqa: UP007
@@ -27,6 +32,10 @@ _NEVER_DATA = re.compile(
     rf"json|jsonl|ya?ml|txt|md|csv|tsv|log|py|{TEMP_SUFFIX[1:]})\Z",
     re.IGNORECASE,
 )
+
+
+class MissingInput(InputError, FileNotFoundError):
+    """A remote input is not there, as it also may turn out not to be at the first read."""
 
 
 class Files(NamedTuple):
@@ -78,9 +87,15 @@ class _Resolver(NamedTuple):
     wanted: Format | None
     recursive: bool
     look: bool
+    several: bool  # Whether there are several inputs.
 
     def data_files(self, found: Iterable[str], text: str, hint: str = "") -> list[str]:
-        verdicts = {path: is_data(path, self.wanted, self.look) for path in sorted(found)}
+        found = sorted(found)
+        remote = bool(found) and isinstance(found[0], Url)
+        judge = functools.partial(is_data, wanted=self.wanted, look=self.look and not remote)
+        verdicts = dict(
+            zip(found, list(ordered_map(judge, found, waiting_threads(found) * remote)), strict=True)
+        )
         if doubted := [path for path, verdict in verdicts.items() if not verdict and path[-1].isdigit()]:
             # `part-00001` beside a sound `part-00000` is a damaged shard, not a stray file.
             families = {_family(path) for path, verdict in verdicts.items() if verdict}
@@ -97,7 +112,30 @@ class _Resolver(NamedTuple):
             return self.data_files(_walk(text, self.recursive), text, hint)
         return [text] if os.path.exists(text) else None
 
+    def remote(self, url: Url) -> list[str]:
+        """A request for each name would be slow, so where there are many, a data name is taken for a file."""
+        path, mark, query = url.full.partition("?") if is_http(url) else (url.full, "", "")
+        names = [shard for name in patterns.expand_braces(path) for shard in patterns.expand_shards(name)]
+        if names != [path] and not is_http(url) and listing.kind_of(url):
+            names = [path]
+        paths: list[str] = []
+        for each in (url.sibling(name + mark + query) for name in names):
+            pattern = listing.is_pattern(each)
+            named = (self.several or len(names) > 1) and _has_data_name(each) and not pattern
+            kind = "file" if named else listing.kind_of(each)
+            if kind == "directory":
+                paths += self.data_files(listing.list_folder(each, self.recursive), each)
+            elif kind is not None:
+                paths.append(each)
+            elif pattern:
+                paths += self.data_files(listing.list_matches(each), each)
+            else:
+                raise MissingInput(f"{each} does not exist (404). Check the URL.")
+        return paths
+
     def one(self, text: str) -> list[str]:
+        if isinstance(text, Url):
+            return self.remote(text)
         if (paths := self.existing(text)) is not None:
             return paths
         paths = []
@@ -121,7 +159,8 @@ def _common_format(paths: list[str], look: bool) -> Format:
         found = format_by_name(path)
         if first and found in (None, first[1]):
             continue
-        if (look or not found or first) and os.path.isfile(path):
+        remote = isinstance(path, Url)
+        if ((look and not remote) or not found or first) and (remote or os.path.isfile(path)):
             kind = sniff(path)
             require(path, kind, found if kind.other else None)
             found = kind.format or (None if kind.empty else found)
@@ -136,7 +175,13 @@ def _common_format(paths: list[str], look: bool) -> Format:
 
 
 def resolve(
-    inputs: Inputs, format: Format | None = None, *, recursive: bool = False, look: bool = True
+    inputs: Inputs,
+    format: Format | None = None,
+    *,
+    recursive: bool = False,
+    look: bool = True,
+    fs: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Files:
     """The data files of `inputs` as absolute paths, in order, each once.
 
@@ -146,15 +191,53 @@ def resolve(
     items = [inputs] if isinstance(inputs, (str, bytes, os.PathLike)) else inputs
     if not isinstance(items, Iterable):
         raise TypeError(f"inputs are a path, a pattern or a list of them, not {type(inputs).__name__}")
-    resolver = _Resolver(format, recursive, look)
-    found = (path for item in items for path in resolver.one(os.fsdecode(item)))
-    paths = list(dict.fromkeys(map(_absolute, found)))
+    texts = _located(items, fs, storage_options)
+    resolver = _Resolver(format, recursive, look, len(texts) > 1)
+    found = [_absolute(path) for text in texts for path in resolver.one(text)]
+    paths = list(dict.fromkeys(found))
+    if len(paths) < len({getattr(path, "full", path) for path in found}):
+        raise InputError(
+            "Some URLs differ only in their query or user, so they cannot be told apart in an index."
+        )
     if not paths:
         raise InputError("The list of inputs is empty. Give at least one file, folder or pattern.")
     return Files(paths, format or _common_format(paths, look))
 
 
+def _located(items: Iterable[PathLike], fs: Any, options: Mapping[str, Any] | None) -> list[str]:
+    """Each input as text, or as a Url. The URLs of one server share a file system."""
+    if fs is not None and "file" in (fs.protocol if isinstance(fs.protocol, tuple) else [fs.protocol]):
+        fs = None
+    servers: dict[str, Url] = {}
+    texts: list[str] = []
+    for item in items:
+        text = item if isinstance(item, str) else os.fsdecode(item)
+        if text.startswith("file://") and fs is None:
+            text = str(text).removeprefix("file://")
+        elif not isinstance(text, Url) and (fs is not None or is_url(text)):
+            url = Url.of(text, options, fs)
+            server = url.full if "::" in url else "/".join(url.full.split("/")[:3])
+            text = servers.setdefault(server, url).sibling(url.full)
+        texts.append(text)
+    return texts
+
+
+def as_path(
+    location: PathLike, fs: Any = None, storage_options: Mapping[str, Any] | None = None, like: str = ""
+) -> str:
+    """One absolute path or Url, which need not exist. A URL takes the file system of `like`, if that fits."""
+    if isinstance(like, Url) and type(location) is str:
+        # Credentials go only to the service, or the web server, that they were given for.
+        parts = 3 if is_http(like) else 1
+        if location.split("/")[:parts] == like.split("/")[:parts]:
+            return like.sibling(location)
+    (text,) = _located([location], fs, storage_options)
+    return text if isinstance(text, Url) else os.path.abspath(os.path.expanduser(text))
+
+
 def _absolute(path: str) -> str:
+    if isinstance(path, Url):
+        return path
     # Dropping ".." by its text would name another file if a symbolic link comes before it.
     if "../" in path:
         folder, name = os.path.split(path)

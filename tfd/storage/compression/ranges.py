@@ -15,6 +15,7 @@ from tfd.storage.compression.deflate import unpack_window
 from tfd.storage.compression.points import CHECK_BYTES, PACKED
 from tfd.storage.compression.stream import InflatedStream
 from tfd.storage.files import File, open_file
+from tfd.storage.remote import Url
 from tfd.storage.window import FileStream, Window
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 _AHEAD = 4 << 10
 _BEHIND = 128 << 10
 _CACHE_WEIGHT = 32
+_REMOTE_BLOCKS = 8  # Checked blocks in one request.
 
 
 class Mismatch(Exception):
@@ -40,11 +42,19 @@ class _CheckedFile(File):
     def read_into(self, buffer: memoryview, offset: int) -> int:
         block, within = divmod(offset, CHECK_BYTES)
         start = offset - within
-        size = min(CHECK_BYTES, self._size - start)
+        blocks = _REMOTE_BLOCKS if isinstance(self.path, Url) else 1
+        size = min(
+            blocks * CHECK_BYTES, self._size - start, -(-(within + len(buffer)) // CHECK_BYTES) * CHECK_BYTES
+        )
         with open_file(self.path) as file:
             data = memoryview(file.read_at(start, size))
-        if len(data) < size or _core.crc32c(data) != self._check(block, block + 1)[0]:
-            raise Mismatch(f"bytes {start} to {start + size} of the file fail their checksum")
+        for number, at in enumerate(range(0, size, CHECK_BYTES), block):
+            if (
+                len(data) < size
+                or _core.crc32c(data[at : at + CHECK_BYTES]) != self._check(number, number + 1)[0]
+            ):
+                end = start + min(size, at + CHECK_BYTES)
+                raise Mismatch(f"bytes {start + at} to {end} of the file fail their checksum")
         data = data[within : within + len(buffer)]
         buffer[: len(data)] = data
         return len(data)

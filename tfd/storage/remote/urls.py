@@ -11,6 +11,8 @@ from typing import Any
 
 from tfd.storage.extras import MissingExtra, require_extra
 
+CONNECTIONS = 64  # The most requests that one batch has under way.
+
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*(::.*?)?://", re.DOTALL)
 _USER = re.compile(r"(?<=://)[^/]*@")
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "huggingface_hub"}
@@ -73,8 +75,14 @@ class Store:
         protocol = re.split(r"::|://", self._url)[0].lower()
         package = _PACKAGES.get(protocol, "")
         core = require_extra("fsspec.core", f"fsspec {package}".strip(), f"Reading {protocol}:// URLs")
+        options = dict(self.options)
+        if package == "s3fs" and "::" not in self._url:
+            options["config_kwargs"] = {
+                "max_pool_connections": CONNECTIONS,
+                **options.get("config_kwargs", {}),
+            }
         try:
-            return core.url_to_fs(self._url, **self.options)[0]
+            return core.url_to_fs(self._url, **options)[0]
         except ImportError as error:
             if not package:
                 raise
@@ -90,6 +98,7 @@ class Url(str):
 
     full: str
     store: Store
+    listed: tuple[int, int] | None = None  # Its size and stamp, if it came from a listing.
 
     @classmethod
     def of(cls, text: str, storage_options: Mapping[str, Any] | None = None, fs: Any = None) -> Url:
@@ -103,6 +112,11 @@ class Url(str):
     def sibling(self, full: str) -> Url:
         """Another URL on the same file system."""
         return _url(full, self.store)
+
+    def beside(self, name: str) -> Url:
+        """Another file in the same folder. A query, which may be a token for the whole folder, is kept."""
+        path, mark, query = self.full.partition("?") if is_http(self) else (self.full, "", "")
+        return self.sibling(f"{path.rpartition('/')[0]}/{name}{mark}{query}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _url, (self.full, self.store)

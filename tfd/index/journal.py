@@ -1,0 +1,186 @@
+"""Where a build puts what it has scanned, so that memory stays bounded and a later build can go on from it.
+
+A journal is a hidden TFRecord file beside the index. A record is a piece of a section, or a shard's entry,
+which lists that shard's pieces and is written after them. Each builder appends to a journal of its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import json
+import os
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tfd import _core
+from tfd.errors import Error
+from tfd.index.container import VERSION
+from tfd.index.layout import Part, item_type
+from tfd.index.request import Request
+from tfd.storage.atomic import TEMP_SUFFIX
+from tfd.storage.files import Closing, LocalFile
+from tfd.storage.frames import read_chunks
+from tfd.storage.window import FileStream, Window
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from tfd.index.layout import Piece
+
+_PIECE, _ENTRY = b"P", b"E"
+_PIECE_BYTES = 1 << 20
+_KEPT_BYTES = 128 << 20  # This much stays in memory as well, which spares a small build reading it back.
+
+
+class _Place(NamedTuple):
+    path: str
+    offset: int
+    size: int
+
+
+class Spilled:
+    """A piece that lies in a journal."""
+
+    __slots__ = ("_dtype", "_kept", "place")
+
+    def __init__(self, place: _Place, dtype: np.dtype[Any], kept: NDArray[Any] | None = None) -> None:
+        self.place, self._dtype, self._kept = place, dtype, kept
+
+    def __len__(self) -> int:
+        return self.place.size // self._dtype.itemsize
+
+    def load(self) -> NDArray[Any]:
+        if self._kept is not None:
+            return self._kept
+        array = np.fromfile(self.place.path, np.uint8, self.place.size, offset=self.place.offset)
+        if len(array) != self.place.size:
+            raise Error(f"{self.place.path} was cut while the index was being built. Build it again.")
+        return array.view(self._dtype)
+
+
+def load(piece: Piece) -> NDArray[Any]:
+    return piece if isinstance(piece, np.ndarray) else piece.load()
+
+
+class Spool:
+    """Gathers one section's small arrays into pieces, which `keep` takes over."""
+
+    def __init__(self, keep: Callable[[NDArray[Any]], Piece]) -> None:
+        self._keep = keep
+        self._pieces: list[Piece] = []
+        self._waiting: list[NDArray[Any]] = []
+        self._size = 0
+
+    def add(self, array: NDArray[Any]) -> None:
+        self._waiting.append(array)
+        self._size += array.nbytes + 256
+        if self._size >= _PIECE_BYTES:
+            self.pieces()
+
+    def pieces(self) -> list[Piece]:
+        if self._waiting:
+            joined = np.concatenate([array.view(np.uint8) for array in self._waiting])
+            self._pieces.append(self._keep(joined.view(self._waiting[0].dtype)))
+            self._waiting, self._size = [], 0
+        return self._pieces
+
+
+class Journal(Closing):
+    """Closing keeps the file for the next build; `remove` does not."""
+
+    def __init__(self, request: Request, index_path: str) -> None:
+        folder, name = os.path.split(os.path.realpath(index_path))
+        self._start = os.path.join(folder, f".{os.fsencode(name)[:200].decode(errors='ignore')}.journal-")
+        self._path = f"{self._start}{os.urandom(4).hex()}{TEMP_SUFFIX}"
+        self._index_path, self._root = index_path, request.root
+        self._options = [VERSION, request.format, request.key, request.on_corrupt]
+        self._lock = threading.Lock()
+        self._fd: int | None = None
+        self._end = self._entries = 0
+        self._earlier = glob.glob(f"{glob.escape(self._start)}*{TEMP_SUFFIX}")
+
+    def _append(self, kind: bytes, data: NDArray[np.uint8] | bytes) -> int:
+        """Returns where `data` starts."""
+        length = struct.pack("<Q", len(data) + 1)
+        head = length + struct.pack("<I", _core.masked_crc32c(length)) + kind
+        tail = struct.pack("<I", _core.masked_crc32c(data, _core.crc32c(kind)))
+        with self._lock:
+            try:
+                if self._fd is None:
+                    self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+                start = at = self._end
+                for view in (memoryview(head), np.frombuffer(data, np.uint8).data, memoryview(tail)):
+                    while view:
+                        written = os.pwrite(self._fd, view[: 1 << 30], at)
+                        view, at = view[written:], at + written
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, self._index_path) from None
+            self._end = at
+        return start + len(head)
+
+    def keep(self, array: NDArray[Any]) -> Piece:
+        if not len(array):
+            return array
+        place = _Place(self._path, self._append(_PIECE, array.view(np.uint8)), array.nbytes)
+        return Spilled(place, array.dtype, array if self._end <= _KEPT_BYTES else None)
+
+    def finish(self, path: str, part: Part) -> Part:
+        """Record that a shard is scanned."""
+        # Sections may share a piece, as the two key rules' do.
+        distinct = {id(piece): piece for pieces in part.pieces.values() for piece in pieces}
+        kept = {
+            at: piece if isinstance(piece, Spilled) else self.keep(load(piece))
+            for at, piece in distinct.items()
+        }
+        pieces = {name: [kept[id(piece)] for piece in own if len(piece)] for name, own in part.pieces.items()}
+        entry = {
+            "options": self._options,
+            "name": path[len(self._root) :],
+            "shard": [*part.shard[:-1], part.shard[-1].decode()],
+            "pieces": {
+                name: [p.place[1:] for p in own if isinstance(p, Spilled)] for name, own in pieces.items()
+            },
+        }
+        self._append(_ENTRY, json.dumps(entry).encode())
+        self._entries += 1
+        return Part(part.shard, pieces)
+
+    def earlier_parts(self) -> Iterator[tuple[str, Part]]:
+        """What builds that did not finish had scanned, as far as their journals are sound."""
+        for path in self._earlier:
+            with (
+                contextlib.suppress(OSError, Error, ValueError, KeyError),
+                Window(FileStream(LocalFile(path))) as window,
+            ):
+                for data, spans, _ in read_chunks(window):
+                    for start, size in spans.tolist():
+                        if data[start : start + 1] == _ENTRY:
+                            entry = json.loads(bytes(data[start + 1 : start + size]))
+                            if entry["options"] == self._options:
+                                yield self._root + entry["name"], _part_of(entry, path)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._fd is not None:
+                os.close(self._fd)
+                self._fd = None
+        if not self._entries:
+            self.remove(earlier=False)
+
+    def remove(self, earlier: bool = True) -> None:
+        for path in [self._path, *self._earlier * earlier]:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+
+def _part_of(entry: dict[str, Any], journal: str) -> Part:
+    pieces: dict[str, list[Piece]] = {
+        name: [Spilled(_Place(journal, offset, size), item_type(name)) for offset, size in places]
+        for name, places in entry["pieces"].items()
+    }
+    return Part((*entry["shard"][:-1], entry["shard"][-1].encode()), pieces)

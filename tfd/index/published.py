@@ -1,0 +1,59 @@
+"""An index that lies beside remote data. Each machine maps a copy of it from its cache."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+
+from tfd.index.lock import try_lock
+from tfd.index.request import cached_copy
+from tfd.storage.atomic import AtomicFile
+from tfd.storage.files import open_file
+from tfd.storage.progress import Progress
+from tfd.storage.remote import Url
+from tfd.storage.remote.transfer import download
+from tfd.storage.sniff import INDEX_MAGIC
+
+_log = logging.getLogger("tfd")
+
+FOREIGN = b"not an index"
+
+
+def edition(path: str) -> bytes | None:
+    """Tells one index from another by its size and last checksums. None if there is no such file."""
+    try:
+        with open_file(path) as file:
+            size = file.size or 0
+            tail = file.read_at(max(0, size - 24), 24)
+            ours = tail.endswith(INDEX_MAGIC) or INDEX_MAGIC.startswith(file.read_at(0, len(INDEX_MAGIC)))
+    except (FileNotFoundError, PermissionError):  # A bucket that cannot be listed denies what it lacks.
+        return None
+    return f"{size} {tail.hex()}".encode() if ours else FOREIGN
+
+
+def _last_fetched(copy: str) -> bytes | None:
+    with contextlib.suppress(FileNotFoundError), open(copy + ".fetched", "rb") as note:
+        return note.read() if os.path.exists(copy) else None
+    return None
+
+
+def fetch(url: Url, again: bool = False) -> bytes | None:
+    """Bring the cache's copy up to date, and return the published edition.
+
+    An edition that was fetched before is not fetched `again`: it was stale, and the copy has been rebuilt.
+    """
+    found, copy = edition(url), cached_copy(url)
+    if found in (None, FOREIGN):
+        return found
+    os.makedirs(os.path.dirname(copy), exist_ok=True)
+    while found not in (edition(copy), None if again else _last_fetched(copy)):
+        with try_lock(copy) as mine:
+            if mine and found != edition(copy):
+                _log.info("fetching %s", url)
+                with AtomicFile(copy) as out, Progress("fetching the index", None) as progress:
+                    download(url, out.file, progress.add)
+                with AtomicFile(copy + ".fetched") as note:
+                    note.file.write(found or b"")
+                break
+    return found

@@ -1,0 +1,69 @@
+"""Finds the files behind a remote folder or glob."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tfd.storage.remote.objects import facts_of
+from tfd.storage.remote.retry import retrying
+from tfd.storage.remote.urls import Url, is_http
+
+
+def is_pattern(url: Url) -> bool:
+    return (
+        re.search(r"[*[]" if is_http(url) else r"[*?[]", url.rpartition("://")[2].partition("/")[2])
+        is not None
+    )
+
+
+def kind_of(url: Url) -> str | None:
+    """ "file", "directory", or None if there is neither. A web server is taken at its URL's word."""
+    if is_http(url):
+        return "directory" if url.endswith("/") else None if is_pattern(url) else "file"
+    fs, inner = url.store.fs, url.inner
+    fs.invalidate_cache(inner)
+    try:
+        return str(retrying(url, lambda: fs.info(inner))["type"])
+    except FileNotFoundError:
+        return None
+
+
+def _files(url: Url, fixed: str, found: Mapping[str, Mapping[str, Any]]) -> list[Url]:
+    """`fixed` is the start that the names share with the URL's own path."""
+    spelled = url.full.partition("?")[0] if is_http(url) else url.full
+    tail = len(url.inner.partition("?")[0].rstrip("/") if is_http(url) else url.inner.rstrip("/")) - len(
+        fixed
+    )
+    start = spelled.rstrip("/")[: len(spelled.rstrip("/")) - tail]
+    files = []
+    for name, info in found.items():
+        rest = name[len(fixed) :]
+        hidden = any(part.startswith(".") or part == "_temporary" for part in rest.split("/"))
+        if info["type"] != "directory" and name.startswith(fixed) and not hidden and not name.endswith("/"):
+            files.append(url.sibling(start + rest))
+            files[-1].listed = None if is_http(url) or info.get("size") is None else facts_of(info)
+    return files
+
+
+def list_folder(url: Url, recursive: bool) -> list[Url]:
+    fs, inner = url.store.fs, url.inner
+
+    def request() -> Any:
+        fs.invalidate_cache()
+        if recursive:
+            return fs.find(inner, detail=True)
+        return {info["name"]: info for info in fs.ls(inner, detail=True)}
+
+    return _files(url, inner.rstrip("/"), retrying(url, request))
+
+
+def list_matches(url: Url) -> list[Url]:
+    fs, inner = url.store.fs, url.inner
+
+    def request() -> Any:
+        fs.invalidate_cache()
+        return fs.glob(inner, detail=True)
+
+    return _files(url, re.split(r"[*?[]", inner)[0].rpartition("/")[0], retrying(url, request))
