@@ -73,7 +73,7 @@ def photos(context: Context, count: int = 50_000, shards: int = 4, suffix: str =
 
 def texts(context: Context, count: int = 20_000, shards: int = 1) -> Archives:
     """Gzipped tars. A sample is 8 KB of made-up prose in `txt`, which compresses about as English does."""
-    return dataset(context, "texts", context.scaled(count), shards, ".tar.gz", _text_samples)
+    return dataset(context, "texts", context.scaled(count), shards, ".tar.gz", text_samples)
 
 
 def dataset(
@@ -116,7 +116,7 @@ def _photo_samples(positions: range) -> Iterator[Sample]:
         yield {"jpg": rng.bytes(VALUE_BYTES), "cls": b"%d" % label}
 
 
-def _text_samples(positions: range) -> Iterator[Sample]:
+def text_samples(positions: range) -> Iterator[Sample]:
     rng = np.random.default_rng([4, positions.start])
     phrases, shares = _phrases(), _zipf_shares(_PHRASES, 0.9)
     for _ in positions:

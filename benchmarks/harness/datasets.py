@@ -114,7 +114,7 @@ def _dataset(
     def write(folder: Path) -> None:
         folder.mkdir()
         for shard, path in enumerate(data.paths):
-            _write_tfrecord(folder / path.name, generate(data.positions(shard)))
+            write_tfrecord(folder / path.name, generate(data.positions(shard)))
 
     cached(data.folder / "shards", write)
     return data
@@ -145,6 +145,24 @@ def _keys_and_labels(positions: range, rng: np.random.Generator) -> Iterator[byt
         yield key_head + key(position).encode() + encoded[label]
 
 
+def encode_example(values: Mapping[str, list[bytes] | np.ndarray]) -> bytes:
+    """An Example of lists of bytes, arrays of floats, and arrays of integers that are not negative."""
+    entries = []
+    for name, value in values.items():
+        if isinstance(value, list):
+            kind, body = _BYTES_LIST, b"".join(_field(1, item) for item in value)
+        elif value.dtype.kind == "f":
+            kind, body = _FLOAT_LIST, _field(1, value.astype("<f4").tobytes())
+        else:
+            kind, body = _INT64_LIST, _field(1, b"".join(map(_varint, value.ravel().tolist())))
+        entries.append(_field(1, _field(1, name.encode()) + _field(2, _field(kind, body))))
+    return _field(1, b"".join(entries))
+
+
+def _field(number: int, body: bytes) -> bytes:
+    return _field_head(number, len(body)) + body
+
+
 def _feature_head(name: str, kind: int, size: int) -> bytes:
     """An entry of Example's feature map, up to where its `size` bytes of values begin."""
     head = _field_head(1, size)
@@ -163,7 +181,7 @@ def _varint(value: int) -> bytes:
     return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
 
 
-def _write_tfrecord(path: Path, records: Iterator[bytes]) -> None:
+def write_tfrecord(path: Path, records: Iterator[bytes]) -> None:
     from crc32c import crc32c
 
     def checksum(data: bytes) -> bytes:

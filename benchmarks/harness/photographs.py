@@ -15,10 +15,10 @@ SIDE, QUALITY = 256, 90
 
 def jpegs(context: Context, count: int = 3_072, shards: int = 12) -> Archives:
     """Plain tars. A sample is a 256×256 JPEG in `jpg` and a class number in `cls`."""
-    return archives.dataset(context, "jpegs", context.scaled(count), shards, ".tar", _samples)
+    return archives.dataset(context, "jpegs", context.scaled(count), shards, ".tar", samples)
 
 
-def _samples(positions: range) -> Iterator[Sample]:
+def samples(positions: range) -> Iterator[Sample]:
     pillow, package = peers.load("PIL.Image"), importlib.metadata.distribution("scikit-learn")
     paths = [package.locate_file(f"sklearn/datasets/images/{name}.jpg") for name in ("china", "flower")]
     photographs = [pillow.open(path).convert("RGB") for path in paths]

@@ -1,0 +1,201 @@
+"""Prepared TFDS directories: starting up, flat datasets in batches, and shuffled RLDS steps."""
+
+import compileall
+import itertools
+import multiprocessing
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tfd
+from benchmarks import ROOT
+from benchmarks.harness import prepared, tfds_pipelines
+from benchmarks.harness.prepared import Directory
+from benchmarks.harness.processes import private_memory
+from benchmarks.harness.rows import Row
+from benchmarks.harness.suite import Context, Suite, check_same
+from benchmarks.harness.timing import alternate, stopwatch
+
+suite = Suite(["numpy", "pillow", "tensorflow", "tensorflow-cpu", "tensorflow-datasets"])
+
+FLAT_BATCH, STEP_BATCH, SHUFFLE_BUFFER = 1024, 64, 10_000
+STEP = {"observation/image": 0, "observation/state": 0, "action": 0}
+
+_SETTLING_SECONDS, _TURN_SECONDS = 0.2, 0.6
+_DCT_TOLERANCE = 2.5  # the mean difference in pixel values that TensorFlow's fast DCT may make
+
+# Each leaves the first example's text in `text`.
+_OUR_STARTS = {
+    "read_tfds": "import tfd; text = next(iter(tfd.read_tfds(path)))['text'][0]",
+    "TFDSDataset": "import tfd; text = tfd.TFDSDataset(path)[0]['text']",
+}
+_THEIR_START = """
+import tensorflow_datasets as tfds
+from tensorflow_datasets.core.utils import gcs_utils
+gcs_utils._is_gcs_disabled = True
+config = tfds.ReadConfig(try_autocache=False, interleave_cycle_length=1)
+text = next(iter(tfds.builder_from_directory(path).as_dataset('train', read_config=config)))['text'].numpy()
+"""
+
+_streams: dict[str, Iterator[Any]] = {}  # of the sides that run in this process
+
+
+@suite.measure
+def tfds_start(context: Context) -> Iterator[Row]:
+    """From the start of a process to its first example."""
+    compileall.compile_dir(Path(tfd.__file__).parent, quiet=1)  # as pip does, and has done for the peer
+    data = prepared.sentences(context)
+    data.warm()
+    with tfd.TFDSDataset(data.path) as dataset:
+        expected = dataset[0]["text"]
+
+    def side(code: str) -> float:
+        # A smoke run spares itself another import of TensorFlow.
+        run = _run_here if context.smoke and code == _THEIR_START else _run_in_new_process
+        seconds, text = run(code, data.path)
+        check_same("the first example", expected, text)
+        return seconds
+
+    sides = {name: partial(side, code) for name, code in (_OUR_STARTS | {"TFDS": _THEIR_START}).items()}
+    times = alternate(sides, context.rounds(5), warm_up=False, budget=4)
+    for name in _OUR_STARTS:
+        label = f"process start to first example, `{name}`"
+        yield Row(label, "s", times[name], "TFDS", times["TFDS"], min_ratio=20)
+
+
+@suite.measure
+def tfds_flat(context: Context) -> Iterator[Row]:
+    """Batches of a text dataset and of a numeric one."""
+    for data in (prepared.sentences(context), prepared.numbers(context)):
+        yield _flat_row(context, data)
+
+
+@suite.measure
+def tfds_steps(context: Context) -> Iterator[Row]:
+    """Shuffled RLDS steps with one decoded camera: the rate, and the memory of the process."""
+    data = prepared.robot(context)
+    data.warm()
+    steps = tfd.TFDSDataset(data.path).steps(STEP)
+    theirs = partial(tfds_pipelines.step_batches, data.path, STEP_BATCH, context.scaled(SHUFFLE_BUFFER))
+    makers = {
+        "tfd": partial(_our_steps, data.path),
+        "TFDS": partial(theirs, decode_first=True),
+        "TFDS, decoding after the shuffle": partial(theirs, decode_first=False),
+    }
+    with ExitStack() as stack:
+        stack.callback(_streams.clear)
+        spawn = multiprocessing.get_context("spawn")
+        homes: dict[str, Executor] = {
+            name: stack.enter_context(
+                ThreadPoolExecutor(1) if context.smoke else ProcessPoolExecutor(1, spawn)
+            )
+            for name in makers
+        }
+        starts = {name: homes[name].submit(_start, name, make) for name, make in makers.items()}
+        for name, start in starts.items():
+            _check_steps(name, start.result(), steps, data)
+
+        def turn(name: str) -> float:
+            return homes[name].submit(_turn_of, name, min(1, context.scale)).result()
+
+        rates = alternate({name: partial(turn, name) for name in makers}, context.rounds(5), warm_up=False)
+        memory = {name: home.submit(private_memory).result() for name, home in homes.items()}
+    peers = list(makers)[1:]
+    for peer in peers:
+        yield Row("shuffled RLDS steps", "/s", rates["tfd"], peer, rates[peer], min_ratio=1.5)
+    for peer in peers:
+        yield Row("private memory, shuffled RLDS steps", "B", memory["tfd"], peer, memory[peer], min_ratio=5)
+
+
+def _run_in_new_process(code: str, path: Path) -> tuple[float, bytes]:
+    """The time until the process has the text. How long it takes to exit does not count."""
+    script = f"import os, sys\npath = sys.argv[1]\n{code}\nprint(text.hex(), flush=True)\nos._exit(0)"
+    start = time.perf_counter()
+    command = [sys.executable, "-c", script, str(path)]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+        line = process.stdout.readline()
+        seconds = time.perf_counter() - start
+    return seconds, bytes.fromhex(line)
+
+
+def _run_here(code: str, path: Path) -> tuple[float, bytes]:
+    names: dict[str, Any] = {"path": str(path)}
+    with stopwatch() as watch:
+        exec(code, names)
+    return watch.seconds, names["text"]
+
+
+def _flat_row(context: Context, data: Directory) -> Row:
+    data.warm()
+    size = min(FLAT_BATCH, data.count // 10)
+    scan = tfd.read_tfds(data.path, batch_size=size)
+    in_order = tfds_pipelines.flat_batches(data.path, size, ordered=True, interleave_cycle_length=1)
+    check_same("the first batch", _lists(next(iter(scan))), _lists(next(in_order)))
+    check_same("examples read", data.count, sum(len(batch["label"]) for batch in scan))
+    streams = {"tfd": itertools.chain.from_iterable(itertools.repeat(scan))}
+    for name, settings in tfds_pipelines.FLAT_SETTINGS.items():
+        streams[name] = tfds_pipelines.flat_batches(data.path, size, **settings)
+    turns = {
+        name: partial(_turn, stream, "label", min(1, context.scale) / 2) for name, stream in streams.items()
+    }
+    rates = alternate(turns, context.rounds(3), warm_up=False)
+    ours, peer = rates.pop("tfd"), max(rates, key=rates.__getitem__)
+    return Row(f"`read_tfds`, {data.name}", "/s", ours, peer, rates[peer], min_ratio=10)
+
+
+def _lists(batch: Mapping[str, Any]) -> dict[str, list[Any]]:
+    return {name: np.asarray(column).tolist() for name, column in batch.items()}
+
+
+def _our_steps(path: Path) -> Iterator[Any]:
+    return iter(tfd.Loader(tfd.TFDSDataset(path).steps(STEP), STEP_BATCH, epochs=None))
+
+
+def _start(name: str, make: Callable[[], Iterator[Any]]) -> list[np.ndarray]:
+    """Open a side's stream, which fills any shuffle buffer, and give its first batch."""
+    _streams[name] = make()
+    batch = next(_streams[name])
+    return [np.array(column) for column in _step_columns(batch)]
+
+
+def _step_columns(batch: Mapping[str, Any]) -> list[Any]:
+    return [batch["action"], batch["observation"]["state"], batch["observation"]["image"]]
+
+
+def _check_steps(name: str, columns: list[np.ndarray], steps: tfd.Dataset, data: Directory) -> None:
+    """Actions are random, so each tells which step it is from."""
+    actions = tfd.TFDSDataset(data.path).steps({"action": 0}).get_batch(np.arange(len(steps)))["action"]
+    positions = {action.tobytes(): position for position, action in enumerate(actions)}
+    found, states, images = columns
+    _, our_states, our_images = _step_columns(steps.get_batch([positions[row.tobytes()] for row in found]))
+    check_same(f"{name}: states", our_states.tolist(), states.tolist())
+    check_same(f"{name}: the images' shape", (STEP_BATCH, *our_images.shape[1:]), images.shape)
+    difference = np.abs(our_images.astype(np.int16) - images).mean(axis=(1, 2, 3)).max()
+    check_same(f"{name}: pixels differ by {difference:.1f}; near enough", True, difference <= _DCT_TOLERANCE)
+
+
+def _turn_of(name: str, share: float) -> float:
+    return _turn(_streams[name], "action", share)
+
+
+def _turn(stream: Iterator[Any], column: str, share: float) -> float:
+    """The steady rate. In the untimed start this side's queues empty, and those of the side before fill."""
+
+    def drain(seconds: float) -> float:
+        count = 0
+        with stopwatch() as watch:
+            end = time.perf_counter() + seconds
+            while not count or time.perf_counter() < end:
+                count += len(next(stream)[column]) + len(next(stream)[column])  # threads finish together
+        return count / watch.seconds
+
+    drain(_SETTLING_SECONDS * share)
+    return drain(_TURN_SECONDS * share)
