@@ -22,6 +22,8 @@ from tfd.scan.tfrecords import infer_features, read_tfrecords
 from tfd.tar_random_access import TarRandomAccess
 from tfd.tfds.choosing import SkipDecoding
 from tfd.tfds.dataset import TFDSDataset
+from tfd.tfds.scan import read_tfds
+from tfd.tfds.video import VideoFrameSequence
 from tfd.writer import ShardedWriter, TFRecordWriter
 
 __all__ = [
@@ -45,6 +47,7 @@ __all__ = [
     "TFRecordWriter",
     "TarRandomAccess",
     "VarLenFeature",
+    "VideoFrameSequence",
     "__version__",
     "concat",
     "convert",
@@ -60,5 +63,6 @@ __all__ = [
     "parse_single_example",
     "parse_single_sequence_example",
     "read_records",
+    "read_tfds",
     "read_tfrecords",
 ]

@@ -36,6 +36,20 @@ class Command(NamedTuple):
     examples: dict[str, str]  # what it does -> the command line
 
 
+def _ray_address(text: str) -> str:
+    """Refuses a path, which would otherwise be left out of the data unseen."""
+    host, _, port = text.rpartition(":")
+    if (
+        text in ("", "auto", "local")
+        or text.startswith("ray://")
+        or (port.isdigit() and host and "/" not in host)
+    ):
+        return text
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not HOST:PORT, ray://HOST:PORT, auto or local; without an address, put --ray last"
+    )
+
+
 def _at_least(minimum: int) -> Callable[[str], int]:
     def convert(text: str) -> int:
         if not text.isdecimal() or not minimum <= int(text) < 2**63:
@@ -56,6 +70,15 @@ _KEY_FEATURE = Argument(
     dest="key_feature",
     metavar="NAME",
     help="the feature that holds each TFRecord record's key (default: key)",
+)
+_RAY = Argument(
+    "--ray",
+    nargs="?",
+    const="",
+    type=_ray_address,
+    metavar="ADDRESS",
+    help="do each file as a task on the Ray cluster at ADDRESS, whose nodes must see the same paths; "
+    "--workers then limits the tasks in flight (default: $RAY_ADDRESS, a cluster running here, or a new one)",
 )
 _KEY_RULE = Argument(
     "--key-rule",
@@ -140,7 +163,8 @@ COMMANDS = {
         operands="PATH...",
         description="Scan the data and write one index for all of it, beside the data or to --index-file, so "
         "that readers of the same files open at once. An index that is up to date is left alone. "
-        "Records without a key are indexed by position. An index of tar archives serves both key rules.",
+        "Records without a key are indexed by position. An index of tar archives serves both key rules. "
+        "A prepared TFDS directory gets an index for each split and, if it is RLDS, one of the steps too.",
         arguments=[
             _PATHS,
             Argument(
@@ -152,9 +176,11 @@ COMMANDS = {
             ),
             *_INDEX_OPTIONS,
             Argument("--force", action="store_true", help="rebuild even if the index is up to date"),
+            _RAY,
         ],
         examples={
             "Index a dataset": "tfd prebuild train/*.tfrecord",
+            "Index a TFDS dataset's splits and steps": "tfd prebuild bridge_dataset/1.0.0",
             "Index a read-only one by its id feature": "tfd prebuild train/ --key id --index-file id.index",
         },
     ),
@@ -192,6 +218,7 @@ COMMANDS = {
                 metavar="N",
                 help="archives to convert at once (default: one for each CPU, from 2 to 16)",
             ),
+            _RAY,
             _KEY_RULE,
         ],
         examples={
@@ -205,7 +232,8 @@ COMMANDS = {
         description="Print the format, size and record count of a dataset, its key feature and where its "
         "index is. Then print the schema that its first records suggest: the type and shape of each feature, "
         "or a tar dataset's field names. Records that are not Examples have none. "
-        "Builds the index if need be.",
+        "Builds the index if need be. For a prepared TFDS directory, print its splits, their counts and its "
+        "features from the metadata alone, and build no index.",
         arguments=[
             _PATHS,
             Argument("--json", action="store_true", help="print one JSON object, with a count for each file"),
@@ -214,6 +242,7 @@ COMMANDS = {
         ],
         examples={
             "Describe a dataset": "tfd info train/",
+            "See a TFDS dataset's splits and features": "tfd info ~/tensorflow_datasets/mnist/3.0.1",
             "Count its records in a script": "tfd info train/ --json | jq .records",
         },
     ),

@@ -8,20 +8,23 @@ from collections.abc import Iterator
 from typing import Any
 
 from tfd import index
-from tfd.cli import console, schema, source
+from tfd.cli import console, schema, source, tfds
 from tfd.storage.inputs import resolve
 from tfd.storage.sniff import sniff
 
 
 def run(args: argparse.Namespace) -> None:
-    files = resolve(source.data_paths(args.paths))
-    source.check_options(files, args)
-    facts = _facts(index.summarize(files.paths, key_rule=source.key_rule(args), **source.index_options(args)))
-    facts["schema"] = schema.infer(files, args)
+    if len(args.paths) == 1 and (directories := tfds.prepared_in(args.paths)):
+        facts, rows = tfds.facts(directories[0]), _tfds_rows
+    else:
+        files = resolve(source.data_paths(args.paths))
+        source.check_options(files, args)
+        summary = index.summarize(files.paths, key_rule=source.key_rule(args), **source.index_options(args))
+        facts, rows = _facts(summary) | {"schema": schema.infer(files, args)}, _rows
     if args.json:
         print(json.dumps(facts, indent=2))
         return
-    for label, value in _rows(facts):
+    for label, value in rows(facts):
         console.line(f"{label and label + ':':<13}{value}")
 
 
@@ -61,6 +64,25 @@ def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Keys", f"{facts['distinct_keys']:,} distinct, in feature '{facts['key']}'"
     yield "Index", f"{facts['index_file']} ({_size(facts['index_bytes'])})"
     yield from schema.rows(facts["schema"] or {})
+
+
+def _tfds_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "Format", "TFDS (RLDS)" if facts["steps"] else "TFDS"
+    yield "Dataset", "/".join(filter(None, [facts["name"], facts["config"]])) + f":{facts['version']}"
+    splits = {}
+    for name, split in facts["splits"].items():
+        examples = _counted(split["records"], "episode" if facts["steps"] else "example")
+        size = f", {_size(split['data_bytes'])}" if split["data_bytes"] else ""
+        splits[name] = f"{examples} in {_counted(len(split['files']), 'file')}{size}"
+    features = {key: feature["description"] for key, feature in (facts["schema"] or {}).items()}
+    for label, table in ("Splits", splits), ("Schema", features):
+        width = max(map(len, table), default=0)
+        for number, (name, text) in enumerate(table.items()):
+            yield "" if number else label, f"{name:<{width}}  {text}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _size(count: int) -> str:

@@ -7,11 +7,19 @@ import sys
 import time
 
 from tfd import index
-from tfd.cli import console, source
+from tfd.cli import console, source, tfds
+from tfd.cli.cluster import connected
 from tfd.storage.inputs import resolve
 
 
 def run(args: argparse.Namespace) -> None:
+    if directories := tfds.prepared_in(args.paths):
+        if args.index_file is not None and len(directories) > 1:
+            raise console.UsageFailure("--index-file cannot serve several TFDS directories; leave it out")
+        with connected(args) as cluster:
+            for prepared in directories:
+                tfds.prebuild(prepared, args, cluster.scan if cluster else None)
+        return
     start = time.perf_counter()
     paths = source.data_paths(args.paths)
     files = resolve(paths)
@@ -19,10 +27,12 @@ def run(args: argparse.Namespace) -> None:
     workers = args.workers or index.default_workers(args.paths[0])
     more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
     console.line(f"Pre-building {source.FORMAT_NAMES[files.format]} index for: {paths[0]}{more}")
-    console.line(f"Using {workers} worker threads (override with --workers / -w).")
-    sys.stdout.flush()
-
-    summary = index.prebuild(paths, workers=workers, force=args.force, **source.index_options(args))
+    with connected(args) as cluster:
+        using = f"up to {cluster.limit} Ray tasks" if cluster else f"{workers} worker threads"
+        console.line(f"Using {using} (override with --workers / -w).")
+        sys.stdout.flush()
+        scanner, options = cluster.scan if cluster else None, source.index_options(args)
+        summary = index.prebuild(paths, workers=workers, force=args.force, scanner=scanner, **options)
     elapsed = time.perf_counter() - start
     console.line(f"Done in {elapsed:.1f}s. files={len(summary.paths)}  records={summary.records}")
     console.line(f"Index: {summary.index_file}" + ("" if summary.built else " (already up to date)"))

@@ -1,0 +1,105 @@
+"""What `tfd info` and `tfd prebuild` do with a prepared TFDS directory."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from tfd import index
+from tfd.cli import console
+from tfd.errors import InputError
+from tfd.index.scanning import Scanner
+from tfd.index.source import Access
+from tfd.storage.remote import is_url
+from tfd.tfds.dataset import open_split
+from tfd.tfds.prepared import INFO_FILE, Prepared, directory_of, inside, missing_shard, read_text
+from tfd.tfds.schema import Leaf, describe, leaves
+from tfd.tfds.step_index import StepIndex, is_addressable
+from tfd.tfds.steps import steps_name
+
+
+def _is_prepared(word: str) -> bool:
+    if not is_url(word):
+        return os.path.isfile(os.path.join(word, INFO_FILE))
+    if any(mark in word.partition("?")[0].rpartition("/")[2] for mark in ("*", "{", "@", ".tfrec", ".tar")):
+        return False
+    with contextlib.suppress(OSError, InputError):  # Reading it as data gives the better error.
+        return read_text(inside(directory_of(word), INFO_FILE)) is not None
+    return False
+
+
+def prepared_in(words: Sequence[str]) -> list[Prepared]:
+    """The directories, if every path is a prepared one."""
+    return [Prepared(directory_of(word)) for word in words] if all(map(_is_prepared, words)) else []
+
+
+def _feature(leaf: Leaf) -> dict[str, Any]:
+    feature, known = leaf.feature, leaf.feature.encoding != "stored"
+    return {
+        "class": feature.kind,
+        "dtype": feature.dtype if known else None,
+        "shape": feature.shape if known else None,
+        "within": [{"class": outer.kind, "length": outer.length} for outer in leaf.outer],
+        "num_classes": feature.num_classes,
+        "class_names": feature.names,
+        "description": describe(leaf),
+    }
+
+
+def facts(prepared: Prepared) -> dict[str, Any]:
+    splits, schema = prepared.splits.values(), prepared.schema
+    return {
+        "format": "tfds",
+        "name": prepared.name,
+        "config": prepared.config,
+        "version": prepared.version,
+        "records": sum(split.examples for split in splits),
+        "splits": {
+            split.name: {
+                "records": split.examples,
+                "data_bytes": split.size,
+                "files": [
+                    {"path": str(path), "records": records}
+                    for path, records in zip(split.paths, split.lengths, strict=True)
+                ],
+            }
+            for split in splits
+        },
+        "steps": steps_name(schema),
+        "schema": None if schema is None else {leaf.key: _feature(leaf) for leaf in leaves(schema)},
+    }
+
+
+def prebuild(prepared: Prepared, args: argparse.Namespace, scanner: Scanner | None = None) -> None:
+    start = time.perf_counter()
+    splits = [split for split in prepared.splits.values() if split.paths]
+    if args.index_file is not None and len(splits) > 1:
+        raise console.UsageFailure(
+            f"--index-file cannot serve the {len(splits)} splits of {prepared.directory}; leave it out"
+        )
+    if args.key_feature is not None or args.on_corrupt != "raise":
+        raise console.UsageFailure(
+            "--key and --on-corrupt do not apply to a TFDS directory; name one split's files with a glob"
+        )
+    workers = args.workers or index.default_workers(prepared.directory)
+    console.line(f"Pre-building TFDS indexes for: {prepared.directory}")
+    name, schema = steps_name(prepared.schema), prepared.schema or {}
+    stepped = any(leaf.path[:1] == (name,) and is_addressable(leaf) for leaf in leaves(schema))
+    for split in splits:
+        for path in split.paths:
+            if not is_url(path) and not os.path.exists(path):
+                raise missing_shard(path)
+        summary = index.prebuild(
+            split.paths, workers=workers, force=args.force, index_file=args.index_file, scanner=scanner
+        )
+        source = open_split(split, Access(), index_file=args.index_file, workers=workers)
+        counts = f"files={len(split.paths)}  records={split.examples}"
+        if name is not None and stepped:
+            counts += f"  steps={StepIndex(source, schema, name).starts[-1]}"
+        console.line(f"{split.name}: {counts}")
+        console.line(f"Index: {summary.index_file}" + ("" if summary.built else " (already up to date)"))
+    console.line(f"Done in {time.perf_counter() - start:.1f}s.")
