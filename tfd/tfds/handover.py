@@ -18,8 +18,6 @@ from tfd.tfds.planning import ExampleRange
 from tfd.tfds.prepared import missing_shard
 from tfd.tfds.schema import Feature, Path, Schema, Sequence, leaves, numpy_dtype
 
-_ALL_STEPS = 1 << 31
-
 
 def _tfds(purpose: str) -> Any:
     return require_extra("tensorflow_datasets", "tensorflow-datasets", purpose)
@@ -87,6 +85,8 @@ def _column(value: Any, schema: Any) -> Any:
 def no_rows(schema: Schema) -> Any:
     if isinstance(schema, dict):
         return {name: no_rows(child) for name, child in schema.items()}
+    if isinstance(schema, Sequence) and isinstance(schema.feature, dict):
+        return {name: no_rows(Sequence(child)) for name, child in schema.feature.items()}
     if isinstance(schema, Sequence):
         return trusted(no_rows(schema.feature), np.zeros(1, np.int64))
     if None in schema.shape[1:]:
@@ -113,7 +113,9 @@ def _episode(value: Any, schema: Schema) -> Any:
         return _one_row(array) if None in schema.shape else array[None]
     if schema.kind != "Dataset":
         return _one_row(_column(value, None))
-    steps = next(iter(value.ragged_batch(_ALL_STEPS)), None)
+    count = int(value.cardinality())
+    count = count if count >= 0 else sum(1 for _ in value)
+    steps = value.ragged_batch(count).get_single_element() if count else None
     return _one_row(no_rows(schema.feature) if steps is None else _column(steps, schema.feature))
 
 
