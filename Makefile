@@ -15,11 +15,11 @@ PEER_FOLDERS := .peers/tfd-utils/.stamp .peers/protobuf-4.25/.stamp
 
 RUN := env PATH="$(BIN):$$PATH"
 
-.PHONY: help build demo test test-peers lint format bench man clean missing
+.PHONY: fuzz test-sanitized help build demo test test-peers lint format bench man clean missing
 .NOTPARALLEL:
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s%s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s%s\n", $$1, $$2 }' Makefile
 
 build: $(STAMPS)/tfd ## Compile the extension and install tfd into .venv, in editable form
 
@@ -32,6 +32,27 @@ test: build $(STAMPS)/group-test ## Run the tests that need only light packages
 test-peers: build $(STAMPS)/group-peers $(PEER_FOLDERS) ## Test against TensorFlow and other peers, and the packaging
 	$(RUN) $(PYTEST) tests/peers $(ARGS)
 	$(RUN) $(PYTEST) --ignore tests/peers -m slow
+
+# An instrumented copy of the package, apart from the one that is timed. $(1) is its folder, $(2) its flags.
+SANITIZE := -O1 -g -fno-wrapv -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all
+SANITIZED := PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
+KERNEL_TESTS := crc32c example_walker parse parse_layouts batches encoding damaged_data tar_parser fuzz_targets shuffles
+FUZZ_TARGETS ?= framing example tar index ten
+FUZZ_SECONDS ?= 600
+instrument = rm -rf $(1) && mkdir -p $(1) && cp -R tfd fuzz tests pyproject.toml $(1) && rm -f $(1)/tfd/*.so && \
+	TFD_BUILD_FLAGS="$(SANITIZE) $(2)" $(RUN) python setup.py --quiet build_ext --build-lib $(1) --build-temp $(1)/temp
+
+test-sanitized: $(STAMPS)/group-build $(STAMPS)/group-test ## Run the kernel's tests under ASan and UBSan (GCC)
+	$(call instrument,build/sanitized)
+	cd build/sanitized && $(RUN) $(SANITIZED) LD_PRELOAD=$$(gcc -print-file-name=libasan.so) \
+		$(PYTEST) -m "not slow" -k "not qemu and not emulat" $(KERNEL_TESTS:%=tests/test_%.py) $(ARGS)
+
+fuzz: $(STAMPS)/group-build $(STAMPS)/group-fuzz ## Fuzz each parser for FUZZ_SECONDS under ASan and UBSan (Clang)
+	export CC=clang LDSHARED="clang -shared"; $(call instrument,build/fuzzed,-fsanitize=fuzzer-no-link)
+	cd build/fuzzed && runtime=$$($(RUN) python -c "import atheris; print(atheris.path())")/asan_with_fuzzer.so && \
+		printf '%s\n' $(FUZZ_TARGETS) | xargs -I {} -P $$(getconf _NPROCESSORS_ONLN) \
+		$(RUN) $(SANITIZED):max_allocation_size_mb=64 LD_PRELOAD=$$runtime \
+		python -m fuzz {} ../fuzz-corpus -close_fd_mask=2 -max_total_time=$(FUZZ_SECONDS)
 
 lint: build $(STAMPS)/group-lint ## Check style and types
 	$(RUN) ruff check .

@@ -1,15 +1,16 @@
-"""Rewrite the tables in docs/benchmarks.md from the saved results: `python -m benchmarks.report`."""
+"""Redo the tables in docs/benchmarks.md, and the chart, from the results: `python -m benchmarks.report`."""
 
 import argparse
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from benchmarks import ROOT
+from benchmarks import ROOT, chart
 from benchmarks.harness import results
 from benchmarks.harness.rows import COLUMNS
 
 PAGE = ROOT / "docs" / "benchmarks.md"
+CHART = ROOT / "docs" / "benchmarks.svg"
 
 
 def render(measures: Mapping[str, results.Result]) -> str:
@@ -48,3 +49,4 @@ def _table_line(cells: Iterable[str]) -> str:
 if __name__ == "__main__":
     argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__).parse_args()
     rewrite()
+    CHART.write_text(chart.draw(list(chart.headlines())), encoding="utf-8")

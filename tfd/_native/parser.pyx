@@ -181,6 +181,8 @@ cdef inline bint layout_learn(Layout* layout, Span entries, Span* name) noexcept
 
 cdef inline bint take_usual(const Plan* plan, Output* out, Span run) noexcept nogil:
     """Add a run to a column of a fixed count, if it has that count and the column has room."""
+    if out.values.p == NULL:
+        return False
     cdef uint8_t* to = out.values.p + out.values.n
     cdef size_t size
     if out.values.capacity - out.values.n < (run.n if plan.kind == KIND_FLOAT else sizeof(Span)):

@@ -282,6 +282,37 @@ COMMANDS = {
             "Count the labels": "tfd cat train/ | jq '.label[0]' | sort | uniq -c",
         },
     ),
+    "verify": Command(
+        summary="check every checksum, and the index against the data",
+        operands="PATH...",
+        description="Check each record's CRCs, each tar header and each compressed trailer, and compare any "
+        "index with the data. Print every damaged place, with its keys where an index tells them, and exit "
+        "with 1 if there is one. Builds no index. A plain tar's member data has no checksum to check.",
+        arguments=[
+            _PATHS,
+            Argument("--json", action="store_true", help="print one JSON object"),
+            Argument("-w", "--workers", type=_at_least(1), metavar="N", help="threads to read with"),
+            *_INDEX_OPTIONS[:2],
+        ],
+        examples={
+            "Check a dataset after copying it": "tfd verify train/",
+            "List the damaged files": "tfd verify train/ --json | jq -r '.problems[].path' | uniq",
+        },
+    ),
+    "repair": Command(
+        summary="copy every intact record of a damaged file",
+        operands="PATH -o OUT",
+        description="Copy each intact record or whole sample of one file to OUT, finding the way again "
+        "after damage, and print what was lost. The input is never changed. OUT is compressed if its suffix "
+        "says so, and appears only when it is complete. The exit status is 0 once OUT is written.",
+        arguments=[
+            Argument("path", metavar="PATH", help="one TFRecord file or tar archive"),
+            Argument("-o", "--output", required=True, metavar="OUT", help="the file to write"),
+            Argument("--force", action="store_true", help="replace OUT if it exists"),
+            Argument("--json", action="store_true", help="print one JSON object"),
+        ],
+        examples={"Save what is left of a shard": "tfd repair train-00003.tfrecord -o saved.tfrecord"},
+    ),
 }
 
 

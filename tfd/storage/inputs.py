@@ -180,12 +180,14 @@ def resolve(
     *,
     recursive: bool = False,
     look: bool = True,
+    mixed: bool = False,
     fs: Any = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Files:
     """The data files of `inputs` as absolute paths, in order, each once.
 
-    Folders and globs give only files of `format`; with None, a mix of formats is refused.
+    Folders and globs give only files of `format`; with None, a mix of formats is refused, unless
+    `mixed` leaves it to the caller to tell each file's.
     `look=False` believes every name that tells a format, to spare opening the files.
     """
     items = [inputs] if isinstance(inputs, (str, bytes, os.PathLike)) else inputs
@@ -201,7 +203,7 @@ def resolve(
         )
     if not paths:
         raise InputError("The list of inputs is empty. Give at least one file, folder or pattern.")
-    return Files(paths, format or _common_format(paths, look))
+    return Files(paths, format or ("tfrecord" if mixed else _common_format(paths, look)))
 
 
 def _located(items: Iterable[PathLike], fs: Any, options: Mapping[str, Any] | None) -> list[str]:

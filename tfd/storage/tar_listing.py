@@ -72,6 +72,7 @@ class Listing:
         self.losses = losses
         self.unterminated = unterminated
         self.offsets = members["header"].copy()  # Of the entries themselves, links too.
+        self.extents = members["header_size"] + (members["stored"] + 511) // 512 * 512
         if self.dangling():
             cuts = np.flatnonzero(members["starts_archive"]).tolist()
             for start, stop in zip([0, *cuts], [*cuts, len(members) - losses.cut_member], strict=True):
@@ -126,6 +127,32 @@ class Listing:
         if not self.losses.offsets or not len(grouping.rows):
             return grouping
         return Grouping(self, key_rule, np.isin(grouping.sample_of, self._incomplete(grouping, key_rule)))
+
+    def not_whole(self, key_rule: KeyRule) -> tuple[NDArray[np.bool_], int]:
+        """The entries that a copy must leave out to hold no part of a sample, and the samples that remain."""
+        every = Grouping(self, key_rule, np.zeros(len(self.members), bool))
+        lost = np.zeros(len(self.members), bool)
+        if self.losses.offsets:
+            broken = self.dangling()  # Their files may have been in the damage.
+            keys = {
+                split[0]
+                for link in broken
+                if (split := _core.split_name(self.name(link), key_rule == "first_dot"))
+            }
+            halves = [sample for sample, (key, _) in enumerate(every) if key in keys]
+            lost = np.isin(
+                every.sample_of, halves + (self._incomplete(every, key_rule) if len(every) else [])
+            )
+            lost &= every.sample_of >= 0
+            lost[broken] = True
+            lost[-1:] |= self.losses.cut_member
+            # The entry whose own extended header was lost has been marked as no file.
+            after = np.searchsorted(self.offsets, self.losses.offsets)
+            after = after[after < len(lost)]
+            lost[after[self.members["kind"][after] == OTHER]] = True
+            while (orphans := ~lost & np.isin(self.members["header"], self.offsets[lost])).any():
+                lost |= orphans | np.isin(every.sample_of, every.sample_of[orphans & (every.sample_of >= 0)])
+        return lost, len(np.unique(every.sample_of[~lost & (every.sample_of >= 0)]))
 
     def _incomplete(self, grouping: Grouping, key_rule: KeyRule) -> list[int]:
         """The sample that was cut, and those next to damage that lack a field which others or it had."""

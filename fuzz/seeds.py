@@ -1,0 +1,73 @@
+"""Small, valid inputs for the fuzzer to start from."""
+
+import io
+import struct
+import tarfile
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import tfd
+from tfd.wds import ten
+
+
+def _examples(folder):
+    with tfd.TFRecordWriter(folder / "a.tfrecord") as writer:
+        writer.write({"key": "ant", "a": [1, 1], "b": [0.5, 2.0], "c": [b"x", b"yy"]})
+        writer.write({"key": 7, "a": [-1, 300]})
+        writer.write({"key": 1.5}, feature_lists={"a": [[0, 1], [0]], "b": [[1.0], []]})
+    return list(tfd.read_records(folder / "a.tfrecord"))
+
+
+def _archive(format, pax=None, content=b"content"):
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode="w", format=format, pax_headers={"comment": "x"}) as archive:
+        for name, kind in (
+            ("d/a.seg.png", b"0"),
+            ("d/" * 52 + "É.TXT", b"0"),
+            ("d/b.png", b"2"),
+            ("c.x", b"1"),
+        ):
+            member = tarfile.TarInfo(name)
+            member.type, member.linkname = kind, {b"1": "d/a.seg.png", b"2": "a.seg.png"}.get(kind, "")
+            member.size, member.pax_headers = len(content) * (kind == b"0"), pax or {}
+            archive.addfile(member, io.BytesIO(content))
+        return file.getvalue() + bytes(1024)
+
+
+def _archives():
+    yield from map(_archive, (tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT))
+    yield _archive(tarfile.PAX_FORMAT, {"GNU.sparse.size": "99", "GNU.sparse.map": "0,3,50,4"})
+    newer = {"GNU.sparse.major": "1", "GNU.sparse.realsize": "99", "GNU.sparse.name": "s.x"}
+    yield _archive(tarfile.PAX_FORMAT, newer, b"1\n5\n2\n".ljust(512, b"\0") + b"ab")
+    older = bytearray(_archive(tarfile.GNU_FORMAT))
+    older[156], older[386:410], older[483:495] = ord("S"), b"%011o\0%011o\0" % (4, 7), b"%011o\0" % 99
+    yield bytes(older)
+
+
+def _unsummed(archive):
+    data = bytearray(archive)
+    for at in range(0, len(data), 512):
+        if data[at + 257 : at + 262] == b"ustar":
+            data[at + 148] = ord("!")
+    return bytes(data)
+
+
+def seeds():
+    """{target: inputs}."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        examples = _examples(folder)
+        (folder / "a.tar").write_bytes(_archive(tarfile.GNU_FORMAT))
+        indexes = [
+            Path(tfd.Dataset(folder / name).index_file).read_bytes() for name in ("a.tfrecord", "a.tar")
+        ]
+        frames = (folder / "a.tfrecord").read_bytes()
+    return {
+        "framing": [frames, b"".join(struct.pack("<QI", len(e), 0) + e + bytes(4) for e in examples)],
+        "example": examples,
+        "tar": [_unsummed(archive) for archive in _archives()],
+        "index": [index[: struct.unpack_from("<Q", index, 24)[0]] for index in indexes],
+        "ten": [ten.encode_buffer([np.arange(6, dtype="u1").reshape(2, 3), np.ones(2, "f4")])],
+    }

@@ -1,0 +1,226 @@
+"""One function for each parser. It takes any bytes, and raises only if the parser is at fault.
+
+Native code gets its input in a heap buffer of exactly the right size, where a sanitizer sees a read one
+byte past the end. Checksums are mended, or the fuzzer would never get behind them.
+"""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import struct
+import tempfile
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+import tfd
+from tfd import _core
+from tfd.index.container import ForeignFile
+from tfd.index.layout import Index
+from tfd.pb2 import SequenceExample
+from tfd.storage.frames import read_chunks
+from tfd.storage.tar import list_archive, read_members
+from tfd.storage.tar_listing import KEY_RULES
+from tfd.storage.window import Stream, Window
+from tfd.wds import ten as ten_format
+
+_ROOM = 1 << 16  # For a sparse member's content.
+
+
+def exact(data):
+    return np.frombuffer(data, np.uint8).copy()
+
+
+class _Dribble(Stream):
+    """Gives a few bytes at a time, so that buffers end everywhere."""
+
+    def __init__(self, data, step):
+        self.path, self._data, self._step = "input", data, step
+
+    def read_into(self, buffer):
+        part = self._data[self.consumed : self.consumed + min(len(buffer), self._step)]
+        buffer[: len(part)] = part
+        self.consumed += len(part)
+        return len(part)
+
+
+def _mend_frames(data):
+    """A checksum of zero is replaced by the right one."""
+    data, at = bytearray(data), 0
+    while at + 12 <= len(data):
+        length, stated = struct.unpack_from("<QI", data, at)
+        struct.pack_into("<I", data, at + 8, stated or _core.masked_crc32c(data[at : at + 8]))
+        end = at + 12 + length
+        if end + 4 <= len(data) and not any(data[end : end + 4]):
+            struct.pack_into("<I", data, end, _core.masked_crc32c(data[at + 12 : end]))
+        at = end + 4
+    return bytes(data)
+
+
+def framing(data):
+    data = _mend_frames(data)
+    held = exact(data)
+    spans, stop, _, _ = _core.split_frames(held)
+    _core.find_frame(held)
+    _core.find_frame_end(held, True)
+    _core.index_frames(held, spans, 0, b"key", 0)
+    frames = _core.FrameBuffer()
+    for record in _core.copy_spans(held, spans):
+        frames.add(record)
+    assert frames.take() == data[:stop]
+    damage = []
+    chunks = list(read_chunks(Window(_Dribble(data, len(data) % 61 + 1)), damage.append))
+    assert sum(len(chunk.data) for chunk in chunks) + sum(place.size for place in damage) == len(data)
+
+
+_CONTEXT = {
+    "a": tfd.FixedLenFeature([2], "int64", [1, 2]),
+    "b": tfd.VarLenFeature("float32"),
+    "key": tfd.FixedLenFeature([], "string", b""),
+    "c": tfd.RaggedFeature("string", partitions=[tfd.RaggedFeature.RowLengths("a")]),
+}
+_LISTS = {
+    "a": tfd.FixedLenSequenceFeature([], "int64", allow_missing=True),
+    "b": tfd.RaggedFeature("float32", partitions=[tfd.RaggedFeature.RowSplits("a")]),
+}
+
+
+def _as_protobuf_sees(feature):
+    kind = feature.WhichOneof("kind")
+    return kind and kind.removesuffix("_list"), list(getattr(feature, kind).value) if kind else []
+
+
+def example(data):
+    held = exact(data)
+    for context, lists in [*(({n: s}, None) for n, s in _CONTEXT.items()), (None, _LISTS)]:
+        with contextlib.suppress(tfd.SchemaError):
+            tfd.parse_sequence_example([held, held], context, lists)
+    for lists in (False, True):
+        with contextlib.suppress(_core.MalformedMessage):
+            _core.survey(_core.Batch([held]), lists)
+    for name, kind in ((b"a", "int64"), (b"b", "float"), (b"c", "bytes")):
+        with contextlib.suppress(ValueError):
+            _core.locate_frames(data, name, kind, np.arange(3))
+    try:
+        ours = _core.example_features(held), _core.example_feature_lists(held)
+    except _core.MalformedMessage:
+        ours = None
+    try:
+        message = SequenceExample.FromString(data)
+    except DecodeError:
+        return
+    features = {name: _as_protobuf_sees(feature) for name, feature in message.context.feature.items()}
+    steps = message.feature_lists.feature_list
+    lists = {name: [_as_protobuf_sees(step) for step in steps[name].feature] for name in steps}
+    # Compared as text, since NaN is not equal to itself.
+    assert ours is not None
+    assert repr([sorted(part.items()) for part in ours]) == repr(
+        [sorted(features.items()), sorted(lists.items())]
+    )
+
+
+def _mend_headers(data):
+    """A header whose checksum field starts with "!" gets the right one."""
+    data = bytearray(data)
+    for at in range(0, len(data) - 511, 512):
+        if data[at + 148] == ord("!"):
+            data[at + 148 : at + 156] = b" " * 8
+            data[at + 148 : at + 155] = b"%06o\0" % sum(data[at : at + 512])
+    return bytes(data)
+
+
+def tar(data):
+    data = _mend_headers(data)
+    members, text, *_ = _core.TarScanner().scan(exact(data), 0)
+    for first_dot in (False, True):
+        _core.group_members(exact(members.tobytes()), text, first_dot, np.zeros(len(members), np.uint8))
+    for header, _, stored, header_size, *_ in members.tolist():
+        with contextlib.suppress(ValueError):
+            _core.expand_sparse(exact(data[header : header + header_size + stored]), _ROOM)
+    damage, step = [], len(data) % 701 + 300
+    listing = list_archive(Window(_Dribble(data, step)), damage.append)
+    for rule in KEY_RULES:
+        assert all(fields for _, fields in listing.samples(rule))
+    if listing.members["size"].max(initial=0) <= _ROOM:
+        assert len(list(read_members(Window(_Dribble(data, step)), damage.append))) <= len(listing.members)
+
+
+class _Shard:
+    """Stands for every data file of the fuzzed index."""
+
+    data = bytes(range(256)) * 16
+
+    def read(self, file, offset, size):
+        return self.data[offset : offset + size]
+
+    def read_many(self, ranges):
+        return [self.read(*wanted) for wanted in ranges]
+
+
+@contextlib.contextmanager
+def _poisoned_end(container):
+    """AddressSanitizer does not watch mappings, so it is told where this one's content ends."""
+    library = ctypes.CDLL(None)
+    if not hasattr(library, "__asan_poison_memory_region"):
+        yield
+        return
+    end = ctypes.c_void_p(np.frombuffer(container.map, np.uint8).ctypes.data + container.size)
+    rest = ctypes.c_size_t(-container.size % mmap.PAGESIZE)
+    library["__asan_poison_memory_region"](end, rest)
+    try:
+        yield
+    finally:
+        library["__asan_unpoison_memory_region"](end, rest)
+
+
+def _use_index(index, prefix):
+    table, shards = index.key_table(prefix), _core.Shards([None] * len(index.shards), False, 1, _Shard())
+    names = ("members", "members.starts", "fields", "fields.starts")
+    samples = _core.Samples(table, shards, *(index.file.place(prefix + name) for name in names))
+    records, positions = _core.Records(table, shards, True), np.arange(2)
+    frames = _core.Frames(index.file.map, index.file.place(prefix + "slots"), 1)
+    for use in (
+        lambda: [table.find(key) for key in [*table.distinct_keys(0, 100), "absent"]],
+        lambda: table.keys(positions),
+        lambda: records.feature("ant", "key"),
+        lambda: records.gather(positions),
+        lambda: samples.places(1),
+        lambda: samples.sample_at(0),
+        lambda: samples.gather(positions, None, False),
+        lambda: samples.will_need(positions),
+        lambda: frames.read(records, positions, positions, 0, "int64", True),
+        lambda: index.part(0),
+    ):
+        with contextlib.suppress(
+            _core.IndexFault, _core.ReadFault, _core.NotAnExample, IndexError, MemoryError
+        ):
+            use()
+
+
+def index(data):
+    """`data` is an index's body."""
+    body = bytearray(data.ljust(64, b"\0"))
+    struct.pack_into("<Q", body, 24, len(body))
+    with tempfile.NamedTemporaryFile(dir="/dev/shm" if os.path.isdir("/dev/shm") else None) as file:
+        file.write(body + _core.block_checksums(body).tobytes() + b"TFDINDEX")
+        file.flush()
+        with contextlib.suppress(_core.IndexFault, ForeignFile):
+            opened = Index(file.name)
+            with _poisoned_end(opened.file):
+                for prefix in {"", "first_dot/"} & {name[:-4] for name in opened.file.sections}:
+                    _use_index(opened, prefix)
+
+
+def ten(data):
+    try:
+        arrays = ten_format.decode_buffer(exact(data).data)
+    except ValueError:
+        return
+    again = ten_format.decode_buffer(ten_format.encode_buffer(arrays))
+    assert [(a.dtype, a.shape, a.tobytes()) for a in arrays] == [
+        (a.dtype, a.shape, a.tobytes()) for a in again
+    ]
+
+
+TARGETS = {target.__name__: target for target in (framing, example, tar, index, ten)}

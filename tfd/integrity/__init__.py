@@ -1,0 +1,1 @@
+"""Checking a dataset, and saving what is intact of a file. Private; `tfd` exports the public names."""

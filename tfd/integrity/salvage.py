@@ -1,0 +1,175 @@
+"""Copies what is intact of a damaged file."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tfd import _core
+from tfd.errors import InputError
+from tfd.index.layout import table_prefix
+from tfd.index.request import Request
+from tfd.integrity.comparison import Extents
+from tfd.integrity.report import Problem, Report
+from tfd.integrity.verification import existing_index, format_of
+from tfd.storage.compression.stream import InflatedStream, distrust
+from tfd.storage.damage import Damage
+from tfd.storage.files import size_and_stamp
+from tfd.storage.frames import read_chunks
+from tfd.storage.inputs import Files, PathLike, as_path, resolve
+from tfd.storage.progress import Progress
+from tfd.storage.streams import CHUNK_BYTES, Window, open_window
+from tfd.storage.tar import BLOCK, list_archive
+from tfd.storage.tar_listing import Listing
+from tfd.writer._sink import Sink
+
+_Data = bytes | memoryview
+
+
+class _Pending:
+    """A Sink's buffer for one thread."""
+
+    def __init__(self) -> None:
+        self.parts: list[_Data] = []
+
+    def take(self) -> bytes:
+        taken, self.parts = b"".join(self.parts), []
+        return taken
+
+    def close(self) -> None:
+        pass
+
+
+def repair(
+    path: PathLike,
+    output: PathLike,
+    *,
+    overwrite: bool = False,
+    fs: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Report:
+    """Copy every intact record or sample of one file to `output`, and report what was lost.
+
+    The input is never changed. The output is compressed if its suffix says so, and appears only when it is
+    complete. In the report, `records` counts what was saved.
+    """
+    paths = resolve(path, mixed=True, fs=fs, storage_options=storage_options).paths
+    if len(paths) > 1:
+        raise InputError(
+            f"{os.fsdecode(path)} is {len(paths)} files. Repair one at a time; `tfd verify` says which."
+        )
+    source, target = paths[0], as_path(output, fs, storage_options, like=paths[0])
+    if source == target or (
+        os.path.exists(target) and os.path.exists(source) and os.path.samefile(source, target)
+    ):
+        raise InputError(f"{target} is the input, which repair never changes. Give another output.")
+    if not overwrite and _exists(target):
+        raise InputError(
+            f"{target} exists. Give another output, or replace it with overwrite=True or --force."
+        )
+    format, size = format_of(source), size_and_stamp(source)[0]
+    report, pending, waiting = Report(files=1, bytes=size), _Pending(), 0
+    damage: list[Damage] = []
+    sink = Sink(target, pending, sync=True, any_compression=True)
+    try:
+        with Progress("repairing", size) as progress:
+            intact = (_tar if format == "tar" else _tfrecord)(source, report, damage, progress)
+            for data in intact:
+                pending.parts.append(data)
+                waiting += len(data)
+                if waiting >= CHUNK_BYTES:
+                    sink.drain()
+                    waiting = 0
+        sink.close()
+    except BaseException:
+        sink.abort()
+        raise
+    report.problems[:0] = _with_keys(Request.of(Files([source], format)), damage)
+    return report
+
+
+def _exists(path: str) -> bool:
+    try:
+        size_and_stamp(path)
+    except FileNotFoundError:
+        return False
+    return not os.path.exists(path) or os.path.isfile(path)  # A pipe or a device is written to, not replaced.
+
+
+def _with_keys(request: Request, damage: list[Damage]) -> list[Problem]:
+    with contextlib.suppress(_core.IndexFault):
+        if damage and (index := existing_index(request, [])):
+            old = Extents.of(index.part(0), table_prefix(request.format, None))
+            return [Problem.of(place, old.keys(old.within(place.offset, place.size))) for place in damage]
+    return list(map(Problem.of, damage))
+
+
+def _tfrecord(path: str, report: Report, damage: list[Damage], progress: Progress) -> Iterator[_Data]:
+    with open_window(path, "tfrecord") as window:
+        done = 0
+        for chunk in read_chunks(window, damage.append):
+            report.records += len(chunk.spans)
+            progress.add(window.stream.consumed - done)
+            done = window.stream.consumed
+            yield chunk.data
+
+
+def _listing(path: str, damage: list[Damage]) -> Listing:
+    with open_window(path, "tar") as window:
+        listing = list_archive(window, damage.append)
+    stream = window.stream
+    if not isinstance(stream, InflatedStream) or stream.doubtful is None:
+        return listing
+    # Nothing else vouches for a member's data, so what a failed check covers is left out.
+    damage.clear()
+    with open_window(path, "tar") as window:
+        distrust(window, stream)
+        return list_archive(window, damage.append)
+
+
+def _tar(path: str, report: Report, damage: list[Damage], progress: Progress) -> Iterator[_Data]:
+    """Entries are copied as they are, links and folders too, except those of samples that are not whole."""
+    listing = _listing(path, damage)
+    left_out, report.records = listing.not_whole("first_dot")
+    for member in np.flatnonzero(left_out).tolist():
+        name = listing.name(member)
+        keys = (_core.split_name(name, True) or ())[:1]
+        message = f"{name!r} is left out, since it or its sample is not whole"
+        report.problems.append(Problem(str(path), int(listing.offsets[member]), None, message, keys))
+    with open_window(path, "tar") as window:
+        done, written, ends_archive = 0, 0, False
+        entries = zip(
+            listing.offsets.tolist(),
+            listing.extents.tolist(),
+            left_out.tolist(),
+            listing.members["starts_archive"].tolist(),
+            strict=True,
+        )
+        for offset, size, skipped, starts_archive in entries:
+            ends_archive = ends_archive or (starts_archive and written > 0)
+            if skipped:
+                continue
+            if ends_archive:
+                yield bytes(2 * BLOCK)
+            window.skip(offset - window.offset)
+            yield from _copied(window, size)
+            written, ends_archive = written + size + 2 * BLOCK * ends_archive, False
+            progress.add(window.stream.consumed - done)
+            done = window.stream.consumed
+    yield bytes(2 * BLOCK + -(written + 2 * BLOCK) % (20 * BLOCK))
+
+
+def _copied(window: Window, size: int) -> Iterator[_Data]:
+    while size:
+        if not window.need(1):
+            raise Damage(
+                window.path, window.offset, size, "the file changed while it was being copied"
+            ).error()
+        data = window.data[:size]
+        window.advance(len(data))
+        size -= len(data)
+        yield data

@@ -1,0 +1,177 @@
+"""Checks every checksum of a dataset, and its index against it. Nothing beside the data is written."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tfd import _core
+from tfd.errors import Error, InputError
+from tfd.index import naming, published
+from tfd.index.container import ForeignFile
+from tfd.index.layout import Index, Part, table_prefix
+from tfd.index.request import Request
+from tfd.index.scanning import default_workers, scan_shard
+from tfd.integrity.comparison import Extents, section
+from tfd.integrity.report import Problem, Report
+from tfd.storage.damage import Damage, at_least, warn
+from tfd.storage.files import sizes_and_stamps
+from tfd.storage.inputs import Files, Inputs, PathLike, format_by_name, resolve
+from tfd.storage.mounts import cpu_count
+from tfd.storage.progress import Progress
+from tfd.storage.sniff import Format, sniff
+from tfd.storage.streams import open_window
+from tfd.storage.tar import read_members
+from tfd.storage.tar_listing import SPARSE
+from tfd.storage.threads import ordered_map
+
+
+def verify(
+    inputs: Inputs,
+    *,
+    key: str | None = "auto",
+    index_file: PathLike | None = None,
+    workers: int | None = None,
+    fs: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Report:
+    """Check every record's CRCs, every tar header and compressed trailer, and any index against the data.
+
+    Damage does not raise: the report lists each damaged place, and is false if there is any. The data of a
+    plain tar's members has no checksum, so a change there is not found.
+
+    Args:
+        key, index_file: Which index to compare with, as for `Dataset`. None is ever built.
+        workers: The threads that read.
+    """
+    paths = resolve(inputs, mixed=True, fs=fs, storage_options=storage_options).paths
+    threads = default_workers(paths[0]) if workers is None else at_least("workers", workers, 1)
+    formats: dict[Format, list[str]] = {}
+    for path in paths:
+        formats.setdefault(format_of(path), []).append(path)
+    report = Report(files=len(paths))
+    for format, own in formats.items():
+        request = Request.of(Files(own, format), key, index_file, on_corrupt="skip", workers=threads)
+        with Progress("verifying", _total_size(own)) as progress:
+            _verify(request, report, progress)
+    return report
+
+
+def format_of(path: str) -> Format:
+    """By content; or where that is damaged or unreadable, by name."""
+    try:
+        found = sniff(path).format
+    except (Error, OSError):
+        found = None
+    return found or format_by_name(path) or "tfrecord"
+
+
+def _total_size(paths: list[str]) -> int | None:
+    try:
+        return sum(size for size, _ in sizes_and_stamps(paths))
+    except OSError:
+        return None  # The scan reports it.
+
+
+def existing_index(request: Request, problems: list[Problem]) -> Index | None:
+    """The first sound index of these files, fresh or not. Damaged ones before it are added to `problems`."""
+    for url in naming.published_places(request):
+        published.fetch(url, again=True)
+    for path in [path for places in naming.places(request) for path in places]:
+        try:
+            index = Index(path)
+            if not index.is_for(request):
+                raise ForeignFile("it is for other files or another key")
+            if index.file.is_sound():
+                return index
+        except (ForeignFile, OSError) as error:
+            if path == request.index_file:
+                raise InputError(
+                    f"Cannot compare the data with {path}: {getattr(error, 'strerror', error)}."
+                ) from None
+            continue
+        except _core.IndexFault:
+            pass
+        problems.append(Problem(path, None, None, "the index is damaged. `tfd prebuild` rebuilds it"))
+    return None
+
+
+def _verify(request: Request, report: Report, progress: Progress) -> None:
+    index = existing_index(request, report.problems)
+    report.index_files += [] if index is None else [index.path]
+    count, prefix = len(request.paths), table_prefix(request.format, None)
+    threads = min(request.workers or 1, count, _core.descriptor_limit())
+    cpus = min(request.workers or 1, cpu_count()) // count
+
+    def check(shard: int) -> tuple[int, int, list[Problem]]:
+        path = request.paths[shard]
+        try:
+            part = scan_shard(request, path, progress, cpus=cpus)
+            problems = list(problems_of(path, part, None if index is None else index.part(shard), prefix))
+        except (Error, OSError) as error:
+            message = getattr(error, "strerror", None) or str(error).removeprefix(path).lstrip(" ,:")
+            return 0, 0, [Problem(str(path), getattr(error, "offset", None), None, message)]
+        return len(section(part, prefix + "rows")), part.shard[0], problems
+
+    for records, size, problems in ordered_map(check, range(count), threads, 4 * threads, progress.cancel):
+        report.records += records
+        report.bytes += size
+        report.problems += problems
+
+
+def problems_of(path: str, found: Part, indexed: Part | None, prefix: str) -> Iterator[Problem]:
+    damage = [
+        Damage(path, at, size, what.decode(errors="replace"))
+        for at, size, what in section(found, "damage").tolist()
+    ]
+    if prefix:
+        damage += _tar_damage(path, found, prefix, damage)
+    if indexed is None:
+        yield from map(Problem.of, damage)
+        return
+    old, new = Extents.of(indexed, prefix), Extents.of(found, prefix)
+    gone, added = old.missing_from(new), new.missing_from(old)
+    for place in damage:
+        hit = old.within(place.offset, place.size)
+        if place.offset + place.size >= found.shard[3]:
+            hit |= old.stops > place.offset  # It runs to the file's end, which may have been further on.
+        yield Problem.of(place, old.keys(hit))
+        gone &= ~np.isin(old.rows, old.rows[hit])
+    if damage and prefix:
+        gone[:] = False  # Samples next to damage are left out of a scan, though nothing is wrong with them.
+    advice = "If the file is as it should be, run `tfd prebuild --force`"
+    if gone.any() or added.any():
+        offset = int(np.concatenate([old.starts[gone], new.starts[added]]).min())
+        lost, gained = len(np.unique(old.rows[gone])), len(np.unique(new.rows[added]))
+        counts = f"{lost} indexed records are changed or gone, and {gained} are new"
+        yield Problem(
+            str(path),
+            offset,
+            None,
+            f"the file differs from its index: {counts}. {advice}",
+            old.keys(gone) or new.keys(added),
+        )
+    elif not damage and not _same_bytes(found, indexed, prefix):
+        yield Problem(str(path), None, None, f"the file has changed since it was indexed. {advice}")
+
+
+def _same_bytes(found: Part, indexed: Part, prefix: str) -> bool:
+    same_ends = (found.shard[0], found.shard[2]) == (indexed.shard[0], indexed.shard[2])
+    return same_ends and all(
+        np.array_equal(section(found, name), section(indexed, name)) for name in ("checks", prefix + "keys")
+    )
+
+
+def _tar_damage(path: str, found: Part, prefix: str, known: list[Damage]) -> list[Damage]:
+    """What a scan of the headers does not show."""
+    if (section(found, "notes")["topic"] == b"unterminated").any():
+        warn(f"{path} lacks tar's end-of-archive blocks, so it may be truncated between members.")
+    damage: list[Damage] = []
+    if (section(found, prefix + "members")["kind"] == SPARSE).any():
+        with open_window(path, "tar") as window:
+            for _ in read_members(window, damage.append):
+                pass
+    offsets = {place.offset for place in known}
+    return [place for place in damage if place.offset not in offsets]
