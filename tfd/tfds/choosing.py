@@ -17,10 +17,10 @@ class SkipDecoding:
         return "SkipDecoding()"
 
 
-def _flat(tree: Any, path: Path = ()) -> Iterator[tuple[str, Any]]:
+def by_path(tree: Any, path: Path = ()) -> Iterator[tuple[str, Any]]:
     if isinstance(tree, Mapping):
         for name, child in tree.items():
-            yield from _flat(child, (*path, name))
+            yield from by_path(child, (*path, name))
     elif isinstance(tree, (set, frozenset, list, tuple)):
         yield from (("/".join((*path, name)), True) for name in tree)
     else:
@@ -42,7 +42,9 @@ def selected(schema: Schema, features: Any) -> Schema:
     """`features` is None for all, a list of paths such as "steps/action", or a nested dict of booleans."""
     if features is None:
         return schema
-    names = [name for name, wanted in _flat([features] if isinstance(features, str) else features) if wanted]
+    names = [
+        name for name, wanted in by_path([features] if isinstance(features, str) else features) if wanted
+    ]
     require_known(schema, names)
     kept = rewritten(
         schema,
@@ -56,7 +58,9 @@ def selected(schema: Schema, features: Any) -> Schema:
 
 def only_skips(decoders: Any) -> bool:
     """Whether `decoders` holds nothing but SkipDecoding, ours or TFDS's."""
-    return all(decoder is None or type(decoder).__name__ == "SkipDecoding" for _, decoder in _flat(decoders))
+    return all(
+        decoder is None or type(decoder).__name__ == "SkipDecoding" for _, decoder in by_path(decoders)
+    )
 
 
 def stored_form(feature: Feature) -> Schema:
@@ -75,7 +79,7 @@ def undecoded(schema: Schema, decoders: Any) -> Schema:
             "Only SkipDecoding() can be used here. Decode the stored form with ds.map, or use read_tfds, "
             "which hands other decoders to tensorflow_datasets."
         )
-    names = [name for name, decoder in _flat(decoders) if decoder is not None]
+    names = [name for name, decoder in by_path(decoders) if decoder is not None]
     require_known(schema, names)
     skipped = rewritten(
         schema, lambda path, f: stored_form(f) if any(is_under("/".join(path), n) for n in names) else f

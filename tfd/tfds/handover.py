@@ -12,7 +12,7 @@ from tfd.errors import InputError
 from tfd.example.ragged import Ragged, object_array, trusted
 from tfd.storage.extras import require_extra
 from tfd.storage.remote import Url
-from tfd.tfds.choosing import SkipDecoding, _flat, is_under
+from tfd.tfds.choosing import SkipDecoding, by_path, is_under
 from tfd.tfds.decoding import nest
 from tfd.tfds.planning import ExampleRange
 from tfd.tfds.prepared import missing_shard
@@ -137,7 +137,7 @@ class Handover:
     @staticmethod
     def _placed(decoders: Any, paths: list[Path]) -> Iterator[tuple[Path, Any]]:
         """TFDS wants decoders nested as the schema is, and our SkipDecoding on each leaf."""
-        for name, decoder in _flat(decoders):
+        for name, decoder in by_path(decoders):
             under = [path for path in paths if decoder is not None and is_under("/".join(path), name)]
             if isinstance(decoder, SkipDecoding):
                 yield from ((path, decoder) for path in under)

@@ -16,7 +16,7 @@ from tfd.storage.inputs import PathLike
 from tfd.storage.mounts import cpu_count
 from tfd.storage.threads import ordered_map
 from tfd.tfds import arranging, locating
-from tfd.tfds.choosing import _flat, only_skips, require_known, selected
+from tfd.tfds.choosing import by_path, only_skips, require_known, selected
 from tfd.tfds.cursor import RangeBatching
 from tfd.tfds.dataset import chosen_schema
 from tfd.tfds.decoding import Decoder
@@ -231,7 +231,7 @@ def _handed_over(
     stored = inputs[0].schema
     if stored is None or chosen is None:
         raise SchemaError(f"{inputs[0].directory} has no features.json, which tensorflow_datasets needs.")
-    require_known(stored, [name for name, decoder in _flat(decoders) if decoder is not None])
+    require_known(stored, [name for name, decoder in by_path(decoders) if decoder is not None])
     handover = Handover([one.directory for one in inputs], stored, chosen, read_config, decoders)
     sample = next(([part] for shard in shards for part in shard.ranges if part.start < part.stop), None)
     return handover, chosen if sample is None else handover.schema(sample)
