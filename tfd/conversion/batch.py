@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 
 from tfd.conversion.archive import Converted, Job
 from tfd.conversion.workers import Workers
@@ -20,6 +20,8 @@ from tfd.storage.threads import ordered_map
 DEFAULT_WORKERS = 16
 
 Outcome = Converted | Exception
+# Converts an archive somewhere else. It may call its second argument with the bytes done.
+Converter = Callable[[Job, Callable[[int], None]], Converted]
 
 _PACKED = re.compile(r"(?<=.)\.(?:gz|gzip|zlib|zz|bz2|xz|zst|zstd)\Z", re.IGNORECASE)
 _TAR = re.compile(r"(?<=.)\.(?:tar|tgz|tbz2?|txz|tzst)(?=(?:[-_.]\d+(?:[-_]of[-_]\d+)?)?\Z)", re.IGNORECASE)
@@ -84,7 +86,9 @@ def _size(path: str) -> int:
         return 0
 
 
-def run(jobs: Sequence[Job], workers: int) -> Generator[Outcome, None, None]:
+def run(
+    jobs: Sequence[Job], workers: int, converter: Converter | None = None
+) -> Generator[Outcome, None, None]:
     """Each job's result or failure, in order. With one worker, a job starts only when it is asked for."""
     work = {job: _size(job.source) * (2 if job.delete else 1) for job in jobs}
 
@@ -99,7 +103,7 @@ def run(jobs: Sequence[Job], workers: int) -> Generator[Outcome, None, None]:
 
         outcome: Outcome
         try:
-            outcome = pool.convert(job, advance)
+            outcome = (converter or pool.convert)(job, advance)
         except (Error, OSError, ImportError) as error:  # ImportError: the extra for its compression.
             outcome = error.with_traceback(None)  # Its frames would keep their buffers.
         except MemoryError:
@@ -107,7 +111,7 @@ def run(jobs: Sequence[Job], workers: int) -> Generator[Outcome, None, None]:
         advance(left)
         return outcome
 
-    with Workers(workers) as pool, Progress("Converting", sum(work.values())) as progress:
+    with Workers(0 if converter else workers) as pool, Progress("Converting", sum(work.values())) as progress:
         yield from ordered_map(attempt, jobs, workers if workers > 1 else 0, cancel=progress.cancel)
 
 

@@ -13,16 +13,21 @@ _Print = Callable[[str], None]
 
 
 def run_and_report(
-    jobs: Sequence[Job], workers: int | None, say: _Print, complain: _Print, warn: _Print
+    jobs: Sequence[Job],
+    workers: int | None,
+    say: _Print,
+    complain: _Print,
+    warn: _Print,
+    converter: batch.Converter | None = None,
 ) -> list[str]:
     """Run the jobs, and return the archives that failed."""
     workers = batch.worker_count(workers, len(jobs))
     alone = workers <= 1
     if not alone:
-        say(f"Using {workers} worker processes for {len(jobs)} file(s)...")
+        say(f"Using {workers} {'Ray tasks' if converter else 'worker processes'} for {len(jobs)} file(s)...")
     done, skipped, failed = 0, 0, []
     hints: list[str] = []
-    with contextlib.closing(batch.run(jobs, workers)) as outcomes:
+    with contextlib.closing(batch.run(jobs, workers, converter)) as outcomes:
         for job in jobs:
             name = os.path.basename(job.source)
             if alone:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from tfd.storage.extras import require_extra
+from tfd.storage.extras import import_late, require_extra
 
 _Shard = TypeVar("_Shard")
 
@@ -39,6 +39,13 @@ class Scan(Generic[_Shard]):
         return pyarrow().RecordBatchReader.from_batches(
             self._schema(), self._read(self.list_shards(), arrow=True)
         )
+
+    def to_ray(self, **options: Any) -> Any:
+        """A lazy `ray.data.Dataset` with the schema of `to_arrow()`.
+
+        `options`, such as `override_num_blocks` and `concurrency`, go to `ray.data.read_datasource`.
+        """
+        return import_late("tfd.ray").to_dataset(self, options)
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         return self.to_arrow().__arrow_c_stream__(requested_schema)

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from tfd.cli import console, source
+from tfd.cli.cluster import connected
 from tfd.conversion.batch import plan
 from tfd.conversion.report import run_and_report
 from tfd.storage.inputs import format_by_name, is_data, resolve
@@ -18,8 +19,10 @@ def run(args: argparse.Namespace) -> None:
     paths = resolve(_without_outputs(source.data_paths(args.paths)), "tar").paths
     jobs = plan(paths, args.output_dir, args.delete, source.key_rule(args))
     _say(f"Found {len(jobs)} tar file(s) to convert.")
-    if run_and_report(jobs, args.workers, _say, _complain, _warn):
-        raise console.Failure
+    with connected(args) as cluster:
+        workers, converter = (cluster.limit, cluster.convert) if cluster else (args.workers, None)
+        if run_and_report(jobs, workers, _say, _complain, _warn, converter):
+            raise console.Failure
 
 
 def _without_outputs(words: Sequence[str]) -> Sequence[str]:
