@@ -32,6 +32,8 @@ def main() -> int:
     context = Context(args.data.resolve(), args.scale * (_SMOKE_SCALE if args.smoke else 1), args.smoke)
     failed = False
     for suite_name, suite in suites.items():
+        if not (suite.by_default or args.suites or args.only or args.list or args.smoke):
+            continue
         for name, measure in suite.measures.items():
             if args.only and name not in args.only:
                 continue
@@ -71,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Measure tfd against its peers. Exits with 1 if a measure fails, not on a missed target.",
     )
     add = parser.add_argument
-    add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(suite_names())} (default: all)")
+    add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(suite_names())} (default: all but scale)")
     add("--only", nargs="+", metavar="MEASURE", help="run just these measures")
     add("--list", action="store_true", help="name the measures and run nothing")
     add("--scale", type=float, default=1.0, metavar="F", help="multiply record and call counts by F")

@@ -52,8 +52,12 @@ Measure = Callable[[Context], Iterable[Row]]
 
 
 class Suite:
-    def __init__(self, packages: Iterable[str]) -> None:
-        """`packages` are the distributions whose versions are published with the results."""
+    def __init__(self, packages: Iterable[str], by_default: bool = True) -> None:
+        """`packages` are the distributions whose versions are published with the results.
+
+        Without `by_default`, the suite takes measurements only when it is asked for by name.
+        """
+        self.by_default = by_default
         self.packages = tuple(packages)
         self.measures: dict[str, Measure] = {}
 
