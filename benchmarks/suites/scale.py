@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 import tfd
+from benchmarks.harness import page_cache
 from benchmarks.harness.processes import anonymous_memory, in_fresh_process, silenced
 from benchmarks.harness.rows import Row
 from benchmarks.harness.slow_server import serving
@@ -38,6 +39,7 @@ def many_records(context: Context) -> Iterator[Row]:
         for count, folder in folders.items():
             _write(folder, shards, count // shards, parallel=not context.smoke)
         os.sync()
+        page_cache.warm(scratch.glob("*/*"))
         short = statistics.median(
             in_fresh_process(_prebuild, folders[small])[0] for _ in range(context.rounds(3))
         )
@@ -49,6 +51,7 @@ def many_records(context: Context) -> Iterator[Row]:
         yield Row("`tfd prebuild`, time per million records", "s", *per_million, max_factor=2)
         yield Row("index size", "B", next(folders[large].glob("*.index")).stat().st_size)
 
+        page_cache.warm(scratch.glob("*/*"))
         opens = {str(count): partial(_open_time, folder) for count, folder in folders.items()}
         times = alternate(opens, context.rounds(21))
         yield Row(f"open, {at}", "s", times[str(large)], peer, times[str(small)], max_factor=1.1)
