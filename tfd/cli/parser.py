@@ -8,9 +8,10 @@ from __future__ import annotations
 import argparse
 import textwrap
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from tfd._version import __version__
+from tfd.cli import console
 
 SUMMARY = "read any record of a TFRecord or tar dataset, without TensorFlow"
 DESCRIPTION = (
@@ -282,6 +283,38 @@ COMMANDS = {
             "Count the labels": "tfd cat train/ | jq '.label[0]' | sort | uniq -c",
         },
     ),
+    "show": Command(
+        summary="write an HTML page of the first samples",
+        operands="PATH...",
+        description="Write one self-contained page with the first samples of a TFRecord, tar or prepared "
+        "TFDS dataset: thumbnails, text, numbers and the schema. Long values are cut short. The page has no "
+        "scripts and loads nothing. Without Pillow, only small images are shown. Builds no index.",
+        arguments=[
+            _PATHS,
+            Argument(
+                "-n",
+                "--limit",
+                type=_at_least(1),
+                default=20,
+                metavar="N",
+                help="the number of samples (default: 20)",
+            ),
+            Argument(
+                "-o",
+                "--output",
+                metavar="FILE",
+                help="the file to write (default: standard output, or tfd-show.html if that is a terminal)",
+            ),
+            Argument("--split", help="for TFDS, a split or a slice of one (default: train, or the first)"),
+            _KEY_FEATURE,
+            _KEY_RULE,
+            _ON_CORRUPT,
+        ],
+        examples={
+            "Look at a dataset": "tfd show train/ -o samples.html",
+            "Look at three robot episodes": "tfd show bridge_dataset/1.0.0 -n 3 > episodes.html",
+        },
+    ),
     "verify": Command(
         summary="check every checksum, and the index against the data",
         operands="PATH...",
@@ -313,7 +346,31 @@ COMMANDS = {
         ],
         examples={"Save what is left of a shard": "tfd repair train-00003.tfrecord -o saved.tfrecord"},
     ),
+    "install-skill": Command(
+        summary="install the usage guide for coding assistants",
+        operands="",
+        description="Write the bundled guide, stamped with this version, to DIR/tfd/SKILL.md, replacing an "
+        "older one. It covers reading, writing, converting, and prebuilding before training.",
+        arguments=[
+            Argument(
+                "--dir",
+                default="~/.claude/skills",
+                metavar="DIR",
+                help="the folder of skills, which is made if need be (default: ~/.claude/skills)",
+            ),
+        ],
+        examples={
+            "Install the guide for yourself": "tfd install-skill",
+            "Install it for one project": "tfd install-skill --dir .claude/skills",
+        },
+    ),
 }
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """The message may quote a file name that a shell's glob put on the command line."""
+        super().error(console.escape(message))
 
 
 class _Formatter(argparse.HelpFormatter):
@@ -327,9 +384,9 @@ def command_parser(name: str) -> argparse.ArgumentParser:
     """The parser of one subcommand."""
     command = COMMANDS[name]
     examples = "".join(f"\n  # {purpose}\n  {line}" for purpose, line in command.examples.items())
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog=f"tfd {name}",
-        usage=f"tfd {name} [OPTION]... {command.operands}",
+        usage=f"tfd {name} [OPTION]... {command.operands}".rstrip(),
         description=command.description,
         epilog=f"examples:{examples}",
         formatter_class=_Formatter,
@@ -342,8 +399,8 @@ def command_parser(name: str) -> argparse.ArgumentParser:
 
 def main_parser() -> argparse.ArgumentParser:
     """The parser of what comes before a subcommand's own arguments."""
-    commands = "".join(f"\n  {name:<10}{command.summary}" for name, command in COMMANDS.items())
-    parser = argparse.ArgumentParser(
+    commands = "".join(f"\n  {name:<15}{command.summary}" for name, command in COMMANDS.items())
+    parser = _Parser(
         prog="tfd",
         usage="tfd [--version] COMMAND [ARGUMENT]...",
         description=DESCRIPTION,
