@@ -301,7 +301,6 @@ def test_an_unchecked_open_touches_no_shard(tmp_path, monkeypatch, reader):
     assert set(touched) >= set(map(str, paths))
 
 
-@pytest.mark.xfail(raises=tfd.InputError, reason="each path of a list is checked to exist")
 def test_an_unchecked_open_touches_no_listed_shard(tmp_path):
     paths, keys = write_shards(tmp_path, 40)
     tfd.Dataset(paths).close()
@@ -309,3 +308,27 @@ def test_an_unchecked_open_touches_no_listed_shard(tmp_path):
         path.unlink()
     with tfd.Dataset(paths, check_fresh=False) as opened:
         assert len(opened) == len(keys)
+
+
+def test_a_shard_added_after_an_interruption_costs_no_finished_work(tmp_path, log):
+    paths = [write_shard(tmp_path, number, ".tfrecord") for number in range(4)]
+    interrupt(tmp_path, 3)
+    paths.append(write_shard(tmp_path, 4, ".tfrecord"))
+    assert len(tfd.Dataset(tmp_path)) == 250
+    assert sorted(log("scanning")) == paths[3:]
+    assert not [path for path in hidden(tmp_path) if "journal" in path.name]
+
+
+def test_a_build_outlives_the_removal_of_its_journal(tmp_path, monkeypatch):
+    for number in range(3):
+        write_shard(tmp_path, number, ".tfrecord")
+    expected, write = take_index(tmp_path), build._write
+
+    def remove_then_write(*arguments):
+        (path,) = tmp_path.glob(".*.journal-*")
+        path.unlink()
+        write(*arguments)
+
+    spill_everything(monkeypatch)
+    monkeypatch.setattr(build, "_write", remove_then_write)
+    assert take_index(tmp_path) == expected

@@ -23,7 +23,7 @@ from tfd.index.container import VERSION
 from tfd.index.layout import Part, item_type
 from tfd.index.request import Request
 from tfd.storage.atomic import TEMP_SUFFIX
-from tfd.storage.files import Closing, LocalFile
+from tfd.storage.files import Closing, File, LocalFile
 from tfd.storage.frames import read_chunks
 from tfd.storage.window import FileStream, Window
 
@@ -33,12 +33,13 @@ if TYPE_CHECKING:
     from tfd.index.layout import Piece
 
 _PIECE, _ENTRY = b"P", b"E"
+_GLANCE = 8  # Entries for other files, after which a journal is taken to be another dataset's.
 _PIECE_BYTES = 1 << 20
 _KEPT_BYTES = 128 << 20  # This much stays in memory as well, which spares a small build reading it back.
 
 
 class _Place(NamedTuple):
-    path: str
+    file: File  # Held open, so that another builder's removing it does no harm.
     offset: int
     size: int
 
@@ -57,9 +58,12 @@ class Spilled:
     def load(self) -> NDArray[Any]:
         if self._kept is not None:
             return self._kept
-        array = np.fromfile(self.place.path, np.uint8, self.place.size, offset=self.place.offset)
-        if len(array) != self.place.size:
-            raise Error(f"{self.place.path} was cut while the index was being built. Build it again.")
+        file, offset, size = self.place
+        array, filled = np.empty(size, np.uint8), 0
+        while filled < size:
+            if not (got := file.read_into(array.data[filled:], offset + filled)):
+                raise Error(f"{file.path} was cut while the index was being built. Build it again.")
+            filled += got
         return array.view(self._dtype)
 
 
@@ -102,7 +106,11 @@ class Journal(Closing):
         self._lock = threading.Lock()
         self._fd: int | None = None
         self._end = self._entries = 0
-        self._earlier = glob.glob(f"{glob.escape(self._start)}*{TEMP_SUFFIX}")
+        self._files: dict[str, File] = {}
+        # Under any index's name, since adding a shard changes that.
+        self._earlier = glob.glob(f"{glob.escape(folder)}/.*.journal-*{TEMP_SUFFIX}")
+        self._replaced = [path for path in self._earlier if path.startswith(self._start)]
+        self._paths = set(request.paths)
 
     def _append(self, kind: bytes, data: NDArray[np.uint8] | bytes) -> int:
         """Returns where `data` starts."""
@@ -113,6 +121,7 @@ class Journal(Closing):
             try:
                 if self._fd is None:
                     self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+                    self._files[self._path] = LocalFile(self._path)
                 start = at = self._end
                 for view in (memoryview(head), np.frombuffer(data, np.uint8).data, memoryview(tail)):
                     while view:
@@ -126,7 +135,8 @@ class Journal(Closing):
     def keep(self, array: NDArray[Any]) -> Piece:
         if not len(array):
             return array
-        place = _Place(self._path, self._append(_PIECE, array.view(np.uint8)), array.nbytes)
+        offset = self._append(_PIECE, array.view(np.uint8))
+        place = _Place(self._files[self._path], offset, array.nbytes)
         return Spilled(place, array.dtype, array if self._end <= _KEPT_BYTES else None)
 
     def finish(self, path: str, part: Part) -> Part:
@@ -153,32 +163,45 @@ class Journal(Closing):
     def earlier_parts(self) -> Iterator[tuple[str, Part]]:
         """What builds that did not finish had scanned, as far as their journals are sound."""
         for path in self._earlier:
-            with (
-                contextlib.suppress(OSError, Error, ValueError, KeyError),
-                Window(FileStream(LocalFile(path))) as window,
-            ):
-                for data, spans, _ in read_chunks(window):
-                    for start, size in spans.tolist():
-                        if data[start : start + 1] == _ENTRY:
-                            entry = json.loads(bytes(data[start + 1 : start + size]))
-                            if entry["options"] == self._options:
-                                yield self._root + entry["name"], _part_of(entry, path)
+            ours = []
+            with contextlib.suppress(OSError, Error, ValueError, KeyError):
+                file = self._files[path] = LocalFile(path)
+                for entry in _entries(file):
+                    shard = self._root + entry["name"]
+                    ours.append(entry["options"] == self._options and shard in self._paths)
+                    if len(ours) == _GLANCE and not any(ours):
+                        break
+                    if ours[-1]:
+                        yield shard, _part_of(entry, file)
+            if ours and all(ours):
+                self._replaced.append(path)
+            if not any(ours) and path in self._files:
+                self._files.pop(path).close()
 
     def close(self) -> None:
         with self._lock:
             if self._fd is not None:
                 os.close(self._fd)
                 self._fd = None
+        for file in self._files.values():
+            file.close()
         if not self._entries:
             self.remove(earlier=False)
 
     def remove(self, earlier: bool = True) -> None:
-        for path in [self._path, *self._earlier * earlier]:
+        for path in [self._path, *self._replaced * earlier]:
             with contextlib.suppress(OSError):
                 os.unlink(path)
 
 
-def _part_of(entry: dict[str, Any], journal: str) -> Part:
+def _entries(file: File) -> Iterator[dict[str, Any]]:
+    for data, spans, _ in read_chunks(Window(FileStream(file))):
+        for start, size in spans.tolist():
+            if data[start : start + 1] == _ENTRY:
+                yield json.loads(bytes(data[start + 1 : start + size]))
+
+
+def _part_of(entry: dict[str, Any], journal: File) -> Part:
     pieces: dict[str, list[Piece]] = {
         name: [Spilled(_Place(journal, offset, size), item_type(name)) for offset, size in places]
         for name, places in entry["pieces"].items()

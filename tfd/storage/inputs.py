@@ -106,7 +106,9 @@ class _Resolver(NamedTuple):
             raise InputError(f"No {what} files found for {text}. Check the path{hint}.")
         return paths
 
-    def existing(self, text: str) -> list[str] | None:
+    def existing(self, text: str, among_others: bool) -> list[str] | None:
+        if among_others and not self.look and _has_data_name(text) and not re.search(r"[*?[{@~]", text):
+            return [text]
         if os.path.isdir(text):
             hint = "" if self.recursive else "; for files in folders below it, use a glob such as '**/*'"
             return self.data_files(_walk(text, self.recursive), text, hint)
@@ -116,13 +118,13 @@ class _Resolver(NamedTuple):
         """A request for each name would be slow, so where there are many, a data name is taken for a file."""
         path, mark, query = url.full.partition("?") if is_http(url) else (url.full, "", "")
         names = [shard for name in patterns.expand_braces(path) for shard in patterns.expand_shards(name)]
-        if names != [path] and not is_http(url) and listing.kind_of(url):
+        if names != [path] and not is_http(url) and listing.kind_of(url, unlikely=True):
             names = [path]
         paths: list[str] = []
         for each in (url.sibling(name + mark + query) for name in names):
             pattern = listing.is_pattern(each)
             named = (self.several or len(names) > 1) and _has_data_name(each) and not pattern
-            kind = "file" if named else listing.kind_of(each)
+            kind = "file" if named else listing.kind_of(each, unlikely=pattern)
             if kind == "directory":
                 paths += self.data_files(listing.list_folder(each, self.recursive), each)
             elif kind is not None:
@@ -136,12 +138,12 @@ class _Resolver(NamedTuple):
     def one(self, text: str) -> list[str]:
         if isinstance(text, Url):
             return self.remote(text)
-        if (paths := self.existing(text)) is not None:
+        if (paths := self.existing(text, self.several)) is not None:
             return paths
         paths = []
         for name in patterns.expand_braces(os.path.expanduser(text)):
-            for shard in [name] if os.path.exists(name) else patterns.expand_shards(name):
-                paths += self.existing(shard) or self.matching(shard, text)
+            for shard in [name] if "@" not in name or os.path.exists(name) else patterns.expand_shards(name):
+                paths += self.existing(shard, shard != text) or self.matching(shard, text)
         return paths
 
     def matching(self, pattern: str, text: str) -> list[str]:
