@@ -15,7 +15,7 @@ from tfd.index.layout import table_prefix
 from tfd.index.request import Request
 from tfd.integrity.comparison import Extents
 from tfd.integrity.report import Problem, Report
-from tfd.integrity.verification import existing_index, format_of
+from tfd.integrity.verification import existing_index, format_of, warn_unterminated
 from tfd.storage.compression.stream import InflatedStream, distrust
 from tfd.storage.damage import Damage
 from tfd.storage.files import size_and_stamp
@@ -89,6 +89,7 @@ def repair(
         sink.abort()
         raise
     report.problems[:0] = _with_keys(Request.of(Files([source], format)), damage)
+    report.problems.sort(key=lambda problem: problem.offset or 0)
     return report
 
 
@@ -134,6 +135,8 @@ def _listing(path: str, damage: list[Damage]) -> Listing:
 def _tar(path: str, report: Report, damage: list[Damage], progress: Progress) -> Iterator[_Data]:
     """Entries are copied as they are, links and folders too, except those of samples that are not whole."""
     listing = _listing(path, damage)
+    if listing.unterminated and not damage:
+        warn_unterminated(path)  # The copy will have them, so this is the last sign.
     left_out, report.records = listing.not_whole("first_dot")
     for member in np.flatnonzero(left_out).tolist():
         name = listing.name(member)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -52,9 +53,15 @@ def verify(
     for path in paths:
         formats.setdefault(format_of(path), []).append(path)
     report = Report(files=len(paths))
-    for format, own in formats.items():
-        request = Request.of(Files(own, format), key, index_file, on_corrupt="skip", workers=threads)
-        with Progress("verifying", _total_size(own)) as progress:
+    requests = [
+        Request.of(Files(own, format), key, index_file, on_corrupt="skip", workers=threads)
+        for format, own in formats.items()
+    ]
+    if index_file is not None and len(requests) > 1:
+        served = next(filter(_has_index, requests), requests[0])  # An index is of one format.
+        requests = [r if r is served else replace(r, index_file=None, published=None) for r in requests]
+    for request in requests:
+        with Progress("verifying", _total_size(list(request.paths))) as progress:
             _verify(request, report, progress)
     return report
 
@@ -96,6 +103,13 @@ def existing_index(request: Request, problems: list[Problem]) -> Index | None:
             pass
         problems.append(Problem(path, None, None, "the index is damaged. `tfd prebuild` rebuilds it"))
     return None
+
+
+def _has_index(request: Request) -> bool:
+    try:
+        return existing_index(request, []) is not None
+    except InputError:
+        return False
 
 
 def _verify(request: Request, report: Report, progress: Progress) -> None:
@@ -140,7 +154,8 @@ def problems_of(path: str, found: Part, indexed: Part | None, prefix: str) -> It
         yield Problem.of(place, old.keys(hit))
         gone &= ~np.isin(old.rows, old.rows[hit])
     if damage and prefix:
-        gone[:] = False  # Samples next to damage are left out of a scan, though nothing is wrong with them.
+        # Samples next to damage are left out of a scan, so only those that something replaced count.
+        gone &= np.isin(old.starts, new.starts)
     advice = "If the file is as it should be, run `tfd prebuild --force`"
     if gone.any() or added.any():
         offset = int(np.concatenate([old.starts[gone], new.starts[added]]).min())
@@ -164,10 +179,14 @@ def _same_bytes(found: Part, indexed: Part, prefix: str) -> bool:
     )
 
 
+def warn_unterminated(path: str) -> None:
+    warn(f"{path} lacks tar's end-of-archive blocks, so it may be truncated between members.")
+
+
 def _tar_damage(path: str, found: Part, prefix: str, known: list[Damage]) -> list[Damage]:
     """What a scan of the headers does not show."""
     if (section(found, "notes")["topic"] == b"unterminated").any():
-        warn(f"{path} lacks tar's end-of-archive blocks, so it may be truncated between members.")
+        warn_unterminated(path)
     damage: list[Damage] = []
     if (section(found, prefix + "members")["kind"] == SPARSE).any():
         with open_window(path, "tar") as window:

@@ -22,4 +22,6 @@ def run(args: argparse.Namespace) -> None:
         if sizes
         else "nothing was lost"
     )
+    if others := len(report.problems) - len(sizes):
+        lost += f", and left out {counted(others, 'more member')}"
     console.line(f"Saved {counted(report.records, 'record')}; {lost}.")
