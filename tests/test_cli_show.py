@@ -115,6 +115,13 @@ def test_without_pillow(monkeypatch):
     assert page.images == [small] and "pip install pillow" in page.text
 
 
+def test_every_sample_file(samples, expected):
+    paths = [*samples.glob("tfds/*/*"), *samples.glob("tfrecord/*"), *samples.glob("tar/webdataset*")]
+    for path in paths:
+        empty = expected.get(str(path.relative_to(samples)), {}).get("records") == 0
+        assert ("0 samples shown" if empty else "#0") in show(path, "-n", 1).text, path
+
+
 def test_episodes_and_class_names(tmp_path):
     steps = meta.group(image=meta.node("image_feature.Image", "image"), action=meta.tensor("float32", 2))
     label = meta.node("class_label_feature.ClassLabel", "classLabel", numClasses="2")

@@ -24,7 +24,7 @@ h2 {{ font-size: 1rem; margin: 0; padding: .5rem .8rem; background: #8882; }}
 section {{ border: 1px solid #8885; border-radius: 6px; margin: 1rem 0; }}
 table {{ width: 100%; border-collapse: collapse; table-layout: fixed; }}
 th, td {{ text-align: left; vertical-align: top; padding: .35rem .8rem; border-top: 1px solid #8883; }}
-th {{ width: 22%; font-weight: 500; }}
+th {{ width: min(20rem, 34vw); font-weight: 500; }}
 ul {{ display: flex; flex-wrap: wrap; gap: .5rem 1rem; list-style: none; margin: 0; padding: 0; }}
 img {{ display: block; width: {SIDE}px; max-width: 100%; max-height: {SIDE}px; object-fit: contain;
   object-position: left; }}
@@ -51,6 +51,7 @@ def _sample(position: int, sample: Sample, room: int) -> str:
         room -= len(rows[-1].encode())
         if room <= 0:
             break
+    rows.sort(key=lambda row: "<img " not in row)  # Pictures first.
     key = "" if sample.key is None else f" · <bdi>{text(sample.key)}</bdi>"
     return _card(f"#{position}{key}", rows, len(sample.fields))
 
