@@ -9,6 +9,8 @@ import sys
 from tfd.cli import console, source, tfds
 from tfd.cli.page import contents, layout
 from tfd.storage.atomic import AtomicFile
+from tfd.storage.outputs import is_file
+from tfd.storage.remote import is_url
 from tfd.storage.sniff import sniff
 
 _DEFAULT_FILE = "tfd-show.html"
@@ -16,7 +18,7 @@ _DEFAULT_FILE = "tfd-show.html"
 
 def run(args: argparse.Namespace) -> None:
     path = args.output or (_DEFAULT_FILE if sys.stdout.isatty() else "-")
-    if os.path.isfile(path) and os.path.getsize(path) and sniff(path).format is not None:
+    if is_file(path) and (is_url(path) or os.path.getsize(path)) and sniff(path).format is not None:
         raise console.UsageFailure(f"{path} holds data. Give -o another name, such as samples.html.")
     page = layout.render(_contents(args), args.limit)
     if path == "-":
