@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from tfd import _core
@@ -17,6 +18,7 @@ from tfd.index.layout import Index
 from tfd.index.lock import try_lock
 from tfd.index.request import Request, cached_copy
 from tfd.index.scanning import Scanner
+from tfd.storage.remote import Url
 from tfd.storage.remote.transfer import upload
 
 NO_WRITING = (errno.EACCES, errno.EPERM, errno.EROFS)
@@ -82,10 +84,16 @@ def open_index(
                 _Found(None, free=_may_replace(request, path)) if force else _inspect(request, path, thorough)
             )
             if (index := found[path].usable) is not None:
-                return index, False
+                # A newer edition may know of a change in a shard's middle, which the look at it cannot see.
+                doubted = request.check_fresh and index.content != request.trusted
+                unfetched = [url for url in unfetched if doubted and cached_copy(url) == path]
+                if not unfetched or not _superseded(unfetched.pop()):
+                    return index, False
+                return open_index(request, thorough=thorough, cache=cache, scanner=scanner)
         if unfetched:
             url = unfetched.pop(0)
-            published.fetch(url, again=found[cached_copy(url)].problem.endswith("is damaged"))
+            damaged = found[cached_copy(url)].problem.endswith("is damaged")
+            published.fetch(url, damaged=partial(_is_damaged, request, cached_copy(url)) if damaged else bool)
             continue
         if request.build == "never" and not force:
             problem = next((f.problem for f in found.values() if f.problem), f"there is none at {places[0]}")
@@ -127,6 +135,21 @@ def publish_index(request: Request, force: bool, scanner: Scanner | None) -> tup
                 ) from None
             return index, True, url
     raise InputError(f"Cannot use {urls[-1]} as the index: it is another file. Give another index_file.")
+
+
+def _superseded(url: Url) -> bool:
+    """Fetch the published index if it is new, and tell whether that changed the cache's copy."""
+    before = published.edition(cached_copy(url))
+    try:
+        published.fetch(url)
+    except OSError:  # The copy in hand is fresh, so a cache that cannot be written to is no obstacle.
+        return False
+    return published.edition(cached_copy(url)) != before
+
+
+def _is_damaged(request: Request, path: str) -> bool:
+    lenient = replace(request, check_fresh=False, on_corrupt="skip")
+    return _inspect(lenient, path, thorough=True).problem.endswith("is damaged")
 
 
 def _may_replace(request: Request, path: str) -> bool:

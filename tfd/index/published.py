@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+from collections.abc import Callable
 
 from tfd.index.lock import try_lock
 from tfd.index.request import cached_copy
@@ -38,18 +39,23 @@ def _last_fetched(copy: str) -> bytes | None:
     return None
 
 
-def fetch(url: Url, again: bool = False) -> bytes | None:
+def fetch(url: Url, again: bool = False, damaged: Callable[[], bool] = bool) -> bytes | None:
     """Bring the cache's copy up to date, and return the published edition.
 
     An edition that was fetched before is not fetched `again`: it was stale, and the copy has been rebuilt.
+    A copy that is `damaged` is replaced whatever its edition.
     """
     found, copy = edition(url), cached_copy(url)
     if found in (None, FOREIGN):
         return found
     os.makedirs(os.path.dirname(copy), exist_ok=True)
-    while found not in (edition(copy), None if again else _last_fetched(copy)):
+
+    def wanted() -> bool:
+        return found not in (edition(copy), None if again else _last_fetched(copy)) or damaged()
+
+    while wanted():
         with try_lock(copy) as mine:
-            if mine and found != edition(copy):
+            if mine and wanted():
                 _log.info("fetching %s", url)
                 with AtomicFile(copy) as out, Progress("fetching the index", None) as progress:
                     download(url, out.file, progress.add)

@@ -10,6 +10,7 @@ from tfd.storage.file_base import Closing, File
 from tfd.storage.mounts import is_local_disk
 from tfd.storage.remote.http import HttpFile
 from tfd.storage.remote.objects import ObjectFile
+from tfd.storage.remote.s3 import S3File, is_s3
 from tfd.storage.remote.urls import CONNECTIONS, Url, is_http
 from tfd.storage.threads import ordered_map
 
@@ -50,7 +51,7 @@ class LocalFile(File):
 
 def open_file(path: str) -> File:
     if isinstance(path, Url):
-        return HttpFile(path) if is_http(path) else ObjectFile(path)
+        return HttpFile(path) if is_http(path) else S3File(path) if is_s3(path) else ObjectFile(path)
     return LocalFile(path)
 
 

@@ -18,8 +18,11 @@ def is_pattern(url: Url) -> bool:
     )
 
 
-def kind_of(url: Url) -> str | None:
-    """ "file", "directory", or None if there is neither. A web server is taken at its URL's word."""
+def kind_of(url: Url, unlikely: bool = False) -> str | None:
+    """ "file", "directory", or None if there is neither. A web server is taken at its URL's word.
+
+    A bucket that cannot be listed denies what it lacks. For an `unlikely` name, a denial is read that way.
+    """
     if is_http(url):
         return "directory" if url.endswith("/") else None if is_pattern(url) else "file"
     fs, inner = url.store.fs, url.inner
@@ -28,6 +31,10 @@ def kind_of(url: Url) -> str | None:
         return str(retrying(url, lambda: fs.info(inner))["type"])
     except FileNotFoundError:
         return None
+    except PermissionError:
+        if unlikely:
+            return None
+        raise
 
 
 def _files(url: Url, fixed: str, found: Mapping[str, Mapping[str, Any]]) -> list[Url]:

@@ -95,6 +95,11 @@ class ObjectFile(File):
             raise InputError(f"{self.path}: the server sent {len(data)} bytes when asked for {size}.")
         return data[offset : offset + size]  # It ignored the range.
 
+    def _confirm(self) -> None:
+        """See that the file is still the same, or a stream could be made of two versions of it."""
+        if self._ask() != self._facts:
+            raise changed(self.path)
+
     def read_into(self, buffer: memoryview, offset: int) -> int:
         start, block = self._start, self._block
         if not start <= offset < start + len(block):
@@ -104,9 +109,10 @@ class ObjectFile(File):
             if size <= 0:
                 return 0
             start, block = offset, memoryview(self.read_at(offset, size))
-            # Otherwise a stream could be made of two versions of the file.
-            if len(block) < size or (offset and self._ask() != self._facts):
+            if len(block) < size:
                 raise changed(self.path)
+            if offset:
+                self._confirm()
             self._start, self._block = start, block
         part = block[offset - start : offset - start + len(buffer)]
         buffer[: len(part)] = part

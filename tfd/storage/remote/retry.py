@@ -15,6 +15,8 @@ from tfd.storage.remote.urls import Url
 ATTEMPTS = 6
 FIRST_PAUSE = 0.1  # Seconds, doubled at each try.
 
+_S3_CODES = {"RequestTimeout": 408, "IncompleteBody": 408, "ExpiredToken": 403, "InvalidToken": 403}
+
 _T = TypeVar("_T")
 _log = logging.getLogger("tfd")
 _jitter = random.SystemRandom()  # Leaves the user's own random numbers alone.
@@ -30,9 +32,19 @@ def changed(url: Url) -> StaleIndexError:
     return StaleIndexError(f"{url} has changed while it was being read. Open it again.")
 
 
+def status_of(error: BaseException) -> object:
+    """The HTTP status behind an error of aiohttp, gcsfs or s3fs, if there is one."""
+    response = getattr(error.__cause__ or error, "response", None)
+    if isinstance(response, dict):
+        # S3 says 400 of some failures that are not the request's fault.
+        code = response.get("Error", {}).get("Code")
+        return _S3_CODES.get(code) or response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return getattr(error, "status", None) or getattr(error, "code", None)
+
+
 def _final(url: Url, error: Exception) -> Exception | None:
     """The error to raise now, or None if trying again may help."""
-    status, name = getattr(error, "status", None) or getattr(error, "code", None), type(error).__name__
+    status, name = status_of(error), type(error).__name__
     detail = url.scrub(f"{name}: {error}")
     if isinstance(error, FileNotFoundError) or status in (404, 410):
         return FileNotFoundError(errno.ENOENT, "Not found (404). Check the URL", str(url))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import re
+import threading
 import urllib.parse
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -23,6 +24,7 @@ _SECRET_NAMES = re.compile(
 
 # A parent's clients are kept for ever in a forked child: freeing one there would close the parent's sockets.
 _inherited: list[Any] = []
+_making: dict[int, threading.RLock] = {}  # By process, since a fork may find one held.
 
 
 def is_url(text: str) -> bool:
@@ -50,25 +52,36 @@ def _secrets(value: Any, secret: bool = False) -> Iterator[str]:
         yield from (value, value.rpartition(" ")[2])
 
 
+async def _http_client(**options: Any) -> Any:
+    """Each open stream holds a connection, so under aiohttp's limit of 100 one more would wait for ever."""
+    aiohttp = require_extra("aiohttp", "aiohttp", "Reading URLs")
+    connector = options.pop("connector", None) or aiohttp.TCPConnector(limit=0)
+    return aiohttp.ClientSession(connector=connector, **options)
+
+
 class Store:
     """A file system: the user's own, or the one that fsspec makes for a URL. Made anew in each process."""
 
     def __init__(self, url: str, fs: Any = None, options: Mapping[str, Any] | None = None) -> None:
         self._url, self._given, self.options = url, fs, dict(options or {})
-        self._fs, self._pid = fs, os.getpid()
+        # The user's file system may itself be a parent's.
+        self._fs, self._pid = fs, getattr(fs, "__dict__", {}).get("_pid", os.getpid())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self._url, self._given, self.options)
 
     @property
     def fs(self) -> Any:
-        if self._pid != os.getpid():
-            _inherited.append(self._fs)
-            # An fsspec file system pickles as its arguments.
-            self._fs = self._given = pickle.loads(pickle.dumps(self._given))
-            self._pid = os.getpid()
-        if self._fs is None:
-            self._fs = self._make()
+        pid = os.getpid()
+        if self._pid != pid or self._fs is None:
+            with _making.setdefault(pid, threading.RLock()):
+                if self._pid != pid:
+                    _inherited.append(self._fs)
+                    # An fsspec file system pickles as its arguments.
+                    self._fs = self._given = pickle.loads(pickle.dumps(self._given))
+                    self._pid = pid
+                if self._fs is None:
+                    self._fs = self._make()
         return self._fs
 
     def _make(self) -> Any:
@@ -79,8 +92,11 @@ class Store:
         if package == "s3fs" and "::" not in self._url:
             options["config_kwargs"] = {
                 "max_pool_connections": CONNECTIONS,
+                "retries": {"total_max_attempts": 1},  # They would multiply with ours.
                 **options.get("config_kwargs", {}),
             }
+        if package == "aiohttp" and "::" not in self._url:
+            options.setdefault("get_client", _http_client)
         try:
             return core.url_to_fs(self._url, **options)[0]
         except ImportError as error:
