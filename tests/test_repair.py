@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import random
+import warnings
 
 import pytest
 
@@ -70,6 +71,19 @@ def test_several_places_with_their_keys(path, repaired):
     assert unframe(data) == list(map(keyed, "bde"))
     assert [(p.offset, p.key) for p in report.problems] == [(0, "a"), (STARTS[2], "c"), (STARTS[5], "f")]
     assert sum(problem.size for problem in report.problems) == path.stat().st_size - len(data)
+
+
+@pytest.mark.parametrize("extra", [0, 5])
+def test_an_index_tells_of_records_that_were_cut_off_whole(path, repaired, extra):
+    tar = write_tar(path.with_suffix(".tar"), *NAMES)
+    for source, size in [(path, STARTS[4]), (tar, 8 * 1024)]:
+        tfd.Dataset(source).close()
+        assert repaired(source)[1].ok
+        os.truncate(source, size + extra)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", tfd.DataWarning)
+            report = repaired(source)[1]
+        assert {key for problem in report.problems for key in problem.keys} == {"e", "f"}
 
 
 def test_bytes_changed_lost_or_added_cost_only_the_records_they_touch(tmp_path, repaired):

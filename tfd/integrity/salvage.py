@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,12 @@ from tfd.storage.tar_listing import Listing
 from tfd.writer._sink import Sink
 
 _Data = bytes | memoryview
+
+
+@dataclass
+class _Findings:
+    damage: list[Damage] = field(default_factory=list)
+    end: int = 0  # Of the last record or member that was found.
 
 
 class _Pending:
@@ -73,11 +80,11 @@ def repair(
         )
     format, size = format_of(source), size_and_stamp(source)[0]
     report, pending, waiting = Report(files=1, bytes=size), _Pending(), 0
-    damage: list[Damage] = []
+    found = _Findings()
     sink = Sink(target, pending, sync=True, any_compression=True)
     try:
         with Progress("repairing", size) as progress:
-            intact = (_tar if format == "tar" else _tfrecord)(source, report, damage, progress)
+            intact = (_tar if format == "tar" else _tfrecord)(source, report, found, progress)
             for data in intact:
                 pending.parts.append(data)
                 waiting += len(data)
@@ -88,7 +95,7 @@ def repair(
     except BaseException:
         sink.abort()
         raise
-    report.problems[:0] = _with_keys(Request.of(Files([source], format)), damage)
+    report.problems[:0] = _with_keys(Request.of(Files([source], format)), found.damage, found.end)
     report.problems.sort(key=lambda problem: problem.offset or 0)
     return report
 
@@ -101,18 +108,29 @@ def _exists(path: str) -> bool:
     return not os.path.exists(path) or os.path.isfile(path)  # A pipe or a device is written to, not replaced.
 
 
-def _with_keys(request: Request, damage: list[Damage]) -> list[Problem]:
+def _with_keys(request: Request, damage: list[Damage], end: int) -> list[Problem]:
+    """Only an index knows the keys, and the records that were cut off whole."""
     with contextlib.suppress(_core.IndexFault):
-        if damage and (index := existing_index(request, [])):
+        if index := existing_index(request, []):
             old = Extents.of(index.part(0), table_prefix(request.format, None))
-            return [Problem.of(place, old.keys(old.within(place.offset, place.size))) for place in damage]
+            problems, beyond = [], old.starts >= end
+            for place in damage:
+                hit = old.within(place.offset, place.size)
+                problems.append(Problem.of(place, old.keys(hit)))
+                beyond &= ~hit
+            if beyond.any():
+                start, stop = int(old.starts[beyond].min()), int(old.stops[beyond].max())
+                what = "the file ends before records that its index has"
+                problems.append(Problem(str(request.paths[0]), start, stop - start, what, old.keys(beyond)))
+            return problems
     return list(map(Problem.of, damage))
 
 
-def _tfrecord(path: str, report: Report, damage: list[Damage], progress: Progress) -> Iterator[_Data]:
+def _tfrecord(path: str, report: Report, found: _Findings, progress: Progress) -> Iterator[_Data]:
     with open_window(path, "tfrecord") as window:
         done = 0
-        for chunk in read_chunks(window, damage.append):
+        for chunk in read_chunks(window, found.damage.append):
+            found.end = chunk.offset + len(chunk.data)
             report.records += len(chunk.spans)
             progress.add(window.stream.consumed - done)
             done = window.stream.consumed
@@ -132,10 +150,11 @@ def _listing(path: str, damage: list[Damage]) -> Listing:
         return list_archive(window, damage.append)
 
 
-def _tar(path: str, report: Report, damage: list[Damage], progress: Progress) -> Iterator[_Data]:
+def _tar(path: str, report: Report, found: _Findings, progress: Progress) -> Iterator[_Data]:
     """Entries are copied as they are, links and folders too, except those of samples that are not whole."""
-    listing = _listing(path, damage)
-    if listing.unterminated and not damage:
+    listing = _listing(path, found.damage)
+    found.end = int((listing.offsets + listing.extents).max(initial=0))
+    if listing.unterminated and not found.damage:
         warn_unterminated(path)  # The copy will have them, so this is the last sign.
     left_out, report.records = listing.not_whole("first_dot")
     for member in np.flatnonzero(left_out).tolist():
