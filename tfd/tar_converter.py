@@ -13,6 +13,7 @@ from tfd.errors import InputError
 from tfd.storage.damage import warn
 from tfd.storage.inputs import PathLike, resolve
 from tfd.storage.tar_listing import KeyRule
+from tfd.storage.terminal import escape
 
 __all__ = ["convert_tar_to_tfrecord", "convert_tars", "resolve_input_paths"]
 
@@ -30,7 +31,7 @@ def convert_tar_to_tfrecord(
 
 def _print(line: str) -> None:
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    print(escape(line).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def convert_tars(

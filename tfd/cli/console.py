@@ -12,15 +12,14 @@ import warnings
 from collections.abc import Iterator
 
 from tfd.errors import DataWarning
-
-# Controls, line separators, the marks that reorder text, and the surrogates that stand for non-UTF-8 bytes.
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+from tfd.storage.terminal import escape as escape
 
 # How the library's advice names an argument, and the flag that does the same.
 _FLAGS = (
     (r'\b(on_corrupt|key_rule)=["\'](\w+)["\']', lambda found: f"--{found[1].replace('_', '-')} {found[2]}"),
     (r"\b\w+= or (--[a-z-]+)", lambda found: found[1]),
     (r"(?<= )(index_file|key_rule)=(?![\w\"'])", lambda found: f"--{found[1].replace('_', '-')}"),
+    (r"(?<= )storage_options\b=?", lambda found: "--storage-options"),
     (r"(?<= )(?:\w+\.)?rebuild_index\(\)", lambda found: "`tfd prebuild --force`"),
 )
 
@@ -35,11 +34,6 @@ class UsageFailure(Failure):
     """Wrong usage that the argument parser cannot see."""
 
     status = 2
-
-
-def escape(text: str, keep: str = "") -> str:
-    """Spell unprintable characters as Python does, except those in `keep`."""
-    return _UNPRINTABLE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 
 def with_flags(message: str) -> str:
