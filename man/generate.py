@@ -20,8 +20,10 @@ EXIT_STATUSES = {
     "130": "Interrupted.",
 }
 ENVIRONMENT = {
-    "TFD_CACHE_DIR": "Where an index goes when the data's directory is read-only. "
-    "The default is the user's cache directory. tfd prebuild never writes there.",
+    "TFD_CACHE_DIR": "Where an index goes when the data's directory is read-only or remote. "
+    "The default is the user's cache directory. tfd prebuild writes there only for remote data.",
+    "TMPDIR": "Where a remote output waits until it is complete.",
+    "FSSPEC_*": "fsspec's options for URLs, as in FSSPEC_S3_ENDPOINT_URL.",
 }
 
 

@@ -24,6 +24,7 @@ from tfd.storage.atomic import TEMP_SUFFIX
 from tfd.storage.extras import require_extra
 from tfd.storage.files import Closing
 from tfd.storage.progress import Progress
+from tfd.storage.remote import is_url
 
 if TYPE_CHECKING:
     from tfd.index.layout import Part
@@ -156,9 +157,20 @@ def _scan(request: Request) -> Part:
         return scan_shard(request, request.paths[0], progress)
 
 
-def _convert(job: Job, marker: str) -> Converted:
+@contextlib.contextmanager
+def _marker_beside(output: str) -> Iterator[str | None]:
+    """A file by which a node can tell that it shares the output's folder. A URL needs none."""
+    if is_url(output):
+        yield None
+        return
+    os.makedirs(folder := os.path.dirname(output), exist_ok=True)
+    with tempfile.NamedTemporaryFile(prefix=".", suffix=TEMP_SUFFIX, dir=folder) as marker:
+        yield marker.name
+
+
+def _convert(job: Job, marker: str | None) -> Converted:
     # Or the output would stay on the node's own disk, and --delete would remove the only lasting copy.
-    if not os.path.exists(marker):
+    if marker and not os.path.exists(marker):
         raise InputError(
             f"The Ray node {socket.gethostname()} does not share {os.path.dirname(job.output)} with this "
             "machine. Choose an output directory that every node has at the same path."
@@ -231,10 +243,8 @@ class Cluster(Closing):
 
     def convert(self, job: Job, progress: Callable[[int], None]) -> Converted:
         """As `Workers.convert`, for up to `limit` threads at once."""
-        folder = os.path.dirname(job.output)
-        os.makedirs(folder, exist_ok=True)
-        with tempfile.NamedTemporaryFile(prefix=".", suffix=TEMP_SUFFIX, dir=folder) as marker:
-            task = self._task.remote(__version__, _convert, job, marker.name)
+        with _marker_beside(job.output) as marker:
+            task = self._task.remote(__version__, _convert, job, marker)
             try:
                 while not self._ray.wait([task], timeout=_POLL_SECONDS)[0]:
                     progress(0)  # Raises once the run is cancelled.

@@ -19,6 +19,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     console.set_encoding()
     try:
         with console.plain_warnings():
+            from tfd.cli.locations import locate  # Not for --help, which should be quick.
+
+            locate(args)
             importlib.import_module(f"tfd.cli.commands.{args.command.replace('-', '_')}").run(args)
         sys.stdout.flush()
     except BrokenPipeError:  # The reader, `head` for one, has all that it wants.

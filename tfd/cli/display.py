@@ -9,6 +9,8 @@ import re
 from tfd.cli import console
 from tfd.cli.records import Feature, as_text
 from tfd.storage.atomic import AtomicFile
+from tfd.storage.outputs import inside
+from tfd.storage.remote import Url
 
 _IMAGE_SIGNATURES = {b"\xff\xd8": "jpeg", b"\x89PNG\r\n\x1a\n": "png", b"GIF87a": "gif", b"GIF89a": "gif"}
 _UNSAFE_IN_NAME = re.compile(r"[/\\\x00-\x1f\x7f-\x9f\udc80-\udcff]|^\.(?=\.?/)")
@@ -60,9 +62,9 @@ class Display:
         while stem in self._stems:  # feature `a_0` and step 0 of feature list `a`
             stem += "_"
         self._stems.add(stem)
-        if self._output_dir:
+        if self._output_dir and not isinstance(self._output_dir, Url):
             os.makedirs(self._output_dir, exist_ok=True)
-        path = os.path.join(self._output_dir, f"{stem}.{extension}")
+        path = inside(self._output_dir, f"{stem}.{extension}")
         with AtomicFile(path) as output:
             output.file.write(data)
         return path

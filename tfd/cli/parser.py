@@ -6,6 +6,8 @@ A subcommand is an entry in `COMMANDS` and a module of the same name in `command
 from __future__ import annotations
 
 import argparse
+import json
+import re
 import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -60,11 +62,29 @@ def _at_least(minimum: int) -> Callable[[str], int]:
     return convert
 
 
+def _json_object(text: str) -> dict[str, Any]:
+    """The text may hold a credential, so no message repeats it."""
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise argparse.ArgumentTypeError(f"not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("expected a JSON object of fsspec's options")
+    return value
+
+
+_STORAGE_OPTIONS = Argument(
+    "--storage-options",
+    type=_json_object,
+    metavar="JSON",
+    help='fsspec\'s options for URLs, such as {"anon": true}; they add to its configuration files and '
+    "FSSPEC_* variables, which are the better place for a secret",
+)
 _PATHS = Argument(
     "paths",
     nargs="+",
     metavar="PATH",
-    help="a data file, a directory, a glob, a brace range such as s-{00..15}.tfrecord, or name@N",
+    help="a data file, directory or URL, a glob, a brace range such as s-{00..15}.tfrecord, or name@N",
 )
 _KEY_FEATURE = Argument(
     "--key",
@@ -197,13 +217,14 @@ COMMANDS = {
                 "paths",
                 nargs="+",
                 metavar="INPUT",
-                help="a tar archive, a directory, a glob, or a brace range such as s-{00..15}.tar",
+                help="a tar archive, directory or URL, a glob, or a brace range such as s-{00..15}.tar",
             ),
             Argument(
                 "-o",
                 "--output-dir",
                 metavar="DIR",
-                help="write into DIR, which is made if need be (default: beside each archive)",
+                help="write into DIR, a URL or a directory that is made if need be "
+                "(default: beside each archive)",
             ),
             Argument(
                 "-d",
@@ -367,17 +388,20 @@ COMMANDS = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        """The message may quote a file name that a shell's glob put on the command line."""
-        super().error(console.escape(message))
-
-
 class _Formatter(argparse.HelpFormatter):
     """Wraps prose, and leaves indented text (the examples) as it is."""
 
     def _fill_text(self, text: str, width: int, indent: str) -> str:
         return text if "\n  " in text else textwrap.fill(text, width, break_on_hyphens=False)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """argparse repeats the words it does not know, such as a file's name, a URL or storage options."""
+        from tfd.storage.remote.urls import redacted
+
+        message = re.sub(r"\{\s*[\"'].*", "{...}", message, flags=re.DOTALL)
+        super().error(console.escape(re.sub(r"\w+://\S+", lambda found: redacted(found[0]), message)))
 
 
 def command_parser(name: str) -> argparse.ArgumentParser:
@@ -391,9 +415,10 @@ def command_parser(name: str) -> argparse.ArgumentParser:
         epilog=f"examples:{examples}",
         formatter_class=_Formatter,
     )
-    for argument in command.arguments:
+    shared = [_STORAGE_OPTIONS] if command.operands else []
+    for argument in (*command.arguments, *shared):
         parser.add_argument(*argument.names, **argument.options)
-    parser.set_defaults(command=name)
+    parser.set_defaults(command=name, storage_options=None)
     return parser
 
 

@@ -13,7 +13,11 @@ from tfd.conversion import receipt
 from tfd.conversion.records import Contents, encode, holds
 from tfd.errors import CorruptDataError, Error, InputError
 from tfd.scan.records import read_records
+from tfd.storage import outputs
 from tfd.storage.atomic import sync_path
+from tfd.storage.files import size_and_stamp
+from tfd.storage.remote import Url
+from tfd.storage.remote.objects import stamp_of
 from tfd.storage.tar_listing import KeyRule
 from tfd.storage.tar_samples import OnProgress
 from tfd.writer import TFRecordWriter
@@ -52,6 +56,9 @@ class _State(NamedTuple):
 
     @classmethod
     def of(cls, path: str) -> _State:
+        if isinstance(path, Url):
+            size, stamp = size_and_stamp(path)
+            return cls(size, stamp and stamp_of(f"{path} {stamp}"), 0)
         status = os.stat(path)
         return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
@@ -66,12 +73,15 @@ def convert_archive(job: Job, progress: OnProgress = None) -> Converted:
     state = _State.of(source)
     origin = f"{job.key_rule} {state.size} {state.modified} {state.changed}"
     settled = time.time_ns() - state.changed > _SETTLED_NS
-    existed = os.path.isfile(output)
-    if existed and os.path.samefile(source, output):
+    if isinstance(source, Url):
+        settled = state.modified != 0  # The server tells its versions apart.
+    existed = outputs.is_file(output)
+    remote = isinstance(source, Url) or isinstance(output, Url)
+    if existed and (source == output if remote else os.path.samefile(source, output)):
         raise InputError(
             f"{source} would be replaced by its own output, {output}. Choose another place for it."
         )
-    earlier = receipt.read(output)
+    earlier = receipt.read(output) if existed else None
     if earlier and earlier.source == origin and not job.delete:
         return Converted(source, output, earlier.records, skipped=True, losses=earlier.losses)
 
@@ -98,7 +108,7 @@ def convert_archive(job: Job, progress: OnProgress = None) -> Converted:
             output, note._replace(only_copy=True)
         )  # First, so that a kill cannot leave it unmarked.
         try:
-            os.remove(source)
+            outputs.remove(source)
         except OSError:
             receipt.write(output, note)
             raise
@@ -108,9 +118,13 @@ def convert_archive(job: Job, progress: OnProgress = None) -> Converted:
     return Converted(source, output, records, skipped, replaced, delete, contents.losses, contents.hint)
 
 
+def _scratch(output: str) -> str | None:
+    return None if isinstance(output, Url) else os.path.dirname(output)
+
+
 def _write(contents: Contents, job: Job, state: _State) -> int:
-    folder = os.path.dirname(job.output)
-    os.makedirs(folder, exist_ok=True)
+    if folder := _scratch(job.output):
+        os.makedirs(folder, exist_ok=True)
     count = 0
     with (
         TFRecordWriter(job.output, compression=None, sync=job.delete) as writer,
@@ -125,13 +139,13 @@ def _write(contents: Contents, job: Job, state: _State) -> int:
 
 def _compare(contents: Contents, output: str, from_disk: bool) -> int | None:
     """The number of records, if `output` holds exactly the archive's. Otherwise None."""
-    if from_disk:
+    if from_disk and not isinstance(output, Url):
         _flush(output)
     count = 0
     try:
         with (
             read_records([output]) as found,
-            contextlib.closing(contents.records(os.path.dirname(output))) as wanted,
+            contextlib.closing(contents.records(_scratch(output))) as wanted,
         ):
             for payload, features in itertools.zip_longest(found, wanted):
                 if payload is None or features is None or not holds(payload, features):

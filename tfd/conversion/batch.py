@@ -6,14 +6,18 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from typing import Any
 
 from tfd.conversion.archive import Converted, Job
 from tfd.conversion.workers import Workers
 from tfd.errors import Error, InputError
 from tfd.storage.damage import check_choice, warn
+from tfd.storage.files import size_and_stamp, waiting_threads
 from tfd.storage.inputs import Inputs, PathLike, resolve
+from tfd.storage.outputs import beside, inside, output_path
 from tfd.storage.progress import Progress
+from tfd.storage.remote import Url
 from tfd.storage.tar_listing import KEY_RULES, KeyRule
 from tfd.storage.threads import ordered_map
 
@@ -33,28 +37,41 @@ def output_name(source: str) -> str:
 
 
 def _identity(path: str) -> str:
+    if isinstance(path, Url):
+        return path
     real = os.path.realpath(path)
     return real.casefold() if sys.platform == "darwin" else real
 
 
+def _absolute(path: str) -> str:
+    if isinstance(path, Url):
+        return path
+    # `abspath` drops ".." by its text, which names another place after a symbolic link.
+    path = os.path.join(os.getcwd(), path)
+    return path if "../" in path else os.path.normpath(path)
+
+
 def job_for(source: PathLike, output: PathLike, key_rule: KeyRule, delete: bool = False) -> Job:
     check_choice("key_rule", key_rule, *KEY_RULES)
-    here = os.getcwd()  # `abspath` drops ".." by its text, which names another place after a symbolic link.
-    paths = [os.path.join(here, path) for path in (source, output)]
-    source, output = (path if "../" in path else os.path.normpath(path) for path in paths)
-    return Job(source, output, key_rule, delete)
+    source = output_path(source)
+    return Job(_absolute(source), _absolute(output_path(output, like=source)), key_rule, delete)
 
 
 def plan(
     sources: Iterable[PathLike], output_dir: PathLike | None, delete: bool, key_rule: KeyRule
 ) -> list[Job]:
     """A job for each archive. Refuses, before anything is written, outputs that would destroy other files."""
-    folder = os.path.expanduser(output_dir) if output_dir else None
+    folder = output_path(output_dir) if output_dir else None
+    if folder and not isinstance(folder, Url):
+        folder = os.path.expanduser(folder)
     jobs = [
         job_for(
-            source, os.path.join(folder or os.path.dirname(source), output_name(source)), key_rule, delete
+            source,
+            inside(folder, output_name(source)) if folder else beside(source, output_name(source)),
+            key_rule,
+            delete,
         )
-        for source in dict.fromkeys(map(os.fsdecode, sources))
+        for source in dict.fromkeys(map(output_path, sources))
     ]
     inputs = {_identity(job.source): job.source for job in jobs}
     taken: dict[str, Job] = {}
@@ -81,8 +98,8 @@ def worker_count(workers: int | None, jobs: int) -> int:
 
 def _size(path: str) -> int:
     try:
-        return os.path.getsize(path)
-    except OSError:
+        return size_and_stamp(path)[0]
+    except (Error, OSError):
         return 0
 
 
@@ -90,7 +107,11 @@ def run(
     jobs: Sequence[Job], workers: int, converter: Converter | None = None
 ) -> Generator[Outcome, None, None]:
     """Each job's result or failure, in order. With one worker, a job starts only when it is asked for."""
-    work = {job: _size(job.source) * (2 if job.delete else 1) for job in jobs}
+    sources = [job.source for job in jobs]
+    # Clients run threads of their own, and a forked child's memory:// files would vanish with it.
+    remote = any(isinstance(path, Url) for job in jobs for path in (job.source, job.output))
+    sizes = list(ordered_map(_size, sources, waiting_threads(sources) if remote else 0))
+    work = {job: size * (2 if job.delete else 1) for job, size in zip(jobs, sizes, strict=True)}
 
     def attempt(job: Job) -> Outcome:
         left = work[job]
@@ -111,7 +132,10 @@ def run(
         advance(left)
         return outcome
 
-    with Workers(0 if converter else workers) as pool, Progress("Converting", sum(work.values())) as progress:
+    with (
+        Workers(0 if converter or remote else workers) as pool,
+        Progress("Converting", sum(work.values())) as progress,
+    ):
         yield from ordered_map(attempt, jobs, workers if workers > 1 else 0, cancel=progress.cancel)
 
 
@@ -134,6 +158,8 @@ def convert(
     workers: int | None = None,
     *,
     key_rule: KeyRule = "last_dot",
+    fs: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> list[Converted]:
     """Convert each tar archive to a TFRecord file, with a `key` feature and a bytes feature per extension.
 
@@ -141,13 +167,19 @@ def convert(
     have been tried, and any later ones are warnings.
 
     Args:
-        inputs: A file, folder, pattern, or a list of them.
+        inputs: A file, folder, pattern, URL, or a list of them.
         output_dir: Where `foo.tfrecord` goes. By default it lies beside `foo.tar`.
         delete: Remove each archive once its output is synced, read back and compared, if nothing is lost.
         workers: How many archives to convert at once. By default one for each CPU, from 2 to 16.
         key_rule: Split a member's name into key and extension at its "last_dot" or its "first_dot".
+        fs: An fsspec file system that holds the inputs, and `output_dir` too unless that is another's URL.
+        storage_options: What fsspec needs to open the inputs' URLs or, if they are local, the output's.
     """
-    jobs = plan(resolve(inputs, "tar").paths, output_dir, delete, key_rule)
+    paths = resolve(inputs, "tar", fs=fs, storage_options=storage_options).paths
+    if output_dir:
+        like = next((path for path in paths if isinstance(path, Url)), "")
+        output_dir = output_path(output_dir, fs, storage_options, like)
+    jobs = plan(paths, output_dir, delete, key_rule)
     results: list[Converted] = []
     hints: list[str] = []
     failure = None

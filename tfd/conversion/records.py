@@ -103,7 +103,7 @@ class Contents:
             losses.append("it has no end-of-archive blocks, so it may be truncated")
         return tuple(losses)
 
-    def records(self, scratch: str) -> Generator[Features, None, None]:
+    def records(self, scratch: str | None) -> Generator[Features, None, None]:
         for key, fields in self._archive.samples(scratch):
             for field in self._unnameable:
                 fields.pop(field, None)

@@ -1,4 +1,4 @@
-"""The one way tfd publishes a file: write a temporary sibling, then rename it."""
+"""The one way tfd publishes a file: write a temporary sibling, then rename it; or upload it whole."""
 
 from __future__ import annotations
 
@@ -7,8 +7,11 @@ import errno
 import io
 import os
 import stat
+import tempfile
 import weakref
 from typing import TYPE_CHECKING, BinaryIO
+
+from tfd.storage.remote import Url, changes
 
 if TYPE_CHECKING:
     from types import TracebackType
@@ -23,7 +26,7 @@ _NAME_BYTES = 200
 
 def _naming(path: str, error: OSError) -> OSError:
     """Return the same failure, told about `path`."""
-    return OSError(error.errno, error.strerror, path)
+    return OSError(error.errno, error.strerror, str(path))
 
 
 class OwnedFile(io.FileIO):
@@ -66,6 +69,8 @@ class AtomicFile:
     exception. If `path` is a symbolic link, the file it points to is replaced. A replaced file passes on
     its permissions; a new one gets them from the umask. With `sync`, a commit survives a power cut.
 
+    For a `Url`, the file waits in the system's temporary folder, and `commit()` uploads it.
+
     In a forked child `file` is closed, and `commit()` and `discard()` do nothing.
     """
 
@@ -73,18 +78,27 @@ class AtomicFile:
 
     def __init__(self, path: str | os.PathLike[str], *, sync: bool = False) -> None:
         self.path = os.fsdecode(path)
-        self._sync = sync
+        remote = isinstance(self.path, Url)
+        self._sync = sync and not remote
         self._pid = os.getpid()
-        self._target = os.path.realpath(self.path)
+        self._target = self.path if remote else os.path.realpath(self.path)
         folder, name = os.path.split(self._target)
+        if isinstance(self.path, Url):
+            if not name:
+                raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), str(self.path))
+            self.path.store.fs  # noqa: B018 (a missing package is better found before all the writing)
+            folder = tempfile.gettempdir()
         stem = os.fsencode(name)[:_NAME_BYTES].decode(errors="ignore")
         self.temp_path = os.path.join(folder, f".{stem}.{os.urandom(6).hex()}{TEMP_SUFFIX}")
+        on_disk = self.temp_path if remote else self.path  # What a full disk's error should name.
         try:
-            permissions = _permissions_to_keep(self.path)
-            descriptor = os.open(self.temp_path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+            permissions = None if remote else _permissions_to_keep(self.path)
+            descriptor = os.open(
+                self.temp_path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600 if remote else 0o666
+            )
         except OSError as error:
-            raise _naming(self.path, error) from None
-        self._raw = OwnedFile(descriptor, "r+b", self.path)
+            raise _naming(on_disk, error) from None
+        self._raw = OwnedFile(descriptor, "r+b", on_disk)
         self.file: BinaryIO = io.BufferedRandom(self._raw)
         self._pending = True
         if permissions is not None:
@@ -103,6 +117,9 @@ class AtomicFile:
             if self._sync:
                 sync_path(self.temp_path)
             self.file.close()
+            if isinstance(self._target, Url):
+                changes.publish(self.temp_path, self._target, os.path.basename(self.temp_path))
+                return
             os.replace(self.temp_path, self._target)
             self._pending = False
             if self._sync:

@@ -161,6 +161,13 @@ def _command(url: str, writing: bool, storage_options: dict[str, Any] | None) ->
     return _curl(url, scheme) if scheme in _CURL_SCHEMES else None
 
 
+def fsspec_target(url: str, storage_options: dict[str, Any] | None) -> str | None:
+    """The URL that `gopen` would write through fsspec. None if something else would write it."""
+    url = _rewritten(url)
+    other = _scheme(url) in gopen_schemes or _local_path(url) is not None
+    return None if other or _command(url, True, storage_options) else url
+
+
 def _open(url: str, storage_options: dict[str, Any] | None) -> File:
     if opener := gopen_schemes.get(_scheme(url)):
         return StreamFile(shown(url), opener(url, "rb", io.DEFAULT_BUFFER_SIZE))

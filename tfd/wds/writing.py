@@ -14,8 +14,10 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from tfd.errors import InputError
+from tfd.storage.outputs import output_path
+from tfd.storage.remote import Url
 from tfd.wds.members import Encoder, MemberEncoder
-from tfd.wds.opening import gopen, shown
+from tfd.wds.opening import fsspec_target, gopen, shown
 from tfd.writer._sink import Sink
 from tfd.writer._unclosed import settle_when_dropped
 
@@ -33,13 +35,14 @@ _SCHEME = re.compile(r"pipe:|[A-Za-z][A-Za-z0-9+.-]+:/")
 class TarWriter:
     """Writes samples to one shard: a path, a URL that `gopen` can write, or a binary stream.
 
-    A local file appears under its name only when it is closed; an exception inside `with` leaves an older
+    A file appears under its name only when it is closed; an exception inside `with` leaves an older
     file untouched. A stream is flushed and left open. Equal samples give equal files.
 
     `compress` is True or "gz", "bz2", "xz", "zst", or False; None goes by the name. `encoder` is True for the
     standard extensions, a dict from extensions to functions, a function of the whole sample, or False.
     Fields that start with "_" are written only with `keep_meta`. `mtime` counts whole seconds.
     `format`, one of `tarfile`'s constants, matters only for a member that a plain header cannot describe.
+    `fs` is an fsspec file system to write to, and `storage_options` what fsspec needs to open a URL.
     """
 
     def __init__(
@@ -53,8 +56,11 @@ class TarWriter:
         keep_meta: bool = False,
         mtime: float | None = None,
         format: int | None = None,
+        *,
+        fs: Any = None,
+        storage_options: dict[str, Any] | None = None,
     ) -> None:
-        name, opener = _destination(fileobj)
+        name, opener = _destination(fileobj, fs, storage_options)
         if format not in (None, tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT):
             raise InputError(f"{name}: format is None or one of tarfile's *_FORMAT constants, not {format!r}")
         owner = tarfile.TarInfo()
@@ -62,9 +68,7 @@ class TarWriter:
         owner.mtime = _DEFAULT_MTIME if mtime is None else int(mtime)
         self._encode = MemberEncoder(name, encoder, keep_meta, owner, format).encode
         self._buffer = _Blocks()
-        compression = _compression(
-            os.fsdecode(fileobj) if isinstance(fileobj, (str, os.PathLike)) else "", compress
-        )
+        compression = _compression(name if isinstance(fileobj, (str, os.PathLike)) else "", compress)
         self._sink = Sink(name, self._buffer, compression=compression, opener=opener, any_compression=True)
         settle_when_dropped(self, self._sink)
 
@@ -120,9 +124,11 @@ class ShardWriter:
         try:
             self.fname: str = self.pattern % start_shard
         except (TypeError, ValueError):
-            raise InputError(f"{self.pattern}: the pattern needs one number, as in shard-%06d.tar") from None
+            raise InputError(
+                f"{shown(self.pattern)}: the pattern needs one number, as in shard-%06d.tar"
+            ) from None
         if maxcount < 1 or maxsize <= 0:
-            raise InputError(f"{self.pattern}: maxcount and maxsize must be positive")
+            raise InputError(f"{shown(self.pattern)}: maxcount and maxsize must be positive")
         self.maxcount, self.maxsize, self.post = maxcount, maxsize, post
         self.verbose, self.opener, self.kw = verbose, opener, kw
         self.shard = start_shard  # the number of the next shard
@@ -150,11 +156,11 @@ class ShardWriter:
         self._check_process()
         with self._lock:
             if self._closed:
-                raise ValueError(f"{self.pattern}: the writer is closed")
+                raise ValueError(f"{shown(self.pattern)}: the writer is closed")
             self.finish()
             self.fname = self.pattern % self.shard
             if self.verbose:
-                _log.info("writing %s, after %d samples", self.fname, self.total)
+                _log.info("writing %s, after %d samples", shown(self.fname), self.total)
             if self.opener is None:
                 self.tarstream = TarWriter(self.fname, **self.kw)
             else:
@@ -190,7 +196,7 @@ class ShardWriter:
     def _check_process(self) -> None:
         if self._pid != os.getpid():
             raise ValueError(
-                f"{self.pattern}: this writer belongs to the parent process; open one per process"
+                f"{shown(self.pattern)}: this writer belongs to the parent process; open one per process"
             )
 
     def __enter__(self) -> Self:
@@ -256,16 +262,20 @@ class _Lent:
         pass
 
 
-def _destination(target: str | os.PathLike[str] | BinaryIO) -> tuple[str, Callable[[], Any] | None]:
-    """A name for errors, and what opens the output unless it is a local file."""
+def _destination(
+    target: str | os.PathLike[str] | BinaryIO, fs: Any, storage_options: dict[str, Any] | None
+) -> tuple[str, Callable[[], Any] | None]:
+    """A name for errors, and what opens the output unless the sink can publish it itself."""
     if target == "-":
         return "<stdout>", functools.partial(_Lent, gopen("-", "wb"))
     if isinstance(target, str) and target.startswith("file:"):
         return urllib.parse.unquote(urllib.parse.urlsplit(target).path), None
-    if isinstance(target, str) and _SCHEME.match(target):
-        return shown(target), functools.partial(gopen, target, "wb")
+    if isinstance(target, str) and _SCHEME.match(target) and fs is None and not isinstance(target, Url):
+        if url := fsspec_target(target, storage_options):
+            return output_path(url, None, storage_options), None
+        return shown(target), functools.partial(gopen, target, "wb", storage_options=storage_options)
     if isinstance(target, (str, os.PathLike)):
-        return os.fsdecode(target), None
+        return output_path(target, fs, storage_options), None
     if isinstance(target, io.TextIOBase) or not hasattr(target, "write"):
         raise InputError(f"TarWriter needs a path, a URL or a binary stream, not {target!r:.80}")
     return str(getattr(target, "name", "<stream>")), functools.partial(_Lent, target)

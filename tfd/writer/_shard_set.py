@@ -14,10 +14,11 @@ from tfd.index import prebuild
 from tfd.index.container import ForeignFile
 from tfd.index.layout import Index
 from tfd.storage.atomic import TEMP_SUFFIX, sync_path
+from tfd.storage.remote import Url
 from tfd.writer._sink import Sink, resolve_compression
 
 _SUFFIXES = {None: ".tfrecord", "gzip": ".tfrecord.gz", "zlib": ".tfrecord.zlib"}
-_ANY_SHARD = r"-\d{5,}-of-\d{5,}\.tfrecord(?:\.gz|\.zlib)?"
+ANY_SHARD = r"-\d{5,}-of-\d{5,}\.tfrecord(?:\.gz|\.zlib)?"
 _ANY_INDEX = r"-00000-of-(\d{5,})(?:\.tfrecord)?(?:_unified_tot(\d+))?(?:\.[0-9a-f]{12})?\.index"
 
 
@@ -29,21 +30,19 @@ class ShardSet:
     ) -> None:
         self.path = prefix
         folder, self._stem = os.path.split(prefix)
-        if not self._stem:
+        remote = isinstance(prefix, Url)
+        if not self._stem or (remote and folder.endswith(":")):
             raise InputError(f"{prefix!r} is a folder. Add the start of the shards' names, such as 'train'.")
-        self._folder = os.path.realpath(folder)
+        self._folder = folder if remote else os.path.realpath(folder)
         self._compression = resolve_compression(prefix, compression)
-        self._level, self._sync, self._index, self._key = level, sync, index, key
+        self._level, self._sync, self._index, self._key = level, sync and not remote, index, key
         self._pid = os.getpid()
         self._ended = False
         self._count = 0
         self.paths: list[str] = []
-        os.makedirs(self._folder, exist_ok=True)
-        name = os.fsencode(self._stem)[:200].decode(errors="ignore")
         if len(os.fsencode(self._stem)) > 200:  # Better said now than after all the writing.
             raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG), prefix)
-        self._staging = os.path.join(self._folder, f".{name}.{os.urandom(6).hex()}{TEMP_SUFFIX}")
-        os.mkdir(self._staging)
+        self._staging = self._make_staging()
         try:
             self._open_shard()
         except BaseException:
@@ -53,6 +52,13 @@ class ShardSet:
     @property
     def closed(self) -> bool:
         return self._ended or self._pid != os.getpid()
+
+    def _make_staging(self) -> str:
+        os.makedirs(self._folder, exist_ok=True)
+        name = os.fsencode(self._stem).decode(errors="ignore")
+        staging = os.path.join(self._folder, f".{name}.{os.urandom(6).hex()}{TEMP_SUFFIX}")
+        os.mkdir(staging)
+        return staging
 
     def _staged(self, name: object) -> str:
         return os.path.join(self._staging, f"{name}{TEMP_SUFFIX}")
@@ -71,15 +77,18 @@ class ShardSet:
         self.frames = frames
         self._count += 1
 
-    def next_shard(self) -> None:
+    def _finish_shard(self) -> None:
         self.sink.close()
+
+    def next_shard(self) -> None:
+        self._finish_shard()
         self._open_shard()
 
     def close(self) -> None:
         if self.closed:
             return
         try:
-            self.sink.close()
+            self._finish_shard()
             self._publish()
         finally:
             self.abort()
@@ -95,15 +104,21 @@ class ShardSet:
             self.sink.abort()
             shutil.rmtree(self._staging, ignore_errors=True)
 
+    def _names(self) -> list[str]:
+        return os.listdir(self._folder)
+
+    def _new_names(self) -> list[str]:
+        suffix = _SUFFIXES[self._compression]
+        return [f"{self._stem}-{n:05d}-of-{self._count:05d}{suffix}" for n in range(self._count)]
+
     def _named(self, pattern: str) -> list[re.Match[str]]:
-        matches = map(re.compile(re.escape(self._stem) + pattern).fullmatch, sorted(os.listdir(self._folder)))
+        matches = map(re.compile(re.escape(self._stem) + pattern).fullmatch, sorted(self._names()))
         return [match for match in matches if match]
 
     def _publish(self) -> None:
         """The old shards all leave before a new one comes, so that not even a kill leaves a mix."""
-        start, suffix = os.path.join(self._folder, self._stem), _SUFFIXES[self._compression]
-        paths = [f"{start}-{n:05d}-of-{self._count:05d}{suffix}" for n in range(self._count)]
-        old = [os.path.join(self._folder, match[0]) for match in self._named(_ANY_SHARD)]
+        paths = [os.path.join(self._folder, name) for name in self._new_names()]
+        old = [os.path.join(self._folder, match[0]) for match in self._named(ANY_SHARD)]
         moves = [(path, self._staged(os.path.basename(path))) for path in old if not os.path.isdir(path)]
         moves += [(self._staged(n), path) for n, path in enumerate(paths)]
         started = []
@@ -124,7 +139,9 @@ class ShardSet:
         """Remove our indexes of exactly an older set. One that covers other files as well stays."""
         for match in self._named(_ANY_INDEX):
             if int(match[1]) == int(match[2] or 1):
-                path = os.path.join(self._folder, match[0])
                 with contextlib.suppress(OSError, ForeignFile, IndexFault):
-                    Index(path)
-                    os.unlink(path)
+                    self._remove_index(match[0])
+
+    def _remove_index(self, name: str) -> None:
+        Index(path := os.path.join(self._folder, name))  # Raises for a file that is not ours.
+        os.unlink(path)

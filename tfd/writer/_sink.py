@@ -16,6 +16,7 @@ from typing import Any, BinaryIO, Protocol
 from tfd.errors import InputError
 from tfd.storage.atomic import AtomicFile, OwnedFile
 from tfd.storage.extras import import_late, require_extra
+from tfd.storage.remote import Url
 
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "zlib": zlib.MAX_WBITS}
 _SUFFIXES = {
@@ -75,6 +76,8 @@ class Sink:
         self._busy = False
         self._failure: OSError | None = None
         self.closed = False
+        if isinstance(self.path, Url) and not atomic:
+            raise InputError(f"{self.path}: a remote file cannot be written in place; leave out atomic=False")
         atomic = atomic and opener is None and not _is_stream(self.path)
         self._atomic = AtomicFile(self.path, sync=sync) if atomic else None
         self._file: BinaryIO = (
@@ -134,7 +137,7 @@ class Sink:
                 f"{self.path}: this writer belongs to the parent process; open one writer per process"
             )
         if self._failure is not None:
-            return OSError(self._failure.errno, self._failure.strerror, self.path)
+            return OSError(self._failure.errno, self._failure.strerror, str(self.path))
         return ValueError(f"{self.path}: the writer is closed")
 
     @contextlib.contextmanager

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import sys
 import threading
 import warnings
 import weakref
+from collections.abc import Callable
 from types import FrameType
 from typing import Protocol
+
+from tfd.storage.remote import Url
 
 
 class Output(Protocol):
@@ -27,11 +32,36 @@ def settle_when_dropped(writer: object, output: Output) -> None:
     """Close or abort `output` when `writer` is collected, or else when the process exits."""
     worker = _worker_frame()
     settle = weakref.finalize(writer, _settle, output, type(writer).__name__, worker)
+    if worker is None and isinstance(output.path, Url):
+        _remote[writer] = settle
+        _register_early_exit()
     if worker is not None:
         # A forked multiprocessing worker leaves through os._exit, past the interpreter's exit handlers.
         from multiprocessing.util import Finalize
 
         Finalize(writer, settle, exitpriority=0)
+
+
+_remote: weakref.WeakKeyDictionary[object, Callable[[], object]] = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def _register_early_exit() -> None:
+    """An upload needs thread pools, which are shut by the time that ordinary exit handlers run."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        threading._register_atexit(_settle_remote)  # type: ignore[attr-defined]
+
+
+def _settle_remote() -> None:
+    others = [thread for thread in threading.enumerate() if thread is not threading.main_thread()]
+    still_writing = any(not thread.daemon and not thread.name.startswith("asyncio") for thread in others)
+    if still_writing or (hasattr(sys, "last_value") and not hasattr(sys, "ps1")):
+        return
+    for settle in list(_remote.values()):
+        try:
+            settle()
+        except Exception as error:  # It must not keep the interpreter from shutting down.
+            sys.excepthook(type(error), error, error.__traceback__)
 
 
 def _settle(output: Output, kind: str, worker: FrameType | None) -> None:

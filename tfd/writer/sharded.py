@@ -10,7 +10,10 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tfd.errors import InputError
+from tfd.storage.outputs import output_path
+from tfd.storage.remote import Url
 from tfd.writer._records import DRAIN_BYTES, batch_of, payload_of
+from tfd.writer._remote_shard_set import RemoteShardSet
 from tfd.writer._shard_set import ShardSet
 from tfd.writer._unclosed import settle_when_dropped
 
@@ -31,7 +34,7 @@ class ShardedWriter:
     `with` or a failed write leaves those untouched. Threads may share a writer. Processes may not.
 
     Args:
-        prefix: The folder, which is made if need be, and the start of each name.
+        prefix: The folder, which is made if need be, and the start of each name. It may be a URL.
         max_bytes: The most that a shard holds before compression, unless one record is larger; or None.
         max_records: The most records in a shard, or None.
         compression: `"gzip"`, `"zlib"` or None. It adds `.gz` or `.zlib` to the names.
@@ -39,6 +42,8 @@ class ShardedWriter:
         index: False leaves indexing to the first reader.
         key: The feature to index. `"auto"` is the feature "key", for the records that have it.
         sync: Make `close()` wait until the data is on the disk.
+        fs: An fsspec file system to write to.
+        storage_options: What fsspec needs to open the URL.
     """
 
     def __init__(
@@ -52,8 +57,10 @@ class ShardedWriter:
         index: bool = True,
         key: str | None = "auto",
         sync: bool = False,
+        fs: Any = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._prefix = os.fsdecode(prefix)
+        self._prefix = output_path(prefix, fs, storage_options)
         self._max_bytes = self._limit("max_bytes", max_bytes)
         self._max_records = self._limit("max_records", max_records)
         if not isinstance(key, (str, type(None))):
@@ -61,7 +68,8 @@ class ShardedWriter:
         self._bytes = self._records = 0  # In the open shard.
         self._lock = threading.RLock()
         self._failure: OSError | None = None
-        self._shards = ShardSet(self._prefix, compression, compression_level, sync, index, key)
+        kind = RemoteShardSet if isinstance(self._prefix, Url) else ShardSet
+        self._shards = kind(self._prefix, compression, compression_level, sync, index, key)
         settle_when_dropped(self, self._shards)
 
     def _limit(self, name: str, given: float | None) -> int:
@@ -74,7 +82,7 @@ class ShardedWriter:
 
     @property
     def paths(self) -> list[str]:
-        """The shards' absolute paths, in order. Empty until they are published."""
+        """The shards' absolute paths or URLs, in order. Empty until they are published."""
         return list(self._shards.paths)
 
     @property

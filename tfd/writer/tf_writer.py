@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfd._core import FrameBuffer, encode_record, masked_crc32c
 from tfd.example.values import convert
+from tfd.storage.outputs import output_path
 from tfd.writer._records import DRAIN_BYTES, batch_of, payload_of
 from tfd.writer._sink import Sink
 from tfd.writer._unclosed import settle_when_dropped
@@ -27,11 +28,13 @@ class TFRecordWriter:
     Threads may share a writer. Processes may not.
 
     Args:
-        path: The file to write. `data_path` is another name for it.
+        path: The file or URL to write. `data_path` is another name for it.
         compression: `"gzip"`, `"zlib"`, None, or `"auto"` to go by the suffix (`.gz`, `.zlib`, `.zz`).
         compression_level: 0 (fastest) to 9 (smallest).
         atomic: False writes in place, so that readers see each `flush()`. Pipes are always written in place.
         sync: Make `flush()` and `close()` wait until the data is on the disk.
+        fs: An fsspec file system to write to.
+        storage_options: What fsspec needs to open the URL.
     """
 
     def __init__(
@@ -43,6 +46,8 @@ class TFRecordWriter:
         atomic: bool = True,
         sync: bool = False,
         data_path: str | os.PathLike[str] | None = None,
+        fs: Any = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         target = data_path if path is None else path
         if target is None or (path is not None and data_path is not None):
@@ -51,7 +56,7 @@ class TFRecordWriter:
         self._add = frames.add
         self._extend = frames.extend
         self._sink = Sink(
-            target,
+            output_path(target, fs, storage_options),
             frames,
             compression=compression,
             compression_level=compression_level,
@@ -62,7 +67,7 @@ class TFRecordWriter:
 
     @property
     def path(self) -> str:
-        """The file's name, as it was given."""
+        """The file's name, as it was given; a URL's is without credentials."""
         return self._sink.path
 
     @property

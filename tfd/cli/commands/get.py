@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 
 from tfd.cli import console, source
 from tfd.cli.display import Display
+from tfd.cli.locations import locate_inputs, located
 from tfd.cli.records import Feature, Record
 from tfd.errors import InputError
 from tfd.storage.inputs import resolve
+from tfd.storage.remote.urls import is_http, is_url
 
 
 def run(args: argparse.Namespace) -> None:
     *others, spec = args.specs
-    path, address = _split_path(spec)
+    path, address = _split_path(spec, args)
     # A shell turns `s-{0..3}:KEY:FEATURE` into four words that all end alike.
     paths = [other.removesuffix(f":{address}") for other in others] + [path]
-    with source.ByKey(paths, args) as records:
+    with source.ByKey(locate_inputs(args, paths), args) as records:
         key, name, record = _look_up(records, address)
 
     filled = [(step, feature) for step, feature in _steps(record, name) if feature[1]]
@@ -37,15 +40,19 @@ def _splits(text: str) -> list[tuple[str, str]]:
     return [(text[:i], text[i + 1 :]) for i in reversed(range(len(text))) if text[i] == ":"]
 
 
-def _split_path(spec: str) -> tuple[str, str]:
+def _split_path(spec: str, args: argparse.Namespace) -> tuple[str, str]:
     """Cut `spec` into PATH and KEY:FEATURE. The path is the longest start that names some data."""
     splits = [(path, rest) for path, rest in _splits(spec)[1:] if path]
-    if len(splits) > 1 and splits[-1][1].startswith("//") and splits[-1][0].isalnum():
-        splits.pop()  # the scheme of a URL
+    if is_url(spec):
+        # The colons of the scheme, the password and the port are the URL's own. A query has none.
+        server = re.match(r".*?://(?:[^/]*(?=/)|[^:]*)", spec, re.DOTALL)
+        query = spec.find("?") if is_http(spec) else -1
+        splits = [split for split in splits if server and len(split[0]) >= max(server.end(), query)]
+        splits = splits[-1:] if query >= 0 else splits
     if not splits:
         raise console.UsageFailure("Invalid format for 'get' command. Expected format: path:key:feature_name")
     for path, rest in splits[:-1]:
-        if os.path.exists(path) or _matches_data(path):
+        if os.path.exists(path) or _matches_data(located(path, args)):
             return path, rest
     return splits[-1]
 

@@ -1,0 +1,79 @@
+"""Writers, conversion and the command against an S3 server."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import tfd
+from tests.peers.s3 import KEY, SECRET, s3  # noqa: F401
+from tfd import wds
+from tfd.cli import main
+
+
+@pytest.fixture
+def bucket(s3, tmp_path, monkeypatch):  # noqa: F811
+    (tmp_path / "cwd").mkdir()
+    monkeypatch.chdir(tmp_path / "cwd")
+    monkeypatch.setenv("TFD_CACHE_DIR", str(tmp_path / "cache"))
+    yield s3
+    assert os.listdir(tmp_path / "cwd") == []
+
+
+def shards(bucket, records):
+    with tfd.ShardedWriter(bucket.url("d/t"), max_records=1, storage_options=bucket.options) as writer:
+        for n in range(records):
+            writer.write({"key": f"k:{n}", "label": n})
+    return writer.paths
+
+
+def test_shards_replace_an_older_set_or_leave_it_whole(bucket, tmp_path, monkeypatch):
+    shards(bucket, 3)
+    before = {key: bucket.get(key) for key in bucket.keys()}  # noqa: SIM118
+    bucket.denied = "PUT d/t-00001-of-00002"
+    with pytest.raises(PermissionError):
+        shards(bucket, 2)
+    assert {key: bucket.get(key) for key in bucket.keys()} == before  # noqa: SIM118
+    bucket.denied = None
+    assert shards(bucket, 2) == [bucket.url(f"d/t-0000{n}-of-00002.tfrecord") for n in range(2)]
+    assert len(bucket.keys()) == 3
+    monkeypatch.setenv("TFD_CACHE_DIR", str(tmp_path / "another machine"))
+    assert len(tfd.Dataset(bucket.url("d"), build="never", storage_options=bucket.options)) == 2
+
+
+def test_convert_then_look_up(bucket, capsys):
+    def run(*words):
+        status = main([*words, "--storage-options", json.dumps(bucket.options)])
+        text = "".join(capsys.readouterr())
+        assert SECRET not in text and KEY not in text
+        return status, text
+
+    with wds.ShardWriter(bucket.url("in/%d.tar.gz"), maxcount=1, storage_options=bucket.options) as writer:
+        for key in ("a:1", "b:2"):
+            writer.write({"__key__": key, "txt": key})
+    convert = ("convert", bucket.url("in"), "-o", bucket.url("out"))
+    bucket.denied = "PUT"
+    status, text = run(*convert, "--delete")
+    assert status == 1 and "--storage-options" in text and len(bucket.keys()) == 2
+    bucket.denied = None
+    assert "Done: 2/2 converted.\n" in run(*convert)[1]
+    assert "2 already finished" in run(*convert)[1]
+    assert run(*convert, "--delete")[0] == 0 and not any("in/" in key for key in bucket.keys())  # noqa: SIM118
+    assert "records=2" in run("prebuild", bucket.url("out/"))[1]
+    assert run("get", bucket.url("out:b:2:txt"), "--raw") == (0, "b:2")
+
+
+def test_a_writer_left_open_publishes_at_exit(bucket):
+    code = f"import tfd; w = tfd.ShardedWriter({bucket.url('t')!r}, index=False); w.write(b'x')"
+    code += f"; v = tfd.TFRecordWriter({bucket.url('v')!r})"
+    done = subprocess.run(
+        [sys.executable, "-c", code],
+        cwd=os.path.dirname(tfd.__path__[0]),
+        capture_output=True,
+        text=True,
+        timeout=60,
+        check=False,
+    )
+    assert bucket.keys() == ["t-00000-of-00001.tfrecord", "v"], done.stderr
