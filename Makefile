@@ -15,7 +15,7 @@ PEER_FOLDERS := .peers/tfd-utils/.stamp .peers/protobuf-4.25/.stamp
 
 RUN := env PATH="$(BIN):$$PATH"
 
-.PHONY: fuzz test-sanitized help build demo test test-peers lint format bench man clean missing
+.PHONY: fuzz test-sanitized test-versions help build demo test test-peers lint format bench man clean missing
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -33,9 +33,34 @@ test-peers: build $(STAMPS)/group-peers $(PEER_FOLDERS) ## Test against TensorFl
 	$(RUN) $(PYTEST) tests/peers $(ARGS)
 	$(RUN) $(PYTEST) --ignore tests/peers -m slow
 
+# Each set gets a new conda-forge environment and its own copy of the source, under build/versions.
+VERSIONS ?= oldest newest free-threaded
+CONDA_oldest := python=3.10
+CONDA_newest := python-gil
+CONDA_free-threaded := python-freethreading
+PINS_oldest := "numpy==1.24.*" "protobuf==4.25.*" "tqdm==4.60.*"
+# Some packages that the tests import would switch the GIL back on. That tfd does not is checked first.
+ENV_free-threaded := PYTHON_GIL=0
+CHECK_free-threaded := python -c "import sys, tfd.pb2; assert not sys._is_gil_enabled()"
+
+test-versions: $(VERSIONS:%=test-version-%) ## Run the light tests on the oldest, newest and free-threaded Python (micromamba)
+
+test-version-%:
+	$(if $(CONDA_$*),,$(error VERSIONS takes oldest, newest and free-threaded, not $*))
+	rm -rf build/versions/$* && mkdir -p build/versions/$*/source
+	tar -cf - --exclude '*.so' --exclude __pycache__ $(filter-out build dist %.egg-info,$(wildcard *)) | \
+		tar -xf - -C build/versions/$*/source
+	ln -s "$(CURDIR)/../shared" build/versions/$*/shared
+	micromamba create --quiet --yes --prefix "$(CURDIR)/build/versions/$*/env" \
+		--override-channels --channel conda-forge $(CONDA_$*) "pip>=25.1"
+	cd build/versions/$*/source && export PATH="$(CURDIR)/build/versions/$*/env/bin:$$PATH" && \
+		$(INSTALL) --group test --editable . $(PINS_$*) && $(or $(CHECK_$*),true) && \
+		python -VV && python -m pip freeze | grep -E '^(numpy|protobuf|tqdm)==' && \
+		$(ENV_$*) $(PYTEST) --ignore tests/peers -m "not slow" $(ARGS)
+
 # An instrumented copy of the package, apart from the one that is timed. $(1) is its folder, $(2) its flags.
 SANITIZE := -O1 -g -fno-wrapv -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all
-SANITIZED := PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
+SANITIZED := PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:handle_sigbus=0:allocator_may_return_null=1
 KERNEL_TESTS := crc32c example_walker parse parse_layouts batches encoding damaged_data tar_parser fuzz_targets shuffles
 FUZZ_TARGETS ?= framing example tar index ten
 FUZZ_SECONDS ?= 600
