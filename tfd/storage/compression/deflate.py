@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import zlib
 from typing import Any
 
 from tfd import _core
 from tfd.storage.compression.decoder import Decoder, LibraryDecoder
+from tfd.storage.extras import import_late
 
 _WBITS = {"gzip": 31, "zlib": 15}
 _WINDOW = 32 << 10
@@ -19,7 +19,7 @@ _SPARE = 10  # The header's CRC, and the bytes that LibraryDecoder holds back.
 @functools.cache
 def _isal() -> Any:
     try:
-        return importlib.import_module("isal.igzip_lib")
+        return import_late("isal.igzip_lib")
     except ImportError:
         return None
 
@@ -91,7 +91,7 @@ def pack_window(window: bytes) -> bytes:
 
 
 def unpack_window(packed: bytes) -> bytes:
-    library = importlib.import_module("isal.isal_zlib") if _isal() else zlib
+    library = import_late("isal.isal_zlib") if _isal() else zlib
     try:
         return bytes(library.decompressobj().decompress(packed, _WINDOW))
     except library.error:
