@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 import tfd
 from tests import support
 from tests.example_encodings import LEGAL, MALFORMED, RandomEncoder
+from tests.protobuf_support import cases, needs_native_protobuf
 from tfd import _core
 from tfd.pb2 import Example, SequenceExample
 
@@ -60,14 +61,14 @@ def test_known_encodings():
     assert _core.example_features(bytes.fromhex("0a070a050a01611200")) == {"a": (None, [])}
 
 
-@pytest.mark.parametrize("case", LEGAL)
+@pytest.mark.parametrize("case", cases(LEGAL))
 def test_legal_encoding(case, tmp_path):
     assert text(_core.example_features(LEGAL[case])) == text(reference(LEGAL[case]))
     assert text(_core.example_feature_lists(LEGAL[case])) == text(reference_lists(LEGAL[case]))
     check_reader(tmp_path, [LEGAL[case]], ["a", "b", "ab", "", "é", "absent"])
 
 
-@pytest.mark.parametrize("case", MALFORMED)
+@pytest.mark.parametrize("case", cases(MALFORMED))
 def test_malformed_encoding(case):
     with pytest.raises(DecodeError):
         Example.FromString(MALFORMED[case])
@@ -75,6 +76,7 @@ def test_malformed_encoding(case):
         _core.example_features(MALFORMED[case])
 
 
+@needs_native_protobuf
 def test_random_examples(tmp_path):
     encoder = RandomEncoder(random.Random(0))
     payloads = [encoder.example() for _ in range(1500)]
@@ -83,6 +85,7 @@ def test_random_examples(tmp_path):
     check_reader(tmp_path, payloads, encoder.NAMES)
 
 
+@needs_native_protobuf
 def test_random_sequence_examples():
     encoder = RandomEncoder(random.Random(1))
     for _ in range(700):
@@ -91,6 +94,7 @@ def test_random_sequence_examples():
         assert _core.example_feature_lists(payload) == reference_lists(payload), payload.hex()
 
 
+@needs_native_protobuf
 def test_garbage_gives_protobufs_answer_or_an_error():
     rng = random.Random(2)
     encoder = RandomEncoder(rng)

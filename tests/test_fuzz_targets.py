@@ -6,6 +6,7 @@ import pytest
 
 from fuzz.seeds import seeds
 from fuzz.targets import TARGETS
+from tests.protobuf_support import cases
 from tfd import _core
 
 pytestmark = pytest.mark.filterwarnings("ignore::tfd.DataWarning")
@@ -16,7 +17,7 @@ FINDINGS = {
 }
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", cases(TARGETS, disputed={"example"}))
 def test_a_target_finds_no_fault(name):
     rng, inputs = random.Random(name), seeds()[name]
     assert inputs

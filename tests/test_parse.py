@@ -19,6 +19,7 @@ from tests.column_support import (
     typed,
 )
 from tests.example_encodings import LEGAL, MALFORMED, RandomEncoder
+from tests.protobuf_support import cases, needs_native_protobuf
 from tests.support import example, feature, write_records
 from tests.test_example_walker import mutate, reference, reference_lists
 from tfd import FixedLenFeature, FixedLenSequenceFeature, RaggedFeature, VarLenFeature
@@ -263,11 +264,12 @@ def check_against_protobuf(payload, names):
                 assert repr(got) == repr([[values for _, values in steps]]), payload.hex()
 
 
-@pytest.mark.parametrize("case", LEGAL)
+@pytest.mark.parametrize("case", cases(LEGAL))
 def test_legal_encoding(case):
     check_against_protobuf(LEGAL[case], ["a", "b", "ab", "", "é"])
 
 
+@needs_native_protobuf
 def test_random_encodings():
     encoder = RandomEncoder(random.Random(4))
     for _ in range(150):
@@ -281,6 +283,7 @@ def test_malformed_encoding(case):
         tfd.parse_example([b"", MALFORMED[case]], {"a": VarLenFeature(dtype), "b": VarLenFeature(dtype)})
 
 
+@needs_native_protobuf
 def test_garbage_gives_protobufs_answer_or_an_error():
     rng = random.Random(5)
     seeds, spec, accepted = list(LEGAL.values()), {"a": VarLenFeature("int64")}, 0
