@@ -76,7 +76,8 @@ def test_random_records_match_protobuf(written, seed):
     assert len(plain) == len(sequences) == count
     for row in range(count):
         features = {name: feature(kinds[name], rows[name][row]) for name in kinds}
-        steps = {"feature_list": {"steps": {"feature": [feature(kind, step) for step in lists[row]]}}}
+        listed = pb2.FeatureList(feature=[feature(kind, step) for step in lists[row]])
+        steps = {"feature_list": {"steps": listed}}
         wanted = pb2.SequenceExample(context={"feature": features}, feature_lists=steps)
         assert pb2.Example.FromString(plain[row]) == example(**features)
         assert pb2.SequenceExample.FromString(sequences[row]) == wanted
