@@ -7,8 +7,10 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from benchmarks import ROOT
@@ -46,12 +48,17 @@ def run_python(*arguments: str, timeout: float, env: Mapping[str, str] | None = 
             child = subprocess.Popen(
                 command, cwd=ROOT, env=settings, stdout=output, stderr=output, start_new_session=True
             )
+            # The child's session gets none of our signals, so a kill must let us tidy up.
+            main = threading.current_thread() is threading.main_thread()
+            before = signal.signal(signal.SIGTERM, partial(_end_with, child.pid)) if main else None
             try:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     child.wait(timeout)
             finally:
                 status, left = child.poll(), _end_session(child.pid)
                 child.wait()
+                if before is not None:
+                    signal.signal(signal.SIGTERM, before)
             output.seek(0)
             text = output.read()
     if status != 0 or left:
@@ -67,8 +74,14 @@ def _members(session: int) -> Iterator[int]:
                 yield int(pid)
 
 
-def _end_session(session: int) -> list[int]:
-    deadline = time.monotonic() + 5
+def _end_with(session: int, number: int, frame: object) -> None:
+    _end_session(session, patience=0)
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+
+
+def _end_session(session: int, patience: float = 5) -> list[int]:
+    deadline = time.monotonic() + patience
     while (left := list(_members(session))) and time.monotonic() < deadline:
         time.sleep(0.1)
     for pid in left:

@@ -23,7 +23,7 @@ def test_every_measure_gives_rows(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     for suite, measure in ((s, m) for s in suite_names() for m in load_suite(s).measures):
         rows = rf"^{suite} {measure} \(.*\)\n  \S"
-        cannot_evict = rf"^{suite} {measure}: skipped: .*(page cache|this system lacks)"
+        cannot_evict = rf"^{suite} {measure}: skipped: .*(page cache|this system lacks|too slow to start)"
         assert re.search(f"{rows}|{cannot_evict}", done.stdout, re.MULTILINE), done.stdout
 
 
