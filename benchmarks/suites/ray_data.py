@@ -54,15 +54,17 @@ def _rates(context: Context) -> dict[str, float]:
             read(name, tiny)
         sides = {name: partial(read, name, data) for name in ("tfd", PEER)}
         rates = alternate(sides, context.rounds(5), warm_up=False, budget=3)
-        ours, theirs = (_table(latest[name]) for name in sides)
-        check_same("records", data.count, len(ours), len(theirs))
-        for name in data.features:
-            check_same(name, ours[name].to_pylist(), theirs[name].to_pylist())
+        for feature in data.features:
+            ours, theirs = (_values(latest[name], feature) for name in sides)
+            check_same("records", data.count, len(ours))
+            check_same(feature, ours, theirs)
     return rates
 
 
-def _table(dataset: Any) -> Any:
-    return peers.load("pyarrow").concat_tables(peers.load("ray").get(dataset.to_arrow_refs()))
+def _values(dataset: Any, feature: str) -> list[Any]:
+    """Block by block, because the peer's blocks differ in the order of their columns."""
+    blocks = peers.load("ray").get(dataset.to_arrow_refs())
+    return [value for block in blocks for value in block[feature].to_pylist()]
 
 
 if __name__ == "__main__":
