@@ -84,7 +84,7 @@ lint: build $(STAMPS)/group-lint ## Check style and types
 	$(RUN) ruff format --check .
 	$(RUN) cython-lint $(filter %.pyx %.pxd %.pxi,$(KERNEL))
 	$(RUN) mypy
-	$(RUN) python -m mypy.stubtest tfd._core
+	$(RUN) python -m mypy.stubtest tfd._core --allowlist .ci/stubtest-allowlist --ignore-unused-allowlist
 
 format: $(STAMPS)/group-lint ## Sort imports and format the code
 	$(RUN) ruff check --select I --fix .

@@ -1,5 +1,5 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True
-# cython: auto_pickle=False, freethreading_compatible=True
+# cython: auto_pickle=False, autotestdict=False, freethreading_compatible=True
 """The kernel: everything that touches bytes. Its parts share one namespace, lowest first."""
 
 cimport cython

@@ -78,8 +78,8 @@ cdef class Frames:
         self.width = width
 
     def read(
-        self, Records records not None, const int64_t[::1] episodes not None, const int64_t[::1] steps not None,
-        uint32_t column, kind_name, bint copy,
+        self, Records records not None, const int64_t[::1] episodes not None,
+        const int64_t[::1] steps not None, uint32_t column, kind_name, bint copy,
     ):
         """(values, where each step's end) for one column at some steps of the records at `episodes`."""
         cdef size_t count = steps.shape[0], i
@@ -117,7 +117,8 @@ cdef class Frames:
 
 
 cdef int64_t frame_values(
-    const uint8_t* data, const Range* ranges, const uint32_t* crcs, size_t count, Kind kind, Vec* out, Vec* ends
+    const uint8_t* data, const Range* ranges, const uint32_t* crcs, size_t count, Kind kind,
+    Vec* out, Vec* ends,
 ) except -1 nogil:
     """Check and parse the frames. Returns how many come before the first that is wrong."""
     cdef Values values
