@@ -96,3 +96,10 @@ def test_videos(root):
     episodes = {episode["name"]: episode for episode in scan}
     assert [len(episodes[b"e%d" % i]["videos"]["image"]) for i in range(3)] == [0, 1, 2]
     assert np.array_equal(episodes[b"e2"]["videos"]["image"][1], picture(1))
+
+
+def test_part_of_the_steps_can_be_chosen(root):
+    options = {"data_dir": root, "features": ["steps/image"]}
+    handed = tfd.read_tfds("handed_episodes", read_config=tfds.ReadConfig(), **options)
+    assert [(list(episode), list(episode["steps"])) for episode in handed] == [(["steps"], ["image"])] * 3
+    assert rows(handed) == rows(tfd.read_tfds("handed_episodes", **options))

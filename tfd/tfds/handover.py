@@ -16,7 +16,7 @@ from tfd.tfds.choosing import SkipDecoding, by_path, is_under
 from tfd.tfds.decoding import nest
 from tfd.tfds.planning import ExampleRange
 from tfd.tfds.prepared import missing_shard
-from tfd.tfds.schema import Feature, Path, Schema, Sequence, leaves, numpy_dtype
+from tfd.tfds.schema import Feature, Path, Schema, Sequence, leaves, numpy_dtype, rewritten
 
 
 def _tfds(purpose: str) -> Any:
@@ -132,6 +132,10 @@ class Handover:
         self._read_config, self._builders = read_config, dict[int, Any]()
         paths = [leaf.path for leaf in leaves(chosen)]
         self._chosen = None if len(paths) == len(list(leaves(stored))) else paths
+        # TFDS cannot choose within a Dataset, so it gives all of one, and the schema drops the rest.
+        self._whole = {
+            leaf.path[0] for leaf in leaves(chosen) if leaf.outer and leaf.outer[0].kind == "Dataset"
+        }
         self._decoders = list(self._placed(decoders, paths))
 
     @staticmethod
@@ -155,13 +159,21 @@ class Handover:
         skip = tfds.decode.SkipDecoding
         decoders: Any = nest((at, skip() if isinstance(d, SkipDecoding) else d) for at, d in self._decoders)
         if self._chosen is not None:
-            decoders = tfds.decode.PartialDecoding(nest((at, True) for at in self._chosen), decoders or None)
+            wanted = nest((at[:1] if at[0] in self._whole else at, True) for at in self._chosen)
+            decoders = tfds.decode.PartialDecoding(wanted, decoders or None)
         config = self._read_config or tfds.ReadConfig(interleave_cycle_length=1, try_autocache=False)
         return self._builders[input].as_dataset(split=split, decoders=decoders or None, read_config=config)
 
     def schema(self, ranges: list[ExampleRange]) -> Schema:
         """What the decoders make of the features."""
-        return _schema_of(self._dataset(ranges[0].input, _split_text(ranges)).element_spec)
+        given = _schema_of(self._dataset(ranges[0].input, _split_text(ranges)).element_spec)
+        chosen = self._chosen or [()]
+
+        def kept(path: Path, feature: Feature) -> Feature | None:
+            wanted = path[0] not in self._whole or any(path[: len(at)] == at for at in chosen)
+            return feature if wanted else None
+
+        return (rewritten(given, kept) or given) if self._whole and self._chosen else given
 
     def columns(self, ranges: list[ExampleRange], schema: Schema, size: int | None) -> Iterator[Any]:
         """Batches of `size` examples of one input; with None, of one episode."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -91,10 +92,20 @@ class _Cursor:
         return data
 
 
-# The idle cursors of the whole process, oldest first. A thread owns a cursor by popping it, which is atomic,
-# so there is no lock for a fork to catch, and a child inherits only cursors that nobody was using.
+# The idle cursors of the whole process, oldest first. A thread owns a cursor by popping it, which is atomic.
 _idle: dict[int, _Cursor] = {}
 _tickets = itertools.count()
+_inherited: list[dict[int, _Cursor]] = []
+
+
+def _start_afresh() -> None:
+    """Without the GIL a dict has a lock of its own, which a fork can catch held."""
+    global _idle
+    _inherited.append(_idle)
+    _idle = {}
+
+
+os.register_at_fork(after_in_child=_start_afresh)
 
 
 def _take(owner: object, offset: int, floor: int) -> _Cursor | None:
