@@ -8,7 +8,8 @@ from xml.sax.saxutils import escape
 from benchmarks.harness import results
 from benchmarks.harness.rows import Row, quantity
 
-# What the chart calls it -> the suite and the measure. The bar is the measure's first row with a target.
+# What the chart calls it -> the suite and the measure. The bar is the measure's first figure with a
+# target, against the peer that does best on it.
 HEADLINES = {
     "Lookup by key, small record": ("lookup", "feature-small"),
     "Lookup by key, 110 KB image": ("lookup", "feature-image"),
@@ -32,7 +33,9 @@ def headlines(folder: Path = results.FOLDER) -> Iterator[tuple[str, Row]]:
         path = folder / f"{suite}.json"
         result = results.load(path).get(measure) if path.exists() else None
         if result is not None:
-            yield title, next(row for row in result.rows if row.min_ratio is not None)
+            rows = [row for row in result.rows if row.min_ratio is not None]
+            rivals = [row for row in rows if (row.label, row.unit) == (rows[0].label, rows[0].unit)]
+            yield title, min(rivals, key=lambda row: row.ratio or 1)
 
 
 def _text(x: float, y: float, text: str, more: str = "") -> str:
