@@ -363,3 +363,9 @@ def test_files_from_other_producers(run, samples):
         values = [strict_json(line)["__raw__"] for line in run("cat", path).lines]
         payloads = [v.encode() if isinstance(v, str) else base64.b64decode(v["base64"]) for v in values]
         assert payloads == support.unframe(path.read_bytes())
+
+
+def test_no_arguments_name_the_commands(run):
+    result = run()
+    assert result.status == 2
+    assert all(name in result.err for name in COMMANDS)

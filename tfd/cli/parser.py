@@ -439,6 +439,8 @@ def main_parser() -> argparse.ArgumentParser:
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     """Parse a command line. The result's `command` names the subcommand."""
+    if not argv:
+        main_parser().error(f"name a command: {', '.join(COMMANDS)}")
     parser = command_parser(main_parser().parse_args(argv[:1]).command)
     # Intermixed parsing lets options stand among the paths. It rules out argparse's own subparsers, and
     # older Pythons lose a "--" in it.
