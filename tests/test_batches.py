@@ -144,6 +144,19 @@ def test_views_of_bytes_outlive_their_reader(case):
     assert plain([*batches, sample]) == [case.columns([9, 2])] * 2 + [case.samples[4]]
 
 
+@pytest.mark.parametrize("size", [100, 300_000])
+def test_views_of_bytes_do_not_follow_a_change_to_the_file(tmp_path, size):
+    path, spec = tmp_path / "a.tfrecord", {"value": tfd.FixedLenFeature([], "string")}
+    with tfd.TFRecordWriter(path) as writer:
+        writer.write({"value": b"x" * size})
+    dataset = tfd.Dataset(path, spec, copy=False, io="mmap")
+    [scanned] = tfd.read_tfrecords(path, features=spec, copy=False)
+    views = [dataset[0]["value"], dataset.get_batch([0])["value"][0], scanned["value"][0]]
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    assert [bytes(view) for view in views] == [b"x" * size] * 3
+
+
 # Without a spec
 
 
