@@ -185,6 +185,7 @@ def test_failures_write_nothing():
     ],
 )
 def test_terminals_get_no_controls(tmp_path, monkeypatch, capsys, line):
+    monkeypatch.setenv("PYTHON_COLORS", "0")  # From Python 3.14, argparse colours its own words.
     key = "k" + CONTROLS
     names = {"K": key, "R": f"{key}.tfrecord", "B": f"{key}-bad.tfrecord", "T": f"{key}.tar", "D": f"{key}.d"}
     for name in "RB":

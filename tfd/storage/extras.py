@@ -43,7 +43,7 @@ def require_extra(module: str, package: str, purpose: str) -> Any:
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise  # The package is there, but lacks something of its own.
-        names = package.split()
-        what = f"the packages {' and '.join(names)}" if names[1:] else f"the package {package}"
-        message = f"{purpose} needs {what}. Install {'them' if names[1:] else 'it'} with: pip install {package}"
+        noun, pronoun = ("packages", "them") if " " in package else ("package", "it")
+        names = package.replace(" ", " and ")
+        message = f"{purpose} needs the {noun} {names}. Install {pronoun} with: pip install {package}"
         raise MissingExtra(message, name=module) from None

@@ -140,7 +140,8 @@ class VideoFrameSequence:
         padding = (0, height % 2), (0, width % 2), (0, 0)
         with av.open(target, "w", format="mp4") as container:
             stream = container.add_stream(codec, self._rate, {k: str(v) for k, v in options.items()})
-            stream.height, stream.width, stream.pix_fmt = height + height % 2, width + width % 2, "yuv420p"
+            coder = stream.codec_context
+            coder.height, coder.width, coder.pix_fmt = height + height % 2, width + width % 2, "yuv420p"
             for number, pixels in enumerate(self):
                 if pixels.shape != shape:
                     raise SchemaError(
