@@ -36,6 +36,10 @@ class UsageFailure(Failure):
     status = 2
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def with_flags(message: str) -> str:
     """A message of the library, with the Python arguments that it names written as flags."""
     for pattern, flag in _FLAGS:

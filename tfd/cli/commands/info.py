@@ -71,18 +71,14 @@ def _tfds_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Dataset", "/".join(filter(None, [facts["name"], facts["config"]])) + f":{facts['version']}"
     splits = {}
     for name, split in facts["splits"].items():
-        examples = _counted(split["records"], "episode" if facts["steps"] else "example")
+        examples = console.counted(split["records"], "episode" if facts["steps"] else "example")
         size = f", {_size(split['data_bytes'])}" if split["data_bytes"] else ""
-        splits[name] = f"{examples} in {_counted(len(split['files']), 'file')}{size}"
+        splits[name] = f"{examples} in {console.counted(len(split['files']), 'file')}{size}"
     features = {key: feature["description"] for key, feature in (facts["schema"] or {}).items()}
     for label, table in ("Splits", splits), ("Schema", features):
         width = max(map(len, table), default=0)
         for number, (name, text) in enumerate(table.items()):
             yield "" if number else label, f"{name:<{width}}  {text}"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _size(count: int) -> str:

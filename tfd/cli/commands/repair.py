@@ -6,7 +6,8 @@ import argparse
 
 import tfd
 from tfd.cli import console
-from tfd.cli.commands.verify import as_json, counted
+from tfd.cli.commands.verify import as_json
+from tfd.cli.console import counted
 
 
 def run(args: argparse.Namespace) -> None:

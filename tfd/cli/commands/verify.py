@@ -8,6 +8,7 @@ import json
 
 import tfd
 from tfd.cli import console, source
+from tfd.cli.console import counted
 from tfd.integrity.report import Report
 
 
@@ -16,10 +17,6 @@ def as_json(report: Report) -> str:
     for problem, entry in zip(report.problems, facts["problems"], strict=True):
         entry["key"] = problem.key
     return json.dumps({"ok": report.ok, **facts}, indent=2)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def run(args: argparse.Namespace) -> None:

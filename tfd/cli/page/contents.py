@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tfd
-from tfd.cli import source
+from tfd.cli import console, source
 from tfd.cli.records import TAR_KEY, Feature, Record
 from tfd.storage.inputs import Files
 from tfd.tfds.prepared import Prepared
@@ -38,7 +38,7 @@ class Contents(NamedTuple):
 def of_files(files: Files, args: argparse.Namespace) -> Contents:
     count = len(files.paths)
     title = str(files.paths[0]).partition("?")[0].rpartition("/")[2]
-    facts = [source.FORMAT_NAMES[files.format], f"{count:,} file{'s' * (count > 1)}"]
+    facts = [source.FORMAT_NAMES[files.format], console.counted(count, "file")]
     key = TAR_KEY if files.format == "tar" else source.key_feature(args)
     samples = (
         Sample(record.key(key), [field for field in _fields(record) if not field.name == key == TAR_KEY])
@@ -82,7 +82,7 @@ def of_tfds(prepared: Prepared, split: str | None) -> Contents:
         return Sample(None, fields)
 
     title = "/".join(filter(None, [prepared.name, prepared.config]))
-    counted = f"{scan.num_examples:,} {'episode' if episodic else 'example'}{'s' * (scan.num_examples != 1)}"
+    counted = console.counted(scan.num_examples, "episode" if episodic else "example")
     facts = ["TFDS (RLDS)" if episodic else "TFDS", f"split {split}", counted]
     return Contents(title + f":{prepared.version}" * bool(prepared.version), facts, map(sample, scan))
 

@@ -75,7 +75,7 @@ def render(contents: Contents, limit: int) -> bytes:
         room -= len(cards[-1].encode())
         if room <= 0:
             break
-    shown = f"{len(cards):,} sample{'s' * (len(cards) != 1)} shown"
+    shown = f"{console.counted(len(cards), 'sample')} shown"
     if room <= 0:
         shown += f"; the page is full at {_PAGE_BYTES >> 20} MiB"
         console.warn(shown)
