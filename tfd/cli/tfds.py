@@ -1,4 +1,4 @@
-"""What `tfd info` and `tfd prebuild` do with a prepared TFDS directory."""
+"""What the subcommands do with a prepared TFDS directory."""
 
 from __future__ import annotations
 
@@ -35,6 +35,13 @@ def _is_prepared(word: str) -> bool:
 def prepared_in(words: Sequence[str]) -> list[Prepared]:
     """The directories, if every path is a prepared one."""
     return [Prepared(directory_of(word)) for word in words] if all(map(_is_prepared, words)) else []
+
+
+def check_options(args: argparse.Namespace) -> None:
+    if args.key_feature is not None or args.on_corrupt != "raise":
+        raise console.UsageFailure(
+            "--key and --on-corrupt do not apply to a TFDS directory; name one split's files with a glob"
+        )
 
 
 def _feature(leaf: Leaf) -> dict[str, Any]:
@@ -81,10 +88,7 @@ def prebuild(prepared: Prepared, args: argparse.Namespace, scanner: Scanner | No
         raise console.UsageFailure(
             f"--index-file cannot serve the {len(splits)} splits of {prepared.directory}; leave it out"
         )
-    if args.key_feature is not None or args.on_corrupt != "raise":
-        raise console.UsageFailure(
-            "--key and --on-corrupt do not apply to a TFDS directory; name one split's files with a glob"
-        )
+    check_options(args)
     workers = args.workers or index.default_workers(prepared.directory)
     console.line(f"Pre-building TFDS indexes for: {prepared.directory}")
     name, schema = steps_name(prepared.schema), prepared.schema or {}

@@ -31,10 +31,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _contents(args: argparse.Namespace) -> contents.Contents:
     if len(args.paths) == 1 and (directories := tfds.prepared_in(args.paths)):
-        if args.key_feature is not None or args.on_corrupt != "raise":
-            raise console.UsageFailure(
-                "--key and --on-corrupt do not apply to a TFDS directory; name one split's files with a glob"
-            )
+        tfds.check_options(args)
         return contents.of_tfds(directories[0], args.split)
     if args.split is not None:
         raise console.UsageFailure("--split is for one prepared TFDS directory")
