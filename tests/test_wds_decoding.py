@@ -70,6 +70,16 @@ def test_pickles_on_request(monkeypatch):
         decoded("pkl", pickle.dumps([1]), allow_pickle=True)
 
 
+@pytest.mark.parametrize("field", ["pkl", "pth"])
+@pytest.mark.parametrize("value", ["2", "true"])
+def test_whatever_forbids_commands_forbids_pickles(monkeypatch, value, field):
+    monkeypatch.setenv("WDS_SECURE", value)
+    with pytest.raises(tfd.InputError, match="WDS_SECURE"):
+        wds.gopen("pipe:true")
+    with pytest.raises(wds.DecodingError, match="WDS_SECURE"):
+        decoded(field, pickle.dumps([1]), allow_pickle=True)
+
+
 def test_inflation_is_bounded():
     assert decoded("gz", gzip.compress(bytes(100)), max_inflated_bytes=100) == bytes(100)
     bombs = {"gz": gzip.compress(bytes(101)), "npz": codecs.numpy_npz_dumps({"a": np.zeros(99)})}

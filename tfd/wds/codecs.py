@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from tfd.errors import InputError
 from tfd.example.images import pillow
 from tfd.storage.extras import require_extra
 from tfd.wds import ten
+from tfd.wds.secure import refuse_if_secure
 
 MAX_INFLATED_BYTES = 1 << 30
 _INFLATE_STEP = 1 << 20
@@ -59,7 +59,7 @@ def npz_loads(data: bytes, limit: int = MAX_INFLATED_BYTES) -> dict[str, Any]:
 
 def torch_loads(data: bytes) -> Any:
     """Load a `.pth` value to the CPU. This runs code from the data, unless `WDS_PYTORCH_WEIGHTS_ONLY=1`."""
-    _refuse_if_secure()
+    refuse_if_secure("unpickling")
     weights_only = os.environ.get("WDS_PYTORCH_WEIGHTS_ONLY") == "1"
     return extra("torch", "Decoding .pth").load(
         io.BytesIO(data), map_location="cpu", weights_only=weights_only
@@ -67,13 +67,8 @@ def torch_loads(data: bytes) -> Any:
 
 
 def _unpickle(data: bytes) -> Any:
-    _refuse_if_secure()
+    refuse_if_secure("unpickling")
     return pickle.loads(data)
-
-
-def _refuse_if_secure() -> None:
-    if os.environ.get("WDS_SECURE") == "1":
-        raise InputError("unpickling can run code, and WDS_SECURE=1 forbids it")
 
 
 def numpy_dumps(data: Any) -> bytes:

@@ -19,6 +19,7 @@ from tfd.storage.damage import check_choice
 from tfd.storage.extras import require_extra
 from tfd.storage.files import File, LocalFile, open_file
 from tfd.storage.window import FileStream
+from tfd.wds.secure import refuse_if_secure
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -78,11 +79,6 @@ class _Reader(io.RawIOBase):
         super().close()
 
 
-def _refuse_if_secure(what: str) -> None:
-    if os.environ.get("WDS_SECURE", "0") not in ("", "0"):
-        raise InputError(f"WDS_SECURE is set, which forbids {what}. Unset it to allow that.")
-
-
 def shown(url: str) -> str:
     """A URL, or a command with URLs in it, without passwords and signatures."""
     return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", url))
@@ -98,7 +94,7 @@ def _scheme(url: str) -> str:
 
 def _rewritten(url: str) -> str:
     for rule in filter(None, os.environ.get("GOPEN_REWRITE", "").split(";")):
-        _refuse_if_secure("GOPEN_REWRITE")
+        refuse_if_secure("GOPEN_REWRITE")
         pattern, equals, start = rule.partition("=")
         if not equals:
             raise InputError(f"GOPEN_REWRITE has the rule {rule!r}. Write it as PREFIX=REPLACEMENT.")
@@ -144,7 +140,7 @@ def _command(url: str, writing: bool, storage_options: dict[str, Any] | None) ->
     """The program that serves a URL, or None if fsspec does. No URL here can be taken for an option."""
     scheme = _scheme(url)
     if scheme == "pipe":
-        _refuse_if_secure("pipe: URLs")
+        refuse_if_secure("pipe: URLs")
         return _shell(url.removeprefix("pipe:"))
     if scheme == "ais" or scheme in os.environ.get("USE_AIS_FOR", "").split(":"):
         return Command(["ais", "put", "-", url] if writing else ["ais", "get", url, "-"], repeatable=True)
@@ -209,7 +205,7 @@ def gopen(
     if opener := gopen_schemes.get(_scheme(url)):
         return cast(BinaryIO, opener(url, mode, bufsize))
     if (path := _local_path(url)) is not None:
-        _refuse_if_secure("opening local files with gopen")
+        refuse_if_secure("opening local files with gopen")
         return cast(BinaryIO, open(path, mode))
     if mode == "rb":
         return io.BufferedReader(_Reader(_open(url, storage_options)), max(bufsize, io.DEFAULT_BUFFER_SIZE))
