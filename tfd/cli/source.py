@@ -9,7 +9,7 @@ from typing import Any
 
 import tfd
 from tfd.cli import console
-from tfd.cli.records import Record, from_payload, from_sample
+from tfd.cli.records import TAR_KEY, Record, from_payload, from_sample
 from tfd.errors import InputError
 from tfd.storage.damage import Skipped
 from tfd.storage.inputs import Files, is_data, resolve
@@ -36,8 +36,16 @@ def data_paths(words: Sequence[str]) -> list[str]:
     return kept
 
 
-def key_feature(args: argparse.Namespace) -> str:
+def key_name(files: Files, args: argparse.Namespace) -> str:
+    """The feature of a `Record` that holds its key."""
+    if files.format == "tar":
+        return TAR_KEY
     return "key" if args.key_feature is None else str(args.key_feature)
+
+
+def index_key(args: argparse.Namespace) -> str:
+    """The key of an index that also takes data without keys."""
+    return "auto" if args.key_feature is None else str(args.key_feature)
 
 
 def key_rule(args: argparse.Namespace) -> KeyRule:
@@ -71,9 +79,8 @@ def files_to_read(words: Sequence[str], args: argparse.Namespace) -> Files:
 
 
 def index_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The arguments of `tfd.index` functions, which also take data that has no keys."""
-    key = "auto" if args.key_feature is None else args.key_feature
-    return {"key": key, "index_file": args.index_file, "on_corrupt": args.on_corrupt}
+    """The arguments of `tfd.index` functions."""
+    return {"key": index_key(args), "index_file": args.index_file, "on_corrupt": args.on_corrupt}
 
 
 def in_order(files: Files, args: argparse.Namespace) -> Iterator[Record]:
@@ -101,7 +108,7 @@ class ByKey:
         if files.format == "tar":
             self._reader = tfd.TarRandomAccess(files.paths, key_rule=key_rule(args), **options)
         else:
-            self._reader = tfd.TFRecordRandomAccess(files.paths, key_feature(args), **options)
+            self._reader = tfd.TFRecordRandomAccess(files.paths, key_name(files, args), **options)
 
     def __enter__(self) -> ByKey:
         return self

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 
 from tfd.cli import console, source
-from tfd.cli.records import TAR_KEY
 
 _RULE = "-" * 40
 
@@ -26,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
         kinds = "/".join(sorted({kind for kind, _ in steps if kind})) or "Unknown"
         rows.append((name, f"{kinds} (sequence of {len(steps)})"))
 
-    key = record.key(TAR_KEY if files.format == "tar" else source.key_feature(args))
+    key = record.key(source.key_name(files, args))
     if key is None and args.key_feature is not None:
         console.warn(f"the first record has no value for the key feature '{args.key_feature}'")
     console.line("Features in the first record" + (":" if key is None else f" (key: {key}):"))

@@ -20,9 +20,11 @@ def as_json(report: Report) -> str:
 
 
 def run(args: argparse.Namespace) -> None:
-    key = "auto" if args.key_feature is None else args.key_feature
     report = tfd.verify(
-        source.data_paths(args.paths), key=key, index_file=args.index_file, workers=args.workers
+        source.data_paths(args.paths),
+        key=source.index_key(args),
+        index_file=args.index_file,
+        workers=args.workers,
     )
     if args.json:
         print(as_json(report))

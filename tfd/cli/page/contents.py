@@ -39,7 +39,7 @@ def of_files(files: Files, args: argparse.Namespace) -> Contents:
     count = len(files.paths)
     title = str(files.paths[0]).partition("?")[0].rpartition("/")[2]
     facts = [source.FORMAT_NAMES[files.format], console.counted(count, "file")]
-    key = TAR_KEY if files.format == "tar" else source.key_feature(args)
+    key = source.key_name(files, args)
     samples = (
         Sample(record.key(key), [field for field in _fields(record) if not field.name == key == TAR_KEY])
         for record in source.in_order(files, args)
