@@ -10,6 +10,7 @@ import pytest
 from tests import support, test_cli
 from tests.convert_support import PACKERS, Link, records, tar_bytes, write_tar
 from tests.test_cli import PNG
+from tests.test_compressed_streams import COMPRESS
 
 run = test_cli.run
 
@@ -123,3 +124,38 @@ def test_convert_exits_1_after_a_bad_archive(run, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["a.tar", "b.tar", "c.tar", "c.tfrecord"]
     assert run("convert", "nothing*").status == 1
     assert run("convert", ".", "-w", 0).status == 2
+
+
+def test_convert_takes_a_glob_and_the_long_options(run, tmp_path):
+    for name in ("a1.tar", "a2.tar.xz", "b.tar"):
+        write_tar(tmp_path / name, APART)
+    lines = run("convert", "a*", "--output-dir", "out", "--workers", 1, "--delete").lines
+    assert lines[-1] == "Done: 2/2 converted."
+    assert sorted(os.listdir(tmp_path)) == ["b.tar", "out"]
+    assert sorted(os.listdir(tmp_path / "out")) == ["a1.tfrecord", "a2.tfrecord"]
+
+
+@pytest.mark.parametrize("compression", COMPRESS)
+@pytest.mark.parametrize("format", ["tar", "tfrecord"])
+def test_every_command_on_every_compression(run, tmp_path, format, compression):
+    plain = {
+        "tar": tar_bytes({"a.txt": b"zebra"}),
+        "tfrecord": support.frame(support.example(key="a", txt="zebra")),
+    }
+    name = f"s.{format}"
+    (tmp_path / name).write_bytes(COMPRESS[compression](plain[format]))
+    assert "(key: a)" in run("list", name).lines[0]
+    assert json.loads(run("cat", name).data)["txt"] == ["zebra"]
+    assert "records=1" in run("prebuild", name).lines[2]
+    assert f"Compression: {compression}" in run("info", name).lines
+    assert run("keys", name).lines == ["a"]
+    assert run("get", f"{name}:a:txt", "--raw").data == b"zebra"
+    assert "Feature 'txt[0]' (text): zebra" in run("extract", name, "a").lines
+    assert run("show", name, "-o", "page.html").status == 0
+    assert "zebra" in (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert run("verify", name).lines[0].startswith("OK: 1 intact record")
+    assert run("repair", name, "-o", "copy").status == 0
+    assert (tmp_path / "copy").read_bytes() == plain[format]
+    if format == "tar":
+        assert "  Wrote 1 records." in run("convert", name).lines
+        assert records(tmp_path / "s.tfrecord") == [{"key": b"a", "txt": b"zebra"}]

@@ -271,6 +271,38 @@ def test_many_shards_hold_little_and_close_frees_it(tmp_path):
         gc.enable()
 
 
+def test_many_shards_hold_little_after_fork(tmp_path):
+    for i in range(100):
+        (tmp_path / f"{i:03}.tfrecord").write_bytes(gzip.compress(framed([example(key=str(i))])))
+    code = """
+        import os, sys, tfd
+        from tfd.storage.compression import ranges
+
+        reader = tfd.TFRecordRandomAccess(sys.argv[1])
+        before = len(os.listdir("/dev/fd"))
+        for generation in range(3):
+            assert all(reader.get_feature(i, "key") == b"%d" % i for i in range(100))
+            assert 0 < len(ranges._idle) <= 32 and len(os.listdir("/dev/fd")) <= before
+            if child := os.fork():
+                sys.exit(os.waitpid(child, 0)[1] != 0)
+    """
+    run_python(code, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["gzip", "zlib"])
+def test_gzip_and_zlib_need_no_extra(tmp_path, name):
+    (tmp_path / "a.tfrecord").write_bytes(COMPRESS[name](DATA))
+    code = """
+        import sys
+        sys.modules.update(isal=None, zstandard=None)
+        import tfd
+
+        records, dataset = list(tfd.read_records(sys.argv[1])), tfd.Dataset(sys.argv[1])
+        assert all(dataset.raw(i) == records[i] for i in range(999, 0, -97))
+    """
+    run_python(code, tmp_path)
+
+
 def packed(entry):
     return entry["kind"] == "tfrecord" and entry["compression"] is not None
 

@@ -7,8 +7,10 @@ import random
 import sys
 import tarfile
 import tracemalloc
+from unittest import mock
 
 import pytest
+import tqdm
 
 import tfd
 from tests import support
@@ -137,6 +139,56 @@ def test_memory_is_bounded_when_no_sample_is_adjacent(tmp_path, pack):
     assert peak < 15e6
 
 
+@pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["plain", "gzip"])
+def test_joined_archives_give_every_sample(tmp_path, output, pack):
+    parts = [{"0.jpg": b"1"}, {}, {"0.jpg": b"2", "1.jpg": b"3"}]
+    (tmp_path / "s.tar").write_bytes(b"".join(pack(tar_bytes(part)) for part in parts))
+    tfd.convert(tmp_path / "s.tar")
+    assert [(record["key"], record["jpg"]) for record in records(output)] == [
+        (b"0", b"1"),
+        (b"0", b"2"),
+        (b"1", b"3"),
+    ]
+
+
+@pytest.mark.parametrize("data", [b"", gzip.compress(b""), tar_bytes({})], ids=["plain", "gzip", "ended"])
+def test_an_empty_archive_gives_an_empty_output(source, output, data):
+    source.write_bytes(data)
+    assert tfd.convert(source)[0].records == 0 and output.read_bytes() == b""
+
+
+def test_a_bad_header_gives_no_output(source, output):
+    support.flip(source, 1536)
+    with pytest.raises(tfd.CorruptDataError, match="header"):
+        tfd.convert(source, delete=True)
+    assert source.exists() and not output.exists()
+
+
+def test_one_hint_of_the_key_rule_for_many_archives(tmp_path):
+    for name in "ab":
+        write_tar(tmp_path / f"{name}.tar", {"a.jpg": b"1", "a.seg.png": b"2"})
+    with pytest.warns(tfd.DataWarning, match="first_dot") as caught:
+        tfd.convert(tmp_path, workers=1)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("suffix", ["tar", "tar.gz"])
+def test_progress_moves_within_an_archive_on_a_terminal(tmp_path, monkeypatch, suffix, workers):
+    members = {f"{key}.bin": random.Random(key).randbytes(100_000) for key in range(40)}
+    sizes = [write_tar(tmp_path / f"{name}.{suffix}", members).stat().st_size for name in "ab"]
+    bar = mock.Mock()
+    monkeypatch.setattr(tqdm, "tqdm", bar)
+    tfd.convert(tmp_path, tmp_path / "quiet", workers=workers)
+    assert not bar.called
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    tfd.convert(tmp_path, workers=workers)
+    steps = [call.args[0] for call in bar.return_value.update.call_args_list]
+    assert bar.call_args.kwargs["total"] == sum(steps) == sum(sizes)
+    assert min(steps) >= 0 and max(steps) < sizes[0] / 2
+    assert bar.return_value.close.called
+
+
 def test_key_that_is_not_utf8(tmp_path, output):
     tfd.convert(write_tar(tmp_path / "s.tar", {"caf\udce9.é": b"1"}), delete=True)
     assert records(output) == [{"key": b"caf\xe9", "é": b"1"}]
@@ -170,12 +222,14 @@ def test_delete_keeps_an_archive_cut_between_members(source):
     assert source.exists()
 
 
-def test_delete_syncs_first(source, output, monkeypatch):
-    tfd.convert(source)
+@pytest.mark.parametrize("finished", [False, True])
+def test_delete_syncs_first(source, output, monkeypatch, finished):
+    if finished:
+        tfd.convert(source)
     synced = []
     monkeypatch.setattr(os, "fsync", lambda fd: synced.append((os.fstat(fd).st_ino, source.exists())))
     (result,) = tfd.convert(source, delete=True)
-    assert result.skipped and result.deleted and not source.exists()
+    assert result.skipped == finished and result.deleted and not source.exists()
     assert {(output.stat().st_ino, True), (output.parent.stat().st_ino, True)} <= set(synced)
 
 
