@@ -76,6 +76,14 @@ def test_wheel_built_from_the_sdist(source, tmp_path):
     install_and_use(wheel, tmp_path)
 
 
+def test_the_sdist_holds_all_that_the_makefile_needs(source, tmp_path):
+    files = {str(path.relative_to(source)) for path in source.rglob("*") if path.is_file()}
+    run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "--outdir", tmp_path, cwd=source)
+    (sdist,) = tmp_path.glob("*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        assert files - {name.partition("/")[2] for name in archive.getnames()} == {".gitignore"}
+
+
 def test_install_from_git(source, tmp_path):
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
     run(*git, "init", "--quiet", cwd=source)
