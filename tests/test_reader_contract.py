@@ -219,3 +219,26 @@ def test_an_interrupted_command_is_silent(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(scanning, "scan_shard", interrupt)
     assert main(["keys", str(write_keyed(tmp_path / "a.tfrecord", "a"))]) == 130
     assert capsys.readouterr() == ("", "")
+
+
+def test_prebuild_does_not_settle_for_the_cache(tmp_path, monkeypatch, capsys, cache_dir):
+    write_shards(tmp_path)
+    real_open = os.open
+
+    def read_only(name, flags, *rest, **more):
+        if flags & os.O_CREAT and str(name).startswith(str(tmp_path)):
+            raise PermissionError(13, "Permission denied", name)
+        return real_open(name, flags, *rest, **more)
+
+    monkeypatch.setattr(os, "open", read_only)
+    assert main(["prebuild", str(tmp_path)]) == 1
+    assert "--index-file" in capsys.readouterr().err
+    assert list(cache_dir.iterdir()) == []
+
+
+@pytest.mark.parametrize("command", ["prebuild", "show"])
+@pytest.mark.parametrize("option", ["--key=id", "--on-corrupt=skip"])
+def test_options_that_a_tfds_directory_refuses(tmp_path, capsys, command, option):
+    folder = shutil.copytree(ROOT / "tests/fixtures/steps-index-v1", tmp_path / "toy")
+    assert main([command, str(folder), option]) == 2
+    assert "do not apply to a TFDS directory" in capsys.readouterr().err
