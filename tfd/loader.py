@@ -94,14 +94,13 @@ class Loader(Resumable):
         )
         self._prefetch = at_least("prefetch", prefetch, 0)
         self._skips = on_corrupt == "skip"
-        # Asking for whole blocks pays if the cache holds them, and if little of them is for other ranks.
-        size = sample_bytes(ds._node)
-        self._reads_blocks = (
-            shuffle
-            and block_size is not None
-            and schedule.order.span * size < memory_bytes() // 8
-            and (self.world_size == 1 or self.world_size * size <= _SHARED_READ)
-        )
+        self._reads_blocks = shuffle and block_size is not None and self._whole_blocks_pay()
+
+    def _whole_blocks_pay(self) -> bool:
+        """Asking for whole blocks pays if the cache holds them, and if little of them is for other ranks."""
+        size = sample_bytes(self.dataset._node)
+        fits = self._schedule.order.span * size < memory_bytes() // 8
+        return fits and (self.world_size == 1 or self.world_size * size <= _SHARED_READ)
 
     def __iter__(self) -> Iterator[Any]:
         return self._iterate(self._batches)
