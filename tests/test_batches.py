@@ -1,8 +1,10 @@
 """Samples and batches by position and by key, from TFRecord files and tars."""
 
 import gc
+import os
 import pickle
 import random
+import resource
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -155,6 +157,31 @@ def test_views_of_bytes_do_not_follow_a_change_to_the_file(tmp_path, size):
     with path.open("r+b") as file:
         file.write(bytes(path.stat().st_size))
     assert [bytes(view) for view in views] == [b"x" * size] * 3
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="cannot empty the page cache")
+@pytest.mark.parametrize("suffix", [".tfrecord", ".tar"])
+def test_a_cold_batch_asks_for_its_records_together(tmp_path, suffix):
+    """A page that has been asked for is no major fault, even if it is still on its way."""
+    path, count = tmp_path / f"a{suffix}", 2048
+    if suffix == ".tar":
+        write_samples(path, ({"__key__": f"k{n}", "bin": bytes(2000)} for n in range(count)))
+    else:
+        write_records(path, [example(bin=bytes(2000))] * count)
+    positions = random.Random(0).sample(range(0, count, 8), 256)
+
+    def major_faults(read):
+        with tfd.Dataset(path, io="mmap") as dataset, path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+            read(dataset)
+            return resource.getrusage(resource.RUSAGE_SELF).ru_majflt - before
+
+    if major_faults(lambda dataset: [dataset[position] for position in positions]) < 200:
+        pytest.skip("the file stays in the page cache")
+    assert major_faults(lambda dataset: dataset.get_batch(positions)) < 64
+    assert major_faults(lambda dataset: dataset.__getitems__(positions)) < 64
 
 
 # Without a spec

@@ -274,6 +274,15 @@ def test_config_sets_type_and_shape():
         tfd.dict_to_example(data, {"i": {"type": "long"}})
 
 
+@pytest.mark.parametrize("shape", [(), []])
+def test_an_empty_shape_is_one_value(shape):
+    config = {"s": {"type": "string", "shape": shape}}
+    assert tfd.dict_to_example({"s": "ab"}, config) == example(s=feature("bytes", [b"ab"]))
+    for value in ([], ["a", "b"]):
+        with pytest.raises(tfd.SchemaError, match="'s'.*do not make the shape"):
+            tfd.dict_to_example({"s": value}, config)
+
+
 def test_feature_helpers():
     assert tfd.make_int_feature(3) == feature("int", [3])
     assert tfd.make_int_feature([]) == feature("int", [])

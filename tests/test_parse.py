@@ -3,6 +3,8 @@
 import contextlib
 import pickle
 import random
+import sys
+import threading
 
 import numpy as np
 import pytest
@@ -22,7 +24,8 @@ from tests.example_encodings import LEGAL, MALFORMED, RandomEncoder
 from tests.protobuf_support import cases, needs_native_protobuf
 from tests.support import example, feature, write_records
 from tests.test_example_walker import mutate, reference, reference_lists
-from tfd import FixedLenFeature, FixedLenSequenceFeature, RaggedFeature, VarLenFeature
+from tfd import FixedLenFeature, FixedLenSequenceFeature, RaggedFeature, VarLenFeature, _core
+from tfd.example.parser import Parser
 
 DTYPES = {"int64": "int64", "float": "float32", "bytes": "string"}
 FOUR = [example(a=[1, 1, 1]), encoded_example({"a": typed("int64", [])}), example(a=None), example(b=1)]
@@ -199,6 +202,30 @@ def test_sequence_examples():
     ]
     single = tfd.parse_single_sequence_example(records[0], sequence_features=lists)
     assert plain(single) == [{}, {"xy": [[1, 2], [3, 4]], "w": [[b"a"], []]}]
+
+
+def test_other_threads_run_while_a_batch_is_parsed():
+    kernel, batch = Parser(row_spec()).kernel, _core.Batch([row_record(7)] * 20_000)
+    ticks, done, interval = [], threading.Event(), sys.getswitchinterval()
+
+    def tick():
+        while not done.wait(0.0001):
+            ticks.append(None)
+
+    def ticked_while_parsing():
+        before = len(ticks)
+        kernel.parse([batch])
+        return len(ticks) > before
+
+    thread = threading.Thread(target=tick)
+    sys.setswitchinterval(1000)  # Now a thread loses the GIL only by giving it up.
+    try:
+        thread.start()
+        assert any(ticked_while_parsing() for _ in range(500))
+    finally:
+        done.set()
+        thread.join()
+        sys.setswitchinterval(interval)
 
 
 # Errors

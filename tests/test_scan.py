@@ -1,8 +1,10 @@
 """read_tfrecords: its inputs, shards, order, threads and Arrow output."""
 
+import os
 import pickle
 import random
 import signal
+import sys
 import threading
 import time
 
@@ -13,7 +15,8 @@ import pytest
 
 import tfd
 from tests.column_support import COMPRESS, plain, row_columns, row_record, row_spec, write_file, write_rows
-from tests.support import cut, example, flip, frame, offsets, start_python, write_records
+from tests.support import cut, example, flip, frame, offsets, run_python, start_python, write_records
+from tfd.example.nested import Nested, Uniform
 
 N = {"n": tfd.FixedLenFeature([], "int64")}
 THREADS = [(None, 1), (1, None), (1, 0), (2, 1), (5, 8), (-1, -1)]
@@ -73,6 +76,17 @@ def test_directories(tmp_path):
     assert numbers(scan([tmp_path / names[2], f"{tmp_path}/[ab].*", tmp_path / names[2]])) == [2, 0, 1]
     with pytest.raises((tfd.InputError, FileNotFoundError), match="absent"):
         list(scan(tmp_path / "absent.tfrecord"))
+
+
+@pytest.mark.parametrize("compressed", COMPRESS)
+@pytest.mark.parametrize("suffix", [".tfrecord", ".tfrecords", ".tfrec"])
+def test_a_file_with_a_data_suffix_is_read_or_refused(tmp_path, suffix, compressed):
+    write_rows(tmp_path / "a.tfrecord", [0])
+    path = write_rows(tmp_path / f"b{suffix}{compressed}", [1])
+    assert numbers(scan(tmp_path)) == [0, 1]
+    write_file(path, b"<html>This page was not found.</html>")
+    with pytest.raises(tfd.Error, match=path.name):
+        list(scan(tmp_path))
 
 
 def test_a_local_file_system_object(tmp_path):
@@ -137,6 +151,16 @@ def test_planning_by_whole_files(tmp_path, options, wanted):
         write_records(tmp_path / f"{n}.tfrecord", [next(fits)])
     source = scan(tmp_path, **options)
     assert by_shard(source) == batches(source) == wanted
+
+
+def test_fewer_files_than_shards_is_logged(tmp_path, caplog):
+    paths = write_parts(tmp_path, [50, 50])
+    scan(paths, num_shards=2)
+    scan(paths, num_shards=3, split_files=True)
+    assert not caplog.messages
+    scan(paths, num_shards=3)
+    (message,) = caplog.messages
+    assert "3 shards" in message and "2 files" in message and "split_files=True" in message
 
 
 def test_shards_and_scans_pickle(tmp_path):
@@ -264,6 +288,47 @@ def test_leaving_a_loop_stops_the_threads(tmp_path, way):
     assert not new_threads(before)
 
 
+def write_links(folder, count):
+    """Names for one file of one record, which is large enough to go to a thread alone."""
+    paths = [folder / f"{number:03d}.tfrecord" for number in range(count)]
+    write_records(paths[0], [example(n=0, blob=bytes(2 << 20))])
+    for path in paths[1:]:
+        os.link(paths[0], path)
+    return paths
+
+
+@pytest.mark.parametrize(("threads", "prefetch", "ahead"), [(1, 0, 0), (1, 1, 3), (1, 4, 6), (3, 4, 8)])
+def test_threads_and_prefetch_set_how_far_a_scan_reads_ahead(tmp_path, threads, prefetch, ahead):
+    paths, before = write_links(tmp_path, 12), set(threading.enumerate())
+    source = iter(scan(paths, batch_size=1, num_parallel_calls=threads, prefetch=prefetch))
+    next(source)
+    assert bool(set(threading.enumerate()) - before) == bool(ahead)
+    for path in paths:
+        path.unlink()
+    seen = []
+    with pytest.raises(FileNotFoundError):
+        seen.extend(source)
+    assert len(seen) == ahead
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize("way", ["copy", "views", "arrow"])
+def test_memory_stays_flat_on_a_scan_ten_times_as_long(tmp_path, way):
+    code = r"""
+        import pathlib, re, sys, tfd
+        way, *paths = sys.argv[1:]
+        spec = {"blob": tfd.FixedLenFeature([], "string")}
+        for part in (paths[:20], paths):
+            scan = tfd.read_tfrecords(
+                part, features=spec, batch_size=1, num_parallel_calls=2, copy=way == "copy"
+            )
+            assert sum(1 for _ in (scan.to_arrow() if way == "arrow" else scan)) == len(part)
+            print(re.search(r"VmHWM:\s*(\d+) kB", pathlib.Path("/proc/self/status").read_text())[1])
+    """
+    short, long = map(int, run_python(code, way, *write_links(tmp_path, 200)).stdout.split())
+    assert long - short < 40_000  # The longer scan reads 370,000 kB more.
+
+
 def test_ctrl_c_and_exit_with_an_open_loop(tmp_path):
     write_parts(tmp_path, [200] * 2)
     code = """
@@ -345,6 +410,13 @@ def test_arrow_does_not_copy_numbers(tmp_path):
     table = scan(path, spec, file_path_column=None).to_arrow().read_all()
     assert table.nbytes > 1_200_000
     assert pa.total_allocated_bytes() - before < 10_000
+
+
+def test_an_arrow_array_is_the_memory_of_its_column():
+    values = np.arange(6)
+    array = Nested(values, [Uniform(3, 2), np.array([0, 1, 3])]).arrow(pa)
+    assert array.to_pylist() == [[[0, 1]], [[2, 3], [4, 5]]]
+    assert array.buffers()[-1].address == values.ctypes.data
 
 
 def test_arrow_passes_errors_on(tmp_path):

@@ -78,6 +78,23 @@ def test_an_earlier_run_is_replaced_and_its_neighbours_stay(tmp_path, earlier):
     assert list(tfd.TFRecordRandomAccess(paths, build="never")) == [f"k{n}" for n in range(3, 9)]
 
 
+def test_sequence_examples_and_a_bad_value_between_them(tmp_path):
+    with tfd.ShardedWriter(tmp_path / "s", max_records=2) as writer:
+        writer.write({"n": 0}, feature_lists={"steps": [[1], [2, 3]]})
+        with pytest.raises(tfd.SchemaError, match="'bad'.*None"):
+            writer.write({"n": 9, "bad": None})
+        with pytest.raises(tfd.SchemaError, match="'bad'.*does not fit"):
+            writer.write_batch({"n": [9, 9, 9], "bad": [0, 0, 2**63]})
+        writer.write_batch({"n": [1, 2]}, feature_lists={"steps": [[[4]], [[], [5]]]})
+    context, lists, _ = tfd.parse_sequence_example(
+        tfd.read_records(tmp_path),
+        {"n": tfd.FixedLenFeature([], "int64")},
+        {"steps": tfd.VarLenFeature("int64")},
+    )
+    assert (len(writer.paths), context["n"].tolist()) == (2, [0, 1, 2])
+    assert lists["steps"].to_list() == [[[1], [2, 3]], [[4]], [[], [5]]]
+
+
 def test_an_exception_leaves_the_earlier_run(tmp_path):
     write(tmp_path / "s", 3, max_records=1)
     before = snapshot(tmp_path)
