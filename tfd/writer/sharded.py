@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING, Any
 from tfd.errors import InputError
 from tfd.storage.outputs import output_path
 from tfd.storage.remote import Url
+from tfd.writer._base import Publishing
 from tfd.writer._records import DRAIN_BYTES, batch_of, payload_of
 from tfd.writer._remote_shard_set import RemoteShardSet
 from tfd.writer._shard_set import ShardSet
 from tfd.writer._unclosed import settle_when_dropped
 
 if TYPE_CHECKING:
-    from types import TracebackType
-
     from tfd.writer._records import Record
 
 __all__ = ["ShardedWriter"]
@@ -27,7 +26,7 @@ __all__ = ["ShardedWriter"]
 _FRAMING_BYTES = 16
 
 
-class ShardedWriter:
+class ShardedWriter(Publishing):
     """Writes `<prefix>-00000-of-00012.tfrecord` and so on. The files appear, indexed, on `close()`.
 
     They replace every older shard of that prefix, whatever its count or compression. An exception inside
@@ -159,17 +158,6 @@ class ShardedWriter:
             self._failure = error if isinstance(error, OSError) else cut
             self._shards.abort()
             raise
-
-    def __enter__(self) -> ShardedWriter:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        if kind is None:
-            self.close()
-        else:
-            self.abort()
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError(f"{self._prefix}: a writer cannot be pickled; open one writer per process")

@@ -9,19 +9,18 @@ from typing import TYPE_CHECKING, Any
 from tfd._core import FrameBuffer, encode_record, masked_crc32c
 from tfd.example.values import convert
 from tfd.storage.outputs import output_path
+from tfd.writer._base import Publishing
 from tfd.writer._records import DRAIN_BYTES, batch_of, payload_of
 from tfd.writer._sink import Sink
 from tfd.writer._unclosed import settle_when_dropped
 
 if TYPE_CHECKING:
-    from types import TracebackType
-
     from tfd.writer._records import Record
 
 __all__ = ["TFRecordWriter"]
 
 
-class TFRecordWriter:
+class TFRecordWriter(Publishing):
     """Writes records to a TFRecord file, which appears under its name only when it is complete.
 
     An exception inside `with`, a failed write or a kill leaves an older file of that name untouched.
@@ -130,17 +129,6 @@ class TFRecordWriter:
     def masked_crc(data: bytes) -> bytes:
         """Return the four checksum bytes that follow `data` in a TFRecord file."""
         return masked_crc32c(data).to_bytes(4, "little")
-
-    def __enter__(self) -> TFRecordWriter:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        if kind is None:
-            self.close()
-        else:
-            self.abort()
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError(f"{self.path}: a writer cannot be pickled; open one writer per process")
