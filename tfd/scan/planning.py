@@ -42,9 +42,8 @@ class Shard:
         return sum(part.size for part in self.ranges)
 
 
-def _split(source: Source, file: FileRange, wanted: list[int]) -> list[FileRange]:
-    """Cut a file at the first record that starts at or after each wanted offset."""
-    number = source.request.paths.index(file.path)
+def _split(source: Source, number: int, file: FileRange, wanted: list[int]) -> list[FileRange]:
+    """Cut the index's file `number` at the first record that starts at or after each wanted offset."""
     if source.index.shards["compression"][number]:
         return [file]
     offsets = source.index.piece("rows", number)["offset"]
@@ -60,16 +59,18 @@ def _split(source: Source, file: FileRange, wanted: list[int]) -> list[FileRange
 def _split_large(source: Source, files: list[FileRange], target: int, count: int | None) -> list[FileRange]:
     """Files above `target` are cut into equal parts, or with `count`, where the shards' shares end."""
     total, start = sum(file.size for file in files), 0
+    numbers = {path: number for number, path in enumerate(source.request.paths)}
     ranges = []
     for file in files:
         if file.size <= target:
             ranges.append(file)
         elif count is None:
             parts = min(-(-file.size // target), file.size // OVERHEAD)
-            ranges += _split(source, file, [file.size * cut // parts for cut in range(1, parts)])
+            wanted = [file.size * cut // parts for cut in range(1, parts)]
+            ranges += _split(source, numbers[file.path], file, wanted)
         else:
             cuts = range(start * count // total + 1, -(-(start + file.size) * count // total))
-            ranges += _split(source, file, [total * cut // count - start for cut in cuts])
+            ranges += _split(source, numbers[file.path], file, [total * cut // count - start for cut in cuts])
         start += file.size
     return ranges
 
