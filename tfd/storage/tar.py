@@ -11,7 +11,7 @@ from tfd import _core
 from tfd.storage.damage import Damage
 from tfd.storage.frames import MAX_RECORD
 from tfd.storage.streams import Window
-from tfd.storage.tar_listing import SPARSE, Listing, Losses, decode_name
+from tfd.storage.tar_listing import OTHER, SPARSE, Listing, Losses, decode_name, name_of
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -65,18 +65,18 @@ class Walk:
             start = window.offset
             members, text, stop, state, need = scanner.scan(window.data, start)
             if len(members):
-                if lost_flag and (lost_flag in b"xXL" or _may_be_shortened(_name(members[0], text))):
-                    members["kind"][0] = _core.ENTRY_KINDS.index("other")
+                if lost_flag and (lost_flag in b"xXL" or _may_be_shortened(name_of(members[0], text))):
+                    members["kind"][0] = OTHER
                 lost_flag = b""
                 if window.stream.size is None and members["stored"][-1] > MAX_RECORD:
                     self.cut_member, last = True, members[-1]
                     yield members if self.headers_only else members[:-1], text
-                    what = f"the member {_name(last, text)[:40]!r} has {last['stored']} bytes"
+                    what = f"the member {name_of(last, text)[:40]!r} has {last['stored']} bytes"
                     return self._end(int(last["header"]), f"{what}, above the limit of 4 GiB")
                 yield members, text
                 if not window.skip(start + stop - window.offset):
                     self.cut_member, last = True, members[-1]
-                    what = f"the file is truncated inside the member {_name(last, text)[:60]!r}"
+                    what = f"the file is truncated inside the member {name_of(last, text)[:60]!r}"
                     return self._end(int(last["header"]), what)
                 sparse = self.headers_only and window.stream.size and stop > _LARGE_MEMBER * len(members)
                 ahead = 8 * BLOCK if sparse else min(_AHEAD, 4 * ahead)
@@ -117,11 +117,6 @@ class Walk:
     def _report(self, offset: int, what: str, unread: int = 0) -> None:
         if self.on_damage is not None:
             self.on_damage(Damage(self.window.path, offset, self.window.offset - offset + unread, what))
-
-
-def _name(member: Any, text: bytes) -> str:
-    start = int(member["text"])
-    return decode_name(text[start : start + int(member["text_size"])])
 
 
 def _may_be_shortened(name: str) -> bool:

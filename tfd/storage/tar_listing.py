@@ -26,6 +26,11 @@ def decode_name(name: bytes) -> str:
     return name.decode("utf-8", "surrogateescape")
 
 
+def name_of(row: Any, text: bytes) -> str:
+    start = int(row["text"])
+    return decode_name(text[start : start + int(row["text_size"])])
+
+
 def tidy_name(name: str) -> str:
     return posixpath.normpath(name).lstrip("/")
 
@@ -79,17 +84,12 @@ class Listing:
                 self._resolve_links(range(start, stop))
 
     def name(self, member: int) -> str:
-        row = self.members[member]
-        start = int(row["text"])
-        return decode_name(self.text[start : start + int(row["text_size"])])
+        return name_of(self.members[member], self.text)
 
     def link(self, member: int) -> str:
         row = self.members[member]
         start = int(row["text"]) + int(row["text_size"]) + 1
         return decode_name(self.text[start : self.text.index(0, start)])
-
-    def kind(self, member: int) -> str:
-        return _core.ENTRY_KINDS[int(self.members["kind"][member])]
 
     def dangling(self) -> list[int]:
         """The links that lead to no file in the archive."""
