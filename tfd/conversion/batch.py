@@ -14,7 +14,7 @@ from tfd.conversion.workers import Workers
 from tfd.errors import Error, InputError
 from tfd.storage.damage import check_choice, warn
 from tfd.storage.files import size_and_stamp, waiting_threads
-from tfd.storage.inputs import Inputs, PathLike, resolve
+from tfd.storage.inputs import PACKED_SUFFIXES, PACKED_TAR_SUFFIXES, SHARD_NUMBER, Inputs, PathLike, resolve
 from tfd.storage.outputs import beside, inside, output_path
 from tfd.storage.progress import Progress
 from tfd.storage.remote import Url
@@ -27,8 +27,8 @@ Outcome = Converted | Exception
 # Converts an archive somewhere else. It may call its second argument with the bytes done.
 Converter = Callable[[Job, Callable[[int], None]], Converted]
 
-_PACKED = re.compile(r"(?<=.)\.(?:gz|gzip|zlib|zz|bz2|xz|zst|zstd)\Z", re.IGNORECASE)
-_TAR = re.compile(r"(?<=.)\.(?:tar|tgz|tbz2?|txz|tzst)(?=(?:[-_.]\d+(?:[-_]of[-_]\d+)?)?\Z)", re.IGNORECASE)
+_PACKED = re.compile(rf"(?<=.)\.(?:{PACKED_SUFFIXES})\Z", re.IGNORECASE)
+_TAR = re.compile(rf"(?<=.)\.(?:tar|{PACKED_TAR_SUFFIXES})(?={SHARD_NUMBER}?\Z)", re.IGNORECASE)
 
 
 def output_name(source: str) -> str:

@@ -21,10 +21,15 @@ from tfd.storage.threads import ordered_map
 PathLike = Union[str, "os.PathLike[str]"]
 Inputs = Union[PathLike, Iterable[PathLike]]  # noqa: UP007
 
-_SHARD = r"(?:[-_.]\d+(?:[-_]of[-_]\d+)?)?"
-_PACKED = r"(?:\.(?:gz|gzip|zlib|zz|bz2|xz|zst|zstd))?"
+# Parts of names, as regular expressions.
+SHARD_NUMBER = r"(?:[-_.]\d+(?:[-_]of[-_]\d+)?)"
+PACKED_SUFFIXES = "gz|gzip|zlib|zz|bz2|xz|zst|zstd"
+PACKED_TAR_SUFFIXES = "tgz|tbz2?|txz|tzst"
+
+_SHARD = f"{SHARD_NUMBER}?"
+_PACKED = rf"(?:\.(?:{PACKED_SUFFIXES}))?"
 _TFRECORD = re.compile(rf"\.(?:tfrecords?|tfrecs?|tfr|records?){_PACKED}{_SHARD}{_PACKED}\Z", re.IGNORECASE)
-_TAR = re.compile(rf"\.(?:tar{_SHARD}{_PACKED}|tgz|tbz2?|txz|tzst)\Z", re.IGNORECASE)
+_TAR = re.compile(rf"\.(?:tar{_SHARD}{_PACKED}|{PACKED_TAR_SUFFIXES})\Z", re.IGNORECASE)
 _NUMBERED = re.compile(rf"\d+[-_]of[-_]\d+{_PACKED}\Z", re.IGNORECASE)
 _NEVER_DATA = re.compile(
     r"\A(?:\._|\.DS_Store\Z|_SUCCESS\Z)|"
