@@ -234,7 +234,7 @@ def test_delete_syncs_first(source, output, monkeypatch, finished):
 
 
 def test_delete_notices_a_wrong_output(source, monkeypatch):
-    monkeypatch.setattr(archive, "encode", lambda features: support.example(key=features["key"]))
+    monkeypatch.setattr(archive, "encode_example", lambda features: support.example(key=features["key"]))
     with pytest.raises(tfd.Error, match="does not read back"):
         tfd.convert(source, delete=True)
     assert source.exists()
@@ -394,8 +394,8 @@ def test_killed_worker_fails_only_its_archive(tmp_path):
 import os, sys
 from tfd.cli import main
 from tfd.conversion import archive
-encode = archive.encode
-archive.encode = lambda features: os._exit(9) if features["key"] == b"a" else encode(features)
+encode = archive.encode_example
+archive.encode_example = lambda features: os._exit(9) if features["key"] == b"a" else encode(features)
 sys.exit(main(["convert", sys.argv[1], "-d", "-w", "2"]))
 """
     done = support.run_python(code, tmp_path, check=False)

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tfd.conversion import receipt
-from tfd.conversion.records import Contents, encode, holds
+from tfd.conversion.records import Contents, holds
 from tfd.errors import CorruptDataError, Error, InputError
+from tfd.example.encoding import encode_example
 from tfd.scan.records import read_records
 from tfd.storage import outputs
 from tfd.storage.atomic import sync_path
@@ -43,9 +44,8 @@ class Converted:
     skipped: bool = False  # The output was already finished.
     replaced: bool = False  # The output took the place of a file with other content.
     deleted: bool = False
-    losses: tuple[
-        str, ...
-    ] = ()  # How the output may hold less than the archive, which is then never deleted.
+    # How the output may hold less than the archive, which is then never deleted.
+    losses: tuple[str, ...] = ()
     hint: str | None = None  # Why another key rule may suit the archive better.
 
 
@@ -104,9 +104,8 @@ def convert_archive(job: Job, progress: OnProgress = None) -> Converted:
     state.confirm(source)
     note = receipt.Receipt(origin if settled else "", records, contents.losses, only_copy)
     if delete:
-        receipt.write(
-            output, note._replace(only_copy=True)
-        )  # First, so that a kill cannot leave it unmarked.
+        # First, so that a kill cannot leave it unmarked.
+        receipt.write(output, note._replace(only_copy=True))
         try:
             outputs.remove(source)
         except OSError:
@@ -131,7 +130,7 @@ def _write(contents: Contents, job: Job, state: _State) -> int:
         contextlib.closing(contents.records(folder)) as records,
     ):
         for features in records:
-            writer.write(encode(features))
+            writer.write(encode_example(features))
             count += 1
         state.confirm(job.source)
     return count

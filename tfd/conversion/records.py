@@ -8,7 +8,6 @@ from typing import Any
 
 from tfd import _core
 from tfd.errors import CorruptDataError, SchemaError
-from tfd.example.encoding import encode_example
 from tfd.index.notices import TAR_NOTES
 from tfd.index.scan_tar import split_members
 from tfd.storage.tar_listing import KeyRule, decode_name
@@ -22,13 +21,8 @@ Features = Mapping[str, Any]  # Each feature's one value, as a bytes-like object
 _NAMES_SHOWN = 3
 
 
-def encode(features: Features) -> bytes:
-    """An Example with these features, in this order."""
-    return encode_example(features)
-
-
 def holds(payload: bytes, features: Features) -> bool:
-    """Whether a record has exactly these features. It parses, so a fault in `encode` cannot pass."""
+    """Whether a record has exactly these features. It parses, so a fault in encoding cannot pass."""
     try:
         found = _core.example_features(payload)
     except ValueError:
