@@ -2,14 +2,12 @@
 
 import gc
 import gzip
-import io
 import lzma
 import os
 import pickle
 import random
 import shutil
 import struct
-import tarfile
 import warnings
 import weakref
 import zlib
@@ -18,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tfd
+from tests.convert_support import tar_bytes
 from tests.support import example, flip, records_sha256, run_python, sample_names
 from tests.test_compressed_streams import COMPRESS, framed, texts
 from tfd.errors import DataWarning
@@ -91,16 +90,6 @@ def shard(tmp_path):
     return tmp_path / "a.tfrecord"
 
 
-def tar_of(files):
-    out = io.BytesIO()
-    with tarfile.open(fileobj=out, mode="w", format=tarfile.USTAR_FORMAT) as archive:
-        for name, data in files.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(data)
-            archive.addfile(info, io.BytesIO(data))
-    return out.getvalue()
-
-
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("layout", SEEKABLE)
 def test_cost_does_not_depend_on_position(tmp_path, inflated, layout):
@@ -149,7 +138,7 @@ def test_one_hint_where_there_is_no_seeking(tmp_path, name):
 @pytest.mark.parametrize("name", COMPRESS)
 def test_tar_in_several_members(tmp_path, name):
     files = {f"{i}.{ext}": RECORDS[2 * i + (ext == "b")] for i in range(100) for ext in "ab"}
-    (tmp_path / "a.tar").write_bytes(members(name, 70_001)(tar_of(files)))
+    (tmp_path / "a.tar").write_bytes(members(name, 70_001)(tar_bytes(files)))
     reader = tfd.TarRandomAccess(tmp_path / "a.tar")
     assert len(reader) == len(tfd.Dataset(tmp_path)) == 100
     for i in reversed(range(100)):
@@ -158,7 +147,7 @@ def test_tar_in_several_members(tmp_path, name):
 
 def test_a_tar_damaged_after_indexing_gives_no_wrong_bytes(tmp_path):
     path = tmp_path / "a.tar.gz"
-    path.write_bytes(gzip.compress(tar_of({f"{i}.txt": data for i, data in enumerate(RECORDS)}), 0))
+    path.write_bytes(gzip.compress(tar_bytes({f"{i}.txt": data for i, data in enumerate(RECORDS)}), 0))
     reader = tfd.TarRandomAccess(path)
     flip(path, path.read_bytes().index(RECORDS[500][:20]))
     refused = []
@@ -171,7 +160,9 @@ def test_a_tar_damaged_after_indexing_gives_no_wrong_bytes(tmp_path):
 
 
 def test_skipping_leaves_out_tar_members_under_a_failed_checksum(tmp_path):
-    sound, damaged = (gzip.compress(tar_of({f"{i}.txt": RECORDS[i] for i in n}), 0) for n in ([0, 1], [2, 3]))
+    sound, damaged = (
+        gzip.compress(tar_bytes({f"{i}.txt": RECORDS[i] for i in n}), 0) for n in ([0, 1], [2, 3])
+    )
     path = tmp_path / "a.tar.gz"
     path.write_bytes(sound + damaged)
     flip(path, len(sound) + damaged.index(RECORDS[2]))
