@@ -12,7 +12,7 @@ from tfd import _core
 from tfd.errors import CorruptDataError, InputError
 from tfd.storage import tar
 from tfd.storage.files import Closing, open_file
-from tfd.storage.streams import CHUNK_BYTES, Window, open_window
+from tfd.storage.streams import CHUNK_BYTES, Window, open_window, window_over
 from tfd.storage.tar_listing import SPARSE, KeyRule
 
 Sample = tuple[str, dict[str, Any]]  # The key, and each field's content as a bytes-like object.
@@ -128,10 +128,11 @@ class Archive:
         self.path = path
         self._progress = progress
         self._told = 0
-        with open_file(path) as file:
-            if file.size is None:
-                raise InputError(f"{path} is not a regular file. Save the archive to one: it is read twice.")
-        with open_window(path, "tar") as window:
+        file = open_file(path)
+        if file.size is None:
+            file.close()
+            raise InputError(f"{path} is not a regular file. Save the archive to one: it is read twice.")
+        with window_over(file, "tar") as window:
             self._compressed = window.stream.compression is not None
             self.listing = tar.list_archive(
                 window, on_damage, lambda: self._tell(window.stream.consumed if self._compressed else 0)
