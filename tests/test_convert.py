@@ -402,3 +402,10 @@ sys.exit(main(["convert", sys.argv[1], "-d", "-w", "2"]))
     assert done.returncode == 1 and "a.tar was killed" in done.stderr
     left = sorted(name for name in os.listdir(tmp_path) if not name.startswith("."))
     assert left == ["a.tar", "b.tfrecord", "c.tfrecord", "d.tfrecord"]
+
+
+def test_a_pipe_is_refused(tmp_path, output):
+    os.mkfifo(tmp_path / "s.tar")
+    with open(tmp_path / "s.tar", "r+b", buffering=0), pytest.raises(tfd.InputError, match="read twice"):
+        tfd.convert(tmp_path / "s.tar")
+    assert not output.exists()
