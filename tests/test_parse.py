@@ -381,6 +381,11 @@ def test_a_feature_that_some_records_lack_has_a_variable_length(tmp_path):
     }
 
 
+def test_infer_features_refuses_an_unknown_on_corrupt(tmp_path):
+    with pytest.raises(ValueError, match="on_corrupt"):
+        tfd.infer_features(write_records(tmp_path / "a.tfrecord", [example(a=1)]), on_corrupt="ignore")
+
+
 def test_infer_feature_lists(tmp_path):
     lists = [{"xy": [feature([1, 2])] * n, "w": [feature([b"a"] * n)]} for n in (1, 2)]
     records = [example(id=1) + encoded_lists(steps) for steps in lists]

@@ -209,6 +209,7 @@ def infer_features(
     A feature with the same number of values in all of them is a FixedLenFeature, and any other a
     VarLenFeature. With `feature_lists`, the spec is for a SequenceExample's `sequence_features=`.
     """
+    check_choice("on_corrupt", on_corrupt, "raise", "skip")
     paths = resolve(inputs, "tfrecord", fs=fs, storage_options=storage_options).paths
     left, files = at_least("records", records, 1), min(len(paths), _INFERENCE_FILES)
     step = len(paths) // files
