@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tfd.errors import InputError
+from tfd.storage.frames import OVERHEAD
 from tfd.storage.outputs import output_path
 from tfd.storage.remote import Url
 from tfd.writer._base import Publishing
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
     from tfd.writer._records import Record
 
 __all__ = ["ShardedWriter"]
-
-_FRAMING_BYTES = 16
 
 
 class ShardedWriter(Publishing):
@@ -92,7 +91,7 @@ class ShardedWriter(Publishing):
         """Append one record, as `TFRecordWriter.write` does."""
         plain = type(record) is bytes and feature_lists is None
         payload: Any = record if plain else payload_of(self._prefix, record, feature_lists)
-        size = len(payload) + _FRAMING_BYTES
+        size = len(payload) + OVERHEAD
         shards = self._shards
         self._check_open()  # Before the lock too: in a forked child, it may be held for ever.
         with self._lock:
