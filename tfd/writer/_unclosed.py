@@ -55,7 +55,7 @@ def _register_early_exit() -> None:
 def _settle_remote() -> None:
     others = [thread for thread in threading.enumerate() if thread is not threading.main_thread()]
     still_writing = any(not thread.daemon and not thread.name.startswith("asyncio") for thread in others)
-    if still_writing or (hasattr(sys, "last_value") and not hasattr(sys, "ps1")):
+    if still_writing or _has_uncaught_exception():
         return
     for settle in list(_remote.values()):
         try:
@@ -80,10 +80,14 @@ def _settle(output: Output, kind: str, worker: FrameType | None) -> None:
     )
 
 
+def _has_uncaught_exception() -> bool:
+    # The interpreter keeps an uncaught exception in sys.last_value. So does a prompt, which lives on.
+    return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+
+
 def _is_crashing() -> bool:
     """Is this process on its way out because of an uncaught exception?"""
-    # The interpreter keeps an uncaught exception in sys.last_value. So does a prompt, which lives on.
-    return hasattr(sys, "last_value") and not hasattr(sys, "ps1") and not threading.main_thread().is_alive()
+    return _has_uncaught_exception() and not threading.main_thread().is_alive()
 
 
 def _worker_is_crashing(worker: FrameType) -> bool:
