@@ -50,7 +50,7 @@ def npy_loads(data: bytes) -> Any:
     return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
 
 
-def npz_loads(data: bytes, limit: int = MAX_INFLATED_BYTES) -> dict[str, Any]:
+def npz_loads(data: bytes, limit: int) -> dict[str, Any]:
     with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as arrays:
         assert arrays.zip is not None
         _check_inflated(sum(member.file_size for member in arrays.zip.infolist()), limit)
@@ -122,13 +122,13 @@ def _table(functions: Mapping[str, Callable[[Any], Any]]) -> dict[str, Callable[
     return {name: function for names, function in functions.items() for name in names.split()}
 
 
+# npz is not here, since it also takes a limit.
 DECODERS = _table(
     {
         "txt text transcript": bytes.decode,
         "cls cls2 index inx id": int,
         "json jsn": json.loads,
         "npy": npy_loads,
-        "npz": npz_loads,
         "ten tb": ten.decode_buffer,
         "mp msg": lambda data: extra("msgpack", "Decoding MessagePack").unpackb(data),
         "cbor": lambda data: extra("cbor2", "Decoding CBOR").loads(data),
