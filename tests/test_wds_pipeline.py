@@ -43,6 +43,47 @@ def test_decoder_on_an_indexed_dataset(tmp_path):
     assert sorted(label for batch in tfd.Loader(ds, 4) for label in batch["cls"]) == list(range(24))
 
 
+def test_a_decoded_indexed_dataset_is_shuffled_and_resumes(tmp_path):
+    ds = tfd.Dataset(write_shards(tmp_path)).map(wds.Decoder("rgb8"))
+    whole = [batch["cls"].tolist() for batch in tfd.Loader(ds, 4)]
+    assert whole != np.arange(24).reshape(6, 4).tolist()
+    stopped, resumed = tfd.Loader(ds, 4), tfd.Loader(ds, 4)
+    batches = iter(stopped)
+    next(batches)
+    resumed.load_state_dict(stopped.state_dict())
+    assert [batch["cls"].tolist() for batch in resumed] == whole[1:]
+
+
+def test_free_stages_and_plain_functions_pickle(tmp_path):
+    ds = wds.DataPipeline(
+        wds.SimpleShardList(write_shards(tmp_path)),
+        wds.tarfile_to_samples(),
+        wds.decode(),
+        wds.select(bool),
+        wds.map(dict),
+        wds.map_dict(txt=len),
+        wds.slice(3),
+        wds.to_tuple("cls", "txt"),
+        wds.batched(2),
+        wds.unbatched(),
+        wds.listed(2),
+    ).compose(enumerate)
+    assert list(pickle.loads(pickle.dumps(ds))) == [(0, [(0, 4), (1, 4)]), (1, [(2, 4)])]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: wds.RandomMix([numbers(9), "abcdef"], seed=1),
+        lambda: wds.RoundRobin([numbers(9), "abcdef"]),
+        lambda: wds.ResampledShards("{0..9}", 5, deterministic=True),
+        lambda: wds.shardspec({"datasets": [{"shards": "{0..9}", "choose": 5}]}),
+    ],
+)
+def test_mixes_and_shard_lists_pickle(make):
+    assert list(pickle.loads(pickle.dumps(make()))) == list(make()) != []
+
+
 def test_shuffles():
     assert list(numbers(10).shuffle(4, initial=2, seed=0)) == [1, 2, 0, 4, 7, 8, 6, 3, 9, 5]
     assert list(numbers(10).shuffle(0)) == list(range(10))
@@ -99,6 +140,13 @@ def test_repeats_and_lengths():
     assert len(numbers(2).with_length(9).map(str)) == 9
     with pytest.raises(TypeError, match="with_length"):
         len(numbers(2))
+
+
+def test_repeats_and_lengths_as_functions():
+    assert list(wds.with_epoch([0, 1], 5)) == list(wds.repeatedly([0, 1], nbatches=5)) == [0, 1, 0, 1, 0]
+    assert list(wds.repeatedly([0, 1], 2)) == [0, 1, 0, 1]
+    sized = wds.with_length([0, 1], 9)
+    assert (len(sized), list(sized)) == (9, [0, 1])
 
 
 def test_mixes():

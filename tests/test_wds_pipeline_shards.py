@@ -84,6 +84,12 @@ def test_yaml_spec(tmp_path):
     assert first == urls(wds.shardspec(spec)) != urls(shards)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_spec_saved_on_windows(tmp_path, encoding):
+    (tmp_path / "spec.yaml").write_bytes("datasets:\r\n- shards: é.tar\r\n".encode(encoding))
+    assert urls(wds.shardspec(tmp_path / "spec.yaml")) == ["é.tar"]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -95,6 +101,9 @@ def test_yaml_spec(tmp_path):
         ("datasets:\n- shards: a\n  choose: 0.5", "whole number"),
         ("datasets:\n- shards: a\n  choose: 0", "above 0"),
         ("datasets:\n- shards: a\n  resample:", "whole number"),
+        ("datasets:\n- shards: a\n  choose: 1\n  resample: 1", "both choose and resample"),
+        ("datasets:\n- shards: ${TFD_UNSET}/a", "Set the environment variable TFD_UNSET"),
+        ("datasets:\n\t- shards: a", "line 2.*no tabs"),
         ("datasets:\n- shards: pipe:true", "allow_pipe"),
         ("prefix: pi\ndatasets:\n- shards: '{a,pe}:true'", "allow_pipe"),
     ],

@@ -6,6 +6,7 @@ import io
 import os
 import random
 import shutil
+import ssl
 import subprocess
 import sys
 import time
@@ -188,6 +189,13 @@ def test_redirections(tools, tmp_path, monkeypatch):
     assert payloads("mine:0") == PAYLOADS
 
 
+def test_a_rewrite_cannot_make_a_command_of_a_url_s_text(tmp_path, monkeypatch):
+    monkeypatch.setenv("GOPEN_REWRITE", "one://=")
+    with pytest.raises(tfd.InputError, match="into a command"):
+        payloads(f"one://pipe:touch {tmp_path}/ran")
+    assert not (tmp_path / "ran").exists()
+
+
 def test_secure_mode(shard, tmp_path, monkeypatch):
     monkeypatch.setenv("WDS_SECURE", "1")
     for refused in (lambda: payloads(f"pipe:touch {tmp_path}/ran"), lambda: wds.gopen(shard)):
@@ -225,6 +233,21 @@ def test_statuses(server):
     assert payloads(server.url("0.tar")) == PAYLOADS
     with pytest.raises(FileNotFoundError, match=r"absent\.tar"):
         payloads(server.url("absent.tar"))
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
+def test_https_with_storage_options(tmp_path):
+    key, certificate = tmp_path / "key", tmp_path / "certificate"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    context, server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), Server({"0.tar": SHARD})
+    context.load_cert_chain(certificate, key)
+    server._listener.socket = context.wrap_socket(server._listener.socket, server_side=True)
+    trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    trusting.load_verify_locations(certificate)
+    with server:
+        ds = wds.WebDataset(f"https://127.0.0.1:{server.port}/0.tar", storage_options={"ssl": trusting})
+        assert [sample["x"] for sample in ds] == PAYLOADS
 
 
 def test_another_file_system():
@@ -314,6 +337,35 @@ def test_names_of_the_caller_s_choice(server, cache):
     assert os.listdir(cache / "mine") == ["0.tar"]
     with pytest.raises(tfd.InputError, match="inside cache_dir"):
         payloads(server.url("0.tar"), cache_dir=cache, url_to_name=lambda url: "../0.tar")
+
+
+def test_webdataset_passes_its_options_on(server, cache):
+    ds = wds.WebDataset(
+        [server.url("absent.tar"), server.add("a.tar", SHARD), server.add("b.tar", SHARD)],
+        handler=wds.ignore_and_continue,
+        rename_files=lambda name: name.replace(".x", ".y"),
+        select_files=lambda name: name == "3.y",
+        cache_dir=cache,
+        cache_size=len(SHARD),
+        url_to_name=lambda url: url.rpartition("/")[2] + ".kept",
+    )
+    assert [sample["y"] for sample in ds] == 2 * [PAYLOADS[3]]
+    assert kept(cache) == ["b.tar.kept"]
+
+
+def test_processes_that_evict_each_other_s_shards_read_them_whole(server, cache):
+    urls = [server.add(f"{n}.tar", SHARD) for n in range(5)]
+    code = (
+        "import sys, tfd.wds as w; _, cache, size, *urls = sys.argv\n"
+        "found = w.tarfile_samples(4 * urls, cache_dir=cache, cache_size=int(size))\n"
+        "sys.stdout.buffer.write(b''.join(sample['x'] for sample in found))"
+    )
+    argv, root = [sys.executable, "-c", code, cache, str(2 * len(SHARD))], Path(tfd.__file__).parents[1]
+    readers = [
+        subprocess.Popen([*argv, *urls[n:], *urls[:n]], stdout=subprocess.PIPE, cwd=root) for n in range(3)
+    ]
+    assert [reader.communicate()[0] == b"".join(20 * PAYLOADS) for reader in readers] == [True] * 3
+    assert len(kept(cache)) <= 2
 
 
 def test_processes_share_one_download(shard, cache, tmp_path):
