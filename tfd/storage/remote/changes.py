@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
 
-from tfd.storage.extras import require_extra
 from tfd.storage.remote.retry import HttpStatus, retrying
 from tfd.storage.remote.transfer import upload
 from tfd.storage.remote.urls import Url, is_http
@@ -56,14 +54,8 @@ async def _http_delete(url: Url) -> None:
 def remove(url: Url) -> None:
     """A file that is already gone is no error, since an earlier try may have removed it."""
     fs = url.store.fs
-
-    def request() -> Any:
-        if is_http(url):
-            return require_extra("fsspec.asyn", "fsspec", "Removing URLs").sync(fs.loop, _http_delete, url)
-        return fs.rm_file(url.inner)
-
     with contextlib.suppress(FileNotFoundError):
-        retrying(url, request)
+        retrying(url, lambda: url.store.run(_http_delete, url) if is_http(url) else fs.rm_file(url.inner))
     fs.invalidate_cache(url.inner)
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
 from typing import Any
 
 from tfd.errors import InputError
@@ -25,18 +24,12 @@ _CONNECT_SECONDS = 30
 _SILENCE_SECONDS = 120
 
 
-def _run(url: Url, function: Callable[..., Any], *arguments: Any) -> Any:
-    return require_extra("fsspec.asyn", "fsspec", "Reading URLs").sync(
-        url.store.fs.loop, function, *arguments
-    )
-
-
 class _Body:
     """One response. `offset` is the place in the file of its next byte, and `end` that of its end."""
 
     def __init__(self, url: Url, start: int, stop: int | None) -> None:
         self._url, self._pid = url, os.getpid()
-        self._response: Any = _run(url, self._request, start, stop)
+        self._response: Any = url.store.run(self._request, start, stop)
         status, headers = self._response.status, self._response.headers
         ranged = re.fullmatch(r"bytes (?:(\d+)-(\d+)|\*)/(\d+|\*)", headers.get("Content-Range", "").strip())
         self.total = int(ranged[3]) if ranged and ranged[3] != "*" else None
@@ -90,7 +83,7 @@ class _Body:
 
     def fill(self, buffer: memoryview, offset: int, done: list[int]) -> None:
         """Go on filling `buffer`, which stands for the file from `offset`. `done` counts, even on failure."""
-        _run(self._url, self._fill, buffer, offset, done)
+        self._url.store.run(self._fill, buffer, offset, done)
 
     def close(self) -> None:
         if self._pid == os.getpid() and not (loop := self._url.store.fs.loop).is_closed():

@@ -9,7 +9,6 @@ from __future__ import annotations
 from typing import Any
 
 from tfd.errors import InputError
-from tfd.storage.extras import require_extra
 from tfd.storage.remote.objects import ObjectFile, stamp_of
 from tfd.storage.remote.retry import changed, retrying, status_of
 from tfd.storage.remote.urls import Url
@@ -58,7 +57,8 @@ class S3File(ObjectFile):
     def read_at(self, offset: int, size: int) -> bytes:
         if size <= 0:
             return b""  # A server would take an empty range for the whole object.
-        fs, sync = self.path.store.fs, require_extra("fsspec.asyn", "fsspec", "Reading URLs").sync
+        store = self.path.store
+        fs = store.fs
         pieces: list[bytes] = []
 
         def arrived() -> int:
@@ -66,7 +66,7 @@ class S3File(ObjectFile):
 
         retrying(
             self.path,
-            lambda: sync(fs.loop, self._get, fs, offset + arrived(), offset + size, pieces),
+            lambda: store.run(self._get, fs, offset + arrived(), offset + size, pieces),
             arrived,
         )
         return b"".join(pieces)

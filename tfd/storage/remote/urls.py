@@ -7,7 +7,7 @@ import pickle
 import re
 import threading
 import urllib.parse
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tfd.storage.extras import MissingExtra, require_extra
@@ -104,6 +104,10 @@ class Store:
                 raise
             message = f"Reading {protocol}:// URLs needs {package}. Install it with: pip install {package}"
             raise MissingExtra(message, name=package) from error
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a coroutine function on the file system's event loop, and wait for its result."""
+        return require_extra("fsspec.asyn", "fsspec", "Reading URLs").sync(self.fs.loop, function, *arguments)
 
     def secrets(self) -> list[str]:
         return list(_secrets([self.options, getattr(self._given, "storage_options", None)]))
