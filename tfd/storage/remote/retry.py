@@ -42,10 +42,9 @@ def status_of(error: BaseException) -> object:
     return getattr(error, "status", None) or getattr(error, "code", None)
 
 
-def _final(url: Url, error: Exception) -> Exception | None:
+def _final(url: Url, error: Exception, detail: str) -> Exception | None:
     """The error to raise now, or None if trying again may help."""
     status, name = status_of(error), type(error).__name__
-    detail = url.scrub(f"{name}: {error}")
     if isinstance(error, FileNotFoundError) or status in (404, 410):
         return FileNotFoundError(errno.ENOENT, "Not found (404). Check the URL", str(url))
     if (
@@ -76,7 +75,8 @@ def retrying(url: Url, request: Callable[[], _T], progress: Callable[[], int] = 
         except (Error, ImportError, MemoryError):
             raise
         except Exception as error:
-            final, detail = _final(url, error), url.scrub(f"{type(error).__name__}: {error}")
+            detail = url.scrub(f"{type(error).__name__}: {error}")
+            final = _final(url, error, detail)
         # Raised out here, so that the library's own exception, which may quote a credential, is not attached.
         failures, reached = 1 if progress() > reached else failures + 1, progress()
         if final is None and failures >= ATTEMPTS:
