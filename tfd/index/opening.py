@@ -31,6 +31,10 @@ class _Found(NamedTuple):
     problem: str = ""
     free: bool = True
 
+    @property
+    def damaged(self) -> bool:
+        return self.problem.endswith("is damaged")
+
 
 def _inspect(request: Request, path: str, thorough: bool) -> _Found:
     try:
@@ -92,7 +96,7 @@ def open_index(
                 return open_index(request, thorough=thorough, cache=cache, scanner=scanner)
         if unfetched:
             url = unfetched.pop(0)
-            damaged = found[cached_copy(url)].problem.endswith("is damaged")
+            damaged = found[cached_copy(url)].damaged
             published.fetch(url, damaged=partial(_is_damaged, request, cached_copy(url)) if damaged else bool)
             continue
         if request.build == "never" and not force:
@@ -147,13 +151,17 @@ def _superseded(url: Url) -> bool:
     return published.edition(cached_copy(url)) != before
 
 
+def _inspect_alone(request: Request, path: str, thorough: bool) -> _Found:
+    """Judge the index file, whatever the state of its data."""
+    return _inspect(replace(request, check_fresh=False, on_corrupt="skip"), path, thorough)
+
+
 def _is_damaged(request: Request, path: str) -> bool:
-    lenient = replace(request, check_fresh=False, on_corrupt="skip")
-    return _inspect(lenient, path, thorough=True).problem.endswith("is damaged")
+    return _inspect_alone(request, path, thorough=True).damaged
 
 
 def _may_replace(request: Request, path: str) -> bool:
-    return _inspect(replace(request, check_fresh=False, on_corrupt="skip"), path, thorough=False).free
+    return _inspect_alone(request, path, thorough=False).free
 
 
 def _build_once(
