@@ -68,12 +68,12 @@ def scan_shard(
 ) -> Part:
     """`keep` takes over the arrays as they are made. By default they stay in memory, and the Part pickles."""
     _log.debug("scanning %s", path)
-    # Taken before the scan, so that a change made during it shows as a change afterwards.
     if os.path.exists(path) and not os.path.isfile(path):
         raise InputError(f"{path} is not a regular file, so it cannot be indexed. Save it to a file first.")
     with open_file(path) as file:
         if file.size is None:
             raise InputError(f"The server of {path} does not give its size, so it can only be read in order.")
+        # Taken before the scan, so that a change made during it shows as a change afterwards.
         shard = (file.size, file.stamp, fingerprint(file), file.size, b"")
     damage: list[Damage] = []
     on_damage = damage.append if request.on_corrupt == "skip" else None
