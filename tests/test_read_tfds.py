@@ -4,8 +4,10 @@ import io
 import json
 import pickle
 import random
+import re
 import shutil
 import sys
+import tempfile
 import threading
 
 import numpy as np
@@ -14,9 +16,12 @@ from PIL import Image
 
 import tfd
 from tests.servers import Server
+from tests.support import flip
+from tests.test_tfds_steps import FEATURES, episode, picture, robot_at
+from tests.tfds_metadata import edit, flat, plain, prepare
 from tfd import _core
 from tfd.cli import main
-from tfd.tfds import cursor
+from tfd.tfds import cursor, leaf_decoding
 
 CLASSES = "tensorflow_datasets.core.features."
 
@@ -233,16 +238,16 @@ def test_episodes_and_videos(bridge, tmp_path):
     av = pytest.importorskip("av")
     path = "steps/observation/image_0"
     options = {"split": "train[:2]", "features": [path, "steps/action"]}
-    plain = list(tfd.read_tfds(bridge, **options))
+    decoded = list(tfd.read_tfds(bridge, **options))
     stored = next(iter(tfd.read_tfds(bridge, decoders={path: tfd.SkipDecoding()}, **options)))
-    images = plain[0]["steps"]["observation"]["image_0"]
-    assert len(plain) == 2 and plain[0]["steps"]["action"].shape == (len(images), 7)
+    images = decoded[0]["steps"]["observation"]["image_0"]
+    assert len(decoded) == 2 and decoded[0]["steps"]["action"].shape == (len(images), 7)
     assert np.array_equal(Image.open(io.BytesIO(stored["steps"]["observation"]["image_0"][1])), images[1])
 
     scan = tfd.read_tfds(bridge, split="train[:2]", features=["steps/action"], videos={"front": path}, fps=10)
-    episode = pickle.loads(pickle.dumps(next(iter(scan))))
-    video = episode["videos"]["front"]
-    assert episode["steps"]["observation"] == {}
+    first = pickle.loads(pickle.dumps(next(iter(scan))))
+    video = first["videos"]["front"]
+    assert first["steps"]["observation"] == {}
     assert (video.frame_count, video.duration_s) == (len(images), len(images) / 10)
     assert np.array_equal(list(video.iter_frame_arrays()), images)
     assert np.array_equal(list(video.clipped(from_timestamp_s=0.15, to_timestamp_s=0.3)), images[1:3])
@@ -298,3 +303,97 @@ def test_prebuild_serves_every_split_and_its_steps(bridge, capsys):
         steps = tfd.TFDSDataset(bridge, split, build="never").steps({"action": [0, 1]})
         assert f"steps={len(steps)}" in out and steps[0]["action"].shape == (2, 7)
     assert main(["prebuild", str(bridge), "--index-file", str(bridge / "one.index")]) == 2
+
+
+def test_info_shows_the_schema(toy, capsys):
+    assert main(["info", str(toy)]) == 0
+    out = capsys.readouterr().out
+    assert re.search(r"meta/text +Text string", out) and re.search(r"label +ClassLabel int64.*2 classes", out)
+
+
+def with_supervised_keys(folder, keys):
+    edit(folder / "dataset_info.json", lambda info: info.update(supervisedKeys=keys))
+    return folder
+
+
+def items(*nodes):
+    return {"tuple": {"items": list(nodes)}}
+
+
+ID, LABEL, TEXT = ({"featureKey": key} for key in ("id", "label", "meta/text"))
+
+
+@pytest.mark.parametrize(
+    ("keys", "want"),
+    [
+        ({"input": "id", "output": "label"}, {"input": 3, "target": 1}),
+        (items(TEXT, LABEL, ID), {"input": b"t3", "target": 1, "sample_weight": 3}),
+        (
+            items({"dict": {"dict": {"a": ID, "b": items(TEXT, ID)}}}, LABEL),
+            {"input": {"a": 3, "b": {"0": b"t3", "1": 3}}, "target": 1},
+        ),
+    ],
+)
+def test_every_form_of_supervised_keys(toy, keys, want):
+    scan = tfd.read_tfds(with_supervised_keys(toy, keys), split="train[3:4]", as_supervised=True)
+    assert scan.to_arrow().read_all().to_pylist() == [want]
+    assert flat(plain(next(iter(scan)))) == {key: [value] for key, value in flat(want).items()}
+
+
+def test_supervised_keys_that_are_absent_or_differ(toy, tmp_path):
+    other = with_supervised_keys(make(tmp_path / "other"), items(LABEL, ID))
+    with pytest.raises(tfd.SchemaError, match="differ in supervisedKeys"):
+        tfd.read_tfds([toy, other], as_supervised=True)
+    with pytest.raises(tfd.InputError, match="no usable supervisedKeys"):
+        tfd.read_tfds(with_supervised_keys(toy, None), as_supervised=True)
+
+
+def test_verify_can_be_turned_off(toy):
+    path = toy / "toy-test.tfrecord-00000-of-00001"
+    flip(path, path.stat().st_size - 1)
+    with pytest.raises(tfd.CorruptDataError, match=path.name):
+        list(tfd.read_tfds(toy, split="test"))
+    assert ids(tfd.read_tfds(toy, split="test", verify=False)) == [20, 21, 22, 23]
+
+
+def test_video_frames_are_decoded_on_use(tmp_path, monkeypatch):
+    seen, decode = [], leaf_decoding.decode_pixels
+    monkeypatch.setattr(leaf_decoding, "decode_pixels", lambda *a: seen.append(bytes(a[0])) or decode(*a))
+    episodes = list(tfd.read_tfds(robot_at(tmp_path), videos={"front": "steps/seen/image"}, fps=2))
+    clip = episodes[1]["videos"]["front"].clipped(1, 2)
+    assert (clip.frame_count, clip.duration_s, seen) == (2, 1, [])
+    assert clip[1][0, 0].tolist() == [13, 1, 2]
+    assert seen == [picture(13)]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_episodes_before_an_undecodable_one_are_given(tmp_path, threads):
+    shard = [episode(0, 1), episode(1, 1), episode(2, 1) | {"steps/seen/image": [b"no image"]}]
+    episodes = iter(
+        tfd.read_tfds(prepare(tmp_path, FEATURES, {"train": [shard]}), num_parallel_calls=threads)
+    )
+    assert [next(episodes)["id"] for _ in range(2)] == [0, 1]
+    with pytest.raises(tfd.SchemaError, match=r"record 2 .*steps/seen/image"):
+        next(episodes)
+
+
+def test_a_remote_shard_leaves_no_local_copy(toy, tmp_path, cache_dir, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+
+    def copies():
+        return [*scratch.iterdir(), *cache_dir.iterdir()]
+
+    with Server({path.name: path.read_bytes() for path in toy.iterdir()}) as server:
+        scan = tfd.read_tfds(server.url(), batch_size=2)
+        (shard,) = scan.list_shards()
+        assert ids(scan.read_shard(shard)) == list(range(20)) and not copies()
+        abandoned = scan.read_shard(shard)
+        next(abandoned)
+        abandoned.close()
+        assert not copies()
+        name = "toy-train.tfrecord-00002-of-00004"
+        server.files[name] = server.files[name][:-5]
+        with pytest.raises(tfd.CorruptDataError, match=name):
+            list(scan.read_shard(shard))
+        assert not copies()

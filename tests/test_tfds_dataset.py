@@ -11,7 +11,7 @@ import pytest
 
 import tfd
 from tests.support import run_python
-from tests.tfds_metadata import MODULE, flat, group, node, plain, prepare, sequence, tensor
+from tests.tfds_metadata import MODULE, edit, flat, group, node, plain, prepare, sequence, tensor
 
 SHARD = "toy-train.tfrecord-00001-of-00003"
 LABEL = node("class_label_feature.ClassLabel", "classLabel", numClasses="2")
@@ -30,12 +30,6 @@ def decoded(n):
 def toy(tmp_path):
     train = [list(map(stored, numbers)) for numbers in (range(4), range(4, 10), ())]
     return prepare(tmp_path / "toy", FEATURES, {"train": train, "test": [[stored(20), stored(21)]]})
-
-
-def edit(path, change):
-    content = json.loads(path.read_text())
-    change(content)
-    path.write_text(json.dumps(content))
 
 
 @pytest.mark.parametrize("name", ["tfds/bridge_dataset/1.0.0", "tfds/para_crawl/1.2.0"])
@@ -166,6 +160,13 @@ def test_bad_metadata_names_the_file(toy, name, text):
     (toy / name).write_text(text)
     with pytest.raises(tfd.Error, match=name):
         tfd.TFDSDataset(toy)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_metadata_as_windows_saves_it(toy, encoding):
+    for path in toy.glob("*.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding, newline="\r\n")
+    assert plain(list(tfd.TFDSDataset(toy))) == [decoded(n) for n in range(10)]
 
 
 def test_data_that_does_not_fit_the_schema_names_record_and_feature(toy):

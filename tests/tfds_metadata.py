@@ -38,6 +38,12 @@ def prepare(folder, features, splits, **info):
     return folder
 
 
+def edit(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
 def flat(tree, path=""):
     if not isinstance(tree, dict):
         return {path[1:]: tree}

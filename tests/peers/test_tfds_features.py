@@ -222,6 +222,25 @@ def test_columns(builder, reference):
             assert columns[key].flags.writeable
 
 
+def test_read_tfds(builder, reference):
+    scan = tfd.read_tfds(builder.data_dir, num_shards=3)
+    rows = scan.to_arrow().read_all().to_pylist()
+    for ours, row, theirs in zip(map(flat, scan), map(flat, rows), reference, strict=True):
+        assert ours.keys() == row.keys() == theirs.keys()
+        for key in theirs:
+            assert plain(ours[key]) == plain(row[key]) == plain(theirs[key]), key
+
+
+def test_read_tfds_in_batches(builder, reference):
+    scan = tfd.read_tfds(builder.data_dir, features=sorted(CASES.keys() - {"steps", "nothing"}), batch_size=3)
+    batches = list(map(flat, scan))
+    assert len(batches) == 2
+    assert batches[0].keys() == {key for key in reference[0] if not key.startswith("steps")}
+    for key in batches[0]:
+        rows = [row for batch in batches for row in plain(batch[key])]
+        assert rows == [plain(example[key]) for example in reference], key
+
+
 def test_arrow(builder, reference):
     dataset, decoder = tfd.TFDSDataset(builder.data_dir), Decoder(Prepared(builder.data_dir).schema)
     table = decoder.arrow(pa, dataset.get_batch(range(COUNT)))
