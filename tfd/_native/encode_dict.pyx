@@ -70,7 +70,7 @@ cdef inline bint text_span(value, Span* span) noexcept:
     """Borrow the content of bytes, or of a str as UTF-8. False for anything else."""
     cdef Py_ssize_t size = 0
     if isinstance(value, bytes):
-        span[0] = span_at(<const uint8_t*>PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value))
+        span[0] = span_of_bytes(<bytes>value)
         return True
     if not isinstance(value, str):
         return False

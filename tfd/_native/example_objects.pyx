@@ -7,6 +7,10 @@ class MalformedMessage(ValueError):
     """The bytes are not a protobuf message of the expected type."""
 
 
+cdef inline Kind kind_named(name) except *:
+    return <Kind><int>(KIND_NAMES[1:].index(name) + 1)
+
+
 cdef inline bint found(Step step) except -1:
     if step == MALFORMED:
         raise MalformedMessage("not a valid Example")

@@ -52,7 +52,7 @@ def split_frames(data, bint verify=True):
     cdef FrameState state
     with nogil:
         while True:
-            state = frame_check(span_at(held.span.p + at, held.span.n - at), verify, &length)
+            state = frame_check(span_after(held.span, at), verify, &length)
             if state != FRAME_WHOLE:
                 break
             vec_append64(&spans.vec, at + FRAME_HEADER)
@@ -150,7 +150,7 @@ cdef class FrameBuffer:
     def take(self):
         """Return what is held, and hold nothing."""
         with cython.critical_section(self):
-            taken = span_to_bytes(span_at(self.vec.p, self.vec.n))
+            taken = span_to_bytes(span_of_vec(&self.vec))
             self.vec.n = 0
         return taken
 

@@ -150,9 +150,10 @@ cdef tuple gather_records(Records records, const int64_t[::1] positions):
     cdef Block data = gather_ranges(records.shards, ranges, count)
     for i in range(count):
         frame = data.vec.p + ranges[i].at
-        if not ranges[i].whole or not frame_matches(frame, &rows[i], False):
-            raise ReadFault(positions[i])
-        if records.verify and not (crc_mask(ranges[i].crc) == rows[i].crc and frame_header_ok(frame)):
+        if not ranges[i].whole or not (
+            frame_matches_sum(frame, &rows[i], ranges[i].crc) if records.verify
+            else frame_matches(frame, &rows[i], False)
+        ):
             raise ReadFault(positions[i])
         spans[2 * i], spans[2 * i + 1] = ranges[i].at + FRAME_HEADER, rows[i].length
     return data.array(np.uint8), span_block.array(np.int64).reshape(-1, 2)

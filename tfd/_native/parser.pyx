@@ -377,7 +377,7 @@ cdef class Parser:
             self.has_lists |= bool(in_lists)
             map = MAP_FEATURE_LISTS if in_lists else MAP_FEATURES
             plan.name = self.enter(span_of_bytes(<bytes?>name), map)
-            plan.kind = <Kind><int>(KIND_NAMES[1:].index(kind) + 1)
+            plan.kind = kind_named(kind)
             plan.count = count
             plan.required = required
             plan.kindless_is_missing = kindless_is_missing

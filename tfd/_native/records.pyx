@@ -26,6 +26,11 @@ cdef inline bint frame_matches(const uint8_t* frame, const Row* row, bint verify
     return not verify or (frame_header_ok(frame) and crc_masked(frame + FRAME_HEADER, row.length) == row.crc)
 
 
+cdef inline bint frame_matches_sum(const uint8_t* frame, const Row* row, uint32_t crc) noexcept nogil:
+    """`frame_matches` with `verify`, for a payload whose CRC was taken while it was copied."""
+    return crc_mask(crc) == row.crc and frame_matches(frame, row, False) and frame_header_ok(frame)
+
+
 cdef inline bytes copy_out(Span data):
     if data.n < WORTH_RELEASING:
         return span_to_bytes(data)
@@ -82,7 +87,7 @@ cdef object copy_verified(const uint8_t* frame, const Row* row, Span part):
     with nogil:
         crc = tfd_crc32c_copy(tfd_crc32c(0, payload, part.p - payload), out, part.p, part.n)
         crc = tfd_crc32c(crc, part.p + part.n, payload + row.length - part.p - part.n)
-        matches = crc_mask(crc) == row.crc and frame_matches(frame, row, False) and frame_header_ok(frame)
+        matches = frame_matches_sum(frame, row, crc)
     return copy if matches else UNREAD
 
 

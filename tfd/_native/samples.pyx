@@ -73,8 +73,8 @@ cdef class Samples:
 
     cdef object mapped(self, uint32_t file, const Member* member):
         cdef Shard* shard = self.shards.get(file)
-        cdef const uint8_t* entry = shard_view_strict(shard, member.header, member_extent(member))
         cdef uint64_t size = member_extent(member), began = 0, page
+        cdef const uint8_t* entry = shard_view_strict(shard, member.header, size)
         if entry == NULL:
             return UNREAD
         # Asking for the start of each page lets the page-table walks overlap.

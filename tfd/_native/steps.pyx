@@ -8,10 +8,6 @@ ctypedef struct Frame:
 FRAME = np.dtype([("offset", "<u4"), ("size", "<u4"), ("crc", "<u4")])
 
 
-cdef inline Kind kind_named(name) except *:
-    return <Kind><int>(KIND_NAMES[1:].index(name) + 1)
-
-
 cdef inline bint skip_values(Span* rest, Kind kind, uint64_t count) noexcept nogil:
     cdef Span body
     cdef uint64_t size, number

@@ -24,7 +24,7 @@ cdef inline int keep_global(Vec* kept, Span* value) except -1 nogil:
         kept.n = 0
         vec_extend(kept, 0)
         vec_append(kept, value[0])
-        value[0] = span_at(kept.p, kept.n)
+        value[0] = span_of_vec(kept)
     return 0
 
 
@@ -70,7 +70,7 @@ cdef class TarScanner:
                     break
                 self.add(&members.vec, &text.vec, rest.p, offset + at)
                 at += entry.header_size + tar_padded(entry.stored)
-        names = span_to_bytes(span_at(text.vec.p, text.vec.n))
+        names = span_to_bytes(span_of_vec(&text.vec))
         return members.array(MEMBER), names, at, TAR_STATES[state], entry.header_size
 
     cdef int add(self, Vec* members, Vec* text, const uint8_t* header, uint64_t offset) except -1 nogil:
