@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness.cache import cached
-from benchmarks.harness.datasets import key
+from benchmarks.harness.datasets import key, shard_positions
 from benchmarks.harness.indexes import warm_index
 from benchmarks.harness.suite import Context
 from tfd import TarRandomAccess
@@ -52,7 +52,7 @@ class Archives:
         return [str(path) for path in self.paths]
 
     def positions(self, shard: int) -> range:
-        return range(self.count * shard // self.shard_count, self.count * (shard + 1) // self.shard_count)
+        return shard_positions(self.count, self.shard_count, shard)
 
     def samples(self) -> Iterator[Sample]:
         """The samples in order, generated anew."""

@@ -35,6 +35,10 @@ def key(position: int) -> str:
     return f"sample-{position:09d}"
 
 
+def shard_positions(count: int, shards: int, shard: int) -> range:
+    return range(count * shard // shards, count * (shard + 1) // shards)
+
+
 @dataclass(frozen=True)
 class Shards:
     """A TFRecord dataset. Indexes and peers' copies go in `folder`, beside the shards' own folder."""
@@ -57,7 +61,7 @@ class Shards:
         return [str(path) for path in self.paths]
 
     def positions(self, shard: int) -> range:
-        return range(self.count * shard // self.shard_count, self.count * (shard + 1) // self.shard_count)
+        return shard_positions(self.count, self.shard_count, shard)
 
     def records(self) -> Iterator[bytes]:
         """The serialized records in order, generated anew."""

@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
-
-def cpu_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+import tfd
+from tfd.storage.mounts import cpu_count
 
 
 def describe() -> str:
@@ -19,8 +18,6 @@ def describe() -> str:
 
 def versions(packages: Iterable[str]) -> dict[str, str]:
     """Python, tfd, and those of `packages` that are installed."""
-    import tfd
-
     found = {"Python": platform.python_version(), "tfd": tfd.__version__}
     for package in packages:
         for distribution in metadata.distributions(name=package):

@@ -30,31 +30,20 @@ def load(module: str) -> Any:
         raise RuntimeError(f"the peer {module} cannot be imported ({error}): run `make bench`") from error
 
 
-def tfd_utils_index(data: Shards) -> Path:
+def tfd_utils_index(data: Shards | Archives) -> Path:
     # Its index holds absolute paths, so a data folder that has moved needs another.
     place = hashlib.sha256(bytes(data.folder)).hexdigest()[:8]
     return cached(data.folder / f"tfd-utils-{place}.pickle", lambda path: open_tfd_utils(data, path).close())
 
 
-def open_tfd_utils(data: Shards, index_file: Path | None = None, **options: bool) -> Any:
+def open_tfd_utils(data: Shards | Archives, index_file: Path | None = None, **options: Any) -> Any:
     """A reader with its index in memory, built first if `index_file` does not exist."""
     index_file = index_file or tfd_utils_index(data)
+    module = load("tfd_utils")
+    reader_class = module.TarRandomAccess if isinstance(data, Archives) else module.TFRecordRandomAccess
     with silenced():
-        reader = load("tfd_utils").TFRecordRandomAccess(data.files, index_file=index_file, **options)
+        reader = reader_class(data.files, index_file=index_file, **options)
         len(reader)  # the index is loaded on first use
-    return reader
-
-
-def open_tfd_utils_tar(data: Archives, index_file: Path | None = None, **options: Any) -> Any:
-    """As `open_tfd_utils`, for tar archives."""
-    if index_file is None:
-        place = hashlib.sha256(bytes(data.folder)).hexdigest()[:8]
-        index_file = cached(
-            data.folder / f"tfd-utils-{place}.pickle", lambda path: open_tfd_utils_tar(data, path).close()
-        )
-    with silenced():
-        reader = load("tfd_utils").TarRandomAccess(data.files, index_file=index_file, **options)
-        len(reader)
     return reader
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.harness import archives, page_cache, photographs
 from benchmarks.harness.cache import cached
-from benchmarks.harness.datasets import encode_example, write_tfrecord
+from benchmarks.harness.datasets import encode_example, shard_positions, write_tfrecord
 from benchmarks.harness.suite import Context
 
 _VERSION = 1  # raise it when a generator changes: cached data is found by name
@@ -97,7 +97,7 @@ def _directory(
 ) -> Directory:
     def write(folder: Path) -> None:
         folder.mkdir()
-        shards = [range(count * i // _SHARDS, count * (i + 1) // _SHARDS) for i in range(_SHARDS)]
+        shards = [shard_positions(count, _SHARDS, i) for i in range(_SHARDS)]
         payloads = 0
         for number, positions in enumerate(shards):
             records = list(map(encode_example, generate(positions)))

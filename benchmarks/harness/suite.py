@@ -3,10 +3,13 @@
 import importlib
 import pkgutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from benchmarks import suites
 from benchmarks.harness.rows import Row
@@ -24,6 +27,11 @@ def check_same(what: str, first: object, *others: object) -> None:
     for other in others:
         if other != first:
             raise Mismatch(f"{what}: {first!r:.100} is not {other!r:.100}")
+
+
+def as_lists(batch: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """A batch in a form that `check_same` can compare, whichever library made it."""
+    return {name: np.asarray(column, object).tolist() for name, column in batch.items()}
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,24 @@ def stopwatch() -> Iterator[Watch]:
             gc.enable()
 
 
+def steady_rate(take: Callable[[], int], settling: float, seconds: float) -> float:
+    """Items a second from calls of `take`, which returns their count, after `settling` untimed seconds.
+
+    In those this side's queues empty, and the queues of the side before fill.
+    """
+
+    def drain(duration: float) -> float:
+        count = 0
+        with stopwatch() as watch:
+            end = time.perf_counter() + duration
+            while not count or time.perf_counter() < end:
+                count += take()
+        return count / watch.seconds
+
+    drain(settling)
+    return drain(seconds)
+
+
 @dataclass(frozen=True)
 class Lookup:
     """One side's way to read one record. `call` is timed bare: a wrapper would cost 5% of a fast lookup."""

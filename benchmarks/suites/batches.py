@@ -13,7 +13,7 @@ from benchmarks.harness import datasets, page_cache, peers, tf_data
 from benchmarks.harness.datasets import Shards, key
 from benchmarks.harness.processes import anonymous_memory, in_fresh_process, peak_memory
 from benchmarks.harness.rows import Row
-from benchmarks.harness.suite import Context, Suite, check_same
+from benchmarks.harness.suite import Context, Suite, as_lists, check_same
 from benchmarks.harness.timing import alternate, stopwatch
 
 suite = Suite(["numpy", "protobuf", "tfd-utils", "tensorflow", "tensorflow-cpu"])
@@ -77,7 +77,7 @@ def write_features(context: Context) -> Iterator[Row]:
     data = datasets.small(context)
     count = context.scaled(100_000)
     columns = data.tfd_dataset().get_batch(np.arange(count))
-    rows = [dict(zip(columns, row, strict=True)) for row in zip(*_lists(columns).values(), strict=True)]
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*as_lists(columns).values(), strict=True)]
     cuts = [{n: c[at : at + SMALL_BATCH] for n, c in columns.items()} for at in range(0, count, SMALL_BATCH)]
 
     def from_dicts(path: str) -> None:
@@ -138,10 +138,6 @@ def _scan(data: Shards, batch_size: int, **options: Any) -> Batches:
     )
 
 
-def _lists(batch: Mapping[str, Any]) -> dict[str, list[Any]]:
-    return {name: np.asarray(column).tolist() for name, column in batch.items()}
-
-
 def _rates(
     data: Shards, batch_size: int, ours: Passes, reference: tfd.Dataset
 ) -> tuple[dict[str, float], str]:
@@ -150,9 +146,9 @@ def _rates(
     peer, pipeline = tf_data.fastest(partial(tf_data.batches, data, batch_size))
     sides: Passes = {**ours, peer: lambda: pipeline}
     for name, side in sides.items():  # the warm-up too
-        for batch in map(_lists, islice(side(), 3)):
+        for batch in map(as_lists, islice(side(), 3)):
             positions = reference.positions([bytes(value) for value in batch["key"]])
-            check_same(f"{name}: a batch", _lists(reference.get_batch(positions)), batch)
+            check_same(f"{name}: a batch", as_lists(reference.get_batch(positions)), batch)
 
     def one_pass(name: str) -> float:
         with stopwatch() as watch:

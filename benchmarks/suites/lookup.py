@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import datasets, machine, page_cache, peers
+from benchmarks.harness import datasets, page_cache, peers
 from benchmarks.harness.datasets import Shards, key
 from benchmarks.harness.processes import in_forked_process, in_fresh_process, private_memory
 from benchmarks.harness.rows import Row
 from benchmarks.harness.suite import Context, Suite, check_same
 from benchmarks.harness.timing import Latency, Lookup, alternate, check_lookups, compare_lookups, stopwatch
 from tfd import Dataset, TFRecordRandomAccess, TFRecordWriter
+from tfd.storage.mounts import cpu_count
 
 suite = Suite(
     ["numpy", "protobuf", "tfd-utils", "lmdb", "bagz", "array_record", "tensorflow", "tensorflow-cpu"]
@@ -29,11 +30,7 @@ SMALL_CALLS, IMAGE_CALLS = 3_000, 200  # in one round of warm lookups
 @suite.measure
 def feature_small(context: Context) -> Iterator[Row]:
     """One feature of a small record, by key."""
-    data = _warm(datasets.small(context))
-    times = compare_lookups(_feature_sides(data, "data"), data.count, context.scaled(SMALL_CALLS))
-    peer = _faster_mode({name: time.mean for name, time in times.items()})
-    yield from _latency_rows("`get_feature`, small", times, peer, min_ratio=10)
-    yield Row('`get_feature`, small, `io="pread"`', "s", times["pread"].mean, peer, times[peer].mean)
+    yield from _feature_rows(datasets.small(context), "data", context.scaled(SMALL_CALLS), min_ratio=10)
 
 
 @suite.measure
@@ -65,11 +62,7 @@ def position_small(context: Context) -> Iterator[Row]:
 @suite.measure
 def feature_image(context: Context) -> Iterator[Row]:
     """The 110 KB value of an image record, by key."""
-    data = _warm(datasets.image(context))
-    times = compare_lookups(_feature_sides(data, "image"), data.count, context.scaled(IMAGE_CALLS))
-    peer = _faster_mode({name: time.mean for name, time in times.items()})
-    yield from _latency_rows("`get_feature`, image", times, peer, min_ratio=1.5)
-    yield Row('`get_feature`, image, `io="pread"`', "s", times["pread"].mean, peer, times[peer].mean)
+    yield from _feature_rows(datasets.image(context), "image", context.scaled(IMAGE_CALLS), min_ratio=1.5)
 
 
 @suite.measure
@@ -118,7 +111,7 @@ def build(context: Context) -> Iterator[Row]:
 @suite.measure
 def build_workers(context: Context) -> Iterator[Row]:
     """An index build over 64 shards with 32 workers, against one worker for each CPU."""
-    cpus = f"{machine.cpu_count()} workers (the CPUs)"
+    cpus = f"{cpu_count()} workers (the CPUs)"
 
     def side(data: Shards, prepare: Callable[[list[Path]], None], workers: int) -> float:
         prepare(data.paths)
@@ -130,7 +123,7 @@ def build_workers(context: Context) -> Iterator[Row]:
         for state, prepare in (("cold", page_cache.evict), ("warm", page_cache.warm)):
             sides = {
                 "32": partial(side, data, prepare, 32),
-                cpus: partial(side, data, prepare, machine.cpu_count()),
+                cpus: partial(side, data, prepare, cpu_count()),
             }
             times = alternate(sides, context.rounds(5), warm_up=False, budget=2)
             label = f"index build, 32 workers, 64 {data.name} shards, {state}"
@@ -228,12 +221,18 @@ def _tfd_utils_sides(data: Shards, feature: str) -> dict[str, Lookup]:
     }
 
 
-def _feature_sides(data: Shards, feature: str) -> dict[str, Lookup]:
-    return {
+def _feature_rows(data: Shards, feature: str, calls: int, min_ratio: float) -> Iterator[Row]:
+    page_cache.warm(data.paths)
+    sides = {
         "tfd": Lookup(_open(data).get_feature, key, feature),
         "pread": Lookup(_open(data, io="pread").get_feature, key, feature),
         **_tfd_utils_sides(data, feature),
     }
+    times = compare_lookups(sides, data.count, calls)
+    peer = _faster_mode({name: time.mean for name, time in times.items()})
+    label = f"`get_feature`, {data.name}"
+    yield from _latency_rows(label, times, peer, min_ratio)
+    yield Row(f'{label}, `io="pread"`', "s", times["pread"].mean, peer, times[peer].mean)
 
 
 def _faster_mode(seconds: Mapping[str, float]) -> str:

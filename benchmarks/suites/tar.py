@@ -31,7 +31,7 @@ def tar_feature(context: Context) -> Iterator[Row]:
     """One 8 KB member of a plain tar, by key."""
     data = _warm(archives.photos(context))
     theirs = {
-        "tfd-utils": Lookup(peers.open_tfd_utils_tar(data).get_feature, key, "jpg"),
+        "tfd-utils": Lookup(peers.open_tfd_utils(data).get_feature, key, "jpg"),
         "itar": _itar_side(data, "jpg", buffered=True),
         "itar, unbuffered": _itar_side(data, "jpg", buffered=False),
     }
@@ -69,7 +69,7 @@ def tar_build(context: Context) -> Iterator[Row]:
 
     sides = {
         "tfd": partial(side, partial(tfd.TarRandomAccess, data.files)),
-        "tfd-utils": partial(side, partial(peers.open_tfd_utils_tar, data)),
+        "tfd-utils": partial(side, partial(peers.open_tfd_utils, data)),
     }
     sides["tfd"]()
     times = alternate(sides, context.rounds(7), warm_up=False, budget=6)
@@ -83,7 +83,7 @@ def gzip_feature(context: Context) -> Iterator[Row]:
     data = _warm(archives.texts(context))
     rng = np.random.default_rng(0)
     ours = Lookup(_open(data).get_feature, key, "txt")
-    theirs = Lookup(peers.open_tfd_utils_tar(data).get_feature, key, "txt")
+    theirs = Lookup(peers.open_tfd_utils(data).get_feature, key, "txt")
     # In rising order, tfd-utils inflates the archive only once for the whole check.
     check_lookups({"tfd": ours, "tfd-utils": theirs}, sorted(rng.integers(data.count, size=300).tolist()))
 

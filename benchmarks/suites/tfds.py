@@ -21,8 +21,8 @@ from benchmarks.harness import prepared, tfds_pipelines
 from benchmarks.harness.prepared import Directory
 from benchmarks.harness.processes import private_memory
 from benchmarks.harness.rows import Row
-from benchmarks.harness.suite import Context, Suite, check_same
-from benchmarks.harness.timing import alternate, stopwatch
+from benchmarks.harness.suite import Context, Suite, as_lists, check_same
+from benchmarks.harness.timing import alternate, steady_rate, stopwatch
 
 suite = Suite(["numpy", "pillow", "tensorflow", "tensorflow-cpu", "tensorflow-datasets"])
 
@@ -138,7 +138,7 @@ def _flat_row(context: Context, data: Directory) -> Row:
     size = min(FLAT_BATCH, data.count // 10)
     scan = tfd.read_tfds(data.path, batch_size=size)
     in_order = tfds_pipelines.flat_batches(data.path, size, ordered=True, interleave_cycle_length=1)
-    check_same("the first batch", _lists(next(iter(scan))), _lists(next(in_order)))
+    check_same("the first batch", as_lists(next(iter(scan))), as_lists(next(in_order)))
     check_same("examples read", data.count, sum(len(batch["label"]) for batch in scan))
     streams = {"tfd": itertools.chain.from_iterable(itertools.repeat(scan))}
     for name, settings in tfds_pipelines.FLAT_SETTINGS.items():
@@ -149,10 +149,6 @@ def _flat_row(context: Context, data: Directory) -> Row:
     rates = alternate(turns, context.rounds(3), warm_up=False)
     ours, peer = rates.pop("tfd"), max(rates, key=rates.__getitem__)
     return Row(f"`read_tfds`, {data.name}", "/s", ours, peer, rates[peer], min_ratio=10)
-
-
-def _lists(batch: Mapping[str, Any]) -> dict[str, list[Any]]:
-    return {name: np.asarray(column).tolist() for name, column in batch.items()}
 
 
 def _our_steps(path: Path) -> Iterator[Any]:
@@ -187,15 +183,7 @@ def _turn_of(name: str, share: float) -> float:
 
 
 def _turn(stream: Iterator[Any], column: str, share: float) -> float:
-    """The steady rate. In the untimed start this side's queues empty, and those of the side before fill."""
+    def take() -> int:
+        return len(next(stream)[column]) + len(next(stream)[column])  # threads finish together
 
-    def drain(seconds: float) -> float:
-        count = 0
-        with stopwatch() as watch:
-            end = time.perf_counter() + seconds
-            while not count or time.perf_counter() < end:
-                count += len(next(stream)[column]) + len(next(stream)[column])  # threads finish together
-        return count / watch.seconds
-
-    drain(_SETTLING_SECONDS * share)
-    return drain(_TURN_SECONDS * share)
+    return steady_rate(take, _SETTLING_SECONDS * share, _TURN_SECONDS * share)

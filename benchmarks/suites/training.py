@@ -3,10 +3,8 @@
 import itertools
 import multiprocessing
 import os
-import time
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,8 +15,8 @@ from benchmarks.harness.datasets import Shards
 from benchmarks.harness.loaders import SHUFFLE_BUFFER, WORKERS, Stream
 from benchmarks.harness.processes import in_forked_process, in_fresh_process, peak_memory, private_memory
 from benchmarks.harness.rows import Row
-from benchmarks.harness.suite import Context, Suite, check_same
-from benchmarks.harness.timing import alternate, stopwatch
+from benchmarks.harness.suite import Context, Suite, as_lists, check_same
+from benchmarks.harness.timing import alternate, steady_rate, stopwatch
 
 suite = Suite(
     ["numpy", "protobuf", "tfd-utils", "torch", "grain", "array_record", "tensorflow", "tensorflow-cpu"]
@@ -140,9 +138,9 @@ def _rates(context: Context, data: Shards, size: int) -> tuple[float, dict[str, 
 
     def checked(streams: Mapping[str, Stream]) -> Mapping[str, Stream]:
         for name, stream in streams.items():
-            for batch in map(_lists, itertools.islice(stream, 2 * WORKERS)):
+            for batch in map(as_lists, itertools.islice(stream, 2 * WORKERS)):
                 expected = dataset.get_batch(dataset.positions(batch["key"]))
-                check_same(f"{name}: a batch", _lists(expected), batch)
+                check_same(f"{name}: a batch", as_lists(expected), batch)
                 check_same(f"{name}: the batch size", size, len(batch["key"]))
         return streams
 
@@ -161,22 +159,10 @@ def _rates(context: Context, data: Shards, size: int) -> tuple[float, dict[str, 
 
 
 def _turn(stream: Stream, share: float) -> float:
-    """The steady rate. In the untimed start this side's queues empty, and those of the side before fill."""
-    _drain(stream, _SETTLING_SECONDS * share)
-    return _drain(stream, _TURN_SECONDS * share)
+    def take() -> int:
+        return sum(len(next(stream)["label"]) for _ in range(WORKERS))  # workers finish together
 
-
-def _drain(stream: Stream, seconds: float) -> float:
-    count = 0
-    with stopwatch() as watch:
-        end = time.perf_counter() + seconds
-        while not count or time.perf_counter() < end:
-            count += sum(len(next(stream)["label"]) for _ in range(WORKERS))  # workers finish together
-    return count / watch.seconds
-
-
-def _lists(batch: Mapping[str, Any]) -> dict[str, list[Any]]:
-    return {name: np.asarray(column, object).tolist() for name, column in batch.items()}
+    return steady_rate(take, _SETTLING_SECONDS * share, _TURN_SECONDS * share)
 
 
 def _first_positions(length: int) -> tuple[float, int]:
