@@ -15,6 +15,7 @@ from tfd.storage.remote.urls import Url
 
 _FIRST_BLOCK = 64 << 10
 _LARGEST_BLOCK = 16 << 20
+_SMALLEST_PIECE = 64 << 10
 
 # What the file systems call a version, best first.
 _VERSIONS = (
@@ -54,13 +55,16 @@ class ObjectFile(File):
         self.path = url
         self._start, self._block = 0, memoryview(b"")
 
-    def _ask(self) -> tuple[int, int]:
-        fs, inner = self.path.store.fs, self.path.inner
+    def _ask_once(self, fs: Any) -> tuple[int, int]:
+        inner = self.path.inner
         fs.invalidate_cache(inner)
-        info = retrying(self.path, lambda: fs.info(inner))
+        info = fs.info(inner)
         if info["type"] == "directory":
             raise IsADirectoryError(errno.EISDIR, "Is a folder", str(self.path))
         return facts_of(info)
+
+    def _ask(self) -> tuple[int, int]:
+        return retrying(self.path, functools.partial(self._ask_once, self.path.store.fs))
 
     @functools.cached_property
     def _facts(self) -> tuple[int, int]:
@@ -74,26 +78,45 @@ class ObjectFile(File):
     def stamp(self) -> int:  # type: ignore[override]
         return self._facts[1]
 
-    def read_at(self, offset: int, size: int) -> bytes:
-        if size <= 0:
-            return b""  # A server would take an empty range for the whole file.
-        fs, inner = self.path.store.fs, self.path.inner
-
-        def request() -> bytes:
-            try:
-                return bytes(fs.cat_file(inner, start=offset, end=offset + size))
-            except Exception as error:
-                past_end = getattr(error, "errno", None) == errno.EINVAL or "range" in str(error).lower()
-                if past_end and offset >= self._ask()[0]:
-                    return b""
-                raise
-
-        data = retrying(self.path, request)
+    def _fetch(self, fs: Any, offset: int, size: int) -> bytes:
+        try:
+            data = bytes(fs.cat_file(self.path.inner, start=offset, end=offset + size))
+        except Exception as error:
+            past_end = getattr(error, "errno", None) == errno.EINVAL or "range" in str(error).lower()
+            if past_end and offset >= self._ask_once(fs)[0]:
+                return b""
+            raise
         if len(data) <= size:
             return data
-        if len(data) != self._ask()[0]:
+        if len(data) != self._ask_once(fs)[0]:
             raise InputError(f"{self.path}: the server sent {len(data)} bytes when asked for {size}.")
         return data[offset : offset + size]  # It ignored the range.
+
+    def read_at(self, offset: int, size: int) -> bytes:
+        """fsspec gives nothing of a request that fails. So the rest then comes in pieces, which are kept."""
+        fs = self.path.store.fs
+        pieces: list[bytes] = []
+        done, step, before = 0, size, None
+
+        def request() -> None:
+            nonlocal done, step, before
+            while done < size:  # Never an empty range, which a server would take for the whole file.
+                if step < size and before is None:
+                    before = self._ask_once(fs)
+                wanted = min(step, size - done)
+                try:
+                    pieces.append(self._fetch(fs, offset + done, wanted))
+                except Exception:
+                    step = max(step // 4, _SMALLEST_PIECE)
+                    raise
+                done += len(pieces[-1])
+                if len(pieces[-1]) < wanted:
+                    return
+
+        retrying(self.path, request, lambda: done)
+        if before is not None and self._ask() != before:
+            raise changed(self.path)
+        return b"".join(pieces)
 
     def _confirm(self) -> None:
         """See that the file is still the same, or a stream could be made of two versions of it."""
