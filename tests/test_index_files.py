@@ -11,7 +11,9 @@ import pytest
 
 import tfd
 from tests.support import assert_holds, example, run_python, write_keyed, write_records, write_shards
+from tests.tar_support import write_tar
 from tfd import TFRecordRandomAccess
+from tfd.cli import main
 
 FOREIGN = {"pickle": pickle.dumps({"a": {"file": "a", "offset": 0, "length": 1}}), "text": b"0 19\n19 21\n"}
 
@@ -144,6 +146,16 @@ def test_one_index_serves_both_readers(tmp_path, first, second):
     _, keys = write_shards(tmp_path)
     first(tmp_path)
     assert len(second(tmp_path, build="never")) == len(keys)
+
+
+@pytest.mark.filterwarnings("ignore::tfd.DataWarning")
+@pytest.mark.parametrize("opener", [tfd.TarRandomAccess, tfd.Dataset])
+def test_one_prebuild_serves_both_key_rules(tmp_path, log, opener):
+    write_tar(tmp_path / "a.tar", "a.jpg", "a.seg.png")
+    assert main(["prebuild", str(tmp_path)]) == 0
+    assert len(log("scanning")) == 1
+    assert [len(opener(tmp_path, key_rule=rule)) for rule in ("first_dot", "last_dot")] == [1, 2]
+    assert log("scanning") == []
 
 
 @pytest.mark.parametrize("opener", [TFRecordRandomAccess, tfd.Dataset])

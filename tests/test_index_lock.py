@@ -166,6 +166,16 @@ def test_a_live_lock_of_another_host_is_respected_whatever_its_mtime(tmp_path):
     assert_holds(readers[0], "x")
 
 
+def test_a_lock_is_read_back_after_writing(tmp_path, monkeypatch):
+    """On a network file system a rival's O_EXCL may succeed too, and its write may show late."""
+    lock_file = tmp_path / "a.index.lock"
+    moves = iter([lambda: write_lock(lock_file, "elsewhere", 1, 0), lock_file.unlink])
+    monkeypatch.setattr(lock, "is_local_disk", lambda path: False)
+    monkeypatch.setattr(time, "sleep", lambda seconds: next(moves)())
+    with lock.try_lock(str(tmp_path / "a.index")) as mine:
+        assert not mine and next(moves, None) is None
+
+
 def test_a_fresh_index_needs_no_lock(tmp_path):
     path = write_keyed(tmp_path / "a.tfrecord", "x")
     TFRecordRandomAccess(path)

@@ -13,8 +13,9 @@ from tests import remote_support as remote
 from tests.remote_support import KEYS, framed, noise, shard
 from tests.servers import Server
 from tests.support import assert_holds, flip, keyed, offsets, start_python
+from tfd import wds
 from tfd.storage.files import open_file
-from tfd.storage.remote import Url, retry
+from tfd.storage.remote import Url, http, retry
 
 fsspec = pytest.importorskip("fsspec")
 pytest.importorskip("aiohttp")
@@ -104,6 +105,25 @@ def test_a_dropped_record_resumes_at_its_byte(server):
     server.drops = [drop := offsets(noise())[20] + 5000]
     assert dataset.raw(20) == noise()[20]
     assert server.requests[-1].start == drop
+
+
+def test_a_record_deep_in_a_file_without_ranges_is_a_clear_error(server, monkeypatch):
+    dataset = tfd.Dataset(server.add("a.tfrecord", framed(noise())))
+    server.ranges = False
+    monkeypatch.setattr(http, "_RANGELESS_BYTES", 100_000)
+    assert dataset.raw(5) == noise()[5]
+    with pytest.raises(tfd.InputError, match="ignores Range"):
+        dataset.raw(30)
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_webdataset_takes_storage_options_and_resumes(server, tmp_path, cached):
+    url, options = server.add("a.tar", remote.archive(size=10_000)), {"headers": {"X-Token": "sesame"}}
+    server.drops = [200_000]
+    dataset = wds.WebDataset(url, cache_dir=tmp_path if cached else None, storage_options=options)
+    assert [sample["__key__"] for sample in dataset] == KEYS
+    assert server.requests[-1].start == 200_000
+    assert {request.headers.get("x-token") for request in server.requests} == {"sesame"}
 
 
 def test_many_open_streams(server):

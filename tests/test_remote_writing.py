@@ -117,6 +117,18 @@ def test_tar_shards(memory):
     assert tfd.Dataset("memory://out")[0]["txt"] == b"a"
 
 
+def test_writing_converting_verifying_and_repairing_take_a_file_system(memory):
+    fill(tfd.TFRecordWriter("/out/a.tfrecord", fs=memory))
+    tar("/out/t.tar", fs=memory)
+    tfd.convert("/out/t.tar", "/out/converted", fs=memory)
+    assert tfd.Dataset("/out/converted", fs=memory)[0]["txt"] == [b"a"]
+    assert tfd.verify("/out/a.tfrecord", fs=memory).ok
+    memory.pipe("/out/a.tfrecord", memory.cat("/out/a.tfrecord")[:-3])
+    assert not tfd.verify("/out/a.tfrecord", fs=memory).ok
+    tfd.repair("/out/a.tfrecord", "/out/b.tfrecord", fs=memory)
+    assert len(list(tfd.read_records("/out/b.tfrecord", fs=memory))) == 2
+
+
 def test_convert_skips_deletes_and_guards_an_only_copy(server):
     url, options = server.url("a.tar"), {"headers": {"Authorization": "t"}}
     tar(url, storage_options=options)
