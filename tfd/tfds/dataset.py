@@ -16,7 +16,7 @@ from tfd.storage.inputs import Files, PathLike
 from tfd.tfds.choosing import selected, undecoded
 from tfd.tfds.decoding import Decoder, split_rows
 from tfd.tfds.prepared import Prepared, directory_of, miscount, missing_shard
-from tfd.tfds.schema import Schema, leaves
+from tfd.tfds.schema import Schema, class_names
 from tfd.tfds.splits import Slice, Split
 from tfd.tfds.step_index import StepIndex
 from tfd.tfds.steps import StepNode, Windows
@@ -97,7 +97,7 @@ class TFDSDataset(Dataset):
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         prepared = Prepared(directory_of(directory, fs, storage_options))
-        self._stored_schema, self._decoders = prepared.schema, decoders
+        self._stored_schema = prepared.schema
         self._schema = chosen_schema(prepared, features, decoders)
         slices = [part for part in prepared.select(split) if part.split.paths]
         splits = {part.split.name: part.split for part in slices}
@@ -118,8 +118,7 @@ class TFDSDataset(Dataset):
     @property
     def class_names(self) -> dict[str, list[str]]:
         """For the path of each ClassLabel whose names were saved, the names in order of label."""
-        found = () if self._schema is None else leaves(self._schema)
-        return {leaf.key: list(leaf.feature.names) for leaf in found if leaf.feature.names}
+        return class_names(self._schema)
 
     def steps(self, offsets: Mapping[str, int | Iterable[int]] | None = None) -> Dataset:
         """For RLDS: a Dataset with one sample for each step, which reads and decodes only what it needs.

@@ -23,7 +23,7 @@ from tfd.tfds.decoding import Decoder
 from tfd.tfds.handover import Handover, no_rows, prepare
 from tfd.tfds.planning import TFDSShard, file_ranges, plan, shuffled
 from tfd.tfds.prepared import Prepared, directory_of
-from tfd.tfds.schema import Schema, leaves
+from tfd.tfds.schema import Schema, class_names, leaves
 from tfd.tfds.video import checked_fps
 
 _MOST_THREADS = 8
@@ -216,7 +216,7 @@ def read_tfds(
         if supervised is not None and arranging.supervised_keys(other) != supervised:
             raise SchemaError(f"{first.directory} and {other.directory} differ in supervisedKeys.")
     schema, handover = schemas[0], None
-    names = {leaf.key: list(leaf.feature.names) for leaf in leaves(schema or {}) if leaf.feature.names}
+    names = class_names(schema)
     if handed:
         handover, schema = _handed_over(inputs, schema, shards, read_config, decoders)
     elif schema is not None:

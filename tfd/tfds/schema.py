@@ -69,6 +69,10 @@ def leaves(schema: Schema, path: Path = (), outer: tuple[Sequence, ...] = ()) ->
             yield from leaves(child, (*path, name), outer)
 
 
+def class_names(schema: Schema | None) -> dict[str, list[str]]:
+    return {leaf.key: list(leaf.feature.names) for leaf in leaves(schema or {}) if leaf.feature.names}
+
+
 def empty_groups(schema: Schema, path: Path = ()) -> Iterator[Path]:
     """Where a group has no features, as the episode_metadata of many RLDS datasets."""
     if isinstance(schema, Sequence):
