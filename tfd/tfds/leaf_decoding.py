@@ -105,15 +105,12 @@ def _decode_item(feature: Feature, data: Any, shape: Shape) -> NDArray[Any]:
 
 
 def _stacked(feature: Feature, arrays: list[NDArray[Any]]) -> Any:
-    """Dense if the shape is known, Ragged if all but its first size is, and otherwise an array of arrays."""
+    """For a shape with an unknown size: Ragged if only the first is, and otherwise an array of arrays."""
     shape: Any = feature.shape
-    dtype = numpy_dtype(feature.dtype)
     if None in shape[1:]:
         return object_array(arrays)
-    if None in shape:
-        values = np.concatenate(arrays) if arrays else np.empty((0, *shape[1:]), dtype)
-        return trusted(values, offsets_of([len(array) for array in arrays]))
-    return np.stack(arrays) if arrays else np.empty((0, *shape), dtype)
+    values = np.concatenate(arrays) if arrays else np.empty((0, *shape[1:]), numpy_dtype(feature.dtype))
+    return trusted(values, offsets_of([len(array) for array in arrays]))
 
 
 def _encoded_items(feature: Feature, stored: Stored, shapes: Stored | None) -> Any:
