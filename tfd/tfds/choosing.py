@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tfd.errors import SchemaError
+from tfd.tfds.leaf_decoding import is_dynamic
 from tfd.tfds.schema import Feature, Path, Schema, leaves, rewritten
 
 
@@ -67,7 +68,7 @@ def stored_form(feature: Feature) -> Schema:
     if feature.encoding in ("none", "stored"):
         return feature
     value = replace(feature, dtype="string", shape=(), encoding="none")
-    if feature.encoding != "image" and feature.shape.count(None) > 1:
+    if is_dynamic(feature):
         return {"shape": Feature("Tensor", "int32", (len(feature.shape),)), "value": value}
     return value
 
