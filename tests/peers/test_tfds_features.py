@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 import tfd
+from tests.tfds_metadata import flat
 from tfd.tfds.decoding import Decoder
 from tfd.tfds.pixels import decode_pixels
 from tfd.tfds.prepared import Prepared
@@ -153,12 +154,6 @@ def generate(folder, features, splits, shards):
     config = tfds.download.DownloadConfig(num_shards=shards, try_download_gcs=False)
     builder.download_and_prepare(download_config=config)
     return tfds.builder_from_directory(builder.data_dir)
-
-
-def flat(tree, path=""):
-    if not isinstance(tree, dict):
-        return {path[1:]: tree}
-    return {key: leaf for name in tree for key, leaf in flat(tree[name], f"{path}/{name}").items()}
 
 
 def read_with_tfds(builder, **options):
