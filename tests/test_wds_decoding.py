@@ -189,3 +189,34 @@ def test_ten_checks_every_length():
     for data in damaged:
         with pytest.raises(ValueError, match="damaged .ten data at byte"):
             ten.decode_buffer(data)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda ds: ds.map(wds.Decoder()),
+        lambda ds: ds[::-1].map(dict).map(wds.Decoder()),
+        lambda ds: tfd.concat([ds[:1], ds.select([2, 1])]).map(wds.Decoder()),
+        lambda ds: tfd.mix([ds]).random_map(lambda sample, rng: wds.Decoder()(sample)),
+    ],
+)
+def test_a_failure_on_a_dataset_names_the_shard_key_and_field(tmp_path, view):
+    for name, value in {"a": b"1", "b": b"two", "c": b"3"}.items():
+        with wds.TarWriter(tmp_path / f"{name}.tar") as writer:
+            writer.write({"__key__": f"k{name}", "cls": value})
+    ds, path = view(tfd.Dataset(tmp_path)), str(tmp_path / "b.tar")
+    for read in (lambda: ds.get_batch(range(3)), lambda: [ds[i] for i in range(3)], lambda: list(ds)):
+        with pytest.raises(wds.DecodingError) as caught:
+            read()
+        for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+            assert (error.url, error.key, error.k) == (path, "kb", "cls")
+            assert str(error).startswith(f"{path}: cannot decode the field 'cls' of the sample 'kb'")
+
+
+def test_a_failure_on_a_join_names_both_shards(tmp_path):
+    for name in ("txt", "cls"):
+        with wds.TarWriter(tmp_path / f"{name}.tar") as writer:
+            writer.write({"__key__": "k", name: b"two"})
+    joined = tfd.join(tfd.Dataset(tmp_path / "txt.tar"), tfd.Dataset(tmp_path / "cls.tar"))
+    with pytest.raises(wds.DecodingError, match=r"txt\.tar joined with .*cls\.tar: cannot decode"):
+        joined.map(wds.Decoder())[0]

@@ -33,5 +33,11 @@ class InputError(Error, ValueError):
     """A path, pattern or option cannot be used."""
 
 
+class SampleError(Error):
+    """A function could not take a sample. If `url`, its file, is None, a Dataset's `map` fills it in."""
+
+    url: str | None = None
+
+
 class DataWarning(UserWarning):
     """Data was skipped, or is hidden by a repeated key, or will be slow to read."""

@@ -72,6 +72,10 @@ class Union(Node):
         child, inner = self._one(position)
         return child.raw(inner)
 
+    def paths(self, position: int) -> list[str]:
+        child, inner = self._one(position)
+        return child.paths(inner)
+
     def keys(self, positions: Positions) -> list[str]:
         groups, places = self._groups(positions)
         keys = list(itertools.chain.from_iterable(child.keys(share) for child, share in groups))
@@ -173,6 +177,10 @@ class Joined(Wrapper):
 
     def batch(self, positions: Positions, draw: Draw) -> Any:
         return _united(self.parent.batch(positions, draw), self.other.batch(self.matches(positions), draw))
+
+    def paths(self, position: int) -> list[str]:
+        match = int(self.matches(np.array([position], np.int64))[0])
+        return self.parent.paths(position) + self.other.paths(match)
 
     def raw(self, position: int) -> bytes:
         raise SchemaError("A joined sample is two records. Read their bytes from the datasets that it joins.")

@@ -70,6 +70,10 @@ class FileNode(Node):
         keys = self.source.attempt(lambda: self.source.table.keys(positions))
         return [self.key(int(positions[i])) if key is None else key for i, key in enumerate(keys)]
 
+    def paths(self, position: int) -> list[str]:
+        source = self.source
+        return [source.request.paths[source.attempt(lambda: source.table.place(position))[0]]]
+
     def will_need(self, positions: Positions) -> None:
         source = self.source
         source.attempt(lambda: (source.samples if source.prefix else source.records).will_need(positions))

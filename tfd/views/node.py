@@ -95,6 +95,10 @@ class Node:
         """The indexed files underneath."""
         return [source for child in self.children for source in child.sources()]
 
+    def paths(self, position: int) -> list[str]:
+        """The files that a sample is read from, for messages."""
+        return []
+
     def identity(self) -> str:
         """The same for the same records at the same positions, wherever the files are. Saved state has it."""
         raise NotImplementedError
@@ -130,6 +134,9 @@ class Wrapper(Node):
 
     def find(self, keys: list[Any]) -> Positions:
         return self.parent.find(keys)
+
+    def paths(self, position: int) -> list[str]:
+        return self.parent.paths(position)
 
     def repeats_keys(self) -> bool:
         return self.parent.repeats_keys()

@@ -50,6 +50,9 @@ class Selection(Node):
     def key(self, position: int) -> str:
         return self.parent.key(self.one(position))
 
+    def paths(self, position: int) -> list[str]:
+        return self.parent.paths(self.one(position))
+
     def find(self, keys: list[Any]) -> Positions:
         found = self.parent.find(keys)
         positions = np.where(found < 0, -1, self.inverse(found))

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tfd.errors import Error, InputError
+from tfd.errors import InputError, SampleError
 from tfd.example.images import decode_image, open_image
 from tfd.storage.extras import MissingExtra
 from tfd.wds import codecs
@@ -39,7 +39,7 @@ IMAGESPECS: dict[str, tuple[str, str, bool]] = {
 }
 
 
-class DecodingError(Error):
+class DecodingError(SampleError):
     """Field `k` of the sample `key` from the shard `url` could not be decoded. The reason is `__cause__`."""
 
     def __init__(
