@@ -6,16 +6,20 @@ tests share one instance however many processes pytest has.
 
 import dataclasses
 import importlib.util
+import json
 import os
 import signal
 import socket
 import threading
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tfd
 from benchmarks.harness import loopback
 from tests import support, tar_support
+from tests.servers import Server
 from tests.test_read_tfds import make
 from tfd.cli import main
 from tfd.conversion.archive import Job
@@ -31,8 +35,9 @@ KEY = {"key": tfd.FixedLenFeature((), "string")}
 @pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="Ray is not installed")
 def test_on_one_ray_instance(tmp_path):
     words = ["-m", "pytest", f"{__file__}::TestOnRay", "-q", "-pno:cacheprovider", f"--basetemp={tmp_path}/t"]
-    settings = {"TFD_TEST_ON_RAY": "1", "PYTEST_ADDOPTS": ""}
-    print(output := loopback.run_python(*words, "--show-capture=no", timeout=150, env=settings))
+    outside = os.readlink("/proc/self/ns/net") if os.path.exists("/proc/self/ns/net") else "unknown"
+    settings = {"TFD_TEST_ON_RAY": outside, "PYTEST_ADDOPTS": ""}
+    print(output := loopback.run_python(*words, "--show-capture=no", timeout=240, env=settings))
     assert " passed" in output
 
 
@@ -93,6 +98,12 @@ def address():
 class TestOnRay:
     __test__ = INSIDE
 
+    def test_there_is_no_route_out(self):
+        if not loopback.namespace():
+            pytest.skip("network namespaces are not allowed")
+        assert Path("/proc/net/route").read_text().splitlines()[1:] == []
+        assert os.readlink("/proc/self/ns/net") != os.environ["TFD_TEST_ON_RAY"]
+
     def test_tfrecords_give_the_rows_and_schema_of_arrow(self, tmp_path):
         support.write_shards(tmp_path, shards=6, records=50)
         scan = tfd.read_tfrecords(tmp_path, features=tfd.infer_features(tmp_path), batch_size=16)
@@ -127,6 +138,35 @@ class TestOnRay:
         scan = tfd.read_tfds(samples / "tfds/bridge_dataset/1.0.0", features=["steps/action"], videos=videos)
         found = rows(scan.to_ray(override_num_blocks=2))
         assert found == local_rows(scan) and len(found) == scan.num_examples
+
+    def test_a_read_config_is_followed_on_the_workers(self, tmp_path):
+        tfds = pytest.importorskip("tensorflow_datasets")
+        pytest.importorskip("tensorflow")
+        folder, config = make(tmp_path / "toy", train=[4, 3]), tfds.ReadConfig(add_tfds_id=True)
+        tfds.features.FeaturesDict({"id": np.int64}).save_config(folder)
+        scan = tfd.read_tfds(folder, read_config=config, examples_per_shard=4)
+        found = rows(scan.to_ray(concurrency=1))
+        assert found == local_rows(scan) and [row["id"] for row in found] == list(range(7))
+        assert found[5]["tfds_id"] == b"toy-train.tfrecord-00001-of-00002__1"
+
+    def test_urls_and_their_options_reach_the_workers(self, tmp_path):
+        options = {"headers": {"X-Token": "sesame"}}
+        flags = ["--storage-options", json.dumps(options)]
+        paths, _ = support.write_shards(tmp_path)
+        tar_support.write_tar(tmp_path / "a.tar", "a.txt")
+        with Server({path.name: path.read_bytes() for path in tmp_path.iterdir()}, writable=True) as server:
+            urls = [server.url(path.name) for path in paths]
+            scan = tfd.read_tfrecords(urls, features=KEY, storage_options=options)
+            assert rows(scan.to_ray()) == local_rows(scan)
+            made = []
+            for how in (["--ray"], []):
+                before = dict(server.files)
+                assert main(["prebuild", *urls, "--force", *flags, *how]) == 0
+                assert main(["convert", server.url("a.tar"), "-o", server.url("out"), *flags, *how]) == 0
+                made.append({name: data for name, data in server.files.items() if name not in before})
+                server.files = before
+        assert made[0] == made[1] and {"out/a.tfrecord", "s-000_unified_tot3.index"} <= set(made[0])
+        assert {request.headers.get("x-token") for request in server.requests} == {"sesame"}
 
     def test_a_handed_over_scan_keeps_its_shards_and_must_pickle(self, tmp_path):
         scan = tfd.read_tfds(make(tmp_path / "toy"))
