@@ -169,6 +169,15 @@ def test_metadata_as_windows_saves_it(toy, encoding):
     assert plain(list(tfd.TFDSDataset(toy))) == [decoded(n) for n in range(10)]
 
 
+@pytest.mark.parametrize("name", ["a\0b", "a\ud800b"], ids=["nul", "unencodable"])
+def test_a_name_that_no_file_can_have(toy, name):
+    edit(toy / "dataset_info.json", lambda info: info.update(name=name))
+    with pytest.raises(tfd.InputError, match=r"b-train.*cannot be a file's name"):
+        tfd.read_tfds(toy)
+    with pytest.raises(tfd.InputError, match=r"b\.labels\.txt' cannot be a file's name"):
+        tfd.TFDSDataset(prepare(toy, group(**{name: LABEL}), {}))
+
+
 def test_data_that_does_not_fit_the_schema_names_record_and_feature(toy):
     (toy / "features.json").write_text(json.dumps(group(n=tensor("int32", 2))))
     with pytest.raises(tfd.SchemaError, match=f"{SHARD}, record 1 .*'n'"):

@@ -31,9 +31,21 @@ def directory_of(location: PathLike, fs: Any = None, storage_options: Mapping[st
     return os.path.abspath(os.path.expanduser(text))
 
 
+def _local(path: str) -> str:
+    """Metadata can spell names that no file here can have."""
+    try:
+        if b"\0" in os.fsencode(path):
+            raise InputError(f"{path!r} cannot be a file's name. Restore the dataset's metadata.")
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{path!r} cannot be a file's name in {error.encoding}. Use a UTF-8 locale, or set PYTHONUTF8=1."
+        ) from None
+    return path
+
+
 def inside(directory: str, name: str) -> str:
     if not isinstance(directory, Url):
-        return os.path.join(directory, name)
+        return _local(os.path.join(directory, name))
     base, mark, query = directory.full.partition("?")
     return directory.sibling(f"{base.rstrip('/')}/{name}{mark}{query}")
 
@@ -86,6 +98,8 @@ class Prepared:
             self.name, self.version = str(info["name"]), str(info.get("version", ""))
             self.config: str | None = info.get("configName")
             self.splits = {split["name"]: self._split(split) for split in info.get("splits", ())}
+        except InputError:
+            raise
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             why = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise InputError(f"{path} cannot be read: {why}. Restore the file.") from None
