@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import platform
 import random
 import signal
 import sys
@@ -422,3 +423,18 @@ def test_an_arrow_array_is_the_memory_of_its_column():
 def test_arrow_passes_errors_on(tmp_path):
     with pytest.raises(tfd.SchemaError, match="a.tfrecord"):
         scan(write_records(tmp_path / "a.tfrecord", [b""])).to_arrow().read_all()
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told to keep memory")
+def test_a_scan_in_a_new_process_reuses_its_batches_memory(tmp_path):
+    code = """
+        import resource, sys, tfd
+        spec = {"image": tfd.FixedLenFeature([], "string")}
+        scan = tfd.read_tfrecords(sys.argv[1], features=spec, batch_size=64, num_parallel_calls=1, prefetch=0)
+        for _ in range(3):
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            assert sum(len(batch["image"]) for batch in scan) == 640
+        print((resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before) * resource.getpagesize())
+    """
+    path = write_records(tmp_path / "a.tfrecord", [example(image=bytes(110_000))] * 640)
+    assert int(run_python(code, path).stdout) < path.stat().st_size / 10

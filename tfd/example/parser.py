@@ -31,6 +31,9 @@ Locate = Callable[[int], str]
 
 DTYPES = {kind: dtype for dtype, kind in KINDS.items()}
 
+# Every reader of batches, by position or in order, imports this module.
+_core.keep_batch_memory()
+
 
 class _Column(NamedTuple):
     """As `_core.Parser` takes it."""

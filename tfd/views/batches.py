@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 
 KEY_COLUMN = "__key__"
 
-_core.keep_batch_memory()
-
 
 class RecordBatches:
     def __init__(self, features: Features, copy: bool) -> None:
