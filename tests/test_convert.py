@@ -18,6 +18,7 @@ from tests.convert_support import PACKERS, Link, records, tar_bytes, write_tar
 from tfd import tar_converter
 from tfd.conversion import archive, batch
 from tfd.conversion.archive import Job, convert_archive
+from tfd.conversion.batch import worker_count
 
 MEMBERS = {"d": None, "./d/a.jpg": b"A", "./d/a.json": b"{}", "b.jpg": b""}
 RECORDS = [{"key": b"d/a", "jpg": b"A", "json": b"{}"}, {"key": b"b", "jpg": b""}]
@@ -409,3 +410,10 @@ def test_a_pipe_is_refused(tmp_path, output):
     with open(tmp_path / "s.tar", "r+b", buffering=0), pytest.raises(tfd.InputError, match="read twice"):
         tfd.convert(tmp_path / "s.tar")
     assert not output.exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs CPU affinity")
+def test_the_default_workers_are_the_cpus_that_the_process_may_use(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 2})
+    assert worker_count(None, jobs=100) == 3

@@ -15,6 +15,7 @@ from tfd.errors import Error, InputError
 from tfd.storage.damage import check_choice, warn
 from tfd.storage.files import size_and_stamp, waiting_threads
 from tfd.storage.inputs import PACKED_SUFFIXES, PACKED_TAR_SUFFIXES, SHARD_NUMBER, Inputs, PathLike, resolve
+from tfd.storage.mounts import cpu_count
 from tfd.storage.outputs import beside, inside, output_path
 from tfd.storage.progress import Progress
 from tfd.storage.remote import Url
@@ -93,7 +94,7 @@ def plan(
 def worker_count(workers: int | None, jobs: int) -> int:
     if workers is not None and workers < 1:
         raise InputError(f"workers must be 1 or more, not {workers}")
-    return min(workers or min(DEFAULT_WORKERS, max(2, os.cpu_count() or 1)), jobs)
+    return min(workers or min(DEFAULT_WORKERS, max(2, cpu_count())), jobs)
 
 
 def _size(path: str) -> int:
