@@ -242,3 +242,15 @@ def test_options_that_a_tfds_directory_refuses(tmp_path, capsys, command, option
     folder = shutil.copytree(ROOT / "tests/fixtures/steps-index-v1", tmp_path / "toy")
     assert main([command, str(folder), option]) == 2
     assert "do not apply to a TFDS directory" in capsys.readouterr().err
+
+
+def test_eager_open_workers_open_files_together_off_a_local_disk(tmp_path, monkeypatch):
+    paths = [write_records(tmp_path / f"{n}.tfrecord", [example(key=n)]) for n in range(5)]
+    asked, real = [], source.ordered_map
+    monkeypatch.setattr(source, "is_local_disk", lambda path: False)
+    monkeypatch.setattr(source, "ordered_map", lambda *args: asked.append(args[2]) or real(*args))
+    for workers in (3, 64):
+        assert (
+            TFRecordRandomAccess(paths, use_pread=True, eager_open_workers=workers).get_feature(4, "key") == 4
+        )
+    assert asked == [3, 5]
