@@ -18,6 +18,7 @@ from tfd.storage.outputs import output_path
 from tfd.storage.remote import Url
 from tfd.wds.members import Encoder, MemberEncoder
 from tfd.wds.opening import fsspec_target, gopen, shown
+from tfd.writer._base import Publishing
 from tfd.writer._sink import Sink
 from tfd.writer._unclosed import settle_when_dropped
 
@@ -32,7 +33,7 @@ _COMPRESSIONS = {"gz": "gzip", "bz2": "bzip2", "xz": "xz", "zst": "zstd"}
 _SCHEME = re.compile(r"pipe:|[A-Za-z][A-Za-z0-9+.-]+:/")
 
 
-class TarWriter:
+class TarWriter(Publishing):
     """Writes samples to one shard: a path, a URL that `gopen` can write, or a binary stream.
 
     A file appears under its name only when it is closed; an exception inside `with` leaves an older
@@ -92,12 +93,6 @@ class TarWriter:
     def abort(self) -> None:
         """Close without publishing. A stream keeps the samples it was given."""
         self._sink.abort()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.close() if kind is None else self.abort()
 
 
 class ShardWriter:
