@@ -256,6 +256,34 @@ def test_another_file_system():
     assert payloads("memory://wds-sources/0.tar") == PAYLOADS
 
 
+@pytest.mark.parametrize("cached", [False, True])
+def test_shards_on_a_given_file_system(tmp_path, cached):
+    fs = pytest.importorskip("fsspec").filesystem("memory")
+    fs.pipe({f"/wds-given/{n}.tar": SHARD for n in range(2)})
+    ds = wds.WebDataset("/wds-given/{0..1}.tar", fs=fs, cache_dir=tmp_path / "cache" if cached else None)
+    assert [(sample["__url__"], sample["x"]) for sample in ds] == [
+        (f"/wds-given/{n}.tar", payload) for n in range(2) for payload in PAYLOADS
+    ]
+    assert len(list(tmp_path.glob("cache/*.tar"))) == 2 * cached
+
+
+def test_an_upload_that_fails_publishes_nothing_and_hides_credentials(monkeypatch):
+    fs = pytest.importorskip("fsspec").filesystem("memory")
+    url = "memory://wds-upload/0.tar"
+    with pytest.raises(ZeroDivisionError), wds.gopen(url, "wb") as stream:
+        stream.write(SHARD)
+        raise ZeroDivisionError
+    assert not fs.exists(url)
+
+    def refuse(*arguments, **options):
+        raise PermissionError("the password hunter22 is wrong")
+
+    monkeypatch.setattr(type(fs), "put_file", refuse)
+    with pytest.raises(PermissionError) as caught:
+        wds.gopen(url, "wb", storage_options={"password": "hunter22"}).close()
+    assert "wds-upload" in str(caught.value) and "hunter22" not in str(caught.value)
+
+
 @needs_curl
 def test_the_real_curl_resumes_or_fails(server, monkeypatch):
     monkeypatch.setattr(opening, "_CURL_SCHEMES", ("http",))

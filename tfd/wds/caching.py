@@ -83,7 +83,7 @@ class ShardCache:
     def open(self, url: str, storage_options: dict[str, Any] | None) -> Shard:
         if url == "-" or is_local(url):
             return open_shard(url, storage_options)
-        name = self._name(url)
+        name = self._name(getattr(url, "full", url))
         if not _is_inside(name):
             raise InputError(f"url_to_name gave {name!r} for {shown(url)}. Give a name inside cache_dir.")
         path, note = self._folder / name, self._folder / _NOTES / _digest(name)

@@ -56,6 +56,7 @@ class WebDataset(DataPipeline):
         verbose: bool = False,
         seed: int | None = None,
         *,
+        fs: Any = None,
         storage_options: dict[str, Any] | None = None,
         allow_pipe: bool = False,
     ) -> None:
@@ -90,6 +91,7 @@ class WebDataset(DataPipeline):
                 cache_size=cache_size,
                 url_to_name=url_to_name,
                 storage_options=storage_options,
+                fs=fs,
             ),
             _check_empty if empty_check else None,
         )

@@ -14,15 +14,16 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, cast
 
 from tfd.errors import InputError
+from tfd.storage.atomic import AtomicFile
 from tfd.storage.commands import Command, CommandFile, CommandWriter
 from tfd.storage.damage import check_choice
-from tfd.storage.extras import require_extra
 from tfd.storage.files import File, LocalFile, open_file
+from tfd.storage.remote import Url
 from tfd.storage.window import FileStream
 from tfd.wds.secure import refuse_if_secure
 
 if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
+    from _typeshed import ReadableBuffer, WriteableBuffer
 
 # Openers of the caller's own, by scheme. Each is called as `opener(url, mode, bufsize)`.
 gopen_schemes: dict[str, Callable[..., Any]] = {}
@@ -79,6 +80,28 @@ class _Reader(io.RawIOBase):
         super().close()
 
 
+class _Upload(io.RawIOBase):
+    """Closing publishes it. An exception inside `with` discards it."""
+
+    def __init__(self, target: AtomicFile) -> None:
+        self.name, self._target = target.path, target
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: ReadableBuffer, /) -> int:
+        return self._target.file.write(data)
+
+    def close(self) -> None:
+        super().close()
+        self._target.commit()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None:
+            self._target.discard()
+        self.close()
+
+
 def shown(url: str) -> str:
     """A URL, or a command with URLs in it, without passwords and signatures."""
     return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", url))
@@ -116,7 +139,7 @@ def _local_path(url: str) -> str | None:
 
 
 def is_local(url: str) -> bool:
-    return _local_path(_rewritten(url)) is not None
+    return not isinstance(url, Url) and _local_path(_rewritten(url)) is not None
 
 
 def _shell(line: str) -> Command:
@@ -171,14 +194,14 @@ def _open(url: str, storage_options: dict[str, Any] | None) -> File:
         return LocalFile(path)
     if command := _command(url, False, storage_options):
         return CommandFile(shown(url), command)
-    from tfd.storage.remote import Url
-
     return open_file(Url.of(re.sub("^htgs://", "https://storage.googleapis.com/", url), storage_options))
 
 
 def open_shard(url: str, storage_options: dict[str, Any] | None = None) -> Shard:
     if url == "-":
         return Shard(StreamFile("standard input", sys.stdin.buffer, owned=False), None, None)
+    if isinstance(url, Url):  # It has its file system already.
+        return Shard(open_file(url), None, functools.partial(open_file, url))
     reopen = functools.partial(_open, _rewritten(url), storage_options)
     file = reopen()
     if isinstance(file, LocalFile):
@@ -211,6 +234,4 @@ def gopen(
         return io.BufferedReader(_Reader(_open(url, storage_options)), max(bufsize, io.DEFAULT_BUFFER_SIZE))
     if command := _command(url, True, storage_options):
         return cast(BinaryIO, CommandWriter(shown(url), command))
-    fsspec = require_extra("fsspec", "fsspec", f"Writing to {shown(url)}")
-    system, path = fsspec.core.url_to_fs(url, **storage_options or {})
-    return cast(BinaryIO, system.open(path, "wb"))
+    return cast(BinaryIO, _Upload(AtomicFile(Url.of(url, storage_options))))

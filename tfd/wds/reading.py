@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
 from tfd.storage.cancellation import check_cancelled
+from tfd.storage.inputs import as_path
 from tfd.storage.readahead import read_ahead
 from tfd.storage.streams import window_over
 from tfd.storage.tar_stream import Event, SampleStream
@@ -25,11 +26,13 @@ def tarfile_samples(
     cache_size: int = -1,
     url_to_name: Callable[[str], str] | None = None,
     storage_options: dict[str, Any] | None = None,
+    fs: Any = None,
 ) -> Generator[dict[str, Any], None, None]:
     """The samples of each shard in `src`: a URL, `{"url": url}`, or `{"url": name, "stream": file}`.
 
     `rename_files` sees each member's name first, then `select_files`. `handler` is given each failure: if it
     goes on, reading resumes at the next whole sample, or at the next shard if this one cannot be read.
+    With `fs`, an fsspec file system, every URL is a path on it.
     """
 
     def choose(name: str) -> str | None:
@@ -39,6 +42,7 @@ def tarfile_samples(
     def opened(url: str, stream: Any) -> Shard:
         if stream is not None:
             return Shard(StreamFile(url, stream, owned=False), None, None)
+        url = url if fs is None else as_path(url, fs)
         return open_shard(url, storage_options) if cache is None else cache.open(url, storage_options)
 
     def events(url: str, stream: Any) -> Generator[Event, None, None]:
