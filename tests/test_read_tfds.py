@@ -9,6 +9,7 @@ import shutil
 import sys
 import tempfile
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -397,3 +398,35 @@ def test_a_remote_shard_leaves_no_local_copy(toy, tmp_path, cache_dir, monkeypat
         with pytest.raises(tfd.CorruptDataError, match=name):
             list(scan.read_shard(shard))
         assert not copies()
+
+
+@pytest.mark.parametrize("given", ["fs", "storage_options"])
+def test_tfds_is_not_handed_a_file_system_that_it_would_ignore(given, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow_datasets", types.SimpleNamespace(builder=None))
+    options = {"fs": pytest.importorskip("fsspec").filesystem("memory"), "storage_options": {"a": 1}}
+    with pytest.raises(tfd.InputError, match="cannot use fs or storage_options"):
+        tfd.read_tfds("absent", data_dir="memory://no-tfds", download=True, **{given: options[given]})
+
+
+def test_a_new_remote_version_is_found_despite_a_listing_cache(toy):
+    memory = pytest.importorskip("fsspec.implementations.memory")
+
+    class Caching(memory.MemoryFileSystem):
+        cachable = False
+
+        def ls(self, path, detail=True, **options):
+            if (path, detail) not in listings:
+                listings[path, detail] = super().ls(path, detail, **options)
+            return listings[path, detail]
+
+        def invalidate_cache(self, path=None):
+            if path is None:
+                listings.clear()
+
+    listings, fs = {}, Caching()
+    fs.put(str(toy), "/versions/toy/1.0.0", recursive=True)
+    tfd.read_tfds("toy", data_dir="/versions", fs=fs)
+    fs.put(str(toy), "/versions/toy/2.0.0", recursive=True)
+    fs.rm("/versions/toy/1.0.0/dataset_info.json")
+    found, expected = tfd.read_tfds("toy", data_dir="/versions", fs=fs), tfd.read_tfds(toy)
+    assert [batch["id"].tolist() for batch in found] == [batch["id"].tolist() for batch in expected]

@@ -26,9 +26,9 @@ def _tfds(purpose: str) -> Any:
 def _location(directory: str, purpose: str) -> str:
     if not isinstance(directory, Url):
         return directory
-    if directory.store.options:
+    if not directory.store.is_default:
         raise InputError(
-            f"{purpose} is handed to tensorflow_datasets, which cannot use storage_options. "
+            f"{purpose} is handed to tensorflow_datasets, which cannot use fs or storage_options. "
             "Give the credentials in the environment, or use a local directory."
         )
     return directory.full

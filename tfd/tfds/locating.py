@@ -40,6 +40,7 @@ def _entries(folder: str) -> list[str]:
         if not isinstance(folder, Url):
             return sorted(os.listdir(folder))
         url = folder
+        url.store.fs.invalidate_cache()
         paths = retrying(url, lambda: url.store.fs.ls(url.inner, detail=False))
     except (FileNotFoundError, NotADirectoryError):
         return []

@@ -109,6 +109,11 @@ class Store:
         """Call a coroutine function on the file system's event loop, and wait for its result."""
         return require_extra("fsspec.asyn", "fsspec", "Reading URLs").sync(self.fs.loop, function, *arguments)
 
+    @property
+    def is_default(self) -> bool:
+        """Whether the URL alone leads to this file system."""
+        return self._given is None and not self.options
+
     def secrets(self) -> list[str]:
         return list(_secrets([self.options, getattr(self._given, "storage_options", None)]))
 
