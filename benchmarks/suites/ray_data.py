@@ -16,7 +16,6 @@ from benchmarks.harness.timing import alternate, stopwatch
 
 suite = Suite(["numpy", "pyarrow", "ray"])
 
-RECORDS = 16_000  # The peer needs minutes for the whole set.
 PEER = "`ray.data.read_tfrecords`"
 
 
@@ -27,14 +26,14 @@ def to_ray(context: Context) -> Iterator[Row]:
         raise Unavailable("Ray is too slow to start for --smoke")
     with context.scratch() as folder:
         result = folder / "rates.json"
-        loopback.run_python("-m", __name__, str(context.data), str(context.scale), str(result), timeout=180)
+        loopback.run_python("-m", __name__, str(context.data), str(context.scale), str(result), timeout=1800)
         rates = json.loads(result.read_text())
     yield Row("`to_ray()`, small set", "/s", rates["tfd"], PEER, rates[PEER], min_ratio=10)
 
 
 def _rates(context: Context) -> dict[str, float]:
     ray_data = peers.load("ray.data")
-    data, tiny = datasets.small(context, RECORDS), datasets.small(context, 64)
+    data, tiny = datasets.small(context), datasets.small(context, 64)
     page_cache.warm(data.paths)
     latest = {}
 
