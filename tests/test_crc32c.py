@@ -73,7 +73,9 @@ def test_takes_buffers_and_refuses_text():
 def test_hardware_is_used_where_there_is_some():
     if not crc32c.hardware_based:
         pytest.skip("this CPU has no CRC instructions")
-    assert ("sse4.2" if platform.machine() == "x86_64" else "armv8") == _core.CRC32C_IMPLEMENTATION
+    flags = Path("/proc/cpuinfo").read_text().split() if sys.platform == "linux" else []
+    best = "avx512" if {"avx512bw", "vpclmulqdq"} <= set(flags) else "sse4.2"
+    assert (best if platform.machine() == "x86_64" else "armv8") == _core.CRC32C_IMPLEMENTATION
 
 
 @pytest.fixture(scope="module")
@@ -98,9 +100,14 @@ def driver(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "arch, cpu, name",
-    [("aarch64", "cortex-a53", "armv8"), ("x86_64", "Nehalem", "sse4.2"), ("x86_64", "qemu64", "table")],
+    [
+        ("aarch64", "cortex-a53", "armv8"),
+        ("x86_64", "Nehalem", "sse4.2"),
+        ("x86_64", "qemu64", "table"),
+        (platform.machine(), None, _core.CRC32C_IMPLEMENTATION),  # qemu has no AVX-512.
+    ],
 )
-def test_under_emulation(driver, tmp_path, arch, cpu, name):
+def test_summing_and_copying_under_emulation_and_here(driver, tmp_path, arch, cpu, name):
     data, cases = DATA, []
     rng = random.Random(1)
     for start, length in SPANS:
@@ -111,10 +118,10 @@ def test_under_emulation(driver, tmp_path, arch, cpu, name):
         data += vector
     (tmp_path / "data").write_bytes(data)
     done = subprocess.run(
-        [f"qemu-{arch}", "-cpu", cpu, driver(arch), tmp_path / "data"],
+        [*([f"qemu-{arch}", "-cpu", cpu] if cpu else []), driver(arch), tmp_path / "data"],
         input="".join(f"{start} {length} {seed}\n" for start, length, seed, _ in cases),
         capture_output=True,
         text=True,
         check=True,
     )
-    assert done.stdout.splitlines() == [name, *(f"{crc} {crc}" for *_, crc in cases)]
+    assert done.stdout.splitlines() == [name, *(f"{crc} {crc} {crc}" for *_, crc in cases)]

@@ -9,6 +9,8 @@
 
 static uint32_t crc_slices[8][256];
 
+static inline uint32_t crc_times_x(uint32_t c) { return (c >> 1) ^ ((c & 1) ? 0x82F63B78u : 0); }
+
 static uint32_t tfd_crc32c_table(uint32_t crc, const uint8_t *p, size_t n) {
     crc = ~crc;
     for (; n >= 8; p += 8, n -= 8) {
@@ -99,10 +101,7 @@ CRC_TARGET static inline uint64_t crc_three(uint64_t a, const uint8_t *p, size_t
     return crc_advance(over, crc_advance(over, (uint32_t)a) ^ (uint32_t)b) ^ (uint32_t)c;
 }
 
-CRC_TARGET static uint32_t crc_hardware(uint32_t crc, const uint8_t *p, size_t n) {
-    uint64_t c = (uint32_t)~crc;
-    for (; n >= 3 * CRC_LONG; p += 3 * CRC_LONG, n -= 3 * CRC_LONG) c = crc_three(c, p, CRC_LONG, crc_over_long);
-    for (; n >= 3 * CRC_SHORT; p += 3 * CRC_SHORT, n -= 3 * CRC_SHORT) c = crc_three(c, p, CRC_SHORT, crc_over_short);
+CRC_TARGET static inline uint32_t crc_in_one_stream(uint64_t c, const uint8_t *p, size_t n) {
     for (; n >= 8; p += 8, n -= 8) c = CRC_STEP8(c, crc_word(p));
     if (n >= 4) {
         uint32_t w;
@@ -112,6 +111,13 @@ CRC_TARGET static uint32_t crc_hardware(uint32_t crc, const uint8_t *p, size_t n
     }
     for (; n; p++, n--) c = CRC_STEP1(c, *p);
     return ~(uint32_t)c;
+}
+
+CRC_TARGET static uint32_t crc_hardware(uint32_t crc, const uint8_t *p, size_t n) {
+    uint64_t c = (uint32_t)~crc;
+    for (; n >= 3 * CRC_LONG; p += 3 * CRC_LONG, n -= 3 * CRC_LONG) c = crc_three(c, p, CRC_LONG, crc_over_long);
+    for (; n >= 3 * CRC_SHORT; p += 3 * CRC_SHORT, n -= 3 * CRC_SHORT) c = crc_three(c, p, CRC_SHORT, crc_over_short);
+    return crc_in_one_stream(c, p, n);
 }
 
 /* In one pass the CRC is free, since the loop waits for memory. The CPU's own prefetcher stops at each
@@ -137,10 +143,16 @@ CRC_TARGET static uint32_t crc_copy_hardware(uint32_t crc, uint8_t *out, const u
 
 #endif
 
+/* No Mac has these instructions, and older compilers do not know them. */
+#if defined(__x86_64__) && !defined(__APPLE__) && (__GNUC__ >= 9 || __clang_major__ >= 9)
+#define CRC_FOLDS
+#include "crc32c_fold.h"
+#endif
+
 static void tfd_crc32c_init(void) {
     for (uint32_t byte = 0; byte < 256; byte++) {
         uint32_t c = byte;
-        for (int bit = 0; bit < 8; bit++) c = (c >> 1) ^ ((c & 1) ? 0x82F63B78u : 0);
+        for (int bit = 0; bit < 8; bit++) c = crc_times_x(c);
         crc_slices[0][byte] = c;
     }
     for (int slice = 1; slice < 8; slice++)
@@ -155,6 +167,14 @@ static void tfd_crc32c_init(void) {
         tfd_crc32c = crc_hardware;
         tfd_crc32c_copy = crc_copy_hardware;
         tfd_crc32c_name = CRC_HARDWARE;
+    }
+#endif
+#ifdef CRC_FOLDS
+    if (crc_fold_present()) {
+        crc_fold_init();
+        tfd_crc32c = crc_fold;
+        tfd_crc32c_copy = crc_copy_fold;
+        tfd_crc32c_name = "avx512";
     }
 #endif
 }
