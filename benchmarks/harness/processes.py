@@ -1,5 +1,6 @@
 """Running a function in another process, and what a process costs in memory."""
 
+import compileall
 import multiprocessing
 import os
 import resource
@@ -10,9 +11,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+from benchmarks import ROOT
 from benchmarks.harness.suite import Unavailable
 
 T = TypeVar("T")
+
+
+def compile_tfd() -> None:
+    """Before a process's start is timed: leave the package as pip does, and has done for the peers."""
+    compileall.compile_dir(ROOT / "tfd", quiet=1)
 
 
 def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:

@@ -1,6 +1,5 @@
 """Prepared TFDS directories: starting up, flat datasets in batches, and shuffled RLDS steps."""
 
-import compileall
 import itertools
 import multiprocessing
 import subprocess
@@ -19,7 +18,7 @@ import tfd
 from benchmarks import ROOT
 from benchmarks.harness import prepared, tfds_pipelines
 from benchmarks.harness.prepared import Directory
-from benchmarks.harness.processes import private_memory
+from benchmarks.harness.processes import compile_tfd, private_memory
 from benchmarks.harness.rows import Row
 from benchmarks.harness.suite import Context, Suite, as_lists, check_same
 from benchmarks.harness.timing import alternate, steady_rate, stopwatch
@@ -51,7 +50,7 @@ _streams: dict[str, Iterator[Any]] = {}  # of the sides that run in this process
 @suite.measure
 def tfds_start(context: Context) -> Iterator[Row]:
     """From the start of a process to its first example."""
-    compileall.compile_dir(Path(tfd.__file__).parent, quiet=1)  # as pip does, and has done for the peer
+    compile_tfd()
     data = prepared.sentences(context)
     data.warm()
     with tfd.TFDSDataset(data.path) as dataset:
