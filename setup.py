@@ -30,8 +30,18 @@ core = Extension(
     depends=sorted(str(path) for path in Path("tfd/_native").iterdir() if path.is_file()),
     include_dirs=["tfd/_native"],
     libraries=["z"],
-    # Pairing a cursor's two words into one vector makes the parsers wait on store forwarding.
-    extra_compile_args=["-O3", "-g0", "-fno-tree-slp-vectorize", "-Wno-maybe-uninitialized", *flags],
+    extra_compile_args=[
+        "-O3",
+        "-g0",
+        # Pairing a cursor's two words into one vector makes the parsers wait on store forwarding.
+        "-fno-tree-slp-vectorize",
+        # In a unit this large, GCC's budget for inlining runs out before the parsers. Clang ignores these.
+        "--param=inline-unit-growth=300",
+        "--param=large-function-growth=1000",
+        "--param=max-inline-insns-single=600",
+        "-Wno-maybe-uninitialized",
+        *flags,
+    ],
     extra_link_args=flags,
 )
 

@@ -2,11 +2,14 @@
 
 import re
 import shutil
+import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tfd
+from tests.tar_support import write_tar
 from tfd import _core
 from tfd.pb2 import Example
 
@@ -48,6 +51,15 @@ def test_the_documented_reader_finds_keys_in_several_partitions(documented, tmp_
     assert documented["find"](index, b"absent") is None
     text = sum(len(b"a%d" % i) for i in range(70_000))
     assert Path(reader.index_file).stat().st_size <= 48 * 70_003 + text
+
+
+def test_a_tar_slot_says_where_its_samples_first_header_is(documented, tmp_path):
+    write_tar(tmp_path / "a.tar", "a.x", "a.y", "b.x", "c.x", size=700)
+    index = documented["sections"](tfd.TarRandomAccess(tmp_path / "a.tar").index_file)
+    slots = np.frombuffer(index["last_dot/slots"], _core.SLOT)
+    with tarfile.open(tmp_path / "a.tar") as archive:
+        starts = [archive.getmember(name).offset for name in ("a.x", "b.x", "c.x")]
+    assert sorted(slots["place"][slots["entry"] > 0].tolist()) == starts
 
 
 def test_a_version_1_index_opens(tmp_path):

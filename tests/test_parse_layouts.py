@@ -23,7 +23,8 @@ def outcome(parser, records):
     ].tolist()
 
 
-def test_a_changed_record_parses_alike_after_its_original():
+@pytest.mark.parametrize("originals", [1, 2])  # After two, a record's whole shape is remembered.
+def test_a_changed_record_parses_alike_after_its_original(originals):
     rng = random.Random(0)
     failures = set()
     for _ in range(30):
@@ -32,12 +33,13 @@ def test_a_changed_record_parses_alike_after_its_original():
         record = encode_example(dict(rng.sample(list(zip(names, values, strict=True)), 4)), None)
         plans = zip(names, ["int64", "float", "bytes"], [1, 2, 1], strict=False)
         parser = _core.Parser([(name.encode(), False, kind, n, True, None, True) for name, kind, n in plans])
-        numbers, strings = outcome(parser, [record])
+        numbers, strings = outcome(parser, [record] * originals)
         for at in range(len(record)):
             for byte in (record[at] ^ 1, record[at] ^ 0x80, rng.randrange(256)):
                 changed = record[:at] + bytes([byte]) + record[at + 1 :]
                 # An empty second piece of the map leaves the record to the general parser.
-                alone, after = outcome(parser, [b"\x0a\x00" + changed]), outcome(parser, [record, changed])
+                alone = outcome(parser, [b"\x0a\x00" + changed])
+                after = outcome(parser, [*[record] * originals, changed])
                 if isinstance(alone, str):
                     failures.add(alone)
                     assert after == alone
@@ -45,6 +47,26 @@ def test_a_changed_record_parses_alike_after_its_original():
                     joined = [a + b for a, b in zip(numbers, alone[0], strict=True)]
                     assert after == (joined, strings + alone[1])
     assert failures >= {"malformed", "missing", "count"}
+
+
+@pytest.mark.parametrize(("width", "name_size"), [(3, 1), (64, 1), (65, 1), (60, 40), (1, 2100)])
+def test_runs_of_records_of_few_shapes_parse_as_each_does_alone(width, name_size):
+    """Also with more entries, and longer heads, than can be remembered."""
+    rng = random.Random(width)
+    names = [str(number).rjust(name_size, "n") for number in range(width)]
+    spec = {name: tfd.VarLenFeature("int64") for name in names[1:]}
+    spec[names[0]] = tfd.FixedLenFeature([], "int64", -1)
+
+    def record(style):
+        chosen = random.Random(style).sample(names, width - style % 2)
+        sizes = {name: 1 if name == names[0] else (style + len(name)) % 3 + 1 for name in chosen}
+        return encode_example({name: rng.choices(range(100), k=n) for name, n in sizes.items()}, None)
+
+    records = [record(style) for style in rng.choices(range(7), k=40) for _ in range(rng.randint(1, 4))]
+    together = tfd.parse_example(records, spec)
+    for number, one in enumerate(records):
+        for name, alone in tfd.parse_example([one], spec).items():
+            assert together[name][number].tolist() == alone[0].tolist()
 
 
 def test_columns_of_changing_sizes_are_written_as_their_rows(tmp_path):

@@ -210,7 +210,7 @@ def large(tmp_path_factory):
     """Files of several read blocks, with one record larger than a block."""
     rng, folder = random.Random(0), tmp_path_factory.mktemp("large")
     blobs = [rng.randbytes(8) * rng.choice([0, 1, 30, 3000]) for _ in range(900)]
-    blobs[400] = b"0123456789" * 300_000
+    blobs[400] = b"0123456789" * 500_000
     data = b"".join(frame(example(n=n, blob=blob)) for n, blob in enumerate(blobs))
     return {suffix: write_file(folder / f"a.tfrecord{suffix}", data) for suffix in ("", ".gz")}, blobs
 

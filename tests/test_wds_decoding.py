@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import tfd
-from tfd import wds
+from tfd import _core, wds
 from tfd.example import images
 from tfd.wds import codecs, ten
 
@@ -168,6 +168,15 @@ def test_damaged_jpegs_fare_as_with_pillow(progressive, monkeypatch):
             assert outcome(images.decode_image, data) == outcome(by_pillow, data), at
     with pytest.raises(Image.DecompressionBombError):
         images.decode_image(picture(size=(200, 200)))
+
+
+def test_repacking_pixels_fills_exactly_its_buffer():
+    for count in range(14):
+        padded, out = np.arange(4 * count, dtype=np.uint8), np.zeros(3 * count + 8, np.uint8)
+        _core.drop_fourth_bytes(padded, out[:-8])
+        assert out.tolist() == [*(byte for byte in range(4 * count) if byte % 4 < 3), *[0] * 8]
+        with pytest.raises(ValueError, match="as many pixels"):
+            _core.drop_fourth_bytes(padded, out)
 
 
 def test_ten_round_trip():

@@ -91,9 +91,11 @@ static inline uint32_t crc_advance(uint32_t table[4][256], uint32_t c) {
 
 static inline uint64_t crc_word(const uint8_t *p) { uint64_t w; memcpy(&w, p, 8); return w; }
 
-CRC_TARGET static inline uint64_t crc_three(uint64_t a, const uint8_t *p, size_t each, uint32_t over[4][256]) {
+CRC_TARGET static inline uint64_t crc_three(uint64_t a, const uint8_t *p, size_t each, uint32_t over[4][256], int more) {
     uint64_t b = 0, c = 0;
     for (size_t i = 0; i < each; i += 8) {
+        /* The CPU's own prefetcher stops at each page's end. This keeps one round ahead. */
+        if (more) __builtin_prefetch(p + 3 * each + 3 * i, 0, 2);
         a = CRC_STEP8(a, crc_word(p + i));
         b = CRC_STEP8(b, crc_word(p + each + i));
         c = CRC_STEP8(c, crc_word(p + 2 * each + i));
@@ -115,8 +117,10 @@ CRC_TARGET static inline uint32_t crc_in_one_stream(uint64_t c, const uint8_t *p
 
 CRC_TARGET static uint32_t crc_hardware(uint32_t crc, const uint8_t *p, size_t n) {
     uint64_t c = (uint32_t)~crc;
-    for (; n >= 3 * CRC_LONG; p += 3 * CRC_LONG, n -= 3 * CRC_LONG) c = crc_three(c, p, CRC_LONG, crc_over_long);
-    for (; n >= 3 * CRC_SHORT; p += 3 * CRC_SHORT, n -= 3 * CRC_SHORT) c = crc_three(c, p, CRC_SHORT, crc_over_short);
+    for (; n >= 3 * CRC_LONG; p += 3 * CRC_LONG, n -= 3 * CRC_LONG)
+        c = crc_three(c, p, CRC_LONG, crc_over_long, n >= 6 * CRC_LONG);
+    for (; n >= 3 * CRC_SHORT; p += 3 * CRC_SHORT, n -= 3 * CRC_SHORT)
+        c = crc_three(c, p, CRC_SHORT, crc_over_short, 0);
     return crc_in_one_stream(c, p, n);
 }
 

@@ -10,7 +10,8 @@
 #define FOLD_TARGET __attribute__((target("sse4.2,avx512f,avx512bw,vpclmulqdq")))
 #define FOLD_INLINE FOLD_TARGET __attribute__((always_inline)) static inline
 
-enum { FOLD_SHORTEST = 96, FOLD_AHEAD = 4096 };
+/* Below 256 bytes, the wait for the first wide load costs more than folding saves. */
+enum { FOLD_SHORTEST = 256, FOLD_AHEAD = 4096 };
 
 /* For each 16 bytes of a vector, the factors of its two halves. */
 static uint64_t fold_by_one[8], fold_by_four[8], fold_to_end[8];

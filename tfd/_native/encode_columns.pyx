@@ -83,15 +83,6 @@ cdef inline int64_t plan_example(Draft* draft, Vec* columns, RowEntry* entries, 
     return size
 
 
-cdef void seal_frames(uint8_t* frame, const uint8_t* end) noexcept nogil:
-    """Add the CRCs to frames that have their lengths. In a loop of their own, short CRCs overlap."""
-    cdef size_t size
-    while frame < end:
-        size = load64(frame)
-        frame_seal(frame, size)
-        frame += size + FRAME_OVERHEAD
-
-
 @cython.final
 @cython.no_gc
 cdef class Strings:

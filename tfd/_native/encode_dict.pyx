@@ -4,6 +4,7 @@
 from cpython.buffer cimport PyBUF_RECORDS_RO, PyBuffer_IsContiguous
 from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.stdint cimport int8_t, int16_t, int32_t
 
 # Dates and durations are missing on purpose: they export their raw bytes.
@@ -98,41 +99,78 @@ cdef inline int append_scalar(Vec* vec, value) except -1:
     return KIND_NONE
 
 
+cdef inline int append_scalars(Vec* vec, PyObject** items, size_t count) except -1:
+    """`append_scalar` for items of one kind. It runs no Python code, so they cannot change meanwhile."""
+    cdef int kind = KIND_NONE, found
+    cdef size_t i, floats = 0
+    cdef uint8_t* out
+    cdef float number
+    while floats < count and type(<object>items[floats]) is float:
+        floats += 1
+    if floats:
+        out = vec_extend(vec, 4 * floats)
+        for i in range(floats):
+            number = <float>PyFloat_AS_DOUBLE(<object>items[i])
+            memcpy(out + 4 * i, &number, 4)
+        return KIND_FLOAT if floats == count else KIND_NONE
+    for i in range(count):
+        found = append_scalar(vec, <object>items[i])
+        if found == KIND_NONE or (i and found != kind):
+            return KIND_NONE
+        kind = found
+    return kind
+
+
 @cython.final
 @cython.internal
-@cython.freelist(4)
+@cython.no_gc
 cdef class DictDraft:
     """One record's draft, and the objects that it borrows from."""
 
     cdef Draft draft
-    cdef list held
+    cdef Vec held
     cdef object convert
 
+    def __cinit__(self):
+        vec_grow(&self.draft.entries, 8 * sizeof(DraftEntry))
+        vec_grow(&self.draft.scratch, 512)
+
     def __dealloc__(self):
+        self.clear()
         draft_free(&self.draft)
+        free(self.held.p)
+
+    cdef inline int hold(self, value) except -1:
+        (<PyObject**>vec_extend(&self.held, sizeof(PyObject*)))[0] = <PyObject*>value
+        Py_INCREF(value)
+        return 0
+
+    cdef inline void clear(self) noexcept:
+        """Be ready for another record."""
+        while self.held.n:
+            self.held.n -= sizeof(PyObject*)
+            Py_XDECREF((<PyObject**>(self.held.p + self.held.n))[0])
+        draft_clear(&self.draft)
+        self.draft.is_sequence = False
 
     cdef bint read(self, value, DraftValue* out) except -1:
         """Draft a value of a common type. False, with nothing changed, for any other."""
         cdef Vec* scratch = &self.draft.scratch
         cdef size_t at = scratch.n
-        cdef int kind = KIND_NONE, found
+        cdef int kind = KIND_NONE
         cdef Span text
         cdef Py_buffer view
         cdef Borrowed borrowed
         if text_span(value, &text):
-            self.held.append(value)
+            self.hold(value)
             out[0] = value_borrowed(KIND_BYTES, text)
             return True
         if type(value) is list or type(value) is tuple:
             if len(value) == 0:
                 out[0] = value_since(&self.draft, KIND_NONE, at)
                 return True
-            for item in value:
-                found = append_scalar(scratch, item)
-                if found == KIND_NONE or (kind != KIND_NONE and found != kind):
-                    kind = KIND_NONE
-                    break
-                kind = found
+            with cython.critical_section(value):
+                kind = append_scalars(scratch, PySequence_Fast_ITEMS(value), len(value))
         elif type(value) is float or isinstance(value, int):
             kind = append_scalar(scratch, value)
         elif type(value) in NUMBER_BUFFERS:
@@ -148,7 +186,7 @@ cdef class DictDraft:
             type(value) is memoryview and value.format == "B" and value.c_contiguous
         ):
             borrowed = borrow(value)
-            self.held.append(borrowed)
+            self.hold(borrowed)
             out[0] = value_borrowed(KIND_BYTES, borrowed.span)
             return True
         if kind == KIND_NONE:
@@ -170,7 +208,7 @@ cdef class DictDraft:
         if not (isinstance(name, str) and text_span(name, out)):
             self.convert(name, None)
             raise TypeError("a feature's name is a str")
-        self.held.append(name)
+        self.hold(name)
         return 0
 
     cdef int add_feature(self, name, value) except -1:
@@ -195,20 +233,15 @@ cdef class DictDraft:
             draft_step(&self.draft, drafted)
         return draft_add(&self.draft, text, steps_since(&self.draft, at), True)
 
-
-cdef DictDraft draft_dict(dict features, dict feature_lists, convert):
-    cdef DictDraft record = DictDraft.__new__(DictDraft)
-    record.held = []
-    record.convert = convert
-    vec_grow(&record.draft.entries, 8 * sizeof(DraftEntry))
-    vec_grow(&record.draft.scratch, 512)
-    for name, value in features.items():
-        record.add_feature(name, value)
-    if feature_lists is not None:
-        record.draft.is_sequence = True
-        for name, steps in feature_lists.items():
-            record.add_steps(name, steps)
-    return record
+    cdef int fill(self, dict features, dict feature_lists, convert) except -1:
+        self.convert = convert
+        for name, value in features.items():
+            self.add_feature(name, value)
+        if feature_lists is not None:
+            self.draft.is_sequence = True
+            for name, steps in feature_lists.items():
+                self.add_steps(name, steps)
+        return 0
 
 
 def encode_record(dict features not None, dict feature_lists, convert, /):
@@ -218,7 +251,8 @@ def encode_record(dict features not None, dict feature_lists, convert, /):
     It returns an int64 or float32 array, a list of bytes, or None for no values of no kind; or a tuple of
     those, to make a feature list. `feature_lists` maps names to such tuples.
     """
-    cdef DictDraft record = draft_dict(features, feature_lists, convert)
+    cdef DictDraft record = DictDraft.__new__(DictDraft)
+    record.fill(features, feature_lists, convert)
     payload = PyBytes_FromStringAndSize(NULL, draft_size(&record.draft))
     draft_emit(&record.draft, <uint8_t*>PyBytes_AS_STRING(payload))
     return payload

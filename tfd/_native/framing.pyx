@@ -3,6 +3,9 @@
 cdef enum:
     FRAME_HEADER = 12
     FRAME_OVERHEAD = 16
+    WORTH_RELEASING_TO_WALK = 256 << 10
+    READ_STEP = 256 << 10   # Still in the CPU's cache when it is checked.
+    GUESSES = 2048          # In data full of zeros, a longer search would cost more than it can save.
 
 cdef enum FrameState:
     FRAME_WHOLE
@@ -32,11 +35,36 @@ cdef inline FrameState frame_check(Span rest, bint verify, uint64_t* length) noe
     return FRAME_WHOLE
 
 
-cdef inline void frame_seal(uint8_t* frame, size_t length) noexcept nogil:
-    """Write the header and footer around a payload that is already in place."""
-    store64(frame, length)
-    store32(frame + 8, crc_masked(frame, 8))
-    store32(frame + FRAME_HEADER + length, crc_masked(frame + FRAME_HEADER, length))
+cdef void seal_frames(uint8_t* frame, const uint8_t* end) noexcept nogil:
+    """Add the CRCs to frames that have all else. In a loop of their own, short CRCs overlap."""
+    cdef size_t length
+    while frame < end:
+        length = load64(frame)
+        store32(frame + 8, crc_masked(frame, 8))
+        store32(frame + FRAME_HEADER + length, crc_masked(frame + FRAME_HEADER, length))
+        frame += length + FRAME_OVERHEAD
+
+
+cdef int walk_frames(Span data, bint verify, Vec* spans, size_t* stop, uint64_t* claimed) except -1 nogil:
+    """Append the start and size of each sound payload from `stop` on, and move that past them.
+
+    Returns the FrameState of what comes next.
+    """
+    cdef size_t at = stop[0]
+    cdef uint64_t length
+    cdef uint8_t* row
+    cdef FrameState state
+    while True:
+        prefetch(<uintptr_t>data.p + at + 2048)
+        prefetch(<uintptr_t>data.p + at + 2048 + 128)
+        state = frame_check(span_after(data, at), verify, &length)
+        if state != FRAME_WHOLE:
+            stop[0], claimed[0] = at, length
+            return state
+        row = vec_extend(spans, 16)
+        store64(row, at + FRAME_HEADER)
+        store64(row + 8, length)
+        at += length + FRAME_OVERHEAD
 
 
 def split_frames(data, bint verify=True):
@@ -47,32 +75,70 @@ def split_frames(data, bint verify=True):
     """
     cdef Borrowed held = borrow(data)
     cdef Block spans = Block()
-    cdef size_t at = 0
+    cdef size_t stop = 0
     cdef uint64_t length
-    cdef FrameState state
-    with nogil:
-        while True:
-            state = frame_check(span_after(held.span, at), verify, &length)
-            if state != FRAME_WHOLE:
-                break
-            vec_append64(&spans.vec, at + FRAME_HEADER)
-            vec_append64(&spans.vec, length)
-            at += length + FRAME_OVERHEAD
-    return spans.array(np.int64).reshape(-1, 2), at, FRAME_STATES[<int>state], length
+    cdef int state
+    if held.span.n < WORTH_RELEASING_TO_WALK:
+        state = walk_frames(held.span, verify, &spans.vec, &stop, &length)
+    else:
+        with nogil:
+            state = walk_frames(held.span, verify, &spans.vec, &stop, &length)
+    return spans.array(np.int64).reshape(-1, 2), stop, FRAME_STATES[state], length
 
 
 cdef inline bint frame_may_start(const uint8_t* p) noexcept nogil:
     return load32(p + 4) == 0 and frame_header_ok(p)
 
 
+cdef int64_t first_frame(Span data, size_t tries) noexcept nogil:
+    """Where the first sound header is. -1 if nowhere, or not among the first `tries` places that could be."""
+    cdef const uint8_t* zero
+    cdef size_t at = 0
+    while tries and at + FRAME_HEADER <= data.n:
+        if data.p[at + 4]:
+            zero = <const uint8_t*>memchr(data.p + at + 4, 0, data.n - FRAME_HEADER - at + 1)
+            if zero == NULL:
+                break
+            at = zero - data.p - 4
+        if frame_may_start(data.p + at):
+            return at
+        at += 1
+        tries -= 1
+    return -1
+
+
 def find_frame(data):
     """The offset of the first sound record header in `data`, or -1."""
     cdef Borrowed held = borrow(data)
-    cdef size_t at = 0
+    cdef int64_t at
     with nogil:
-        while at + FRAME_HEADER <= held.span.n and not frame_may_start(held.span.p + at):
-            at += 1
-    return <int64_t>at if at + FRAME_HEADER <= held.span.n else -1
+        at = first_frame(held.span, held.span.n)
+    return at
+
+
+def read_frames(int fd, uint64_t offset, uint8_t[::1] out not None, bint verify):
+    """Fill `out` from the middle of a file, and split its records on the way.
+
+    Returns how much was read before the file's end or an error, and None or (start, spans, size). The spans
+    count from `start`, the first thing that looks like a record. That may be one nested in another, so they
+    hold only for a reader whose own records lead exactly there.
+    """
+    cdef Block spans = Block()
+    cdef size_t room = out.shape[0], filled = 0, size = 0
+    cdef uint64_t length
+    cdef int64_t start = -1, got
+    with nogil:
+        while filled < room:
+            got = pread(fd, &out[filled], min(room - filled, <size_t>READ_STEP), offset + filled)
+            if got <= 0:
+                break
+            if start < 0:
+                start = first_frame(span_at(&out[filled], got), GUESSES)
+                start += 0 if start < 0 else <int64_t>filled
+            filled += got
+            if start >= 0:
+                walk_frames(span_at(&out[start], filled - start), verify, &spans.vec, &size, &length)
+    return filled, (start, spans.array(np.int64).reshape(-1, 2), size) if size else None
 
 
 def find_frame_end(data, bint complete):
@@ -108,53 +174,3 @@ def copy_spans(data, const int64_t[:, ::1] spans):
         span_within(held.span, spans[i, 0], spans[i, 1], &part)
         copies.append(span_to_bytes(part))
     return copies
-
-
-@cython.final
-cdef class FrameBuffer:
-    """Collects framed records for a writer."""
-
-    cdef Vec vec
-    cdef bint closed
-
-    def __dealloc__(self):
-        free(self.vec.p)
-
-    cdef Py_ssize_t append(self, Span payload) except -1:
-        cdef uint8_t* frame
-        with cython.critical_section(self):
-            if self.closed:
-                raise ValueError("the writer is closed")
-            frame = vec_extend(&self.vec, payload.n + FRAME_OVERHEAD)
-            if payload.n:
-                memcpy(frame + FRAME_HEADER, payload.p, payload.n)
-            frame_seal(frame, payload.n)
-            return self.vec.n
-
-    def add(self, record, /):
-        """Append one record, and return the number of bytes now held."""
-        if type(record) is bytes:
-            return self.append(span_of_bytes(record))
-        cdef Borrowed held = borrow(record)
-        return self.append(held.span)
-
-    def extend(self, frames, /):
-        """Append records that are framed already, and return the number of bytes now held."""
-        cdef Borrowed held = borrow(frames)
-        with cython.critical_section(self):
-            if self.closed:
-                raise ValueError("the writer is closed")
-            vec_append(&self.vec, held.span)
-            return self.vec.n
-
-    def take(self):
-        """Return what is held, and hold nothing."""
-        with cython.critical_section(self):
-            taken = span_to_bytes(span_of_vec(&self.vec))
-            self.vec.n = 0
-        return taken
-
-    def close(self):
-        """Refuse further records. What is held can still be taken."""
-        with cython.critical_section(self):
-            self.closed = True

@@ -59,10 +59,13 @@ def index_frames(data, const int64_t[:, ::1] spans, uint64_t offset, bytes key_n
     return rows.array(ROW), text.array(np.uint8)
 
 
-def hash_rows(KeyTable table not None, uint64_t start, uint64_t stop, uint64_t partitions):
-    """Hash the keys of a range of rows. Returns them grouped by partition, and where each group starts."""
+def hash_rows(KeyTable table not None, Samples samples, uint64_t start, uint64_t stop, uint64_t partitions):
+    """Hash the keys of a range of rows, which are tar samples unless `samples` is None.
+
+    Returns them grouped by partition, and where each group starts.
+    """
     cdef Block plain = Block(), grouped = Block()
-    cdef uint64_t position, i, count = 0
+    cdef uint64_t position, i, offset, count = 0
     cdef Span key
     cdef const Row* row
     if partitions == 0 or stop < start:
@@ -77,7 +80,8 @@ def hash_rows(KeyTable table not None, uint64_t start, uint64_t stop, uint64_t p
                 row = table.row(position)
                 hashed[count].hashed = key_hash(key)
                 hashed[count].position = position
-                hashed[count].place = <uint64_t>row.file << LOW_BITS | row.offset & LOW_MASK
+                offset = row.offset if samples is None or not row.length else samples.members_of(row).header
+                hashed[count].place = <uint64_t>row.file << LOW_BITS | offset & LOW_MASK
                 cursor[hash_partition(hashed[count].hashed, partitions) + 2] += 1
                 count += 1
         # Counted two ahead and filled one ahead, `cursor` ends as the groups' starts.

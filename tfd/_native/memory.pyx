@@ -33,6 +33,14 @@ cdef inline bint span_equal(Span a, Span b) noexcept nogil:
     return a.n == b.n and (a.n == 0 or memcmp(a.p, b.p, a.n) == 0)
 
 
+cdef inline void prefetch_span(Span span, size_t most) noexcept nogil:
+    """Ask for up to `most` bytes from its start. The address may be a guess."""
+    cdef uintptr_t address = <uintptr_t>span.p & ~(<uintptr_t>63), end = <uintptr_t>span.p + min(span.n, most)
+    while address < end:
+        prefetch(address)
+        address += 64
+
+
 cdef inline bytes span_to_bytes(Span span):
     return PyBytes_FromStringAndSize(<const char*>span.p, span.n)
 
@@ -93,6 +101,13 @@ cdef class Block:
         return np.frombuffer(self, dtype)
 
 
+cdef inline Block steal(Vec* vec):
+    cdef Block block = Block.__new__(Block)
+    block.vec = vec[0]
+    memset(vec, 0, sizeof(Vec))
+    return block
+
+
 @cython.final
 @cython.internal
 @cython.freelist(8)
@@ -106,9 +121,9 @@ cdef class Borrowed:
         PyBuffer_Release(&self.view)
 
 
-cdef Borrowed borrow(data):
+cdef Borrowed borrow(data, int flags=PyBUF_SIMPLE):
     cdef Borrowed held = Borrowed.__new__(Borrowed)
-    PyObject_GetBuffer(data, &held.view, PyBUF_SIMPLE)
+    PyObject_GetBuffer(data, &held.view, flags)
     held.span = span_at(<const uint8_t*>held.view.buf, held.view.len)
     return held
 

@@ -6,13 +6,11 @@ cdef enum Problem:
     PROBLEM_MISSING
     PROBLEM_KIND
     PROBLEM_COUNT
-    PROBLEM_CHECKSUM
 
 cdef enum:
-    CHECKED_TOGETHER = 32
-    REMEMBERED_ENTRIES = 64
+    RECORDS_AHEAD = 16
 
-PROBLEMS = (None, "malformed", "missing", "kind", "count", "checksum")
+PROBLEMS = (None, "malformed", "missing", "kind", "count")
 
 # A name that is looked for in one of a record's two maps.
 ctypedef struct Name:
@@ -39,21 +37,6 @@ ctypedef struct Output:
     Vec step_ends
     uint64_t count
     uint64_t steps
-
-ctypedef struct Sighting:
-    Pieces value
-    Span run
-    Kind kind               # Of `run`, if that is known to be all of the feature's values.
-    size_t record           # Number + 1 of the last record that had the name.
-
-# What was found at one place in the previous record's map. The head is the entry up to its values: the name,
-# and all tags and lengths. An entry with the same head has the same layout, and needs no parsing.
-ctypedef struct Layout:
-    Span head
-    size_t size             # Of the whole entry. 0 if nothing is remembered.
-    size_t feature          # Where the Feature message starts.
-    uint32_t name           # Number + 1, or 0.
-    Kind kind               # Of the one run that follows the head; without one, the Feature follows it.
 
 ctypedef struct Failure:
     Problem problem
@@ -128,55 +111,6 @@ cdef int64_t append_values(Vec* out, Values* values) except -2 nogil:
         if more < 0:
             return -1
         count += more
-
-
-cdef inline bint single_run(const Pieces* feature, Kind kind, Span* run) noexcept nogil:
-    """Whether a feature is one list of this kind with one value or one packed run, as most are."""
-    cdef Span body
-    return (
-        feature.outer.n == 0
-        and feature.piece.n != 0
-        and wire_expect(feature.piece, <uint32_t>kind << 3 | WIRE_LENGTH, &body) == feature.piece.n
-        and body.n != 0
-        and wire_expect(body, TAG_1, run) == body.n
-    )
-
-
-cdef inline bint layout_fits(const Layout* layout, Span entries) noexcept nogil:
-    cdef size_t at = 8, last = layout.head.n - 8
-    if layout.size - 1 >= entries.n:
-        return False
-    cdef uint64_t difference = load64(entries.p) ^ load64(layout.head.p)
-    while at < last:
-        difference |= load64(entries.p + at) ^ load64(layout.head.p + at)
-        at += 8
-    return (difference | (load64(entries.p + last) ^ load64(layout.head.p + last))) == 0
-
-
-cdef inline bint layout_learn(Layout* layout, Span entries, Span* name) noexcept nogil:
-    """Describe the next entry, if it is a name followed by a value and nothing else."""
-    cdef Span entry, feature, run
-    cdef Pieces value
-    cdef size_t size = wire_expect(entries, TAG_1, &entry), named
-    layout.size = 0
-    named = wire_expect(entry, TAG_1, name) if size else 0
-    if named == 0 or named == entry.n:
-        return False
-    if wire_expect(span_after(entry, named), TAG_2, &feature) != entry.n - named:
-        return False
-    layout.kind = KIND_NONE
-    layout.feature = feature.p - entries.p
-    layout.head = span_at(entries.p, layout.feature)
-    value = pieces_of(feature)
-    if feature.n and 1 <= feature.p[0] >> 3 <= 3:
-        layout.kind = <Kind>(feature.p[0] >> 3)
-        if single_run(&value, layout.kind, &run):
-            layout.head.n = run.p - entries.p
-        else:
-            layout.kind = KIND_NONE
-    if layout.head.n >= 8:
-        layout.size = size
-    return layout.size != 0
 
 
 cdef inline bint take_usual(const Plan* plan, Output* out, Span run) noexcept nogil:
@@ -265,19 +199,6 @@ cdef int take_steps(const Plan* plan, Output* out, Pieces* steps, Failure* failu
     return PROBLEM_MALFORMED if step == MALFORMED else PROBLEM_NONE
 
 
-cdef size_t sound_records(Batch batch, size_t first, size_t count) noexcept nogil:
-    """How many records from `first` end in their own CRC. In a loop of their own, short CRCs overlap."""
-    cdef Span record
-    cdef size_t i
-    for i in range(count):
-        record = batch.record(first + i)
-        prefetch(<uintptr_t>record.p + 2048)
-        prefetch(<uintptr_t>record.p + 2048 + 128)
-        if crc_masked(record.p, record.n - 4) != load32(record.p + record.n - 4):
-            return i
-    return count
-
-
 @cython.final
 cdef class Parsed:
     """The columns of one batch, each to be taken once; or the `failure` that stopped it."""
@@ -334,13 +255,6 @@ cdef class Parsed:
 
 
 cdef object INT64 = np.dtype(np.int64), FLOAT32 = np.dtype(np.float32)
-
-
-cdef inline Block steal(Vec* vec):
-    cdef Block block = Block.__new__(Block)
-    block.vec = vec[0]
-    memset(vec, 0, sizeof(Vec))
-    return block
 
 
 @cython.final
@@ -423,21 +337,22 @@ cdef class Parser:
             slot[0] = <uint32_t>self.name_count
         return slot[0] - 1
 
-    cdef inline bint sight_usual(
-        self, Span record, Layout* layouts, Sighting* seen, size_t mark
-    ) noexcept nogil:
-        """`sight` for an Example as writers in use store it. If False, `sight` must see the whole record."""
+    cdef size_t sight_usual(self, Span record, Layout* layouts, Sighting* seen, size_t mark) noexcept nogil:
+        """`sight` for an Example as writers in use store it. Returns its count of entries.
+
+        After 0, `sight` must see the whole record.
+        """
         cdef Span entries, text
         cdef Layout* layout
         cdef Sighting* found
         cdef size_t place = 0
         if record.n == 0 or wire_expect(record, MAP_FEATURES, &entries) != record.n:
-            return False
+            return 0
         while entries.n:
             layout = &layouts[min(place, <size_t>REMEMBERED_ENTRIES - 1)]
             if not layout_fits(layout, entries):
                 if not layout_learn(layout, entries, &text):
-                    return False
+                    return 0
                 layout.name = self.slot(text, MAP_FEATURES)[0]
             if layout.name:
                 found = &seen[layout.name - 1]
@@ -446,7 +361,7 @@ cdef class Parser:
                 found.kind, found.record = layout.kind, mark
             entries = span_after(entries, layout.size)
             place += 1
-        return True
+        return place
 
     cdef bint sight(self, Span record, uint32_t map, Sighting* seen, size_t mark) noexcept nogil:
         """Note where the wanted names are in one of a record's maps. False if it is malformed."""
@@ -465,23 +380,44 @@ cdef class Parser:
                 seen[number - 1].record = mark
 
     cdef inline int parse_record(
-        self, Span record, Output* outputs, Layout* layouts, Sighting* seen, Failure* at
+        self, Span record, Output* outputs, Layout* layouts, Shape* shape, Sighting* seen, Failure* at
     ) except -1 nogil:
-        cdef size_t column, mark = at.record + 1
-        cdef const Plan* plan
-        cdef Pieces* value
-        cdef int problem
-        if not self.sight_usual(record, layouts, seen, mark):
-            if not self.sight(record, MAP_FEATURES, seen, mark):
-                return PROBLEM_MALFORMED
+        cdef size_t entries, mark = at.record + 1
+        cdef uintptr_t shift = <uintptr_t>record.p - <uintptr_t>shape.model.p
+        if shape_fits(shape, record):
+            return self.take_columns(shape.seen, shape.mark, shift, outputs, at)
+        entries = self.sight_usual(record, layouts, seen, mark)
+        if not entries and not self.sight(record, MAP_FEATURES, seen, mark):
+            return PROBLEM_MALFORMED
         if self.has_lists and not self.sight(record, MAP_FEATURE_LISTS, seen, mark):
             return PROBLEM_MALFORMED
+        # Where sizes vary, learning would only cost time.
+        if shape.missed == record.n and shape_learn(shape, record, layouts, entries):
+            memcpy(shape.seen, seen, self.name_count * sizeof(Sighting))
+            shape.mark = mark
+        shape.missed = record.n
+        return self.take_columns(seen, mark, 0, outputs, at)
+
+    cdef inline int take_columns(
+        self, const Sighting* seen, size_t mark, uintptr_t shift, Output* outputs, Failure* at
+    ) except -1 nogil:
+        """Take the features that lie `shift` bytes from where they were seen."""
+        cdef size_t column
+        cdef const Plan* plan
+        cdef const Sighting* found
+        cdef Span run
+        cdef Pieces moved
+        cdef Pieces* value
+        cdef int problem
         for column in range(self.width):
             plan = &self.plans[column]
-            value = &seen[plan.name].value if seen[plan.name].record == mark else NULL
-            if value != NULL and seen[plan.name].kind == plan.kind:
-                if take_usual(plan, &outputs[column], seen[plan.name].run):
+            found, value = &seen[plan.name], NULL
+            if found.record == mark:
+                run = span_moved(found.run, shift)
+                if found.kind == plan.kind and take_usual(plan, &outputs[column], run):
                     continue
+                moved, value = found.value, &moved
+                moved.outer, moved.piece = span_moved(moved.outer, shift), span_moved(moved.piece, shift)
             if self.has_lists and self.names[plan.name].map == MAP_FEATURE_LISTS:
                 problem = take_steps(plan, &outputs[column], value, at)
             else:
@@ -491,11 +427,15 @@ cdef class Parser:
                 return problem
         return PROBLEM_NONE
 
-    cdef int run(self, Parsed parsed, Sighting* seen, bint verify) except -1 nogil:
-        cdef size_t i, count = parsed.batch.count, sound = count
-        cdef Span record
+    cdef int run(self, Parsed parsed, Sighting* seen) except -1 nogil:
+        cdef size_t i, count = parsed.batch.count
         cdef Output* out
+        cdef Span record
         cdef Layout layouts[REMEMBERED_ENTRIES]
+        cdef Shape shapes[REMEMBERED_SHAPES]
+        for i in range(<size_t>REMEMBERED_SHAPES):
+            shapes[i].model, shapes[i].missed = span_at(NULL, 0), 0
+            shapes[i].seen = seen + (i + 1) * self.name_count
         for i in range(<size_t>REMEMBERED_ENTRIES):
             layouts[i].size = layouts[i].head.n = 0
         for i in range(self.width):
@@ -509,34 +449,27 @@ cdef class Parser:
         memset(seen, 0, self.name_count * sizeof(Sighting))
         parsed.stop.step = -1
         for i in range(count):
-            if verify and i % CHECKED_TOGETHER == 0:
-                sound = i + sound_records(parsed.batch, i, min(count - i, <size_t>CHECKED_TOGETHER))
-            record = parsed.batch.record(i)
-            record.n -= 4 * verify
-            parsed.stop.record = i
-            if i == sound:
-                parsed.stop.problem = PROBLEM_CHECKSUM
-            else:
-                parsed.stop.problem = <Problem>self.parse_record(
-                    record, parsed.outputs, layouts, seen, &parsed.stop
-                )
+            if i + RECORDS_AHEAD < count:
+                prefetch_span(parsed.batch.record(i + RECORDS_AHEAD), 256)
+            record, parsed.stop.record = parsed.batch.record(i), i
+            parsed.stop.problem = <Problem>self.parse_record(
+                record, parsed.outputs, layouts, &shapes[record.n % REMEMBERED_SHAPES], seen, &parsed.stop
+            )
             if parsed.stop.problem:
                 break
         return 0
 
-    def parse(self, list batches not None, bint verify=False):
-        """A Parsed for each Batch. With `verify`, each record is followed, in its span, by its masked CRC."""
+    def parse(self, list batches not None):
+        """A Parsed for each Batch."""
         cdef Block scratch = Block(), pointers = Block()
-        cdef Sighting* seen = <Sighting*>vec_extend(&scratch.vec, self.name_count * sizeof(Sighting))
+        cdef size_t sightings = (1 + REMEMBERED_SHAPES) * self.name_count
+        cdef Sighting* seen = <Sighting*>vec_extend(&scratch.vec, sightings * sizeof(Sighting))
         cdef Parsed parsed
         cdef size_t i, size = 0
         cdef list results = []
         for batch in batches:
             parsed = Parsed.__new__(Parsed)
             parsed.parser, parsed.batch = self, <Batch?>batch
-            for i in range(parsed.batch.count if verify else 0):
-                if parsed.batch.record(i).n < 4:
-                    raise ValueError("a span is too short to hold a checksum")
             parsed.outputs = <Output*>calloc(self.width + 1, sizeof(Output))
             if parsed.outputs == NULL:
                 raise MemoryError()
@@ -546,11 +479,11 @@ cdef class Parser:
             (<PyObject**>vec_extend(&pointers.vec, sizeof(PyObject*)))[0] = <PyObject*>parsed
         if size < WORTH_RELEASING // 8:
             for parsed in results:
-                self.run(parsed, seen, verify)
+                self.run(parsed, seen)
             return results
         with nogil:
             for i in range(pointers.vec.n // sizeof(PyObject*)):
-                self.run(<Parsed>(<PyObject**>pointers.vec.p)[i], seen, verify)
+                self.run(<Parsed>(<PyObject**>pointers.vec.p)[i], seen)
         return results
 
 

@@ -79,8 +79,8 @@ cdef class Samples:
             return UNREAD
         # Asking for the start of each page lets the page-table walks overlap.
         for page in range(1, min(size // 4096 + 2, <uint64_t>5)):
-            self.shards.prefetch(file, (member.header & ~(<uint64_t>4095)) + 4096 * page, 192)
-        self.shards.prefetch(file, member.header, min(size, <uint64_t>768))
+            self.shards.prefetch(file, (member.header & ~(<uint64_t>4095)) + 4096 * page, 1024)
+        self.shards.prefetch(file, member.header, min(size, <uint64_t>1024))
         if size >= LARGE_FRAME or (size > page_size and self.shards.suspects_cold()):
             began = self.shards.begin_large_read(shard, member.header, size)
         content = member_content(entry, member)
@@ -141,14 +141,14 @@ cdef class Samples:
 
     def sample(self, key, /):
         """{field: content} for a key, or None."""
-        cdef int64_t position = self.table.position_of(key, None)
+        cdef int64_t position = self.table.position_of(key, self.shards)
         return None if position < 0 else self.fetch(position, {})
 
     def feature(self, key, name, /):
         """One field's content, or None."""
         cdef Span text
         owner = feature_name(name, &text)
-        cdef int64_t position = self.table.position_of(key, None), found
+        cdef int64_t position = self.table.position_of(key, self.shards), found
         if position < 0 or owner is None:
             return None
         cdef Row row = self.table.row(position)[0]

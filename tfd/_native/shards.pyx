@@ -274,14 +274,10 @@ cdef class Shards:
         return &self.shards[file]
 
     cdef inline void prefetch(self, uint64_t file, uint64_t offset, uint64_t size) noexcept nogil:
-        cdef uintptr_t address, end
+        cdef uintptr_t address
         if file < self.count and load_acquire(&self.shards[file].state) == SHARD_MAPPED:
             address = <uintptr_t>self.shards[file].region.base + offset
-            end = address + size
-            address &= ~(<uintptr_t>63)
-            while address < end:
-                prefetch(address)
-                address += 64
+            prefetch_span(span_at(<const uint8_t*>address, size), size)
 
     cdef inline bint suspects_cold(self) noexcept nogil:
         """For reads so short that the clock would slow them: true while cold, and otherwise now and then."""

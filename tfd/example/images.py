@@ -1,7 +1,7 @@
 """Encoded images to arrays, with exactly the pixels that Pillow gives.
 
 Most of what `Image.open(...).convert(...)` and `numpy.asarray` spend around the JPEG codec holds the GIL.
-So a plain JPEG goes straight to Pillow's codec, and is repacked by NumPy; both release the GIL.
+So a plain JPEG goes straight to Pillow's codec, and is repacked by the kernel; both release the GIL.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tfd import _core
 from tfd.storage.extras import require_extra
 
 Encoded = bytes | bytearray | memoryview
@@ -43,16 +44,19 @@ def open_image(data: Encoded, mode: str | None = None) -> Any:
     return image if mode is None or image.mode == mode else image.convert(mode)
 
 
-def decode_image(data: Encoded, mode: str | None = None) -> NDArray[Any]:
-    """A writable array equal to `numpy.asarray(open_image(data, mode))`."""
+def decode_image(data: Encoded, mode: str | None = None, room: NDArray[Any] | None = None) -> NDArray[Any]:
+    """A writable array equal to `numpy.asarray(open_image(data, mode))`.
+
+    It may be `room`, a contiguous array that the caller would otherwise copy it to.
+    """
     if data[:2] == b"\xff\xd8" and _shortcut_works():
-        pixels = _decode_jpeg(data, mode)
+        pixels = _decode_jpeg(data, mode, room)
         if pixels is not None:
             return pixels
     return np.array(open_image(data, mode))
 
 
-def _decode_jpeg(data: Encoded, mode: str | None) -> Pixels | None:
+def _decode_jpeg(data: Encoded, mode: str | None, room: NDArray[Any] | None = None) -> Pixels | None:
     """None for whatever is unusual or damaged: Pillow's own loader then decides what to do with it."""
     frame = _jpeg_frame(data)
     if frame is None:
@@ -63,7 +67,7 @@ def _decode_jpeg(data: Encoded, mode: str | None) -> Pixels | None:
         return None
     try:
         if channels == 3 and mode in ("RGB", None):
-            return _decode_rgb(data, height, width)
+            return _decode_rgb(data, height, width, room)
         if channels == 3 and mode == "RGBA":
             pixels, image = _canvas((height, width, 4), "RGBX")
             image.frombytes(data, "jpeg", "RGB", "")
@@ -78,22 +82,19 @@ def _decode_jpeg(data: Encoded, mode: str | None) -> Pixels | None:
     return None
 
 
-def _decode_rgb(data: Encoded, height: int, width: int) -> Pixels:
+def _decode_rgb(data: Encoded, height: int, width: int, room: NDArray[Any] | None) -> Pixels:
     # Pillow keeps four bytes for a pixel. A thread reuses that canvas while the size stays the same.
     canvas = _per_thread.__dict__.pop("canvas", None)
     if canvas is None or canvas[0].shape != (height, width, 4):
         canvas = _canvas((height, width, 4), "RGBX")
     padded, image = canvas
     image.frombytes(data, "jpeg", "RGB", "")
-    # Whole pixels are stored three bytes apart, so that each overwrites the padding of the one before.
-    # That is several times faster than copying three bytes at a time.
-    count = height * width
-    pixels = np.empty((height, width, 3), np.uint8)
-    np.ndarray(count - 1, np.uint32, pixels, 0, (3,))[...] = np.ndarray(count - 1, np.uint32, padded)
-    pixels[-1, -1] = padded[-1, -1, :3]
-    if count <= _KEPT_CANVAS_PIXELS:
+    if room is None or room.shape != (height, width, 3) or room.dtype != np.uint8:
+        room = np.empty((height, width, 3), np.uint8)
+    _core.drop_fourth_bytes(padded, room)
+    if height * width <= _KEPT_CANVAS_PIXELS:
         _per_thread.canvas = canvas
-    return pixels
+    return room
 
 
 def _canvas(shape: tuple[int, ...], mode: str) -> tuple[Pixels, Any]:
@@ -130,7 +131,7 @@ def _jpeg_frame(data: Encoded) -> tuple[int, int, int] | None:
 
 @functools.cache
 def _shortcut_works() -> bool:
-    """Neither Pillow nor NumPy promises what the shortcut relies on, so try it on the installed versions."""
+    """Pillow does not promise what the shortcut relies on, so try it on the installed version."""
     noise = (np.arange(37 * 41 * 3) ** 2 % 251).astype(np.uint8).reshape(37, 41, 3)
     for source, mode in ((noise, "RGB"), (noise, "RGBA"), (noise[..., 0], "L")):
         file = io.BytesIO()

@@ -16,6 +16,7 @@ import numpy as np
 from tfd import _core
 from tfd.errors import Error
 from tfd.index.container import ContainerWriter
+from tfd.index.layout import SAMPLE_SECTIONS
 from tfd.storage.atomic import TEMP_SUFFIX
 from tfd.storage.files import Closing
 from tfd.storage.threads import ordered_map
@@ -87,6 +88,7 @@ def add_slots(
 ) -> dict[str, int]:
     """Add the slots of the table whose rows and keys are written. Returns its counts."""
     places = [out.sections[prefix + name] for name in ("rows", "keys", "keys.starts")]
+    tar_places = [out.sections[prefix + name] for name in SAMPLE_SECTIONS if prefix]
     rows = places[0][1] // _core.ROW.itemsize
     keyed_rows = rows if places[1][1] else 0
     partitions = -(-keyed_rows // _PARTITION_ROWS)
@@ -96,7 +98,9 @@ def add_slots(
 
     def hash_run(start: int) -> tuple[NDArray[Any], NDArray[np.int64]]:
         # A mapping for each run, so that the pages of finished runs leave this process.
-        return _core.hash_rows(_core.KeyTable(mapping(), *places), start, min(rows, start + step), partitions)
+        table = _core.KeyTable(mapping(), *places)
+        samples = _core.Samples(table, _core.Shards([], False, 0), *tar_places) if tar_places else None
+        return _core.hash_rows(table, samples, start, min(rows, start + step), partitions)
 
     def filled(runs: _Runs) -> Iterator[NDArray[Any]]:
         for partition, groups in enumerate(runs.partitions()):

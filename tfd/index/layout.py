@@ -34,6 +34,7 @@ DAMAGE = np.dtype([("offset", "<u8"), ("size", "<u8"), ("what", "S112")])
 NOTE = np.dtype([("rule", "S12"), ("topic", "S12"), ("count", "<u8"), ("name", "S96")])
 
 # Sections that are their shards' pieces joined. `<name>.starts` tells where each shard's piece starts.
+SAMPLE_SECTIONS = ("members", "members.starts", "fields", "fields.starts")
 PER_SHARD: dict[str, np.dtype[Any]] = {
     "rows": _core.ROW,
     "keys": np.dtype("u1"),
@@ -96,6 +97,9 @@ class Index:
     def key_table(self, prefix: str) -> _core.KeyTable:
         names = ("rows", "keys", "keys.starts", "slots", "partitions", "repeats")
         return _core.KeyTable(self.file.map, *(self.file.place(prefix + name) for name in names))
+
+    def samples(self, prefix: str, table: _core.KeyTable, shards: _core.Shards) -> _core.Samples:
+        return _core.Samples(table, shards, *(self.file.place(prefix + name) for name in SAMPLE_SECTIONS))
 
     def starts(self, section: str) -> NDArray[np.int64]:
         """Where each shard's piece of a section starts, then where the last ends."""

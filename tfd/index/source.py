@@ -106,8 +106,7 @@ class Source:
             paths, self._maps(index), max(1, self.access.descriptors or len(paths)), external
         )
         records = _core.Records(table, shards, self.access.verify)
-        names = ("members", "members.starts", "fields", "fields.starts")
-        samples = _core.Samples(table, shards, *(index.file.place(self.prefix + name) for name in names))
+        samples = index.samples(self.prefix, table, shards)
         if self.content != index.content:
             self.skipped = count_skipped(index, self.request)
         self.content = index.content

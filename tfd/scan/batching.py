@@ -13,8 +13,7 @@ from tfd.errors import CorruptDataError
 from tfd.scan.planning import FileRange, Shard
 from tfd.storage.damage import Damage
 from tfd.storage.files import open_file
-from tfd.storage.frames import HEADER, read_chunks
-from tfd.storage.readahead import read_ahead
+from tfd.storage.frames import HEADER, frame_ahead, read_chunks
 from tfd.storage.streams import FileStream, Window, open_window
 
 if TYPE_CHECKING:
@@ -54,27 +53,17 @@ class Unparsed(NamedTuple):
             record -= len(piece.spans)
         raise IndexError(record)
 
-    def head(self, count: int) -> Unparsed:
-        """The first `count` records."""
-        pieces = []
-        for piece in self.pieces:
-            if count > 0:
-                pieces.append(piece._replace(spans=piece.spans[:count]))
-            count -= len(piece.spans)
-        return Unparsed.of(pieces)
-
     def describe(self, record: int) -> str:
         return "{}, record {} (offset {})".format(*self.place(record))
 
 
 class Batching(NamedTuple):
-    """With `check_later`, payloads are not checked here, and each span takes in the CRC that follows it."""
+    """How to read and cut. `threads` read ahead, and check what they read."""
 
     size: int
     compression: str | None = "auto"
     threads: int = 0
     verify: bool = True
-    check_later: bool = False
     on_damage: Callable[[Damage], None] | None = None
 
     def _open(self, part: FileRange) -> Window:
@@ -82,7 +71,7 @@ class Batching(NamedTuple):
             window = open_window(part.path, "tfrecord", self.compression)
         else:
             window = Window(FileStream(open_file(part.path), part.start, part.start + part.size), part.start)
-        return read_ahead(window, self.threads, _INFLATED_BYTES)
+        return frame_ahead(window, self.threads, self.verify, _INFLATED_BYTES)
 
     def _windows(self, shards: Sequence[Shard]) -> Generator[Window, None, None]:
         """One for each range, open until the next is asked for. After a compressed one, that starts early."""
@@ -106,10 +95,7 @@ class Batching(NamedTuple):
         room = self.size
         for part in shard.ranges:
             number = part.first
-            verify = self.verify and not self.check_later
-            for data, spans, offset in read_chunks(next(windows), self.on_damage, verify):
-                if self.check_later:
-                    spans[:, 1] += 4
+            for data, spans, offset in read_chunks(next(windows), self.on_damage, self.verify):
                 while len(spans):
                     taken, spans = spans[:room], spans[room:]
                     yield Piece(data, taken, part.path, offset, number)

@@ -22,8 +22,7 @@ from tfd.scan.base import Scan, pyarrow
 from tfd.scan.batching import Batching, Piece, Unparsed
 from tfd.scan.planning import FileRange, Shard, plan
 from tfd.storage.compression.codecs import CODECS
-from tfd.storage.damage import Damage, OnCorrupt, Skipped, at_least, check_choice
-from tfd.storage.frames import BAD_PAYLOAD
+from tfd.storage.damage import OnCorrupt, Skipped, at_least, check_choice
 from tfd.storage.inputs import Files, Inputs, resolve
 from tfd.storage.mounts import cpu_count
 from tfd.storage.threads import ordered_map
@@ -59,21 +58,36 @@ class TFRecordScan(Scan[Shard]):
         return self._render(empty, self._parser.kernel.parse([empty.records])[0], arrow=True).schema
 
     def _read(self, shards: Sequence[Shard], arrow: bool) -> Generator[Any, None, None]:
+        self.skipped = Skipped()
+        on_damage = self.skipped.count if self._on_corrupt == "skip" else None
+        readers, parsers = self._thread_counts()
+        batching = Batching(self._batch_size, self._compression, readers, self._verify, on_damage)
+        if parsers:
+            yield from self._parse_on_threads(batching.groups(shards), parsers, arrow)
+            return
+        with contextlib.closing(batching.batches(*shards)) as batches:
+            for batch in batches:
+                yield self._render(batch, self._parser.kernel.parse([batch.records])[0], arrow)
+
+    def _thread_counts(self) -> tuple[int, int]:
+        """How many read and check, and how many parse."""
         # The caller's thread has work too: it makes the batches' Python objects.
         threads = self._threads or max(1, min(cpu_count() - 1, _MOST_THREADS))
-        threads = 0 if threads == 1 and not self._prefetch else threads
-        self.skipped = Skipped()
-        skip = self._on_corrupt == "skip"
-        # With no values to copy, that thread has time for the CRCs, while the bytes are still in the cache.
-        at_once = skip or (threads <= 1 and not self._copy and not arrow)
-        later = self._verify and not at_once
-        on_damage = self.skipped.count if skip else None
-        batching = Batching(self._batch_size, self._compression, threads, self._verify, later, on_damage)
+        if threads == 1 and not self._prefetch:
+            return 0, 0
+        if threads == 1 and self._threads is None and self._prefetch == 1:
+            # With two CPUs, a third thread costs more in hand-overs than it saves. Views need no copying,
+            # which frees the caller's CPU for reading.
+            return 1 if self._copy else cpu_count(), 0
+        return threads, threads
 
+    def _parse_on_threads(
+        self, groups: Generator[list[Unparsed], None, None], threads: int, arrow: bool
+    ) -> Generator[Any, None, None]:
         def work(group: list[Unparsed]) -> list[tuple[Unparsed, _core.Parsed, Any]]:
             results = []
             for batch, parsed in zip(
-                group, self._parser.kernel.parse([b.records for b in group], later), strict=True
+                group, self._parser.kernel.parse([b.records for b in group]), strict=True
             ):
                 ready = None
                 if (arrow or batch.records.size > _LARGE_RECORD * parsed.count) and parsed.failure is None:
@@ -85,7 +99,7 @@ class TFRecordScan(Scan[Shard]):
             return results
 
         with (
-            contextlib.closing(batching.groups(shards)) as groups,
+            contextlib.closing(groups),
             contextlib.closing(ordered_map(work, groups, threads, threads + 1 + self._prefetch)) as done,
         ):
             for results in done:
@@ -94,16 +108,9 @@ class TFRecordScan(Scan[Shard]):
                     batch, parsed, ready = results.pop()
                     if isinstance(ready, SchemaError):
                         raise ready
-                    if (failure := parsed.failure) and failure[0] == "checksum" and failure[1]:
-                        # The records before the damaged one still arrive.
-                        head = batch.head(failure[1])
-                        yield self._render(head, self._parser.kernel.parse([head.records], later)[0], arrow)
                     yield self._render(batch, parsed, arrow) if ready is None else ready
 
     def _render(self, batch: Unparsed, parsed: _core.Parsed, arrow: bool) -> Any:
-        if (failure := parsed.failure) and failure[0] == "checksum":
-            path, _, offset = batch.place(failure[1])
-            raise Damage(path, offset, 0, BAD_PAYLOAD).error()
         bytes_as = "binary" if arrow else "bytes" if self._copy else "views"
         features = self._parser.finish(parsed, batch.describe, bytes_as)[0]
         if arrow:

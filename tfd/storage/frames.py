@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from tfd import _core
 from tfd.storage.damage import Damage
+from tfd.storage.readahead import read_ahead
 from tfd.storage.window import Window
 
 if TYPE_CHECKING:
@@ -31,12 +33,33 @@ class Chunk(NamedTuple):
     offset: int  # Of `data` in its file.
 
 
+def frame_ahead(window: Window, threads: int, verify: bool, inflated_bytes: int = 0) -> Window:
+    """`read_ahead`, whose threads also split and check the records, for `read_chunks` with this `verify`."""
+    return read_ahead(window, threads, inflated_bytes, functools.partial(_core.read_frames, verify=verify))
+
+
+def _split_ahead(window: Window, verify: bool) -> Iterator[Chunk]:
+    """The records that threads have found, as far as the records before them lead exactly to their start."""
+    while finding := window.next_finding():
+        block, (start, spans, size) = finding
+        if (gap := block + start - window.offset) < 0:
+            continue
+        before, stop, _, _ = _core.split_frames(window.data[:gap], verify)
+        if stop != gap:
+            continue
+        for rows, length in ((before, gap), (spans, size)):
+            if length:
+                yield Chunk(window.data[:length], rows, window.offset)
+                window.advance(length)
+
+
 def read_chunks(
     window: Window, on_damage: Callable[[Damage], None] | None = None, verify: bool = True
 ) -> Iterator[Chunk]:
     """The records of a stream. Damage is raised, or told to `on_damage` and passed over."""
     told = False  # Of the stream's own failure.
     while window.need(1):
+        yield from _split_ahead(window, verify)
         spans, stop, state, length = _core.split_frames(window.data, verify)
         if stop:
             yield Chunk(window.data[:stop], spans, window.offset)

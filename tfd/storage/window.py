@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from tfd.storage.damage import Damage
@@ -102,6 +104,10 @@ class Window(Closing):
         if self.ended:
             self.failure = self.stream.failure
         return have >= size
+
+    def next_finding(self) -> tuple[int, Any] | None:
+        """Take the next of what the threads that read ahead have found: its block's offset, and itself."""
+        return None
 
     def advance(self, size: int) -> None:
         self.data = self.data[size:]

@@ -12,8 +12,7 @@ from tfd import _core
 from tfd.errors import CorruptDataError
 from tfd.scan.batching import Batching, Piece
 from tfd.storage.damage import damage_of
-from tfd.storage.frames import BAD_HEADER, HEADER, OVERHEAD, read_chunks
-from tfd.storage.readahead import read_ahead
+from tfd.storage.frames import BAD_HEADER, HEADER, OVERHEAD, frame_ahead, read_chunks
 from tfd.storage.streams import CHUNK_BYTES, FileStream, Window, open_window
 from tfd.tfds.planning import ExampleRange
 from tfd.tfds.prepared import miscount, missing_shard
@@ -67,7 +66,7 @@ class Cursor:
         file = window.stream.file if isinstance(window.stream, FileStream) else None
         self._marks = _marks_of(str(part.path), file.size, file.stamp) if file and file.stamp else [(0, 0)]
         self._skip(window, part)
-        self._window = read_ahead(window, self._threads)
+        self._window = frame_ahead(window, self._threads, self._verify)
         self._number, self._chunks = part.start, self._read(self._window, part.start)
 
     def _skip(self, window: Window, part: ExampleRange) -> None:

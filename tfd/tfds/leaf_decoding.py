@@ -84,9 +84,9 @@ def _sized(shape: Shape, count: int) -> tuple[int, ...]:
     return tuple(count // max(known, 1) if size is None else size for size in shape)
 
 
-def _decode_item(feature: Feature, data: Any, shape: Shape) -> NDArray[Any]:
+def _decode_item(feature: Feature, data: Any, shape: Shape, room: NDArray[Any] | None) -> NDArray[Any]:
     if feature.encoding == "image":
-        array = decode_pixels(data, feature.dtype, shape[2])
+        array = decode_pixels(data, feature.dtype, shape[2], room)
         if any(size not in (None, found) for size, found in zip(shape, array.shape, strict=True)):
             raise ValueError(f"expected an image of shape {shape}, found {array.shape}")
         return array
@@ -130,17 +130,18 @@ def _encoded_items(feature: Feature, stored: Stored, shapes: Stored | None) -> A
     )
     for number, data in enumerate(values):
         shape = feature.shape if shapes is None else tuple(shapes.values[rank * number :][:rank].tolist())
+        room = None if dense is None else dense[number, ...]
         try:
-            array = _decode_item(feature, data, shape)
+            array = _decode_item(feature, data, shape, room)
         except (Error, MemoryError):
             raise
         except Exception as error:
             record = int(np.searchsorted(bounds, number, "right")) - 1
             raise Misfit(record, f"it cannot be decoded ({error})") from None
-        if dense is None:
+        if room is None:
             arrays.append(array)
-        else:
-            dense[number] = array
+        elif array is not room:
+            room[...] = array
     return _stacked(feature, arrays) if dense is None else dense
 
 

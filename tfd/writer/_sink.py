@@ -35,7 +35,7 @@ _SUFFIXES = {
 class Buffer(Protocol):
     """Where a writer collects output. Both methods must be safe to call while other threads add to it."""
 
-    def take(self) -> bytes:
+    def take(self) -> bytes | memoryview:
         """Return and clear the content, also after `close`."""
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from tfd._core import FrameBuffer, encode_record, masked_crc32c
+from tfd._core import FrameBuffer, masked_crc32c
 from tfd.example.values import convert
 from tfd.storage.outputs import output_path
 from tfd.writer._base import Publishing
@@ -53,6 +53,7 @@ class TFRecordWriter(Publishing):
             raise TypeError("TFRecordWriter takes one file name, as either `path` or `data_path`")
         frames = FrameBuffer()
         self._add = frames.add
+        self._add_example = frames.add_example
         self._extend = frames.extend
         self._sink = Sink(
             output_path(target, fs, storage_options),
@@ -79,21 +80,24 @@ class TFRecordWriter(Publishing):
         With `feature_lists`, a dict from names to their steps, the record is the context of a
         SequenceExample. A value that cannot be stored raises `SchemaError`, and nothing is written.
         """
-        if type(record) is bytes and feature_lists is None:
-            payload: bytes | memoryview = record
-        elif type(record) is dict and feature_lists is None:
-            try:
-                payload = encode_record(record, None, convert)
-            except ValueError:
-                payload = payload_of(self._sink.path, record, None)  # Which says what is wrong, and where.
-        else:
-            payload = payload_of(self._sink.path, record, feature_lists)
+        held = 0
         try:
-            if self._add(payload) < DRAIN_BYTES:
-                return
+            if feature_lists is not None:
+                pass
+            elif type(record) is bytes:
+                held = self._add(record)
+            elif type(record) is dict:
+                held = self._add_example(record, convert)
         except ValueError:
-            raise self._sink.refusal() from None
-        self._sink.drain()
+            pass  # The general way says what is wrong, and where.
+        if not held:
+            payload = payload_of(self._sink.path, record, feature_lists)
+            try:
+                held = self._add(payload)
+            except ValueError:
+                raise self._sink.refusal() from None
+        if held >= DRAIN_BYTES:
+            self._sink.drain()
 
     def write_batch(self, columns: Any, feature_lists: Mapping[str, Any] | None = None) -> None:
         """Append one record for each row of `columns`: a DataFrame, or a dict of arrays, lists or `Ragged`.
