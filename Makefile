@@ -61,7 +61,7 @@ test-version-%:
 # An instrumented copy of the package, apart from the one that is timed. $(1) is its folder, $(2) its flags.
 SANITIZE := -O1 -g -fno-wrapv -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all
 SANITIZED := PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:handle_sigbus=0:allocator_may_return_null=1
-KERNEL_TESTS := crc32c example_walker parse parse_layouts batches encoding damaged_data tar_parser fuzz_targets shuffles
+KERNEL_TESTS := crc32c example_walker parse parse_layouts read_ahead batches encoding damaged_data tar_parser fuzz_targets shuffles
 FUZZ_TARGETS ?= framing example tar index ten
 FUZZ_SECONDS ?= 600
 instrument = rm -rf $(1) && mkdir -p $(1) && cp -R tfd fuzz tests pyproject.toml $(1) && rm -f $(1)/tfd/*.so && \
@@ -76,7 +76,7 @@ fuzz: $(STAMPS)/group-build $(STAMPS)/group-fuzz ## Fuzz each parser for FUZZ_SE
 	export CC=clang LDSHARED="clang -shared"; $(call instrument,build/fuzzed,-fsanitize=fuzzer-no-link)
 	cd build/fuzzed && runtime=$$($(RUN) python -c "import atheris; print(atheris.path())")/asan_with_fuzzer.so && \
 		printf '%s\n' $(FUZZ_TARGETS) | xargs -I {} -P $$(getconf _NPROCESSORS_ONLN) \
-		$(RUN) $(SANITIZED):max_allocation_size_mb=64 LD_PRELOAD=$$runtime \
+		$(RUN) $(SANITIZED):max_allocation_size_mb=64:malloc_context_size=0:quarantine_size_mb=32 LD_PRELOAD=$$runtime \
 		python -m fuzz {} ../fuzz-corpus -close_fd_mask=2 -max_total_time=$(FUZZ_SECONDS)
 
 lint: build $(STAMPS)/group-lint ## Check style and types

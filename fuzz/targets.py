@@ -4,8 +4,10 @@ Native code gets its input in a heap buffer of exactly the right size, where a s
 byte past the end. Checksums are mended, or the fuzzer would never get behind them.
 """
 
+import atexit
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import struct
@@ -25,7 +27,8 @@ from tfd.storage.tar_listing import KEY_RULES
 from tfd.storage.window import Stream, Window
 from tfd.wds import ten as ten_format
 
-_ROOM = 1 << 16  # For a sparse member's content.
+_ROOM = 1 << 16  # More than any input. Also for a sparse member's content.
+_PROCESS = ctypes.CDLL(None)
 
 
 def exact(data):
@@ -43,6 +46,31 @@ class _Dribble(Stream):
         buffer[: len(part)] = part
         self.consumed += len(part)
         return len(part)
+
+
+class _SmallWindow(Window):
+    """A sanitizer takes longer over each buffer of a megabyte than the parsers over all their work."""
+
+    def __init__(self, data, step):
+        super().__init__(_Dribble(data, step))
+
+    def need(self, size, ahead=0):
+        return super().need(min(size, _ROOM), 0) and size <= _ROOM
+
+
+@functools.cache
+def _scratch():
+    folder = "/dev/shm" if os.path.isdir("/dev/shm") else None
+    file = tempfile.NamedTemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+    atexit.register(file.close)
+    return file
+
+
+def _file_of(data):
+    file = _scratch()
+    file.truncate(len(data))
+    os.pwrite(file.fileno(), data, 0)
+    return file
 
 
 def _mend_frames(data):
@@ -69,8 +97,14 @@ def framing(data):
     for record in _core.copy_spans(held, spans):
         frames.add(record)
     assert frames.take() == data[:stop]
+    skipped = len(data) % 17
+    got, found = _core.read_frames(_file_of(data).fileno(), skipped, exact(data[skipped:]).data, True)
+    assert got == len(data[skipped:])
+    if found:
+        again, size, _, _ = _core.split_frames(data[skipped + found[0] :])
+        assert (again.tolist(), size) == (found[1].tolist(), found[2])
     damage = []
-    chunks = list(read_chunks(Window(_Dribble(data, len(data) % 61 + 1)), damage.append))
+    chunks = list(read_chunks(_SmallWindow(data, len(data) % 61 + 1), damage.append))
     assert sum(len(chunk.data) for chunk in chunks) + sum(place.size for place in damage) == len(data)
 
 
@@ -93,9 +127,10 @@ def _as_protobuf_sees(feature):
 
 def example(data):
     held = exact(data)
+    records = [held, exact(data), exact(data)]  # From the third on, a remembered shape is used.
     for context, lists in [*(({n: s}, None) for n, s in _CONTEXT.items()), (None, _LISTS)]:
         with contextlib.suppress(tfd.SchemaError):
-            tfd.parse_sequence_example([held, held], context, lists)
+            tfd.parse_sequence_example(records, context, lists)
     for lists in (False, True):
         with contextlib.suppress(_core.MalformedMessage):
             _core.survey(_core.Batch([held]), lists)
@@ -139,11 +174,11 @@ def tar(data):
         with contextlib.suppress(ValueError):
             _core.expand_sparse(exact(data[header : header + header_size + stored]), _ROOM)
     damage, step = [], len(data) % 701 + 300
-    listing = list_archive(Window(_Dribble(data, step)), damage.append)
+    listing = list_archive(_SmallWindow(data, step), damage.append)
     for rule in KEY_RULES:
         assert all(fields for _, fields in listing.samples(rule))
     if listing.members["size"].max(initial=0) <= _ROOM:
-        assert len(list(read_members(Window(_Dribble(data, step)), damage.append))) <= len(listing.members)
+        assert len(list(read_members(_SmallWindow(data, step), damage.append))) <= len(listing.members)
 
 
 class _Shard:
@@ -161,23 +196,21 @@ class _Shard:
 @contextlib.contextmanager
 def _poisoned_end(container):
     """AddressSanitizer does not watch mappings, so it is told where this one's content ends."""
-    library = ctypes.CDLL(None)
-    if not hasattr(library, "__asan_poison_memory_region"):
+    if not hasattr(_PROCESS, "__asan_poison_memory_region"):
         yield
         return
     end = ctypes.c_void_p(np.frombuffer(container.map, np.uint8).ctypes.data + container.size)
     rest = ctypes.c_size_t(-container.size % mmap.PAGESIZE)
-    library["__asan_poison_memory_region"](end, rest)
+    _PROCESS["__asan_poison_memory_region"](end, rest)
     try:
         yield
     finally:
-        library["__asan_unpoison_memory_region"](end, rest)
+        _PROCESS["__asan_unpoison_memory_region"](end, rest)
 
 
 def _use_index(index, prefix):
     table, shards = index.key_table(prefix), _core.Shards([None] * len(index.shards), False, 1, _Shard())
-    names = ("members", "members.starts", "fields", "fields.starts")
-    samples = _core.Samples(table, shards, *(index.file.place(prefix + name) for name in names))
+    samples = index.samples(prefix, table, shards)
     records, positions = _core.Records(table, shards, True), np.arange(2)
     frames = _core.Frames(index.file.map, index.file.place(prefix + "slots"), 1)
     for use in (
@@ -202,14 +235,12 @@ def index(data):
     """`data` is an index's body."""
     body = bytearray(data.ljust(64, b"\0"))
     struct.pack_into("<Q", body, 24, len(body))
-    with tempfile.NamedTemporaryFile(dir="/dev/shm" if os.path.isdir("/dev/shm") else None) as file:
-        file.write(body + _core.block_checksums(body).tobytes() + b"TFDINDEX")
-        file.flush()
-        with contextlib.suppress(_core.IndexFault, ForeignFile):
-            opened = Index(file.name)
-            with _poisoned_end(opened.file):
-                for prefix in {"", "first_dot/"} & {name[:-4] for name in opened.file.sections}:
-                    _use_index(opened, prefix)
+    file = _file_of(body + _core.block_checksums(body).tobytes() + b"TFDINDEX")
+    with contextlib.suppress(_core.IndexFault, ForeignFile):
+        opened = Index(file.name)
+        with _poisoned_end(opened.file):
+            for prefix in {"", "first_dot/"} & {name[:-4] for name in opened.file.sections}:
+                _use_index(opened, prefix)
 
 
 def ten(data):
