@@ -39,6 +39,8 @@ core = Extension(
         "--param=inline-unit-growth=300",
         "--param=large-function-growth=1000",
         "--param=max-inline-insns-single=600",
+        "-Wno-unused-command-line-argument",
+        "-Wno-unknown-warning-option",
         "-Wno-maybe-uninitialized",
         *flags,
     ],

@@ -131,10 +131,6 @@ cdef class DictDraft:
     cdef Vec held
     cdef object convert
 
-    def __cinit__(self):
-        vec_grow(&self.draft.entries, 8 * sizeof(DraftEntry))
-        vec_grow(&self.draft.scratch, 512)
-
     def __dealloc__(self):
         self.clear()
         draft_free(&self.draft)
@@ -235,6 +231,9 @@ cdef class DictDraft:
 
     cdef int fill(self, dict features, dict feature_lists, convert) except -1:
         self.convert = convert
+        if self.draft.scratch.p == NULL:
+            vec_grow(&self.draft.entries, 8 * sizeof(DraftEntry))
+            vec_grow(&self.draft.scratch, 512)
         for name, value in features.items():
             self.add_feature(name, value)
         if feature_lists is not None:
