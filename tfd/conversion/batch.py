@@ -14,7 +14,15 @@ from tfd.conversion.workers import Workers
 from tfd.errors import Error, InputError
 from tfd.storage.damage import check_choice, warn
 from tfd.storage.files import size_and_stamp, waiting_threads
-from tfd.storage.inputs import PACKED_SUFFIXES, PACKED_TAR_SUFFIXES, SHARD_NUMBER, Inputs, PathLike, resolve
+from tfd.storage.inputs import (
+    PACKED_SUFFIXES,
+    PACKED_TAR_SUFFIXES,
+    SHARD_NUMBER,
+    Inputs,
+    PathLike,
+    absolute,
+    resolve,
+)
 from tfd.storage.mounts import cpu_count
 from tfd.storage.outputs import beside, inside, output_path
 from tfd.storage.progress import Progress
@@ -44,18 +52,10 @@ def _identity(path: str) -> str:
     return real.casefold() if sys.platform == "darwin" else real
 
 
-def _absolute(path: str) -> str:
-    if isinstance(path, Url):
-        return path
-    # `abspath` drops ".." by its text, which names another place after a symbolic link.
-    path = os.path.join(os.getcwd(), path)
-    return path if "../" in path else os.path.normpath(path)
-
-
 def job_for(source: PathLike, output: PathLike, key_rule: KeyRule, delete: bool = False) -> Job:
     check_choice("key_rule", key_rule, *KEY_RULES)
     source = output_path(source)
-    return Job(_absolute(source), _absolute(output_path(output, like=source)), key_rule, delete)
+    return Job(absolute(source), absolute(output_path(output, like=source)), key_rule, delete)
 
 
 def plan(

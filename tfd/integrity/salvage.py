@@ -22,6 +22,7 @@ from tfd.storage.damage import Damage
 from tfd.storage.files import size_and_stamp
 from tfd.storage.frames import read_chunks
 from tfd.storage.inputs import Files, PathLike, as_path, resolve
+from tfd.storage.outputs import is_file
 from tfd.storage.progress import Progress
 from tfd.storage.streams import CHUNK_BYTES, Window, open_window
 from tfd.storage.tar import BLOCK, list_archive
@@ -74,7 +75,7 @@ def repair(
         os.path.exists(target) and os.path.exists(source) and os.path.samefile(source, target)
     ):
         raise InputError(f"{target} is the input, which repair never changes. Give another output.")
-    if not overwrite and _exists(target):
+    if not overwrite and is_file(target):  # A pipe or a device is written to, not replaced.
         raise InputError(
             f"{target} exists. Give another output, or replace it with overwrite=True or --force."
         )
@@ -98,14 +99,6 @@ def repair(
     report.problems[:0] = _with_keys(Request.of(Files([source], format)), found.damage, found.end)
     report.problems.sort(key=lambda problem: problem.offset or 0)
     return report
-
-
-def _exists(path: str) -> bool:
-    try:
-        size_and_stamp(path)
-    except FileNotFoundError:
-        return False
-    return not os.path.exists(path) or os.path.isfile(path)  # A pipe or a device is written to, not replaced.
 
 
 def _with_keys(request: Request, damage: list[Damage], end: int) -> list[Problem]:

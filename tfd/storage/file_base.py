@@ -34,10 +34,12 @@ class File(Closing):
     path: str
     size: int | None
     stamp: int
-    is_remote = False  # Then one thread at a time may use `read_into`, and best in order.
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
-        """Fill some of `buffer`, and return how much: 0 only at the end."""
+        """Fill some of `buffer`, and return how much: 0 only at the end.
+
+        Unless the file is local, this is for one thread at a time, and fastest in order.
+        """
         raise NotImplementedError
 
     def read_at(self, offset: int, size: int) -> bytes:

@@ -14,7 +14,7 @@ from tfd.storage import patterns
 from tfd.storage.atomic import TEMP_SUFFIX
 from tfd.storage.files import waiting_threads
 from tfd.storage.remote import listing
-from tfd.storage.remote.urls import Url, is_http, is_url
+from tfd.storage.remote.urls import Url, is_http, is_url, split_query
 from tfd.storage.sniff import FORMAT_NAMES, Format, require, sniff
 from tfd.storage.threads import ordered_map
 
@@ -121,12 +121,12 @@ class _Resolver(NamedTuple):
 
     def remote(self, url: Url) -> list[str]:
         """A request for each name would be slow, so where there are many, a data name is taken for a file."""
-        path, mark, query = url.full.partition("?") if is_http(url) else (url.full, "", "")
+        path, query = split_query(url.full)
         names = [shard for name in patterns.expand_braces(path) for shard in patterns.expand_shards(name)]
         if names != [path] and not is_http(url) and listing.kind_of(url, unlikely=True):
             names = [path]
         paths: list[str] = []
-        for each in (url.sibling(name + mark + query) for name in names):
+        for each in (url.sibling(name + query) for name in names):
             pattern = listing.is_pattern(each)
             named = (self.several or len(names) > 1) and _has_data_name(each) and not pattern
             kind = "file" if named else listing.kind_of(each, unlikely=pattern)
@@ -202,7 +202,7 @@ def resolve(
         raise TypeError(f"inputs are a path, a pattern or a list of them, not {type(inputs).__name__}")
     texts = _located(items, fs, storage_options)
     resolver = _Resolver(format, recursive, look, len(texts) > 1)
-    found = [_absolute(path) for text in texts for path in resolver.one(text)]
+    found = [absolute(path) for text in texts for path in resolver.one(text)]
     paths = list(dict.fromkeys(found))
     if len(paths) < len({getattr(path, "full", path) for path in found}):
         raise InputError(
@@ -244,7 +244,7 @@ def as_path(
     return text if isinstance(text, Url) else os.path.abspath(os.path.expanduser(text))
 
 
-def _absolute(path: str) -> str:
+def absolute(path: str) -> str:
     if isinstance(path, Url):
         return path
     # Dropping ".." by its text would name another file if a symbolic link comes before it.

@@ -11,7 +11,7 @@ from tfd.errors import InputError
 from tfd.storage.files import size_and_stamp
 from tfd.storage.inputs import PathLike, as_path
 from tfd.storage.remote import changes
-from tfd.storage.remote.urls import Url, is_http, is_url
+from tfd.storage.remote.urls import Url, is_url, split_query
 
 _FLATTENED_URL = re.compile(r"(s3a?|gs|gcs|az|abfs|hf|https?|sftp|memory):/(?!/)")
 
@@ -42,8 +42,8 @@ def output_path(
 def inside(folder: str, name: str) -> str:
     if not isinstance(folder, Url):
         return os.path.join(folder, name)
-    path, mark, query = folder.full.partition("?") if is_http(folder) else (folder.full, "", "")
-    return folder.sibling(f"{path.removesuffix('/')}/{name}{mark}{query}")
+    path, query = split_query(folder.full)
+    return folder.sibling(f"{path.removesuffix('/')}/{name}{query}")
 
 
 def beside(path: str, name: str) -> str:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from tfd.errors import CorruptDataError, InputError, SchemaError
+from tfd.storage import outputs
 from tfd.storage.damage import warn
 from tfd.storage.files import open_file
 from tfd.storage.inputs import PathLike
@@ -44,10 +45,8 @@ def _local(path: str) -> str:
 
 
 def inside(directory: str, name: str) -> str:
-    if not isinstance(directory, Url):
-        return _local(os.path.join(directory, name))
-    base, mark, query = directory.full.partition("?")
-    return directory.sibling(f"{base.rstrip('/')}/{name}{mark}{query}")
+    path = outputs.inside(directory, name)
+    return path if isinstance(path, Url) else _local(path)
 
 
 def read_text(path: str) -> str | None:

@@ -95,7 +95,6 @@ class HttpFile(File):
     """Opening asks the server nothing. `read_at` is one ranged request; `read_into` keeps one running."""
 
     path: Url
-    is_remote = True
 
     def __init__(self, url: Url) -> None:
         self.path = url

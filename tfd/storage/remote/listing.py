@@ -8,7 +8,7 @@ from typing import Any
 
 from tfd.storage.remote.objects import facts_of
 from tfd.storage.remote.retry import retrying
-from tfd.storage.remote.urls import Url, is_http
+from tfd.storage.remote.urls import Url, is_http, split_query
 
 
 def is_pattern(url: Url) -> bool:
@@ -39,10 +39,8 @@ def kind_of(url: Url, unlikely: bool = False) -> str | None:
 
 def _files(url: Url, fixed: str, found: Mapping[str, Mapping[str, Any]]) -> list[Url]:
     """`fixed` is the start that the names share with the URL's own path."""
-    spelled = url.full.partition("?")[0] if is_http(url) else url.full
-    tail = len(url.inner.partition("?")[0].rstrip("/") if is_http(url) else url.inner.rstrip("/")) - len(
-        fixed
-    )
+    spelled = split_query(url.full)[0]
+    tail = len(split_query(url.inner)[0].rstrip("/")) - len(fixed)
     start = spelled.rstrip("/")[: len(spelled.rstrip("/")) - tail]
     files = []
     for name, info in found.items():

@@ -49,7 +49,6 @@ class ObjectFile(File):
     """Opening asks the server nothing. `read_at` is one ranged request; `read_into` reads ahead."""
 
     path: Url
-    is_remote = True
 
     def __init__(self, url: Url) -> None:
         self.path = url

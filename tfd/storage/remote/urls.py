@@ -35,10 +35,16 @@ def is_http(text: str) -> bool:
     return text[:8].lower().startswith(("http://", "https://"))
 
 
+def split_query(text: str) -> tuple[str, str]:
+    """A URL before its query, and from the "?" on. Outside HTTP that sign is part of a name or a pattern."""
+    path, mark, query = text.partition("?") if is_http(text) else (text, "", "")
+    return path, mark + query
+
+
 def redacted(text: str) -> str:
     """A URL without its user, password and query, any of which can be a credential."""
     text = _USER.sub(lambda user: "" if ":" in user[0] or is_http(text) else user[0], text)
-    return text.partition("?")[0] if is_http(text) else text
+    return split_query(text)[0]
 
 
 def _secrets(value: Any, secret: bool = False) -> Iterator[str]:
@@ -140,8 +146,8 @@ class Url(str):
 
     def beside(self, name: str) -> Url:
         """Another file in the same folder. A query, which may be a token for the whole folder, is kept."""
-        path, mark, query = self.full.partition("?") if is_http(self) else (self.full, "", "")
-        return self.sibling(f"{path.rpartition('/')[0]}/{name}{mark}{query}")
+        path, query = split_query(self.full)
+        return self.sibling(f"{path.rpartition('/')[0]}/{name}{query}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _url, (self.full, self.store)
