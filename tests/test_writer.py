@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from google.protobuf.wrappers_pb2 import StringValue
 
-from tests.support import ROOT, frame
+from tests.support import ROOT, frame, unframe
 from tfd.errors import InputError
 from tfd.pb2 import Example
 from tfd.writer import TFRecordWriter, tf_writer
@@ -333,3 +333,18 @@ def test_forked_child_leaves_the_file_alone(path, atomic, action):
     assert (result.returncode, result.stderr) == (0, b"")
     assert b"belongs to the parent process" in result.stdout
     assert content(path) == framed(b"a", b"b")
+
+
+@pytest.mark.parametrize(("method", "record"), [("_add", b"one"), ("_add_example", {"n": 1})])
+def test_a_signal_handlers_error_surfaces_and_does_not_repeat_the_record(tmp_path, method, record):
+    with TFRecordWriter(tmp_path / "a.tfrecord") as writer:
+        add = getattr(writer, method)
+
+        def interrupted(*arguments):
+            add(*arguments)
+            raise ValueError("time is up")
+
+        setattr(writer, method, interrupted)
+        with pytest.raises(ValueError, match="time is up"):
+            writer.write(record)
+    assert len(unframe((tmp_path / "a.tfrecord").read_bytes())) == 1

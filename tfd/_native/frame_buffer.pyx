@@ -12,7 +12,7 @@ cdef class FrameBuffer:
     cdef size_t sealed      # Frames from here on have their lengths, but no CRCs yet.
     cdef size_t last_capacity
     cdef DictDraft spare    # Out of here while it is in use, since `convert` lets other threads run.
-    cdef bint closed
+    cdef readonly bint closed
 
     def __dealloc__(self):
         free(self.vec.p)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tfd._core import FrameBuffer, masked_crc32c
@@ -51,8 +51,8 @@ class TFRecordWriter(Publishing):
         target = data_path if path is None else path
         if target is None or (path is not None and data_path is not None):
             raise TypeError("TFRecordWriter takes one file name, as either `path` or `data_path`")
-        frames = FrameBuffer()
-        self._add = frames.add
+        frames = self._frames = FrameBuffer()
+        self._add: Callable[[Any], int] = frames.add
         self._add_example = frames.add_example
         self._extend = frames.extend
         self._sink = Sink(
@@ -80,22 +80,15 @@ class TFRecordWriter(Publishing):
         With `feature_lists`, a dict from names to their steps, the record is the context of a
         SequenceExample. A value that cannot be stored raises `SchemaError`, and nothing is written.
         """
-        held = 0
+        if feature_lists is not None or not (type(record) is bytes or type(record) is dict):
+            record = payload_of(self._sink.path, record, feature_lists)
         try:
-            if feature_lists is not None:
-                pass
-            elif type(record) is bytes:
-                held = self._add(record)
-            elif type(record) is dict:
-                held = self._add_example(record, convert)
+            held = self._add_example(record, convert) if type(record) is dict else self._add(record)
         except ValueError:
-            pass  # The general way says what is wrong, and where.
-        if not held:
-            payload = payload_of(self._sink.path, record, feature_lists)
-            try:
-                held = self._add(payload)
-            except ValueError:
+            payload_of(self._sink.path, record, None)  # Which says what is wrong with a dict, and where.
+            if self._frames.closed:
                 raise self._sink.refusal() from None
+            raise  # A signal handler's. The record may be in the buffer, so it must not be added again.
         if held >= DRAIN_BYTES:
             self._sink.drain()
 
