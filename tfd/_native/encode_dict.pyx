@@ -99,23 +99,32 @@ cdef inline int append_scalar(Vec* vec, value) except -1:
     return KIND_NONE
 
 
-cdef inline int append_scalars(Vec* vec, PyObject** items, size_t count) except -1:
-    """`append_scalar` for items of one kind. It runs no Python code, so they cannot change meanwhile."""
-    cdef int kind = KIND_NONE, found
-    cdef size_t i, floats = 0
+cdef inline bint append_floats(Vec* vec, items) except -1:
+    """Append a list or tuple if it holds only floats. Nothing here waits, so its lock is never suspended."""
+    cdef PyObject** item
+    cdef size_t i, count
     cdef uint8_t* out
     cdef float number
-    while floats < count and type(<object>items[floats]) is float:
-        floats += 1
-    if floats:
-        out = vec_extend(vec, 4 * floats)
-        for i in range(floats):
-            number = <float>PyFloat_AS_DOUBLE(<object>items[i])
+    with cython.critical_section(items):
+        item, count = PySequence_Fast_ITEMS(items), len(items)
+        for i in range(count):
+            if type(<object>item[i]) is not float:
+                return False
+        out = vec_extend(vec, 4 * count)
+        for i in range(count):
+            number = <float>PyFloat_AS_DOUBLE(<object>item[i])
             memcpy(out + 4 * i, &number, 4)
-        return KIND_FLOAT if floats == count else KIND_NONE
-    for i in range(count):
-        found = append_scalar(vec, <object>items[i])
-        if found == KIND_NONE or (i and found != kind):
+    return True
+
+
+cdef inline int append_scalars(Vec* vec, items) except -1:
+    """`append_scalar` for a list or tuple of one kind."""
+    cdef int kind = KIND_NONE, found
+    if append_floats(vec, items):
+        return KIND_FLOAT
+    for item in items:
+        found = append_scalar(vec, item)
+        if found == KIND_NONE or (kind != KIND_NONE and found != kind):
             return KIND_NONE
         kind = found
     return kind
@@ -165,8 +174,7 @@ cdef class DictDraft:
             if len(value) == 0:
                 out[0] = value_since(&self.draft, KIND_NONE, at)
                 return True
-            with cython.critical_section(value):
-                kind = append_scalars(scratch, PySequence_Fast_ITEMS(value), len(value))
+            kind = append_scalars(scratch, value)
         elif type(value) is float or isinstance(value, int):
             kind = append_scalar(scratch, value)
         elif type(value) in NUMBER_BUFFERS:
