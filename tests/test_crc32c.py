@@ -73,9 +73,16 @@ def test_takes_buffers_and_refuses_text():
 def test_hardware_is_used_where_there_is_some():
     if not crc32c.hardware_based:
         pytest.skip("this CPU has no CRC instructions")
-    flags = Path("/proc/cpuinfo").read_text().split() if sys.platform == "linux" else []
-    best = "avx512" if {"avx512bw", "vpclmulqdq"} <= set(flags) else "sse4.2"
-    assert (best if platform.machine() == "x86_64" else "armv8") == _core.CRC32C_IMPLEMENTATION
+    # AVX-512 needs a recent compiler too. The test below checks the choice of this machine's GCC.
+    assert _core.CRC32C_IMPLEMENTATION in (
+        ["avx512", "sse4.2"] if platform.machine() == "x86_64" else ["armv8"]
+    )
+
+
+def best_here():
+    flags = set(Path("/proc/cpuinfo").read_text().split()) if sys.platform == "linux" else set()
+    needs = {"avx512": {"avx512bw", "vpclmulqdq"}, "sse4.2": {"sse4_2"}, "armv8": {"crc32"}, "table": set()}
+    return next(name for name, needed in needs.items() if needed <= flags)
 
 
 @pytest.fixture(scope="module")
@@ -85,8 +92,8 @@ def driver(tmp_path_factory):
 
     def build(arch):
         compiler = f"{arch}-linux-gnu-gcc"
-        if sys.platform != "linux" or not shutil.which(compiler) or not shutil.which(f"qemu-{arch}"):
-            pytest.skip(f"needs Linux, {compiler} and qemu-{arch} (qemu-user)")
+        if sys.platform != "linux" or not shutil.which(compiler):
+            pytest.skip(f"needs Linux and {compiler}")
         if not (folder / arch).exists():
             source = Path(__file__).with_name("crc32c_driver.c")
             include = support.ROOT / "tfd" / "_native"
@@ -104,10 +111,12 @@ def driver(tmp_path_factory):
         ("aarch64", "cortex-a53", "armv8"),
         ("x86_64", "Nehalem", "sse4.2"),
         ("x86_64", "qemu64", "table"),
-        (platform.machine(), None, _core.CRC32C_IMPLEMENTATION),  # qemu has no AVX-512.
+        (platform.machine(), None, best_here()),  # qemu has no AVX-512.
     ],
 )
 def test_summing_and_copying_under_emulation_and_here(driver, tmp_path, arch, cpu, name):
+    if cpu and not shutil.which(f"qemu-{arch}"):
+        pytest.skip(f"needs qemu-{arch} (qemu-user)")
     data, cases = DATA, []
     rng = random.Random(1)
     for start, length in SPANS:

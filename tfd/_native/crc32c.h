@@ -148,7 +148,7 @@ CRC_TARGET static uint32_t crc_copy_hardware(uint32_t crc, uint8_t *out, const u
 #endif
 
 /* No Mac has these instructions, and older compilers do not know them. */
-#if defined(__x86_64__) && !defined(__APPLE__) && (__GNUC__ >= 9 || __clang_major__ >= 9)
+#if defined(__x86_64__) && !defined(__APPLE__) && (__GNUC__ >= 9 || __clang_major__ >= 11)
 #define CRC_FOLDS
 #include "crc32c_fold.h"
 #endif
