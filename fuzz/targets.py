@@ -60,8 +60,8 @@ class _SmallWindow(Window):
 
 @functools.cache
 def _scratch():
-    folder = "/dev/shm" if os.path.isdir("/dev/shm") else None
-    file = tempfile.NamedTemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+    """It has no name, since libFuzzer exits without cleaning up."""
+    file = tempfile.TemporaryFile(dir="/dev/shm" if os.path.isdir("/dev/shm") else None)  # noqa: SIM115
     atexit.register(file.close)
     return file
 
@@ -97,9 +97,11 @@ def framing(data):
     for record in _core.copy_spans(held, spans):
         frames.add(record)
     assert frames.take() == data[:stop]
-    skipped = len(data) % 17
+    skipped = len(data) % 2 * (len(data) % 17)
     got, found = _core.read_frames(_file_of(data).fileno(), skipped, exact(data[skipped:]).data, True)
     assert got == len(data[skipped:])
+    if stop and not skipped:
+        assert (found[0], found[2]) == (0, stop)
     if found:
         again, size, _, _ = _core.split_frames(data[skipped + found[0] :])
         assert (again.tolist(), size) == (found[1].tolist(), found[2])
@@ -118,6 +120,13 @@ _LISTS = {
     "a": tfd.FixedLenSequenceFeature([], "int64", allow_missing=True),
     "b": tfd.RaggedFeature("float32", partitions=[tfd.RaggedFeature.RowSplits("a")]),
 }
+_COLUMNS = [
+    (b"key", False, "bytes", 1, True, (b"",), True),
+    (b"a", False, "int64", -1, False, None, True),
+    (b"b", False, "float", -1, False, None, True),
+    (b"c", False, "bytes", -1, False, None, True),
+]
+_KERNEL = _core.Parser(_COLUMNS)
 
 
 def _as_protobuf_sees(feature):
@@ -125,12 +134,30 @@ def _as_protobuf_sees(feature):
     return kind and kind.removesuffix("_list"), list(getattr(feature, kind).value) if kind else []
 
 
+def _last_row(records):
+    parsed = _KERNEL.parse([_core.Batch([exact(record) for record in records])])[0]
+    if parsed.failure:
+        return None if parsed.failure[1] < len(records) - 1 else parsed.failure[0]
+    columns = [parsed.take(column, "bytes")[:2] for column in range(len(_COLUMNS))]
+    return repr([values[-1 if ends is None else ends[-2] :].tolist() for values, ends in columns])
+
+
+def _check_remembered_shapes(data):
+    """After two equal records, one that differs in a byte must parse as it does alone."""
+    choice = _core.crc32c(data)
+    changed = bytearray(data)
+    changed[choice % len(data)] ^= 1 << (choice >> 29)
+    for model, record in ((data, changed), (changed, data)):
+        assert _last_row([model, model, record]) in (None, _last_row([record]))
+
+
 def example(data):
     held = exact(data)
-    records = [held, exact(data), exact(data)]  # From the third on, a remembered shape is used.
+    if data:
+        _check_remembered_shapes(data)
     for context, lists in [*(({n: s}, None) for n, s in _CONTEXT.items()), (None, _LISTS)]:
         with contextlib.suppress(tfd.SchemaError):
-            tfd.parse_sequence_example(records, context, lists)
+            tfd.parse_sequence_example([held, held], context, lists)
     for lists in (False, True):
         with contextlib.suppress(_core.MalformedMessage):
             _core.survey(_core.Batch([held]), lists)
@@ -237,7 +264,7 @@ def index(data):
     struct.pack_into("<Q", body, 24, len(body))
     file = _file_of(body + _core.block_checksums(body).tobytes() + b"TFDINDEX")
     with contextlib.suppress(_core.IndexFault, ForeignFile):
-        opened = Index(file.name)
+        opened = Index(f"/dev/fd/{file.fileno()}")
         with _poisoned_end(opened.file):
             for prefix in {"", "first_dot/"} & {name[:-4] for name in opened.file.sections}:
                 _use_index(opened, prefix)

@@ -23,20 +23,22 @@ def outcome(path, threads, verify=True, opened=lambda: None):
     return events
 
 
-def payload(rng):
-    kind, size = rng.randrange(4), rng.choice([0, 5, 200, 3000])
+def payload(rng, scale):
+    kind, size = rng.randrange(4), scale * rng.choice([0, 5, 200, 3000])
     if kind == 0:  # A whole file in a record: the first header in a block is then often not the file's own.
-        return b"".join(frame(rng.randbytes(rng.randrange(40))) for _ in range(size // 30))
+        return b"".join(frame(rng.randbytes(rng.randrange(40 * scale))) for _ in range(size // scale // 30))
     return bytes(size) if kind == 1 else rng.randbytes(size)
 
 
 @pytest.mark.parametrize("verify", [True, False])
-@pytest.mark.parametrize("block", [97, 1024, 5000])
-def test_threads_find_what_one_reader_finds(tmp_path, monkeypatch, block, verify):
+@pytest.mark.parametrize(
+    ("block", "scale"), [(97, 1), (1024, 1), (5000, 1), (700_000, 100)]
+)  # Read in steps.
+def test_threads_find_what_one_reader_finds(tmp_path, monkeypatch, block, scale, verify):
     monkeypatch.setattr(readahead, "BLOCK_BYTES", block)
     rng, path = random.Random(block), tmp_path / "a.tfrecord"
     for flips in [0, 1, 1, 2, 5] * 4:
-        payloads = [payload(rng) for _ in range(40)]
+        payloads = [payload(rng, scale) for _ in range(40)]
         data = bytearray(b"".join(map(frame, payloads)))
         for at in rng.sample(range(len(data)), flips):
             data[at] ^= 1 << rng.randrange(8)

@@ -58,7 +58,7 @@ class Unparsed(NamedTuple):
 
 
 class Batching(NamedTuple):
-    """How to read and cut. `threads` read ahead, and check what they read."""
+    """How to read and cut. `threads` read ahead, and in a plain local file also check the records."""
 
     size: int
     compression: str | None = "auto"

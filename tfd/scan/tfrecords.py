@@ -70,7 +70,7 @@ class TFRecordScan(Scan[Shard]):
                 yield self._render(batch, self._parser.kernel.parse([batch.records])[0], arrow)
 
     def _thread_counts(self) -> tuple[int, int]:
-        """How many read and check, and how many parse."""
+        """How many read, and how many parse."""
         # The caller's thread has work too: it makes the batches' Python objects.
         threads = self._threads or max(1, min(cpu_count() - 1, _MOST_THREADS))
         if threads == 1 and not self._prefetch:
