@@ -92,11 +92,11 @@ def driver(tmp_path_factory):
 
     def build(arch):
         compiler = f"{arch}-linux-gnu-gcc"
-        if sys.platform != "linux" or not shutil.which(compiler):
-            pytest.skip(f"needs Linux and {compiler}")
+        include = support.ROOT / "tfd" / "_native"
+        if sys.platform != "linux" or not shutil.which(compiler) or not include.is_dir():
+            pytest.skip(f"needs Linux, {compiler} and the kernel's source")
         if not (folder / arch).exists():
             source = Path(__file__).with_name("crc32c_driver.c")
-            include = support.ROOT / "tfd" / "_native"
             subprocess.run(
                 [compiler, "-O2", "-static", "-I", include, source, "-o", folder / arch], check=True
             )

@@ -1,4 +1,6 @@
 import array
+import contextlib
+import gc
 import gzip
 import os
 import pickle
@@ -16,7 +18,7 @@ import pytest
 from google.protobuf.wrappers_pb2 import StringValue
 
 from tests.support import ROOT, frame, unframe
-from tfd.errors import InputError
+from tfd.errors import InputError, SchemaError
 from tfd.pb2 import Example
 from tfd.writer import TFRecordWriter, tf_writer
 
@@ -348,3 +350,16 @@ def test_a_signal_handlers_error_surfaces_and_does_not_repeat_the_record(tmp_pat
         with pytest.raises(ValueError, match="time is up"):
             writer.write(record)
     assert len(unframe((tmp_path / "a.tfrecord").read_bytes())) == 1
+
+
+@pytest.mark.parametrize("more", [{}, {"bad": None}])
+def test_a_dicts_values_are_let_go_when_write_returns(tmp_path, more):
+    value, buffer = bytes(range(50)), bytearray(b"abc")
+    before = sys.getrefcount(value)
+    with TFRecordWriter(tmp_path / "a.tfrecord") as writer:
+        for _ in range(3):
+            with pytest.raises(SchemaError) if more else contextlib.nullcontext():
+                writer.write({"one": value, "many": [value, value], "buffer": buffer, **more})
+            gc.collect()
+            assert sys.getrefcount(value) == before
+            buffer += b"!"  # A buffer that is still borrowed cannot grow.
