@@ -32,6 +32,7 @@ _PROBLEMS = {
 # Past members this large, reading only the headers beats reading everything.
 _LARGE_MEMBER = 64 << 10
 _AHEAD = 512 << 10  # Small enough that the headers are still in the CPU's cache when they are parsed.
+_LISTING_AHEAD = 2 << 20  # Threads that list archives side by side lose more to handing over the GIL.
 
 
 class Member(NamedTuple):
@@ -60,6 +61,7 @@ class Walk:
     def __iter__(self) -> Iterator[tuple[NDArray[Any], bytes]]:
         window, scanner = self.window, _core.TarScanner()
         need, ahead, lost_flag = BLOCK, _AHEAD, b""
+        most_ahead = _LISTING_AHEAD if self.headers_only else _AHEAD
         while True:
             whole = window.need(need, ahead)
             start = window.offset
@@ -79,7 +81,7 @@ class Walk:
                     what = f"the file is truncated inside the member {name_of(last, text)[:60]!r}"
                     return self._end(int(last["header"]), what)
                 sparse = self.headers_only and window.stream.size and stop > _LARGE_MEMBER * len(members)
-                ahead = 8 * BLOCK if sparse else min(_AHEAD, 4 * ahead)
+                ahead = 8 * BLOCK if sparse else min(most_ahead, 4 * ahead)
             else:
                 window.advance(stop)
             if state in ("cut", "entry") and (whole or stop):
