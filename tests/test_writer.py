@@ -9,6 +9,7 @@ import struct
 import subprocess
 import sys
 import textwrap
+import types
 import warnings
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -337,16 +338,16 @@ def test_forked_child_leaves_the_file_alone(path, atomic, action):
     assert content(path) == framed(b"a", b"b")
 
 
-@pytest.mark.parametrize(("method", "record"), [("_add", b"one"), ("_add_example", {"n": 1})])
+@pytest.mark.parametrize(("method", "record"), [("add", b"one"), ("add_example", {"n": 1})])
 def test_a_signal_handlers_error_surfaces_and_does_not_repeat_the_record(tmp_path, method, record):
     with TFRecordWriter(tmp_path / "a.tfrecord") as writer:
-        add = getattr(writer, method)
+        add = getattr(writer._frames, method)
 
         def interrupted(*arguments):
             add(*arguments)
             raise ValueError("time is up")
 
-        setattr(writer, method, interrupted)
+        writer._frames = types.SimpleNamespace(closed=False, **{method: interrupted})
         with pytest.raises(ValueError, match="time is up"):
             writer.write(record)
     assert len(unframe((tmp_path / "a.tfrecord").read_bytes())) == 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tfd._core import FrameBuffer, masked_crc32c
@@ -51,13 +51,10 @@ class TFRecordWriter(Publishing):
         target = data_path if path is None else path
         if target is None or (path is not None and data_path is not None):
             raise TypeError("TFRecordWriter takes one file name, as either `path` or `data_path`")
-        frames = self._frames = FrameBuffer()
-        self._add: Callable[[Any], int] = frames.add
-        self._add_example = frames.add_example
-        self._extend = frames.extend
+        self._frames = FrameBuffer()
         self._sink = Sink(
             output_path(target, fs, storage_options),
-            frames,
+            self._frames,
             compression=compression,
             compression_level=compression_level,
             atomic=atomic,
@@ -80,12 +77,14 @@ class TFRecordWriter(Publishing):
         With `feature_lists`, a dict from names to their steps, the record is the context of a
         SequenceExample. A value that cannot be stored raises `SchemaError`, and nothing is written.
         """
-        if feature_lists is not None or not (type(record) is bytes or type(record) is dict):
-            record = payload_of(self._sink.path, record, feature_lists)
+        item: Any = record
+        kind = type(item)
+        if feature_lists is not None or (kind is not dict and kind is not bytes):
+            item, kind = payload_of(self._sink.path, item, feature_lists), bytes
         try:
-            held = self._add_example(record, convert) if type(record) is dict else self._add(record)
+            held = self._frames.add_example(item, convert) if kind is dict else self._frames.add(item)
         except ValueError:
-            payload_of(self._sink.path, record, None)  # Which says what is wrong with a dict, and where.
+            payload_of(self._sink.path, item, None)  # Which says what is wrong with a dict, and where.
             if self._frames.closed:
                 raise self._sink.refusal() from None
             raise  # A signal handler's. The record may be in the buffer, so it must not be added again.
@@ -102,7 +101,7 @@ class TFRecordWriter(Publishing):
         while True:
             frames, row = batch.frames(row, batch.count, DRAIN_BYTES, True)
             try:
-                held = self._extend(frames)
+                held = self._frames.extend(frames)
             except ValueError:
                 raise self._sink.refusal() from None
             if held >= DRAIN_BYTES or row < batch.count:
