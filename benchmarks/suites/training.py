@@ -87,11 +87,10 @@ def worker_memory(context: Context) -> Iterator[Row]:
     """The private memory that a DataLoader worker gains over an epoch, at two sizes of dataset."""
     short, long = datasets.small(context), datasets.small(context, LARGE)
     peers.load("torch.utils.data")
-    gains = []
-    for data in (short, long):
+    for data in (short, long):  # both first: what a worker dirties depends on the heap that it inherits
         page_cache.warm(data.paths)
         data.tfd_index()
-        gains.append(in_forked_process(partial(_worker_gain, data)))
+    gains = [in_forked_process(partial(_worker_gain, data)) for data in (short, long)]
     label = f"private memory a `DataLoader` worker gains, {long.count:,} records"
     yield Row(label, "B", gains[1], f"tfd at {short.count:,}", gains[0], max_factor=1.2)
 
