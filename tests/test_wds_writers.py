@@ -125,6 +125,20 @@ def test_a_failure_keeps_the_older_file(tmp_path, prefix):
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"older"]
 
 
+@pytest.mark.parametrize(
+    ("url", "name"),
+    [("file://out/a.tar", "a.tar"), ("file:out/a.tar", "a.tar"), ("file:out/a%20b.tar", "a b.tar")],
+)
+def test_a_file_url_is_written_where_it_is_read(tmp_path, monkeypatch, url, name):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("out")
+    with wds.TarWriter(url) as writer:
+        writer.write(SAMPLE)
+    assert os.listdir("out") == [name]
+    with wds.gopen(url) as file:
+        assert members(file.read()) == MEMBERS
+
+
 def test_an_unclosed_writer_publishes(tmp_path):
     with pytest.warns(ResourceWarning, match="unclosed TarWriter"):
         wds.TarWriter(tmp_path / "a.tar").write(SAMPLE)

@@ -131,7 +131,7 @@ def _rewritten(url: str) -> str:
     return url
 
 
-def _local_path(url: str) -> str | None:
+def local_path_of(url: str) -> str | None:
     if (scheme := _scheme(url)) == "file":
         path = re.sub(r"(?i)^file:(//(localhost(?=/))?)?", "", url)
         return path if os.path.exists(path) else urllib.parse.unquote(re.split("[?#]", path)[0])
@@ -139,7 +139,7 @@ def _local_path(url: str) -> str | None:
 
 
 def is_local(url: str) -> bool:
-    return not isinstance(url, Url) and _local_path(_rewritten(url)) is not None
+    return not isinstance(url, Url) and local_path_of(_rewritten(url)) is not None
 
 
 def _shell(line: str) -> Command:
@@ -183,14 +183,14 @@ def _command(url: str, writing: bool, storage_options: dict[str, Any] | None) ->
 def fsspec_target(url: str, storage_options: dict[str, Any] | None) -> str | None:
     """The URL that `gopen` would write through fsspec. None if something else would write it."""
     url = _rewritten(url)
-    other = _scheme(url) in gopen_schemes or _local_path(url) is not None
+    other = _scheme(url) in gopen_schemes or local_path_of(url) is not None
     return None if other or _command(url, True, storage_options) else url
 
 
 def _open(url: str, storage_options: dict[str, Any] | None) -> File:
     if opener := gopen_schemes.get(_scheme(url)):
         return StreamFile(shown(url), opener(url, "rb", io.DEFAULT_BUFFER_SIZE))
-    if (path := _local_path(url)) is not None:
+    if (path := local_path_of(url)) is not None:
         return LocalFile(path)
     if command := _command(url, False, storage_options):
         return CommandFile(shown(url), command)
@@ -227,7 +227,7 @@ def gopen(
     url = _rewritten(url)
     if opener := gopen_schemes.get(_scheme(url)):
         return cast(BinaryIO, opener(url, mode, bufsize))
-    if (path := _local_path(url)) is not None:
+    if (path := local_path_of(url)) is not None:
         refuse_if_secure("opening local files with gopen")
         return cast(BinaryIO, open(path, mode))
     if mode == "rb":

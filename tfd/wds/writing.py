@@ -9,7 +9,6 @@ import os
 import re
 import tarfile
 import threading
-import urllib.parse
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -17,7 +16,7 @@ from tfd.errors import InputError
 from tfd.storage.outputs import output_path
 from tfd.storage.remote import Url
 from tfd.wds.members import Encoder, MemberEncoder
-from tfd.wds.opening import fsspec_target, gopen, shown
+from tfd.wds.opening import fsspec_target, gopen, local_path_of, shown
 from tfd.writer._base import Publishing
 from tfd.writer._sink import Sink
 from tfd.writer._unclosed import settle_when_dropped
@@ -263,8 +262,8 @@ def _destination(
     """A name for errors, and what opens the output unless the sink can publish it itself."""
     if target == "-":
         return "<stdout>", functools.partial(_Lent, gopen("-", "wb"))
-    if isinstance(target, str) and target.startswith("file:"):
-        return urllib.parse.unquote(urllib.parse.urlsplit(target).path), None
+    if isinstance(target, str) and target.startswith("file:") and (path := local_path_of(target)):
+        return path, None
     if isinstance(target, str) and _SCHEME.match(target) and fs is None and not isinstance(target, Url):
         if url := fsspec_target(target, storage_options):
             return output_path(url, None, storage_options), None
