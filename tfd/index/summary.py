@@ -14,7 +14,7 @@ from tfd.index.opening import open_index, publish_index
 from tfd.index.request import Request
 from tfd.index.scanning import Scanner
 from tfd.storage.damage import OnCorrupt, Skipped
-from tfd.storage.inputs import Inputs, PathLike, resolve
+from tfd.storage.inputs import Files, Inputs, PathLike, resolve
 from tfd.storage.tar_listing import KeyRule
 
 
@@ -60,7 +60,7 @@ def _summary(request: Request, index: Index, built: bool, key_rule: KeyRule | No
 
 
 def prebuild(
-    inputs: Inputs,
+    inputs: Inputs | Files,
     *,
     key: str | None = "auto",
     index_file: PathLike | None = None,
@@ -71,13 +71,8 @@ def prebuild(
     storage_options: Mapping[str, Any] | None = None,
 ) -> Summary:
     """See that a whole, fresh index lies beside the data, or at `index_file`."""
-    request = Request.of(
-        resolve(inputs, storage_options=storage_options),
-        key,
-        index_file,
-        on_corrupt=on_corrupt,
-        workers=workers,
-    )
+    files = inputs if isinstance(inputs, Files) else resolve(inputs, storage_options=storage_options)
+    request = Request.of(files, key, index_file, on_corrupt=on_corrupt, workers=workers)
     index, built, place = publish_index(request, force, scanner)
     return replace(_summary(request, index, built), index_file=str(place))
 

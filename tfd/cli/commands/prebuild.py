@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
         console.line(f"Using {using} (override with --workers / -w).")
         sys.stdout.flush()
         scanner, options = cluster.scan if cluster else None, source.index_options(args)
-        summary = index.prebuild(paths, workers=workers, force=args.force, scanner=scanner, **options)
+        summary = index.prebuild(files, workers=workers, force=args.force, scanner=scanner, **options)
     elapsed = time.perf_counter() - start
     console.line(f"Done in {elapsed:.1f}s. files={len(summary.paths)}  records={summary.records}")
     console.line(f"Index: {summary.index_file}" + ("" if summary.built else " (already up to date)"))
