@@ -200,3 +200,16 @@ def test_terminals_get_no_controls(tmp_path, monkeypatch, capsys, line):
         assert stop.code == 2
     printed = "".join(capsys.readouterr())
     assert printed and not re.search("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202e]", printed)
+
+
+@pytest.mark.parametrize(
+    ("name", "output"), [("d.tfrecord", "d.tfrecord"), ("d", "d"), ("d.tfrecord", "absent/../d.tfrecord")]
+)
+def test_the_page_never_replaces_data_even_if_that_is_damaged(tmp_path, capsys, name, output):
+    path = write_records(tmp_path / name, [example(key="a"), example(key="b")])
+    flip(path, 9)
+    before = path.read_bytes()
+    assert main(["show", str(path), "--on-corrupt", "skip", "-o", f"{tmp_path}/{output}"]) == 2
+    assert "holds data" in capsys.readouterr().err and path.read_bytes() == before
+    for _ in range(2):
+        assert main(["show", str(path), "--on-corrupt", "skip", "-o", f"{tmp_path}/page.html"]) == 0

@@ -9,16 +9,20 @@ import sys
 from tfd.cli import console, source, tfds
 from tfd.cli.page import contents, layout
 from tfd.storage.atomic import AtomicFile
+from tfd.storage.files import open_file, size_and_stamp
+from tfd.storage.inputs import format_by_name
 from tfd.storage.outputs import is_file
 from tfd.storage.remote import is_url
-from tfd.storage.sniff import sniff
+from tfd.storage.sniff import compression_of
+from tfd.storage.window import FileStream, Window
 
 _DEFAULT_FILE = "tfd-show.html"
+_LOOK_BYTES = 1 << 16
 
 
 def run(args: argparse.Namespace) -> None:
     path = args.output or (_DEFAULT_FILE if sys.stdout.isatty() else "-")
-    if is_file(path) and (is_url(path) or os.path.getsize(path)) and sniff(path).format is not None:
+    if path != "-" and _holds_data(path if is_url(path) else os.path.realpath(path)):
         raise console.UsageFailure(f"{path} holds data. Give -o another name, such as samples.html.")
     page = layout.render(_contents(args), args.limit)
     if path == "-":
@@ -27,6 +31,16 @@ def run(args: argparse.Namespace) -> None:
     with AtomicFile(path) as output:
         output.file.write(page)
     console.note(f"Wrote {path}")
+
+
+def _holds_data(path: str) -> bool:
+    """Whether it is anything but text, which a damaged data file is too."""
+    if not is_file(path) or not size_and_stamp(path)[0]:
+        return False
+    with Window(FileStream(open_file(path))) as window:
+        window.need(_LOOK_BYTES, ahead=0)
+        head = bytes(window.data)
+    return bool(format_by_name(path) or b"\0" in head or compression_of(head))
 
 
 def _contents(args: argparse.Namespace) -> contents.Contents:
