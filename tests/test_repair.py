@@ -215,3 +215,44 @@ def test_the_command_counts_the_samples_that_are_not_whole(run, tmp_path):
     flip(path, 101)
     total = run("repair", path, "-o", "out").lines[-1]
     assert total == "Saved 5 records; lost 1,024 bytes in 1 place, and left out 1 more member."
+
+
+@pytest.mark.parametrize("name", ["d.tfrecord", "d"])
+def test_a_tfrecord_file_that_starts_with_zeros_is_no_tar(tmp_path, repaired, name):
+    payloads = [bytes([i + 1]) * 1000 for i in range(20)]
+    path = store(tmp_path / name, bytes(4096) + b"".join(map(frame, payloads))[4096:])
+    assert unframe(repaired(path)[0]) == payloads[5:]
+    with pytest.warns(tfd.DataWarning, match="Skipped"):
+        assert list(tfd.read_records(path, on_corrupt="skip")) == payloads[5:]
+
+
+def test_a_tar_without_a_suffix_is_known_by_its_later_headers(tmp_path, repaired):
+    path = store(tmp_path / "d", members(*NAMES) + END)
+    flip(path, 101)
+    assert names(repaired(path)[0]) == NAMES[2:]
+
+
+@pytest.mark.parametrize("size", [0, 5, 700])
+def test_a_damaged_size_costs_only_its_own_member(tmp_path, repaired, size):
+    every = [f"s{i}.txt" for i in range(80)]
+    entries = [member(name, b"x" * size) for name in every]
+    for digit in range(128, 135):
+        for bit in (1, 2, 4):
+            data = bytearray(b"".join(entries) + END)
+            data[3 * len(entries[0]) + digit] ^= bit
+            assert names(repaired(store(tmp_path / "d.tar", data))[0]) == every[:3] + every[4:]
+
+
+@pytest.mark.parametrize(("before", "after"), [(b"", b""), (b"x" * 1024, END)])
+def test_an_inner_archive_needs_no_end_and_may_start_late(tmp_path, repaired, before, after):
+    inner = before + members("inner.bin") + after
+    path = store(tmp_path / "d.tar", members("a.bin") + member("b.bin", inner) + members("c.bin") + END)
+    flip(path, 1024 + 101)
+    assert names(repaired(path)[0]) == ["a.bin", "c.bin"]
+
+
+def test_a_pipe_is_refused(tmp_path):
+    os.mkfifo(pipe := tmp_path / "d.tfrecord")
+    for call in (lambda: tfd.repair(pipe, tmp_path / "out"), lambda: tfd.verify(pipe)):
+        with pytest.raises(tfd.InputError, match="Save it to a file"):
+            call()

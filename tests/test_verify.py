@@ -261,3 +261,11 @@ def test_the_command_on_mixed_missing_and_stale_files(run, tmp_path):
     write_keyed(paths[0], "b")
     status, out, err = run("verify", tmp_path)
     assert status == 1 and b"\\x1b" in out and b"\x1b" not in out and "repair" not in err
+
+
+def test_a_file_of_zeros_is_what_its_name_says(tmp_path):
+    wiped, empty = (store(tmp_path / name, bytes(10240)) for name in ("d.tfrecord", "d.tar"))
+    assert places(tfd.verify(wiped)) == [(0, ())] and tfd.verify(empty)
+    with pytest.raises(tfd.CorruptDataError):
+        tfd.Dataset(wiped)
+    assert len(tfd.Dataset(empty)) == 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -22,11 +23,13 @@ from tfd.storage.files import sizes_and_stamps
 from tfd.storage.inputs import Files, Inputs, PathLike, format_by_name, resolve
 from tfd.storage.mounts import cpu_count
 from tfd.storage.progress import Progress
-from tfd.storage.sniff import Format, sniff
-from tfd.storage.streams import open_window
-from tfd.storage.tar import read_members
+from tfd.storage.sniff import Format, kind_of
+from tfd.storage.streams import Window, open_window
+from tfd.storage.tar import BLOCK, read_members
 from tfd.storage.tar_listing import SPARSE
 from tfd.storage.threads import ordered_map
+
+_SIGN_BYTES = 16 << 20
 
 
 def verify(
@@ -67,12 +70,25 @@ def verify(
 
 
 def format_of(path: str) -> Format:
-    """By content; or where that is damaged or unreadable, by name."""
+    """By content; where its start is damaged, by name; and where that tells nothing, by what follows."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise InputError(
+            f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first."
+        )
+    named = format_by_name(path)
     try:
-        found = sniff(path).format
+        with open_window(path, None) as window:
+            return kind_of(window).format or named or _first_sign(window)
     except (Error, OSError):
-        found = None
-    return found or format_by_name(path) or "tfrecord"
+        return named or "tfrecord"
+
+
+def _first_sign(window: Window) -> Format:
+    window.need(_SIGN_BYTES, ahead=0)
+    data = window.data[:_SIGN_BYTES]
+    frame = _core.find_frame(data)
+    blocks = range(0, len(data) if frame < 0 else frame, BLOCK)
+    return "tar" if any(_core.tar_block_kind(data[at:]) == "entry" for at in blocks) else "tfrecord"
 
 
 def _total_size(paths: list[str]) -> int | None:

@@ -18,6 +18,7 @@ Format = Literal["tfrecord", "tar"]
 
 FORMAT_NAMES = {"tfrecord": "a TFRecord file", "tar": "a tar archive"}
 HEAD_BYTES = 1024
+_MOST_LEADING_ZEROS = 1 << 20
 INDEX_MAGIC = b"TFDINDEX"
 
 _REPLACE = "Point tfd at the TFRecord or tar files themselves."
@@ -41,7 +42,10 @@ _OTHERS = (
 
 
 class Kind(NamedTuple):
-    """`format` is None for a file that is empty, damaged at its start, or not data at all."""
+    """`format` is None for a file that is empty, damaged at its start, or not data at all.
+
+    So it is for one of only zeros, which may be an empty archive or what a crash left of any file.
+    """
 
     format: Format | None
     compression: str | None = None
@@ -56,7 +60,7 @@ def identify(head: bytes) -> Kind:
     # A record's length can spell any magic number, so its CRC is tried first.
     if _core.find_frame(head[:12]) == 0:
         return Kind("tfrecord")
-    if _core.tar_block_kind(head) == "entry" or (len(head) >= 1024 and not any(head)):
+    if _core.tar_block_kind(head) == "entry":
         return Kind("tar")
     for pattern, name, advice in _OTHERS:
         if re.match(pattern, head):
@@ -100,8 +104,17 @@ def kind_of(window: Window) -> Kind:
     compression = window.stream.compression
     if window.failure and not window.data:
         return Kind(None, compression)
-    kind = identify(bytes(window.data[:HEAD_BYTES]))
+    head = bytes(window.data[:HEAD_BYTES])
+    kind = _after_zeros(window) if len(head) == HEAD_BYTES and not any(head) else identify(head)
     return kind._replace(compression=compression, other=None if window.failure else kind.other)
+
+
+def _after_zeros(window: Window) -> Kind:
+    """An archive can follow an empty one. Anything else after zeros is damage."""
+    window.need(_MOST_LEADING_ZEROS, ahead=0)
+    start = bytes(window.data[:_MOST_LEADING_ZEROS])
+    zeros = len(start) - len(start.lstrip(b"\0"))
+    return Kind("tar" if _core.tar_block_kind(start[zeros - zeros % 512 :]) == "entry" else None)
 
 
 def sniff(path: str) -> Kind:

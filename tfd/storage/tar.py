@@ -29,6 +29,7 @@ _PROBLEMS = {
     "lone zeros": "a tar header has been overwritten with zeros",
     "cut": "the file is truncated inside a tar header",
 }
+_ZERO_DIGITS = bytes.maketrans(b"1234567", b"0000000")
 # Past members this large, reading only the headers beats reading everything.
 _LARGE_MEMBER = 64 << 10
 _AHEAD = 512 << 10  # Small enough that the headers are still in the CPU's cache when they are parsed.
@@ -131,13 +132,30 @@ def _is_header(data: memoryview) -> bool:
     return bytes(data[257:262]) == b"ustar" or _core.tar_block_kind(data) == "entry"
 
 
+def _true_end(entry: memoryview, last: bool) -> int:
+    """Where a member ends whose damaged header makes `entry` of it: sooner, if the damage is in its size.
+
+    Headers within it are then the archive's own, and not those of an archive that the member holds.
+    """
+    blocks = range(BLOCK, len(entry), BLOCK)
+    first = next((at for at in blocks if _is_header(entry[at:])), len(entry))
+    if first == BLOCK:
+        size = bytes(entry[124:136]).translate(_ZERO_DIGITS)
+        if _core.tar_block_kind(b"".join([entry[:124], size, entry[136:BLOCK]])) != "entry":
+            return len(entry)  # Being empty would not explain the checksum.
+    scanner = _core.TarScanner()
+    members = scanner.scan(entry[first:], 0)[0]
+    archive_ends = scanner.zeros > 1 or members["starts_archive"].any()
+    return len(entry) if archive_ends and (first == BLOCK or not last) else first
+
+
 def _seek_header(window: Window) -> None:
     """Move on to the next header, by the damaged one's size if that fits: its member may itself be a tar."""
     end = BLOCK + _core.tar_claimed_size(window.data)
     if BLOCK < end <= 64 << 20 and window.need(end + BLOCK):
         last = _core.tar_block_kind(window.data[end:]) == "zeros" and not window.need(end + (1 << 16))
         if last or _is_header(window.data[end:]):
-            return window.advance(end)
+            return window.advance(_true_end(window.data[:end], last))
     window.advance(BLOCK)
     while window.need(BLOCK) and not _is_header(window.data):
         window.advance(BLOCK)
