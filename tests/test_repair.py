@@ -4,12 +4,14 @@ import gzip
 import json
 import os
 import random
+import subprocess
+import sys
 import warnings
 
 import pytest
 
 import tfd
-from tests.support import cut, flip, frame, keyed, offsets, unframe, write_keyed, write_records
+from tests.support import cut, example, flip, frame, keyed, offsets, unframe, write_keyed, write_records
 from tests.tar_support import (
     END,
     content,
@@ -131,7 +133,8 @@ def test_every_kind_of_tar_entry_is_copied(tmp_path, repaired, suffix):
 
 def test_joined_archives_stay_apart(tmp_path, repaired):
     data = members("a.jpg") + END + members("a.jpg") + END
-    assert repaired(store(tmp_path / "d.tar", data))[1].records == 2
+    with pytest.warns(tfd.DataWarning, match="zeros in place of members at offset 1024"):
+        assert repaired(store(tmp_path / "d.tar", data))[1].records == 2
 
 
 def test_no_part_of_a_damaged_sample_is_saved(tmp_path, repaired):
@@ -256,3 +259,40 @@ def test_a_pipe_is_refused(tmp_path):
     for call in (lambda: tfd.repair(pipe, tmp_path / "out"), lambda: tfd.verify(pipe)):
         with pytest.raises(tfd.InputError, match="Save it to a file"):
             call()
+
+
+@pytest.mark.parametrize(("start", "stop", "kept"), [(3, 5, "adef"), (0, 3, "cdef"), (9, 12, "abcd")])
+def test_an_index_tells_of_members_that_became_zeros(tmp_path, repaired, start, stop, kept):
+    path = store(tmp_path / "d.tar", data := members(*NAMES) + END)
+    tfd.Dataset(path).close()
+    path.write_bytes(data[: start * 1024] + bytes((stop - start) * 1024) + data[stop * 1024 :])
+    copy, report = repaired(path)
+    assert names(copy) == [name for name in NAMES if name[0] in kept]
+    assert {key for problem in report.problems for key in problem.keys} == set("abcdef") - set(kept)
+
+
+@pytest.mark.parametrize("files", [1, 3])
+def test_keys_come_from_any_index_beside_the_file(tmp_path, repaired, files):
+    paths = [
+        write_records(tmp_path / f"{i}.tfrecord", [example(id=f"{i}{key}") for key in "ab"])
+        for i in range(files)
+    ]
+    tfd.TFRecordRandomAccess(paths, "id").close()
+    os.truncate(paths[-1], paths[-1].stat().st_size // 2)
+    assert [problem.keys for problem in repaired(paths[-1])[1].problems] == [(f"{files - 1}b",)]
+
+
+@pytest.mark.parametrize("output", ["-", "/dev/stdout"])
+def test_stdout_gets_only_the_records(path, tmp_path, output):
+    command = [sys.executable, "-m", "tfd", "repair", path, "-o", output]
+    done = subprocess.run(command, capture_output=True, check=True)
+    assert done.stdout == path.read_bytes() and b"Saved 6 records" in done.stderr
+    for status in (0, 1):  # The second time, the file holds something.
+        with open(tmp_path / "out", "ab") as file:
+            assert subprocess.run(command, stdout=file, stderr=subprocess.DEVNULL).returncode == status
+        assert (tmp_path / "out").read_bytes() == path.read_bytes()
+
+
+def test_the_command_says_that_a_cut_loses_more_than_it_can_count(run, path):
+    cut(packed := store(path.with_suffix(".gz"), path.read_bytes()), 30)
+    assert run("repair", packed, "-o", "out").lines[-1].endswith("What followed the cut is lost too.")

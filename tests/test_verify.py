@@ -269,3 +269,63 @@ def test_a_file_of_zeros_is_what_its_name_says(tmp_path):
     with pytest.raises(tfd.CorruptDataError):
         tfd.Dataset(wiped)
     assert len(tfd.Dataset(empty)) == 0
+
+
+@pytest.mark.parametrize(("start", "stop"), [(3, 5), (1, 12)])
+def test_zeros_in_place_of_members_give_a_warning(tmp_path, start, stop):
+    path = store(tmp_path / "d.tar", members(*NAMES) + END)
+    overwrite(path, start * 1024, bytes((stop - start) * 1024))
+    with pytest.warns(tfd.DataWarning, match=f"zeros in place of members at offset {start * 1024} "):
+        assert tfd.verify(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "numbers", "missing"),
+    [
+        ("p-{:05}-of-00004.tfrecord", [0, 1, 2, 3], []),
+        ("p-{:05}-of-00004.tfrecord", [1, 2, 3, 4], []),
+        ("{:05}_of_00003.tfrecord", [0, 1, 2, 3], []),
+        ("p-{0:05}-of-00004-{0}a.tfrecord", [0, 1, 2, 3], []),
+        ("{0}/p-{0}-of-2.tfrecord", [0, 1], []),
+        ("p-{:05}-of-00004.tfrecord", [0, 1, 2], [3]),
+        ("p.tfrecord-{:05}-of-00004", [1], [0, 2]),
+        ("p-{}-of-12.tfrecord", [1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 12], [9]),
+    ],
+)
+def test_missing_shards_are_told_by_their_numbers(tmp_path, name, numbers, missing):
+    paths = [tmp_path / name.format(number) for number in numbers]
+    for path in paths:
+        path.parent.mkdir(exist_ok=True)
+        write_keyed(path, "a")
+    report = tfd.verify(f"{tmp_path}/**/*")
+    assert [problem.path for problem in report.problems] == [str(tmp_path / name.format(n)) for n in missing]
+    assert tfd.verify(paths[0]) and tfd.verify(iter(paths[:1]))
+
+
+def test_a_choice_of_shards_passes_and_each_folder_is_a_set(tmp_path):
+    paths = [tmp_path / split / f"p-{i}-of-3.tfrecord" for split in ("test", "train") for i in range(3)]
+    for path in paths:
+        path.parent.mkdir(exist_ok=True)
+        write_keyed(path, "a")
+    assert tfd.verify(paths[:2])
+    paths[4].unlink()
+    assert [problem.path for problem in tfd.verify(f"{tmp_path}/*/*").problems] == [str(paths[4])]
+
+
+@pytest.mark.parametrize(
+    ("harm", "said"),
+    [
+        (os.remove, "val.tfrecord-00000-of-00001: the shard is missing or empty"),
+        (lambda path: os.truncate(path, 0), "val.tfrecord-00000-of-00001: the shard is missing or empty"),
+        (lambda path: os.truncate(path, path.stat().st_size // 2), "lists 4 records in all, and there are 3"),
+    ],
+)
+def test_the_command_counts_a_tfds_directory(run, tmp_path, harm, said):
+    splits = [{"name": name, "shardLengths": ["2"]} for name in ("train", "val")]
+    (tmp_path / "dataset_info.json").write_text(json.dumps({"name": "d", "splits": splits}))
+    for name in ("train", "val"):
+        path = write_keyed(tmp_path / f"d-{name}.tfrecord-00000-of-00001", "ab")
+    assert run("verify", tmp_path).status == 0
+    harm(path)
+    result = run("verify", tmp_path)
+    assert result.status == 1 and said in result.data.decode()

@@ -361,7 +361,9 @@ COMMANDS = {
         "says so, and appears only when it is complete. The exit status is 0 once OUT is written.",
         arguments=[
             Argument("path", metavar="PATH", help="one TFRecord file or tar archive"),
-            Argument("-o", "--output", required=True, metavar="OUT", help="the file to write"),
+            Argument(
+                "-o", "--output", required=True, metavar="OUT", help="the file to write, or - for stdout"
+            ),
             Argument("--force", action="store_true", help="replace OUT if it exists"),
             Argument("--json", action="store_true", help="print one JSON object"),
         ],

@@ -11,9 +11,12 @@ from typing import Any
 
 from tfd import index
 from tfd.cli import console
-from tfd.errors import InputError
+from tfd.errors import Error, InputError
 from tfd.index.scanning import Scanner
 from tfd.index.source import Access
+from tfd.integrity.report import Problem
+from tfd.storage.files import size_and_stamp
+from tfd.storage.outputs import is_file
 from tfd.storage.remote import is_url
 from tfd.tfds.dataset import open_split
 from tfd.tfds.prepared import INFO_FILE, Prepared, directory_of, inside, missing_shard, read_text
@@ -42,6 +45,24 @@ def check_options(args: argparse.Namespace) -> None:
         raise console.UsageFailure(
             "--key and --on-corrupt do not apply to a TFDS directory; name one split's files with a glob"
         )
+
+
+def shortfalls(words: Sequence[str], records: int) -> list[Problem]:
+    """What the metadata of prepared directories tells, if their files hold fewer `records` than it lists."""
+    try:
+        directories = prepared_in(words)
+    except Error as error:
+        console.warn(f"the counts of records are not checked: {error}")
+        return []
+    splits = [split for prepared in directories for split in prepared.splits.values()]
+    listed = sum(split.examples for split in splits)
+    if records >= listed:
+        return []
+    facts = f"{INFO_FILE} lists {listed:,} records in all, and there are {records:,}. Copy the dataset again"
+    shards = (path for split in splits for path, n in zip(split.paths, split.lengths, strict=True) if n)
+    gone = [path for path in shards if not is_file(path) or not size_and_stamp(path)[0]]
+    problems = [Problem(str(path), None, None, f"the shard is missing or empty: {facts}") for path in gone]
+    return problems or [Problem(str(words[0]), None, None, f"a shard has been cut: {facts}")]
 
 
 def _feature(leaf: Leaf) -> dict[str, Any]:

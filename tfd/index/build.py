@@ -76,12 +76,8 @@ def _reused_parts(request: Request) -> dict[str, Part]:
             old = Index(path)
             if old.format != request.format or old.key != request.key:
                 continue
-            names = os.fsdecode(old.names).split("\0")[:-1]
-            # An index lies beside its first file, whose name tells how far up its root is.
-            root = folder.rsplit("/", names[0].count("/") + 1)[0] + "/" if folder else request.root
-            shared = {
-                shard: missing[root + name] for shard, name in enumerate(names) if root + name in missing
-            }
+            covered = naming.covered_paths(old.names, folder, request)
+            shared = {shard: missing[file] for shard, file in enumerate(covered) if file in missing}
             for shard in old.damaged_shards() if request.on_corrupt == "raise" else ():
                 shared.pop(shard, None)
             for shard, stamp in unchanged_shards(old, shared).items():

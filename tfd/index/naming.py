@@ -92,3 +92,11 @@ def relatives(request: Request) -> list[tuple[str, str | None]]:
         except OSError:
             continue
     return [(path, folder) for _, path, folder in sorted(found, reverse=True)]
+
+
+def covered_paths(names: bytes, folder: str | None, request: Request) -> list[str]:
+    """The files of one of the `relatives`, from the names that it stores."""
+    decoded = os.fsdecode(names).split("\0")[:-1]
+    # An index lies beside its first file, whose name tells how far up its root is.
+    root = folder.rsplit("/", decoded[0].count("/") + 1)[0] + "/" if folder else request.root
+    return [root + name for name in decoded]

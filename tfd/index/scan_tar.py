@@ -50,6 +50,8 @@ def scan(window: Window, on_damage: OnDamage, progress: Progress) -> Pieces:
         note(rule, "dangling", dangling)
         note(rule, "unterminated", [len(listing.members) - 1] * (listing.unterminated and len(grouping) > 0))
     note("last_dot", "split", split_members(listing, groupings["last_dot"], groupings["first_dot"]))
+    if holes := listing.holes():
+        notes.append(("first_dot", "zeros", len(holes), b"%d" % holes[0][0]))
     pieces["notes"] = [np.array(notes, NOTE)]
     return pieces
 

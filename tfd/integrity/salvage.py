@@ -12,11 +12,13 @@ import numpy as np
 
 from tfd import _core
 from tfd.errors import InputError
-from tfd.index.layout import table_prefix
+from tfd.index import naming
+from tfd.index.container import ForeignFile
+from tfd.index.layout import Index, table_prefix
 from tfd.index.request import Request
 from tfd.integrity.comparison import Extents
 from tfd.integrity.report import Problem, Report
-from tfd.integrity.verification import existing_index, format_of, warn_unterminated
+from tfd.integrity.verification import existing_index, format_of, warn_of_zeros, warn_unterminated
 from tfd.storage.compression.stream import InflatedStream, distrust
 from tfd.storage.damage import Damage
 from tfd.storage.files import size_and_stamp
@@ -34,6 +36,7 @@ _Data = bytes | memoryview
 
 @dataclass
 class _Findings:
+    indexed: Extents | None
     damage: list[Damage] = field(default_factory=list)
     end: int = 0  # Of the last record or member that was found.
 
@@ -81,7 +84,7 @@ def repair(
         )
     format, size = format_of(source), size_and_stamp(source)[0]
     report, pending, waiting = Report(files=1, bytes=size), _Pending(), 0
-    found = _Findings()
+    found = _Findings(_indexed(Request.of(Files([source], format))))
     sink = Sink(target, pending, sync=True, any_compression=True)
     try:
         with Progress("repairing", size) as progress:
@@ -96,27 +99,40 @@ def repair(
     except BaseException:
         sink.abort()
         raise
-    report.problems[:0] = _with_keys(Request.of(Files([source], format)), found.damage, found.end)
+    report.problems[:0] = _with_keys(source, found)
     report.problems.sort(key=lambda problem: problem.offset or 0)
     return report
 
 
-def _with_keys(request: Request, damage: list[Damage], end: int) -> list[Problem]:
-    """Only an index knows the keys, and the records that were cut off whole."""
+def _indexed(request: Request) -> Extents | None:
+    """The file as an index has it: its own, or else the newest beside it of a dataset that it belongs to."""
+    prefix = table_prefix(request.format, None)
     with contextlib.suppress(_core.IndexFault):
         if index := existing_index(request, []):
-            old = Extents.of(index.part(0), table_prefix(request.format, None))
-            problems, beyond = [], old.starts >= end
-            for place in damage:
-                hit = old.within(place.offset, place.size)
-                problems.append(Problem.of(place, old.keys(hit)))
-                beyond &= ~hit
-            if beyond.any():
-                start, stop = int(old.starts[beyond].min()), int(old.stops[beyond].max())
-                what = "the file ends before records that its index has"
-                problems.append(Problem(str(request.paths[0]), start, stop - start, what, old.keys(beyond)))
-            return problems
-    return list(map(Problem.of, damage))
+            return Extents.of(index.part(0), prefix)
+    for path, folder in naming.relatives(request):
+        with contextlib.suppress(OSError, ForeignFile, _core.IndexFault):
+            index = Index(path)
+            covered = naming.covered_paths(index.names, folder, request)
+            if index.format == request.format and request.paths[0] in covered:
+                return Extents.of(index.part(covered.index(request.paths[0])), prefix)
+    return None
+
+
+def _with_keys(path: str, found: _Findings) -> list[Problem]:
+    """Only an index knows the keys, and the records that were cut off whole."""
+    if (old := found.indexed) is None:
+        return list(map(Problem.of, found.damage))
+    problems, beyond = [], old.starts >= found.end
+    for place in found.damage:
+        hit = old.within(place.offset, place.size)
+        problems.append(Problem.of(place, old.keys(hit)))
+        beyond &= ~hit
+    if beyond.any():
+        start, stop = int(old.starts[beyond].min()), int(old.stops[beyond].max())
+        what = "the file ends before records that its index has"
+        problems.append(Problem(str(path), start, stop - start, what, old.keys(beyond)))
+    return problems
 
 
 def _tfrecord(path: str, report: Report, found: _Findings, progress: Progress) -> Iterator[_Data]:
@@ -143,12 +159,29 @@ def _listing(path: str, damage: list[Damage]) -> Listing:
         return list_archive(window, damage.append)
 
 
+def _judge_silent_losses(path: str, listing: Listing, found: _Findings) -> None:
+    """Zeros, or an end, where the index has members is damage, though no header shows it."""
+    old, doubtful = found.indexed, []
+    for start, stop in listing.holes():
+        if old is not None and old.within(start, stop - start).any():
+            found.damage.append(Damage(path, start, stop - start, "members have been overwritten with zeros"))
+            listing.note_loss(start, stop)
+        else:
+            doubtful.append(start)
+    if doubtful and old is None:
+        warn_of_zeros(path, doubtful[0], len(doubtful))
+    end_is_known_lost = listing.losses.cut_member or any(at >= found.end for at in listing.losses.offsets)
+    if old is not None and (old.starts >= found.end).any() and not end_is_known_lost:
+        listing.note_loss(found.end, found.end)
+
+
 def _tar(path: str, report: Report, found: _Findings, progress: Progress) -> Iterator[_Data]:
     """Entries are copied as they are, links and folders too, except those of samples that are not whole."""
     listing = _listing(path, found.damage)
     found.end = int((listing.offsets + listing.extents).max(initial=0))
     if listing.unterminated and not found.damage:
         warn_unterminated(path)  # The copy will have them, so this is the last sign.
+    _judge_silent_losses(path, listing, found)
     left_out, report.records = listing.not_whole("first_dot")
     for member in np.flatnonzero(left_out).tolist():
         name = listing.name(member)

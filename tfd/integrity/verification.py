@@ -17,6 +17,7 @@ from tfd.index.layout import Index, Part, table_prefix
 from tfd.index.request import Request
 from tfd.index.scanning import default_workers, scan_shard
 from tfd.integrity.comparison import Extents, section
+from tfd.integrity.numbering import missing_shards
 from tfd.integrity.report import Problem, Report
 from tfd.storage.damage import Damage, at_least, warn
 from tfd.storage.files import sizes_and_stamps
@@ -50,6 +51,8 @@ def verify(
         key, index_file: Which index to compare with, as for `Dataset`. None is ever built.
         workers: The threads that read.
     """
+    if isinstance(inputs, Iterator):
+        inputs = list(inputs)
     paths = resolve(inputs, mixed=True, fs=fs, storage_options=storage_options).paths
     threads = default_workers(paths[0]) if workers is None else at_least("workers", workers, 1)
     formats: dict[Format, list[str]] = {}
@@ -66,7 +69,15 @@ def verify(
     for request in requests:
         with Progress("verifying", _total_size(list(request.paths))) as progress:
             _verify(request, report, progress)
+    if len(paths) > 1 or not _is_named(paths[0], inputs):
+        report.problems += missing_shards(paths)
     return report
+
+
+def _is_named(path: str, inputs: Inputs) -> bool:
+    """Whether the file was asked for, rather than found in a folder or by a pattern."""
+    items = [inputs] if isinstance(inputs, (str, bytes, os.PathLike)) else inputs
+    return any(os.path.basename(path) in os.fsdecode(item) for item in items)
 
 
 def format_of(path: str) -> Format:
@@ -199,10 +210,20 @@ def warn_unterminated(path: str) -> None:
     warn(f"{path} lacks tar's end-of-archive blocks, so it may be truncated between members.")
 
 
+def warn_of_zeros(path: str, offset: int, count: int) -> None:
+    warn(
+        f"{path} has zeros in place of members at offset {offset} ({count} such in all). Archives were "
+        "joined or padded there, or members were overwritten: compare the count of samples with the source."
+    )
+
+
 def _tar_damage(path: str, found: Part, prefix: str, known: list[Damage]) -> list[Damage]:
     """What a scan of the headers does not show."""
-    if (section(found, "notes")["topic"] == b"unterminated").any():
+    notes = section(found, "notes")
+    if (notes["topic"] == b"unterminated").any():
         warn_unterminated(path)
+    for note in notes[notes["topic"] == b"zeros"]:
+        warn_of_zeros(path, int(note["name"]), int(note["count"]))
     damage: list[Damage] = []
     if (section(found, prefix + "members")["kind"] == SPARSE).any():
         with open_window(path, "tar") as window:

@@ -185,9 +185,8 @@ def list_archive(
         texts.append(text)
         on_progress()
     members = np.concatenate(pieces).view(_core.MEMBER)
-    return Listing(
-        members, b"".join(texts), Losses(gaps, walk.lost_names, walk.cut_member), walk.unterminated
-    )
+    losses = Losses(gaps, walk.lost_names, walk.cut_member)
+    return Listing(members, b"".join(texts), losses, walk.unterminated, window.offset)
 
 
 def read_content(window: Window, row: tuple[int, ...], on_damage: OnDamage) -> bytes | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import posixpath
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -19,6 +20,7 @@ KEY_RULES: tuple[KeyRule, ...] = ("last_dot", "first_dot")
 FILE, SPARSE, HARDLINK, SYMLINK, DIRECTORY, OTHER = range(6)
 
 _LINK_DEPTH = 40
+_USUAL_END = 21 * 512  # Two blocks of zeros, and the padding to a record of 20.
 _CONTENT = ("header", "size", "stored", "header_size", "crc", "kind")
 
 
@@ -68,10 +70,13 @@ class Losses(NamedTuple):
 class Listing:
     """`members` has a row for every entry. A link to a file in its archive has that file's place and kind.
 
-    `unterminated` says that the end-of-archive blocks are missing.
+    `unterminated` says that the end-of-archive blocks are missing, and `size` is the stream's.
     """
 
-    def __init__(self, members: NDArray[Any], text: bytes, losses: Losses, unterminated: bool) -> None:
+    def __init__(
+        self, members: NDArray[Any], text: bytes, losses: Losses, unterminated: bool, size: int
+    ) -> None:
+        self.size = size
         self.members = members
         self.text = text
         self.losses = losses
@@ -90,6 +95,27 @@ class Listing:
         row = self.members[member]
         start = int(row["text"]) + int(row["text_size"]) + 1
         return decode_name(self.text[start : self.text.index(0, start)])
+
+    def holes(self) -> list[tuple[int, int]]:
+        """The start and stop of each run of zeros that is more than the stream's end.
+
+        Archives were joined there, or members overwritten: only an earlier index can tell which.
+        """
+        after = np.flatnonzero(np.append(self.members["starts_archive"], 1)).tolist()
+        runs = []
+        for member in after:
+            start = int(self.offsets[member - 1] + self.extents[member - 1]) if member else 0
+            inside = member < len(self.members)
+            stop = int(self.offsets[member]) if inside else self.size
+            damaged = any(start <= offset < stop for offset in self.losses.offsets)
+            if not damaged and (inside or stop - start > _USUAL_END):
+                runs.append((start, stop))
+        return runs
+
+    def note_loss(self, start: int, stop: int) -> None:
+        """Take the stretch for damage, and so for no joint between archives."""
+        bisect.insort(self.losses.offsets, start)
+        self.members["starts_archive"][self.offsets == stop] = 0
 
     def dangling(self) -> list[int]:
         """The links that lead to no file in the archive."""

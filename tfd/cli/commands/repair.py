@@ -3,26 +3,43 @@
 from __future__ import annotations
 
 import argparse
+import os
+import sys
 
 import tfd
 from tfd.cli import console
 from tfd.cli.commands.verify import as_json
 from tfd.cli.console import counted
+from tfd.integrity.report import Report
+
+_STDOUT = "/dev/stdout"
 
 
 def run(args: argparse.Namespace) -> None:
-    report = tfd.repair(args.path, args.output, overwrite=args.force)
+    piped = args.output in ("-", _STDOUT)
+    if piped and sys.stdout.isatty():
+        raise console.UsageFailure(
+            "The records are not for a terminal. Give -o a file's name, or use a pipe."
+        )
+    # The shell has just made the empty file that stdout goes to.
+    overwrite = args.force or (piped and not os.fstat(sys.stdout.fileno()).st_size)
+    report = tfd.repair(args.path, _STDOUT if piped else args.output, overwrite=overwrite)
     if args.json:
-        print(as_json(report))
+        print(as_json(report), file=sys.stderr if piped else sys.stdout)
         return
+    say = console.note if piped else console.line
     for problem in report.problems:
-        console.line(console.escape(str(problem)))
+        say(console.escape(str(problem)))
+    say(f"Saved {counted(report.records, 'record')}; {_losses(report)}.")
+
+
+def _losses(report: Report) -> str:
     sizes = [problem.size for problem in report.problems if problem.size is not None]
-    lost = (
-        f"lost {counted(sum(sizes), 'byte')} in {counted(len(sizes), 'place')}"
-        if sizes
-        else "nothing was lost"
-    )
+    if not sizes:
+        return "nothing was lost"
+    lost = f"lost {counted(sum(sizes), 'byte')} in {counted(len(sizes), 'place')}"
     if others := len(report.problems) - len(sizes):
         lost += f", and left out {counted(others, 'more member')}"
-    console.line(f"Saved {counted(report.records, 'record')}; {lost}.")
+    if any("truncated" in problem.message for problem in report.problems):
+        lost += ". What followed the cut is lost too"
+    return lost

@@ -7,7 +7,7 @@ import dataclasses
 import json
 
 import tfd
-from tfd.cli import console, source
+from tfd.cli import console, source, tfds
 from tfd.cli.console import counted
 from tfd.integrity.report import Report
 
@@ -26,6 +26,8 @@ def run(args: argparse.Namespace) -> None:
         index_file=args.index_file,
         workers=args.workers,
     )
+    if report.ok:
+        report.problems += tfds.shortfalls(args.paths, report.records)
     if args.json:
         print(as_json(report))
     else:
