@@ -1,28 +1,21 @@
-"""What the subcommands do with a prepared TFDS directory."""
+"""What the subcommands learn from a prepared TFDS directory's metadata."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import os
-import time
 from collections.abc import Sequence
 from typing import Any
 
-from tfd import index
 from tfd.cli import console
 from tfd.errors import Error, InputError
-from tfd.index.scanning import Scanner
-from tfd.index.source import Access
 from tfd.integrity.report import Problem
 from tfd.storage.files import size_and_stamp
 from tfd.storage.outputs import is_file
 from tfd.storage.remote import is_url
-from tfd.tfds.dataset import open_split
-from tfd.tfds.prepared import INFO_FILE, Prepared, directory_of, inside, missing_shard, read_text
-from tfd.tfds.schema import Leaf, describe, leaves
-from tfd.tfds.step_index import StepIndex, is_addressable
-from tfd.tfds.steps import steps_name
+from tfd.tfds.prepared import INFO_FILE, Prepared, directory_of, inside, read_text
+from tfd.tfds.schema import Leaf, describe, leaves, steps_name
 
 
 def _is_prepared(word: str) -> bool:
@@ -100,31 +93,3 @@ def facts(prepared: Prepared) -> dict[str, Any]:
         "steps": steps_name(schema),
         "schema": None if schema is None else {leaf.key: _feature(leaf) for leaf in leaves(schema)},
     }
-
-
-def prebuild(prepared: Prepared, args: argparse.Namespace, scanner: Scanner | None = None) -> None:
-    start = time.perf_counter()
-    splits = [split for split in prepared.splits.values() if split.paths]
-    if args.index_file is not None and len(splits) > 1:
-        raise console.UsageFailure(
-            f"--index-file cannot serve the {len(splits)} splits of {prepared.directory}; leave it out"
-        )
-    check_options(args)
-    workers = args.workers or index.default_workers(prepared.directory)
-    console.line(f"Pre-building TFDS indexes for: {prepared.directory}")
-    name, schema = steps_name(prepared.schema), prepared.schema or {}
-    stepped = any(leaf.path[:1] == (name,) and is_addressable(leaf) for leaf in leaves(schema))
-    for split in splits:
-        for path in split.paths:
-            if not is_url(path) and not os.path.exists(path):
-                raise missing_shard(path)
-        summary = index.prebuild(
-            split.paths, workers=workers, force=args.force, index_file=args.index_file, scanner=scanner
-        )
-        source = open_split(split, Access(), index_file=args.index_file, workers=workers)
-        counts = f"files={len(split.paths)}  records={split.examples}"
-        if name is not None and stepped:
-            counts += f"  steps={StepIndex(source, schema, name).starts[-1]}"
-        console.line(f"{split.name}: {counts}")
-        console.line(f"Index: {summary.index_file}" + ("" if summary.built else " (already up to date)"))
-    console.line(f"Done in {time.perf_counter() - start:.1f}s.")

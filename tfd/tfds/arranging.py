@@ -10,8 +10,7 @@ from tfd.scan.base import pyarrow
 from tfd.tfds.choosing import is_under, stored_form
 from tfd.tfds.decoding import Decoder, split_rows
 from tfd.tfds.prepared import INFO_FILE, Prepared
-from tfd.tfds.schema import Feature, Leaf, Path, Schema, Sequence, describe, leaves, rewritten
-from tfd.tfds.steps import steps_name
+from tfd.tfds.schema import Feature, Leaf, Path, Schema, Sequence, describe, leaves, rewritten, steps_name
 from tfd.tfds.video import VideoFrameSequence
 
 _ROLES = "input", "target", "sample_weight"

@@ -73,6 +73,13 @@ def class_names(schema: Schema | None) -> dict[str, list[str]]:
     return {leaf.key: list(leaf.feature.names) for leaf in leaves(schema or {}) if leaf.feature.names}
 
 
+def steps_name(schema: Schema | None) -> str | None:
+    """The top-level feature that holds an episode's steps, if there is one."""
+    children = schema.items() if isinstance(schema, dict) else ()
+    names = [name for name, child in children if isinstance(child, Sequence) and child.kind == "Dataset"]
+    return "steps" if "steps" in names else next(iter(names), None)
+
+
 def empty_groups(schema: Schema, path: Path = ()) -> Iterator[Path]:
     """Where a group has no features, as the episode_metadata of many RLDS datasets."""
     if isinstance(schema, Sequence):

@@ -13,19 +13,12 @@ from tfd.index.source import Source
 from tfd.tfds.choosing import is_under
 from tfd.tfds.decoding import misfit_error, nest, split_rows
 from tfd.tfds.leaf_decoding import Misfit, decode_leaf, grouped, stored_keys
-from tfd.tfds.schema import Leaf, Schema, Sequence, leaves
+from tfd.tfds.schema import Leaf, Schema, leaves, steps_name
 from tfd.tfds.step_index import StepIndex, is_addressable
 from tfd.views.node import Draw, Node, digest
 
 if TYPE_CHECKING:
     from tfd.views.node import Positions
-
-
-def steps_name(schema: Schema | None) -> str | None:
-    """The top-level feature that holds an episode's steps, if there is one."""
-    children = schema.items() if isinstance(schema, dict) else ()
-    names = [name for name, child in children if isinstance(child, Sequence) and child.kind == "Dataset"]
-    return "steps" if "steps" in names else next(iter(names), None)
 
 
 class _Window(NamedTuple):

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import time
 
 from tfd import index
 from tfd.cli import console, source, tfds
 from tfd.cli.cluster import connected
+from tfd.index.scanning import Scanner
+from tfd.index.source import Access
 from tfd.storage.inputs import resolve
+from tfd.storage.remote import is_url
+from tfd.tfds.dataset import open_split
+from tfd.tfds.prepared import Prepared, missing_shard
+from tfd.tfds.schema import leaves, steps_name
+from tfd.tfds.step_index import StepIndex, is_addressable
 
 
 def run(args: argparse.Namespace) -> None:
@@ -18,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
             raise console.UsageFailure("--index-file cannot serve several TFDS directories; leave it out")
         with connected(args) as cluster:
             for prepared in directories:
-                tfds.prebuild(prepared, args, cluster.scan if cluster else None)
+                _prebuild_tfds(prepared, args, cluster.scan if cluster else None)
         return
     start = time.perf_counter()
     paths = source.data_paths(args.paths)
@@ -51,3 +59,31 @@ def run(args: argparse.Namespace) -> None:
         settings.append(f"the key feature {summary.key!r}")
     condition = f", given {' and '.join(settings)}" if settings else ""
     console.line(f"Subsequent training runs will reuse the cached .index files (content-checked){condition}.")
+
+
+def _prebuild_tfds(prepared: Prepared, args: argparse.Namespace, scanner: Scanner | None) -> None:
+    start = time.perf_counter()
+    splits = [split for split in prepared.splits.values() if split.paths]
+    if args.index_file is not None and len(splits) > 1:
+        raise console.UsageFailure(
+            f"--index-file cannot serve the {len(splits)} splits of {prepared.directory}; leave it out"
+        )
+    tfds.check_options(args)
+    workers = args.workers or index.default_workers(prepared.directory)
+    console.line(f"Pre-building TFDS indexes for: {prepared.directory}")
+    name, schema = steps_name(prepared.schema), prepared.schema or {}
+    stepped = any(leaf.path[:1] == (name,) and is_addressable(leaf) for leaf in leaves(schema))
+    for split in splits:
+        for path in split.paths:
+            if not is_url(path) and not os.path.exists(path):
+                raise missing_shard(path)
+        summary = index.prebuild(
+            split.paths, workers=workers, force=args.force, index_file=args.index_file, scanner=scanner
+        )
+        records = open_split(split, Access(), index_file=args.index_file, workers=workers)
+        counts = f"files={len(split.paths)}  records={split.examples}"
+        if name is not None and stepped:
+            counts += f"  steps={StepIndex(records, schema, name).starts[-1]}"
+        console.line(f"{split.name}: {counts}")
+        console.line(f"Index: {summary.index_file}" + ("" if summary.built else " (already up to date)"))
+    console.line(f"Done in {time.perf_counter() - start:.1f}s.")

@@ -13,8 +13,7 @@ from tfd.cli import console, source
 from tfd.cli.records import TAR_KEY, Feature, Record
 from tfd.storage.inputs import Files
 from tfd.tfds.prepared import Prepared
-from tfd.tfds.schema import describe, leaves
-from tfd.tfds.steps import steps_name
+from tfd.tfds.schema import describe, leaves, steps_name
 
 
 class Field(NamedTuple):
