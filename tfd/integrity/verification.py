@@ -21,11 +21,11 @@ from tfd.integrity.numbering import missing_shards
 from tfd.integrity.report import Problem, Report
 from tfd.storage.damage import Damage, at_least, warn
 from tfd.storage.files import sizes_and_stamps
-from tfd.storage.inputs import Files, Inputs, PathLike, format_by_name, resolve
+from tfd.storage.inputs import Files, Inputs, PathLike, as_list, format_by_name, resolve
 from tfd.storage.mounts import cpu_count
 from tfd.storage.progress import Progress
-from tfd.storage.sniff import Format, kind_of
-from tfd.storage.streams import Window, open_window
+from tfd.storage.sniff import Format, sniff
+from tfd.storage.streams import open_window
 from tfd.storage.tar import BLOCK, read_members
 from tfd.storage.tar_listing import SPARSE
 from tfd.storage.threads import ordered_map
@@ -51,9 +51,8 @@ def verify(
         key, index_file: Which index to compare with, as for `Dataset`. None is ever built.
         workers: The threads that read.
     """
-    if isinstance(inputs, Iterator):
-        inputs = list(inputs)
-    paths = resolve(inputs, mixed=True, fs=fs, storage_options=storage_options).paths
+    items = as_list(inputs)
+    paths = resolve(items, mixed=True, fs=fs, storage_options=storage_options).paths
     threads = default_workers(paths[0]) if workers is None else at_least("workers", workers, 1)
     formats: dict[Format, list[str]] = {}
     for path in paths:
@@ -69,14 +68,13 @@ def verify(
     for request in requests:
         with Progress("verifying", _total_size(list(request.paths))) as progress:
             _verify(request, report, progress)
-    if len(paths) > 1 or not _is_named(paths[0], inputs):
+    if len(paths) > 1 or not _is_named(paths[0], items):
         report.problems += missing_shards(paths)
     return report
 
 
-def _is_named(path: str, inputs: Inputs) -> bool:
+def _is_named(path: str, items: list[PathLike]) -> bool:
     """Whether the file was asked for, rather than found in a folder or by a pattern."""
-    items = [inputs] if isinstance(inputs, (str, bytes, os.PathLike)) else inputs
     return any(os.path.basename(path) in os.fsdecode(item) for item in items)
 
 
@@ -88,15 +86,15 @@ def format_of(path: str) -> Format:
         )
     named = format_by_name(path)
     try:
-        with open_window(path, None) as window:
-            return kind_of(window).format or named or _first_sign(window)
+        return sniff(path).format or named or _first_sign(path)
     except (Error, OSError):
         return named or "tfrecord"
 
 
-def _first_sign(window: Window) -> Format:
-    window.need(_SIGN_BYTES, ahead=0)
-    data = window.data[:_SIGN_BYTES]
+def _first_sign(path: str) -> Format:
+    with open_window(path, None) as window:
+        window.need(_SIGN_BYTES, ahead=0)
+        data = window.data[:_SIGN_BYTES]
     frame = _core.find_frame(data)
     blocks = range(0, len(data) if frame < 0 else frame, BLOCK)
     return "tar" if any(_core.tar_block_kind(data[at:]) == "entry" for at in blocks) else "tfrecord"

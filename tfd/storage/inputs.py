@@ -181,6 +181,13 @@ def _common_format(paths: list[str], look: bool) -> Format:
     return first[1] if first else format_by_name(paths[0]) or "tfrecord"
 
 
+def as_list(inputs: Inputs) -> list[PathLike]:
+    items = [inputs] if isinstance(inputs, (str, bytes, os.PathLike)) else inputs
+    if not isinstance(items, Iterable):
+        raise TypeError(f"inputs are a path, a pattern or a list of them, not {type(inputs).__name__}")
+    return list(items)
+
+
 def resolve(
     inputs: Inputs,
     format: Format | None = None,
@@ -197,10 +204,7 @@ def resolve(
     `mixed` leaves it to the caller to tell each file's.
     `look=False` believes every name that tells a format, to spare opening the files.
     """
-    items = [inputs] if isinstance(inputs, (str, bytes, os.PathLike)) else inputs
-    if not isinstance(items, Iterable):
-        raise TypeError(f"inputs are a path, a pattern or a list of them, not {type(inputs).__name__}")
-    texts = _located(items, fs, storage_options)
+    texts = _located(as_list(inputs), fs, storage_options)
     resolver = _Resolver(format, recursive, look, len(texts) > 1)
     found = [absolute(path) for text in texts for path in resolver.one(text)]
     paths = list(dict.fromkeys(found))
