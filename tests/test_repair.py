@@ -296,3 +296,9 @@ def test_stdout_gets_only_the_records(path, tmp_path, output):
 def test_the_command_says_that_a_cut_loses_more_than_it_can_count(run, path):
     cut(packed := store(path.with_suffix(".gz"), path.read_bytes()), 30)
     assert run("repair", packed, "-o", "out").lines[-1].endswith("What followed the cut is lost too.")
+
+
+def test_a_terminal_gets_no_records(run, path, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    status, out, err = run("repair", path, "-o", "-")
+    assert (status, out) == (2, b"") and "not for a terminal" in err

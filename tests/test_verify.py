@@ -329,3 +329,14 @@ def test_the_command_counts_a_tfds_directory(run, tmp_path, harm, said):
     harm(path)
     result = run("verify", tmp_path)
     assert result.status == 1 and said in result.data.decode()
+
+
+def test_an_archive_after_an_empty_one_is_told_by_its_content(tmp_path):
+    store(tmp_path / "d", bytes(10240) + members(*NAMES) + END)
+    assert len(tfd.Dataset(tmp_path)) == 6
+
+
+def test_unreadable_tfds_metadata_does_not_stop_the_command(run, path, tmp_path):
+    (tmp_path / "dataset_info.json").write_text("{")
+    status, out, err = run("verify", tmp_path)
+    assert status == 0 and b"3,000 intact" in out and "counts of records are not checked" in err
