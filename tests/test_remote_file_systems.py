@@ -51,7 +51,7 @@ class Bucket(fsspec.AbstractFileSystem):
 
 @pytest.fixture(autouse=True)
 def pauses(monkeypatch):
-    monkeypatch.setattr(retry.time, "sleep", (taken := []).append)
+    monkeypatch.setattr(retry, "sleep", (taken := []).append)
     return taken
 
 

@@ -1,20 +1,57 @@
-"""Lets one thread call off the reading that another is doing for it."""
+"""The one cancel token, by which a consumer stops the work that other threads do for it."""
 
 from __future__ import annotations
 
+import concurrent.futures
 import threading
+import time
 from contextvars import ContextVar
+from typing import TypeVar
 
 POLL_SECONDS = 0.05
 
-# A thread whose work may be called off puts an event here, and its owner sets that.
-cancellation: ContextVar[threading.Event | None] = ContextVar("cancellation", default=None)
+_T = TypeVar("_T")
 
 
 class Cancelled(BaseException):
-    """Unwinds a thread whose work was called off. It is no `Exception`, so no error handler can go on."""
+    """Unwinds a thread whose work was cancelled. It is no `Exception`, so no error handler can go on."""
+
+
+class CancelToken:
+    """Cancels a group of tasks. A token that is made inside a task is also cancelled with that task's."""
+
+    def __init__(self) -> None:
+        self._parent = cancellation.get()
+        self._cancelled = False
+
+    def set(self) -> None:
+        self._cancelled = True
+
+    def is_set(self) -> bool:
+        return self._cancelled or (self._parent is not None and self._parent.is_set())
+
+
+# The token of the task that this thread is running. Ctrl-C does the same job on the main thread.
+cancellation: ContextVar[CancelToken | threading.Event | None] = ContextVar("cancellation", default=None)
 
 
 def check_cancelled() -> None:
-    if (event := cancellation.get()) is not None and event.is_set():
+    """Raise Cancelled if this thread's task has been. Call it in any loop that can run long."""
+    if (token := cancellation.get()) is not None and token.is_set():
         raise Cancelled
+
+
+def sleep(seconds: float) -> None:
+    """Sleep, unless this thread's task is cancelled meanwhile."""
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0:
+        time.sleep(min(left, POLL_SECONDS))
+        check_cancelled()
+
+
+def result_of(future: concurrent.futures.Future[_T]) -> _T:
+    """Wait for a future's result, unless this thread's task is cancelled meanwhile."""
+    while cancellation.get() is not None and not future.done():
+        check_cancelled()
+        concurrent.futures.wait([future], POLL_SECONDS)
+    return future.result()

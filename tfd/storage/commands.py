@@ -12,14 +12,14 @@ import select
 import signal
 import subprocess
 import tempfile
-import time
 import weakref
 import zlib
 from collections.abc import Callable, Container, Sequence
 from typing import IO, TYPE_CHECKING, NamedTuple
 
-from tfd.storage.cancellation import POLL_SECONDS, check_cancelled
+from tfd.storage.cancellation import POLL_SECONDS, check_cancelled, sleep
 from tfd.storage.files import File
+from tfd.storage.forks import require_process
 
 if TYPE_CHECKING:
     from types import TracebackType
@@ -63,7 +63,7 @@ class _Child:
     """A running program with one pipe. `close` ends it, and so does losing the last reference."""
 
     def __init__(self, path: str, argv: Sequence[str], writing: bool = False) -> None:
-        self._path, self._program = path, os.path.basename(argv[0])
+        self._path, self._program, self._pid = path, os.path.basename(argv[0]), os.getpid()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         try:
             self._process = process = subprocess.Popen(
@@ -91,6 +91,7 @@ class _Child:
                 fcntl.fcntl(pipe, resize, _PIPE_BYTES)
 
     def read_into(self, buffer: memoryview) -> int:
+        require_process(self._pid, f"Reading {self._path}")  # The bytes would be lost to the parent.
         while not self._poll.poll(1000 * POLL_SECONDS):
             check_cancelled()
         return self.pipe.readinto(buffer) or 0
@@ -170,8 +171,7 @@ class CommandFile(File):
             raise failure
         _log.info("%s; trying again from byte %d", failure, self._position)
         self._child.close()
-        time.sleep(_FIRST_PAUSE * 2**self._failures)
-        check_cancelled()
+        sleep(_FIRST_PAUSE * 2**self._failures)
         self._failures += 1
         argv, self._to_repeat, self._repeated_crc = command.argv, self._position, 0
         if command.argv_from is not None:

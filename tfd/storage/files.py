@@ -7,6 +7,7 @@ import stat
 from collections.abc import Sequence
 
 from tfd.storage.file_base import Closing, File
+from tfd.storage.forks import require_process
 from tfd.storage.mounts import is_local_disk
 from tfd.storage.remote.http import HttpFile
 from tfd.storage.remote.objects import ObjectFile
@@ -32,6 +33,7 @@ class LocalFile(File):
         status = os.fstat(self._file.fileno())
         self.size = status.st_size if stat.S_ISREG(status.st_mode) else None
         self.stamp = status.st_mtime_ns
+        self._pid = os.getpid()
 
     def fileno(self) -> int:
         return self._file.fileno()
@@ -39,6 +41,7 @@ class LocalFile(File):
     def read_into(self, buffer: memoryview, offset: int) -> int:
         try:
             if self.size is None:
+                require_process(self._pid, f"Reading {self.path}")  # The bytes would be lost to the parent.
                 return self._file.readinto(buffer)
             # macOS refuses reads of 2 GiB.
             return os.preadv(self._file.fileno(), [buffer[: 1 << 30]], offset)

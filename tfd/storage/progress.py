@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 import threading
-from concurrent.futures import CancelledError
 from typing import Any
 
+from tfd.storage.cancellation import Cancelled, check_cancelled
 from tfd.storage.extras import import_late
 from tfd.storage.files import Closing
 
@@ -24,7 +24,8 @@ class Progress(Closing):
 
     def add(self, size: int) -> None:
         if self._cancelled:
-            raise CancelledError
+            raise Cancelled
+        check_cancelled()
         if self._bar is not None:
             with self._lock:
                 self._bar.update(size)

@@ -13,6 +13,7 @@ from typing import Any
 from tfd.errors import InputError
 from tfd.storage.extras import require_extra
 from tfd.storage.file_base import File
+from tfd.storage.forks import leave_to_parent
 from tfd.storage.remote.objects import stamp_of
 from tfd.storage.remote.retry import HttpStatus, changed, retrying
 from tfd.storage.remote.urls import Url
@@ -86,7 +87,9 @@ class _Body:
         self._url.store.run(self._fill, buffer, offset, done)
 
     def close(self) -> None:
-        if self._pid == os.getpid() and not (loop := self._url.store.fs.loop).is_closed():
+        if self._pid != os.getpid():
+            leave_to_parent(self._response)
+        elif not (loop := self._url.store.fs.loop).is_closed():
             # This keeps the connection if the whole body has come, and closes it otherwise.
             loop.call_soon_threadsafe(self._response.release)
 
@@ -160,6 +163,8 @@ class HttpFile(File):
 
     @staticmethod
     def _continues(body: _Body, offset: int) -> bool:
+        if body._pid != os.getpid():
+            return False  # The connection is the parent's.
         if body.end is not None and offset >= body.end:
             return body.total in (None, body.end) and body._response.status == 200  # The file has ended.
         return 0 <= offset - body.offset <= _SKIP_BYTES or (

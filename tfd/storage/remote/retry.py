@@ -5,11 +5,11 @@ from __future__ import annotations
 import errno
 import logging
 import random
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from tfd.errors import Error, StaleIndexError
+from tfd.storage.cancellation import sleep
 from tfd.storage.remote.urls import Url
 
 ATTEMPTS = 6
@@ -84,4 +84,4 @@ def retrying(url: Url, request: Callable[[], _T], progress: Callable[[], int] = 
         if final is not None:
             raise final
         _log.info("trying %s again (%s)", url, detail)
-        time.sleep(FIRST_PAUSE * 2 ** (failures - 1) * _jitter.uniform(0.5, 1))
+        sleep(FIRST_PAUSE * 2 ** (failures - 1) * _jitter.uniform(0.5, 1))

@@ -10,7 +10,8 @@ import urllib.parse
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from tfd.storage.extras import MissingExtra, require_extra
+from tfd.storage.cancellation import result_of
+from tfd.storage.extras import MissingExtra, import_late, require_extra
 
 CONNECTIONS = 64  # The most requests that one batch has under way.
 
@@ -113,7 +114,11 @@ class Store:
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call a coroutine function on the file system's event loop, and wait for its result."""
-        return require_extra("fsspec.asyn", "fsspec", "Reading URLs").sync(self.fs.loop, function, *arguments)
+        future = import_late("asyncio").run_coroutine_threadsafe(function(*arguments), self.fs.loop)
+        try:
+            return result_of(future)
+        finally:
+            future.cancel()
 
     @property
     def is_default(self) -> bool:
