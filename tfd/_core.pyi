@@ -118,6 +118,7 @@ class Shards:
         mapped: bool,
         descriptors: int,
         external: Any = None,
+        expected: NDArray[np.uint64] | None = None,
     ) -> Shards: ...
     def open(self, file: int) -> None: ...
 

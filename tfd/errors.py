@@ -25,6 +25,10 @@ class StaleIndexError(Error):
     """The index is missing, damaged or no longer describes the data, and cannot be rebuilt just now."""
 
 
+class MissingShardError(StaleIndexError, FileNotFoundError):
+    """A file of an open dataset has been removed."""
+
+
 class SchemaError(Error, ValueError):
     """A record or value does not have the features, types or shapes that were asked for."""
 

@@ -68,8 +68,9 @@ static void guard_handle(int signal_number, siginfo_t *info, void *context) {
         if (!base || address - base >= regions[i].size) continue;
         uintptr_t page = address - address % page_size;
         __atomic_store_n(&regions[i].faulted, 1, __ATOMIC_SEQ_CST);
-        if (mmap((void *)page, base + regions[i].size - page, PROT_READ,
-                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED) break;
+        size_t rest = base + regions[i].size - page;
+        int access = rest > page_size ? PROT_READ : PROT_READ | PROT_WRITE; /* For `region_mark`. */
+        if (mmap((void *)page, rest, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED) break;
         errno = saved_errno;
         return;
     }

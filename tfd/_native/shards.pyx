@@ -2,6 +2,9 @@
 #
 # Files open on first use. A mapping lasts as long as its Shards object, which every read holds a
 # reference to. Descriptors come from one process-wide pool, least recently used out first.
+#
+# A TFRecord record proves itself by its CRC. A tar member's data cannot, so a tar file is compared with
+# what is `expected` of it: when it is mapped, and after each pread.
 
 cdef enum:
     SHARD_UNOPENED = 0
@@ -9,7 +12,7 @@ cdef enum:
     SHARD_DESCRIPTOR = 2
     SHARD_EXTERNAL = 3      # Compressed or remote: Python reads it.
     INDEX_REGIONS = 4096    # Mappings that shards leave for indexes.
-    READ_SHORT = -1         # Beside 0 for success, and errno values.
+    READ_CHANGED = -1       # The file is shorter, or not the expected one. Beside 0 and errno values.
 
 ctypedef struct Quota:
     size_t used
@@ -20,6 +23,8 @@ cdef struct Shard:
     int fd
     size_t pins
     const char* path
+    const Expected* expected
+    uint64_t passed
     Region* region
     Quota* quota
     Shard* newer
@@ -142,6 +147,11 @@ cdef void shard_map(Shard* shard) noexcept nogil:
         return
     if fstat(fd, &status) == 0 and status.st_size > 0:
         region = region_map(fd, status.st_size, REGION_LIMIT - INDEX_REGIONS)
+    if region != NULL and shard.expected != NULL and not (
+        region_mark(region, fd) and file_is_expected(fd, shard.expected, &shard.passed) > 0
+    ):
+        region_unmap(region)
+        region = NULL
     c_close(fd)
     if region != NULL:
         madvise(region.base, region.size, MADV_RANDOM)
@@ -173,7 +183,7 @@ cdef inline const uint8_t* shard_view_strict(Shard* shard, uint64_t offset, uint
     """`shard_view` for bytes that no checksum covers. Check `shard_view_held` after using it.
 
     A cut leaves zeros in the file's new last page, and faults only beyond it. So the old last page is left
-    to pread, and `shard_view_held` touches it.
+    to pread, and `shard_view_held` reads it.
     """
     cdef const uint8_t* view = shard_view(shard, offset, size)
     if view == NULL or offset + size > (shard.region.size - 1) & ~(page_size - 1):
@@ -182,12 +192,11 @@ cdef inline const uint8_t* shard_view_strict(Shard* shard, uint64_t offset, uint
 
 
 cdef inline bint shard_view_held(Shard* shard) noexcept nogil:
-    touch(shard.region.base + shard.region.size - 1)
-    return shard_intact(shard)
+    return (region_is_marked(shard.region) or shard.expected == NULL) and shard_intact(shard)
 
 
 cdef int shard_pread(Shard* shard, uint8_t* out, uint64_t offset, uint64_t size) noexcept nogil:
-    cdef int error = 0, fd = shard_pin(shard)
+    cdef int same, error = 0, fd = shard_pin(shard)
     cdef ssize_t got
     if fd < 0:
         return -fd
@@ -198,9 +207,12 @@ cdef int shard_pread(Shard* shard, uint8_t* out, uint64_t offset, uint64_t size)
             offset += got
             size -= got
         elif got == 0:
-            error = READ_SHORT
+            error = READ_CHANGED
         elif errno != EINTR:
             error = errno
+    if not error and shard.expected != NULL:
+        same = file_is_expected(fd, shard.expected, &shard.passed)
+        error = 0 if same > 0 else -same or READ_CHANGED
     shard_unpin(shard)
     return error
 
@@ -225,7 +237,8 @@ cdef inline bint came_from_disk(uint64_t nanoseconds, uint64_t size) noexcept no
 @cython.final
 cdef class Shards:
     """A dataset's files. Where a path is None, `external` supplies the bytes: one range by
-    `read(file, offset, size)`, or a list of such ranges by `read_many`.
+    `read(file, offset, size)`, or a list of such ranges by `read_many`. `expected` has a row for each
+    tar file: its size, fingerprint, inode and mtime.
     """
 
     cdef Shard* shards
@@ -233,13 +246,17 @@ cdef class Shards:
     cdef Quota quota
     cdef tuple paths
     cdef object external
+    cdef const uint64_t[:, ::1] expected
     cdef int cold   # For how many more large reads to assume a cold cache.
     cdef int reads
 
-    def __cinit__(self, paths, bint mapped, size_t descriptors, external=None):
+    def __cinit__(self, paths, bint mapped, size_t descriptors, external=None, expected=None):
         cdef Py_ssize_t i
         self.paths = tuple(paths)
         self.external = external
+        self.expected = expected
+        if expected is not None and (self.expected.shape[0], self.expected.shape[1]) != (len(self.paths), 4):
+            raise ValueError("expected needs a row of four numbers for each path")
         self.quota.limit = max(descriptors, <size_t>1)
         self.cold = 1
         self.shards = <Shard*>calloc(len(self.paths) + 1, sizeof(Shard))
@@ -254,6 +271,8 @@ cdef class Shards:
             else:
                 self.shards[i].path = PyBytes_AS_STRING(<bytes?>self.paths[i])
                 self.shards[i].state = SHARD_UNOPENED if mapped else SHARD_DESCRIPTOR
+                if expected is not None:
+                    self.shards[i].expected = <const Expected*>&self.expected[i, 0]
 
     def __dealloc__(self):
         cdef size_t i
@@ -300,7 +319,7 @@ cdef class Shards:
             store_release(&self.cold, cold - 1)
 
     cdef int read(self, uint64_t file, uint8_t* out, uint64_t offset, uint64_t size) except -1 nogil:
-        """Fill `out` without the mapping. Returns 0 if the file ends first. Call without the GIL."""
+        """Fill `out` without the mapping. Returns 0 if the file has changed. Call without the GIL."""
         cdef Shard* shard = self.get(file)
         cdef int error
         if shard.state == SHARD_EXTERNAL:

@@ -42,5 +42,13 @@ cdef extern from "guard.h" nogil:
     void region_prefer_huge_pages(Region* region)
     void region_will_need(Region* region, size_t offset, size_t size)
 
+cdef extern from "shard_check.h" nogil:
+    ctypedef struct Expected:
+        pass
+
+    int file_is_expected(int fd, const Expected* expected, uint64_t* passed)
+    bint region_mark(Region* region, int fd)
+    bint region_is_marked(const Region* region)
+
 tfd_crc32c_init()
 guard_init()

@@ -19,7 +19,12 @@ def stale(path: str, offset: int, what: str, command: str) -> StaleIndexError:
 
 
 def diagnose_record(
-    path: str, row: tuple[int, int, int], frame: bytes, unchanged: Callable[[], bool], command: str
+    path: str,
+    record: str,
+    row: tuple[int, int, int],
+    frame: bytes,
+    unchanged: Callable[[], bool],
+    command: str,
 ) -> Error:
     """`frame` is what now lies where the index has a record with this (offset, length, CRC)."""
     offset, length, crc = row
@@ -37,11 +42,13 @@ def diagnose_record(
         damaged = unchanged()
     if not damaged:
         return stale(path, offset, "the file has changed", command)
-    return Damage(path, offset, len(frame), BAD_PAYLOAD if sound_header else BAD_HEADER).error()
+    what = BAD_PAYLOAD if sound_header else BAD_HEADER
+    return Damage(path, offset, len(frame), f"{what}, in {record}").error()
 
 
 def diagnose_member(
     path: str,
+    sample: str,
     places: Iterable[tuple[int, int, int, int, int]],
     read: Callable[[int, int], bytes],
     unchanged: Callable[[], bool],
@@ -58,10 +65,10 @@ def diagnose_member(
             state = _core.TarScanner().scan(entry[:header_size], 0)[3]
             if state == "cut" or (entry[257:262] != b"ustar" and not unchanged()):
                 break
-            return Damage(path, offset, len(entry), tar.BAD_HEADER).error()
+            return Damage(path, offset, len(entry), f"{tar.BAD_HEADER}, in {sample}").error()
         if size != stored:
             try:
                 _core.expand_sparse(entry, MAX_RECORD)
             except ValueError as error:
-                return Damage(path, offset, len(entry), str(error)).error()
+                return Damage(path, offset, len(entry), f"{error}, in {sample}").error()
     return stale(path, offset, "the file has changed", command)

@@ -9,8 +9,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tfd import _core
-from tfd.errors import Error, SchemaError, StaleIndexError
+from tfd.errors import Error, MissingShardError, SchemaError, StaleIndexError
 from tfd.index.diagnosis import diagnose_member, diagnose_record
 from tfd.index.external import ExternalShards
 from tfd.index.freshness import is_unchanged
@@ -27,9 +30,10 @@ from tfd.storage.threads import ordered_map
 IoMode = Literal["auto", "mmap", "pread"]
 
 # What the kernel raises for `Source.recover` to deal with.
-FAULTS = (_core.IndexFault, _core.ReadFault, _core.NotAnExample)
+FAULTS = (_core.IndexFault, _core.ReadFault, _core.NotAnExample, FileNotFoundError)
 
 _T = TypeVar("_T")
+Seen = tuple[str, NDArray[np.uint64]]  # A host, and each file's inode and mtime there at the open.
 _MAPPED_SHARDS = 4096
 _MAPPED_BYTES = 64 << 30  # Every worker's page tables take 1/512 of the mapped bytes that it touches.
 _RECOVERIES = 100
@@ -71,24 +75,33 @@ class Source:
     records: _core.Records  # For TFRecord.
     samples: _core.Samples  # For tar.
 
-    def __init__(self, request: Request, access: Access, content: str | None = None) -> None:
+    def __init__(
+        self, request: Request, access: Access, content: str | None = None, seen: Seen | None = None
+    ) -> None:
         check_choice("io", access.io, "auto", "mmap", "pread")
         self.request = request
         self.access = access
         self.prefix = table_prefix(request.format, access.key_rule)
         self.content = content
+        self._seen = seen
         self.skipped = Skipped()
         self._recoveries = 0
         self.open()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self.request, tuple(self.access), self.content, self.skipped)
+        return _unpickle, (self.request, tuple(self.access), self.content, self.skipped, self._seen)
 
     def open(self, force: bool = False, thorough: bool = False) -> dict[str, Any]:
+        if force:
+            self._seen = None
         try:
             return self._use(open_index(self.request, force=force, thorough=thorough)[0])
         except _core.IndexFault:
             return self._use(open_index(self.request, thorough=True)[0])
+        except FileNotFoundError as error:
+            if self.content is None or error.filename not in self.request.paths:
+                raise
+            raise _missing(error) from None
 
     def _use(self, index: Index) -> dict[str, Any]:
         if self.access.pinned and self.content not in (None, index.content):
@@ -103,7 +116,11 @@ class Source:
             for path, elsewhere in zip(self.request.paths, external.is_external, strict=True)
         ]
         shards = _core.Shards(
-            paths, self._maps(index), max(1, self.access.descriptors or len(paths)), external
+            paths,
+            self._maps(index),
+            max(1, self.access.descriptors or len(paths)),
+            external,
+            self._expected(index, paths),
         )
         records = _core.Records(table, shards, self.access.verify)
         samples = index.samples(self.prefix, table, shards)
@@ -115,6 +132,20 @@ class Source:
         self.index, self.table, self.shards = index, table, shards
         self.records, self.samples, self.external = records, samples, external
         return dict(zip(_LIVE, (index, table, shards, records, samples, external), strict=True))
+
+    def _expected(self, index: Index, paths: list[bytes | None]) -> NDArray[np.uint64] | None:
+        """What the kernel compares tar files with. Their data has no checksum that would show a change."""
+        if self.request.format != "tar":
+            return None
+        host = os.uname().nodename
+        if self._seen is None or self._seen[0] != host or self.content != index.content:
+            files = np.zeros((len(paths), 2), np.uint64)
+            for number, path in enumerate(paths if self.request.check_fresh else ()):
+                if path is not None:
+                    status = os.stat(path)
+                    files[number] = status.st_ino, status.st_mtime_ns % 2**64
+            self._seen = host, files
+        return np.column_stack([index.shards["size"], index.shards["fingerprint"], self._seen[1]])
 
     def _maps(self, index: Index) -> bool:
         if self.access.io != "auto":
@@ -151,7 +182,9 @@ class Source:
         """Mend a damaged index, after which the read can be tried again, or raise the fault's true cause."""
         try:
             if not isinstance(fault, _core.IndexFault):
-                raise self.explain(fault) from None
+                raise fault if isinstance(fault, OSError) else self.explain(fault) from None
+        except FileNotFoundError as error:
+            raise _missing(error) from None
         except _core.IndexFault:
             pass
         self._recoveries += 1
@@ -170,9 +203,18 @@ class Source:
         command = self.request.command("--force")
         if self.request.format == "tar":
             read = functools.partial(self.read_range, file)
-            return diagnose_member(path, self.samples.places(position).values(), read, unchanged, command)
+            return diagnose_member(
+                path,
+                f"sample {self.table.key(position)!r}",
+                self.samples.places(position).values(),
+                read,
+                unchanged,
+                command,
+            )
         frame = self.read_range(file, offset, length + OVERHEAD)
-        return diagnose_record(path, (offset, length, crc), frame, unchanged, command)
+        number, key = position - int(self.index.starts("rows")[file]), self.table.key(position)
+        record = f"record {number}" + ("" if key is None else f" (key {key!r})")
+        return diagnose_record(path, record, (offset, length, crc), frame, unchanged, command)
 
     def read_range(self, file: int, offset: int, size: int) -> bytes:
         """A range of a file's content, unchecked. Short if the file ends first."""
@@ -187,9 +229,18 @@ class Source:
         return f"{self.request.paths[file]}, record {number} (offset {offset})"
 
 
-def _unpickle(request: Request, access: tuple[Any, ...], content: str, skipped: Skipped) -> Source:
+def _missing(error: FileNotFoundError) -> MissingShardError:
+    if isinstance(error, MissingShardError):
+        return error
+    advice = "It was there when the dataset was indexed. Restore it, or open the dataset again"
+    return MissingShardError(error.errno, f"{error.strerror}. {advice}", error.filename)
+
+
+def _unpickle(
+    request: Request, access: tuple[Any, ...], content: str, skipped: Skipped, seen: Seen | None
+) -> Source:
     # The sender has looked at the files already, and every read is checked.
-    source = Source(replace(request, trusted=content), Access(*access), content)
+    source = Source(replace(request, trusted=content), Access(*access), content, seen)
     source.request = request
     if source.content == content:
         source.skipped = skipped
