@@ -70,7 +70,7 @@ def identify(head: bytes) -> Kind:
 
 def compression_of(head: bytes) -> str | None:
     """The compression of a file that starts with `head`."""
-    name = next((codec.name for codec in CODECS.values() if codec.magic.match(head)), None)
+    name = next((codec.name for codec in CODECS.values() if codec.magic and codec.magic.match(head)), None)
     if name is None or (plain := identify(head)).format:
         return None
     if name == "zlib":
@@ -91,7 +91,7 @@ def content_of(file: File, compression: str | None = "auto", points: SeekPoints 
     head = bytes(stored.data[:HEAD_BYTES])
     if compression == "auto":
         compression = compression_of(head)
-    elif compression and head and not CODECS[compression].magic.match(head):
+    elif compression and head and (magic := CODECS[compression].magic) and not magic.match(head):
         raise InputError(f'{file.path} is not compressed with {compression}. Use compression="auto".')
     elif not compression and (found := compression_of(head)):
         raise InputError(f'{file.path} is compressed with {found}. Use compression="auto".')

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from tfd.storage.compression.codecs import CODECS
+from tfd.storage.compression.codecs import compression_name
 from tfd.storage.compression.points import SeekPoints
-from tfd.storage.damage import check_choice
 from tfd.storage.files import File, open_file
 from tfd.storage.sniff import Format, content_of, kind_of, require
 from tfd.storage.window import CHUNK_BYTES, FileStream, Stream, Window
@@ -23,9 +22,8 @@ def window_over(
     The window owns `file`. With `seek_points`, the stream of a compressed file notes them as it goes.
     """
     try:
-        check_choice("compression", compression, "auto", None, *CODECS)
         points = SeekPoints() if seek_points is True else seek_points or None
-        window = content_of(file, compression, points)
+        window = content_of(file, compression_name(compression), points)
         require(file.path, kind_of(window), format)
     except BaseException:
         file.close()

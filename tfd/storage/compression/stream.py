@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from tfd.storage.cancellation import check_cancelled
 from tfd.storage.compression.codecs import MAGIC_BYTES, Codec
 from tfd.storage.compression.decoder import Decoder
 from tfd.storage.compression.points import CHECK_BYTES, SeekPoints
@@ -55,6 +56,7 @@ class InflatedStream(Stream):
                 self._end(self.limit)
         filled = 0
         while filled < len(buffer) and not self._ended:
+            check_cancelled()
             # A pipe may have nothing more for a long time, so what there is goes out first.
             if filled and self.file.size is None and not self._input():
                 break
@@ -78,14 +80,19 @@ class InflatedStream(Stream):
         return enough
 
     def _next_member(self) -> None:
-        while self._need(1) and not (found := _NOT_ZERO.search(self._input())):
-            self.consumed += len(self._input())
-        if not self._input() or not found:
+        magic = self._codec.magic
+        # Zeros are padding before a magic number. Without one, they are part of a size.
+        while magic and self._need(1):
+            check_cancelled()
+            found = _NOT_ZERO.search(self._input())
+            self.consumed += found.start() if found else len(self._input())
+            if found:
+                break
+        if not self._need(1):
             self._end(None)
             return
-        self.consumed += found.start()
         self._need(MAGIC_BYTES)
-        if not self._codec.magic.match(self._input()):
+        if magic and not magic.match(self._input()):
             name = self._codec.name
             self._fail(f"what follows byte {self.consumed} of the file is not {name} data")
             return
