@@ -17,9 +17,9 @@ _ROLES = "input", "target", "sample_weight"
 
 
 def _nest_of(node: Mapping[str, Any]) -> Any:
-    if "tuple" in node:
+    if node.get("tuple") is not None:
         return {str(number): _nest_of(item) for number, item in enumerate(node["tuple"]["items"])}
-    if "dict" in node:
+    if node.get("dict") is not None:
         return {name: _nest_of(item) for name, item in sorted(node["dict"]["dict"].items())}
     return str(node.get("featureKey") or node["feature_key"])
 
@@ -28,7 +28,7 @@ def supervised_keys(prepared: Prepared) -> dict[str, Any]:
     """Each role's feature, or dict of them. An inner tuple is a dict with the keys "0", "1" and so on."""
     keys = prepared.supervised_keys
     try:
-        items = _nest_of(keys).values() if "tuple" in keys else [str(keys["input"]), str(keys["output"])]
+        items = _nest_of(keys).values() if keys.get("tuple") else [str(keys["input"]), str(keys["output"])]
     except (KeyError, TypeError, AttributeError):
         items = []
     if len(items) not in (2, 3):

@@ -34,7 +34,7 @@ def _marks_of(path: str, size: int | None, stamp: int) -> list[_Mark]:
 
 
 def _corrupt(path: str, offset: int, what: str) -> CorruptDataError:
-    return CorruptDataError(f"{path}, offset {offset}: {what}. Restore the file.", path, offset)
+    return CorruptDataError(f"{path}, offset {offset}: {what}. Restore the file.", str(path), offset)
 
 
 class Cursor:

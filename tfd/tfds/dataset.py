@@ -99,11 +99,13 @@ class TFDSDataset(Dataset):
         prepared = Prepared(directory_of(directory, fs, storage_options))
         self._stored_schema = prepared.schema
         self._schema = chosen_schema(prepared, features, decoders)
-        slices = [part for part in prepared.select(split) if part.split.paths]
+        slices = prepared.select(split)
         splits = {part.split.name: part.split for part in slices}
-        if not slices or (index_file is not None and len(splits) > 1):
-            why = "one index_file cannot serve several splits. Use concat" if slices else "it has no files"
-            raise SchemaError(f"{prepared.directory}, split {split!r}: {why}.")
+        if index_file is not None and len(splits) > 1:
+            raise SchemaError(
+                f"{prepared.directory}, split {split!r}: one index_file cannot serve several splits. "
+                "Use concat."
+            )
         options = {
             "index_file": index_file,
             "build": build,

@@ -12,17 +12,21 @@ from typing import Any
 from tfd.errors import CorruptDataError, InputError, SchemaError
 from tfd.storage import outputs
 from tfd.storage.damage import warn
-from tfd.storage.files import open_file
+from tfd.storage.files import open_file, size_and_stamp
+from tfd.storage.frames import OVERHEAD
 from tfd.storage.inputs import PathLike
 from tfd.storage.remote import Url, is_url
+from tfd.storage.streams import open_window
 from tfd.storage.window import FileStream, Window
-from tfd.tfds.schema import Feature, Path, Schema, parse_node, rewritten
+from tfd.tfds.schema import Feature, Path, Schema, json_field, json_integer, parse_node, rewritten
 from tfd.tfds.splits import Slice, Split, select
 
 INFO_FILE = "dataset_info.json"
 
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _METADATA_BYTES = 256 << 20
+_ORDINARY_COUNT = 1_000_000  # Of the examples in one shard.
+_MAX_COMPRESSION_RATIO = 1 << 15
 
 
 def directory_of(location: PathLike, fs: Any = None, storage_options: Mapping[str, Any] | None = None) -> str:
@@ -86,45 +90,47 @@ class Prepared:
                 f"{directory} is not a prepared TFDS directory: it has no {INFO_FILE}. Give the folder of "
                 "one version, such as <data_dir>/mnist/3.0.1."
             )
-        formats = [info.get("fileFormat") or "tfrecord"]
-        formats += others if isinstance(others := info.get("alternativeFileFormats"), list) else []
+        formats = [json_field(info, "fileFormat") or "tfrecord"]
+        formats += others if isinstance(others := json_field(info, "alternativeFileFormats"), list) else []
         if "tfrecord" not in formats:
             raise InputError(
                 f"{directory} is in the {formats[0]} format, and tfd reads only tfrecord. Prepare it with "
                 "file_format='tfrecord'."
             )
         try:
-            self.name, self.version = str(info["name"]), str(info.get("version", ""))
-            self.config: str | None = info.get("configName")
-            self.splits = {split["name"]: self._split(split) for split in info.get("splits", ())}
+            self.name, self.version = str(info["name"]), str(json_field(info, "version", ""))
+            self.config: str | None = json_field(info, "configName")
+            self.splits = {split["name"]: self._split(split) for split in json_field(info, "splits", ())}
         except InputError:
             raise
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             why = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise InputError(f"{path} cannot be read: {why}. Restore the file.") from None
-        self.supervised_keys: Any = info.get("supervisedKeys")
+        self.supervised_keys: Any = json_field(info, "supervisedKeys")
         self.schema = self._schema()
 
     def _split(self, split: Mapping[str, Any]) -> Split:
-        lengths = [int(length) for length in split.get("shardLengths", ())]
-        if min(lengths, default=0) < 0 or (not lengths and int(split.get("numShards", 0))):
+        listed = json_field(split, "shardLengths", [])
+        if not isinstance(listed, list):
+            raise ValueError(f"the shardLengths of the split {split['name']!r} are not a list")
+        lengths = [json_integer(length) for length in listed]
+        if min(lengths, default=0) < 0 or (not lengths and json_integer(json_field(split, "numShards", 0))):
             raise ValueError(f"the split {split['name']!r} has no usable shardLengths")
         width = max(5, len(str(len(lengths))))
         fields = {"DATASET": self.name, "SPLIT": split["name"], "FILEFORMAT": "tfrecord"}
         fields["NUM_SHARDS"] = f"{len(lengths):0{width}}"
+        template = json_field(split, "filepathTemplate") or _TEMPLATE
         paths = []
         for shard in range(len(lengths)):
             fields["SHARD_INDEX"] = f"{shard:0{width}}"
             fields["SHARD_X_OF_Y"] = f"{fields['SHARD_INDEX']}-of-{fields['NUM_SHARDS']}"
-            name = re.sub(
-                r"\{(\w+)\}", lambda field: fields[field[1]], split.get("filepathTemplate") or _TEMPLATE
-            )
+            name = re.sub(r"\{(\w+)\}", lambda field: fields[field[1]], template)
             if name.startswith("/") or ".." in name.split("/"):
                 raise ValueError(f"it names the file {name!r}, which is outside the directory")
             paths.append(inside(self.directory, name))
         if len(set(paths)) < len(paths):
             raise ValueError(f"the split {split['name']!r} gives several shards one name")
-        return Split(split["name"], paths, lengths, int(split.get("numBytes", 0)))
+        return Split(split["name"], paths, lengths, json_integer(json_field(split, "numBytes", 0)))
 
     def _schema(self) -> Schema | None:
         path = inside(self.directory, "features.json")
@@ -148,7 +154,30 @@ class Prepared:
         return replace(feature, names=names, num_classes=len(names)) if names else feature
 
     def select(self, split: str) -> list[Slice]:
-        return select(split, self.splits, self.directory)
+        slices = select(split, self.splits, self.directory)
+        if not slices:
+            raise InputError(
+                f"{inside(self.directory, INFO_FILE)} lists no splits. Finish preparing the dataset."
+            )
+        for part in slices:
+            self.require_lengths(part.split)
+        return slices
+
+    def require_lengths(self, split: Split) -> None:
+        """Refuse a split that lists no shards, which would otherwise read as empty."""
+        if not split.lengths:
+            raise InputError(
+                f"{inside(self.directory, INFO_FILE)} has no shardLengths for the split {split.name!r}. "
+                "Finish preparing the dataset, or read the split's files with tfd.Dataset."
+            )
+
+    def check(self) -> None:
+        """Raise if any split lists no shards, or more examples than its largest shard can hold."""
+        for split in self.splits.values():
+            self.require_lengths(split)
+            listed, path = max(zip(split.lengths, split.paths, strict=True))
+            if listed > _ORDINARY_COUNT and outputs.is_file(path):
+                check_count(path, listed)
 
 
 def missing_shard(path: str) -> InputError:
@@ -159,5 +188,20 @@ def missing_shard(path: str) -> InputError:
 
 def miscount(path: str, found: int | str, listed: int) -> CorruptDataError:
     return CorruptDataError(
-        f"{path} has {found} examples, but shardLengths in {INFO_FILE} says {listed}. Restore the file.", path
+        f"{path} has {found} examples, but shardLengths in {INFO_FILE} says {listed}. Restore the file.",
+        str(path),
     )
+
+
+def check_count(path: str, listed: int) -> None:
+    """Raise if a shard is too small for a very large listed count. Ordinary counts cost no I/O."""
+    if listed <= _ORDINARY_COUNT:
+        return
+    try:
+        with open_window(path, "tfrecord") as window:
+            compressed = not isinstance(window.stream, FileStream)
+    except FileNotFoundError:
+        raise missing_shard(path) from None
+    most = size_and_stamp(path)[0] * (_MAX_COMPRESSION_RATIO if compressed else 1) // OVERHEAD
+    if listed > most:
+        raise miscount(path, f"at most {most}", listed)

@@ -22,7 +22,7 @@ from tfd.tfds.dataset import chosen_schema
 from tfd.tfds.decoding import Decoder
 from tfd.tfds.handover import Handover, no_rows, prepare
 from tfd.tfds.planning import TFDSShard, file_ranges, plan, shuffled
-from tfd.tfds.prepared import Prepared, directory_of
+from tfd.tfds.prepared import Prepared, check_count, directory_of
 from tfd.tfds.schema import Schema, class_names, leaves
 from tfd.tfds.video import checked_fps
 
@@ -198,6 +198,9 @@ def read_tfds(
         raise InputError("input is an empty list. Give a directory or a dataset's name.")
     inputs = [Prepared(_directory(one, config, data_dir, download, fs, storage_options)) for one in given]
     ranges = [list(file_ranges(one.select(split), number)) for number, one in enumerate(inputs)]
+    for parts in filter(None, ranges):  # Planning takes time in proportion to the listed counts.
+        largest = max(parts, key=lambda part: part.listed)
+        check_count(largest.path, largest.listed)
     if shuffle_files:
         ranges = shuffled(ranges, int.from_bytes(os.urandom(8), "little") if seed is None else seed)
     shards = plan(ranges, size, count)

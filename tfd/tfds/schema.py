@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from typing import Any, Union
 
 import numpy as np
@@ -119,21 +120,30 @@ def describe(leaf: Leaf) -> str:
     return f"{around}{feature.kind} {feature.dtype} {feature.shape}{classes}"
 
 
-def _get(body: Mapping[str, Any], name: str, default: Any = None) -> Any:
-    """A field under its camelCase or its snake_case name."""
+def json_field(body: Mapping[str, Any], name: str, default: Any = None) -> Any:
+    """A field under its camelCase or its snake_case name. As in protobuf's JSON, null means absent."""
     value = body.get(name, body.get(re.sub("[A-Z]", lambda letter: "_" + letter[0].lower(), name)))
     return default if value is None else value
 
 
+def json_integer(value: Any) -> int:
+    """An int64 in any spelling that protobuf's JSON allows, such as 1000, "1000", 1000.0 or "1e3"."""
+    if re.fullmatch(r"[-+]?\d+(\.\d*)?([eE][-+]?\d{1,3})?", text := str(value).strip()):
+        number = Decimal(text)
+        if -(2**63) <= number < 2**63 and number == int(number):
+            return int(number)
+    raise ValueError(f"{value!r} is not a 64-bit integer")
+
+
 def _size(size: Any) -> int | None:
-    return None if size is None or int(size) < 0 else int(size)
+    return None if size is None or (number := json_integer(size)) < 0 else number
 
 
 def _shape(body: Mapping[str, Any], default: Shape = ()) -> Shape:
     shape = body.get("shape")
     if shape is None:
         return default
-    return tuple(map(_size, shape.get("dimensions", ()) if isinstance(shape, Mapping) else shape))
+    return tuple(map(_size, json_field(shape, "dimensions", ()) if isinstance(shape, Mapping) else shape))
 
 
 def _dtype(body: Mapping[str, Any], default: str | None = None) -> str:
@@ -145,16 +155,18 @@ def _dtype(body: Mapping[str, Any], default: str | None = None) -> str:
 
 
 def _tensor(kind: str, body: Mapping[str, Any], dtype: str | None = None, shape: Shape = ()) -> Feature:
-    encoding = str(_get(body, "encoding", "none") or "none").lower()
+    encoding = str(json_field(body, "encoding", "none") or "none").lower()
     if encoding not in ("none", "bytes", "zlib"):
         raise ValueError(f"the encoding {encoding!r} is not known")
-    return Feature(kind, _dtype(body, dtype), _shape(body, shape), encoding, _get(body, "optional") is True)
+    return Feature(
+        kind, _dtype(body, dtype), _shape(body, shape), encoding, json_field(body, "optional") is True
+    )
 
 
 def _image(kind: str, body: Mapping[str, Any], shape: Shape) -> Feature:
     if len(shape) != 3:
         raise ValueError(f"an image has height, width and channels, not the shape {shape}")
-    classes = _get(_get(body, "label", {}), "numClasses")
+    classes = json_field(json_field(body, "label", {}), "numClasses")
     return Feature(kind, _dtype(body, "uint8"), shape, "image", num_classes=_size(classes))
 
 
@@ -164,21 +176,21 @@ def _node(node: Mapping[str, Any], path: Path) -> Schema:
         name, body = node["type"], node.get("content") or {}
         body = json.loads(body) if isinstance(body, str) else body
     else:
-        name = _get(node, "pythonClassName") or ""
-        body = next((found for field in _BODIES if (found := _get(node, field)) is not None), {})
+        name = json_field(node, "pythonClassName") or ""
+        body = next((found for field in _BODIES if (found := json_field(node, field)) is not None), {})
     module, _, kind = name.rpartition(".")
     if not name:
         raise ValueError("it names no class")
     if not module.startswith("tensorflow_datasets.core.features"):
         return Feature(kind, encoding="stored")
-    if _get(node, "jsonFeature") is not None:
+    if json_field(node, "jsonFeature") is not None:
         body, is_old = json.loads(body["json"]), True  # The old content, inside the new spelling.
     if kind == "FeaturesDict":
-        children = body if is_old else body.get("features", {})
+        children = body if is_old else json_field(body, "features", {})
         return {name: parse_node(child, (*path, name)) for name, child in sorted(children.items())}
     if kind in ("Sequence", "Dataset"):
         # The protobuf spellings leave out a length of zero.
-        length = body.get("length", None if is_old else 0)
+        length = json_field(body, "length", None if is_old else 0)
         return Sequence(parse_node(body["feature"], path), _size(length), kind)
     return _simple(kind, body)
 
@@ -189,19 +201,19 @@ def _simple(kind: str, body: Mapping[str, Any]) -> Schema:
     if kind == "Text":
         return Feature(kind)
     if kind == "ClassLabel":
-        return Feature(kind, "int64", num_classes=_size(_get(body, "numClasses")))
+        return Feature(kind, "int64", num_classes=_size(json_field(body, "numClasses")))
     if kind in ("Image", "LabeledImage"):
         return _image(kind, body, _shape(body, (None, None, 3)))
     if kind == "Video":
         frames, *frame = _shape(body)
         return Sequence(_image("Image", body, tuple(frame)), frames, kind)
     if kind == "Audio":
-        audio = Feature(kind) if _get(body, "lazyDecode") else _tensor(kind, body, "int64", (None,))
-        return replace(audio, sample_rate=_size(_get(body, "sampleRate")))
+        audio = Feature(kind) if json_field(body, "lazyDecode") else _tensor(kind, body, "int64", (None,))
+        return replace(audio, sample_rate=_size(json_field(body, "sampleRate")))
     if kind == "BBoxFeature":
         return _tensor(kind, body, "float32", (4,))
     if kind == "Translation":
-        return {language: Feature("Text") for language in sorted(body.get("languages", ()))}
+        return {language: Feature("Text") for language in sorted(json_field(body, "languages", ()))}
     if kind == "TranslationVariableLanguages":
         return Sequence({"language": Feature("Text"), "translation": Feature("Text")})
     return Feature(kind, encoding="stored")
