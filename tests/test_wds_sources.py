@@ -4,12 +4,14 @@ import gc
 import gzip
 import io
 import os
+import pickle
 import random
 import shutil
 import ssl
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,7 @@ import tfd
 import tfd.wds as wds
 from tests.servers import Server
 from tests.tar_support import END, member, members, store
+from tests.wds_pipeline_support import wait_until
 from tfd.storage import commands
 from tfd.wds import opening
 
@@ -406,3 +409,139 @@ def test_processes_share_one_download(shard, cache, tmp_path):
     assert [reader.communicate()[0] for reader in readers] == [b"20\n"] * 3
     assert (tmp_path / "runs").read_text() == "\n"
     assert len(kept(cache)) == 1
+
+
+def by_last_part(cache, **options):
+    return {"cache_dir": cache, "url_to_name": lambda url: url.rpartition("/")[2], **options}
+
+
+@pytest.mark.parametrize("how", ["after eviction", "overwritten", "replaced", "after a failed download"])
+def test_a_user_s_file_under_a_shard_s_name_is_never_removed(server, cache, how):
+    options = by_last_part(cache, cache_size=len(SHARD))
+    if how == "after a failed download":
+        with pytest.raises(FileNotFoundError):
+            payloads(server.url("a.tar"), **options)
+    else:
+        payloads(server.add("a.tar", SHARD), **options)
+    if how == "after eviction":
+        payloads(server.add("b.tar", SHARD), **options)
+        assert kept(cache) == ["b.tar"]
+    if how == "replaced":
+        os.replace(shutil.copy2(cache / "a.tar", cache / "copy"), cache / "a.tar")
+    else:
+        store(cache / "a.tar", b"the user's")
+    for name in "cd":
+        payloads(server.add(f"{name}.tar", SHARD), **options)
+    assert kept(cache) == ["a.tar", "d.tar"]
+
+
+def test_a_file_that_appears_during_a_download_is_not_replaced(shard, cache):
+    url = f"pipe:echo mine > {cache}/0.tar; cat {shard}"
+    (sample, *rest) = wds.tarfile_samples([url], **by_last_part(cache))
+    assert len(rest) == 19 and "__local_path__" not in sample
+    assert (cache / "0.tar").read_text() == "mine\n"
+
+
+def test_a_download_is_not_written_through_a_link(server, cache, tmp_path):
+    cache.mkdir()
+    (cache / "0.tar").symlink_to(tmp_path / "elsewhere")
+    assert payloads(server.url("0.tar"), **by_last_part(cache)) == PAYLOADS
+    assert (cache / "0.tar").is_symlink() and not (tmp_path / "elsewhere").exists()
+
+
+def test_a_fifo_in_the_cache_is_not_opened(server, cache):
+    cache.mkdir()
+    os.mkfifo(cache / "0.tar")
+    with pytest.raises(tfd.InputError, match="not a regular file"):
+        payloads(server.url("0.tar"), **by_last_part(cache))
+
+
+def test_waiting_for_another_reader_s_download_is_logged(shard, cache, tmp_path, caplog):
+    caplog.set_level("INFO", "tfd")
+    url = f"pipe:until [ -e {tmp_path}/go ]; do sleep 0.01; done; cat {shard}"
+    with ThreadPoolExecutor(2) as pool:
+        readers = [pool.submit(payloads, url, cache_dir=cache) for _ in range(2)]
+        try:
+            wait_until(lambda: "waiting for another reader" in caplog.text)
+        finally:
+            (tmp_path / "go").touch()
+    assert [reader.result() for reader in readers] == 2 * [PAYLOADS]
+
+
+# Credentials
+
+
+@pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.parametrize("source", ["signed", "command", "stream"])
+def test_samples_and_errors_hold_no_credentials(server, tmp_path, cache, source, cached):
+    data = member("0.json", b"{") + END
+    url = server.add("bad.tar", data) + "?signature=hunter2"
+    if source == "command":
+        url = f"pipe:cat {store(tmp_path / 'bad.tar', data)}; : --token hunter2"
+
+    def pipeline(size=None):
+        shard = {"url": url, "stream": io.BytesIO(data[:size]) if source == "stream" else None}
+        return wds.DataPipeline([shard], wds.tarfile_to_samples(cache_dir=cache if cached else None))
+
+    (sample,) = pipeline()
+    assert "bad.tar" in sample["__url__"] and b"hunter2" not in pickle.dumps(sample)
+    failing = [pipeline().decode(), pipeline().to_tuple("png")]
+    for ds in failing + [pipeline(600)] * (source == "stream"):
+        with pytest.raises(tfd.Error, match=r"bad\.tar") as caught:
+            list(ds)
+        assert b"hunter2" not in pickle.dumps(caught.value) + repr(caught.value).encode()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "curl -s 'https://host/0.tar?a=1&sig=hunter2'",
+        "curl https://me:hunter2@host/0.tar",
+        "curl -H 'Authorization: Bearer hunter2' https://host/0.tar",
+        "curl -sLH Authorization:'Bearer hunter2' https://host/0.tar",
+        'curl https://host/0.tar -H"X-Api-Key: hunter2"',
+        "curl -u me:hunter2 https://host/0.tar",
+        "curl -b session=hunter2 https://host/0.tar",
+        "wget --header='Cookie: hunter2' -O - https://host/0.tar",
+        "wget --password=hunter2 -O - https://host/0.tar",
+        "AWS_SECRET_ACCESS_KEY=hunter2 aws s3 cp s3://host/0.tar -",
+        "sshpass -p hunter2 ssh host cat host/0.tar",
+    ],
+)
+def test_credentials_in_a_command_are_masked(command):
+    for text in (opening.shown(f"pipe:{command}"), opening.sample_url(f"pipe:{command}")):
+        assert "hunter2" not in text and "host/0.tar" in text
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "pipe:curl -s -L https://host/tokens/0.tar || true",
+        "pipe:aws s3 cp --no-sign-request s3://bucket/keys/0.tar -",
+        "pipe:gsutil -u project cat gs://bucket/0.tar",
+        "pipe:aws s3api get-object --bucket b --key 0.tar /dev/stdout",
+        "pipe:cat /data/key=1/0.tar",
+        "s3://bucket/what?.tar",
+        "abfs://container@account/0.tar",
+        "/data/a?b::c.tar",
+    ],
+)
+def test_a_url_without_credentials_is_a_sample_s_url(url):
+    assert opening.sample_url(url) == url
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: wds.DataPipeline("https://host/0.tar?sig=hunter2"),
+        lambda: wds.SimpleShardList("https://host/${UNSET}.tar?sig=hunter2"),
+        lambda: wds.SimpleShardList("https://host/{0..1.tar?sig=hunter2"),
+        lambda: wds.shardspec({"datasets": [{"shards": "https://host/{0..1.tar?sig=hunter2"}]}),
+        lambda: wds.shardspec({"datasets": [{"shards": [["https://host/0.tar?sig=hunter2"]]}]}),
+        lambda: wds.shardspec({"datasets": [{"shards": "pipe:curl -u me:hunter2 https://host/0.tar"}]}),
+    ],
+)
+def test_errors_about_shard_lists_hold_no_credentials(make):
+    with pytest.raises(tfd.InputError, match="https://host/") as caught:
+        make()
+    assert "hunter2" not in str(caught.value)

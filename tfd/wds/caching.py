@@ -6,24 +6,26 @@ import contextlib
 import fcntl
 import glob
 import hashlib
+import logging
 import os
 import re
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tfd.errors import CorruptDataError, InputError
 from tfd.storage.atomic import TEMP_SUFFIX, AtomicFile
-from tfd.storage.cancellation import POLL_SECONDS, check_cancelled
+from tfd.storage.cancellation import POLL_SECONDS, check_cancelled, sleep
 from tfd.storage.files import LocalFile
 from tfd.storage.streams import CHUNK_BYTES, FileStream, window_over
 from tfd.storage.tar import list_archive
 from tfd.wds.opening import Shard, is_local, open_shard, shown
 
-# Has a note for each shard, holding its name. The note is the lock for its download, its time is that of
-# the last use, and a file with no note is not ours to remove.
+# Has a note for each shard: its name, a NUL, and the identity of the file that was downloaded. Only that very
+# file may be removed. The note is also the lock for the download, and its mtime is the time of the last use.
 _NOTES = ".tfd-shards-v1"
+
+_log = logging.getLogger("tfd")
 
 
 def _digest(text: str) -> str:
@@ -39,18 +41,24 @@ def _is_inside(name: str) -> bool:
     return bool(name) and not os.path.isabs(name) and ".." not in name.split("/")
 
 
+def _note_for(name: str, status: os.stat_result) -> bytes:
+    return b"%b\0%d %d %d" % (os.fsencode(name), status.st_ino, status.st_size, status.st_mtime_ns)
+
+
 @contextlib.contextmanager
-def _locked(path: Path) -> Iterator[bool]:
+def _locked(path: Path, url: str) -> Iterator[bool]:
     """Gives false where the file system has no locks. That costs only a repeated download."""
     with open(path, "ab") as file:
-        held = False
+        held = announced = False
         while not held:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 held = True
             except BlockingIOError:
-                check_cancelled()
-                time.sleep(POLL_SECONDS)
+                if not announced:
+                    _log.info("waiting for another reader to download %s; it holds %s", shown(url), path)
+                    announced = True
+                sleep(POLL_SECONDS)
             except OSError:
                 break
         try:
@@ -87,15 +95,16 @@ class ShardCache:
         if not _is_inside(name):
             raise InputError(f"url_to_name gave {name!r} for {shown(url)}. Give a name inside cache_dir.")
         path, note = self._folder / name, self._folder / _NOTES / _digest(name)
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is not a regular file, so {shown(url)} cannot be cached. Move it away.")
         if (file := self._use(path, note)) is None:
             path.parent.mkdir(parents=True, exist_ok=True)
             note.parent.mkdir(exist_ok=True)
-            with _locked(note) as alone:
+            with _locked(note, url) as alone:
                 if (file := self._use(path, note)) is None:
                     if alone:
                         self._remove_leftovers(path)
-                    note.write_bytes(os.fsencode(name))
-                    file = self._download(url, storage_options, path)
+                    file = self._download(url, storage_options, name, note)
             self._trim(keep=path)
         local_path = file.path if file.path == str(path) else None
         return Shard(file, local_path, lambda: self.open(url, storage_options).file)
@@ -116,8 +125,9 @@ class ShardCache:
         for leftover in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 12}{TEMP_SUFFIX}"):
             leftover.unlink(missing_ok=True)
 
-    def _download(self, url: str, storage_options: dict[str, Any] | None, path: Path) -> LocalFile:
-        """A shard that is damaged, or larger than the cache, is read this once and not kept."""
+    def _download(self, url: str, storage_options: dict[str, Any] | None, name: str, note: Path) -> LocalFile:
+        """Download a shard, and keep it unless it is damaged, too large, or its name is now taken."""
+        path = self._folder / name
         with AtomicFile(path) as download, FileStream(open_shard(url, storage_options).file) as stream:
             buffer = memoryview(bytearray(CHUNK_BYTES))
             while got := stream.read_into(buffer):
@@ -125,25 +135,39 @@ class ShardCache:
                 download.file.write(buffer[:got])
             if stream.failure is not None:
                 raise OSError(f"{stream.path}: {stream.failure.what}")
-            download.file.flush()
+            download.file.close()  # A network file system may set the mtime only now.
             keep = not 0 < self._size < stream.consumed and _is_whole_archive(download.temp_path, url)
             file = LocalFile(download.temp_path)  # Once open, it is safe from other processes' trimming.
-            file.path = str(path) if keep else shown(url)
-            if not keep:
+            if keep and not os.path.lexists(path):
+                note.write_bytes(_note_for(name, os.stat(download.temp_path)))
+                file.path = str(path)
+            else:
                 download.discard()
+                file.path = shown(url)
         return file
+
+    def _downloaded(self, note: Path) -> tuple[Path, int] | None:
+        """The path and size of a note's shard, if the file there is still the one that was downloaded."""
+        with contextlib.suppress(OSError):
+            content = note.read_bytes()
+            if _is_inside(name := os.fsdecode(content.partition(b"\0")[0])):
+                path = self._folder / name
+                if content == _note_for(name, status := path.lstat()):
+                    return path, status.st_size
+        return None
 
     def _trim(self, keep: Path) -> None:
         if self._size <= 0:
             return
-        shards = []
-        for note in (self._folder / _NOTES).iterdir():
-            with contextlib.suppress(OSError, ValueError):
-                if _is_inside(name := os.fsdecode(note.read_bytes())):
-                    path = self._folder / name
-                    shards.append((note.stat().st_mtime_ns, path.stat().st_size, path))
-        excess = sum(size for _, size, _ in shards) - self._size
-        for _, size, path in sorted(shards):
+        notes = (self._folder / _NOTES).iterdir()
+        shards = [
+            (note.stat().st_mtime_ns, *shard, note) for note in notes if (shard := self._downloaded(note))
+        ]
+        excess = sum(size for _, _, size, _ in shards) - self._size
+        for _, path, size, note in sorted(shards):
             if excess > 0 and path != keep:
-                path.unlink(missing_ok=True)
                 excess -= size
+                if self._downloaded(note):  # Listing a large cache takes time, so check again.
+                    with contextlib.suppress(PermissionError):  # The note may be another user's.
+                        note.write_bytes(b"")
+                    path.unlink(missing_ok=True)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from tfd.errors import InputError
 from tfd.storage.extras import require_extra
-from tfd.storage.patterns import expand_braces
 from tfd.wds.base import Source
 from tfd.wds.epochs import Turn
-from tfd.wds.shardlists import SimpleShardList
+from tfd.wds.opening import shown
+from tfd.wds.shardlists import SimpleShardList, expanded
 
 Spec = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -71,7 +71,9 @@ def _entries(value: Any, where: str, required: str, *optional: str) -> Mapping[s
 def _texts(value: Any, where: str, most: int | None = None) -> list[str]:
     values = [] if value is None else list(value) if isinstance(value, (list, tuple)) else [value]
     if not all(isinstance(text, (str, os.PathLike)) for text in values):
-        raise InputError(f"{where} must be text, not {value!r}. Put quotes around names that hold braces.")
+        raise InputError(
+            f"{where} must be text, not {shown(repr(value))}. Put quotes around names that hold braces."
+        )
     if most is not None and len(values) > most:
         raise InputError(f"{where} takes one value, but has {len(values)}.")
     texts = [os.path.expanduser(os.path.expandvars(os.fspath(text).rstrip("\n"))) for text in values]
@@ -95,10 +97,12 @@ def _part(entry: Any, where: str, prefix: str, buckets: Any, allow_pipe: bool) -
     patterns = _texts(entry["shards"], f"{where}: shards")
     if not all(patterns) or any("\n" in pattern for pattern in patterns):
         raise InputError(f"{where}: shards has an empty name, or one of several lines. Write a YAML list.")
-    urls = [prefix + posixpath.join(bucket, name) for text in patterns for name in expand_braces(text)]
+    urls = [prefix + posixpath.join(bucket, name) for text in patterns for name in expanded(text)]
     # Looked for in the finished URL, which a prefix, a bucket, braces and variables all have a hand in.
     if not allow_pipe and (command := next((u for u in urls if u.lstrip().lower().startswith("pipe:")), "")):
-        raise InputError(f"{where} would run a command: {command!r}. If you trust it, pass allow_pipe=True.")
+        raise InputError(
+            f"{where} would run a command: {shown(command)!r}. If you trust it, pass allow_pipe=True."
+        )
     choose, resample = (_count(entry.get(key, -1), f"{where}: {key}") for key in ("choose", "resample"))
     if choose and resample:
         raise InputError(f"{where} has both choose and resample. Keep one.")

@@ -19,6 +19,7 @@ from tfd.storage.commands import Command, CommandFile, CommandWriter
 from tfd.storage.damage import check_choice
 from tfd.storage.files import File, LocalFile, open_file
 from tfd.storage.remote import Url
+from tfd.storage.remote.urls import redacted
 from tfd.storage.window import FileStream
 from tfd.wds.secure import refuse_if_secure
 
@@ -33,6 +34,19 @@ _CURL = ("curl", "--fail", "--silent", "--show-error", "--globoff", "--connect-t
 _CURL_STALL = ("--speed-limit", "1", "--speed-time", "120")
 _CURL_TRANSIENT = (7, 18, 28, 52, 55, 56)  # No connection, a short transfer, a timeout, a lost connection.
 _BROKEN_PIPE = 141
+
+# In a shell command: what announces a credential, and then the shell word that holds it.
+_SECRET_NAME = r"[\w-]*(?:key|secret|token|pass|credential|auth|bearer|cookie|signature|sas)[\w-]*"
+_CREDENTIAL = re.compile(
+    rf"""((?:(?<=[\s;(|&])|(?<=^pipe:))
+        (?: -[a-zA-Z]*[HuUb]\s+(?=(?:'[^']*|"[^"]*|[^\s'"]*)[:=](?!//))  # curl's header, user and cookie
+          | -[HuUb](?=(?:'[^']*|"[^"]*|[^\s'"]*)[:=])
+          | --(?:header|user|proxy-header|proxy-user|connection-string)(?:=|\s+)
+          | (?i:--(?!no-|key[\s=]){_SECRET_NAME}(?:=|\s+(?!-|\S*://))|{_SECRET_NAME}=)
+          | sshpass\s+-p\s*))
+        (?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'";|&)])+""",
+    re.VERBOSE,
+)
 
 
 class Shard(NamedTuple):
@@ -103,8 +117,18 @@ class _Upload(io.RawIOBase):
 
 
 def shown(url: str) -> str:
-    """A URL, or a command with URLs in it, without passwords and signatures."""
+    """A URL or command for a message: without users, passwords, queries and secret arguments."""
+    if "pipe:" in url:
+        before, pipe, command = url.partition("pipe:")
+        url = before + _CREDENTIAL.sub(r"\1***", pipe + command)
     return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", url))
+
+
+def sample_url(url: str) -> str:
+    """A shard's `__url__`: without credentials, but with a `?` or `@` that is part of an object's name."""
+    if _scheme(url) in ("pipe", "htgs", *gopen_schemes):
+        return shown(str(url))
+    return "::".join(map(redacted, re.split(r"::(?=\w+:)(?![0-9A-Fa-f:.]*\])", str(url))))
 
 
 def _scheme(url: str) -> str:
@@ -120,13 +144,15 @@ def _rewritten(url: str) -> str:
         refuse_if_secure("GOPEN_REWRITE")
         pattern, equals, start = rule.partition("=")
         if not equals:
-            raise InputError(f"GOPEN_REWRITE has the rule {rule!r}. Write it as PREFIX=REPLACEMENT.")
+            raise InputError(f"GOPEN_REWRITE has the rule {shown(rule)!r}. Write it as PREFIX=REPLACEMENT.")
         if found := re.match(pattern, url):
             rest = url[found.end() :]
             if start.startswith("pipe:") and not url.startswith("pipe:"):
                 return start + shlex.quote(rest)
             if (start + rest).startswith("pipe:") and not url.startswith("pipe:"):
-                raise InputError(f"GOPEN_REWRITE would turn {shown(url)} into a command. Change {rule!r}.")
+                raise InputError(
+                    f"GOPEN_REWRITE would turn {shown(url)} into a command. Change {shown(rule)!r}."
+                )
             return start + rest
     return url
 

@@ -14,6 +14,7 @@ from tfd.wds.base import EpochStage, Source, iterate
 from tfd.wds.batching import default_collation_fn
 from tfd.wds.epochs import Turn
 from tfd.wds.handlers import Handler, reraise_exception
+from tfd.wds.opening import shown
 from tfd.wds.transforms import Function
 
 _Self = TypeVar("_Self", bound="FluidInterface")
@@ -107,8 +108,9 @@ class DataPipeline(Source, FluidInterface):
             return
         if not (_is_stage(f) or (not self.pipeline and isinstance(f, Iterable) and not isinstance(f, str))):
             raise InputError(
-                f"{f!r} cannot be step {len(self.pipeline)} of a pipeline. Start with an iterable, such as "
-                "wds.SimpleShardList(urls), and go on with functions from an iterator to an iterator."
+                f"{shown(repr(f))} cannot be step {len(self.pipeline)} of a pipeline. Start with an "
+                "iterable, such as wds.SimpleShardList(urls), and go on with functions from an iterator to "
+                "an iterator."
             )
         if not self.pipeline and isinstance(f, Source) and hasattr(f, "_epochs"):
             self._epochs = f._epochs

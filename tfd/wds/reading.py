@@ -14,7 +14,7 @@ from tfd.storage.streams import window_over
 from tfd.storage.tar_stream import Event, SampleStream
 from tfd.wds.caching import ShardCache
 from tfd.wds.handlers import Handler, reraise_exception
-from tfd.wds.opening import Shard, StreamFile, open_shard
+from tfd.wds.opening import Shard, StreamFile, open_shard, sample_url
 
 
 def tarfile_samples(
@@ -41,14 +41,14 @@ def tarfile_samples(
 
     def opened(url: str, stream: Any) -> Shard:
         if stream is not None:
-            return Shard(StreamFile(url, stream, owned=False), None, None)
+            return Shard(StreamFile(sample_url(url), stream, owned=False), None, None)
         url = url if fs is None else as_path(url, fs)
         return open_shard(url, storage_options) if cache is None else cache.open(url, storage_options)
 
     def events(url: str, stream: Any) -> Generator[Event, None, None]:
         try:
             shard = opened(url, stream)
-            blank = {"__key__": "", "__url__": url}
+            blank = {"__key__": "", "__url__": sample_url(url)}
             if shard.local_path is not None:
                 blank["__local_path__"] = shard.local_path
             with read_ahead(window_over(shard.file, "tar"), threads=1) as window:

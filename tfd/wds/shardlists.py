@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 import os
@@ -18,6 +19,7 @@ from tfd.storage.patterns import expand_braces
 from tfd.wds.base import EpochStage, Source
 from tfd.wds.epochs import Turn
 from tfd.wds.filters import Stage
+from tfd.wds.opening import shown
 from tfd.wds.workers import current_place, current_worker
 
 Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | dict[str, str]]
@@ -26,19 +28,36 @@ Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | dict[str, str]
 def _variable(match: re.Match[str]) -> str:
     name = f"WDS_{match[1]}"
     if name not in os.environ:
-        raise InputError(f"{match.string!r} uses {match[0]}. Set the environment variable {name}.")
+        raise InputError(f"{shown(match.string)!r} uses {match[0]}. Set the environment variable {name}.")
     return os.environ[name]
+
+
+def expanded(pattern: str) -> Iterator[str]:
+    """Expand braces lazily. A bad pattern raises at once, and is quoted without its credentials."""
+    try:
+        return iter(expand_braces(pattern))
+    except InputError as error:
+        raise InputError(shown(str(error))) from None
+
+
+def _patterns(urls: Urls) -> list[str] | None:
+    """Split a string into brace patterns and fill in variables. None for a list or an existing file."""
+    if not isinstance(urls, (str, os.PathLike)) or os.path.isfile(urls):
+        return None
+    parts = re.split(r"::(?![0-9A-Fa-f:.]*\])", os.fspath(urls))  # Not within an IPv6 address.
+    return [re.sub(r"\$\{(\w+)\}", _variable, part) for part in parts if part]
+
+
+def _all_expanded(patterns: list[str]) -> Iterator[str]:
+    return itertools.chain(*map(expanded, patterns))
 
 
 def expand_urls(urls: Urls) -> list[str]:
     """Split a string at `::`, replace `${X}` by `$WDS_X` and expand braces. A list is left as it is."""
-    if not isinstance(urls, (str, os.PathLike)):
-        return [os.fspath(url["url"] if isinstance(url, dict) else url) for url in urls]
-    text = os.fspath(urls)
-    if os.path.isfile(text):
-        return [text]
-    parts = re.split(r"::(?![0-9A-Fa-f:.]*\])", text)  # Not within an IPv6 address.
-    return [url for part in parts if part for url in expand_braces(re.sub(r"\$\{(\w+)\}", _variable, part))]
+    if (patterns := _patterns(urls)) is not None:
+        return list(_all_expanded(patterns))
+    items = [urls] if isinstance(urls, (str, os.PathLike)) else urls
+    return [os.fspath(url["url"] if isinstance(url, dict) else url) for url in items]
 
 
 class SimpleShardList(Source):
@@ -46,12 +65,23 @@ class SimpleShardList(Source):
 
     def __init__(self, urls: Urls, seed: int | None = None) -> None:
         super().__init__()
-        self.urls, self.seed = expand_urls(urls), seed
+        self._patterns, self.seed = _patterns(urls) or [], seed
+        if self._patterns:
+            _all_expanded(self._patterns)  # Only to raise now if one is malformed.
+        else:
+            self.urls = expand_urls(urls)
+
+    @functools.cached_property
+    def urls(self) -> list[str]:
+        """Every shard's URL. Reading in order does not need this list, so it is made on first use."""
+        return list(_all_expanded(self._patterns))
 
     def __len__(self) -> int:
         return len(self.urls)
 
     def _iterate(self, turn: Turn) -> Iterator[Any]:
+        if self.seed is None and "urls" not in vars(self):
+            return ({"url": url} for url in _all_expanded(self._patterns))
         urls = list(self.urls)
         if self.seed is not None:
             turn.rng(self.seed).shuffle(urls)
