@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import pickle
 import random
 import sys
 import tempfile
 import threading
+import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tfd.order.shuffles import derive
@@ -31,36 +34,45 @@ class Turn(NamedTuple):
         return random.Random(derive(seed, *self) if self.lap else seed + self.epoch)
 
 
-class _Entry(NamedTuple):
-    """A worker began `epoch`. `era` counts the calls of `set_epoch`, each of which outranks all before it."""
-
-    era: int
-    epoch: int
-    team: int
-    worker: int
+# A worker that is stopped before it starts never joins its epoch, so only this many are kept open.
+_MAX_OPEN_EPOCHS = 256
 
 
-class _Log:
-    """A nameless file of lines that a process shares with its descendants."""
+@dataclass
+class _Count:
+    """What the processes of one rank share about one dataset."""
+
+    owner: int  # The process that iterates over the loader.
+    upcoming: tuple[int, int] = (0, 0)  # (calls of `set_epoch`, next epoch). The largest pair is the newest.
+    # (team, epoch, workers) for each epoch that some workers of a team have yet to join.
+    open: list[tuple[int, int, set[int]]] = field(default_factory=list)
+
+
+_Counts = dict[tuple[str, int], _Count]  # By dataset and rank: ranks may share a parent, but count apart.
+
+
+class _Table:
+    """The counts of a process and its descendants, in one nameless file that is overwritten in place."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def edit(self) -> Iterator[_Counts]:
+        """Lock and load the counts, then save them without those of datasets that no longer exist."""
         with _lock:
             fcntl.lockf(self.descriptor, fcntl.LOCK_EX)
             try:
-                yield
+                data = os.pread(self.descriptor, os.fstat(self.descriptor).st_size, 0)
+                counts: _Counts = pickle.loads(data) if data else {}
+                yield counts
+                pid = os.getpid()
+                counts = {
+                    key: count for key, count in counts.items() if count.owner != pid or key[0] in _live
+                }
+                os.pwrite(self.descriptor, pickle.dumps(counts), 0)
             finally:
                 fcntl.lockf(self.descriptor, fcntl.LOCK_UN)
-
-    def read(self, name: bytes) -> list[_Entry]:
-        lines = os.pread(self.descriptor, os.fstat(self.descriptor).st_size, 0).splitlines()
-        return [_Entry(*map(int, line[len(name) :].split())) for line in lines if line.startswith(name)]
-
-    def add(self, name: bytes, entry: _Entry) -> None:
-        os.pwrite(self.descriptor, name + b"%d %d %d %d\n" % entry, os.fstat(self.descriptor).st_size)
 
     def __reduce__(self) -> tuple[Any, ...]:
         from multiprocessing.reduction import DupFd
@@ -69,7 +81,8 @@ class _Log:
 
 
 _lock = threading.RLock()
-_log: _Log | None = None
+_table: _Table | None = None
+_live: weakref.WeakValueDictionary[str, Epochs] = weakref.WeakValueDictionary()
 
 
 def _unlock_in_child() -> None:
@@ -80,62 +93,67 @@ def _unlock_in_child() -> None:
 os.register_at_fork(after_in_child=_unlock_in_child)
 
 
-def _attach(handle: Any, place: tuple[int, int]) -> _Log:
+def _attach(handle: Any, place: tuple[int, int]) -> _Table:
     inherit_place(place)
-    return _Log(handle.detach())
+    return _Table(handle.detach())
 
 
-def _own_log() -> _Log:
-    global _log
+def _own_table() -> _Table:
+    global _table
     with _lock:
-        if _log is None and hasattr(os, "memfd_create"):
-            _log = _Log(os.memfd_create("tfd-epochs"))
-        elif _log is None:
+        if _table is None and hasattr(os, "memfd_create"):
+            _table = _Table(os.memfd_create("tfd-epochs"))
+        elif _table is None:
             with tempfile.TemporaryFile() as file:
-                _log = _Log(os.dup(file.fileno()))
-        return _log
+                _table = _Table(os.dup(file.fileno()))
+        return _table
 
 
 class Epochs:
     """Gives each iteration the next epoch, and all the workers of one iteration the same."""
 
-    def __init__(self, first: int = 0) -> None:
-        self._id = os.urandom(8).hex()
-        self._log = _own_log()
+    def __init__(self, first: int = 0, name: str | None = None, table: _Table | None = None) -> None:
+        self._name = name or os.urandom(8).hex()
+        self._table = table or _own_table()
         self._next = (0, first)
+        _live[self._name] = self
 
-    def _name(self) -> bytes:
-        # Ranks that were started from one parent share its log, but count for themselves.
-        return f"{self._id}:{current_place()[0]} ".encode()
+    def _count(self, counts: _Counts) -> _Count:
+        owner = os.getpid()
+        if current_worker().team is not None and (module := sys.modules.get("multiprocessing")):
+            owner = getattr(module.parent_process(), "pid", owner)
+        return counts.setdefault((self._name, current_place()[0]), _Count(owner))
 
-    def _upcoming(self, entries: list[_Entry]) -> tuple[int, int]:
-        return max([self._next, *((entry.era, entry.epoch + 1) for entry in entries)])
+    def _upcoming(self, counts: _Counts) -> tuple[int, int]:
+        count = counts.get((self._name, current_place()[0]))
+        return self._next if count is None else max(self._next, count.upcoming)
 
     def begin(self) -> Turn:
-        worker, name = current_worker(), self._name()
-        with self._log.locked():
-            entries = self._log.read(name)
-            era, epoch = self._upcoming(entries)
+        """Start the next epoch, or join the one that another worker of the same loader has started."""
+        worker = current_worker()
+        with self._table.edit() as counts:
+            resets, epoch = self._upcoming(counts)
             if worker.team is None:
-                self._next = era, epoch + 1
+                self._next = resets, epoch + 1
                 return Turn(epoch)
-            team = derive(worker.team, worker.total)
-            ours = [entry for entry in entries if entry.team == team]
-            last = max((entry[:2] for entry in ours if entry.worker == worker.number), default=(-1, 0))
-            era, epoch = min((entry[:2] for entry in ours if entry[:2] > last), default=(era, epoch))
-            self._log.add(name, _Entry(era, epoch, team, worker.number))
-            return Turn(epoch)
+            count, team = self._count(counts), derive(worker.team, worker.total)
+            joined = next((one for one in count.open if one[0] == team and worker.number in one[2]), None)
+            if joined is None:
+                count.upcoming = resets, epoch + 1
+                count.open.append(joined := (team, epoch, {*range(worker.total)}))
+            joined[2].remove(worker.number)
+            count.open = [one for one in count.open if one[2]][-_MAX_OPEN_EPOCHS:]
+            return Turn(joined[1])
 
     def set(self, epoch: int) -> None:
-        epoch, name = at_least("epoch", epoch, 0), self._name()
-        with self._log.locked():
-            self._next = self._upcoming(self._log.read(name))[0] + 1, epoch
-            self._log.add(name, _Entry(self._next[0], epoch - 1, -1, -1))
+        epoch = at_least("epoch", epoch, 0)
+        with self._table.edit() as counts:
+            self._next = self._count(counts).upcoming = self._upcoming(counts)[0] + 1, epoch
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A process that is being started shares the count. Any other copy goes on from it alone."""
         context = sys.modules.get("multiprocessing.context")
         if context is not None and context.get_spawning_popen() is not None:
-            return Epochs, (), vars(self)
-        with self._log.locked():
-            return Epochs, (self._upcoming(self._log.read(self._name()))[1],)
+            return Epochs, (0, self._name, self._table), {"_next": self._next}
+        with self._table.edit() as counts:
+            return Epochs, (self._upcoming(counts)[1],)
