@@ -14,6 +14,7 @@ import tfd
 import tfd.wds as wds
 from tests.servers import Server
 from tests.tar_support import END, members, store, write_tars
+from tests.wds_pipeline_support import wait_until
 
 KEYS = [f"{n:02d}" for n in range(40)]
 SHARD = members(*(f"{key}.{field}" for key in KEYS for field in ("txt", "x"))) + END
@@ -157,10 +158,11 @@ def test_reading_stays_a_bounded_way_ahead():
         dataset = wds.AsyncWebDataset(Reader(SHARD), prefetch=3).map(lambda s: made.append(s) or s)
         async with contextlib.aclosing(aiter(dataset)) as items:
             await anext(items)
+            await asyncio.to_thread(wait_until, lambda: len(made) >= 5)
             await asyncio.sleep(0.1)
 
     run(main())
-    assert len(made) <= 5
+    assert len(made) == 5  # One taken, three queued, and one that waits for room.
 
 
 async def cancel_after_first(dataset):

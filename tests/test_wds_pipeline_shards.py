@@ -1,14 +1,18 @@
 """Shard lists, epochs, ranks and the threaded loader."""
 
+import gc
+import os
 import pickle
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import tfd
 import tfd.wds as wds
-from tests.wds_pipeline_support import all_keys, keys, write_shards
+from tests.wds_pipeline_support import all_keys, keys, raises_in_forked_child, wait_until, write_shards
+from tfd.wds.workers import Worker, become
 
 
 def urls(shards):
@@ -17,6 +21,12 @@ def urls(shards):
 
 def loader(ds, workers, batch_size=None, **options):
     return wds.WebLoader(ds, batch_size, num_workers=workers, tensors=False, **options)
+
+
+def test_a_shard_list_s_urls_can_be_changed():
+    shards = wds.SimpleShardList("{0..2}")
+    shards.urls.remove("1")
+    assert urls(shards) == ["0", "2"] and len(shards) == 2
 
 
 def test_url_strings(monkeypatch):
@@ -135,11 +145,58 @@ def test_loader_raises_in_order_and_stops_its_threads():
         next(items)
     items = iter(loader(wds.DataPipeline(range(10**9)).map(lambda n: made.append(n) or n), 2))
     next(items)
+    wait_until(lambda: len(made) >= 4)  # Each worker makes two bursts without being asked.
     time.sleep(0.05)
     del items
-    assert len(made) <= 1024 and set(threading.enumerate()) <= before
+    assert 4 <= len(made) <= 1024 and set(threading.enumerate()) <= before
 
 
 def test_loader_timeout():
     with pytest.raises(TimeoutError):
         list(loader(wds.DataPipeline([0.3]).map(time.sleep), 1, timeout=0.01))
+
+
+def test_loader_raises_in_a_forked_child_and_goes_on_in_the_parent(tmp_path):
+    items = iter(loader(wds.WebDataset(write_shards(tmp_path)), 2, prefetch_factor=1).shuffle(4))
+    first = next(items)
+    assert raises_in_forked_child(lambda: next(items), tfd.Error)
+    assert sorted(keys([first, *items])) == all_keys()
+
+
+def test_own_stages_stay_on_threads_where_tfd_divides_the_work():
+    def pids(src):
+        return (os.getpid() for _ in src)
+
+    split = wds.DataPipeline(lambda: range(4), wds.split_by_worker)
+    drawn = wds.DataPipeline(wds.ResampledShards("{0..3}", 2))
+    for ds in (split, drawn, wds.RoundRobin([split, drawn])):
+        assert set(loader(wds.DataPipeline(ds, pids), 2)) == {os.getpid()}
+
+
+def epochs_as_worker(ds, number, count=1, team=7):
+    def begin():
+        become(Worker(number, 2, team))
+        return [ds._epochs.begin().epoch for _ in range(count)]
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(begin).result()
+
+
+def test_a_late_worker_joins_the_epochs_of_its_own_loader():
+    ds = wds.SimpleShardList("{0..3}")
+    assert epochs_as_worker(ds, 0, 2) == [0, 1]
+    assert epochs_as_worker(ds, 1, team=8) == [2]
+    ds.set_epoch(10)
+    assert epochs_as_worker(ds, 1, 3) == [0, 1, 10]
+    assert epochs_as_worker(ds, 0, team=8) == [2]
+
+
+def test_counting_epochs_takes_bounded_space():
+    kept = wds.SimpleShardList("a")
+    before = os.fstat(kept._epochs._table.descriptor).st_size
+    gc.collect()
+    for epoch in range(200):
+        wds.SimpleShardList("b").set_epoch(epoch)
+        kept.set_epoch(epoch)
+        assert epochs_as_worker(kept, 0, team=epoch) == epochs_as_worker(kept, 1, team=epoch) == [epoch]
+    assert os.fstat(kept._epochs._table.descriptor).st_size < before + 1000

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 import webdataset
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+import tfd
 import tfd.wds as wds
-from tests.wds_pipeline_support import all_keys, keys, write_shards
+from tests.wds_pipeline_support import all_keys, keys, raises_in_forked_child, write_shards
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*with_length")
 
@@ -112,3 +113,65 @@ def test_torch_may_be_imported_after_the_dataset_is_made():
         "assert list(DataLoader(ds, batch_size=None)) == [0, 1, 2]"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+class DrawnByWorker(IterableDataset):
+    """Draws shards with a generator and an epoch count that each worker must have for itself."""
+
+    def __init__(self, urls):
+        self.urls, self.rng, self.epoch = urls, random.Random(), 0
+
+    def __iter__(self):
+        self.epoch += 1
+        self.rng.seed(100 * self.epoch + getattr(get_worker_info(), "id", 0))
+        return ({"url": self.rng.choice(self.urls)} for _ in range(4))
+
+
+def is_mine(number):
+    info = get_worker_info()
+    return info is None or number % info.num_workers == info.id
+
+
+def own_splitter(shards):
+    return (shard for number, shard in enumerate(shards) if is_mine(number))
+
+
+SELF_SPLITTING = {
+    "source": lambda w, urls: w.DataPipeline(DrawnByWorker(urls), w.tarfile_to_samples()),
+    "splitter": lambda w, urls: w.WebDataset(urls, shardshuffle=False, workersplitter=own_splitter),
+    "select": lambda w, urls: w.WebDataset(urls, shardshuffle=False, workersplitter=None).select(
+        lambda sample: is_mine(int(sample["cls"]))
+    ),
+    "mix": lambda w, urls: w.RoundRobin(
+        [w.WebDataset(urls, shardshuffle=False), SELF_SPLITTING["splitter"](w, urls[::-1])]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SELF_SPLITTING)
+def test_own_code_divides_the_work_by_get_worker_info(tmp_path, name):
+    urls = wds.SimpleShardList(write_shards(tmp_path)).urls
+    ours, theirs = (
+        keys(w.WebLoader(SELF_SPLITTING[name](w, urls), None, num_workers=2)) for w in (wds, webdataset)
+    )
+    assert ours == theirs and ours[::2] != ours[1::2]
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_own_splitter_without_tensors(batch_size):
+    ds = wds.DataPipeline(range(4), own_splitter).map(lambda n: (np.array([n]),))
+    arrays = [array for (array,) in wds.WebLoader(ds, batch_size, num_workers=2, tensors=False)]
+    assert {type(array) for array in arrays} == {np.ndarray}
+    assert sorted(np.concatenate(arrays).ravel()) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_forked_child_leaves_worker_processes_to_the_parent(tmp_path, persistent):
+    ds = wds.WebDataset(write_shards(tmp_path))
+    loader = wds.WebLoader(ds, None, num_workers=2, processes=True, persistent_workers=persistent, timeout=20)
+    held = [iter(loader)]
+    first = next(held[0])
+    assert raises_in_forked_child(lambda: next(held[0]), tfd.Error)
+    assert not raises_in_forked_child(held.clear, Exception)
+    assert raises_in_forked_child(lambda: list(loader), tfd.Error) == persistent
+    assert sorted(keys([first, *held[0]])) == all_keys()

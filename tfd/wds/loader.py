@@ -12,14 +12,18 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from tfd.errors import InputError
+from tfd.errors import Error, InputError
 from tfd.storage.damage import at_least
 from tfd.storage.extras import require_extra
+from tfd.storage.forks import leave_to_parent, require_process
 from tfd.wds.base import Source, iterate
 from tfd.wds.batching import batches, default_collation_fn
 from tfd.wds.epochs import Turn
+from tfd.wds.filters import Stage
+from tfd.wds.mix import RandomMix, RoundRobin
 from tfd.wds.pipeline import DataPipeline
-from tfd.wds.transforms import Function
+from tfd.wds.shardlists import ResampledShards, split_by_worker
+from tfd.wds.transforms import Function, selected
 from tfd.wds.workers import Worker, become
 
 # A worker runs ahead by bursts: one slow item, or many quick ones that share one thread switch.
@@ -142,12 +146,61 @@ def _pinned(items: Iterable[Any]) -> Iterable[Any]:
     )
 
 
+def _has_torch() -> bool:
+    return sys.modules.get("torch") is not None or importlib.util.find_spec("torch") is not None
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+def _may_split_itself(step: Any) -> bool:
+    """Whether only the user's code can divide this source or stage among workers.
+
+    Such code asks `torch.utils.data.get_worker_info()`, which tells processes apart but not threads.
+    """
+    if isinstance(step, Source) and type(step).__iter__ is not Source.__iter__:
+        return True
+    if isinstance(step, DataPipeline):
+        return not _is_split(step) and any(map(_may_split_itself, step.pipeline))
+    if isinstance(step, (RandomMix, RoundRobin)):
+        return any(map(_may_split_itself, step.datasets))
+    if isinstance(step, ResampledShards):
+        return step.worker_seed is not None
+    if isinstance(step, Stage):
+        return step.function is selected or _may_split_itself(step.function)
+    module = getattr(step, "__module__", None) or type(step).__module__
+    return not isinstance(step, Source) and module.partition(".")[0] not in ("tfd", "builtins", "itertools")
+
+
+def _is_split(step: Any) -> bool:
+    """Whether this source or stage gives each worker thread a share of its own."""
+    if isinstance(step, DataPipeline):
+        return any(map(_is_split, step.pipeline))
+    if isinstance(step, (RandomMix, RoundRobin)):
+        return all(map(_is_split, step.datasets))
+    return step is split_by_worker or (isinstance(step, ResampledShards) and step.worker_seed is None)
+
+
+def _in_this_process(items: Iterator[Any]) -> Iterator[Any]:
+    """Pass items on, but raise in a forked child, which would hang or take the parent's items."""
+    owner = os.getpid()
+    try:
+        for item in items:
+            yield item
+            require_process(owner, "This iteration over a WebLoader")
+    finally:
+        if os.getpid() != owner:
+            leave_to_parent(items)  # Freeing a DataLoader's iterator would stop its workers.
+
+
 class WebLoader(DataPipeline):
     """`DataLoader`'s arguments, items and order, from threads, with the stage methods on top.
 
     `tensors` says whether arrays become PyTorch tensors: by default they do if it is installed. With
     `processes=True`, a dataset that is not of `tfd.wds`, or an option of `DataLoader` that is not listed here
-    (such as `worker_init_fn`), a real `DataLoader` does the work.
+    (such as `worker_init_fn`), a real `DataLoader` does the work. It also does for a pipeline with your own
+    source, iterator stage or `select` and no `split_by_worker`, so that `get_worker_info()` works there.
     """
 
     def __init__(
@@ -168,9 +221,15 @@ class WebLoader(DataPipeline):
         **options: Any,
     ) -> None:
         self.dataset, self.batch_size, self.num_workers = dataset, batch_size, num_workers
-        if processes or not isinstance(dataset, Source) or any(v is not None for v in options.values()):
-            if tensors is False:
-                raise InputError("tensors=False needs threads. With a DataLoader, pass collate_fn instead.")
+        self._persistent: dict[str, int] = {}  # The "owner" of persistent workers. Copies share it.
+        processes = (
+            processes or not isinstance(dataset, Source) or any(v is not None for v in options.values())
+        )
+        if processes and tensors is False:
+            raise InputError("tensors=False needs threads. With a DataLoader, pass collate_fn instead.")
+        if processes or (num_workers and not shuffle and _may_split_itself(dataset) and _has_torch()):
+            if tensors is False and collate_fn is None:
+                collate_fn = _unchanged if batch_size is None else default_collation_fn
             loader = _torch_data("A WebLoader with processes").DataLoader(
                 dataset,
                 batch_size,
@@ -189,7 +248,7 @@ class WebLoader(DataPipeline):
         if shuffle:
             raise InputError("A stream cannot take shuffle=True. Use shardshuffle= and the shuffle() stage.")
         if tensors is None:
-            tensors = sys.modules.get("torch") is not None or importlib.util.find_spec("torch") is not None
+            tensors = _has_torch()
         if collate_fn is None and tensors:
             data = _torch_data("tensors=True")
             collate_fn = data.default_convert if batch_size is None else data.default_collate
@@ -205,6 +264,13 @@ class WebLoader(DataPipeline):
             timeout or None,
         )
         super().__init__(threads, _pinned if pin_memory and tensors else None)
+
+    def _once(self, turn: Turn) -> Iterator[Any]:
+        persistent = getattr(self.pipeline[0], "persistent_workers", False)
+        if persistent and self._persistent.setdefault("owner", os.getpid()) != os.getpid():
+            raise Error("This WebLoader's persistent workers are the parent process's. Make a new one here.")
+        items = super()._once(turn)
+        return _in_this_process(items) if self.num_workers else items
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
