@@ -10,7 +10,16 @@ import tfd
 from tests.column_support import row_record, row_spec, write_rows
 from tests.support import flip, offsets
 
-PLACEMENT = ("RANK", "WORLD_SIZE", "SLURM_NTASKS", "SLURM_STEP_NUM_TASKS")
+PLACEMENT = (
+    "RANK",
+    "WORLD_SIZE",
+    "SLURM_NTASKS",
+    "SLURM_STEP_NUM_TASKS",
+    "OMPI_COMM_WORLD_SIZE",
+    "MV2_COMM_WORLD_SIZE",
+    "PMI_SIZE",
+    "HOROVOD_SIZE",
+)
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast
 
 import numpy as np
 
@@ -22,8 +22,21 @@ if TYPE_CHECKING:
 Key = str | bytes | int | float
 OnDuplicate = Literal["last", "error"]
 
+
+class _Default(str):
+    """An option's default value, which can be told from the same value passed by the caller."""
+
+
+DEFAULT_ON_DUPLICATE = cast("OnDuplicate", _Default("last"))
+
 _Record = TypeVar("_Record")
 _KEYS_AT_ONCE = 4096
+
+
+def duplicate_policy(on_duplicate: OnDuplicate) -> str:
+    """The checked option, or "warn" if the caller did not choose."""
+    check_choice("on_duplicate", on_duplicate, "last", "error")
+    return "warn" if isinstance(on_duplicate, _Default) else on_duplicate
 
 
 def find_every(keys: Iterable[Key], find: Callable[[list[Key]], Positions]) -> Positions:
@@ -41,13 +54,13 @@ class KeyedReader(Closing, Generic[_Record]):
     """Reads records by key. Safe in many threads and across `fork`, and picklable."""
 
     def __init__(self, source: Source, on_duplicate: OnDuplicate) -> None:
-        check_choice("on_duplicate", on_duplicate, "last", "error")
+        self._on_duplicate = duplicate_policy(on_duplicate)
         self._source = source
-        self._on_duplicate = on_duplicate
         source.attempt(self._check_keys)
 
     def _check_keys(self) -> None:
-        report_repeats(self._source, self._on_duplicate)
+        if self._on_duplicate != "last":
+            report_repeats(self._source, self._on_duplicate)
 
     def _entry(self, position: int) -> dict[str, Any]:
         raise NotImplementedError

@@ -13,9 +13,9 @@ import numpy as np
 from tfd.dataset import Dataset
 from tfd.errors import InputError
 from tfd.storage.damage import at_least, check_choice, warn
-from tfd.views.combining import Concatenated, Joined, Mixed
+from tfd.views.combining import Joined, Mixed
+from tfd.views.flattening import concatenated, picked
 from tfd.views.node import Node
-from tfd.views.selection import Picked
 
 __all__ = ["concat", "join", "mix"]
 
@@ -35,7 +35,7 @@ def _listed(datasets: Iterable[Dataset], caller: str) -> list[Dataset]:
 def concat(datasets: Iterable[Dataset]) -> Dataset:
     """A view of the datasets one after another."""
     listed = _listed(datasets, "concat")
-    return listed[0]._of(Concatenated([dataset._node for dataset in listed]))
+    return listed[0]._of(concatenated([dataset._node for dataset in listed]))
 
 
 def join(a: Dataset, b: Dataset, *, on_missing: Literal["raise", "skip"] = "raise") -> Dataset:
@@ -62,7 +62,7 @@ def _matched(node: Node, other: Node) -> Node:
         return node
     first = node.key(int(present.argmin()))
     warn(f"The join leaves out {(~present).sum()} samples that the second dataset lacks, such as {first!r}")
-    return Picked(node, np.flatnonzero(present))
+    return picked(node, np.flatnonzero(present))
 
 
 def mix(

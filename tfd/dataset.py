@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, overload
 
 import numpy as np
 
-from tfd._keyed import Key, find_every
+from tfd._keyed import DEFAULT_ON_DUPLICATE, Key, OnDuplicate, duplicate_policy, find_every
 from tfd.example.schemaless import Features
 from tfd.index.request import Build, Request
 from tfd.index.source import Access, IoMode, Source
@@ -17,10 +17,10 @@ from tfd.storage.files import Closing
 from tfd.storage.inputs import Inputs, PathLike, resolve
 from tfd.storage.tar_listing import KeyRule
 from tfd.views.files import FileNode, TarNode, in_order_of
+from tfd.views.flattening import picked, sliced
 from tfd.views.iteration import iterate
-from tfd.views.mapping import Mapped, RandomlyMapped
+from tfd.views.mapping import Mapped
 from tfd.views.node import Draw, Node
-from tfd.views.selection import Picked, Sliced
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from tfd.views.node import Positions
 
 __all__ = ["Dataset"]
+
+_KEY_TYPES = (str, bytes, int, float, np.number)
 
 
 class Dataset(Closing):
@@ -45,6 +47,8 @@ class Dataset(Closing):
         build: "never" raises StaleIndexError instead of building an index.
         check_fresh: False skips the look at each file when opening.
         on_corrupt: "skip" leaves damaged records out of the index, with a warning.
+        on_duplicate: A repeated key finds its last record, with a warning unless you pass "last". "error"
+            refuses the files.
         max_workers: The threads that build the index.
         fs: An fsspec file system that the inputs are on.
         storage_options: What fsspec needs to open the inputs' URLs.
@@ -67,10 +71,12 @@ class Dataset(Closing):
         build: Build = "auto",
         check_fresh: bool = True,
         on_corrupt: OnCorrupt = "raise",
+        on_duplicate: OnDuplicate = DEFAULT_ON_DUPLICATE,
         max_workers: int | None = None,
         fs: Any = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
+        policy = duplicate_policy(on_duplicate)
         files = resolve(inputs, look=check_fresh, fs=fs, storage_options=storage_options)
         request = Request.of(
             files,
@@ -83,9 +89,9 @@ class Dataset(Closing):
         )
         source = Source(request, Access(io, verify, key_rule=key_rule))
         node = (
-            TarNode(source, features, copy)
+            TarNode(source, features, copy, policy)
             if files.format == "tar"
-            else FileNode(source, key, features, copy)
+            else FileNode(source, key, features, copy, policy)
         )
         self._node = in_order_of(node, files.paths)
 
@@ -124,7 +130,7 @@ class Dataset(Closing):
     def __getitem__(self, item: SupportsIndex) -> Any: ...
     def __getitem__(self, item: Any) -> Any:
         if isinstance(item, slice):
-            return self._of(Sliced(self._node, range(len(self))[item]))
+            return self._of(sliced(self._node, range(len(self))[item]))
         if isinstance(item, (str, list)) or getattr(item, "ndim", 0) > 0:
             raise TypeError("ds[...] takes a position or a slice. See get_batch, select and positions.")
         return self._node.sample(self._position(item), self._draw)
@@ -140,6 +146,14 @@ class Dataset(Closing):
     def __iter__(self) -> Iterator[Any]:
         return iterate(self._node, self._draw)
 
+    def __contains__(self, item: object) -> bool:
+        """Whether a sample has this key. For mapped samples that are text or numbers: this value."""
+        if isinstance(item, _KEY_TYPES) and not (
+            self._node.is_mapped() and len(self) and isinstance(self[0], _KEY_TYPES)
+        ):
+            return bool(self._node.find([item.item() if isinstance(item, np.number) else item])[0] >= 0)
+        return item in iter(self)
+
     def select(self, positions: ArrayLike) -> Dataset:
         """A view of the samples at these positions, or of those where a boolean mask is true."""
         chosen = np.asarray(positions)
@@ -147,7 +161,7 @@ class Dataset(Closing):
             if chosen.shape != (len(self),):
                 raise IndexError(f"a mask of shape {chosen.shape} does not fit {len(self)} samples")
             chosen = np.flatnonzero(chosen)
-        return self._of(Picked(self._node, self._positions(chosen).copy()))
+        return self._of(picked(self._node, self._positions(chosen).copy()))
 
     def map(self, fn: Callable[[Any], Any]) -> Dataset:
         """A view whose samples are `fn(sample)`, computed at each read."""
@@ -159,7 +173,7 @@ class Dataset(Closing):
         A Loader, or a Sampler's batch of positions, brings its epoch and adds its own seed. Other reads use
         the epoch given to `set_epoch`.
         """
-        return self._of(RandomlyMapped(self._node, fn, operator.index(seed)))
+        return self._of(Mapped(self._node, fn, operator.index(seed)))
 
     def set_epoch(self, epoch: int) -> None:
         """The epoch for `random_map` when this dataset is read without a Loader or Sampler."""
@@ -188,7 +202,7 @@ class Dataset(Closing):
     @property
     def skipped(self) -> Skipped:
         """The damage that `on_corrupt="skip"` passed over."""
-        counts = [source.skipped for source in dict.fromkeys(self._node.sources())]
+        counts = [source.skipped for source in self._node.sources()]
         return Skipped(sum(count.records for count in counts), sum(count.bytes for count in counts))
 
     def close(self) -> None:

@@ -12,9 +12,10 @@ import numpy as np
 
 from tfd.dataset import Dataset
 from tfd.errors import CorruptDataError
+from tfd.example.ragged import Ragged
 from tfd.order.resumable import DEFAULT_WINDOW, Resumable, make_schedule
 from tfd.order.schedule import Cursor, Remainder
-from tfd.storage.damage import Damage, OnCorrupt, Skipped, at_least, check_choice, damage_of
+from tfd.storage.damage import Damage, OnCorrupt, Skipped, at_least, check_choice, damage_of, warn
 from tfd.storage.mounts import cpu_count, memory_bytes
 from tfd.storage.threads import ordered_map
 from tfd.views.iteration import sample_bytes
@@ -36,6 +37,15 @@ def _masked(batch: Any, mask: NDArray[np.bool_]) -> Any:
     if isinstance(batch, dict):
         return {**batch, MASK_COLUMN: mask}
     return (*batch, mask) if isinstance(batch, tuple) else (batch, mask)
+
+
+def _row_counts(columns: Any) -> set[int]:
+    """The lengths of the columns, at any depth."""
+    if isinstance(columns, (dict, tuple)):
+        return set().union(*map(_row_counts, columns.values() if isinstance(columns, dict) else columns))
+    if isinstance(columns, (list, Ragged)):
+        return {len(columns)}
+    return set(tuple(getattr(columns, "shape", ()))[:1])
 
 
 class Loader(Resumable):
@@ -89,6 +99,7 @@ class Loader(Resumable):
         self.dataset = ds
         self.skipped = Skipped()
         self._transform = transform
+        self._warned_of_mask = False
         self._threads = (
             min(cpu_count(), _MOST_THREADS) if threads is None else at_least("threads", threads, 0)
         )
@@ -161,9 +172,24 @@ class Loader(Resumable):
             batch = _masked(batch, mask)
         if self._transform is not None:
             batch = self._transform(batch)
-            if mask is not None and isinstance(batch, dict) and MASK_COLUMN not in batch:
-                batch = _masked(batch, mask)
+            if mask is not None and isinstance(batch, dict) and batch.get(MASK_COLUMN, mask) is mask:
+                batch = self._masked_if_it_fits(batch, mask)
         return cursor, batch, losses
+
+    def _masked_if_it_fits(self, batch: dict[Any, Any], mask: NDArray[np.bool_]) -> Any:
+        """A transform's result with the mask, or without it if the transform changed the number of rows."""
+        columns = {name: column for name, column in batch.items() if name != MASK_COLUMN}
+        counts = _row_counts(columns)
+        if not counts or len(mask) in counts:
+            return batch if MASK_COLUMN in batch else _masked(batch, mask)
+        if not mask.all() and not self._warned_of_mask:
+            self._warned_of_mask = True
+            warn(
+                f"The transform changed a batch's {len(mask)} rows to {min(counts)}, so the batch has no "
+                f"{MASK_COLUMN} and its padding counts as data. Have the transform drop the rows where "
+                "the mask is false, or return a mask for the new rows."
+            )
+        return columns
 
     def _damage_at(self, position: int, draw: Draw) -> Damage | None:
         try:

@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tfd import _core
-from tfd._keyed import Key, KeyedReader, OnDuplicate
+from tfd._keyed import DEFAULT_ON_DUPLICATE, Key, KeyedReader, OnDuplicate
+from tfd.errors import SchemaError
 from tfd.index.notices import first_without_key, missing_key_error
 from tfd.index.request import Build, Request
 from tfd.index.source import FAULTS, Access, IoMode, Source
@@ -45,7 +46,8 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
         build: "never" raises StaleIndexError instead of building an index.
         check_fresh: False skips the look at each file when opening.
         on_corrupt: "skip" leaves damaged records out of the index, with a warning.
-        on_duplicate: "error" refuses a repeated key. Otherwise its last record wins.
+        on_duplicate: A repeated key's last record wins, with a warning unless you pass "last". "error"
+            refuses it.
         fs: An fsspec file system that the inputs are on.
         storage_options: What fsspec needs to open the inputs' URLs.
     """
@@ -67,7 +69,7 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
         build: Build = "auto",
         check_fresh: bool = True,
         on_corrupt: OnCorrupt = "raise",
-        on_duplicate: OnDuplicate = "last",
+        on_duplicate: OnDuplicate = DEFAULT_ON_DUPLICATE,
         fs: Any = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -106,6 +108,13 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
         file, offset, length, _ = self._source.table.place(position)
         return {"file": self._source.request.paths[file], "offset": offset, "length": length}
 
+    def _list_error(self, position: int, name: str) -> SchemaError:
+        where = self._source.attempt(lambda: self._source.describe(position))
+        return SchemaError(
+            f"{where}: {name!r} is one of a SequenceExample's feature lists, not a feature. "
+            f"Read it with get_batch([key], [{name!r}])."
+        )
+
     @property
     def tfrecord_files(self) -> list[str]:
         """The files, sorted, as absolute paths."""
@@ -134,6 +143,8 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
         """A feature's first value (bytes, int or float), or None if the key, feature or value is absent."""
         try:
             return self._source.records.feature(key, feature_name)
+        except _core.InFeatureLists as found:
+            raise self._list_error(found.args[0], feature_name) from None
         except FAULTS as fault:
             self._source.recover(fault)
         return self.get_feature(key, feature_name)
@@ -142,6 +153,8 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
         """A feature's values, or None if the key or feature is absent or the feature is empty."""
         try:
             return self._source.records.feature_list(key, feature_name)
+        except _core.InFeatureLists as found:
+            raise self._list_error(found.args[0], feature_name) from None
         except FAULTS as fault:
             self._source.recover(fault)
         return self.get_feature_list(key, feature_name)

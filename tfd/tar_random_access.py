@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tfd import _core
-from tfd._keyed import Key, KeyedReader, OnDuplicate
+from tfd._keyed import DEFAULT_ON_DUPLICATE, Key, KeyedReader, OnDuplicate
 from tfd.index.notices import report_tar_notes
 from tfd.index.request import Build, Request
 from tfd.index.source import FAULTS, Access, IoMode, Source
@@ -44,7 +44,7 @@ class TarRandomAccess(KeyedReader[dict[str, bytes]]):
         build: Build = "auto",
         check_fresh: bool = True,
         on_corrupt: OnCorrupt = "raise",
-        on_duplicate: OnDuplicate = "last",
+        on_duplicate: OnDuplicate = DEFAULT_ON_DUPLICATE,
         fs: Any = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:

@@ -70,8 +70,24 @@ cdef inline Step entry_next(Pieces* entries, Span* name, Pieces* value) noexcept
     return entry_next_any(entries, name, value)
 
 
-cdef inline Step example_find(Span record, Span name, Pieces* value) noexcept nogil:
-    cdef Pieces entries = pieces_in(record, MAP_FEATURES), candidate
+cdef bint is_other_message(Span record) noexcept nogil:
+    """Whether a record has fields, but no feature or feature list.
+
+    Protobuf skips unknown fields, so another message, such as a TensorBoard event, reads as an empty Example.
+    """
+    cdef Pieces features = pieces_in(record, MAP_FEATURES), lists = pieces_in(record, MAP_FEATURE_LISTS), value
+    cdef Span text
+    cdef uint32_t tag
+    if entry_next(&features, &text, &value) == FOUND or entry_next(&lists, &text, &value) == FOUND:
+        return False
+    while record.n:
+        if wire_field(&record, &tag, &text) != FOUND or text.n or (tag != TAG_1 and tag != TAG_2):
+            return True
+    return False
+
+
+cdef inline Step example_find(Span record, uint32_t map, Span name, Pieces* value) noexcept nogil:
+    cdef Pieces entries = pieces_in(record, map), candidate
     cdef Span found
     cdef Step step, result = DONE
     while True:
@@ -134,7 +150,7 @@ cdef inline Step values_run(Values* values, Span* run) noexcept nogil:
 
 cdef inline Step example_values(Span record, Span name, Values* values) noexcept nogil:
     cdef Pieces feature
-    cdef Step step = example_find(record, name, &feature)
+    cdef Step step = example_find(record, MAP_FEATURES, name, &feature)
     if step == FOUND and not values_open(values, feature):
         return MALFORMED
     return step

@@ -6,11 +6,12 @@ cdef enum Problem:
     PROBLEM_MISSING
     PROBLEM_KIND
     PROBLEM_COUNT
+    PROBLEM_OTHER_MAP
 
 cdef enum:
     RECORDS_AHEAD = 16
 
-PROBLEMS = (None, "malformed", "missing", "kind", "count")
+PROBLEMS = (None, "malformed", "missing", "kind", "count", "other map")
 
 # A name that is looked for in one of a record's two maps.
 ctypedef struct Name:
@@ -22,6 +23,7 @@ ctypedef struct Name:
 # What a column takes from a record.
 ctypedef struct Plan:
     size_t name
+    size_t other_name       # The same name in the other map, for a strict parser.
     Kind kind
     int64_t count           # Of values in the feature, or in each step of a feature list. -1 for any.
     bint required
@@ -262,6 +264,8 @@ cdef class Parser:
     """Each column is (name, in the feature lists, kind, count or -1, required, default, kindless is missing).
 
     A default is None, the numbers' bytes, or a tuple of bytes. A parser never changes, so threads share it.
+    A `strict` one fails, instead of finding a name absent, if the name is in the record's other map or the
+    record is another kind of message.
     """
 
     cdef Plan* plans
@@ -269,17 +273,19 @@ cdef class Parser:
     cdef uint32_t* table    # Name number + 1, or 0.
     cdef uint64_t mask
     cdef size_t width, name_count
-    cdef bint has_lists
+    cdef bint has_lists, strict
     cdef list kept
 
-    def __cinit__(self, list columns not None):
+    def __cinit__(self, list columns not None, bint strict=False):
         cdef Plan* plan
         cdef Block spans
         cdef uint32_t map
         cdef bytes name, value
-        self.mask = (<uint64_t>8 << len(columns).bit_length()) - 1
+        cdef size_t most_names = len(columns) * (2 if strict else 1)
+        self.strict = strict
+        self.mask = (<uint64_t>8 << int(most_names).bit_length()) - 1
         self.plans = <Plan*>calloc(len(columns) + 1, sizeof(Plan))
-        self.names = <Name*>calloc(len(columns) + 1, sizeof(Name))
+        self.names = <Name*>calloc(most_names + 1, sizeof(Name))
         self.table = <uint32_t*>calloc(self.mask + 1, sizeof(uint32_t))
         if self.plans == NULL or self.names == NULL or self.table == NULL:
             raise MemoryError()
@@ -291,6 +297,9 @@ cdef class Parser:
             self.has_lists |= bool(in_lists)
             map = MAP_FEATURE_LISTS if in_lists else MAP_FEATURES
             plan.name = self.enter(span_of_bytes(<bytes?>name), map)
+            if strict:
+                map = MAP_FEATURES if in_lists else MAP_FEATURE_LISTS
+                plan.other_name = self.enter(span_of_bytes(name), map)
             plan.kind = kind_named(kind)
             plan.count = count
             plan.required = required
@@ -318,7 +327,7 @@ cdef class Parser:
         cdef uint64_t head, tail, at
         cdef Name* name
         name_ends(text, &head, &tail)
-        at = name_home(head, tail, self.mask)
+        at = name_home(head, tail if text.n <= 16 else key_hash(text), self.mask)
         while self.table[at]:
             name = &self.names[self.table[at] - 1]
             if name.head == head and name.tail == tail and name.text.n == text.n and name.map == map:
@@ -387,10 +396,12 @@ cdef class Parser:
         if shape_fits(shape, record):
             return self.take_columns(shape.seen, shape.mark, shift, outputs, at)
         entries = self.sight_usual(record, layouts, seen, mark)
-        if not entries and not self.sight(record, MAP_FEATURES, seen, mark):
-            return PROBLEM_MALFORMED
-        if self.has_lists and not self.sight(record, MAP_FEATURE_LISTS, seen, mark):
-            return PROBLEM_MALFORMED
+        if not entries:
+            if not self.sight(record, MAP_FEATURES, seen, mark) or (self.strict and is_other_message(record)):
+                return PROBLEM_MALFORMED
+            if self.has_lists or self.strict:
+                if not self.sight(record, MAP_FEATURE_LISTS, seen, mark) and self.has_lists:
+                    return PROBLEM_MALFORMED
         # Where sizes vary, learning would only cost time.
         if shape.missed == record.n and shape_learn(shape, record, layouts, entries):
             memcpy(shape.seen, seen, self.name_count * sizeof(Sighting))
@@ -418,6 +429,9 @@ cdef class Parser:
                     continue
                 moved, value = found.value, &moved
                 moved.outer, moved.piece = span_moved(moved.outer, shift), span_moved(moved.piece, shift)
+            elif self.strict and seen[plan.other_name].record == mark:
+                at.column = column
+                return PROBLEM_OTHER_MAP
             if self.has_lists and self.names[plan.name].map == MAP_FEATURE_LISTS:
                 problem = take_steps(plan, &outputs[column], value, at)
             else:

@@ -19,6 +19,10 @@ class NotAnExample(Exception):
     """The record at a position (the one argument) is sound, but is not an Example."""
 
 
+class InFeatureLists(Exception):
+    """In the record at a position (the one argument), the name asked for is a feature list's."""
+
+
 cdef inline bint frame_matches(const uint8_t* frame, const Row* row, bint verify) noexcept nogil:
     """Whether a frame is the one that was indexed. Even unverified, its length and stored CRC must be."""
     if load64(frame) != row.length or load32(frame + FRAME_HEADER + row.length) != row.crc:
@@ -50,10 +54,11 @@ cdef inline object feature_name(name, Span* text):
 cdef inline object extract(Span payload, Want want, Span name):
     cdef Values values
     cdef Span run
+    cdef Pieces steps
     if want == WANT_PAYLOAD:
         return copy_out(payload)
     if not found(example_values(payload, name, &values)):
-        return None
+        return IN_LISTS if example_find(payload, MAP_FEATURE_LISTS, name, &steps) == FOUND else None
     if want == WANT_ALL:
         return values_to_list(&values) or None
     if not found(values_run(&values, &run)):
@@ -63,6 +68,7 @@ cdef inline object extract(Span payload, Want want, Span name):
 
 cdef object UNREAD = object()
 cdef object NOT_AN_EXAMPLE = object()
+cdef object IN_LISTS = object()
 
 
 cdef inline bint wanted_bytes(Span payload, Want want, Span name, Span* part) noexcept nogil:
@@ -160,6 +166,8 @@ cdef class Records:
                 raise ReadFault(position)
         if value is NOT_AN_EXAMPLE:
             raise NotAnExample(position)
+        if value is IN_LISTS:
+            raise InFeatureLists(position)
         return value
 
     cdef inline object fetch_feature(self, key, name, Want want):

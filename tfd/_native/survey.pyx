@@ -35,9 +35,9 @@ cdef int tally_steps(Tally* tally, Vec* scratch) except -1 nogil:
 
 
 cdef int64_t tally_batch(
-    Batch batch, uint32_t map, Interner names, Vec* tallies, Vec* scratch
+    Batch batch, uint32_t map, Interner names, Vec* tallies, Vec* present, Vec* scratch
 ) except -2 nogil:
-    """Returns the number of the first malformed record, or -1."""
+    """Returns the number of the first malformed record, or -1. `present` lists one record's tallies."""
     cdef Pieces entries, value
     cdef Span name
     cdef Step step
@@ -45,7 +45,10 @@ cdef int64_t tally_batch(
     cdef size_t i, j
     for i in range(batch.count):
         entries = pieces_in(batch.record(i), map)
+        present.n = 0
         step = entry_next(&entries, &name, &value)
+        if step == DONE and map == MAP_FEATURES and is_other_message(batch.record(i)):
+            return i
         while step == FOUND:
             names.make_room()
             j = names.number(name)
@@ -54,19 +57,20 @@ cdef int64_t tally_batch(
                 memset(tally, 0, sizeof(Tally))
                 tally.fewest = <uint64_t>-1
             tally = <Tally*>tallies.p + j
+            if tally.last != i + 1:
+                vec_append64(present, j)
             tally.value, tally.last = value, i + 1
             step = entry_next(&entries, &name, &value)
         if step == MALFORMED:
             return i
-        for j in range(names.count):
-            tally = <Tally*>tallies.p + j
-            if tally.last == i + 1:
-                tally.records += 1
-                if not (
-                    tally_feature(tally, tally.value, scratch) if map == MAP_FEATURES
-                    else tally_steps(tally, scratch)
-                ):
-                    return i
+        for j in range(present.n // 8):
+            tally = <Tally*>tallies.p + load64(present.p + 8 * j)
+            tally.records += 1
+            if not (
+                tally_feature(tally, tally.value, scratch) if map == MAP_FEATURES
+                else tally_steps(tally, scratch)
+            ):
+                return i
     return -1
 
 
@@ -75,12 +79,12 @@ def survey(Batch batch not None, bint lists):
     features, or for the steps of its feature lists. MalformedMessage has the number of a bad record.
     """
     cdef Interner names = Interner(16)
-    cdef Block tallies = Block(), scratch = Block()
+    cdef Block tallies = Block(), present = Block(), scratch = Block()
     cdef uint32_t map = MAP_FEATURE_LISTS if lists else MAP_FEATURES, i
     cdef int64_t bad
     cdef Tally* tally
     with nogil:
-        bad = tally_batch(batch, map, names, &tallies.vec, &scratch.vec)
+        bad = tally_batch(batch, map, names, &tallies.vec, &present.vec, &scratch.vec)
     if bad >= 0:
         raise MalformedMessage(bad)
     found = {}

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import argparse
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tfd
 from tfd.cli import console
 from tfd.cli.records import TAR_KEY, Record, from_payload, from_sample
-from tfd.errors import InputError
+from tfd.errors import InputError, SchemaError
+from tfd.index.notices import missing_key_error
+from tfd.index.request import Request
+from tfd.index.source import Access, Source
 from tfd.storage.damage import Skipped
 from tfd.storage.inputs import Files, is_data, resolve
 from tfd.storage.sniff import sniff
@@ -81,6 +85,17 @@ def files_to_read(words: Sequence[str], args: argparse.Namespace) -> Files:
 def index_options(args: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `tfd.index` functions."""
     return {"key": index_key(args), "index_file": args.index_file, "on_corrupt": args.on_corrupt}
+
+
+def missing_key(files: Files, args: argparse.Namespace) -> SchemaError:
+    """The error for a `--key` that no record has. It lists the first record's features."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", tfd.DataWarning)  # Opening the index has told of the damage.
+        opened = Source(Request.of(files, **index_options(args)), Access())
+    try:
+        return opened.attempt(lambda: missing_key_error(opened, 0, "Name one of them with --key."))
+    finally:
+        opened.close()
 
 
 def in_order(files: Files, args: argparse.Namespace) -> Iterator[Record]:

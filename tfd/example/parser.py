@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -31,8 +32,9 @@ Locate = Callable[[int], str]
 
 DTYPES = {kind: dtype for dtype, kind in KINDS.items()}
 
-# Every reader of batches, by position or in order, imports this module.
-_core.keep_batch_memory()
+# Every reader of batches, by position or in order, imports this module. This affects the whole process.
+if os.environ.get("TFD_TUNE_MALLOC") != "0":
+    _core.keep_batch_memory()
 
 
 class _Column(NamedTuple):
@@ -59,6 +61,9 @@ class Parser:
     """Parses batches by specs for a record's features and its feature lists. Threads can share one.
 
     Features in `required` must be present even where their spec would allow their absence.
+
+    Readers take one spec for both. They pass `listed`, the names in `features` that are known to be feature
+    lists, and `settle` finds the others. Without it, `features` are only features, as in `tf.io`.
     """
 
     def __init__(
@@ -68,24 +73,30 @@ class Parser:
         *,
         sequence: bool = False,
         required: Collection[str] = (),
+        listed: frozenset[str] | None = None,
     ) -> None:
         self.specs, self.list_specs = own_specs(features), own_specs(feature_lists)
-        self._sequence, self._required = sequence, required
+        self._sequence, self._required, self._listed = sequence, required, listed
+        self._variants: dict[str, Parser] = {}
         self._columns: list[_Column] = []
         self._fields: list[_Field] = []
         for in_lists, specs in ((False, self.specs), (True, self.list_specs)):
             for name, spec in specs.items():
                 try:
-                    self._add(name, spec, in_lists)
+                    self._add(name, spec, in_lists or self._is_listed(name, spec))
                 except SchemaError as error:
                     raise SchemaError(f"Feature {name!r}: {error}") from None
-        self.kernel = _core.Parser(list(self._columns))
+        self.kernel = _core.Parser(list(self._columns), listed is not None)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.specs, self.list_specs, self._sequence, self._required
+        return self.specs, self.list_specs, self._sequence, self._required, self._listed
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        Parser.__init__(self, state[0], state[1], sequence=state[2], required=state[3])
+        Parser.__init__(self, state[0], state[1], sequence=state[2], required=state[3], listed=state[4])
+
+    def _is_listed(self, name: str, spec: Spec) -> bool:
+        only_for_lists = isinstance(spec, FixedLenSequenceFeature) and not spec.allow_missing
+        return self._listed is not None and (only_for_lists or name in self._listed)
 
     def _add(self, name: str, spec: Spec, in_lists: bool) -> None:
         stored = spec.value_key if isinstance(spec, RaggedFeature) and spec.value_key else name
@@ -103,7 +114,7 @@ class Parser:
             )
         elif isinstance(spec, FixedLenSequenceFeature):
             padding = b"" if spec.dtype == "string" else 0
-            if in_lists and spec.default_value is not None:
+            if in_lists and spec.default_value is not None and self._listed is None:
                 raise SchemaError("a feature list takes no default_value")
             if in_lists:
                 column = column._replace(
@@ -113,7 +124,7 @@ class Parser:
                 raise SchemaError("FixedLenSequenceFeature belongs in sequence_features, not in the context")
             elif not spec.allow_missing:
                 raise SchemaError("outside a feature list, FixedLenSequenceFeature needs allow_missing=True")
-            elif spec.default_value is not None:
+            if spec.default_value is not None:
                 padding = default_values(spec.default_value, spec.dtype, 1)[0]
         self._fields.append(_Field(name, spec, in_lists, len(self._columns), padding))
         self._columns.append(column)
@@ -126,8 +137,26 @@ class Parser:
 
     def parse(self, batch: _core.Batch, locate: Locate, bytes_as: str = "bytes") -> dict[str, Nested]:
         """Features and feature lists together, by name."""
-        features, lists = self.finish(self.kernel.parse([batch])[0], locate, bytes_as)
+        parser, parsed = self.settle(batch, self.kernel.parse([batch])[0])
+        features, lists = parser.finish(parsed, locate, bytes_as)
         return features | lists if lists else features
+
+    def settle(self, batch: _core.Batch, parsed: _core.Parsed) -> tuple[Parser, _core.Parsed]:
+        """Parse again while a name turns out to be a feature list. Returns the last parser and its result."""
+        parser = self
+        while (failure := parsed.failure) is not None and failure[0] == "other map":
+            field = parser._field_of(failure[2])
+            if field.in_lists or isinstance(field.spec, FixedLenFeature):
+                break
+            if field.name not in parser._variants:
+                listed = frozenset([*(parser._listed or ()), field.name])
+                parser._variants[field.name] = Parser(self.specs, listed=listed)
+            parser = parser._variants[field.name]
+            parsed = parser.kernel.parse([batch])[0]
+        return parser, parsed
+
+    def _field_of(self, column: int) -> _Field:
+        return self._fields[sum(field.column <= column for field in self._fields) - 1]
 
     def finish(
         self, parsed: _core.Parsed, locate: Locate, bytes_as: str = "bytes"
@@ -137,7 +166,8 @@ class Parser:
             raise self._error(locate(failure[1]), *failure)
         results: tuple[dict[str, Nested], dict[str, Nested]] = {}, {}
         for field in self._fields:
-            results[field.in_lists][field.name] = self._nested(field, parsed, locate, bytes_as)
+            nested = self._nested(field, parsed, locate, bytes_as)
+            results[field.in_lists and self._listed is None][field.name] = nested
         return results
 
     def _nested(self, field: _Field, parsed: _core.Parsed, locate: Locate, bytes_as: str) -> Nested:
@@ -205,8 +235,10 @@ class Parser:
         if problem == "malformed":
             return not_an_example(place)
         column = self._columns[number]
-        spec = next(field.spec for field in reversed(self._fields) if field.column <= number)
+        spec = self._field_of(number).spec
         what = f"feature{' list' if column.in_lists else ''} {column.name.decode(errors='replace')!r}"
+        if problem == "other map":
+            return _in_other_map(f"{place}: {column.name.decode(errors='replace')!r}", spec, column.in_lists)
         what += f", step {step}" if step >= 0 else ""
         expected = DTYPES[column.kind]
         if column.size >= 0:
@@ -226,6 +258,19 @@ class Parser:
         )
 
 
+def _in_other_map(what: str, spec: Spec, wanted_list: bool) -> SchemaError:
+    if isinstance(spec, FixedLenFeature):
+        return SchemaError(f"{what} is a feature list. Use FixedLenSequenceFeature or VarLenFeature for it.")
+    if wanted_list and isinstance(spec, FixedLenSequenceFeature) and not spec.allow_missing:
+        return SchemaError(
+            f"{what} is not a feature list, so its FixedLenSequenceFeature needs allow_missing=True."
+        )
+    return SchemaError(
+        f"{what} is a feature list in some records but not in others, so it has no one column type. "
+        "Read these records one at a time, with ds[i]."
+    )
+
+
 def _encode(name: str) -> bytes:
     return name.encode("utf-8", "surrogateescape")
 
@@ -242,17 +287,22 @@ _REMEMBERED = 64
 _parsers: dict[Any, tuple[Parser, Any]] = {}
 
 
-def parser_of(features: Mapping[str, Any] | None, lists: Mapping[str, Any] | None, sequence: bool) -> Parser:
+def parser_of(
+    features: Mapping[str, Any] | None,
+    lists: Mapping[str, Any] | None,
+    sequence: bool,
+    listed: frozenset[str] | None = None,
+) -> Parser:
     """A loop passes the same spec objects again and again. Keeping them alive keeps their ids meaningful."""
     if not features and not lists:
         raise SchemaError("The spec is empty. Name at least one feature.")
     if not all(isinstance(specs, Mapping) for specs in (features or {}, lists or {})):
         return Parser(features, lists)  # Which refuses.
     held = tuple((features or {}).items()), tuple((lists or {}).items())
-    identity = sequence, *(tuple([(name, id(spec)) for name, spec in items]) for items in held)
+    identity = sequence, listed, *(tuple([(name, id(spec)) for name, spec in items]) for items in held)
     found = _parsers.get(identity)
     if found is None:
         if len(_parsers) >= _REMEMBERED:
             _parsers.clear()
-        found = _parsers[identity] = Parser(features, lists, sequence=sequence), held
+        found = _parsers[identity] = Parser(features, lists, sequence=sequence, listed=listed), held
     return found[0]

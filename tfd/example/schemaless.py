@@ -26,7 +26,7 @@ def _survey(batch: _core.Batch, lists: bool, locate: Locate) -> dict[str, _Tally
 
 
 def _dtype(tally: _Tally) -> str:
-    """If there are several kinds, parsing as the first reports a record that has another."""
+    """If there are several kinds, parsing as the first finds a record that has another."""
     return next((DTYPES[kind] for kind in tally[0] if kind), "string")
 
 
@@ -36,6 +36,16 @@ def _parser(
 ) -> Parser:
     specs = [{name: VarLenFeature(dtype) for name, dtype in pairs} for pairs in (features, lists)]
     return Parser(specs[0], specs[1], required={*specs[0], *specs[1]} if require else ())
+
+
+def _mixed_kinds(parser: Parser, failure: tuple[Any, ...], locate: Locate) -> SchemaError:
+    _, record, column, _, kind, _ = failure
+    name, spec = [*parser.specs.items(), *parser.list_specs.items()][column]
+    return SchemaError(
+        f"{locate(record)}: feature {name!r} is {DTYPES[kind]} here but {spec.dtype} elsewhere, and a column "
+        "has one type. Write it with one type (1.0, not 1, among floats), leave it out with features=[...], "
+        "or read one record at a time with ds[i]."
+    )
 
 
 def feature_names(features: Sequence[str]) -> list[str]:
@@ -52,7 +62,26 @@ class Schemaless:
         self.names = None if names is None else feature_names(names)
 
     def parse(self, batch: _core.Batch, locate: Locate, bytes_as: str = "bytes") -> dict[str, Nested]:
+        return self._parse(
+            batch, _survey(batch, False, locate), _survey(batch, True, locate), locate, bytes_as
+        )
+
+    def parse_if_alike(self, batch: _core.Batch, locate: Locate, bytes_as: str) -> dict[str, Nested] | None:
+        """`parse`, or None if most rows would be empty, as when each record has names of its own."""
         features, lists = _survey(batch, False, locate), _survey(batch, True, locate)
+        counts = [tally[1] for tally in (*features.values(), *lists.values())]
+        if self.names is None and 2 * sum(counts) < len(counts) * batch.count:
+            return None
+        return self._parse(batch, features, lists, locate, bytes_as)
+
+    def _parse(
+        self,
+        batch: _core.Batch,
+        features: dict[str, _Tally],
+        lists: dict[str, _Tally],
+        locate: Locate,
+        bytes_as: str,
+    ) -> dict[str, Nested]:
         names = [*features, *lists] if self.names is None else self.names
         for name in features.keys() & lists.keys() & set(names):
             raise SchemaError(
@@ -71,6 +100,8 @@ class Schemaless:
                 f"{locate(failure[1])}: feature {name!r} is missing. Check its name, or use a spec with a "
                 f"default. Features found: {', '.join(sorted([*features, *lists])) or 'none'}."
             )
+        if failure and failure[0] == "kind":
+            raise _mixed_kinds(parser, failure, locate)
         plain, stepped = parser.finish(parsed, locate, bytes_as)
         return plain | stepped
 
@@ -80,7 +111,7 @@ def parser_for(features: Features) -> Parser | Schemaless:
         return Schemaless(features)
     if not features:
         raise SchemaError("features is empty. Name at least one feature, or pass None for all of them.")
-    return parser_of(features, None, False)
+    return parser_of(features, None, False, frozenset())
 
 
 def infer(batch: _core.Batch, lists: bool, locate: Locate) -> dict[str, Spec]:
@@ -89,12 +120,15 @@ def infer(batch: _core.Batch, lists: bool, locate: Locate) -> dict[str, Spec]:
     for name, tally in sorted(_survey(batch, lists, locate).items()):
         kinds, records, fewest, most = tally
         dtype, shape = _dtype(tally), () if most == 1 else (most,)
+        if len(set(kinds) - {None}) > 1:
+            pairs = ((name, dtype),)
+            parser = _parser((), pairs, False) if lists else _parser(pairs, (), False)
+            if failure := parser.kernel.parse([batch])[0].failure:
+                raise _mixed_kinds(parser, failure, locate)
         if fewest != most or not most or None in kinds or (records < batch.count and not lists):
             specs[name] = VarLenFeature(dtype)
         elif lists:
             specs[name] = FixedLenSequenceFeature(shape, dtype, allow_missing=records < batch.count)
         else:
             specs[name] = FixedLenFeature(shape, dtype)
-    # A feature with two kinds has no spec, and the parser's error says where.
-    (Parser(None, specs) if lists else Parser(specs)).parse(batch, locate, "views")
     return specs

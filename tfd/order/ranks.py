@@ -8,6 +8,13 @@ import sys
 from tfd.errors import InputError
 from tfd.storage.damage import at_least, warn
 
+# The variables in which launchers give a job's size. Of one launcher's, the first that is set counts.
+_LAUNCHERS = {
+    "Horovod": ("HOROVOD_SIZE",),
+    "MPI": ("OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "PMI_SIZE"),
+    "Slurm": ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"),
+}
+
 
 def _from_frameworks() -> tuple[int, int] | None:
     torch = sys.modules.get("torch.distributed")
@@ -34,12 +41,15 @@ def _from_environment() -> tuple[int, int] | None:
 def detect() -> tuple[int, int]:
     """(rank, world size)."""
     rank, size = _from_frameworks() or _from_environment() or (0, 1)
-    tasks = os.environ.get("SLURM_STEP_NUM_TASKS") or os.environ.get("SLURM_NTASKS", "")
-    if size == 1 and tasks.isdecimal() and int(tasks) > 1:
-        warn(
-            f"This Slurm job has {tasks} tasks, but this process seems to be alone, so every task would read "
-            "the same samples. Start torch.distributed or JAX first, or pass rank= and world_size=."
-        )
+    for launcher, variables in _LAUNCHERS.items() if size == 1 else ():
+        tasks = next(filter(None, map(os.environ.get, variables)), "")
+        if tasks.isdecimal() and int(tasks) > 1:
+            warn(
+                f"This {launcher} job has {tasks} tasks, but this process seems to be alone, so every task "
+                "would read the same samples. Start torch.distributed or JAX first, or pass rank= and "
+                "world_size=."
+            )
+            break
     return rank, size
 
 

@@ -13,7 +13,7 @@ from tfd.errors import CorruptDataError
 from tfd.scan.planning import FileRange, Shard
 from tfd.storage.damage import Damage
 from tfd.storage.files import open_file
-from tfd.storage.frames import HEADER, frame_ahead, read_chunks
+from tfd.storage.frames import HEADER, Chunk, frame_ahead, read_chunks
 from tfd.storage.streams import FileStream, Window, open_window
 
 if TYPE_CHECKING:
@@ -25,6 +25,19 @@ _GROUP_BYTES = 2 << 20
 _GROUP_BATCHES = 64
 # How far each of two compressed files, the current one and the next, is inflated ahead of the parser.
 _INFLATED_BYTES = 32 << 20
+
+
+def counted_chunks(
+    window: Window, on_damage: Callable[[Damage], None] | None, verify: bool, number: int = 0
+) -> Iterator[Chunk]:
+    """`read_chunks`, whose error also gives the damaged record's number. The first record has `number`."""
+    try:
+        for chunk in read_chunks(window, on_damage, verify):
+            number += len(chunk.spans)
+            yield chunk
+    except CorruptDataError as error:
+        error.args = (f"{error} Reading stopped at record {number} of the file.",)
+        raise
 
 
 class Piece(NamedTuple):
@@ -94,8 +107,8 @@ class Batching(NamedTuple):
         """None of them crosses the end of a batch."""
         room = self.size
         for part in shard.ranges:
-            number = part.first
-            for data, spans, offset in read_chunks(next(windows), self.on_damage, self.verify):
+            number, window = part.first, next(windows)
+            for data, spans, offset in counted_chunks(window, self.on_damage, self.verify, number):
                 while len(spans):
                     taken, spans = spans[:room], spans[room:]
                     yield Piece(data, taken, part.path, offset, number)

@@ -7,9 +7,9 @@ from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 from tfd import _core
+from tfd.scan.batching import counted_chunks
 from tfd.storage.damage import OnCorrupt, Skipped, check_choice
 from tfd.storage.files import Closing
-from tfd.storage.frames import read_chunks
 from tfd.storage.inputs import Inputs, resolve
 from tfd.storage.streams import open_window
 
@@ -21,7 +21,7 @@ def _record_lists(
 ) -> Generator[list[bytes], None, None]:
     for path in paths:
         with open_window(path, "tfrecord") as window:
-            for chunk in read_chunks(window, None if skipped is None else skipped.count, verify):
+            for chunk in counted_chunks(window, None if skipped is None else skipped.count, verify):
                 yield _core.copy_spans(chunk.data, chunk.spans)
 
 

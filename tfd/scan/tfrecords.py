@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import os
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from tfd import _core
-from tfd.errors import SchemaError
+from tfd.errors import Error, SchemaError
 from tfd.example.nested import Nested, to_columns
 from tfd.example.parser import Parser
 from tfd.example.schemaless import infer
-from tfd.example.specs import Spec
+from tfd.example.specs import FixedLenFeature, Spec
 from tfd.index.request import Request
 from tfd.index.source import Access, Source
 from tfd.scan.base import Scan, pyarrow
@@ -49,25 +50,49 @@ class TFRecordScan(Scan[Shard]):
     _verify: bool
     _on_corrupt: OnCorrupt
     skipped: Skipped = field(default_factory=Skipped)
+    _arrow_parser: Parser | None = None
 
     def list_shards(self) -> list[Shard]:
         return list(self._shards)
 
     def _schema(self) -> Any:
-        empty = Unparsed.of([])
-        return self._render(empty, self._parser.kernel.parse([empty.records])[0], arrow=True).schema
+        empty, parser = Unparsed.of([]), self._parser_for(arrow=True)
+        return self._render(empty, parser.kernel.parse([empty.records])[0], arrow=True).schema
+
+    def _parser_for(self, arrow: bool) -> Parser:
+        """Arrow batches have one schema, so the first batch decides which names are feature lists."""
+        if not arrow:
+            return self._parser
+        if self._arrow_parser is None:
+            self._arrow_parser = self._settled_by_first_batch()
+        return self._arrow_parser
+
+    def _settled_by_first_batch(self) -> Parser:
+        parser = self._parser
+        if all(isinstance(spec, FixedLenFeature) for spec in parser.specs.values()):
+            return parser
+        batching = Batching(self._batch_size, self._compression, on_damage=lambda _: None)
+        with contextlib.suppress(Error, OSError):  # The scan itself will report it.
+            for part in (part for shard in self._shards for part in shard.ranges):
+                if os.path.exists(part.path) and not os.path.isfile(part.path):
+                    break  # A pipe can be read only once.
+                with contextlib.closing(batching.batches(Shard((part,)))) as batches:
+                    for batch in batches:
+                        return parser.settle(batch.records, parser.kernel.parse([batch.records])[0])[0]
+        return parser
 
     def _read(self, shards: Sequence[Shard], arrow: bool) -> Generator[Any, None, None]:
         self.skipped = Skipped()
         on_damage = self.skipped.count if self._on_corrupt == "skip" else None
         readers, parsers = self._thread_counts()
         batching = Batching(self._batch_size, self._compression, readers, self._verify, on_damage)
+        kernel = self._parser_for(arrow).kernel
         if parsers:
             yield from self._parse_on_threads(batching.groups(shards), parsers, arrow)
             return
         with contextlib.closing(batching.batches(*shards)) as batches:
             for batch in batches:
-                yield self._render(batch, self._parser.kernel.parse([batch.records])[0], arrow)
+                yield self._render(batch, kernel.parse([batch.records])[0], arrow)
 
     def _thread_counts(self) -> tuple[int, int]:
         """How many read, and how many parse."""
@@ -87,7 +112,7 @@ class TFRecordScan(Scan[Shard]):
         def work(group: list[Unparsed]) -> list[tuple[Unparsed, _core.Parsed, Any]]:
             results = []
             for batch, parsed in zip(
-                group, self._parser.kernel.parse([b.records for b in group]), strict=True
+                group, self._parser_for(arrow).kernel.parse([b.records for b in group]), strict=True
             ):
                 ready = None
                 if (arrow or batch.records.size > _LARGE_RECORD * parsed.count) and parsed.failure is None:
@@ -112,7 +137,10 @@ class TFRecordScan(Scan[Shard]):
 
     def _render(self, batch: Unparsed, parsed: _core.Parsed, arrow: bool) -> Any:
         bytes_as = "binary" if arrow else "bytes" if self._copy else "views"
-        features = self._parser.finish(parsed, batch.describe, bytes_as)[0]
+        parser, parsed = (
+            (self._parser_for(arrow), parsed) if arrow else self._parser.settle(batch.records, parsed)
+        )
+        features = parser.finish(parsed, batch.describe, bytes_as)[0]
         if arrow:
             return self._record_batch(features, batch.pieces)
         columns = to_columns(features)
@@ -179,7 +207,7 @@ def read_tfrecords(
     """
     check_choice("compression", compression, "auto", None, *CODECS)
     check_choice("on_corrupt", on_corrupt, "raise", "skip")
-    parser = Parser(features)
+    parser = Parser(features, listed=frozenset())
     if not parser.specs:
         raise SchemaError("features is empty. tfd.infer_features(inputs) makes a spec from the data.")
     batch_size = at_least("batch_size", batch_size, 1)

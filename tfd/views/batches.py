@@ -10,7 +10,7 @@ import numpy as np
 from tfd import _core
 from tfd.errors import SchemaError
 from tfd.example.nested import Nested, to_columns, to_samples
-from tfd.example.parser import Parser
+from tfd.example.parser import Locate, Parser
 from tfd.example.ragged import object_array
 from tfd.example.schemaless import Features, Schemaless, feature_names, parser_for
 from tfd.example.specs import FixedLenFeature, default_values, own_specs
@@ -30,13 +30,17 @@ class RecordBatches:
     def paddings(self) -> dict[str, Any]:
         return self.parser.paddings() if isinstance(self.parser, Parser) else {}
 
-    def parse(self, source: Source, positions: Positions) -> dict[str, Nested]:
+    def _read(self, source: Source, positions: Positions) -> tuple[_core.Batch, Locate, str]:
+        """The arguments of a parser's `parse`."""
         piece = source.attempt(lambda: source.records.gather(positions))
-        return self.parser.parse(
+        return (
             _core.Batch([piece], True),
             lambda record: source.attempt(lambda: source.describe(int(positions[record]))),
             "bytes" if self.copy else "views",
         )
+
+    def parse(self, source: Source, positions: Positions) -> dict[str, Nested]:
+        return self.parser.parse(*self._read(source, positions))
 
     def columns(self, source: Source, positions: Positions) -> dict[str, Any]:
         return to_columns(self.parse(source, positions))
@@ -47,8 +51,10 @@ class RecordBatches:
         # Without a spec, a sample must not depend on its neighbours: they may hold other kinds, and
         # a batch cannot tell an empty list from an absent one.
         try:
-            features = self.parse(source, positions)
+            features = self.parser.parse_if_alike(*self._read(source, positions))
         except SchemaError:
+            features = None
+        if features is None:
             return [self.samples(source, one)[0] for one in positions[:, None]]
         samples = to_samples(features, len(positions))
         doubtful = np.zeros(len(positions), bool)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,19 +13,15 @@ from tfd.errors import SchemaError
 from tfd.example.collate import merge
 from tfd.example.ragged import offsets_of
 from tfd.order.shuffles import derive
-from tfd.views.node import Draw, Node, Wrapper, digest
+from tfd.views.node import Draw, Node, View, Wrapper, digest, traits_of
+from tfd.views.selection import Picked, Sliced
 
 if TYPE_CHECKING:
     from tfd.views.node import Positions
 
 
-class Union(Node):
+class Union(View):
     """Each of its samples is one of its children's. Subclasses say which."""
-
-    def __init__(self, children: Sequence[Node], length: int) -> None:
-        self.children = list(children)
-        self.length = length
-        self._mapped = self.is_mapped()
 
     def route(self, positions: Positions) -> tuple[Positions, Positions]:
         """Each position's child, and its position there."""
@@ -35,7 +31,7 @@ class Union(Node):
         children, positions = self.route(np.array([position], np.int64))
         return self.children[children[0]], int(positions[0])
 
-    def _groups(self, positions: Positions) -> tuple[list[tuple[Node, Positions]], Positions]:
+    def groups(self, positions: Positions) -> tuple[list[tuple[Node, Positions]], Positions]:
         """Each child's share, and where each position is when the shares are put end to end."""
         children, inner = self.route(positions)
         order = np.argsort(children, kind="stable")
@@ -48,16 +44,16 @@ class Union(Node):
         return child.sample(inner, draw)
 
     def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:
-        groups, places = self._groups(positions)
+        groups, places = self.groups(positions)
         readers = [iter(child.samples(share, draw)) for child, share in groups]
         ends = np.cumsum([len(share) for _, share in groups])
         return (next(readers[group]) for group in np.searchsorted(ends, places, "right").tolist())
 
     def batch(self, positions: Positions, draw: Draw) -> Any:
-        if self._mapped:
+        if self.traits.mapped:
             # Parsed and collated columns differ in form, so all of the samples are collated.
             return super().batch(positions, draw)
-        groups, places = self._groups(positions)
+        groups, places = self.groups(positions)
         if len(groups) <= 1:
             child, share = groups[0] if groups else (self.children[0], positions)
             return child.batch(share, draw)
@@ -65,7 +61,7 @@ class Union(Node):
         return merge(batches, [len(share) for _, share in groups], places, self.paddings())
 
     def will_need(self, positions: Positions) -> None:
-        for child, share in self._groups(positions)[0]:
+        for child, share in self.groups(positions)[0]:
             child.will_need(share)
 
     def raw(self, position: int) -> bytes:
@@ -77,7 +73,7 @@ class Union(Node):
         return child.paths(inner)
 
     def keys(self, positions: Positions) -> list[str]:
-        groups, places = self._groups(positions)
+        groups, places = self.groups(positions)
         keys = list(itertools.chain.from_iterable(child.keys(share) for child, share in groups))
         return [keys[place] for place in places.tolist()]
 
@@ -85,17 +81,19 @@ class Union(Node):
 class Concatenated(Union):
     def __init__(self, children: Sequence[Node]) -> None:
         self.starts = offsets_of([child.length for child in children])
-        super().__init__(children, int(self.starts[-1]))
+        identity = digest("concat", *(child.identity() for child in children))
+        super().__init__(children, int(self.starts[-1]), identity)
+        self.has_selections = any(isinstance(child, (Sliced, Picked)) for child in children)
         self._overlap_found = False
 
     def route(self, positions: Positions) -> tuple[Positions, Positions]:
         children = np.searchsorted(self.starts, positions, "right") - 1
         return children, positions - self.starts[children]
 
-    def find(self, keys: list[Any]) -> Positions:
-        found = np.full(len(keys), -1, np.int64)
-        for child, start in zip(self.children, self.starts.tolist(), strict=False):
-            inner = child.find(keys)
+    def locate(self, find_in: Callable[[Node], Positions]) -> Positions:
+        found = find_in(self.children[0])
+        for child, start in zip(self.children[1:], self.starts[1:].tolist(), strict=False):
+            inner = find_in(child)
             if ((inner >= 0) & (found >= 0)).any():
                 self._overlap_found = True
             found = np.where(inner < 0, found, start + inner)
@@ -103,18 +101,16 @@ class Concatenated(Union):
 
     def repeats_keys(self) -> bool:
         """Known for the keys that `find` has been given."""
-        return self._overlap_found or any(child.repeats_keys() for child in self.children)
-
-    def identity(self) -> str:
-        return digest("concat", *(child.identity() for child in self.children))
+        return self._overlap_found
 
 
 class Mixed(Union):
     """The children take turns, `counts` in all, and each runs through one permutation after another."""
 
     def __init__(self, children: Sequence[Node], counts: Sequence[int], seed: int) -> None:
-        super().__init__(children, sum(counts))
         self.counts = np.array(counts, np.int64)
+        identity = digest("mix", seed, self.counts.tolist(), *(child.identity() for child in children))
+        super().__init__(children, sum(counts), identity)
         self.seed = seed
         self._random = self.random_layers() > 0
 
@@ -144,13 +140,10 @@ class Mixed(Union):
             readers[number] = iter(super().samples(np.array(share, np.int64), own))
         return (next(readers[number]) for number in passes)
 
-    def find(self, keys: list[Any]) -> Positions:
+    def locate(self, find_in: Callable[[Node], Positions]) -> Positions:
         raise SchemaError(
             "A mix has a sample any number of times. Look keys up in the datasets that it mixes."
         )
-
-    def identity(self) -> str:
-        return digest("mix", self.seed, self.counts.tolist(), *(child.identity() for child in self.children))
 
 
 class Joined(Wrapper):
@@ -159,7 +152,8 @@ class Joined(Wrapper):
     def __init__(self, parent: Node, other: Node) -> None:
         super().__init__(parent)
         self.other = other
-        self.children = [parent, other]
+        self.traits = traits_of([parent, other])
+        self._identity = digest("join", parent.identity(), other.identity())
 
     def matches(self, positions: Positions) -> Positions:
         keys = self.parent.keys(positions)
@@ -184,9 +178,6 @@ class Joined(Wrapper):
 
     def raw(self, position: int) -> bytes:
         raise SchemaError("A joined sample is two records. Read their bytes from the datasets that it joins.")
-
-    def identity(self) -> str:
-        return digest("join", self.parent.identity(), self.other.identity())
 
 
 def _united(first: Any, second: Any) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,17 +19,22 @@ if TYPE_CHECKING:
     from tfd.views.node import Positions
 
 _NAME_A_KEY = "Name the key feature with key=."
+_KEYS_AT_ONCE = 1 << 14
 
 
 class FileNode(Node):
     """The rows of an index, in its order. `key` is the Dataset's argument."""
 
-    def __init__(self, source: Source, key: str | None, features: Features, copy: bool) -> None:
+    def __init__(
+        self, source: Source, key: str | None, features: Features, copy: bool, on_duplicate: str = "warn"
+    ) -> None:
         self.source = source
         self.batches = batches_for(source, features, copy)
         self.length = source.counts["rows"]
         self._keyed = key is not None
-        self._repeats_reported = False
+        self._repeats_reported = on_duplicate != "warn"
+        if on_duplicate == "error":
+            source.attempt(lambda: report_repeats(source, on_duplicate))
         if key is not None and self.length and source.attempt(lambda: source.table.key(0)) is None:
             if key == "auto":
                 self._keyed = False
@@ -89,7 +94,7 @@ class FileNode(Node):
         self._require_keys()
         if not self._repeats_reported:
             self._repeats_reported = True
-            source.attempt(lambda: report_repeats(source, "last"))
+            source.attempt(lambda: report_repeats(source, "warn"))
         return source.attempt(lambda: source.table.find_all(keys))
 
     def sources(self) -> list[Source]:
@@ -97,10 +102,10 @@ class FileNode(Node):
 
 
 class TarNode(FileNode):
-    def __init__(self, source: Source, features: Features, copy: bool) -> None:
-        super().__init__(source, "auto", features, copy)
+    def __init__(self, source: Source, features: Features, copy: bool, on_duplicate: str) -> None:
+        super().__init__(source, "auto", features, copy, on_duplicate)
         self._plain = features is None and copy
-        source.attempt(lambda: report_tar_notes(source))
+        source.attempt(lambda: report_tar_notes(source, on_duplicate))
 
     def raw(self, position: int) -> bytes:
         raise InputError("raw() reads TFRecord files. A tar sample is several files: read it with ds[i].")
@@ -115,6 +120,36 @@ class TarNode(FileNode):
         return self.sample(position, draw)
 
 
+class _Reordered(Runs):
+    """An index's files in another order. A repeated key's last record in this order wins."""
+
+    parent: FileNode
+    _winners: Positions | None = None
+
+    def locate(self, find_in: Callable[[Node], Positions]) -> Positions:
+        found = find_in(self.parent)
+        positions = np.where(found < 0, -1, self.inverse(found))
+        if not self.parent.repeats_keys():
+            return positions
+        if self._winners is None:
+            self._winners = self.parent.source.attempt(self._find_winners)
+        rows, winners = self._winners
+        at = np.searchsorted(rows, found, "right") - 1
+        return np.where(rows[at] == found, np.maximum(positions, winners[at]), positions)
+
+    def _find_winners(self) -> Positions:
+        """For each record that the index hides, in columns and sorted: the row it gives, and our position."""
+        table, pairs = self.parent.source.table, []
+        for start in range(0, self.parent.length, _KEYS_AT_ONCE):
+            rows = np.arange(start, min(self.parent.length, start + _KEYS_AT_ONCE), dtype=np.int64)
+            keys = table.keys(rows)
+            rows = rows[[key is not None for key in keys]]
+            found = table.find_all([key for key in keys if key is not None])
+            pairs.append(np.stack([found, self.inverse(rows)])[:, found != rows])
+        shadowed = np.concatenate(pairs, axis=1)
+        return shadowed[:, np.lexsort(shadowed[::-1])]
+
+
 def in_order_of(node: FileNode, paths: list[str]) -> Node:
     """The node's records with its files in the order given, where the index has them sorted."""
     source = node.source
@@ -123,4 +158,4 @@ def in_order_of(node: FileNode, paths: list[str]) -> Node:
     numbers = {path: number for number, path in enumerate(source.request.paths)}
     order = [numbers[path] for path in paths]
     starts = source.attempt(lambda: source.index.starts(source.prefix + "rows"))
-    return Runs(node, starts[order], np.diff(starts)[order])
+    return _Reordered(node, starts[order], np.diff(starts)[order])

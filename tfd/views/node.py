@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -59,7 +59,7 @@ class Node:
     """Positions given to a node are contiguous int64, in range and not negative; Dataset sees to that."""
 
     length: int
-    children: Sequence[Node] = ()
+    children: Sequence[Node] = ()  # The nodes that its keys come from.
 
     def sample(self, position: int, draw: Draw) -> Any:
         return next(iter(self.samples(np.array([position], np.int64), draw)))
@@ -88,12 +88,12 @@ class Node:
         raise NotImplementedError
 
     def repeats_keys(self) -> bool:
-        """Whether a key may be at more positions than the one that `find` gives."""
+        """Whether this node, apart from its children, may have a key at more than one position."""
         return any(source.counts["keyed"] > source.counts["distinct"] for source in self.sources())
 
     def sources(self) -> list[Source]:
         """The indexed files underneath."""
-        return [source for child in self.children for source in child.sources()]
+        raise NotImplementedError
 
     def paths(self, position: int) -> list[str]:
         """The files that a sample is read from, for messages."""
@@ -105,23 +105,115 @@ class Node:
 
     def is_mapped(self) -> bool:
         """Whether some of the samples have been through a user's function."""
-        return any(child.is_mapped() for child in self.children)
+        return False
 
     def random_layers(self) -> int:
-        return max((child.random_layers() for child in self.children), default=0)
+        return 0
 
     def paddings(self) -> dict[str, Any]:
         """The value that each padded column is padded with."""
-        return {name: value for child in self.children for name, value in child.paddings().items()}
+        return {}
 
 
-class Wrapper(Node):
+class Traits(NamedTuple):
+    """What a view remembers of the nodes underneath, so that it never has to walk them."""
+
+    sources: list[Source]
+    mapped: bool
+    random_layers: int
+    paddings: dict[str, Any]
+
+
+def traits_of(nodes: Sequence[Node]) -> Traits:
+    """The traits of some nodes together."""
+    each = [
+        node.traits
+        if isinstance(node, View)
+        else Traits(node.sources(), node.is_mapped(), node.random_layers(), node.paddings())
+        for node in nodes
+    ]
+    if len(each) == 1:
+        return each[0]
+    lists = {id(traits.sources): traits.sources for traits in each}.values()
+    return Traits(
+        list(dict.fromkeys(source for sources in lists for source in sources)),
+        any(traits.mapped for traits in each),
+        max(traits.random_layers for traits in each),
+        {name: value for traits in each for name, value in traits.paddings.items()},
+    )
+
+
+class View(Node):
+    """A node made of others. Views share their children, so a walk must visit each of them only once."""
+
+    def __init__(self, children: Sequence[Node], length: int, identity: str) -> None:
+        self.children = list(children)
+        self.length = length
+        self.traits = traits_of(children)
+        self._identity = identity
+
+    def replacing(self, other: View) -> View:
+        """Give this new view the identity and traits of another, and return it."""
+        self.traits, self._identity = other.traits, other._identity
+        return self
+
+    def locate(self, find_in: Callable[[Node], Positions]) -> Positions:
+        """`find`, given a function that looks the keys up in a child."""
+        raise NotImplementedError
+
+    def find(self, keys: list[Any]) -> Positions:
+        return _Search(keys).find_in(self)
+
+    def repeats_keys(self) -> bool:
+        return False
+
+    def identity(self) -> str:
+        return self._identity
+
+    def sources(self) -> list[Source]:
+        return self.traits.sources
+
+    def is_mapped(self) -> bool:
+        return self.traits.mapped
+
+    def random_layers(self) -> int:
+        return self.traits.random_layers
+
+    def paddings(self) -> dict[str, Any]:
+        return self.traits.paddings
+
+
+class _Search:
+    """Looks some keys up, at most once in each node."""
+
+    def __init__(self, keys: list[Any]) -> None:
+        self._keys = keys
+        self._found: dict[Node, Positions] = {}
+
+    def find_in(self, node: Node) -> Positions:
+        if node not in self._found:
+            self._found[node] = node.locate(self.find_in) if isinstance(node, View) else node.find(self._keys)
+        return self._found[node]
+
+
+def may_repeat_keys(node: Node) -> bool:
+    """Whether a key may be at more positions than the one that `find` gives."""
+    waiting, seen = [node], {node}
+    while waiting:
+        node = waiting.pop()
+        if node.repeats_keys():
+            return True
+        waiting += set(node.children) - seen
+        seen.update(node.children)
+    return False
+
+
+class Wrapper(View):
     """A node with its parent's positions and keys."""
 
     def __init__(self, parent: Node) -> None:
+        super().__init__([parent], parent.length, parent.identity())
         self.parent = parent
-        self.children = [parent]
-        self.length = parent.length
 
     def will_need(self, positions: Positions) -> None:
         self.parent.will_need(positions)
@@ -132,14 +224,8 @@ class Wrapper(Node):
     def keys(self, positions: Positions) -> list[str]:
         return self.parent.keys(positions)
 
-    def find(self, keys: list[Any]) -> Positions:
-        return self.parent.find(keys)
+    def locate(self, find_in: Callable[[Node], Positions]) -> Positions:
+        return find_in(self.parent)
 
     def paths(self, position: int) -> list[str]:
         return self.parent.paths(position)
-
-    def repeats_keys(self) -> bool:
-        return self.parent.repeats_keys()
-
-    def identity(self) -> str:
-        return self.parent.identity()

@@ -4,26 +4,25 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tfd import _core
 from tfd.errors import SchemaError
-from tfd.views.node import Draw, Node, digest
+from tfd.views.node import Draw, Node, View, digest, may_repeat_keys
 
 if TYPE_CHECKING:
     from tfd.views.node import Positions
 
 
-class Selection(Node):
+class Selection(View):
     """Subclasses say which of the parent's positions each of theirs is."""
 
-    def __init__(self, parent: Node, length: int) -> None:
+    def __init__(self, parent: Node, length: int, identity: str) -> None:
+        super().__init__([parent], length, identity)
         self.parent = parent
-        self.children = [parent]
-        self.length = length
 
     def one(self, position: int) -> int:
         return int(self.many(np.array([position], np.int64))[0])
@@ -53,11 +52,11 @@ class Selection(Node):
     def paths(self, position: int) -> list[str]:
         return self.parent.paths(self.one(position))
 
-    def find(self, keys: list[Any]) -> Positions:
-        found = self.parent.find(keys)
+    def locate(self, find_in: Callable[[Node], Positions]) -> Positions:
+        found = find_in(self.parent)
         positions = np.where(found < 0, -1, self.inverse(found))
         outside = np.flatnonzero((positions < 0) & (found >= 0)).tolist()
-        if outside and self.parent.repeats_keys():
+        if outside and may_repeat_keys(self.parent):
             # The parent gives one of a key's positions only, and another may be in this view.
             names = [self.parent.key(int(found[i])) for i in outside]
             last = dict.fromkeys(names, -1)
@@ -68,9 +67,6 @@ class Selection(Node):
             positions[outside] = [last[name] for name in names]
         return positions
 
-    def repeats_keys(self) -> bool:
-        return self.parent.repeats_keys()
-
     def keys(self, positions: Positions) -> list[str]:
         return self.parent.keys(self.many(positions))
 
@@ -80,14 +76,11 @@ class Selection(Node):
 
 class Sliced(Selection):
     def __init__(self, parent: Node, chosen: range) -> None:
-        super().__init__(parent, len(chosen))
+        identity = parent.identity()
+        if chosen != range(parent.length):
+            identity = digest("slice", identity, chosen.start, chosen.step, len(chosen))
+        super().__init__(parent, len(chosen), identity)
         self.chosen = chosen
-
-    def identity(self) -> str:
-        inner = self.parent.identity()
-        if self.chosen == range(self.parent.length):
-            return inner
-        return digest("slice", inner, self.chosen.start, self.chosen.step, self.length)
 
     def one(self, position: int) -> int:
         return self.chosen[position]
@@ -104,12 +97,10 @@ class Runs(Selection):
     """Runs of the parent's positions, one after another: its files in another order, for example."""
 
     def __init__(self, parent: Node, firsts: Positions, lengths: Positions) -> None:
-        super().__init__(parent, int(lengths.sum()))
         self.firsts, self.lengths = firsts[lengths > 0], lengths[lengths > 0]
         self.starts = np.cumsum(self.lengths) - self.lengths
-
-    def identity(self) -> str:
-        return digest("runs", self.parent.identity(), _core.crc32c(self.firsts), _core.crc32c(self.lengths))
+        identity = digest("runs", parent.identity(), _core.crc32c(self.firsts), _core.crc32c(self.lengths))
+        super().__init__(parent, int(lengths.sum()), identity)
 
     def one(self, position: int) -> int:
         run = bisect.bisect_right(self.starts.data, position) - 1
@@ -122,7 +113,7 @@ class Runs(Selection):
     def inverse(self, positions: Positions) -> Positions:
         if not self.length:
             return np.full_like(positions, -1)
-        order = np.argsort(self.firsts)
+        order = np.argsort(self.firsts, kind="stable")
         runs = order[np.searchsorted(self.firsts[order], positions, "right") - 1]
         within = positions - self.firsts[runs]
         return np.where((within >= 0) & (within < self.lengths[runs]), self.starts[runs] + within, -1)
@@ -130,12 +121,11 @@ class Runs(Selection):
 
 class Picked(Selection):
     def __init__(self, parent: Node, picked: Positions) -> None:
-        super().__init__(parent, len(picked))
+        identity = digest("select", parent.identity(), len(picked), _core.crc32c(picked))
+        super().__init__(parent, len(picked), identity)
         self.picked = picked
         self._order: Positions | None = None
-
-    def identity(self) -> str:
-        return digest("select", self.parent.identity(), self.length, _core.crc32c(self.picked))
+        self._repeats: bool | None = None
 
     def one(self, position: int) -> int:
         return int(self.picked[position])
@@ -144,7 +134,9 @@ class Picked(Selection):
         return self.picked[positions]
 
     def repeats_keys(self) -> bool:
-        return super().repeats_keys() or len(np.unique(self.picked)) < self.length
+        if self._repeats is None:
+            self._repeats = len(np.unique(self.picked)) < self.length
+        return self._repeats
 
     def inverse(self, positions: Positions) -> Positions:
         if not self.length:

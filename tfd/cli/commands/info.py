@@ -20,6 +20,8 @@ def run(args: argparse.Namespace) -> None:
         files = resolve(source.data_paths(args.paths))
         source.check_options(files, args)
         summary = index.summarize(files.paths, key_rule=source.key_rule(args), **source.index_options(args))
+        if args.key_feature not in (None, "auto") and summary.key is None and summary.records:
+            raise source.missing_key(files, args)
         facts, rows = _facts(summary) | {"schema": schema.infer(files, args)}, _rows
     if args.json:
         print(json.dumps(facts, indent=2))
