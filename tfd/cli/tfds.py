@@ -12,6 +12,7 @@ from tfd.cli import console
 from tfd.errors import Error, InputError
 from tfd.integrity.report import Problem
 from tfd.storage.files import size_and_stamp
+from tfd.storage.inputs import resolve
 from tfd.storage.outputs import is_file
 from tfd.storage.remote import is_url
 from tfd.tfds.prepared import INFO_FILE, Prepared, directory_of, inside, read_text
@@ -71,7 +72,21 @@ def _feature(leaf: Leaf) -> dict[str, Any]:
     }
 
 
+def _warn_of_missing(prepared: Prepared) -> None:
+    present: set[str] = set()
+    with contextlib.suppress(InputError, OSError):
+        present.update(resolve(prepared.directory, "tfrecord", look=False, quiet=True).paths)
+    unlisted = [path for split in prepared.splits.values() for path in split.paths if path not in present]
+    # A web server may not list its folders, and a template may put the shards in a subfolder.
+    with contextlib.suppress(OSError):
+        if unlisted and not is_file(unlisted[0]):
+            more = f", and so are {len(unlisted) - 1:,} more" if len(unlisted) > 1 else ""
+            console.warn(f"{unlisted[0]} is missing{more}. The counts are from {INFO_FILE}; copy the shards too")
+
+
 def facts(prepared: Prepared) -> dict[str, Any]:
+    """Return what the metadata says, with a warning if the shards that it describes are missing."""
+    _warn_of_missing(prepared)
     splits, schema = prepared.splits.values(), prepared.schema
     return {
         "format": "tfds",

@@ -2,41 +2,34 @@
 
 from __future__ import annotations
 
-import functools
-import glob
+import fnmatch
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Union
 
 from tfd.errors import InputError
-from tfd.storage import patterns
-from tfd.storage.atomic import TEMP_SUFFIX
-from tfd.storage.files import waiting_threads
+from tfd.storage import folders, numbering, patterns, selection
+from tfd.storage.damage import warn
+from tfd.storage.files import size_and_stamp
+from tfd.storage.folders import WILDCARD, Listing
+from tfd.storage.names import PACKED_SUFFIXES, PACKED_TAR_SUFFIXES, SHARD_NUMBER, format_by_name, has_data_name
+from tfd.storage.parts import refuse_parts
 from tfd.storage.remote import listing
 from tfd.storage.remote.urls import Url, is_http, is_url, split_query
+from tfd.storage.selection import is_data
 from tfd.storage.sniff import FORMAT_NAMES, Format, require, sniff
-from tfd.storage.threads import ordered_map
+
+__all__ = ["PACKED_SUFFIXES", "PACKED_TAR_SUFFIXES", "SHARD_NUMBER", "format_by_name", "is_data"]
 
 PathLike = Union[str, "os.PathLike[str]"]
 Inputs = Union[PathLike, Iterable[PathLike]]  # noqa: UP007
 
-# Parts of names, as regular expressions.
-SHARD_NUMBER = r"(?:[-_.]\d+(?:[-_]of[-_]\d+)?)"
-PACKED_SUFFIXES = "gz|gzip|zlib|zz|bz2|xz|zst|zstd"
-PACKED_TAR_SUFFIXES = "tgz|tbz2?|txz|tzst"
-
-_SHARD = f"{SHARD_NUMBER}?"
-_PACKED = rf"(?:\.(?:{PACKED_SUFFIXES}))?"
-_TFRECORD = re.compile(rf"\.(?:tfrecords?|tfrecs?|tfr|records?){_PACKED}{_SHARD}{_PACKED}\Z", re.IGNORECASE)
-_TAR = re.compile(rf"\.(?:tar{_SHARD}{_PACKED}|{PACKED_TAR_SUFFIXES})\Z", re.IGNORECASE)
-_NUMBERED = re.compile(rf"\d+[-_]of[-_]\d+{_PACKED}\Z", re.IGNORECASE)
-_NEVER_DATA = re.compile(
-    r"\A(?:\._|\.DS_Store\Z|_SUCCESS\Z)|"
-    r"\.(?:index|tar_index|tfindex|idx|lock|hb|tmp|temp\d*|part|partial|incomplete|crdownload|crc|md5|sha\d*|"
-    rf"json|jsonl|ya?ml|txt|md|csv|tsv|log|py|{TEMP_SUFFIX[1:]})\Z",
-    re.IGNORECASE,
-)
+# Where names are trusted to exist, one in this many is still checked, so that a mistyped range fails early.
+_CHECK_EVERY = 10_000
+_NAMES_SAMPLED = 100  # To tell whether a folder that is not read holds shards.
 
 
 class MissingInput(InputError, FileNotFoundError):
@@ -48,94 +41,117 @@ class Files(NamedTuple):
     format: Format
 
 
-def format_by_name(path: str) -> Format | None:
-    name = path.rpartition("/")[2]
-    return "tfrecord" if _TFRECORD.search(name) else "tar" if _TAR.search(name) else None
+def _some(names: Iterable[str]) -> str:
+    """Join the first few names for a message."""
+    names = list(dict.fromkeys(names))
+    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
 
 
-def is_data(path: str, wanted: Format | None, look: bool) -> bool:
-    """Whether a file found in a folder or by a glob belongs to the dataset."""
-    name = path.rpartition("/")[2]
-    if _NEVER_DATA.search(name):
+def _list_folder(folder: str, recursive: bool) -> Listing:
+    if isinstance(folder, Url):
+        return Listing([*listing.list_folder(folder, recursive)])
+    return folders.list_folder(folder, recursive)
+
+
+def _real(folder: str) -> str:
+    return folder.rstrip("/") if is_url(folder) else os.path.realpath(folder)
+
+
+def _has_shards(folder: str) -> bool:
+    """Return whether some of a folder's first names are those of shards."""
+    try:
+        names = _list_folder(folder, False).files if isinstance(folder, Url) else folders.names_in(folder)
+        return any(map(has_data_name, itertools.islice(names, _NAMES_SAMPLED)))
+    except OSError:
         return False
-    named = format_by_name(name)
-    if named and wanted in (None, named):
-        return True  # If its content is wrong, reading it says so.
-    numbered = not named and _NUMBERED.search(name) is not None
-    if not look and (named or numbered):
-        return numbered
-    content = sniff(path).format
-    return numbered if content is None else wanted in (None, content)
 
 
-def _has_data_name(name: str) -> bool:
-    return bool(format_by_name(name) or _NUMBERED.search(name))
+@dataclass
+class _Resolver:
+    """Expands the inputs of one open, and collects what its warning must say."""
 
-
-def _family(path: str) -> str:
-    folder, _, name = path.rpartition("/")
-    return f"{folder}/{re.sub('[0-9]', '0', name)}"
-
-
-def _walk(folder: str, recursive: bool) -> Iterator[str]:
-    with os.scandir(folder) as listing:
-        entries = [entry for entry in listing if not entry.name.startswith(".")]
-    for entry in entries:
-        if entry.is_dir():
-            if recursive and not entry.is_symlink() and entry.name != "_temporary":
-                yield from _walk(entry.path, recursive)
-        elif entry.is_file() or (entry.is_symlink() and _has_data_name(entry.name)):
-            yield entry.path  # A broken link with a data name is a missing shard, and must not go unnoticed.
-
-
-class _Resolver(NamedTuple):
     wanted: Format | None
     recursive: bool
     look: bool
     several: bool  # Whether there are several inputs.
+    listed: list[str] = field(default_factory=list)  # The shards that were found rather than named.
+    globs: set[str] = field(default_factory=set)  # What their names had to match.
+    may_repeat: bool = False  # Whether links may lead to one of them twice.
+    unread: list[str] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
+    unread_folders: list[str] = field(default_factory=list)
+    doubled: list[str] = field(default_factory=list)
 
-    def data_files(self, found: Iterable[str], text: str, hint: str = "") -> list[str]:
-        found = sorted(found)
-        remote = bool(found) and isinstance(found[0], Url)
-        judge = functools.partial(is_data, wanted=self.wanted, look=self.look and not remote)
-        verdicts = dict(
-            zip(found, list(ordered_map(judge, found, waiting_threads(found) * remote)), strict=True)
+    def select(self, found: Listing, glob: str) -> list[str]:
+        """Return the shards of a listing, whose files' names match `glob`."""
+        chosen = selection.select(found.files, self.wanted, self.look, glob)
+        self.unread += chosen.unread
+        self.doubled += chosen.doubled
+        self.unreadable += found.unreadable
+        if chosen.shards:
+            self.may_repeat |= found.has_links or bool(self.listed)
+            self.listed += chosen.shards
+            self.globs.add(glob)
+            self.unread_folders += found.folders
+        return chosen.shards
+
+    def nothing_in(self, text: str, hint: str = "") -> InputError:
+        what = {"tfrecord": "TFRecord", "tar": "tar", None: "TFRecord or tar"}[self.wanted]
+        return InputError(
+            " ".join([f"No {what} files found for {text}. Check the path{hint}.", *self.left_out()])
         )
-        if doubted := [path for path, verdict in verdicts.items() if not verdict and path[-1].isdigit()]:
-            # `part-00001` beside a sound `part-00000` is a damaged shard, not a stray file.
-            families = {_family(path) for path, verdict in verdicts.items() if verdict}
-            verdicts.update({p: _family(p) in families and sniff(p).format is None for p in doubted})
-        paths = [path for path, verdict in verdicts.items() if verdict]
-        if not paths:
-            what = {"tfrecord": "TFRecord", "tar": "tar", None: "TFRecord or tar"}[self.wanted]
-            raise InputError(f"No {what} files found for {text}. Check the path{hint}.")
-        return paths
 
-    def existing(self, text: str, among_others: bool) -> list[str] | None:
-        if among_others and not self.look and _has_data_name(text) and not re.search(r"[*?[{@~]", text):
+    def folder(self, folder: str) -> list[str]:
+        if shards := self.select(_list_folder(folder, self.recursive), "*"):
+            return shards
+        hint = "" if self.recursive else "; for files in folders below it, use a glob such as '**/*'"
+        raise self.nothing_in(folder, hint)
+
+    def matching(self, pattern: str) -> list[str]:
+        """Return the shards that a glob matches or, if there are none, those in the folders that it does."""
+        found = listing.list_matches(pattern) if isinstance(pattern, Url) else folders.list_matches(pattern)
+        shards = self.select(found, pattern.rpartition("/")[2])
+        for folder in [] if shards else sorted(found.folders):
+            try:
+                inside = _list_folder(folder, self.recursive)
+            except PermissionError as error:
+                inside = Listing(unreadable=[f"{folder} ({error.strerror})"])
+            shards += self.select(inside, "*")
+        if not shards:
+            raise self.nothing_in(pattern)
+        return shards
+
+    def existing(self, text: str, trusted: bool) -> list[str] | None:
+        if trusted and not self.look and has_data_name(text) and not re.search(r"[*?[{@~]", text):
             return [text]
         if os.path.isdir(text):
-            hint = "" if self.recursive else "; for files in folders below it, use a glob such as '**/*'"
-            return self.data_files(_walk(text, self.recursive), text, hint)
+            return self.folder(text)
         return [text] if os.path.exists(text) else None
 
     def remote(self, url: Url) -> list[str]:
         """A request for each name would be slow, so where there are many, a data name is taken for a file."""
         path, query = split_query(url.full)
-        names = [shard for name in patterns.expand_braces(path) for shard in patterns.expand_shards(name)]
-        if names != [path] and not is_http(url) and listing.kind_of(url, unlikely=True):
-            names = [path]
+        names = (shard for name in patterns.iter_braces(path) for shard in patterns.iter_shards(name))
+        first = list(itertools.islice(names, 2))
+        is_literal = first != [path] and not is_http(url) and listing.kind_of(url, unlikely=True)
+        trusted = self.several or (len(first) > 1 and not is_literal)
         paths: list[str] = []
-        for each in (url.sibling(name + query) for name in names):
+        for number, name in enumerate([path] if is_literal else itertools.chain(first, names), 1):
+            each = url.sibling(name + query)
             pattern = listing.is_pattern(each)
-            named = (self.several or len(names) > 1) and _has_data_name(each) and not pattern
+            named = trusted and has_data_name(each) and not pattern
             kind = "file" if named else listing.kind_of(each, unlikely=pattern)
+            if kind == "file" and number % _CHECK_EVERY == 0:
+                try:
+                    size_and_stamp(each)
+                except FileNotFoundError:
+                    kind = None
             if kind == "directory":
-                paths += self.data_files(listing.list_folder(each, self.recursive), each)
+                paths += self.folder(each)
             elif kind is not None:
                 paths.append(each)
             elif pattern:
-                paths += self.data_files(listing.list_matches(each), each)
+                paths += self.matching(each)
             else:
                 raise MissingInput(f"{each} does not exist (404). Check the URL.")
         return paths
@@ -146,17 +162,47 @@ class _Resolver(NamedTuple):
         if (paths := self.existing(text, self.several)) is not None:
             return paths
         paths = []
-        for name in patterns.expand_braces(os.path.expanduser(text)):
-            for shard in [name] if "@" not in name or os.path.exists(name) else patterns.expand_shards(name):
-                paths += self.existing(shard, shard != text) or self.matching(shard, text)
+        names = (
+            shard
+            for name in patterns.iter_braces(os.path.expanduser(text))
+            for shard in ([name] if "@" not in name or os.path.exists(name) else patterns.iter_shards(name))
+        )
+        for number, name in enumerate(names, 1):
+            found = self.existing(name, name != text and number % _CHECK_EVERY != 0)
+            if found is None and not WILDCARD.search(name):
+                within = "" if name == text else f" (from {text})"
+                raise InputError(f"{name}{within} does not exist. Check the path.")
+            paths += found or self.matching(name)
         return paths
 
-    def matching(self, pattern: str, text: str) -> list[str]:
-        if not re.search(r"[*?[]", pattern):
-            within = "" if pattern == text else f" (from {text})"
-            raise InputError(f"{pattern}{within} does not exist. Check the path.")
-        found = glob.glob(pattern, recursive=True)
-        return self.data_files((path for path in found if not os.path.isdir(path)), pattern)
+    def left_out(self) -> Iterator[str]:
+        """Yield a message for each kind of thing that may hold data and is not read."""
+        if self.unreadable:
+            yield f"Cannot list {_some(self.unreadable)}, so shards there are not read. Check the permissions."
+        if self.unread:
+            yield (
+                f"Left out, though it looks like data: {_some(self.unread)}. Finish the copy or unpack the "
+                "file; to read it as it is, name it in the inputs."
+            )
+
+    def concerns(self, paths: list[str], as_dataset: bool) -> Iterator[str]:
+        """Yield a message for each way in which `paths` may be more or less than the user meant."""
+        yield from self.left_out()
+        if self.unread_folders:
+            read = {_real(folder) for folder in {path.rpartition("/")[0] for path in paths}}
+            others = [f for f in self.unread_folders if _real(f) not in read and _has_shards(f)]
+            if others:
+                yield f"The shards in {_some(sorted(others))} are not read. Name the folder to read them."
+        if self.doubled:
+            yield (
+                f"{_some(self.doubled)} may repeat the shard that has the same name without the last suffix, "
+                "and both are read. Choose one with a glob."
+            )
+        if as_dataset:
+            runs = numbering.gaps(self.listed, lambda name: any(fnmatch.fnmatch(name, g) for g in self.globs))
+            if missing := [path + (f" (and the next {n - 1:,})" if n > 1 else "") for path, n in runs]:
+                yield f"Shards are missing: {_some(missing)}. Copy the set again, or list the files to read."
+            yield from itertools.islice(numbering.mixtures(self.listed), 5)
 
 
 def _common_format(paths: list[str], look: bool) -> Format:
@@ -195,6 +241,7 @@ def resolve(
     recursive: bool = False,
     look: bool = True,
     mixed: bool = False,
+    quiet: bool = False,
     fs: Any = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Files:
@@ -203,6 +250,9 @@ def resolve(
     Folders and globs give only files of `format`; with None, a mix of formats is refused, unless
     `mixed` leaves it to the caller to tell each file's.
     `look=False` believes every name that tells a format, to spare opening the files.
+
+    One warning names what looks like data and is left out, unless `quiet`. It also covers incomplete and
+    mixed sets, except with `mixed`, whose callers check files and do not read them as one dataset.
     """
     texts = _located(as_list(inputs), fs, storage_options)
     resolver = _Resolver(format, recursive, look, len(texts) > 1)
@@ -214,7 +264,16 @@ def resolve(
         )
     if not paths:
         raise InputError("The list of inputs is empty. Give at least one file, folder or pattern.")
-    return Files(paths, format or ("tfrecord" if mixed else _common_format(paths, look)))
+    if resolver.may_repeat:
+        listed = dict.fromkeys(absolute(path) for path in resolver.listed if not isinstance(path, Url))
+        repeated = selection.repeats(list(listed))
+        paths = [path for path in paths if path not in repeated]
+        resolver.listed = [path for path in dict.fromkeys(resolver.listed) if absolute(path) not in repeated]
+    refuse_parts(paths)
+    files = Files(paths, format or ("tfrecord" if mixed else _common_format(paths, look)))
+    if not quiet and (message := " ".join(resolver.concerns(paths, as_dataset=not mixed))):
+        warn(message)
+    return files
 
 
 def _located(items: Iterable[PathLike], fs: Any, options: Mapping[str, Any] | None) -> list[str]:

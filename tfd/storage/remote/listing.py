@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from tfd.storage.folders import Listing
+from tfd.storage.names import is_hidden
 from tfd.storage.remote.objects import facts_of
 from tfd.storage.remote.retry import retrying
 from tfd.storage.remote.urls import Url, is_http, split_query
@@ -37,19 +39,22 @@ def kind_of(url: Url, unlikely: bool = False) -> str | None:
         raise
 
 
-def _files(url: Url, fixed: str, found: Mapping[str, Mapping[str, Any]]) -> list[Url]:
-    """`fixed` is the start that the names share with the URL's own path."""
+def _entries(url: Url, fixed: str, found: Mapping[str, Mapping[str, Any]]) -> tuple[list[Url], list[Url]]:
+    """Return the files and the folders. `fixed` is the start that the names share with the URL's path."""
     spelled = split_query(url.full)[0]
     tail = len(split_query(url.inner)[0].rstrip("/")) - len(fixed)
     start = spelled.rstrip("/")[: len(spelled.rstrip("/")) - tail]
-    files = []
+    files, folders, asked_for = [], [], url.inner[len(fixed) :].split("/")
     for name, info in found.items():
         rest = name[len(fixed) :]
-        hidden = any(part.startswith(".") or part == "_temporary" for part in rest.split("/"))
-        if info["type"] != "directory" and name.startswith(fixed) and not hidden and not name.endswith("/"):
+        if not name.startswith(fixed) or any(is_hidden(part, asked_for) for part in rest.split("/")):
+            continue
+        if info["type"] == "directory":
+            folders.append(url.sibling(start + rest))
+        elif not name.endswith("/"):
             files.append(url.sibling(start + rest))
             files[-1].listed = None if is_http(url) or info.get("size") is None else facts_of(info)
-    return files
+    return files, folders
 
 
 def list_folder(url: Url, recursive: bool) -> list[Url]:
@@ -61,14 +66,15 @@ def list_folder(url: Url, recursive: bool) -> list[Url]:
             return fs.find(inner, detail=True)
         return {info["name"]: info for info in fs.ls(inner, detail=True)}
 
-    return _files(url, inner.rstrip("/"), retrying(url, request))
+    return _entries(url, inner.rstrip("/"), retrying(url, request))[0]
 
 
-def list_matches(url: Url) -> list[Url]:
+def list_matches(url: Url) -> Listing:
     fs, inner = url.store.fs, url.inner
 
     def request() -> Any:
         fs.invalidate_cache()
         return fs.glob(inner, detail=True)
 
-    return _files(url, re.split(r"[*?[]", inner)[0].rpartition("/")[0], retrying(url, request))
+    files, folders = _entries(url, re.split(r"[*?[]", inner)[0].rpartition("/")[0], retrying(url, request))
+    return Listing([*files], [*folders])

@@ -1,0 +1,158 @@
+"""The one rule for which files of a folder or glob are shards, local or remote."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tfd.storage.atomic import TEMP_SUFFIX
+from tfd.storage.files import waiting_threads
+from tfd.storage.names import family, format_by_name, has_data_name, is_numbered
+from tfd.storage.parts import parts_among, refuse_parts
+from tfd.storage.remote.urls import Url
+from tfd.storage.sniff import Format, sniff
+from tfd.storage.threads import ordered_map
+
+_NEVER_DATA = re.compile(
+    r"\.(?:index|tar_index|tfindex|idx|lock|hb|crc|md5|sha\d*|json|jsonl|ya?ml|txt|md|csv|tsv|log|py|"
+    rf"{TEMP_SUFFIX[1:]})\Z",
+    re.IGNORECASE,
+)
+# These suffixes follow a shard's name, on files that can start as a shard does: unfinished copies, backups,
+# and the specs of TF-Agents.
+_LEFTOVER = re.compile(
+    r"(?:\.(?:tmp\d*|temp(?:state)?\d*|part|(?:[0-9a-f]{8}\.)?partial|incomplete|inprogress|(?:cr)?download|"
+    r"filepart|_COPYING_|!qB|bak|backup|old|orig|spec|~\d+~)|_\.gstmp|~)\Z",
+    re.IGNORECASE,
+)
+_AWS_DOWNLOAD = re.compile(r"\.[0-9A-Fa-f]{8}\Z")
+_N_OF_M = re.compile(r"\d[-_]of[-_]\d")
+
+
+class Selection(NamedTuple):
+    shards: list[str]
+    unread: list[str]  # Files that look like data and are left out.
+    doubled: list[str]  # Shards that may be copies of other shards, as `a.tar.gz` of `a.tar`.
+
+
+def _is_never_data(name: str) -> bool:
+    return name.startswith("._") or name in (".DS_Store", "_SUCCESS") or bool(_NEVER_DATA.search(name))
+
+
+def is_data(path: str, wanted: Format | None, look: bool) -> bool:
+    """Return whether a file is a shard, judged without its neighbours. `look=False` trusts data names."""
+    return not _LEFTOVER.search(path.rpartition("/")[2]) and _holds(path, wanted, look)
+
+
+def _holds(path: str, wanted: Format | None, look: bool) -> bool:
+    name = path.rpartition("/")[2]
+    if _is_never_data(name):
+        return False
+    named = format_by_name(name)
+    if named and wanted in (None, named):
+        return True  # If its content is wrong, reading it says so.
+    numbered = not named and is_numbered(name)
+    if not look and (named or numbered):
+        return numbered
+    content = sniff(path).format
+    return numbered if content is None else wanted in (None, content)
+
+
+def _stem(path: str) -> str:
+    """Return the path without its last suffix."""
+    dot = path.rfind(".")
+    return path[:dot] if dot > path.rfind("/") + 1 else path
+
+
+def leftovers(paths: Iterable[str]) -> dict[str, str]:
+    """Map each backup, unfinished copy or spec among `paths` to the file that it is named after."""
+    present, found = set(paths), {}
+    for path in present:
+        if match := _LEFTOVER.search(path, max(path.rfind("/") + 1, len(path) - 32)):
+            found[path] = path[: match.start()]
+        elif path[:-9] in present and _AWS_DOWNLOAD.search(path) and not has_data_name(path):
+            found[path] = path[:-9]
+    return found | {part: whole for part, whole in parts_among(present).items() if whole in present}
+
+
+def select(files: Iterable[str], wanted: Format | None, look: bool, pattern: str = "") -> Selection:
+    """Sort the files that a folder holds, or that the glob `pattern` matches, into shards and others."""
+    files = sorted(set(files))
+    # A glob such as `*.bak` asks for what is otherwise left out.
+    copies = {} if _LEFTOVER.search(pattern) else leftovers(files)
+    candidates = [path for path in files if path not in copies]
+    remote = bool(files) and isinstance(files[0], Url)
+    judge = functools.partial(_holds, wanted=wanted, look=look and not remote)
+    verdicts = list(ordered_map(judge, candidates, waiting_threads(candidates) if remote else 0))
+    shards = {path for path, verdict in zip(candidates, verdicts, strict=True) if verdict}
+    others = [p for p in candidates if p not in shards and not _is_never_data(p.rpartition("/")[2])]
+    families = set(map(family, shards)) if others or copies else set()
+
+    def is_shard_name(path: str) -> bool:
+        named = format_by_name(path)
+        return wanted in (None, named) if named else is_numbered(path) or family(path) in families
+
+    unread = []
+    for path in others:
+        stem = _stem(path)
+        if family(path) in families:
+            if sniff(path).format is None:  # `part-00001` beside a valid `part-00000` is a damaged shard.
+                shards.add(path)
+        elif not format_by_name(path) and is_shard_name(stem) and not _describes(stem, files):
+            unread.append(path)  # Such as `part-1.tfrecord.lzo`.
+    refuse_parts(unread)
+    present = set(files)
+    for path, original in copies.items():
+        if original not in present and (is_shard_name(original) or _is_lone_copy(path, original, wanted)):
+            unread.append(path)
+    ordered = [path for path in files if path in shards]
+    doubled = [path for path in ordered if (stem := _stem(path)) != path and stem in shards]
+    return Selection(ordered, sorted(unread), doubled)
+
+
+def _describes(stem: str, files: list[str]) -> bool:
+    """Return whether a file named `stem` plus a suffix accompanies a shard or a set, as a signature does."""
+    for at in range(bisect.bisect_left(files, stem), len(files)):
+        path = files[at]
+        if not path.startswith(stem):
+            return False
+        if path == stem or (has_data_name(path) and not path[len(stem)].isdigit()):
+            return True
+    return False
+
+
+def _is_lone_copy(path: str, original: str, wanted: Format | None) -> bool:
+    """Return whether a leftover holds data though its name does not say so, as `train.old` may."""
+    if _is_never_data(original.rpartition("/")[2]):
+        return False
+    try:
+        return _holds(path, wanted, True)
+    except OSError:  # The copy has just been renamed, or belongs to another user.
+        return False
+
+
+def repeats(paths: list[str]) -> set[str]:
+    """Return those of the local `paths` that are another's file again, reached through a symbolic link."""
+    by_inode: dict[int, list[str]] = {}
+    for path in paths:
+        with contextlib.suppress(OSError):  # Reading it reports a broken link.
+            by_inode.setdefault(os.stat(path).st_ino, []).append(path)
+    repeated = set()
+    for group in (group for group in by_inode.values() if len(group) > 1):
+        real = {path: os.path.realpath(path) for path in group}  # Some mounts give all files one inode.
+        kept: dict[str, set[str]] = {}
+        # Of `v2/a.tar` and `latest/a.tar`, keep the one that stays valid when the link is changed.
+        for path in sorted(group, key=lambda path: (os.path.islink(path), path != real[path])):
+            name, names = os.path.basename(path), kept.setdefault(real[path], set())
+            # A cache that stores files by hash, as Hugging Face's does, links equal shards to one file.
+            is_other_shard = name not in names and all(map(_N_OF_M.search, (name, next(iter(names), name))))
+            if names and not is_other_shard:
+                repeated.add(path)
+            else:
+                names.add(name)
+    return repeated
