@@ -170,7 +170,9 @@ def test_an_unreadable_subfolder_is_named(tmp_path, monkeypatch, glob):
 
 
 def test_the_splits_of_a_tfds_directory_are_not_merged_silently(folder):
-    root = folder({"d-train.tfrecord-00000-of-00001": shard("a"), "d-val.tfrecord-00000-of-00001": shard("b")})
+    root = folder(
+        {"d-train.tfrecord-00000-of-00001": shard("a"), "d-val.tfrecord-00000-of-00001": shard("b")}
+    )
     assert opened(root) == ("ab", "")
     folder({"dataset_info.json": b"{}"})
     for inputs in (root, f"{root}/*.tfrecord*"):

@@ -81,7 +81,9 @@ def _warn_of_missing(prepared: Prepared) -> None:
     with contextlib.suppress(OSError):
         if unlisted and not is_file(unlisted[0]):
             more = f", and so are {len(unlisted) - 1:,} more" if len(unlisted) > 1 else ""
-            console.warn(f"{unlisted[0]} is missing{more}. The counts are from {INFO_FILE}; copy the shards too")
+            console.warn(
+                f"{unlisted[0]} is missing{more}. The counts are from {INFO_FILE}; copy the shards too"
+            )
 
 
 def facts(prepared: Prepared) -> dict[str, Any]:

@@ -15,7 +15,13 @@ from tfd.storage import folders, numbering, patterns, selection
 from tfd.storage.damage import warn
 from tfd.storage.files import size_and_stamp
 from tfd.storage.folders import WILDCARD, Listing
-from tfd.storage.names import PACKED_SUFFIXES, PACKED_TAR_SUFFIXES, SHARD_NUMBER, format_by_name, has_data_name
+from tfd.storage.names import (
+    PACKED_SUFFIXES,
+    PACKED_TAR_SUFFIXES,
+    SHARD_NUMBER,
+    format_by_name,
+    has_data_name,
+)
 from tfd.storage.parts import refuse_parts
 from tfd.storage.remote import listing
 from tfd.storage.remote.urls import Url, is_http, is_url, split_query
@@ -178,7 +184,7 @@ class _Resolver:
     def left_out(self) -> Iterator[str]:
         """Yield a message for each kind of thing that may hold data and is not read."""
         if self.unreadable:
-            yield f"Cannot list {_some(self.unreadable)}, so shards there are not read. Check the permissions."
+            yield f"Cannot list {_some(self.unreadable)}, so nothing there is read. Check the permissions."
         if self.unread:
             yield (
                 f"Left out, though it looks like data: {_some(self.unread)}. Finish the copy or unpack the "
@@ -199,10 +205,11 @@ class _Resolver:
                 "and both are read. Choose one with a glob."
             )
         if as_dataset:
-            runs = numbering.gaps(self.listed, lambda name: any(fnmatch.fnmatch(name, g) for g in self.globs))
+            sets = numbering.sets_of(self.listed)
+            runs = numbering.gaps(sets, lambda name: any(fnmatch.fnmatch(name, g) for g in self.globs))
             if missing := [path + (f" (and the next {n - 1:,})" if n > 1 else "") for path, n in runs]:
                 yield f"Shards are missing: {_some(missing)}. Copy the set again, or list the files to read."
-            yield from itertools.islice(numbering.mixtures(self.listed), 5)
+            yield from itertools.islice(numbering.mixtures(sets), 5)
 
 
 def _common_format(paths: list[str], look: bool) -> Format:
@@ -310,6 +317,8 @@ def as_path(
 def absolute(path: str) -> str:
     if isinstance(path, Url):
         return path
+    if path.startswith("/") and "/." not in path and "//" not in path and not path.endswith("/"):
+        return path  # As most are, and `abspath` is slow.
     # Dropping ".." by its text would name another file if a symbolic link comes before it.
     if "../" in path:
         folder, name = os.path.split(path)

@@ -19,12 +19,17 @@ _TFRECORD = re.compile(rf"\.(?:tfrecords?|tfrecs?|tfr|records?){_PACKED}{_SHARD}
 _TAR = re.compile(rf"\.(?:tar{_SHARD}{_PACKED}|{PACKED_TAR_SUFFIXES})\Z", re.IGNORECASE)
 _NUMBERED = re.compile(rf"\d[-_]of[-_]\d+{_PACKED}\Z", re.IGNORECASE)
 _COMPRESSED = re.compile(rf"\.(?:{PACKED_SUFFIXES})\Z", re.IGNORECASE)
+_USUAL: dict[str, Format] = {".tfrecord": "tfrecord", ".tar": "tar"}  # Quicker than the patterns.
+_ZEROS = str.maketrans("123456789", "0" * 9)
 
 
 def format_by_name(path: str) -> Format | None:
     """Return the format that a file's suffix stands for."""
     name = path.rpartition("/")[2]
-    return "tfrecord" if _TFRECORD.search(name) else "tar" if _TAR.search(name) else None
+    if usual := _USUAL.get(name[name.rfind(".") :]):
+        return usual
+    dot = name.find(".")
+    return "tfrecord" if _TFRECORD.search(name, dot) else "tar" if _TAR.search(name, dot) else None
 
 
 def is_numbered(path: str) -> bool:
@@ -40,7 +45,7 @@ def has_data_name(path: str) -> bool:
 def family(path: str) -> str:
     """Return a text that is equal for paths whose names differ only in digits and compression."""
     folder, _, name = path.rpartition("/")
-    return f"{folder}/{re.sub('[0-9]', '0', _COMPRESSED.sub('', name))}"
+    return f"{folder}/{_COMPRESSED.sub('', name).translate(_ZEROS)}"
 
 
 def is_hidden(name: str, spelled: Container[str] = ()) -> bool:

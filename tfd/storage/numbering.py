@@ -13,11 +13,12 @@ from tfd.storage.remote.urls import Url
 _NUMBERED = re.compile(r"(|.*\D)(\d{1,9})([-_]of[-_](\d{1,9})(?:\.[A-Za-z]+\d?)*)", re.DOTALL | re.ASCII)
 
 _Shards = list[tuple[str, str]]  # Each one's number as it is written, and its path.
+_Sets = dict[tuple[str, str, int], _Shards]
 
 
-def _sets(paths: list[str]) -> dict[tuple[str, str, int], _Shards]:
+def sets_of(paths: list[str]) -> _Sets:
     """Group the shards by the text before their number, the text after it, and their total."""
-    sets: dict[tuple[str, str, int], _Shards] = {}
+    sets: _Sets = {}
     for path in paths:
         name = path.rpartition("/")[2]
         if "of" in name and (found := _NUMBERED.fullmatch(name)):
@@ -35,24 +36,26 @@ def _absent(name: str, beside: str) -> str | None:
     return None
 
 
-def gaps(paths: list[str], asked_for: Callable[[str], bool] | None = None) -> Iterator[tuple[str, int]]:
+def gaps(sets: _Sets, asked_for: Callable[[str], bool] | None = None) -> Iterator[tuple[str, int]]:
     """Yield the first path and the length of each run of missing shards.
 
     A run is not missing if its first file exists, or if `asked_for` rejects that file's name.
     """
-    for (start, end, total), shards in _sets(paths).items():
+    for (start, end, total), shards in sets.items():
         for one_set in _by_folder(shards):
-            width = min(len(number) for number, _ in one_set)
-            for first, count in _runs({int(number) for number, _ in one_set}, total):
+            width = min(map(len, numbers := dict(one_set)))
+            for first, count in _runs(set(map(int, numbers)), total):
                 name = f"{start}{first:0{width}}{end}"
                 if (asked_for is None or asked_for(name)) and (path := _absent(name, one_set[0][1])):
                     yield path, count
 
 
-def mixtures(paths: list[str]) -> Iterator[str]:
-    """Yield a message for each folder in which `paths` join sets that should be read apart."""
+def mixtures(sets: _Sets) -> Iterator[str]:
+    """Yield a message for each folder that holds sets which should be read apart."""
+    if len(sets) < 2:
+        return
     totals: dict[tuple[str, str], dict[int, str]] = {}
-    for (start, _, total), shards in _sets(paths).items():
+    for (start, _, total), shards in sets.items():
         for folder, path in {path.rpartition("/")[0]: path for _, path in reversed(shards)}.items():
             totals.setdefault((folder, start), {})[total] = path
     splits: dict[str, dict[str, str]] = {}
@@ -69,7 +72,7 @@ def mixtures(paths: list[str]) -> Iterator[str]:
         if len(found) > 1 and not _absent("dataset_info.json", next(iter(found.values()))):
             yield (
                 f"{folder} is a TFDS directory, and its splits {', '.join(sorted(found))} are read as one "
-                f"dataset. Choose a split with tfd.read_tfds, or with a glob such as '*-{min(found)}.tfrecord*'."
+                f"dataset. Choose one with tfd.read_tfds, or a glob such as '*-{min(found)}.tfrecord*'."
             )
 
 

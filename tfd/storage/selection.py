@@ -5,9 +5,10 @@ from __future__ import annotations
 import bisect
 import contextlib
 import functools
+import itertools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from tfd.storage.atomic import TEMP_SUFFIX
@@ -15,7 +16,7 @@ from tfd.storage.files import waiting_threads
 from tfd.storage.names import family, format_by_name, has_data_name, is_numbered
 from tfd.storage.parts import parts_among, refuse_parts
 from tfd.storage.remote.urls import Url
-from tfd.storage.sniff import Format, sniff
+from tfd.storage.sniff import FORMAT_NAMES, Format, sniff
 from tfd.storage.threads import ordered_map
 
 _NEVER_DATA = re.compile(
@@ -69,27 +70,35 @@ def _stem(path: str) -> str:
     return path[:dot] if dot > path.rfind("/") + 1 else path
 
 
-def leftovers(paths: Iterable[str]) -> dict[str, str]:
-    """Map each backup, unfinished copy or spec among `paths` to the file that it is named after."""
-    present, found = set(paths), {}
-    for path in present:
-        if match := _LEFTOVER.search(path, max(path.rfind("/") + 1, len(path) - 32)):
+def leftovers(paths: Iterable[str], present: Container[str]) -> dict[str, str]:
+    """Map each backup, unfinished copy, spec or joined part in `paths` to the file that it is named after."""
+    found, rest = {}, []
+    for path in paths:
+        if match := _LEFTOVER.search(path, path.rfind("/") + 1):
             found[path] = path[: match.start()]
         elif path[:-9] in present and _AWS_DOWNLOAD.search(path) and not has_data_name(path):
             found[path] = path[:-9]
-    return found | {part: whole for part, whole in parts_among(present).items() if whole in present}
+        else:
+            rest.append(path)
+    return found | {part: whole for part, whole in parts_among(rest).items() if whole in present}
 
 
 def select(files: Iterable[str], wanted: Format | None, look: bool, pattern: str = "") -> Selection:
     """Sort the files that a folder holds, or that the glob `pattern` matches, into shards and others."""
-    files = sorted(set(files))
+    present = set(files)
+    files = sorted(present)
+    # Most files are settled by their suffix, and opening a large folder must stay quick.
+    formats = (wanted,) if wanted else tuple(FORMAT_NAMES)
+    extensions = {path for path in files if path.rpartition(".")[0] in present}
+    shards = {p for p in files if format_by_name(p) in formats and "/._" not in p} - extensions
+    undecided = [path for path in files if path not in shards]
     # A glob such as `*.bak` asks for what is otherwise left out.
-    copies = {} if _LEFTOVER.search(pattern) else leftovers(files)
-    candidates = [path for path in files if path not in copies]
+    copies = {} if _LEFTOVER.search(pattern) else leftovers(undecided, present)
+    candidates = [path for path in undecided if path not in copies]
     remote = bool(files) and isinstance(files[0], Url)
     judge = functools.partial(_holds, wanted=wanted, look=look and not remote)
     verdicts = list(ordered_map(judge, candidates, waiting_threads(candidates) if remote else 0))
-    shards = {path for path, verdict in zip(candidates, verdicts, strict=True) if verdict}
+    shards.update(itertools.compress(candidates, verdicts))
     others = [p for p in candidates if p not in shards and not _is_never_data(p.rpartition("/")[2])]
     families = set(map(family, shards)) if others or copies else set()
 
@@ -106,12 +115,11 @@ def select(files: Iterable[str], wanted: Format | None, look: bool, pattern: str
         elif not format_by_name(path) and is_shard_name(stem) and not _describes(stem, files):
             unread.append(path)  # Such as `part-1.tfrecord.lzo`.
     refuse_parts(unread)
-    present = set(files)
     for path, original in copies.items():
         if original not in present and (is_shard_name(original) or _is_lone_copy(path, original, wanted)):
             unread.append(path)
     ordered = [path for path in files if path in shards]
-    doubled = [path for path in ordered if (stem := _stem(path)) != path and stem in shards]
+    doubled = sorted(path for path in extensions & shards if _stem(path) in shards)
     return Selection(ordered, sorted(unread), doubled)
 
 
