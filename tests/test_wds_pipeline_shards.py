@@ -5,6 +5,7 @@ import os
 import pickle
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -21,6 +22,16 @@ def urls(shards):
 
 def loader(ds, workers, batch_size=None, **options):
     return wds.WebLoader(ds, batch_size, num_workers=workers, tensors=False, **options)
+
+
+def test_a_huge_range_is_not_expanded_to_find_that_its_first_shard_is_missing(tmp_path):
+    tracemalloc.start()
+    try:
+        with pytest.raises(FileNotFoundError, match="s-0000000"):
+            list(wds.WebDataset(f"{tmp_path}/s-{{0000000..9999998}}.tar", nodesplitter=wds.split_by_node))
+        assert tracemalloc.get_traced_memory()[1] < 20 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_shard_list_s_urls_can_be_changed():

@@ -15,7 +15,7 @@ from typing import Any
 from tfd.errors import InputError
 from tfd.order.shuffles import derive
 from tfd.storage.damage import warn
-from tfd.storage.patterns import expand_braces
+from tfd.storage.patterns import iter_braces
 from tfd.wds.base import EpochStage, Source
 from tfd.wds.epochs import Turn
 from tfd.wds.filters import Stage
@@ -35,7 +35,7 @@ def _variable(match: re.Match[str]) -> str:
 def expanded(pattern: str) -> Iterator[str]:
     """Expand braces lazily. A bad pattern raises at once, and is quoted without its credentials."""
     try:
-        return iter(expand_braces(pattern))
+        return iter_braces(pattern)
     except InputError as error:
         raise InputError(shown(str(error))) from None
 
