@@ -6,6 +6,7 @@ import pytest
 
 import tfd
 from tests.tfds_metadata import edit, group, node, plain, prepare, tensor
+from tfd.cli import main
 
 READERS = [tfd.read_tfds, tfd.TFDSDataset]
 
@@ -42,6 +43,15 @@ def test_a_count_that_the_shard_cannot_hold(toy, read):
     edit_train(toy, shardLengths=[str(10**12)])
     with pytest.raises(tfd.CorruptDataError, match=f"00000-of-00001 has .* says {10**12}"):
         read(toy)
+
+
+@pytest.mark.parametrize("command", ["info", "show"])
+@pytest.mark.parametrize("lengths", [None, [str(10**12)]])
+def test_commands_refuse_unusable_counts(toy, tmp_path, capsys, command, lengths):
+    edit_train(toy, shardLengths=lengths)
+    output = ["-o", str(tmp_path / "page.html")] if command == "show" else []
+    assert main([command, str(toy), *output]) == 1
+    assert "shardLengths" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("lengths", ["10", [10.5], [True], ["1e30"], ["1e999999999"], [float("inf")], [None]])

@@ -15,6 +15,7 @@ from tfd.storage.sniff import sniff
 
 def run(args: argparse.Namespace) -> None:
     if len(args.paths) == 1 and (directories := tfds.prepared_in(args.paths)):
+        directories[0].check()
         facts, rows = tfds.facts(directories[0]), _tfds_rows
     else:
         files = resolve(source.data_paths(args.paths))
