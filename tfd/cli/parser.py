@@ -197,6 +197,12 @@ COMMANDS = {
             ),
             *_INDEX_OPTIONS,
             Argument("--force", action="store_true", help="rebuild even if the index is up to date"),
+            Argument(
+                "--prune",
+                action="store_true",
+                help="then remove the indexes of earlier versions of this dataset, and those of deleted "
+                "files, from its directories and the cache",
+            ),
             _RAY,
         ],
         examples={
@@ -206,10 +212,11 @@ COMMANDS = {
         },
     ),
     "convert": Command(
-        summary="convert tar archives to TFRecord files",
+        summary="convert tar or compressed TFRecord files to plain TFRecord",
         operands="INPUT...",
         description="Write foo.tfrecord for each foo.tar or foo.tar.gz, with one record for each sample: a "
-        "feature named key, and a bytes feature for each extension. An output appears only when it is "
+        "feature named key, and a bytes feature for each extension. A compressed TFRecord file, such as "
+        "foo.tfrecord.gz, is written out uncompressed, record for record. An output appears only when it is "
         "complete. One that already holds its archive's samples is skipped, and any other file of that name "
         "is replaced. A bad archive does not stop the others, but makes the exit status 1.",
         arguments=[
@@ -217,7 +224,8 @@ COMMANDS = {
                 "paths",
                 nargs="+",
                 metavar="INPUT",
-                help="a tar archive, directory or URL, a glob, or a brace range such as s-{00..15}.tar",
+                help="a tar archive or compressed TFRecord file, a directory or URL, a glob, "
+                "or a brace range such as s-{00..15}.tar",
             ),
             Argument(
                 "-o",
@@ -245,6 +253,7 @@ COMMANDS = {
         ],
         examples={
             "Convert a directory of archives": "tfd convert shards/ -o records/",
+            "Decompress a TFRecord file for fast random access": "tfd convert a.tfrecord.gz",
             "Replace WebDataset shards": "tfd convert 'shards/*.tar.gz' --key-rule first_dot --delete",
         },
     ),

@@ -16,15 +16,14 @@ import numpy as np
 
 from tfd import _core
 from tfd.errors import Error, InputError
-from tfd.index import naming
-from tfd.index.container import ContainerWriter, ForeignFile
+from tfd.index import naming, retention
+from tfd.index.container import ContainerWriter, ForeignFile, replacement
 from tfd.index.freshness import is_unchanged, unchanged_shards
 from tfd.index.hashing import add_slots
 from tfd.index.journal import Journal, load
 from tfd.index.layout import MAX_SHARDS, SHARD, Index, Part
 from tfd.index.request import Request
 from tfd.index.scanning import Scanner, scan_on_threads
-from tfd.storage.atomic import AtomicFile
 from tfd.storage.files import sizes_and_stamps
 from tfd.storage.mounts import cpu_count
 from tfd.storage.progress import Progress
@@ -46,15 +45,17 @@ def build_index(request: Request, path: str, reuse: bool = True, scanner: Scanne
         raise InputError(f"One index holds up to {MAX_SHARDS:,} files. Open several, and use tfd.concat.")
     _log.info("building %s", path)
     began = time.monotonic()
-    with Journal(request, path) as journal:
+    search = naming.is_worth_searching(request)
+    lineage, superseded = retention.plan(request, path) if search else (None, [])
+    with Journal(request, path, shared=search) as journal:
         try:
-            with AtomicFile(path) as out:
-                parts = _reused_parts(request) if reuse else {}
+            parts = reused_parts(request) if reuse and search else {}
+            with replacement(path) as out:
                 parts.update(
                     _new_parts(request, [p for p in request.paths if p not in parts], journal, scanner)
                 )
-                folder = os.path.dirname(out.temp_path)
-                _write(ContainerWriter(out.file), request, [parts[shard] for shard in request.paths], folder)
+                folder, ordered = os.path.dirname(out.temp_path), [parts[shard] for shard in request.paths]
+                _write(ContainerWriter(out.file), request, ordered, folder, lineage)
         except Error:
             if time.monotonic() - began < _WORTH_KEEPING:
                 journal.remove(earlier=False)
@@ -66,12 +67,18 @@ def build_index(request: Request, path: str, reuse: bool = True, scanner: Scanne
             advice = "Free some space, or name another place with index_file= or --index-file"
             raise OSError(error.errno, f"{error.strerror}, so no index was written. {advice}", path) from None
         journal.remove()
+    retention.remove(superseded)
 
 
-def _reused_parts(request: Request) -> dict[str, Part]:
+def reused_parts(request: Request) -> dict[str, Part]:
+    """Take from other indexes what they know of the shards that have not changed."""
     parts: dict[str, Part] = {}
     missing = {path: path for path in request.paths}  # The values know their file systems.
+    own = {path for places in naming.places(request) for path in places}
     for path, folder in naming.relatives(request):
+        # Shards such as `x.tfrecord-00001` share a stem, so each one's index is a relative of all the others.
+        if len(request.paths) == 1 and path not in own and not naming.is_of_several(os.path.basename(path)):
+            continue
         with contextlib.suppress(OSError, ForeignFile, _core.IndexFault):
             old = Index(path)
             if old.format != request.format or old.key != request.key:
@@ -134,7 +141,9 @@ def _rules_agree(part: Part) -> bool:
     return all(same(part.pieces[name], part.pieces[name.replace("first", "last")]) for name in names)
 
 
-def _write(out: ContainerWriter, request: Request, parts: list[Part], folder: str) -> None:
+def _write(
+    out: ContainerWriter, request: Request, parts: list[Part], folder: str, lineage: bytes | None
+) -> None:
     shards = np.array([part.shard for part in parts], SHARD)
     content = hashlib.blake2b(shards["size"].tobytes() + shards["fingerprint"].tobytes(), digest_size=8)
     out.add("paths", [request.names])
@@ -159,4 +168,6 @@ def _write(out: ContainerWriter, request: Request, parts: list[Part], folder: st
         out.sections.update({name.replace("first", "last"): place for name, place in shared.items()})
     meta = {"format": request.format, "key": request.key, "content": content.hexdigest(), "tables": tables}
     out.add("meta", [json.dumps(meta).encode()])
+    if lineage:
+        out.add(retention.SECTION, [lineage])
     out.finish()

@@ -13,11 +13,10 @@ from collections.abc import Callable
 from tfd import _core
 from tfd.errors import StaleIndexError
 from tfd.index import naming
-from tfd.index.container import Container, ContainerWriter, ForeignFile
+from tfd.index.container import Container, ContainerWriter, ForeignFile, replacement
 from tfd.index.lock import try_lock
 from tfd.index.opening import NO_WRITING
 from tfd.index.source import Source
-from tfd.storage.atomic import AtomicFile
 
 _log = logging.getLogger("tfd")
 
@@ -27,12 +26,14 @@ def open_companion(
 ) -> Container:
     """`recipe` is all that the table depends on beside the data. `thorough` checks every block now."""
     meta = f"{topic} {source.content} {recipe}".encode()
-    stem = os.path.basename(source.index_file).removesuffix(".index")[:180]
-    name = f"{stem}.{topic}-{hashlib.blake2b(f'{topic} {recipe}'.encode(), digest_size=4).hexdigest()}.index"
+    digest = hashlib.blake2b(f"{topic} {recipe}".encode(), digest_size=4).hexdigest()
+    plain = f"{naming.companion_stem(source.index_file)}.{topic}-{digest}.index"
+    name = plain if plain.startswith("_") else naming.prefix(source.request) + plain
     folders = dict.fromkeys(
         [os.path.dirname(source.index_file), naming.cache_for(source.request).rstrip("/")]
     )
     places = [os.path.join(folder, name) for folder in folders]
+    read_only = [os.path.join(folder, plain) for folder in folders if plain != name]
 
     def usable(path: str) -> Container | None:
         with contextlib.suppress(OSError, _core.IndexFault):
@@ -47,7 +48,7 @@ def open_companion(
         return None
 
     while True:
-        if found := next(filter(None, map(usable, list(places))), None):
+        if found := next(filter(None, map(usable, places + read_only)), None):
             return found
         if source.request.build == "never":
             raise StaleIndexError(
@@ -64,7 +65,7 @@ def open_companion(
             with try_lock(path) as mine:
                 if mine and usable(path) is None and path in places:
                     _log.info("building %s", path)
-                    with AtomicFile(path) as file:
+                    with replacement(path) as file:
                         out = ContainerWriter(file.file)
                         write(out)
                         out.add("recipe", [meta])

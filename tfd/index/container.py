@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
+import stat
 import struct
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -11,6 +13,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import numpy as np
 
 from tfd import _core
+from tfd.storage.atomic import AtomicFile
 from tfd.storage.sniff import INDEX_MAGIC
 
 if TYPE_CHECKING:
@@ -28,6 +31,14 @@ class ForeignFile(Exception):
     """The file is not an index that this release may read or replace."""
 
 
+def replacement(path: str) -> AtomicFile:
+    """Start the file that replaces `path`. A link there goes, since its target is another folder's file."""
+    if os.path.islink(path):
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+    return AtomicFile(path)
+
+
 def _is_ours(fd: int, size: int) -> bool:
     """Whether a file is an index of ours, even a cut or damaged one."""
     head = os.pread(fd, len(INDEX_MAGIC), 0)
@@ -39,6 +50,8 @@ class Container:
 
     def __init__(self, path: str, random: bool = False) -> None:
         self.path = path
+        if not stat.S_ISREG(mode := os.stat(path).st_mode):  # Opening a FIFO would wait for a writer.
+            raise ForeignFile("it is a folder" if stat.S_ISDIR(mode) else "it is not a regular file")
         with open(path, "rb", buffering=0) as file:
             fd = file.fileno()
             self.size = os.fstat(fd).st_size

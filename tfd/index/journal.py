@@ -95,10 +95,14 @@ class Spool:
 
 
 class Journal(Closing):
-    """Closing keeps the file for the next build; `remove` does not."""
+    """Closing keeps the file for the next build; `remove` does not.
 
-    def __init__(self, request: Request, index_path: str) -> None:
-        folder, name = os.path.split(os.path.realpath(index_path))
+    A journal that is not `shared` neither looks for earlier ones nor outlives its process.
+    """
+
+    def __init__(self, request: Request, index_path: str, shared: bool = True) -> None:
+        folder, name = os.path.split(index_path)
+        self._shared = shared
         self._start = os.path.join(folder, f".{os.fsencode(name)[:200].decode(errors='ignore')}.journal-")
         self._path = f"{self._start}{os.urandom(4).hex()}{TEMP_SUFFIX}"
         self._index_path, self._root = index_path, request.root
@@ -108,7 +112,8 @@ class Journal(Closing):
         self._end = self._entries = 0
         self._files: dict[str, File] = {}
         # Under any index's name, since adding a shard changes that.
-        self._earlier = glob.glob(f"{glob.escape(folder)}/.*.journal-*{TEMP_SUFFIX}")
+        found = glob.glob(f"{glob.escape(folder)}/.*.journal-*{TEMP_SUFFIX}") if shared else []
+        self._earlier = list(filter(os.path.isfile, found))
         self._replaced = [path for path in self._earlier if path.startswith(self._start)]
         self._paths = set(request.paths)
 
@@ -122,6 +127,8 @@ class Journal(Closing):
                 if self._fd is None:
                     self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
                     self._files[self._path] = LocalFile(self._path)
+                    if not self._shared:
+                        os.unlink(self._path)
                 start = at = self._end
                 for view in (memoryview(head), np.frombuffer(data, np.uint8).data, memoryview(tail)):
                     while view:

@@ -12,15 +12,19 @@ import glob
 import json
 import logging
 import os
+import stat
 import threading
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from tfd.storage.atomic import TEMP_SUFFIX
+from tfd.storage.cancellation import check_cancelled
 from tfd.storage.mounts import is_local_disk
 
 HEARTBEAT_SECONDS = 30.0
 STALE_SECONDS = 300.0
+QUIET_SECONDS = 10.0  # A wait for a running process of this machine is announced only after this long.
 
 _UNREADABLE_SECONDS = 2.0  # An owner writes its lock at once; one that stays unreadable has no owner.
 _SETTLE_SECONDS = 0.5  # For a rival's write to show on a network file system.
@@ -50,38 +54,61 @@ def _is_running(pid: int) -> bool:
 
 
 def _read(path: str) -> bytes | None:
+    """Read a lock. Returns None if there is none, or if the name is not a regular file's."""
     try:
+        if not stat.S_ISREG(os.lstat(path).st_mode):
+            return None
         with open(path, "rb") as file:
             return file.read(4096)
     except FileNotFoundError:
-        return b"" if os.path.islink(path) else None
+        return None
     except PermissionError:
         return b""
 
 
-def _is_abandoned(content: bytes, unchanged_for: float) -> bool:
+class _Owner(NamedTuple):
+    host: str
+    pid: int
+    age: float  # Of its last heartbeat.
+    local: bool  # Whether `pid` is a process number here.
+
+
+def _owner(content: bytes) -> _Owner | None:
     try:
-        owner = json.loads(content)
-        host, pid, age = owner["host"], int(owner["pid"]), time.time() - owner["heartbeat"]
-    except (ValueError, KeyError, TypeError):
+        fields, space = json.loads(content), _pid_space()
+        local = fields["host"] == os.uname().nodename and fields.get("pid_space", space) == space
+        return _Owner(fields["host"], int(fields["pid"]), time.time() - fields["heartbeat"], local)
+    except (ValueError, KeyError, TypeError, OverflowError):
+        return None
+
+
+def _is_abandoned(owner: _Owner | None, unchanged_for: float) -> bool:
+    if owner is None:
         return unchanged_for > _UNREADABLE_SECONDS
-    space = _pid_space()
-    if host == os.uname().nodename and owner.get("pid_space", space) == space and not _is_running(pid):
-        return True
-    return bool(max(age, unchanged_for) > STALE_SECONDS)
+    return (owner.local and not _is_running(owner.pid)) or max(owner.age, unchanged_for) > STALE_SECONDS
 
 
 def _wait_for_release(path: str) -> bool:
     """Wait until there is no lock. True if it was abandoned, and so was removed here."""
-    seen, since, pause = None, time.monotonic(), 0.002
+    began = since = time.monotonic()
+    seen, pause, announced = None, 0.002, False
     while (content := _read(path)) is not None:
         if content != seen:
             seen, since = content, time.monotonic()
-        if _is_abandoned(content, time.monotonic() - since) and _read(path) == content:
+        owner = _owner(content)
+        if _is_abandoned(owner, time.monotonic() - since) and _read(path) == content:
             _log.info("replacing the abandoned lock %s", path)
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
             return True
+        if owner and not announced and (not owner.local or time.monotonic() - began > QUIET_SECONDS):
+            announced = True
+            _log.warning(
+                "Waiting for process %d on host %r, which is building this index. If that process is gone, "
+                "delete %s; tfd does so itself after %.0f s without a heartbeat.",
+                *(owner.pid, owner.host, path, STALE_SECONDS),
+            )
+        check_cancelled()
         time.sleep(pause)
         pause = min(pause * 1.5, 0.5)
     return False
@@ -149,6 +176,15 @@ def _remove_leftovers(path: str) -> None:
 def try_lock(index_path: str) -> Iterator[bool]:
     """Gives True while holding the lock, or False after waiting for another holder to let go."""
     path = index_path + ".lock"
+    try:
+        mode = os.lstat(path).st_mode
+        if stat.S_ISLNK(mode):  # It leads to the lock of another folder's index.
+            os.unlink(path)
+    except FileNotFoundError:
+        mode = stat.S_IFREG
+    if not stat.S_ISREG(mode) and not stat.S_ISLNK(mode):
+        yield True  # Something that tfd did not make has the name, so build without a lock.
+        return
     try:
         claim = _Claim(path)
     except FileExistsError:

@@ -7,9 +7,9 @@ import logging
 import os
 from collections.abc import Callable
 
+from tfd.index.container import replacement
 from tfd.index.lock import try_lock
 from tfd.index.request import cached_copy
-from tfd.storage.atomic import AtomicFile
 from tfd.storage.files import open_file
 from tfd.storage.progress import Progress
 from tfd.storage.remote import Url
@@ -19,10 +19,13 @@ from tfd.storage.sniff import INDEX_MAGIC
 _log = logging.getLogger("tfd")
 
 FOREIGN = b"not an index"
+NOTE_SUFFIX = ".fetched"  # Of the file, beside a copy, that holds the edition last fetched.
 
 
 def edition(path: str) -> bytes | None:
     """Tells one index from another by its size and last checksums. None if there is no such file."""
+    if not isinstance(path, Url) and os.path.exists(path) and not os.path.isfile(path):
+        return FOREIGN
     try:
         with open_file(path) as file:
             size = file.size or 0
@@ -34,8 +37,9 @@ def edition(path: str) -> bytes | None:
 
 
 def _last_fetched(copy: str) -> bytes | None:
-    with contextlib.suppress(FileNotFoundError), open(copy + ".fetched", "rb") as note:
-        return note.read() if os.path.exists(copy) else None
+    if os.path.exists(copy) and os.path.isfile(copy + NOTE_SUFFIX):
+        with contextlib.suppress(FileNotFoundError), open(copy + NOTE_SUFFIX, "rb") as note:
+            return note.read()
     return None
 
 
@@ -57,9 +61,9 @@ def fetch(url: Url, again: bool = False, damaged: Callable[[], bool] = bool) -> 
         with try_lock(copy) as mine:
             if mine and wanted():
                 _log.info("fetching %s", url)
-                with AtomicFile(copy) as out, Progress("fetching the index", None) as progress:
+                with replacement(copy) as out, Progress("fetching the index", None) as progress:
                     download(url, out.file, progress.add)
-                with AtomicFile(copy + ".fetched") as note:
+                with replacement(copy + NOTE_SUFFIX) as note:
                     note.file.write(found or b"")
                 break
     return found

@@ -36,7 +36,7 @@ def cached_copy(url: str) -> str:
     return cache_of(folder + "/") + name
 
 
-def _shared_start(texts: Sequence[str]) -> str:
+def shared_start(texts: Sequence[str]) -> str:
     return os.path.commonprefix(texts)  # noqa: RUF071 (by character, on purpose)
 
 
@@ -79,7 +79,7 @@ class Request:
     @functools.cached_property
     def root(self) -> str:
         """The deepest folder that holds all the files, with its final slash."""
-        shared = _shared_start(self.paths)
+        shared = shared_start(self.paths)
         return shared[: shared.rfind("/") + 1]
 
     @functools.cached_property
@@ -104,8 +104,8 @@ class Request:
 
     def _as_pattern(self) -> list[str] | None:
         """A folder or glob that gives exactly these files."""
-        start = _shared_start(self.paths)
-        end = _shared_start([path[len(start) :][::-1] for path in self.paths])[::-1]
+        start = shared_start(self.paths)
+        end = shared_start([path[len(start) :][::-1] for path in self.paths])[::-1]
         for pattern in (self.root, f"{start}*{end}"):
             try:
                 if tuple(resolve(as_path(pattern, like=self.paths[0]), look=False).paths) == self.paths:

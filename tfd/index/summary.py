@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfd import _core
+from tfd.index import retention
 from tfd.index.layout import Index, table_prefix
 from tfd.index.opening import open_index, publish_index
 from tfd.index.request import Request
@@ -31,6 +32,7 @@ class Summary:
     distinct_keys: int
     built: bool  # False if the index was there and fresh.
     skipped_bytes: int
+    pruned: tuple[str, ...] = ()  # The files that `prune` removed.
 
 
 def count_skipped(index: Index, request: Request) -> Skipped:
@@ -66,15 +68,20 @@ def prebuild(
     index_file: PathLike | None = None,
     workers: int | None = None,
     force: bool = False,
+    prune: bool = False,
     on_corrupt: OnCorrupt = "raise",
     scanner: Scanner | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Summary:
-    """See that a whole, fresh index lies beside the data, or at `index_file`."""
+    """See that a whole, fresh index lies beside the data, or at `index_file`.
+
+    `prune` then removes the indexes of earlier versions of these files.
+    """
     files = inputs if isinstance(inputs, Files) else resolve(inputs, storage_options=storage_options)
     request = Request.of(files, key, index_file, on_corrupt=on_corrupt, workers=workers)
     index, built, place = publish_index(request, force, scanner)
-    return replace(_summary(request, index, built), index_file=str(place))
+    pruned = tuple(retention.prune(request, index.path)) if prune else ()
+    return replace(_summary(request, index, built), index_file=str(place), pruned=pruned)
 
 
 def summarize(

@@ -14,6 +14,8 @@ from tfd.storage.atomic import AtomicFile
 def run(args: argparse.Namespace) -> None:
     guide = (resources.files("tfd") / "skill" / "SKILL.md").read_text(encoding="utf-8")
     folder = os.path.join(os.path.expanduser(args.dir), "tfd")
+    if folder.startswith("~"):
+        raise console.UsageFailure(f"there is no home directory for {args.dir}; name a directory with --dir")
     os.makedirs(folder, exist_ok=True)
     with AtomicFile(os.path.join(folder, "SKILL.md")) as output:
         output.file.write(guide.replace("{{version}}", __version__).encode())

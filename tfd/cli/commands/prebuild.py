@@ -20,7 +20,17 @@ from tfd.tfds.schema import leaves, steps_name
 from tfd.tfds.step_index import StepIndex, is_addressable
 
 
+def _report(summary: index.Summary) -> None:
+    console.line(f"Index: {summary.index_file}" + ("" if summary.built else " (already up to date)"))
+    for path in summary.pruned:
+        console.line(f"Removed: {path}")
+
+
 def run(args: argparse.Namespace) -> None:
+    if args.prune and args.index_file is not None:
+        raise console.UsageFailure(
+            "--prune keeps the index that lies beside the data; leave out --index-file"
+        )
     if directories := tfds.prepared_in(args.paths):
         if args.index_file is not None and len(directories) > 1:
             raise console.UsageFailure("--index-file cannot serve several TFDS directories; leave it out")
@@ -40,10 +50,12 @@ def run(args: argparse.Namespace) -> None:
         console.line(f"Using {using} (override with --workers / -w).")
         sys.stdout.flush()
         scanner, options = cluster.scan if cluster else None, source.index_options(args)
-        summary = index.prebuild(files, workers=workers, force=args.force, scanner=scanner, **options)
+        summary = index.prebuild(
+            files, workers=workers, force=args.force, prune=args.prune, scanner=scanner, **options
+        )
     elapsed = time.perf_counter() - start
     console.line(f"Done in {elapsed:.1f}s. files={len(summary.paths)}  records={summary.records}")
-    console.line(f"Index: {summary.index_file}" + ("" if summary.built else " (already up to date)"))
+    _report(summary)
     if args.key_feature is not None and summary.key is None and summary.records:
         console.warn(
             f"no record has the feature '{args.key_feature}', so this index serves reads by position only; "
@@ -78,12 +90,17 @@ def _prebuild_tfds(prepared: Prepared, args: argparse.Namespace, scanner: Scanne
             if not is_url(path) and not os.path.exists(path):
                 raise missing_shard(path)
         summary = index.prebuild(
-            split.paths, workers=workers, force=args.force, index_file=args.index_file, scanner=scanner
+            split.paths,
+            workers=workers,
+            force=args.force,
+            prune=args.prune,
+            index_file=args.index_file,
+            scanner=scanner,
         )
         records = open_split(split, Access(), index_file=args.index_file, workers=workers)
         counts = f"files={len(split.paths)}  records={split.examples}"
         if name is not None and stepped:
             counts += f"  steps={StepIndex(records, schema, name).starts[-1]}"
         console.line(f"{split.name}: {counts}")
-        console.line(f"Index: {summary.index_file}" + ("" if summary.built else " (already up to date)"))
+        _report(summary)
     console.line(f"Done in {time.perf_counter() - start:.1f}s.")
