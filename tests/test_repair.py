@@ -287,10 +287,10 @@ def test_stdout_gets_only_the_records(path, tmp_path, output):
     command = [sys.executable, "-m", "tfd", "repair", path, "-o", output]
     done = subprocess.run(command, capture_output=True, check=True)
     assert done.stdout == path.read_bytes() and b"Saved 6 records" in done.stderr
-    for status in (0, 1):  # The second time, the file holds something.
+    for copies, force in enumerate([[], [], ["--force"]], 1):
         with open(tmp_path / "out", "ab") as file:
-            assert subprocess.run(command, stdout=file, stderr=subprocess.DEVNULL).returncode == status
-        assert (tmp_path / "out").read_bytes() == path.read_bytes()
+            subprocess.run([*command, *force], stdout=file, stderr=subprocess.DEVNULL, check=True)
+        assert (tmp_path / "out").read_bytes() == path.read_bytes() * copies
 
 
 def test_the_command_says_that_a_cut_loses_more_than_it_can_count(run, path):

@@ -33,6 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (Error, OSError) as error:
         console.error(error)
         return 1
+    except MemoryError as error:
+        console.error(error if str(error) else MemoryError("Out of memory. Allow the process more."))
+        return 1
     except KeyboardInterrupt:
         return 130
     finally:

@@ -9,7 +9,8 @@ import re
 from tfd.cli import console
 from tfd.cli.records import Feature, as_text
 from tfd.storage.atomic import AtomicFile
-from tfd.storage.outputs import inside
+from tfd.storage.files import open_file
+from tfd.storage.outputs import back_up, inside, is_file
 from tfd.storage.remote import Url
 
 _IMAGE_SIGNATURES = {b"\xff\xd8": "jpeg", b"\x89PNG\r\n\x1a\n": "png", b"GIF87a": "gif", b"GIF89a": "gif"}
@@ -65,6 +66,16 @@ class Display:
         if self._output_dir and not isinstance(self._output_dir, Url):
             os.makedirs(self._output_dir, exist_ok=True)
         path = inside(self._output_dir, f"{stem}.{extension}")
-        with AtomicFile(path) as output:
+        existed = is_file(path)
+        if existed and _holds(path, data):
+            return path
+        with AtomicFile(path, replace=existed) as output:
             output.file.write(data)
+            if existed:  # The name comes from the data, so the user has not asked to lose this file.
+                console.warn(f"{path} held other data, which is now in {back_up(path)}")
         return path
+
+
+def _holds(path: str, data: bytes) -> bool:
+    with open_file(path) as file:
+        return file.size == len(data) and file.read_at(0, len(data)) == data

@@ -1,4 +1,9 @@
-"""Converting one archive. A `Job`, `convert_archive` and its result can all be pickled."""
+"""Converting one archive. A `Job`, `convert_archive` and its result can all be pickled.
+
+Another process may be converting to the same output. A new output is therefore published only if its name is
+still free. An existing one is replaced or marked only under its lock, and only if it is still the file that
+was compared.
+"""
 
 from __future__ import annotations
 
@@ -6,22 +11,24 @@ import contextlib
 import itertools
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tfd._core import FrameBuffer
 from tfd.conversion import receipt
-from tfd.conversion.records import Contents, holds
+from tfd.conversion.records import Contents, InflatedRecords, holds, is_compressed_tfrecord
 from tfd.errors import CorruptDataError, Error, InputError
 from tfd.example.encoding import encode_example
 from tfd.scan.records import read_records
 from tfd.storage import outputs
-from tfd.storage.atomic import sync_path
+from tfd.storage.atomic import AtomicFile, sync_path
 from tfd.storage.files import size_and_stamp
 from tfd.storage.remote import Url
 from tfd.storage.remote.objects import stamp_of
 from tfd.storage.tar_listing import KeyRule
 from tfd.storage.tar_samples import OnProgress
-from tfd.writer import TFRecordWriter
+from tfd.writer._records import DRAIN_BYTES
 
 # File times can be this coarse, so a younger file may change again and keep its time.
 _SETTLED_NS = 2 * 10**9
@@ -47,6 +54,7 @@ class Converted:
     # How the output may hold less than the archive, which is then never deleted.
     losses: tuple[str, ...] = ()
     hint: str | None = None  # Why another key rule may suit the archive better.
+    backup: str | None = None  # Where the replaced file is now, unless it was an earlier output of tfd's.
 
 
 class _State(NamedTuple):
@@ -67,6 +75,40 @@ class _State(NamedTuple):
             raise Error(f"{path} changed while it was being converted. Run again when it is complete.")
 
 
+def _version(output: str) -> tuple[int, ...] | None:
+    """Return what tells one file of this name from the next, or None if there is none."""
+    if not outputs.is_file(output):
+        return None
+    if isinstance(output, Url):
+        return _State.of(output)
+    status = os.stat(output)  # Not the ctime, which a receipt changes.
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _contested(job: Job) -> Error:
+    return Error(
+        f"{job.output} was written by another process while {job.source} was being converted to it. "
+        "The input is kept. Give each job its own output directory."
+    )
+
+
+@contextlib.contextmanager
+def _holding(job: Job, version: tuple[int, ...] | None) -> Iterator[receipt.Receipt | None]:
+    """Lock the output, check that it is still `version`, and give its current receipt."""
+    with outputs.locked(job.output):
+        if _version(job.output) != version:
+            raise _contested(job)
+        yield receipt.read(job.output)
+
+
+def _check_replaceable(job: Job, earlier: receipt.Receipt | None) -> None:
+    if earlier is not None and earlier.only_copy:
+        raise InputError(
+            f"{job.source} differs from {job.output}, which is the only copy of an archive deleted after "
+            "its conversion. Move or remove that file, or choose another output directory."
+        )
+
+
 def convert_archive(job: Job, progress: OnProgress = None) -> Converted:
     """See that the output holds the archive's samples. `progress` is told of bytes read, and may raise."""
     source, output = job.source, job.output
@@ -75,7 +117,8 @@ def convert_archive(job: Job, progress: OnProgress = None) -> Converted:
     settled = time.time_ns() - state.changed > _SETTLED_NS
     if isinstance(source, Url):
         settled = state.modified != 0  # The server tells its versions apart.
-    existed = outputs.is_file(output)
+    version = _version(output)
+    existed = version is not None
     remote = isinstance(source, Url) or isinstance(output, Url)
     if existed and (source == output if remote else os.path.samefile(source, output)):
         raise InputError(
@@ -85,58 +128,94 @@ def convert_archive(job: Job, progress: OnProgress = None) -> Converted:
     if earlier and earlier.source == origin and not job.delete:
         return Converted(source, output, earlier.records, skipped=True, losses=earlier.losses)
 
-    contents = Contents(source, job.key_rule, progress)
-    delete = job.delete and not contents.losses
-    only_copy = earlier is not None and earlier.only_copy
+    inflating = is_compressed_tfrecord(source)
+    contents = InflatedRecords(source, progress) if inflating else Contents(source, job.key_rule, progress)
+    losses = contents.reasons_to_keep() if job.delete else contents.losses
+    delete = job.delete and not losses
     records = _compare(contents, output, delete) if existed else None
-    skipped = records is not None
+    skipped, backup = records is not None, None
     if records is None:
-        if only_copy:
-            raise InputError(
-                f"{source} differs from {output}, which is the only copy of an archive deleted after "
-                "its conversion. Move or remove that file, or choose another output directory."
-            )
-        records = _write(contents, job, state)
-        if delete and _compare(contents, output, from_disk=True) != records:
-            raise Error(
-                f"{output} does not read back as it was written, so {source} is kept. Check the disk."
-            )
-    state.confirm(source)
-    note = receipt.Receipt(origin if settled else "", records, contents.losses, only_copy)
-    if delete:
-        # First, so that a kill cannot leave it unmarked.
-        receipt.write(output, note._replace(only_copy=True))
+        _check_replaceable(job, earlier)
         try:
-            outputs.remove(source)
-        except OSError:
+            records, backup = _write(contents, job, state, version)
+        except FileExistsError:
+            version = _version(output)
+            if version is None:  # It is the output's folder that could not be made.
+                raise
+            # The other process may have converted the same data.
+            if (records := _compare(contents, output, delete)) is None:
+                raise _contested(job) from None
+            skipped = True
+        else:
+            version = _version(output)
+            if delete and _compare(contents, output, from_disk=True) != records:
+                raise Error(
+                    f"{output} does not read back as it was written, so {source} is kept. "
+                    "Check the disk, and that no other process writes that file."
+                )
+    with _holding(job, version) as current:
+        state.confirm(source)
+        only_copy = skipped and current is not None and current.only_copy
+        note = receipt.Receipt(origin if settled else "", records, contents.losses, only_copy)
+        if delete:
+            _delete_source(job, state, version, note)
+        elif skipped or current in (None, receipt.LAPSED):  # Or another process has been there since.
             receipt.write(output, note)
-            raise
-    else:
-        receipt.write(output, note)
     replaced = existed and not skipped
-    return Converted(source, output, records, skipped, replaced, delete, contents.losses, contents.hint)
+    return Converted(source, output, records, skipped, replaced, delete, losses, contents.hint, backup)
+
+
+def _delete_source(job: Job, state: _State, version: tuple[int, ...] | None, note: receipt.Receipt) -> None:
+    """Delete the input, if it and the output are still the two files that were compared."""
+    receipt.write(
+        job.output, note._replace(only_copy=True)
+    )  # First, so that a kill cannot leave it unmarked.
+    if _version(job.output) != version:  # A remote file has no lock, and other programs take none.
+        raise _contested(job)
+    try:
+        state.confirm(job.source)
+        outputs.remove(job.source)
+    except (Error, OSError):
+        if outputs.is_file(job.source):
+            receipt.write(job.output, note)
+        raise
 
 
 def _scratch(output: str) -> str | None:
     return None if isinstance(output, Url) else os.path.dirname(output)
 
 
-def _write(contents: Contents, job: Job, state: _State) -> int:
+def _write(
+    contents: Contents | InflatedRecords, job: Job, state: _State, replacing: tuple[int, ...] | None
+) -> tuple[int, str | None]:
+    """Write and publish the output. Return its number of records, and the backup of what it replaced."""
     if folder := _scratch(job.output):
         os.makedirs(folder, exist_ok=True)
-    count = 0
+    count, backup, frames = 0, None, FrameBuffer()
     with (
-        TFRecordWriter(job.output, compression=None, sync=job.delete) as writer,
+        AtomicFile(job.output, sync=job.delete, replace=False) as output,
         contextlib.closing(contents.records(folder)) as records,
     ):
-        for features in records:
-            writer.write(encode_example(features))
+        for record in records:
+            if frames.add(record if isinstance(record, bytes) else encode_example(record)) >= DRAIN_BYTES:
+                output.file.write(frames.take())
             count += 1
+        output.file.write(frames.take())
         state.confirm(job.source)
-    return count
+        if replacing is not None:
+            output.file.flush()
+            if job.delete:
+                sync_path(output.temp_path)  # Before the lock, which must be brief.
+            with _holding(job, replacing) as earlier:
+                _check_replaceable(job, earlier)
+                if earlier is None and size_and_stamp(job.output)[0]:  # Nothing shows that tfd wrote it.
+                    backup = outputs.back_up(job.output)
+                output.replace = backup is None or isinstance(job.output, Url)
+                output.commit()
+    return count, backup
 
 
-def _compare(contents: Contents, output: str, from_disk: bool) -> int | None:
+def _compare(contents: Contents | InflatedRecords, output: str, from_disk: bool) -> int | None:
     """The number of records, if `output` holds exactly the archive's. Otherwise None."""
     if from_disk and not isinstance(output, Url):
         _flush(output)

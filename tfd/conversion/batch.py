@@ -10,17 +10,19 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any
 
 from tfd.conversion.archive import Converted, Job
+from tfd.conversion.records import is_compressed_tfrecord
 from tfd.conversion.workers import Workers
 from tfd.errors import Error, InputError
+from tfd.storage.compression.codecs import SUFFIXES, TAR_SUFFIXES
 from tfd.storage.damage import check_choice, warn
 from tfd.storage.files import size_and_stamp, waiting_threads
 from tfd.storage.inputs import (
-    PACKED_SUFFIXES,
-    PACKED_TAR_SUFFIXES,
     SHARD_NUMBER,
     Inputs,
     PathLike,
     absolute,
+    as_list,
+    format_by_name,
     resolve,
 )
 from tfd.storage.mounts import cpu_count
@@ -36,13 +38,37 @@ Outcome = Converted | Exception
 # Converts an archive somewhere else. It may call its second argument with the bytes done.
 Converter = Callable[[Job, Callable[[int], None]], Converted]
 
-_PACKED = re.compile(rf"(?<=.)\.(?:{PACKED_SUFFIXES})\Z", re.IGNORECASE)
-_TAR = re.compile(rf"(?<=.)\.(?:tar|{PACKED_TAR_SUFFIXES})(?={SHARD_NUMBER}?\Z)", re.IGNORECASE)
+_COMPRESSED = rf"(?<=.)(?:{'|'.join(map(re.escape, SUFFIXES))})"
+_TAR = rf"(?<=.)(?:{'|'.join(map(re.escape, ['.tar', *TAR_SUFFIXES]))})"
+
+
+def _without(suffix: str, name: str) -> str:
+    return re.sub(rf"{suffix}(?={SHARD_NUMBER}?\Z)", "", name, flags=re.IGNORECASE)
 
 
 def output_name(source: str) -> str:
-    """`a.tfrecord` for `a.tar`, `a.tar.gz` or `a.tgz`. A shard number after the suffix is kept."""
-    return _TAR.sub("", _PACKED.sub("", os.path.basename(source))) + ".tfrecord"
+    """`a.tfrecord` for `a.tar`, `a.tar.gz`, `a.tgz` or `a.tfrecord.gz`. A shard number is kept."""
+    name = os.path.basename(source)
+    if format_by_name(name) == "tfrecord" and is_compressed_tfrecord(source):
+        return _without(_COMPRESSED, name)
+    return _without(_TAR, re.sub(rf"{_COMPRESSED}\Z", "", name, flags=re.IGNORECASE)) + ".tfrecord"
+
+
+def find_sources(
+    inputs: Inputs, fs: Any = None, storage_options: Mapping[str, Any] | None = None
+) -> list[str]:
+    """Return the files to convert. A folder or glob gives its archives, or else compressed TFRecords."""
+    items = as_list(inputs)
+    try:
+        return resolve(items, "tar", fs=fs, storage_options=storage_options).paths
+    except InputError:
+        with contextlib.suppress(InputError):
+            found = resolve(items, mixed=True, fs=fs, storage_options=storage_options).paths
+            if not any(format_by_name(path) == "tar" for path in found) and (
+                paths := list(filter(is_compressed_tfrecord, found))
+            ):
+                return paths
+        raise
 
 
 def _identity(path: str) -> str:
@@ -142,7 +168,10 @@ def run(
 
 def warnings_about(job: Job, result: Converted, hints: list[str]) -> list[str]:
     """What to tell the user. `hints` collects those given, since one is enough for a run."""
-    messages = [f"{result.output} did not match {job.source}, and was replaced."] if result.replaced else []
+    messages = []
+    if result.replaced:
+        kept = f" The old file is now {result.backup}." if result.backup else ""
+        messages.append(f"{result.output} did not match {job.source}, and was replaced.{kept}")
     if result.losses:
         start = f"{job.source} is kept, not deleted, because" if job.delete else f"{job.source}:"
         messages.append(f"{start} {' and '.join(result.losses)}.")
@@ -164,6 +193,8 @@ def convert(
 ) -> list[Converted]:
     """Convert each tar archive to a TFRecord file, with a `key` feature and a bytes feature per extension.
 
+    A compressed TFRecord file is converted to a plain one.
+
     Finished outputs are skipped. A bad archive does not stop the others: the first failure is raised when all
     have been tried, and any later ones are warnings.
 
@@ -176,7 +207,7 @@ def convert(
         fs: An fsspec file system that holds the inputs, and `output_dir` too unless that is another's URL.
         storage_options: What fsspec needs to open the inputs' URLs or, if they are local, the output's.
     """
-    paths = resolve(inputs, "tar", fs=fs, storage_options=storage_options).paths
+    paths = find_sources(inputs, fs, storage_options)
     if output_dir:
         like = next((path for path in paths if isinstance(path, Url)), "")
         output_dir = output_path(output_dir, fs, storage_options, like)

@@ -1,7 +1,7 @@
 """A note on an output of what it was made from, so that a later run need not read both files again.
 
 It is an extended attribute, so it goes wherever the file goes. Where there are none, files are compared.
-A remote output has it in a hidden file beside it.
+A remote output has it in a hidden file beside it, and so has an only copy that cannot take the attribute.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from tfd.storage.atomic import AtomicFile
 from tfd.storage.files import open_file, size_and_stamp
+from tfd.storage.outputs import beside
 from tfd.storage.remote import Url
 
 _ATTRIBUTE = "user.tfd.converted.1"  # The number is the format's version.
@@ -28,28 +29,43 @@ class Receipt(NamedTuple):
     only_copy: bool  # The archive was deleted.
 
 
-def _note(output: Url) -> Url:
-    return output.beside(_NOTE.format(output.rpartition("/")[2]))
+# All that still holds of an only copy's receipt once the file has changed.
+LAPSED = Receipt("", 0, (), True)
+
+
+def _note(output: str) -> str:
+    output = output if isinstance(output, Url) else os.path.realpath(output)
+    return beside(output, _NOTE.format(output.rpartition("/")[2]))
 
 
 def write(output: str, receipt: Receipt) -> None:
-    with contextlib.suppress(OSError):
+    """Store a receipt. A failure is raised only for an only copy, which must not be left unmarked."""
+    try:
         text = json.dumps([size_and_stamp(output), *receipt]).encode()
-        if isinstance(output, Url):
-            with AtomicFile(_note(output)) as note:
+        remote = isinstance(output, Url)
+        if not remote and sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                os.setxattr(output, _ATTRIBUTE, text)
+                return
+        if remote or receipt.only_copy:
+            with AtomicFile(_note(output), sync=True) as note:
                 note.file.write(text)
-        elif sys.platform == "linux":
-            os.setxattr(output, _ATTRIBUTE, text)
+        else:
+            os.unlink(_note(output))  # That of an earlier file of this name.
+    except OSError:
+        if receipt.only_copy:
+            raise
 
 
 def _stored(output: str) -> bytes:
     """Empty if there is none. A server's failure is raised, or it would lift the guard on an only copy."""
-    if isinstance(output, Url):
-        with contextlib.suppress(FileNotFoundError), open_file(_note(output)) as note:
-            return note.read_at(0, _NOTE_BYTES)
-    elif sys.platform == "linux":
+    if not isinstance(output, Url) and sys.platform == "linux":
         with contextlib.suppress(OSError):
             return os.getxattr(output, _ATTRIBUTE)
+    note = _note(output)
+    if isinstance(note, Url) or os.path.isfile(note):
+        with contextlib.suppress(FileNotFoundError), open_file(note) as file:
+            return file.read_at(0, _NOTE_BYTES)
     return b""
 
 
@@ -62,5 +78,5 @@ def read(output: str) -> Receipt | None:
         if state == [size, stamp] and (stamp or not isinstance(output, Url)):
             return Receipt(str(source), int(records), tuple(map(str, losses)), bool(only_copy))
         if only_copy:
-            return Receipt("", 0, (), True)
+            return LAPSED
     return None

@@ -1,15 +1,23 @@
-"""What a tar sample is as a record, and what of an archive no record holds."""
+"""The records that a tar archive or a compressed TFRecord file converts to, and what they leave out."""
 
 from __future__ import annotations
 
-import re
+import os
+import shlex
 from collections.abc import Generator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from tfd import _core
 from tfd.errors import CorruptDataError, SchemaError
 from tfd.index.notices import TAR_NOTES
 from tfd.index.scan_tar import split_members
+from tfd.integrity.salvage import indexed_extents
+from tfd.storage.damage import Damage
+from tfd.storage.frames import read_chunks
+from tfd.storage.inputs import format_by_name
+from tfd.storage.remote import Url
+from tfd.storage.sniff import sniff
+from tfd.storage.streams import open_window
 from tfd.storage.tar_listing import KeyRule, decode_name
 from tfd.storage.tar_samples import Archive, OnProgress
 
@@ -21,8 +29,10 @@ Features = Mapping[str, Any]  # Each feature's one value, as a bytes-like object
 _NAMES_SHOWN = 3
 
 
-def holds(payload: bytes, features: Features) -> bool:
+def holds(payload: bytes, features: Features | bytes) -> bool:
     """Whether a record has exactly these features. It parses, so a fault in encoding cannot pass."""
+    if isinstance(features, bytes):
+        return payload == features
     try:
         found = _core.example_features(payload)
     except ValueError:
@@ -36,16 +46,58 @@ def _is_utf8(text: str) -> bool:
     return not any("\ud800" <= character <= "\udfff" for character in text)
 
 
+def _refuse(damage: Damage) -> NoReturn:
+    """Raise for damage, without the readers' advice to skip it, which conversion cannot do."""
+    raise CorruptDataError(
+        f"{damage.path}, offset {damage.offset}: {damage.what}. Restore the file, or save what is intact "
+        f"with `tfd repair {shlex.quote(damage.path)} -o OUT`.",
+        damage.path,
+        damage.offset,
+    )
+
+
+def is_compressed_tfrecord(path: str) -> bool:
+    """Return whether a file is compressed TFRecord: by its content or, if that tells nothing, by its name."""
+    if not isinstance(path, Url) and not os.path.isfile(path):  # Reading a pipe would use it up.
+        return False
+    kind = sniff(path)
+    return kind.compression is not None and (kind.format or format_by_name(path)) == "tfrecord"
+
+
+class InflatedRecords:
+    """The records of a compressed TFRecord file."""
+
+    losses: tuple[str, ...] = ()
+    hint = None
+
+    def __init__(self, path: str, progress: OnProgress) -> None:
+        self.path = path
+        self._progress = progress
+
+    def reasons_to_keep(self) -> tuple[str, ...]:
+        """Return why the file must not be deleted. Damage raises, so only its index can give a reason."""
+        indexed = indexed_extents(self.path, "tfrecord")
+        if indexed is not None and len(indexed.starts) > sum(1 for _ in self.records(None)):
+            return ("it has fewer records than its index, so it may be truncated",)
+        return ()
+
+    def records(self, scratch: str | None) -> Generator[Features | bytes, None, None]:
+        with open_window(self.path, "tfrecord") as window:
+            done = 0
+            for chunk in read_chunks(window, _refuse):
+                for start, size in chunk.spans.tolist():
+                    yield bytes(chunk.data[start : start + size])
+                if self._progress is not None:
+                    self._progress(window.stream.consumed - done)
+                done = window.stream.consumed
+
+
 class Contents:
     """The records that an archive gives. An archive that cannot be converted is refused here."""
 
     def __init__(self, path: str, key_rule: KeyRule, progress: OnProgress) -> None:
         self.path = path
-        try:
-            self._archive = archive = Archive(path, key_rule, progress=progress)
-        except CorruptDataError as error:  # Conversion has no way of passing over damage to offer.
-            message = re.sub(r', or [^,]* on_corrupt="skip"', "", str(error))
-            raise CorruptDataError(message, error.path, error.offset) from None
+        self._archive = archive = Archive(path, key_rule, _refuse, progress)
         left_out = archive.grouping.left_out()
         fields = set(map(decode_name, set(archive.grouping.fields.tobytes().split(b"\0"))))
         self._unnameable = {field for field in fields if not _is_utf8(field)}  # Feature names are UTF-8.
@@ -95,9 +147,30 @@ class Contents:
             losses.append(f"{names} {'was' if len(left_out) == 1 else 'were'} left out of the records")
         if listing.unterminated:
             losses.append("it has no end-of-archive blocks, so it may be truncated")
+        for start, stop in listing.holes():
+            if stop == listing.size:
+                losses.append(f"it has only zeros from offset {start} on, as an unfinished download has")
         return tuple(losses)
 
-    def records(self, scratch: str | None) -> Generator[Features, None, None]:
+    def reasons_to_keep(self) -> tuple[str, ...]:
+        """Return why the archive must not be deleted: `losses`, and whatever else `verify` would warn of."""
+        listing = self._archive.listing
+        if not listing.size:
+            return ("it is empty, as a download that never started is",)
+        if self.losses:
+            return self.losses
+        if holes := listing.holes():
+            return (f"it has zeros at offset {holes[0][0]}, where members may have been overwritten",)
+        # Zeros in place of the last few members look like the padding at an archive's end.
+        indexed = indexed_extents(self.path, "tar")
+        if (
+            indexed is not None
+            and (indexed.starts >= (listing.offsets + listing.extents).max(initial=0)).any()
+        ):
+            return ("it ends before members that its index has",)
+        return ()
+
+    def records(self, scratch: str | None) -> Generator[Features | bytes, None, None]:
         for key, fields in self._archive.samples(scratch):
             for field in self._unnameable:
                 fields.pop(field, None)

@@ -44,6 +44,7 @@ class Report:
     bytes: int = 0
     problems: list[Problem] = field(default_factory=list)
     index_files: list[str] = field(default_factory=list)  # Those that the data was compared with.
+    truncated: bool = False  # Set by `repair`: the file was cut, so it lost more than `problems` can count.
 
     @property
     def ok(self) -> bool:

@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -18,14 +18,16 @@ from tfd.index.layout import Index, table_prefix
 from tfd.index.request import Request
 from tfd.integrity.comparison import Extents
 from tfd.integrity.report import Problem, Report
-from tfd.integrity.verification import existing_index, format_of, warn_of_zeros, warn_unterminated
+from tfd.integrity.verification import existing_index, format_of, warn_empty, warn_of_zeros, warn_unterminated
+from tfd.storage.atomic import is_stream
 from tfd.storage.compression.stream import InflatedStream, distrust
 from tfd.storage.damage import Damage
 from tfd.storage.files import size_and_stamp
-from tfd.storage.frames import read_chunks
+from tfd.storage.frames import HEADER, OVERHEAD, read_chunks
 from tfd.storage.inputs import Files, PathLike, as_path, resolve
-from tfd.storage.outputs import is_file
+from tfd.storage.outputs import is_file, writing
 from tfd.storage.progress import Progress
+from tfd.storage.sniff import Format
 from tfd.storage.streams import CHUNK_BYTES, Window, open_window
 from tfd.storage.tar import BLOCK, list_archive
 from tfd.storage.tar_listing import Listing
@@ -78,34 +80,43 @@ def repair(
         os.path.exists(target) and os.path.exists(source) and os.path.samefile(source, target)
     ):
         raise InputError(f"{target} is the input, which repair never changes. Give another output.")
-    if not overwrite and is_file(target):  # A pipe or a device is written to, not replaced.
-        raise InputError(
-            f"{target} exists. Give another output, or replace it with overwrite=True or --force."
-        )
+    exists = InputError(
+        f"{target} exists. Give another output, or replace it with overwrite=True or --force."
+    )
+    if not overwrite and not is_stream(target) and is_file(target):
+        raise exists
     format, size = format_of(source), size_and_stamp(source)[0]
-    report, pending, waiting = Report(files=1, bytes=size), _Pending(), 0
-    found = _Findings(_indexed(Request.of(Files([source], format))))
-    sink = Sink(target, pending, sync=True, any_compression=True)
+    report, found = Report(files=1, bytes=size), _Findings(indexed_extents(source, format))
     try:
-        with Progress("repairing", size) as progress:
-            intact = (_tar if format == "tar" else _tfrecord)(source, report, found, progress)
-            for data in intact:
-                pending.parts.append(data)
-                waiting += len(data)
-                if waiting >= CHUNK_BYTES:
-                    sink.drain()
-                    waiting = 0
-        sink.close()
-    except BaseException:
-        sink.abort()
-        raise
+        with writing(target, replace=overwrite, sync=True) as file, Progress("repairing", size) as progress:
+            _copy((_tar if format == "tar" else _tfrecord)(source, report, found, progress), target, file)
+    except FileExistsError:  # Another process made it meanwhile.
+        raise exists from None
     report.problems[:0] = _with_keys(source, found)
     report.problems.sort(key=lambda problem: problem.offset or 0)
     return report
 
 
-def _indexed(request: Request) -> Extents | None:
+def _copy(intact: Iterator[_Data], target: str, file: BinaryIO) -> None:
+    """Write to `file`, compressed as the name `target` says."""
+    pending, waiting = _Pending(), 0
+    sink = Sink(target, pending, opener=lambda: file, any_compression=True)
+    try:
+        for data in intact:
+            pending.parts.append(data)
+            waiting += len(data)
+            if waiting >= CHUNK_BYTES:
+                sink.drain()
+                waiting = 0
+        sink.close()
+    except BaseException:
+        sink.abort()
+        raise
+
+
+def indexed_extents(source: str, format: Format) -> Extents | None:
     """The file as an index has it: its own, or else the newest beside it of a dataset that it belongs to."""
+    request = Request.of(Files([source], format))
     prefix = table_prefix(request.format, None)
     with contextlib.suppress(_core.IndexFault):
         if index := existing_index(request, []):
@@ -144,12 +155,33 @@ def _tfrecord(path: str, report: Report, found: _Findings, progress: Progress) -
             progress.add(window.stream.consumed - done)
             done = window.stream.consumed
             yield chunk.data
+    if found.damage and found.damage[-1].offset >= found.end:
+        report.truncated = _ends_inside_record(path, found.damage[-1].offset)
 
 
-def _listing(path: str, damage: list[Damage]) -> Listing:
+def _stream_is_cut(window: Window) -> bool:
+    """Return whether a stream has ended early, and not because its compressed data failed a check."""
+    stream = window.stream
+    return window.failure is not None and not (
+        isinstance(stream, InflatedStream) and stream.doubtful is not None
+    )
+
+
+def _ends_inside_record(path: str, offset: int) -> bool:
+    """Return whether the file is cut inside or after the damaged record at `offset`."""
+    with open_window(path, "tfrecord") as window:
+        whole = window.skip(offset) and window.need(HEADER)
+        if whole and _core.find_frame(window.data[:HEADER]) == 0:
+            whole = window.skip(int.from_bytes(window.data[:8], "little") + OVERHEAD)
+        return _stream_is_cut(window) if window.failure else not whole
+
+
+def _listing(path: str, damage: list[Damage], report: Report) -> Listing:
     with open_window(path, "tar") as window:
         listing = list_archive(window, damage.append)
     stream = window.stream
+    cut = listing.losses.cut_member or listing.size % BLOCK != 0
+    report.truncated = bool(damage) and (_stream_is_cut(window) if window.failure else cut)
     if not isinstance(stream, InflatedStream) or stream.doubtful is None:
         return listing
     # Nothing else vouches for a member's data, so what a failed check covers is left out.
@@ -177,9 +209,11 @@ def _judge_silent_losses(path: str, listing: Listing, found: _Findings) -> None:
 
 def _tar(path: str, report: Report, found: _Findings, progress: Progress) -> Iterator[_Data]:
     """Entries are copied as they are, links and folders too, except those of samples that are not whole."""
-    listing = _listing(path, found.damage)
+    listing = _listing(path, found.damage, report)
     found.end = int((listing.offsets + listing.extents).max(initial=0))
-    if listing.unterminated and not found.damage:
+    if not listing.size and not found.damage:
+        warn_empty(path)
+    elif listing.unterminated and not found.damage:
         warn_unterminated(path)  # The copy will have them, so this is the last sign.
     _judge_silent_losses(path, listing, found)
     left_out, report.records = listing.not_whole("first_dot")

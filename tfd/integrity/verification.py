@@ -208,6 +208,10 @@ def warn_unterminated(path: str) -> None:
     warn(f"{path} lacks tar's end-of-archive blocks, so it may be truncated between members.")
 
 
+def warn_empty(path: str) -> None:
+    warn(f"{path} is empty, which not even a tar archive without members is. Download or write it again.")
+
+
 def warn_of_zeros(path: str, offset: int, count: int) -> None:
     warn(
         f"{path} has zeros in place of members at offset {offset} ({count} such in all). Archives were "
@@ -218,7 +222,9 @@ def warn_of_zeros(path: str, offset: int, count: int) -> None:
 def _tar_damage(path: str, found: Part, prefix: str, known: list[Damage]) -> list[Damage]:
     """What a scan of the headers does not show."""
     notes = section(found, "notes")
-    if (notes["topic"] == b"unterminated").any():
+    if not found.shard[3] and not known:
+        warn_empty(path)
+    elif (notes["topic"] == b"unterminated").any():
         warn_unterminated(path)
     for note in notes[notes["topic"] == b"zeros"]:
         warn_of_zeros(path, int(note["name"]), int(note["count"]))

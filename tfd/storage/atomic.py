@@ -6,11 +6,13 @@ import contextlib
 import errno
 import io
 import os
+import re
 import stat
 import tempfile
 import weakref
 from typing import TYPE_CHECKING, BinaryIO
 
+from tfd.storage.files import size_and_stamp
 from tfd.storage.remote import Url, changes
 
 if TYPE_CHECKING:
@@ -22,6 +24,8 @@ TEMP_SUFFIX = ".tfd-tmp"
 
 # File systems allow 255 bytes in a name. The rest is for the dots, the random part and the suffix.
 _NAME_BYTES = 200
+_STANDARD_STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2}
+_DESCRIPTOR = re.compile(r"/(?:dev|proc/self)/fd/(\d{1,9})")
 
 
 def _naming(path: str, error: OSError) -> OSError:
@@ -62,12 +66,38 @@ def _close_inherited_files() -> None:
 os.register_at_fork(after_in_child=_close_inherited_files)
 
 
+def _descriptor_of(path: str) -> int | None:
+    """Return the open descriptor that a path such as /dev/stdout or /dev/fd/3 names, or None."""
+    found = _DESCRIPTOR.fullmatch(path)
+    return int(found[1]) if found else _STANDARD_STREAMS.get(path)
+
+
+def is_stream(path: str) -> bool:
+    """Return whether `path` is a pipe, a device or an open descriptor, which must not be renamed over."""
+    return _descriptor_of(path) is not None or (os.path.exists(path) and not os.path.isfile(path))
+
+
+def open_in_place(path: str) -> BinaryIO:
+    """Open `path` for writing. A descriptor is duplicated: reopening it would empty a file behind `>>`."""
+    inherited = _descriptor_of(path)
+    try:
+        if inherited is None:
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        else:
+            descriptor = os.dup(inherited)
+    except OSError as error:
+        raise _naming(path, error) from None
+    return io.BufferedWriter(OwnedFile(descriptor, "wb", path))
+
+
 class AtomicFile:
     """A file that appears under `path` only when it is committed.
 
     Write to `file`, then call `commit()` or `discard()`. A `with` block commits, unless it ends in an
     exception. If `path` is a symbolic link, the file it points to is replaced. A replaced file passes on
     its permissions; a new one gets them from the umask. With `sync`, a commit survives a power cut.
+
+    Unless `replace` is true at the commit, that raises `FileExistsError` if `path` is taken by then.
 
     For a `Url`, the file waits in the system's temporary folder, and `commit()` uploads it.
 
@@ -76,7 +106,8 @@ class AtomicFile:
 
     _pending = False
 
-    def __init__(self, path: str | os.PathLike[str], *, sync: bool = False) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, sync: bool = False, replace: bool = True) -> None:
+        self.replace = replace
         self.path = os.fsdecode(path)
         remote = isinstance(self.path, Url)
         self._sync = sync and not remote
@@ -118,9 +149,11 @@ class AtomicFile:
                 sync_path(self.temp_path)
             self.file.close()
             if isinstance(self._target, Url):
+                if not self.replace:
+                    _require_absent(self._target)
                 changes.publish(self.temp_path, self._target, os.path.basename(self.temp_path))
                 return
-            os.replace(self.temp_path, self._target)
+            (os.replace if self.replace else _rename_new)(self.temp_path, self._target)
             self._pending = False
             if self._sync:
                 sync_path(os.path.dirname(self._target))
@@ -157,6 +190,23 @@ class AtomicFile:
         self.discard()
 
 
+def _require_absent(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        size_and_stamp(path)
+        raise OSError(errno.EEXIST, os.strerror(errno.EEXIST))
+
+
+def _rename_new(source: str, target: str) -> None:
+    """Rename a file, or raise `FileExistsError`. Of two processes, only one can make a hard link."""
+    try:
+        os.link(source, target)
+    except OSError:  # The name is taken, or the file system has no hard links, as exFAT has none.
+        _require_absent(target)
+        os.replace(source, target)
+    else:
+        os.unlink(source)
+
+
 def _permissions_to_keep(path: str) -> int | None:
     """Return the permissions of the file at `path`, or None if there is none. Refuse all but files."""
     try:
@@ -167,7 +217,7 @@ def _permissions_to_keep(path: str) -> int | None:
         return None
     if stat.S_ISDIR(mode):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
-    if not stat.S_ISREG(mode):
+    if not stat.S_ISREG(mode) or _descriptor_of(path) is not None:
         raise OSError(errno.EINVAL, "Only a regular file can be replaced")
     return mode & 0o777
 

@@ -14,6 +14,7 @@ from tfd.index import prebuild
 from tfd.index.container import ForeignFile
 from tfd.index.layout import Index
 from tfd.storage.atomic import TEMP_SUFFIX, sync_path
+from tfd.storage.outputs import locked
 from tfd.storage.remote import Url
 from tfd.writer._sink import Sink, resolve_compression
 
@@ -89,7 +90,8 @@ class ShardSet:
             return
         try:
             self._finish_shard()
-            self._publish()
+            with locked(self.path if isinstance(self.path, Url) else self._folder):  # Or two sets could mix.
+                self._publish()
         finally:
             self.abort()
         self._remove_old_indexes()
@@ -103,6 +105,9 @@ class ShardSet:
             self._ended = True
             self.sink.abort()
             shutil.rmtree(self._staging, ignore_errors=True)
+
+    def has_older_set(self) -> bool:
+        return bool(self._named(ANY_SHARD))
 
     def _names(self) -> list[str]:
         return os.listdir(self._folder)

@@ -1,17 +1,22 @@
-"""A writer that nobody closes publishes, with a warning, unless its process is crashing."""
+"""A writer that nobody closes publishes, with a warning, unless its user may have failed."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import gc
+import os
 import sys
 import threading
 import warnings
 import weakref
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Protocol
 
+from tfd.storage.atomic import is_stream
+from tfd.storage.damage import warn
+from tfd.storage.outputs import is_file
 from tfd.storage.remote import Url
 
 
@@ -28,10 +33,27 @@ class Output(Protocol):
     def abort(self) -> None: ...
 
 
-def settle_when_dropped(writer: object, output: Output) -> None:
-    """Close or abort `output` when `writer` is collected, or else when the process exits."""
-    worker = _worker_frame()
-    settle = weakref.finalize(writer, _settle, output, type(writer).__name__, worker)
+# Modules that run a function and catch its exception, which then never shows as a crash.
+_TASK_RUNNERS = {
+    "threading",
+    "concurrent.futures.thread",
+    "concurrent.futures.process",
+    "multiprocessing.pool",
+}
+_Task = tuple[int, CodeType, int]
+
+
+def settle_when_dropped(writer: object, output: Output, replaces: Callable[[], bool] | None = None) -> None:
+    """Close or abort `output` when `writer` is collected, or else when the process exits.
+
+    `replaces` says whether closing would replace older data. By default, whether `output.path` is a file.
+    """
+    worker, task = _worker_frame(), _current_task()
+    if task is not None and _note_collection not in gc.callbacks:
+        gc.callbacks.append(_note_collection)
+    path = output.path if isinstance(output.path, Url) else os.path.abspath(output.path)
+    replaces = replaces or (lambda: not is_stream(path) and is_file(path))
+    settle = weakref.finalize(writer, _settle, output, type(writer).__name__, worker, task, replaces)
     if worker is None and isinstance(output.path, Url):
         _remote[writer] = settle
         _register_early_exit()
@@ -64,12 +86,43 @@ def _settle_remote() -> None:
             sys.excepthook(type(error), error, error.__traceback__)
 
 
-def _settle(output: Output, kind: str, worker: FrameType | None) -> None:
+def _current_task() -> _Task | None:
+    """Return the thread and the instruction at which a thread or a pool is calling its function, if one is.
+
+    A function that returns drops its writer during that call. One that raises leaves the writer in the
+    traceback, which is dropped after the call, or by the garbage collector.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and (module := frame.f_globals.get("__name__")) != "multiprocessing.process":
+        if module in _TASK_RUNNERS:
+            return threading.get_ident(), frame.f_code, frame.f_lasti
+        frame = frame.f_back
+    return None
+
+
+_collecting_thread: int | None = None
+
+
+def _note_collection(phase: str, info: object) -> None:
+    global _collecting_thread
+    _collecting_thread = threading.get_ident() if phase == "start" else None
+
+
+def _settle(
+    output: Output, kind: str, worker: FrameType | None, task: _Task | None, replaces: Callable[[], bool]
+) -> None:
     if output.closed:
         return
     if _is_crashing() if worker is None else _worker_is_crashing(worker):
         output.abort()
         outcome = "was abandoned, because the process failed"
+    elif task and (task != _current_task() or task[0] == _collecting_thread) and replaces():
+        output.abort()
+        warn(
+            f"The unclosed {kind} for {output.path} was abandoned and the older data kept, because the "
+            "thread or task that opened it may have failed. Use a `with` block or call close()."
+        )
+        return
     else:
         output.close()
         outcome = "was closed for you"

@@ -68,7 +68,7 @@ class ShardedWriter(Publishing):
         self._failure: OSError | None = None
         kind = RemoteShardSet if isinstance(self._prefix, Url) else ShardSet
         self._shards = kind(self._prefix, compression, compression_level, sync, index, key)
-        settle_when_dropped(self, self._shards)
+        settle_when_dropped(self, self._shards, self._shards.has_older_set)
 
     def _limit(self, name: str, given: float | None) -> int:
         if given is None:

@@ -60,7 +60,7 @@ class TFRecordWriter(Publishing):
             atomic=atomic,
             sync=sync,
         )
-        settle_when_dropped(self, self._sink)
+        settle_when_dropped(self, self._sink, None if atomic else lambda: False)
 
     @property
     def path(self) -> str:

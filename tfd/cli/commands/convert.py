@@ -1,4 +1,4 @@
-"""`tfd convert`: tar archives to TFRecord files."""
+"""`tfd convert`: tar archives and compressed TFRecord files to plain TFRecord files."""
 
 from __future__ import annotations
 
@@ -10,15 +10,18 @@ from collections.abc import Sequence
 
 from tfd.cli import console, source
 from tfd.cli.cluster import connected
-from tfd.conversion.batch import plan
+from tfd.conversion.batch import find_sources, plan
+from tfd.conversion.records import is_compressed_tfrecord
 from tfd.conversion.report import run_and_report
-from tfd.storage.inputs import format_by_name, is_data, resolve
+from tfd.storage.inputs import format_by_name
+from tfd.storage.sniff import sniff
 
 
 def run(args: argparse.Namespace) -> None:
-    paths = resolve(_without_outputs(source.data_paths(args.paths)), "tar").paths
+    paths = find_sources(_without_outputs(source.data_paths(args.paths)))
     jobs = plan(paths, args.output_dir, args.delete, source.key_rule(args))
-    _say(f"Found {len(jobs)} tar file(s) to convert.")
+    kind = "" if any(format_by_name(path) == "tfrecord" for path in paths) else "tar "
+    _say(f"Found {len(jobs)} {kind}file(s) to convert.")
     with connected(args) as cluster:
         workers, converter = (cluster.limit, cluster.convert) if cluster else (args.workers, None)
         if run_and_report(jobs, workers, _say, _complain, _warn, converter):
@@ -31,7 +34,10 @@ def _without_outputs(words: Sequence[str]) -> Sequence[str]:
         word
         for word in words
         if not (
-            format_by_name(word) == "tfrecord" and os.path.isfile(word) and not is_data(word, "tar", True)
+            format_by_name(word) == "tfrecord"
+            and os.path.isfile(word)
+            and sniff(word).format != "tar"
+            and not is_compressed_tfrecord(word)
         )
     ]
     return kept or words

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 
 import tfd
@@ -21,9 +20,7 @@ def run(args: argparse.Namespace) -> None:
         raise console.UsageFailure(
             "The records are not for a terminal. Give -o a file's name, or use a pipe."
         )
-    # The shell has just made the empty file that stdout goes to.
-    overwrite = args.force or (piped and not os.fstat(sys.stdout.fileno()).st_size)
-    report = tfd.repair(args.path, _STDOUT if piped else args.output, overwrite=overwrite)
+    report = tfd.repair(args.path, _STDOUT if piped else args.output, overwrite=args.force)
     if args.json:
         print(as_json(report), file=sys.stderr if piped else sys.stdout)
         return
@@ -40,6 +37,6 @@ def _losses(report: Report) -> str:
     lost = f"lost {counted(sum(sizes), 'byte')} in {counted(len(sizes), 'place')}"
     if others := len(report.problems) - len(sizes):
         lost += f", and left out {counted(others, 'more member')}"
-    if any("truncated" in problem.message for problem in report.problems):
+    if report.truncated:
         lost += ". What followed the cut is lost too"
     return lost

@@ -8,10 +8,10 @@ import sys
 
 from tfd.cli import console, source, tfds
 from tfd.cli.page import contents, layout
-from tfd.storage.atomic import AtomicFile
+from tfd.storage.atomic import is_stream
 from tfd.storage.files import open_file, size_and_stamp
 from tfd.storage.inputs import format_by_name
-from tfd.storage.outputs import is_file
+from tfd.storage.outputs import is_file, writing
 from tfd.storage.remote import is_url
 from tfd.storage.sniff import compression_of
 from tfd.storage.window import FileStream, Window
@@ -22,20 +22,23 @@ _LOOK_BYTES = 1 << 16
 
 def run(args: argparse.Namespace) -> None:
     path = args.output or (_DEFAULT_FILE if sys.stdout.isatty() else "-")
-    if path != "-" and _holds_data(path if is_url(path) else os.path.realpath(path)):
+    if path == "/dev/stdout":
+        path = "-"
+    existed = path != "-" and not is_stream(path) and is_file(path)
+    if existed and _holds_data(path if is_url(path) else os.path.realpath(path)):
         raise console.UsageFailure(f"{path} holds data. Give -o another name, such as samples.html.")
     page = layout.render(_contents(args), args.limit)
     if path == "-":
         console.raw(page)
         return
-    with AtomicFile(path) as output:
-        output.file.write(page)
+    with writing(path, replace=existed) as file:
+        file.write(page)
     console.note(f"Wrote {path}")
 
 
 def _holds_data(path: str) -> bool:
     """Whether it is anything but text, which a damaged data file is too."""
-    if not is_file(path) or not size_and_stamp(path)[0]:
+    if not size_and_stamp(path)[0]:
         return False
     with Window(FileStream(open_file(path))) as window:
         window.need(_LOOK_BYTES, ahead=0)
