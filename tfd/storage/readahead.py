@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import numpy as np
 from tfd.storage.damage import Damage
 from tfd.storage.files import LocalFile
 from tfd.storage.threads import ordered_map
-from tfd.storage.window import CHUNK_BYTES, FileStream, Stream, Window
+from tfd.storage.window import CHUNK_BYTES, FileStream, Stream, Window, out_of_memory
 
 BLOCK_BYTES = 4 << 20
 
@@ -88,6 +89,12 @@ class _AheadWindow(Window):
         self._findings: collections.deque[tuple[int, Any]] = collections.deque(maxlen=2)
 
     def need(self, size: int, ahead: int = CHUNK_BYTES) -> bool:
+        # Raised outside a handler, so that the error does not keep the blocks that were gathered.
+        with contextlib.suppress(MemoryError):
+            return self._gather(size)
+        raise out_of_memory(self.path, self.offset, size)
+
+    def _gather(self, size: int) -> bool:
         have, blocks = len(self.data), []
         while have < size and not self.ended:
             block = next(self._blocks)

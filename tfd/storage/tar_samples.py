@@ -11,9 +11,11 @@ import numpy as np
 from tfd import _core
 from tfd.errors import CorruptDataError, InputError
 from tfd.storage import tar
+from tfd.storage.cancellation import check_cancelled
 from tfd.storage.files import Closing, open_file
 from tfd.storage.streams import CHUNK_BYTES, Window, open_window, window_over
 from tfd.storage.tar_listing import SPARSE, KeyRule
+from tfd.storage.window import out_of_memory
 
 Sample = tuple[str, dict[str, Any]]  # The key, and each field's content as a bytes-like object.
 OnProgress = Callable[[int], None] | None
@@ -57,6 +59,7 @@ class _PlainEntries(_Entries):
         self._data = memoryview(b"")  # Frees the old buffer before the new one is filled.
         buffer, have = np.empty(size + self._ahead, np.uint8).data, 0
         while have < size:
+            check_cancelled()
             if not (got := self._file.read_into(buffer[have:], offset + have)):
                 raise _changed(self._file.path, offset)
             have += got
@@ -148,10 +151,15 @@ class Archive:
                 fields = {}
                 for field, member in members:
                     header, header_size, stored, crc, kind = next(rows)
-                    entry = read(header, header_size + stored)
-                    if _core.crc32c(entry[:header_size]) != crc:
-                        raise _changed(self.path, header)
-                    fields[field] = self._expanded(entry, member) if kind == SPARSE else entry[header_size:]
+                    try:
+                        entry = read(header, header_size + stored)
+                        if _core.crc32c(entry[:header_size]) != crc:
+                            raise _changed(self.path, header)
+                        data = self._expanded(entry, member) if kind == SPARSE else entry[header_size:]
+                    except MemoryError:
+                        size = int(self.listing.members["size"][member])
+                        raise out_of_memory(self.path, header, size) from None
+                    fields[field] = data
                 yield key, fields
                 if entries.consumed != self._told:
                     self._tell(entries.consumed)

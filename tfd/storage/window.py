@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from tfd.errors import Error
+from tfd.storage.cancellation import check_cancelled
 from tfd.storage.damage import Damage
 from tfd.storage.files import Closing, File
 
@@ -13,6 +15,19 @@ CHUNK_BYTES = 1 << 20
 
 # A stream of unknown size has to deliver this much before a larger buffer is made for it.
 _UNPROVEN_BYTES = 32 << 20
+
+
+class OutOfMemory(Error, MemoryError):
+    """A file holds, or declares, more in one piece than there is memory for."""
+
+
+def out_of_memory(path: str, offset: int, size: int | None = None) -> OutOfMemory:
+    """Return the error for a failed allocation while reading `path`."""
+    what = "the data there" if size is None else f"{size:,} bytes in one piece"
+    return OutOfMemory(
+        f"{path}, offset {offset}: not enough memory to read {what}. Raise the memory limit, or leave the "
+        "file out."
+    )
 
 
 class Stream(Closing):
@@ -33,6 +48,7 @@ class Stream(Closing):
         scratch = np.empty(min(size, CHUNK_BYTES), np.uint8).data
         left = size
         while left and (got := self.read_into(scratch[:left])):
+            check_cancelled()
             left -= got
         return size - left
 
@@ -94,9 +110,13 @@ class Window(Closing):
         room = max(size, have + ahead)
         if self.stream.size is not None:
             room = min(room, max(have, self.stream.size - self.offset) + 1)
-        buffer = np.empty(room, np.uint8).data
+        try:
+            buffer = np.empty(room, np.uint8).data
+        except MemoryError:
+            raise out_of_memory(self.path, self.offset, size) from None
         buffer[:have] = self.data
         while have < size and not self.ended:
+            check_cancelled()
             got = self.stream.read_into(buffer[have:])
             have += got
             self.ended = got == 0

@@ -17,7 +17,7 @@ from tfd.storage.compression.points import CHECK_BYTES, PACKED
 from tfd.storage.compression.stream import InflatedStream
 from tfd.storage.files import File, open_file
 from tfd.storage.remote import Url
-from tfd.storage.window import FileStream, Window
+from tfd.storage.window import FileStream, Window, out_of_memory
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -165,7 +165,12 @@ class SeekableFile:
 
     def read(self, offset: int, size: int) -> bytes | memoryview:
         """Short if the content ends first."""
-        stop = min(offset + size, self._inflated)
+        try:
+            return self._read(offset, min(offset + size, self._inflated))
+        except MemoryError:
+            raise out_of_memory(self._file.path, offset, size) from None
+
+    def _read(self, offset: int, stop: int) -> bytes | memoryview:
         pieces = []
         while offset < stop:
             point = bisect.bisect_right(self._starts, offset) - 1

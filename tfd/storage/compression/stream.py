@@ -10,7 +10,7 @@ from tfd.storage.compression.decoder import Decoder
 from tfd.storage.compression.points import CHECK_BYTES, SeekPoints
 from tfd.storage.damage import Damage
 from tfd.storage.files import File
-from tfd.storage.window import FileStream, Stream, Window
+from tfd.storage.window import FileStream, Stream, Window, out_of_memory
 
 _READ_BYTES = 256 << 10
 _CAREFUL_STEP = 64
@@ -105,7 +105,10 @@ class InflatedStream(Stream):
         data, points = self._input(), self.points
         if self._retried and not decoder.exact:
             out = out[:_CAREFUL_STEP]
-        used, made = decoder.decode(data, out, -1 if points is None else points.until_next(self.inflated))
+        try:
+            used, made = decoder.decode(data, out, -1 if points is None else points.until_next(self.inflated))
+        except MemoryError:  # For a dictionary or a chunk of the size that a header declares.
+            raise out_of_memory(self.path, self.inflated) from None
         self.consumed += used
         self.inflated += made
         if decoder.error is not None:

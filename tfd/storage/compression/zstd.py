@@ -57,6 +57,8 @@ class _Zstd(Decoder):
                 self._output = memoryview(self._inner.decompress(data[:used]))
             except self._errors as error:
                 self.error = str(error).rpartition(": ")[2]
+                if self.error == "not enough memory":  # For the window. The library gives no error code.
+                    raise MemoryError from None
                 return used, 0
         made = min(len(out), len(self._output))
         out[:made], self._output = self._output[:made], self._output[made:]
