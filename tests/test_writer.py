@@ -133,7 +133,7 @@ def test_choice_of_compression(tmp_path, name, option, compression):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [("a", {"compression": "lz4"}), ("a.zst", {}), ("a.gz", {"compression_level": 10})]
+    ("name", "options"), [("a", {"compression": "lz4"}), ("a.br", {}), ("a.gz", {"compression_level": 10})]
 )
 def test_unknown_compression_creates_nothing(tmp_path, name, options):
     with pytest.raises(InputError, match="compression"):

@@ -22,7 +22,7 @@ from tfd.index.source import Access, Source
 from tfd.scan.base import Scan, pyarrow
 from tfd.scan.batching import Batching, Piece, Unparsed
 from tfd.scan.planning import FileRange, Shard, plan
-from tfd.storage.compression.codecs import CODECS
+from tfd.storage.compression.codecs import compression_name
 from tfd.storage.damage import OnCorrupt, Skipped, at_least, check_choice
 from tfd.storage.inputs import Files, Inputs, resolve
 from tfd.storage.mounts import cpu_count
@@ -205,7 +205,7 @@ def read_tfrecords(
         verify: Check each record's CRC.
         on_corrupt: "skip" passes over damage with a warning, and counts it in `.skipped`.
     """
-    check_choice("compression", compression, "auto", None, *CODECS)
+    compression = compression_name(compression)
     check_choice("on_corrupt", on_corrupt, "raise", "skip")
     parser = Parser(features, listed=frozenset())
     if not parser.specs:

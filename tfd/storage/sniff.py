@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 
 from tfd import _core
 from tfd.errors import InputError
-from tfd.storage.compression.codecs import CODECS
+from tfd.storage.compression import hadoop
+from tfd.storage.compression.codecs import CODECS, UNREAD_SUFFIXES, codec_of, suffix_of
 from tfd.storage.compression.points import SeekPoints
 from tfd.storage.compression.stream import InflatedStream
 from tfd.storage.files import File, open_file
@@ -23,7 +24,18 @@ INDEX_MAGIC = b"TFDINDEX"
 
 _REPLACE = "Point tfd at the TFRecord or tar files themselves."
 _DOWNLOAD = "A download probably failed: fetch the file again."
+_UNPACK = "tfd does not read that compression: decompress the file first."
 _OTHERS = (
+    (rb"\x89LZO\x00\r\n", "an LZO (lzop) file", _UNPACK),
+    (rb"\x04\x22\x4d\x18|\x02\x21\x4c\x18", "a file in the lz4 frame format", _UNPACK),
+    (rb"LZ4Block", "an lz4-java stream", _UNPACK),
+    (rb"\xff\x06\x00\x00sNaPpY", "a file in the snappy frame format", _UNPACK),
+    (rb"\x82SNAPPY\x00", "a snappy-java stream", _UNPACK),
+    (rb"LZIP\x01", "an lzip file", _UNPACK),
+    (rb"\x1f\x9d\x90", "a Unix compress (.Z) file", _UNPACK),
+    (rb"7z\xbc\xaf\x27\x1c", "a 7z archive", "Unpack it first."),
+    (rb"Rar!\x1a\x07", "a RAR archive", "Unpack it first."),
+    (rb"SEQ\x06", "a Hadoop SequenceFile", _REPLACE),
     (rb"version https://git-lfs", "a Git LFS pointer", "Run `git lfs pull` to fetch the data."),
     (rb"/annex/objects/", "a git-annex pointer", "Run `git annex get` to fetch the data."),
     (rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body)", "an HTML page", _DOWNLOAD),
@@ -84,16 +96,35 @@ def compression_of(head: bytes) -> str | None:
     return name
 
 
+def _hadoop_compression(stored: Window, head: bytes) -> str | None:
+    """Hadoop's blocks have no magic number, so they are told by decoding one, or else by the file's name."""
+    if (len(head) == HEAD_BYTES and not any(head)) or not hadoop.may_start(head) or any(identify(head)):
+        return None
+    named = codec_of(stored.path)
+    return hadoop.codec_by_trial(stored) or (named.name if named and not named.magic else None)
+
+
+def _other_by_name(path: str) -> str | None:
+    """What the suffix says of a file whose content tells nothing."""
+    if name := UNREAD_SUFFIXES.get(suffix_of(path)):
+        return f"{name} data. {_UNPACK}"
+    if (codec := codec_of(path)) and not codec.magic:
+        return f"{codec.name} data that is not in Hadoop's block format. {_UNPACK}"
+    return None
+
+
 def content_of(file: File, compression: str | None = "auto", points: SeekPoints | None = None) -> Window:
     """A window on what a file holds, inflated if need be."""
     stored = Window(FileStream(file))
     stored.need(HEAD_BYTES, ahead=0)
     head = bytes(stored.data[:HEAD_BYTES])
     if compression == "auto":
-        compression = compression_of(head)
-    elif compression and head and (magic := CODECS[compression].magic) and not magic.match(head):
-        raise InputError(f'{file.path} is not compressed with {compression}. Use compression="auto".')
-    elif not compression and (found := compression_of(head)):
+        compression = compression_of(head) or _hadoop_compression(stored, head)
+    elif compression:
+        magic = CODECS[compression].magic
+        if head and not (magic.match(head) if magic else hadoop.may_start(head)):
+            raise InputError(f'{file.path} is not compressed with {compression}. Use compression="auto".')
+    elif found := compression_of(head) or _hadoop_compression(stored, head):
         raise InputError(f'{file.path} is compressed with {found}. Use compression="auto".')
     return Window(InflatedStream(file, stored, CODECS[compression], points)) if compression else stored
 
@@ -106,6 +137,8 @@ def kind_of(window: Window) -> Kind:
         return Kind(None, compression)
     head = bytes(window.data[:HEAD_BYTES])
     kind = _after_zeros(window) if len(head) == HEAD_BYTES and not any(head) else identify(head)
+    if not compression and not any(kind) and any(head):
+        kind = Kind(None, other=_other_by_name(window.path))
     return kind._replace(compression=compression, other=None if window.failure else kind.other)
 
 

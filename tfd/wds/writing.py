@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import logging
@@ -13,12 +14,14 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from tfd.errors import InputError
-from tfd.storage.outputs import output_path
+from tfd.storage.compression.codecs import compression_name
+from tfd.storage.damage import warn
+from tfd.storage.outputs import is_file, output_path
 from tfd.storage.remote import Url
 from tfd.wds.members import Encoder, MemberEncoder
 from tfd.wds.opening import fsspec_target, gopen, local_path_of, shown
 from tfd.writer._base import Publishing
-from tfd.writer._sink import Sink
+from tfd.writer._sink import Sink, resolve_compression
 from tfd.writer._unclosed import settle_when_dropped
 
 if TYPE_CHECKING:
@@ -28,7 +31,6 @@ _log = logging.getLogger("tfd")
 
 _DEFAULT_MTIME = 315_532_800  # 1980. Not 0, about which GNU tar warns for every member.
 _DRAIN_BYTES = 1 << 18  # small enough to be written while it is in the CPU's cache
-_COMPRESSIONS = {"gz": "gzip", "bz2": "bzip2", "xz": "xz", "zst": "zstd"}
 _SCHEME = re.compile(r"pipe:|[A-Za-z][A-Za-z0-9+.-]+:/")
 
 
@@ -69,7 +71,7 @@ class TarWriter(Publishing):
         self._encode = MemberEncoder(name, encoder, keep_meta, owner, format).encode
         self._buffer = _Blocks()
         compression = _compression(name if isinstance(fileobj, (str, os.PathLike)) else "", compress)
-        self._sink = Sink(name, self._buffer, compression=compression, opener=opener, any_compression=True)
+        self._sink = Sink(name, self._buffer, compression=compression, opener=opener)
         settle_when_dropped(self, self._sink)
 
     def write(self, obj: Mapping[str, Any]) -> int:
@@ -100,7 +102,7 @@ class ShardWriter:
     A new shard starts once the present one holds `maxcount` samples or `maxsize` bytes of payload.
     `post(name)` runs when a shard is complete. `opener(name)` may supply a shard's binary stream, which is
     closed with it. With `verbose`, each new shard is logged. An exception inside `with` discards only the
-    unfinished shard.
+    unfinished shard. A run that overwrites an earlier, longer one warns of the shards that remain.
     """
 
     def __init__(
@@ -132,6 +134,8 @@ class ShardWriter:
         self._closed = False
         self._pid = os.getpid()
         self._lock = threading.RLock()
+        # Otherwise a shard after the last may be another writer's, which was given a later `start_shard`.
+        self._overwrites = self._exists(self.fname)
         self.next_stream()
 
     def write(self, obj: Mapping[str, Any]) -> None:
@@ -173,6 +177,21 @@ class ShardWriter:
         """Finish the last shard."""
         self._closed = True
         self.finish()
+        overwrote, self._overwrites = self._overwrites, False
+        if overwrote and self._pid == os.getpid() and self._exists(left := self.pattern % self.shard):
+            warn(
+                f"{shown(left)} is left from an earlier run, since this one ended at {shown(self.fname)}. "
+                "Delete it and the shards after it, or readers will mix the two runs."
+            )
+
+    def _exists(self, name: str) -> bool:
+        """Whether a shard's file is there. False if that cannot be told, as for a command."""
+        if self.opener is not None:
+            return os.path.isfile(name)
+        path, opener = _destination(name, self.kw.get("fs"), self.kw.get("storage_options"))
+        with contextlib.suppress(OSError):
+            return opener is None and is_file(path)
+        return False
 
     def _end_shard(self, end: Callable[[TarWriter], None]) -> bool:
         if self._pid != os.getpid():
@@ -198,7 +217,7 @@ class ShardWriter:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._closed = True
-        self.finish() if kind is None else self._end_shard(TarWriter.abort)
+        self.close() if kind is None else self._end_shard(TarWriter.abort)
 
 
 class _Blocks:
@@ -277,9 +296,9 @@ def _destination(
 
 def _compression(name: str, compress: bool | str | None) -> str | None:
     if compress is None:
-        return next((kind for ending, kind in _COMPRESSIONS.items() if name.endswith(ending)), None)
-    if isinstance(compress, bool):
-        return "gzip" if compress else None
-    if compress not in (*_COMPRESSIONS, *_COMPRESSIONS.values()):
-        raise InputError(f"compress is True, False, 'gz', 'bz2', 'xz' or 'zst', not {compress!r}")
-    return _COMPRESSIONS.get(compress, compress)
+        # webdataset's rule: the name ends in a codec's usual suffix, with or without the dot.
+        if ending := re.search(r"(gz|bz2|xz|zst)\Z", name):
+            return compression_name(ending[1])
+        # For any other suffix, a command may be doing the compressing itself.
+        compress = False if name.startswith("pipe:") else "auto"
+    return resolve_compression(name, "gzip" if compress is True else compress or None, any_compression=True)

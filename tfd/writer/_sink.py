@@ -15,21 +15,12 @@ from typing import Any, BinaryIO, Protocol
 
 from tfd.errors import InputError
 from tfd.storage.atomic import AtomicFile, OwnedFile
-from tfd.storage.extras import import_late, require_extra
+from tfd.storage.compression.codecs import CODECS, UNREAD_SUFFIXES, codec_of, compression_name, suffix_of
 from tfd.storage.remote import Url
 
-_WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "zlib": zlib.MAX_WBITS}
-_SUFFIXES = {
-    ".gz": "gzip",
-    ".gzip": "gzip",
-    ".tgz": "gzip",
-    ".zlib": "zlib",
-    ".zz": "zlib",
-    # For tar only. As TFRecord they are refused, rather than written plain under a misleading name.
-    ".bz2": "bzip2",
-    ".xz": "xz",
-    ".zst": "zstd",
-}
+# The compressions that TensorFlow reads. Only they can be flushed in the middle of a member.
+_DEFLATE = ("gzip", "zlib")
+_COMPRESS_BYTES = 1 << 20  # In one call, which Ctrl-C cannot interrupt.
 
 
 class Buffer(Protocol):
@@ -49,7 +40,6 @@ class Sink:
     forked child. So a writer needs no check of its own; when the buffer refuses, it raises `refusal()`.
 
     With `opener`, the output is the stream that it returns, and `path` only names it in errors.
-    `any_compression` adds bzip2, xz and zstd, which cannot `flush`.
     """
 
     def __init__(
@@ -62,13 +52,14 @@ class Sink:
         atomic: bool = True,
         sync: bool = False,
         opener: Callable[[], BinaryIO] | None = None,
-        any_compression: bool = False,
+        any_compression: bool = True,
     ) -> None:
         self.path = os.fsdecode(path)
         self.compression = resolve_compression(self.path, compression, any_compression)
         if compression_level not in range(10):
             raise InputError(f"{self.path}: compression_level must be 0 to 9, not {compression_level!r}")
-        self._compressor = _compressor(self.compression, compression_level) if self.compression else None
+        self._level = compression_level
+        self._compressor = self._new_compressor()
         self._buffer = buffer
         self._sync = sync
         self._pid = os.getpid()
@@ -97,8 +88,11 @@ class Sink:
             if self.closed:
                 raise self.refusal()
             self._write_buffer()
-            if self._compressor:
+            if self.compression in _DEFLATE:
                 self._file.write(self._compressor.flush(zlib.Z_SYNC_FLUSH))
+            elif self._compressor:
+                self._file.write(self._compressor.flush())
+                self._compressor = self._new_compressor()
             self._flush_file()
 
     def close(self) -> None:
@@ -160,9 +154,17 @@ class Sink:
             finally:
                 self._busy = False
 
+    def _new_compressor(self) -> Any:
+        make = CODECS[self.compression].compressor if self.compression else None
+        return make(self._level) if make else None
+
     def _write_buffer(self) -> None:
         data = self._buffer.take()
-        self._file.write(self._compressor.compress(data) if self._compressor else data)
+        if not self._compressor:
+            self._file.write(data)
+            return
+        for at in range(0, len(data), _COMPRESS_BYTES):
+            self._file.write(self._compressor.compress(data[at : at + _COMPRESS_BYTES]))
 
     def _flush_file(self) -> None:
         self._file.flush()
@@ -207,26 +209,15 @@ def _interruption(error: BaseException) -> OSError:
     return OSError(errno.EIO, f"An earlier write was cut short by {type(error).__name__}")
 
 
-def _compressor(name: str, level: int) -> Any:
-    if name == "bzip2":
-        return import_late("bz2").BZ2Compressor()
-    if name == "xz":
-        return import_late("lzma").LZMACompressor(preset=level)
-    if name == "zstd":
-        zstandard = require_extra("zstandard", "zstandard", "Writing zstd files")
-        return zstandard.ZstdCompressor(write_checksum=True).compressobj()
-    # zlib's own gzip header holds no time and no name, so equal records give equal files.
-    return zlib.compressobj(level, wbits=_WINDOW_BITS[name])
-
-
 def resolve_compression(path: str, compression: str | None, any_compression: bool = False) -> str | None:
-    name = str(compression).lower() if compression else None  # TensorFlow spells them "", "GZIP" and "ZLIB".
+    """Return the name of the codec to write `path` with. Without `any_compression`, only gzip or zlib."""
+    name = compression_name(compression)
     if name == "auto":
-        name = _SUFFIXES.get(os.path.splitext(path)[1].lower())
-    if name is not None and name not in (_SUFFIXES.values() if any_compression else _WINDOW_BITS):
-        raise InputError(
-            f"{path}: cannot write {name!r} compression; pass compression='gzip', 'zlib' or None"
-        )
+        codec = codec_of(path)
+        name = codec.name if codec else UNREAD_SUFFIXES.get(suffix_of(path))
+    allowed = [each.name for each in CODECS.values() if each.compressor] if any_compression else _DEFLATE
+    if name is not None and name not in allowed:
+        raise InputError(f"{path}: cannot write {name} compression; use {', '.join(allowed)} or none")
     return name
 
 

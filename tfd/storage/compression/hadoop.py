@@ -6,13 +6,16 @@ big-endian. There is no magic number and no checksum.
 
 from __future__ import annotations
 
+import contextlib
 import re
 
 from tfd.storage.compression.decoder import Decoder
 from tfd.storage.extras import require_extra
+from tfd.storage.window import Window
 
 # Hadoop's chunks are 256 KiB unless configured otherwise.
 _MAX_CHUNK = 256 << 20
+_MAX_TRIAL = 1 << 20
 _MAX_RATIO = 255  # LZ4's; snappy's is lower.
 _EMPTY_BLOCKS = re.compile(rb"(?:\0{4}){0,4096}")
 
@@ -22,13 +25,27 @@ def _fits(stored: int, content: int) -> bool:
     return 0 < stored <= min(_MAX_CHUNK, content + content // 6 + 32)
 
 
-def first_chunk(head: bytes) -> int | None:
-    """Return where the first chunk ends, or None if `head` cannot be the start of a block."""
-    content, stored = int.from_bytes(head[:4], "big"), int.from_bytes(head[4:8], "big")
-    return 8 + stored if len(head) > 8 and content < _MAX_CHUNK and _fits(stored, content) else None
+def may_start(head: bytes) -> bool:
+    """Whether a file that starts with `head` can be in this format."""
+    empty = _EMPTY_BLOCKS.match(head)
+    head = head[empty.end() if empty else 0 :]
+    content, size = (int.from_bytes(head[at : at + 4], "big", signed=True) for at in (0, 4))
+    return len(head) < 8 or _fits(size, content)
 
 
-def expand(name: str, chunk: bytes | bytearray | memoryview, limit: int) -> memoryview:
+def codec_by_trial(stored: Window) -> str | None:
+    """Return "snappy" or "lz4" if the first block is one chunk that it decodes to the size stated."""
+    content, size = (int.from_bytes(stored.data[at : at + 4], "big") for at in (0, 4))
+    plausible = _fits(size, content) and size <= _MAX_TRIAL and content <= _MAX_RATIO * size
+    if plausible and stored.need(8 + size, ahead=0):
+        for name in ("snappy", "lz4"):
+            with contextlib.suppress(ValueError):
+                if len(_expand(name, stored.data[8 : 8 + size], content)) == content:
+                    return name
+    return None
+
+
+def _expand(name: str, chunk: bytes | bytearray | memoryview, limit: int) -> memoryview:
     """Decompress one chunk to at most `limit` bytes. Raises ValueError if it is not valid."""
     library = require_extra("cramjam", "cramjam", "Reading Hadoop's snappy and lz4 files")
     out = bytearray(min(limit, _MAX_RATIO * len(chunk), _MAX_CHUNK))
@@ -77,7 +94,7 @@ class _Block(Decoder):
         if self._left is None:
             self._left = int.from_bytes(field, "big")
         elif self._stored:
-            self._output, self._stored = expand(self._name, field, self._left), 0
+            self._output, self._stored = _expand(self._name, field, self._left), 0
             self._left -= len(self._output)
         else:
             self._stored = int.from_bytes(field, "big")
