@@ -220,8 +220,11 @@ def test_empty_shards_among_full_ones(tmp_path, suffix, read):
     for number, data in [(0, b""), (2, END), (3, bytes(10240)), (4, header("d/", type=b"5") + END)]:
         store(tmp_path / f"{number}{suffix}", data)
     (tmp_path / f"6{suffix}").touch()
-    assert read(tmp_path) == [sample("a", "txt"), sample("b", "txt")]
-    assert [read(tmp_path / f"{number}{suffix}") for number in (0, 2, 3, 4, 6)] == [[]] * 5
+    with pytest.warns(tfd.DataWarning, match="is empty"):
+        assert read(tmp_path) == [sample("a", "txt"), sample("b", "txt")]
+    with pytest.warns(tfd.DataWarning, match="is empty"):
+        assert [read(tmp_path / f"{number}{suffix}") for number in (0, 6)] == [[]] * 2
+    assert [read(tmp_path / f"{number}{suffix}") for number in (2, 3, 4)] == [[]] * 3
 
 
 @pytest.mark.parametrize("joined", [False, True])

@@ -10,8 +10,14 @@ from tfd.index.layout import NOTE
 from tfd.index.source import Source
 from tfd.storage.damage import warn
 
+_REPLACED = "{path} has a duplicate of the member {name!r} ({count} repeated in all)."
 TAR_NOTES = {
-    "replaced": "{path} has a duplicate of the member {name!r} ({count} repeated in all). The last one wins.",
+    "replaced": _REPLACED + " The last one wins.",
+    "empty": "{path} is empty, so its download or its writer may have failed ({count} such in all).",
+    "merged": (
+        "{path}: splitting names at their first dot joins {name!r} with what look like other samples "
+        '({count} such members in all). If the key runs to the last dot, pass key_rule="last_dot".'
+    ),
     "dangling": "{path}: the link {name!r} leads to no file in it, and is left out ({count} in all).",
     "unterminated": "{path} ends after {name!r} without tar's end-of-archive blocks, so it may be truncated.",
     "split": (
@@ -31,10 +37,10 @@ def report_tar_notes(source: Source, on_duplicate: str = "last") -> None:
         if len(found):
             path = source.request.paths[np.searchsorted(source.index.starts("notes"), found[0], "right") - 1]
             name = notes["name"][found[0]].decode(errors="replace")
-            message = text.format(path=path, name=name, count=notes["count"][found].sum())
+            facts = {"path": path, "name": name, "count": notes["count"][found].sum()}
             if topic == "replaced" and on_duplicate == "error":
-                raise SchemaError(f"{message.rpartition(' The last')[0]} {_DUPLICATE_ADVICE}")
-            warn(message)
+                raise SchemaError(f"{_REPLACED.format(**facts)} {_DUPLICATE_ADVICE}")
+            warn(text.format(**facts))
 
 
 def first_without_key(source: Source) -> int:

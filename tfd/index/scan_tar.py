@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -50,6 +51,10 @@ def scan(window: Window, on_damage: OnDamage, progress: Progress) -> Pieces:
         note(rule, "dangling", dangling)
         note(rule, "unterminated", [len(listing.members) - 1] * (listing.unterminated and len(grouping) > 0))
     note("last_dot", "split", split_members(listing, groupings["last_dot"], groupings["first_dot"]))
+    note("first_dot", "merged", merged_members(listing, groupings["last_dot"], groupings["first_dot"]))
+    note("first_dot", "partial", [len(listing.members) - 1] * listing.ends_inside_sample())
+    if listing.size == 0 and window.failure is None:
+        notes += [(rule, "empty", 1, b"") for rule in KEY_RULES]
     if holes := listing.holes():
         notes.append(("first_dot", "zeros", len(holes), b"%d" % holes[0][0]))
     pieces["notes"] = [np.array(notes, NOTE)]
@@ -65,3 +70,27 @@ def split_members(listing: Listing, last: Grouping, first: Grouping) -> list[int
     last_sizes, samples = last_sizes[first.sources], first.sample_of[first.sources]
     one_dot = last_sizes == first.members["text_size"]
     return list(first.sources[~one_dot & (last_sizes >= 0) & np.isin(samples, samples[one_dot])].tolist())
+
+
+def merged_members(listing: Listing, last: Grouping, first: Grouping) -> list[int]:
+    """Members such as `22.05.png` and `22.06.png`, each with its `.json`, that the first-dot rule joins.
+
+    Views or frames of one thing are named like that too. But theirs are the same fields in every sample, or
+    the first so many of them.
+    """
+    if len(last) <= len(first):
+        return []
+    sizes, samples = first.rows["length"], first.sample_of[first.sources]
+    if len(first) > 1 and len(np.unique(first.members["text"])) == sizes.max():
+        return []
+    parts = last.sample_of[first.sources]
+    part_sizes = last.rows["length"][parts]
+    last_sizes = np.full(len(listing.members), -1)
+    last_sizes[last.sources] = last.members["text_size"]
+    one_dot = last_sizes[first.sources] == first.members["text_size"]
+    fits = ~one_dot & (parts >= 0) & (part_sizes > 1) & (part_sizes < sizes[samples])
+    merged = first.sources[~np.isin(samples, samples[~fits])].tolist()
+    # A lone sample has none to be compared with. Numbers, unlike "left" and "right", suggest keys.
+    if len(first) == 1 and merged and not re.search(r"\.[^/]*\d[^/]*\.[^/]*$", listing.name(merged[0])):
+        return []
+    return list(merged)

@@ -12,6 +12,7 @@ from tfd.storage.damage import Damage
 from tfd.storage.frames import MAX_RECORD
 from tfd.storage.streams import Window
 from tfd.storage.tar_listing import OTHER, SPARSE, Listing, Losses, decode_name, name_of
+from tfd.storage.window import out_of_memory
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -74,13 +75,13 @@ class Walk:
                 if window.stream.size is None and members["stored"][-1] > MAX_RECORD:
                     self.cut_member, last = True, members[-1]
                     yield members if self.headers_only else members[:-1], text
-                    what = f"the member {name_of(last, text)[:40]!r} has {last['stored']} bytes"
+                    what = f"the member {_shown(name_of(last, text))} has {last['stored']} bytes"
                     return self._end(int(last["header"]), f"{what}, above the limit of 4 GiB")
                 yield members, text
                 if not window.skip(start + stop - window.offset):
                     self.cut_member, last = True, members[-1]
-                    what = f"the file is truncated inside the member {name_of(last, text)[:60]!r}"
-                    return self._end(int(last["header"]), what)
+                    where = f" inside the member {_shown(name_of(last, text))}"
+                    return self._end(int(last["header"]), "the file is truncated", where)
                 sparse = self.headers_only and window.stream.size and stop > _LARGE_MEMBER * len(members)
                 ahead = 8 * BLOCK if sparse else min(most_ahead, 4 * ahead)
             else:
@@ -103,12 +104,12 @@ class Walk:
             self._report(at, _PROBLEMS[state])
             scanner.zeros, need = 0, BLOCK
 
-    def _end(self, offset: int, what: str | None) -> None:
+    def _end(self, offset: int, what: str | None, where: str = "") -> None:
         failure = self.window.failure
         if what is None and failure is None:
             return
         self.unterminated = False
-        what = failure.what if failure else str(what)
+        what = (failure.what if failure else str(what)) + where
         self._raise_unless_skipping(offset, what)
         self.window.advance(len(self.window.data))
         self._report(offset, what, failure.size if failure else 0)
@@ -120,6 +121,11 @@ class Walk:
     def _report(self, offset: int, what: str, unread: int = 0) -> None:
         if self.on_damage is not None:
             self.on_damage(Damage(self.window.path, offset, self.window.offset - offset + unread, what))
+
+
+def _shown(name: str) -> str:
+    """Quote a name for a message. Of a long one, the end tells it from its neighbours."""
+    return repr(name if len(name) <= 48 else "..." + name[-45:])
 
 
 def _may_be_shortened(name: str) -> bool:
@@ -179,14 +185,21 @@ def list_archive(
     for members, text in walk:
         if size + len(text) > MAX_RECORD:
             raise OverflowError("too much key text in one file")
-        members["text"] += size
+        pieces.append(members.view(np.uint8).copy())  # The walk still needs its own, to name a cut member.
+        pieces[-1].view(_core.MEMBER)["text"] += size
         size += len(text)
-        pieces.append(members.view(np.uint8))
         texts.append(text)
         on_progress()
     members = np.concatenate(pieces).view(_core.MEMBER)
     losses = Losses(gaps, walk.lost_names, walk.cut_member)
-    return Listing(members, b"".join(texts), losses, walk.unterminated, window.offset)
+    listing = Listing(members, b"".join(texts), losses, walk.unterminated, window.offset)
+    if on_damage is not None and listing.ends_inside_sample():
+        last = int(listing.offsets[-1])
+        what = f"the file is truncated inside a sample, after {_shown(listing.name(-1))}"
+        on_damage(Damage(window.path, last, listing.size - last, what))
+        listing.note_loss(listing.size, listing.size)
+        listing.unterminated = False
+    return listing
 
 
 def read_content(window: Window, row: tuple[int, ...], on_damage: OnDamage) -> bytes | None:
@@ -199,10 +212,12 @@ def read_content(window: Window, row: tuple[int, ...], on_damage: OnDamage) -> b
         start, end = 0, end - start
         if not window.need(end):
             return None
-    if kind != SPARSE:
-        return bytes(window.data[end - size : end])
     try:
+        if kind != SPARSE:
+            return bytes(window.data[end - size : end])
         return _core.expand_sparse(window.data[start:end], MAX_RECORD)
+    except MemoryError:
+        raise out_of_memory(window.path, header, size) from None
     except ValueError as error:
         damage = Damage(window.path, header, end - start, str(error))
         if on_damage is None:

@@ -117,6 +117,15 @@ class Listing:
         bisect.insort(self.losses.offsets, start)
         self.members["starts_archive"][self.offsets == stop] = 0
 
+    def ends_inside_sample(self) -> bool:
+        """Whether the end-of-archive blocks are missing, and the samples suggest that members are too."""
+        if not self.unterminated:
+            return False
+        grouping = Grouping(self, "first_dot", np.zeros(len(self.members), bool))
+        sizes, order = grouping.rows["length"], grouping.sample_of[grouping.sample_of >= 0]
+        scattered = (np.diff(order) < 0).any()
+        return len(sizes) > 1 and bool((sizes.min() if scattered else sizes[-1]) < sizes.max())
+
     def dangling(self) -> list[int]:
         """The links that lead to no file in the archive."""
         kinds = self.members["kind"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -15,9 +16,14 @@ from tfd.storage.files import File
 from tfd.storage.streams import Window
 from tfd.storage.tar_links import LinkedContent
 from tfd.storage.tar_listing import SPARSE, SYMLINK, decode_name
+from tfd.storage.window import out_of_memory
 
 Sample = dict[str, Any]
 Event = list[Sample] | Exception
+
+# The first samples of an archive are remembered, to notice members of theirs that come later.
+_REMEMBERED = 1024
+_key_of = operator.itemgetter("__key__")
 
 
 class SampleStream:
@@ -25,7 +31,8 @@ class SampleStream:
 
     Each sample starts as a copy of `blank`. `choose` gives a member's new name, or None to leave it out.
     `reopen` opens the archive again, to follow links. A sample is held back until the next one starts. One
-    that touches damage, on either side, may have lost a member to it and is dropped.
+    that touches damage, on either side, may have lost a member to it and is dropped. The streams of one pass
+    share `warned`, so that a warning about how the shards were made is given for one of them only.
     """
 
     def __init__(
@@ -34,7 +41,10 @@ class SampleStream:
         blank: Sample,
         choose: Callable[[str], str | None] | None,
         reopen: Callable[[], File] | None,
+        warned: set[str],
     ) -> None:
+        self._warned = warned
+        self._first_fields: dict[str, set[str]] = {}
         self._window, self._blank, self._choose, self._reopen = window, blank, choose, reopen
         self._samples: list[Sample] = []  # The last one is still open.
         self._spoiled = False  # Whether the open sample is to be dropped. If there is none: the next one.
@@ -71,7 +81,27 @@ class SampleStream:
     def _release(self, count: int) -> list[Sample]:
         whole, self._samples = self._samples[:count], self._samples[count:]
         self._usual_fields = set(whole[-1])
+        if "scattered" not in self._warned:
+            self._warn_if_scattered(whole)
         return whole
+
+    def _warn_if_scattered(self, samples: list[Sample]) -> None:
+        """A key that comes back with none of its earlier fields is one sample in parts, not a repeat."""
+        first = self._first_fields
+        if len(first) == _REMEMBERED and first.keys().isdisjoint(map(_key_of, samples)):
+            return
+        for sample in samples:
+            key, fields = sample["__key__"], sample.keys() - self._blank.keys()
+            if key in first and first[key].isdisjoint(fields):
+                self._warned.add("scattered")
+                warn(
+                    f"{self._window.path}: the members of {key!r} are not adjacent, so they are read as "
+                    "separate samples. Make the archive with `tar --sort=name`, or read it with tfd.Dataset, "
+                    "which joins them."
+                )
+                return
+            if len(first) < _REMEMBERED:
+                first[key] = fields
 
     def _close_sample(self) -> Iterator[Event]:
         if self._samples and self._spoiled:
@@ -83,6 +113,7 @@ class SampleStream:
         header, _, _, _, _, at, name_size, kind, starts_archive = row
         if starts_archive:
             yield from self._close_sample()
+            self._first_fields.clear()
         if kind > SYMLINK:
             return
         name = decode_name(text[at : at + name_size])
@@ -111,6 +142,8 @@ class SampleStream:
         else:
             try:
                 sample[field] = self._follow(header, name)
+            except MemoryError:
+                raise out_of_memory(path, header) from None
             except ValueError as error:
                 self._spoiled = True
                 yield InputError(

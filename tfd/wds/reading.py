@@ -53,10 +53,11 @@ def tarfile_samples(
                 blank["__local_path__"] = shard.local_path
             with read_ahead(window_over(shard.file, "tar"), threads=1) as window:
                 chooser = choose if select_files or rename_files else None
-                yield from SampleStream(window, blank, chooser, shard.reopen).events()
+                yield from SampleStream(window, blank, chooser, shard.reopen, warned).events()
         except Exception as error:
             yield error
 
+    warned: set[str] = set()
     cache = ShardCache(cache_dir, cache_size, url_to_name) if cache_dir and cache_size != 0 else None
     for item in [src] if isinstance(src, str | os.PathLike) else src:
         check_cancelled()
