@@ -235,6 +235,7 @@ def test_an_archive_that_lost_indexed_members_is_kept(tmp_path):
         ("part-0.gz", "part-0.tfrecord"),
     ],
 )
+@pytest.mark.filterwarnings("error::tfd.DataWarning")
 @pytest.mark.parametrize("given", ["file", "folder"])
 def test_a_compressed_tfrecord_file_converts_to_a_plain_one(tmp_path, name, output, given):
     (tmp_path / name).write_bytes(gzip.compress(FRAMES))

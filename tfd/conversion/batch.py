@@ -63,7 +63,7 @@ def find_sources(
         return resolve(items, "tar", fs=fs, storage_options=storage_options).paths
     except InputError:
         with contextlib.suppress(InputError):
-            found = resolve(items, mixed=True, fs=fs, storage_options=storage_options).paths
+            found = resolve(items, mixed=True, quiet=True, fs=fs, storage_options=storage_options).paths
             if not any(format_by_name(path) == "tar" for path in found) and (
                 paths := list(filter(is_compressed_tfrecord, found))
             ):

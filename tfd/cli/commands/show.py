@@ -24,8 +24,9 @@ def run(args: argparse.Namespace) -> None:
     path = args.output or (_DEFAULT_FILE if sys.stdout.isatty() else "-")
     if path == "/dev/stdout":
         path = "-"
-    existed = path != "-" and not is_stream(path) and is_file(path)
-    if existed and _holds_data(path if is_url(path) else os.path.realpath(path)):
+    target = path if is_url(path) else os.path.realpath(path)
+    existed = path != "-" and not is_stream(path) and is_file(target)
+    if existed and _holds_data(target):
         raise console.UsageFailure(f"{path} holds data. Give -o another name, such as samples.html.")
     page = layout.render(_contents(args), args.limit)
     if path == "-":
