@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 import socket
 import threading
@@ -199,3 +200,17 @@ def test_a_refused_index_says_what_differs(tmp_path, taken):
     with pytest.raises(tfd.StaleIndexError, match="key feature 'id', not for 'key'"):
         TFRecordRandomAccess([a, b], build="never")
     assert len(tfd.Dataset([a, b], key=None, build="never")) == 2
+
+
+@pytest.mark.parametrize("other", [{}, {"key": "k"}])
+def test_an_index_prebuilt_for_another_key_serves_a_dataset_by_position(tmp_path, other):
+    record = example(id="i", **other)
+    write_records(tmp_path / "a.tfrecord", [record])
+    assert main(["prebuild", str(tmp_path), "--key", "id"]) == 0
+    dataset = tfd.Dataset(tmp_path, build="never")
+    for reader in (dataset, pickle.loads(pickle.dumps(dataset))):
+        assert reader.raw(0) == record
+        with pytest.raises(tfd.SchemaError, match="built for key='id'"):
+            reader.key(0)
+    assert tfd.Dataset(tmp_path, key="id", build="never").key(0) == "i"
+    assert len(os.listdir(tmp_path)) == 2

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, SupportsIndex, overload
 
 import numpy as np
 
 from tfd._keyed import DEFAULT_ON_DUPLICATE, Key, OnDuplicate, duplicate_policy, find_every
+from tfd.errors import StaleIndexError
 from tfd.example.schemaless import Features
 from tfd.index.request import Build, Request
 from tfd.index.source import Access, IoMode, Source
@@ -87,7 +89,14 @@ class Dataset(Closing):
             on_corrupt=on_corrupt,
             workers=max_workers,
         )
-        source = Source(request, Access(io, verify, key_rule=key_rule))
+        access = Access(io, verify, key_rule=key_rule)
+        try:
+            source = Source(request, access)
+        except StaleIndexError:
+            if (key, build, files.format) != ("auto", "never", "tfrecord"):
+                raise
+            # No key was asked for, so an index that was built for another one serves, by position.
+            source, key = Source(replace(request, key=None), access), None
         node = (
             TarNode(source, features, copy, policy)
             if files.format == "tar"

@@ -59,7 +59,9 @@ class FileNode(Node):
         if self._keyed:
             return
         if source.request.key is None:
-            raise SchemaError(f"This dataset was opened with key=None. {_NAME_A_KEY}")
+            other = source.index.key
+            indexed = "" if other is None else f" Its index was built for key={other!r}."
+            raise SchemaError(f"This dataset was opened without a key (key=None).{indexed} {_NAME_A_KEY}")
         raise source.attempt(lambda: missing_key_error(source, 0, _NAME_A_KEY))
 
     def key(self, position: int) -> str:
