@@ -11,14 +11,6 @@ cdef enum:
     LARGE_FRAME = 16384
 
 
-class ReadFault(Exception):
-    """The bytes at a position (the one argument) are not what the index describes."""
-
-
-class NotAnExample(Exception):
-    """The record at a position (the one argument) is sound, but is not an Example."""
-
-
 class InFeatureLists(Exception):
     """In the record at a position (the one argument), the name asked for is a feature list's."""
 
@@ -98,16 +90,15 @@ cdef object copy_verified(const uint8_t* frame, const Row* row, Span part):
 
 
 @cython.final
-cdef class Records:
+cdef class Records(Reader):
     """Reads the TFRecord records that `table` describes from `shards`."""
 
-    cdef KeyTable table
-    cdef Shards shards
     cdef bint verify
 
-    def __cinit__(self, KeyTable table not None, Shards shards not None, bint verify):
+    def __cinit__(self, KeyTable table not None, Shards shards not None, bint verify, recover=None):
         self.table = table
         self.shards = shards
+        self.recover = recover
         self.verify = verify
         if table.rows.count:
             guard_arm()
@@ -170,38 +161,42 @@ cdef class Records:
             raise InFeatureLists(position)
         return value
 
-    cdef inline object fetch_feature(self, key, name, Want want):
-        cdef Span text
-        owner = feature_name(name, &text)
-        cdef int64_t position = self.table.position_of(key, self.shards)
-        return None if position < 0 or owner is None else self.fetch(position, want, text)
+    cdef object attempt(self, Method method, target, argument):
+        cdef Span name = span_at(NULL, 0)
+        cdef int64_t position
+        if method == WILL_NEED:
+            return advise_positions(self.table, self.shards, None, target)
+        if method == GATHER:
+            return gather_records(self, target)
+        if method == GET_AT:
+            position = target
+            self.table.require(position)
+            guard_arm()
+            return self.fetch(position, WANT_PAYLOAD, name)
+        if method == GET:
+            position = self.table.position_of(target, self.shards)
+            return None if position < 0 else self.fetch(position, WANT_PAYLOAD, name)
+        owner = feature_name(argument, &name)
+        position = self.table.position_of(target, self.shards)
+        if position < 0 or owner is None:
+            return None
+        return self.fetch(position, WANT_FIRST if method == FEATURE else WANT_ALL, name)
 
-    def raw_at(self, int64_t position, /):
-        """The payload at a position."""
-        self.table.require(position)
-        guard_arm()
-        return self.fetch(position, WANT_PAYLOAD, span_at(NULL, 0))
+    def raw_at(self, position, /):
+        """Return the payload at a position."""
+        return self.call(GET_AT, position)
 
     def raw(self, key, /):
-        """The payload under a key, or None."""
-        cdef int64_t position = self.table.position_of(key, self.shards)
-        return None if position < 0 else self.fetch(position, WANT_PAYLOAD, span_at(NULL, 0))
-
-    def feature(self, key, name, /):
-        """The first value of a feature, or None."""
-        return self.fetch_feature(key, name, WANT_FIRST)
+        """Return the payload under a key, or None."""
+        return self.call(GET, key)
 
     def feature_list(self, key, name, /):
-        """The values of a feature, or None if it has none."""
-        return self.fetch_feature(key, name, WANT_ALL)
+        """Return the values of a feature, or None if it has none."""
+        return self.call(FEATURE_LIST, key, name)
 
-    def will_need(self, const int64_t[::1] positions not None, /):
-        """Start reading these from the disk, without waiting."""
-        advise_positions(self.table, self.shards, None, positions)
-
-    def gather(self, const int64_t[::1] positions not None, /):
+    def gather(self, object positions not None, /):
         """Read many records into one buffer. Returns it, and each payload's start and size."""
-        return gather_records(self, positions)
+        return self.call(GATHER, positions)
 
     def itself(self):
         """For callers that may be holding a closed source's stand-in."""

@@ -27,18 +27,18 @@ cdef object member_content(const uint8_t* entry, const Member* member):
 
 
 @cython.final
-cdef class Samples:
+cdef class Samples(Reader):
     """Reads the tar samples that `table` describes from `shards`. Sections are (offset, size)."""
 
-    cdef KeyTable table
-    cdef Shards shards
     cdef Section members, member_starts, fields, field_starts
 
     def __cinit__(
-        self, KeyTable table not None, Shards shards not None, members, member_starts, fields, field_starts
+        self, KeyTable table not None, Shards shards not None, members, member_starts, fields, field_starts,
+        recover=None,
     ):
         self.table = table
         self.shards = shards
+        self.recover = recover
         self.members = section_in(table.index, members, sizeof(Member))
         self.member_starts = section_in(table.index, member_starts, 8)
         self.fields = section_in(table.index, fields, 1)
@@ -135,17 +135,7 @@ cdef class Samples:
         self.table.index.confirm()
         return sample
 
-    def sample_at(self, int64_t position, /):
-        """{"__key__": key, field: content} for a position."""
-        return self.fetch(position, {"__key__": self.table.key(position)})
-
-    def sample(self, key, /):
-        """{field: content} for a key, or None."""
-        cdef int64_t position = self.table.position_of(key, self.shards)
-        return None if position < 0 else self.fetch(position, {})
-
-    def feature(self, key, name, /):
-        """One field's content, or None."""
+    cdef object fetch_field(self, key, name):
         cdef Span text
         owner = feature_name(name, &text)
         cdef int64_t position = self.table.position_of(key, self.shards), found
@@ -159,20 +149,7 @@ cdef class Samples:
         self.table.index.confirm()
         return None
 
-    def will_need(self, const int64_t[::1] positions not None, /):
-        """Start reading these from the disk, without waiting."""
-        advise_positions(self.table, self.shards, self, positions)
-
-    def gather(self, const int64_t[::1] positions not None, list wanted, bint copy):
-        """Read many samples. `wanted` is None, or for each column the fields to try in order, as bytes.
-
-        Returns (keys, fields, samples, columns, values). The last three have an item for each member read.
-        Without `wanted`, the columns are numbered as `fields` lists them.
-        """
-        return gather_samples(self, positions, wanted, copy)
-
-    def places(self, int64_t position, /):
-        """{field: (header offset, header size, header CRC, stored size, size)} for a position."""
+    cdef dict locate_members(self, int64_t position):
         self.table.require(position)
         guard_arm()
         cdef Row row = self.table.row(position)[0]
@@ -186,3 +163,38 @@ cdef class Samples:
             member += 1
         self.table.index.confirm()
         return places
+
+    cdef object attempt(self, Method method, target, argument):
+        cdef int64_t position
+        if method == FEATURE:
+            return self.fetch_field(target, argument)
+        if method == GET:
+            position = self.table.position_of(target, self.shards)
+            return None if position < 0 else self.fetch(position, {})
+        if method == GET_AT:
+            return self.fetch(target, {"__key__": self.table.key(target)})
+        if method == WILL_NEED:
+            return advise_positions(self.table, self.shards, self, target)
+        if method == GATHER:
+            return gather_samples(self, target, argument[0], argument[1])
+        return self.locate_members(target)
+
+    def sample_at(self, position, /):
+        """Return {"__key__": key, field: content} for a position."""
+        return self.call(GET_AT, position)
+
+    def sample(self, key, /):
+        """Return {field: content} for a key, or None."""
+        return self.call(GET, key)
+
+    def gather(self, object positions not None, list wanted, bint copy):
+        """Read many samples. `wanted` is None, or for each column the fields to try in order, as bytes.
+
+        Returns (keys, fields, samples, columns, values). The last three have an item for each member read.
+        Without `wanted`, the columns are numbered as `fields` lists them.
+        """
+        return self.call(GATHER, positions, (wanted, copy))
+
+    def places(self, position, /):
+        """Return {field: (header offset, header size, header CRC, stored size, size)} for a position."""
+        return self.call(PLACES, position)
