@@ -300,6 +300,13 @@ def test_output_to_a_descriptor_appends(tmp_path, command, output):
     assert log.read_bytes().startswith(b"earlier") and log.stat().st_size > len(FRAMES)
 
 
+def test_a_writer_appends_to_a_descriptor(tmp_path):
+    (log := tmp_path / "log").write_bytes(FRAMES)
+    with log.open("ab") as file, tfd.TFRecordWriter(f"/dev/fd/{file.fileno()}") as writer:
+        writer.write(b"new")
+    assert log.read_bytes() == FRAMES + support.frame(b"new")
+
+
 def test_a_file_behind_a_descriptor_is_never_renamed_over(tmp_path):
     with (tmp_path / "log").open("ab") as file, pytest.raises(OSError, match="regular file"):
         AtomicFile(f"/dev/fd/{file.fileno()}")

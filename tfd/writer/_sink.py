@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import io
 import os
 import stat
 import threading
@@ -14,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, Protocol
 
 from tfd.errors import InputError
-from tfd.storage.atomic import AtomicFile, OwnedFile
+from tfd.storage.atomic import AtomicFile, is_stream, open_in_place
 from tfd.storage.compression.codecs import CODECS, UNREAD_SUFFIXES, codec_of, compression_name, suffix_of
 from tfd.storage.remote import Url
 
@@ -69,10 +68,10 @@ class Sink:
         self.closed = False
         if isinstance(self.path, Url) and not atomic:
             raise InputError(f"{self.path}: a remote file cannot be written in place; leave out atomic=False")
-        atomic = atomic and opener is None and not _is_stream(self.path)
+        atomic = atomic and opener is None and not is_stream(self.path)
         self._atomic = AtomicFile(self.path, sync=sync) if atomic else None
         self._file: BinaryIO = (
-            self._atomic.file if self._atomic else opener() if opener else _open_in_place(self.path)
+            self._atomic.file if self._atomic else opener() if opener else open_in_place(self.path)
         )
         _sinks.add(self)
 
@@ -219,15 +218,3 @@ def resolve_compression(path: str, compression: str | None, any_compression: boo
     if name is not None and name not in allowed:
         raise InputError(f"{path}: cannot write {name} compression; use {', '.join(allowed)} or none")
     return name
-
-
-def _is_stream(path: str) -> bool:
-    """Is `path` a pipe, a device or an open descriptor, which a rename would replace instead of feed?"""
-    if path in ("/dev/stdout", "/dev/stderr") or path.startswith(("/dev/fd/", "/proc/self/fd/")):
-        return True
-    return os.path.exists(path) and not os.path.isfile(path)
-
-
-def _open_in_place(path: str) -> BinaryIO:
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
-    return io.BufferedWriter(OwnedFile(descriptor, "wb", path))
