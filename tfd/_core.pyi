@@ -181,6 +181,7 @@ class Samples:
         member_starts: _Place,
         fields: _Place,
         field_starts: _Place,
+        *,
         recover: Callable[[Exception], Samples] | None = None,
     ) -> Samples: ...
     def find(self, key: object, /) -> int: ...
