@@ -28,7 +28,7 @@ for call in sys.argv[2:]:
 
 def assert_each_names(path, *calls):
     lines = run_python(CAPPED, path, *calls).stdout.splitlines()
-    assert [line.partition(", offset")[0] for line in lines] == [f"True {path}"] * len(calls)
+    assert [line.startswith("True ") and str(path) in line for line in lines] == [True] * len(calls)
 
 
 def test_a_sparse_member(tmp_path):
@@ -36,6 +36,9 @@ def test_a_sparse_member(tmp_path):
     path.write_bytes(sparse("gnu", "a.bin", 3_500_000_000, [(0, b"x")]) + END)
     assert_each_names(
         path,
+        "tfd.Dataset(path)[0]",
+        "list(tfd.Dataset(path))",
+        "tfd.TarRandomAccess(path)['a']",
         "list(wds.WebDataset(path, shardshuffle=False))",
         "list(Archive(path, 'last_dot').samples())",
     )

@@ -116,3 +116,9 @@ def test_writers_that_share_a_pattern_do_not_warn(tmp_path):
     write_shards(tmp_path / "s-%d.tar", 2, start_shard=2)
     write_shards(tmp_path / "s-%d.tar", 2)
     assert len(list(tmp_path.iterdir())) == 4
+
+
+def test_skipping_does_not_reuse_an_index_that_kept_a_cut_sample(tmp_path):
+    path = store(tmp_path, members("0.a", "0.b", "1.a"))
+    assert len(one_warning("end-of-archive", lambda: tfd.Dataset(path))) == 2
+    assert len(one_warning("inside a sample", lambda: tfd.Dataset(path, on_corrupt="skip"))) == 1

@@ -45,7 +45,7 @@ def test_a_count_that_the_shard_cannot_hold(toy, read):
         read(toy)
 
 
-@pytest.mark.parametrize("command", ["info", "show"])
+@pytest.mark.parametrize("command", ["info", "show", "prebuild"])
 @pytest.mark.parametrize("lengths", [None, [str(10**12)]])
 def test_commands_refuse_unusable_counts(toy, tmp_path, capsys, command, lengths):
     edit_train(toy, shardLengths=lengths)

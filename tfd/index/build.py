@@ -85,7 +85,7 @@ def reused_parts(request: Request) -> dict[str, Part]:
                 continue
             covered = naming.covered_paths(old.names, folder, request)
             shared = {shard: missing[file] for shard, file in enumerate(covered) if file in missing}
-            for shard in old.damaged_shards() if request.on_corrupt == "raise" else ():
+            for shard in old.damaged_shards() if request.on_corrupt == "raise" else old.partial_shards():
                 shared.pop(shard, None)
             for shard, stamp in unchanged_shards(old, shared).items():
                 part = old.part(shard)

@@ -114,6 +114,13 @@ class Index:
         known = [name for name in sections if name.rpartition("/")[2] in PER_SHARD]
         return Part(self.shards[shard].item(), {name: [self.piece(name, shard)] for name in known})
 
+    def partial_shards(self) -> list[int]:
+        """The tar files that end inside a sample which this index keeps, having been built not to skip."""
+        if self.format != "tar":
+            return []
+        found = np.flatnonzero(self.file.array("notes", NOTE)["topic"] == b"partial")
+        return [int(shard) - 1 for shard in np.searchsorted(self.starts("notes"), found, "right")]
+
     def damaged_shards(self) -> list[int]:
         if not self.file.place("damage")[1]:
             return []

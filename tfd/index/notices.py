@@ -28,13 +28,13 @@ TAR_NOTES = {
 _DUPLICATE_ADVICE = 'Make the keys unique, or let the last win with on_duplicate="last".'
 
 
-def report_tar_notes(source: Source, on_duplicate: str = "last") -> None:
+def report_tar_notes(source: Source, on_duplicate: str = "warn") -> None:
     """One warning for each topic, however many files have it."""
     notes = source.index.file.array("notes", NOTE)
     mine = notes["rule"] == source.prefix.rstrip("/").encode()
     for topic, text in TAR_NOTES.items() if mine.any() else ():
         found = np.flatnonzero(mine & (notes["topic"] == topic.encode()))
-        if len(found):
+        if len(found) and (topic, on_duplicate) != ("replaced", "last"):
             path = source.request.paths[np.searchsorted(source.index.starts("notes"), found[0], "right") - 1]
             name = notes["name"][found[0]].decode(errors="replace")
             facts = {"path": path, "name": name, "count": notes["count"][found].sum()}

@@ -63,6 +63,8 @@ def _inspect(request: Request, path: str, thorough: bool) -> _Found:
             paths = dict(enumerate(request.paths))
             if changed := paths.keys() - unchanged_shards(index, paths, request.on_corrupt == "raise").keys():
                 return _Found(None, _Flaw.STALE, f"{paths[min(changed)]} has changed since {path} was built")
+        if request.check_fresh and request.on_corrupt == "skip" and index.partial_shards():
+            return _Found(None, _Flaw.STALE, f'{path} was built without on_corrupt="skip"')
         if request.on_corrupt == "raise" and (damage := index.damage(request.paths)):
             raise damage[0].error()
         return _Found(index)

@@ -17,7 +17,7 @@ from tfd.errors import Error, MissingShardError, SchemaError, StaleIndexError
 from tfd.index.diagnosis import diagnose_member, diagnose_record
 from tfd.index.external import ExternalShards
 from tfd.index.freshness import is_unchanged
-from tfd.index.layout import Index, table_prefix
+from tfd.index.layout import Index, item_type, table_prefix
 from tfd.index.opening import open_index
 from tfd.index.request import Request
 from tfd.index.summary import count_skipped
@@ -26,11 +26,12 @@ from tfd.storage.frames import OVERHEAD
 from tfd.storage.mounts import is_local_disk, memory_bytes
 from tfd.storage.tar_listing import KeyRule
 from tfd.storage.threads import ordered_map
+from tfd.storage.window import OutOfMemory
 
 IoMode = Literal["auto", "mmap", "pread"]
 
 # What the kernel raises for `Source.recover` to deal with.
-FAULTS = (_core.IndexFault, _core.ReadFault, _core.NotAnExample, FileNotFoundError)
+FAULTS = (_core.IndexFault, _core.ReadFault, _core.NotAnExample, FileNotFoundError, MemoryError)
 
 _T = TypeVar("_T")
 Seen = tuple[str, NDArray[np.uint64]]  # A host, and each file's inode and mtime there at the open.
@@ -193,7 +194,23 @@ class Source:
             raise StaleIndexError(f"{self.index_file} is damaged. Rebuild it with: {command}") from None
         self.open(thorough=True)
 
+    def _out_of_memory(self) -> OutOfMemory:
+        """The kernel does not say which allocation failed, so this names the likeliest cause."""
+        if self.request.format == "tar":
+            section, sizes = self.prefix + "members", "size"
+        else:
+            section, sizes = self.prefix + "rows", "length"
+        found = self.index.file.array(section, item_type(section))[sizes]
+        row = int(found.argmax())
+        path = self.request.paths[np.searchsorted(self.index.starts(section), row, "right") - 1]
+        return OutOfMemory(
+            f"Not enough memory for this read. {path} has the largest record or member, of {found[row]:,} "
+            "bytes. Raise the memory limit, read fewer at once, or leave the file out."
+        )
+
     def explain(self, fault: Exception) -> Error:
+        if isinstance(fault, MemoryError):
+            return fault if isinstance(fault, OutOfMemory) else self._out_of_memory()
         position = cast("int", fault.args[0])
         if isinstance(fault, _core.NotAnExample):
             return SchemaError(f"{self.describe(position)} is not an Example. Read its bytes as they are.")

@@ -100,7 +100,7 @@ def repair(
 def _copy(intact: Iterator[_Data], target: str, file: BinaryIO) -> None:
     """Write to `file`, compressed as the name `target` says."""
     pending, waiting = _Pending(), 0
-    sink = Sink(target, pending, opener=lambda: file, any_compression=True)
+    sink = Sink(target, pending, opener=lambda: file)
     try:
         for data in intact:
             pending.parts.append(data)

@@ -8,6 +8,7 @@ import fcntl
 import io
 import logging
 import os
+import re
 import select
 import signal
 import subprocess
@@ -20,6 +21,7 @@ from typing import IO, TYPE_CHECKING, NamedTuple
 from tfd.storage.cancellation import POLL_SECONDS, check_cancelled, sleep
 from tfd.storage.files import File
 from tfd.storage.forks import require_process
+from tfd.storage.remote.urls import redacted
 
 if TYPE_CHECKING:
     from types import TracebackType
@@ -104,8 +106,9 @@ class _Child:
 
     def failure(self) -> OSError:
         status = self.wait()
-        self._errors.seek(max(0, self._errors.seek(0, os.SEEK_END) - 1000))
+        self._errors.seek(max(0, self._errors.seek(0, os.SEEK_END) - 16_000))
         said = self._errors.read().decode(errors="replace").strip()
+        said = re.sub(r"\w+://[^\s'\"]+", lambda url: redacted(url[0]), said)[-1000:]
         how = f"was killed by signal {-status}" if status < 0 else f"failed with exit status {status}"
         return OSError(f"{self._path}: {self._program} {how}" + (f": {said}" if said else ""))
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from tfd.errors import SampleError
 from tfd.order.shuffles import derive
+from tfd.storage.cancellation import check_cancelled
 from tfd.views.node import Draw, Node, Wrapper
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class Mapped(Wrapper):
         return {randomness: derive("random_map", *randomness, *draw) << 64 for randomness in self._random}
 
     def _apply(self, sample: Any, position: int, seeds: dict[tuple[int, int], int]) -> Any:
+        check_cancelled()
         try:
             for function, randomness in self.steps:
                 if randomness is None:

@@ -51,10 +51,9 @@ class Sink:
         atomic: bool = True,
         sync: bool = False,
         opener: Callable[[], BinaryIO] | None = None,
-        any_compression: bool = True,
     ) -> None:
         self.path = os.fsdecode(path)
-        self.compression = resolve_compression(self.path, compression, any_compression)
+        self.compression = resolve_compression(self.path, compression, any_compression=True)
         if compression_level not in range(10):
             raise InputError(f"{self.path}: compression_level must be 0 to 9, not {compression_level!r}")
         self._level = compression_level

@@ -75,7 +75,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _prebuild_tfds(prepared: Prepared, args: argparse.Namespace, scanner: Scanner | None) -> None:
     start = time.perf_counter()
-    splits = [split for split in prepared.splits.values() if split.paths]
+    prepared.check()
+    splits = list(prepared.splits.values())
     if args.index_file is not None and len(splits) > 1:
         raise console.UsageFailure(
             f"--index-file cannot serve the {len(splits)} splits of {prepared.directory}; leave it out"
