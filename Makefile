@@ -61,7 +61,8 @@ test-version-%:
 # An instrumented copy of the package, apart from the one that is timed. $(1) is its folder, $(2) its flags.
 SANITIZE := -O1 -g -fno-wrapv -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all
 SANITIZED := PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:handle_sigbus=0:allocator_may_return_null=1
-KERNEL_TESTS := crc32c example_walker parse parse_layouts read_ahead batches encoding damaged_data tar_parser fuzz_targets shuffles
+KERNEL_TESTS := native features storage/test_read_ahead.py read/test_batches.py read/test_damaged_data.py \
+	read/test_changed_shards.py formats/test_tar_parser.py order/test_shuffles.py
 FUZZ_TARGETS ?= framing example tar index ten
 FUZZ_SECONDS ?= 600
 instrument = rm -rf $(1) && mkdir -p $(1) && cp -R tfd fuzz tests pyproject.toml $(1) && rm -f $(1)/tfd/*.so && \
@@ -70,7 +71,7 @@ instrument = rm -rf $(1) && mkdir -p $(1) && cp -R tfd fuzz tests pyproject.toml
 test-sanitized: $(STAMPS)/group-build $(STAMPS)/group-test ## Run the kernel's tests under ASan and UBSan (GCC)
 	$(call instrument,build/sanitized)
 	cd build/sanitized && $(RUN) $(SANITIZED) LD_PRELOAD=$$(gcc -print-file-name=libasan.so) \
-		$(PYTEST) -m "not slow" -k "not qemu and not emulat" $(KERNEL_TESTS:%=tests/test_%.py) $(ARGS)
+		$(PYTEST) -m "not slow" -k "not qemu and not emulat" $(KERNEL_TESTS:%=tests/%) $(ARGS)
 
 fuzz: $(STAMPS)/group-build $(STAMPS)/group-fuzz ## Fuzz each parser for FUZZ_SECONDS under ASan and UBSan (Clang)
 	export CC=clang LDSHARED="clang -shared"; $(call instrument,build/fuzzed,-fsanitize=fuzzer-no-link)

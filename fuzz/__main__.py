@@ -6,7 +6,9 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["tfd.storage", "tfd.index", "tfd.wds.ten"]):
+with atheris.instrument_imports(
+    include=["tfd._storage", "tfd._formats", "tfd._compression", "tfd._index", "tfd.wds._ten"]
+):
     from fuzz.seeds import seeds
     from fuzz.targets import TARGETS
 

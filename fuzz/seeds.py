@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import tfd
-from tfd.wds import ten
+from tfd.wds import _ten as ten
 
 
 def _examples(folder):

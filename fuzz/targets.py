@@ -18,14 +18,14 @@ from google.protobuf.message import DecodeError
 
 import tfd
 from tfd import _core
-from tfd.index.container import ForeignFile
-from tfd.index.layout import Index
+from tfd._formats.tar.listing import KEY_RULES
+from tfd._formats.tar.walk import list_archive, read_members
+from tfd._formats.tfrecord import read_chunks
+from tfd._index.container import ForeignFile
+from tfd._index.layout import Index
+from tfd._storage.window import Stream, Window
 from tfd.pb2 import SequenceExample
-from tfd.storage.frames import read_chunks
-from tfd.storage.tar import list_archive, read_members
-from tfd.storage.tar_listing import KEY_RULES
-from tfd.storage.window import Stream, Window
-from tfd.wds import ten as ten_format
+from tfd.wds import _ten as ten_format
 
 _ROOM = 1 << 16  # More than any input. Also for a sparse member's content.
 _PROCESS = ctypes.CDLL(None)

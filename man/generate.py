@@ -11,7 +11,7 @@ from argparse_manpage.manpage import Manpage
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # this checkout's tfd, not an installed one
 
-from tfd.cli.parser import COMMANDS, SUMMARY, command_parser, main_parser
+from tfd.cli._parser import COMMANDS, SUMMARY, command_parser, main_parser
 
 EXIT_STATUSES = {
     "0": "Success, also when the reader of standard output stops early.",

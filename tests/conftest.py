@@ -1,10 +1,13 @@
 """Fixtures for every test, and an environment that keeps peers off the network."""
 
 import os
+from typing import NamedTuple
 
 import pytest
 
 from tests import support
+from tests.support.s3 import s3  # noqa: F401 (a fixture)
+from tfd.cli import main
 
 # Set at import, before any test module imports a peer.
 os.environ.update(
@@ -61,3 +64,30 @@ def log(caplog):
         return paths
 
     return take
+
+
+class Result(NamedTuple):
+    status: int
+    data: bytes
+    err: str
+
+    @property
+    def lines(self):
+        assert self.status == 0, self.err
+        return self.data.decode().splitlines()
+
+
+@pytest.fixture
+def run(capsysbinary, monkeypatch, tmp_path):
+    """Runs a command line in `tmp_path`."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*argv):
+        try:
+            status = main([str(word) for word in argv])
+        except SystemExit as stop:
+            status = stop.code
+        out, err = capsysbinary.readouterr()
+        return Result(status, out, err.decode())
+
+    return run

@@ -3,35 +3,40 @@
 import typing as _typing
 
 from tfd import _core as _core  # A missing extension fails here, not at some later use.
+from tfd._util.imports import import_late as _import_late
 from tfd._version import __version__
 from tfd.errors import CorruptDataError, DataWarning, Error, InputError, SchemaError, StaleIndexError
-from tfd.storage.extras import import_late as _import_late
 
 if _typing.TYPE_CHECKING:
-    from tfd.combine import concat, join, mix
-    from tfd.conversion import convert
-    from tfd.dataset import Dataset
-    from tfd.example.encoding import dict_to_example, make_bytes_feature, make_float_feature, make_int_feature
-    from tfd.example.parsing import (
+    from tfd._features.encoding import (
+        dict_to_example,
+        make_bytes_feature,
+        make_float_feature,
+        make_int_feature,
+    )
+    from tfd._features.parsing import (
         parse_example,
         parse_sequence_example,
         parse_single_example,
         parse_single_sequence_example,
     )
-    from tfd.example.ragged import Ragged
-    from tfd.example.specs import FixedLenFeature, FixedLenSequenceFeature, RaggedFeature, VarLenFeature
-    from tfd.integrity.salvage import repair
-    from tfd.integrity.verification import verify
+    from tfd._features.ragged import Ragged
+    from tfd._features.specs import FixedLenFeature, FixedLenSequenceFeature, RaggedFeature, VarLenFeature
+    from tfd._read.scan.records import read_records
+    from tfd._read.scan.tfrecords import infer_features, read_tfrecords
+    from tfd._tfds.choosing import SkipDecoding
+    from tfd._tfds.dataset import TFDSDataset
+    from tfd._tfds.scan import read_tfds
+    from tfd._tfds.video import VideoFrameSequence
+    from tfd._tools.convert import convert
+    from tfd._tools.repair import repair
+    from tfd._tools.verify import verify
+    from tfd.combine import concat, join, mix
+    from tfd.dataset import Dataset
     from tfd.loader import Loader
     from tfd.random_access import TFRecordRandomAccess
     from tfd.sampler import Sampler
-    from tfd.scan.records import read_records
-    from tfd.scan.tfrecords import infer_features, read_tfrecords
     from tfd.tar_random_access import TarRandomAccess
-    from tfd.tfds.choosing import SkipDecoding
-    from tfd.tfds.dataset import TFDSDataset
-    from tfd.tfds.scan import read_tfds
-    from tfd.tfds.video import VideoFrameSequence
     from tfd.writer import ShardedWriter, TFRecordWriter
 
 __all__ = [
@@ -80,26 +85,26 @@ __all__ = [
 # Each name's module is imported on first use, so that a program pays only for the parts that it needs.
 _MODULES = {
     "combine": "concat join mix",
-    "conversion": "convert",
+    "_tools.convert": "convert",
     "dataset": "Dataset",
-    "example.encoding": "dict_to_example make_bytes_feature make_float_feature make_int_feature",
-    "example.parsing": (
+    "_features.encoding": "dict_to_example make_bytes_feature make_float_feature make_int_feature",
+    "_features.parsing": (
         "parse_example parse_sequence_example parse_single_example parse_single_sequence_example"
     ),
-    "example.ragged": "Ragged",
-    "example.specs": "FixedLenFeature FixedLenSequenceFeature RaggedFeature VarLenFeature",
-    "integrity.salvage": "repair",
-    "integrity.verification": "verify",
+    "_features.ragged": "Ragged",
+    "_features.specs": "FixedLenFeature FixedLenSequenceFeature RaggedFeature VarLenFeature",
+    "_tools.repair": "repair",
+    "_tools.verify": "verify",
     "loader": "Loader",
     "random_access": "TFRecordRandomAccess",
     "sampler": "Sampler",
-    "scan.records": "read_records",
-    "scan.tfrecords": "infer_features read_tfrecords",
+    "_read.scan.records": "read_records",
+    "_read.scan.tfrecords": "infer_features read_tfrecords",
     "tar_random_access": "TarRandomAccess",
-    "tfds.choosing": "SkipDecoding",
-    "tfds.dataset": "TFDSDataset",
-    "tfds.scan": "read_tfds",
-    "tfds.video": "VideoFrameSequence",
+    "_tfds.choosing": "SkipDecoding",
+    "_tfds.dataset": "TFDSDataset",
+    "_tfds.scan": "read_tfds",
+    "_tfds.video": "VideoFrameSequence",
     "writer": "ShardedWriter TFRecordWriter",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}

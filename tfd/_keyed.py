@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast
 
 import numpy as np
 
+from tfd._features.schemaless import Features
+from tfd._read.notices import report_repeats
+from tfd._read.table import FAULTS, Source
+from tfd._read.views.batches import batches_for
+from tfd._storage.damage import Skipped
+from tfd._util.checks import check_choice
+from tfd._util.resources import Closing
 from tfd.errors import SchemaError
-from tfd.example.schemaless import Features
-from tfd.index.notices import report_repeats
-from tfd.index.source import FAULTS, Source
-from tfd.storage.damage import Skipped, check_choice
-from tfd.storage.files import Closing
-from tfd.views.batches import batches_for
 
 if TYPE_CHECKING:
-    from tfd.views.node import Positions
+    from tfd._read.views.node import Positions
 
 Key = str | bytes | int | float
 OnDuplicate = Literal["last", "error"]

@@ -10,12 +10,13 @@ from typing import Literal
 
 import numpy as np
 
+from tfd._read.views.combining import Joined, Mixed
+from tfd._read.views.flattening import concatenated, picked
+from tfd._read.views.node import Node
+from tfd._util.checks import at_least, check_choice
+from tfd._util.messages import warn
 from tfd.dataset import Dataset
 from tfd.errors import InputError
-from tfd.storage.damage import at_least, check_choice, warn
-from tfd.views.combining import Joined, Mixed
-from tfd.views.flattening import concatenated, picked
-from tfd.views.node import Node
 
 __all__ = ["concat", "join", "mix"]
 

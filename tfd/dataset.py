@@ -9,25 +9,26 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, overload
 
 import numpy as np
 
+from tfd._features.schemaless import Features
+from tfd._formats.tar.listing import KeyRule
+from tfd._index.request import Build, Request
+from tfd._inputs.resolve import Inputs, resolve
 from tfd._keyed import DEFAULT_ON_DUPLICATE, Key, OnDuplicate, duplicate_policy, find_every
+from tfd._read.table import Access, IoMode, Source
+from tfd._read.views.files import FileNode, TarNode, in_order_of
+from tfd._read.views.flattening import picked, sliced
+from tfd._read.views.mapping import Mapped
+from tfd._read.views.node import Draw, Node, iterate
+from tfd._storage.damage import OnCorrupt, Skipped
+from tfd._storage.locate import PathLike
+from tfd._util.checks import at_least
+from tfd._util.resources import Closing
 from tfd.errors import StaleIndexError
-from tfd.example.schemaless import Features
-from tfd.index.request import Build, Request
-from tfd.index.source import Access, IoMode, Source
-from tfd.storage.damage import OnCorrupt, Skipped, at_least
-from tfd.storage.files import Closing
-from tfd.storage.inputs import Inputs, PathLike, resolve
-from tfd.storage.tar_listing import KeyRule
-from tfd.views.files import FileNode, TarNode, in_order_of
-from tfd.views.flattening import picked, sliced
-from tfd.views.iteration import iterate
-from tfd.views.mapping import Mapped
-from tfd.views.node import Draw, Node
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from tfd.views.node import Positions
+    from tfd._read.views.node import Positions
 
 __all__ = ["Dataset"]
 

@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tfd._features.ragged import Ragged
+from tfd._order.resumable import DEFAULT_WINDOW, Resumable, make_schedule
+from tfd._order.schedule import Cursor, Remainder
+from tfd._read.views.node import Draw, sample_bytes
+from tfd._storage.damage import Damage, OnCorrupt, Skipped, damage_of
+from tfd._util.checks import at_least, check_choice
+from tfd._util.machine import cpu_count, memory_bytes
+from tfd._util.messages import warn
+from tfd._util.threads import ordered_map
 from tfd.dataset import Dataset
 from tfd.errors import CorruptDataError
-from tfd.example.ragged import Ragged
-from tfd.order.resumable import DEFAULT_WINDOW, Resumable, make_schedule
-from tfd.order.schedule import Cursor, Remainder
-from tfd.storage.damage import Damage, OnCorrupt, Skipped, at_least, check_choice, damage_of, warn
-from tfd.storage.mounts import cpu_count, memory_bytes
-from tfd.storage.threads import ordered_map
-from tfd.views.iteration import sample_bytes
-from tfd.views.node import Draw
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

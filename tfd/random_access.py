@@ -8,14 +8,16 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tfd import _core
+from tfd._index.request import Build, Request
+from tfd._inputs.resolve import Inputs, resolve
 from tfd._keyed import DEFAULT_ON_DUPLICATE, Key, KeyedReader, OnDuplicate
+from tfd._read.notices import first_without_key, missing_key_error
+from tfd._read.table import FAULTS, Access, IoMode, Source
+from tfd._storage.damage import OnCorrupt
+from tfd._storage.locate import PathLike
+from tfd._util.imports import import_late
+from tfd._util.messages import warn
 from tfd.errors import SchemaError
-from tfd.index.notices import first_without_key, missing_key_error
-from tfd.index.request import Build, Request
-from tfd.index.source import FAULTS, Access, IoMode, Source
-from tfd.storage.damage import OnCorrupt, warn
-from tfd.storage.extras import import_late
-from tfd.storage.inputs import Inputs, PathLike, resolve
 
 if TYPE_CHECKING:
     from tfd.pb2 import Example

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tfd._order.resumable import DEFAULT_WINDOW, Resumable, make_schedule
+from tfd._order.schedule import Cursor, Remainder
+from tfd._read.views.node import Draw, with_draw
+from tfd._util.checks import at_least
 from tfd.dataset import Dataset
 from tfd.errors import InputError
-from tfd.order.resumable import DEFAULT_WINDOW, Resumable, make_schedule
-from tfd.order.schedule import Cursor, Remainder
-from tfd.storage.damage import at_least
-from tfd.views.node import Draw, with_draw
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

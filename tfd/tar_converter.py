@@ -6,14 +6,14 @@ import os
 import sys
 from collections.abc import Iterable
 
-from tfd.conversion import batch
-from tfd.conversion.archive import convert_archive
-from tfd.conversion.report import run_and_report
+from tfd._formats.tar.listing import KeyRule
+from tfd._inputs.resolve import resolve
+from tfd._storage.locate import PathLike
+from tfd._tools.convert import batch
+from tfd._tools.convert.archive import convert_archive
+from tfd._tools.convert.report import run_and_report
+from tfd._util.messages import escape, warn
 from tfd.errors import InputError
-from tfd.storage.damage import warn
-from tfd.storage.inputs import PathLike, resolve
-from tfd.storage.tar_listing import KeyRule
-from tfd.storage.terminal import escape
 
 __all__ = ["convert_tar_to_tfrecord", "convert_tars", "resolve_input_paths"]
 

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from tfd import _core
+from tfd._formats.tar.listing import KeyRule, decode_name
+from tfd._index.request import Build, Request
+from tfd._inputs.resolve import Inputs, resolve
 from tfd._keyed import DEFAULT_ON_DUPLICATE, Key, KeyedReader, OnDuplicate
-from tfd.index.notices import report_tar_notes
-from tfd.index.request import Build, Request
-from tfd.index.source import FAULTS, Access, IoMode, Source
-from tfd.storage.damage import OnCorrupt
-from tfd.storage.inputs import Inputs, PathLike, resolve
-from tfd.storage.tar_listing import KeyRule, decode_name
+from tfd._read.notices import report_tar_notes
+from tfd._read.table import FAULTS, Access, IoMode, Source
+from tfd._storage.damage import OnCorrupt
+from tfd._storage.locate import PathLike
 
 __all__ = ["TarRandomAccess"]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import page_cache
-from tfd.index.container import VERSION
+from tfd._index.container import VERSION
 
 
 def warm_index(folder: Path, suffix: str, open_reader: Callable[[Path], Any]) -> Path:

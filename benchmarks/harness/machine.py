@@ -7,7 +7,7 @@ from importlib import metadata
 from pathlib import Path
 
 import tfd
-from tfd.storage.mounts import cpu_count
+from tfd._util.machine import cpu_count
 
 
 def describe() -> str:

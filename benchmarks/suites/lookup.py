@@ -18,7 +18,7 @@ from benchmarks.harness.rows import Row
 from benchmarks.harness.suite import Context, Suite, check_same
 from benchmarks.harness.timing import Latency, Lookup, alternate, check_lookups, compare_lookups, stopwatch
 from tfd import Dataset, TFRecordRandomAccess, TFRecordWriter
-from tfd.storage.mounts import cpu_count
+from tfd._util.machine import cpu_count
 
 suite = Suite(
     ["numpy", "protobuf", "tfd-utils", "lmdb", "bagz", "array_record", "tensorflow", "tensorflow-cpu"]

@@ -129,7 +129,7 @@ def _prebuild(folder: Path) -> tuple[float, int]:
     """Seconds, and the most private memory that was seen."""
     for index in folder.glob("*.index"):
         index.unlink()
-    importlib.import_module("tfd.cli.commands.prebuild")  # The command would import it on the clock.
+    importlib.import_module("tfd.cli._commands.prebuild")  # The command would import it on the clock.
     samples, done = [anonymous_memory()], threading.Event()
 
     def sample() -> None:

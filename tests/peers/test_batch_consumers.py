@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tfd
-from tests.column_support import row_columns, row_spec, write_rows, write_samples
+from tests.support.columns import row_columns, row_spec, write_rows, write_samples
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 import tfd
-from tests.test_examples import run_example
+from tests.support import run_example
 
 
 def records(paths, compression=None):

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.peers.training_support import COUNT, noisy, tars, tfrecords
+from tests.support.training import COUNT, noisy, tars, tfrecords
 
 grain = pytest.importorskip("grain")
 

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 import tfd
 from tests.support import keyed, write_shards
-from tfd.index.lock import try_lock
+from tfd._index.lock import try_lock
 
 
 @pytest.mark.parametrize(

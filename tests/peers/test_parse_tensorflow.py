@@ -10,9 +10,9 @@ import pytest
 import tensorflow as tf
 
 import tfd
-from tests.column_support import encoded_example, encoded_lists, plain, typed
 from tests.support import sample_names
-from tests.test_parse import DTYPES, FOUR
+from tests.support.columns import encoded_example, encoded_lists, plain, typed
+from tests.support.specs import DTYPES, FOUR
 
 SHAPES = [[], [], [1], [2], [3], [2, 1], [2, 2]]
 PARTITIONS = ["RowLengths", "RowSplits", "RowStarts", "RowLimits", "ValueRowIds", "UniformRowLength"]

@@ -18,15 +18,16 @@ import pytest
 
 import tfd
 from benchmarks.harness import loopback
-from tests import support, tar_support
-from tests.servers import Server
-from tests.test_read_tfds import make
+from tests import support
+from tests.support import tar as tar_support
+from tests.support.flat_tfds import make
+from tests.support.servers import Server
+from tfd._index.request import Request
+from tfd._inputs.resolve import resolve
+from tfd._ray import Cluster, _blocks, _convert, _Reading
+from tfd._tools.convert.archive import Job
+from tfd._util.progress import Progress
 from tfd.cli import main
-from tfd.conversion.archive import Job
-from tfd.index.request import Request
-from tfd.ray import Cluster, _blocks, _convert, _Reading
-from tfd.storage.inputs import resolve
-from tfd.storage.progress import Progress
 
 INSIDE = "TFD_TEST_ON_RAY" in os.environ
 KEY = {"key": tfd.FixedLenFeature((), "string")}
@@ -44,7 +45,7 @@ def test_on_one_ray_instance(tmp_path):
 def test_only_to_ray_imports_ray(tmp_path):
     support.write_shards(tmp_path)
     code = """
-        import sys, tfd, tfd.ray
+        import sys, tfd, tfd._ray
         assert "ray" not in sys.modules
         sys.modules["ray"] = None
         tfd.read_tfrecords(sys.argv[1], features=tfd.infer_features(sys.argv[1])).to_ray()
@@ -229,8 +230,8 @@ class TestOnRay:
         killed = str(tmp_path / "killed")
 
         def dying(job, marker):
-            from tfd import ray
-            from tfd.conversion.archive import convert_archive
+            from tfd import _ray as ray
+            from tfd._tools.convert.archive import convert_archive
 
             def die_once(size):
                 try:
@@ -241,7 +242,7 @@ class TestOnRay:
 
             return ray._convert(job, marker) if os.path.exists(killed) else convert_archive(job, die_once)
 
-        monkeypatch.setattr("tfd.ray._convert", dying)
+        monkeypatch.setattr("tfd._ray._convert", dying)
         assert main(["convert", str(tmp_path), "-o", str(tmp_path / "ray"), "--ray"]) == 0
         assert main(["convert", str(tmp_path), "-o", str(tmp_path / "here"), "-w", "1"]) == 0
         assert os.path.exists(killed) and len(contents(tmp_path / "ray")) == 3

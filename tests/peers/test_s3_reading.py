@@ -3,17 +3,19 @@
 import pytest
 
 import tfd
-from tests import remote_support as remote
-from tests.peers.s3 import KEY, SECRET, s3  # noqa: F401
-from tests.remote_support import KEYS, framed, noise, shard
-from tests.support import offsets, write_keyed
-from tfd.storage.files import open_file
-from tfd.storage.inputs import resolve
-from tfd.storage.remote import Url, retry
+from tests.support import offsets, remote, write_keyed
+from tests.support.remote import KEYS, framed, noise, shard
+from tests.support.s3 import (
+    KEY,
+    SECRET,
+)
+from tfd._inputs.resolve import resolve
+from tfd._storage.files import open_file
+from tfd._storage.remote import Url, retry
 
 
 @pytest.fixture
-def bucket(s3, monkeypatch):  # noqa: F811
+def bucket(s3, monkeypatch):
     monkeypatch.setattr(retry, "FIRST_PAUSE", 0.001)
     return s3
 

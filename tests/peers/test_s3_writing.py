@@ -8,13 +8,16 @@ import sys
 import pytest
 
 import tfd
-from tests.peers.s3 import KEY, SECRET, s3  # noqa: F401
+from tests.support.s3 import (
+    KEY,
+    SECRET,
+)
 from tfd import wds
 from tfd.cli import main
 
 
 @pytest.fixture
-def bucket(s3, tmp_path, monkeypatch):  # noqa: F811
+def bucket(s3, tmp_path, monkeypatch):
     (tmp_path / "cwd").mkdir()
     monkeypatch.chdir(tmp_path / "cwd")
     monkeypatch.setenv("TFD_CACHE_DIR", str(tmp_path / "cache"))

@@ -9,7 +9,7 @@ import pytest
 
 import tfd
 from tests.support import TFD_UTILS, sample_names
-from tests.tar_support import END, by_position, content, long_name, member, record, store, write_tar
+from tests.support.tar import END, by_position, content, long_name, member, record, store, write_tar
 
 pytestmark = pytest.mark.filterwarnings("ignore::tfd.DataWarning")
 

@@ -11,11 +11,11 @@ import pytest
 from PIL import Image
 
 import tfd
-from tests.tfds_metadata import flat
-from tfd.tfds.decoding import Decoder
-from tfd.tfds.pixels import decode_pixels
-from tfd.tfds.prepared import Prepared
-from tfd.tfds.schema import parse_node
+from tests.support.tfds_metadata import flat
+from tfd._tfds.decoding import Decoder
+from tfd._tfds.pixels import decode_pixels
+from tfd._tfds.prepared import Prepared
+from tfd._tfds.schema import parse_node
 
 tf = pytest.importorskip("tensorflow")
 tfds = pytest.importorskip("tensorflow_datasets")

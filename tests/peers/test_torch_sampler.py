@@ -7,7 +7,7 @@ import json
 import pytest
 
 import tfd
-from tests.peers.training_support import COUNT, epochs_of, noisy, rows, tars, tfrecords
+from tests.support.training import COUNT, epochs_of, noisy, rows, tars, tfrecords
 
 torch = pytest.importorskip("torch")
 StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import tfd
 import tfd.wds as wds
-from tests.wds_pipeline_support import all_keys, keys, raises_in_forked_child, write_shards
+from tests.support.wds import all_keys, keys, raises_in_forked_child, write_shards
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*with_length")
 

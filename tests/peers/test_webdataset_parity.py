@@ -11,7 +11,7 @@ import webdataset
 from PIL import Image
 
 from tfd import wds
-from tfd.wds.decoding import IMAGE_EXTENSIONS, IMAGESPECS
+from tfd.wds._decoding import IMAGE_EXTENSIONS, IMAGESPECS
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::tfd.errors.DataWarning")
 

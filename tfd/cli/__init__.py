@@ -6,8 +6,8 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from tfd.cli import console
-from tfd.cli.parser import parse
+from tfd.cli import _console as console
+from tfd.cli._parser import parse
 from tfd.errors import Error
 
 __all__ = ["main"]
@@ -19,10 +19,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     console.set_encoding()
     try:
         with console.plain_warnings():
-            from tfd.cli.locations import locate  # Not for --help, which should be quick.
+            from tfd.cli._locations import locate  # Not for --help, which should be quick.
 
             locate(args)
-            importlib.import_module(f"tfd.cli.commands.{args.command.replace('-', '_')}").run(args)
+            importlib.import_module(f"tfd.cli._commands.{args.command.replace('-', '_')}").run(args)
         sys.stdout.flush()
     except BrokenPipeError:  # The reader, `head` for one, has all that it wants.
         return 0

@@ -1,11 +1,11 @@
 """The pipeline API of the `webdataset` package: `import tfd.wds as wds`."""
 
-from tfd.wds.asynchronous import AsyncWebDataset
-from tfd.wds.base import PipelineStage
-from tfd.wds.batching import default_collation_fn
-from tfd.wds.codecs import numpy_dumps, torch_dumps, torch_loads
-from tfd.wds.dataset import WebDataset
-from tfd.wds.decoding import (
+from tfd.wds._asynchronous import AsyncWebDataset
+from tfd.wds._base import PipelineStage
+from tfd.wds._batching import default_collation_fn
+from tfd.wds._codecs import numpy_dumps, torch_dumps, torch_loads
+from tfd.wds._dataset import WebDataset
+from tfd.wds._decoding import (
     Continue,
     Decoder,
     DecodingError,
@@ -14,6 +14,12 @@ from tfd.wds.decoding import (
     handle_extension,
     imagehandler,
 )
+from tfd.wds._loader import WebLoader
+from tfd.wds._multisource import MultiShardSample, shardspec
+from tfd.wds._opening import gopen, gopen_schemes
+from tfd.wds._reading import tarfile_samples
+from tfd.wds._transforms import getfirst, transform_with
+from tfd.wds._writing import ShardWriter, TarWriter
 from tfd.wds.filters import (
     associate,
     batched,
@@ -41,12 +47,8 @@ from tfd.wds.handlers import (
     warn_and_continue,
     warn_and_stop,
 )
-from tfd.wds.loader import WebLoader
 from tfd.wds.mix import RandomMix, RoundRobin
-from tfd.wds.multisource import MultiShardSample, shardspec
-from tfd.wds.opening import gopen, gopen_schemes
 from tfd.wds.pipeline import DataPipeline, FluidInterface, FluidWrapper, repeatedly, with_epoch, with_length
-from tfd.wds.reading import tarfile_samples
 from tfd.wds.shardlists import (
     ResampledShards,
     SimpleShardList,
@@ -56,8 +58,6 @@ from tfd.wds.shardlists import (
     split_by_node,
     split_by_worker,
 )
-from tfd.wds.transforms import getfirst, transform_with
-from tfd.wds.writing import ShardWriter, TarWriter
 
 __all__ = [
     "AsyncWebDataset",

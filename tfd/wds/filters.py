@@ -8,16 +8,17 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from tfd._util.checks import at_least
 from tfd.errors import InputError
-from tfd.storage.damage import at_least
-from tfd.wds import batching, transforms
-from tfd.wds.base import EpochStage
-from tfd.wds.batching import default_collation_fn
-from tfd.wds.decoding import Decoder
-from tfd.wds.epochs import Turn
+from tfd.wds import _batching as batching
+from tfd.wds import _transforms as transforms
+from tfd.wds._base import EpochStage
+from tfd.wds._batching import default_collation_fn
+from tfd.wds._decoding import Decoder
+from tfd.wds._epochs import Turn
+from tfd.wds._reading import tarfile_samples
+from tfd.wds._transforms import Function, alternatives
 from tfd.wds.handlers import Handler, reraise_exception
-from tfd.wds.reading import tarfile_samples
-from tfd.wds.transforms import Function, alternatives
 
 
 class Stage:

@@ -9,11 +9,11 @@ import random
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from tfd._order.shuffles import derive
 from tfd.errors import InputError
-from tfd.order.shuffles import derive
-from tfd.wds.base import Source, iterate
-from tfd.wds.epochs import Turn
-from tfd.wds.workers import current_place, current_worker
+from tfd.wds._base import Source, iterate
+from tfd.wds._epochs import Turn
+from tfd.wds._workers import current_place, current_worker
 
 _END = object()
 

@@ -7,15 +7,15 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from tfd._util.checks import at_least
 from tfd.errors import InputError
-from tfd.storage.damage import at_least
 from tfd.wds import filters
-from tfd.wds.base import EpochStage, Source, iterate
-from tfd.wds.batching import default_collation_fn
-from tfd.wds.epochs import Turn
+from tfd.wds._base import EpochStage, Source, iterate
+from tfd.wds._batching import default_collation_fn
+from tfd.wds._epochs import Turn
+from tfd.wds._opening import shown
+from tfd.wds._transforms import Function
 from tfd.wds.handlers import Handler, reraise_exception
-from tfd.wds.opening import shown
-from tfd.wds.transforms import Function
 
 _Self = TypeVar("_Self", bound="FluidInterface")
 _Pipeline = TypeVar("_Pipeline", bound="DataPipeline")

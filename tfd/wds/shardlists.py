@@ -12,15 +12,15 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from tfd._inputs.patterns import iter_braces
+from tfd._order.shuffles import derive
+from tfd._util.messages import warn
 from tfd.errors import InputError
-from tfd.order.shuffles import derive
-from tfd.storage.damage import warn
-from tfd.storage.patterns import iter_braces
-from tfd.wds.base import EpochStage, Source
-from tfd.wds.epochs import Turn
+from tfd.wds._base import EpochStage, Source
+from tfd.wds._epochs import Turn
+from tfd.wds._opening import shown
+from tfd.wds._workers import current_place, current_worker
 from tfd.wds.filters import Stage
-from tfd.wds.opening import shown
-from tfd.wds.workers import current_place, current_worker
 
 Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | dict[str, str]]
 

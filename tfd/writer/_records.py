@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
+from tfd._features.column_encoding import column_encoder
+from tfd._features.encoding import encode_example
 from tfd.errors import SchemaError
-from tfd.example.column_encoding import column_encoder
-from tfd.example.encoding import encode_example
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer

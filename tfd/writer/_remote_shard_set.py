@@ -10,12 +10,13 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from tfd.index import published
-from tfd.storage.atomic import TEMP_SUFFIX
-from tfd.storage.outputs import is_file
-from tfd.storage.remote import changes, listing
-from tfd.storage.remote.urls import Url, is_http
-from tfd.storage.threads import ordered_map
+from tfd._index import published
+from tfd._inputs import listing
+from tfd._storage.atomic import TEMP_SUFFIX
+from tfd._storage.outputs import is_file
+from tfd._storage.remote import changes
+from tfd._storage.remote.urls import Url, is_http
+from tfd._util.threads import ordered_map
 from tfd.writer._shard_set import ANY_SHARD, ShardSet
 
 _T = TypeVar("_T")

@@ -9,13 +9,13 @@ import re
 import shutil
 
 from tfd._core import FrameBuffer, IndexFault
+from tfd._index import prebuild
+from tfd._index.container import ForeignFile
+from tfd._index.layout import Index
+from tfd._storage.atomic import TEMP_SUFFIX, sync_path
+from tfd._storage.outputs import locked
+from tfd._storage.remote import Url
 from tfd.errors import InputError
-from tfd.index import prebuild
-from tfd.index.container import ForeignFile
-from tfd.index.layout import Index
-from tfd.storage.atomic import TEMP_SUFFIX, sync_path
-from tfd.storage.outputs import locked
-from tfd.storage.remote import Url
 from tfd.writer._sink import Sink, resolve_compression
 
 _SUFFIXES = {None: ".tfrecord", "gzip": ".tfrecord.gz", "zlib": ".tfrecord.zlib"}

@@ -12,10 +12,10 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, Protocol
 
+from tfd._compression.codecs import CODECS, UNREAD_SUFFIXES, codec_of, compression_name, suffix_of
+from tfd._storage.atomic import AtomicFile, is_stream, open_in_place
+from tfd._storage.remote import Url
 from tfd.errors import InputError
-from tfd.storage.atomic import AtomicFile, is_stream, open_in_place
-from tfd.storage.compression.codecs import CODECS, UNREAD_SUFFIXES, codec_of, compression_name, suffix_of
-from tfd.storage.remote import Url
 
 # The compressions that TensorFlow reads. Only they can be flushed in the middle of a member.
 _DEFLATE = ("gzip", "zlib")

@@ -14,10 +14,10 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Protocol
 
-from tfd.storage.atomic import is_stream
-from tfd.storage.damage import warn
-from tfd.storage.outputs import is_file
-from tfd.storage.remote import Url
+from tfd._storage.atomic import is_stream
+from tfd._storage.outputs import is_file
+from tfd._storage.remote import Url
+from tfd._util.messages import warn
 
 
 class Output(Protocol):

@@ -9,11 +9,11 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from tfd._formats.tfrecord import OVERHEAD
+from tfd._storage.outputs import output_path
+from tfd._storage.remote import Url
+from tfd._util.resources import Publishing
 from tfd.errors import InputError
-from tfd.storage.frames import OVERHEAD
-from tfd.storage.outputs import output_path
-from tfd.storage.remote import Url
-from tfd.writer._base import Publishing
 from tfd.writer._records import DRAIN_BYTES, batch_of, payload_of
 from tfd.writer._remote_shard_set import RemoteShardSet
 from tfd.writer._shard_set import ShardSet

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tfd._core import FrameBuffer, masked_crc32c
-from tfd.example.values import convert
-from tfd.storage.outputs import output_path
-from tfd.writer._base import Publishing
+from tfd._features.values import convert
+from tfd._storage.outputs import output_path
+from tfd._util.resources import Publishing
 from tfd.writer._records import DRAIN_BYTES, batch_of, payload_of
 from tfd.writer._sink import Sink
 from tfd.writer._unclosed import settle_when_dropped

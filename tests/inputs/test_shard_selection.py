@@ -1,0 +1,262 @@
+"""Which files of a folder or glob are shards, and what is said about the others."""
+
+import errno
+import gzip
+import os
+import random
+import shutil
+import subprocess
+import tracemalloc
+import uuid
+import warnings
+
+import fsspec
+import pytest
+
+import tfd
+from tests.support import frame, keyed, run_python, write_keyed
+from tests.support.tar import END, members
+from tests.support.tfds_metadata import group, prepare, tensor
+from tfd._inputs.resolve import resolve
+
+NOISE = b"\x89LZO\0\r\n\x1a\n" + bytes(range(200))
+
+
+def shard(keys):
+    return b"".join(frame(keyed(key)) for key in keys)
+
+
+@pytest.fixture(params=["local", "remote"])
+def folder(request, tmp_path):
+    """`folder({name: content})` stores the files, and gives the path or URL of their folder."""
+    root = str(tmp_path / "d") if request.param == "local" else f"memory://{uuid.uuid4().hex}"
+
+    def put(files):
+        for name, content in files.items():
+            with fsspec.open(f"{root}/{name}", "wb") as file:
+                file.write(content)
+        return root
+
+    return put
+
+
+def opened(inputs, **options):
+    """The keys of a Dataset as one string, and its one warning if it gave any."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        dataset = tfd.Dataset(inputs, **options)
+    said = [str(warning.message) for warning in caught if warning.category is tfd.DataWarning]
+    assert len(said) <= 1
+    return "".join(dataset.key(i) for i in range(len(dataset))), "".join(said)
+
+
+LEFTOVERS = [".spec", ".bak", "~", ".orig", "_.gstmp", "._COPYING_", ".6eF5b5da", ".filepart", ".tempstate12"]
+
+
+@pytest.mark.parametrize("name", ["x.tfrecord", "part-00000"])
+@pytest.mark.parametrize("glob", ["", "/*", "/**"])
+def test_companions_and_copies_are_left_out_silently(folder, name, glob):
+    root = folder({name: shard("ab")} | {name + suffix: shard("z") for suffix in LEFTOVERS})
+    assert opened(root + glob) == ("ab", "")
+
+
+def test_a_backup_is_read_when_it_is_asked_for(folder):
+    root = folder({"x.tfrecord": shard("a"), "x.tfrecord.bak": shard("z")})
+    assert opened(f"{root}/*.bak") == opened(f"{root}/x.tfrecord.bak") == ("z", "")
+
+
+def test_clean_folders_give_no_warning(folder):
+    files = {f"t.tfrecord-0000{i}-of-00002": shard(key) for i, key in enumerate("ab")}
+    others = ["t.tfrecord.stats", "t.tfrecord-00000-of-00002.sig", "00000.parquet", "a.json.bak", "img/0.jpg"]
+    root = folder(files | dict.fromkeys(others, NOISE))
+    assert opened(root) == opened(f"{root}/*") == opened(f"{root}/**/*") == ("ab", "")
+
+
+@pytest.mark.parametrize("hidden", ["_temporary", "beam-temp-out-1f", ".cache"])
+def test_unfinished_output_is_read_only_when_it_is_spelled_out(folder, hidden):
+    root = folder({"out/part-0.tfrecord": shard("a"), f"out/{hidden}/0/part-0.tfrecord": shard("z")})
+    assert opened(f"{root}/**/*") == ("a", "")
+    assert opened(f"{root}/*/{hidden}/*/*") == ("z", "")
+
+
+@pytest.mark.parametrize(
+    ("good", "name", "content"),
+    [
+        ("part-0.tfrecord", "part-1.tfrecord.lzo", NOISE),
+        ("part-00000", "part-00001.lzo", NOISE),
+        ("a.tfrecord", "b.tfrecord.part", shard("z")),
+        ("a.tfrecord", "train.old", shard("z")),
+    ],
+)
+def test_what_looks_like_data_and_is_not_read_is_named(folder, good, name, content):
+    root = folder({good: shard("a"), name: content})
+    for inputs in (root, f"{root}/*"):
+        keys, said = opened(inputs)
+        assert keys == "a" and name in said
+
+
+def test_the_error_for_no_shards_names_what_was_left_out(folder):
+    with pytest.raises(tfd.InputError, match=r"No TFRecord.*a\.tfrecord\.gpg"):
+        tfd.Dataset(folder({"a.tfrecord.gpg": NOISE}))
+
+
+def test_a_shard_beside_its_compressed_copy_is_named(folder):
+    keys, said = opened(folder({"a.tfrecord": shard("a"), "a.tfrecord.gz": gzip.compress(shard("b"))}))
+    assert keys == "ab" and "a.tfrecord.gz may repeat" in said
+
+
+def test_a_file_counts_once_through_links(tmp_path):
+    real = write_keyed(tmp_path / "v2" / "a.tfrecord", "ab")
+    (tmp_path / "latest").symlink_to("v2")
+    (tmp_path / "v2" / "up").symlink_to("..")
+    (tmp_path / "v2" / "0.tfrecord").symlink_to("a.tfrecord")
+    for inputs in (f"{tmp_path}/**", f"{tmp_path}/*/*", f"{tmp_path}/*", [tmp_path / "latest", real.parent]):
+        assert resolve(inputs).paths == [str(real)]
+        assert opened(inputs) == ("ab", "")
+
+
+def test_equal_numbered_shards_may_link_to_one_file(tmp_path):
+    blob = write_keyed(tmp_path / "blobs" / "0f3a", "a")
+    for number in range(2):
+        (tmp_path / f"t-{number}-of-2.tfrecord").symlink_to(blob)
+    assert len(resolve(tmp_path).paths) == 2
+
+
+def test_a_linked_folder_that_recursion_skips_is_named(tmp_path):
+    write_keyed(tmp_path / "d" / "a.tfrecord", "a")
+    (tmp_path / "d" / "more").symlink_to(write_keyed(tmp_path / "e" / "b.tfrecord", "b").parent)
+    with pytest.warns(tfd.DataWarning, match="d/more are not read"):
+        resolve(tmp_path / "d", recursive=True)
+
+
+def test_missing_numbered_shards_are_named_unless_files_were_chosen(folder):
+    names = [f"t-0000{i}-of-00004.tfrecord" for i in (0, 1, 3)]
+    root = folder(dict(zip(names, map(shard, "abd"), strict=True)))
+    for inputs in (root, f"{root}/t-*"):
+        keys, said = opened(inputs)
+        assert keys == "abd" and "missing" in said and "t-00002-of-00004.tfrecord" in said
+    assert opened([f"{root}/{name}" for name in names]) == ("abd", "")
+    assert opened(f"{root}/{names[0]}") == ("a", "")
+    assert opened(f"{root}/t-0000[01]*") == opened(f"{root}/t-0000{{0,1}}*") == ("ab", "")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", tfd.DataWarning)
+        assert len(tfd.verify(root).problems) == 1
+
+
+def test_a_set_may_be_spread_over_folders(folder):
+    root = folder({f"{i}/t-{i}-of-2.tfrecord": shard(key) for i, key in enumerate("ab")})
+    assert opened([f"{root}/0", f"{root}/1"]) == ("ab", "")
+
+
+def test_two_runs_in_one_folder_are_named(folder):
+    root = folder({"t-0-of-1": shard("a"), "t-0-of-2": shard("b"), "t-1-of-2": shard("c")})
+    assert "sets of different sizes" in opened(root)[1]
+
+
+@pytest.mark.parametrize("glob", ["**/*", "*/*.tfrecord", "*"])
+def test_an_unreadable_subfolder_is_named(tmp_path, monkeypatch, glob):
+    write_keyed(tmp_path / "open" / "a.tfrecord", "a")
+    write_keyed(tmp_path / "shut" / "b.tfrecord", "b")
+    scandir = os.scandir
+
+    def denying(path):  # No mode keeps root out.
+        if str(path).rstrip("/").endswith("shut"):
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", denying)
+    keys, said = opened(f"{tmp_path}/{glob}")
+    assert keys == "a" and said.count("shut") == 1 and "Permission denied" in said
+
+
+def test_the_splits_of_a_tfds_directory_are_not_merged_silently(folder):
+    root = folder(
+        {"d-train.tfrecord-00000-of-00001": shard("a"), "d-val.tfrecord-00000-of-00001": shard("b")}
+    )
+    assert opened(root) == ("ab", "")
+    folder({"dataset_info.json": b"{}"})
+    for inputs in (root, f"{root}/*.tfrecord*"):
+        assert "splits train, val" in opened(inputs)[1]
+    assert opened(f"{root}/*-val.tfrecord*") == ("b", "")
+
+
+def test_info_names_the_missing_shards_of_a_tfds_directory(tmp_path):
+    prepare(tmp_path, group(x=tensor("int64")), {"train": [[{"x": 1}], [{"x": 2}]], "val": [[{"x": 3}]]})
+
+    def complaint():
+        return run_python("import sys, tfd.cli; sys.exit(tfd.cli.main())", "info", tmp_path).stderr
+
+    assert not complaint()
+    for path in tmp_path.glob("*.tfrecord*"):
+        path.unlink()
+    assert "toy-train.tfrecord-00000-of-00002 is missing, and so are 2 more" in complaint()
+
+
+ARCHIVE = members(*(f"{i}.txt" for i in range(12))) + END
+WHOLES = {
+    "v.tar": ARCHIVE,
+    "v.tar.gz": gzip.compress(members("0.bin") + random.Random(0).randbytes(9000)),
+    "v.tfrecord": shard(map(str, range(300))),
+}
+
+
+def cut_up(whole, suffix, size):
+    data = WHOLES[whole]
+    counts = [f"a{letter}" for letter in "abcdefghijklmnop"]
+    starts = range(0, len(data), size)
+    return {whole + suffix.format(i, counts[i]): data[at : at + size] for i, at in enumerate(starts)}
+
+
+@pytest.mark.parametrize("suffix", [".part{1}", ".{1}", ".part-{0:02}", ".{0:03}"])
+@pytest.mark.parametrize("whole", WHOLES)
+@pytest.mark.parametrize("size", [4000, 4096])
+def test_the_parts_of_a_split_file_are_called_parts(folder, whole, suffix, size):
+    parts = cut_up(whole, suffix, size)
+    root = folder(parts)
+    paths = [f"{root}/{name}" for name in parts]
+    for inputs in (root, f"{root}/v.*", paths, paths[0], paths[1]):
+        with pytest.raises(tfd.InputError, match=rf"parts of a file.*cat .*\? > \S*{whole}$"):
+            tfd.Dataset(inputs)
+
+
+def test_the_advice_joins_the_parts_which_are_then_left_out(tmp_path):
+    for name, content in cut_up("v.tar", ".part{1}", 4000).items():
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(tfd.InputError) as caught:
+        tfd.verify(tmp_path)
+    subprocess.run([shutil.which("sh"), "-c", str(caught.value).partition(": ")[2]], check=True)
+    assert opened(tmp_path) == ("01234567891011", "")
+
+
+@pytest.mark.parametrize("suffixes", [(".000", ".001"), (".part1", ".part2"), (".aa", ".ab")])
+def test_complete_shards_may_be_named_like_parts(folder, suffixes):
+    files = {f"t/v.tar{s}": members(f"{k}.txt") + END for s, k in zip(suffixes, "ab", strict=True)}
+    root = folder(files | {f"r/v.tfrecord{s}": shard(k) for s, k in zip(suffixes, "ab", strict=True)})
+    assert opened(f"{root}/t") == opened(f"{root}/r") == ("ab", "")
+
+
+@pytest.mark.parametrize("pattern", ["s-{0000000..9999998}.tar", "s@9999999.tar", "{0..2999}/{0..2999}.tar"])
+@pytest.mark.parametrize("check_fresh", [True, False])
+def test_a_huge_range_fails_without_being_expanded(folder, pattern, check_fresh):
+    root = folder({"other": b""})
+    tracemalloc.start()
+    try:
+        with pytest.raises(tfd.InputError, match="does not exist"):
+            resolve(f"{root}/{pattern}", look=check_fresh)
+        assert tracemalloc.get_traced_memory()[1] < 20 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("glob", ["dt=*", "dt=*/", "*"])
+def test_a_glob_of_folders_gives_their_shards(folder, glob):
+    files = {"dt=1/part-0.tfrecord": shard("a"), "dt=2/part-00000": shard("b")}
+    root = folder(files | {"_SUCCESS": b"", "dt=3/_SUCCESS": b""})
+    assert opened(f"{root}/{glob}") == ("ab", "")
+
+
+def test_folders_that_a_glob_matches_beside_shards_are_named(folder):
+    root = folder({"a.tfrecord": shard("a"), "more/b.tfrecord": shard("b")})
+    keys, said = opened(f"{root}/*")
+    assert keys == "a" and "more are not read" in said
+    assert opened(f"{root}/**/*") == ("ab", "")

@@ -1,0 +1,125 @@
+"""File systems that tfd knows only by fsspec's common interface, with the failures that gcsfs raises."""
+
+import random
+
+import pytest
+
+import tfd
+from tests.support.remote import framed, noise
+from tfd._storage.files import open_file
+from tfd._storage.remote import Url, retry
+
+fsspec = pytest.importorskip("fsspec")
+
+DATA = random.Random(0).randbytes(1 << 20)
+
+
+class HttpError(Exception):
+    """As `gcsfs.retry.HttpError`."""
+
+    def __init__(self, code, message=""):
+        super().__init__(f"{message}, {code}")
+        self.code = code
+
+
+class Bucket(fsspec.AbstractFileSystem):
+    """Holds one object. `fault(start, end)` is called for each request, and may raise."""
+
+    protocol, cachable = "mock", False
+
+    def __init__(self, data, fault=lambda start, end: None):
+        super().__init__()
+        self.data, self.fault, self.generation, self.asked, self.served = data, fault, 1, [], []
+
+    def info(self, path, **options):
+        if not path.endswith("a.tfrecord"):
+            raise FileNotFoundError(path)
+        return {"name": path, "type": "file", "size": len(self.data), "generation": self.generation}
+
+    def cat_file(self, path, start=None, end=None, **options):
+        self.asked.append((start, end))
+        self.fault(start, end)
+        if start >= len(self.data):
+            raise HttpError(416, "The requested range cannot be satisfied.")
+        self.served.append((start, end))
+        return self.data[start:end]
+
+    def read(self, offset, size):
+        with open_file(Url.of("b/a.tfrecord", fs=self)) as file:
+            return file.read_at(offset, size)
+
+
+@pytest.fixture(autouse=True)
+def pauses(monkeypatch):
+    monkeypatch.setattr(retry, "sleep", (taken := []).append)
+    return taken
+
+
+def drops_after(limit):
+    def fault(start, end):
+        if end - start > limit:
+            raise ConnectionResetError
+
+    return fault
+
+
+def test_a_sound_read_is_one_request_and_an_empty_one_none():
+    fs = Bucket(DATA)
+    assert (fs.read(5, 0), fs.read(5, 900_000)) == (b"", DATA[5:900_005])
+    assert fs.asked == [(5, 900_005)]
+    assert (fs.read(len(DATA) - 2, 9), fs.read(len(DATA), 9)) == (DATA[-2:], b"")
+
+
+def test_a_new_try_keeps_the_pieces_that_arrived():
+    def every_other(start, end):
+        if len(fs.asked) % 2:
+            raise ConnectionResetError
+
+    fs = Bucket(DATA, every_other)
+    assert fs.read(7, 1_000_000) == DATA[7:1_000_007]
+    assert len(fs.served) > retry.ATTEMPTS
+    assert [start for start, _ in fs.served] == [7] + [end for _, end in fs.served[:-1]]
+
+
+@pytest.mark.parametrize("size", [len(DATA), 2 * len(DATA)])
+def test_pieces_stop_at_the_end_of_the_file(size):
+    assert Bucket(DATA, drops_after(100_000)).read(0, size) == DATA
+
+
+def test_records_come_over_a_link_that_carries_no_whole_one():
+    records = noise(3, 300_000)
+    fs = Bucket(framed(records), drops_after(100_000))
+    assert list(tfd.read_records("b/a.tfrecord", fs=fs, on_corrupt="skip")) == records
+
+
+def test_pieces_of_two_versions_are_not_joined():
+    def fault(start, end):
+        drops_after(300_000)(start, end)
+        if start:
+            fs.data, fs.generation = DATA[::-1], 2
+
+    fs = Bucket(DATA, fault)
+    with pytest.raises(tfd.StaleIndexError, match="has changed"):
+        fs.read(0, len(DATA))
+
+
+@pytest.mark.parametrize(
+    ("error", "kind", "tries"),
+    [
+        (FileNotFoundError("b/a.tfrecord"), FileNotFoundError, 1),
+        (OSError("Forbidden: b/a.tfrecord\nno storage.objects.get access"), PermissionError, 1),
+        (HttpError(401, "Anonymous caller"), PermissionError, 1),
+        (ValueError("Bucket is requester pays."), OSError, 1),
+        (HttpError(429), ConnectionError, 6),
+        (HttpError(503), ConnectionError, 6),
+    ],
+)
+def test_failures_are_told_apart_and_pauses_grow(pauses, error, kind, tries):
+    def fault(start, end):
+        raise error
+
+    fs = Bucket(DATA, fault)
+    with pytest.raises(OSError, match=r"a\.tfrecord") as caught:
+        fs.read(0, len(DATA))
+    assert (type(caught.value), len(fs.asked), len(pauses)) == (kind, tries, tries - 1)
+    assert all(0.5 <= pause / (retry.FIRST_PAUSE * 2**n) <= 1 for n, pause in enumerate(pauses))

@@ -1,0 +1,203 @@
+"""The content of a compressed file, by offset."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfd import _core
+from tfd._compression.codecs import Codec
+from tfd._compression.deflate import unpack_window
+from tfd._compression.points import CHECK_BYTES, PACKED
+from tfd._compression.stream import InflatedStream
+from tfd._storage.file_base import File
+from tfd._storage.files import open_file
+from tfd._storage.remote import Url
+from tfd._storage.window import FileStream, Window, out_of_memory
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+# A cursor decodes a little ahead and remembers a little behind, for the neighbours of what was asked for.
+_AHEAD = 4 << 10
+_BEHIND = 128 << 10
+_CACHE_WEIGHT = 32
+_REMOTE_BLOCKS = 8  # Checked blocks in one request.
+
+
+class Mismatch(Exception):
+    """The stored bytes are not those that the seek points were made from. The argument says how."""
+
+
+class _CheckedFile(File):
+    """Gives only bytes that match their CRC, and holds no descriptor between reads."""
+
+    def __init__(self, path: str, size: int, check: Callable[[int, int], NDArray[Any]]) -> None:
+        self.path, self.size = path, size
+        self._size, self._check = size, check
+
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        block, within = divmod(offset, CHECK_BYTES)
+        start = offset - within
+        blocks = _REMOTE_BLOCKS if isinstance(self.path, Url) else 1
+        size = min(
+            blocks * CHECK_BYTES, self._size - start, -(-(within + len(buffer)) // CHECK_BYTES) * CHECK_BYTES
+        )
+        with open_file(self.path) as file:
+            data = memoryview(file.read_at(start, size))
+        for number, at in enumerate(range(0, size, CHECK_BYTES), block):
+            if (
+                len(data) < size
+                or _core.crc32c(data[at : at + CHECK_BYTES]) != self._check(number, number + 1)[0]
+            ):
+                end = start + min(size, at + CHECK_BYTES)
+                raise Mismatch(f"bytes {start + at} to {end} of the file fail their checksum")
+        data = data[within : within + len(buffer)]
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        pass
+
+
+class _Cursor:
+    """A live decoder in one span of a file. `recent` is the content just before `position`."""
+
+    def __init__(self, owner: object, stream: InflatedStream, start: int, end: int, weight: int) -> None:
+        self.owner, self.stream, self.weight = owner, stream, weight
+        self.position, self.end = start, end
+        self.recent = memoryview(b"")
+
+    def read(self, offset: int, stop: int) -> memoryview:
+        if stop > self.position:
+            start = max(offset - _BEHIND, self.position - len(self.recent))
+            kept = self.recent[start - self.position :] if start < self.position else self.recent[:0]
+            if start > self.position:
+                self.position += self.stream.skip(start - self.position)
+            buffer = np.empty(min(stop + _AHEAD, self.end) - start, np.uint8).data
+            buffer[: len(kept)] = kept
+            got = self.stream.read_into(buffer[len(kept) :])
+            self.position += got
+            self.recent = buffer[: len(kept) + got]
+            if self.position < stop:
+                raise Mismatch(self.stream.failure.what if self.stream.failure else "the data ends early")
+        first = self.position - len(self.recent)
+        data = self.recent[offset - first : stop - first]
+        if len(self.recent) > 4 * _BEHIND:
+            self.recent = memoryview(bytes(self.recent[-_BEHIND:]))
+        return data
+
+
+# The idle cursors of the whole process, oldest first. A thread owns a cursor by popping it, which is atomic.
+_idle: dict[int, _Cursor] = {}
+_tickets = itertools.count()
+_inherited: list[dict[int, _Cursor]] = []
+
+
+def _start_afresh() -> None:
+    """Without the GIL a dict has a lock of its own, which a fork can catch held."""
+    global _idle
+    _inherited.append(_idle)
+    _idle = {}
+
+
+os.register_at_fork(after_in_child=_start_afresh)
+
+
+def _take(owner: object, offset: int, floor: int) -> _Cursor | None:
+    """The cursor that is nearest to `offset`, if it is no further back than `floor`."""
+    usable = [
+        (cursor.position, ticket)
+        for ticket, cursor in _idle.copy().items()
+        if cursor.owner is owner
+        and floor <= cursor.position
+        and cursor.position - len(cursor.recent) <= offset < cursor.end
+    ]
+    return _idle.pop(max(usable)[1], None) if usable else None
+
+
+def _put(cursor: _Cursor) -> None:
+    _idle[next(_tickets)] = cursor
+    room = _CACHE_WEIGHT
+    for ticket, other in reversed(_idle.copy().items()):
+        room -= other.weight
+        if room < 0:
+            _idle.pop(ticket, None)
+
+
+def forget(owners: set[object]) -> None:
+    """Drop the cursors of these `SeekableFile.token`s."""
+    for ticket, cursor in _idle.copy().items():
+        if cursor.owner in owners:
+            _idle.pop(ticket, None)
+
+
+class SeekableFile:
+    """Reads ranges of a compressed file's content, from any thread. Raises Mismatch, never wrong bytes.
+
+    `windows` and `checks` give a range of the items of what SeekPoints noted.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        codec: Codec,
+        size: int,
+        inflated: int,
+        points: NDArray[Any],
+        windows: Callable[[int, int], NDArray[Any]],
+        checks: Callable[[int, int], NDArray[Any]],
+    ) -> None:
+        self.token = object()
+        self._file = _CheckedFile(path, size, checks)
+        self._codec, self._size, self._inflated = codec, size, inflated
+        self._points, self._windows = points, windows
+        self._starts = points["inflated"].view("<i8")
+
+    def spans(self) -> NDArray[np.int64]:
+        """The sizes of the stretches that can only be decoded from their start."""
+        sizes = np.diff(self._starts, append=self._inflated)
+        return sizes[sizes > 0]
+
+    def read(self, offset: int, size: int) -> bytes | memoryview:
+        """Short if the content ends first."""
+        try:
+            return self._read(offset, min(offset + size, self._inflated))
+        except MemoryError:
+            raise out_of_memory(self._file.path, offset, size) from None
+
+    def _read(self, offset: int, stop: int) -> bytes | memoryview:
+        pieces = []
+        while offset < stop:
+            point = bisect.bisect_right(self._starts, offset) - 1
+            cursor = _take(self.token, offset, int(self._starts[point])) or self._cursor_at(point)
+            try:
+                pieces.append(cursor.read(offset, min(stop, cursor.end)))
+            except Mismatch:  # A fast decoder loses the sound bytes just before damage.
+                cursor = self._cursor_at(point, careful=True)
+                pieces.append(cursor.read(offset, min(stop, cursor.end)))
+            offset += len(pieces[-1])
+            _put(cursor)
+        return pieces[0] if len(pieces) == 1 else b"".join(pieces)
+
+    def _cursor_at(self, point: int, careful: bool = False) -> _Cursor:
+        start, bit, window, window_size, inside = self._points[point].item()
+        end, stop = self._inflated, self._size
+        if point + 1 < len(self._points):
+            end, next_bit = self._points[point + 1].item()[:2]
+            # No further, since a resumed decoder would reject its member's trailer. bzip2 needs a spare byte.
+            end, stop = min(end, self._inflated), min(stop, (next_bit + 15) // 8)
+        first = None
+        if inside and self._codec.resume:
+            before = self._windows(window, window + window_size).tobytes()
+            first = self._codec.resume(
+                unpack_window(before) if inside == PACKED else before, bit % 8, careful
+            )
+        stored = Window(FileStream(self._file, bit // 8, stop), bit // 8)
+        stream = InflatedStream(self._file, stored, self._codec, first=first, read_bytes=CHECK_BYTES)
+        return _Cursor(self.token, stream, start, end, self._codec.weight)

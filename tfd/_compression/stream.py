@@ -1,0 +1,174 @@
+"""The content of a compressed file, in order."""
+
+from __future__ import annotations
+
+import re
+
+from tfd._compression.codecs import MAGIC_BYTES, Codec
+from tfd._compression.decoder import Decoder
+from tfd._compression.points import CHECK_BYTES, SeekPoints
+from tfd._storage.damage import Damage
+from tfd._storage.file_base import File
+from tfd._storage.window import FileStream, Stream, Window, out_of_memory
+from tfd._util.cancel import check_cancelled
+
+_READ_BYTES = 256 << 10
+_CAREFUL_STEP = 64
+_NOT_ZERO = re.compile(rb"[^\0]")
+
+
+class InflatedStream(Stream):
+    """Decodes member after member of `file`, through `stored`, a window on it. Closing closes both.
+
+    Damage ends the stream and sets `failure`. If it casts doubt on bytes that were delivered already,
+    `doubtful` is where those start. With `first`, the stream starts inside a member, which that decodes.
+    """
+
+    def __init__(
+        self,
+        file: File,
+        stored: Window,
+        codec: Codec,
+        points: SeekPoints | None = None,
+        first: Decoder | None = None,
+        read_bytes: int = _READ_BYTES,
+    ) -> None:
+        self.path = file.path
+        self.compression = codec.name
+        self.points = points
+        self.inflated = 0
+        self.doubtful: int | None = None
+        self.consumed = stored.offset
+        self.file, self._stored, self._codec, self._read_bytes = file, stored, codec, read_bytes
+        self._decoder = first
+        self._member = stored.offset, 0  # Where it starts, stored and inflated.
+        self._may_retry = first is None and file.size is not None
+        self._retried = False
+        self._ended = False
+        self.limit: Damage | None = None  # Damage known beforehand, at whose offset the stream ends.
+        if points is not None:
+            points.check(stored.data, stored.offset)
+
+    def read_into(self, buffer: memoryview) -> int:
+        if self.limit is not None:
+            buffer = buffer[: max(0, self.limit.offset - self.inflated)]
+            if self.inflated >= self.limit.offset:
+                self._end(self.limit)
+        filled = 0
+        while filled < len(buffer) and not self._ended:
+            check_cancelled()
+            # A pipe may have nothing more for a long time, so what there is goes out first.
+            if filled and self.file.size is None and not self._input():
+                break
+            if self._decoder is None:
+                self._next_member()
+            else:
+                filled += self._step(self._decoder, buffer[filled:])
+        return filled
+
+    def _input(self) -> memoryview:
+        return self._stored.data[self.consumed - self._stored.offset :]
+
+    def _need(self, size: int) -> bool:
+        stored = self._stored
+        if len(self._input()) >= size:
+            return True
+        stored.advance(self.consumed - stored.offset)
+        enough = stored.need(size, self._read_bytes)
+        if self.points is not None:
+            self.points.check(stored.data, stored.offset)
+        return enough
+
+    def _next_member(self) -> None:
+        magic = self._codec.magic
+        # Zeros are padding before a magic number. Without one, they are part of a size.
+        while magic and self._need(1):
+            check_cancelled()
+            found = _NOT_ZERO.search(self._input())
+            self.consumed += found.start() if found else len(self._input())
+            if found:
+                break
+        if not self._need(1):
+            self._end(None)
+            return
+        self._need(MAGIC_BYTES)
+        if magic and not magic.match(self._input()):
+            name = self._codec.name
+            self._fail(f"what follows byte {self.consumed} of the file is not {name} data")
+            return
+        self._member, self._retried = (self.consumed, self.inflated), False
+        self._decoder = self._codec.start(self._input(), self.points is not None)
+        if self.points is not None:
+            self.points.add_member(self.inflated, self.consumed)
+
+    def _step(self, decoder: Decoder, out: memoryview) -> int:
+        data, points = self._input(), self.points
+        if self._retried and not decoder.exact:
+            out = out[:_CAREFUL_STEP]
+        try:
+            used, made = decoder.decode(data, out, -1 if points is None else points.until_next(self.inflated))
+        except MemoryError:  # For a dictionary or a chunk of the size that a header declares.
+            raise out_of_memory(self.path, self.inflated) from None
+        self.consumed += used
+        self.inflated += made
+        if decoder.error is not None:
+            if decoder.exact or self._retried or not self._may_retry or not self._retry():
+                self.doubtful = self._member[1]
+                self._fail(f"the {self._codec.name} data is damaged ({decoder.error})")
+        elif decoder.ended:
+            self._decoder = None
+            self._note_blocks()
+        elif points is not None and decoder.mark is not None:
+            points.add_inside(self.inflated, 8 * self.consumed - decoder.mark, decoder.window())
+        elif not (made or data or self._need(1)):
+            self._fail(f"the {self._codec.name} data is truncated")
+        return made
+
+    def _note_blocks(self) -> None:
+        if self.points is not None and self._codec.block_ends and self.file.size is not None:
+            start, before = self._member
+            for stored, inflated, window in self._codec.block_ends(self.file, start, self.consumed):
+                self.points.add_inside(before + inflated, 8 * stored, window)
+
+    def _retry(self) -> bool:
+        """Decode the member again up to here, to go on in a way that saves the output before the damage."""
+        start, before = self._member
+        stored = Window(FileStream(self.file, start, self._stored.stream.size), start)
+        again = InflatedStream(self.file, stored, self._codec, first=self._codec.start(stored.data, True))
+        if again.skip(self.inflated - before) < self.inflated - before or again._ended:
+            return False
+        self._stored, self._decoder, self.consumed = stored, again._decoder, again.consumed
+        self._retried = True
+        if self.points is not None:
+            self._check_up_to(stored.offset + len(stored.data), self.points)
+        return True
+
+    def _check_up_to(self, stop: int, points: SeekPoints) -> None:
+        if stop > points.checked:
+            points.check(memoryview(self.file.read_at(points.checked, stop - points.checked)), points.checked)
+
+    def _fail(self, what: str) -> None:
+        unread = max(0, (self.file.size or 0) - self.consumed)
+        self._end(Damage(self.path, self.inflated, unread, what))
+
+    def _end(self, failure: Damage | None) -> None:
+        self.failure, self._ended, self._decoder = failure, True, None
+
+    def seek_points(self) -> SeekPoints:
+        """The points so far, with the last CRC completed. Call it when done with reading."""
+        assert self.points is not None
+        self._check_up_to(self.points.checked + -self.points.checked % CHECK_BYTES, self.points)
+        return self.points
+
+    def close(self) -> None:
+        self._end(self.failure)
+        self._stored.close()
+
+
+def distrust(window: Window, earlier: InflatedStream) -> None:
+    """Make a new window end before the bytes that an earlier reading of its file found doubtful."""
+    assert isinstance(window.stream, InflatedStream)
+    assert earlier.failure is not None and earlier.doubtful is not None
+    lost = earlier.inflated - earlier.doubtful + earlier.failure.size
+    window.stream.limit = earlier.failure._replace(offset=earlier.doubtful, size=lost)
+    window.data, window.ended = window.data[: earlier.doubtful], False

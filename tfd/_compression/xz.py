@@ -1,0 +1,60 @@
+"""xz, each of whose streams ends with a list of its blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tfd._compression.decoder import Decoder, LibraryDecoder
+from tfd._storage.file_base import File
+
+_HEADER = _FOOTER = 12
+
+
+class _Xz(LibraryDecoder):
+    def __init__(self, header: bytes = b"") -> None:
+        import lzma  # Some builds of Python lack it.
+
+        super().__init__(lzma.LZMADecompressor(lzma.FORMAT_XZ), lzma.LZMAError)
+        self._header = header
+
+    def take(self, data: memoryview) -> tuple[int, bytes | memoryview]:
+        size, feed = super().take(data)
+        header, self._header = self._header, b""
+        return size, header + feed if header else feed
+
+
+def start(head: memoryview, careful: bool) -> Decoder:
+    return _Xz()
+
+
+def resume(window: bytes, bit: int, careful: bool) -> Decoder:
+    """`window` is the header of the block's stream."""
+    return _Xz(window)
+
+
+def _numbers(data: bytes) -> Iterator[int]:
+    number = shift = 0
+    for byte in data:
+        number |= (byte & 0x7F) << shift
+        shift += 7
+        if byte < 0x80:
+            yield number
+            number = shift = 0
+
+
+def block_ends(file: File, start: int, stop: int) -> Iterator[tuple[int, int, bytes]]:
+    """For each block of a stream that has been decoded, and so checked: where it ends in the file and in the
+    stream's content, and the stream's header. Nothing for a stream of one block.
+    """
+    size = 4 * (int.from_bytes(file.read_at(stop - 8, 4), "little") + 1)
+    if size > stop - start - _HEADER - _FOOTER:
+        return
+    numbers = _numbers(file.read_at(stop - _FOOTER - size, size)[1:])
+    count = next(numbers, 0)
+    if count < 2:
+        return
+    header, stored, inflated = file.read_at(start, _HEADER), start + _HEADER, 0
+    for _, unpadded, content in zip(range(count), numbers, numbers, strict=False):
+        stored += unpadded + -unpadded % 4
+        inflated += content
+        yield stored, inflated, header

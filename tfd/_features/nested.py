@@ -1,0 +1,106 @@
+"""One parsed feature of a batch, and its three forms: a column, a list of samples, and an Arrow array."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tfd._features.ragged import Ragged, trusted
+from tfd.errors import SchemaError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+class Uniform(NamedTuple):
+    """A level of `rows` rows of `length` items each."""
+
+    rows: int
+    length: int
+
+
+class Nested(NamedTuple):
+    """Flat values, and the levels that group them, innermost first. A level is Uniform, or is offsets.
+
+    The last level's rows are the records; with no levels, the values are.
+    """
+
+    values: Any
+    levels: list[Uniform | NDArray[Any]]
+    padding: Any = None  # What to pad the records' rows with in a column, if they are to be padded.
+
+    def _unpadded(self) -> Any:
+        grouped = self.values
+        for level in self.levels:
+            if not isinstance(level, Uniform):
+                grouped = trusted(grouped, level)
+            elif isinstance(grouped, Ragged):
+                grouped = trusted(
+                    grouped, np.arange(level.rows + 1, dtype=grouped.offsets.dtype) * level.length
+                )
+            else:
+                grouped = grouped.reshape(level + grouped.shape[1:])
+        return grouped
+
+    def column(self) -> Any:
+        grouped = self._unpadded()
+        return grouped if self.padding is None else grouped.to_padded(value=self.padding)
+
+    def samples(self) -> list[Any]:
+        """Bytes become lists here, which PyTorch's collate takes and an object array is not."""
+        grouped = self._unpadded()
+        if self.values.dtype != object:
+            return list(grouped)
+        return grouped.to_list() if isinstance(grouped, Ragged) else list(grouped.tolist())
+
+    def arrow(self, pa: Any) -> Any:
+        """Numbers are shared with Arrow, not copied. Bytes must have been taken as (offsets, data)."""
+        if isinstance(self.values, tuple):
+            offsets, data = self.values
+            buffers = [None, pa.py_buffer(_offsets32(offsets)), pa.py_buffer(data)]
+            array = pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
+        else:
+            kind = pa.from_numpy_dtype(self.values.dtype)
+            array = pa.Array.from_buffers(kind, len(self.values), [None, pa.py_buffer(self.values)])
+        return self.around(pa, array)
+
+    def around(self, pa: Any, array: Any) -> Any:
+        """The levels, around an Arrow array of the values."""
+        for level in self.levels:
+            if isinstance(level, Uniform):
+                kind, rows, buffers = pa.list_(array.type, level.length), level.rows, [None]
+            else:
+                kind, rows, buffers = (
+                    pa.list_(array.type),
+                    len(level) - 1,
+                    [None, pa.py_buffer(_offsets32(level))],
+                )
+            array = pa.Array.from_buffers(kind, rows, buffers, children=[array])
+        return array
+
+
+def _offsets32(offsets: NDArray[Any]) -> NDArray[np.int32]:
+    if offsets[-1] >> 31:
+        raise SchemaError("One column of a batch is beyond Arrow's 2 GiB. Use a smaller batch_size.")
+    return offsets.astype(np.int32, copy=False)
+
+
+def uniform_levels(rows: int, shape: tuple[int, ...]) -> list[Uniform | NDArray[Any]]:
+    """The levels that make `rows` arrays of this shape out of flat values."""
+    levels: list[Uniform | NDArray[Any]] = []
+    for length in shape:
+        levels.insert(0, Uniform(rows, length))
+        rows *= length
+    return levels
+
+
+def to_columns(parsed: dict[str, Nested]) -> dict[str, Any]:
+    return {name: nested.column() for name, nested in parsed.items()}
+
+
+def to_samples(parsed: dict[str, Nested], count: int) -> list[dict[str, Any]]:
+    if not parsed:
+        return [{} for _ in range(count)]
+    rows = zip(*[nested.samples() for nested in parsed.values()], strict=True)
+    return [dict(zip(parsed, row, strict=True)) for row in rows]

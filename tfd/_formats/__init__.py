@@ -1,0 +1,1 @@
+"""TFRecord framing, tar, and telling them apart by content."""

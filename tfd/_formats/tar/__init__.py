@@ -1,0 +1,1 @@
+"""Tar archives: their headers, and their members as samples."""

@@ -1,0 +1,192 @@
+"""An archive's whole samples in order, with no index: a pass over the headers, then one over the data."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Generator, Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from tfd import _core
+from tfd._formats.sniff import open_window, window_over
+from tfd._formats.tar import walk as tar
+from tfd._formats.tar.listing import SPARSE, KeyRule
+from tfd._storage.files import open_file
+from tfd._storage.window import CHUNK_BYTES, Window, out_of_memory
+from tfd._util.cancel import check_cancelled
+from tfd._util.resources import Closing
+from tfd.errors import CorruptDataError, InputError
+
+Sample = tuple[str, dict[str, Any]]  # The key, and each field's content as a bytes-like object.
+OnProgress = Callable[[int], None] | None
+
+_ROWS_AT_ONCE = 1024
+
+
+def _changed(path: str, offset: int) -> CorruptDataError:
+    message = (
+        f"{path}, offset {offset}: the archive changed while it was read. Try again when it is complete."
+    )
+    return CorruptDataError(message, path, offset)
+
+
+class _Entries(Closing):
+    """Gives the stored bytes of members. `consumed` is how much of the file that has covered."""
+
+    consumed = 0
+
+    def read(self, offset: int, size: int) -> memoryview:
+        raise NotImplementedError
+
+
+class _PlainEntries(_Entries):
+    """Reads by offset. The read-ahead doubles while requests move forward, and is dropped at a jump."""
+
+    def __init__(self, path: str) -> None:
+        self._file = open_file(path)
+        self._data = memoryview(b"")
+        self._start = self._stop = self._ahead = 0
+
+    def read(self, offset: int, size: int) -> memoryview:
+        if offset < self._start or offset + size > self._stop:
+            self._fill(offset, size)
+        at = offset - self._start
+        return self._data[at : at + size]
+
+    def _fill(self, offset: int, size: int) -> None:
+        onward = self._start <= offset <= self._stop + 4096
+        self._ahead = min(2 * self._ahead + 4096, CHUNK_BYTES) if onward else 0
+        self._data = memoryview(b"")  # Frees the old buffer before the new one is filled.
+        buffer, have = np.empty(size + self._ahead, np.uint8).data, 0
+        while have < size:
+            check_cancelled()
+            if not (got := self._file.read_into(buffer[have:], offset + have)):
+                raise _changed(self._file.path, offset)
+            have += got
+        self._data, self._start, self._stop = buffer[:have], offset, offset + have
+        self.consumed += have
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class _InflatedEntries(_Entries):
+    """Inflates once. A member that comes before its turn, or that a link shares, waits in a scratch file."""
+
+    def __init__(self, path: str, members: Any, scratch: str | None) -> None:
+        self._offsets, first, self._uses = np.unique(members["header"], return_index=True, return_counts=True)
+        self._sizes = members["header_size"][first].astype(np.int64) + members["stored"][first].astype(
+            np.int64
+        )
+        self._parked = np.full(len(first), -1, np.int64)
+        self._next = 0
+        self._folder = scratch
+        self._scratch: IO[bytes] | None = None
+        self._window: Window = open_window(path, "tar")
+
+    def read(self, offset: int, size: int) -> memoryview:
+        wanted = int(self._offsets.searchsorted(self._offsets.dtype.type(offset)))
+        if wanted < self._next:
+            assert self._scratch is not None
+            self._scratch.seek(self._parked[wanted])
+            return memoryview(self._scratch.read(size))
+        for early in range(self._next, wanted):
+            self._park(early, self._take(early))
+        self._next = wanted + 1
+        entry = self._take(wanted)
+        if self._uses[wanted] > 1:
+            self._park(wanted, entry)
+        return entry
+
+    def _take(self, number: int) -> memoryview:
+        window, offset, size = self._window, int(self._offsets[number]), int(self._sizes[number])
+        if not (window.skip(offset - window.offset) and window.need(size)):
+            raise _changed(window.path, offset)
+        entry = window.data[:size]
+        window.advance(size)
+        self.consumed = window.stream.consumed
+        return entry
+
+    def _park(self, number: int, entry: memoryview) -> None:
+        if self._scratch is None:
+            self._scratch = tempfile.TemporaryFile(dir=self._folder, prefix=".tfd-")  # noqa: SIM115
+        self._parked[number] = self._scratch.seek(0, 2)
+        self._scratch.write(entry)
+
+    def close(self) -> None:
+        self._window.close()
+        if self._scratch is not None:
+            self._scratch.close()
+
+
+class Archive:
+    """The samples of one tar file, which is listed here. Holds no file open between calls.
+
+    `progress` is told of work done, in shares that add up to about the file's size for the two passes.
+    """
+
+    def __init__(
+        self, path: str, key_rule: KeyRule, on_damage: tar.OnDamage = None, progress: OnProgress = None
+    ) -> None:
+        self.path = path
+        self._progress = progress
+        self._told = 0
+        file = open_file(path)
+        if file.size is None:
+            file.close()
+            raise InputError(f"{path} is not a regular file. Save the archive to one: it is read twice.")
+        with window_over(file, "tar") as window:
+            self._compressed = window.stream.compression is not None
+            self.listing = tar.list_archive(
+                window, on_damage, lambda: self._tell(window.stream.consumed if self._compressed else 0)
+            )
+        self.grouping = self.listing.samples(key_rule)
+
+    def samples(self, scratch: str | None = None) -> Generator[Sample, None, None]:
+        """Each sample. `scratch` is the folder for a temporary file, should one be needed."""
+        self._told = 0
+        with self._entries(scratch) as entries:
+            read, rows = entries.read, self._rows()
+            for key, members in self.grouping:
+                fields = {}
+                for field, member in members:
+                    header, header_size, stored, crc, kind = next(rows)
+                    try:
+                        entry = read(header, header_size + stored)
+                        if _core.crc32c(entry[:header_size]) != crc:
+                            raise _changed(self.path, header)
+                        data = self._expanded(entry, member) if kind == SPARSE else entry[header_size:]
+                    except MemoryError:
+                        size = int(self.listing.members["size"][member])
+                        raise out_of_memory(self.path, header, size) from None
+                    fields[field] = data
+                yield key, fields
+                if entries.consumed != self._told:
+                    self._tell(entries.consumed)
+
+    def _tell(self, consumed: int) -> None:
+        if self._progress is not None:
+            self._progress((consumed - self._told) // (2 if self._compressed else 1))
+        self._told = consumed
+
+    def _entries(self, scratch: str | None) -> _Entries:
+        if not self._compressed:
+            return _PlainEntries(self.path)
+        return _InflatedEntries(self.path, self.listing.members[self.grouping.sources], scratch)
+
+    def _rows(self) -> Iterator[tuple[int, int, int, int, int]]:
+        """Where each member is, in the order of use. NumPy is slow one row at a time."""
+        sources = self.grouping.sources
+        for start in range(0, len(sources), _ROWS_AT_ONCE):
+            rows = self.listing.members[sources[start : start + _ROWS_AT_ONCE]]
+            yield from rows[["header", "header_size", "stored", "crc", "kind"]].tolist()
+
+    def _expanded(self, entry: memoryview, member: int) -> bytes | memoryview:
+        row = self.listing.members[member]
+        try:
+            return tar.member_data(entry, row)
+        except ValueError as error:
+            offset, name = int(row["header"]), self.listing.name(member)
+            message = f"{self.path}, offset {offset}: cannot expand {name}: {error}. Restore the file."
+            raise CorruptDataError(message, self.path, offset) from None

@@ -1,0 +1,173 @@
+"""Builds an index: takes what it can from older ones, scans the other shards, and writes the file."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import hashlib
+import json
+import logging
+import os
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfd import _core
+from tfd._index import naming, retention
+from tfd._index.container import ContainerWriter, ForeignFile, replacement
+from tfd._index.freshness import is_unchanged, unchanged_shards
+from tfd._index.hashing import add_slots
+from tfd._index.journal import Journal, load
+from tfd._index.layout import MAX_SHARDS, SHARD, Index, Part
+from tfd._index.request import Request
+from tfd._index.scanning import Scanner, scan_on_threads
+from tfd._storage.files import sizes_and_stamps
+from tfd._util.machine import cpu_count
+from tfd._util.progress import Progress
+from tfd.errors import Error, InputError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from tfd._index.layout import Piece
+
+_log = logging.getLogger("tfd")
+
+_COPY_ROWS = 1 << 18
+_WORTH_KEEPING = 10.0  # Seconds of scanning, when a build stops at bad data.
+
+
+def build_index(request: Request, path: str, reuse: bool = True, scanner: Scanner | None = None) -> None:
+    """Without `reuse`, other indexes are not trusted. `scanner` scans in place of this process's threads."""
+    if len(request.paths) > MAX_SHARDS:
+        raise InputError(f"One index holds up to {MAX_SHARDS:,} files. Open several, and use tfd.concat.")
+    _log.info("building %s", path)
+    began = time.monotonic()
+    search = naming.is_worth_searching(request)
+    lineage, superseded = retention.plan(request, path) if search else (None, [])
+    with Journal(request, path, shared=search) as journal:
+        try:
+            parts = reused_parts(request) if reuse and search else {}
+            with replacement(path) as out:
+                parts.update(
+                    _new_parts(request, [p for p in request.paths if p not in parts], journal, scanner)
+                )
+                folder, ordered = os.path.dirname(out.temp_path), [parts[shard] for shard in request.paths]
+                _write(ContainerWriter(out.file), request, ordered, folder, lineage)
+        except Error:
+            if time.monotonic() - began < _WORTH_KEEPING:
+                journal.remove(earlier=False)
+            raise
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            journal.remove()
+            advice = "Free some space, or name another place with index_file= or --index-file"
+            raise OSError(error.errno, f"{error.strerror}, so no index was written. {advice}", path) from None
+        journal.remove()
+    retention.remove(superseded)
+
+
+def reused_parts(request: Request) -> dict[str, Part]:
+    """Take from other indexes what they know of the shards that have not changed."""
+    parts: dict[str, Part] = {}
+    missing = {path: path for path in request.paths}  # The values know their file systems.
+    own = {path for places in naming.places(request) for path in places}
+    for path, folder in naming.relatives(request):
+        # Shards such as `x.tfrecord-00001` share a stem, so each one's index is a relative of all the others.
+        if len(request.paths) == 1 and path not in own and not naming.is_of_several(os.path.basename(path)):
+            continue
+        with contextlib.suppress(OSError, ForeignFile, _core.IndexFault):
+            old = Index(path)
+            if old.format != request.format or old.key != request.key:
+                continue
+            covered = naming.covered_paths(old.names, folder, request)
+            shared = {shard: missing[file] for shard, file in enumerate(covered) if file in missing}
+            for shard in old.damaged_shards() if request.on_corrupt == "raise" else old.partial_shards():
+                shared.pop(shard, None)
+            for shard, stamp in unchanged_shards(old, shared).items():
+                part = old.part(shard)
+                part.shard = (part.shard[0], stamp, *part.shard[2:])
+                parts[shared[shard]] = part
+                del missing[shared[shard]]
+        if not missing:
+            break
+    return parts
+
+
+def _new_parts(
+    request: Request, paths: list[str], journal: Journal, scanner: Scanner | None
+) -> dict[str, Part]:
+    """From the journals of builds that were interrupted, and otherwise by scanning."""
+    facts = dict(zip(paths, sizes_and_stamps(paths), strict=True))
+    earlier = {path: part for path, part in journal.earlier_parts() if facts.get(path) == part.shard[:2]}
+    parts = {
+        p: earlier[p] for p in paths if p in earlier and is_unchanged(p, earlier[p].shard, True, facts[p])
+    }
+    if left := [path for path in paths if path not in parts]:
+        with Progress("indexing", sum(facts[path][0] for path in left)) as progress:
+            if scanner is None:
+                return parts | scan_on_threads(request, left, progress, journal)
+            parts.update(
+                {path: journal.finish(path, part) for path, part in scanner(request, left, progress)}
+            )
+    return parts
+
+
+def _numbered(parts: list[Part], section: str, content: Any) -> Iterator[NDArray[Any]]:
+    """A table's rows with their file numbers filled in. Their checksum goes into the hash `content`."""
+    crc = 0
+    for number, part in enumerate(parts):
+        for piece in map(load, part.pieces.get(section, ())):
+            for start in range(0, len(piece), _COPY_ROWS):
+                rows = piece[start : start + _COPY_ROWS]
+                rows = rows if rows.flags.writeable else rows.view(np.uint8).copy().view(rows.dtype)
+                rows["file"] = number
+                crc = _core.crc32c(rows["crc"].tobytes(), crc)
+                yield rows
+    content.update(crc.to_bytes(4, "little"))
+
+
+def _rules_agree(part: Part) -> bool:
+    def same(first: list[Piece], last: list[Piece]) -> bool:
+        return list(map(len, first)) == list(map(len, last)) and all(
+            a is b or np.array_equal(load(a).view(np.uint8), load(b).view(np.uint8))
+            for a, b in zip(first, last, strict=True)
+        )
+
+    names = [name for name in part.pieces if name.startswith("first_dot/")]
+    return all(same(part.pieces[name], part.pieces[name.replace("first", "last")]) for name in names)
+
+
+def _write(
+    out: ContainerWriter, request: Request, parts: list[Part], folder: str, lineage: bytes | None
+) -> None:
+    shards = np.array([part.shard for part in parts], SHARD)
+    content = hashlib.blake2b(shards["size"].tobytes() + shards["fingerprint"].tobytes(), digest_size=8)
+    out.add("paths", [request.names])
+    out.add("shards", [shards])
+    sections = sorted({section for part in parts for section in part.pieces})
+    # Where the two key rules agree, as they mostly do, one table serves under both names.
+    twins = request.format == "tar" and all(map(_rules_agree, parts))
+    sections = [section for section in sections if not (twins and section.startswith("last_dot/"))]
+    for section in sections:
+        counts = [sum(map(len, part.pieces.get(section, ()))) for part in parts]
+        out.add(section + ".starts", [np.cumsum([0, *counts], dtype="<i8")])
+        if section.endswith("rows"):
+            out.add(section, _numbered(parts, section, content))
+        else:
+            out.add(section, (load(piece) for part in parts for piece in part.pieces.get(section, ())))
+    prefixes = [section.removesuffix("rows") for section in sections if section.endswith("rows")]
+    threads = min(request.workers or cpu_count(), cpu_count(), 4)
+    tables = {prefix: add_slots(out, prefix, len(parts), threads, folder) for prefix in prefixes}
+    if twins:
+        tables["last_dot/"] = tables["first_dot/"]
+        shared = {name: place for name, place in out.sections.items() if name.startswith("first_dot/")}
+        out.sections.update({name.replace("first", "last"): place for name, place in shared.items()})
+    meta = {"format": request.format, "key": request.key, "content": content.hexdigest(), "tables": tables}
+    out.add("meta", [json.dumps(meta).encode()])
+    if lineage:
+        out.add(retention.SECTION, [lineage])
+    out.finish()

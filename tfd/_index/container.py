@@ -1,0 +1,151 @@
+"""The index's envelope: a header, named sections, a table of them, and a CRC for each block."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import stat
+import struct
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import numpy as np
+
+from tfd import _core
+from tfd._formats.sniff import INDEX_MAGIC
+from tfd._storage.atomic import AtomicFile
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
+
+VERSION = 1
+
+_HEADER = struct.Struct("<8sIIQQ32x")  # Magic, version, section count, table offset, body size.
+_SECTION = struct.Struct("<48sQQ")  # Name, offset, size.
+_ALIGNMENT = 64
+_HUGE_PAGE = 2 << 20
+
+
+class ForeignFile(Exception):
+    """The file is not an index that this release may read or replace."""
+
+
+def replacement(path: str) -> AtomicFile:
+    """Start the file that replaces `path`. A link there goes, since its target is another folder's file."""
+    if os.path.islink(path):
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+    return AtomicFile(path)
+
+
+def _is_ours(fd: int, size: int) -> bool:
+    """Whether a file is an index of ours, even a cut or damaged one."""
+    head = os.pread(fd, len(INDEX_MAGIC), 0)
+    return INDEX_MAGIC.startswith(head) or os.pread(fd, 8, max(0, size - 8)) == INDEX_MAGIC
+
+
+class Container:
+    """An open container. Raises IndexFault if it is damaged, and ForeignFile if it is not ours."""
+
+    def __init__(self, path: str, random: bool = False) -> None:
+        self.path = path
+        if not stat.S_ISREG(mode := os.stat(path).st_mode):  # Opening a FIFO would wait for a writer.
+            raise ForeignFile("it is a folder" if stat.S_ISDIR(mode) else "it is not a regular file")
+        with open(path, "rb", buffering=0) as file:
+            fd = file.fileno()
+            self.size = os.fstat(fd).st_size
+            if not _is_ours(fd, self.size):
+                raise ForeignFile("it is not a tfd index")
+            header = os.pread(fd, _HEADER.size, 0).ljust(_HEADER.size, b"\0")
+            _, version, count, table, body = _HEADER.unpack(header)
+            if not body or self.size != body + 4 * -(-body // _core.INDEX_BLOCK) + len(INDEX_MAGIC):
+                raise _core.IndexFault("the index is not the size that its header gives")
+            self.map = _core.IndexMap(fd, self.size, body, random)
+        self.map.check(0, _HEADER.size)
+        if version != VERSION:
+            raise ForeignFile(f"it is an index of format {version}, from a newer release of tfd")
+        entries = _SECTION.iter_unpack(self._bytes(table, count * _SECTION.size))
+        self.sections = {name.rstrip(b"\0").decode("latin-1"): (at, size) for name, at, size in entries}
+
+    def _bytes(self, offset: int, size: int) -> memoryview:
+        self.map.check(offset, size)
+        return memoryview(self.map)[offset : offset + size]
+
+    def place(self, name: str) -> tuple[int, int]:
+        """A section's offset and size. An absent section is an empty one."""
+        return self.sections.get(name, (0, 0))
+
+    def array(self, name: str, dtype: DTypeLike, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        """A checked view of a section, or of a range of its items."""
+        offset, size = self.place(name)
+        item = np.dtype(dtype).itemsize
+        stop = size // item if stop is None else stop
+        if not 0 <= start <= stop <= size // item:
+            raise _core.IndexFault(f"the section {name!r} is too short")
+        return np.frombuffer(self._bytes(offset + start * item, (stop - start) * item), dtype)
+
+    def is_sound(self) -> bool:
+        try:
+            self.map.check(0, self.map.body)
+        except _core.IndexFault:
+            return False
+        return True
+
+
+class ContainerWriter:
+    """Writes sections one after another to a new, readable and writable file.
+
+    It writes whole huge pages at a time, which lets Linux cache and map the index in huge pages. That saves
+    a lookup most of its TLB misses.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._page = np.empty(_HUGE_PAGE, np.uint8).data
+        self._end = 0
+        self.sections: dict[str, tuple[int, int]] = {}
+        self._append(INDEX_MAGIC.ljust(_HEADER.size, b"\0"))
+
+    def _append(self, piece: bytes | NDArray[Any]) -> None:
+        data = memoryview(piece) if isinstance(piece, bytes) else piece.view(np.uint8).data
+        while data:
+            filled = self._end % _HUGE_PAGE
+            size = min(len(data), _HUGE_PAGE - filled)
+            self._page[filled : filled + size] = data[:size]
+            self._end, data = self._end + size, data[size:]
+            if filled + size == _HUGE_PAGE:
+                self._write_page(_HUGE_PAGE)
+
+    def _write_page(self, size: int) -> None:
+        self._file.seek(self._end - size)
+        self._file.write(self._page[:size])
+        self._file.flush()
+
+    def _align(self) -> int:
+        self._append(bytes(-self._end % _ALIGNMENT))
+        return self._end
+
+    def add(self, name: str, pieces: Iterable[bytes | NDArray[Any]]) -> None:
+        start = self._align()
+        for piece in pieces:
+            self._append(piece)
+        self.sections[name] = start, self._end - start
+
+    def mapper(self) -> Callable[[], _core.IndexMap]:
+        """Makes mappings of what has been written so far."""
+        self._write_page(self._end % _HUGE_PAGE)
+        return functools.partial(_core.IndexMap, self._file.fileno(), self._end)
+
+    def finish(self) -> None:
+        table = self._align()
+        for name, place in self.sections.items():
+            self._append(_SECTION.pack(name.encode(), *place))
+        self._write_page(self._end % _HUGE_PAGE)
+        self._file.seek(0)
+        self._file.write(_HEADER.pack(INDEX_MAGIC, VERSION, len(self.sections), table, self._end))
+        self._file.seek(0)
+        sums = []
+        while got := self._file.readinto(self._page):  # type: ignore[attr-defined]
+            sums.append(_core.block_checksums(self._page[:got]).tobytes())
+        self._file.write(b"".join(sums) + INDEX_MAGIC)

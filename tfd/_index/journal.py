@@ -1,0 +1,218 @@
+"""Where a build puts what it has scanned, so that memory stays bounded and a later build can go on from it.
+
+A journal is a hidden TFRecord file beside the index. A record is a piece of a section, or a shard's entry,
+which lists that shard's pieces and is written after them. Each builder appends to a journal of its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import json
+import os
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tfd import _core
+from tfd._formats.tfrecord import read_chunks
+from tfd._index.container import VERSION
+from tfd._index.layout import Part, item_type
+from tfd._index.request import Request
+from tfd._storage.atomic import TEMP_SUFFIX
+from tfd._storage.file_base import File
+from tfd._storage.files import LocalFile
+from tfd._storage.window import FileStream, Window
+from tfd._util.resources import Closing
+from tfd.errors import Error
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from tfd._index.layout import Piece
+
+_PIECE, _ENTRY = b"P", b"E"
+_GLANCE = 8  # Entries for other files, after which a journal is taken to be another dataset's.
+_PIECE_BYTES = 1 << 20
+_KEPT_BYTES = 128 << 20  # This much stays in memory as well, which spares a small build reading it back.
+
+
+class _Place(NamedTuple):
+    file: File  # Held open, so that another builder's removing it does no harm.
+    offset: int
+    size: int
+
+
+class Spilled:
+    """A piece that lies in a journal."""
+
+    __slots__ = ("_dtype", "_kept", "place")
+
+    def __init__(self, place: _Place, dtype: np.dtype[Any], kept: NDArray[Any] | None = None) -> None:
+        self.place, self._dtype, self._kept = place, dtype, kept
+
+    def __len__(self) -> int:
+        return self.place.size // self._dtype.itemsize
+
+    def load(self) -> NDArray[Any]:
+        if self._kept is not None:
+            return self._kept
+        file, offset, size = self.place
+        array, filled = np.empty(size, np.uint8), 0
+        while filled < size:
+            if not (got := file.read_into(array.data[filled:], offset + filled)):
+                raise Error(f"{file.path} was cut while the index was being built. Build it again.")
+            filled += got
+        return array.view(self._dtype)
+
+
+def load(piece: Piece) -> NDArray[Any]:
+    return piece if isinstance(piece, np.ndarray) else piece.load()
+
+
+class Spool:
+    """Gathers one section's small arrays into pieces, which `keep` takes over."""
+
+    def __init__(self, keep: Callable[[NDArray[Any]], Piece]) -> None:
+        self._keep = keep
+        self._pieces: list[Piece] = []
+        self._waiting: list[NDArray[Any]] = []
+        self._size = 0
+
+    def add(self, array: NDArray[Any]) -> None:
+        self._waiting.append(array)
+        self._size += array.nbytes + 256
+        if self._size >= _PIECE_BYTES:
+            self.pieces()
+
+    def pieces(self) -> list[Piece]:
+        if self._waiting:
+            joined = np.concatenate([array.view(np.uint8) for array in self._waiting])
+            self._pieces.append(self._keep(joined.view(self._waiting[0].dtype)))
+            self._waiting, self._size = [], 0
+        return self._pieces
+
+
+class Journal(Closing):
+    """Closing keeps the file for the next build; `remove` does not.
+
+    A journal that is not `shared` neither looks for earlier ones nor outlives its process.
+    """
+
+    def __init__(self, request: Request, index_path: str, shared: bool = True) -> None:
+        folder, name = os.path.split(index_path)
+        self._shared = shared
+        self._start = os.path.join(folder, f".{os.fsencode(name)[:200].decode(errors='ignore')}.journal-")
+        self._path = f"{self._start}{os.urandom(4).hex()}{TEMP_SUFFIX}"
+        self._index_path, self._root = index_path, request.root
+        self._options = [VERSION, request.format, request.key, request.on_corrupt]
+        self._lock = threading.Lock()
+        self._fd: int | None = None
+        self._end = self._entries = 0
+        self._files: dict[str, File] = {}
+        # Under any index's name, since adding a shard changes that.
+        found = glob.glob(f"{glob.escape(folder)}/.*.journal-*{TEMP_SUFFIX}") if shared else []
+        self._earlier = list(filter(os.path.isfile, found))
+        self._replaced = [path for path in self._earlier if path.startswith(self._start)]
+        self._paths = set(request.paths)
+
+    def _append(self, kind: bytes, data: NDArray[np.uint8] | bytes) -> int:
+        """Returns where `data` starts."""
+        length = struct.pack("<Q", len(data) + 1)
+        head = length + struct.pack("<I", _core.masked_crc32c(length)) + kind
+        tail = struct.pack("<I", _core.masked_crc32c(data, _core.crc32c(kind)))
+        with self._lock:
+            try:
+                if self._fd is None:
+                    self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+                    self._files[self._path] = LocalFile(self._path)
+                    if not self._shared:
+                        os.unlink(self._path)
+                start = at = self._end
+                for view in (memoryview(head), np.frombuffer(data, np.uint8).data, memoryview(tail)):
+                    while view:
+                        written = os.pwrite(self._fd, view[: 1 << 30], at)
+                        view, at = view[written:], at + written
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, self._index_path) from None
+            self._end = at
+        return start + len(head)
+
+    def keep(self, array: NDArray[Any]) -> Piece:
+        if not len(array):
+            return array
+        offset = self._append(_PIECE, array.view(np.uint8))
+        place = _Place(self._files[self._path], offset, array.nbytes)
+        return Spilled(place, array.dtype, array if self._end <= _KEPT_BYTES else None)
+
+    def finish(self, path: str, part: Part) -> Part:
+        """Record that a shard is scanned."""
+        # Sections may share a piece, as the two key rules' do.
+        distinct = {id(piece): piece for pieces in part.pieces.values() for piece in pieces}
+        kept = {
+            at: piece if isinstance(piece, Spilled) else self.keep(load(piece))
+            for at, piece in distinct.items()
+        }
+        pieces = {name: [kept[id(piece)] for piece in own if len(piece)] for name, own in part.pieces.items()}
+        entry = {
+            "options": self._options,
+            "name": path[len(self._root) :],
+            "shard": [*part.shard[:-1], part.shard[-1].decode()],
+            "pieces": {
+                name: [p.place[1:] for p in own if isinstance(p, Spilled)] for name, own in pieces.items()
+            },
+        }
+        self._append(_ENTRY, json.dumps(entry).encode())
+        self._entries += 1
+        return Part(part.shard, pieces)
+
+    def earlier_parts(self) -> Iterator[tuple[str, Part]]:
+        """What builds that did not finish had scanned, as far as their journals are sound."""
+        for path in self._earlier:
+            ours = []
+            with contextlib.suppress(OSError, Error, ValueError, KeyError):
+                file = self._files[path] = LocalFile(path)
+                for entry in _entries(file):
+                    shard = self._root + entry["name"]
+                    ours.append(entry["options"] == self._options and shard in self._paths)
+                    if len(ours) == _GLANCE and not any(ours):
+                        break
+                    if ours[-1]:
+                        yield shard, _part_of(entry, file)
+            if ours and all(ours):
+                self._replaced.append(path)
+            if not any(ours) and path in self._files:
+                self._files.pop(path).close()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._fd is not None:
+                os.close(self._fd)
+                self._fd = None
+        for file in self._files.values():
+            file.close()
+        if not self._entries:
+            self.remove(earlier=False)
+
+    def remove(self, earlier: bool = True) -> None:
+        for path in [self._path, *self._replaced * earlier]:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+
+def _entries(file: File) -> Iterator[dict[str, Any]]:
+    for data, spans, _ in read_chunks(Window(FileStream(file))):
+        for start, size in spans.tolist():
+            if data[start : start + 1] == _ENTRY:
+                yield json.loads(bytes(data[start + 1 : start + size]))
+
+
+def _part_of(entry: dict[str, Any], journal: File) -> Part:
+    pieces: dict[str, list[Piece]] = {
+        name: [Spilled(_Place(journal, offset, size), item_type(name)) for offset, size in places]
+        for name, places in entry["pieces"].items()
+    }
+    return Part((*entry["shard"][:-1], entry["shard"][-1].encode()), pieces)

@@ -1,0 +1,136 @@
+"""The sections of an index, and an open index."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from tfd import _core
+from tfd._compression.points import CHECK, POINT
+from tfd._formats.tar.listing import KEY_RULES
+from tfd._index.container import Container
+from tfd._index.request import Request
+from tfd._storage.damage import Damage
+from tfd._util.checks import check_choice
+from tfd._util.machine import memory_bytes
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    class _Elsewhere(Protocol):
+        def __len__(self) -> int: ...
+        def load(self) -> NDArray[Any]: ...
+
+    Piece = NDArray[Any] | _Elsewhere
+    Pieces = dict[str, list[Piece]]
+
+SHARD = np.dtype(
+    [("size", "<u8"), ("stamp", "<i8"), ("fingerprint", "<u8"), ("inflated", "<u8"), ("compression", "S8")]
+)
+DAMAGE = np.dtype([("offset", "<u8"), ("size", "<u8"), ("what", "S112")])
+NOTE = np.dtype([("rule", "S12"), ("topic", "S12"), ("count", "<u8"), ("name", "S96")])
+
+# Sections that are their shards' pieces joined. `<name>.starts` tells where each shard's piece starts.
+SAMPLE_SECTIONS = ("members", "members.starts", "fields", "fields.starts")
+PER_SHARD: dict[str, np.dtype[Any]] = {
+    "rows": _core.ROW,
+    "keys": np.dtype("u1"),
+    "damage": DAMAGE,
+    "points": POINT,
+    "windows": np.dtype("u1"),
+    "checks": CHECK,
+    "members": _core.MEMBER,
+    "fields": np.dtype("u1"),
+    "notes": NOTE,
+}
+
+MAX_SHARDS = 1 << 24
+
+
+def table_prefix(format: str, key_rule: str | None) -> str:
+    """What the names of a table's sections start with. A tar index has a table for each key rule."""
+    check_choice("key_rule", key_rule, None, *KEY_RULES)
+    return f"{key_rule or 'first_dot'}/" if format == "tar" else ""
+
+
+def item_type(section: str) -> np.dtype[Any]:
+    return PER_SHARD[section.rpartition("/")[2]]
+
+
+@dataclass
+class Part:
+    """What an index knows of one shard: its row of `shards`, and its pieces of the per-shard sections."""
+
+    shard: tuple[Any, ...]
+    pieces: Pieces = field(default_factory=dict)
+
+
+class Index:
+    """An open index file. Any method may raise IndexFault, since blocks are checked on first use."""
+
+    def __init__(self, path: str) -> None:
+        # Reading ahead warms an index quickly, but only churns the cache if the index cannot stay in it.
+        self.file = Container(path, random=os.path.getsize(path) > memory_bytes() // 4)
+        self.path = path
+        self.names = self.file.array("paths", "u1").tobytes()
+        self.shards = self.file.array("shards", SHARD).copy()
+        try:
+            self.meta: dict[str, Any] = json.loads(self.file.array("meta", "u1").tobytes())
+            self.format: str = self.meta["format"]
+            self.key: str | None = self.meta["key"]
+            self.content: str = self.meta["content"]
+            self.tables: dict[str, dict[str, int]] = self.meta["tables"]
+        except (ValueError, KeyError, TypeError):
+            raise _core.IndexFault("the index's description is unreadable") from None
+        if self.names.count(0) != len(self.shards) or not len(self.shards):
+            raise _core.IndexFault("the index's lists of files disagree")
+
+    def is_for(self, request: Request) -> bool:
+        return self.names == request.names and self.has_options_of(request)
+
+    def has_options_of(self, request: Request) -> bool:
+        return self.format == request.format and request.key in (None, self.key)
+
+    def key_table(self, prefix: str) -> _core.KeyTable:
+        names = ("rows", "keys", "keys.starts", "slots", "partitions", "repeats")
+        return _core.KeyTable(self.file.map, *(self.file.place(prefix + name) for name in names))
+
+    def samples(self, prefix: str, table: _core.KeyTable, shards: _core.Shards) -> _core.Samples:
+        return _core.Samples(table, shards, *(self.file.place(prefix + name) for name in SAMPLE_SECTIONS))
+
+    def starts(self, section: str) -> NDArray[np.int64]:
+        """Where each shard's piece of a section starts, then where the last ends."""
+        return self.file.array(section + ".starts", "<i8", 0, len(self.shards) + 1).copy()
+
+    def piece(self, section: str, shard: int) -> NDArray[Any]:
+        start, stop = self.file.array(section + ".starts", "<i8", shard, shard + 2).tolist()
+        return self.file.array(section, item_type(section), start, stop)
+
+    def part(self, shard: int) -> Part:
+        sections = [name.removesuffix(".starts") for name in self.file.sections if name.endswith(".starts")]
+        known = [name for name in sections if name.rpartition("/")[2] in PER_SHARD]
+        return Part(self.shards[shard].item(), {name: [self.piece(name, shard)] for name in known})
+
+    def partial_shards(self) -> list[int]:
+        """The tar files that end inside a sample which this index keeps, having been built not to skip."""
+        if self.format != "tar":
+            return []
+        found = np.flatnonzero(self.file.array("notes", NOTE)["topic"] == b"partial")
+        return [int(shard) - 1 for shard in np.searchsorted(self.starts("notes"), found, "right")]
+
+    def damaged_shards(self) -> list[int]:
+        if not self.file.place("damage")[1]:
+            return []
+        return [int(shard) for shard in np.flatnonzero(np.diff(self.starts("damage")))]
+
+    def damage(self, paths: tuple[str, ...]) -> list[Damage]:
+        """What was skipped when the index was built."""
+        return [
+            Damage(paths[shard], offset, size, what.decode(errors="replace"))
+            for shard in self.damaged_shards()
+            for offset, size, what in self.piece("damage", shard).tolist()
+        ]

@@ -1,0 +1,234 @@
+"""Finds a fresh index for a request, or has one built."""
+
+from __future__ import annotations
+
+import enum
+import errno
+import os
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from tfd import _core
+from tfd._index import naming, published, retention
+from tfd._index.build import build_index, reused_parts
+from tfd._index.container import ForeignFile
+from tfd._index.freshness import unchanged_shards
+from tfd._index.layout import Index
+from tfd._index.lock import try_lock
+from tfd._index.request import Request, cached_copy
+from tfd._index.scanning import Scanner
+from tfd._storage.remote import Url
+from tfd._storage.remote.transfer import upload
+from tfd.errors import InputError, StaleIndexError
+
+NO_WRITING = (errno.EACCES, errno.EPERM, errno.EROFS)
+
+
+class _Flaw(enum.IntEnum):
+    """Why an index cannot be used. An error tells of the highest."""
+
+    ABSENT = enum.auto()
+    OTHER_FILES = enum.auto()
+    OTHER_KEY = enum.auto()
+    DAMAGED = enum.auto()
+    STALE = enum.auto()
+
+
+class _Found(NamedTuple):
+    """What is at one of an index's places: a usable index, or why not and whether ours may go there."""
+
+    usable: Index | None
+    flaw: _Flaw = _Flaw.ABSENT
+    problem: str = ""
+    free: bool = True
+
+
+def _mismatch(request: Request, index: Index) -> _Found:
+    free = index.path == request.index_file
+    if index.names != request.names or index.format != request.format:
+        return _Found(None, _Flaw.OTHER_FILES, f"{index.path} is for another list of files", free)
+    built = "without a key feature" if index.key is None else f"for the key feature {index.key!r}"
+    return _Found(None, _Flaw.OTHER_KEY, f"{index.path} was built {built}, not for {request.key!r}", free)
+
+
+def _inspect(request: Request, path: str, thorough: bool) -> _Found:
+    try:
+        index = Index(path)
+        if not index.is_for(request):
+            return _mismatch(request, index)
+        if thorough and not index.file.is_sound():
+            return _Found(None, _Flaw.DAMAGED, f"{path} is damaged")
+        if request.check_fresh and index.content != request.trusted:
+            paths = dict(enumerate(request.paths))
+            if changed := paths.keys() - unchanged_shards(index, paths, request.on_corrupt == "raise").keys():
+                return _Found(None, _Flaw.STALE, f"{paths[min(changed)]} has changed since {path} was built")
+        if request.check_fresh and request.on_corrupt == "skip" and index.partial_shards():
+            return _Found(None, _Flaw.STALE, f'{path} was built without on_corrupt="skip"')
+        if request.on_corrupt == "raise" and (damage := index.damage(request.paths)):
+            raise damage[0].error()
+        return _Found(index)
+    except _core.IndexFault:
+        return _Found(None, _Flaw.DAMAGED, f"{path} is damaged")
+    except ForeignFile as error:
+        if path == request.index_file:
+            raise InputError(f"Cannot use {path} as the index: {error}. Give another index_file.") from None
+        return _Found(None, free=False)
+    except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
+        unreadable = isinstance(error, PermissionError)
+        if error.filename != path or (unreadable and path == request.index_file):
+            raise
+        return _Found(None, free=not unreadable)
+
+
+def open_index(
+    request: Request,
+    *,
+    force: bool = False,
+    thorough: bool = False,
+    cache: bool = True,
+    scanner: Scanner | None = None,
+) -> tuple[Index, bool]:
+    """The index, and whether it had to be built.
+
+    `force` rescans every shard. `thorough` checks every block now, not on first use. Without `cache`,
+    only the places beside the data will do.
+    """
+    beside, cached = naming.places(request)
+    places = beside + cached if cache else beside
+    refused: dict[str, OSError] = {}
+    unfetched = [] if force else naming.published_places(request)
+    fetched = False
+    while True:
+        found: dict[str, _Found] = {}
+        for path in places:
+            found[path] = (
+                _Found(None, free=_may_replace(request, path)) if force else _inspect(request, path, thorough)
+            )
+            if (index := found[path].usable) is not None:
+                # A newer edition may know of a change in a shard's middle, which the look at it cannot see.
+                doubted = request.check_fresh and index.content != request.trusted
+                unfetched = [url for url in unfetched if doubted and cached_copy(url) == path]
+                if not unfetched or not _superseded(unfetched.pop()):
+                    if fetched:
+                        retention.remove_older_copies(request, path)
+                    return index, False
+                return open_index(request, thorough=thorough, cache=cache, scanner=scanner)
+        if unfetched:
+            url = unfetched.pop(0)
+            damaged = found[cached_copy(url)].flaw is _Flaw.DAMAGED
+            published.fetch(url, damaged=partial(_is_damaged, request, cached_copy(url)) if damaged else bool)
+            fetched = True
+            continue
+        if request.build == "never" and not force:
+            way = _without_building(request, found, thorough)
+            return (way, False) if isinstance(way, Index) else open_index(way, thorough=thorough)
+        taken = {*refused, *naming.read_only_places(request)}
+        target = next((path for path in places if found[path].free and path not in taken), None)
+        if target is None:
+            raise _nowhere_to_write(places, refused, bool(cache and beside and cached))
+        try:
+            if target in cached or target == request.index_file:
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+            if built := _build_once(request, target, force, thorough, scanner):
+                return built, True
+        except OSError as error:
+            if request.trusted and error.errno == errno.ENOENT and error.filename in request.paths:
+                raise StaleIndexError(
+                    f"{error.filename} was removed after this dataset was opened. Open the dataset again."
+                ) from None
+            if error.errno not in NO_WRITING or error.filename in request.paths:
+                raise
+            refused[target] = error
+
+
+def _without_building(request: Request, found: dict[str, _Found], thorough: bool) -> Index | Request:
+    """Find an index under another name, or a superseded one to make again without a scan. Otherwise raise."""
+    # An index for another key has a name of its own if the usual one was taken.
+    for path, folder in naming.relatives(request):
+        if path not in found and folder == naming.folder_of(request.paths[0]):
+            index = retention.try_open(path)
+            if index is not None and index.names == request.names:
+                found[path] = _inspect(request, path, thorough)
+                if usable := found[path].usable:
+                    return usable
+    earlier = retention.as_superseded(request)
+    if earlier is not None and len(reused_parts(earlier)) == len(earlier.paths):
+        return replace(earlier, build="auto")
+    problem = max(found.values(), key=lambda each: each.flaw).problem
+    raise StaleIndexError(
+        f'No usable index, and build="never": {problem or f"there is none at {next(iter(found))}"}. '
+        f"Build it with: {request.command()}"
+    )
+
+
+def publish_index(request: Request, force: bool, scanner: Scanner | None) -> tuple[Index, bool, str]:
+    """See that a whole, fresh index lies beside the data or at `index_file`. Also returns where that is."""
+    urls = naming.published_places(request)
+    if not urls:
+        index, built = open_index(request, force=force, thorough=True, cache=False, scanner=scanner)
+        return index, built, index.path
+    # An index that is published under a name without the prefix is kept up to date there.
+    older = [url for url in urls[2:] if published.fetch(url, again=True) not in (None, published.FOREIGN)]
+    for url in older + urls[:2]:
+        edition = published.fetch(url, again=True)
+        if edition is None or (edition != published.FOREIGN and _may_replace(request, cached_copy(url))):
+            index, built = open_index(request, force=force, thorough=True, scanner=scanner)
+            if published.edition(index.path) == edition:
+                return index, built, url
+            try:
+                upload(index.path, url)
+            except OSError as error:
+                advice = "This machine will use its cached copy. For others, pass --index-file"
+                raise OSError(
+                    error.errno, f"Cannot publish the index: {error.strerror}. {advice}", str(url)
+                ) from None
+            return index, True, url
+    raise InputError(f"Cannot use {urls[-1]} as the index: it is another file. Give another index_file.")
+
+
+def _superseded(url: Url) -> bool:
+    """Fetch the published index if it is new, and tell whether that changed the cache's copy."""
+    before = published.edition(cached_copy(url))
+    try:
+        published.fetch(url)
+    except OSError:  # The copy in hand is fresh, so a cache that cannot be written to is no obstacle.
+        return False
+    return published.edition(cached_copy(url)) != before
+
+
+def _inspect_alone(request: Request, path: str, thorough: bool) -> _Found:
+    """Judge the index file, whatever the state of its data."""
+    return _inspect(replace(request, check_fresh=False, on_corrupt="skip"), path, thorough)
+
+
+def _is_damaged(request: Request, path: str) -> bool:
+    return _inspect_alone(request, path, thorough=True).flaw is _Flaw.DAMAGED
+
+
+def _may_replace(request: Request, path: str) -> bool:
+    return _inspect_alone(request, path, thorough=False).free
+
+
+def _build_once(
+    request: Request, path: str, force: bool, thorough: bool, scanner: Scanner | None
+) -> Index | None:
+    """Build the index at `path`. None if another process got there first."""
+    with try_lock(path) as mine:
+        if not mine or not _may_replace(request, path):
+            return None
+        if not force and _inspect(request, path, thorough).usable is not None:
+            return None
+        build_index(request, path, not force, scanner)
+        try:
+            index = Index(path)
+        except FileNotFoundError:  # Another process has superseded it already.
+            return None
+        return index if index.is_for(request) else None
+
+
+def _nowhere_to_write(places: list[str], refused: dict[str, OSError], tried_cache: bool) -> OSError:
+    error = next(reversed(refused.values()), FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)))
+    advice = "Name a writable place with index_file= or --index-file"
+    advice += ", or set TFD_CACHE_DIR" if tried_cache else ""
+    return OSError(error.errno, f"Cannot write the index ({error.strerror}). {advice}", places[0])

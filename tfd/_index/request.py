@@ -1,0 +1,117 @@
+"""Which index is wanted, and what may be done to get it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from tfd._formats.sniff import Format
+from tfd._inputs.resolve import Files, resolve
+from tfd._storage.damage import OnCorrupt
+from tfd._storage.locate import PathLike, as_path
+from tfd._storage.remote import Url
+from tfd._util.checks import check_choice
+from tfd._util.machine import cache_folder
+from tfd.errors import Error, InputError
+
+Build = Literal["auto", "never"]
+
+DEFAULT_KEY = "key"
+
+
+def short_digest(*parts: bytes) -> str:
+    return hashlib.blake2b(b"\0\0".join(parts), digest_size=6).hexdigest()
+
+
+def cache_of(folder: str) -> str:
+    """The folder in the cache that stands for a folder of data."""
+    return os.path.join(cache_folder(), "index", short_digest(os.fsencode(folder)), "")
+
+
+def cached_copy(url: str) -> str:
+    folder, _, name = url.rpartition("/")
+    return cache_of(folder + "/") + name
+
+
+def shared_start(texts: Sequence[str]) -> str:
+    return os.path.commonprefix(texts)  # noqa: RUF071 (by character, on purpose)
+
+
+@dataclass(frozen=True)
+class Request:
+    """`paths` are sorted, so that one index serves every order of the same files."""
+
+    paths: tuple[str, ...]
+    format: Format
+    key: str | None = DEFAULT_KEY  # The feature to index. With None, any index of these files will do.
+    index_file: str | None = None
+    build: Build = "auto"
+    check_fresh: bool = True
+    on_corrupt: OnCorrupt = "raise"
+    workers: int | None = None
+    published: Url | None = None  # An `index_file` that is remote. Then that field names its cached copy.
+    trusted: str | None = None  # The content digest of an index that another process has found fresh.
+
+    @classmethod
+    def of(
+        cls, files: Files, key: str | None = "auto", index_file: PathLike | None = None, **options: Any
+    ) -> Request:
+        """`key="auto"` is the feature "key", for the records that have it."""
+        if not isinstance(key, (str, type(None))):
+            raise TypeError(f"the key feature's name is a str, not {type(key).__name__}")
+        key = None if files.format == "tar" else DEFAULT_KEY if key == "auto" else key
+        index_path = None if index_file is None else as_path(index_file, like=files.paths[0])
+        published = index_path if isinstance(index_path, Url) else None
+        local = index_path if published is None else cached_copy(published)
+        request = cls(tuple(sorted(files.paths)), files.format, key, local, published=published, **options)
+        if index_path in files.paths:
+            raise InputError(f"{index_path} is one of the data files. Give another index_file.")
+        check_choice("build", request.build, "auto", "never")
+        check_choice("on_corrupt", request.on_corrupt, "raise", "skip")
+        return request
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, field.name) for field in fields(self))
+
+    @functools.cached_property
+    def root(self) -> str:
+        """The deepest folder that holds all the files, with its final slash."""
+        shared = shared_start(self.paths)
+        return shared[: shared.rfind("/") + 1]
+
+    @functools.cached_property
+    def names(self) -> bytes:
+        """The paths as the index stores them: relative to `root`, each followed by a zero byte."""
+        cut = len(self.root)
+        return os.fsencode("".join([path[cut:] + "\0" for path in self.paths]))
+
+    def command(self, *extra: str) -> str:
+        """The shell command that builds this index."""
+        paths = list(self.paths)
+        if len(paths) > 4:
+            paths = self._as_pattern() or paths
+        words = ["tfd", "prebuild", *paths]
+        if self.key not in (None, DEFAULT_KEY):
+            words += ["--key", str(self.key)]
+        if self.index_file is not None:
+            words += ["--index-file", self.published or self.index_file]
+        if self.on_corrupt == "skip":
+            words += ["--on-corrupt", "skip"]
+        return shlex.join([*words, *extra])
+
+    def _as_pattern(self) -> list[str] | None:
+        """A folder or glob that gives exactly these files."""
+        start = shared_start(self.paths)
+        end = shared_start([path[len(start) :][::-1] for path in self.paths])[::-1]
+        for pattern in (self.root, f"{start}*{end}"):
+            try:
+                if tuple(resolve(as_path(pattern, like=self.paths[0]), look=False).paths) == self.paths:
+                    return [pattern]
+            except (Error, OSError):
+                continue
+        return None

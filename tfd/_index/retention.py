@@ -1,0 +1,224 @@
+"""Removes the indexes that a newer one supersedes, so that a growing dataset keeps only one.
+
+An index of several files records a pattern that matched those files and no others when it was built. A later
+index supersedes it if it has all of those files that are left, and only files that match: it is then the same
+selection at a later time. An index of a chosen subset has no such pattern, and stays.
+
+The newer index lists the ones that it superseded, so that a reader that may not scan can restore its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tfd import _core
+from tfd._index import naming
+from tfd._index.container import Container, ForeignFile
+from tfd._index.layout import Index
+from tfd._index.published import NOTE_SUFFIX
+from tfd._index.request import Request, cache_of, shared_start, short_digest
+from tfd._storage.remote import Url
+
+SECTION = "lineage"
+
+_REMEMBERED = 4096
+_COMPANION = re.compile(r"(.*)\.[a-z]+-[0-9a-f]{8}\.index", re.DOTALL)
+
+_log = logging.getLogger("tfd")
+
+
+class _Lineage(NamedTuple):
+    pattern: Sequence[str] | None  # How the names start and end, relative to the index's root.
+    superseded: Sequence[str] = ()  # Digests of file lists, oldest first.
+
+
+class _Older(NamedTuple):
+    """An index under a name that tfd gave it."""
+
+    path: str
+    cache: str  # Where its companions may lie too.
+    request: Request  # What it was built for.
+    lineage: _Lineage | None
+
+
+def try_open(path: str) -> Index | None:
+    """Open an index, or return None if `path` is not a readable one."""
+    with contextlib.suppress(OSError, ForeignFile, _core.IndexFault):
+        return Index(path)
+    return None
+
+
+def _lineage(index: Index) -> _Lineage | None:
+    with contextlib.suppress(_core.IndexFault, ValueError, KeyError):
+        fields = json.loads(index.file.array(SECTION, "u1").tobytes())
+        return _Lineage(fields["pattern"], fields["superseded"])
+    return None
+
+
+def _older(request: Request, found: Iterable[tuple[str, str | None]]) -> Iterator[_Older]:
+    for path, folder in found:
+        if folder and (index := try_open(path)) and index.format == request.format:
+            paths = tuple(naming.covered_paths(index.names, folder, request))
+            theirs = Request(paths, request.format, index.key)
+            # Otherwise a user named it with `index_file`, or it was found through a link to its folder.
+            if os.path.basename(path) in naming.names(theirs) and naming.folder_of(paths[0]) == folder:
+                yield _Older(path, cache_of(folder), theirs, _lineage(index))
+
+
+def _shared_ends(request: Request) -> tuple[str, str]:
+    """Return how all the names start, and how they all end after their last digit."""
+    names = [path[len(request.root) :] for path in request.paths]
+    end = shared_start([name[::-1] for name in names])[::-1]
+    return shared_start(names), re.split(r"\d", end)[-1]
+
+
+def _guessed_pattern(request: Request) -> tuple[str, str]:
+    start, end = _shared_ends(request)
+    return start.rstrip("0123456789"), end
+
+
+def _pattern(request: Request) -> tuple[str, str] | None:
+    """Find the widest pattern that matches these files and no other shard in their folders."""
+    if isinstance(request.paths[0], Url):
+        return _guessed_pattern(request)
+    start, end = _shared_ends(request)
+    paths, length = set(request.paths), 0
+    extensions = {os.path.splitext(path)[1].rstrip("0123456789") for path in paths}
+    for folder in set(map(naming.folder_of, paths)):
+        try:
+            others = {folder + name for name in os.listdir(folder) if name[0] not in "._"} - paths
+        except OSError:
+            return None
+        for other in others:
+            if other.endswith(end) and os.path.splitext(other)[1].rstrip("0123456789") in extensions:
+                length = max(length, len(shared_start([start, other[len(request.root) :]])) + 1)
+    return (start[:length], end) if length <= len(start) else None
+
+
+def _is_gone(path: str, request: Request) -> bool:
+    if isinstance(request.paths[0], Url):
+        return False
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False
+
+
+def _supersedes(request: Request, old: _Older, guess: bool = False) -> bool:
+    """With `guess`, an index that records no lineage is judged by its files' names."""
+    theirs = old.request
+    if theirs.key != request.key:
+        return False
+    if theirs.paths == request.paths:
+        return True
+    pattern = old.lineage and old.lineage.pattern
+    if guess and old.lineage is None and len(theirs.paths) > 1:
+        pattern = _guessed_pattern(theirs)
+    if not pattern:
+        return False
+    start, end = theirs.root + pattern[0], pattern[1]
+    return all(path.startswith(start) and path.endswith(end) for path in request.paths) and all(
+        _is_gone(path, request) for path in set(theirs.paths).difference(request.paths)
+    )
+
+
+def _of_several(request: Request) -> list[_Older]:
+    if request.index_file is not None:
+        return []
+    return list(_older(request, naming.indexes_near(request, naming.is_of_several)))
+
+
+def _lists(old: _Older, request: Request) -> bool:
+    listed = old.lineage is not None and short_digest(request.names) in old.lineage.superseded
+    return listed and request.key in (None, old.request.key)
+
+
+def as_superseded(request: Request) -> Request | None:
+    """Return what these files' index was built for, if one that is still there has superseded it."""
+    keys = [old.request.key for old in _of_several(request) if _lists(old, request)]
+    return replace(request, key=keys[0]) if keys else None
+
+
+def plan(request: Request, path: str) -> tuple[bytes | None, list[_Older]]:
+    """Return the lineage section of the index to be built at `path`, and what to `remove` afterwards."""
+    if request.index_file is not None:
+        return None, []
+    beside, cached = naming.places(request)
+    several = len(request.paths) > 1
+    folder = naming.folder_of(request.paths[0])
+    near = (
+        _of_several(request) if several else list(_older(request, [(at, folder) for at in beside + cached]))
+    )
+    # An index in one user's cache is no use to the others who read the folder.
+    going = [
+        old
+        for old in near
+        if (path in beside or old.path.startswith(old.cache)) and _supersedes(request, old)
+    ]
+    lineage = None
+    if several:
+        digests = [digest for old in reversed(going) if old.lineage for digest in old.lineage.superseded]
+        digests += [short_digest(old.request.names) for old in going if old.request.paths != request.paths]
+        # A restored index is still an earlier version, and goes again at the next change.
+        pattern = ("", "") if any(_lists(old, request) for old in near) else _pattern(request)
+        kept = list(dict.fromkeys(digests))[-_REMEMBERED:]
+        lineage = json.dumps(_Lineage(pattern, kept)._asdict()).encode()
+    return lineage, [old for old in going if old.path != path]
+
+
+def _companions(folder: str) -> Iterator[tuple[str, str]]:
+    """List a folder's companions, each with the stem of its index."""
+    with contextlib.suppress(OSError):
+        for match in filter(None, map(_COMPANION.fullmatch, os.listdir(folder))):
+            path = os.path.join(folder, match[0])
+            with contextlib.suppress(OSError, ForeignFile, _core.IndexFault):
+                if "recipe" in Container(path).sections:
+                    yield path, match[1]
+
+
+def remove(indexes: Sequence[_Older]) -> list[str]:
+    """Remove indexes and their companions where that is permitted, and return the paths that went."""
+    paths, stems = [], dict[str, set[str]]()
+    for old in indexes:
+        paths += [old.path, old.path + NOTE_SUFFIX] if old.path.startswith(old.cache) else [old.path]
+        stem = naming.companion_stem(old.path)
+        for folder in (os.path.dirname(old.path), os.path.dirname(old.cache)):
+            stems.setdefault(folder, set()).update([stem, naming.prefix(old.request) + stem])
+    paths += [path for folder, own in stems.items() for path, stem in _companions(folder) if stem in own]
+    removed = []
+    for path in paths:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+            _log.info("removed the superseded %s", path)
+            removed.append(path)
+    return removed
+
+
+def remove_older_copies(request: Request, path: str) -> None:
+    """Remove the cached copies of published indexes that the one just fetched to `path` supersedes."""
+    if len(request.paths) > 1:
+        copies = [old for old in _of_several(request) if os.path.exists(old.path + NOTE_SUFFIX)]
+        remove([old for old in copies if old.path != path and _supersedes(request, old)])
+
+
+def prune(request: Request, path: str) -> list[str]:
+    """Remove the indexes that the one at `path` supersedes and those that lack a file. Returns what went."""
+    return remove(
+        [
+            old
+            for old in _older(request, naming.indexes_near(request))
+            if old.path != path
+            and (
+                _supersedes(request, old, guess=True)
+                or any(_is_gone(shard, request) for shard in old.request.paths)
+            )
+        ]
+    )

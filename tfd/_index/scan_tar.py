@@ -1,0 +1,96 @@
+"""Scans one tar file for its samples under both key rules, and for what is worth a warning."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tfd import _core
+from tfd._formats.tar.listing import KEY_RULES, Grouping, Listing
+from tfd._formats.tar.walk import OnDamage, list_archive
+from tfd._index.layout import NOTE
+from tfd._storage.window import Window
+from tfd._util.progress import Progress
+from tfd.errors import InputError
+
+if TYPE_CHECKING:
+    from tfd._index.layout import Pieces
+
+
+def scan(window: Window, on_damage: OnDamage, progress: Progress) -> Pieces:
+    reported = 0
+
+    def report() -> None:
+        nonlocal reported
+        progress.add(window.stream.consumed - reported)
+        reported = window.stream.consumed
+
+    try:
+        listing = list_archive(window, on_damage, report)
+        groupings = dict.fromkeys(KEY_RULES, listing.samples("first_dot"))
+        if not _core.rules_agree(listing.members, listing.text):
+            groupings["last_dot"] = listing.samples("last_dot")
+    except OverflowError:
+        raise InputError(f"{window.path}: its members' names add up to more than 4 GiB. Split it.") from None
+    pieces: Pieces = {}
+    notes = []
+
+    def note(rule: str, topic: str, members: list[int]) -> None:
+        if members:
+            notes.append((rule, topic, len(members), listing.name(members[0]).encode(errors="replace")[-96:]))
+
+    for rule, grouping in groupings.items():
+        for name in ("rows", "keys", "members", "fields"):
+            pieces[f"{rule}/{name}"] = [getattr(grouping, name)]
+        note(rule, "replaced", grouping.replaced())
+        dangling = [
+            link for link in listing.dangling() if _core.split_name(listing.name(link), rule == "first_dot")
+        ]
+        note(rule, "dangling", dangling)
+        note(rule, "unterminated", [len(listing.members) - 1] * (listing.unterminated and len(grouping) > 0))
+    note("last_dot", "split", split_members(listing, groupings["last_dot"], groupings["first_dot"]))
+    note("first_dot", "merged", merged_members(listing, groupings["last_dot"], groupings["first_dot"]))
+    note("first_dot", "partial", [len(listing.members) - 1] * listing.ends_inside_sample())
+    if listing.size == 0 and window.failure is None:
+        notes += [(rule, "empty", 1, b"") for rule in KEY_RULES]
+    if holes := listing.holes():
+        notes.append(("first_dot", "zeros", len(holes), b"%d" % holes[0][0]))
+    pieces["notes"] = [np.array(notes, NOTE)]
+    return pieces
+
+
+def split_members(listing: Listing, last: Grouping, first: Grouping) -> list[int]:
+    """Members such as `a.seg.png` that the last-dot rule takes away from an `a.jpg`."""
+    if len(last) <= len(first):
+        return []
+    last_sizes = np.full(len(listing.members), -1)
+    last_sizes[last.sources] = last.members["text_size"]
+    last_sizes, samples = last_sizes[first.sources], first.sample_of[first.sources]
+    one_dot = last_sizes == first.members["text_size"]
+    return list(first.sources[~one_dot & (last_sizes >= 0) & np.isin(samples, samples[one_dot])].tolist())
+
+
+def merged_members(listing: Listing, last: Grouping, first: Grouping) -> list[int]:
+    """Members such as `22.05.png` and `22.06.png`, each with its `.json`, that the first-dot rule joins.
+
+    Views or frames of one thing are named like that too. But theirs are the same fields in every sample, or
+    the first so many of them.
+    """
+    if len(last) <= len(first):
+        return []
+    sizes, samples = first.rows["length"], first.sample_of[first.sources]
+    if len(first) > 1 and len(np.unique(first.members["text"])) == sizes.max():
+        return []
+    parts = last.sample_of[first.sources]
+    part_sizes = last.rows["length"][parts]
+    last_sizes = np.full(len(listing.members), -1)
+    last_sizes[last.sources] = last.members["text_size"]
+    one_dot = last_sizes[first.sources] == first.members["text_size"]
+    fits = ~one_dot & (parts >= 0) & (part_sizes > 1) & (part_sizes < sizes[samples])
+    merged = first.sources[~np.isin(samples, samples[~fits])].tolist()
+    # A lone sample has none to be compared with. Numbers, unlike "left" and "right", suggest keys.
+    if len(first) == 1 and merged and not re.search(r"\.[^/]*\d[^/]*\.[^/]*$", listing.name(merged[0])):
+        return []
+    return list(merged)

@@ -1,0 +1,1 @@
+"""From what a user passes as `inputs` to a list of shards."""

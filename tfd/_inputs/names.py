@@ -1,0 +1,58 @@
+"""What the name of a file or folder says about its content."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container
+
+from tfd._compression.codecs import SUFFIXES, TAR_SUFFIXES
+from tfd._formats.sniff import Format
+
+# Parts of names, as regular expressions.
+SHARD_NUMBER = r"(?:[-_.]\d+(?:[-_]of[-_]\d+)?)"
+PACKED_SUFFIXES = "|".join(suffix[1:] for suffix in SUFFIXES)
+PACKED_TAR_SUFFIXES = "|".join(suffix[1:] for suffix in TAR_SUFFIXES)
+
+_SHARD = f"{SHARD_NUMBER}?"
+_PACKED = rf"(?:\.(?:{PACKED_SUFFIXES}))?"
+_TFRECORD = re.compile(rf"\.(?:tfrecords?|tfrecs?|tfr|records?){_PACKED}{_SHARD}{_PACKED}\Z", re.IGNORECASE)
+_TAR = re.compile(rf"\.(?:tar{_SHARD}{_PACKED}|{PACKED_TAR_SUFFIXES})\Z", re.IGNORECASE)
+_NUMBERED = re.compile(rf"\d[-_]of[-_]\d+{_PACKED}\Z", re.IGNORECASE)
+_COMPRESSED = re.compile(rf"\.(?:{PACKED_SUFFIXES})\Z", re.IGNORECASE)
+_USUAL: dict[str, Format] = {".tfrecord": "tfrecord", ".tar": "tar"}  # Quicker than the patterns.
+_ZEROS = str.maketrans("123456789", "0" * 9)
+
+
+def format_by_name(path: str) -> Format | None:
+    """Return the format that a file's suffix stands for."""
+    name = path.rpartition("/")[2]
+    if usual := _USUAL.get(name[name.rfind(".") :]):
+        return usual
+    dot = name.find(".")
+    return "tfrecord" if _TFRECORD.search(name, dot) else "tar" if _TAR.search(name, dot) else None
+
+
+def is_numbered(path: str) -> bool:
+    """Return whether the name ends as `train-00002-of-00008` does."""
+    return _NUMBERED.search(path.rpartition("/")[2]) is not None
+
+
+def has_data_name(path: str) -> bool:
+    """Return whether the name alone marks a file as a shard."""
+    return format_by_name(path) is not None or is_numbered(path)
+
+
+def family(path: str) -> str:
+    """Return a text that is equal for paths whose names differ only in digits and compression."""
+    folder, _, name = path.rpartition("/")
+    return f"{folder}/{_COMPRESSED.sub('', name).translate(_ZEROS)}"
+
+
+def is_hidden(name: str, spelled: Container[str] = ()) -> bool:
+    """Return whether listings skip this name, as they do unless a glob has `spelled` it out.
+
+    Spark and Hadoop keep unfinished output in `_temporary`, and Beam in `beam-temp-*`.
+    """
+    return (name.startswith((".", "beam-temp-")) or name in ("_temporary", "lost+found")) and (
+        name not in spelled
+    )

@@ -1,0 +1,95 @@
+"""Checks sets of shards with names such as `train-00002-of-00008`."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterator
+
+from tfd._storage.files import size_and_stamp
+from tfd._storage.remote.urls import Url
+
+_NUMBERED = re.compile(r"(|.*\D)(\d{1,9})([-_]of[-_](\d{1,9})(?:\.[A-Za-z]+\d?)*)", re.DOTALL | re.ASCII)
+
+_Shards = list[tuple[str, str]]  # Each one's number as it is written, and its path.
+_Sets = dict[tuple[str, str, int], _Shards]
+
+
+def sets_of(paths: list[str]) -> _Sets:
+    """Group the shards by the text before their number, the text after it, and their total."""
+    sets: _Sets = {}
+    for path in paths:
+        name = path.rpartition("/")[2]
+        if "of" in name and (found := _NUMBERED.fullmatch(name)):
+            sets.setdefault((found[1], found[3], int(found[4])), []).append((found[2], path))
+    return sets
+
+
+def _absent(name: str, beside: str) -> str | None:
+    """Return the path of `name` in the folder of `beside`, unless there is such a file."""
+    path = beside.beside(name) if isinstance(beside, Url) else os.path.join(os.path.dirname(beside), name)
+    try:
+        size_and_stamp(path)
+    except OSError:  # S3 answers 403, not 404, when the caller may not list the bucket.
+        return path
+    return None
+
+
+def gaps(sets: _Sets, asked_for: Callable[[str], bool] | None = None) -> Iterator[tuple[str, int]]:
+    """Yield the first path and the length of each run of missing shards.
+
+    A run is not missing if its first file exists, or if `asked_for` rejects that file's name.
+    """
+    for (start, end, total), shards in sets.items():
+        for one_set in _by_folder(shards):
+            width = min(map(len, numbers := dict(one_set)))
+            for first, count in _runs(set(map(int, numbers)), total):
+                name = f"{start}{first:0{width}}{end}"
+                if (asked_for is None or asked_for(name)) and (path := _absent(name, one_set[0][1])):
+                    yield path, count
+
+
+def mixtures(sets: _Sets) -> Iterator[str]:
+    """Yield a message for each folder that holds sets which should be read apart."""
+    if len(sets) < 2:
+        return
+    totals: dict[tuple[str, str], dict[int, str]] = {}
+    for (start, _, total), shards in sets.items():
+        for folder, path in {path.rpartition("/")[0]: path for _, path in reversed(shards)}.items():
+            totals.setdefault((folder, start), {})[total] = path
+    splits: dict[str, dict[str, str]] = {}
+    for (folder, start), firsts in totals.items():
+        first, *others = firsts.values()
+        if others:
+            yield (
+                f"{first} and {others[0]} belong to sets of different sizes, and both sets are read. "
+                "Remove the older set, or choose one with a glob."
+            )
+        if split := re.fullmatch(r".+-(.+)\.tfrecord-", start):
+            splits.setdefault(folder, {})[split[1]] = first
+    for folder, found in splits.items():
+        if len(found) > 1 and not _absent("dataset_info.json", next(iter(found.values()))):
+            yield (
+                f"{folder} is a TFDS directory, and its splits {', '.join(sorted(found))} are read as one "
+                f"dataset. Choose one with tfd.read_tfds, or a glob such as '*-{min(found)}.tfrecord*'."
+            )
+
+
+def _by_folder(shards: _Shards) -> list[_Shards]:
+    """A set may be spread over folders. Where a number occurs twice, each folder has a set of its own."""
+    if len(dict(shards)) == len(shards):
+        return [shards]
+    folders: dict[str, _Shards] = {}
+    for shard in shards:
+        folders.setdefault(shard[1].rpartition("/")[0], []).append(shard)
+    return list(folders.values())
+
+
+def _runs(numbers: set[int], total: int) -> Iterator[tuple[int, int]]:
+    """Yield each gap's first number and length. Numbers start at 0, or at 1 if the last one is `total`."""
+    if max(numbers) <= total:
+        bounds = (0, total + 1) if total in numbers else (-1, total)
+        for before, after in itertools.pairwise(sorted({*numbers, *bounds})):
+            if after - before > 1:
+                yield before + 1, after - before - 1

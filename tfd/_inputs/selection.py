@@ -1,0 +1,244 @@
+"""The one rule for which files of a folder or glob are shards, local or remote."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import functools
+import itertools
+import os
+import re
+import shlex
+from collections.abc import Container, Iterable
+from typing import NamedTuple
+
+from tfd._formats.sniff import FORMAT_NAMES, Format, sniff
+from tfd._inputs.names import family, format_by_name, has_data_name, is_numbered
+from tfd._storage.atomic import TEMP_SUFFIX
+from tfd._storage.files import open_file, size_and_stamp, waiting_threads
+from tfd._storage.remote.urls import Url
+from tfd._util.threads import ordered_map
+from tfd.errors import InputError
+
+_PART = re.compile(r"([-_.]part[-_.]?|[-_.](?=[ab])|\.)([a-z]{2,3}|[0-9]{1,5})\Z")
+_TAR_END = bytes(1024)
+
+
+def _whole_of(path: str) -> str | None:
+    """Return the file that `path` is a part of, if it is one.
+
+    `v.tar.001` and `v.tfrecord.part1` can also be complete shards, so the content decides.
+    """
+    match = _PART.search(path)
+    if match is None or not format_by_name(whole := path[: match.start()]):
+        return None
+    marker, count = match.groups()
+    if count.isdigit():
+        first_counts = [str(number).zfill(len(count)) for number in range(3)]
+    else:
+        first_counts = [letter.rjust(len(count), "a") for letter in "abc"]
+    name = whole.rpartition("/")[2] + marker
+    siblings = [path.beside(name + c) if isinstance(path, Url) else whole + marker + c for c in first_counts]
+    present = [(sibling, size) for sibling in siblings if (size := _size(sibling))]
+    if len(present) < 2:
+        is_later_part = "part" in marker and count.isalpha() and count != first_counts[0]
+        return whole if is_later_part and _size(path) and not sniff(path).format else None
+    (first, size), (_, next_size) = present[:2]
+    kind = sniff(first)
+    if kind.format == "tar" and not kind.compression and size >= len(_TAR_END):
+        with open_file(first) as file:
+            tail = bytearray(len(_TAR_END))
+            file.read_into(memoryview(tail), size - len(tail))
+        # A cut can fall just before a header, and then the next part starts as an archive does.
+        if tail != _TAR_END and (size == next_size or (size > next_size and count.isalpha())):
+            return whole
+        if tail == _TAR_END and count.isdigit():
+            return None
+    # Numbers are also given to shards, of which one may be damaged. `split -b` cuts at round sizes.
+    is_cut = count.isalpha() or (size >= next_size and (size % 1000 == 0 or size % 1024 == 0))
+    if kind.format and is_cut and not any(sniff(later).format for later, _ in present[1:]):
+        return whole
+    return None
+
+
+def _size(path: str) -> int:
+    try:
+        return size_and_stamp(path)[0]
+    except OSError:
+        return 0
+
+
+def parts_among(paths: Iterable[str]) -> dict[str, str]:
+    """Map each of `paths` that is a part to the file that it was cut from. Each set is examined once."""
+    sets: dict[tuple[str, int, bool], str | None] = {}
+    found = {}
+    for path in paths:
+        if match := _PART.search(path, max(0, len(path) - 11)):
+            key = path[: match.end(1)], len(match[2]), match[2].isdigit()
+            if key not in sets:
+                sets[key] = _whole_of(path)
+            if whole := sets[key]:
+                found[path] = whole
+    return found
+
+
+def refuse_parts(paths: Iterable[str]) -> None:
+    """Raise an InputError that says how to join them, if any of `paths` is a part."""
+    for path, whole in parts_among(paths).items():
+        match = _PART.search(path)
+        assert match is not None
+        start, joined = path[: match.end(1)], whole
+        step = "Join the parts"
+        if isinstance(path, Url):
+            start, joined, step = start.rpartition("/")[2], whole.rpartition("/")[2], "Download and join them"
+        raise InputError(
+            f"{path} is one of the parts of a file that was split, and cannot be read alone. {step}: "
+            f"cat {shlex.quote(start)}{'?' * len(match[2])} > {shlex.quote(joined)}"
+        )
+
+
+_NEVER_DATA = re.compile(
+    r"\.(?:index|tar_index|tfindex|idx|lock|hb|crc|md5|sha\d*|json|jsonl|ya?ml|txt|md|csv|tsv|log|py|"
+    rf"{TEMP_SUFFIX[1:]})\Z",
+    re.IGNORECASE,
+)
+# These suffixes follow a shard's name, on files that can start as a shard does: unfinished copies, backups,
+# and the specs of TF-Agents.
+_LEFTOVER = re.compile(
+    r"(?:\.(?:tmp\d*|temp(?:state)?\d*|part|(?:[0-9a-f]{8}\.)?partial|incomplete|inprogress|(?:cr)?download|"
+    r"filepart|_COPYING_|!qB|bak|backup|old|orig|spec|~\d+~)|_\.gstmp|~)\Z",
+    re.IGNORECASE,
+)
+_AWS_DOWNLOAD = re.compile(r"\.[0-9A-Fa-f]{8}\Z")
+_N_OF_M = re.compile(r"\d[-_]of[-_]\d")
+
+
+class Selection(NamedTuple):
+    shards: list[str]
+    unread: list[str]  # Files that look like data and are left out.
+    doubled: list[str]  # Shards that may be copies of other shards, as `a.tar.gz` of `a.tar`.
+
+
+def _is_never_data(name: str) -> bool:
+    return name.startswith("._") or name in (".DS_Store", "_SUCCESS") or bool(_NEVER_DATA.search(name))
+
+
+def is_data(path: str, wanted: Format | None, look: bool) -> bool:
+    """Return whether a file is a shard, judged without its neighbours. `look=False` trusts data names."""
+    return not _LEFTOVER.search(path.rpartition("/")[2]) and _holds(path, wanted, look)
+
+
+def _holds(path: str, wanted: Format | None, look: bool) -> bool:
+    name = path.rpartition("/")[2]
+    if _is_never_data(name):
+        return False
+    named = format_by_name(name)
+    if named and wanted in (None, named):
+        return True  # If its content is wrong, reading it says so.
+    numbered = not named and is_numbered(name)
+    if not look and (named or numbered):
+        return numbered
+    content = sniff(path).format
+    return numbered if content is None else wanted in (None, content)
+
+
+def _stem(path: str) -> str:
+    """Return the path without its last suffix."""
+    dot = path.rfind(".")
+    return path[:dot] if dot > path.rfind("/") + 1 else path
+
+
+def leftovers(paths: Iterable[str], present: Container[str]) -> dict[str, str]:
+    """Map each backup, unfinished copy, spec or joined part in `paths` to the file that it is named after."""
+    found, rest = {}, []
+    for path in paths:
+        if match := _LEFTOVER.search(path, path.rfind("/") + 1):
+            found[path] = path[: match.start()]
+        elif path[:-9] in present and _AWS_DOWNLOAD.search(path) and not has_data_name(path):
+            found[path] = path[:-9]
+        else:
+            rest.append(path)
+    return found | {part: whole for part, whole in parts_among(rest).items() if whole in present}
+
+
+def select(files: Iterable[str], wanted: Format | None, look: bool, pattern: str = "") -> Selection:
+    """Sort the files that a folder holds, or that the glob `pattern` matches, into shards and others."""
+    present = set(files)
+    files = sorted(present)
+    # Most files are settled by their suffix, and opening a large folder must stay quick.
+    formats = (wanted,) if wanted else tuple(FORMAT_NAMES)
+    extensions = {path for path in files if path.rpartition(".")[0] in present}
+    shards = {p for p in files if format_by_name(p) in formats and "/._" not in p} - extensions
+    undecided = [path for path in files if path not in shards]
+    # A glob such as `*.bak` asks for what is otherwise left out.
+    copies = {} if _LEFTOVER.search(pattern) else leftovers(undecided, present)
+    candidates = [path for path in undecided if path not in copies]
+    remote = bool(files) and isinstance(files[0], Url)
+    judge = functools.partial(_holds, wanted=wanted, look=look and not remote)
+    verdicts = list(ordered_map(judge, candidates, waiting_threads(candidates) if remote else 0))
+    shards.update(itertools.compress(candidates, verdicts))
+    others = [p for p in candidates if p not in shards and not _is_never_data(p.rpartition("/")[2])]
+    families = set(map(family, shards)) if others or copies else set()
+
+    def is_shard_name(path: str) -> bool:
+        named = format_by_name(path)
+        return wanted in (None, named) if named else is_numbered(path) or family(path) in families
+
+    unread = []
+    for path in others:
+        stem = _stem(path)
+        if family(path) in families:
+            if sniff(path).format is None:  # `part-00001` beside a valid `part-00000` is a damaged shard.
+                shards.add(path)
+        elif not format_by_name(path) and is_shard_name(stem) and not _describes(stem, files):
+            unread.append(path)  # Such as `part-1.tfrecord.lzo`.
+    refuse_parts(unread)
+    for path, original in copies.items():
+        if original not in present and (is_shard_name(original) or _is_lone_copy(path, original, wanted)):
+            unread.append(path)
+    ordered = [path for path in files if path in shards]
+    doubled = sorted(path for path in extensions & shards if _stem(path) in shards)
+    return Selection(ordered, sorted(unread), doubled)
+
+
+def _describes(stem: str, files: list[str]) -> bool:
+    """Return whether a file named `stem` plus a suffix accompanies a shard or a set, as a signature does."""
+    for at in range(bisect.bisect_left(files, stem), len(files)):
+        path = files[at]
+        if not path.startswith(stem):
+            return False
+        if path == stem or (has_data_name(path) and not path[len(stem)].isdigit()):
+            return True
+    return False
+
+
+def _is_lone_copy(path: str, original: str, wanted: Format | None) -> bool:
+    """Return whether a leftover holds data though its name does not say so, as `train.old` may."""
+    if _is_never_data(original.rpartition("/")[2]):
+        return False
+    try:
+        return _holds(path, wanted, True)
+    except OSError:  # The copy has just been renamed, or belongs to another user.
+        return False
+
+
+def repeats(paths: list[str]) -> set[str]:
+    """Return those of the local `paths` that are another's file again, reached through a symbolic link."""
+    by_inode: dict[int, list[str]] = {}
+    for path in paths:
+        with contextlib.suppress(OSError):  # Reading it reports a broken link.
+            by_inode.setdefault(os.stat(path).st_ino, []).append(path)
+    repeated = set()
+    for group in (group for group in by_inode.values() if len(group) > 1):
+        real = {path: os.path.realpath(path) for path in group}  # Some mounts give all files one inode.
+        kept: dict[str, set[str]] = {}
+        # Of `v2/a.tar` and `latest/a.tar`, keep the one that stays valid when the link is changed.
+        for path in sorted(group, key=lambda path: (os.path.islink(path), path != real[path])):
+            name, names = os.path.basename(path), kept.setdefault(real[path], set())
+            # A cache that stores files by hash, as Hugging Face's does, links equal shards to one file.
+            is_other_shard = name not in names and all(map(_N_OF_M.search, (name, next(iter(names), name))))
+            if names and not is_other_shard:
+                repeated.add(path)
+            else:
+                names.add(name)
+    return repeated

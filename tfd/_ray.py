@@ -1,0 +1,266 @@
+"""Runs tfd's units of work on Ray: a scan's shards, an index's files and a conversion's archives."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import logging
+import os
+import socket
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import urlsplit
+
+from tfd._index.scanning import scan_shard
+from tfd._read.scan.base import Scan, pyarrow
+from tfd._read.scan.planning import FileRange
+from tfd._storage.atomic import TEMP_SUFFIX
+from tfd._storage.remote import is_url
+from tfd._tools.convert.archive import Converted, Job, convert_archive
+from tfd._util.imports import require_extra
+from tfd._util.progress import Progress
+from tfd._util.resources import Closing
+from tfd._version import __version__
+from tfd.errors import Error, InputError
+
+if TYPE_CHECKING:
+    from tfd._index.layout import Part
+    from tfd._index.request import Request
+
+__all__: list[str] = []
+
+_T = TypeVar("_T")
+
+_BLOCK_BYTES = 32 << 20
+_RETRIES = 3
+_MOST_IN_FLIGHT = 512
+_POLL_SECONDS = 0.2
+_CONNECT_SECONDS = 10
+
+
+def to_dataset(scan: Scan[Any], options: dict[str, Any]) -> Any:
+    """The work of `Scan.to_ray`."""
+    data = require_extra("ray.data", "'ray[data]'", "to_ray()")
+    reading = _Reading(scan)
+
+    # Defined here, so that workers that only index or convert are spared the import of Ray Data.
+    class TfdDatasource(data.Datasource):  # type: ignore[misc, name-defined]
+        def estimate_inmemory_data_size(self) -> int | None:
+            return reading.stored_bytes(reading.shards)
+
+        def get_read_tasks(
+            self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
+        ) -> list[Any]:
+            return reading.tasks(parallelism, per_task_row_limit, data_context)
+
+    return data.read_datasource(TfdDatasource(), **options)
+
+
+class _Reading:
+    """Cuts a scan into Ray Data's read tasks."""
+
+    def __init__(self, scan: Any) -> None:
+        self.shards: list[Any] = scan.list_shards()
+        # tensorflow_datasets orders each shard by itself, and a ReadConfig may change how many rows it gives.
+        self._handed_over = getattr(scan, "_handover", None) is not None
+        # A task carries only its own shards, and has one CPU.
+        self._scan = dataclasses.replace(scan, _shards=[], _threads=scan._threads or 1)
+        try:
+            require_extra("ray.cloudpickle", "ray", "to_ray()").dumps(self._scan)
+        except Exception as error:
+            raise InputError(
+                f"This scan cannot be sent to Ray's workers, because it does not pickle: {error}. "
+                "Leave out the decoders or read_config at fault, and do their work in map_batches."
+            ) from error
+        self._schema = scan._schema()
+
+    @staticmethod
+    def stored_bytes(shards: Sequence[Any]) -> int | None:
+        sizes = [getattr(shard, "size", None) for shard in shards]
+        return None if None in sizes else sum(filter(None, sizes))
+
+    def _groups(self, count: int) -> list[list[Any]]:
+        """At most `count` runs of shards, in order. A shard of several files is cut between them."""
+        if not self.shards:
+            return [[]]  # One empty block keeps the schema.
+        if self._handed_over:
+            return _runs(self.shards, [shard.num_examples for shard in self.shards], count)
+        ranges = [part for shard in self.shards for part in shard.ranges]
+        weights = [part.size if isinstance(part, FileRange) else part.stop - part.start for part in ranges]
+        return [[type(self.shards[0])(tuple(run))] for run in _runs(ranges, weights, count)]
+
+    def tasks(self, parallelism: int, row_limit: int | None, context: Any) -> list[Any]:
+        data = require_extra("ray.data", "'ray[data]'", "to_ray()")
+        target = (context or data.DataContext.get_current()).target_max_block_size
+        block_bytes = min(_BLOCK_BYTES, target or _BLOCK_BYTES)
+        tasks = []
+        for shards in self._groups(max(1, parallelism)):
+            counted = not self._handed_over and all(hasattr(shard, "num_examples") for shard in shards)
+            metadata = data.block.BlockMetadata(
+                num_rows=sum(shard.num_examples for shard in shards) if counted else None,
+                size_bytes=self.stored_bytes(shards),
+                # `str` of a Url leaves its credentials behind.
+                input_files=tuple(dict.fromkeys(str(path) for shard in shards for path in shard.paths)),
+                exec_stats=None,
+            )
+            read = functools.partial(_blocks, self._scan, shards, self._schema, block_bytes)
+            tasks.append(data.ReadTask(read, metadata, self._schema, row_limit))
+        return tasks
+
+
+def _runs(items: list[_T], weights: list[int], count: int) -> list[list[_T]]:
+    """Each item goes to the run whose share of the total weight holds its middle."""
+    if count >= len(items):
+        return [[item] for item in items]
+    runs: dict[int, list[_T]] = {}
+    total = sum(weights)
+    for item, weight, end in zip(items, weights, itertools.accumulate(weights), strict=True):
+        runs.setdefault((2 * end - weight) * count // (2 * total + 1), []).append(item)
+    return list(runs.values())
+
+
+def _blocks(scan: Scan[Any], shards: list[Any], schema: Any, block_bytes: int) -> Iterator[Any]:
+    """Tables of about `block_bytes`, at least one, and each in one chunk: Ray pays for every chunk."""
+    table = pyarrow().Table.from_batches
+    held, size, given = [], 0, False
+    with contextlib.closing(scan._read(shards, arrow=True)) as batches:
+        for batch in batches:
+            held.append(batch)
+            size += batch.get_total_buffer_size()
+            if size >= block_bytes:
+                block, held, size, given = table(held).combine_chunks(), [], 0, True
+                yield block
+    if held or not given:
+        yield table(held).combine_chunks() if held else schema.empty_table()
+
+
+def _attempt(version: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """A task. It returns an expected failure, which so keeps its type and gains no traceback."""
+    try:
+        if version != __version__:
+            raise Error(
+                f"The Ray node {socket.gethostname()} has tfd {__version__}. Install {version} there."
+            )
+        return function(*arguments)
+    except FileNotFoundError as error:
+        place = f"on the Ray node {socket.gethostname()}. Every node needs the data at the same path"
+        return FileNotFoundError(error.errno, f"{error.strerror or error} {place}", error.filename)
+    except (Error, OSError, ImportError, MemoryError) as error:
+        return error
+
+
+def _scan(request: Request) -> Part:
+    with Progress("indexing", None) as progress:
+        return scan_shard(request, request.paths[0], progress)
+
+
+@contextlib.contextmanager
+def _marker_beside(output: str) -> Iterator[str | None]:
+    """A file by which a node can tell that it shares the output's folder. A URL needs none."""
+    if is_url(output):
+        yield None
+        return
+    os.makedirs(folder := os.path.dirname(output), exist_ok=True)
+    with tempfile.NamedTemporaryFile(prefix=".", suffix=TEMP_SUFFIX, dir=folder) as marker:
+        yield marker.name
+
+
+def _convert(job: Job, marker: str | None) -> Converted:
+    # Or the output would stay on the node's own disk, and --delete would remove the only lasting copy.
+    if marker and not os.path.exists(marker):
+        raise InputError(
+            f"The Ray node {socket.gethostname()} does not share {os.path.dirname(job.output)} with this "
+            "machine. Choose an output directory that every node has at the same path."
+        )
+    return convert_archive(job)
+
+
+def _require_listener(address: str) -> None:
+    """Ray itself keeps trying a wrong address for many minutes."""
+    try:
+        parts = urlsplit(address if "://" in address else "//" + address)
+        if parts.port is not None:
+            socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"No Ray cluster answers at {address}: {error}. Give the address that `ray start --head` printed."
+        ) from None
+
+
+class Cluster(Closing):
+    """Indexes and converts on Ray, with at most `limit` tasks begun whose results are not yet taken.
+
+    With no address it does as `ray.init()` does: it joins the cluster in $RAY_ADDRESS or on this machine, or
+    else starts one of its own. A connection that the process already has is used, and left open.
+    """
+
+    def __init__(self, address: str | None = None, limit: int | None = None) -> None:
+        self._ray = ray = require_extra("ray", "ray", "--ray")
+        self._ours = not ray.is_initialized()
+        if self._ours:
+            address = address or os.environ.get("RAY_ADDRESS") or None
+            if address:
+                _require_listener(address)
+            os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+            try:
+                ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+            except (ConnectionError, RuntimeError, ValueError) as error:
+                raise Error(f"Ray did not start or connect: {error}") from None
+        # Twice the CPUs keeps them busy, and shows an autoscaler that there is more to do.
+        cpus = int(ray.cluster_resources().get("CPU", 0))
+        self.limit = limit or min(2 * max(1, cpus), _MOST_IN_FLIGHT)
+        self._task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_attempt)
+
+    def _result(self, task: Any, path: str) -> Any:
+        try:
+            result = self._ray.get(task)
+        except self._ray.exceptions.RayError as error:
+            raise Error(f"Ray could not finish {path}: {error}") from None
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def scan(self, request: Request, paths: list[str], progress: Progress) -> Iterator[tuple[str, Part]]:
+        """A `Scanner`, with a task for each file."""
+        waiting, running = iter(paths), dict[Any, str]()
+        try:
+            while True:
+                for path in itertools.islice(waiting, self.limit - len(running)):
+                    alone = dataclasses.replace(request, paths=(path,))
+                    running[self._task.remote(__version__, _scan, alone)] = path
+                if not running:
+                    return
+                task = self._ray.wait(list(running))[0][0]
+                path = running.pop(task)
+                part = self._result(task, path)
+                progress.add(part.shard[0])
+                yield path, part
+        finally:
+            self._cancel(list(running))
+
+    def convert(self, job: Job, progress: Callable[[int], None]) -> Converted:
+        """As `Workers.convert`, for up to `limit` threads at once."""
+        with _marker_beside(job.output) as marker:
+            task = self._task.remote(__version__, _convert, job, marker)
+            try:
+                while not self._ray.wait([task], timeout=_POLL_SECONDS)[0]:
+                    progress(0)  # Raises once the run is cancelled.
+            except BaseException:
+                self._cancel([task])
+                raise
+        result: Converted = self._result(task, job.source)
+        return result
+
+    def _cancel(self, tasks: list[Any]) -> None:
+        if tasks and self._ray.is_initialized():
+            for task in tasks:
+                self._ray.cancel(task)
+            self._ray.wait(tasks, num_returns=len(tasks), timeout=2, fetch_local=False)  # Time to tidy up.
+
+    def close(self) -> None:
+        if self._ours:
+            self._ours = False
+            self._ray.shutdown()

@@ -1,0 +1,1 @@
+"""Reading records: by position through tables and views, or in order through scans."""

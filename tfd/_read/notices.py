@@ -1,0 +1,86 @@
+"""Tells the user what an index knows to be odd about its data: repeated and missing keys, and tar quirks."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tfd import _core
+from tfd._index.layout import NOTE
+from tfd._read.table import Source
+from tfd._util.messages import warn
+from tfd.errors import SchemaError
+
+_REPLACED = "{path} has a duplicate of the member {name!r} ({count} repeated in all)."
+TAR_NOTES = {
+    "replaced": _REPLACED + " The last one wins.",
+    "empty": "{path} is empty, so its download or its writer may have failed ({count} such in all).",
+    "merged": (
+        "{path}: splitting names at their first dot joins {name!r} with what look like other samples "
+        '({count} such members in all). If the key runs to the last dot, pass key_rule="last_dot".'
+    ),
+    "dangling": "{path}: the link {name!r} leads to no file in it, and is left out ({count} in all).",
+    "unterminated": "{path} ends after {name!r} without tar's end-of-archive blocks, so it may be truncated.",
+    "split": (
+        "{path}: splitting names at their last dot makes {name!r} a sample of its own ({count} such in all). "
+        'If it belongs with the files that share its first part, pass key_rule="first_dot".'
+    ),
+}
+_DUPLICATE_ADVICE = 'Make the keys unique, or let the last win with on_duplicate="last".'
+
+
+def report_tar_notes(source: Source, on_duplicate: str = "warn") -> None:
+    """One warning for each topic, however many files have it."""
+    notes = source.index.file.array("notes", NOTE)
+    mine = notes["rule"] == source.prefix.rstrip("/").encode()
+    for topic, text in TAR_NOTES.items() if mine.any() else ():
+        found = np.flatnonzero(mine & (notes["topic"] == topic.encode()))
+        if len(found) and (topic, on_duplicate) != ("replaced", "last"):
+            path = source.request.paths[np.searchsorted(source.index.starts("notes"), found[0], "right") - 1]
+            name = notes["name"][found[0]].decode(errors="replace")
+            facts = {"path": path, "name": name, "count": notes["count"][found].sum()}
+            if topic == "replaced" and on_duplicate == "error":
+                raise SchemaError(f"{_REPLACED.format(**facts)} {_DUPLICATE_ADVICE}")
+            warn(text.format(**facts))
+
+
+def first_without_key(source: Source) -> int:
+    """The position of the first row that has no key. There must be one."""
+    rows = source.index.file.array(source.prefix + "rows", _core.ROW)
+    step = 1 << 16
+    for start in range(0, len(rows), step):
+        block = rows[max(0, start - 1) : start + step]
+        same = (block["key_end"][1:] == block["key_end"][:-1]) & (block["file"][1:] == block["file"][:-1])
+        lacking = block["key_end"] == 0
+        lacking[1:] |= same
+        if lacking.any():
+            return max(0, start - 1) + int(lacking.argmax())
+    raise _core.IndexFault("the index's counts disagree with its rows")
+
+
+def missing_key_error(source: Source, position: int, advice: str) -> SchemaError:
+    try:
+        features = _core.example_features(source.records.raw_at(position))
+        has = f"Its features are: {', '.join(sorted(features)) or 'none'}"
+    except _core.MalformedMessage:
+        has = "It is not an Example"
+    return SchemaError(
+        f"{source.describe(position)} has no value for the key feature {source.request.key!r}. "
+        f"{has}. {advice}"
+    )
+
+
+def report_repeats(source: Source, on_duplicate: str) -> None:
+    count = source.counts["keyed"] - source.counts["distinct"]
+    if not count:
+        return
+    repeats = source.index.file.array(source.prefix + "repeats", "u1")
+    byte = int((repeats != 0).argmax())
+    bits = int(repeats[byte])
+    position = 8 * byte + (bits & -bits).bit_length() - 1
+    fact = (
+        f"The key {source.table.key(position)!r} is repeated at {source.describe(position)}; "
+        f"{count} duplicate key{'s' if count > 1 else ''} in all"
+    )
+    if on_duplicate == "error":
+        raise SchemaError(f"{fact}. {_DUPLICATE_ADVICE}")
+    warn(f"{fact}. The last record of a key wins; tfd.Dataset reads them all by position.")

@@ -1,0 +1,57 @@
+"""Records in order, with no index."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any
+
+from tfd import _core
+from tfd._formats.sniff import open_window
+from tfd._inputs.resolve import Inputs, resolve
+from tfd._read.scan.batching import counted_chunks
+from tfd._storage.damage import OnCorrupt, Skipped
+from tfd._util.checks import check_choice
+from tfd._util.resources import Closing
+
+__all__ = ["read_records"]
+
+
+def _record_lists(
+    paths: list[str], verify: bool, skipped: Skipped | None
+) -> Generator[list[bytes], None, None]:
+    for path in paths:
+        with open_window(path, "tfrecord") as window:
+            for chunk in counted_chunks(window, None if skipped is None else skipped.count, verify):
+                yield _core.copy_spans(chunk.data, chunk.spans)
+
+
+class RecordIterator(Closing, Iterator[bytes]):
+    """What `read_records` returns. `skipped` counts the damage passed over so far."""
+
+    def __init__(self, paths: list[str], verify: bool, on_corrupt: OnCorrupt) -> None:
+        self.skipped = Skipped()
+        self._lists = _record_lists(paths, verify, self.skipped if on_corrupt == "skip" else None)
+        self._records: Iterator[bytes] = itertools.chain.from_iterable(self._lists)
+
+    def __next__(self) -> bytes:
+        return next(self._records)
+
+    def close(self) -> None:
+        self._records = iter(())
+        self._lists.close()
+
+
+def read_records(
+    inputs: Inputs,
+    *,
+    verify: bool = True,
+    on_corrupt: OnCorrupt = "raise",
+    fs: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> RecordIterator:
+    """Iterate over the bytes of each record of some TFRecord files. Needs no index, and builds none."""
+    check_choice("on_corrupt", on_corrupt, "raise", "skip")
+    return RecordIterator(
+        resolve(inputs, "tfrecord", fs=fs, storage_options=storage_options).paths, verify, on_corrupt
+    )

@@ -1,0 +1,128 @@
+"""Reads a batch from an index's files, for Dataset and for the readers by key."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfd import _core
+from tfd._features.nested import Nested, to_columns, to_samples
+from tfd._features.parser import Locate, Parser
+from tfd._features.ragged import object_array
+from tfd._features.schemaless import Features, Schemaless, feature_names, parser_for
+from tfd._features.specs import FixedLenFeature, default_values, own_specs
+from tfd._read.table import Source
+from tfd.errors import SchemaError
+
+if TYPE_CHECKING:
+    from tfd._read.views.node import Positions
+
+KEY_COLUMN = "__key__"
+
+
+class RecordBatches:
+    def __init__(self, features: Features, copy: bool) -> None:
+        self.parser = parser_for(features)
+        self.copy = copy
+
+    def paddings(self) -> dict[str, Any]:
+        return self.parser.paddings() if isinstance(self.parser, Parser) else {}
+
+    def _read(self, source: Source, positions: Positions) -> tuple[_core.Batch, Locate, str]:
+        """The arguments of a parser's `parse`."""
+        piece = source.attempt(lambda: source.records.gather(positions))
+        return (
+            _core.Batch([piece], True),
+            lambda record: source.attempt(lambda: source.describe(int(positions[record]))),
+            "bytes" if self.copy else "views",
+        )
+
+    def parse(self, source: Source, positions: Positions) -> dict[str, Nested]:
+        return self.parser.parse(*self._read(source, positions))
+
+    def columns(self, source: Source, positions: Positions) -> dict[str, Any]:
+        return to_columns(self.parse(source, positions))
+
+    def samples(self, source: Source, positions: Positions) -> list[dict[str, Any]]:
+        if len(positions) < 2 or not isinstance(self.parser, Schemaless):
+            return to_samples(self.parse(source, positions), len(positions))
+        # Without a spec, a sample must not depend on its neighbours: they may hold other kinds, and
+        # a batch cannot tell an empty list from an absent one.
+        try:
+            features = self.parser.parse_if_alike(*self._read(source, positions))
+        except SchemaError:
+            features = None
+        if features is None:
+            return [self.samples(source, one)[0] for one in positions[:, None]]
+        samples = to_samples(features, len(positions))
+        doubtful = np.zeros(len(positions), bool)
+        for nested in features.values():
+            doubtful |= np.diff(nested.levels[-1]) == 0
+        for row in np.flatnonzero(doubtful).tolist():
+            samples[row] = self.samples(source, positions[row : row + 1])[0]
+        return samples
+
+
+class TarBatches:
+    """A name such as "jpg;png" takes the first field that is present, under the first name."""
+
+    def __init__(self, features: Features, copy: bool) -> None:
+        self.copy = copy
+        self.defaults: dict[str, bytes] = {}
+        for name, spec in own_specs(features).items() if isinstance(features, Mapping) else ():
+            if not isinstance(spec, FixedLenFeature) or spec.shape or spec.dtype != "string":
+                raise SchemaError(
+                    f"Feature {name!r}: a tar member is one bytes value, not {spec}. Give a list of names, "
+                    "and decode them with ds.map."
+                )
+            if spec.default_value is not None:
+                self.defaults[name] = default_values(spec.default_value, "string", 1)[0]
+        self.wanted: list[str] | None = None
+        self.choices: list[list[bytes]] | None = None
+        if features is not None:
+            names = feature_names(list(features) if isinstance(features, Mapping) else features)
+            self.wanted = [name for name in names if name != KEY_COLUMN]
+            self.choices = [name.encode("utf-8", "surrogateescape").split(b";") for name in self.wanted]
+
+    def columns(self, source: Source, positions: Positions) -> dict[str, Any]:
+        keys, found, rows, numbers, values = source.attempt(
+            lambda: source.samples.gather(positions, self.choices, self.copy)
+        )
+        names = found if self.wanted is None else self.wanted
+        table = np.empty((len(names), len(positions)), object)
+        table[numbers, rows] = values
+        if self.wanted is None:
+            return {KEY_COLUMN: object_array(keys), **dict(zip(names, table, strict=True))}
+        if len(values) < table.size:
+            absent = np.ones(table.shape, bool)
+            absent[numbers, rows] = False
+            for row, column in np.argwhere(absent.T).tolist():
+                table[column, row] = self._default(source, int(positions[row]), names[column])
+        firsts = [name.partition(";")[0] for name in names]
+        return {KEY_COLUMN: object_array(keys), **dict(zip(firsts, table, strict=True))}
+
+    def paddings(self) -> dict[str, Any]:
+        return {}
+
+    def _default(self, source: Source, position: int, name: str) -> bytes:
+        if name in self.defaults:
+            return self.defaults[name]
+        place, fields = source.attempt(lambda: (source.describe(position), source.samples.places(position)))
+        raise SchemaError(
+            f"{place}: the field {name!r} is missing. Its fields are: {', '.join(fields)}. "
+            'Name alternatives as "jpg;png".'
+        )
+
+    def samples(self, source: Source, positions: Positions) -> list[dict[str, Any]]:
+        columns = self.columns(source, positions)
+        rows = zip(*[column.tolist() for column in columns.values()], strict=True)
+        return [
+            {name: value for name, value in zip(columns, row, strict=True) if value is not None}
+            for row in rows
+        ]
+
+
+def batches_for(source: Source, features: Features, copy: bool) -> RecordBatches | TarBatches:
+    return (TarBatches if source.request.format == "tar" else RecordBatches)(features, copy)

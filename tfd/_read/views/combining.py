@@ -1,0 +1,186 @@
+"""Views over several nodes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfd import _core
+from tfd._features.collate import merge
+from tfd._features.ragged import offsets_of
+from tfd._order.shuffles import derive
+from tfd._read.views.node import Draw, Node, View, Wrapper, digest, traits_of
+from tfd._read.views.selection import Picked, Sliced
+from tfd.errors import SchemaError
+
+if TYPE_CHECKING:
+    from tfd._read.views.node import Positions
+
+
+class Union(View):
+    """Each of its samples is one of its children's. Subclasses say which."""
+
+    def route(self, positions: Positions) -> tuple[Positions, Positions]:
+        """Each position's child, and its position there."""
+        raise NotImplementedError
+
+    def _one(self, position: int) -> tuple[Node, int]:
+        children, positions = self.route(np.array([position], np.int64))
+        return self.children[children[0]], int(positions[0])
+
+    def groups(self, positions: Positions) -> tuple[list[tuple[Node, Positions]], Positions]:
+        """Each child's share, and where each position is when the shares are put end to end."""
+        children, inner = self.route(positions)
+        order = np.argsort(children, kind="stable")
+        used, starts = np.unique(children[order], return_index=True)
+        shares = np.split(inner[order], starts[1:])
+        return [(self.children[child], shares[i]) for i, child in enumerate(used.tolist())], np.argsort(order)
+
+    def sample(self, position: int, draw: Draw) -> Any:
+        child, inner = self._one(position)
+        return child.sample(inner, draw)
+
+    def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:
+        groups, places = self.groups(positions)
+        readers = [iter(child.samples(share, draw)) for child, share in groups]
+        ends = np.cumsum([len(share) for _, share in groups])
+        return (next(readers[group]) for group in np.searchsorted(ends, places, "right").tolist())
+
+    def batch(self, positions: Positions, draw: Draw) -> Any:
+        if self.traits.mapped:
+            # Parsed and collated columns differ in form, so all of the samples are collated.
+            return super().batch(positions, draw)
+        groups, places = self.groups(positions)
+        if len(groups) <= 1:
+            child, share = groups[0] if groups else (self.children[0], positions)
+            return child.batch(share, draw)
+        batches = [child.batch(share, draw) for child, share in groups]
+        return merge(batches, [len(share) for _, share in groups], places, self.paddings())
+
+    def will_need(self, positions: Positions) -> None:
+        for child, share in self.groups(positions)[0]:
+            child.will_need(share)
+
+    def raw(self, position: int) -> bytes:
+        child, inner = self._one(position)
+        return child.raw(inner)
+
+    def paths(self, position: int) -> list[str]:
+        child, inner = self._one(position)
+        return child.paths(inner)
+
+    def keys(self, positions: Positions) -> list[str]:
+        groups, places = self.groups(positions)
+        keys = list(itertools.chain.from_iterable(child.keys(share) for child, share in groups))
+        return [keys[place] for place in places.tolist()]
+
+
+class Concatenated(Union):
+    def __init__(self, children: Sequence[Node]) -> None:
+        self.starts = offsets_of([child.length for child in children])
+        identity = digest("concat", *(child.identity() for child in children))
+        super().__init__(children, int(self.starts[-1]), identity)
+        self.has_selections = any(isinstance(child, (Sliced, Picked)) for child in children)
+        self._overlap_found = False
+
+    def route(self, positions: Positions) -> tuple[Positions, Positions]:
+        children = np.searchsorted(self.starts, positions, "right") - 1
+        return children, positions - self.starts[children]
+
+    def locate(self, find_in: Callable[[Node], Positions]) -> Positions:
+        found = find_in(self.children[0])
+        for child, start in zip(self.children[1:], self.starts[1:].tolist(), strict=False):
+            inner = find_in(child)
+            if ((inner >= 0) & (found >= 0)).any():
+                self._overlap_found = True
+            found = np.where(inner < 0, found, start + inner)
+        return found
+
+    def repeats_keys(self) -> bool:
+        """Known for the keys that `find` has been given."""
+        return self._overlap_found
+
+
+class Mixed(Union):
+    """The children take turns, `counts` in all, and each runs through one permutation after another."""
+
+    def __init__(self, children: Sequence[Node], counts: Sequence[int], seed: int) -> None:
+        self.counts = np.array(counts, np.int64)
+        identity = digest("mix", seed, self.counts.tolist(), *(child.identity() for child in children))
+        super().__init__(children, sum(counts), identity)
+        self.seed = seed
+        self._random = self.random_layers() > 0
+
+    def route(self, positions: Positions) -> tuple[Positions, Positions]:
+        children, turns = _core.interleave(positions, self.counts)
+        for number in np.unique(children).tolist():
+            chosen, size = children == number, self.children[number].length
+            passes, within = np.divmod(turns[chosen], size)
+            turns[chosen] = _core.permute(within, size, derive("mix", self.seed, number), passes)
+        return children, turns
+
+    def sample(self, position: int, draw: Draw) -> Any:
+        return next(iter(self.samples(np.array([position], np.int64), draw)))
+
+    def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:
+        if not self._random:
+            return super().samples(positions, draw)
+        # Each pass over a child has a draw of its own, or a sample would be augmented alike every time.
+        children, turns = _core.interleave(positions, self.counts)
+        passes = (turns // np.array([child.length for child in self.children])[children]).tolist()
+        shares: dict[int, list[int]] = {}
+        for number, position in zip(passes, positions.tolist(), strict=True):
+            shares.setdefault(number, []).append(position)
+        readers = {}
+        for number, share in shares.items():
+            own = draw._replace(seed=derive("pass", draw.seed, number))
+            readers[number] = iter(super().samples(np.array(share, np.int64), own))
+        return (next(readers[number]) for number in passes)
+
+    def locate(self, find_in: Callable[[Node], Positions]) -> Positions:
+        raise SchemaError(
+            "A mix has a sample any number of times. Look keys up in the datasets that it mixes."
+        )
+
+
+class Joined(Wrapper):
+    """The parent's samples, each with the features of `other`'s sample of the same key, which win."""
+
+    def __init__(self, parent: Node, other: Node) -> None:
+        super().__init__(parent)
+        self.other = other
+        self.traits = traits_of([parent, other])
+        self._identity = digest("join", parent.identity(), other.identity())
+
+    def matches(self, positions: Positions) -> Positions:
+        keys = self.parent.keys(positions)
+        found = self.other.find(keys)
+        if len(found) and found.min() < 0:
+            raise SchemaError(
+                f"The key {keys[int(found.argmin())]!r} is in the first dataset of a join, but not in the "
+                'second. To leave such samples out, pass on_missing="skip".'
+            )
+        return found
+
+    def samples(self, positions: Positions, draw: Draw) -> Iterator[Any]:
+        theirs = self.other.samples(self.matches(positions), draw)
+        return (_united(*pair) for pair in zip(self.parent.samples(positions, draw), theirs, strict=True))
+
+    def batch(self, positions: Positions, draw: Draw) -> Any:
+        return _united(self.parent.batch(positions, draw), self.other.batch(self.matches(positions), draw))
+
+    def paths(self, position: int) -> list[str]:
+        match = int(self.matches(np.array([position], np.int64))[0])
+        return self.parent.paths(position) + self.other.paths(match)
+
+    def raw(self, position: int) -> bytes:
+        raise SchemaError("A joined sample is two records. Read their bytes from the datasets that it joins.")
+
+
+def _united(first: Any, second: Any) -> dict[str, Any]:
+    if not isinstance(first, dict) or not isinstance(second, dict):
+        raise SchemaError("join needs samples that are dicts. Apply map after the join.")
+    return first | second

@@ -1,0 +1,69 @@
+"""Views that pass each sample through a function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tfd._order.shuffles import derive
+from tfd._read.views.node import Draw, Node, Wrapper
+from tfd._util.cancel import check_cancelled
+from tfd.errors import SampleError
+
+if TYPE_CHECKING:
+    from tfd._read.views.node import Positions
+
+
+class _Step(NamedTuple):
+    function: Callable[..., Any]
+    # For `random_map`: its number among the stacked ones, so that they draw different numbers, and its seed.
+    randomness: tuple[int, int] | None
+
+
+class Mapped(Wrapper):
+    """Applies a function, which given a `seed` also takes a generator. Maps in a row make one node.
+
+    The generator that the function is given is part of the order a seed gives: never change it.
+    """
+
+    steps: tuple[_Step, ...]
+
+    def __init__(self, parent: Node, function: Callable[..., Any], seed: int | None = None) -> None:
+        layers = parent.random_layers() + (seed is not None)
+        self.steps = (_Step(function, None if seed is None else (layers, seed)),)
+        if isinstance(parent, Mapped):
+            self.steps = parent.steps + self.steps
+            parent = parent.parent
+        super().__init__(parent)
+        self.traits = self.traits._replace(mapped=True, random_layers=layers, paddings={})
+        self._random = [step.randomness for step in self.steps if step.randomness]
+
+    def _seeds(self, draw: Draw) -> dict[tuple[int, int], int]:
+        return {randomness: derive("random_map", *randomness, *draw) << 64 for randomness in self._random}
+
+    def _apply(self, sample: Any, position: int, seeds: dict[tuple[int, int], int]) -> Any:
+        check_cancelled()
+        try:
+            for function, randomness in self.steps:
+                if randomness is None:
+                    sample = function(sample)
+                else:
+                    rng = np.random.Generator(np.random.PCG64(seeds[randomness] | position))
+                    sample = function(sample, rng)
+        except SampleError as error:
+            if error.url is None and (paths := self.paths(position)):
+                error.url = " joined with ".join(paths)
+                error.args = (f"{error.url}: {error}",)
+            raise
+        return sample
+
+    def sample(self, position: int, draw: Draw) -> Any:
+        return self._apply(self.parent.sample(position, draw), position, self._seeds(draw))
+
+    def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:
+        pairs = zip(self.parent.samples(positions, draw), positions.tolist(), strict=True)
+        seeds = self._seeds(draw)
+        # Not `map`, which would take a StopIteration from the function for the end of the batch.
+        return (self._apply(sample, at, seeds) for sample, at in pairs)

@@ -1,0 +1,273 @@
+"""What every dataset and view can do."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tfd._features.collate import collate
+from tfd._read.table import Source
+from tfd._storage.damage import damage_of
+from tfd.errors import CorruptDataError, Error
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from tfd._read.table import Source
+
+    Positions = NDArray[np.int64]
+
+
+class Draw(NamedTuple):
+    """What a read's randomness depends on, beside the position."""
+
+    seed: int = 0
+    epoch: int = 0
+
+
+class DrawnPositions(np.ndarray[Any, np.dtype[np.int64]]):
+    """Positions that carry their seed and epoch, even to a worker process that outlives the epoch."""
+
+    draw: Draw | None = None
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return with_draw, (self.view(np.ndarray), self.draw)
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.draw = getattr(source, "draw", None)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        """What is computed from positions is plain NumPy."""
+        plain = array.view(np.ndarray)
+        return plain[()] if plain.ndim == 0 else plain
+
+    def __repr__(self) -> str:
+        return repr(self.view(np.ndarray))
+
+
+def with_draw(positions: Positions, draw: Draw | None) -> Positions:
+    drawn = positions.view(DrawnPositions)
+    drawn.draw = draw
+    return drawn
+
+
+def digest(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
+
+
+class Node:
+    """Positions given to a node are contiguous int64, in range and not negative; Dataset sees to that."""
+
+    length: int
+    children: Sequence[Node] = ()  # The nodes that its keys come from.
+
+    def sample(self, position: int, draw: Draw) -> Any:
+        return next(iter(self.samples(np.array([position], np.int64), draw)))
+
+    def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:
+        """Reads now. A user's function may be left to run as the samples are taken."""
+        raise NotImplementedError
+
+    def batch(self, positions: Positions, draw: Draw) -> Any:
+        return collate(list(self.samples(positions, draw)))
+
+    def raw(self, position: int) -> bytes:
+        raise NotImplementedError
+
+    def will_need(self, positions: Positions) -> None:
+        """A hint that these samples will soon be read."""
+
+    def key(self, position: int) -> str:
+        return self.keys(np.array([position], np.int64))[0]
+
+    def keys(self, positions: Positions) -> list[str]:
+        raise NotImplementedError
+
+    def find(self, keys: list[Any]) -> Positions:
+        """Each key's position, or -1."""
+        raise NotImplementedError
+
+    def repeats_keys(self) -> bool:
+        """Whether this node, apart from its children, may have a key at more than one position."""
+        return any(source.counts["keyed"] > source.counts["distinct"] for source in self.sources())
+
+    def sources(self) -> list[Source]:
+        """The indexed files underneath."""
+        raise NotImplementedError
+
+    def paths(self, position: int) -> list[str]:
+        """The files that a sample is read from, for messages."""
+        return []
+
+    def identity(self) -> str:
+        """The same for the same records at the same positions, wherever the files are. Saved state has it."""
+        raise NotImplementedError
+
+    def is_mapped(self) -> bool:
+        """Whether some of the samples have been through a user's function."""
+        return False
+
+    def random_layers(self) -> int:
+        return 0
+
+    def paddings(self) -> dict[str, Any]:
+        """The value that each padded column is padded with."""
+        return {}
+
+
+class Traits(NamedTuple):
+    """What a view remembers of the nodes underneath, so that it never has to walk them."""
+
+    sources: list[Source]
+    mapped: bool
+    random_layers: int
+    paddings: dict[str, Any]
+
+
+def traits_of(nodes: Sequence[Node]) -> Traits:
+    """The traits of some nodes together."""
+    each = [
+        node.traits
+        if isinstance(node, View)
+        else Traits(node.sources(), node.is_mapped(), node.random_layers(), node.paddings())
+        for node in nodes
+    ]
+    if len(each) == 1:
+        return each[0]
+    lists = {id(traits.sources): traits.sources for traits in each}.values()
+    return Traits(
+        list(dict.fromkeys(source for sources in lists for source in sources)),
+        any(traits.mapped for traits in each),
+        max(traits.random_layers for traits in each),
+        {name: value for traits in each for name, value in traits.paddings.items()},
+    )
+
+
+class View(Node):
+    """A node made of others. Views share their children, so a walk must visit each of them only once."""
+
+    def __init__(self, children: Sequence[Node], length: int, identity: str) -> None:
+        self.children = list(children)
+        self.length = length
+        self.traits = traits_of(children)
+        self._identity = identity
+
+    def replacing(self, other: View) -> View:
+        """Give this new view the identity and traits of another, and return it."""
+        self.traits, self._identity = other.traits, other._identity
+        return self
+
+    def locate(self, find_in: Callable[[Node], Positions]) -> Positions:
+        """`find`, given a function that looks the keys up in a child."""
+        raise NotImplementedError
+
+    def find(self, keys: list[Any]) -> Positions:
+        return _Search(keys).find_in(self)
+
+    def repeats_keys(self) -> bool:
+        return False
+
+    def identity(self) -> str:
+        return self._identity
+
+    def sources(self) -> list[Source]:
+        return self.traits.sources
+
+    def is_mapped(self) -> bool:
+        return self.traits.mapped
+
+    def random_layers(self) -> int:
+        return self.traits.random_layers
+
+    def paddings(self) -> dict[str, Any]:
+        return self.traits.paddings
+
+
+class _Search:
+    """Looks some keys up, at most once in each node."""
+
+    def __init__(self, keys: list[Any]) -> None:
+        self._keys = keys
+        self._found: dict[Node, Positions] = {}
+
+    def find_in(self, node: Node) -> Positions:
+        if node not in self._found:
+            self._found[node] = node.locate(self.find_in) if isinstance(node, View) else node.find(self._keys)
+        return self._found[node]
+
+
+def may_repeat_keys(node: Node) -> bool:
+    """Whether a key may be at more positions than the one that `find` gives."""
+    waiting, seen = [node], {node}
+    while waiting:
+        node = waiting.pop()
+        if node.repeats_keys():
+            return True
+        waiting += set(node.children) - seen
+        seen.update(node.children)
+    return False
+
+
+class Wrapper(View):
+    """A node with its parent's positions and keys."""
+
+    def __init__(self, parent: Node) -> None:
+        super().__init__([parent], parent.length, parent.identity())
+        self.parent = parent
+
+    def will_need(self, positions: Positions) -> None:
+        self.parent.will_need(positions)
+
+    def raw(self, position: int) -> bytes:
+        return self.parent.raw(position)
+
+    def keys(self, positions: Positions) -> list[str]:
+        return self.parent.keys(positions)
+
+    def locate(self, find_in: Callable[[Node], Positions]) -> Positions:
+        return find_in(self.parent)
+
+    def paths(self, position: int) -> list[str]:
+        return self.parent.paths(position)
+
+
+_BATCH_BYTES = 2 << 20
+_BATCH_SAMPLES = 256
+
+
+def _mean_bytes(source: Source) -> int:
+    size = source.attempt(lambda: int(source.index.shards["inflated"].sum()))
+    return size // max(1, source.counts["rows"])
+
+
+def sample_bytes(node: Node) -> int:
+    """The mean size of a record, in the source where that is largest."""
+    return max([1, *map(_mean_bytes, node.sources())])
+
+
+def iterate(node: Node, draw: Draw) -> Iterator[Any]:
+    step = max(1, min(_BATCH_SAMPLES, _BATCH_BYTES // sample_bytes(node)))
+    for start in range(0, node.length, step):
+        stop = min(node.length, start + step)
+        try:
+            samples = node.samples(np.arange(start, stop, dtype=np.int64), draw)
+        except Error:
+            # One at a time, the samples before the bad one still arrive.
+            samples = _one_by_one(node, range(start, stop), draw)
+        yield from samples
+
+
+def _one_by_one(node: Node, positions: range, draw: Draw) -> Iterator[Any]:
+    for position in positions:
+        try:
+            sample = node.sample(position, draw)
+        except CorruptDataError as error:
+            owner = next((source for source in node.sources() if error.path in source.request.paths), None)
+            if owner is None or owner.request.on_corrupt != "skip":
+                raise
+            owner.skipped.count(damage_of(error))
+        else:
+            yield sample

@@ -1,0 +1,147 @@
+"""Views that pick and reorder another node's samples."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfd import _core
+from tfd._read.views.node import Draw, Node, View, digest, may_repeat_keys
+from tfd.errors import SchemaError
+
+if TYPE_CHECKING:
+    from tfd._read.views.node import Positions
+
+
+class Selection(View):
+    """Subclasses say which of the parent's positions each of theirs is."""
+
+    def __init__(self, parent: Node, length: int, identity: str) -> None:
+        super().__init__([parent], length, identity)
+        self.parent = parent
+
+    def one(self, position: int) -> int:
+        return int(self.many(np.array([position], np.int64))[0])
+
+    def many(self, positions: Positions) -> Positions:
+        raise NotImplementedError
+
+    def inverse(self, positions: Positions) -> Positions:
+        """Where the parent's positions are in this view, or -1."""
+        raise NotImplementedError
+
+    def sample(self, position: int, draw: Draw) -> Any:
+        return self.parent.sample(self.one(position), draw)
+
+    def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:
+        return self.parent.samples(self.many(positions), draw)
+
+    def batch(self, positions: Positions, draw: Draw) -> Any:
+        return self.parent.batch(self.many(positions), draw)
+
+    def raw(self, position: int) -> bytes:
+        return self.parent.raw(self.one(position))
+
+    def key(self, position: int) -> str:
+        return self.parent.key(self.one(position))
+
+    def paths(self, position: int) -> list[str]:
+        return self.parent.paths(self.one(position))
+
+    def locate(self, find_in: Callable[[Node], Positions]) -> Positions:
+        found = find_in(self.parent)
+        positions = np.where(found < 0, -1, self.inverse(found))
+        outside = np.flatnonzero((positions < 0) & (found >= 0)).tolist()
+        if outside and may_repeat_keys(self.parent):
+            # The parent gives one of a key's positions only, and another may be in this view.
+            names = [self.parent.key(int(found[i])) for i in outside]
+            last = dict.fromkeys(names, -1)
+            for position in range(self.length):
+                with contextlib.suppress(SchemaError):
+                    if (name := self.key(position)) in last:
+                        last[name] = position
+            positions[outside] = [last[name] for name in names]
+        return positions
+
+    def keys(self, positions: Positions) -> list[str]:
+        return self.parent.keys(self.many(positions))
+
+    def will_need(self, positions: Positions) -> None:
+        self.parent.will_need(self.many(positions))
+
+
+class Sliced(Selection):
+    def __init__(self, parent: Node, chosen: range) -> None:
+        identity = parent.identity()
+        if chosen != range(parent.length):
+            identity = digest("slice", identity, chosen.start, chosen.step, len(chosen))
+        super().__init__(parent, len(chosen), identity)
+        self.chosen = chosen
+
+    def one(self, position: int) -> int:
+        return self.chosen[position]
+
+    def many(self, positions: Positions) -> Positions:
+        return self.chosen.start + self.chosen.step * positions
+
+    def inverse(self, positions: Positions) -> Positions:
+        steps, rest = np.divmod(positions - self.chosen.start, self.chosen.step)
+        return np.where((rest == 0) & (steps >= 0) & (steps < self.length), steps, -1)
+
+
+class Runs(Selection):
+    """Runs of the parent's positions, one after another: its files in another order, for example."""
+
+    def __init__(self, parent: Node, firsts: Positions, lengths: Positions) -> None:
+        self.firsts, self.lengths = firsts[lengths > 0], lengths[lengths > 0]
+        self.starts = np.cumsum(self.lengths) - self.lengths
+        identity = digest("runs", parent.identity(), _core.crc32c(self.firsts), _core.crc32c(self.lengths))
+        super().__init__(parent, int(lengths.sum()), identity)
+
+    def one(self, position: int) -> int:
+        run = bisect.bisect_right(self.starts.data, position) - 1
+        return int(self.firsts[run]) + position - int(self.starts[run])
+
+    def many(self, positions: Positions) -> Positions:
+        runs = np.searchsorted(self.starts, positions, "right") - 1
+        return self.firsts[runs] + positions - self.starts[runs]
+
+    def inverse(self, positions: Positions) -> Positions:
+        if not self.length:
+            return np.full_like(positions, -1)
+        order = np.argsort(self.firsts, kind="stable")
+        runs = order[np.searchsorted(self.firsts[order], positions, "right") - 1]
+        within = positions - self.firsts[runs]
+        return np.where((within >= 0) & (within < self.lengths[runs]), self.starts[runs] + within, -1)
+
+
+class Picked(Selection):
+    def __init__(self, parent: Node, picked: Positions) -> None:
+        identity = digest("select", parent.identity(), len(picked), _core.crc32c(picked))
+        super().__init__(parent, len(picked), identity)
+        self.picked = picked
+        self._order: Positions | None = None
+        self._repeats: bool | None = None
+
+    def one(self, position: int) -> int:
+        return int(self.picked[position])
+
+    def many(self, positions: Positions) -> Positions:
+        return self.picked[positions]
+
+    def repeats_keys(self) -> bool:
+        if self._repeats is None:
+            self._repeats = len(np.unique(self.picked)) < self.length
+        return self._repeats
+
+    def inverse(self, positions: Positions) -> Positions:
+        if not self.length:
+            return np.full_like(positions, -1)
+        if self._order is None:
+            self._order = np.argsort(self.picked, kind="stable")
+        last = self._order[np.searchsorted(self.picked, positions, "right", self._order) - 1]
+        return np.where(self.picked[last] == positions, last, -1)

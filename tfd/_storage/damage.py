@@ -1,0 +1,59 @@
+"""What happens when damage is met: raise, or warn and count."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from tfd._util.messages import warn
+from tfd.errors import CorruptDataError
+
+OnCorrupt = Literal["raise", "skip"]
+
+
+@dataclass
+class Skipped:
+    """What `on_corrupt="skip"` passed over. False if nothing was lost.
+
+    `records` counts damaged places, each of which cost at least one record.
+    """
+
+    records: int = 0
+    bytes: int = 0
+
+    def __bool__(self) -> bool:
+        return self.records > 0
+
+    def __int__(self) -> int:
+        return self.records
+
+    def count(self, damage: Damage) -> None:
+        self.records += 1
+        self.bytes += damage.size
+        warn(f"Skipped {damage.size} bytes of {damage.path} at offset {damage.offset}: {damage.what}")
+
+
+class Damage(NamedTuple):
+    """A stretch of a file that cannot be read."""
+
+    path: str
+    offset: int
+    size: int
+    what: str
+
+    def error(self) -> CorruptDataError:
+        error = CorruptDataError(
+            f"{self.path}, offset {self.offset}: {self.what}. Restore the file, or save what is intact with "
+            f'`tfd repair {shlex.quote(self.path)} -o OUT`, or read past the damage with on_corrupt="skip".',
+            self.path,
+            self.offset,
+        )
+        vars(error)["_damage"] = self
+        return error
+
+
+def damage_of(error: CorruptDataError) -> Damage:
+    """What an error is about, for counting it instead."""
+    damage: Damage = vars(error).get("_damage") or Damage(str(error.path), error.offset or 0, 0, str(error))
+    return damage

@@ -1,0 +1,144 @@
+"""A window whose bytes are read, or inflated, ahead of the parser on other threads."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfd._storage.damage import Damage
+from tfd._storage.files import LocalFile
+from tfd._storage.window import CHUNK_BYTES, FileStream, Stream, Window, out_of_memory
+from tfd._util.threads import ordered_map
+
+BLOCK_BYTES = 4 << 20
+
+# Left free before each block, so that the record cut by the last block's end is completed in place.
+_ROOM = 512 << 10
+
+# Reads (descriptor, offset, buffer), and looks at the bytes while they are in its CPU's cache. Returns how
+# many it read, and what it found. Whatever stops it early is met again by the ordinary read that follows.
+Examine = Callable[[int, int, memoryview], tuple[int, Any]]
+
+
+class _Block(NamedTuple):
+    buffer: memoryview
+    size: int
+    failure: Damage | None
+    finding: Any = None
+
+
+def _new_buffer(size: int) -> memoryview:
+    """Made on the reader's thread. malloc keeps a heap for each thread, and each would keep freed blocks."""
+    return np.empty(_ROOM + size, np.uint8).data
+
+
+def _fill(buffer: memoryview, stream: Stream, size: int = 0, finding: Any = None) -> _Block:
+    while _ROOM + size < len(buffer) and (got := stream.read_into(buffer[_ROOM + size :])):
+        size += got
+    return _Block(buffer, size, stream.failure, finding)
+
+
+def _inflated_blocks(stream: Stream, ahead: int) -> Generator[_Block, None, None]:
+    """The thread is at work when this returns."""
+    ended = False
+
+    def read(buffer: memoryview | None) -> _Block:
+        nonlocal ended
+        if ended or buffer is None:
+            return _Block(memoryview(b""), 0, None)
+        block = _fill(buffer, stream)
+        ended = block.size < BLOCK_BYTES
+        return block
+
+    buffers = (None if ended or not number else _new_buffer(BLOCK_BYTES) for number in itertools.count())
+    blocks = ordered_map(read, buffers, 1, ahead)
+    next(blocks)
+    return blocks
+
+
+def _stored_blocks(
+    file: LocalFile, start: int, end: int, threads: int, examine: Examine | None
+) -> Generator[_Block, None, None]:
+    def read(part: tuple[int, memoryview]) -> _Block:
+        offset, buffer = part
+        size, finding = examine(file.fileno(), offset, buffer[_ROOM:]) if examine else (0, None)
+        return _fill(buffer, FileStream(file, offset + size, offset + len(buffer) - _ROOM), size, finding)
+
+    parts = ((at, _new_buffer(min(BLOCK_BYTES, end - at))) for at in range(start, end + 1, BLOCK_BYTES))
+    return ordered_map(read, parts, threads, ahead=threads + 1)
+
+
+def _blocks(
+    stream: Stream, threads: int, inflated_bytes: int, examine: Examine | None
+) -> Generator[_Block, None, None]:
+    if isinstance(stream, FileStream) and isinstance(stream.file, LocalFile) and stream.size is not None:
+        return _stored_blocks(stream.file, stream.consumed, stream.size, threads, examine)
+    return _inflated_blocks(stream, max(2, inflated_bytes // BLOCK_BYTES))
+
+
+class _AheadWindow(Window):
+    def __init__(self, window: Window, threads: int, inflated_bytes: int, examine: Examine | None) -> None:
+        super().__init__(window.stream, window.offset)
+        self.data = window.data
+        self._blocks = _blocks(window.stream, threads, inflated_bytes, examine)
+        self._findings: collections.deque[tuple[int, Any]] = collections.deque(maxlen=2)
+
+    def need(self, size: int, ahead: int = CHUNK_BYTES) -> bool:
+        # Raised outside a handler, so that the error does not keep the blocks that were gathered.
+        with contextlib.suppress(MemoryError):
+            return self._gather(size)
+        raise out_of_memory(self.path, self.offset, size)
+
+    def _gather(self, size: int) -> bool:
+        have, blocks = len(self.data), []
+        while have < size and not self.ended:
+            block = next(self._blocks)
+            blocks.append(block)
+            if block.finding is not None:
+                self._findings.append((self.offset + have, block.finding))
+            have += block.size
+            if block.size < BLOCK_BYTES:
+                self.ended, self.failure = True, block.failure
+        if len(blocks) == 1 and len(self.data) <= _ROOM:
+            buffer, start = blocks[0].buffer, _ROOM - len(self.data)
+            buffer[start:_ROOM] = self.data
+            self.data = buffer[start : start + have]
+        elif blocks:
+            parts = [self.data, *(block.buffer[_ROOM : _ROOM + block.size] for block in blocks)]
+            self.data = np.concatenate([np.frombuffer(part, np.uint8) for part in parts]).data
+        return have >= size
+
+    def next_finding(self) -> tuple[int, Any] | None:
+        return self._findings.popleft() if self._findings else None
+
+    def skip(self, size: int) -> bool:
+        while size and self.need(1):
+            step = min(size, len(self.data))
+            self.advance(step)
+            size -= step
+        return size == 0
+
+    def close(self) -> None:
+        self._blocks.close()
+        super().close()
+
+
+def read_ahead(
+    window: Window, threads: int, inflated_bytes: int = 0, examine: Examine | None = None
+) -> Window:
+    """Take over a window. A plain file is read on `threads` threads, and a compressed one inflated on one.
+
+    Inflating starts at once, and stays ahead by two blocks, or by `inflated_bytes` if that is more.
+    `examine` sees the blocks of a plain local file, and what it finds is the window's `next_finding`.
+    A pipe is left as it is, because a thread waiting on it could not be stopped.
+    """
+    stream = window.stream
+    stored = getattr(getattr(stream, "file", None), "size", None)
+    if threads <= 0 or window.ended or stored is None or stored <= BLOCK_BYTES // 8:
+        return window
+    return _AheadWindow(window, threads, inflated_bytes, examine)

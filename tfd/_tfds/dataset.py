@@ -1,0 +1,171 @@
+"""A prepared directory's examples by position."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfd import _core
+from tfd._index.request import Build, Request
+from tfd._inputs.resolve import Files
+from tfd._read.table import Access, IoMode, Source
+from tfd._read.views.combining import Concatenated
+from tfd._read.views.files import FileNode
+from tfd._read.views.node import Draw, Node
+from tfd._read.views.selection import Sliced
+from tfd._storage.locate import PathLike
+from tfd._tfds.choosing import selected, undecoded
+from tfd._tfds.decoding import Decoder, split_rows
+from tfd._tfds.prepared import Prepared, directory_of, miscount, missing_shard
+from tfd._tfds.schema import Schema, class_names
+from tfd._tfds.splits import Slice, Split
+from tfd._tfds.step_index import StepIndex
+from tfd._tfds.steps import StepNode, Windows
+from tfd.dataset import Dataset
+from tfd.errors import SchemaError
+
+if TYPE_CHECKING:
+    from tfd._read.views.node import Positions
+
+__all__ = ["TFDSDataset"]
+
+
+class ExampleNode(FileNode):
+    def __init__(self, source: Source, decoder: Decoder) -> None:
+        super().__init__(source, "auto", None, True)
+        self.decoder = decoder
+
+    def batch(self, positions: Positions, draw: Draw) -> Any:
+        source = self.source
+        records = _core.Batch([source.attempt(lambda: source.records.gather(positions))], True)
+        return self.decoder.columns(
+            records, lambda i: source.attempt(lambda: source.describe(int(positions[i])))
+        )
+
+    def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:
+        return split_rows(self.batch(positions, draw), len(positions))
+
+
+def open_split(split: Split, access: Access, **options: Any) -> Source:
+    """A split's index, once its files are known to hold what the metadata says."""
+    try:
+        source = Source(Request.of(Files(split.paths, "tfrecord"), **options), access)
+    except FileNotFoundError as error:
+        if error.filename not in split.paths:
+            raise
+        raise missing_shard(error.filename) from None
+    counts = dict(
+        zip(source.request.paths, np.diff(source.attempt(lambda: source.index.starts("rows"))), strict=True)
+    )
+    for path, listed in zip(split.paths, split.lengths, strict=True):
+        if counts[path] != listed:
+            raise miscount(path, int(counts[path]), listed)
+    return source
+
+
+def _joined(nodes: list[Node]) -> Node:
+    return nodes[0] if len(nodes) == 1 else Concatenated(nodes)
+
+
+class TFDSDataset(Dataset):
+    """The examples of a prepared TFDS directory, in file order, decoded and nested as its schema is.
+
+    Args:
+        directory: The folder of one version, with its dataset_info.json; a path or a URL.
+        split: A name, or slices such as "train[:10%]+test". Each split has an index of its own.
+        features: The paths to read, such as ["image", "steps/action"]. By default, all.
+        decoders: `SkipDecoding()` for the features to give as stored, by path or nested as the schema is.
+
+    The other arguments are those of `Dataset`. `index_file` suits a selection from one split only.
+    """
+
+    def __init__(
+        self,
+        directory: PathLike,
+        split: str = "train",
+        features: Any = None,
+        decoders: Any = None,
+        *,
+        index_file: PathLike | None = None,
+        io: IoMode = "auto",
+        verify: bool = True,
+        build: Build = "auto",
+        check_fresh: bool = True,
+        max_workers: int | None = None,
+        fs: Any = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        prepared = Prepared(directory_of(directory, fs, storage_options))
+        self._stored_schema = prepared.schema
+        self._schema = chosen_schema(prepared, features, decoders)
+        slices = prepared.select(split)
+        splits = {part.split.name: part.split for part in slices}
+        if index_file is not None and len(splits) > 1:
+            raise SchemaError(
+                f"{prepared.directory}, split {split!r}: one index_file cannot serve several splits. "
+                "Use concat."
+            )
+        options = {
+            "index_file": index_file,
+            "build": build,
+            "check_fresh": check_fresh,
+            "workers": max_workers,
+        }
+        sources = {name: open_split(split, Access(io, verify), **options) for name, split in splits.items()}
+        self._parts = [part for piece in slices for part in _row_ranges(sources[piece.split.name], piece)]
+        decoder = Decoder(self._schema)
+        self._node = _joined([Sliced(ExampleNode(source, decoder), rows) for source, rows in self._parts])
+
+    @property
+    def class_names(self) -> dict[str, list[str]]:
+        """For the path of each ClassLabel whose names were saved, the names in order of label."""
+        return class_names(self._schema)
+
+    def steps(self, offsets: Mapping[str, int | Iterable[int]] | None = None) -> Dataset:
+        """For RLDS: a Dataset with one sample for each step, which reads and decodes only what it needs.
+
+        `offsets` maps a path within the steps to the steps to take, counted from the sample's own: a list
+        gives a time axis, and a number none. By default it is every feature at 0. At an episode's ends the
+        edge is repeated, and `sample["__valid__"][path]` is false there. `sample["__episode__"]` is the
+        episode's position in this dataset, and `sample["__step__"]` the step's in its episode.
+
+        The first call scans the split once for where each step's values are, and keeps that by the index.
+        """
+        if self._stored_schema is None or self._schema is None:
+            raise SchemaError("Steps cannot be told apart without features.json. Restore that file.")
+        windows = Windows(self._schema, offsets)
+        indexes = {
+            source: StepIndex(source, self._stored_schema, windows.name) for source in dict(self._parts)
+        }
+        nodes: list[Node] = []
+        first = 0
+        for source, rows in self._parts:
+            nodes.append(StepNode(indexes[source], windows, rows, first))
+            first += len(rows)
+        return self._of(_joined(nodes))
+
+
+def chosen_schema(prepared: Prepared, features: Any, decoders: Any) -> Schema | None:
+    if prepared.schema is not None:
+        return selected(undecoded(prepared.schema, decoders), features)
+    if features is not None:
+        raise SchemaError(
+            f"{prepared.directory} has no features.json to choose from. Read it with tfd.Dataset."
+        )
+    return None
+
+
+def _row_ranges(source: Source, piece: Slice) -> list[tuple[Source, range]]:
+    """The index has the files sorted, which a template need not make the order of their numbers."""
+    paths, lengths = piece.split.paths, piece.split.lengths
+    if tuple(paths) == source.request.paths or piece.start == piece.stop:
+        return [(source, range(piece.start, piece.stop))]
+    firsts = dict(zip(source.request.paths, source.index.starts("rows").tolist(), strict=False))
+    ranges, at = [], 0
+    for path, length in zip(paths, lengths, strict=True):
+        rows = range(firsts[path], firsts[path] + length)[max(0, piece.start - at) : max(0, piece.stop - at)]
+        ranges += [(source, rows)] if rows else []
+        at += length
+    return ranges

@@ -1,0 +1,143 @@
+"""From a batch of records to columns nested as the schema is, and from those to samples or Arrow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tfd import _core
+from tfd._features.nested import Nested, to_columns, uniform_levels
+from tfd._features.parser import Locate, Parser
+from tfd._features.ragged import Ragged, offsets_of, trusted
+from tfd._features.schemaless import Schemaless
+from tfd._features.specs import VarLenFeature
+from tfd._tfds.choosing import is_under
+from tfd._tfds.leaf_decoding import Misfit, Stored, decode_leaf, stored_keys
+from tfd._tfds.schema import Leaf, Path, Schema, empty_groups, leaves, numpy_dtype
+from tfd.errors import SchemaError
+
+
+def nest(items: Iterable[tuple[Path, Any]]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for path, value in items:
+        branch = tree
+        for name in path[:-1]:
+            branch = branch.setdefault(name, {})
+        branch[path[-1]] = value
+    return tree
+
+
+class Decoder:
+    """Decodes batches by a schema; with None, it gives the stored features. Threads can share one."""
+
+    def __init__(self, schema: Schema | None) -> None:
+        self.schema = schema
+        self.leaves = [] if schema is None else list(leaves(schema))
+        self._empty = [] if schema is None else list(empty_groups(schema))
+        self._keys = [[] if leaf.feature.encoding == "stored" else stored_keys(leaf) for leaf in self.leaves]
+        self._parser = Parser({key: VarLenFeature(dtype) for keys in self._keys for key, dtype in keys})
+        # Values that are decoded further need no copy of their own.
+        self._views = all(leaf.feature.dtype != "string" for leaf in self.leaves)
+
+    def columns(self, batch: _core.Batch, locate: Locate) -> dict[str, Any]:
+        if self.schema is None:
+            return to_columns(Schemaless(None).parse(batch, locate))
+        parsed = self._parser.parse(batch, locate, "views" if self._views else "bytes")
+        unknown = {} if all(self._keys) else to_columns(Schemaless(None).parse(batch, locate))
+        columns = []
+        for leaf, keys in zip(self.leaves, self._keys, strict=True):
+            try:
+                column = self._column(leaf, keys, parsed) if keys else _as_stored(leaf, unknown, batch.count)
+            except Misfit as misfit:
+                record, why = misfit.args
+                raise misfit_error(locate(record), leaf, why) from None
+            columns.append((leaf.path or ("",), column))
+        return nest(columns + [(path, {}) for path in self._empty])
+
+    @staticmethod
+    def _column(leaf: Leaf, keys: list[tuple[str, str]], parsed: dict[str, Nested]) -> Any:
+        stored = [Stored(parsed[key].values, np.asarray(parsed[key].levels[0])) for key, _ in keys]
+        return decode_leaf(leaf.feature, [sequence.length for sequence in leaf.outer], stored)
+
+    def arrow(self, pa: Any, columns: dict[str, Any]) -> Any:
+        """A RecordBatch whose schema depends on the dataset's alone, where that is known."""
+        known = {leaf.path: leaf for leaf in self.leaves}
+
+        def fields(group: dict[str, Any], path: Path) -> tuple[list[Any], list[str]]:
+            arrays = {}
+            for name, column in group.items():
+                if not isinstance(column, dict):
+                    arrays[name] = _arrow_array(pa, column, known.get((*path, name)))
+                elif (inner := fields(column, (*path, name)))[0]:  # Parquet cannot hold an empty struct.
+                    arrays[name] = pa.StructArray.from_arrays(*inner)
+            return list(arrays.values()), list(arrays)
+
+        return pa.RecordBatch.from_arrays(*fields(columns, ()))
+
+
+def misfit_error(place: str, leaf: Leaf, why: str) -> SchemaError:
+    return SchemaError(
+        f"{place}: feature {leaf.key!r}: {why}. Check that features.json belongs to this data."
+    )
+
+
+def _as_stored(leaf: Leaf, stored: dict[str, Any], count: int) -> Any:
+    """A class that is not known keeps its values under its own key, or under keys below it."""
+    found = {
+        key[len(leaf.key) :].lstrip("/"): column for key, column in stored.items() if is_under(key, leaf.key)
+    }
+    if not found:
+        return trusted(np.empty(0, object), np.zeros(count + 1, np.int64))
+    return found[""] if list(found) == [""] else dict(sorted(found.items()))
+
+
+def _arrow_array(pa: Any, column: Any, leaf: Leaf | None) -> Any:
+    if isinstance(column, Ragged):
+        return pa.ListArray.from_arrays(
+            pa.array(column.offsets, pa.int32()), _arrow_array(pa, column.values, leaf)
+        )
+    levels = uniform_levels(len(column), column.shape[1:])
+    flat = column.reshape(-1)
+    if column.dtype != object:
+        array = pa.array(flat)
+    elif leaf is None or leaf.feature.encoding == "stored" or None not in leaf.feature.shape[1:]:
+        array = pa.array(flat, pa.binary())
+    else:
+        array = _arrow_of_arrays(pa, flat.tolist(), leaf)
+    return Nested(None, levels).around(pa, array)
+
+
+def _arrow_of_arrays(pa: Any, arrays: list[Any], leaf: Leaf) -> Any:
+    """Arrays of different shapes as nested lists, of fixed size where the schema gives one."""
+    shape, dtype = leaf.feature.shape, numpy_dtype(leaf.feature.dtype)
+    sizes = np.array([array.shape for array in arrays], np.int64).reshape(-1, len(shape))
+    levels: list[Any] = []
+    rows = np.ones(len(arrays), np.int64)
+    for axis, size in enumerate(shape):
+        fixed = None if size is None else uniform_levels(int(rows.sum()), (size,))[0]
+        levels.insert(0, offsets_of(np.repeat(sizes[:, axis], rows)) if fixed is None else fixed)
+        rows *= sizes[:, axis]
+    values = np.concatenate([np.empty(0, dtype), *(array.reshape(-1) for array in arrays)])
+    return Nested(None, levels).around(pa, pa.array(values, pa.binary() if dtype.kind == "O" else None))
+
+
+def split_rows(column: Any, count: int, lists: bool = True) -> list[Any]:
+    """The samples of a column, or of a dict of them. With `lists`, arrays of bytes become lists."""
+    if isinstance(column, dict):
+        rows = zip(*[split_rows(child, count, lists) for child in column.values()], strict=True)
+        return [dict(zip(column, row, strict=True)) for row in rows] if column else [{} for _ in range(count)]
+    return [_tidy(row, lists) for row in column] if column.dtype == object else list(column)
+
+
+def _tidy(row: Any, lists: bool) -> Any:
+    """A sequence of arrays that turn out to have one shape is one array."""
+    if isinstance(row, Ragged):
+        return [_tidy(inner, lists) for inner in row] if lists else row
+    if not isinstance(row, np.ndarray) or row.dtype != object:
+        return row
+    items = row.reshape(-1).tolist()
+    if items and all(isinstance(item, np.ndarray) and item.shape == items[0].shape for item in items):
+        return _tidy(np.stack(items).reshape(row.shape + items[0].shape), lists)
+    return row.tolist() if lists else row

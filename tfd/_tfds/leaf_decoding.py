@@ -1,0 +1,210 @@
+"""From one feature's stored values to its column."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tfd._features.ragged import Ragged, object_array, offsets_of, trusted
+from tfd._formats.tfrecord import MAX_RECORD
+from tfd._tfds.pixels import decode_pixels
+from tfd._tfds.schema import Feature, Leaf, Shape, numpy_dtype
+from tfd.errors import Error
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+class Stored(NamedTuple):
+    """One stored key of a batch: flat values, and where each record's end."""
+
+    values: NDArray[Any]
+    bounds: NDArray[np.int64]
+
+
+class Misfit(Exception):
+    """A record (the first argument) does not hold what the schema says. The second says how."""
+
+
+def is_dynamic(feature: Feature) -> bool:
+    """Whether the shape is stored too."""
+    return feature.encoding in ("bytes", "zlib") and feature.shape.count(None) > 1
+
+
+def stored_dtype(feature: Feature) -> str:
+    if feature.encoding != "none" or feature.dtype == "string":
+        return "string"
+    return "float32" if "float" in feature.dtype else "int64"
+
+
+def item_size(feature: Feature) -> int | None:
+    """How many stored values one item takes, if that is fixed."""
+    if feature.encoding != "none":
+        return 1
+    return None if None in feature.shape else math.prod(size or 0 for size in feature.shape)
+
+
+def stored_keys(leaf: Leaf) -> list[tuple[str, str]]:
+    """(key, dtype) of the values; then of the row lengths, outermost first; then of any stored shapes."""
+    nested = len(leaf.outer) > 1
+    base = leaf.key + "/value" * is_dynamic(leaf.feature)
+    keys = [(base + "/ragged_flat_values" * nested, stored_dtype(leaf.feature))]
+    keys += [(f"{base}/ragged_row_lengths_{level}", "int64") for level in range(len(leaf.outer) - 1)]
+    if is_dynamic(leaf.feature):
+        keys.append((leaf.key + "/shape" + "/ragged_flat_values" * nested, "int64"))
+    return keys
+
+
+def _require(sound: NDArray[Any], what: str, counts: NDArray[Any]) -> None:
+    if not sound.all():
+        record = int(sound.argmin())
+        raise Misfit(record, f"expected {what}, found {counts[record]}")
+
+
+def _cast(values: NDArray[Any], dtype: str) -> NDArray[Any]:
+    if dtype == "uint64":
+        return values.view(np.uint64)
+    with np.errstate(over="ignore"):
+        return values.astype(numpy_dtype(dtype), copy=False)
+
+
+def _absent(dtype: str) -> Any:
+    """What TensorFlow gives for an optional feature that is None."""
+    if dtype in ("string", "bool", "float64"):
+        return {"string": b"", "bool": False, "float64": -np.inf}[dtype]
+    return (np.finfo if "float" in dtype else np.iinfo)(numpy_dtype(dtype)).min
+
+
+def _sized(shape: Shape, count: int) -> tuple[int, ...]:
+    """A shape with its one unknown size worked out."""
+    known = math.prod(size for size in shape if size is not None)
+    return tuple(count // max(known, 1) if size is None else size for size in shape)
+
+
+def _decode_item(feature: Feature, data: Any, shape: Shape, room: NDArray[Any] | None) -> NDArray[Any]:
+    if feature.encoding == "image":
+        array = decode_pixels(data, feature.dtype, shape[2], room)
+        if any(size not in (None, found) for size, found in zip(shape, array.shape, strict=True)):
+            raise ValueError(f"expected an image of shape {shape}, found {array.shape}")
+        return array
+    if feature.optional and not len(data):
+        return np.full(_sized(shape, 0), _absent(feature.dtype), numpy_dtype(feature.dtype))
+    if feature.encoding == "zlib":
+        stream = zlib.decompressobj()
+        data = stream.decompress(data, MAX_RECORD)
+        if not stream.eof:
+            raise ValueError("its zlib stream does not end")
+    if feature.dtype == "bfloat16":
+        flat = (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
+    else:
+        flat = np.frombuffer(bytearray(data), feature.dtype)
+    return flat.reshape(_sized(shape, len(flat)))
+
+
+def _stacked(feature: Feature, arrays: list[NDArray[Any]]) -> Any:
+    """For a shape with an unknown size: Ragged if only the first is, and otherwise an array of arrays."""
+    shape: Any = feature.shape
+    if None in shape[1:]:
+        return object_array(arrays)
+    values = np.concatenate(arrays) if arrays else np.empty((0, *shape[1:]), numpy_dtype(feature.dtype))
+    return trusted(values, offsets_of([len(array) for array in arrays]))
+
+
+def _encoded_items(feature: Feature, stored: Stored, shapes: Stored | None) -> Any:
+    values, bounds = stored
+    rank, arrays = len(feature.shape), []
+    if shapes is not None:
+        _require(
+            np.diff(shapes.bounds) == rank * np.diff(bounds),
+            "a stored shape for each value",
+            np.diff(shapes.bounds),
+        )
+    # Each image goes straight to its place, while it is still in the CPU's cache.
+    dense = (
+        None
+        if None in feature.shape
+        else np.empty((len(values), *_sized(feature.shape, 0)), numpy_dtype(feature.dtype))
+    )
+    for number, data in enumerate(values):
+        shape = feature.shape if shapes is None else tuple(shapes.values[rank * number :][:rank].tolist())
+        room = None if dense is None else dense[number, ...]
+        try:
+            array = _decode_item(feature, data, shape, room)
+        except (Error, MemoryError):
+            raise
+        except Exception as error:
+            record = int(np.searchsorted(bounds, number, "right")) - 1
+            raise Misfit(record, f"it cannot be decoded ({error})") from None
+        if room is None:
+            arrays.append(array)
+        elif array is not room:
+            room[...] = array
+    return _stacked(feature, arrays) if dense is None else dense
+
+
+def _plain_items(feature: Feature, stored: Stored, alone: bool) -> tuple[Any, NDArray[np.int64]]:
+    """The items, and where each record's end. With `alone`, a record is one item."""
+    values, bounds = _cast(stored.values, feature.dtype), stored.bounds
+    counts, shape = np.diff(bounds), feature.shape
+    known = math.prod(size for size in shape if size is not None)
+    if None not in shape and alone:
+        if feature.optional and known and not counts.all():
+            filled = np.full((len(counts), known), _absent(feature.dtype), values.dtype)
+            _require((counts == 0) | (counts == known), f"{known} values", counts)
+            filled[counts > 0] = values.reshape(-1, known)
+            values, counts = filled, np.full_like(counts, known)
+        _require(counts == known, f"{known} values for shape {shape}", counts)
+        return values.reshape(len(counts), *_sized(shape, 0)), np.arange(len(bounds))
+    _require(
+        counts % known == 0 if known else counts == 0,
+        f"a multiple of {known} values for shape {shape}",
+        counts,
+    )
+    if None not in shape:
+        return values.reshape(len(values) // max(known, 1), *_sized(shape, 0)), bounds // max(known, 1)
+    if not alone:
+        raise Misfit(0, "TFDS does not store the sizes in a sequence of tensors with an unknown size")
+    if shape[0] is None:
+        return trusted(values.reshape(_sized(shape, len(values))), bounds // max(known, 1)), np.arange(
+            len(bounds)
+        )
+    rows = trusted(values, bounds)
+    return object_array([row.reshape(_sized(shape, len(row))) for row in rows]), np.arange(len(bounds))
+
+
+def grouped(items: Any, offsets: NDArray[np.int64], length: int | None) -> Any:
+    """Rows of items: one more axis where their length is fixed and they are an array, else a Ragged."""
+    if length is None or isinstance(items, Ragged):
+        return trusted(items, offsets)
+    return items.reshape(len(offsets) - 1, length, *items.shape[1:])
+
+
+def decode_leaf(feature: Feature, lengths: list[int | None], stored: list[Stored]) -> Any:
+    """The column of a feature inside sequences of these lengths, from its keys as `stored_keys` has them."""
+    if feature.encoding == "none":
+        items, bounds = _plain_items(feature, stored[0], alone=not lengths)
+    else:
+        values, bounds = stored[0]
+        if not lengths and feature.optional and len(values) < len(bounds) - 1:
+            values = trusted(values, bounds).to_padded(1)[:, 0]
+            bounds = np.arange(len(bounds))
+        if not lengths:
+            _require(np.diff(bounds) == 1, "one bytes value", np.diff(bounds))
+        items = _encoded_items(feature, Stored(values, bounds), stored[-1] if is_dynamic(feature) else None)
+    for level in range(len(lengths) - 1, 0, -1):
+        sizes, ends = stored[level]
+        offsets = offsets_of(sizes)
+        length = lengths[level]
+        fits = (sizes >= 0) & (sizes <= len(items)) if length is None else sizes == length
+        _require(
+            (offsets[ends] == bounds)[1:] & (np.diff(offsets_of(~fits)[ends]) == 0),
+            "row lengths that fit its items",
+            np.diff(bounds),
+        )
+        items, bounds = grouped(items, offsets, length), ends
+    if lengths and lengths[0] is not None:
+        _require(np.diff(bounds) == lengths[0], f"a sequence of {lengths[0]}", np.diff(bounds))
+    return grouped(items, bounds, lengths[0]) if lengths else items

@@ -1,0 +1,98 @@
+"""From what a user calls a dataset, a folder or `name[/config][:version]`, to its prepared directory."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tfd._storage.locate import PathLike
+from tfd._storage.remote import Url, is_url
+from tfd._storage.remote.retry import retrying
+from tfd._tfds.prepared import INFO_FILE, directory_of, inside, read_json, read_text
+from tfd.errors import InputError
+
+_NAME = re.compile(r"([A-Za-z]\w*)(?:/([\w+.-]+))?(?::((?:\d+|\*)(?:\.(?:\d+|\*)){2}))?")
+_VERSION = re.compile(r"\d+\.\d+\.\d+")
+
+
+class NotPrepared(InputError):
+    """No directory under `data_dir` answers to the name."""
+
+
+def is_name(given: PathLike, fs: Any, data_dir: PathLike | None) -> bool:
+    """Whether an input is to be looked up under `data_dir`, and is not itself a directory."""
+    if not isinstance(given, str) or is_url(given) or not _NAME.fullmatch(given):
+        return False
+    if fs is not None:
+        return data_dir is not None
+    return not os.path.isfile(os.path.join(given, INFO_FILE))
+
+
+def data_root(data_dir: PathLike | None, fs: Any, storage_options: Mapping[str, Any] | None) -> str:
+    default = os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+    return directory_of(default if data_dir is None else data_dir, fs, storage_options)
+
+
+def _entries(folder: str) -> list[str]:
+    try:
+        if not isinstance(folder, Url):
+            return sorted(os.listdir(folder))
+        url = folder
+        url.store.fs.invalidate_cache()
+        paths = retrying(url, lambda: url.store.fs.ls(url.inner, detail=False))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return sorted({path.rstrip("/").rpartition("/")[2] for path in paths})
+
+
+def _versions(folder: str) -> list[str]:
+    """Highest first."""
+    names = filter(_VERSION.fullmatch, _entries(folder))
+    return sorted(names, key=lambda name: tuple(map(int, name.split("."))), reverse=True)
+
+
+def _configs(folder: str) -> list[str]:
+    names = [name for name in _entries(folder) if not name.startswith(".") and not _VERSION.fullmatch(name)]
+    return [name for name in names if _versions(inside(folder, name))]
+
+
+def _default_config(folder: str) -> str | None:
+    default = (read_json(inside(folder, ".config/metadata.json")) or {}).get("default_config_name")
+    if isinstance(default, str) and default:
+        return default
+    configs = [] if _versions(folder) else _configs(folder)
+    if len(configs) > 1:
+        raise NotPrepared(f"{folder} has no default config. Choose one with config=: {', '.join(configs)}.")
+    return next(iter(configs), None)
+
+
+def with_config(text: str, config: str | None) -> str:
+    """One name that says the config too."""
+    name, colon, version = text.partition(":")
+    name, _, own = name.partition("/")
+    if own and config not in (None, own):
+        raise InputError(f"{text!r} names one config, and config={config!r} another. Give only one.")
+    return text if own or config is None else f"{name}/{config}{colon}{version}"
+
+
+def find(text: str, root: str) -> str:
+    """The directory of the highest version that fits the name."""
+    name, _, pattern = text.partition(":")
+    name, _, config = name.partition("/")
+    top = inside(root, name)
+    config = config or _default_config(top) or ""
+    folder = inside(top, config) if config else top
+    exact = _VERSION.fullmatch(pattern)  # It needs no listing, which a web server may not give.
+    fits = re.compile((pattern or "*.*.*").replace(".", r"\.").replace("*", r"\d+")).fullmatch
+    for version in [pattern] if exact else filter(fits, _versions(folder)):
+        if read_text(inside(folder, f"{version}/{INFO_FILE}")) is not None:
+            return inside(folder, version)
+    present = _versions(folder)
+    what, present = ("versions", present) if present else ("configs", _configs(top))
+    others = f" Its {what} there are: {', '.join(present)}." if present else ""
+    raise NotPrepared(
+        f"{text!r} is not a folder with a {INFO_FILE}, nor a dataset prepared under {root}.{others} "
+        "Check the name and data_dir, or pass download=True."
+    )

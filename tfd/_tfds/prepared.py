@@ -1,0 +1,207 @@
+"""The metadata of a prepared directory, local or remote."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from tfd._formats.sniff import open_window
+from tfd._formats.tfrecord import OVERHEAD
+from tfd._storage import outputs
+from tfd._storage.files import open_file, size_and_stamp
+from tfd._storage.locate import PathLike
+from tfd._storage.remote import Url, is_url
+from tfd._storage.window import FileStream, Window
+from tfd._tfds.schema import Feature, Path, Schema, json_field, json_integer, parse_node, rewritten
+from tfd._tfds.splits import Slice, Split, select
+from tfd._util.messages import warn
+from tfd.errors import CorruptDataError, InputError, SchemaError
+
+INFO_FILE = "dataset_info.json"
+
+_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_METADATA_BYTES = 256 << 20
+_ORDINARY_COUNT = 1_000_000  # Of the examples in one shard.
+_MAX_COMPRESSION_RATIO = 1 << 15
+
+
+def directory_of(location: PathLike, fs: Any = None, storage_options: Mapping[str, Any] | None = None) -> str:
+    text = location if isinstance(location, str) else os.fsdecode(location)
+    if fs is not None or is_url(text):
+        return Url.of(text, storage_options, fs)
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def _local(path: str) -> str:
+    """Metadata can spell names that no file here can have."""
+    try:
+        if b"\0" in os.fsencode(path):
+            raise InputError(f"{path!r} cannot be a file's name. Restore the dataset's metadata.")
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{path!r} cannot be a file's name in {error.encoding}. Use a UTF-8 locale, or set PYTHONUTF8=1."
+        ) from None
+    return path
+
+
+def inside(directory: str, name: str) -> str:
+    path = outputs.inside(directory, name)
+    return path if isinstance(path, Url) else _local(path)
+
+
+def read_text(path: str) -> str | None:
+    """None if there is no such file."""
+    try:
+        with Window(FileStream(open_file(path))) as window:
+            if window.need(_METADATA_BYTES):
+                raise InputError(f"{path} is too large to be a dataset's metadata.")
+            data = bytes(window.data)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    encoding = json.detect_encoding(data) if path.endswith(".json") else "utf-8-sig"
+    return data.decode(encoding, "replace")
+
+
+def read_json(path: str) -> dict[str, Any] | None:
+    text = read_text(path)
+    try:
+        found = None if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        hint = "Run `git lfs pull`" if str(text).startswith("version https://git-lfs") else "Restore the file"
+        raise InputError(f"{path} is not valid JSON: {error}. {hint}.") from None
+    if text is not None and not isinstance(found, dict):
+        raise InputError(f"{path} does not hold a JSON object. Restore the file.")
+    return found
+
+
+class Prepared:
+    """`schema` is None where there is no features.json."""
+
+    def __init__(self, directory: str) -> None:
+        self.directory = directory
+        path = inside(directory, INFO_FILE)
+        info = read_json(path)
+        if info is None:
+            raise InputError(
+                f"{directory} is not a prepared TFDS directory: it has no {INFO_FILE}. Give the folder of "
+                "one version, such as <data_dir>/mnist/3.0.1."
+            )
+        formats = [json_field(info, "fileFormat") or "tfrecord"]
+        formats += others if isinstance(others := json_field(info, "alternativeFileFormats"), list) else []
+        if "tfrecord" not in formats:
+            raise InputError(
+                f"{directory} is in the {formats[0]} format, and tfd reads only tfrecord. Prepare it with "
+                "file_format='tfrecord'."
+            )
+        try:
+            self.name, self.version = str(info["name"]), str(json_field(info, "version", ""))
+            self.config: str | None = json_field(info, "configName")
+            self.splits = {split["name"]: self._split(split) for split in json_field(info, "splits", ())}
+        except InputError:
+            raise
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            why = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise InputError(f"{path} cannot be read: {why}. Restore the file.") from None
+        self.supervised_keys: Any = json_field(info, "supervisedKeys")
+        self.schema = self._schema()
+
+    def _split(self, split: Mapping[str, Any]) -> Split:
+        listed = json_field(split, "shardLengths", [])
+        if not isinstance(listed, list):
+            raise ValueError(f"the shardLengths of the split {split['name']!r} are not a list")
+        lengths = [json_integer(length) for length in listed]
+        if min(lengths, default=0) < 0 or (not lengths and json_integer(json_field(split, "numShards", 0))):
+            raise ValueError(f"the split {split['name']!r} has no usable shardLengths")
+        width = max(5, len(str(len(lengths))))
+        fields = {"DATASET": self.name, "SPLIT": split["name"], "FILEFORMAT": "tfrecord"}
+        fields["NUM_SHARDS"] = f"{len(lengths):0{width}}"
+        template = json_field(split, "filepathTemplate") or _TEMPLATE
+        paths = []
+        for shard in range(len(lengths)):
+            fields["SHARD_INDEX"] = f"{shard:0{width}}"
+            fields["SHARD_X_OF_Y"] = f"{fields['SHARD_INDEX']}-of-{fields['NUM_SHARDS']}"
+            name = re.sub(r"\{(\w+)\}", lambda field: fields[field[1]], template)
+            if name.startswith("/") or ".." in name.split("/"):
+                raise ValueError(f"it names the file {name!r}, which is outside the directory")
+            paths.append(inside(self.directory, name))
+        if len(set(paths)) < len(paths):
+            raise ValueError(f"the split {split['name']!r} gives several shards one name")
+        return Split(split["name"], paths, lengths, json_integer(json_field(split, "numBytes", 0)))
+
+    def _schema(self) -> Schema | None:
+        path = inside(self.directory, "features.json")
+        node = read_json(path)
+        if node is None:
+            warn(
+                f"{self.directory} has no features.json, so features are given as they are stored, undecoded."
+            )
+            return None
+        try:
+            return rewritten(parse_node(node), self._named)
+        except SchemaError as error:
+            raise SchemaError(f"{path}: {error}") from None
+
+    def _named(self, path: Path, feature: Feature) -> Feature:
+        if feature.kind not in ("ClassLabel", "LabeledImage"):
+            return feature
+        stem = "-".join(name.replace("/", ".") for name in path)
+        text = read_text(inside(self.directory, f"{stem}.labels.txt")) or ""
+        names = tuple(name for line in text.split("\n") if (name := line.strip()))
+        return replace(feature, names=names, num_classes=len(names)) if names else feature
+
+    def select(self, split: str) -> list[Slice]:
+        slices = select(split, self.splits, self.directory)
+        if not slices:
+            raise InputError(
+                f"{inside(self.directory, INFO_FILE)} lists no splits. Finish preparing the dataset."
+            )
+        for part in slices:
+            self.require_lengths(part.split)
+        return slices
+
+    def require_lengths(self, split: Split) -> None:
+        """Refuse a split that lists no shards, which would otherwise read as empty."""
+        if not split.lengths:
+            raise InputError(
+                f"{inside(self.directory, INFO_FILE)} has no shardLengths for the split {split.name!r}. "
+                "Finish preparing the dataset, or read the split's files with tfd.Dataset."
+            )
+
+    def check(self) -> None:
+        """Raise if any split lists no shards, or more examples than its largest shard can hold."""
+        for split in self.splits.values():
+            self.require_lengths(split)
+            listed, path = max(zip(split.lengths, split.paths, strict=True))
+            if listed > _ORDINARY_COUNT and outputs.is_file(path):
+                check_count(path, listed)
+
+
+def missing_shard(path: str) -> InputError:
+    return InputError(
+        f"{path} is listed in {INFO_FILE}, but does not exist. Finish the download, or copy it back."
+    )
+
+
+def miscount(path: str, found: int | str, listed: int) -> CorruptDataError:
+    return CorruptDataError(
+        f"{path} has {found} examples, but shardLengths in {INFO_FILE} says {listed}. Restore the file.",
+        str(path),
+    )
+
+
+def check_count(path: str, listed: int) -> None:
+    """Raise if a shard is too small for a very large listed count. Ordinary counts cost no I/O."""
+    if listed <= _ORDINARY_COUNT:
+        return
+    try:
+        with open_window(path, "tfrecord") as window:
+            compressed = not isinstance(window.stream, FileStream)
+    except FileNotFoundError:
+        raise missing_shard(path) from None
+    most = size_and_stamp(path)[0] * (_MAX_COMPRESSION_RATIO if compressed else 1) // OVERHEAD
+    if listed > most:
+        raise miscount(path, f"at most {most}", listed)

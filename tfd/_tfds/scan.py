@@ -1,0 +1,240 @@
+"""A prepared dataset's examples in order, with no index."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tfd._read.scan.base import Scan
+from tfd._read.scan.batching import Unparsed
+from tfd._storage.locate import PathLike
+from tfd._tfds import arranging, locating
+from tfd._tfds.choosing import by_path, only_skips, require_known, selected
+from tfd._tfds.cursor import RangeBatching
+from tfd._tfds.dataset import chosen_schema
+from tfd._tfds.decoding import Decoder
+from tfd._tfds.handover import Handover, no_rows, prepare
+from tfd._tfds.planning import TFDSShard, file_ranges, plan, shuffled
+from tfd._tfds.prepared import Prepared, check_count, directory_of
+from tfd._tfds.schema import Schema, class_names, leaves
+from tfd._tfds.video import checked_fps
+from tfd._util.checks import at_least
+from tfd._util.machine import cpu_count
+from tfd._util.threads import ordered_map
+from tfd.errors import Error, InputError, SchemaError
+
+_MOST_THREADS = 8
+
+
+@dataclass(repr=False, eq=False)
+class TFDSScan(Scan[TFDSShard]):
+    """What `read_tfds` returns.
+
+    `class_names` has, for the path of each ClassLabel whose names were saved, the names in order of label.
+    """
+
+    _shards: list[TFDSShard]
+    _decoder: Decoder
+    _arranger: arranging.Arranger
+    _handover: Handover | None
+    _batch_size: int
+    _threads: int | None
+    _verify: bool
+    class_names: dict[str, list[str]]
+
+    @property
+    def num_examples(self) -> int:
+        """The examples or episodes selected, as the metadata has it."""
+        return sum(shard.num_examples for shard in self._shards)
+
+    def list_shards(self) -> list[TFDSShard]:
+        return list(self._shards)
+
+    def _schema(self) -> Any:
+        schema = self._decoder.schema
+        if schema is None or any(leaf.feature.encoding == "stored" for leaf in self._decoder.leaves):
+            # Only the data tells how these are stored.
+            with contextlib.closing(self._read(self._shards, arrow=True)) as batches:
+                if (first := next(batches, None)) is not None:
+                    return first.schema
+        if self._handover is not None and schema is not None:
+            return self._arranger.render(no_rows(schema), True, "").schema
+        return self._render(Unparsed.of([]), arrow=True).schema
+
+    def _render(self, batch: Unparsed, arrow: bool) -> Any:
+        columns = self._decoder.columns(batch.records, batch.describe)
+        place = batch.describe(0) if self._arranger.episodic and batch.pieces else ""
+        return self._arranger.render(columns, arrow, place)
+
+    def _read(self, shards: Sequence[TFDSShard], arrow: bool) -> Generator[Any, None, None]:
+        parts: list[Any] = [ranges for shard in shards for ranges in shard.by_input()]
+        size = None if self._arranger.episodic else self._batch_size
+        if self._handover is not None:
+            for ranges in parts:
+                for columns in self._handover.columns(ranges, self._decoder.schema or {}, size):
+                    yield self._arranger.render(columns, arrow, "An episode")
+            return
+        threads = self._threads or min(cpu_count(), _MOST_THREADS)
+        batching = RangeBatching(size or 1, threads=threads - 1, verify=self._verify)
+
+        def work(group: list[Unparsed]) -> tuple[list[Any], Error | None]:
+            results = []
+            try:
+                for batch in group:
+                    results.append(self._render(batch, arrow))
+            except Error as error:
+                return results, error
+            return results, None
+
+        with contextlib.closing(batching.groups(parts)) as groups:
+            if threads == 1 or all(leaf.feature.encoding == "none" for leaf in self._decoder.leaves):
+                # What is left after parsing holds the GIL, so threads would only take turns.
+                yield from (self._render(batch, arrow) for group in groups for batch in group)
+                return
+            with contextlib.closing(ordered_map(work, groups, threads, threads)) as done:
+                for results, error in done:
+                    results.reverse()
+                    while results:
+                        yield results.pop()
+                    if error is not None:
+                        raise error
+
+    def __repr__(self) -> str:
+        return f"<TFDSScan: {self.num_examples} examples in {len(self._shards)} shards>"
+
+
+def _directory(
+    given: PathLike, config: str | None, data_dir: PathLike | None, download: bool, *remote: Any
+) -> str:
+    if not isinstance(given, (str, bytes, os.PathLike)):
+        raise InputError(f"input is a directory, a dataset's name, or a list of them, not {given!r}")
+    if not locating.is_name(given, remote[0], data_dir):
+        directory = directory_of(given, *remote)
+        if config is not None or data_dir is not None or download:
+            raise InputError(
+                f"config, data_dir and download go with a dataset's name, and {directory} is a directory. "
+                "Leave them out."
+            )
+        return directory
+    name, root = locating.with_config(str(given), config), locating.data_root(data_dir, *remote)
+    try:
+        return locating.find(name, root)
+    except locating.NotPrepared:
+        if not download:
+            raise
+    return directory_of(prepare(name, root), *remote)
+
+
+def read_tfds(
+    input: PathLike | Sequence[PathLike],
+    *,
+    config: str | None = None,
+    split: str = "train",
+    data_dir: PathLike | None = None,
+    download: bool = False,
+    batch_size: int = 1024,
+    examples_per_shard: int = 10_000,
+    num_shards: int | None = None,
+    shuffle_files: bool = False,
+    read_config: Any = None,
+    decoders: Any = None,
+    as_supervised: bool = False,
+    videos: Mapping[str, str] | Sequence[str] | str | None = None,
+    fps: float = 30.0,
+    features: Any = None,
+    seed: int | None = None,
+    fs: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+    num_parallel_calls: int | None = None,
+    verify: bool = True,
+) -> TFDSScan:
+    """Scan a prepared TFDS dataset in file order, without TensorFlow or an index.
+
+    TFDS itself interleaves 16 files, so it gives the same examples in another order. A flat dataset yields
+    batches of columns, nested as its schema is. An RLDS dataset yields one episode at a time, with `steps`
+    as a dict of arrays over time. In Arrow, an episode is a batch of one row, and a video a list of its
+    stored frames. Remote files are streamed, and only those that a shard needs are requested.
+
+    Args:
+        input: The directory of one version, as a path or URL; or "name[/config][:version]", where the
+            version may hold `*` and the highest that fits is taken; or a list of these, which must agree
+            on the features read.
+        config: For a name. By default the one in `.config/metadata.json`, or the only one there is.
+        split: A name, or slices such as "train[:10%]+test". It applies to each input.
+        data_dir: Where names are looked up. By default $TFDS_DATA_DIR, or ~/tensorflow_datasets.
+        download: Have tensorflow_datasets prepare a name that is not there yet.
+        batch_size: A batch may span files, but not shards or inputs. Episodes are not batched.
+        examples_per_shard: Each input is cut into units of work of this many examples.
+        num_shards: Cut all inputs into this many even shards instead; fewer, if there are fewer examples.
+        shuffle_files: Permute the inputs, and the files selected from each, before shards are cut. Every
+            pass over one scan has the same order.
+        read_config: A `tfds.ReadConfig`. tensorflow_datasets then reads each shard, in its own order.
+        decoders: By path, or nested as the schema is. `SkipDecoding()`, ours or TFDS's, gives a feature
+            as stored. With any other decoder, tensorflow_datasets reads each shard.
+        as_supervised: Give the dataset's supervised keys as "input", "target" and any "sample_weight".
+        videos: Images to lift out of the steps into `episode["videos"]`, as `VideoFrameSequence`s:
+            {"front": "steps/observation/image"}, or paths, each named by its last part. They are decoded
+            on use, unless tensorflow_datasets does the reading.
+        fps: The videos' frame rate.
+        features: The paths to read, such as ["image", "steps/action"]. By default, all.
+        seed: For `shuffle_files`. By default the ReadConfig's `shuffle_seed`, or a random one.
+        fs: An fsspec file system that the directories, or `data_dir`, are on.
+        storage_options: What fsspec needs to open their URLs.
+        num_parallel_calls: The threads that decode images and encoded tensors. By default all CPUs, up to 8.
+        verify: Check each record's CRC.
+    """
+    batch_size, fps = at_least("batch_size", batch_size, 1), checked_fps(fps)
+    size = at_least("examples_per_shard", examples_per_shard, 1)
+    count = None if num_shards is None else at_least("num_shards", num_shards, 1)
+    threads = (
+        None if num_parallel_calls in (None, -1) else at_least("num_parallel_calls", num_parallel_calls, 1)
+    )
+    seed = getattr(read_config, "shuffle_seed", None) if seed is None else at_least("seed", seed, 0)
+    given: Any = input if isinstance(input, (list, tuple)) else [input]
+    if not given:
+        raise InputError("input is an empty list. Give a directory or a dataset's name.")
+    inputs = [Prepared(_directory(one, config, data_dir, download, fs, storage_options)) for one in given]
+    ranges = [list(file_ranges(one.select(split), number)) for number, one in enumerate(inputs)]
+    for parts in filter(None, ranges):  # Planning takes time in proportion to the listed counts.
+        largest = max(parts, key=lambda part: part.listed)
+        check_count(largest.path, largest.listed)
+    if shuffle_files:
+        ranges = shuffled(ranges, int.from_bytes(os.urandom(8), "little") if seed is None else seed)
+    shards = plan(ranges, size, count)
+
+    first = inputs[0]
+    supervised = arranging.supervised_keys(first) if as_supervised else None
+    lifted = arranging.video_leaves(first.schema, videos)
+    if features is None and supervised is not None and first.schema is not None:
+        features = list(arranging.names_in(supervised))
+    if features is not None and lifted and first.schema is not None:
+        features = [leaf.key for leaf in (*leaves(selected(first.schema, features)), *lifted.values())]
+    handed = read_config is not None or not only_skips(decoders)
+    schemas = [chosen_schema(one, features, None) for one in inputs]
+    for other, theirs in zip(inputs[1:], schemas[1:], strict=True):
+        arranging.require_compatible(first, schemas[0], other, theirs)
+        if supervised is not None and arranging.supervised_keys(other) != supervised:
+            raise SchemaError(f"{first.directory} and {other.directory} differ in supervisedKeys.")
+    schema, handover = schemas[0], None
+    names = class_names(schema)
+    if handed:
+        handover, schema = _handed_over(inputs, schema, shards, read_config, decoders)
+    elif schema is not None:
+        schema = arranging.with_frames_encoded(chosen_schema(first, features, decoders) or schema, lifted)
+    arranger = arranging.Arranger(schema, supervised, lifted, fps)
+    return TFDSScan(shards, Decoder(schema), arranger, handover, batch_size, threads, verify, names)
+
+
+def _handed_over(
+    inputs: list[Prepared], chosen: Schema | None, shards: list[TFDSShard], read_config: Any, decoders: Any
+) -> tuple[Handover, Schema]:
+    stored = inputs[0].schema
+    if stored is None or chosen is None:
+        raise SchemaError(f"{inputs[0].directory} has no features.json, which tensorflow_datasets needs.")
+    require_known(stored, [name for name, decoder in by_path(decoders) if decoder is not None])
+    handover = Handover([one.directory for one in inputs], stored, chosen, read_config, decoders)
+    sample = next(([part] for shard in shards for part in shard.ranges if part.start < part.stop), None)
+    return handover, chosen if sample is None else handover.schema(sample)

@@ -1,0 +1,145 @@
+"""Where each step's values lie in its episode's record, with their CRCs. See docs/index-format.md."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfd import _core
+from tfd._features.parser import Parser
+from tfd._features.ragged import offsets_of
+from tfd._features.specs import KINDS, VarLenFeature
+from tfd._index.companion import open_companion
+from tfd._index.container import ContainerWriter
+from tfd._read.table import Source
+from tfd._tfds.decoding import misfit_error
+from tfd._tfds.leaf_decoding import Stored, is_dynamic, item_size, stored_keys
+from tfd._tfds.schema import Leaf, Schema, leaves
+from tfd._util.machine import cpu_count
+from tfd._util.progress import Progress
+from tfd._util.threads import ordered_map
+from tfd.errors import SchemaError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from tfd._read.views.node import Positions
+
+VERSION = 1
+
+
+def is_addressable(leaf: Leaf) -> bool:
+    """Whether a step's share of the feature's values can be worked out."""
+    return leaf.feature.encoding != "stored" and bool(item_size(leaf.feature))
+
+
+class StepIndex:
+    """Covers every addressable feature of the steps called `name`, whichever are read."""
+
+    def __init__(self, source: Source, schema: Schema, name: str) -> None:
+        self.source = source
+        self._leaves = [leaf for leaf in leaves(schema) if leaf.path[0] == name and is_addressable(leaf)]
+        self._dtypes = {key: dtype for leaf in self._leaves for key, dtype in stored_keys(leaf)}
+        self._columns = {key: column for column, key in enumerate(self._dtypes)}
+        self._open()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_file", "_frames", "starts")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._open()
+
+    def _open(self, thorough: bool = False) -> None:
+        sizes = [(leaf.key, item_size(leaf.feature), len(leaf.outer)) for leaf in self._leaves]
+        recipe = json.dumps([VERSION, list(self._dtypes.items()), sizes])
+        try:
+            self._file = open_companion(
+                self.source.request, self.source.index, "steps", recipe, self._write, thorough
+            )
+            self._frames = _core.Frames(self._file.map, self._file.place("frames"), len(self._columns))
+            # Where each episode's steps start, then the total.
+            self.starts: Positions = self._file.array(
+                "episodes", "<i8", 0, self.source.counts["rows"] + 1
+            ).copy()
+        except _core.IndexFault:
+            if thorough:
+                raise
+            self._open(thorough=True)
+
+    def read(self, key: str, episodes: Positions, steps: Positions, views: bool) -> Stored:
+        """One stored key's values at some steps, numbered through all episodes."""
+        column, kind, source = self._columns[key], KINDS[self._dtypes[key]], self.source
+
+        def read() -> Stored:
+            records = source.records.itself()
+            try:
+                return Stored(*self._frames.read(records, episodes, steps, column, kind, not views))
+            except _core.IndexFault:
+                self._open(thorough=True)
+                raise
+
+        return source.attempt(read)
+
+    def _write(self, out: ContainerWriter) -> None:
+        source = self.source
+        counts: list[int] = []
+        # Only the row lengths are parsed here; the kernel counts the other values where they lie.
+        parser = Parser(
+            {key: VarLenFeature("int64") for key in self._dtypes if "/ragged_row_lengths_" in key}
+        )
+
+        def episode(position: int) -> NDArray[Any]:
+            record = source.attempt(lambda: source.records.raw_at(position))
+            progress.add(len(record))
+            return self._frames_of(
+                record, parser, lambda _: source.attempt(lambda: source.describe(position))
+            )
+
+        def rows() -> Iterator[NDArray[Any]]:
+            threads = source.request.workers or cpu_count()
+            for frames in ordered_map(
+                episode, range(source.counts["rows"]), threads, 2 * threads, progress.cancel
+            ):
+                counts.append(len(frames))
+                yield frames.reshape(-1)
+
+        with Progress("indexing steps", int(source.index.shards["inflated"].sum())) as progress:
+            out.add("frames", rows())
+        out.add("episodes", [offsets_of(counts)])
+
+    def _frames_of(self, record: bytes, parser: Parser, locate: Callable[[int], str]) -> NDArray[Any]:
+        batch = _core.Batch([record])
+        lengths = {key: nested.values for key, nested in parser.parse(batch, locate).items()}
+        found = _core.survey(batch, False)
+        columns: list[NDArray[Any]] = []
+        for leaf in self._leaves:
+            keys = [key for key, _ in stored_keys(leaf)]
+            size, depth = item_size(leaf.feature) or 1, len(leaf.outer)
+            count = len(lengths[keys[1]]) if depth > 1 else found.get(keys[0], ([], 0, 0, 0))[3] // size
+            if columns and count != len(columns[0]):
+                raise misfit_error(
+                    locate(0), leaf, f"it has {count} steps, and others have {len(columns[0])}"
+                )
+            try:
+                bounds = [np.arange(count + 1)]
+                for key in keys[1:depth]:
+                    bounds.append(offsets_of(lengths[key])[bounds[-1]])
+                items = bounds.pop()
+                bounds = [items * size, *bounds] + [items * len(leaf.feature.shape)] * is_dynamic(
+                    leaf.feature
+                )
+                for key, ends in zip(keys, bounds, strict=True):
+                    columns.append(_core.locate_frames(record, key.encode(), KINDS[self._dtypes[key]], ends))
+            except (ValueError, IndexError) as error:
+                raise misfit_error(
+                    locate(0), leaf, f"its values do not divide into steps ({error})"
+                ) from None
+        if not columns:
+            raise SchemaError("The steps have no feature of a fixed size, so they cannot be told apart.")
+        return np.stack(columns, axis=1)

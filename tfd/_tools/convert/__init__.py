@@ -1,0 +1,6 @@
+"""Converts tar archives to TFRecord files."""
+
+from tfd._tools.convert.archive import Converted
+from tfd._tools.convert.batch import convert
+
+__all__ = ["Converted", "convert"]

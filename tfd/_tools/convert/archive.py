@@ -1,0 +1,251 @@
+"""Converting one archive. A `Job`, `convert_archive` and its result can all be pickled.
+
+Another process may be converting to the same output. A new output is therefore published only if its name is
+still free. An existing one is replaced or marked only under its lock, and only if it is still the file that
+was compared.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tfd._core import FrameBuffer
+from tfd._features.encoding import encode_example
+from tfd._formats.tar.archive import OnProgress
+from tfd._formats.tar.listing import KeyRule
+from tfd._read.scan.records import read_records
+from tfd._storage import outputs
+from tfd._storage.atomic import AtomicFile, sync_path
+from tfd._storage.files import size_and_stamp
+from tfd._storage.remote import Url
+from tfd._storage.remote.objects import stamp_of
+from tfd._tools.convert import receipt
+from tfd._tools.convert.records import Contents, InflatedRecords, holds, is_compressed_tfrecord
+from tfd.errors import CorruptDataError, Error, InputError
+from tfd.writer._records import DRAIN_BYTES
+
+# File times can be this coarse, so a younger file may change again and keep its time.
+_SETTLED_NS = 2 * 10**9
+
+
+class Job(NamedTuple):
+    source: str
+    output: str
+    key_rule: KeyRule = "last_dot"
+    delete: bool = False
+
+
+@dataclass(frozen=True)
+class Converted:
+    """What became of one archive."""
+
+    source: str
+    output: str
+    records: int
+    skipped: bool = False  # The output was already finished.
+    replaced: bool = False  # The output took the place of a file with other content.
+    deleted: bool = False
+    # How the output may hold less than the archive, which is then never deleted.
+    losses: tuple[str, ...] = ()
+    hint: str | None = None  # Why another key rule may suit the archive better.
+    backup: str | None = None  # Where the replaced file is now, unless it was an earlier output of tfd's.
+
+
+class _State(NamedTuple):
+    size: int
+    modified: int
+    changed: int
+
+    @classmethod
+    def of(cls, path: str) -> _State:
+        if isinstance(path, Url):
+            size, stamp = size_and_stamp(path)
+            return cls(size, stamp and stamp_of(f"{path} {stamp}"), 0)
+        status = os.stat(path)
+        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    def confirm(self, path: str) -> None:
+        if self != self.of(path):
+            raise Error(f"{path} changed while it was being converted. Run again when it is complete.")
+
+
+def _version(output: str) -> tuple[int, ...] | None:
+    """Return what tells one file of this name from the next, or None if there is none."""
+    if not outputs.is_file(output):
+        return None
+    if isinstance(output, Url):
+        return _State.of(output)
+    status = os.stat(output)  # Not the ctime, which a receipt changes.
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _contested(job: Job) -> Error:
+    return Error(
+        f"{job.output} was written by another process while {job.source} was being converted to it. "
+        "The input is kept. Give each job its own output directory."
+    )
+
+
+@contextlib.contextmanager
+def _holding(job: Job, version: tuple[int, ...] | None) -> Iterator[receipt.Receipt | None]:
+    """Lock the output, check that it is still `version`, and give its current receipt."""
+    with outputs.locked(job.output):
+        if _version(job.output) != version:
+            raise _contested(job)
+        yield receipt.read(job.output)
+
+
+def _check_replaceable(job: Job, earlier: receipt.Receipt | None) -> None:
+    if earlier is not None and earlier.only_copy:
+        raise InputError(
+            f"{job.source} differs from {job.output}, which is the only copy of an archive deleted after "
+            "its conversion. Move or remove that file, or choose another output directory."
+        )
+
+
+def convert_archive(job: Job, progress: OnProgress = None) -> Converted:
+    """See that the output holds the archive's samples. `progress` is told of bytes read, and may raise."""
+    source, output = job.source, job.output
+    state = _State.of(source)
+    origin = f"{job.key_rule} {state.size} {state.modified} {state.changed}"
+    settled = time.time_ns() - state.changed > _SETTLED_NS
+    if isinstance(source, Url):
+        settled = state.modified != 0  # The server tells its versions apart.
+    version = _version(output)
+    existed = version is not None
+    remote = isinstance(source, Url) or isinstance(output, Url)
+    if existed and (source == output if remote else os.path.samefile(source, output)):
+        raise InputError(
+            f"{source} would be replaced by its own output, {output}. Choose another place for it."
+        )
+    earlier = receipt.read(output) if existed else None
+    if earlier and earlier.source == origin and not job.delete:
+        return Converted(source, output, earlier.records, skipped=True, losses=earlier.losses)
+
+    inflating = is_compressed_tfrecord(source)
+    contents = InflatedRecords(source, progress) if inflating else Contents(source, job.key_rule, progress)
+    losses = contents.reasons_to_keep() if job.delete else contents.losses
+    delete = job.delete and not losses
+    records = _compare(contents, output, delete) if existed else None
+    skipped, backup = records is not None, None
+    if records is None:
+        _check_replaceable(job, earlier)
+        try:
+            records, backup = _write(contents, job, state, version)
+        except FileExistsError:
+            version = _version(output)
+            if version is None:  # It is the output's folder that could not be made.
+                raise
+            # The other process may have converted the same data.
+            if (records := _compare(contents, output, delete)) is None:
+                raise _contested(job) from None
+            skipped = True
+        else:
+            version = _version(output)
+            if delete and _compare(contents, output, from_disk=True) != records:
+                raise Error(
+                    f"{output} does not read back as it was written, so {source} is kept. "
+                    "Check the disk, and that no other process writes that file."
+                )
+    with _holding(job, version) as current:
+        state.confirm(source)
+        only_copy = skipped and current is not None and current.only_copy
+        note = receipt.Receipt(origin if settled else "", records, contents.losses, only_copy)
+        if delete:
+            _delete_source(job, state, version, note)
+        elif skipped or current in (None, receipt.LAPSED):  # Or another process has been there since.
+            receipt.write(output, note)
+    replaced = existed and not skipped
+    return Converted(source, output, records, skipped, replaced, delete, losses, contents.hint, backup)
+
+
+def _delete_source(job: Job, state: _State, version: tuple[int, ...] | None, note: receipt.Receipt) -> None:
+    """Delete the input, if it and the output are still the two files that were compared."""
+    receipt.write(
+        job.output, note._replace(only_copy=True)
+    )  # First, so that a kill cannot leave it unmarked.
+    if _version(job.output) != version:  # A remote file has no lock, and other programs take none.
+        raise _contested(job)
+    try:
+        state.confirm(job.source)
+        outputs.remove(job.source)
+    except (Error, OSError):
+        if outputs.is_file(job.source):
+            receipt.write(job.output, note)
+        raise
+
+
+def _scratch(output: str) -> str | None:
+    return None if isinstance(output, Url) else os.path.dirname(output)
+
+
+def _write(
+    contents: Contents | InflatedRecords, job: Job, state: _State, replacing: tuple[int, ...] | None
+) -> tuple[int, str | None]:
+    """Write and publish the output. Return its number of records, and the backup of what it replaced."""
+    if folder := _scratch(job.output):
+        os.makedirs(folder, exist_ok=True)
+    count, backup, frames = 0, None, FrameBuffer()
+    with (
+        AtomicFile(job.output, sync=job.delete, replace=False) as output,
+        contextlib.closing(contents.records(folder)) as records,
+    ):
+        for record in records:
+            if frames.add(record if isinstance(record, bytes) else encode_example(record)) >= DRAIN_BYTES:
+                output.file.write(frames.take())
+            count += 1
+        output.file.write(frames.take())
+        state.confirm(job.source)
+        if replacing is not None:
+            output.file.flush()
+            if job.delete:
+                sync_path(output.temp_path)  # Before the lock, which must be brief.
+            with _holding(job, replacing) as earlier:
+                _check_replaceable(job, earlier)
+                if earlier is None and size_and_stamp(job.output)[0]:  # Nothing shows that tfd wrote it.
+                    backup = outputs.back_up(job.output)
+                output.replace = backup is None or isinstance(job.output, Url)
+                output.commit()
+    return count, backup
+
+
+def _compare(contents: Contents | InflatedRecords, output: str, from_disk: bool) -> int | None:
+    """The number of records, if `output` holds exactly the archive's. Otherwise None."""
+    if from_disk and not isinstance(output, Url):
+        _flush(output)
+    count = 0
+    try:
+        with (
+            read_records([output]) as found,
+            contextlib.closing(contents.records(_scratch(output))) as wanted,
+        ):
+            for payload, features in itertools.zip_longest(found, wanted):
+                if payload is None or features is None or not holds(payload, features):
+                    return None
+                count += 1
+    except CorruptDataError as error:
+        if error.path == contents.path:
+            raise
+        return None
+    except InputError:  # It is some other kind of file.
+        return None
+    return count
+
+
+def _flush(path: str) -> None:
+    """Put a file and the folders above it on the disk, and have the next read come from there."""
+    path = os.path.realpath(path)
+    sync_path(path)
+    sync_path(folder := os.path.dirname(path))
+    while folder != (folder := os.path.dirname(folder)):  # They too may be new.
+        with contextlib.suppress(OSError):
+            sync_path(folder)
+    if hasattr(os, "posix_fadvise"):
+        with open(path, "rb") as file, contextlib.suppress(OSError):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

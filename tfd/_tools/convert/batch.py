@@ -1,0 +1,225 @@
+"""Converting many archives: naming the outputs, sharing out the work, carrying on past a failure."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from typing import Any
+
+from tfd._compression.codecs import SUFFIXES, TAR_SUFFIXES
+from tfd._formats.tar.listing import KEY_RULES, KeyRule
+from tfd._inputs.names import SHARD_NUMBER, format_by_name
+from tfd._inputs.resolve import Inputs, as_list, resolve
+from tfd._storage.files import size_and_stamp, waiting_threads
+from tfd._storage.locate import PathLike, absolute
+from tfd._storage.outputs import beside, inside, output_path
+from tfd._storage.remote import Url
+from tfd._tools.convert.archive import Converted, Job
+from tfd._tools.convert.records import is_compressed_tfrecord
+from tfd._tools.convert.workers import Workers
+from tfd._util.checks import check_choice
+from tfd._util.machine import cpu_count
+from tfd._util.messages import warn
+from tfd._util.progress import Progress
+from tfd._util.threads import ordered_map
+from tfd.errors import Error, InputError
+
+DEFAULT_WORKERS = 16
+
+Outcome = Converted | Exception
+# Converts an archive somewhere else. It may call its second argument with the bytes done.
+Converter = Callable[[Job, Callable[[int], None]], Converted]
+
+_COMPRESSED = rf"(?<=.)(?:{'|'.join(map(re.escape, SUFFIXES))})"
+_TAR = rf"(?<=.)(?:{'|'.join(map(re.escape, ['.tar', *TAR_SUFFIXES]))})"
+
+
+def _without(suffix: str, name: str) -> str:
+    return re.sub(rf"{suffix}(?={SHARD_NUMBER}?\Z)", "", name, flags=re.IGNORECASE)
+
+
+def output_name(source: str) -> str:
+    """`a.tfrecord` for `a.tar`, `a.tar.gz`, `a.tgz` or `a.tfrecord.gz`. A shard number is kept."""
+    name = os.path.basename(source)
+    if format_by_name(name) == "tfrecord" and is_compressed_tfrecord(source):
+        return _without(_COMPRESSED, name)
+    return _without(_TAR, re.sub(rf"{_COMPRESSED}\Z", "", name, flags=re.IGNORECASE)) + ".tfrecord"
+
+
+def find_sources(
+    inputs: Inputs, fs: Any = None, storage_options: Mapping[str, Any] | None = None
+) -> list[str]:
+    """Return the files to convert. A folder or glob gives its archives, or else compressed TFRecords."""
+    items = as_list(inputs)
+    try:
+        return resolve(items, "tar", fs=fs, storage_options=storage_options).paths
+    except InputError:
+        with contextlib.suppress(InputError):
+            found = resolve(items, mixed=True, quiet=True, fs=fs, storage_options=storage_options).paths
+            if not any(format_by_name(path) == "tar" for path in found) and (
+                paths := list(filter(is_compressed_tfrecord, found))
+            ):
+                return paths
+        raise
+
+
+def _identity(path: str) -> str:
+    if isinstance(path, Url):
+        return path
+    real = os.path.realpath(path)
+    return real.casefold() if sys.platform == "darwin" else real
+
+
+def job_for(source: PathLike, output: PathLike, key_rule: KeyRule, delete: bool = False) -> Job:
+    check_choice("key_rule", key_rule, *KEY_RULES)
+    source = output_path(source)
+    return Job(absolute(source), absolute(output_path(output, like=source)), key_rule, delete)
+
+
+def plan(
+    sources: Iterable[PathLike], output_dir: PathLike | None, delete: bool, key_rule: KeyRule
+) -> list[Job]:
+    """A job for each archive. Refuses, before anything is written, outputs that would destroy other files."""
+    folder = output_path(output_dir) if output_dir else None
+    if folder and not isinstance(folder, Url):
+        folder = os.path.expanduser(folder)
+    jobs = [
+        job_for(
+            source,
+            inside(folder, output_name(source)) if folder else beside(source, output_name(source)),
+            key_rule,
+            delete,
+        )
+        for source in dict.fromkeys(map(output_path, sources))
+    ]
+    inputs = {_identity(job.source): job.source for job in jobs}
+    taken: dict[str, Job] = {}
+    for job in jobs:
+        output = _identity(job.output)
+        if (other := taken.setdefault(output, job)) is not job:
+            raise InputError(
+                f"{other.source} and {job.source} would both be converted to the same output, {job.output}. "
+                "Rename one, or convert them to different directories."
+            )
+        if output in inputs:
+            raise InputError(
+                f"The output of {job.source} would replace the input {inputs[output]}. "
+                "Leave that input out, or choose another output directory."
+            )
+    return jobs
+
+
+def worker_count(workers: int | None, jobs: int) -> int:
+    if workers is not None and workers < 1:
+        raise InputError(f"workers must be 1 or more, not {workers}")
+    return min(workers or min(DEFAULT_WORKERS, max(2, cpu_count())), jobs)
+
+
+def _size(path: str) -> int:
+    try:
+        return size_and_stamp(path)[0]
+    except (Error, OSError):
+        return 0
+
+
+def run(
+    jobs: Sequence[Job], workers: int, converter: Converter | None = None
+) -> Generator[Outcome, None, None]:
+    """Each job's result or failure, in order. With one worker, a job starts only when it is asked for."""
+    sources = [job.source for job in jobs]
+    # Clients run threads of their own, and a forked child's memory:// files would vanish with it.
+    remote = any(isinstance(path, Url) for job in jobs for path in (job.source, job.output))
+    sizes = list(ordered_map(_size, sources, waiting_threads(sources) if remote else 0))
+    work = {job: size * (2 if job.delete else 1) for job, size in zip(jobs, sizes, strict=True)}
+
+    def attempt(job: Job) -> Outcome:
+        left = work[job]
+
+        def advance(size: int) -> None:
+            nonlocal left
+            size = min(size, left)
+            left -= size
+            progress.add(size)
+
+        outcome: Outcome
+        try:
+            outcome = (converter or pool.convert)(job, advance)
+        except (Error, OSError, ImportError) as error:  # ImportError: the extra for its compression.
+            outcome = error.with_traceback(None)  # Its frames would keep their buffers.
+        except MemoryError:
+            outcome = Error(f"{job.source} has a sample too large for the free memory. Use fewer workers.")
+        advance(left)
+        return outcome
+
+    with (
+        Workers(0 if converter or remote else workers) as pool,
+        Progress("Converting", sum(work.values())) as progress,
+    ):
+        yield from ordered_map(attempt, jobs, workers if workers > 1 else 0, cancel=progress.cancel)
+
+
+def warnings_about(job: Job, result: Converted, hints: list[str]) -> list[str]:
+    """What to tell the user. `hints` collects those given, since one is enough for a run."""
+    messages = []
+    if result.replaced:
+        kept = f" The old file is now {result.backup}." if result.backup else ""
+        messages.append(f"{result.output} did not match {job.source}, and was replaced.{kept}")
+    if result.losses:
+        start = f"{job.source} is kept, not deleted, because" if job.delete else f"{job.source}:"
+        messages.append(f"{start} {' and '.join(result.losses)}.")
+    if result.hint and not hints:
+        hints.append(result.hint)
+        messages.append(result.hint)
+    return messages
+
+
+def convert(
+    inputs: Inputs,
+    output_dir: PathLike | None = None,
+    delete: bool = False,
+    workers: int | None = None,
+    *,
+    key_rule: KeyRule = "last_dot",
+    fs: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> list[Converted]:
+    """Convert each tar archive to a TFRecord file, with a `key` feature and a bytes feature per extension.
+
+    A compressed TFRecord file is converted to a plain one.
+
+    Finished outputs are skipped. A bad archive does not stop the others: the first failure is raised when all
+    have been tried, and any later ones are warnings.
+
+    Args:
+        inputs: A file, folder, pattern, URL, or a list of them.
+        output_dir: Where `foo.tfrecord` goes. By default it lies beside `foo.tar`.
+        delete: Remove each archive once its output is synced, read back and compared, if nothing is lost.
+        workers: How many archives to convert at once. By default one for each CPU, from 2 to 16.
+        key_rule: Split a member's name into key and extension at its "last_dot" or its "first_dot".
+        fs: An fsspec file system that holds the inputs, and `output_dir` too unless that is another's URL.
+        storage_options: What fsspec needs to open the inputs' URLs or, if they are local, the output's.
+    """
+    paths = find_sources(inputs, fs, storage_options)
+    if output_dir:
+        like = next((path for path in paths if isinstance(path, Url)), "")
+        output_dir = output_path(output_dir, fs, storage_options, like)
+    jobs = plan(paths, output_dir, delete, key_rule)
+    results: list[Converted] = []
+    hints: list[str] = []
+    failure = None
+    with contextlib.closing(run(jobs, worker_count(workers, len(jobs)))) as outcomes:
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            if isinstance(outcome, Converted):
+                results.append(outcome)
+                for message in warnings_about(job, outcome, hints):
+                    warn(message)
+            elif failure is None:
+                failure = outcome
+            else:
+                warn(f"{job.source} was not converted: {outcome}")
+    if failure is not None:
+        raise failure
+    return results

@@ -1,0 +1,258 @@
+"""Copies what is intact of a damaged file."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from tfd import _core
+from tfd._compression.stream import InflatedStream, distrust
+from tfd._formats.sniff import Format, open_window
+from tfd._formats.tar.listing import Listing
+from tfd._formats.tar.walk import BLOCK, list_archive
+from tfd._formats.tfrecord import HEADER, OVERHEAD, read_chunks
+from tfd._index import naming
+from tfd._index.container import ForeignFile
+from tfd._index.layout import Index, table_prefix
+from tfd._index.request import Request
+from tfd._inputs.resolve import Files, resolve
+from tfd._storage.atomic import is_stream
+from tfd._storage.damage import Damage
+from tfd._storage.files import size_and_stamp
+from tfd._storage.locate import PathLike, as_path
+from tfd._storage.outputs import is_file, writing
+from tfd._storage.window import CHUNK_BYTES, Window
+from tfd._tools.comparison import Extents
+from tfd._tools.report import Problem, Report
+from tfd._tools.verify import existing_index, format_of, warn_empty, warn_of_zeros, warn_unterminated
+from tfd._util.progress import Progress
+from tfd.errors import InputError
+from tfd.writer._sink import Sink
+
+_Data = bytes | memoryview
+
+
+@dataclass
+class _Findings:
+    indexed: Extents | None
+    damage: list[Damage] = field(default_factory=list)
+    end: int = 0  # Of the last record or member that was found.
+
+
+class _Pending:
+    """A Sink's buffer for one thread."""
+
+    def __init__(self) -> None:
+        self.parts: list[_Data] = []
+
+    def take(self) -> bytes:
+        taken, self.parts = b"".join(self.parts), []
+        return taken
+
+    def close(self) -> None:
+        pass
+
+
+def repair(
+    path: PathLike,
+    output: PathLike,
+    *,
+    overwrite: bool = False,
+    fs: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Report:
+    """Copy every intact record or sample of one file to `output`, and report what was lost.
+
+    The input is never changed. The output is compressed if its suffix says so, and appears only when it is
+    complete. In the report, `records` counts what was saved.
+    """
+    paths = resolve(path, mixed=True, fs=fs, storage_options=storage_options).paths
+    if len(paths) > 1:
+        raise InputError(
+            f"{os.fsdecode(path)} is {len(paths)} files. Repair one at a time; `tfd verify` says which."
+        )
+    source, target = paths[0], as_path(output, fs, storage_options, like=paths[0])
+    if source == target or (
+        os.path.exists(target) and os.path.exists(source) and os.path.samefile(source, target)
+    ):
+        raise InputError(f"{target} is the input, which repair never changes. Give another output.")
+    exists = InputError(
+        f"{target} exists. Give another output, or replace it with overwrite=True or --force."
+    )
+    if not overwrite and not is_stream(target) and is_file(target):
+        raise exists
+    format, size = format_of(source), size_and_stamp(source)[0]
+    report, found = Report(files=1, bytes=size), _Findings(indexed_extents(source, format))
+    try:
+        with writing(target, replace=overwrite, sync=True) as file, Progress("repairing", size) as progress:
+            _copy((_tar if format == "tar" else _tfrecord)(source, report, found, progress), target, file)
+    except FileExistsError:  # Another process made it meanwhile.
+        raise exists from None
+    report.problems[:0] = _with_keys(source, found)
+    report.problems.sort(key=lambda problem: problem.offset or 0)
+    return report
+
+
+def _copy(intact: Iterator[_Data], target: str, file: BinaryIO) -> None:
+    """Write to `file`, compressed as the name `target` says."""
+    pending, waiting = _Pending(), 0
+    sink = Sink(target, pending, opener=lambda: file)
+    try:
+        for data in intact:
+            pending.parts.append(data)
+            waiting += len(data)
+            if waiting >= CHUNK_BYTES:
+                sink.drain()
+                waiting = 0
+        sink.close()
+    except BaseException:
+        sink.abort()
+        raise
+
+
+def indexed_extents(source: str, format: Format) -> Extents | None:
+    """The file as an index has it: its own, or else the newest beside it of a dataset that it belongs to."""
+    request = Request.of(Files([source], format))
+    prefix = table_prefix(request.format, None)
+    with contextlib.suppress(_core.IndexFault):
+        if index := existing_index(request, []):
+            return Extents.of(index.part(0), prefix)
+    for path, folder in naming.relatives(request):
+        with contextlib.suppress(OSError, ForeignFile, _core.IndexFault):
+            index = Index(path)
+            covered = naming.covered_paths(index.names, folder, request)
+            if index.format == request.format and request.paths[0] in covered:
+                return Extents.of(index.part(covered.index(request.paths[0])), prefix)
+    return None
+
+
+def _with_keys(path: str, found: _Findings) -> list[Problem]:
+    """Only an index knows the keys, and the records that were cut off whole."""
+    if (old := found.indexed) is None:
+        return list(map(Problem.of, found.damage))
+    problems, beyond = [], old.starts >= found.end
+    for place in found.damage:
+        hit = old.within(place.offset, place.size)
+        problems.append(Problem.of(place, old.keys(hit)))
+        beyond &= ~hit
+    if beyond.any():
+        start, stop = int(old.starts[beyond].min()), int(old.stops[beyond].max())
+        what = "the file ends before records that its index has"
+        problems.append(Problem(str(path), start, stop - start, what, old.keys(beyond)))
+    return problems
+
+
+def _tfrecord(path: str, report: Report, found: _Findings, progress: Progress) -> Iterator[_Data]:
+    with open_window(path, "tfrecord") as window:
+        done = 0
+        for chunk in read_chunks(window, found.damage.append):
+            found.end = chunk.offset + len(chunk.data)
+            report.records += len(chunk.spans)
+            progress.add(window.stream.consumed - done)
+            done = window.stream.consumed
+            yield chunk.data
+    if found.damage and found.damage[-1].offset >= found.end:
+        report.truncated = _ends_inside_record(path, found.damage[-1].offset)
+
+
+def _stream_is_cut(window: Window) -> bool:
+    """Return whether a stream has ended early, and not because its compressed data failed a check."""
+    stream = window.stream
+    return window.failure is not None and not (
+        isinstance(stream, InflatedStream) and stream.doubtful is not None
+    )
+
+
+def _ends_inside_record(path: str, offset: int) -> bool:
+    """Return whether the file is cut inside or after the damaged record at `offset`."""
+    with open_window(path, "tfrecord") as window:
+        whole = window.skip(offset) and window.need(HEADER)
+        if whole and _core.find_frame(window.data[:HEADER]) == 0:
+            whole = window.skip(int.from_bytes(window.data[:8], "little") + OVERHEAD)
+        return _stream_is_cut(window) if window.failure else not whole
+
+
+def _listing(path: str, damage: list[Damage], report: Report) -> Listing:
+    with open_window(path, "tar") as window:
+        listing = list_archive(window, damage.append)
+    stream = window.stream
+    cut = listing.losses.cut_member or listing.size % BLOCK != 0
+    report.truncated = bool(damage) and (_stream_is_cut(window) if window.failure else cut)
+    if not isinstance(stream, InflatedStream) or stream.doubtful is None:
+        return listing
+    # Nothing else vouches for a member's data, so what a failed check covers is left out.
+    damage.clear()
+    with open_window(path, "tar") as window:
+        distrust(window, stream)
+        return list_archive(window, damage.append)
+
+
+def _judge_silent_losses(path: str, listing: Listing, found: _Findings) -> None:
+    """Zeros, or an end, where the index has members is damage, though no header shows it."""
+    old, doubtful = found.indexed, []
+    for start, stop in listing.holes():
+        if old is not None and old.within(start, stop - start).any():
+            found.damage.append(Damage(path, start, stop - start, "members have been overwritten with zeros"))
+            listing.note_loss(start, stop)
+        else:
+            doubtful.append(start)
+    if doubtful and old is None:
+        warn_of_zeros(path, doubtful[0], len(doubtful))
+    end_is_known_lost = listing.losses.cut_member or any(at >= found.end for at in listing.losses.offsets)
+    if old is not None and (old.starts >= found.end).any() and not end_is_known_lost:
+        listing.note_loss(found.end, found.end)
+
+
+def _tar(path: str, report: Report, found: _Findings, progress: Progress) -> Iterator[_Data]:
+    """Entries are copied as they are, links and folders too, except those of samples that are not whole."""
+    listing = _listing(path, found.damage, report)
+    found.end = int((listing.offsets + listing.extents).max(initial=0))
+    if not listing.size and not found.damage:
+        warn_empty(path)
+    elif listing.unterminated and not found.damage:
+        warn_unterminated(path)  # The copy will have them, so this is the last sign.
+    _judge_silent_losses(path, listing, found)
+    left_out, report.records = listing.not_whole("first_dot")
+    for member in np.flatnonzero(left_out).tolist():
+        name = listing.name(member)
+        keys = (_core.split_name(name, True) or ())[:1]
+        message = f"{name!r} is left out, since it or its sample is not whole"
+        report.problems.append(Problem(str(path), int(listing.offsets[member]), None, message, keys))
+    with open_window(path, "tar") as window:
+        done, written, ends_archive = 0, 0, False
+        entries = zip(
+            listing.offsets.tolist(),
+            listing.extents.tolist(),
+            left_out.tolist(),
+            listing.members["starts_archive"].tolist(),
+            strict=True,
+        )
+        for offset, size, skipped, starts_archive in entries:
+            ends_archive = ends_archive or (starts_archive and written > 0)
+            if skipped:
+                continue
+            if ends_archive:
+                yield bytes(2 * BLOCK)
+            window.skip(offset - window.offset)
+            yield from _copied(window, size)
+            written, ends_archive = written + size + 2 * BLOCK * ends_archive, False
+            progress.add(window.stream.consumed - done)
+            done = window.stream.consumed
+    yield bytes(2 * BLOCK + -(written + 2 * BLOCK) % (20 * BLOCK))
+
+
+def _copied(window: Window, size: int) -> Iterator[_Data]:
+    while size:
+        if not window.need(1):
+            raise Damage(
+                window.path, window.offset, size, "the file changed while it was being copied"
+            ).error()
+        data = window.data[:size]
+        window.advance(len(data))
+        size -= len(data)
+        yield data

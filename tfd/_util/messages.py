@@ -1,0 +1,25 @@
+"""Keeps a dataset's text from driving a terminal."""
+
+from __future__ import annotations
+
+import re
+import sys
+import warnings
+
+from tfd.errors import DataWarning
+
+# Controls, line separators, the marks that reorder text, and the surrogates that stand for non-UTF-8 bytes.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def escape(text: str, keep: str = "") -> str:
+    """Spell unprintable characters as Python does, except those in `keep`."""
+    return _UNPRINTABLE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+
+
+def warn(message: str) -> None:
+    """A DataWarning that points at the caller's code, not at ours."""
+    level, frame = 2, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "tfd":
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, DataWarning, stacklevel=level)

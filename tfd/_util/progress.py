@@ -1,0 +1,38 @@
+"""A progress bar in bytes, shown on a terminal only."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from typing import Any
+
+from tfd._util.cancel import Cancelled, check_cancelled
+from tfd._util.imports import import_late
+from tfd._util.resources import Closing
+
+
+class Progress(Closing):
+    """Shared by the threads of one job. Once it is cancelled, `add` stops them."""
+
+    def __init__(self, description: str, total: int | None) -> None:
+        self._cancelled = False
+        self._lock = threading.Lock()
+        self._bar: Any = None
+        if getattr(sys.stderr, "isatty", bool)():
+            tqdm = import_late("tqdm").tqdm
+            self._bar = tqdm(desc=description, total=total, unit="B", unit_scale=True, delay=0.3, leave=False)
+
+    def add(self, size: int) -> None:
+        if self._cancelled:
+            raise Cancelled
+        check_cancelled()
+        if self._bar is not None:
+            with self._lock:
+                self._bar.update(size)
+
+    def cancel(self) -> None:
+        self._cancelled = True
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,182 @@
+"""The one executor, and the ways to run work ahead on it."""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import concurrent.futures
+import itertools
+import os
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from tfd._util.cancel import CancelToken, cancellation, check_cancelled, result_of
+from tfd._util.fork import require_process, reset_after_fork
+
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
+
+_IDLE_SECONDS = 1.0
+# How long closing waits for running tasks. One that is stuck in a call is then left to end by itself.
+_GRACE_SECONDS = 0.7
+
+
+class Executor:
+    """Runs tasks in order on at most `limit` threads, which start on demand and end when idle.
+
+    Unlike those of `ThreadPoolExecutor`, they are daemons, so that a stuck task cannot keep a process alive.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._reset()
+        reset_after_fork(self, Executor._reset)
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()
+        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._threads: set[threading.Thread] = set()
+        self._unfinished = 0
+
+    def submit(self, task: Callable[[], None]) -> None:
+        with self._lock:
+            if len(self._threads) < min(self.limit, self._unfinished + 1):
+                thread = threading.Thread(target=self._work, name="tfd", daemon=True)
+                thread.start()
+                self._threads.add(thread)
+            self._unfinished += 1
+            self._tasks.put(task)
+
+    def _work(self) -> None:
+        while True:
+            try:
+                if (task := self._tasks.get(timeout=_IDLE_SECONDS)) is None:
+                    return
+            except queue.Empty:
+                with self._lock:
+                    if len(self._threads) > self._unfinished:
+                        return self._threads.discard(threading.current_thread())
+                continue
+            task()
+            del task  # Its result may be large.
+            with self._lock:
+                self._unfinished -= 1
+
+    def shut_down(self, deadline: float) -> None:
+        """End the threads after the tasks that they have, and wait for that until `deadline`."""
+        with self._lock:
+            threads = list(self._threads)
+        for _ in threads:
+            self._tasks.put(None)
+        for thread in threads:
+            if thread is not threading.current_thread():  # The garbage collector can run anywhere.
+                thread.join(max(0.0, deadline - time.monotonic()))
+
+
+class TaskGroup:
+    """Tasks that are cancelled together. They run on a shared executor, or on so many threads of their own.
+
+    Without `interruptible`, a task that has begun is never cancelled, and `close` waits for it to end.
+    """
+
+    def __init__(self, threads: int | Executor, interruptible: bool = True) -> None:
+        self._owns_executor = isinstance(threads, int)
+        self._executor = Executor(threads) if isinstance(threads, int) else threads
+        self._token = CancelToken() if interruptible else None
+        self._unfinished: set[Future[Any]] = set()
+        self._pid = os.getpid()
+        _open_groups.add(self)
+
+    def submit(self, function: Callable[..., _Out], *arguments: Any) -> Future[_Out]:
+        self.require_process()
+        future: Future[_Out] = Future()
+
+        def task() -> None:
+            if future.set_running_or_notify_cancel():
+                cancellation.set(self._token)
+                try:
+                    check_cancelled()
+                    future.set_result(function(*arguments))
+                except BaseException as error:
+                    future.set_exception(error)
+            self._unfinished.discard(future)
+
+        self._unfinished.add(future)
+        self._executor.submit(task)
+        return future
+
+    def require_process(self) -> None:
+        """Refuse to wait in a forked child, which has none of the threads."""
+        require_process(self._pid, "Reading ahead on threads")
+
+    def close(self) -> None:
+        """Cancel the tasks, and wait a moment for those that are running."""
+        _open_groups.discard(self)
+        if self._pid != os.getpid():
+            return
+        if self._token is not None:
+            self._token.set()
+        deadline = time.monotonic() + _GRACE_SECONDS
+        if running := [future for future in self._unfinished.copy() if not future.cancel()]:
+            concurrent.futures.wait(running, _GRACE_SECONDS if self._token else None)
+        if self._owns_executor:
+            self._executor.shut_down(deadline)
+
+
+_open_groups: weakref.WeakSet[TaskGroup] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_groups() -> None:
+    """Native libraries can crash in a thread that is still at work when the interpreter goes."""
+    for group in list(_open_groups):
+        group.close()
+
+
+def _submitted(
+    group: TaskGroup, function: Callable[[_In], _Out], items: Iterable[_In]
+) -> Iterator[Future[_Out]]:
+    try:
+        for item in items:
+            yield group.submit(function, item)
+    except Exception as error:
+        failed: Future[_Out] = Future()
+        failed.set_exception(error)
+        yield failed
+
+
+def ordered_map(
+    function: Callable[[_In], _Out],
+    items: Iterable[_In],
+    threads: int | Executor,
+    ahead: int | None = None,
+    cancel: Callable[[], None] | None = None,
+    *,
+    interruptible: bool = True,
+) -> Generator[_Out, None, None]:
+    """`map` on threads, with at most `ahead` items started before they are asked for (None: all).
+
+    With 0 threads, the caller does the work. An exception, also one from `items`, surfaces at its place in
+    the order. However the generator ends, it closes its `TaskGroup`.
+    """
+    if isinstance(threads, int) and threads <= 0:
+        # Not `map`, which would take a StopIteration from the function for the end of the items.
+        yield from (function(item) for item in items)
+        return
+    group = TaskGroup(threads, interruptible)
+    futures = _submitted(group, function, items)
+    try:
+        pending = collections.deque(itertools.islice(futures, ahead))
+        while pending:
+            group.require_process()
+            pending.extend(itertools.islice(futures, 1))
+            yield result_of(pending.popleft())
+    finally:
+        if cancel is not None:
+            cancel()
+        group.close()

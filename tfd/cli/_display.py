@@ -1,0 +1,81 @@
+"""How `tfd extract` and `tfd get` present a feature: images as files, the rest as lines."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+
+from tfd._storage.atomic import AtomicFile
+from tfd._storage.files import open_file
+from tfd._storage.outputs import back_up, inside, is_file
+from tfd._storage.remote import Url
+from tfd.cli import _console as console
+from tfd.cli._records import Feature, as_text
+
+_IMAGE_SIGNATURES = {b"\xff\xd8": "jpeg", b"\x89PNG\r\n\x1a\n": "png", b"GIF87a": "gif", b"GIF89a": "gif"}
+_UNSAFE_IN_NAME = re.compile(r"[/\\\x00-\x1f\x7f-\x9f\udc80-\udcff]|^\.(?=\.?/)")
+_LONGEST_STEM = 245  # bytes; file systems allow 255 with the extension
+
+
+def image_format(data: bytes) -> str | None:
+    return next((name for start, name in _IMAGE_SIGNATURES.items() if data.startswith(start)), None)
+
+
+def _safe_stem(stem: str) -> str:
+    """One path component. Percent escapes keep the keys `a/b` and `a_b` apart."""
+    stem = _UNSAFE_IN_NAME.sub(
+        lambda found: "".join(f"%{byte:02X}" for byte in found[0].encode("utf-8", "surrogateescape")), stem
+    )
+    encoded = stem.encode()
+    if len(encoded) <= _LONGEST_STEM:
+        return stem
+    digest = hashlib.sha256(encoded).hexdigest()[:12]
+    return f"{encoded[: _LONGEST_STEM - len(digest) - 1].decode(errors='ignore')}-{digest}"
+
+
+class Display:
+    """Presents the features of the record with one key."""
+
+    def __init__(self, key: str, output_dir: str | None) -> None:
+        self._key = key
+        self._output_dir = output_dir or ""
+        self._stems: set[str] = set()
+
+    def feature(self, name: str, feature: Feature, step: int | None = None) -> None:
+        """Show one feature, or one step of a feature list."""
+        kind, values = feature
+        label = name if step is None else f"{name}[{step}]"
+        if kind != "bytes" or not values:
+            console.line(f"Feature '{label}' ({kind or 'empty'}): {list(values)}")
+            return
+        for i, value in enumerate(values):
+            if extension := image_format(value):
+                path = self._save(f"{name}_{i}" if step is None else f"{name}_{step}_{i}", extension, value)
+                console.line(f"Saved image content from feature '{label}' to {path}")
+            elif (text := as_text(value)) is not None:
+                print(console.shown(f"Feature '{label}[{i}]' (text):"), console.shown(text, keep="\n\t"))
+            else:
+                console.line(f"Feature '{label}[{i}]' (binary): {len(value)} bytes")
+
+    def _save(self, name: str, extension: str, data: bytes) -> str:
+        stem = _safe_stem(f"{self._key}_{name}")
+        while stem in self._stems:  # feature `a_0` and step 0 of feature list `a`
+            stem += "_"
+        self._stems.add(stem)
+        if self._output_dir and not isinstance(self._output_dir, Url):
+            os.makedirs(self._output_dir, exist_ok=True)
+        path = inside(self._output_dir, f"{stem}.{extension}")
+        existed = is_file(path)
+        if existed and _holds(path, data):
+            return path
+        with AtomicFile(path, replace=existed) as output:
+            output.file.write(data)
+            if existed:  # The name comes from the data, so the user has not asked to lose this file.
+                console.warn(f"{path} held other data, which is now in {back_up(path)}")
+        return path
+
+
+def _holds(path: str, data: bytes) -> bool:
+    with open_file(path) as file:
+        return file.size == len(data) and file.read_at(0, len(data)) == data

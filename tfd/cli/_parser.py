@@ -1,0 +1,458 @@
+"""The subcommands, their arguments and their help. The man pages are generated from this file.
+
+A subcommand is an entry in `COMMANDS` and a module of the same name in `commands/`, imported when it runs.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+import textwrap
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from tfd._version import __version__
+from tfd.cli import _console as console
+
+SUMMARY = "read any record of a TFRecord or tar dataset, without TensorFlow"
+DESCRIPTION = (
+    "Inspect TFRecord and tar datasets, plain or compressed, look records up by key, build their indexes "
+    "and convert tar to TFRecord. "
+    "Data goes to standard output; progress, warnings and errors go to standard error."
+)
+
+
+class Argument:
+    """What to pass to `add_argument`, kept so that several subcommands can share it."""
+
+    def __init__(self, *names: str, **options: Any) -> None:
+        self.names = names
+        self.options = options
+
+
+class Command(NamedTuple):
+    summary: str
+    operands: str
+    description: str
+    arguments: Sequence[Argument]
+    examples: dict[str, str]  # what it does -> the command line
+
+
+def _ray_address(text: str) -> str:
+    """Refuses a path, which would otherwise be left out of the data unseen."""
+    host, _, port = text.rpartition(":")
+    if (
+        text in ("", "auto", "local")
+        or text.startswith("ray://")
+        or (port.isdigit() and host and "/" not in host)
+    ):
+        return text
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not HOST:PORT, ray://HOST:PORT, auto or local; without an address, put --ray last"
+    )
+
+
+def _at_least(minimum: int) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not text.isdecimal() or not minimum <= int(text) < 2**63:
+            raise argparse.ArgumentTypeError(f"expected a whole number of {minimum} or more, got {text!r}")
+        return int(text)
+
+    return convert
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    """The text may hold a credential, so no message repeats it."""
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise argparse.ArgumentTypeError(f"not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("expected a JSON object of fsspec's options")
+    return value
+
+
+_STORAGE_OPTIONS = Argument(
+    "--storage-options",
+    type=_json_object,
+    metavar="JSON",
+    help='fsspec\'s options for URLs, such as {"anon": true}; they add to its configuration files and '
+    "FSSPEC_* variables, which are the better place for a secret",
+)
+_PATHS = Argument(
+    "paths",
+    nargs="+",
+    metavar="PATH",
+    help="a data file, directory or URL, a glob, a brace range such as s-{00..15}.tfrecord, or name@N",
+)
+_KEY_FEATURE = Argument(
+    "--key",
+    dest="key_feature",
+    metavar="NAME",
+    help="the feature that holds each TFRecord record's key (default: key)",
+)
+_RAY = Argument(
+    "--ray",
+    nargs="?",
+    const="",
+    type=_ray_address,
+    metavar="ADDRESS",
+    help="do each file as a task on the Ray cluster at ADDRESS, whose nodes must see the same paths; "
+    "--workers then limits the tasks in flight (default: $RAY_ADDRESS, a cluster running here, or a new one)",
+)
+_KEY_RULE = Argument(
+    "--key-rule",
+    choices=["last_dot", "first_dot"],
+    help="where a tar member's name splits into key and feature: a.seg.png is key a.seg with last_dot "
+    "(the default), and key a with first_dot, as in WebDataset",
+)
+_ON_CORRUPT = Argument(
+    "--on-corrupt",
+    choices=["raise", "skip"],
+    default="raise",
+    help="stop at a damaged record (raise, the default), or warn and go on to the next good one (skip)",
+)
+_INDEX_OPTIONS = [
+    _KEY_FEATURE,
+    Argument("--index-file", metavar="FILE", help="where the index is kept (default: beside the data)"),
+    _ON_CORRUPT,
+]
+_OUTPUT_DIR = Argument(
+    "-o",
+    "--output-dir",
+    metavar="DIR",
+    help="save images in DIR, which is made if need be (default: the current directory)",
+)
+
+COMMANDS = {
+    "list": Command(
+        summary="list the features of the first record",
+        operands="PATH...",
+        description="Print the name and type of each feature in the first record. "
+        "Builds no index. Reads only that record and, for tar, the headers of its archive.",
+        arguments=[_PATHS, _KEY_FEATURE, _KEY_RULE, _ON_CORRUPT],
+        examples={"See what a dataset holds": "tfd list train/"},
+    ),
+    "extract": Command(
+        summary="print the record with a given key and save its images",
+        operands="PATH... KEY",
+        description="Print every feature of one record. JPEG, PNG and GIF values are saved as "
+        "KEY_FEATURE_N.EXT instead, replacing any file of that name. A slash in the key or the feature name "
+        "is written as %2F, so the file is always in the output directory. Builds the index if need be.",
+        arguments=[
+            _PATHS,
+            Argument("key", metavar="KEY", help="the record's key; put -- first if it starts with a dash"),
+            _OUTPUT_DIR,
+            *_INDEX_OPTIONS,
+            _KEY_RULE,
+        ],
+        examples={
+            "Print a record and save its images in out/": "tfd extract train/*.tfrecord cat-007 -o out",
+            "Look it up by another feature": "tfd extract train/ 7 --key id",
+        },
+    ),
+    "get": Command(
+        summary="print one feature of the record with a given key",
+        operands="[PATH]... PATH:KEY:FEATURE",
+        description="Print the first value of one feature, or save it if it is an image, as "
+        "tfd extract does. The path, the key and the feature name may all contain colons. "
+        "Builds the index if need be.",
+        arguments=[
+            Argument(
+                "specs",
+                nargs="+",
+                metavar="PATH:KEY:FEATURE",
+                help="the data, the record's key and the feature's name; more paths may come before it",
+            ),
+            Argument(
+                "--raw",
+                action="store_true",
+                help="write only the value to standard output: bytes as stored, a number as a line of text",
+            ),
+            _OUTPUT_DIR,
+            *_INDEX_OPTIONS,
+            _KEY_RULE,
+        ],
+        examples={
+            "Print a label": "tfd get train/:cat-007:label",
+            "Copy a value to a file": "tfd get 'train/*.tfrecord:cat-007:image' --raw > cat.png",
+        },
+    ),
+    "prebuild": Command(
+        summary="build the index ahead of training",
+        operands="PATH...",
+        description="Scan the data and write one index for all of it, beside the data or to --index-file, so "
+        "that readers of the same files open at once. An index that is up to date is left alone. "
+        "Records without a key are indexed by position. An index of tar archives serves both key rules. "
+        "A prepared TFDS directory gets an index for each split and, if it is RLDS, one of the steps too.",
+        arguments=[
+            _PATHS,
+            Argument(
+                "-w",
+                "--workers",
+                type=_at_least(1),
+                metavar="N",
+                help="threads to scan with (default: chosen from the number of CPUs, and printed)",
+            ),
+            *_INDEX_OPTIONS,
+            Argument("--force", action="store_true", help="rebuild even if the index is up to date"),
+            Argument(
+                "--prune",
+                action="store_true",
+                help="then remove the indexes of earlier versions of this dataset, and those of deleted "
+                "files, from its directories and the cache",
+            ),
+            _RAY,
+        ],
+        examples={
+            "Index a dataset": "tfd prebuild train/*.tfrecord",
+            "Index a TFDS dataset's splits and steps": "tfd prebuild bridge_dataset/1.0.0",
+            "Index a read-only one by its id feature": "tfd prebuild train/ --key id --index-file id.index",
+        },
+    ),
+    "convert": Command(
+        summary="convert tar or compressed TFRecord files to plain TFRecord",
+        operands="INPUT...",
+        description="Write foo.tfrecord for each foo.tar or foo.tar.gz, with one record for each sample: a "
+        "feature named key, and a bytes feature for each extension. A compressed TFRecord file, such as "
+        "foo.tfrecord.gz, is written out uncompressed, record for record. An output appears only when it is "
+        "complete. One that already holds its archive's samples is skipped, and any other file of that name "
+        "is replaced. A bad archive does not stop the others, but makes the exit status 1.",
+        arguments=[
+            Argument(
+                "paths",
+                nargs="+",
+                metavar="INPUT",
+                help="a tar archive or compressed TFRecord file, a directory or URL, a glob, "
+                "or a brace range such as s-{00..15}.tar",
+            ),
+            Argument(
+                "-o",
+                "--output-dir",
+                metavar="DIR",
+                help="write into DIR, a URL or a directory that is made if need be "
+                "(default: beside each archive)",
+            ),
+            Argument(
+                "-d",
+                "--delete",
+                action="store_true",
+                help="remove each archive once its output is synced, read back and compared; "
+                "one with a file that no record holds is kept",
+            ),
+            Argument(
+                "-w",
+                "--workers",
+                type=_at_least(1),
+                metavar="N",
+                help="archives to convert at once (default: one for each CPU, from 2 to 16)",
+            ),
+            _RAY,
+            _KEY_RULE,
+        ],
+        examples={
+            "Convert a directory of archives": "tfd convert shards/ -o records/",
+            "Decompress a TFRecord file for fast random access": "tfd convert a.tfrecord.gz",
+            "Replace WebDataset shards": "tfd convert 'shards/*.tar.gz' --key-rule first_dot --delete",
+        },
+    ),
+    "info": Command(
+        summary="count a dataset's files, records and keys, and show its schema",
+        operands="PATH...",
+        description="Print the format, size and record count of a dataset, its key feature and where its "
+        "index is. Then print the schema that its first records suggest: the type and shape of each feature, "
+        "or a tar dataset's field names. Records that are not Examples have none. "
+        "Builds the index if need be. For a prepared TFDS directory, print its splits, their counts and its "
+        "features from the metadata alone, and build no index.",
+        arguments=[
+            _PATHS,
+            Argument("--json", action="store_true", help="print one JSON object, with a count for each file"),
+            *_INDEX_OPTIONS,
+            _KEY_RULE,
+        ],
+        examples={
+            "Describe a dataset": "tfd info train/",
+            "See a TFDS dataset's splits and features": "tfd info ~/tensorflow_datasets/mnist/3.0.1",
+            "Count its records in a script": "tfd info train/ --json | jq .records",
+        },
+    ),
+    "keys": Command(
+        summary="print every key",
+        operands="PATH...",
+        description="Print each distinct key on a line of its own. Builds the index if need be.",
+        arguments=[
+            _PATHS,
+            Argument(
+                "-0",
+                "--null",
+                action="store_true",
+                help="end each key with a NUL byte, for keys that contain line breaks",
+            ),
+            *_INDEX_OPTIONS,
+            _KEY_RULE,
+        ],
+        examples={"See the first few keys": "tfd keys train/ | head"},
+    ),
+    "cat": Command(
+        summary="print records as JSON Lines",
+        operands="PATH...",
+        description="Print each record, in order, as one JSON object that maps feature names to arrays of "
+        'values. Bytes that are not UTF-8 become {"base64": "..."}; NaN and the infinities become '
+        '{"float": "NaN"}, "Infinity" and "-Infinity". The feature lists of a SequenceExample are under '
+        "__feature_lists__, and a record of any other type is under __raw__. A tar sample has its key "
+        "under __key__. Builds no index.",
+        arguments=[
+            _PATHS,
+            Argument("-n", "--limit", type=_at_least(0), metavar="N", help="stop after N records"),
+            _KEY_RULE,
+            _ON_CORRUPT,
+        ],
+        examples={
+            "Print three records": "tfd cat train/ -n 3",
+            "Count the labels": "tfd cat train/ | jq '.label[0]' | sort | uniq -c",
+        },
+    ),
+    "show": Command(
+        summary="write an HTML page of the first samples",
+        operands="PATH...",
+        description="Write one self-contained page with the first samples of a TFRecord, tar or prepared "
+        "TFDS dataset: thumbnails, text, numbers and the schema. Long values are cut short. The page has no "
+        "scripts and loads nothing. Without Pillow, only small images are shown. Builds no index.",
+        arguments=[
+            _PATHS,
+            Argument(
+                "-n",
+                "--limit",
+                type=_at_least(1),
+                default=20,
+                metavar="N",
+                help="the number of samples (default: 20)",
+            ),
+            Argument(
+                "-o",
+                "--output",
+                metavar="FILE",
+                help="the file to write (default: standard output, or tfd-show.html if that is a terminal)",
+            ),
+            Argument("--split", help="for TFDS, a split or a slice of one (default: train, or the first)"),
+            _KEY_FEATURE,
+            _KEY_RULE,
+            _ON_CORRUPT,
+        ],
+        examples={
+            "Look at a dataset": "tfd show train/ -o samples.html",
+            "Look at three robot episodes": "tfd show bridge_dataset/1.0.0 -n 3 > episodes.html",
+        },
+    ),
+    "verify": Command(
+        summary="check every checksum, and the index against the data",
+        operands="PATH...",
+        description="Check each record's CRCs, each tar header and each compressed trailer, and compare any "
+        "index with the data. Print every damaged place, with its keys where an index tells them, and exit "
+        "with 1 if there is one. Builds no index. A plain tar's member data has no checksum to check.",
+        arguments=[
+            _PATHS,
+            Argument("--json", action="store_true", help="print one JSON object"),
+            Argument("-w", "--workers", type=_at_least(1), metavar="N", help="threads to read with"),
+            *_INDEX_OPTIONS[:2],
+        ],
+        examples={
+            "Check a dataset after copying it": "tfd verify train/",
+            "List the damaged files": "tfd verify train/ --json | jq -r '.problems[].path' | uniq",
+        },
+    ),
+    "repair": Command(
+        summary="copy every intact record of a damaged file",
+        operands="PATH -o OUT",
+        description="Copy each intact record or whole sample of one file to OUT, finding the way again "
+        "after damage, and print what was lost. The input is never changed. OUT is compressed if its suffix "
+        "says so, and appears only when it is complete. The exit status is 0 once OUT is written.",
+        arguments=[
+            Argument("path", metavar="PATH", help="one TFRecord file or tar archive"),
+            Argument(
+                "-o", "--output", required=True, metavar="OUT", help="the file to write, or - for stdout"
+            ),
+            Argument("--force", action="store_true", help="replace OUT if it exists"),
+            Argument("--json", action="store_true", help="print one JSON object"),
+        ],
+        examples={"Save what is left of a shard": "tfd repair train-00003.tfrecord -o saved.tfrecord"},
+    ),
+    "install-skill": Command(
+        summary="install the usage guide for coding assistants",
+        operands="",
+        description="Write the bundled guide, stamped with this version, to DIR/tfd/SKILL.md, replacing an "
+        "older one. It covers reading, writing, converting, and prebuilding before training.",
+        arguments=[
+            Argument(
+                "--dir",
+                default="~/.claude/skills",
+                metavar="DIR",
+                help="the folder of skills, which is made if need be (default: ~/.claude/skills)",
+            ),
+        ],
+        examples={
+            "Install the guide for yourself": "tfd install-skill",
+            "Install it for one project": "tfd install-skill --dir .claude/skills",
+        },
+    ),
+}
+
+
+class _Formatter(argparse.HelpFormatter):
+    """Wraps prose, and leaves indented text (the examples) as it is."""
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        return text if "\n  " in text else textwrap.fill(text, width, break_on_hyphens=False)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """argparse repeats the words it does not know, such as a file's name, a URL or storage options."""
+        from tfd._storage.remote.urls import redacted
+
+        message = re.sub(r"\{\s*[\"'].*", "{...}", message, flags=re.DOTALL)
+        super().error(console.escape(re.sub(r"\w+://\S+", lambda found: redacted(found[0]), message)))
+
+
+def command_parser(name: str) -> argparse.ArgumentParser:
+    """The parser of one subcommand."""
+    command = COMMANDS[name]
+    examples = "".join(f"\n  # {purpose}\n  {line}" for purpose, line in command.examples.items())
+    parser = _Parser(
+        prog=f"tfd {name}",
+        usage=f"tfd {name} [OPTION]... {command.operands}".rstrip(),
+        description=command.description,
+        epilog=f"examples:{examples}",
+        formatter_class=_Formatter,
+    )
+    shared = [_STORAGE_OPTIONS] if command.operands else []
+    for argument in (*command.arguments, *shared):
+        parser.add_argument(*argument.names, **argument.options)
+    parser.set_defaults(command=name, storage_options=None)
+    return parser
+
+
+def main_parser() -> argparse.ArgumentParser:
+    """The parser of what comes before a subcommand's own arguments."""
+    commands = "".join(f"\n  {name:<15}{command.summary}" for name, command in COMMANDS.items())
+    parser = _Parser(
+        prog="tfd",
+        usage="tfd [--version] COMMAND [ARGUMENT]...",
+        description=DESCRIPTION,
+        epilog=f"commands:{commands}\n\nRun 'tfd COMMAND --help' for a command's options.",
+        formatter_class=_Formatter,
+    )
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of the commands below")
+    parser.add_argument("--version", action="version", version=f"tfd {__version__}", help="print the version")
+    return parser
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Parse a command line. The result's `command` names the subcommand."""
+    if not argv:
+        main_parser().error(f"name a command: {', '.join(COMMANDS)}")
+    parser = command_parser(main_parser().parse_args(argv[:1]).command)
+    # Intermixed parsing lets options stand among the paths. It rules out argparse's own subparsers, and
+    # older Pythons lose a "--" in it.
+    return parser.parse_args(argv[1:]) if "--" in argv else parser.parse_intermixed_args(argv[1:])

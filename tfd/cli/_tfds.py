@@ -1,0 +1,112 @@
+"""What the subcommands learn from a prepared TFDS directory's metadata."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from tfd._inputs.resolve import resolve
+from tfd._storage.files import size_and_stamp
+from tfd._storage.outputs import is_file
+from tfd._storage.remote import is_url
+from tfd._tfds.prepared import INFO_FILE, Prepared, directory_of, inside, read_text
+from tfd._tfds.schema import Leaf, describe, leaves, steps_name
+from tfd._tools.report import Problem
+from tfd.cli import _console as console
+from tfd.errors import Error, InputError
+
+
+def _is_prepared(word: str) -> bool:
+    if not is_url(word):
+        return os.path.isfile(os.path.join(word, INFO_FILE))
+    if any(mark in word.partition("?")[0].rpartition("/")[2] for mark in ("*", "{", "@", ".tfrec", ".tar")):
+        return False
+    with contextlib.suppress(OSError, InputError):  # Reading it as data gives the better error.
+        return read_text(inside(directory_of(word), INFO_FILE)) is not None
+    return False
+
+
+def prepared_in(words: Sequence[str]) -> list[Prepared]:
+    """The directories, if every path is a prepared one."""
+    return [Prepared(directory_of(word)) for word in words] if all(map(_is_prepared, words)) else []
+
+
+def check_options(args: argparse.Namespace) -> None:
+    if args.key_feature is not None or args.on_corrupt != "raise":
+        raise console.UsageFailure(
+            "--key and --on-corrupt do not apply to a TFDS directory; name one split's files with a glob"
+        )
+
+
+def shortfalls(words: Sequence[str], records: int) -> list[Problem]:
+    """What the metadata of prepared directories tells, if their files hold fewer `records` than it lists."""
+    try:
+        directories = prepared_in(words)
+    except Error as error:
+        console.warn(f"the counts of records are not checked: {error}")
+        return []
+    splits = [split for prepared in directories for split in prepared.splits.values()]
+    listed = sum(split.examples for split in splits)
+    if records >= listed:
+        return []
+    facts = f"{INFO_FILE} lists {listed:,} records in all, and there are {records:,}. Copy the dataset again"
+    shards = (path for split in splits for path, n in zip(split.paths, split.lengths, strict=True) if n)
+    gone = [path for path in shards if not is_file(path) or not size_and_stamp(path)[0]]
+    problems = [Problem(str(path), None, None, f"the shard is missing or empty: {facts}") for path in gone]
+    return problems or [Problem(str(words[0]), None, None, f"a shard has been cut: {facts}")]
+
+
+def _feature(leaf: Leaf) -> dict[str, Any]:
+    feature, known = leaf.feature, leaf.feature.encoding != "stored"
+    return {
+        "class": feature.kind,
+        "dtype": feature.dtype if known else None,
+        "shape": feature.shape if known else None,
+        "within": [{"class": outer.kind, "length": outer.length} for outer in leaf.outer],
+        "num_classes": feature.num_classes,
+        "class_names": feature.names,
+        "description": describe(leaf),
+    }
+
+
+def _warn_of_missing(prepared: Prepared) -> None:
+    present: set[str] = set()
+    with contextlib.suppress(InputError, OSError):
+        present.update(resolve(prepared.directory, "tfrecord", look=False, quiet=True).paths)
+    unlisted = [path for split in prepared.splits.values() for path in split.paths if path not in present]
+    # A web server may not list its folders, and a template may put the shards in a subfolder.
+    with contextlib.suppress(OSError):
+        if unlisted and not is_file(unlisted[0]):
+            more = f", and so are {len(unlisted) - 1:,} more" if len(unlisted) > 1 else ""
+            console.warn(
+                f"{unlisted[0]} is missing{more}. The counts are from {INFO_FILE}; copy the shards too"
+            )
+
+
+def facts(prepared: Prepared) -> dict[str, Any]:
+    """Return what the metadata says, with a warning if the shards that it describes are missing."""
+    _warn_of_missing(prepared)
+    splits, schema = prepared.splits.values(), prepared.schema
+    return {
+        "format": "tfds",
+        "name": prepared.name,
+        "config": prepared.config,
+        "version": prepared.version,
+        "records": sum(split.examples for split in splits),
+        "splits": {
+            split.name: {
+                "records": split.examples,
+                "data_bytes": split.size,
+                "files": [
+                    {"path": str(path), "records": records}
+                    for path, records in zip(split.paths, split.lengths, strict=True)
+                ],
+            }
+            for split in splits
+        },
+        "steps": steps_name(schema),
+        "schema": None if schema is None else {leaf.key: _feature(leaf) for leaf in leaves(schema)},
+    }

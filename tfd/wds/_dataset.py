@@ -1,0 +1,97 @@
+"""The usual pipeline from URLs to samples, ready made."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tfd.errors import InputError
+from tfd.wds._multisource import MultiShardSample, is_spec
+from tfd.wds._workers import current_worker
+from tfd.wds.filters import tarfile_to_samples
+from tfd.wds.handlers import Handler, reraise_exception
+from tfd.wds.pipeline import DataPipeline
+from tfd.wds.shardlists import (
+    ResampledShards,
+    ShardShuffle,
+    SimpleShardList,
+    non_empty,
+    single_node_only,
+    split_by_worker,
+)
+
+Splitter = Callable[[Iterable[Any]], Iterable[Any]]
+
+
+def _check_empty(src: Iterable[Any]) -> Iterable[Any]:
+    # Later workers may be without a shard in a sound dataset. The first never is.
+    return src if current_worker().number else non_empty(src)
+
+
+class WebDataset(DataPipeline):
+    """Shard list, split by rank, shard shuffle, split by worker, then each shard's samples.
+
+    Ranks are split before the shuffle, so no shard is lost when they differ in seed or epoch. `repeat`,
+    `detshuffle` and `verbose` are accepted for webdataset's sake, and change nothing.
+    """
+
+    def __init__(
+        self,
+        urls: Any,
+        handler: Handler = reraise_exception,
+        mode: str | None = None,
+        resampled: bool = False,
+        repeat: bool = False,
+        shardshuffle: int | None = None,
+        cache_size: int = -1,
+        cache_dir: str | os.PathLike[str] | None = None,
+        url_to_name: Callable[[str], str] | None = None,
+        detshuffle: bool = False,
+        nodesplitter: Splitter | None = single_node_only,
+        workersplitter: Splitter | None = split_by_worker,
+        select_files: Callable[[str], bool] | None = None,
+        rename_files: Callable[[str], str] | None = None,
+        empty_check: bool = True,
+        verbose: bool = False,
+        seed: int | None = None,
+        *,
+        fs: Any = None,
+        storage_options: dict[str, Any] | None = None,
+        allow_pipe: bool = False,
+    ) -> None:
+        if mode not in (None, "resampled"):
+            raise InputError(f"mode must be None or 'resampled', not {mode!r}.")
+        if seed is None and os.environ.get("WDS_SEED"):
+            seed = int(os.environ["WDS_SEED"])
+        resampled = resampled or mode == "resampled"
+        self.seed = seed or 0
+        shards: Iterable[Any]
+        if is_spec(urls):
+            if resampled:
+                raise InputError("resampled=True takes URLs. In a spec, use the key 'resample' or repeat().")
+            shards = MultiShardSample(urls, seed=self.seed, allow_pipe=allow_pipe)
+        elif resampled:
+            shards = ResampledShards(
+                urls, seed=self.seed, deterministic=seed is not None, empty_check=empty_check
+            )
+        else:
+            shards = SimpleShardList(urls)
+        shuffled = shardshuffle and not resampled
+        super().__init__(
+            shards,
+            nodesplitter,
+            ShardShuffle(self.seed) if shuffled else None,
+            workersplitter,
+            tarfile_to_samples(
+                handler,
+                select_files,
+                rename_files,
+                cache_dir=cache_dir,
+                cache_size=cache_size,
+                url_to_name=url_to_name,
+                storage_options=storage_options,
+                fs=fs,
+            ),
+            _check_empty if empty_check else None,
+        )

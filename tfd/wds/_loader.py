@@ -1,0 +1,278 @@
+"""Runs a pipeline on several threads, each with its own share of the shards."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from tfd._util.checks import at_least
+from tfd._util.fork import leave_to_parent, require_process
+from tfd._util.imports import require_extra
+from tfd.errors import Error, InputError
+from tfd.wds._base import Source, iterate
+from tfd.wds._batching import batches, default_collation_fn
+from tfd.wds._epochs import Turn
+from tfd.wds._transforms import Function, selected
+from tfd.wds._workers import Worker, become
+from tfd.wds.filters import Stage
+from tfd.wds.mix import RandomMix, RoundRobin
+from tfd.wds.pipeline import DataPipeline
+from tfd.wds.shardlists import ResampledShards, split_by_worker
+
+# A worker runs ahead by bursts: one slow item, or many quick ones that share one thread switch.
+_BURST_SECONDS = 0.002
+_BURST_ITEMS = 256
+_JOIN_SECONDS = 2.0
+_BURST_OVER, _DONE = object(), object()
+
+
+class _Lane:
+    """One worker's thread, and the items that it has made."""
+
+    def __init__(self, start: Callable[[], Iterator[Any]], worker: Worker, ahead: int) -> None:
+        self._items: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._stopped = False
+        self._failure: BaseException | None = None
+        for _ in range(ahead):
+            self._permits.put(None)
+        self.thread = threading.Thread(target=self._work, args=(start, worker), name="tfd-wds", daemon=True)
+        self.thread.start()
+
+    def _work(self, start: Callable[[], Iterator[Any]], worker: Worker) -> None:
+        put, clock = self._items.put, time.perf_counter
+        try:
+            become(worker)
+            items = start()
+            while True:
+                self._permits.get()
+                until = clock() + _BURST_SECONDS
+                for _ in range(_BURST_ITEMS):
+                    if self._stopped or (item := next(items, _DONE)) is _DONE:
+                        return
+                    put(item)
+                    if clock() > until:
+                        break
+                put(_BURST_OVER)
+        except BaseException as error:
+            self._failure = error
+        finally:
+            put(_DONE)
+
+    def take(self, timeout: float | None) -> Any:
+        try:
+            while (item := self._items.get(timeout=timeout)) is _BURST_OVER:
+                self._permits.put(None)
+        except queue.Empty:
+            raise TimeoutError(f"A WebLoader worker gave nothing for {timeout} seconds.") from None
+        if item is _DONE and self._failure is not None:
+            raise self._failure
+        return item
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._permits.put(None)
+
+
+def _interleaved(
+    start: Callable[[], Iterator[Any]], count: int, ahead: int, timeout: float | None
+) -> Iterator[Any]:
+    """The workers' items in turn, which is `DataLoader`'s order."""
+    team, lanes = int.from_bytes(os.urandom(8), "little"), []
+    try:
+        for number in range(count):
+            lanes.append(_Lane(start, Worker(number, count, team), ahead))
+        live = list(lanes)
+        while live:
+            for lane in tuple(live):
+                if (item := lane.take(timeout)) is _DONE:
+                    live.remove(lane)
+                else:
+                    yield item
+    finally:
+        for lane in lanes:
+            lane.stop()
+        # A thread that waits on a silent source is left to end by itself.
+        deadline = time.monotonic() + _JOIN_SECONDS
+        for lane in lanes:
+            if lane.thread is not threading.current_thread() and not sys.is_finalizing():
+                lane.thread.join(max(0.0, deadline - time.monotonic()))
+
+
+def _torch_data(purpose: str) -> Any:
+    require_extra("torch", "torch", purpose)
+    return require_extra("torch.utils.data", "torch", purpose)
+
+
+class _Threads(Source):
+    def __init__(
+        self,
+        dataset: Source,
+        batch_size: int | None,
+        drop_last: bool,
+        collate: Function | None,
+        workers: int,
+        ahead: int,
+        timeout: float | None,
+    ) -> None:
+        super().__init__()
+        self._epochs = getattr(dataset, "_epochs", self._epochs)
+        self.dataset, self.batch_size, self.drop_last, self.collate = dataset, batch_size, drop_last, collate
+        self.workers, self.ahead, self.timeout = workers, ahead, timeout
+
+    def _share(self, turn: Turn) -> Iterator[Any]:
+        items = iterate(self.dataset, turn)
+        if self.batch_size is not None:
+            return batches(items, self.batch_size, self.collate, not self.drop_last)
+        return items if self.collate is None else map(self.collate, items)
+
+    def _iterate(self, turn: Turn) -> Iterator[Any]:
+        if not self.workers:
+            return self._share(turn)
+        return _interleaved(functools.partial(self._share, turn), self.workers, self.ahead, self.timeout)
+
+
+def _pinned(items: Iterable[Any]) -> Iterable[Any]:
+    data = _torch_data("pin_memory=True")
+    return (
+        map(data._utils.pin_memory.pin_memory, items) if sys.modules["torch"].cuda.is_available() else items
+    )
+
+
+def _has_torch() -> bool:
+    return sys.modules.get("torch") is not None or importlib.util.find_spec("torch") is not None
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+def _may_split_itself(step: Any) -> bool:
+    """Whether only the user's code can divide this source or stage among workers.
+
+    Such code asks `torch.utils.data.get_worker_info()`, which tells processes apart but not threads.
+    """
+    if isinstance(step, Source) and type(step).__iter__ is not Source.__iter__:
+        return True
+    if isinstance(step, DataPipeline):
+        return not _is_split(step) and any(map(_may_split_itself, step.pipeline))
+    if isinstance(step, (RandomMix, RoundRobin)):
+        return any(map(_may_split_itself, step.datasets))
+    if isinstance(step, ResampledShards):
+        return step.worker_seed is not None
+    if isinstance(step, Stage):
+        return step.function is selected or _may_split_itself(step.function)
+    module = getattr(step, "__module__", None) or type(step).__module__
+    return not isinstance(step, Source) and module.partition(".")[0] not in ("tfd", "builtins", "itertools")
+
+
+def _is_split(step: Any) -> bool:
+    """Whether this source or stage gives each worker thread a share of its own."""
+    if isinstance(step, DataPipeline):
+        return any(map(_is_split, step.pipeline))
+    if isinstance(step, (RandomMix, RoundRobin)):
+        return all(map(_is_split, step.datasets))
+    return step is split_by_worker or (isinstance(step, ResampledShards) and step.worker_seed is None)
+
+
+def _in_this_process(items: Iterator[Any]) -> Iterator[Any]:
+    """Pass items on, but raise in a forked child, which would hang or take the parent's items."""
+    owner = os.getpid()
+    try:
+        for item in items:
+            yield item
+            require_process(owner, "This iteration over a WebLoader")
+    finally:
+        if os.getpid() != owner:
+            leave_to_parent(items)  # Freeing a DataLoader's iterator would stop its workers.
+
+
+class WebLoader(DataPipeline):
+    """`DataLoader`'s arguments, items and order, from threads, with the stage methods on top.
+
+    `tensors` says whether arrays become PyTorch tensors: by default they do if it is installed. With
+    `processes=True`, a dataset that is not of `tfd.wds`, or an option of `DataLoader` that is not listed here
+    (such as `worker_init_fn`), a real `DataLoader` does the work. It also does for a pipeline with your own
+    source, iterator stage or `select` and no `split_by_worker`, so that `get_worker_info()` works there.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        *,
+        num_workers: int = 0,
+        collate_fn: Function | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        tensors: bool | None = None,
+        processes: bool = False,
+        **options: Any,
+    ) -> None:
+        self.dataset, self.batch_size, self.num_workers = dataset, batch_size, num_workers
+        self._persistent: dict[str, int] = {}  # The "owner" of persistent workers. Copies share it.
+        processes = (
+            processes or not isinstance(dataset, Source) or any(v is not None for v in options.values())
+        )
+        if processes and tensors is False:
+            raise InputError("tensors=False needs threads. With a DataLoader, pass collate_fn instead.")
+        if processes or (num_workers and not shuffle and _may_split_itself(dataset) and _has_torch()):
+            if tensors is False and collate_fn is None:
+                collate_fn = _unchanged if batch_size is None else default_collation_fn
+            loader = _torch_data("A WebLoader with processes").DataLoader(
+                dataset,
+                batch_size,
+                shuffle,
+                num_workers=num_workers,
+                collate_fn=collate_fn,
+                pin_memory=pin_memory,
+                drop_last=drop_last,
+                timeout=timeout,
+                prefetch_factor=prefetch_factor,
+                persistent_workers=persistent_workers,
+                **options,
+            )
+            super().__init__(loader)
+            return
+        if shuffle:
+            raise InputError("A stream cannot take shuffle=True. Use shardshuffle= and the shuffle() stage.")
+        if tensors is None:
+            tensors = _has_torch()
+        if collate_fn is None and tensors:
+            data = _torch_data("tensors=True")
+            collate_fn = data.default_convert if batch_size is None else data.default_collate
+        elif collate_fn is None and batch_size is not None:
+            collate_fn = default_collation_fn
+        threads = _Threads(
+            dataset,
+            None if batch_size is None else at_least("batch_size", batch_size, 1),
+            drop_last,
+            collate_fn,
+            at_least("num_workers", num_workers, 0),
+            2 if prefetch_factor is None else at_least("prefetch_factor", prefetch_factor, 1),
+            timeout or None,
+        )
+        super().__init__(threads, _pinned if pin_memory and tensors else None)
+
+    def _once(self, turn: Turn) -> Iterator[Any]:
+        persistent = getattr(self.pipeline[0], "persistent_workers", False)
+        if persistent and self._persistent.setdefault("owner", os.getpid()) != os.getpid():
+            raise Error("This WebLoader's persistent workers are the parent process's. Make a new one here.")
+        items = super()._once(turn)
+        return _in_this_process(items) if self.num_workers else items
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        if not isinstance(self.pipeline[0], _Threads) and hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)

@@ -1,0 +1,304 @@
+"""`TarWriter` and `ShardWriter`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import logging
+import os
+import re
+import tarfile
+import threading
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from tfd._compression.codecs import compression_name
+from tfd._storage.outputs import is_file, output_path
+from tfd._storage.remote import Url
+from tfd._util.messages import warn
+from tfd._util.resources import Publishing
+from tfd.errors import InputError
+from tfd.wds._members import Encoder, MemberEncoder
+from tfd.wds._opening import fsspec_target, gopen, local_path_of, shown
+from tfd.writer._sink import Sink, resolve_compression
+from tfd.writer._unclosed import settle_when_dropped
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_log = logging.getLogger("tfd")
+
+_DEFAULT_MTIME = 315_532_800  # 1980. Not 0, about which GNU tar warns for every member.
+_DRAIN_BYTES = 1 << 18  # small enough to be written while it is in the CPU's cache
+_SCHEME = re.compile(r"pipe:|[A-Za-z][A-Za-z0-9+.-]+:/")
+
+
+class TarWriter(Publishing):
+    """Writes samples to one shard: a path, a URL that `gopen` can write, or a binary stream.
+
+    A file appears under its name only when it is closed; an exception inside `with` leaves an older
+    file untouched. A stream is flushed and left open. Equal samples give equal files.
+
+    `compress` is True or "gz", "bz2", "xz", "zst", or False; None goes by the name. `encoder` is True for the
+    standard extensions, a dict from extensions to functions, a function of the whole sample, or False.
+    Fields that start with "_" are written only with `keep_meta`. `mtime` counts whole seconds.
+    `format`, one of `tarfile`'s constants, matters only for a member that a plain header cannot describe.
+    `fs` is an fsspec file system to write to, and `storage_options` what fsspec needs to open a URL.
+    """
+
+    def __init__(
+        self,
+        fileobj: str | os.PathLike[str] | BinaryIO,
+        user: str = "bigdata",
+        group: str = "bigdata",
+        mode: int = 0o444,
+        compress: bool | str | None = None,
+        encoder: Encoder = True,
+        keep_meta: bool = False,
+        mtime: float | None = None,
+        format: int | None = None,
+        *,
+        fs: Any = None,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        name, opener = _destination(fileobj, fs, storage_options)
+        if format not in (None, tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT):
+            raise InputError(f"{name}: format is None or one of tarfile's *_FORMAT constants, not {format!r}")
+        owner = tarfile.TarInfo()
+        owner.uname, owner.gname, owner.mode = user, group, mode
+        owner.mtime = _DEFAULT_MTIME if mtime is None else int(mtime)
+        self._encode = MemberEncoder(name, encoder, keep_meta, owner, format).encode
+        self._buffer = _Blocks()
+        compression = _compression(name if isinstance(fileobj, (str, os.PathLike)) else "", compress)
+        self._sink = Sink(name, self._buffer, compression=compression, opener=opener)
+        settle_when_dropped(self, self._sink)
+
+    def write(self, obj: Mapping[str, Any]) -> int:
+        """Write a sample as the members `<__key__>.<field>`, and return the size of their payloads.
+
+        A sample that cannot be encoded, or would not read back, raises `SchemaError`; none of it is written.
+        """
+        pieces, size = self._encode(obj)
+        held = self._buffer.add(pieces, size)
+        if held >= _DRAIN_BYTES:
+            self._sink.drain()
+        elif held < 0:
+            raise self._sink.refusal()
+        return size
+
+    def close(self) -> None:
+        """Finish the archive and publish it."""
+        self._sink.close()
+
+    def abort(self) -> None:
+        """Close without publishing. A stream keeps the samples it was given."""
+        self._sink.abort()
+
+
+class ShardWriter:
+    """Writes samples to the shards `pattern % number`. Other arguments are those of `TarWriter`.
+
+    A new shard starts once the present one holds `maxcount` samples or `maxsize` bytes of payload.
+    `post(name)` runs when a shard is complete. `opener(name)` may supply a shard's binary stream, which is
+    closed with it. With `verbose`, each new shard is logged. An exception inside `with` discards only the
+    unfinished shard. A run that overwrites an earlier, longer one warns of the shards that remain.
+    """
+
+    def __init__(
+        self,
+        pattern: str | os.PathLike[str],
+        maxcount: int = 100_000,
+        maxsize: float = 3e9,
+        post: Callable[[str], object] | None = None,
+        start_shard: int = 0,
+        verbose: int = 1,
+        opener: Callable[[str], BinaryIO] | None = None,
+        **kw: Any,
+    ) -> None:
+        self.pattern = os.fsdecode(pattern)
+        try:
+            self.fname: str = self.pattern % start_shard
+        except (TypeError, ValueError):
+            raise InputError(
+                f"{shown(self.pattern)}: the pattern needs one number, as in shard-%06d.tar"
+            ) from None
+        if maxcount < 1 or maxsize <= 0:
+            raise InputError(f"{shown(self.pattern)}: maxcount and maxsize must be positive")
+        self.maxcount, self.maxsize, self.post = maxcount, maxsize, post
+        self.verbose, self.opener, self.kw = verbose, opener, kw
+        self.shard = start_shard  # the number of the next shard
+        self.total = self.count = self.size = 0
+        self.tarstream: TarWriter | None = None
+        self._stream: BinaryIO | None = None
+        self._closed = False
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        # Otherwise a shard after the last may be another writer's, which was given a later `start_shard`.
+        self._overwrites = self._exists(self.fname)
+        self.next_stream()
+
+    def write(self, obj: Mapping[str, Any]) -> None:
+        """Write a sample, as `TarWriter.write` does."""
+        self._check_process()
+        with self._lock:
+            if self.tarstream is None or self.count >= self.maxcount or self.size >= self.maxsize:
+                self.next_stream()
+            assert self.tarstream is not None
+            self.size += self.tarstream.write(obj)
+            self.count += 1
+            self.total += 1
+
+    def next_stream(self) -> None:
+        """Finish the present shard and start the next."""
+        self._check_process()
+        with self._lock:
+            if self._closed:
+                raise ValueError(f"{shown(self.pattern)}: the writer is closed")
+            self.finish()
+            self.fname = self.pattern % self.shard
+            if self.verbose:
+                _log.info("writing %s, after %d samples", shown(self.fname), self.total)
+            if self.opener is None:
+                self.tarstream = TarWriter(self.fname, **self.kw)
+            else:
+                compression = _compression(self.fname, self.kw.get("compress"))
+                self._stream = self.opener(self.fname)
+                self.tarstream = TarWriter(self._stream, **{**self.kw, "compress": compression or False})
+            self.shard += 1
+            self.count = self.size = 0
+
+    def finish(self) -> None:
+        """Finish the present shard. The next `write` starts another."""
+        if self._end_shard(TarWriter.close) and self.post is not None:
+            self.post(self.fname)
+
+    def close(self) -> None:
+        """Finish the last shard."""
+        self._closed = True
+        self.finish()
+        overwrote, self._overwrites = self._overwrites, False
+        if overwrote and self._pid == os.getpid() and self._exists(left := self.pattern % self.shard):
+            warn(
+                f"{shown(left)} is left from an earlier run, since this one ended at {shown(self.fname)}. "
+                "Delete it and the shards after it, or readers will mix the two runs."
+            )
+
+    def _exists(self, name: str) -> bool:
+        """Whether a shard's file is there. False if that cannot be told, as for a command."""
+        if self.opener is not None:
+            return os.path.isfile(name)
+        path, opener = _destination(name, self.kw.get("fs"), self.kw.get("storage_options"))
+        with contextlib.suppress(OSError):
+            return opener is None and is_file(path)
+        return False
+
+    def _end_shard(self, end: Callable[[TarWriter], None]) -> bool:
+        if self._pid != os.getpid():
+            return False
+        with self._lock:
+            writer, stream, self.tarstream, self._stream = self.tarstream, self._stream, None, None
+            try:
+                if writer is not None:
+                    end(writer)
+            finally:
+                if stream is not None:
+                    stream.close()
+        return writer is not None
+
+    def _check_process(self) -> None:
+        if self._pid != os.getpid():
+            raise ValueError(
+                f"{shown(self.pattern)}: this writer belongs to the parent process; open one per process"
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._closed = True
+        self.close() if kind is None else self._end_shard(TarWriter.abort)
+
+
+class _Blocks:
+    """Whole samples that wait to be written. Once closed, it adds the end of the archive."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._pieces: list[bytes] = []
+        self._held = self._taken = 0
+        self._closed = self._ended = False
+
+    def add(self, pieces: list[bytes], size: int) -> int:
+        """Return roughly how many bytes are held, or -1 if the buffer is closed."""
+        if self._closed:  # Before the lock too: in a forked child it may be held for ever.
+            return -1
+        with self._lock:
+            if self._closed:
+                return -1
+            self._pieces += pieces
+            self._held = held = self._held + size + 2 * tarfile.BLOCKSIZE
+        return held
+
+    def take(self) -> bytes:
+        with self._lock:
+            pieces, self._pieces, self._held = self._pieces, [], 0
+            data = b"".join(pieces)
+            self._taken += len(data)
+            if self._closed and not self._ended:
+                self._ended = True
+                end = 2 * tarfile.BLOCKSIZE
+                data += bytes(end + -(self._taken + end) % tarfile.RECORDSIZE)
+        return data
+
+    def close(self) -> None:
+        self._closed = True
+
+
+class _Lent:
+    """The caller's stream, which stays open."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+
+    def write(self, data: bytes) -> None:
+        done = self._stream.write(data)
+        while isinstance(self._stream, io.RawIOBase) and (done or 0) < len(data):
+            data = data[done or 0 :]
+            done = self._stream.write(data)
+
+    def flush(self) -> None:
+        if hasattr(self._stream, "flush"):
+            self._stream.flush()
+
+    def close(self) -> None:
+        pass
+
+
+def _destination(
+    target: str | os.PathLike[str] | BinaryIO, fs: Any, storage_options: dict[str, Any] | None
+) -> tuple[str, Callable[[], Any] | None]:
+    """A name for errors, and what opens the output unless the sink can publish it itself."""
+    if target == "-":
+        return "<stdout>", functools.partial(_Lent, gopen("-", "wb"))
+    if isinstance(target, str) and target.startswith("file:") and (path := local_path_of(target)):
+        return path, None
+    if isinstance(target, str) and _SCHEME.match(target) and fs is None and not isinstance(target, Url):
+        if url := fsspec_target(target, storage_options):
+            return output_path(url, None, storage_options), None
+        return shown(target), functools.partial(gopen, target, "wb", storage_options=storage_options)
+    if isinstance(target, (str, os.PathLike)):
+        return output_path(target, fs, storage_options), None
+    if isinstance(target, io.TextIOBase) or not hasattr(target, "write"):
+        raise InputError(f"TarWriter needs a path, a URL or a binary stream, not {target!r:.80}")
+    return str(getattr(target, "name", "<stream>")), functools.partial(_Lent, target)
+
+
+def _compression(name: str, compress: bool | str | None) -> str | None:
+    if compress is None:
+        # webdataset's rule: the name ends in a codec's usual suffix, with or without the dot.
+        if ending := re.search(r"(gz|bz2|xz|zst)\Z", name):
+            return compression_name(ending[1])
+        # For any other suffix, a command may be doing the compressing itself.
+        compress = False if name.startswith("pipe:") else "auto"
+    return resolve_compression(name, "gzip" if compress is True else compress or None, any_compression=True)
