@@ -12,7 +12,7 @@ import numpy as np
 
 from tfd._features.ragged import Ragged
 from tfd._order.resumable import DEFAULT_WINDOW, Resumable, make_schedule
-from tfd._order.schedule import Cursor, Remainder
+from tfd._order.schedule import Progress, Remainder
 from tfd._read.views.node import Draw, sample_bytes
 from tfd._storage.damage import Damage, OnCorrupt, Skipped, damage_of
 from tfd._util.checks import at_least, check_choice
@@ -111,13 +111,13 @@ class Loader(Resumable):
     def _whole_blocks_pay(self) -> bool:
         """Asking for whole blocks pays if the cache holds them, and if little of them is for other ranks."""
         size = sample_bytes(self.dataset._node)
-        fits = self._schedule.order.span * size < memory_bytes() // 8
+        fits = self._schedule.order.window_length * size < memory_bytes() // 8
         return fits and (self.world_size == 1 or self.world_size * size <= _SHARED_READ)
 
     def __iter__(self) -> Iterator[Any]:
         return self._iterate(self._batches)
 
-    def _batches(self, steps: Iterator[Cursor]) -> Generator[tuple[Cursor, Any], None, None]:
+    def _batches(self, steps: Iterator[Progress]) -> Generator[tuple[Progress, Any], None, None]:
         while True:
             process = os.getpid()
             with contextlib.closing(self._loaded(steps)) as loaded:
@@ -132,7 +132,7 @@ class Loader(Resumable):
                 else:
                     return
 
-    def _loaded(self, steps: Iterator[Cursor]) -> Generator[tuple[Cursor, Any, list[Damage]], None, None]:
+    def _loaded(self, steps: Iterator[Progress]) -> Generator[tuple[Progress, Any, list[Damage]], None, None]:
         if self._reads_blocks:
             steps = self._reading_blocks(steps)
         if not self._threads:
@@ -140,19 +140,24 @@ class Loader(Resumable):
             return (self._load(cursor) for cursor in steps)
         return ordered_map(self._load, steps, self._threads, max(1, self._threads - 1 + self._prefetch))
 
-    def _reading_blocks(self, steps: Iterator[Cursor]) -> Iterator[Cursor]:
+    def _reading_blocks(self, steps: Iterator[Progress]) -> Iterator[Progress]:
         """Have each window's blocks read in long runs as the steps reach it."""
         order, reached = self._schedule.order, (-1, -1)
         for cursor in steps:
-            last = min(order.length - 1, cursor.position + self._schedule.stride - 1) // order.span
-            first = reached[1] + 1 if reached[0] == cursor.epoch else cursor.position // order.span
+            last = (
+                min(order.length - 1, cursor.position + self._schedule.global_batch_size - 1)
+                // order.window_length
+            )
+            first = reached[1] + 1 if reached[0] == cursor.epoch else cursor.position // order.window_length
             reached = cursor.epoch, last
             if first <= last:
-                turns = np.arange(first * order.span, min(order.length, (last + 1) * order.span))
-                self.dataset._node.will_need(order.in_blocks(cursor.epoch, turns))
+                turns = np.arange(
+                    first * order.window_length, min(order.length, (last + 1) * order.window_length)
+                )
+                self.dataset._node.will_need(order.shuffle_blocks(cursor.epoch, turns))
             yield cursor
 
-    def _load(self, cursor: Cursor) -> tuple[Cursor, Any, list[Damage]]:
+    def _load(self, cursor: Progress) -> tuple[Progress, Any, list[Damage]]:
         schedule, node = self._schedule, self.dataset._node
         positions, draw = schedule.positions(cursor), Draw(schedule.order.seed, cursor.epoch)
         mask = schedule.mask(cursor) if self._skips or schedule.remainder == "pad" else None
@@ -199,7 +204,7 @@ class Loader(Resumable):
             return damage_of(error)
         return None
 
-    def _stand_in(self, cursor: Cursor, draw: Draw) -> int | None:
+    def _stand_in(self, cursor: Progress, draw: Draw) -> int | None:
         """A sound sample from anywhere, for a batch that has none."""
         length = self._schedule.order.length
         spread = range(cursor.position, cursor.position + length, -(-length // _STAND_IN_TRIES))

@@ -1,4 +1,4 @@
-"""Which positions each rank reads at each step."""
+"""A resumable, distributed batch sampler."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfd._order.resumable import DEFAULT_WINDOW, Resumable, make_schedule
-from tfd._order.schedule import Cursor, Remainder
+from tfd._order.schedule import Progress, Remainder
 from tfd._read.views.node import Draw, with_draw
 from tfd._util.checks import at_least
 from tfd.dataset import Dataset
@@ -23,19 +23,24 @@ __all__ = ["Sampler"]
 class Sampler(Resumable):
     """Iterates over this rank's batches of positions, as int64 arrays. Fits `DataLoader(batch_sampler=...)`.
 
-    The order depends only on the seed and the epoch, and takes no memory. Each step is its next
-    `batch_size * world_size` positions, cut among the ranks. Iterating again goes on where the last
-    iteration ended.
+    The order depends only on the seed and the epoch, and takes no memory. Each step takes its next
+    `batch_size * world_size` positions and divides them among the ranks. Iterating again continues where
+    the last iteration ended.
 
     Args:
         ds_or_length: A dataset, or its length.
-        batch_size: Per rank.
+        batch_size: The batch size of one rank.
+        shuffle: False gives the dataset's own order.
+        seed: Selects the order. It must be the same on every rank.
         rank, world_size: By default from a running `torch.distributed` or distributed JAX, else from
             `RANK` and `WORLD_SIZE`.
-        remainder: What is done with a last step that is short: "drop" it, "pad" it, or "keep" it short.
-        block_size: For slow storage: shuffle blocks of this many consecutive samples, and then the samples
-            within each `window` of blocks.
+        remainder: What to do with a short last step: "drop" it, "pad" it, or "keep" it short.
+        block_size, window: For slow storage: shuffle blocks of this many consecutive samples, and then
+            the samples within each `window` of blocks.
         epochs: How many epochs one iteration gives. None is endless.
+
+    Raises:
+        InputError: An argument is out of range, or the dataset is too small to give every rank a batch.
     """
 
     def __init__(
@@ -71,34 +76,47 @@ class Sampler(Resumable):
     def __iter__(self) -> Iterator[NDArray[np.int64]]:
         return _Iteration(self, self._iterate(self._batches))
 
-    def _batches(self, steps: Iterator[Cursor]) -> Generator[tuple[Cursor, NDArray[np.int64]], None, None]:
-        for cursor in steps:
-            draw = Draw(self._schedule.order.seed, cursor.epoch)
-            yield cursor, with_draw(self._schedule.positions(cursor), draw)
+    def _batches(
+        self, steps: Iterator[Progress]
+    ) -> Generator[tuple[Progress, NDArray[np.int64]], None, None]:
+        for progress in steps:
+            draw = Draw(self._schedule.order.seed, progress.epoch)
+            yield progress, with_draw(self._schedule.positions(progress), draw)
 
-    def _before(self, step: int) -> Cursor:
-        cursor = self._schedule.before_step(self._origin, step)
-        if cursor is None:
+    def _before(self, step: int) -> Progress:
+        progress = self._schedule.before_step(self._iteration_start, step)
+        if progress is None:
             raise InputError(
                 f"The latest iteration has fewer than {step + 1} steps. Count them from its start, "
                 "as enumerate does, and not from the start of training."
             )
-        return cursor
+        return progress
 
     def mask(self, step: int) -> NDArray[np.bool_]:
-        """False where a batch is padding. `step` counts from 0 at the start of the latest iteration."""
+        """Return a boolean array for one batch, false where it is padding.
+
+        Args:
+            step: The batch's number, from 0 at the start of the latest iteration.
+
+        Raises:
+            InputError: The iteration has no such step.
+        """
         return self._schedule.mask(self._before(at_least("step", step, 0)))
 
     def state_dict(self, steps: int | None = None) -> dict[str, Any]:
-        """What has been consumed, as plain JSON values. It is the same on every rank.
+        """Return what has been consumed, as plain JSON values. It is the same on every rank.
 
-        A `DataLoader` draws batches ahead unseen. With one, pass the `steps` that you have taken since
-        the start of the latest iteration.
+        Args:
+            steps: How many batches you have used since the start of the latest iteration. Pass it with a
+                `DataLoader`, whose prefetched batches would otherwise count as consumed.
+
+        Raises:
+            InputError: The iteration has fewer steps.
         """
         if steps is None:
             return super().state_dict()
         if at_least("steps", steps, 0) == 0:
-            return self._state(self._origin)
+            return self._state(self._iteration_start)
         return self._state(self._schedule.after(self._before(steps - 1)))
 
 
@@ -112,19 +130,19 @@ class _Iteration(Iterator["NDArray[np.int64]"]):
     def __init__(self, sampler: Sampler, batches: Generator[NDArray[np.int64], None, None]) -> None:
         self._sampler = sampler
         self._batches = batches
-        self._begun = False
+        self._started = False
 
     def __next__(self) -> NDArray[np.int64]:
-        self._begun = True
+        self._started = True
         return next(self._batches)
 
     def close(self) -> None:
         self._batches.close()
 
     def state_dict(self) -> dict[str, bool]:
-        return {"begun": self._begun}
+        return {"begun": self._started}
 
     def load_state_dict(self, state: dict[str, bool]) -> None:
-        self._begun = state["begun"]
-        if self._begun:
-            self._sampler.set_epoch(self._sampler._cursor.epoch)
+        self._started = state["begun"]
+        if self._started:
+            self._sampler.set_epoch(self._sampler._progress.epoch)

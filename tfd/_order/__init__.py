@@ -1,1 +1,1 @@
-"""Which position comes when: seeded orders, and who reads which part. Private."""
+"""Seeded orders, their division among ranks, and resumable state. Private."""

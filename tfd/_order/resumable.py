@@ -1,4 +1,4 @@
-"""The state that Sampler and Loader share: how far the consumer has come."""
+"""The base of Sampler and Loader: tracks, saves and restores how much has been consumed."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from contextlib import closing
 from typing import Any, TypeVar
 
 from tfd._order import ranks
-from tfd._order.schedule import Cursor, Remainder, Schedule
+from tfd._order.schedule import Progress, Remainder, Schedule
 from tfd._order.shuffles import Order
 from tfd._util.checks import at_least, check_choice
 from tfd.errors import InputError
@@ -17,6 +17,7 @@ STATE_VERSION = 1
 DEFAULT_WINDOW = 64
 
 _T = TypeVar("_T")
+_Producer = Callable[[Iterator[Progress]], Generator[tuple[Progress, _T], None, None]]
 
 
 def make_schedule(
@@ -32,6 +33,7 @@ def make_schedule(
     window: int,
     epochs: int | None,
 ) -> Schedule:
+    """Check the arguments of a Sampler or Loader, and build its schedule."""
     check_choice("remainder", remainder, "drop", "pad", "keep")
     if not hasattr(seed, "__index__"):
         raise InputError(f"seed must be a whole number, the same on every rank, not {seed!r}")
@@ -39,12 +41,12 @@ def make_schedule(
     order = Order(length, bool(shuffle), operator.index(seed), blocks, at_least("window", window, 1))
     count = None if epochs is None else at_least("epochs", epochs, 1)
     size = at_least("batch_size", batch_size, 1)
-    schedule = Schedule(order, size, *ranks.place(rank, world_size), remainder, count)
+    schedule = Schedule(order, size, *ranks.resolve(rank, world_size), remainder, count)
     if length == 0:
         raise InputError("The dataset is empty, so there is nothing to sample. Check its inputs.")
-    if schedule.is_finished(Cursor()):
+    if schedule.is_finished(Progress()):
         raise InputError(
-            f"The dataset has {length} samples, fewer than one global batch of {schedule.stride} "
+            f"The dataset has {length} samples, fewer than one global batch of {schedule.global_batch_size} "
             f"(batch_size {size} × {schedule.world_size} ranks), so every epoch would be empty. "
             'Use a smaller batch_size, or remainder="pad" or "keep".'
         )
@@ -57,18 +59,20 @@ def make_schedule(
 
 
 class Resumable:
+    """Iterates over a schedule. `dataset` is the dataset's fingerprint, or None if there is only a length."""
+
     def __init__(self, schedule: Schedule, dataset: str | None) -> None:
         self._schedule = schedule
         self._dataset = dataset
-        self._cursor = Cursor()
-        self._origin = Cursor()  # Where the latest iteration began.
-        self._restored = False  # Whether the cursor is as load_state_dict left it.
+        self._progress = Progress()
+        self._iteration_start = Progress()  # Of the latest iteration.
+        self._restored = False  # Whether the progress is as load_state_dict left it.
         self._pinned = False  # Whether set_epoch asked for the restored epoch, even if nothing is left of it.
-        self._moves = 0  # Tells an iteration that the cursor was moved under it.
+        self._seeks = 0  # Counts calls of _seek, so that a running iteration notices one and restarts.
 
     @property
     def batch_size(self) -> int:
-        """Per rank."""
+        """The batch size of one rank."""
         return self._schedule.batch_size
 
     @property
@@ -82,10 +86,10 @@ class Resumable:
     @property
     def epoch(self) -> int:
         """The epoch of the latest batch; between iterations, of the next one."""
-        return (self._start() if self._restored else self._cursor).epoch
+        return (self._next_start() if self._restored else self._progress).epoch
 
     def __len__(self) -> int:
-        """The steps in a whole iteration, however many have been taken."""
+        """Return the number of steps in a whole iteration, however many have been taken."""
         if self._schedule.epochs is None:
             raise TypeError("with epochs=None there is no end, and so no length")
         return self._schedule.steps_left(0) * self._schedule.epochs
@@ -93,51 +97,57 @@ class Resumable:
     def __bool__(self) -> bool:
         return True
 
-    def _start(self) -> Cursor:
-        finished = self._schedule.is_finished(self._cursor) and not self._pinned
-        return self._schedule.next_epoch(self._cursor) if finished else self._cursor
+    def _next_start(self) -> Progress:
+        """Return where an iteration would start now."""
+        finished = self._schedule.is_finished(self._progress) and not self._pinned
+        return self._schedule.next_epoch(self._progress) if finished else self._progress
 
-    def _move(self, cursor: Cursor, restored: bool = False, pinned: bool = False) -> None:
-        self._cursor, self._restored, self._pinned = cursor, restored, pinned
-        self._origin = self._start()
-        self._moves += 1
+    def _seek(self, progress: Progress, restored: bool = False, pinned: bool = False) -> None:
+        self._progress, self._restored, self._pinned = progress, restored, pinned
+        self._iteration_start = self._next_start()
+        self._seeks += 1
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of an epoch. Just after `load_state_dict`, the restored epoch keeps its place."""
-        epoch = at_least("epoch", epoch, 0)
-        if self._restored and epoch == self._cursor.epoch:
-            self._move(self._cursor, restored=True, pinned=True)
-        elif self._restored and epoch == self._schedule.next_epoch(self._cursor).epoch:
-            self._move(self._schedule.next_epoch(self._cursor))  # The restored run still ends where it would.
-        else:
-            self._move(Cursor(epoch, 0, epoch))
+        """Go to the start of an epoch.
 
-    def _iterate(
-        self, produce: Callable[[Iterator[Cursor]], Generator[tuple[Cursor, _T], None, None]]
-    ) -> Generator[_T, None, None]:
-        """`produce` makes each step's item, as far ahead as it likes. A step counts once handed over."""
-        self._origin = self._start()
+        Just after `load_state_dict`, setting the restored epoch keeps the restored position in it.
+
+        Raises:
+            InputError: `epoch` is negative.
+        """
+        epoch = at_least("epoch", epoch, 0)
+        if self._restored and epoch == self._progress.epoch:
+            self._seek(self._progress, restored=True, pinned=True)
+        elif self._restored and epoch == self._schedule.next_epoch(self._progress).epoch:
+            self._seek(
+                self._schedule.next_epoch(self._progress)
+            )  # The restored run still ends where it would.
+        else:
+            self._seek(Progress(epoch, 0, epoch))
+
+    def _iterate(self, produce: _Producer[_T]) -> Generator[_T, None, None]:
+        """Iterate over the items of `produce`, which may run ahead. A step is consumed once yielded."""
+        self._iteration_start = self._next_start()
         return self._run(produce)
 
-    def _run(
-        self, produce: Callable[[Iterator[Cursor]], Generator[tuple[Cursor, _T], None, None]]
-    ) -> Generator[_T, None, None]:
+    def _run(self, produce: _Producer[_T]) -> Generator[_T, None, None]:
         schedule = self._schedule
         while True:
-            self._move(self._start(), pinned=self._pinned)
-            moves, origin, self._pinned = self._moves, self._cursor, False
+            self._seek(self._next_start(), pinned=self._pinned)
+            seeks, origin, self._pinned = self._seeks, self._progress, False
             with closing(produce(schedule.steps(origin))) as items:
-                for cursor, item in items:
-                    self._cursor = schedule.after(cursor)
+                for progress, item in items:
+                    self._progress = schedule.after(progress)
                     yield item
-                    if self._moves != moves:
+                    if self._seeks != seeks:
                         break
                 else:
                     epoch = max(origin.epoch + 1, origin.first_epoch + (schedule.epochs or 0))
-                    self._cursor = Cursor(epoch, 0, epoch)
+                    self._progress = Progress(epoch, 0, epoch)
                     return
 
     def _identity(self) -> dict[str, Any]:
+        """Return the settings that a saved state is valid for. The keys are a stored format."""
         order = self._schedule.order
         blocks = order.block_size if order.shuffle else None
         return {
@@ -149,15 +159,22 @@ class Resumable:
             "window": order.window if blocks else None,
         }
 
-    def _state(self, cursor: Cursor) -> dict[str, Any]:
-        return {"version": STATE_VERSION, **cursor._asdict(), **self._identity()}
+    def _state(self, progress: Progress) -> dict[str, Any]:
+        return {"version": STATE_VERSION, **progress._asdict(), **self._identity()}
 
     def state_dict(self) -> dict[str, Any]:
-        """What has been consumed, as plain JSON values. It is the same on every rank."""
-        return self._state(self._cursor)
+        """Return what has been consumed, as plain JSON values. It is the same on every rank."""
+        return self._state(self._progress)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved state. The batch size and the number of ranks may have changed."""
+        """Resume from a saved state. The batch size and the number of ranks may have changed.
+
+        Args:
+            state: What `state_dict` of a Sampler or Loader returned.
+
+        Raises:
+            InputError: The state is damaged, has another version, or is for other data or shuffle settings.
+        """
         identity = self._identity()
         if not isinstance(state, Mapping) or "version" not in state:
             raise InputError(f"This is not the state of a tfd Sampler or Loader: {state!r:.200}")
@@ -165,7 +182,7 @@ class Resumable:
             raise InputError(
                 f"The state has version {state['version']!r}; this tfd reads {STATE_VERSION}. Upgrade tfd."
             )
-        if missing := [name for name in (*Cursor._fields, *identity) if name not in state]:
+        if missing := [name for name in (*Progress._fields, *identity) if name not in state]:
             raise InputError(f"The state lacks {', '.join(missing)}. Pass all that state_dict returned.")
         if None in (state["dataset"], self._dataset):
             del identity["dataset"]  # One side was given only a length.
@@ -176,10 +193,10 @@ class Resumable:
             raise InputError(
                 f"The state is for another order: {facts}. Use the same data and settings, or start anew."
             )
-        cursor = Cursor(*(at_least(f"the state's {name}", state[name], 0) for name in Cursor._fields))
-        if cursor.position > identity["length"] or cursor.first_epoch > cursor.epoch:
+        progress = Progress(*(at_least(f"the state's {name}", state[name], 0) for name in Progress._fields))
+        if progress.position > identity["length"] or progress.first_epoch > progress.epoch:
             raise InputError(f"The state is damaged: {dict(state)}")
         epochs = self._schedule.epochs
-        if epochs is not None and cursor.epoch >= cursor.first_epoch + epochs:
-            cursor = cursor._replace(first_epoch=cursor.epoch)
-        self._move(cursor, restored=True)
+        if epochs is not None and progress.epoch >= progress.first_epoch + epochs:
+            progress = progress._replace(first_epoch=progress.epoch)
+        self._seek(progress, restored=True)

@@ -1,4 +1,4 @@
-"""Cuts an order into steps and ranks. Everything here is a pure function of a Cursor."""
+"""Divides an order into steps and among ranks. Everything here is a pure function of a `Progress`."""
 
 from __future__ import annotations
 
@@ -15,8 +15,11 @@ if TYPE_CHECKING:
 Remainder = Literal["drop", "pad", "keep"]
 
 
-class Cursor(NamedTuple):
-    """`position` samples of `epoch` are consumed, by all ranks together, in a run begun at `first_epoch`."""
+class Progress(NamedTuple):
+    """How far all ranks together have read. The field names are keys of the saved state: never change them.
+
+    `position` samples of `epoch` are consumed, in a run of `Schedule.epochs` epochs begun at `first_epoch`.
+    """
 
     epoch: int = 0
     position: int = 0
@@ -24,6 +27,8 @@ class Cursor(NamedTuple):
 
 
 class Schedule(NamedTuple):
+    """One rank's batches over a run of `epochs` epochs. None means that the run never ends."""
+
     order: Order
     batch_size: int
     rank: int
@@ -32,66 +37,76 @@ class Schedule(NamedTuple):
     epochs: int | None
 
     @property
-    def stride(self) -> int:
+    def global_batch_size(self) -> int:
         return self.batch_size * self.world_size
 
-    def steps_left(self, position: int, everyone: bool = False) -> int:
-        """This rank's steps in the rest of an epoch; or with `everyone`, the most that any rank has."""
-        steps, rest = divmod(self.order.length - position, self.stride)
-        if self.remainder == "keep" and not everyone:
-            return steps + (rest > self.rank)
-        return steps + (rest > 0 and self.remainder != "drop")
+    def steps_left(self, position: int) -> int:
+        """Count this rank's steps from `position` to the end of an epoch."""
+        steps, rest = divmod(self.order.length - position, self.global_batch_size)
+        has_short_step = (
+            rest > self.rank if self.remainder == "keep" else rest > 0 and self.remainder == "pad"
+        )
+        return steps + 1 if has_short_step else steps
 
-    def is_finished(self, cursor: Cursor) -> bool:
-        return self.steps_left(cursor.position, everyone=True) == 0
+    def is_finished(self, progress: Progress) -> bool:
+        """Return whether no rank has a step left in the epoch."""
+        left = self.order.length - progress.position
+        return left < self.global_batch_size if self.remainder == "drop" else left == 0
 
-    def next_epoch(self, cursor: Cursor) -> Cursor:
-        """Where the next epoch starts. After a run's last, so does a new run."""
-        epoch = cursor.epoch + 1
-        done = self.epochs is not None and epoch >= cursor.first_epoch + self.epochs
-        return Cursor(epoch, 0, epoch if done else cursor.first_epoch)
+    def next_epoch(self, progress: Progress) -> Progress:
+        """Return the start of the next epoch. After a run's last epoch, that starts a new run."""
+        epoch = progress.epoch + 1
+        done = self.epochs is not None and epoch >= progress.first_epoch + self.epochs
+        return Progress(epoch, 0, epoch if done else progress.first_epoch)
 
-    def after(self, cursor: Cursor, steps: int = 1) -> Cursor:
-        """The cursor after steps within its epoch. The last step consumes a dropped remainder too."""
-        moved = cursor._replace(position=min(self.order.length, cursor.position + steps * self.stride))
+    def after(self, progress: Progress, steps: int = 1) -> Progress:
+        """Advance by `steps` within the epoch. The last step also consumes a dropped remainder."""
+        moved = progress._replace(
+            position=min(self.order.length, progress.position + steps * self.global_batch_size)
+        )
         return moved._replace(position=self.order.length) if steps and self.is_finished(moved) else moved
 
-    def steps(self, cursor: Cursor) -> Iterator[Cursor]:
-        """The cursor before each of this rank's steps, to the end of the run."""
+    def steps(self, progress: Progress) -> Iterator[Progress]:
+        """Yield the progress before each of this rank's steps, to the end of the run."""
         while True:
-            left = self.steps_left(cursor.position)
-            for position in range(cursor.position, cursor.position + left * self.stride, self.stride):
-                yield Cursor(cursor.epoch, position, cursor.first_epoch)
-            cursor = self.next_epoch(cursor)
-            if cursor.first_epoch == cursor.epoch:
+            left = self.steps_left(progress.position)
+            for position in range(
+                progress.position, progress.position + left * self.global_batch_size, self.global_batch_size
+            ):
+                yield Progress(progress.epoch, position, progress.first_epoch)
+            progress = self.next_epoch(progress)
+            if progress.first_epoch == progress.epoch:
                 return
 
-    def before_step(self, cursor: Cursor, step: int) -> Cursor | None:
-        """Item `step` of `steps(cursor)`, or None."""
-        left = self.steps_left(cursor.position)
+    def before_step(self, progress: Progress, step: int) -> Progress | None:
+        """Compute item `step` of `steps(progress)`. Return None if the run ends before it."""
+        left = self.steps_left(progress.position)
         if step < left:
-            return self.after(cursor, step)
+            return self.after(progress, step)
         epochs, step = divmod(step - left, self.steps_left(0))
-        epoch = cursor.epoch + 1 + epochs
-        if self.epochs is not None and epoch >= cursor.first_epoch + self.epochs:
+        epoch = progress.epoch + 1 + epochs
+        if self.epochs is not None and epoch >= progress.first_epoch + self.epochs:
             return None
-        return Cursor(epoch, step * self.stride, cursor.first_epoch)
+        return Progress(epoch, step * self.global_batch_size, progress.first_epoch)
 
-    def turns(self, cursor: Cursor) -> NDArray[np.int64]:
-        """This rank's places in the order at one step. Those past its length are padding."""
-        start, size = cursor.position + self.rank * self.batch_size, self.batch_size
-        left = self.order.length - cursor.position
-        if self.remainder == "keep" and left < self.stride:
+    def indices(self, progress: Progress) -> NDArray[np.int64]:
+        """Return this rank's indices into the epoch's order for one step. Those past its end are padding."""
+        start, size = progress.position + self.rank * self.batch_size, self.batch_size
+        left = self.order.length - progress.position
+        if self.remainder == "keep" and left < self.global_batch_size:
             size, extra = divmod(left, self.world_size)
-            start = cursor.position + self.rank * size + min(self.rank, extra)
-            size += self.rank < extra
+            start = progress.position + self.rank * size + min(self.rank, extra)
+            if self.rank < extra:
+                size += 1
         return np.arange(start, start + size, dtype=np.int64)
 
-    def positions(self, cursor: Cursor) -> NDArray[np.int64]:
-        turns = self.turns(cursor)
-        return self.order.at(
-            cursor.epoch, turns if turns[-1] < self.order.length else turns % self.order.length
-        )
+    def positions(self, progress: Progress) -> NDArray[np.int64]:
+        """Return the dataset positions of this rank's batch for one step."""
+        indices = self.indices(progress)
+        if indices[-1] >= self.order.length:
+            indices %= self.order.length  # Padding repeats the start of the epoch.
+        return self.order.at(progress.epoch, indices)
 
-    def mask(self, cursor: Cursor) -> NDArray[np.bool_]:
-        return self.turns(cursor) < self.order.length
+    def mask(self, progress: Progress) -> NDArray[np.bool_]:
+        """Return a mask of that batch, false for padding."""
+        return self.indices(progress) < self.order.length

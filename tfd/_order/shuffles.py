@@ -16,14 +16,20 @@ if TYPE_CHECKING:
 
 
 def derive(*parts: int | str) -> int:
-    """A 64-bit key. Hashing the parts together keeps seed 1 from replaying seed 0 an epoch later."""
+    """Hash the parts into a 64-bit key.
+
+    Hashing seed and epoch together, unlike adding them, keeps seed 1 from replaying seed 0 an epoch later.
+    """
     return int.from_bytes(
         hashlib.blake2b(" ".join(map(str, parts)).encode(), digest_size=8).digest(), "little"
     )
 
 
 class Order(NamedTuple):
-    """With `block_size`, blocks of consecutive positions are shuffled, then each `window` of blocks is."""
+    """A permutation of `range(length)` for each epoch.
+
+    With `block_size`, blocks of consecutive positions are shuffled, and then each `window` of blocks is.
+    """
 
     length: int
     shuffle: bool
@@ -32,31 +38,31 @@ class Order(NamedTuple):
     window: int
 
     @property
-    def span(self) -> int:
-        """The positions in a window."""
+    def window_length(self) -> int:
+        """The number of positions in a full window."""
         return min(self.length, (self.block_size or self.length) * self.window)
 
-    def at(self, epoch: int, turns: Positions) -> Positions:
-        """The positions that come at these turns of an epoch."""
+    def at(self, epoch: int, indices: Positions) -> Positions:
+        """Return the dataset positions at these indices of an epoch's order."""
         if not self.shuffle:
-            return turns
+            return indices
         if self.block_size is None:
-            return _core.permute(turns, self.length, derive("shuffle", self.seed, epoch))
-        windows, within = np.divmod(turns, self.span)
-        key, (whole, rest) = derive("window", self.seed, epoch), divmod(self.length, self.span)
-        for chosen, size in ((windows < whole, self.span), (windows == whole, rest)):
+            return _core.permute(indices, self.length, derive("shuffle", self.seed, epoch))
+        windows, within = np.divmod(indices, self.window_length)
+        key, (whole, rest) = derive("window", self.seed, epoch), divmod(self.length, self.window_length)
+        for chosen, size in ((windows < whole, self.window_length), (windows == whole, rest)):
             if chosen.any():
                 within[chosen] = _core.permute(within[chosen], size, key, windows[chosen])
-        return self.in_blocks(epoch, windows * self.span + within)
+        return self.shuffle_blocks(epoch, windows * self.window_length + within)
 
-    def in_blocks(self, epoch: int, turns: Positions) -> Positions:
-        """The order with its blocks shuffled, but not its windows."""
+    def shuffle_blocks(self, epoch: int, indices: Positions) -> Positions:
+        """Map indices to dataset positions by the shuffle of blocks alone, without that within windows."""
         size = min(self.block_size or 1, self.length)
-        blocks, within = np.divmod(turns, size)
+        blocks, within = np.divmod(indices, size)
         whole = self.length // size
         chosen = blocks < whole
         blocks[chosen] = _core.permute(blocks[chosen], whole, derive("blocks", self.seed, epoch))
-        # The shift moves the blocks' edges, and the short last block, from epoch to epoch.
+        # The shift seeks the blocks' edges, and the short last block, from epoch to epoch.
         positions: Positions = (
             blocks * size + within + derive("shift", self.seed, epoch) % self.length
         ) % self.length

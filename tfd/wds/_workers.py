@@ -50,5 +50,5 @@ def inherit_place(place: tuple[int, int]) -> None:
 
 def current_place() -> tuple[int, int]:
     """(rank, world size)."""
-    place = ranks.place(None, None)
+    place = ranks.resolve(None, None)
     return _parent_place if place[1] == 1 and current_worker().team is not None else place
