@@ -24,7 +24,7 @@ _KEYS_AT_ONCE = 1 << 14
 _KEYS_CHECKED = 1 << 17
 
 
-def _listed(datasets: Iterable[Dataset], caller: str) -> list[Dataset]:
+def _checked_list(datasets: Iterable[Dataset], caller: str) -> list[Dataset]:
     listed = None if isinstance(datasets, Dataset) else list(datasets)
     if listed is None or not all(isinstance(dataset, Dataset) for dataset in listed):
         raise TypeError(f"{caller} takes a list of tfd.Dataset objects")
@@ -34,19 +34,33 @@ def _listed(datasets: Iterable[Dataset], caller: str) -> list[Dataset]:
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
-    """A view of the datasets one after another."""
-    listed = _listed(datasets, "concat")
+    """Return a view of the datasets, one after another.
+
+    Args:
+        datasets: One or more `Dataset` objects.
+
+    Raises:
+        TypeError: An item is not a Dataset.
+        InputError: There are none.
+    """
+    listed = _checked_list(datasets, "concat")
     return listed[0]._of(concatenated([dataset._node for dataset in listed]))
 
 
 def join(a: Dataset, b: Dataset, *, on_missing: Literal["raise", "skip"] = "raise") -> Dataset:
-    """A view of the samples of `a`, each with the features of the sample of `b` that has the same key.
+    """Return a view of `a` in which each sample also has the features of `b`'s sample with the same key.
 
-    Where both have a feature, `b`'s wins. A key that `b` lacks is a SchemaError: here if it is among 131,072
-    keys spread over `a`, and otherwise at the read. `on_missing="skip"` looks up every key now, and leaves
-    those samples out with a warning.
+    Args:
+        a: Gives the keys and their order.
+        b: Gives more features. Where both have a feature, this one's is used.
+        on_missing: For keys that `b` lacks. "skip" looks up every key now, and leaves those samples out
+            with a warning.
+
+    Raises:
+        SchemaError: With "raise", `b` lacks a key. Up to 131,072 keys spread over `a` are checked now, and
+            the others when they are read.
     """
-    _listed([a, b], "join")
+    _checked_list([a, b], "join")
     check_choice("on_missing", on_missing, "raise", "skip")
     joined = Joined(a._node if on_missing == "raise" else _matched(a._node, b._node), b._node)
     if on_missing == "raise":
@@ -55,6 +69,7 @@ def join(a: Dataset, b: Dataset, *, on_missing: Literal["raise", "skip"] = "rais
 
 
 def _matched(node: Node, other: Node) -> Node:
+    """Return `node` without the samples whose keys `other` lacks, with a warning if there are any."""
     present = np.empty(node.length, bool)
     for start in range(0, node.length, _KEYS_AT_ONCE):
         positions = np.arange(start, min(node.length, start + _KEYS_AT_ONCE), dtype=np.int64)
@@ -72,13 +87,21 @@ def mix(
     length: int | None = None,
     seed: int = 0,
 ) -> Dataset:
-    """A view of `length` samples, by default as many as there are in all, drawn in proportion to `weights`.
+    """Return a view that interleaves the datasets in exact, evenly spread proportions.
 
-    The proportions are exact and evenly spread. Each dataset is drawn without replacement, and starts a new
-    permutation when it runs out. The view is the same in every epoch, so give it the length of the whole run
-    if a dataset is too large for its share.
+    Each dataset is sampled without replacement, and starts a new permutation when it runs out. The view is
+    the same in every epoch, so give it the length of the whole run if a dataset is too large for its share.
+
+    Args:
+        datasets: One or more `Dataset` objects.
+        weights: Each dataset's share, in any unit. By default they are equal.
+        length: The number of samples. By default, the sum of the datasets' lengths.
+        seed: Selects the permutations.
+
+    Raises:
+        InputError: The weights are invalid, or an empty dataset has a weight above 0.
     """
-    listed = _listed(datasets, "mix")
+    listed = _checked_list(datasets, "mix")
     shares = [1.0] * len(listed) if weights is None else [float(weight) for weight in weights]
     if len(shares) != len(listed) or not all(0 <= share < math.inf for share in shares) or not any(shares):
         raise InputError(
@@ -93,7 +116,7 @@ def mix(
 
 
 def _apportion(total: int, shares: list[float]) -> list[int]:
-    """Whole numbers in proportion to `shares` that add up to `total`, by largest remainder."""
+    """Divide `total` into whole numbers in proportion to `shares`, by largest remainder."""
     whole = sum(map(Fraction, shares))
     exact = [total * Fraction(share) / whole for share in shares]
     counts = [math.floor(share) for share in exact]

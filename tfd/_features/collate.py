@@ -1,21 +1,23 @@
-"""From samples to a batch, and from several batches to one."""
+"""Collates samples into a batch, and merges several batches into one."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tfd._features.ragged import Ragged, object_array, offsets_of, trusted
+from tfd._features.ragged import Ragged, object_array, offsets_of, unchecked_ragged
 from tfd.errors import SchemaError
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 
 
 def collate(samples: Sequence[Any]) -> Any:
-    """Dicts and tuples are collated item by item. Numbers and arrays of one shape are stacked, and
-    anything else is kept as it is, in an object array."""
+    """Turn samples into columns. Dicts and tuples are collated item by item.
+
+    Numbers and arrays of one shape are stacked. Anything else is kept as it is, in an object array.
+    """
     if not samples:
         return {}
     first = samples[0]
@@ -28,9 +30,12 @@ def collate(samples: Sequence[Any]) -> Any:
                 )
         return {name: _column([sample[name] for sample in samples]) for name in first}
     if all(isinstance(sample, tuple) and len(sample) == len(first) for sample in samples):
-        columns = [_column(items) for items in zip(*samples, strict=True)]
-        return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
+        return _tuple_like(first, [_column(items) for items in zip(*samples, strict=True)])
     return _column(samples)
+
+
+def _tuple_like(template: Any, items: Iterable[Any]) -> Any:
+    return type(template)(*items) if hasattr(template, "_fields") else tuple(items)
 
 
 def _column(items: Sequence[Any]) -> Any:
@@ -49,13 +54,13 @@ def _is_array(item: Any) -> bool:
 
 
 def merge(batches: Sequence[Any], sizes: Sequence[int], order: Any, paddings: Mapping[str, Any]) -> Any:
-    """The rows of some batches end to end, then taken in `order`."""
+    """Concatenate batches of these `sizes`, and return their rows in `order`."""
 
     def merged(parts: Sequence[Any], name: Any) -> Any:
         present = [part for part in parts if part is not None]
         if len(present) < len(parts):
             parts = [
-                _absent(present[0], size, name) if p is None else p
+                _empty_column(present[0], size, name) if p is None else p
                 for p, size in zip(parts, sizes, strict=True)
             ]
         if all(isinstance(part, dict) for part in parts):
@@ -63,45 +68,45 @@ def merge(batches: Sequence[Any], sizes: Sequence[int], order: Any, paddings: Ma
             return {field: merged([part.get(field) for part in parts], field) for field in names}
         if all(isinstance(part, tuple) and len(part) == len(parts[0]) for part in parts):
             columns = [merged(items, number) for number, items in enumerate(zip(*parts, strict=True))]
-            return type(parts[0])(*columns) if hasattr(parts[0], "_fields") else tuple(columns)
+            return _tuple_like(parts[0], columns)
         if name in paddings and all(isinstance(part, np.ndarray) and part.ndim > 1 for part in parts):
             width = max(part.shape[1] for part in parts)
-            parts = [_widened(part, width, paddings[name]) for part in parts]
-        return _joined(parts, name)[order]
+            parts = [_pad_rows(part, width, paddings[name]) for part in parts]
+        return _concatenate(parts, name)[order]
 
     return merged(batches, None)
 
 
-def _unlike(name: Any) -> SchemaError:
+def _mismatch(name: Any) -> SchemaError:
     return SchemaError(
         f"The combined datasets disagree on {name!r}. Give them the same features, or map them."
     )
 
 
-def _absent(like: Any, size: int, name: Any) -> Any:
-    """A column for samples that lack it, in the forms that can say so."""
-    if isinstance(like, Ragged):
-        return trusted(like.values[:0], np.zeros(size + 1, like.offsets.dtype))
-    if isinstance(like, np.ndarray) and like.dtype == object and like.ndim == 1:
+def _empty_column(template: Any, size: int, name: Any) -> Any:
+    """Make a column for samples that lack it. Only ragged and object columns can express that."""
+    if isinstance(template, Ragged):
+        return unchecked_ragged(template.values[:0], np.zeros(size + 1, template.offsets.dtype))
+    if isinstance(template, np.ndarray) and template.dtype == object and template.ndim == 1:
         return np.empty(size, object)
-    raise _unlike(name)
+    raise _mismatch(name)
 
 
-def _widened(array: Any, width: int, padding: Any) -> Any:
+def _pad_rows(array: Any, width: int, padding: Any) -> Any:
     wide = np.empty((len(array), width, *array.shape[2:]), array.dtype)
     wide.fill(padding)
     wide[:, : array.shape[1]] = array
     return wide
 
 
-def _joined(parts: Sequence[Any], name: Any) -> Any:
+def _concatenate(parts: Sequence[Any], name: Any) -> Any:
     parts = [part for part in parts if len(part)] or parts[:1]
     if all(isinstance(part, Ragged) for part in parts):
         offsets = offsets_of(np.concatenate([part.lengths for part in parts]))
-        kept = offsets if offsets[-1] >> 31 else offsets.astype(parts[0].offsets.dtype)
-        return trusted(_joined([part.values for part in parts], name), kept)
+        kept = offsets if offsets[-1] >= 2**31 else offsets.astype(parts[0].offsets.dtype)
+        return unchecked_ragged(_concatenate([part.values for part in parts], name), kept)
     if not all(isinstance(part, np.ndarray) and part.dtype == parts[0].dtype for part in parts):
-        raise _unlike(name)
+        raise _mismatch(name)
     if len({part.shape[1:] for part in parts}) == 1:
         return np.concatenate(parts)
     return object_array([row for part in parts for row in part])

@@ -1,26 +1,42 @@
-"""Makes serialized records, and protobuf messages, from Python values."""
+"""Encodes Python values, or a batch of columns, as serialized records and protobuf messages."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tfd import _core
-from tfd._features.values import as_dict, convert, flatten, flatten_steps, refusal, too_large
+from tfd._features.ragged import Ragged
+from tfd._features.values import (
+    as_dict,
+    cannot_store,
+    convert,
+    flatten,
+    flatten_steps,
+    from_scalars,
+    is_scalar_type,
+    rows_of,
+    too_large,
+    unify,
+)
 from tfd._util.imports import import_late
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
     from tfd._features.values import Values
     from tfd.pb2 import Example, Feature
+
 
 _TYPES = ("int", "float", "string", "bytes")
 
 
 def encode_example(features: Mapping[str, Any], feature_lists: Mapping[str, Any] | None = None) -> bytes:
-    """A serialized Example; with `feature_lists`, or a `Ragged` value, a SequenceExample."""
+    """Serialize an Example, or a SequenceExample if there are `feature_lists` or a `Ragged` value."""
     if type(features) is not dict:
         features = as_dict(features, "a record")
     lists = None
@@ -38,67 +54,91 @@ def encode_example(features: Mapping[str, Any], feature_lists: Mapping[str, Any]
 def dict_to_example(
     data_dict: Mapping[str, Any], config: Mapping[str, Mapping[str, Any]] | None = None
 ) -> Example:
-    """Return an Example with one feature for each item of `data_dict`.
+    """Return an Example message with one feature for each item of `data_dict`.
 
-    `config` maps a name to `{"type": "int" | "float" | "string" | "bytes", "shape": (...)}`. A feature named
-    there must be present, is converted to that type, and must fill that shape: `()` or `[]` is a scalar,
-    and None or -1 is any length. Other features are stored as `TFRecordWriter.write` stores them.
+    Args:
+        data_dict: Values by name. They are stored as `TFRecordWriter.write` stores them.
+        config: Maps a name to `{"type": "int" | "float" | "string" | "bytes", "shape": (...)}`. That feature
+            must be present, is converted to the type, and must fill the shape: `()` or `[]` is a scalar,
+            and None or -1 is any length.
+
+    Raises:
+        SchemaError: A value cannot be stored, or does not match `config`.
     """
     data = as_dict(data_dict, "data_dict")
     config = config or {}
     for name in config:
         if name not in data:
-            raise refusal(name, "the config names it, but the data lacks it")
+            raise cannot_store(name, "the config names it, but the data lacks it")
     features = {
         name: _configured(name, value, config[name]) if name in config else flatten(name, value)
         for name, value in data.items()
     }
-    example: Example = import_late("tfd.pb2").Example.FromString(_serialize(features))
+    # An object array, unlike a list, is of the bytes kind even when it is empty.
+    typed: dict[str, Any] = {
+        name: [] if values is None else np.array(values, object) if isinstance(values, list) else values
+        for name, values in features.items()
+    }
+    example: Example = import_late("tfd.pb2").Example.FromString(encode_example(typed))
     return example
 
 
 def make_int_feature(value: Any) -> Feature:
-    """Return a Feature with an int64 list, from one whole number or a list or array of them."""
-    return _feature(value, "int")
+    """Return a Feature message with an int64 list.
+
+    Args:
+        value: One whole number, or a list or array of them.
+
+    Raises:
+        SchemaError: A value is not a whole number that fits int64.
+    """
+    return _make_feature(value, "int")
 
 
 def make_float_feature(value: Any) -> Feature:
-    """Return a Feature with a float list, from one number or a list or array of them."""
-    return _feature(value, "float")
+    """Return a Feature message with a float list.
+
+    Args:
+        value: One number, or a list or array of them.
+
+    Raises:
+        SchemaError: A value is not a number.
+    """
+    return _make_feature(value, "float")
 
 
 def make_bytes_feature(value: Any, value_type: str = "bytes") -> Feature:
-    """Return a Feature with a bytes list. `value_type` is "string" or "bytes"; text is stored as UTF-8."""
+    """Return a Feature message with a bytes list.
+
+    Args:
+        value: Bytes or text, or a list of them. Text is stored as UTF-8.
+        value_type: "string" or "bytes". The result is the same.
+
+    Raises:
+        SchemaError: A value is neither bytes nor text, or `value_type` is unknown.
+    """
     if value_type not in ("string", "bytes"):
-        raise refusal("value", f"value_type must be 'string' or 'bytes', not {value_type!r}")
-    return _feature(value, value_type)
+        raise cannot_store("value", f"value_type must be 'string' or 'bytes', not {value_type!r}")
+    return _make_feature(value, value_type)
 
 
-def _feature(value: Any, kind: str) -> Feature:
+def _make_feature(value: Any, kind: str) -> Feature:
     feature: Feature = dict_to_example({"value": value}, {"value": {"type": kind}}).features.feature["value"]
     return feature
 
 
-def _serialize(features: dict[str, Values]) -> bytes:
-    # An object array, unlike a list, is of the bytes kind even when it is empty.
-    return encode_example(
-        {
-            name: [] if values is None else np.array(values, object) if isinstance(values, list) else values
-            for name, values in features.items()
-        }
-    )
-
-
 def _configured(name: str, value: Any, entry: Mapping[str, Any]) -> Values:
     if not isinstance(entry, Mapping) or entry.get("type") not in _TYPES:
-        raise refusal(name, f"its config needs a 'type' out of {', '.join(_TYPES)}; found {entry!r}")
+        raise cannot_store(name, f"its config needs a 'type' out of {', '.join(_TYPES)}; found {entry!r}")
     values = _cast(name, value, entry["type"])
     if (shape := entry.get("shape")) is not None:
         sizes = [shape] if isinstance(shape, int) else list(shape)
         known = [size for size in sizes if size not in (None, -1)]
         wanted, found = math.prod(known), 0 if values is None else len(values)
-        if found % wanted if len(known) < len(sizes) and wanted else found != wanted:
-            raise refusal(name, f"{found} values do not make the shape {tuple(sizes)}")
+        has_free_size = len(known) < len(sizes) and wanted > 0
+        fits = found % wanted == 0 if has_free_size else found == wanted
+        if not fits:
+            raise cannot_store(name, f"{found} values do not make the shape {tuple(sizes)}")
     return values
 
 
@@ -109,13 +149,109 @@ def _cast(name: str, value: Any, kind: str) -> Values:
         return [] if dtype is None else np.empty(0, dtype)
     if isinstance(values, list):
         if dtype is not None:
-            raise refusal(name, f"expected {kind} values, found strings")
+            raise cannot_store(name, f"expected {kind} values, found strings")
         return values
     if dtype is None:
-        raise refusal(name, f"expected {kind} values, found numbers. For an array's bytes, call tobytes()")
+        raise cannot_store(
+            name, f"expected {kind} values, found numbers. For an array's bytes, call tobytes()"
+        )
     if kind == "float" or values.dtype == np.int64:
         return values.astype(dtype)
     exact = np.array(value, object).ravel().tolist()  # `values` has been rounded to float32.
     if not all(math.isfinite(number) and number == int(number) for number in exact):
-        raise refusal(name, "expected int values, found fractions. Round them first")
+        raise cannot_store(name, "expected int values, found fractions. Round them first")
     return flatten(name, [int(number) for number in exact])
+
+
+_STORED = np.dtype(np.int64), np.dtype(np.float32)
+
+
+class _Column(NamedTuple):
+    name: str
+    values: Values | _core.Strings
+    rows: NDArray[np.int64]  # Where each row starts: in `steps` if there are any, else in `values`.
+    steps: NDArray[np.int64] | None = None
+
+
+def column_encoder(columns: Any, feature_lists: Any = None) -> _core.ColumnEncoder:
+    """Check every value of a batch, and return its encoder."""
+    prepared = [
+        _feature_list(name, column) if _is_nested(column) else _feature(name, column)
+        for name, column in as_dict(columns, "columns").items()
+    ]
+    if feature_lists is not None:
+        prepared += itertools.starmap(_feature_list, as_dict(feature_lists, "feature_lists").items())
+    count = len(prepared[0].rows) - 1 if prepared else 0
+    lists = set()
+    for name, _, rows, steps in prepared:
+        if len(rows) - 1 != count:
+            raise cannot_store(name, f"it has {len(rows) - 1} rows, but {prepared[0].name!r} has {count}")
+        if steps is not None:
+            if name in lists:
+                raise cannot_store(name, "the name occurs twice")
+            lists.add(name)
+    try:
+        return _core.ColumnEncoder(count, prepared, feature_lists is not None)
+    except _core.MessageTooLarge as error:
+        raise too_large(error.args[0]) from None
+
+
+def _is_nested(column: Any) -> bool:
+    return isinstance(column, Ragged) and isinstance(column.values, Ragged)
+
+
+def _even_offsets(count: int, width: int) -> NDArray[np.int64]:
+    if not width:
+        return np.zeros(count + 1, np.int64)
+    return np.arange(0, count * width + 1, width, dtype=np.int64)
+
+
+def _starts(parts: Sequence[Any]) -> NDArray[np.int64]:
+    return np.cumsum([0, *(0 if part is None else len(part) for part in parts)], dtype=np.int64)
+
+
+def _offsets(name: str, column: Any, limit: int) -> NDArray[np.int64]:
+    offsets = np.array(column.offsets, np.int64)
+    if offsets.ndim != 1 or not len(offsets) or (np.diff(offsets, prepend=0, append=limit) < 0).any():
+        raise cannot_store(name, f"its offsets must rise from 0 to at most {limit}")
+    return offsets
+
+
+def _feature(name: str, column: Any) -> _Column:
+    if _is_nested(column):
+        raise cannot_store(
+            name, "a record has room for two ragged levels, steps and values, and this has more"
+        )
+    if isinstance(column, Ragged):
+        inner = _feature(name, column.values)
+        return _Column(name, inner.values, inner.rows[_offsets(name, column, len(inner.rows) - 1)])
+    rows = rows_of(name, column, "rows")
+    count = len(rows)
+    if isinstance(rows, np.ndarray) and (rows.dtype.kind != "O" or not rows.size):
+        numbers = rows.ravel() if rows.dtype in _STORED and rows.flags.aligned else flatten(name, rows)
+        return _Column(name, numbers, _even_offsets(count, rows.size // max(count, 1)))
+    if count and (strings := _core.strings_of(rows)) is not None:
+        return _Column(name, strings, _even_offsets(count, len(strings) // count))
+    items = rows.ravel().tolist() if isinstance(rows, np.ndarray) else list(rows)
+    if count and all(map(is_scalar_type, set(map(type, items)))):
+        return _Column(name, from_scalars(name, items), _even_offsets(count, len(items) // count))
+    parts: list[Any] = unify(name, (flatten(name, row) for row in rows))
+    if not parts or parts[0] is None:
+        return _Column(name, None, _even_offsets(count, 0))
+    is_bytes = isinstance(parts[0], list)
+    values = list(itertools.chain.from_iterable(parts)) if is_bytes else np.concatenate(parts)
+    return _Column(name, values, _starts(parts))
+
+
+def _feature_list(name: str, column: Any) -> _Column:
+    if isinstance(column, Ragged):
+        steps = _feature(name, column.values)
+        return _Column(name, steps.values, _offsets(name, column, len(steps.rows) - 1), steps.rows)
+    rows = rows_of(name, column, "rows")
+    if isinstance(rows, np.ndarray) and rows.ndim > 1:
+        count, length, *rest = rows.shape
+        steps = _feature(name, rows.reshape(count * length, *rest))
+        return _Column(name, steps.values, _even_offsets(count, length), steps.rows)
+    lists = [rows_of(name, row, "steps") for row in rows]
+    steps = _feature(name, list(itertools.chain.from_iterable(lists)))
+    return _Column(name, steps.values, _starts(lists), steps.rows)

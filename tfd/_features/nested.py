@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tfd._features.ragged import Ragged, trusted
+from tfd._features.ragged import Ragged, unchecked_ragged
 from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
@@ -34,9 +34,9 @@ class Nested(NamedTuple):
         grouped = self.values
         for level in self.levels:
             if not isinstance(level, Uniform):
-                grouped = trusted(grouped, level)
+                grouped = unchecked_ragged(grouped, level)
             elif isinstance(grouped, Ragged):
-                grouped = trusted(
+                grouped = unchecked_ragged(
                     grouped, np.arange(level.rows + 1, dtype=grouped.offsets.dtype) * level.length
                 )
             else:
@@ -44,18 +44,19 @@ class Nested(NamedTuple):
         return grouped
 
     def column(self) -> Any:
+        """Return an array or a Ragged with a row for each record."""
         grouped = self._unpadded()
         return grouped if self.padding is None else grouped.to_padded(value=self.padding)
 
     def samples(self) -> list[Any]:
-        """Bytes become lists here, which PyTorch's collate takes and an object array is not."""
+        """Return each record's value. Bytes come in lists, as PyTorch cannot collate object arrays."""
         grouped = self._unpadded()
         if self.values.dtype != object:
             return list(grouped)
         return grouped.to_list() if isinstance(grouped, Ragged) else list(grouped.tolist())
 
     def arrow(self, pa: Any) -> Any:
-        """Numbers are shared with Arrow, not copied. Bytes must have been taken as (offsets, data)."""
+        """Return an Arrow array that shares the values' memory. Bytes must be given as (offsets, data)."""
         if isinstance(self.values, tuple):
             offsets, data = self.values
             buffers = [None, pa.py_buffer(_offsets32(offsets)), pa.py_buffer(data)]
@@ -63,31 +64,29 @@ class Nested(NamedTuple):
         else:
             kind = pa.from_numpy_dtype(self.values.dtype)
             array = pa.Array.from_buffers(kind, len(self.values), [None, pa.py_buffer(self.values)])
-        return self.around(pa, array)
+        return wrap_in_lists(pa, array, self.levels)
 
-    def around(self, pa: Any, array: Any) -> Any:
-        """The levels, around an Arrow array of the values."""
-        for level in self.levels:
-            if isinstance(level, Uniform):
-                kind, rows, buffers = pa.list_(array.type, level.length), level.rows, [None]
-            else:
-                kind, rows, buffers = (
-                    pa.list_(array.type),
-                    len(level) - 1,
-                    [None, pa.py_buffer(_offsets32(level))],
-                )
-            array = pa.Array.from_buffers(kind, rows, buffers, children=[array])
-        return array
+
+def wrap_in_lists(pa: Any, array: Any, levels: list[Uniform | NDArray[Any]]) -> Any:
+    """Group an Arrow array of values into nested lists, one for each level."""
+    for level in levels:
+        if isinstance(level, Uniform):
+            kind, rows, buffers = pa.list_(array.type, level.length), level.rows, [None]
+        else:
+            kind, rows = pa.list_(array.type), len(level) - 1
+            buffers = [None, pa.py_buffer(_offsets32(level))]
+        array = pa.Array.from_buffers(kind, rows, buffers, children=[array])
+    return array
 
 
 def _offsets32(offsets: NDArray[Any]) -> NDArray[np.int32]:
-    if offsets[-1] >> 31:
+    if offsets[-1] >= 2**31:
         raise SchemaError("One column of a batch is beyond Arrow's 2 GiB. Use a smaller batch_size.")
     return offsets.astype(np.int32, copy=False)
 
 
 def uniform_levels(rows: int, shape: tuple[int, ...]) -> list[Uniform | NDArray[Any]]:
-    """The levels that make `rows` arrays of this shape out of flat values."""
+    """Return the levels that group flat values into `rows` arrays of this shape."""
     levels: list[Uniform | NDArray[Any]] = []
     for length in shape:
         levels.insert(0, Uniform(rows, length))

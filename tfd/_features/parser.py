@@ -1,4 +1,4 @@
-"""The one Example parser's Python side: from specs to the kernel's plan, and from its output to features."""
+"""The Python side of the Example parser: turns specs into the kernel's columns, and those into features."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ from tfd._features.specs import (
     Spec,
     UniformRowLength,
     default_values,
-    own_specs,
+    normalize_specs,
 )
 from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-# Says where a batch's record is, given its number.
+# Describes, for an error message, where the record with this number in the batch came from.
 Locate = Callable[[int], str]
 
 DTYPES = {kind: dtype for dtype, kind in KINDS.items()}
@@ -38,7 +38,7 @@ if os.environ.get("TFD_TUNE_MALLOC") != "0":
 
 
 class _Column(NamedTuple):
-    """As `_core.Parser` takes it."""
+    """One stored feature to extract, with the fields that `_core.Parser` expects."""
 
     name: bytes
     in_lists: bool
@@ -53,7 +53,7 @@ class _Field(NamedTuple):
     name: str
     spec: Spec
     in_lists: bool
-    column: int  # Its values'. The columns of its keyed partitions follow.
+    column: int  # The column of its values. The columns of its keyed partitions follow.
     padding: Any
 
 
@@ -63,7 +63,7 @@ class Parser:
     Features in `required` must be present even where their spec would allow their absence.
 
     Readers take one spec for both. They pass `listed`, the names in `features` that are known to be feature
-    lists, and `settle` finds the others. Without it, `features` are only features, as in `tf.io`.
+    lists, and `resolve_lists` finds the others. Without it, `features` are only features, as in `tf.io`.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class Parser:
         required: Collection[str] = (),
         listed: frozenset[str] | None = None,
     ) -> None:
-        self.specs, self.list_specs = own_specs(features), own_specs(feature_lists)
+        self.specs, self.list_specs = normalize_specs(features), normalize_specs(feature_lists)
         self._sequence, self._required, self._listed = sequence, required, listed
         self._variants: dict[str, Parser] = {}
         self._columns: list[_Column] = []
@@ -133,15 +133,16 @@ class Parser:
                 self._columns.append(_Column(_encode(partition.key), in_lists, "int64"))
 
     def paddings(self) -> dict[str, Any]:
+        """Return the padding value of each feature whose column is padded."""
         return {field.name: field.padding for field in self._fields if field.padding is not None}
 
     def parse(self, batch: _core.Batch, locate: Locate, bytes_as: str = "bytes") -> dict[str, Nested]:
-        """Features and feature lists together, by name."""
-        parser, parsed = self.settle(batch, self.kernel.parse([batch])[0])
+        """Parse a batch, and return its features and feature lists in one dict."""
+        parser, parsed = self.resolve_lists(batch, self.kernel.parse([batch])[0])
         features, lists = parser.finish(parsed, locate, bytes_as)
         return features | lists if lists else features
 
-    def settle(self, batch: _core.Batch, parsed: _core.Parsed) -> tuple[Parser, _core.Parsed]:
+    def resolve_lists(self, batch: _core.Batch, parsed: _core.Parsed) -> tuple[Parser, _core.Parsed]:
         """Parse again while a name turns out to be a feature list. Returns the last parser and its result."""
         parser = self
         while (failure := parsed.failure) is not None and failure[0] == "other map":
@@ -156,19 +157,20 @@ class Parser:
         return parser, parsed
 
     def _field_of(self, column: int) -> _Field:
-        return self._fields[sum(field.column <= column for field in self._fields) - 1]
+        return [field for field in self._fields if field.column <= column][-1]
 
     def finish(
         self, parsed: _core.Parsed, locate: Locate, bytes_as: str = "bytes"
     ) -> tuple[dict[str, Nested], dict[str, Nested]]:
-        """The features, and the feature lists, of what the kernel has parsed."""
+        """Turn the kernel's result into (features, feature lists), or raise its failure as a SchemaError."""
         if (failure := parsed.failure) is not None:
             raise self._error(locate(failure[1]), *failure)
-        results: tuple[dict[str, Nested], dict[str, Nested]] = {}, {}
+        features: dict[str, Nested] = {}
+        lists: dict[str, Nested] = {}
         for field in self._fields:
-            nested = self._nested(field, parsed, locate, bytes_as)
-            results[field.in_lists and self._listed is None][field.name] = nested
-        return results
+            group = lists if field.in_lists and self._listed is None else features
+            group[field.name] = self._nested(field, parsed, locate, bytes_as)
+        return features, lists
 
     def _nested(self, field: _Field, parsed: _core.Parsed, locate: Locate, bytes_as: str) -> Nested:
         spec = field.spec
@@ -189,7 +191,7 @@ class Parser:
         if not isinstance(spec, RaggedFeature):
             return Nested(values, [ends] if steps is None else [ends, steps])
         levels = self._partitioned(field, spec, parsed, ends, steps, locate)
-        if max(level[-1] for level in levels if not isinstance(level, Uniform)) >> 31 == 0:
+        if max(level[-1] for level in levels if not isinstance(level, Uniform)) < 2**31:
             dtype = spec.row_splits_dtype
             levels = [level if isinstance(level, Uniform) else level.astype(dtype) for level in levels]
         return Nested(values, levels)
@@ -230,15 +232,16 @@ class Parser:
         return [*levels, bounds] if steps is None else [*levels, bounds, steps]
 
     def _error(
-        self, place: str, problem: str, _record: int, number: int, step: int, kind: str | None, count: int
+        self, where: str, problem: str, _record: int, number: int, step: int, kind: str | None, count: int
     ) -> SchemaError:
         if problem == "malformed":
-            return not_an_example(place)
+            return not_an_example(where)
         column = self._columns[number]
         spec = self._field_of(number).spec
-        what = f"feature{' list' if column.in_lists else ''} {column.name.decode(errors='replace')!r}"
+        name = column.name.decode(errors="replace")
+        what = f"feature{' list' if column.in_lists else ''} {name!r}"
         if problem == "other map":
-            return _in_other_map(f"{place}: {column.name.decode(errors='replace')!r}", spec, column.in_lists)
+            return _in_other_map(f"{where}: {name!r}", spec, column.in_lists)
         what += f", step {step}" if step >= 0 else ""
         expected = DTYPES[column.kind]
         if column.size >= 0:
@@ -246,14 +249,14 @@ class Parser:
         if problem == "missing":
             advice = "Set allow_missing=True" if column.in_lists else "Give it a default_value"
             advice = f"{advice}, or check its name" if column.size >= 0 else "Check its name, or use a spec"
-            return SchemaError(f"{place}: {what} is missing; expected {expected}. {advice}.")
+            return SchemaError(f"{where}: {what} is missing; expected {expected}. {advice}.")
         if problem == "kind":
             found = f"{DTYPES[kind]} ({kind}_list)" if kind else "a feature with no list"
             return SchemaError(
-                f"{place}: {what}: expected {expected}, found {found}. Change the spec's dtype."
+                f"{where}: {what}: expected {expected}, found {found}. Change the spec's dtype."
             )
         return SchemaError(
-            f"{place}: {what}: expected {expected}, found {_values(count, DTYPES[column.kind])}. "
+            f"{where}: {what}: expected {expected}, found {_values(count, DTYPES[column.kind])}. "
             "Change the spec's shape, or use VarLenFeature."
         )
 
@@ -279,30 +282,31 @@ def _values(count: int, dtype: str) -> str:
     return f"{count} {dtype} value{'' if count == 1 else 's'}"
 
 
-def not_an_example(place: str) -> SchemaError:
-    return SchemaError(f"{place} is not an Example. Read its bytes with Dataset.raw or tfd.read_records.")
+def not_an_example(where: str) -> SchemaError:
+    return SchemaError(f"{where} is not an Example. Read its bytes with Dataset.raw or tfd.read_records.")
 
 
-_REMEMBERED = 64
+_MAX_CACHED_PARSERS = 64
 _parsers: dict[Any, tuple[Parser, Any]] = {}
 
 
-def parser_of(
+def cached_parser(
     features: Mapping[str, Any] | None,
     lists: Mapping[str, Any] | None,
     sequence: bool,
     listed: frozenset[str] | None = None,
 ) -> Parser:
-    """A loop passes the same spec objects again and again. Keeping them alive keeps their ids meaningful."""
+    """Return a Parser, cached by the identity of the specs, which a loop passes again and again."""
     if not features and not lists:
         raise SchemaError("The spec is empty. Name at least one feature.")
     if not all(isinstance(specs, Mapping) for specs in (features or {}, lists or {})):
-        return Parser(features, lists)  # Which refuses.
+        return Parser(features, lists)  # Raises the error for a wrong type.
+    # The entry keeps the specs alive, so that no other object can take their ids.
     held = tuple((features or {}).items()), tuple((lists or {}).items())
     identity = sequence, listed, *(tuple([(name, id(spec)) for name, spec in items]) for items in held)
     found = _parsers.get(identity)
     if found is None:
-        if len(_parsers) >= _REMEMBERED:
+        if len(_parsers) >= _MAX_CACHED_PARSERS:
             _parsers.clear()
         found = _parsers[identity] = Parser(features, lists, sequence=sequence, listed=listed), held
     return found[0]

@@ -9,7 +9,7 @@ import numpy as np
 
 from tfd import _core
 from tfd._features.nested import Nested, to_columns, to_samples
-from tfd._features.parser import Parser, parser_of
+from tfd._features.parser import Parser, cached_parser
 from tfd._features.specs import FixedLenSequenceFeature
 
 Record = bytes | bytearray | memoryview
@@ -17,7 +17,7 @@ Specs = Mapping[str, Any]
 Values = dict[str, Any]
 
 
-def _plain(records: Any) -> Any:
+def _from_tensor(records: Any) -> Any:
     return records.numpy() if hasattr(records, "numpy") else records
 
 
@@ -29,23 +29,56 @@ def _parse(records: Iterable[Record], parser: Parser) -> tuple[dict[str, Nested]
 
 
 def parse_single_example(record: Record, features: Specs) -> Values:
-    """One Example's features: NumPy scalars and arrays, and `bytes` or lists of them."""
-    return to_samples(_parse([_plain(record)], parser_of(features, None, False))[0], 1)[0]
+    """Parse one Example.
+
+    Args:
+        record: The serialized Example.
+        features: Specs by name, such as `FixedLenFeature`, from tfd or `tf.io`.
+
+    Returns:
+        Values by name: NumPy scalars and arrays, and `bytes` or lists of them.
+
+    Raises:
+        SchemaError: A spec is invalid, or the record is malformed or does not match it.
+    """
+    return to_samples(_parse([_from_tensor(record)], cached_parser(features, None, False))[0], 1)[0]
 
 
 def parse_example(records: Iterable[Record] | Record, features: Specs) -> Values:
-    """The columns of a batch of Examples. Given one record's bytes, the same as `parse_single_example`."""
-    records = _plain(records)
+    """Parse a batch of Examples into columns.
+
+    Args:
+        records: Serialized Examples. One record's bytes are parsed as by `parse_single_example`.
+        features: Specs by name, such as `FixedLenFeature`, from tfd or `tf.io`.
+
+    Returns:
+        An array or `Ragged` for each name, with a row for each record.
+
+    Raises:
+        SchemaError: A spec is invalid, or a record is malformed or does not match it.
+    """
+    records = _from_tensor(records)
     if isinstance(records, Record):
         return parse_single_example(records, features)
-    return to_columns(_parse(records, parser_of(features, None, False))[0])
+    return to_columns(_parse(records, cached_parser(features, None, False))[0])
 
 
 def parse_single_sequence_example(
     record: Record, context_features: Specs | None = None, sequence_features: Specs | None = None
 ) -> tuple[Values, Values]:
-    """One SequenceExample's context and feature lists."""
-    context, lists = _parse([_plain(record)], parser_of(context_features, sequence_features, True))
+    """Parse one SequenceExample.
+
+    Args:
+        record: The serialized SequenceExample.
+        context_features, sequence_features: Specs by name, for the context and for the feature lists.
+
+    Returns:
+        The context's values and the feature lists' values, each by name.
+
+    Raises:
+        SchemaError: A spec is invalid, or the record is malformed or does not match it.
+    """
+    context, lists = _parse([_from_tensor(record)], cached_parser(context_features, sequence_features, True))
     return to_samples(context, 1)[0], to_samples(lists, 1)[0]
 
 
@@ -54,8 +87,19 @@ def parse_sequence_example(
     context_features: Specs | None = None,
     sequence_features: Specs | None = None,
 ) -> tuple[Values, Values, Values]:
-    """The columns of a batch's context and feature lists, and the step counts of the padded lists."""
-    records, parser = _plain(records), parser_of(context_features, sequence_features, True)
+    """Parse a batch of SequenceExamples into columns.
+
+    Args:
+        records: Serialized SequenceExamples. One record's bytes give results without the batch axis.
+        context_features, sequence_features: Specs by name, for the context and for the feature lists.
+
+    Returns:
+        The context's columns, the feature lists' columns, and the step counts of the padded lists.
+
+    Raises:
+        SchemaError: A spec is invalid, or a record is malformed or does not match it.
+    """
+    records, parser = _from_tensor(records), cached_parser(context_features, sequence_features, True)
     context, lists = _parse([records] if isinstance(records, Record) else records, parser)
     padded = [name for name, spec in parser.list_specs.items() if isinstance(spec, FixedLenSequenceFeature)]
     lengths = {name: np.diff(lists[name].levels[-1]) for name in padded}

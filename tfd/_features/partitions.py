@@ -18,18 +18,18 @@ _MAX_ROWS = 1 << 28
 
 
 class BadPartition(Exception):
-    """The partition of one group (the first argument) does not fit its items (their count is the second)."""
+    """A group's partition does not fit its items. The arguments are the group's number and its item count."""
 
 
-def _require(sound: NDArray[Any], counts: Ints, groups: Ints | None = None) -> None:
-    if not sound.all():
-        first = int(sound.argmin())
+def _require(valid: NDArray[Any], counts: Ints, groups: Ints | None = None) -> None:
+    if not valid.all():
+        first = int(valid.argmin())
         group = first if groups is None else int(groups[first])
         raise BadPartition(group, int(counts[group]))
 
 
 def split_uniformly(length: int, bounds: Ints) -> Ints:
-    """`bounds` group some items. Returns the same groups' bounds in rows of `length` items."""
+    """Convert group `bounds`, counted in items, to bounds counted in rows of `length` items."""
     counts = np.diff(bounds)
     _require(counts % length == 0 if length else counts == 0, counts)
     return bounds // max(length, 1)
@@ -52,17 +52,17 @@ def split(partition: specs.KeyedPartition, numbers: Ints, ends: Ints, bounds: In
         offsets = offsets_of(numbers)
         _require(np.diff(offsets[ends]) == counts, counts)
         return offsets, ends
-    places = numbers + bounds[groups]
-    _require(np.diff(places) >= 0, counts, groups)
+    starts = numbers + bounds[groups]
+    _require(np.diff(starts) >= 0, counts, groups)
     if not isinstance(partition, specs.RowLimits):
         _require(numbers[firsts] == 0, counts, filled)
     if not isinstance(partition, specs.RowStarts):
         _require(numbers[lasts] == counts[filled], counts, filled)
     if isinstance(partition, specs.RowLimits):
-        return np.append(0, places), ends
+        return np.append(0, starts), ends
     if isinstance(partition, specs.RowSplits):
-        places, ends = np.delete(places, lasts), offsets_of(np.maximum(sizes - 1, 0))
-    return np.append(places, bounds[-1]), ends
+        starts, ends = np.delete(starts, lasts), offsets_of(np.maximum(sizes - 1, 0))
+    return np.append(starts, bounds[-1]), ends
 
 
 def _split_by_ids(ids: Ints, ends: Ints, counts: Ints, groups: Ints) -> tuple[Ints, Ints]:

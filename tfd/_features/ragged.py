@@ -14,7 +14,15 @@ if TYPE_CHECKING:
 
 
 class Ragged:
-    """Row `i` is `values[offsets[i]:offsets[i + 1]]`. `values` is an array, or another Ragged."""
+    """Rows of different lengths. Row `i` is `values[offsets[i]:offsets[i + 1]]`.
+
+    Args:
+        values: All rows' values end to end, as an array, a list or another Ragged.
+        offsets: Integers that rise from 0 to `len(values)`, one more than there are rows.
+
+    Raises:
+        ValueError: The offsets do not fit the values.
+    """
 
     __slots__ = ("offsets", "values")
 
@@ -31,17 +39,17 @@ class Ragged:
         return len(self.offsets) - 1
 
     def __getitem__(self, item: Any) -> Any:
-        """One row; or for a slice, a list of row numbers or a mask, a Ragged of those rows."""
+        """Return one row, or a Ragged of the rows that a slice, a list of numbers or a mask selects."""
         if isinstance(item, slice) and item.step in (None, 1):
             start, stop, _ = item.indices(len(self))
             offsets = self.offsets[start : max(start, stop) + 1]
-            return trusted(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
+            return unchecked_ragged(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
         if isinstance(item, slice) or np.ndim(item):
             rows = np.arange(len(self))[item if isinstance(item, slice) or len(item) else slice(0)]
             lengths = self.lengths[rows]
             offsets = offsets_of(lengths).astype(self.offsets.dtype)
             taken = np.repeat(self.offsets[rows] - offsets[:-1], lengths) + np.arange(offsets[-1])
-            return trusted(self.values[taken], offsets)
+            return unchecked_ragged(self.values[taken], offsets)
         row = range(len(self))[operator.index(item)]
         return self.values[self.offsets[row] : self.offsets[row + 1]]
 
@@ -60,16 +68,19 @@ class Ragged:
         return dtype
 
     def to_list(self) -> list[Any]:
-        """The rows as nested Python lists."""
+        """Return the rows as nested Python lists."""
         flat = self.values.to_list() if isinstance(self.values, Ragged) else self.values.tolist()
         return [flat[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist())]
 
     def to_padded(
         self, length: int | None = None, value: Any = 0, dtype: DTypeLike | None = None
     ) -> NDArray[Any]:
-        """An array whose rows are cut or padded to `length`, by default the longest's.
+        """Return a dense array. Deeper levels are padded to their longest row.
 
-        Deeper rows are padded to their longest. Bytes are padded with `b""` unless `value` says otherwise.
+        Args:
+            length: Rows are cut or padded to this. By default, it is the longest row's length.
+            value: The padding. For bytes, the default is `b""`.
+            dtype: The result's dtype. By default, that of the values.
         """
         if self.dtype == object and type(value) is int and value == 0:
             value = b""
@@ -96,8 +107,8 @@ class Ragged:
         return f"<Ragged: {len(self)} rows, {len(self.values)} values of {self.dtype}>"
 
 
-def trusted(values: Any, offsets: NDArray[Any]) -> Ragged:
-    """A Ragged whose offsets are known to be right."""
+def unchecked_ragged(values: Any, offsets: NDArray[Any]) -> Ragged:
+    """Make a Ragged from offsets that are known to be valid, without checking them."""
     ragged = Ragged.__new__(Ragged)
     ragged.values, ragged.offsets = values, offsets
     return ragged
@@ -111,11 +122,11 @@ def offsets_of(lengths: ArrayLike) -> NDArray[np.int64]:
 
 
 def object_array(items: Sequence[Any]) -> NDArray[Any]:
-    """One item in each cell, whatever the items are."""
+    """Make a one-dimensional object array, even if the items are sequences."""
     return np.fromiter(items, object, len(items))
 
 
 def as_array(items: Sequence[Any]) -> NDArray[Any]:
-    """NumPy's own text types would drop a value's trailing zero bytes."""
+    """Make an array, with strings as objects: NumPy's text dtypes would drop trailing zero bytes."""
     array = np.asarray(items)
     return np.array(items, object) if array.dtype.kind in "SU" else array

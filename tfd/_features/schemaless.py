@@ -8,26 +8,27 @@ from typing import Any
 
 from tfd import _core
 from tfd._features.nested import Nested
-from tfd._features.parser import DTYPES, Locate, Parser, not_an_example, parser_of
+from tfd._features.parser import DTYPES, Locate, Parser, cached_parser, not_an_example
 from tfd._features.specs import FixedLenFeature, FixedLenSequenceFeature, Spec, VarLenFeature
 from tfd.errors import SchemaError
 
 # What `features=` may be: a spec, a list of names, or None for everything.
 Features = Mapping[str, Any] | Sequence[str] | None
 
-_Tally = tuple[list[str | None], int, int, int]
+# The kinds found, the number of records that have the feature, and its fewest and most values.
+_FeatureStats = tuple[list[str | None], int, int, int]
 
 
-def _survey(batch: _core.Batch, lists: bool, locate: Locate) -> dict[str, _Tally]:
+def _survey(batch: _core.Batch, lists: bool, locate: Locate) -> dict[str, _FeatureStats]:
     try:
         return _core.survey(batch, lists)
     except _core.MalformedMessage as error:
         raise not_an_example(locate(error.args[0])) from None
 
 
-def _dtype(tally: _Tally) -> str:
-    """If there are several kinds, parsing as the first finds a record that has another."""
-    return next((DTYPES[kind] for kind in tally[0] if kind), "string")
+def _dtype(stats: _FeatureStats) -> str:
+    """Return the dtype of the first kind found. If there are others, parsing finds a record with one."""
+    return next((DTYPES[kind] for kind in stats[0] if kind), "string")
 
 
 @functools.lru_cache(256)
@@ -66,10 +67,10 @@ class Schemaless:
             batch, _survey(batch, False, locate), _survey(batch, True, locate), locate, bytes_as
         )
 
-    def parse_if_alike(self, batch: _core.Batch, locate: Locate, bytes_as: str) -> dict[str, Nested] | None:
-        """`parse`, or None if most rows would be empty, as when each record has names of its own."""
+    def parse_if_dense(self, batch: _core.Batch, locate: Locate, bytes_as: str) -> dict[str, Nested] | None:
+        """Parse, or return None if most rows would be empty, as when each record has its own names."""
         features, lists = _survey(batch, False, locate), _survey(batch, True, locate)
-        counts = [tally[1] for tally in (*features.values(), *lists.values())]
+        counts = [stats[1] for stats in (*features.values(), *lists.values())]
         if self.names is None and 2 * sum(counts) < len(counts) * batch.count:
             return None
         return self._parse(batch, features, lists, locate, bytes_as)
@@ -77,8 +78,8 @@ class Schemaless:
     def _parse(
         self,
         batch: _core.Batch,
-        features: dict[str, _Tally],
-        lists: dict[str, _Tally],
+        features: dict[str, _FeatureStats],
+        lists: dict[str, _FeatureStats],
         locate: Locate,
         bytes_as: str,
     ) -> dict[str, Nested]:
@@ -87,7 +88,7 @@ class Schemaless:
             raise SchemaError(
                 f"{locate(0)}: {name!r} names both a feature and a feature list. Use parse_sequence_example."
             )
-        absent: _Tally = [], 0, 0, 0
+        absent: _FeatureStats = [], 0, 0, 0
         parser = _parser(
             tuple((name, _dtype(features.get(name, absent))) for name in names if name not in lists),
             tuple((name, _dtype(lists[name])) for name in names if name in lists),
@@ -102,24 +103,25 @@ class Schemaless:
             )
         if failure and failure[0] == "kind":
             raise _mixed_kinds(parser, failure, locate)
-        plain, stepped = parser.finish(parsed, locate, bytes_as)
-        return plain | stepped
+        plain, feature_lists = parser.finish(parsed, locate, bytes_as)
+        return plain | feature_lists
 
 
 def parser_for(features: Features) -> Parser | Schemaless:
+    """Return the parser for a reader's `features` argument."""
     if not isinstance(features, Mapping):
         return Schemaless(features)
     if not features:
         raise SchemaError("features is empty. Name at least one feature, or pass None for all of them.")
-    return parser_of(features, None, False, frozenset())
+    return cached_parser(features, None, False, frozenset())
 
 
 def infer(batch: _core.Batch, lists: bool, locate: Locate) -> dict[str, Spec]:
-    """The strictest specs that parse these records."""
+    """Return the strictest specs that parse these records."""
     specs: dict[str, Spec] = {}
-    for name, tally in sorted(_survey(batch, lists, locate).items()):
-        kinds, records, fewest, most = tally
-        dtype, shape = _dtype(tally), () if most == 1 else (most,)
+    for name, stats in sorted(_survey(batch, lists, locate).items()):
+        kinds, records, fewest, most = stats
+        dtype, shape = _dtype(stats), () if most == 1 else (most,)
         if len(set(kinds) - {None}) > 1:
             pairs = ((name, dtype),)
             parser = _parser((), pairs, False) if lists else _parser(pairs, (), False)

@@ -1,4 +1,4 @@
-"""What to read from a record. The classes mirror `tf.io`'s, whose own objects are accepted too."""
+"""Feature specs: what to read from a record. They mirror `tf.io`'s, which are accepted too."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def _shape(shape: Any) -> tuple[int, ...]:
         sizes = tuple(map(operator.index, [shape] if isinstance(shape, (int, np.integer)) else shape))
     except (TypeError, ValueError):
         sizes = (-1,)
-    if any(size < 0 for size in sizes) or math.prod(sizes) >> 40:
+    if any(size < 0 for size in sizes) or math.prod(sizes) >= 2**40:
         raise SchemaError(
             f"A shape must be fully known, not {shape!r}. Use VarLenFeature or FixedLenSequenceFeature."
         )
@@ -46,7 +46,7 @@ def _shape(shape: Any) -> tuple[int, ...]:
 
 
 def default_values(value: Any, dtype: str, count: int) -> NDArray[Any]:
-    """A default as a flat array. As in TensorFlow, it is reshaped but never broadcast, nor cast to int."""
+    """Flatten a default value. As in TensorFlow, it is reshaped but never broadcast, nor cast to int."""
     value = value.numpy() if hasattr(value, "numpy") else value
     items = np.array(value, object).ravel().tolist()
     if len(items) != count:
@@ -65,7 +65,16 @@ def default_values(value: Any, dtype: str, count: int) -> NDArray[Any]:
 
 @dataclass(frozen=True)
 class FixedLenFeature:
-    """Exactly as many values as `shape` holds. A missing feature takes `default_value`, or is an error."""
+    """A feature with a fixed number of values, read as an array.
+
+    Args:
+        shape: The shape of one record's values. `[]` is a scalar.
+        dtype: "int64", "float32" or "string", or the NumPy or TensorFlow dtype.
+        default_value: Used where the feature is missing. With None, that is an error.
+
+    Raises:
+        SchemaError: The shape is not fully known, or an Example cannot store the dtype.
+    """
 
     shape: Sequence[int]
     dtype: Any
@@ -77,7 +86,14 @@ class FixedLenFeature:
 
 @dataclass(frozen=True)
 class VarLenFeature:
-    """Any number of values, as a Ragged. A missing feature is an empty row."""
+    """A feature with any number of values, read as a Ragged. A missing feature is an empty row.
+
+    Args:
+        dtype: "int64", "float32" or "string", or the NumPy or TensorFlow dtype.
+
+    Raises:
+        SchemaError: An Example cannot store the dtype.
+    """
 
     dtype: Any
 
@@ -87,7 +103,17 @@ class VarLenFeature:
 
 @dataclass(frozen=True)
 class FixedLenSequenceFeature:
-    """Any number of steps of one shape. A batch is padded to its longest with `default_value`."""
+    """A feature with any number of steps of one shape. A batch is padded to its longest.
+
+    Args:
+        shape: The shape of one step.
+        dtype: "int64", "float32" or "string", or the NumPy or TensorFlow dtype.
+        allow_missing: Read a missing feature as no steps. It must be true outside a feature list.
+        default_value: The padding, by default 0 or `b""`.
+
+    Raises:
+        SchemaError: The shape is not fully known, or an Example cannot store the dtype.
+    """
 
     shape: Sequence[int]
     dtype: Any
@@ -139,7 +165,18 @@ def _partition(partition: Any) -> KeyedPartition | UniformRowLength:
 
 @dataclass(frozen=True)
 class RaggedFeature:
-    """The values of `value_key`, split by `partitions`, outermost first. Partitions are always validated."""
+    """A feature whose values are split into nested rows, read as a Ragged.
+
+    Args:
+        dtype: "int64", "float32" or "string", or the NumPy or TensorFlow dtype.
+        value_key: The stored feature that holds the values. By default, the spec's own name.
+        partitions: How to split them, outermost first, such as `RaggedFeature.RowLengths(key)`.
+        row_splits_dtype: The dtype of the offsets, "int32" or "int64".
+        validate: Ignored: partitions are always validated.
+
+    Raises:
+        SchemaError: A dtype or a partition is invalid.
+    """
 
     dtype: Any
     value_key: str | None = None
@@ -169,8 +206,8 @@ _SPECS: dict[str, Any] = {
 }
 
 
-def own_spec(name: str, spec: Any) -> Spec:
-    """One of our specs for one of ours or TensorFlow's, which are named tuples with the same fields."""
+def _normalize_spec(name: str, spec: Any) -> Spec:
+    """Convert a TensorFlow spec, a named tuple with the same fields, to ours. Ours pass unchanged."""
     if not isinstance(name, str):
         raise SchemaError(f"A feature's name is a str, not {name!r}")
     if isinstance(spec, Spec):
@@ -185,7 +222,7 @@ def own_spec(name: str, spec: Any) -> Spec:
     return converted
 
 
-def own_specs(features: Mapping[str, Any] | None) -> dict[str, Spec]:
+def normalize_specs(features: Mapping[str, Any] | None) -> dict[str, Spec]:
     if not isinstance(features, (Mapping, type(None))):
         raise SchemaError(f"features is a dict from names to specs such as FixedLenFeature, not {features!r}")
-    return {name: own_spec(name, spec) for name, spec in (features or {}).items()}
+    return {name: _normalize_spec(name, spec) for name, spec in (features or {}).items()}

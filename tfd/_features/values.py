@@ -21,22 +21,22 @@ _STRINGS = (bytes, str, bytearray, memoryview)
 _INTEGERS = (numbers.Integral, np.bool_)
 
 
-def refusal(name: object, problem: str) -> SchemaError:
+def cannot_store(name: object, problem: str) -> SchemaError:
     return SchemaError(f"Cannot store the feature {name!r}: {problem}.")
 
 
 def too_large(name: str) -> SchemaError:
-    return refusal(name, "it takes the record past protobuf's limit of 2 GiB. Split the value")
+    return cannot_store(name, "it takes the record past protobuf's limit of 2 GiB. Split the value")
 
 
 def check_name(name: object) -> None:
     if not isinstance(name, str):
-        raise refusal(name, f"its name must be a str, not {type(name).__name__}")
+        raise cannot_store(name, f"its name must be a str, not {type(name).__name__}")
     _as_bytes(name, name)
 
 
 def as_dict(features: Any, what: str) -> dict[str, Any]:
-    """A mapping, DataFrame or Arrow table as a dict."""
+    """Convert a mapping, DataFrame or Arrow table to a dict, and check its names."""
     if hasattr(features, "column_names"):
         pairs = list(zip(features.column_names, features.columns, strict=True))
     elif hasattr(features, "items"):
@@ -47,13 +47,13 @@ def as_dict(features: Any, what: str) -> dict[str, Any]:
     for name, value in pairs:
         check_name(name)
         if name in result:
-            raise refusal(name, "the name occurs twice")
+            raise cannot_store(name, "the name occurs twice")
         result[name] = value
     return result
 
 
 def as_array(name: str, value: Any) -> NDArray[Any] | None:
-    """`value` as an array, if it is an array of any library. NumPy would turn missing values into numbers."""
+    """Convert any library's array to NumPy, or return None. Reject nulls, which would become numbers."""
     if type(value) is np.ndarray:
         return value
     if isinstance(value, _STRINGS) or not hasattr(value, "__array__"):
@@ -66,15 +66,15 @@ def as_array(name: str, value: Any) -> NDArray[Any] | None:
         or (nulls() if callable(nulls) else nulls)
         or _has_nested_nulls(value)
     ):
-        raise refusal(name, "it has missing values. Fill them in or leave them out")
+        raise cannot_store(name, "it has missing values. Fill them in or leave them out")
     try:
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise refusal(name, f"NumPy cannot read this {type(value).__name__} ({error})") from error
+        raise cannot_store(name, f"NumPy cannot read this {type(value).__name__} ({error})") from error
 
 
 def _has_nested_nulls(value: Any) -> bool:
-    """Whether the lists of an Arrow array hold nulls."""
+    """Return whether the lists of an Arrow array hold nulls."""
     if not hasattr(getattr(value, "type", None), "value_field"):
         return False
     inner = [chunk.flatten() for chunk in getattr(value, "chunks", [value])]
@@ -82,7 +82,7 @@ def _has_nested_nulls(value: Any) -> bool:
 
 
 def flatten(name: str, value: Any) -> Values:
-    """The values of a scalar, an array or evenly nested lists, in row-major order."""
+    """Flatten a scalar, an array or evenly nested lists, in row-major order."""
     array = as_array(name, value)
     if array is not None and array.dtype.kind != "O":
         return _flatten_array(name, array)
@@ -101,16 +101,18 @@ def _flatten_array(name: str, array: NDArray[Any]) -> Values:
         with np.errstate(over="ignore"):  # Protobuf, too, rounds to infinity.
             return np.require(array, np.float32, ["C", "A"]).ravel()
     if kind not in "biu":
-        raise refusal(name, f"a feature holds integers, floats or bytes, not {array.dtype}. Convert it first")
+        raise cannot_store(
+            name, f"a feature holds integers, floats or bytes, not {array.dtype}. Convert it first"
+        )
     if kind == "u" and array.itemsize == 8 and array.size and int(array.max()) >= 2**63:
-        raise refusal(name, f"{array.max()} does not fit in int64")
+        raise cannot_store(name, f"{array.max()} does not fit in int64")
     return np.require(array, np.int64, ["C", "A"]).ravel()
 
 
 def _collect(name: str, value: Any, leaves: list[Any], depth: int) -> tuple[int, ...]:
     """Append the scalars in `value` to `leaves`, and return its shape."""
     if depth > 64:
-        raise refusal(name, "its lists are nested too deeply")
+        raise cannot_store(name, "its lists are nested too deeply")
     if isinstance(value, (*_STRINGS, int, float, np.generic)):
         leaves.append(value)
         return ()
@@ -125,7 +127,7 @@ def _collect(name: str, value: Any, leaves: list[Any], depth: int) -> tuple[int,
         return ()
     shapes = {_collect(name, item, leaves, depth + 1) for item in value}
     if len(shapes) > 1:
-        raise refusal(name, "its nested lists differ in length. Pad them, or pass them in feature_lists")
+        raise cannot_store(name, "its nested lists differ in length. Pad them, or pass them in feature_lists")
     return (len(value), *(shapes.pop() if shapes else ()))
 
 
@@ -134,25 +136,27 @@ def is_scalar_type(kind: type) -> bool:
 
 
 def from_scalars(name: str, items: Sequence[Any]) -> Values:
-    """The values of a flat, non-empty list. One float among integers makes them all floats."""
+    """Convert a flat, non-empty list. One float among integers makes them all floats."""
     types = set(map(type, items))
     if types == {bytes}:
         return list(items)
     if wrong := sorted(kind.__name__ for kind in types if not is_scalar_type(kind)):
         if "NoneType" in wrong:
-            raise refusal(name, "None is not a value. Leave the feature out, or give an empty list")
-        raise refusal(name, f"a feature holds integers, floats or bytes, not {wrong[0]}. Convert it first")
+            raise cannot_store(name, "None is not a value. Leave the feature out, or give an empty list")
+        raise cannot_store(
+            name, f"a feature holds integers, floats or bytes, not {wrong[0]}. Convert it first"
+        )
     strings = [issubclass(kind, _STRINGS) for kind in types]
     if all(strings):
         return [_as_bytes(name, item) for item in items]
     if any(strings):
-        raise refusal(name, "it mixes numbers with strings")
+        raise cannot_store(name, "it mixes numbers with strings")
     integers = {kind for kind in types if issubclass(kind, _INTEGERS)}
     whole = [int(item) for item in items if type(item) in integers] if integers else []
     for extreme in (min(whole, default=0), max(whole, default=0)):
         if not -(2**63) <= extreme < 2**63:
             shown = extreme if extreme.bit_length() < 256 else f"an integer of {extreme.bit_length()} bits"
-            raise refusal(name, f"{shown} does not fit in int64")
+            raise cannot_store(name, f"{shown} does not fit in int64")
     if integers == types:
         return np.array(whole, np.int64)
     return _flatten_array(name, np.array(items, np.float64))
@@ -164,23 +168,23 @@ def _as_bytes(name: str, item: Any) -> bytes:
     try:
         return item.encode()
     except UnicodeEncodeError:
-        raise refusal(name, "text with a lone surrogate has no UTF-8 form. Encode it yourself") from None
+        raise cannot_store(name, "text with a lone surrogate has no UTF-8 form. Encode it yourself") from None
 
 
 def rows_of(name: str, value: Any, what: str) -> Sequence[Any] | NDArray[Any]:
-    """Something that has a first axis, in a form that can be walked along it."""
+    """Return `value` as a sequence or array that can be iterated along its first axis."""
     if isinstance(value, Ragged):
         return list(value)
     array = as_array(name, value)
     if array is not None and array.ndim:
         return array
     if isinstance(value, (*_STRINGS, Mapping)) or not isinstance(value, Sequence):
-        raise refusal(name, f"expected a list or array of {what}, found {type(value).__name__}")
+        raise cannot_store(name, f"expected a list or array of {what}, found {type(value).__name__}")
     return value
 
 
 def unify(name: str, parts: Iterable[Values]) -> list[Values]:
-    """Give the rows of a column, or the steps of a feature list, one kind. Empty ones have no say."""
+    """Cast the rows of a column, or the steps of a feature list, to one kind. Empty ones do not count."""
     parts = list(parts)
     typed = [part for part in parts if part is not None]
     typed = [part for part in typed if len(part)] or typed[:1]
@@ -190,17 +194,17 @@ def unify(name: str, parts: Iterable[Values]) -> list[Values]:
     if not arrays:
         return [part if isinstance(part, list) else [] for part in parts]
     if len(arrays) < len(typed):
-        raise refusal(name, "it mixes numbers with strings")
+        raise cannot_store(name, "it mixes numbers with strings")
     dtype = np.float32 if any(part.dtype.kind == "f" for part in arrays) else np.int64
     return [np.asarray(() if part is None else part, dtype) for part in parts]
 
 
 def flatten_steps(name: str, value: Any) -> tuple[Values, ...]:
-    """The values of each step of a feature list."""
+    """Flatten each step of a feature list."""
     return tuple(unify(name, (flatten(name, step) for step in rows_of(name, value, "steps"))))
 
 
 def convert(name: str, value: Any) -> Values | tuple[Values, ...]:
-    """What the kernel's encoder asks about a value that it cannot read itself."""
+    """Convert a value that the kernel's encoder cannot read directly. The encoder calls this."""
     check_name(name)
     return flatten_steps(name, value) if isinstance(value, Ragged) else flatten(name, value)

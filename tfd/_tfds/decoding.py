@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tfd import _core
-from tfd._features.nested import Nested, to_columns, uniform_levels
+from tfd._features.nested import Nested, Uniform, to_columns, uniform_levels, wrap_in_lists
 from tfd._features.parser import Locate, Parser
-from tfd._features.ragged import Ragged, offsets_of, trusted
+from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
 from tfd._features.schemaless import Schemaless
 from tfd._features.specs import VarLenFeature
 from tfd._tfds.choosing import is_under
@@ -89,7 +89,7 @@ def _as_stored(leaf: Leaf, stored: dict[str, Any], count: int) -> Any:
         key[len(leaf.key) :].lstrip("/"): column for key, column in stored.items() if is_under(key, leaf.key)
     }
     if not found:
-        return trusted(np.empty(0, object), np.zeros(count + 1, np.int64))
+        return unchecked_ragged(np.empty(0, object), np.zeros(count + 1, np.int64))
     return found[""] if list(found) == [""] else dict(sorted(found.items()))
 
 
@@ -106,7 +106,7 @@ def _arrow_array(pa: Any, column: Any, leaf: Leaf | None) -> Any:
         array = pa.array(flat, pa.binary())
     else:
         array = _arrow_of_arrays(pa, flat.tolist(), leaf)
-    return Nested(None, levels).around(pa, array)
+    return wrap_in_lists(pa, array, levels)
 
 
 def _arrow_of_arrays(pa: Any, arrays: list[Any], leaf: Leaf) -> Any:
@@ -116,11 +116,13 @@ def _arrow_of_arrays(pa: Any, arrays: list[Any], leaf: Leaf) -> Any:
     levels: list[Any] = []
     rows = np.ones(len(arrays), np.int64)
     for axis, size in enumerate(shape):
-        fixed = None if size is None else uniform_levels(int(rows.sum()), (size,))[0]
-        levels.insert(0, offsets_of(np.repeat(sizes[:, axis], rows)) if fixed is None else fixed)
+        level = (
+            offsets_of(np.repeat(sizes[:, axis], rows)) if size is None else Uniform(int(rows.sum()), size)
+        )
+        levels.insert(0, level)
         rows *= sizes[:, axis]
     values = np.concatenate([np.empty(0, dtype), *(array.reshape(-1) for array in arrays)])
-    return Nested(None, levels).around(pa, pa.array(values, pa.binary() if dtype.kind == "O" else None))
+    return wrap_in_lists(pa, pa.array(values, pa.binary() if dtype.kind == "O" else None), levels)
 
 
 def split_rows(column: Any, count: int, lists: bool = True) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tfd._features.ragged import Ragged, object_array, trusted
+from tfd._features.ragged import Ragged, object_array, unchecked_ragged
 from tfd._storage.remote import Url
 from tfd._tfds.choosing import SkipDecoding, by_path, is_under
 from tfd._tfds.decoding import nest
@@ -79,7 +79,7 @@ def _column(value: Any, schema: Any) -> Any:
         return object_array(
             [np.array(row.to_tensor() if hasattr(row, "row_splits") else row) for row in value]
         )
-    return trusted(_column(value.values, None), np.array(value.row_splits, np.int64))
+    return unchecked_ragged(_column(value.values, None), np.array(value.row_splits, np.int64))
 
 
 def no_rows(schema: Schema) -> Any:
@@ -88,12 +88,12 @@ def no_rows(schema: Schema) -> Any:
     if isinstance(schema, Sequence) and isinstance(schema.feature, dict):
         return {name: no_rows(Sequence(child)) for name, child in schema.feature.items()}
     if isinstance(schema, Sequence):
-        return trusted(no_rows(schema.feature), np.zeros(1, np.int64))
+        return unchecked_ragged(no_rows(schema.feature), np.zeros(1, np.int64))
     if None in schema.shape[1:]:
         return object_array([])
     shape: Any = schema.shape
     empty = np.empty((0, *(size for size in shape if size is not None)), numpy_dtype(schema.dtype))
-    return trusted(empty, np.zeros(1, np.int64)) if None in shape else empty
+    return unchecked_ragged(empty, np.zeros(1, np.int64)) if None in shape else empty
 
 
 def _one_row(column: Any) -> Any:

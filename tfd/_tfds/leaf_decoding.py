@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tfd._features.ragged import Ragged, object_array, offsets_of, trusted
+from tfd._features.ragged import Ragged, object_array, offsets_of, unchecked_ragged
 from tfd._formats.tfrecord import MAX_RECORD
 from tfd._tfds.pixels import decode_pixels
 from tfd._tfds.schema import Feature, Leaf, Shape, numpy_dtype
@@ -84,9 +84,9 @@ def _sized(shape: Shape, count: int) -> tuple[int, ...]:
     return tuple(count // max(known, 1) if size is None else size for size in shape)
 
 
-def _decode_item(feature: Feature, data: Any, shape: Shape, room: NDArray[Any] | None) -> NDArray[Any]:
+def _decode_item(feature: Feature, data: Any, shape: Shape, out: NDArray[Any] | None) -> NDArray[Any]:
     if feature.encoding == "image":
-        array = decode_pixels(data, feature.dtype, shape[2], room)
+        array = decode_pixels(data, feature.dtype, shape[2], out)
         if any(size not in (None, found) for size, found in zip(shape, array.shape, strict=True)):
             raise ValueError(f"expected an image of shape {shape}, found {array.shape}")
         return array
@@ -110,7 +110,7 @@ def _stacked(feature: Feature, arrays: list[NDArray[Any]]) -> Any:
     if None in shape[1:]:
         return object_array(arrays)
     values = np.concatenate(arrays) if arrays else np.empty((0, *shape[1:]), numpy_dtype(feature.dtype))
-    return trusted(values, offsets_of([len(array) for array in arrays]))
+    return unchecked_ragged(values, offsets_of([len(array) for array in arrays]))
 
 
 def _encoded_items(feature: Feature, stored: Stored, shapes: Stored | None) -> Any:
@@ -130,18 +130,18 @@ def _encoded_items(feature: Feature, stored: Stored, shapes: Stored | None) -> A
     )
     for number, data in enumerate(values):
         shape = feature.shape if shapes is None else tuple(shapes.values[rank * number :][:rank].tolist())
-        room = None if dense is None else dense[number, ...]
+        out = None if dense is None else dense[number, ...]
         try:
-            array = _decode_item(feature, data, shape, room)
+            array = _decode_item(feature, data, shape, out)
         except (Error, MemoryError):
             raise
         except Exception as error:
             record = int(np.searchsorted(bounds, number, "right")) - 1
             raise Misfit(record, f"it cannot be decoded ({error})") from None
-        if room is None:
+        if out is None:
             arrays.append(array)
-        elif array is not room:
-            room[...] = array
+        elif array is not out:
+            out[...] = array
     return _stacked(feature, arrays) if dense is None else dense
 
 
@@ -168,17 +168,17 @@ def _plain_items(feature: Feature, stored: Stored, alone: bool) -> tuple[Any, ND
     if not alone:
         raise Misfit(0, "TFDS does not store the sizes in a sequence of tensors with an unknown size")
     if shape[0] is None:
-        return trusted(values.reshape(_sized(shape, len(values))), bounds // max(known, 1)), np.arange(
-            len(bounds)
-        )
-    rows = trusted(values, bounds)
+        return unchecked_ragged(
+            values.reshape(_sized(shape, len(values))), bounds // max(known, 1)
+        ), np.arange(len(bounds))
+    rows = unchecked_ragged(values, bounds)
     return object_array([row.reshape(_sized(shape, len(row))) for row in rows]), np.arange(len(bounds))
 
 
 def grouped(items: Any, offsets: NDArray[np.int64], length: int | None) -> Any:
     """Rows of items: one more axis where their length is fixed and they are an array, else a Ragged."""
     if length is None or isinstance(items, Ragged):
-        return trusted(items, offsets)
+        return unchecked_ragged(items, offsets)
     return items.reshape(len(offsets) - 1, length, *items.shape[1:])
 
 
@@ -189,7 +189,7 @@ def decode_leaf(feature: Feature, lengths: list[int | None], stored: list[Stored
     else:
         values, bounds = stored[0]
         if not lengths and feature.optional and len(values) < len(bounds) - 1:
-            values = trusted(values, bounds).to_padded(1)[:, 0]
+            values = unchecked_ragged(values, bounds).to_padded(1)[:, 0]
             bounds = np.arange(len(bounds))
         if not lengths:
             _require(np.diff(bounds) == 1, "one bytes value", np.diff(bounds))

@@ -17,13 +17,13 @@ _GREY_WEIGHTS = 9797, 19234, 3737  # libpng's fixed point for 0.299, 0.587 and 0
 
 
 def decode_pixels(
-    data: Encoded, dtype: str, channels: int | None, room: NDArray[Any] | None = None
+    data: Encoded, dtype: str, channels: int | None, out: NDArray[Any] | None = None
 ) -> NDArray[Any]:
-    """(height, width, channels). With None, the channels are the file's own. `room` is `decode_image`'s."""
+    """(height, width, channels). With None, the channels are the file's own. `out` is `decode_image`'s."""
     if dtype == "float32":
         return np.ascontiguousarray(decode_pixels(data, "uint8", 4)).view("<f4")
     if data[:2] == b"\xff\xd8":
-        pixels = _jpeg(data, channels, room)
+        pixels = _jpeg(data, channels, out)
     elif data[:8] == _PNG and data[24:25] == b"\x10":
         pixels = _deep_png(data)
         if (
@@ -48,9 +48,9 @@ def decode_pixels(
     return pixels.astype(dtype) * 257 if dtype == "uint16" else pixels.astype(dtype)
 
 
-def _jpeg(data: Encoded, channels: int | None, room: NDArray[Any] | None) -> NDArray[Any]:
+def _jpeg(data: Encoded, channels: int | None, out: NDArray[Any] | None) -> NDArray[Any]:
     if channels not in (1, 2, None):
-        pixels = decode_image(data, None, room)
+        pixels = decode_image(data, None, out)
     else:
         image = pillow().open(io.BytesIO(data))
         if channels is not None:

@@ -1,4 +1,4 @@
-"""Encoded images to arrays, with exactly the pixels that Pillow gives.
+"""Decodes images to arrays, with exactly the pixels that Pillow gives.
 
 Most of what `Image.open(...).convert(...)` and `numpy.asarray` spend around the JPEG codec holds the GIL.
 So a plain JPEG goes straight to Pillow's codec, and is repacked by the kernel; both release the GIL.
@@ -30,12 +30,12 @@ _per_thread = threading.local()
 
 @functools.cache
 def pillow() -> Any:
-    """The module `PIL.Image`."""
+    """Import and return `PIL.Image`."""
     return require_extra("PIL.Image", "pillow", "Working with images")
 
 
 def open_image(data: Encoded, mode: str | None = None) -> Any:
-    """A loaded Pillow image, converted to `mode` if one is given."""
+    """Load a Pillow image, and convert it to `mode` if one is given."""
     try:
         image = pillow().open(io.BytesIO(data))
     except pillow().UnidentifiedImageError:
@@ -44,20 +44,20 @@ def open_image(data: Encoded, mode: str | None = None) -> Any:
     return image if mode is None or image.mode == mode else image.convert(mode)
 
 
-def decode_image(data: Encoded, mode: str | None = None, room: NDArray[Any] | None = None) -> NDArray[Any]:
-    """A writable array equal to `numpy.asarray(open_image(data, mode))`.
+def decode_image(data: Encoded, mode: str | None = None, out: NDArray[Any] | None = None) -> NDArray[Any]:
+    """Decode to a writable array equal to `numpy.asarray(open_image(data, mode))`.
 
-    It may be `room`, a contiguous array that the caller would otherwise copy it to.
+    If the contiguous array `out` fits, it may be filled and returned, which saves the caller a copy.
     """
     if data[:2] == b"\xff\xd8" and _shortcut_works():
-        pixels = _decode_jpeg(data, mode, room)
+        pixels = _decode_jpeg(data, mode, out)
         if pixels is not None:
             return pixels
     return np.array(open_image(data, mode))
 
 
-def _decode_jpeg(data: Encoded, mode: str | None, room: NDArray[Any] | None = None) -> Pixels | None:
-    """None for whatever is unusual or damaged: Pillow's own loader then decides what to do with it."""
+def _decode_jpeg(data: Encoded, mode: str | None, out: NDArray[Any] | None = None) -> Pixels | None:
+    """Decode a plain JPEG directly. Return None for an unusual or damaged one, which Pillow then loads."""
     frame = _jpeg_frame(data)
     if frame is None:
         return None
@@ -67,7 +67,7 @@ def _decode_jpeg(data: Encoded, mode: str | None, room: NDArray[Any] | None = No
         return None
     try:
         if channels == 3 and mode in ("RGB", None):
-            return _decode_rgb(data, height, width, room)
+            return _decode_rgb(data, height, width, out)
         if channels == 3 and mode == "RGBA":
             pixels, image = _canvas((height, width, 4), "RGBX")
             image.frombytes(data, "jpeg", "RGB", "")
@@ -82,23 +82,23 @@ def _decode_jpeg(data: Encoded, mode: str | None, room: NDArray[Any] | None = No
     return None
 
 
-def _decode_rgb(data: Encoded, height: int, width: int, room: NDArray[Any] | None) -> Pixels:
+def _decode_rgb(data: Encoded, height: int, width: int, out: NDArray[Any] | None) -> Pixels:
     # Pillow keeps four bytes for a pixel. A thread reuses that canvas while the size stays the same.
     canvas = _per_thread.__dict__.pop("canvas", None)
     if canvas is None or canvas[0].shape != (height, width, 4):
         canvas = _canvas((height, width, 4), "RGBX")
     padded, image = canvas
     image.frombytes(data, "jpeg", "RGB", "")
-    if room is None or room.shape != (height, width, 3) or room.dtype != np.uint8:
-        room = np.empty((height, width, 3), np.uint8)
-    _core.drop_fourth_bytes(padded, room)
+    if out is None or out.shape != (height, width, 3) or out.dtype != np.uint8:
+        out = np.empty((height, width, 3), np.uint8)
+    _core.drop_fourth_bytes(padded, out)
     if height * width <= _KEPT_CANVAS_PIXELS:
         _per_thread.canvas = canvas
-    return room
+    return out
 
 
 def _canvas(shape: tuple[int, ...], mode: str) -> tuple[Pixels, Any]:
-    """An array, and a Pillow image over the same memory."""
+    """Allocate an array, and a Pillow image over the same memory."""
     pixels = np.empty(shape, np.uint8)
     image = pillow().frombuffer(mode, (shape[1], shape[0]), pixels, "raw", mode, 0, 1)
     image.readonly = 0
@@ -106,7 +106,7 @@ def _canvas(shape: tuple[int, ...], mode: str) -> tuple[Pixels, Any]:
 
 
 def _jpeg_frame(data: Encoded) -> tuple[int, int, int] | None:
-    """Height, width and channels of an 8-bit JPEG.
+    """Read the height, width and channels of an 8-bit JPEG, or return None.
 
     The codec trusts the size it is given. So this accepts only a header that can be read in one way:
     well-known segments without gaps, one of them the frame, up to the first scan.
@@ -131,7 +131,7 @@ def _jpeg_frame(data: Encoded) -> tuple[int, int, int] | None:
 
 @functools.cache
 def _shortcut_works() -> bool:
-    """Pillow does not promise what the shortcut relies on, so try it on the installed version."""
+    """Test the direct path on the installed Pillow, which does not promise what that relies on."""
     noise = (np.arange(37 * 41 * 3) ** 2 % 251).astype(np.uint8).reshape(37, 41, 3)
     for source, mode in ((noise, "RGB"), (noise, "RGBA"), (noise[..., 0], "L")):
         file = io.BytesIO()

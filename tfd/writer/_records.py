@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
-from tfd._features.column_encoding import column_encoder
-from tfd._features.encoding import encode_example
+from tfd._features.encoding import column_encoder, encode_example
 from tfd.errors import SchemaError
 
 if TYPE_CHECKING:

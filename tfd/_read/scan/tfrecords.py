@@ -79,7 +79,7 @@ class TFRecordScan(Scan[Shard]):
                     break  # A pipe can be read only once.
                 with contextlib.closing(batching.batches(Shard((part,)))) as batches:
                     for batch in batches:
-                        return parser.settle(batch.records, parser.kernel.parse([batch.records])[0])[0]
+                        return parser.resolve_lists(batch.records, parser.kernel.parse([batch.records])[0])[0]
         return parser
 
     def _read(self, shards: Sequence[Shard], arrow: bool) -> Generator[Any, None, None]:
@@ -139,7 +139,7 @@ class TFRecordScan(Scan[Shard]):
     def _render(self, batch: Unparsed, parsed: _core.Parsed, arrow: bool) -> Any:
         bytes_as = "binary" if arrow else "bytes" if self._copy else "views"
         parser, parsed = (
-            (self._parser_for(arrow), parsed) if arrow else self._parser.settle(batch.records, parsed)
+            (self._parser_for(arrow), parsed) if arrow else self._parser.resolve_lists(batch.records, parsed)
         )
         features = parser.finish(parsed, batch.describe, bytes_as)[0]
         if arrow:

@@ -12,7 +12,7 @@ from tfd._features.nested import Nested, to_columns, to_samples
 from tfd._features.parser import Locate, Parser
 from tfd._features.ragged import object_array
 from tfd._features.schemaless import Features, Schemaless, feature_names, parser_for
-from tfd._features.specs import FixedLenFeature, default_values, own_specs
+from tfd._features.specs import FixedLenFeature, default_values, normalize_specs
 from tfd._read.table import Source
 from tfd.errors import SchemaError
 
@@ -51,7 +51,7 @@ class RecordBatches:
         # Without a spec, a sample must not depend on its neighbours: they may hold other kinds, and
         # a batch cannot tell an empty list from an absent one.
         try:
-            features = self.parser.parse_if_alike(*self._read(source, positions))
+            features = self.parser.parse_if_dense(*self._read(source, positions))
         except SchemaError:
             features = None
         if features is None:
@@ -71,7 +71,7 @@ class TarBatches:
     def __init__(self, features: Features, copy: bool) -> None:
         self.copy = copy
         self.defaults: dict[str, bytes] = {}
-        for name, spec in own_specs(features).items() if isinstance(features, Mapping) else ():
+        for name, spec in normalize_specs(features).items() if isinstance(features, Mapping) else ():
             if not isinstance(spec, FixedLenFeature) or spec.shape or spec.dtype != "string":
                 raise SchemaError(
                     f"Feature {name!r}: a tar member is one bytes value, not {spec}. Give a list of names, "
