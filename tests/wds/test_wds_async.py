@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import gzip
 import io
 import os
@@ -28,9 +29,10 @@ def run(coroutine):
         assert asyncio.all_tasks() == {asyncio.current_task()}
         return result
 
+    before = set(threading.enumerate())
     result = asyncio.run(main())
-    for thread in threading.enumerate():
-        if thread.name == "tfd-async":
+    for thread in set(threading.enumerate()) - before:
+        if thread.name == "tfd":
             thread.join(2)
             assert not thread.is_alive()
     return result
@@ -69,7 +71,8 @@ async def chunks(data, error=None):
 
 
 def test_the_same_items_as_webdataset_in_every_epoch(tmp_path):
-    paths, _ = write_tars(tmp_path, shards=4, count=10)
+    # The order depends on the paths, so with few shards two epochs can be equal by chance.
+    paths, _ = write_tars(tmp_path, shards=12, count=4)
 
     def make(kind):
         return kind(paths, shardshuffle=10, seed=1).shuffle(5, seed=2).to_tuple("__key__", "jpg").batched(3)
@@ -209,3 +212,22 @@ def test_a_break_closes_the_reader():
             await asyncio.sleep(0.01)
 
     assert asyncio.run(main())
+
+
+def test_stages_see_the_caller_s_context_variables():
+    variable = contextvars.ContextVar("variable")
+    variable.set("set")
+    assert set(run(gather(wds.AsyncWebDataset(Reader(SHARD)).map(lambda _: variable.get())))) == {"set"}
+
+
+def test_closing_the_loop_ends_an_abandoned_iteration(tmp_path):
+    dataset = wds.AsyncWebDataset(store(tmp_path / "0.tar", SHARD), prefetch=1)
+    items, loop = aiter(dataset.map(lambda _: threading.current_thread())), asyncio.new_event_loop()
+
+    async def first():
+        return await anext(items)
+
+    thread = loop.run_until_complete(first())
+    loop.close()
+    thread.join(5)
+    assert not thread.is_alive()

@@ -3,6 +3,8 @@
 import gc
 import os
 import pickle
+import subprocess
+import sys
 import threading
 import time
 import tracemalloc
@@ -160,6 +162,26 @@ def test_loader_raises_in_order_and_stops_its_threads():
     time.sleep(0.05)
     del items
     assert 4 <= len(made) <= 1024 and set(threading.enumerate()) <= before
+
+
+def test_leaving_a_loader_ends_a_silent_command(tmp_path):
+    write_shards(tmp_path, 1)
+    url = f"pipe:echo $$ > {tmp_path}/pid; cat {tmp_path}/0.tar; exec sleep 60"
+    with pytest.raises(TimeoutError):
+        list(loader(wds.WebDataset(url), 1, timeout=0.3))
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)
+
+
+def test_a_process_exits_quietly_while_a_daemon_thread_reads_a_loader():
+    program = """
+import collections, threading, tfd.wds as wds
+items = iter(wds.WebLoader(wds.DataPipeline(range(10**12)), None, num_workers=2, tensors=False))
+print(next(items))
+threading.Thread(target=collections.deque, args=(items, 0), daemon=True).start()
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "0\n", "")
 
 
 def test_loader_timeout():

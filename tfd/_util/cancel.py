@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import concurrent.futures
-import threading
 import time
 from contextvars import ContextVar
 from typing import TypeVar
@@ -32,7 +31,7 @@ class CancelToken:
 
 
 # The token of the task that this thread is running. Ctrl-C does the same job on the main thread.
-cancellation: ContextVar[CancelToken | threading.Event | None] = ContextVar("cancellation", default=None)
+cancellation: ContextVar[CancelToken | None] = ContextVar("cancellation", default=None)
 
 
 def check_cancelled() -> None:

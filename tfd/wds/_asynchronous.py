@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import functools
 import inspect
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
-from tfd._storage.window import CHUNK_BYTES
 from tfd._util.checks import at_least
 from tfd._util.imports import import_late
 from tfd.errors import InputError
@@ -18,12 +16,7 @@ from tfd.wds._dataset import WebDataset
 from tfd.wds._transforms import Function
 from tfd.wds.handlers import Handler, reraise_exception
 
-if TYPE_CHECKING:
-    import asyncio
-
 _Self = TypeVar("_Self", bound="AsyncWebDataset")
-
-_CHUNKS_AHEAD = 4
 
 
 def _bridge() -> Any:
@@ -32,74 +25,6 @@ def _bridge() -> Any:
 
 def _is_reader(thing: object) -> bool:
     return hasattr(thing, "read") or hasattr(thing, "__aiter__")
-
-
-async def _chunks(reader: Any) -> AsyncIterator[bytes]:
-    if hasattr(reader, "read"):
-        while inspect.isawaitable(pending := reader.read(CHUNK_BYTES)):
-            if not (chunk := await pending):
-                return
-            yield chunk
-    if hasattr(reader, "read") or not hasattr(reader, "__aiter__"):
-        raise InputError(
-            f"{type(reader).__name__} is no async reader. Give an object with `async def read(size)`, or an "
-            "async iterable of bytes."
-        )
-    async for chunk in reader:
-        yield chunk
-
-
-class _Stream:
-    """An async reader, for a thread. One task opens it, reads a little ahead and closes it."""
-
-    def __init__(self, opening: Callable[[], Any], owned: bool) -> None:
-        self._opening, self._owned = opening, owned
-        self._queue: asyncio.Queue[memoryview | Exception] = import_late("asyncio").Queue(_CHUNKS_AHEAD)
-        self._pump: concurrent.futures.Future[None] | None = None
-        self._left, self._ended = memoryview(b""), False
-
-    async def _opened(self, stack: contextlib.AsyncExitStack) -> Any:
-        reader = self._opening()
-        if not self._owned:
-            return reader
-        if inspect.isawaitable(reader) and not hasattr(reader, "__aenter__"):
-            reader = await reader
-        if hasattr(reader, "__aenter__"):
-            return await stack.enter_async_context(reader)
-
-        async def close() -> None:
-            closer = getattr(reader, "aclose", None) or getattr(reader, "close", None)
-            if closer is not None and inspect.isawaitable(closing := closer()):
-                await closing
-
-        stack.push_async_callback(close)
-        return reader
-
-    async def _fill(self) -> None:
-        last: memoryview | Exception = memoryview(b"")
-        try:
-            async with contextlib.AsyncExitStack() as stack:
-                async for chunk in _chunks(await self._opened(stack)):
-                    if len(chunk):  # A reader may fill the same buffer again, so only `bytes` is not copied.
-                        kept = chunk if isinstance(chunk, bytes) else bytes(memoryview(chunk))
-                        await self._queue.put(memoryview(kept))
-        except Exception as error:
-            last = error
-        await self._queue.put(last)
-
-    def read(self, size: int) -> memoryview:
-        if self._pump is None:
-            self._pump = _bridge().start_on_loop(self._fill)
-        if not self._left and not self._ended:
-            if isinstance(chunk := _bridge().run_on_loop(self._queue.get), Exception):
-                raise chunk
-            self._left, self._ended = chunk, not chunk
-        data, self._left = self._left[:size], self._left[size:]
-        return data
-
-    def close(self) -> None:
-        if self._pump is not None:
-            _bridge().call_off(self._pump)
 
 
 class _AttachStreams:
@@ -112,9 +37,9 @@ class _AttachStreams:
         for shard in shards:
             url = shard["url"]
             if url in self._readers:
-                stream = _Stream(functools.partial(self._readers.get, url), owned=False)
+                stream = _bridge().BlockingReader(functools.partial(self._readers.get, url), owned=False)
             elif self._opener is not None:
-                stream = _Stream(functools.partial(self._opener, url), owned=True)
+                stream = _bridge().BlockingReader(functools.partial(self._opener, url), owned=True)
             else:
                 yield shard
                 continue

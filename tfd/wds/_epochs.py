@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import os
 import pickle
 import random
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 
 from tfd._order.shuffles import derive
 from tfd._util.checks import at_least
+from tfd._util.fork import reset_after_fork
 from tfd.wds._workers import current_place, current_worker, inherit_place
 
 
@@ -56,11 +58,16 @@ class _Table:
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
+        self._new_lock()
+        reset_after_fork(self, _Table._new_lock)
+
+    def _new_lock(self) -> None:
+        self._lock = threading.RLock()  # `lockf` keeps out other processes only.
 
     @contextlib.contextmanager
     def edit(self) -> Iterator[_Counts]:
         """Lock and load the counts, then save them without those of datasets that no longer exist."""
-        with _lock:
+        with self._lock:
             fcntl.lockf(self.descriptor, fcntl.LOCK_EX)
             try:
                 data = os.pread(self.descriptor, os.fstat(self.descriptor).st_size, 0)
@@ -80,17 +87,7 @@ class _Table:
         return _attach, (DupFd(self.descriptor), current_place())
 
 
-_lock = threading.RLock()
-_table: _Table | None = None
 _live: weakref.WeakValueDictionary[str, Epochs] = weakref.WeakValueDictionary()
-
-
-def _unlock_in_child() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 def _attach(handle: Any, place: tuple[int, int]) -> _Table:
@@ -98,15 +95,12 @@ def _attach(handle: Any, place: tuple[int, int]) -> _Table:
     return _Table(handle.detach())
 
 
+@functools.cache
 def _own_table() -> _Table:
-    global _table
-    with _lock:
-        if _table is None and hasattr(os, "memfd_create"):
-            _table = _Table(os.memfd_create("tfd-epochs"))
-        elif _table is None:
-            with tempfile.TemporaryFile() as file:
-                _table = _Table(os.dup(file.fileno()))
-        return _table
+    if hasattr(os, "memfd_create"):
+        return _Table(os.memfd_create("tfd-epochs"))
+    with tempfile.TemporaryFile() as file:
+        return _Table(os.dup(file.fileno()))
 
 
 class Epochs:

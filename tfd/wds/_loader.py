@@ -5,16 +5,15 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
-import queue
 import sys
-import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from tfd._util.cancel import CancelToken
 from tfd._util.checks import at_least
 from tfd._util.fork import leave_to_parent, require_process
 from tfd._util.imports import require_extra
+from tfd._util.prefetch import END, PENDING, Prefetcher, task_group
 from tfd.errors import Error, InputError
 from tfd.wds._base import Source, iterate
 from tfd.wds._batching import batches, default_collation_fn
@@ -26,84 +25,36 @@ from tfd.wds.mix import RandomMix, RoundRobin
 from tfd.wds.pipeline import DataPipeline
 from tfd.wds.shardlists import ResampledShards, split_by_worker
 
-# A worker runs ahead by bursts: one slow item, or many quick ones that share one thread switch.
-_BURST_SECONDS = 0.002
 _BURST_ITEMS = 256
-_JOIN_SECONDS = 2.0
-_BURST_OVER, _DONE = object(), object()
-
-
-class _Lane:
-    """One worker's thread, and the items that it has made."""
-
-    def __init__(self, start: Callable[[], Iterator[Any]], worker: Worker, ahead: int) -> None:
-        self._items: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._stopped = False
-        self._failure: BaseException | None = None
-        for _ in range(ahead):
-            self._permits.put(None)
-        self.thread = threading.Thread(target=self._work, args=(start, worker), name="tfd-wds", daemon=True)
-        self.thread.start()
-
-    def _work(self, start: Callable[[], Iterator[Any]], worker: Worker) -> None:
-        put, clock = self._items.put, time.perf_counter
-        try:
-            become(worker)
-            items = start()
-            while True:
-                self._permits.get()
-                until = clock() + _BURST_SECONDS
-                for _ in range(_BURST_ITEMS):
-                    if self._stopped or (item := next(items, _DONE)) is _DONE:
-                        return
-                    put(item)
-                    if clock() > until:
-                        break
-                put(_BURST_OVER)
-        except BaseException as error:
-            self._failure = error
-        finally:
-            put(_DONE)
-
-    def take(self, timeout: float | None) -> Any:
-        try:
-            while (item := self._items.get(timeout=timeout)) is _BURST_OVER:
-                self._permits.put(None)
-        except queue.Empty:
-            raise TimeoutError(f"A WebLoader worker gave nothing for {timeout} seconds.") from None
-        if item is _DONE and self._failure is not None:
-            raise self._failure
-        return item
-
-    def stop(self) -> None:
-        self._stopped = True
-        self._permits.put(None)
 
 
 def _interleaved(
     start: Callable[[], Iterator[Any]], count: int, ahead: int, timeout: float | None
 ) -> Iterator[Any]:
-    """The workers' items in turn, which is `DataLoader`'s order."""
-    team, lanes = int.from_bytes(os.urandom(8), "little"), []
+    """Run `start()` in each of `count` workers, and yield their items round robin, as `DataLoader` does."""
+    team, token = int.from_bytes(os.urandom(8), "little"), CancelToken()
+
+    def start_as(number: int) -> Iterator[Any]:
+        become(Worker(number, count, team))
+        return start()
+
+    group, workers = task_group(count, token), []
     try:
         for number in range(count):
-            lanes.append(_Lane(start, Worker(number, count, team), ahead))
-        live = list(lanes)
-        while live:
-            for lane in tuple(live):
-                if (item := lane.take(timeout)) is _DONE:
-                    live.remove(lane)
+            workers.append(Prefetcher(group, functools.partial(start_as, number), ahead, _BURST_ITEMS))
+        while workers:
+            for worker in tuple(workers):
+                if (item := worker.take(timeout)) is END:
+                    workers.remove(worker)
+                elif item is PENDING:
+                    raise TimeoutError(f"A WebLoader worker gave nothing for {timeout} seconds.")
                 else:
                     yield item
     finally:
-        for lane in lanes:
-            lane.stop()
-        # A thread that waits on a silent source is left to end by itself.
-        deadline = time.monotonic() + _JOIN_SECONDS
-        for lane in lanes:
-            if lane.thread is not threading.current_thread() and not sys.is_finalizing():
-                lane.thread.join(max(0.0, deadline - time.monotonic()))
+        token.set()
+        for worker in workers:
+            worker.wake()
+        group.close()
 
 
 def _torch_data(purpose: str) -> Any:
