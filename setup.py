@@ -27,7 +27,7 @@ flags = shlex.split(os.environ.get("TFD_BUILD_FLAGS", ""))
 core = Extension(
     "tfd._core",
     sources=["tfd/_core.pyx"],
-    depends=sorted(str(path) for path in Path("tfd/_native").iterdir() if path.is_file()),
+    depends=sorted(str(path) for path in Path("tfd/_native").glob("*/*")),
     include_dirs=["tfd/_native"],
     libraries=["z"],
     extra_compile_args=[

@@ -4,7 +4,7 @@
 #include <stdint.h>
 #include <stdio.h>
 
-#include "crc32c.h"
+#include "base/crc32c.h"
 
 static uint8_t data[1 << 17], copy[sizeof data + 256], untouched[64];
 

@@ -4,9 +4,9 @@
 
 #include <sys/stat.h>
 
-#include "crc32c.h"
-#include "guard.h"
-#include "platform.h"
+#include "base/crc32c.h"
+#include "storage/guard.h"
+#include "base/platform.h"
 
 #ifdef __APPLE__
 #define st_mtim st_mtimespec

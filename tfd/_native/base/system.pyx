@@ -1,6 +1,6 @@
 # Declarations of the C headers beside this file.
 
-cdef extern from "platform.h" nogil:
+cdef extern from "base/platform.h" nogil:
     uint32_t load32(const uint8_t* p)
     uint64_t load64(const uint8_t* p)
     void store32(uint8_t* p, uint32_t value)
@@ -17,14 +17,14 @@ cdef extern from "platform.h" nogil:
     uint64_t now_ns()
     void file_will_need(int fd, uint64_t offset, uint64_t size)
 
-cdef extern from "crc32c.h" nogil:
+cdef extern from "base/crc32c.h" nogil:
     const char* tfd_crc32c_name
     void tfd_crc32c_init()
     uint32_t tfd_crc32c(uint32_t crc, const uint8_t* p, size_t n)
     uint32_t tfd_crc32c_copy(uint32_t crc, uint8_t* out, const uint8_t* p, size_t n)
     uint32_t tfd_crc32c_table(uint32_t crc, const uint8_t* p, size_t n)
 
-cdef extern from "guard.h" nogil:
+cdef extern from "storage/guard.h" nogil:
     ctypedef struct Region:
         uint8_t* base
         size_t size
@@ -42,7 +42,7 @@ cdef extern from "guard.h" nogil:
     void region_prefer_huge_pages(Region* region)
     void region_will_need(Region* region, size_t offset, size_t size)
 
-cdef extern from "shard_check.h" nogil:
+cdef extern from "storage/shard_check.h" nogil:
     ctypedef struct Expected:
         pass
 
