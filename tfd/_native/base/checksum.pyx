@@ -1,5 +1,13 @@
 # CRC-32C and TFRecord's masking of it.
 
+cdef extern from "base/crc32c.h" nogil:
+    const char* tfd_crc32c_name
+    void tfd_crc32c_init()
+    uint32_t tfd_crc32c(uint32_t crc, const uint8_t* p, size_t n)
+    uint32_t tfd_crc32c_copy(uint32_t crc, uint8_t* out, const uint8_t* p, size_t n)
+    uint32_t tfd_crc32c_table(uint32_t crc, const uint8_t* p, size_t n)
+
+tfd_crc32c_init()
 CRC32C_IMPLEMENTATION = tfd_crc32c_name.decode()
 
 # Releasing the GIL costs more than it gains on anything shorter.

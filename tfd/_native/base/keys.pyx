@@ -1,4 +1,4 @@
-# The text of a key, and its hash. Both are part of the index format.
+# The text of a key and its hash, which are both part of the index format; and a hash set of such texts.
 
 cdef inline uint64_t key_hash(Span key) noexcept nogil:
     cdef uint64_t state = 0x243F6A8885A308D3ULL + key.n, word = 0
@@ -76,3 +76,62 @@ cdef inline object key_text(key, Span* text):
 def hash_key(bytes key not None):
     """The index's hash of a key."""
     return key_hash(span_of_bytes(key))
+
+
+@cython.final
+@cython.internal
+cdef class Interner:
+    """Numbers distinct texts in order of first appearance, and keeps each followed by a zero byte."""
+
+    cdef Block text
+    cdef Vec ends
+    cdef uint32_t* table    # Number + 1, or 0.
+    cdef uint64_t size
+    cdef uint32_t count
+    cdef uint32_t first     # Texts with lower numbers are forgotten.
+
+    def __cinit__(self, uint64_t expected):
+        self.text = Block()
+        self.size = 2 * expected + 1
+        self.table = <uint32_t*>allocate_zeros(self.size, sizeof(uint32_t))
+        vec_append64(&self.ends, 0)
+
+    def __dealloc__(self):
+        free(self.table)
+        free(self.ends.p)
+
+    cdef inline uint64_t start(self, uint32_t number) noexcept nogil:
+        return load64(self.ends.p + 8 * <size_t>number)
+
+    cdef inline Span get(self, uint32_t number) noexcept nogil:
+        return span_at(self.text.vec.p + self.start(number), self.start(number + 1) - self.start(number) - 1)
+
+    cdef int grow(self) except -1 nogil:
+        cdef uint64_t at, size = 4 * self.size + 1
+        cdef uint32_t number
+        cdef uint32_t* table = <uint32_t*>allocate_zeros(size, sizeof(uint32_t))
+        for number in range(self.first, self.count):
+            at = mul_high(key_hash(self.get(number)), size)
+            while table[at]:
+                at = at + 1 if at + 1 < size else 0
+            table[at] = number + 1
+        free(self.table)
+        self.table, self.size = table, size
+        return 0
+
+    cdef int64_t number(self, Span text) except -1 nogil:
+        if self.count > self.first and span_equal(self.get(self.count - 1), text):
+            return self.count - 1
+        if 2 * <uint64_t>self.count + 1 >= self.size:
+            self.grow()
+        cdef uint64_t at = mul_high(key_hash(text), self.size)
+        while self.table[at] > self.first:
+            if span_equal(self.get(self.table[at] - 1), text):
+                return self.table[at] - 1
+            at = at + 1 if at + 1 < self.size else 0
+        vec_append(&self.text.vec, text)
+        vec_extend(&self.text.vec, 1)[0] = 0
+        vec_append64(&self.ends, self.text.vec.n)
+        self.count += 1
+        self.table[at] = self.count
+        return self.count - 1

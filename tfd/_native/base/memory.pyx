@@ -1,5 +1,22 @@
 # Spans of borrowed bytes, and growable buffers that can be handed to NumPy without a copy.
 
+cdef extern from "base/platform.h" nogil:
+    uint32_t load32(const uint8_t* p)
+    uint64_t load64(const uint8_t* p)
+    void store32(uint8_t* p, uint32_t value)
+    void store64(uint8_t* p, uint64_t value)
+    uint64_t mul_high(uint64_t a, uint64_t b)
+    uint64_t mul_fold(uint64_t a, uint64_t b)
+    uint64_t scale_rounded(uint64_t x, uint64_t times, uint64_t over)
+    void prefetch(uintptr_t address)
+    void touch(const uint8_t* p)
+    int load_acquire(int* p)
+    void store_release(int* p, int value)
+    bint bit_test(const uint8_t* bits, uint64_t i)
+    void bit_set(uint8_t* bits, uint64_t i)
+    uint64_t now_ns()
+    void file_will_need(int fd, uint64_t offset, uint64_t size)
+
 ctypedef struct Span:
     const uint8_t* p
     size_t n
@@ -8,6 +25,9 @@ ctypedef struct Vec:
     uint8_t* p
     size_t n
     size_t capacity
+
+
+cdef object INT64 = np.dtype(np.int64), FLOAT32 = np.dtype(np.float32)
 
 
 cdef inline Span span_at(const uint8_t* p, size_t n) noexcept nogil:
@@ -49,8 +69,37 @@ cdef inline str span_to_str(Span span):
     return PyUnicode_DecodeUTF8(<const char*>span.p, span.n, "surrogateescape")
 
 
+cdef inline void copy_short(uint8_t* out, Span data) noexcept nogil:
+    """memcpy, without the call for up to 64 bytes."""
+    cdef size_t n = data.n
+    if n > 64:
+        memcpy(out, data.p, n)
+    elif n > 32:
+        memcpy(out, data.p, 32)
+        memcpy(out + n - 32, data.p + n - 32, 32)
+    elif n >= 16:
+        memcpy(out, data.p, 16)
+        memcpy(out + n - 16, data.p + n - 16, 16)
+    elif n >= 8:
+        memcpy(out, data.p, 8)
+        memcpy(out + n - 8, data.p + n - 8, 8)
+    elif n >= 4:
+        memcpy(out, data.p, 4)
+        memcpy(out + n - 4, data.p + n - 4, 4)
+    elif n:
+        out[0], out[n // 2], out[n - 1] = data.p[0], data.p[n // 2], data.p[n - 1]
+
+
 cdef inline bint range_inside(uint64_t offset, uint64_t size, uint64_t total) noexcept nogil:
     return offset <= total and size <= total - offset
+
+
+cdef void* allocate_zeros(size_t count, size_t size) except NULL nogil:
+    cdef void* memory = calloc(max(count, <size_t>1), size)
+    if memory == NULL:
+        with gil:
+            raise MemoryError()
+    return memory
 
 
 cdef int vec_grow(Vec* vec, size_t extra) except -1 nogil:

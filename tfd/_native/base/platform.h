@@ -41,10 +41,14 @@ static inline void bit_set(uint8_t *bits, uint64_t i) {
     __atomic_fetch_or(bits + (i >> 3), (uint8_t)(1u << (i & 7)), __ATOMIC_RELAXED);
 }
 
+static inline uint64_t nanoseconds(struct timespec t) {
+    return (uint64_t)t.tv_sec * 1000000000u + (uint64_t)t.tv_nsec;
+}
+
 static inline uint64_t now_ns(void) {
     struct timespec t;
     clock_gettime(CLOCK_MONOTONIC, &t);
-    return (uint64_t)t.tv_sec * 1000000000u + (uint64_t)t.tv_nsec;
+    return nanoseconds(t);
 }
 
 /* Starts reading a range into the page cache without waiting for it. */

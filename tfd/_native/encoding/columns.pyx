@@ -103,7 +103,8 @@ cdef class Strings:
     def __len__(self):
         return self.count
 
-    cdef bint fill(self, PyObject** items, size_t count) except -1:
+    cdef bint fill(self, PyObject** items, size_t count, bint any_buffer) except -1:
+        """Borrow bytes and str items, and with `any_buffer` all that are bytes-like. False at any other."""
         cdef Span* spans = <Span*>vec_extend(&self.spans, count * sizeof(Span))
         cdef PyObject** owners = <PyObject**>vec_extend(&self.owners, count * sizeof(PyObject*))
         cdef size_t i
@@ -115,7 +116,10 @@ cdef class Strings:
                 return False
             item = <object>items[i]
             if not text_span(item, spans + i):
-                return False
+                if not any_buffer:
+                    return False
+                item = borrow(item)
+                spans[i] = (<Borrowed>item).span
             Py_INCREF(item)
             owners[i] = <PyObject*>item
             self.count += 1
@@ -132,7 +136,7 @@ def strings_of(items):
     items = np.require(items, None, "CA") if not items.flags.carray else items
     PyObject_GetBuffer(items, &view, PyBUF_SIMPLE)
     try:
-        return strings if strings.fill(<PyObject**>view.buf, view.len // sizeof(PyObject*)) else None
+        return strings if strings.fill(<PyObject**>view.buf, view.len // sizeof(PyObject*), False) else None
     finally:
         PyBuffer_Release(&view)
 
@@ -171,6 +175,9 @@ cdef class ColumnEncoder:
         free(self.columns.p)
 
     cdef int add(self, str name, values, rows, steps) except -1:
+        if type(values) is list:
+            items, values = tuple(values), Strings.__new__(Strings)
+            (<Strings>values).fill(PySequence_Fast_ITEMS(items), len(items), True)
         cdef SourceColumn column
         cdef size_t size = 0 if values is None else len(values)
         cdef Borrowed numbers
@@ -187,9 +194,6 @@ cdef class ColumnEncoder:
             column.values = (<Strings>values).spans.p
             self.held.append(values)
             self.most_bytes += (<Strings>values).size
-        elif type(values) is list:
-            column.kind = KIND_BYTES
-            column.values = self.hold_strings(tuple(values), size)
         else:
             column.kind = KIND_FLOAT if values.dtype == np.float32 else KIND_INT64
             numbers = borrow(values)
@@ -204,22 +208,6 @@ cdef class ColumnEncoder:
             self.is_sequence = True
         column.rows = self.hold_offsets(rows, self.count, size)
         return vec_append(&self.columns, span_at(<uint8_t*>&column, sizeof(column)))
-
-    cdef const uint8_t* hold_strings(self, tuple values, size_t size) except NULL:
-        cdef Block block = Block()
-        cdef Span* spans = <Span*>vec_extend(&block.vec, size * sizeof(Span))
-        cdef Borrowed borrowed
-        cdef size_t i
-        if <size_t>len(values) != size:
-            raise ValueError("a column changed while it was being read")
-        self.held += [block, values]
-        for i in range(size):
-            if not text_span(values[i], spans + i):
-                borrowed = borrow(values[i])
-                self.held.append(borrowed)
-                spans[i] = borrowed.span
-            self.most_bytes += spans[i].n
-        return block.vec.p
 
     cdef const int64_t* hold_offsets(self, const int64_t[::1] given, size_t count, size_t limit) except NULL:
         """A checked copy, which no other thread can change."""
@@ -244,9 +232,7 @@ cdef class ColumnEncoder:
         cdef Draft draft
         cdef size_t row = start, width = self.columns.n // sizeof(SourceColumn), i, size, features = 0
         cdef uint8_t* at
-        cdef RowEntry* entries = <RowEntry*>calloc(width + 1, sizeof(RowEntry))
-        if entries == NULL:
-            raise MemoryError()
+        cdef RowEntry* entries = <RowEntry*>allocate_zeros(width, sizeof(RowEntry))
         memset(&draft, 0, sizeof(draft))
         draft.is_sequence = self.is_sequence
         stop = min(stop, self.count)

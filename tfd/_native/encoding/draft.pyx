@@ -50,27 +50,6 @@ cdef inline uint8_t* emit_head(uint8_t* out, uint8_t tag, size_t n) noexcept nog
     return emit_varint(out + 1, n)
 
 
-cdef inline void copy_short(uint8_t* out, Span data) noexcept nogil:
-    """memcpy, without the call for up to 64 bytes."""
-    cdef size_t n = data.n
-    if n > 64:
-        memcpy(out, data.p, n)
-    elif n > 32:
-        memcpy(out, data.p, 32)
-        memcpy(out + n - 32, data.p + n - 32, 32)
-    elif n >= 16:
-        memcpy(out, data.p, 16)
-        memcpy(out + n - 16, data.p + n - 16, 16)
-    elif n >= 8:
-        memcpy(out, data.p, 8)
-        memcpy(out + n - 8, data.p + n - 8, 8)
-    elif n >= 4:
-        memcpy(out, data.p, 4)
-        memcpy(out + n - 4, data.p + n - 4, 4)
-    elif n:
-        out[0], out[n // 2], out[n - 1] = data.p[0], data.p[n // 2], data.p[n - 1]
-
-
 cdef inline uint8_t* emit_span(uint8_t* out, Span data) noexcept nogil:
     copy_short(out, data)
     return out + data.n

@@ -1,12 +1,6 @@
 # Encodes one record from Python values. The common types are read here; all others, and all that are
 # wrong, go to a Python function that converts or refuses them.
 
-from cpython.buffer cimport PyBUF_RECORDS_RO, PyBuffer_IsContiguous
-from cpython.float cimport PyFloat_AS_DOUBLE
-from cpython.long cimport PyLong_AsLongLongAndOverflow
-from cpython.sequence cimport PySequence_Fast_ITEMS
-from libc.stdint cimport int8_t, int16_t, int32_t
-
 # Dates and durations are missing on purpose: they export their raw bytes.
 cdef frozenset NUMBER_BUFFERS = frozenset([np.ndarray, *[np.dtype(code).type for code in "?bhilqBHIfd"]])
 

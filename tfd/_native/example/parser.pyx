@@ -49,6 +49,10 @@ ctypedef struct Failure:
     int64_t count
 
 
+cdef inline size_t item_size(Kind kind) noexcept nogil:
+    return sizeof(Span) if kind == KIND_BYTES else 4 if kind == KIND_FLOAT else 8
+
+
 cdef inline void name_ends(Span text, uint64_t* head, uint64_t* tail) noexcept nogil:
     """Two words that, with the length, tell apart any names of up to 16 bytes."""
     if text.n >= 8:
@@ -63,56 +67,6 @@ cdef inline void name_ends(Span text, uint64_t* head, uint64_t* tail) noexcept n
 
 cdef inline uint64_t name_home(uint64_t head, uint64_t tail, uint64_t mask) noexcept nogil:
     return mul_fold(head ^ 0x243F6A8885A308D3ULL, tail ^ 0x9E3779B97F4A7C15ULL) >> 16 & mask
-
-
-cdef inline int64_t append_ints(Vec* out, Span run) except -2 nogil:
-    cdef size_t count = 0, i
-    cdef uint64_t number
-    if run.n <= 2:
-        while run.n:
-            if not wire_varint(&run, &number):
-                return -1
-            vec_append64(out, number)
-            count += 1
-        return count
-    for i in range(run.n):
-        count += run.p[i] < 0x80
-    cdef uint64_t* numbers = <uint64_t*>vec_extend(out, 8 * count)
-    if count == run.n:
-        for i in range(count):
-            numbers[i] = run.p[i]
-        return count
-    for i in range(count):
-        if not wire_varint(&run, &numbers[i]):
-            return -1
-    return -1 if run.n else <int64_t>count
-
-
-cdef inline int64_t append_run(Vec* out, Kind kind, Span run) except -2 nogil:
-    if kind == KIND_BYTES:
-        (<Span*>vec_extend(out, sizeof(Span)))[0] = run
-        return 1
-    if kind == KIND_INT64:
-        return append_ints(out, run)
-    if run.n % 4:
-        return -1
-    vec_append(out, run)
-    return run.n // 4
-
-
-cdef int64_t append_values(Vec* out, Values* values) except -2 nogil:
-    """Append all of a feature's values, and return how many. -1 if they are malformed."""
-    cdef Span run
-    cdef int64_t count = 0, more
-    cdef Step step
-    while True:
-        step = values_run(values, &run)
-        if step != FOUND:
-            return count if step == DONE else -1
-        more = append_run(out, values.kind, run)
-        if more < 0:
-            return -1
-        count += more
 
 
 cdef inline bint take_usual(const Plan* plan, Output* out, Span run) noexcept nogil:
@@ -256,9 +210,6 @@ cdef class Parsed:
         )
 
 
-cdef object INT64 = np.dtype(np.int64), FLOAT32 = np.dtype(np.float32)
-
-
 @cython.final
 cdef class Parser:
     """Each column is (name, in the feature lists, kind, count or -1, required, default, kindless is missing).
@@ -284,11 +235,9 @@ cdef class Parser:
         cdef size_t most_names = len(columns) * (2 if strict else 1)
         self.strict = strict
         self.mask = (<uint64_t>8 << int(most_names).bit_length()) - 1
-        self.plans = <Plan*>calloc(len(columns) + 1, sizeof(Plan))
-        self.names = <Name*>calloc(most_names + 1, sizeof(Name))
-        self.table = <uint32_t*>calloc(self.mask + 1, sizeof(uint32_t))
-        if self.plans == NULL or self.names == NULL or self.table == NULL:
-            raise MemoryError()
+        self.plans = <Plan*>allocate_zeros(len(columns), sizeof(Plan))
+        self.names = <Name*>allocate_zeros(most_names, sizeof(Name))
+        self.table = <uint32_t*>allocate_zeros(self.mask + 1, sizeof(uint32_t))
         self.kept = []
         for name, in_lists, kind, count, required, default, kindless_is_missing in columns:
             plan = &self.plans[self.width]
@@ -484,9 +433,7 @@ cdef class Parser:
         for batch in batches:
             parsed = Parsed.__new__(Parsed)
             parsed.parser, parsed.batch = self, <Batch?>batch
-            parsed.outputs = <Output*>calloc(self.width + 1, sizeof(Output))
-            if parsed.outputs == NULL:
-                raise MemoryError()
+            parsed.outputs = <Output*>allocate_zeros(self.width, sizeof(Output))
             parsed.width = self.width
             size += parsed.batch.size
             results.append(parsed)
@@ -499,7 +446,3 @@ cdef class Parser:
             for i in range(pointers.vec.n // sizeof(PyObject*)):
                 self.run(<Parsed>(<PyObject**>pointers.vec.p)[i], seen)
         return results
-
-
-cdef inline size_t item_size(Kind kind) noexcept nogil:
-    return sizeof(Span) if kind == KIND_BYTES else 4 if kind == KIND_FLOAT else 8

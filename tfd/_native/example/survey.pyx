@@ -50,7 +50,6 @@ cdef int64_t tally_batch(
         if step == DONE and map == MAP_FEATURES and is_other_message(batch.record(i)):
             return i
         while step == FOUND:
-            names.make_room()
             j = names.number(name)
             if j * sizeof(Tally) == tallies.n:
                 tally = <Tally*>vec_extend(tallies, sizeof(Tally))

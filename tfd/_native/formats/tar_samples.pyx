@@ -91,69 +91,37 @@ def rules_agree(listed, bytes names not None):
     return agree
 
 
-def group_members(listed, bytes names not None, bint first_dot, const uint8_t[::1] excluded not None):
-    """Merge a listing's members into samples, in order of first appearance, leaving out `excluded` ones.
+def extend_samples(listed, bytes names not None, size_t first, data, uint64_t offset, dict blank not None,
+                   list samples not None):
+    """Add members, from number `first` on, to the last of `samples`, or to a new copy of `blank` after it.
 
-    Returns the index's (rows, keys, members, fields) for this file; then the listing's number for each of
-    those members, and the sample of each listed member, or -1. Within one archive a later member replaces
-    an earlier one of the same key and field; archives joined by `cat` share no samples.
+    `data` starts at `offset` of the stream. Returns the number of the first member that needs more thought:
+    one that is no plain file, lies outside `data`, starts an archive or repeats a field.
     """
-    cdef Borrowed held = borrow(listed)
+    cdef Borrowed held = borrow(listed), content = borrow(data)
     cdef const Member* members = <const Member*>held.span.p
-    cdef size_t count = held.span.n // sizeof(Member), i, j, used = 0
-    if count >> 31 or <size_t>excluded.shape[0] != count:
-        raise OverflowError("too many members in one file")
-    cdef Interner keys = Interner(count), fields = Interner(count)
-    cdef Block key = Block(), field = Block(), rows = Block(), out = Block()
+    cdef const Member* member
+    cdef size_t count = held.span.n // sizeof(Member), i
+    cdef Block key = Block(), field = Block()
     cdef Span all_names = span_of_bytes(names), name
-    sample_array, source_array = np.full(count, -1, np.int64), np.empty(count, np.int64)
-    cdef int64_t[::1] sample_of = sample_array, sources = source_array
-    cdef int64_t[:, ::1] work = np.full((4, count + 1), -1, np.int64)
-    cdef int64_t* field_of = &work[0, 0]
-    cdef int64_t* following = &work[1, 0]   # By member: the next one of its sample.
-    cdef int64_t* first = &work[2, 0]       # By sample: its first member.
-    cdef int64_t* placed = &work[3, 0]      # By field: where it last went in the output.
-    cdef int64_t at
-    cdef Row* row
-    cdef Member* kept
-    with nogil:
-        for i in range(count):
-            if members[i].starts_archive:
-                keys.first = keys.count
-            span_within(all_names, members[i].text, members[i].text_size, &name)
-            if members[i].kind <= ENTRY_SPARSE and not excluded[i]:
-                if split_member_name(name, first_dot, &key.vec, &field.vec):
-                    sample_of[i] = keys.number(span_of_vec(&key.vec))
-                    field_of[i] = fields.number(span_of_vec(&field.vec))
-        for i in range(count, 0, -1):
-            if sample_of[i - 1] >= 0:
-                following[i - 1] = first[sample_of[i - 1]]
-                first[sample_of[i - 1]] = i - 1
-
-        row = <Row*>vec_extend(&rows.vec, keys.count * sizeof(Row))
-        for i in range(keys.count):
-            row[i].offset = used
-            at = first[i]
-            while at >= 0:
-                if placed[field_of[at]] < <int64_t>row[i].offset:
-                    placed[field_of[at]] = used
-                    used += 1
-                sources[placed[field_of[at]]] = at
-                at = following[at]
-            row[i].length = <uint32_t>(used - row[i].offset)
-            row[i].key_end = <uint32_t>keys.start(i + 1)
-            row[i].file = row[i].crc = 0
-            kept = <Member*>vec_extend(&out.vec, row[i].length * sizeof(Member))
-            for j in range(row[i].length):
-                at = sources[row[i].offset + j]
-                kept[j] = members[at]
-                kept[j].text = <uint32_t>fields.start(field_of[at])
-                kept[j].text_size = <uint16_t>fields.get(field_of[at]).n
-                kept[j].starts_archive = 0
-                row[i].crc = tfd_crc32c(row[i].crc, <const uint8_t*>&kept[j].crc, 4)
-    if keys.text.vec.n > KEY_TEXT_LIMIT or fields.text.vec.n > KEY_TEXT_LIMIT:
-        raise OverflowError("too much key text in one file")
-    return (
-        rows.array(ROW), keys.text.array(np.uint8), out.array(MEMBER), fields.text.array(np.uint8),
-        source_array[:used], sample_array,
-    )
+    cdef dict sample = samples[len(samples) - 1] if samples else None
+    cdef uint64_t start
+    for i in range(first, count):
+        member = &members[i]
+        start = member.header + member.header_size - offset
+        if member.kind != ENTRY_FILE or member.starts_archive or member.header < offset:
+            return i
+        if not range_inside(start, member.size, content.span.n):
+            return i
+        span_within(all_names, member.text, member.text_size, &name)
+        if not split_member_name(name, True, &key.vec, &field.vec):
+            continue
+        key_name, field_name = span_to_str(span_of_vec(&key.vec)), span_to_str(span_of_vec(&field.vec))
+        if sample is None or sample["__key__"] != key_name:
+            sample = blank.copy()
+            sample["__key__"] = key_name
+            samples.append(sample)
+        if field_name in sample:
+            return i
+        sample[field_name] = span_to_bytes(span_at(content.span.p + start, member.size))
+    return count

@@ -1,6 +1,4 @@
-# Makes the index's rows and hash slots.
-
-cdef uint64_t KEY_TEXT_LIMIT = 0xFFFFFFFFULL
+# Makes the index's hash table: hashes the keys into partitions, then fills each partition's slots.
 
 # A slot on its way to its partition.
 ctypedef struct Hashed:
@@ -9,54 +7,6 @@ ctypedef struct Hashed:
     uint64_t place
 
 HASHED = np.dtype([("hash", "<u8"), ("position", "<u8"), ("place", "<u8")])
-
-
-cdef int append_record_key(Vec* text, Span record, Span name) except -1 nogil:
-    """Append the first value of a feature as key text, and a zero byte. Appends nothing if there is none."""
-    cdef Values values
-    cdef Span run
-    cdef uint64_t number
-    if example_values(record, name, &values) != FOUND or values_run(&values, &run) != FOUND:
-        return 0
-    if values.kind == KIND_BYTES:
-        vec_append(text, run)
-    elif values.kind == KIND_INT64:
-        if not wire_varint(&run, &number):
-            return 0
-        append_int_key(text, <int64_t>number)
-    else:
-        append_float_key(text, load_float(run.p))
-    vec_extend(text, 1)[0] = 0
-    return 1
-
-
-def index_frames(data, const int64_t[:, ::1] spans, uint64_t offset, bytes key_name, uint64_t text_before):
-    """The rows and key text for the output of `split_frames`. `data` starts at `offset` of its file.
-
-    Raises OverflowError when the file's key text outgrows a row's `key_end`.
-    """
-    cdef Borrowed held = borrow(data)
-    cdef Block rows = Block(), text = Block()
-    cdef bint keyed = key_name is not None
-    cdef Span name = span_of_bytes(key_name or b""), payload
-    cdef Py_ssize_t i
-    if spans.shape[1] != 2:
-        raise ValueError("spans are rows of start and size")
-    cdef Row* row = <Row*>vec_extend(&rows.vec, spans.shape[0] * sizeof(Row))
-    with nogil:
-        for i in range(spans.shape[0]):
-            span_within(held.span, spans[i, 0], <uint64_t>spans[i, 1] + 4, &payload)
-            span_within(held.span, spans[i, 0], spans[i, 1], &payload)
-            if keyed:
-                append_record_key(&text.vec, payload, name)
-            row[i].offset = offset + spans[i, 0] - FRAME_HEADER
-            row[i].length = <uint32_t>payload.n
-            row[i].crc = load32(payload.p + payload.n)
-            row[i].file = 0
-            row[i].key_end = <uint32_t>(text_before + text.vec.n)
-    if text_before + text.vec.n > KEY_TEXT_LIMIT:
-        raise OverflowError("too much key text in one file")
-    return rows.array(ROW), text.array(np.uint8)
 
 
 def hash_rows(KeyTable table not None, Samples samples, uint64_t start, uint64_t stop, uint64_t partitions):

@@ -10,6 +10,9 @@ class NotAnExample(Exception):
 
 cdef tuple FAULTS = (IndexFault, ReadFault, NotAnExample, FileNotFoundError)
 
+# The result of a read whose bytes are not the indexed ones.
+cdef object UNREAD = object()
+
 # The readers' public methods.
 cdef enum Method:
     FIND
@@ -20,6 +23,41 @@ cdef enum Method:
     WILL_NEED
     GATHER
     PLACES
+
+
+cdef inline bytes copy_out(Span data):
+    if data.n < WORTH_RELEASING:
+        return span_to_bytes(data)
+    cdef bytes copy = PyBytes_FromStringAndSize(NULL, data.n)
+    cdef char* out = PyBytes_AS_STRING(copy)
+    with nogil:
+        memcpy(out, data.p, data.n)
+    return copy
+
+
+cdef inline object feature_name(name, Span* text):
+    if not isinstance(name, (str, bytes)):
+        raise TypeError(f"a feature's name is a str, not {type(name).__name__}")
+    return key_text(name, text)
+
+
+cdef int gather_rows(KeyTable table, const int64_t* positions, size_t count, Row* rows) except -1 nogil:
+    cdef size_t i, j
+    cdef uint64_t began = 0, offset
+    cdef bint advised = False
+    for i in range(count):
+        if i + 2 * PREFETCH_DISTANCE < count:
+            table.prefetch_row(positions[i + 2 * PREFETCH_DISTANCE])
+        table.require(positions[i])
+        began = now_ns() if worth_timing(i) and not advised else 0
+        rows[i] = table.row(positions[i])[0]
+        if began and came_from_disk(now_ns() - began, 0):
+            advised = True
+            for j in range(i + 1, count):
+                if <uint64_t>positions[j] < table.rows.count:
+                    offset = table.rows.offset + positions[j] * sizeof(Row)
+                    region_will_need(table.index.region, offset, sizeof(Row))
+    return table.index.confirm()
 
 
 @cython.internal
@@ -38,6 +76,23 @@ cdef class Reader:
         """Run a method once. `target` is a key, a position or an array of positions."""
         raise NotImplementedError
 
+    cdef int append_ranges(self, const Row* row, Vec* ranges) except -1 nogil:
+        """Append a Range for each part of a file that a row covers."""
+        with gil:
+            raise NotImplementedError
+
+    cdef advise(self, const int64_t[::1] positions):
+        cdef Block ranges = Block()
+        cdef Py_ssize_t i
+        cdef Row row
+        guard_arm()
+        with nogil:
+            for i in range(positions.shape[0]):
+                self.table.require(positions[i])
+                row = self.table.row(positions[i])[0]
+                self.append_ranges(&row, &ranges.vec)
+            advise_ranges(self.shards, <Range*>ranges.vec.p, ranges.vec.n // sizeof(Range))
+
     @cython.final
     cdef inline object call(self, Method method, target, argument=None):
         """Run a method, recovering from faults."""
@@ -45,6 +100,8 @@ cdef class Reader:
             try:
                 if method == FIND:
                     return self.table.position_of(target, None)
+                if method == WILL_NEED:
+                    return self.advise(target)
                 return self.attempt(method, target, argument)
             except FAULTS as caught:
                 if self.recover is None:

@@ -8,11 +8,14 @@ cdef enum Want:
 
 cdef enum:
     STACK_FRAME = 2048
-    LARGE_FRAME = 16384
 
 
 class InFeatureLists(Exception):
     """In the record at a position (the one argument), the name asked for is a feature list's."""
+
+
+cdef object NOT_AN_EXAMPLE = object()
+cdef object IN_LISTS = object()
 
 
 cdef inline bint frame_matches(const uint8_t* frame, const Row* row, bint verify) noexcept nogil:
@@ -25,22 +28,6 @@ cdef inline bint frame_matches(const uint8_t* frame, const Row* row, bint verify
 cdef inline bint frame_matches_sum(const uint8_t* frame, const Row* row, uint32_t crc) noexcept nogil:
     """`frame_matches` with `verify`, for a payload whose CRC was taken while it was copied."""
     return crc_mask(crc) == row.crc and frame_matches(frame, row, False) and frame_header_ok(frame)
-
-
-cdef inline bytes copy_out(Span data):
-    if data.n < WORTH_RELEASING:
-        return span_to_bytes(data)
-    cdef bytes copy = PyBytes_FromStringAndSize(NULL, data.n)
-    cdef char* out = PyBytes_AS_STRING(copy)
-    with nogil:
-        memcpy(out, data.p, data.n)
-    return copy
-
-
-cdef inline object feature_name(name, Span* text):
-    if not isinstance(name, (str, bytes)):
-        raise TypeError(f"a feature's name is a str, not {type(name).__name__}")
-    return key_text(name, text)
 
 
 cdef inline object extract(Span payload, Want want, Span name):
@@ -56,11 +43,6 @@ cdef inline object extract(Span payload, Want want, Span name):
     if not found(values_run(&values, &run)):
         return None
     return copy_out(run) if values.kind == KIND_BYTES else run_pop(values.kind, &run)
-
-
-cdef object UNREAD = object()
-cdef object NOT_AN_EXAMPLE = object()
-cdef object IN_LISTS = object()
 
 
 cdef inline bint wanted_bytes(Span payload, Want want, Span name, Span* part) noexcept nogil:
@@ -161,13 +143,39 @@ cdef class Records(Reader):
             raise InFeatureLists(position)
         return value
 
+    cdef tuple fetch_many(self, const int64_t[::1] positions):
+        cdef size_t count = positions.shape[0], i
+        cdef Block row_block = Block(), range_block = Block(), span_block = Block()
+        cdef Row* rows = <Row*>vec_extend(&row_block.vec, count * sizeof(Row))
+        cdef Range* ranges = <Range*>vec_extend(&range_block.vec, count * sizeof(Range))
+        cdef int64_t* spans = <int64_t*>vec_extend(&span_block.vec, count * 16)
+        cdef const uint8_t* frame
+        guard_arm()
+        with nogil:
+            gather_rows(self.table, &positions[0], count, rows)
+            for i in range(count):
+                ranges[i].file, ranges[i].offset = rows[i].file, rows[i].offset
+                ranges[i].size = <uint64_t>rows[i].length + FRAME_OVERHEAD
+                ranges[i].summed = FRAME_HEADER if self.verify else 0
+        cdef Block data = gather_ranges(self.shards, ranges, count)
+        for i in range(count):
+            frame = data.vec.p + ranges[i].at
+            if not ranges[i].whole or not (
+                frame_matches_sum(frame, &rows[i], ranges[i].crc) if self.verify
+                else frame_matches(frame, &rows[i], False)
+            ):
+                raise ReadFault(positions[i])
+            spans[2 * i], spans[2 * i + 1] = ranges[i].at + FRAME_HEADER, rows[i].length
+        return data.array(np.uint8), span_block.array(np.int64).reshape(-1, 2)
+
+    cdef int append_ranges(self, const Row* row, Vec* ranges) except -1 nogil:
+        return append_range(ranges, row.file, row.offset, <uint64_t>row.length + FRAME_OVERHEAD)
+
     cdef object attempt(self, Method method, target, argument):
         cdef Span name = span_at(NULL, 0)
         cdef int64_t position
-        if method == WILL_NEED:
-            return advise_positions(self.table, self.shards, None, target)
         if method == GATHER:
-            return gather_records(self, target)
+            return self.fetch_many(target)
         if method == GET_AT:
             position = target
             self.table.require(position)

@@ -26,6 +26,35 @@ cdef object member_content(const uint8_t* entry, const Member* member):
     return content if tfd_crc32c(0, entry, member.header_size) == member.crc else UNREAD
 
 
+cdef object member_values(
+    Shards shards, const Member* members, size_t count, const Row* rows, const int64_t[::1] owners,
+    const int64_t[::1] positions, bint copy,
+):
+    cdef Block range_block = Block(), span_block = Block()
+    cdef Range* ranges = <Range*>vec_extend(&range_block.vec, count * sizeof(Range))
+    cdef Span* spans = <Span*>vec_extend(&span_block.vec, count * sizeof(Span))
+    cdef const uint8_t* entry
+    cdef size_t i
+    for i in range(count):
+        if members[i].stored >> 61:
+            index_fault()
+        ranges[i].file, ranges[i].offset = rows[owners[i]].file, members[i].header
+        ranges[i].size, ranges[i].summed = member_extent(&members[i]), 0
+    cdef Block data = gather_ranges(shards, ranges, count)
+    expanded = []
+    for i in range(count):
+        entry = data.vec.p + ranges[i].at
+        if not ranges[i].whole or tfd_crc32c(0, entry, members[i].header_size) != members[i].crc:
+            raise ReadFault(positions[owners[i]])
+        spans[i] = span_at(entry + members[i].header_size, members[i].stored)
+        if members[i].kind == ENTRY_SPARSE:
+            expanded.append(member_content(entry, &members[i]))
+            if expanded[len(expanded) - 1] is UNREAD:
+                raise ReadFault(positions[owners[i]])
+            spans[i] = span_of_bytes(expanded[len(expanded) - 1])
+    return spans_to_objects(spans, count, None if copy else [borrow(data)])
+
+
 @cython.final
 cdef class Samples(Reader):
     """Reads the tar samples that `table` describes from `shards`. Sections are (offset, size)."""
@@ -164,6 +193,49 @@ cdef class Samples(Reader):
         self.table.index.confirm()
         return places
 
+    cdef tuple fetch_many(self, const int64_t[::1] positions, list wanted, bint copy):
+        cdef size_t count = positions.shape[0], i, total = 0
+        cdef Block row_block = Block(), chosen = Block(), owners = Block(), columns = Block()
+        cdef Row* rows = <Row*>vec_extend(&row_block.vec, count * sizeof(Row))
+        cdef const Member* members
+        cdef Span field
+        cdef int64_t j
+        cdef dict names = {}
+        guard_arm()
+        with nogil:
+            gather_rows(self.table, &positions[0], count, rows)
+            for i in range(count):
+                self.table.prefetch_key(positions[i])
+        for i in range(count):
+            members = self.members_of(&rows[i])
+            for column in range(rows[i].length if wanted is None else len(wanted)):
+                j = column
+                if wanted is None:
+                    self.field_of(&rows[i], &members[j], &field)
+                    column = names.setdefault(span_to_str(field), len(names))
+                else:
+                    j = -1
+                    for name in wanted[column]:
+                        j = self.find_field(&rows[i], members, span_of_bytes(<bytes?>name)) if j < 0 else j
+                if j >= 0:
+                    vec_append(&chosen.vec, span_at(<const uint8_t*>&members[j], sizeof(Member)))
+                    vec_append64(&owners.vec, i)
+                    vec_append64(&columns.vec, column)
+                    total += 1
+        keys = self.table.keys(positions)
+        owner_array = owners.array(np.int64)
+        values = member_values(
+            self.shards, <const Member*>chosen.vec.p, total, rows, owner_array, positions, copy
+        )
+        return keys, list(names), owner_array, columns.array(np.int64), values
+
+    cdef int append_ranges(self, const Row* row, Vec* ranges) except -1 nogil:
+        cdef const Member* members = self.members_of(row)
+        cdef uint32_t i
+        for i in range(row.length):
+            append_range(ranges, row.file, members[i].header, tar_padded(member_extent(&members[i])))
+        return 0
+
     cdef object attempt(self, Method method, target, argument):
         cdef int64_t position
         if method == FEATURE:
@@ -173,10 +245,8 @@ cdef class Samples(Reader):
             return None if position < 0 else self.fetch(position, {})
         if method == GET_AT:
             return self.fetch(target, {"__key__": self.table.key(target)})
-        if method == WILL_NEED:
-            return advise_positions(self.table, self.shards, self, target)
         if method == GATHER:
-            return gather_samples(self, target, argument[0], argument[1])
+            return self.fetch_many(target, argument[0], argument[1])
         return self.locate_members(target)
 
     def sample_at(self, position, /):

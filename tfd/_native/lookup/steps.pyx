@@ -60,6 +60,29 @@ def locate_frames(bytes record not None, bytes name not None, kind_name, const i
     return frames.array(FRAME)
 
 
+cdef int64_t frame_values(
+    const uint8_t* data, const Range* ranges, const uint32_t* crcs, size_t count, Kind kind,
+    Vec* out, Vec* ends,
+) except -1 nogil:
+    """Check and parse the frames. Returns how many come before the first that is wrong."""
+    cdef Values values
+    cdef Span stored
+    cdef int64_t total = 0, more
+    cdef size_t i
+    vec_append64(ends, 0)
+    for i in range(count):
+        stored = span_at(data + ranges[i].at, ranges[i].size)
+        if not ranges[i].whole or tfd_crc32c(0, stored.p, stored.n) != crcs[i]:
+            return i
+        values.kind, values.values, values.later = kind, stored, pieces_of(span_at(stored.p, 0))
+        more = append_values(out, &values) if kind == KIND_BYTES else append_run(out, kind, stored)
+        if more < 0:
+            return i
+        total += more
+        vec_append64(ends, total)
+    return count
+
+
 @cython.final
 cdef class Frames:
     """Reads through a section that has `width` frames for each step."""
@@ -110,26 +133,3 @@ cdef class Frames:
             return out.array(INT64 if kind == KIND_INT64 else FLOAT32), ends.array(INT64)
         owners = None if copy else [borrow(data)]
         return spans_to_objects(<Span*>out.vec.p, out.vec.n // sizeof(Span), owners), ends.array(INT64)
-
-
-cdef int64_t frame_values(
-    const uint8_t* data, const Range* ranges, const uint32_t* crcs, size_t count, Kind kind,
-    Vec* out, Vec* ends,
-) except -1 nogil:
-    """Check and parse the frames. Returns how many come before the first that is wrong."""
-    cdef Values values
-    cdef Span stored
-    cdef int64_t total = 0, more
-    cdef size_t i
-    vec_append64(ends, 0)
-    for i in range(count):
-        stored = span_at(data + ranges[i].at, ranges[i].size)
-        if not ranges[i].whole or tfd_crc32c(0, stored.p, stored.n) != crcs[i]:
-            return i
-        values.kind, values.values, values.later = kind, stored, pieces_of(span_at(stored.p, 0))
-        more = append_values(out, &values) if kind == KIND_BYTES else append_run(out, kind, stored)
-        if more < 0:
-            return i
-        total += more
-        vec_append64(ends, total)
-    return count

@@ -11,6 +11,7 @@ ctypedef struct Range:
     uint32_t whole
 
 cdef enum:
+    LARGE_FRAME = 16384
     PREFETCH_DISTANCE = 8
     # One early line starts the walk of the page table, on which all of a range's prefetches would queue.
     PAGE_DISTANCE = 32
@@ -18,25 +19,6 @@ cdef enum:
 
 cdef inline bint worth_timing(size_t i) noexcept nogil:
     return i < 4 or i % 32 == 0
-
-
-cdef int gather_rows(KeyTable table, const int64_t* positions, size_t count, Row* rows) except -1 nogil:
-    cdef size_t i, j
-    cdef uint64_t began = 0, offset
-    cdef bint advised = False
-    for i in range(count):
-        if i + 2 * PREFETCH_DISTANCE < count:
-            table.prefetch_row(positions[i + 2 * PREFETCH_DISTANCE])
-        table.require(positions[i])
-        began = now_ns() if worth_timing(i) and not advised else 0
-        rows[i] = table.row(positions[i])[0]
-        if began and came_from_disk(now_ns() - began, 0):
-            advised = True
-            for j in range(i + 1, count):
-                if <uint64_t>positions[j] < table.rows.count:
-                    offset = table.rows.offset + positions[j] * sizeof(Row)
-                    region_will_need(table.index.region, offset, sizeof(Row))
-    return table.index.confirm()
 
 
 cdef inline void range_sum(Range* item, const uint8_t* copied) noexcept nogil:
@@ -60,6 +42,28 @@ cdef int gather_one(Shards shards, Range* item, uint8_t* out) except -1 nogil:
     if not item.whole:
         item.whole = shards.read(item.file, out, item.offset, item.size)
         range_sum(item, out)
+    return 0
+
+
+cdef inline int append_range(Vec* ranges, uint64_t file, uint64_t offset, uint64_t size) except -1 nogil:
+    cdef Range* item = <Range*>vec_extend(ranges, sizeof(Range))
+    item.file, item.offset, item.size = file, offset, size
+    return 0
+
+
+cdef int advise_ranges(Shards shards, const Range* ranges, size_t count) except -1 nogil:
+    """Ranges that follow one another are asked for together."""
+    cdef size_t i = 0, first
+    cdef uint64_t end
+    while i < count:
+        first, end = i, ranges[i].offset + ranges[i].size
+        i += 1
+        while i < count and ranges[i].file == ranges[first].file and ranges[i].offset == end:
+            if end - ranges[first].offset > 1 << 17:    # Linux cuts a longer request short.
+                break
+            end += ranges[i].size
+            i += 1
+        shard_will_need(shards.get(ranges[first].file), ranges[first].offset, end - ranges[first].offset)
     return 0
 
 
@@ -90,22 +94,6 @@ cdef int gather_local(Shards shards, Range* ranges, size_t count, uint8_t* out) 
     return external
 
 
-cdef int advise_ranges(Shards shards, const Range* ranges, size_t count) except -1 nogil:
-    """Ranges that follow one another are asked for together."""
-    cdef size_t i = 0, first
-    cdef uint64_t end
-    while i < count:
-        first, end = i, ranges[i].offset + ranges[i].size
-        i += 1
-        while i < count and ranges[i].file == ranges[first].file and ranges[i].offset == end:
-            if end - ranges[first].offset > 1 << 17:    # Linux cuts a longer request short.
-                break
-            end += ranges[i].size
-            i += 1
-        shard_will_need(shards.get(ranges[first].file), ranges[first].offset, end - ranges[first].offset)
-    return 0
-
-
 cdef Block gather_ranges(Shards shards, Range* ranges, size_t count):
     """Fill in each range's `at`, `whole` and `crc`, and return the buffer."""
     cdef Block block = Block()
@@ -131,119 +119,3 @@ cdef Block gather_ranges(Shards shards, Range* ranges, size_t count):
                 memcpy(out + ranges[i].at, held.span.p, held.span.n)
                 range_sum(&ranges[i], out + ranges[i].at)
     return block
-
-
-cdef tuple gather_records(Records records, const int64_t[::1] positions):
-    cdef size_t count = positions.shape[0], i
-    cdef Block row_block = Block(), range_block = Block(), span_block = Block()
-    cdef Row* rows = <Row*>vec_extend(&row_block.vec, count * sizeof(Row))
-    cdef Range* ranges = <Range*>vec_extend(&range_block.vec, count * sizeof(Range))
-    cdef int64_t* spans = <int64_t*>vec_extend(&span_block.vec, count * 16)
-    cdef const uint8_t* frame
-    guard_arm()
-    with nogil:
-        gather_rows(records.table, &positions[0], count, rows)
-        for i in range(count):
-            ranges[i].file, ranges[i].offset = rows[i].file, rows[i].offset
-            ranges[i].size = <uint64_t>rows[i].length + FRAME_OVERHEAD
-            ranges[i].summed = FRAME_HEADER if records.verify else 0
-    cdef Block data = gather_ranges(records.shards, ranges, count)
-    for i in range(count):
-        frame = data.vec.p + ranges[i].at
-        if not ranges[i].whole or not (
-            frame_matches_sum(frame, &rows[i], ranges[i].crc) if records.verify
-            else frame_matches(frame, &rows[i], False)
-        ):
-            raise ReadFault(positions[i])
-        spans[2 * i], spans[2 * i + 1] = ranges[i].at + FRAME_HEADER, rows[i].length
-    return data.array(np.uint8), span_block.array(np.int64).reshape(-1, 2)
-
-
-cdef tuple gather_samples(Samples samples, const int64_t[::1] positions, list wanted, bint copy):
-    cdef size_t count = positions.shape[0], i, total = 0
-    cdef Block row_block = Block(), chosen = Block(), owners = Block(), columns = Block()
-    cdef Row* rows = <Row*>vec_extend(&row_block.vec, count * sizeof(Row))
-    cdef const Member* members
-    cdef Span field
-    cdef int64_t j
-    cdef dict names = {}
-    guard_arm()
-    with nogil:
-        gather_rows(samples.table, &positions[0], count, rows)
-        for i in range(count):
-            samples.table.prefetch_key(positions[i])
-    for i in range(count):
-        members = samples.members_of(&rows[i])
-        for column in range(rows[i].length if wanted is None else len(wanted)):
-            j = column
-            if wanted is None:
-                samples.field_of(&rows[i], &members[j], &field)
-                column = names.setdefault(span_to_str(field), len(names))
-            else:
-                j = -1
-                for name in wanted[column]:
-                    j = samples.find_field(&rows[i], members, span_of_bytes(<bytes?>name)) if j < 0 else j
-            if j >= 0:
-                vec_append(&chosen.vec, span_at(<const uint8_t*>&members[j], sizeof(Member)))
-                vec_append64(&owners.vec, i)
-                vec_append64(&columns.vec, column)
-                total += 1
-    keys = samples.table.keys(positions)
-    owner_array = owners.array(np.int64)
-    values = member_values(
-        samples.shards, <const Member*>chosen.vec.p, total, rows, owner_array, positions, copy
-    )
-    return keys, list(names), owner_array, columns.array(np.int64), values
-
-
-cdef object member_values(
-    Shards shards, const Member* members, size_t count, const Row* rows, const int64_t[::1] owners,
-    const int64_t[::1] positions, bint copy,
-):
-    cdef Block range_block = Block(), span_block = Block()
-    cdef Range* ranges = <Range*>vec_extend(&range_block.vec, count * sizeof(Range))
-    cdef Span* spans = <Span*>vec_extend(&span_block.vec, count * sizeof(Span))
-    cdef const uint8_t* entry
-    cdef size_t i
-    for i in range(count):
-        if members[i].stored >> 61:
-            index_fault()
-        ranges[i].file, ranges[i].offset = rows[owners[i]].file, members[i].header
-        ranges[i].size, ranges[i].summed = member_extent(&members[i]), 0
-    cdef Block data = gather_ranges(shards, ranges, count)
-    expanded = []
-    for i in range(count):
-        entry = data.vec.p + ranges[i].at
-        if not ranges[i].whole or tfd_crc32c(0, entry, members[i].header_size) != members[i].crc:
-            raise ReadFault(positions[owners[i]])
-        spans[i] = span_at(entry + members[i].header_size, members[i].stored)
-        if members[i].kind == ENTRY_SPARSE:
-            expanded.append(member_content(entry, &members[i]))
-            if expanded[len(expanded) - 1] is UNREAD:
-                raise ReadFault(positions[owners[i]])
-            spans[i] = span_of_bytes(expanded[len(expanded) - 1])
-    return spans_to_objects(spans, count, None if copy else [borrow(data)])
-
-
-cdef advise_positions(KeyTable table, Shards shards, Samples samples, const int64_t[::1] positions):
-    """Start reading these records from the disk, or with `samples`, these tar samples."""
-    cdef Block block = Block()
-    cdef const Member* members = NULL
-    cdef Range* item
-    cdef Row row
-    cdef Py_ssize_t i
-    cdef uint32_t j
-    guard_arm()
-    with nogil:
-        for i in range(positions.shape[0]):
-            table.require(positions[i])
-            row = table.row(positions[i])[0]
-            if samples is not None:
-                members = samples.members_of(&row)
-            for j in range(1 if members == NULL else row.length):
-                item = <Range*>vec_extend(&block.vec, sizeof(Range))
-                item.file, item.offset = row.file, row.offset
-                item.size = <uint64_t>row.length + FRAME_OVERHEAD
-                if members != NULL:
-                    item.offset, item.size = members[j].header, tar_padded(member_extent(&members[j]))
-        advise_ranges(shards, <Range*>block.vec.p, block.vec.n // sizeof(Range))

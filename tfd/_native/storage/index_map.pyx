@@ -1,5 +1,25 @@
 # A mapped index file whose blocks are checked against their CRCs the first time they are used.
 
+cdef extern from "storage/guard.h" nogil:
+    ctypedef struct Region:
+        uint8_t* base
+        size_t size
+
+    enum: REGION_LIMIT
+    size_t page_size
+    void kernel_lock()
+    void kernel_unlock()
+    void guard_init()
+    void guard_install()
+    void guard_arm()
+    Region* region_map(int fd, size_t size, int limit)
+    void region_unmap(Region* region)
+    bint region_faulted(Region* region)
+    void region_prefer_huge_pages(Region* region)
+    void region_will_need(Region* region, size_t offset, size_t size)
+
+guard_init()
+
 cdef enum:
     BLOCK_SHIFT = 12
     BLOCK_SIZE = 1 << 12

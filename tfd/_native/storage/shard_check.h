@@ -20,39 +20,44 @@ typedef struct {
     uint64_t size, fingerprint, inode, mtime;
 } Expected;
 
-static inline uint64_t nanoseconds(struct timespec t) {
-    return (uint64_t)t.tv_sec * 1000000000u + (uint64_t)t.tv_nsec;
-}
+/* The functions below return 0, an errno value, or this if the file is shorter or is another file. */
+enum { READ_CHANGED = -1 };
 
-/* Returns 1 if a range has this CRC, 0 if not or if the file ends first, or minus errno. */
-static int range_has_crc(int fd, uint64_t offset, size_t size, uint32_t wanted) {
-    uint8_t buffer[FINGERPRINT_BYTES];
-    size_t filled = 0;
-    while (filled < size) {
-        ssize_t got = pread(fd, buffer + filled, size - filled, (off_t)(offset + filled));
-        if (got == 0) return 0;
-        if (got > 0) filled += (size_t)got;
-        else if (errno != EINTR) return -errno;
+static int pread_fully(int fd, uint8_t *out, uint64_t offset, uint64_t size) {
+    while (size) {
+        ssize_t got = pread(fd, out, size < 1u << 30 ? size : 1u << 30, (off_t)offset);
+        if (got == 0) return READ_CHANGED;
+        if (got < 0 && errno == EINTR) continue;
+        if (got < 0) return errno;
+        out += got;
+        offset += got;
+        size -= got;
     }
-    return tfd_crc32c(0, buffer, size) == wanted;
+    return 0;
 }
 
-/* Returns 1 if the file is the expected one, 0 if not, or minus errno. `passed` remembers the status of the
- * last file that was, so that its head and tail are read again only after a change. */
-static int file_is_expected(int fd, const Expected *expected, uint64_t *passed) {
+static int check_range_crc(int fd, uint64_t offset, size_t size, uint32_t wanted) {
+    uint8_t buffer[FINGERPRINT_BYTES];
+    int error = pread_fully(fd, buffer, offset, size);
+    return error ? error : tfd_crc32c(0, buffer, size) == wanted ? 0 : READ_CHANGED;
+}
+
+/* Checks that a file is the expected one. `verified` caches the ctime and inode of the last file that was,
+ * so that its head and tail are read again only after a change. */
+static int check_file(int fd, const Expected *expected, uint64_t *verified) {
     struct stat status;
-    if (fstat(fd, &status) != 0) return -errno;
-    if ((uint64_t)status.st_size != expected->size) return 0;
+    if (fstat(fd, &status) != 0) return errno;
+    if ((uint64_t)status.st_size != expected->size) return READ_CHANGED;
     uint64_t state = (nanoseconds(status.st_ctim) ^ (uint64_t)status.st_ino * 0x9E3779B97F4A7C15u) | 1;
-    if (state == __atomic_load_n(passed, __ATOMIC_RELAXED)) return 1;
+    if (state == __atomic_load_n(verified, __ATOMIC_RELAXED)) return 0;
     /* `touch` changes only the mtime, and `rsync -a` only the inode. */
     if (expected->inode && status.st_ino != expected->inode && nanoseconds(status.st_mtim) != expected->mtime)
-        return 0;
+        return READ_CHANGED;
     size_t size = expected->size < FINGERPRINT_BYTES ? expected->size : FINGERPRINT_BYTES;
-    int same = range_has_crc(fd, 0, size, (uint32_t)(expected->fingerprint >> 32));
-    if (same > 0) same = range_has_crc(fd, expected->size - size, size, (uint32_t)expected->fingerprint);
-    if (same > 0) __atomic_store_n(passed, state, __ATOMIC_RELAXED);
-    return same;
+    int error = check_range_crc(fd, 0, size, (uint32_t)(expected->fingerprint >> 32));
+    if (!error) error = check_range_crc(fd, expected->size - size, size, (uint32_t)expected->fingerprint);
+    if (!error) __atomic_store_n(verified, state, __ATOMIC_RELAXED);
+    return error;
 }
 
 /* A mapping would show a file that is truncated and written again, as `cp` and `tar` do, with no fault. But

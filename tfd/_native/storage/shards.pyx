@@ -6,13 +6,21 @@
 # A TFRecord record proves itself by its CRC. A tar member's data cannot, so a tar file is compared with
 # what is `expected` of it: when it is mapped, and after each pread.
 
+cdef extern from "storage/shard_check.h" nogil:
+    ctypedef struct Expected:
+        pass
+
+    int pread_fully(int fd, uint8_t* out, uint64_t offset, uint64_t size)
+    int check_file(int fd, const Expected* expected, uint64_t* verified)
+    bint region_mark(Region* region, int fd)
+    bint region_is_marked(const Region* region)
+
 cdef enum:
     SHARD_UNOPENED = 0
     SHARD_MAPPED = 1
     SHARD_DESCRIPTOR = 2
     SHARD_EXTERNAL = 3      # Compressed or remote: Python reads it.
     INDEX_REGIONS = 4096    # Mappings that shards leave for indexes.
-    READ_CHANGED = -1       # The file is shorter, or not the expected one. Beside 0 and errno values.
 
 ctypedef struct Quota:
     size_t used
@@ -24,7 +32,7 @@ cdef struct Shard:
     size_t pins
     const char* path
     const Expected* expected
-    uint64_t passed
+    uint64_t verified
     Region* region
     Quota* quota
     Shard* newer
@@ -148,7 +156,7 @@ cdef void shard_map(Shard* shard) noexcept nogil:
     if fstat(fd, &status) == 0 and status.st_size > 0:
         region = region_map(fd, status.st_size, REGION_LIMIT - INDEX_REGIONS)
     if region != NULL and shard.expected != NULL and not (
-        region_mark(region, fd) and file_is_expected(fd, shard.expected, &shard.passed) > 0
+        region_mark(region, fd) and check_file(fd, shard.expected, &shard.verified) == 0
     ):
         region_unmap(region)
         region = NULL
@@ -196,23 +204,13 @@ cdef inline bint shard_view_held(Shard* shard) noexcept nogil:
 
 
 cdef int shard_pread(Shard* shard, uint8_t* out, uint64_t offset, uint64_t size) noexcept nogil:
-    cdef int same, error = 0, fd = shard_pin(shard)
-    cdef ssize_t got
+    """Read a range and check the file. Returns 0, an errno value, or a negative number if it has changed."""
+    cdef int error, fd = shard_pin(shard)
     if fd < 0:
         return -fd
-    while size and not error:
-        got = pread(fd, out, min(size, <uint64_t>1 << 30), offset)
-        if got > 0:
-            out += got
-            offset += got
-            size -= got
-        elif got == 0:
-            error = READ_CHANGED
-        elif errno != EINTR:
-            error = errno
+    error = pread_fully(fd, out, offset, size)
     if not error and shard.expected != NULL:
-        same = file_is_expected(fd, shard.expected, &shard.passed)
-        error = 0 if same > 0 else -same or READ_CHANGED
+        error = check_file(fd, shard.expected, &shard.verified)
     shard_unpin(shard)
     return error
 
@@ -259,9 +257,7 @@ cdef class Shards:
             raise ValueError("expected needs a row of four numbers for each path")
         self.quota.limit = max(descriptors, <size_t>1)
         self.cold = 1
-        self.shards = <Shard*>calloc(len(self.paths) + 1, sizeof(Shard))
-        if self.shards == NULL:
-            raise MemoryError()
+        self.shards = <Shard*>allocate_zeros(len(self.paths), sizeof(Shard))
         for i in range(len(self.paths)):
             self.shards[i].fd = -1
             self.shards[i].quota = &self.quota
