@@ -6,7 +6,7 @@ from _typeshed import ReadableBuffer
 from numpy.typing import NDArray
 
 _Bytes = ReadableBuffer | NDArray[Any]
-_Place = tuple[int, int]
+_Section = tuple[int, int]
 _Feature = tuple[str | None, list[Any]]
 
 CRC32C_IMPLEMENTATION: Final[str]
@@ -60,7 +60,7 @@ class ColumnEncoder:
     def __new__(cls, count: int, columns: Iterable[tuple[Any, ...]], is_sequence: bool) -> ColumnEncoder: ...
     @property
     def count(self) -> int: ...
-    def frames(self, start: int, stop: int, room: int, at_least_one: bool) -> tuple[memoryview, int]: ...
+    def frames(self, start: int, stop: int, max_bytes: int, at_least_one: bool) -> tuple[memoryview, int]: ...
 
 def example_features(payload: _Bytes) -> dict[str, _Feature]: ...
 def example_feature_lists(payload: _Bytes) -> dict[str, list[_Feature]]: ...
@@ -81,12 +81,12 @@ class KeyTable:
     def __new__(
         cls,
         index: IndexMap,
-        rows: _Place,
-        keys: _Place,
-        key_starts: _Place,
-        slots: _Place = ...,
-        partitions: _Place = ...,
-        repeats: _Place = ...,
+        rows: _Section,
+        keys: _Section,
+        key_starts: _Section,
+        slots: _Section = ...,
+        partitions: _Section = ...,
+        repeats: _Section = ...,
     ) -> KeyTable: ...
     def find(self, key: object, /) -> int: ...
     def find_all(self, keys: list[Any]) -> NDArray[np.int64]: ...
@@ -177,10 +177,10 @@ class Samples:
         cls,
         table: KeyTable,
         shards: Shards,
-        members: _Place,
-        member_starts: _Place,
-        fields: _Place,
-        field_starts: _Place,
+        members: _Section,
+        member_starts: _Section,
+        fields: _Section,
+        field_starts: _Section,
         *,
         recover: Callable[[Exception], Samples] | None = None,
     ) -> Samples: ...
@@ -244,7 +244,7 @@ def locate_frames(record: bytes, name: bytes, kind_name: str, bounds: NDArray[np
 
 @final
 class Frames:
-    def __new__(cls, index: IndexMap, place: _Place, width: int) -> Frames: ...
+    def __new__(cls, index: IndexMap, section: _Section, width: int) -> Frames: ...
     def read(
         self,
         records: Records,

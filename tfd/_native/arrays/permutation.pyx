@@ -59,11 +59,11 @@ cdef inline uint64_t permutation_at(const Permutation* p, uint64_t x) noexcept n
 
 
 def permute(const int64_t[::1] values not None, int64_t size, uint64_t key, const int64_t[::1] salts=None):
-    """Where a permutation of range(size) takes each number. Each salt gives an unrelated permutation."""
+    """Map each number through a permutation of range(size). Each salt gives an unrelated permutation."""
     cdef Permutation p
     cdef Py_ssize_t i, count = values.shape[0]
-    cdef Block block = Block()
-    cdef int64_t* out = <int64_t*>vec_extend(&block.vec, 8 * count)
+    cdef Buffer buffer = Buffer()
+    cdef int64_t* out = <int64_t*>vec_extend(&buffer.vec, 8 * count)
     cdef int64_t salt = 0
     cdef bint salted = salts is not None
     if not 0 < size <= 1LL << 62 or (salted and salts.shape[0] != count):
@@ -80,15 +80,15 @@ def permute(const int64_t[::1] values not None, int64_t size, uint64_t key, cons
             salt = salts[i]
             permutation_rekey(&p, key, salt)
         out[i] = permutation_at(&p, out[i])
-    return block.array(INT64)
+    return buffer.array(INT64)
 
 
 def interleave(const int64_t[::1] values not None, const int64_t[::1] counts not None):
-    """Deal range(sum(counts)) to sources so that each gets its count, evenly spread.
+    """Assign range(sum(counts)) to sources so that each gets its count, evenly spread.
 
     Returns each number's source, and how many lower values that source has.
     """
-    cdef Block sources = Block(), turns = Block()
+    cdef Buffer sources = Buffer(), ranks = Buffer()
     cdef uint64_t total = 0, left, x, before, after
     cdef Py_ssize_t i, source = 0
     for i in range(counts.shape[0]):
@@ -106,5 +106,5 @@ def interleave(const int64_t[::1] values not None, const int64_t[::1] counts not
             x -= before
             left -= counts[source]
         vec_append64(&sources.vec, source)
-        vec_append64(&turns.vec, before)
-    return sources.array(INT64), turns.array(INT64)
+        vec_append64(&ranks.vec, before)
+    return sources.array(INT64), ranks.array(INT64)

@@ -1,4 +1,4 @@
-# Pixels as image libraries keep them, to pixels as arrays do.
+# Converts the four-byte pixels that image libraries keep (RGBX) to packed RGB.
 
 cdef inline uint64_t two_pixels(const uint8_t* p) noexcept nogil:
     cdef uint64_t both = load64(p)

@@ -12,7 +12,7 @@ CRC32C_IMPLEMENTATION = tfd_crc32c_name.decode()
 
 # Releasing the GIL costs more than it gains on anything shorter.
 cdef enum:
-    WORTH_RELEASING = 32768
+    NOGIL_BYTES = 32768
 
 
 cdef inline uint32_t crc_mask(uint32_t crc) noexcept nogil:
@@ -24,9 +24,9 @@ cdef inline uint32_t crc_masked(const uint8_t* p, size_t n) noexcept nogil:
 
 
 def crc32c(data, uint32_t crc=0):
-    """The CRC-32C of `data`, continuing from `crc`."""
+    """Return the CRC-32C of `data`, continuing from `crc`."""
     cdef Borrowed held = borrow(data)
-    if held.span.n < WORTH_RELEASING:
+    if held.span.n < NOGIL_BYTES:
         return tfd_crc32c(crc, held.span.p, held.span.n)
     with nogil:
         crc = tfd_crc32c(crc, held.span.p, held.span.n)
@@ -34,11 +34,11 @@ def crc32c(data, uint32_t crc=0):
 
 
 def crc32c_table(data, uint32_t crc=0):
-    """As `crc32c`, by the version for CPUs without the instruction."""
+    """Compute `crc32c` with the lookup tables that CPUs without the instruction use."""
     cdef Borrowed held = borrow(data)
     return tfd_crc32c_table(crc, held.span.p, held.span.n)
 
 
 def masked_crc32c(data, uint32_t crc=0):
-    """The checksum that TFRecord stores for `data`, continuing from the unmasked `crc`."""
+    """Return the checksum that TFRecord stores for `data`, continuing from the unmasked `crc`."""
     return crc_mask(crc32c(data, crc))

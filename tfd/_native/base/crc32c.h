@@ -125,7 +125,7 @@ CRC_TARGET static uint32_t crc_hardware(uint32_t crc, const uint8_t *p, size_t n
 }
 
 /* In one pass the CRC is free, since the loop waits for memory. The CPU's own prefetcher stops at each
- * page's end, so the next three pages are asked for by hand. */
+ * page's end, so the next three pages are prefetched explicitly. */
 CRC_TARGET static uint32_t crc_copy_hardware(uint32_t crc, uint8_t *out, const uint8_t *p, size_t n) {
     uint64_t a = (uint32_t)~crc;
     for (; n >= 3 * CRC_LONG; p += 3 * CRC_LONG, out += 3 * CRC_LONG, n -= 3 * CRC_LONG) {

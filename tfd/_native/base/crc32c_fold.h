@@ -44,7 +44,7 @@ FOLD_INLINE __m512i fold_onto(__m512i from, __m512i factors, __m512i onto) {
     return _mm512_ternarylogic_epi64(low, _mm512_clmulepi64_epi128(from, factors, 0x11), onto, 0x96);
 }
 
-/* Loads once, so that what is stored is what is summed. */
+/* Loads once, so that what is stored is what is checksummed. */
 FOLD_INLINE __m512i fold_take(int copies, uint8_t *out, const uint8_t *p, size_t at) {
     __m512i bytes = _mm512_loadu_si512(p + at);
     if (copies) {

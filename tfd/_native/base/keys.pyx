@@ -17,10 +17,10 @@ cdef bytes float_key(float value):
     return repr(<double>value).encode()
 
 
-# Apart from its caller: a nogil function with a Python variable takes the GIL on every call.
+# Separate from its caller: a nogil function with a Python variable takes the GIL on every call.
 cdef int append_float_key(Vec* text, float value) except -1 with gil:
-    cdef bytes spelled = float_key(value)
-    return vec_append(text, span_of_bytes(spelled))
+    cdef bytes formatted = float_key(value)
+    return vec_append(text, span_of_bytes(formatted))
 
 
 cdef int append_int_key(Vec* text, int64_t value) except -1 nogil:
@@ -74,7 +74,7 @@ cdef inline object key_text(key, Span* text):
 
 
 def hash_key(bytes key not None):
-    """The index's hash of a key."""
+    """Return the index's hash of a key."""
     return key_hash(span_of_bytes(key))
 
 
@@ -83,15 +83,15 @@ def hash_key(bytes key not None):
 cdef class Interner:
     """Numbers distinct texts in order of first appearance, and keeps each followed by a zero byte."""
 
-    cdef Block text
+    cdef Buffer text
     cdef Vec ends
     cdef uint32_t* table    # Number + 1, or 0.
     cdef uint64_t size
     cdef uint32_t count
-    cdef uint32_t first     # Texts with lower numbers are forgotten.
+    cdef uint32_t first     # Lookups ignore texts with lower numbers.
 
     def __cinit__(self, uint64_t expected):
-        self.text = Block()
+        self.text = Buffer()
         self.size = 2 * expected + 1
         self.table = <uint32_t*>allocate_zeros(self.size, sizeof(uint32_t))
         vec_append64(&self.ends, 0)
@@ -119,7 +119,8 @@ cdef class Interner:
         self.table, self.size = table, size
         return 0
 
-    cdef int64_t number(self, Span text) except -1 nogil:
+    cdef int64_t intern(self, Span text) except -1 nogil:
+        """Return a text's number, adding the text if it is new."""
         if self.count > self.first and span_equal(self.get(self.count - 1), text):
             return self.count - 1
         if 2 * <uint64_t>self.count + 1 >= self.size:

@@ -1,4 +1,4 @@
-# Spans of borrowed bytes, and growable buffers that can be handed to NumPy without a copy.
+# Machine primitives, spans of borrowed bytes, and growable buffers that NumPy can take without a copy.
 
 cdef extern from "base/platform.h" nogil:
     uint32_t load32(const uint8_t* p)
@@ -41,6 +41,17 @@ cdef inline Span span_after(Span span, size_t n) noexcept nogil:
     return span_at(span.p + n, span.n - n)
 
 
+cdef inline bint span_take(Span* cursor, uint64_t n, Span* taken) noexcept nogil:
+    """Split `n` bytes off the front of `cursor`. False if it is shorter."""
+    if n > cursor.n:
+        return False
+    taken.p = cursor.p
+    taken.n = n
+    cursor.p += n
+    cursor.n -= n
+    return True
+
+
 cdef inline Span span_of_vec(Vec* vec) noexcept nogil:
     return span_at(vec.p, vec.n)
 
@@ -54,7 +65,7 @@ cdef inline bint span_equal(Span a, Span b) noexcept nogil:
 
 
 cdef inline void prefetch_span(Span span, size_t most) noexcept nogil:
-    """Ask for up to `most` bytes from its start. The address may be a guess."""
+    """Prefetch up to `most` bytes from its start. The address need not be valid."""
     cdef uintptr_t address = <uintptr_t>span.p & ~(<uintptr_t>63), end = <uintptr_t>span.p + min(span.n, most)
     while address < end:
         prefetch(address)
@@ -70,7 +81,7 @@ cdef inline str span_to_str(Span span):
 
 
 cdef inline void copy_short(uint8_t* out, Span data) noexcept nogil:
-    """memcpy, without the call for up to 64 bytes."""
+    """Copy as memcpy does, but without a call for up to 64 bytes."""
     cdef size_t n = data.n
     if n > 64:
         memcpy(out, data.p, n)
@@ -114,7 +125,7 @@ cdef int vec_grow(Vec* vec, size_t extra) except -1 nogil:
 
 
 cdef inline uint8_t* vec_extend(Vec* vec, size_t n) except NULL nogil:
-    """Append `n` bytes for the caller to fill. The pointer lasts until the next append."""
+    """Append `n` bytes for the caller to fill. The pointer is valid until the next append."""
     if vec.p == NULL or n > vec.capacity - vec.n:
         vec_grow(vec, n)
     vec.n += n
@@ -134,7 +145,7 @@ cdef inline int vec_append64(Vec* vec, uint64_t value) except -1 nogil:
 
 @cython.final
 @cython.internal
-cdef class Block:
+cdef class Buffer:
     """Owns a Vec. It must not grow once `array` has been called."""
 
     cdef Vec vec
@@ -150,11 +161,12 @@ cdef class Block:
         return np.frombuffer(self, dtype)
 
 
-cdef inline Block steal(Vec* vec):
-    cdef Block block = Block.__new__(Block)
-    block.vec = vec[0]
+cdef inline Buffer take_buffer(Vec* vec):
+    """Move a Vec's memory into a new Buffer, and leave the Vec empty."""
+    cdef Buffer buffer = Buffer.__new__(Buffer)
+    buffer.vec = vec[0]
     memset(vec, 0, sizeof(Vec))
-    return block
+    return buffer
 
 
 @cython.final

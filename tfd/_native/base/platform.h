@@ -1,4 +1,4 @@
-/* Compiler and system primitives that Cython cannot spell. */
+/* Compiler and system primitives that Cython cannot express. */
 #ifndef TFD_PLATFORM_H
 #define TFD_PLATFORM_H
 

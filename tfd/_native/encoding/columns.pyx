@@ -10,11 +10,11 @@ ctypedef struct SourceColumn:
     const int64_t* rows         # Where each row starts in the values or, in a feature list, in the steps.
     const int64_t* steps        # Where each step starts in the values. NULL in a plain feature.
 
-# A column's entry in the current row. Its head, all but the data, serves until the data's size changes.
+# A column's entry in the current row. Its head, all but the data, is reused until the data's size changes.
 ctypedef struct RowEntry:
     DraftValue value
     Vec head
-    size_t head_for
+    size_t head_key
 
 
 cdef inline int draft_slice(
@@ -57,7 +57,7 @@ cdef int draft_row(Draft* draft, Vec* columns, size_t row) except -1 nogil:
     return 0
 
 
-cdef int renew_head(RowEntry* entry, Span name) except -1 nogil:
+cdef int encode_head(RowEntry* entry, Span name) except -1 nogil:
     cdef size_t size = delimited_size(name.n) + delimited_size(value_size(&entry.value))
     entry.head.n = 0
     cdef uint8_t* out = vec_extend(&entry.head, delimited_size(size) - entry.value.n)
@@ -70,15 +70,15 @@ cdef inline int64_t plan_example(Draft* draft, Vec* columns, RowEntry* entries, 
     """Fill in a row's entries, and return the size of its Features message."""
     cdef SourceColumn* column
     cdef RowEntry* entry
-    cdef size_t i, size = 0, shape
+    cdef size_t i, size = 0, key
     draft.scratch.n = 0
     for i in range(columns.n // sizeof(SourceColumn)):
         column, entry = <SourceColumn*>columns.p + i, entries + i
         draft_slice(draft, column, column.rows + row, &entry.value)
-        shape = 2 * entry.value.n + entry.value.wrapped + 1
-        if entry.head_for != shape:
-            renew_head(entry, column.name)
-            entry.head_for = shape
+        key = 2 * entry.value.n + entry.value.wrapped + 1
+        if entry.head_key != key:
+            encode_head(entry, column.name)
+            entry.head_key = key
         size += entry.head.n + entry.value.n
     return size
 
@@ -128,7 +128,7 @@ cdef class Strings:
 
 
 def strings_of(items):
-    """The items of a sequence or an object array, if each is bytes or a str with a UTF-8 form; else None."""
+    """Borrow the items of a sequence or object array. None unless each is bytes or a str valid in UTF-8."""
     cdef Strings strings = Strings.__new__(Strings)
     cdef Py_buffer view
     if not (type(items) is np.ndarray and items.dtype == object):
@@ -143,12 +143,12 @@ def strings_of(items):
 
 @cython.final
 cdef class ColumnEncoder:
-    """Turns columns of `count` rows into records. All that can be refused is refused before the first."""
+    """Turns columns of `count` rows into records. All input is validated before the first is made."""
 
     cdef Vec columns
     cdef list held
     cdef readonly size_t count
-    cdef size_t most_bytes      # No record is larger.
+    cdef size_t size_bound      # No record is larger.
     cdef bint is_sequence
 
     def __cinit__(self, size_t count, columns, bint is_sequence):
@@ -162,7 +162,7 @@ cdef class ColumnEncoder:
         self.is_sequence = is_sequence
         for name, values, rows, steps in columns:
             self.add(name, values, rows, steps)
-        if self.most_bytes > MESSAGE_LIMIT // 2:
+        if self.size_bound > MESSAGE_LIMIT // 2:
             memset(&draft, 0, sizeof(draft))
             try:
                 with nogil:
@@ -184,7 +184,7 @@ cdef class ColumnEncoder:
         if not text_span(name, &column.name):
             raise TypeError("a feature's name is a str")
         self.held.append(name)
-        self.most_bytes += 64 + column.name.n + 10 * size
+        self.size_bound += 64 + column.name.n + 10 * size
         column.values = NULL
         column.steps = NULL
         if values is None:
@@ -193,7 +193,7 @@ cdef class ColumnEncoder:
             column.kind = KIND_BYTES
             column.values = (<Strings>values).spans.p
             self.held.append(values)
-            self.most_bytes += (<Strings>values).size
+            self.size_bound += (<Strings>values).size
         else:
             column.kind = KIND_FLOAT if values.dtype == np.float32 else KIND_INT64
             numbers = borrow(values)
@@ -204,21 +204,21 @@ cdef class ColumnEncoder:
         if steps is not None:
             column.steps = self.hold_offsets(steps, len(steps) - 1, size)
             size = len(steps) - 1
-            self.most_bytes += 24 * size
+            self.size_bound += 24 * size
             self.is_sequence = True
         column.rows = self.hold_offsets(rows, self.count, size)
         return vec_append(&self.columns, span_at(<uint8_t*>&column, sizeof(column)))
 
     cdef const int64_t* hold_offsets(self, const int64_t[::1] given, size_t count, size_t limit) except NULL:
-        """A checked copy, which no other thread can change."""
-        cdef Block block = Block()
+        """Return a checked copy of offsets, which no other thread can change."""
+        cdef Buffer buffer = Buffer()
         cdef int64_t* offsets
         cdef int64_t last = 0
         cdef size_t i
         if given.shape[0] == 0 or <size_t>given.shape[0] - 1 != count:
             raise ValueError("there must be one offset more than there are rows")
-        self.held.append(block)
-        offsets = <int64_t*>vec_extend(&block.vec, 8 * (count + 1))
+        self.held.append(buffer)
+        offsets = <int64_t*>vec_extend(&buffer.vec, 8 * (count + 1))
         for i in range(count + 1):
             offsets[i] = given[i]
             if not last <= offsets[i] <= <int64_t>limit:
@@ -226,9 +226,9 @@ cdef class ColumnEncoder:
             last = offsets[i]
         return offsets
 
-    def frames(self, size_t start, size_t stop, size_t room, bint at_least_one):
-        """Frame the rows from `start` on that fit into `room` bytes. Returns them, and the next row."""
-        cdef Block out = Block()
+    def frames(self, size_t start, size_t stop, size_t max_bytes, bint at_least_one):
+        """Frame the rows from `start` on that fit into `max_bytes`. Returns them, and the next row."""
+        cdef Buffer out = Buffer()
         cdef Draft draft
         cdef size_t row = start, width = self.columns.n // sizeof(SourceColumn), i, size, features = 0
         cdef uint8_t* at
@@ -239,7 +239,7 @@ cdef class ColumnEncoder:
         try:
             with nogil:
                 vec_grow(&draft.scratch, 512)
-                vec_grow(&out.vec, min(room, <size_t>1 << 20))
+                vec_grow(&out.vec, min(max_bytes, <size_t>1 << 20))
                 while row < stop:
                     if self.is_sequence:
                         draft_row(&draft, &self.columns, row)
@@ -247,7 +247,7 @@ cdef class ColumnEncoder:
                     else:
                         features = plan_example(&draft, &self.columns, entries, row)
                         size = delimited_size(features)
-                    if out.vec.n + size + FRAME_OVERHEAD > room and (row > start or not at_least_one):
+                    if out.vec.n + size + FRAME_OVERHEAD > max_bytes and (row > start or not at_least_one):
                         break
                     at = vec_extend(&out.vec, size + FRAME_OVERHEAD)
                     store64(at, size)
@@ -259,7 +259,7 @@ cdef class ColumnEncoder:
                             at = emit_span(at, span_of_vec(&entries[i].head))
                             at = emit_span(at, value_data(&draft, &entries[i].value))
                     row += 1
-                seal_frames(out.vec.p, out.vec.p + out.vec.n)
+                add_frame_crcs(out.vec.p, out.vec.p + out.vec.n)
         finally:
             for i in range(width):
                 free(entries[i].head.p)

@@ -76,7 +76,7 @@ cdef inline DraftValue value_borrowed(Kind kind, Span data) noexcept nogil:
 
 
 cdef inline DraftValue value_since(Draft* draft, Kind kind, size_t at) noexcept nogil:
-    """The value whose data has been appended to the scratch from `at` on."""
+    """Return the value whose data has been appended to the scratch from `at` on."""
     return DraftValue(kind, kind != KIND_BYTES and draft.scratch.n > at, NULL, at, draft.scratch.n - at)
 
 
@@ -89,7 +89,7 @@ cdef inline size_t value_list_size(DraftValue* value) noexcept nogil:
 
 
 cdef inline size_t value_size(DraftValue* value) noexcept nogil:
-    """The size of the value's Feature message."""
+    """Return the size of the value's Feature message."""
     return value.n if value.kind == KIND_NONE else delimited_size(value_list_size(value))
 
 
@@ -142,11 +142,11 @@ cdef inline int draft_add(Draft* draft, Span name, DraftValue value, bint is_lis
     entry.size = delimited_size(name.n) + delimited_size(value_size(&value))
     draft.sizes[is_list] += delimited_size(entry.size)
     if draft.sizes[0] + draft.sizes[1] > MESSAGE_LIMIT - 12:
-        refuse_large_message(name)
+        raise_too_large(name)
     return 0
 
 
-cdef int refuse_large_message(Span name) except -1 with gil:
+cdef int raise_too_large(Span name) except -1 with gil:
     raise MessageTooLarge(span_to_str(name))
 
 

@@ -9,15 +9,15 @@ cdef class FrameBuffer:
     """Collects framed records for a writer."""
 
     cdef Vec vec
-    cdef size_t sealed      # Frames from here on have their lengths, but no CRCs yet.
+    cdef size_t crc_end     # Frames from here on have their lengths, but no CRCs yet.
     cdef size_t last_capacity
-    cdef DictDraft spare    # Out of here while it is in use, since `convert` lets other threads run.
+    cdef DictDraft spare    # None while it is in use, since `convert` lets other threads run.
     cdef readonly bint closed
 
     def __dealloc__(self):
         free(self.vec.p)
 
-    cdef inline uint8_t* room(self, size_t size) except NULL:
+    cdef inline uint8_t* reserve(self, size_t size) except NULL:
         if self.closed:
             raise ValueError("the writer is closed")
         if self.vec.p == NULL:
@@ -25,15 +25,15 @@ cdef class FrameBuffer:
         return vec_extend(&self.vec, size)
 
     cdef inline uint8_t* new_frame(self, size_t length) except NULL:
-        """Returns where its payload goes."""
-        cdef uint8_t* frame = self.room(length + FRAME_OVERHEAD)
+        """Append a frame without its CRCs, and return where its payload goes."""
+        cdef uint8_t* frame = self.reserve(length + FRAME_OVERHEAD)
         store64(frame, length)
         return frame + FRAME_HEADER
 
-    cdef inline void seal(self) noexcept:
-        if self.sealed < self.vec.n:
-            seal_frames(self.vec.p + self.sealed, self.vec.p + self.vec.n)
-            self.sealed = self.vec.n
+    cdef inline void add_crcs(self) noexcept:
+        if self.crc_end < self.vec.n:
+            add_frame_crcs(self.vec.p + self.crc_end, self.vec.p + self.vec.n)
+            self.crc_end = self.vec.n
 
     cdef Py_ssize_t append(self, Span payload) except -1:
         with cython.critical_section(self):
@@ -48,7 +48,7 @@ cdef class FrameBuffer:
         return self.append(held.span)
 
     def add_example(self, dict features not None, convert, /):
-        """`add` for what `encode_record` would return."""
+        """Encode a record as `encode_record` does, and append it as `add` does."""
         cdef DictDraft record
         cdef size_t held
         with cython.critical_section(self):
@@ -69,19 +69,19 @@ cdef class FrameBuffer:
         """Append records that are framed already, and return the number of bytes now held."""
         cdef Borrowed held = borrow(frames)
         with cython.critical_section(self):
-            self.seal()
-            copy_short(self.room(held.span.n), held.span)
-            self.sealed = self.vec.n
+            self.add_crcs()
+            copy_short(self.reserve(held.span.n), held.span)
+            self.crc_end = self.vec.n
             return self.vec.n
 
     def take(self):
-        """Return what is held, and hold nothing."""
-        cdef Block taken
+        """Return the framed records, and empty the buffer."""
+        cdef Buffer taken
         with cython.critical_section(self):
-            self.seal()
+            self.add_crcs()
             self.last_capacity = min(self.vec.capacity, <size_t>KEPT_CAPACITY)
-            taken = steal(&self.vec)
-            self.sealed = 0
+            taken = take_buffer(&self.vec)
+            self.crc_end = 0
         return memoryview(taken)
 
     def close(self):

@@ -1,5 +1,5 @@
 # Encodes one record from Python values. The common types are read here; all others, and all that are
-# wrong, go to a Python function that converts or refuses them.
+# wrong, go to a Python function that converts or rejects them.
 
 # Dates and durations are missing on purpose: they export their raw bytes.
 cdef frozenset NUMBER_BUFFERS = frozenset([np.ndarray, *[np.dtype(code).type for code in "?bhilqBHIfd"]])
@@ -112,7 +112,7 @@ cdef inline bint append_floats(Vec* vec, items) except -1:
 
 
 cdef inline int append_scalars(Vec* vec, items) except -1:
-    """`append_scalar` for a list or tuple of one kind."""
+    """Append a list or tuple of one kind, as `append_scalar` does."""
     cdef int kind = KIND_NONE, found
     if append_floats(vec, items):
         return KIND_FLOAT
@@ -145,7 +145,7 @@ cdef class DictDraft:
         return 0
 
     cdef inline void clear(self) noexcept:
-        """Be ready for another record."""
+        """Release the borrowed objects, and reset the draft for another record."""
         while self.held.n:
             self.held.n -= sizeof(PyObject*)
             Py_XDECREF((<PyObject**>(self.held.p + self.held.n))[0])
@@ -246,9 +246,9 @@ cdef class DictDraft:
 
 
 def encode_record(dict features not None, dict feature_lists, convert, /):
-    """A serialized Example, or SequenceExample, with the features in the order given.
+    """Serialize an Example or SequenceExample, with the features in the order given.
 
-    `convert(name, value)` is asked about each value of an uncommon type, and must raise for a bad name.
+    `convert(name, value)` is called for each value of an uncommon type, and must raise for a bad name.
     It returns an int64 or float32 array, a list of bytes, or None for no values of no kind; or a tuple of
     those, to make a feature list. `feature_lists` maps names to such tuples.
     """

@@ -15,7 +15,7 @@ cdef class Batch:
     cdef readonly size_t size
 
     def __cinit__(self, list records not None, bint pieces=False):
-        cdef const int64_t[:, ::1] places
+        cdef const int64_t[:, ::1] rows
         cdef Borrowed held
         cdef Span* out
         cdef Py_ssize_t i
@@ -27,12 +27,12 @@ cdef class Batch:
                 (<Span*>vec_extend(&self.spans, sizeof(Span)))[0] = held.span
                 self.size += held.span.n
                 continue
-            places = item[1]
-            if places.shape[1] != 2:
+            rows = item[1]
+            if rows.shape[1] != 2:
                 raise ValueError("spans are rows of start and size")
-            out = <Span*>vec_extend(&self.spans, places.shape[0] * sizeof(Span))
-            for i in range(places.shape[0]):
-                span_within(held.span, places[i, 0], places[i, 1], &out[i])
+            out = <Span*>vec_extend(&self.spans, rows.shape[0] * sizeof(Span))
+            for i in range(rows.shape[0]):
+                span_within(held.span, rows[i, 0], rows[i, 1], &out[i])
                 self.size += out[i].n
         self.count = self.spans.n // sizeof(Span)
 
@@ -44,7 +44,7 @@ cdef class Batch:
 
 
 cdef object spans_to_objects(const Span* spans, size_t count, list owners):
-    """An object array of bytes; or, given the Borrowed `owners` of the spans in order, of read-only views."""
+    """Return an object array of bytes, or of read-only views if given the spans' Borrowed `owners`."""
     array = np.empty(count, object)
     cdef Py_buffer view
     cdef size_t i, total = 0
@@ -68,7 +68,7 @@ cdef object spans_to_objects(const Span* spans, size_t count, list owners):
                 copy_short(<uint8_t*>PyBytes_AS_STRING(value), spans[i])
             set_item(&items[i], value)
         return array
-    cdef Block targets = Block()
+    cdef Buffer targets = Buffer()
     cdef char** target = <char**>vec_extend(&targets.vec, count * sizeof(char*))
     for i in range(count):
         value = PyBytes_FromStringAndSize(NULL, spans[i].n)
@@ -108,8 +108,8 @@ cdef int fill_with_views(PyObject** items, const Span* spans, size_t count, list
 
 
 cdef tuple spans_to_binary(const Span* spans, size_t count):
-    """(offsets, data): the values end to end, as Arrow keeps them."""
-    cdef Block offsets = Block(), data = Block()
+    """Return (offsets, data): the values concatenated, as in an Arrow binary array."""
+    cdef Buffer offsets = Buffer(), data = Buffer()
     cdef size_t i, total = 0
     with nogil:
         vec_append64(&offsets.vec, 0)
@@ -128,5 +128,5 @@ def keep_batch_memory():
     It keeps up to twice the largest mapped block that has been freed, so freeing one untouched block does
     what any large NumPy array would.
     """
-    cdef Block block = Block()
-    vec_grow(&block.vec, 31 << 20)
+    cdef Buffer buffer = Buffer()
+    vec_grow(&buffer.vec, 31 << 20)

@@ -1,5 +1,6 @@
-# Walks Example and SequenceExample messages in place, reading every legal encoding as the protobuf
-# library does: the last entry of a name wins, lists of one kind join, and a change of kind starts anew.
+# Reads the features of Example and SequenceExample messages, in place or as Python objects. Every legal
+# encoding is read as the protobuf library does: the last entry of a name wins, lists of one kind
+# are concatenated, and a change of kind drops the values before it.
 
 cdef enum Kind:
     KIND_NONE = 0
@@ -22,15 +23,15 @@ ctypedef struct Values:
     Pieces later    # The rest of the Feature, which may hold more lists.
 
 
-cdef Step entry_next_any(Pieces* entries, Span* name, Pieces* value) noexcept nogil:
+cdef Status entry_next_any(Pieces* entries, Span* name, Pieces* value) noexcept nogil:
     cdef Span entry, body
     cdef uint32_t tag
-    cdef Step step
+    cdef Status status
     cdef bint known, has_value
     while True:
-        step = pieces_find(entries, TAG_1, &entry)
-        if step != FOUND:
-            return step
+        status = pieces_find(entries, TAG_1, &entry)
+        if status != FOUND:
+            return status
         name[0] = span_at(entry.p, 0)
         value[0] = pieces_of(name[0])
         known = True
@@ -51,7 +52,7 @@ cdef Step entry_next_any(Pieces* entries, Span* name, Pieces* value) noexcept no
             return FOUND
 
 
-cdef inline Step entry_next(Pieces* entries, Span* name, Pieces* value) noexcept nogil:
+cdef inline Status entry_next(Pieces* entries, Span* name, Pieces* value) noexcept nogil:
     """Read the next entry of a map from names to Features or to FeatureLists."""
     cdef Span entry, key, feature
     cdef size_t size
@@ -73,11 +74,12 @@ cdef inline Step entry_next(Pieces* entries, Span* name, Pieces* value) noexcept
 
 
 cdef bint is_other_message(Span record) noexcept nogil:
-    """Whether a record has fields, but no feature or feature list.
+    """Return whether a record has fields, but no feature or feature list.
 
     Protobuf skips unknown fields, so another message, such as a TensorBoard event, reads as an empty Example.
     """
-    cdef Pieces features = pieces_in(record, MAP_FEATURES), lists = pieces_in(record, MAP_FEATURE_LISTS), value
+    cdef Pieces features = pieces_in(record, MAP_FEATURES), lists = pieces_in(record, MAP_FEATURE_LISTS)
+    cdef Pieces value
     cdef Span text
     cdef uint32_t tag
     if entry_next(&features, &text, &value) == FOUND or entry_next(&lists, &text, &value) == FOUND:
@@ -88,14 +90,14 @@ cdef bint is_other_message(Span record) noexcept nogil:
     return False
 
 
-cdef inline Step example_find(Span record, uint32_t map, Span name, Pieces* value) noexcept nogil:
+cdef inline Status example_find(Span record, uint32_t map, Span name, Pieces* value) noexcept nogil:
     cdef Pieces entries = pieces_in(record, map), candidate
     cdef Span found
-    cdef Step step, result = DONE
+    cdef Status status, result = DONE
     while True:
-        step = entry_next(&entries, &found, &candidate)
-        if step != FOUND:
-            return result if step == DONE else step
+        status = entry_next(&entries, &found, &candidate)
+        if status != FOUND:
+            return result if status == DONE else status
         if span_equal(found, name):
             value[0] = candidate
             result = FOUND
@@ -109,7 +111,7 @@ cdef inline bint values_open(Values* values, Pieces feature) noexcept nogil:
     """Point `values` at the first value of a Feature. False if it is malformed."""
     cdef uint32_t tag
     cdef Span body
-    cdef Step step
+    cdef Status status
     values.kind = KIND_NONE
     values.values = span_at(feature.piece.p, 0)
     values.later = pieces_of(values.values)
@@ -120,24 +122,24 @@ cdef inline bint values_open(Values* values, Pieces feature) noexcept nogil:
             values.values = body
             return True
     while True:
-        step = pieces_field(&feature, &tag, &body)
-        if step != FOUND:
-            return step == DONE
+        status = pieces_field(&feature, &tag, &body)
+        if status != FOUND:
+            return status == DONE
         if is_list_tag(tag) and tag >> 3 != <uint32_t>values.kind:
             values.kind = <Kind>(tag >> 3)
             values.values = body
             values.later = feature
 
 
-cdef inline Step values_run(Values* values, Span* run) noexcept nogil:
+cdef inline Status values_run(Values* values, Span* run) noexcept nogil:
     """Read one bytes value, or one run of packed numbers, which is never empty."""
     cdef uint32_t tag
-    cdef Step step
+    cdef Status status
     while True:
         while values.values.n == 0:
-            step = pieces_find(&values.later, (<uint32_t>values.kind << 3) | WIRE_LENGTH, &values.values)
-            if step != FOUND:
-                return step
+            status = pieces_find(&values.later, (<uint32_t>values.kind << 3) | WIRE_LENGTH, &values.values)
+            if status != FOUND:
+                return status
         if wire_field(&values.values, &tag, run) != FOUND:
             return MALFORMED
         if values.kind == KIND_BYTES:
@@ -150,12 +152,12 @@ cdef inline Step values_run(Values* values, Span* run) noexcept nogil:
             return FOUND
 
 
-cdef inline Step example_values(Span record, Span name, Values* values) noexcept nogil:
+cdef inline Status example_values(Span record, Span name, Values* values) noexcept nogil:
     cdef Pieces feature
-    cdef Step step = example_find(record, MAP_FEATURES, name, &feature)
-    if step == FOUND and not values_open(values, feature):
+    cdef Status status = example_find(record, MAP_FEATURES, name, &feature)
+    if status == FOUND and not values_open(values, feature):
         return MALFORMED
-    return step
+    return status
 
 
 cdef inline float load_float(const uint8_t* p) noexcept nogil:
@@ -203,11 +205,11 @@ cdef int64_t append_values(Vec* out, Values* values) except -2 nogil:
     """Append all of a feature's values, and return how many. -1 if they are malformed."""
     cdef Span run
     cdef int64_t count = 0, more
-    cdef Step step
+    cdef Status status
     while True:
-        step = values_run(values, &run)
-        if step != FOUND:
-            return count if step == DONE else -1
+        status = values_run(values, &run)
+        if status != FOUND:
+            return count if status == DONE else -1
         more = append_run(out, values.kind, run)
         if more < 0:
             return -1
@@ -222,10 +224,11 @@ cdef inline Kind kind_named(name) except *:
     return <Kind><int>(KIND_NAMES[1:].index(name) + 1)
 
 
-cdef inline bint found(Step step) except -1:
-    if step == MALFORMED:
+cdef inline bint is_found(Status status) except -1:
+    """Return whether the status is FOUND. Raises MalformedMessage if it is MALFORMED."""
+    if status == MALFORMED:
         raise MalformedMessage("not a valid Example")
-    return step == FOUND
+    return status == FOUND
 
 
 cdef inline object run_pop(Kind kind, Span* run):
@@ -233,19 +236,19 @@ cdef inline object run_pop(Kind kind, Span* run):
     cdef uint64_t number
     cdef Span taken
     if kind == KIND_BYTES:
-        wire_take(run, run.n, &taken)
+        span_take(run, run.n, &taken)
         return span_to_bytes(taken)
     if kind == KIND_FLOAT:
-        found(FOUND if wire_take(run, 4, &taken) else MALFORMED)
+        is_found(FOUND if span_take(run, 4, &taken) else MALFORMED)
         return load_float(taken.p)
-    found(FOUND if wire_varint(run, &number) else MALFORMED)
+    is_found(FOUND if wire_varint(run, &number) else MALFORMED)
     return <int64_t>number
 
 
 cdef list values_to_list(Values* values):
     cdef Span run
     cdef list items = []
-    while found(values_run(values, &run)):
+    while is_found(values_run(values, &run)):
         items.append(run_pop(values.kind, &run))
         while run.n:
             items.append(run_pop(values.kind, &run))
@@ -254,7 +257,7 @@ cdef list values_to_list(Values* values):
 
 cdef tuple feature_to_pair(Pieces feature):
     cdef Values values
-    found(FOUND if values_open(&values, feature) else MALFORMED)
+    is_found(FOUND if values_open(&values, feature) else MALFORMED)
     return KIND_NAMES[<int>values.kind], values_to_list(&values)
 
 
@@ -266,24 +269,24 @@ cdef str name_to_str(Span name):
 
 
 def example_features(payload):
-    """{name: (kind, values)} for an Example, or for the context of a SequenceExample."""
+    """Return {name: (kind, values)} for an Example, or for the context of a SequenceExample."""
     cdef Borrowed held = borrow(payload)
     cdef Pieces entries = pieces_in(held.span, MAP_FEATURES), feature
     cdef Span name
     features = {}
-    while found(entry_next(&entries, &name, &feature)):
+    while is_found(entry_next(&entries, &name, &feature)):
         features[name_to_str(name)] = feature_to_pair(feature)
     return features
 
 
 def example_feature_lists(payload):
-    """{name: [(kind, values) for each step]} for a SequenceExample."""
+    """Return {name: [(kind, values) for each step]} for a SequenceExample."""
     cdef Borrowed held = borrow(payload)
     cdef Pieces entries = pieces_in(held.span, MAP_FEATURE_LISTS), steps
     cdef Span name, feature
     lists = {}
-    while found(entry_next(&entries, &name, &steps)):
+    while is_found(entry_next(&entries, &name, &steps)):
         pairs = lists[name_to_str(name)] = []
-        while found(pieces_find(&steps, TAG_1, &feature)):
+        while is_found(pieces_find(&steps, TAG_1, &feature)):
             pairs.append(feature_to_pair(pieces_of(feature)))
     return lists

@@ -1,37 +1,38 @@
-# What the parser remembers of the records before, since the next is usually laid out alike.
+# The parser's cache of the layouts of recent records, since the next one is usually laid out alike.
 
 cdef enum:
-    REMEMBERED_ENTRIES = 64
-    REMEMBERED_SHAPES = 4
-    SHAPE_WORDS = 256
+    CACHED_ENTRIES = 64
+    TEMPLATES = 4
+    TEMPLATE_WORDS = 256
 
-ctypedef struct Sighting:
+# Where a wanted name was found in a record.
+ctypedef struct Match:
     Pieces value
     Span run
     Kind kind               # Of `run`, if that is known to be all of the feature's values.
     size_t record           # Number + 1 of the last record that had the name.
 
-# What was found at one place in the previous record's map. The head is the entry up to its values: the name,
-# and all tags and lengths. An entry with the same head has the same layout, and needs no parsing.
+# What was found at one position in the previous record's map. The head is the entry up to its values: the
+# name, and all tags and lengths. An entry with the same head has the same layout, and needs no parsing.
 ctypedef struct Layout:
     Span head
-    size_t size             # Of the whole entry. 0 if nothing is remembered.
+    size_t size             # Of the whole entry. 0 if nothing is cached.
     size_t feature          # Where the Feature message starts.
     uint32_t name           # Number + 1, or 0.
     Kind kind               # Of the one run that follows the head; without one, the Feature follows it.
 
-# A whole record. Another of its size that agrees in all of its heads has its features in the same places.
-ctypedef struct Shape:
-    Span model              # Empty if nothing is remembered.
-    Sighting* seen          # In the model.
-    size_t mark
-    size_t missed           # The size of the last record that did not fit.
+# A whole record. Another of its size that agrees in all of its heads has its features at the same offsets.
+ctypedef struct Template:
+    Span model              # Empty if nothing is cached.
+    Match* matches          # In the model.
+    size_t serial           # The model's number + 1.
+    size_t missed           # The size of the last record that did not match.
     size_t count
-    uint32_t words[SHAPE_WORDS]     # Where the 8-byte words start that cover the heads.
+    uint32_t words[TEMPLATE_WORDS]  # Where the 8-byte words start that cover the heads.
 
 
 cdef inline bint single_run(const Pieces* feature, Kind kind, Span* run) noexcept nogil:
-    """Whether a feature is one list of this kind with one value or one packed run, as most are."""
+    """Return whether a feature is one list of this kind with one value or one packed run, as most are."""
     cdef Span body
     return (
         feature.outer.n == 0
@@ -53,7 +54,7 @@ cdef inline bint layout_fits(const Layout* layout, Span entries) noexcept nogil:
     return (difference | (load64(entries.p + last) ^ load64(layout.head.p + last))) == 0
 
 
-cdef inline bint layout_learn(Layout* layout, Span entries, Span* name) noexcept nogil:
+cdef inline bint layout_build(Layout* layout, Span entries, Span* name) noexcept nogil:
     """Describe the next entry, if it is a name followed by a value and nothing else."""
     cdef Span entry, feature, run
     cdef Pieces value
@@ -83,32 +84,34 @@ cdef inline Span span_moved(Span span, uintptr_t shift) noexcept nogil:
     return span_at(<const uint8_t*>(<uintptr_t>span.p + shift), span.n)
 
 
-cdef inline bint shape_fits(const Shape* shape, Span record) noexcept nogil:
+cdef inline bint template_fits(const Template* template, Span record) noexcept nogil:
     cdef uint64_t difference = 0
     cdef size_t i
-    if shape.model.n != record.n or record.n == 0:
+    if template.model.n != record.n or record.n == 0:
         return False
-    for i in range(shape.count):
-        difference |= load64(record.p + shape.words[i]) ^ load64(shape.model.p + shape.words[i])
+    for i in range(template.count):
+        difference |= load64(record.p + template.words[i]) ^ load64(template.model.p + template.words[i])
     return difference == 0
 
 
-cdef bint shape_learn(Shape* shape, Span record, const Layout* layouts, size_t entries) noexcept nogil:
-    """Remember a record that consists of one map with these entries, unless they are too many."""
+cdef bint template_build(
+    Template* template, Span record, const Layout* layouts, size_t entries
+) noexcept nogil:
+    """Cache a record that consists of one map with these entries, unless they are too many."""
     cdef size_t i, at = 0, head_end, start = record.n
-    shape.model.n = shape.count = 0
-    if not 0 < entries <= REMEMBERED_ENTRIES or record.n >> 32:
+    template.model.n = template.count = 0
+    if not 0 < entries <= CACHED_ENTRIES or record.n >> 32:
         return False
     for i in range(entries):
         start -= layouts[i].size
     for i in range(entries):
         head_end = start + layouts[i].head.n
         while at < head_end:
-            if shape.count == SHAPE_WORDS:
+            if template.count == TEMPLATE_WORDS:
                 return False
-            shape.words[shape.count] = <uint32_t>min(at, head_end - 8)
-            shape.count += 1
+            template.words[template.count] = <uint32_t>min(at, head_end - 8)
+            template.count += 1
             at += 8
         at = start = start + layouts[i].size
-    shape.model = record
+    template.model = record
     return True

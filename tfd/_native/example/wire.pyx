@@ -12,20 +12,10 @@ cdef enum:
     TAG_2 = 0x12
     TAG_3 = 0x1a
 
-cdef enum Step:
+cdef enum Status:
     MALFORMED = -1
     DONE = 0
     FOUND = 1
-
-
-cdef inline bint wire_take(Span* cursor, uint64_t n, Span* taken) noexcept nogil:
-    if n > cursor.n:
-        return False
-    taken.p = cursor.p
-    taken.n = n
-    cursor.p += n
-    cursor.n -= n
-    return True
 
 
 cdef inline bint wire_varint(Span* cursor, uint64_t* value) noexcept nogil:
@@ -41,7 +31,7 @@ cdef inline bint wire_varint(Span* cursor, uint64_t* value) noexcept nogil:
     return False
 
 
-cdef Step wire_any_field(Span* cursor, uint32_t* tag, Span* body, int depth) noexcept nogil:
+cdef Status wire_any_field(Span* cursor, uint32_t* tag, Span* body, int depth) noexcept nogil:
     cdef uint64_t value
     cdef uint32_t inner
     cdef const uint8_t* start = cursor.p
@@ -52,15 +42,15 @@ cdef Step wire_any_field(Span* cursor, uint32_t* tag, Span* body, int depth) noe
     tag[0] = <uint32_t>value
     kind = value & 7
     if kind == WIRE_LENGTH:
-        ok = wire_varint(cursor, &value) and wire_take(cursor, value, body)
+        ok = wire_varint(cursor, &value) and span_take(cursor, value, body)
     elif kind == WIRE_VARINT:
         body.p = cursor.p
         ok = wire_varint(cursor, &value)
         body.n = cursor.p - body.p
     elif kind == WIRE_FIXED32:
-        ok = wire_take(cursor, 4, body)
+        ok = span_take(cursor, 4, body)
     elif kind == WIRE_FIXED64:
-        ok = wire_take(cursor, 8, body)
+        ok = span_take(cursor, 8, body)
     elif kind == WIRE_GROUP and depth < WIRE_MAX_DEPTH:
         while True:
             if wire_any_field(cursor, &inner, body, depth + 1) != FOUND:
@@ -74,7 +64,7 @@ cdef Step wire_any_field(Span* cursor, uint32_t* tag, Span* body, int depth) noe
 
 
 cdef inline size_t wire_expect(Span cursor, uint32_t tag, Span* body) noexcept nogil:
-    """The whole size of the next field, if it is length-delimited and starts with the byte `tag`; else 0."""
+    """Return the next field's total size if it is length-delimited and starts with `tag`, or else 0."""
     cdef uint64_t size
     cdef const uint8_t* start = cursor.p
     if cursor.n < 2 or start[0] != tag:
@@ -92,7 +82,7 @@ cdef inline size_t wire_expect(Span cursor, uint32_t tag, Span* body) noexcept n
     return cursor.p + size - start
 
 
-cdef inline Step wire_field(Span* cursor, uint32_t* tag, Span* body) noexcept nogil:
+cdef inline Status wire_field(Span* cursor, uint32_t* tag, Span* body) noexcept nogil:
     """Read the next field: its tag, and the bytes of its value."""
     cdef size_t size
     if cursor.n == 0:
@@ -105,14 +95,14 @@ cdef inline Step wire_field(Span* cursor, uint32_t* tag, Span* body) noexcept no
     return FOUND
 
 
-cdef inline Step wire_find(Span* cursor, uint32_t wanted, Span* body) noexcept nogil:
+cdef inline Status wire_find(Span* cursor, uint32_t wanted, Span* body) noexcept nogil:
     """Read on to the next field with the tag `wanted`."""
     cdef uint32_t tag
-    cdef Step step
+    cdef Status status
     while True:
-        step = wire_field(cursor, &tag, body)
-        if step != FOUND or tag == wanted:
-            return step
+        status = wire_field(cursor, &tag, body)
+        if status != FOUND or tag == wanted:
+            return status
 
 
 # Walks the fields of a message that may be stored in several pieces, which protobuf merges.
@@ -136,19 +126,19 @@ cdef inline Pieces pieces_of(Span message) noexcept nogil:
     return pieces
 
 
-cdef inline Step pieces_field(Pieces* pieces, uint32_t* tag, Span* body) noexcept nogil:
-    cdef Step step
+cdef inline Status pieces_field(Pieces* pieces, uint32_t* tag, Span* body) noexcept nogil:
+    cdef Status status
     while pieces.piece.n == 0:
-        step = wire_find(&pieces.outer, pieces.tag, &pieces.piece)
-        if step != FOUND:
-            return step
+        status = wire_find(&pieces.outer, pieces.tag, &pieces.piece)
+        if status != FOUND:
+            return status
     return wire_field(&pieces.piece, tag, body)
 
 
-cdef inline Step pieces_find(Pieces* pieces, uint32_t wanted, Span* body) noexcept nogil:
+cdef inline Status pieces_find(Pieces* pieces, uint32_t wanted, Span* body) noexcept nogil:
     cdef uint32_t tag
-    cdef Step step
+    cdef Status status
     while True:
-        step = pieces_field(pieces, &tag, body)
-        if step != FOUND or tag == wanted:
-            return step
+        status = pieces_field(pieces, &tag, body)
+        if status != FOUND or tag == wanted:
+            return status

@@ -3,9 +3,9 @@
 cdef enum:
     FRAME_HEADER = 12
     FRAME_OVERHEAD = 16
-    WORTH_RELEASING_TO_WALK = 256 << 10
+    NOGIL_WALK_BYTES = 256 << 10
     READ_STEP = 256 << 10   # Still in the CPU's cache when it is checked.
-    GUESSES = 2048          # In data full of zeros, a longer search would cost more than it can save.
+    HEADER_TRIES = 2048     # In data full of zeros, a longer search would cost more than it can save.
 
 cdef enum FrameState:
     FRAME_WHOLE
@@ -21,7 +21,7 @@ cdef inline bint frame_header_ok(const uint8_t* p) noexcept nogil:
 
 
 cdef inline FrameState frame_check(Span rest, bint verify, uint64_t* length) noexcept nogil:
-    """Judge the record at the start of `rest`. `length` is 0 unless its header is sound."""
+    """Check the record at the start of `rest`. `length` is 0 unless its header is valid."""
     length[0] = 0
     if rest.n < FRAME_HEADER:
         return FRAME_CUT
@@ -35,8 +35,8 @@ cdef inline FrameState frame_check(Span rest, bint verify, uint64_t* length) noe
     return FRAME_WHOLE
 
 
-cdef void seal_frames(uint8_t* frame, const uint8_t* end) noexcept nogil:
-    """Add the CRCs to frames that have all else. In a loop of their own, short CRCs overlap."""
+cdef void add_frame_crcs(uint8_t* frame, const uint8_t* end) noexcept nogil:
+    """Add the CRCs to otherwise complete frames. In a separate loop, the CPU pipelines short CRCs."""
     cdef size_t length
     while frame < end:
         length = load64(frame)
@@ -46,7 +46,7 @@ cdef void seal_frames(uint8_t* frame, const uint8_t* end) noexcept nogil:
 
 
 cdef int walk_frames(Span data, bint verify, Vec* spans, size_t* stop, uint64_t* claimed) except -1 nogil:
-    """Append the start and size of each sound payload from `stop` on, and move that past them.
+    """Append the start and size of each valid payload from `stop` on, and advance `stop` past them.
 
     Returns the FrameState of what comes next.
     """
@@ -68,17 +68,17 @@ cdef int walk_frames(Span data, bint verify, Vec* spans, size_t* stop, uint64_t*
 
 
 def split_frames(data, bint verify=True):
-    """Find the sound records at the start of `data`.
+    """Find the valid records at the start of `data`.
 
     Returns (spans, stop, state, length): each payload's start and size, as the rows of an array; then
     where the first record that is not whole starts, what is wrong with it, and the length it claims.
     """
     cdef Borrowed held = borrow(data)
-    cdef Block spans = Block()
+    cdef Buffer spans = Buffer()
     cdef size_t stop = 0
     cdef uint64_t length
     cdef int state
-    if held.span.n < WORTH_RELEASING_TO_WALK:
+    if held.span.n < NOGIL_WALK_BYTES:
         state = walk_frames(held.span, verify, &spans.vec, &stop, &length)
     else:
         with nogil:
@@ -91,7 +91,7 @@ cdef inline bint frame_may_start(const uint8_t* p) noexcept nogil:
 
 
 cdef int64_t first_frame(Span data, size_t tries) noexcept nogil:
-    """Where the first sound header is. -1 if nowhere, or not among the first `tries` places that could be."""
+    """Return the offset of the first valid header, or -1 if the first `tries` candidates hold none."""
     cdef const uint8_t* zero
     cdef size_t at = 0
     while tries and at + FRAME_HEADER <= data.n:
@@ -108,7 +108,7 @@ cdef int64_t first_frame(Span data, size_t tries) noexcept nogil:
 
 
 def find_frame(data):
-    """The offset of the first sound record header in `data`, or -1."""
+    """Return the offset of the first valid record header in `data`, or -1."""
     cdef Borrowed held = borrow(data)
     cdef int64_t at
     with nogil:
@@ -121,19 +121,19 @@ def read_frames(int fd, uint64_t offset, uint8_t[::1] out not None, bint verify)
 
     Returns how much was read before the file's end or an error, and None or (start, spans, size). The spans
     count from `start`, the first thing that looks like a record. That may be one nested in another, so they
-    hold only for a reader whose own records lead exactly there.
+    are right only for a reader whose own records lead exactly there.
     """
-    cdef Block spans = Block()
-    cdef size_t room = out.shape[0], filled = 0, size = 0
+    cdef Buffer spans = Buffer()
+    cdef size_t capacity = out.shape[0], filled = 0, size = 0
     cdef uint64_t length
     cdef int64_t start = -1, got
     with nogil:
-        while filled < room:
-            got = pread(fd, &out[filled], min(room - filled, <size_t>READ_STEP), offset + filled)
+        while filled < capacity:
+            got = pread(fd, &out[filled], min(capacity - filled, <size_t>READ_STEP), offset + filled)
             if got <= 0:
                 break
             if start < 0:
-                start = first_frame(span_at(&out[filled], got), GUESSES)
+                start = first_frame(span_at(&out[filled], got), HEADER_TRIES)
                 start += 0 if start < 0 else <int64_t>filled
             filled += got
             if start >= 0:
@@ -142,28 +142,28 @@ def read_frames(int fd, uint64_t offset, uint8_t[::1] out not None, bint verify)
 
 
 def find_frame_end(data, bint complete):
-    """Where the record that starts `data` ends, going by its payload's CRC alone; -1 if nowhere.
+    """Find the end of the record that starts `data` by its payload's CRC alone, or return -1.
 
     This gets past a damaged header without mistaking records nested in the payload for the file's own.
     `complete` says that the file ends where `data` does.
     """
     cdef Borrowed held = borrow(data)
     cdef const uint8_t* p = held.span.p
-    cdef size_t n = held.span.n, at = FRAME_OVERHEAD, summed = FRAME_HEADER
+    cdef size_t n = held.span.n, at = FRAME_OVERHEAD, crc_end = FRAME_HEADER
     cdef uint32_t crc = 0
     with nogil:
         while at <= n:
             if (at == n and complete) or (at + FRAME_HEADER <= n and frame_may_start(p + at)):
-                crc = tfd_crc32c(crc, p + summed, at - 4 - summed)
-                summed = at - 4
-                if crc_mask(crc) == load32(p + summed):
+                crc = tfd_crc32c(crc, p + crc_end, at - 4 - crc_end)
+                crc_end = at - 4
+                if crc_mask(crc) == load32(p + crc_end):
                     break
             at += 1
     return <int64_t>at if at <= n else -1
 
 
 def copy_spans(data, const int64_t[:, ::1] spans):
-    """The spans of `data` as a list of bytes."""
+    """Copy the spans of `data` into a list of bytes."""
     cdef Borrowed held = borrow(data)
     cdef Span part
     cdef Py_ssize_t i

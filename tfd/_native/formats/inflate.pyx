@@ -48,7 +48,7 @@ cdef class Inflater:
         cdef Borrowed held = borrow(window)
         cdef int status
         if held.span.n > DEFLATE_WINDOW or not 0 <= bits < 8:
-            raise ValueError("not a place in a deflate stream")
+            raise ValueError("not a position in a deflate stream")
         status = inflateInit2(&self.stream, wbits)
         self.ready = status == Z_OK
         if status == Z_OK and bits:
@@ -65,26 +65,26 @@ cdef class Inflater:
             inflateEnd(&self.stream)
 
     def inflate(self, data, uint8_t[::1] out not None, int64_t pause=-1):
-        """Returns the bytes used, the bytes made, and the unused bits if it paused, else -1.
+        """Inflate into `out`. Returns the bytes consumed and produced, and the unused bits or -1.
 
-        It pauses at the first start of a block that has `pause` bytes of this call's output before it.
-        Damage sets `error`, and what came before it is still in `out`.
+        With `pause`, it stops at the first block boundary after that many bytes of this call's output, and
+        only then reports the unused bits. Corrupt input sets `error`; the output before it is in `out`.
         """
         cdef Borrowed held = borrow(data)
         cdef z_stream* stream = &self.stream
-        cdef size_t given = min(held.span.n, <size_t>INFLATE_STEP)
-        cdef size_t room = min(<size_t>out.shape[0], <size_t>INFLATE_STEP)
+        cdef size_t available = min(held.span.n, <size_t>INFLATE_STEP)
+        cdef size_t capacity = min(<size_t>out.shape[0], <size_t>INFLATE_STEP)
         cdef int status, bits = -1
-        if not room or self.ended or self.error is not None:
+        if not capacity or self.ended or self.error is not None:
             return 0, 0, -1
-        stream.next_in, stream.avail_in = <unsigned char*>held.span.p, given
-        stream.next_out, stream.avail_out = &out[0], room
+        stream.next_in, stream.avail_in = <unsigned char*>held.span.p, available
+        stream.next_out, stream.avail_out = &out[0], capacity
         with nogil:
             while True:
                 status = z_inflate(stream, Z_NO_FLUSH if pause < 0 else Z_BLOCK)
                 if status != Z_OK or pause < 0 or not stream.data_type & BETWEEN_BLOCKS:
                     break
-                if <int64_t>(room - stream.avail_out) >= pause and not stream.data_type & IN_LAST_BLOCK:
+                if <int64_t>(capacity - stream.avail_out) >= pause and not stream.data_type & IN_LAST_BLOCK:
                     bits = stream.data_type & 7
                     break
         if status == Z_MEM_ERROR:
@@ -92,10 +92,10 @@ cdef class Inflater:
         self.ended = status == Z_STREAM_END
         if status != Z_OK and status != Z_STREAM_END and status != Z_BUF_ERROR:
             self.error = "it needs a dictionary" if stream.msg == NULL else stream.msg.decode("latin-1")
-        return given - stream.avail_in, room - stream.avail_out, bits
+        return available - stream.avail_in, capacity - stream.avail_out, bits
 
     def window(self):
-        """The last 32 KiB of output, or all of it if there is less."""
+        """Return the last 32 KiB of output, or all of it if there is less."""
         cdef uint8_t window[DEFLATE_WINDOW]
         cdef unsigned int size = 0
         inflateGetDictionary(&self.stream, window, &size)

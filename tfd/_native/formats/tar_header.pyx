@@ -28,7 +28,7 @@ TAR_STATES = ("entry", "cut", "zeros", "bad header", "bad pax", "long headers", 
 
 # The spans point into the parsed bytes. A NULL pointer means "not given".
 ctypedef struct Entry:
-    size_t header_size      # Or, if the chain is cut, how many bytes are needed to go on.
+    size_t header_size      # Or, if the chain is truncated, how many bytes are needed to go on.
     uint64_t size
     uint64_t stored
     EntryKind kind
@@ -63,7 +63,7 @@ cdef inline bint span_is(Span span, const char* text) noexcept nogil:
 
 
 cdef int64_t tar_number(const uint8_t* p, size_t n) noexcept nogil:
-    """An octal or base-256 field. -1 if it is neither, or is negative, or is absurdly large."""
+    """Parse an octal or base-256 field. Returns -1 if it is neither, or is negative, or is absurdly large."""
     cdef int64_t value = 0
     cdef size_t i = 0
     if p[0] == 0x80:
@@ -279,9 +279,9 @@ cdef TarState tar_describe(const uint8_t* block, uint64_t size, Overrides* own, 
 
 
 def expand_sparse(entry_bytes, uint64_t limit):
-    """The content of a sparse member, from its headers and stored data. ValueError if they disagree."""
+    """Rebuild a sparse member's content from its headers and data. Raises ValueError if they disagree."""
     cdef Borrowed held = borrow(entry_bytes)
-    cdef Block numbers = Block()
+    cdef Buffer numbers = Buffer()
     cdef Entry entry
     cdef Span data, text
     cdef int64_t count
@@ -306,20 +306,20 @@ def expand_sparse(entry_bytes, uint64_t limit):
     memset(PyBytes_AS_STRING(content), 0, entry.size)
     for i in range(numbers.vec.n // 16):
         offset, size = load64(numbers.vec.p + 16 * i), load64(numbers.vec.p + 16 * i + 8)
-        if not range_inside(offset, size, entry.size) or not wire_take(&data, size, &text):
+        if not range_inside(offset, size, entry.size) or not span_take(&data, size, &text):
             raise ValueError("the sparse member's map is damaged")
         memcpy(PyBytes_AS_STRING(content) + offset, text.p, size)
     return content
 
 
 def tar_block_kind(data):
-    """Whether the first 512 bytes are an "entry" header, "zeros", or a "bad header"; or else "cut"."""
+    """Classify the first 512 bytes: an "entry" header, "zeros", a "bad header", or "cut" if fewer."""
     cdef Borrowed held = borrow(data)
     return TAR_STATES[<int>(TAR_CUT if held.span.n < TAR_BLOCK else tar_block_state(held.span.p))]
 
 
 def tar_claimed_size(data):
-    """The padded size in a header that may be damaged, or -1."""
+    """Return the padded size in a header that may be damaged, or -1."""
     cdef Borrowed held = borrow(data)
     cdef int64_t size = -1 if held.span.n < TAR_BLOCK else tar_number(held.span.p + 124, 12)
     return size if size < 0 else <int64_t>tar_padded(size)

@@ -1,4 +1,4 @@
-# From members' names to samples, by either key rule.
+# Splits members' names into key and field by either key rule, and groups a stream's members into samples.
 
 cdef inline size_t base_name_start(Span name) noexcept nogil:
     cdef size_t start = name.n
@@ -17,7 +17,7 @@ cdef int append_lowered(Vec* out, Span text) except -1 with gil:
 
 
 cdef int split_first_dot(Span name, Vec* key, Vec* field) except -1 nogil:
-    """WebDataset's rule: the key as written, and the field in lower case."""
+    """Split by WebDataset's rule: the key as written, and the field in lower case."""
     cdef size_t start = base_name_start(name), i
     cdef const uint8_t* dot = <const uint8_t*>memchr(name.p + start, ord("."), name.n - start)
     cdef const uint8_t* slash = <const uint8_t*>memchr(name.p, ord("/"), name.n)
@@ -37,7 +37,7 @@ cdef int split_first_dot(Span name, Vec* key, Vec* field) except -1 nogil:
 
 
 cdef int split_last_dot(Span name, Vec* key, Vec* field) except -1 nogil:
-    """tfd-utils' rule: the key as a tidy path, and the field as written."""
+    """Split by tfd-utils' rule: the key as a normalized path, and the field as written."""
     cdef size_t start = base_name_start(name), dot = name.n, i, part = 0
     while dot > start and name.p[dot - 1] != b".":
         dot -= 1
@@ -60,8 +60,8 @@ cdef inline int split_member_name(Span name, bint first_dot, Vec* key, Vec* fiel
 
 
 def split_name(str name not None, bint first_dot):
-    """A member's (key, field), or None if it belongs to no sample."""
-    cdef Block key = Block(), field = Block()
+    """Return a member's (key, field), or None if it belongs to no sample."""
+    cdef Buffer key = Buffer(), field = Buffer()
     cdef Span text
     owner = key_text(name, &text)
     if owner is None or not split_member_name(text, first_dot, &key.vec, &field.vec):
@@ -70,10 +70,10 @@ def split_name(str name not None, bint first_dot):
 
 
 def rules_agree(listed, bytes names not None):
-    """Whether both key rules split every name of a listing alike."""
+    """Return whether both key rules split every name of a listing alike."""
     cdef Borrowed held = borrow(listed)
     cdef const Member* members = <const Member*>held.span.p
-    cdef Block key = Block(), field = Block(), other_key = Block(), other_field = Block()
+    cdef Buffer key = Buffer(), field = Buffer(), other_key = Buffer(), other_field = Buffer()
     cdef Span all_names = span_of_bytes(names), name
     cdef size_t i
     cdef bint splits, agree = True
@@ -95,14 +95,14 @@ def extend_samples(listed, bytes names not None, size_t first, data, uint64_t of
                    list samples not None):
     """Add members, from number `first` on, to the last of `samples`, or to a new copy of `blank` after it.
 
-    `data` starts at `offset` of the stream. Returns the number of the first member that needs more thought:
-    one that is no plain file, lies outside `data`, starts an archive or repeats a field.
+    `data` starts at `offset` of the stream. Returns the number of the first member that the caller must
+    handle: one that is not a regular file, lies outside `data`, starts an archive or repeats a field.
     """
     cdef Borrowed held = borrow(listed), content = borrow(data)
     cdef const Member* members = <const Member*>held.span.p
     cdef const Member* member
     cdef size_t count = held.span.n // sizeof(Member), i
-    cdef Block key = Block(), field = Block()
+    cdef Buffer key = Buffer(), field = Buffer()
     cdef Span all_names = span_of_bytes(names), name
     cdef dict sample = samples[len(samples) - 1] if samples else None
     cdef uint64_t start

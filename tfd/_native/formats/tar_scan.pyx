@@ -48,7 +48,7 @@ cdef class TarScanner:
         listed, and if that is "cut", `need` says how many bytes from `stop` would help.
         """
         cdef Borrowed held = borrow(data)
-        cdef Block members = Block(), text = Block()
+        cdef Buffer members = Buffer(), text = Buffer()
         cdef Entry* entry = &self.entry
         cdef Span rest
         cdef uint64_t at = 0

@@ -23,12 +23,12 @@ cdef int append_record_key(Vec* text, Span record, Span name) except -1 nogil:
 
 
 def index_frames(data, const int64_t[:, ::1] spans, uint64_t offset, bytes key_name, uint64_t text_before):
-    """The rows and key text for the output of `split_frames`. `data` starts at `offset` of its file.
+    """Make the rows and key text for the output of `split_frames`. `data` starts at `offset` of its file.
 
     Raises OverflowError when the file's key text outgrows a row's `key_end`.
     """
     cdef Borrowed held = borrow(data)
-    cdef Block rows = Block(), text = Block()
+    cdef Buffer rows = Buffer(), text = Buffer()
     cdef bint keyed = key_name is not None
     cdef Span name = span_of_bytes(key_name or b""), payload
     cdef Py_ssize_t i
@@ -64,7 +64,7 @@ def group_members(listed, bytes names not None, bint first_dot, const uint8_t[::
     if count >> 31 or <size_t>excluded.shape[0] != count:
         raise OverflowError("too many members in one file")
     cdef Interner keys = Interner(count), fields = Interner(count)
-    cdef Block key = Block(), field = Block(), rows = Block(), out = Block()
+    cdef Buffer key = Buffer(), field = Buffer(), rows = Buffer(), out = Buffer()
     cdef Span all_names = span_of_bytes(names), name
     sample_array, source_array = np.full(count, -1, np.int64), np.empty(count, np.int64)
     cdef int64_t[::1] sample_of = sample_array, sources = source_array
@@ -72,7 +72,7 @@ def group_members(listed, bytes names not None, bint first_dot, const uint8_t[::
     cdef int64_t* field_of = &work[0, 0]
     cdef int64_t* following = &work[1, 0]   # By member: the next one of its sample.
     cdef int64_t* first = &work[2, 0]       # By sample: its first member.
-    cdef int64_t* placed = &work[3, 0]      # By field: where it last went in the output.
+    cdef int64_t* output_at = &work[3, 0]      # By field: where it last went in the output.
     cdef int64_t at
     cdef Row* row
     cdef Member* kept
@@ -83,8 +83,8 @@ def group_members(listed, bytes names not None, bint first_dot, const uint8_t[::
             span_within(all_names, members[i].text, members[i].text_size, &name)
             if members[i].kind <= ENTRY_SPARSE and not excluded[i]:
                 if split_member_name(name, first_dot, &key.vec, &field.vec):
-                    sample_of[i] = keys.number(span_of_vec(&key.vec))
-                    field_of[i] = fields.number(span_of_vec(&field.vec))
+                    sample_of[i] = keys.intern(span_of_vec(&key.vec))
+                    field_of[i] = fields.intern(span_of_vec(&field.vec))
         for i in range(count, 0, -1):
             if sample_of[i - 1] >= 0:
                 following[i - 1] = first[sample_of[i - 1]]
@@ -95,10 +95,10 @@ def group_members(listed, bytes names not None, bint first_dot, const uint8_t[::
             row[i].offset = used
             at = first[i]
             while at >= 0:
-                if placed[field_of[at]] < <int64_t>row[i].offset:
-                    placed[field_of[at]] = used
+                if output_at[field_of[at]] < <int64_t>row[i].offset:
+                    output_at[field_of[at]] = used
                     used += 1
-                sources[placed[field_of[at]]] = at
+                sources[output_at[field_of[at]]] = at
                 at = following[at]
             row[i].length = <uint32_t>(used - row[i].offset)
             row[i].key_end = <uint32_t>keys.start(i + 1)

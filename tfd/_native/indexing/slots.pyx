@@ -1,10 +1,10 @@
 # Makes the index's hash table: hashes the keys into partitions, then fills each partition's slots.
 
-# A slot on its way to its partition.
+# A key's hash and the content of its slot, before it is inserted.
 ctypedef struct Hashed:
     uint64_t hashed
     uint64_t position
-    uint64_t place
+    uint64_t location
 
 HASHED = np.dtype([("hash", "<u8"), ("position", "<u8"), ("place", "<u8")])
 
@@ -14,7 +14,7 @@ def hash_rows(KeyTable table not None, Samples samples, uint64_t start, uint64_t
 
     Returns them grouped by partition, and where each group starts.
     """
-    cdef Block plain = Block(), grouped = Block()
+    cdef Buffer plain = Buffer(), grouped = Buffer()
     cdef uint64_t position, i, offset, count = 0
     cdef Span key
     cdef const Row* row
@@ -31,7 +31,7 @@ def hash_rows(KeyTable table not None, Samples samples, uint64_t start, uint64_t
                 hashed[count].hashed = key_hash(key)
                 hashed[count].position = position
                 offset = row.offset if samples is None or not row.length else samples.members_of(row).header
-                hashed[count].place = <uint64_t>row.file << LOW_BITS | offset & LOW_MASK
+                hashed[count].location = <uint64_t>row.file << LOW_BITS | offset & LOW_MASK
                 cursor[hash_partition(hashed[count].hashed, partitions) + 2] += 1
                 count += 1
         # Counted two ahead and filled one ahead, `cursor` ends as the groups' starts.
@@ -55,8 +55,9 @@ def fill_slots(
 ):
     """Put hashed rows, in order of position, into one partition's slots.
 
-    A row whose key is there already takes over its slot. It is marked in the bitmap `repeats`, and the row
-    that it hides is counted under its file in `hidden`. Returns False if the slots ran out.
+    A row whose key is there already replaces the earlier row in its slot. It is marked in the bitmap
+    `repeats`, and the row that it hides is counted under its file in `hidden`. Returns False if the slots
+    ran out.
     """
     cdef Borrowed held = borrow(entries)
     cdef const Hashed* hashed = <const Hashed*>held.span.p
@@ -69,8 +70,8 @@ def fill_slots(
     with nogil:
         for i in range(count):
             if i + 16 < count:
-                prefetch(<uintptr_t>(slots + hash_home(hashed[i + 16].hashed, partitions, size)))
-            at = hash_home(hashed[i].hashed, partitions, size)
+                prefetch(<uintptr_t>(slots + hash_bucket(hashed[i + 16].hashed, partitions, size)))
+            at = hash_bucket(hashed[i].hashed, partitions, size)
             tag = hashed[i].hashed << LOW_BITS
             left = size
             while left and slots[at].entry:
@@ -80,7 +81,7 @@ def fill_slots(
                     and table.key_is((slots[at].entry & LOW_MASK) - 1, key)
                 ):
                     bit_set(&repeats[0], hashed[i].position)
-                    file = slots[at].place >> LOW_BITS
+                    file = slots[at].location >> LOW_BITS
                     if file < <uint64_t>hidden.shape[0]:
                         hidden[file] += 1
                     break
@@ -89,5 +90,5 @@ def fill_slots(
             if left == 0:
                 break
             slots[at].entry = tag | (hashed[i].position + 1)
-            slots[at].place = hashed[i].place
+            slots[at].location = hashed[i].location
     return left != 0

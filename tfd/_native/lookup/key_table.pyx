@@ -9,7 +9,7 @@ ctypedef struct Row:
 
 ctypedef struct Slot:
     uint64_t entry      # The hash's low 24 bits, then position + 1 in 40 bits. 0 if the slot is empty.
-    uint64_t place      # The file in 24 bits, then the offset in 40: enough to prefetch by.
+    uint64_t location   # The file in 24 bits, then the offset in 40: enough to prefetch by.
 
 ctypedef struct Section:
     uint64_t offset
@@ -36,14 +36,14 @@ cdef inline uint64_t hash_partition(uint64_t hashed, uint64_t partitions) noexce
     return mul_high(hashed, partitions)
 
 
-cdef inline uint64_t hash_home(uint64_t hashed, uint64_t partitions, uint64_t slots) noexcept nogil:
+cdef inline uint64_t hash_bucket(uint64_t hashed, uint64_t partitions, uint64_t slots) noexcept nogil:
     return mul_high(hashed * partitions, slots)
 
 
-cdef Section section_in(IndexMap index, place, uint64_t item) except *:
+cdef Section section_in(IndexMap index, extent, uint64_t item) except *:
     cdef Section section
     cdef uint64_t size
-    section.offset, size = place
+    section.offset, size = extent
     if section.offset % 8 or size % item or not range_inside(section.offset, size, index.body):
         raise IndexFault("a section lies outside the index")
     section.count = size // item
@@ -58,7 +58,7 @@ cdef class KeyTable:
     cdef Section rows, text, text_starts, slots, partitions, repeats
     cdef uint64_t text_per_row  # The mean, in 65536ths of a byte, to guess where a key's text is.
     cdef uint64_t members_offset, members_per_row   # The same for a tar sample's members.
-    cdef uint64_t usual_size    # Of a record, to guess where one ends before its row is here.
+    cdef uint64_t typical_size  # Of a record, to guess where one ends before its row is loaded.
 
     def __cinit__(
         self, IndexMap index not None, rows, keys, key_starts, slots=(0, 0), partitions=(0, 0), repeats=(0, 0)
@@ -125,7 +125,7 @@ cdef class KeyTable:
         if end < probe.first or end > self.slots.count:
             index_fault()
         probe.size = probe.left = end - probe.first
-        probe.at = hash_home(hashed, self.partitions.count - 1, probe.size)
+        probe.at = hash_bucket(hashed, self.partitions.count - 1, probe.size)
         probe.tag = hashed << LOW_BITS
         cdef uintptr_t address = (
             <uintptr_t>self.index.base + self.slots.offset + (probe.first + probe.at) * sizeof(Slot)
@@ -134,8 +134,8 @@ cdef class KeyTable:
         prefetch(address + 64)
         return 0
 
-    cdef inline int64_t probe_next(self, Probe* probe, uint64_t* place) except -2 nogil:
-        """The next position whose hash may be the key's, or -1."""
+    cdef inline int64_t probe_next(self, Probe* probe, uint64_t* location) except -2 nogil:
+        """Return the next position whose hash may be the key's, or -1."""
         cdef Slot slot
         while probe.left:
             slot = (<const Slot*>self.item(self.slots, probe.first + probe.at, sizeof(Slot)))[0]
@@ -144,32 +144,32 @@ cdef class KeyTable:
             probe.left -= 1
             probe.at = probe.at + 1 if probe.at + 1 < probe.size else 0
             if slot.entry & ~LOW_MASK == probe.tag:
-                place[0] = slot.place
+                location[0] = slot.location
                 return (slot.entry & LOW_MASK) - 1
         return -1
 
     cdef inline int64_t locate(self, Span key, Shards shards) except -2 nogil:
-        """A key's position, or -1. Its record is prefetched from `shards`, unless that is None.
+        """Return a key's position, or -1. Its record is prefetched from `shards`, unless that is None.
 
-        The row, the key text and the record are asked for together, so that a lookup waits for memory
+        The row, the key text and the record are prefetched together, so that a lookup waits for memory
         twice instead of four times.
         """
         cdef Probe probe
-        cdef uint64_t place
+        cdef uint64_t location
         cdef int64_t position
         self.probe_start(&probe, key)
         while True:
-            position = self.probe_next(&probe, &place)
+            position = self.probe_next(&probe, &location)
             if position < 0:
                 break
             if shards is not None:
-                shards.prefetch(place >> LOW_BITS, place & LOW_MASK, 256)
-                if self.usual_size > 256:
-                    shards.prefetch(place >> LOW_BITS, (place & LOW_MASK) + self.usual_size - 64, 64)
+                shards.prefetch(location >> LOW_BITS, location & LOW_MASK, 256)
+                if self.typical_size > 256:
+                    shards.prefetch(location >> LOW_BITS, (location & LOW_MASK) + self.typical_size - 64, 64)
             self.prefetch_key(position)
             if self.key_is(position, key):
                 break
-        self.index.confirm()
+        self.index.check_unchanged()
         return position
 
     cdef inline int64_t position_of(self, key, Shards shards) except -2:
@@ -185,35 +185,35 @@ cdef class KeyTable:
         return 0
 
     def find(self, key, /):
-        """The position of the last record with this key, or -1."""
+        """Return the position of the last record with this key, or -1."""
         return self.position_of(key, None)
 
     def find_all(self, list keys not None):
-        """`find` for each key, as an array."""
-        cdef Block positions = Block()
+        """Return an array with the result of `find` for each key."""
+        cdef Buffer positions = Buffer()
         for key in keys:
             vec_append64(&positions.vec, self.position_of(key, None))
         return positions.array(np.int64)
 
     def place(self, int64_t position):
-        """A row's (file, offset, length, crc)."""
+        """Return a row's (file, offset, length, crc)."""
         self.require(position)
         guard_arm()
         cdef Row row = self.row(position)[0]
-        self.index.confirm()
+        self.index.check_unchanged()
         return row.file, row.offset, row.length, row.crc
 
     def key(self, int64_t position):
-        """A row's key, or None."""
+        """Return a row's key, or None."""
         cdef Span text
         self.require(position)
         guard_arm()
         key = span_to_str(text) if self.key_at(position, &text) else None
-        self.index.confirm()
+        self.index.check_unchanged()
         return key
 
     def keys(self, const int64_t[::1] positions not None):
-        """`key` for each position."""
+        """Return the key, or None, at each position."""
         cdef Py_ssize_t i
         cdef Span text
         cdef list keys = []
@@ -223,11 +223,11 @@ cdef class KeyTable:
                 self.prefetch_key(positions[i + 8])
             self.require(positions[i])
             keys.append(span_to_str(text) if self.key_at(positions[i], &text) else None)
-        self.index.confirm()
+        self.index.check_unchanged()
         return keys
 
     def distinct_keys(self, uint64_t start, uint64_t stop):
-        """The keys of a range of rows, less those that an earlier row has too."""
+        """Return the keys of a range of rows, except those that an earlier row has too."""
         cdef Span text
         cdef uint64_t position
         cdef list keys = []
@@ -237,5 +237,5 @@ cdef class KeyTable:
                 continue
             if self.key_at(position, &text):
                 keys.append(span_to_str(text))
-        self.index.confirm()
+        self.index.check_unchanged()
         return keys

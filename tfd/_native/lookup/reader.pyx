@@ -11,7 +11,7 @@ class NotAnExample(Exception):
 cdef tuple FAULTS = (IndexFault, ReadFault, NotAnExample, FileNotFoundError)
 
 # The result of a read whose bytes are not the indexed ones.
-cdef object UNREAD = object()
+cdef object MISMATCH = object()
 
 # The readers' public methods.
 cdef enum Method:
@@ -26,7 +26,7 @@ cdef enum Method:
 
 
 cdef inline bytes copy_out(Span data):
-    if data.n < WORTH_RELEASING:
+    if data.n < NOGIL_BYTES:
         return span_to_bytes(data)
     cdef bytes copy = PyBytes_FromStringAndSize(NULL, data.n)
     cdef char* out = PyBytes_AS_STRING(copy)
@@ -42,6 +42,7 @@ cdef inline object feature_name(name, Span* text):
 
 
 cdef int gather_rows(KeyTable table, const int64_t* positions, size_t count, Row* rows) except -1 nogil:
+    """Copy the rows at `positions`. Once one comes from the disk, all the others are requested."""
     cdef size_t i, j
     cdef uint64_t began = 0, offset
     cdef bint advised = False
@@ -49,7 +50,7 @@ cdef int gather_rows(KeyTable table, const int64_t* positions, size_t count, Row
         if i + 2 * PREFETCH_DISTANCE < count:
             table.prefetch_row(positions[i + 2 * PREFETCH_DISTANCE])
         table.require(positions[i])
-        began = now_ns() if worth_timing(i) and not advised else 0
+        began = now_ns() if is_timing_sample(i) and not advised else 0
         rows[i] = table.row(positions[i])[0]
         if began and came_from_disk(now_ns() - began, 0):
             advised = True
@@ -57,7 +58,7 @@ cdef int gather_rows(KeyTable table, const int64_t* positions, size_t count, Row
                 if <uint64_t>positions[j] < table.rows.count:
                     offset = table.rows.offset + positions[j] * sizeof(Row)
                     region_will_need(table.index.region, offset, sizeof(Row))
-    return table.index.confirm()
+    return table.index.check_unchanged()
 
 
 @cython.internal
@@ -82,7 +83,7 @@ cdef class Reader:
             raise NotImplementedError
 
     cdef advise(self, const int64_t[::1] positions):
-        cdef Block ranges = Block()
+        cdef Buffer ranges = Buffer()
         cdef Py_ssize_t i
         cdef Row row
         guard_arm()

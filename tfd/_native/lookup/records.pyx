@@ -19,14 +19,14 @@ cdef object IN_LISTS = object()
 
 
 cdef inline bint frame_matches(const uint8_t* frame, const Row* row, bint verify) noexcept nogil:
-    """Whether a frame is the one that was indexed. Even unverified, its length and stored CRC must be."""
+    """Return whether a frame is the indexed one. Even unverified, its length and stored CRC must be."""
     if load64(frame) != row.length or load32(frame + FRAME_HEADER + row.length) != row.crc:
         return False
     return not verify or (frame_header_ok(frame) and crc_masked(frame + FRAME_HEADER, row.length) == row.crc)
 
 
-cdef inline bint frame_matches_sum(const uint8_t* frame, const Row* row, uint32_t crc) noexcept nogil:
-    """`frame_matches` with `verify`, for a payload whose CRC was taken while it was copied."""
+cdef inline bint frame_matches_crc(const uint8_t* frame, const Row* row, uint32_t crc) noexcept nogil:
+    """Do `frame_matches` with `verify`, for a payload whose CRC was computed while it was copied."""
     return crc_mask(crc) == row.crc and frame_matches(frame, row, False) and frame_header_ok(frame)
 
 
@@ -36,17 +36,17 @@ cdef inline object extract(Span payload, Want want, Span name):
     cdef Pieces steps
     if want == WANT_PAYLOAD:
         return copy_out(payload)
-    if not found(example_values(payload, name, &values)):
+    if not is_found(example_values(payload, name, &values)):
         return IN_LISTS if example_find(payload, MAP_FEATURE_LISTS, name, &steps) == FOUND else None
     if want == WANT_ALL:
         return values_to_list(&values) or None
-    if not found(values_run(&values, &run)):
+    if not is_found(values_run(&values, &run)):
         return None
     return copy_out(run) if values.kind == KIND_BYTES else run_pop(values.kind, &run)
 
 
 cdef inline bint wanted_bytes(Span payload, Want want, Span name, Span* part) noexcept nogil:
-    """Whether what is wanted is one stretch of the payload."""
+    """Point `part` at the wanted value. False unless it is a plain slice of the payload."""
     cdef Values values
     part[0] = payload
     return want == WANT_PAYLOAD or (
@@ -67,8 +67,8 @@ cdef object copy_verified(const uint8_t* frame, const Row* row, Span part):
     with nogil:
         crc = tfd_crc32c_copy(tfd_crc32c(0, payload, part.p - payload), out, part.p, part.n)
         crc = tfd_crc32c(crc, part.p + part.n, payload + row.length - part.p - part.n)
-        matches = frame_matches_sum(frame, row, crc)
-    return copy if matches else UNREAD
+        matches = frame_matches_crc(frame, row, crc)
+    return copy if matches else MISMATCH
 
 
 @cython.final
@@ -84,45 +84,45 @@ cdef class Records(Reader):
         self.verify = verify
         if table.rows.count:
             guard_arm()
-            table.usual_size = <uint64_t>table.row(0).length + FRAME_OVERHEAD
+            table.typical_size = <uint64_t>table.row(0).length + FRAME_OVERHEAD
 
     cdef inline object take(self, const uint8_t* frame, const Row* row, Want want, Span name):
-        """The wanted part of a frame, or NOT_AN_EXAMPLE. UNREAD if it is not the indexed frame."""
+        """Return the wanted part of a frame, NOT_AN_EXAMPLE, or MISMATCH if it is not the indexed frame."""
         cdef Span payload = span_at(frame + FRAME_HEADER, row.length), part
         cdef bint matches
-        if self.verify and row.length >= WORTH_RELEASING and wanted_bytes(payload, want, name, &part):
+        if self.verify and row.length >= NOGIL_BYTES and wanted_bytes(payload, want, name, &part):
             return copy_verified(frame, row, part)
         try:
             value = extract(payload, want, name)
         except MalformedMessage:
-            return NOT_AN_EXAMPLE if frame_matches(frame, row, True) else UNREAD
-        if self.verify and row.length >= WORTH_RELEASING:
+            return NOT_AN_EXAMPLE if frame_matches(frame, row, True) else MISMATCH
+        if self.verify and row.length >= NOGIL_BYTES:
             with nogil:
                 matches = frame_matches(frame, row, True)
         else:
             matches = frame_matches(frame, row, self.verify)
-        return value if matches else UNREAD
+        return value if matches else MISMATCH
 
     cdef object take_by_reading(self, const Row* row, Want want, Span name):
         cdef uint8_t small[STACK_FRAME]
         cdef uint8_t* frame = small
         cdef uint64_t size = <uint64_t>row.length + FRAME_OVERHEAD
-        cdef Block large
-        cdef bint whole
+        cdef Buffer large
+        cdef bint complete
         if size > STACK_FRAME:
-            large = Block()
+            large = Buffer()
             frame = vec_extend(&large.vec, size)
         with nogil:
-            whole = self.shards.read(row.file, frame, row.offset, size)
-        return self.take(frame, row, want, name) if whole else UNREAD
+            complete = self.shards.read(row.file, frame, row.offset, size)
+        return self.take(frame, row, want, name) if complete else MISMATCH
 
     cdef object fetch(self, int64_t position, Want want, Span name):
         cdef Row row = self.table.row(position)[0]
         cdef uint64_t size = <uint64_t>row.length + FRAME_OVERHEAD, began = 0
         cdef Shard* shard = self.shards.get(row.file)
         cdef const uint8_t* frame = shard_view(shard, row.offset, size)
-        self.table.index.confirm()
-        value = UNREAD
+        self.table.index.check_unchanged()
+        value = MISMATCH
         if frame != NULL:
             prefetch(<uintptr_t>frame + size - 4)
             prefetch(<uintptr_t>frame + size - 68)
@@ -132,10 +132,10 @@ cdef class Records(Reader):
             if began:
                 self.shards.end_large_read(began, size)
             if not shard_intact(shard):
-                value = UNREAD
-        if value is UNREAD:
+                value = MISMATCH
+        if value is MISMATCH:
             value = self.take_by_reading(&row, want, name)
-            if value is UNREAD:
+            if value is MISMATCH:
                 raise ReadFault(position)
         if value is NOT_AN_EXAMPLE:
             raise NotAnExample(position)
@@ -145,10 +145,10 @@ cdef class Records(Reader):
 
     cdef tuple fetch_many(self, const int64_t[::1] positions):
         cdef size_t count = positions.shape[0], i
-        cdef Block row_block = Block(), range_block = Block(), span_block = Block()
-        cdef Row* rows = <Row*>vec_extend(&row_block.vec, count * sizeof(Row))
-        cdef Range* ranges = <Range*>vec_extend(&range_block.vec, count * sizeof(Range))
-        cdef int64_t* spans = <int64_t*>vec_extend(&span_block.vec, count * 16)
+        cdef Buffer row_buffer = Buffer(), range_buffer = Buffer(), span_buffer = Buffer()
+        cdef Row* rows = <Row*>vec_extend(&row_buffer.vec, count * sizeof(Row))
+        cdef Range* ranges = <Range*>vec_extend(&range_buffer.vec, count * sizeof(Range))
+        cdef int64_t* spans = <int64_t*>vec_extend(&span_buffer.vec, count * 16)
         cdef const uint8_t* frame
         guard_arm()
         with nogil:
@@ -156,17 +156,17 @@ cdef class Records(Reader):
             for i in range(count):
                 ranges[i].file, ranges[i].offset = rows[i].file, rows[i].offset
                 ranges[i].size = <uint64_t>rows[i].length + FRAME_OVERHEAD
-                ranges[i].summed = FRAME_HEADER if self.verify else 0
-        cdef Block data = gather_ranges(self.shards, ranges, count)
+                ranges[i].crc_start = FRAME_HEADER if self.verify else 0
+        cdef Buffer data = gather_ranges(self.shards, ranges, count)
         for i in range(count):
             frame = data.vec.p + ranges[i].at
-            if not ranges[i].whole or not (
-                frame_matches_sum(frame, &rows[i], ranges[i].crc) if self.verify
+            if not ranges[i].complete or not (
+                frame_matches_crc(frame, &rows[i], ranges[i].crc) if self.verify
                 else frame_matches(frame, &rows[i], False)
             ):
                 raise ReadFault(positions[i])
             spans[2 * i], spans[2 * i + 1] = ranges[i].at + FRAME_HEADER, rows[i].length
-        return data.array(np.uint8), span_block.array(np.int64).reshape(-1, 2)
+        return data.array(np.uint8), span_buffer.array(np.int64).reshape(-1, 2)
 
     cdef int append_ranges(self, const Row* row, Vec* ranges) except -1 nogil:
         return append_range(ranges, row.file, row.offset, <uint64_t>row.length + FRAME_OVERHEAD)
@@ -207,5 +207,5 @@ cdef class Records(Reader):
         return self.call(GATHER, positions)
 
     def itself(self):
-        """For callers that may be holding a closed source's stand-in."""
+        """Return this reader, for callers that may hold a proxy for it."""
         return self

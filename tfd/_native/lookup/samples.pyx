@@ -13,43 +13,43 @@ cdef inline uint64_t member_extent(const Member* member) noexcept nogil:
 
 
 cdef object member_content(const uint8_t* entry, const Member* member):
-    """A member's content from its headers and data, or UNREAD if the headers are not the indexed ones."""
+    """Return a member's content from its headers and data, or MISMATCH if the headers have changed."""
     if member.kind == ENTRY_SPARSE:
         stored = copy_out(span_at(entry, member_extent(member)))
         if crc32c(stored[:member.header_size]) != member.crc:
-            return UNREAD
+            return MISMATCH
         try:
             return expand_sparse(stored, MAX_INFLATED)
         except ValueError:
-            return UNREAD
+            return MISMATCH
     content = copy_out(span_at(entry + member.header_size, member.stored))
-    return content if tfd_crc32c(0, entry, member.header_size) == member.crc else UNREAD
+    return content if tfd_crc32c(0, entry, member.header_size) == member.crc else MISMATCH
 
 
 cdef object member_values(
     Shards shards, const Member* members, size_t count, const Row* rows, const int64_t[::1] owners,
     const int64_t[::1] positions, bint copy,
 ):
-    cdef Block range_block = Block(), span_block = Block()
-    cdef Range* ranges = <Range*>vec_extend(&range_block.vec, count * sizeof(Range))
-    cdef Span* spans = <Span*>vec_extend(&span_block.vec, count * sizeof(Span))
+    cdef Buffer range_buffer = Buffer(), span_buffer = Buffer()
+    cdef Range* ranges = <Range*>vec_extend(&range_buffer.vec, count * sizeof(Range))
+    cdef Span* spans = <Span*>vec_extend(&span_buffer.vec, count * sizeof(Span))
     cdef const uint8_t* entry
     cdef size_t i
     for i in range(count):
         if members[i].stored >> 61:
             index_fault()
         ranges[i].file, ranges[i].offset = rows[owners[i]].file, members[i].header
-        ranges[i].size, ranges[i].summed = member_extent(&members[i]), 0
-    cdef Block data = gather_ranges(shards, ranges, count)
+        ranges[i].size, ranges[i].crc_start = member_extent(&members[i]), 0
+    cdef Buffer data = gather_ranges(shards, ranges, count)
     expanded = []
     for i in range(count):
         entry = data.vec.p + ranges[i].at
-        if not ranges[i].whole or tfd_crc32c(0, entry, members[i].header_size) != members[i].crc:
+        if not ranges[i].complete or tfd_crc32c(0, entry, members[i].header_size) != members[i].crc:
             raise ReadFault(positions[owners[i]])
         spans[i] = span_at(entry + members[i].header_size, members[i].stored)
         if members[i].kind == ENTRY_SPARSE:
             expanded.append(member_content(entry, &members[i]))
-            if expanded[len(expanded) - 1] is UNREAD:
+            if expanded[len(expanded) - 1] is MISMATCH:
                 raise ReadFault(positions[owners[i]])
             spans[i] = span_of_bytes(expanded[len(expanded) - 1])
     return spans_to_objects(spans, count, None if copy else [borrow(data)])
@@ -100,41 +100,41 @@ cdef class Samples(Reader):
                 return i
         return -1
 
-    cdef object mapped(self, uint32_t file, const Member* member):
+    cdef object read_mapped(self, uint32_t file, const Member* member):
         cdef Shard* shard = self.shards.get(file)
         cdef uint64_t size = member_extent(member), began = 0, page
         cdef const uint8_t* entry = shard_view_strict(shard, member.header, size)
         if entry == NULL:
-            return UNREAD
-        # Asking for the start of each page lets the page-table walks overlap.
+            return MISMATCH
+        # Prefetching the start of each page lets the page-table walks overlap.
         for page in range(1, min(size // 4096 + 2, <uint64_t>5)):
             self.shards.prefetch(file, (member.header & ~(<uint64_t>4095)) + 4096 * page, 1024)
         self.shards.prefetch(file, member.header, min(size, <uint64_t>1024))
-        if size >= LARGE_FRAME or (size > page_size and self.shards.suspects_cold()):
+        if size >= LARGE_FRAME or (size > page_size and self.shards.should_time_read()):
             began = self.shards.begin_large_read(shard, member.header, size)
         content = member_content(entry, member)
         if began:
             self.shards.end_large_read(began, size)
-        return content if shard_view_held(shard) else UNREAD
+        return content if shard_view_valid(shard) else MISMATCH
 
-    cdef Block stretch(self, uint32_t file, uint64_t offset, uint64_t size):
+    cdef Buffer read_range(self, uint32_t file, uint64_t offset, uint64_t size):
         """Read a range without the mapping. None if the file ends first."""
-        cdef Block block = Block()
-        cdef uint8_t* out = vec_extend(&block.vec, size)
-        cdef bint whole
+        cdef Buffer buffer = Buffer()
+        cdef uint8_t* out = vec_extend(&buffer.vec, size)
+        cdef bint complete
         with nogil:
-            whole = self.shards.read(file, out, offset, size)
-        return block if whole else None
+            complete = self.shards.read(file, out, offset, size)
+        return buffer if complete else None
 
     cdef bytes content(self, int64_t position, uint32_t file, Member member):
-        cdef Block block
-        self.table.index.confirm()
-        content = self.mapped(file, &member)
-        if content is UNREAD:
-            block = self.stretch(file, member.header, member_extent(&member))
-            if block is not None:
-                content = member_content(block.vec.p, &member)
-        if content is UNREAD:
+        cdef Buffer buffer
+        self.table.index.check_unchanged()
+        content = self.read_mapped(file, &member)
+        if content is MISMATCH:
+            buffer = self.read_range(file, member.header, member_extent(&member))
+            if buffer is not None:
+                content = member_content(buffer.vec.p, &member)
+        if content is MISMATCH:
             raise ReadFault(position)
         return content
 
@@ -143,25 +143,26 @@ cdef class Samples(Reader):
         cdef const Member* members = self.members_of(&row)
         cdef Member member
         cdef Span field
-        cdef uint64_t start = <uint64_t>-1, end = 0, wanted = 0
+        cdef uint64_t start = <uint64_t>-1, end = 0, wanted = 0, at
         cdef uint32_t i
-        cdef Block block = None
+        cdef Buffer buffer = None
         if row.length > 1 and shard_view(self.shards.get(row.file), 0, 0) == NULL:
             for i in range(row.length):
                 start = min(start, members[i].header)
                 end = max(end, members[i].header + member_extent(&members[i]))
                 wanted += member_extent(&members[i]) + ONE_READ_GAP
             if start < end and end - start <= min(wanted, <uint64_t>ONE_READ_LIMIT):
-                block = self.stretch(row.file, start, end - start)
+                buffer = self.read_range(row.file, start, end - start)
         for i in range(row.length):
             member = members[i]
             self.field_of(&row, &member, &field)
             name = span_to_str(field)
-            content = UNREAD
-            if block is not None and range_inside(member.header - start, member_extent(&member), block.vec.n):
-                content = member_content(block.vec.p + (member.header - start), &member)
-            sample[name] = self.content(position, row.file, member) if content is UNREAD else content
-        self.table.index.confirm()
+            content = MISMATCH
+            at = member.header - start
+            if buffer is not None and range_inside(at, member_extent(&member), buffer.vec.n):
+                content = member_content(buffer.vec.p + at, &member)
+            sample[name] = self.content(position, row.file, member) if content is MISMATCH else content
+        self.table.index.check_unchanged()
         return sample
 
     cdef object fetch_field(self, key, name):
@@ -175,7 +176,7 @@ cdef class Samples(Reader):
         found = self.find_field(&row, members, text)
         if found >= 0:
             return self.content(position, row.file, members[found])
-        self.table.index.confirm()
+        self.table.index.check_unchanged()
         return None
 
     cdef dict locate_members(self, int64_t position):
@@ -184,19 +185,19 @@ cdef class Samples(Reader):
         cdef Row row = self.table.row(position)[0]
         cdef const Member* member = self.members_of(&row)
         cdef Span field
-        places = {}
+        locations = {}
         for _ in range(row.length):
             self.field_of(&row, member, &field)
             name = span_to_str(field)
-            places[name] = member.header, member.header_size, member.crc, member.stored, member.size
+            locations[name] = member.header, member.header_size, member.crc, member.stored, member.size
             member += 1
-        self.table.index.confirm()
-        return places
+        self.table.index.check_unchanged()
+        return locations
 
     cdef tuple fetch_many(self, const int64_t[::1] positions, list wanted, bint copy):
         cdef size_t count = positions.shape[0], i, total = 0
-        cdef Block row_block = Block(), chosen = Block(), owners = Block(), columns = Block()
-        cdef Row* rows = <Row*>vec_extend(&row_block.vec, count * sizeof(Row))
+        cdef Buffer row_buffer = Buffer(), chosen = Buffer(), owners = Buffer(), columns = Buffer()
+        cdef Row* rows = <Row*>vec_extend(&row_buffer.vec, count * sizeof(Row))
         cdef const Member* members
         cdef Span field
         cdef int64_t j
@@ -216,7 +217,9 @@ cdef class Samples(Reader):
                 else:
                     j = -1
                     for name in wanted[column]:
-                        j = self.find_field(&rows[i], members, span_of_bytes(<bytes?>name)) if j < 0 else j
+                        j = self.find_field(&rows[i], members, span_of_bytes(<bytes?>name))
+                        if j >= 0:
+                            break
                 if j >= 0:
                     vec_append(&chosen.vec, span_at(<const uint8_t*>&members[j], sizeof(Member)))
                     vec_append64(&owners.vec, i)

@@ -1,6 +1,7 @@
 # One step's values of one feature, inside a record that holds a whole episode.
 
-ctypedef struct Frame:
+# Where they are. The Python side calls this a frame; it is unrelated to TFRecord's framing.
+ctypedef struct StepSlice:
     uint32_t offset     # In the payload.
     uint32_t size
     uint32_t crc
@@ -12,7 +13,7 @@ cdef inline bint skip_values(Span* rest, Kind kind, uint64_t count) noexcept nog
     cdef Span body
     cdef uint64_t size, number
     if kind == KIND_FLOAT:
-        return count <= rest.n and wire_take(rest, 4 * count, &body)
+        return count <= rest.n and span_take(rest, 4 * count, &body)
     while count:
         if kind == KIND_INT64:
             if not wire_varint(rest, &number):
@@ -27,18 +28,18 @@ cdef inline bint skip_values(Span* rest, Kind kind, uint64_t count) noexcept nog
 
 
 def locate_frames(bytes record not None, bytes name not None, kind_name, const int64_t[::1] bounds not None):
-    """The place and CRC of each stretch of a feature's values, from one of `bounds` to the next.
+    """Return the offset, size and CRC of each slice of a feature's values between adjacent `bounds`.
 
-    ValueError unless the feature is one list, packed if it is numbers, of exactly that many values.
+    Raises ValueError unless the feature is one list, packed if it is numbers, of exactly that many values.
     """
     cdef Span payload = span_of_bytes(record), rest = span_at(payload.p, 0), start
     cdef Kind kind = kind_named(kind_name)
     cdef Values values
-    cdef Block frames = Block()
-    cdef Frame* frame
+    cdef Buffer frames = Buffer()
+    cdef StepSlice* frame
     cdef Py_ssize_t i
-    cdef bint sound = True
-    if found(example_values(payload, span_of_bytes(name), &values)) and values.kind != KIND_NONE:
+    cdef bint valid = True
+    if is_found(example_values(payload, span_of_bytes(name), &values)) and values.kind != KIND_NONE:
         if values.kind != kind:
             raise ValueError(f"they are {KIND_NAMES[<int>values.kind]}, not {kind_name}")
         if values.later.piece.n or values.later.outer.n or payload.n >> 32:
@@ -49,14 +50,14 @@ def locate_frames(bytes record not None, bytes name not None, kind_name, const i
     with nogil:
         for i in range(1, bounds.shape[0]):
             start = rest
-            sound = skip_values(&rest, kind, bounds[i] - bounds[i - 1])
-            if not sound:
+            valid = skip_values(&rest, kind, bounds[i] - bounds[i - 1])
+            if not valid:
                 break
-            frame = <Frame*>vec_extend(&frames.vec, sizeof(Frame))
+            frame = <StepSlice*>vec_extend(&frames.vec, sizeof(StepSlice))
             frame.offset, frame.size = <uint32_t>(start.p - payload.p), <uint32_t>(start.n - rest.n)
             frame.crc = tfd_crc32c(0, start.p, frame.size)
-    if not sound or rest.n:
-        raise ValueError("there are too many" if sound else "there are too few")
+    if not valid or rest.n:
+        raise ValueError("there are too many" if valid else "there are too few")
     return frames.array(FRAME)
 
 
@@ -72,7 +73,7 @@ cdef int64_t frame_values(
     vec_append64(ends, 0)
     for i in range(count):
         stored = span_at(data + ranges[i].at, ranges[i].size)
-        if not ranges[i].whole or tfd_crc32c(0, stored.p, stored.n) != crcs[i]:
+        if not ranges[i].complete or tfd_crc32c(0, stored.p, stored.n) != crcs[i]:
             return i
         values.kind, values.values, values.later = kind, stored, pieces_of(span_at(stored.p, 0))
         more = append_values(out, &values) if kind == KIND_BYTES else append_run(out, kind, stored)
@@ -91,40 +92,41 @@ cdef class Frames:
     cdef Section frames
     cdef uint64_t width
 
-    def __cinit__(self, IndexMap index not None, place, uint32_t width):
+    def __cinit__(self, IndexMap index not None, section, uint32_t width):
         self.index = index
-        self.frames = section_in(index, place, sizeof(Frame))
+        self.frames = section_in(index, section, sizeof(StepSlice))
         self.width = width
 
     def read(
         self, Records records not None, const int64_t[::1] episodes not None,
         const int64_t[::1] steps not None, uint32_t column, kind_name, bint copy,
     ):
-        """(values, where each step's end) for one column at some steps of the records at `episodes`."""
+        """Read one column at some steps of the records at `episodes`. Returns (values, step offsets)."""
         cdef size_t count = steps.shape[0], i
         if <size_t>episodes.shape[0] != count or column >= self.width:
             raise ValueError("there must be an episode for each step, and such a column")
         cdef Kind kind = kind_named(kind_name)
-        cdef Block row_block = Block(), range_block = Block(), sums = Block(), out = Block(), ends = Block()
-        cdef Row* rows = <Row*>vec_extend(&row_block.vec, count * sizeof(Row))
-        cdef Range* ranges = <Range*>vec_extend(&range_block.vec, count * sizeof(Range))
-        cdef uint32_t* crcs = <uint32_t*>vec_extend(&sums.vec, 4 * count)
-        cdef Frame frame
+        cdef Buffer row_buffer = Buffer(), range_buffer = Buffer(), crc_buffer = Buffer()
+        cdef Buffer out = Buffer(), ends = Buffer()
+        cdef Row* rows = <Row*>vec_extend(&row_buffer.vec, count * sizeof(Row))
+        cdef Range* ranges = <Range*>vec_extend(&range_buffer.vec, count * sizeof(Range))
+        cdef uint32_t* crcs = <uint32_t*>vec_extend(&crc_buffer.vec, 4 * count)
+        cdef StepSlice frame
+        cdef uint64_t offset
         guard_arm()
         with nogil:
             gather_rows(records.table, &episodes[0], count, rows)
             for i in range(count):
                 if <uint64_t>steps[i] >= self.frames.count // self.width:
                     index_fault()
-                frame = (<const Frame*>self.index.at(
-                    self.frames.offset + (steps[i] * self.width + column) * sizeof(Frame), sizeof(Frame)
-                ))[0]
+                offset = self.frames.offset + (steps[i] * self.width + column) * sizeof(StepSlice)
+                frame = (<const StepSlice*>self.index.at(offset, sizeof(StepSlice)))[0]
                 if not range_inside(frame.offset, frame.size, rows[i].length):
                     index_fault()
                 ranges[i].file, ranges[i].offset = rows[i].file, rows[i].offset + FRAME_HEADER + frame.offset
-                ranges[i].size, ranges[i].summed, crcs[i] = frame.size, 0, frame.crc
-            self.index.confirm()
-        cdef Block data = gather_ranges(records.shards, ranges, count)
+                ranges[i].size, ranges[i].crc_start, crcs[i] = frame.size, 0, frame.crc
+            self.index.check_unchanged()
+        cdef Buffer data = gather_ranges(records.shards, ranges, count)
         with nogil:
             i = frame_values(data.vec.p, ranges, crcs, count, kind, &out.vec, &ends.vec)
         if i < count:

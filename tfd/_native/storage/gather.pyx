@@ -1,14 +1,14 @@
-# Copies many ranges of a dataset's files into one buffer. Warm, it prefetches them into the CPU's cache.
-# Once one comes from the disk, it asks for all the others at once.
+# Copies many ranges of a dataset's files into one buffer. Ranges in the page cache are prefetched into the
+# CPU's cache. Once one comes from the disk, all the others are requested at once.
 
 ctypedef struct Range:
     uint64_t file
     uint64_t offset
     uint64_t size
     uint64_t at         # Where it goes in the buffer.
-    uint64_t summed     # The CRC is taken from this byte to the last four, unless it is 0.
+    uint64_t crc_start  # The CRC covers the bytes from here to the last four. 0 for no CRC.
     uint32_t crc
-    uint32_t whole
+    uint32_t complete
 
 cdef enum:
     LARGE_FRAME = 16384
@@ -17,31 +17,31 @@ cdef enum:
     PAGE_DISTANCE = 32
 
 
-cdef inline bint worth_timing(size_t i) noexcept nogil:
+cdef inline bint is_timing_sample(size_t i) noexcept nogil:
     return i < 4 or i % 32 == 0
 
 
-cdef inline void range_sum(Range* item, const uint8_t* copied) noexcept nogil:
-    if item.summed:
-        item.crc = tfd_crc32c(0, copied + item.summed, item.size - item.summed - 4)
+cdef inline void range_crc(Range* item, const uint8_t* copied) noexcept nogil:
+    if item.crc_start:
+        item.crc = tfd_crc32c(0, copied + item.crc_start, item.size - item.crc_start - 4)
 
 
 cdef int gather_one(Shards shards, Range* item, uint8_t* out) except -1 nogil:
     cdef Shard* shard = shards.get(item.file)
     cdef const uint8_t* source = shard_view_strict(shard, item.offset, item.size)
-    cdef uint64_t inner = item.size - item.summed - 4
+    cdef uint64_t inner = item.size - item.crc_start - 4
     if source != NULL:
-        if item.summed and item.size >= LARGE_FRAME:
-            memcpy(out, source, item.summed)
-            item.crc = tfd_crc32c_copy(0, out + item.summed, source + item.summed, inner)
+        if item.crc_start and item.size >= LARGE_FRAME:
+            memcpy(out, source, item.crc_start)
+            item.crc = tfd_crc32c_copy(0, out + item.crc_start, source + item.crc_start, inner)
             memcpy(out + item.size - 4, source + item.size - 4, 4)
         else:
             memcpy(out, source, item.size)
-            range_sum(item, out)
-        item.whole = shard_view_held(shard)
-    if not item.whole:
-        item.whole = shards.read(item.file, out, item.offset, item.size)
-        range_sum(item, out)
+            range_crc(item, out)
+        item.complete = shard_view_valid(shard)
+    if not item.complete:
+        item.complete = shards.read(item.file, out, item.offset, item.size)
+        range_crc(item, out)
     return 0
 
 
@@ -52,7 +52,7 @@ cdef inline int append_range(Vec* ranges, uint64_t file, uint64_t offset, uint64
 
 
 cdef int advise_ranges(Shards shards, const Range* ranges, size_t count) except -1 nogil:
-    """Ranges that follow one another are asked for together."""
+    """Start reading ranges from the disk, with one request for those that are adjacent."""
     cdef size_t i = 0, first
     cdef uint64_t end
     while i < count:
@@ -68,7 +68,7 @@ cdef int advise_ranges(Shards shards, const Range* ranges, size_t count) except 
 
 
 cdef int gather_local(Shards shards, Range* ranges, size_t count, uint8_t* out) except -1 nogil:
-    """Returns whether it left any external ranges."""
+    """Copy the ranges of local files. Returns whether any external ones are left."""
     cdef size_t i, j
     cdef uint64_t began
     cdef bint advised = False, external = False
@@ -84,7 +84,7 @@ cdef int gather_local(Shards shards, Range* ranges, size_t count, uint8_t* out) 
         if load_acquire(&shards.get(ranges[i].file).state) == SHARD_EXTERNAL:
             external = True
             continue
-        began = now_ns() if not advised and (worth_timing(i) or ranges[i].size >= LARGE_FRAME) else 0
+        began = now_ns() if not advised and (is_timing_sample(i) or ranges[i].size >= LARGE_FRAME) else 0
         if i == 0 and ranges[0].size >= LARGE_FRAME:
             shard_will_need(shards.get(ranges[0].file), ranges[0].offset, ranges[0].size)
         gather_one(shards, &ranges[i], out + ranges[i].at)
@@ -94,19 +94,19 @@ cdef int gather_local(Shards shards, Range* ranges, size_t count, uint8_t* out) 
     return external
 
 
-cdef Block gather_ranges(Shards shards, Range* ranges, size_t count):
-    """Fill in each range's `at`, `whole` and `crc`, and return the buffer."""
-    cdef Block block = Block()
+cdef Buffer gather_ranges(Shards shards, Range* ranges, size_t count):
+    """Read the ranges into a new buffer, and fill in each one's `at`, `complete` and `crc`."""
+    cdef Buffer buffer = Buffer()
     cdef Borrowed held
     cdef uint64_t total = 0
     cdef size_t i
     cdef bint external
     for i in range(count):
-        ranges[i].at, ranges[i].whole = total, False
+        ranges[i].at, ranges[i].complete = total, False
         total += ranges[i].size
         if total >> 62:
             raise MemoryError()
-    cdef uint8_t* out = vec_extend(&block.vec, total)
+    cdef uint8_t* out = vec_extend(&buffer.vec, total)
     with nogil:
         external = gather_local(shards, ranges, count, out)
     if external:
@@ -114,8 +114,8 @@ cdef Block gather_ranges(Shards shards, Range* ranges, size_t count):
         wanted = [(ranges[i].file, ranges[i].offset, ranges[i].size) for i in waiting]
         for i, data in zip(waiting, shards.external.read_many(wanted)):
             held = borrow(data)
-            ranges[i].whole = held.span.n == ranges[i].size
-            if ranges[i].whole and held.span.n:
+            ranges[i].complete = held.span.n == ranges[i].size
+            if ranges[i].complete and held.span.n:
                 memcpy(out + ranges[i].at, held.span.p, held.span.n)
-                range_sum(&ranges[i], out + ranges[i].at)
-    return block
+                range_crc(&ranges[i], out + ranges[i].at)
+    return buffer

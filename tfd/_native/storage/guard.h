@@ -1,8 +1,8 @@
 /* Read-only file mappings that survive their file shrinking.
  *
  * Touching a mapped page past the end of its file raises SIGBUS. The handler maps zeros over the rest
- * of that mapping and marks it faulted; a reader looks at the mark after it has copied its bytes, and
- * throws them away if it is set. Faults in memory that is not ours go to the handler we displaced. */
+ * of that mapping and flags it as faulted; a reader checks the flag after it has copied its bytes, and
+ * throws them away if it is set. Faults in memory that is not ours go to the previous handler. */
 #ifndef TFD_GUARD_H
 #define TFD_GUARD_H
 
@@ -32,11 +32,11 @@ static pthread_mutex_t kernel_mutex = PTHREAD_MUTEX_INITIALIZER;
 static void kernel_lock(void) { pthread_mutex_lock(&kernel_mutex); }
 static void kernel_unlock(void) { pthread_mutex_unlock(&kernel_mutex); }
 
-static struct sigaction guard_displaced;
+static struct sigaction guard_previous;
 static volatile sig_atomic_t guard_passed_on;
 static long guard_tick = -1;
 
-/* About a millisecond. */
+/* A coarse clock, in units of about a millisecond. */
 static inline long guard_now(void) {
     struct timespec t;
 #ifdef CLOCK_MONOTONIC_COARSE
@@ -47,7 +47,7 @@ static inline long guard_now(void) {
     return (long)t.tv_sec * 1024 + (t.tv_nsec >> 20);
 }
 
-/* faulthandler, enabled since we last looked, reports a fault, puts us back and raises the signal anew,
+/* faulthandler, enabled since the last check, reports a fault, restores our handler and raises it again,
  * without its address. Returning lets the instruction fault again, this time straight to us. */
 static int guard_is_relayed(const siginfo_t *info) {
 #ifdef SI_TKILL
@@ -75,16 +75,16 @@ static void guard_handle(int signal_number, siginfo_t *info, void *context) {
         return;
     }
     if (guard_is_relayed(info)) return;
-    /* The displaced handler may itself have displaced us, and would send the signal back for ever. */
+    /* The previous handler may itself chain to ours, and would send the signal back for ever. */
     int again = guard_passed_on;
     guard_passed_on = 1;
-    if (again || guard_displaced.sa_handler == SIG_DFL || guard_displaced.sa_handler == SIG_IGN) {
+    if (again || guard_previous.sa_handler == SIG_DFL || guard_previous.sa_handler == SIG_IGN) {
         signal(signal_number, SIG_DFL);
         raise(signal_number);
-    } else if (guard_displaced.sa_flags & SA_SIGINFO) {
-        guard_displaced.sa_sigaction(signal_number, info, context);
+    } else if (guard_previous.sa_flags & SA_SIGINFO) {
+        guard_previous.sa_sigaction(signal_number, info, context);
     } else {
-        guard_displaced.sa_handler(signal_number);
+        guard_previous.sa_handler(signal_number);
     }
     guard_passed_on = 0;
     errno = saved_errno;
@@ -94,7 +94,7 @@ static void guard_install(void) {
     struct sigaction current, ours = {0};
     kernel_lock();
     if (sigaction(SIGBUS, NULL, &current) == 0 && current.sa_sigaction != guard_handle) {
-        guard_displaced = current;
+        guard_previous = current;
         ours.sa_sigaction = guard_handle;
         ours.sa_flags = SA_SIGINFO | SA_ONSTACK | SA_NODEFER;
         sigemptyset(&ours.sa_mask);

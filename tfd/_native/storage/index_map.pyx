@@ -52,7 +52,7 @@ cdef class IndexMap:
     cdef readonly uint64_t body
     cdef uint8_t* checked   # One bit a block, in memory shared with forked workers. NULL if trusted.
     cdef size_t checked_size
-    cdef uint64_t seal      # The last two blocks' CRCs, which cover the digest of the whole content.
+    cdef uint64_t trailer   # The last two blocks' CRCs, which cover the digest of the whole content.
 
     def __cinit__(self, int fd, uint64_t size, uint64_t body=0, bint random=False):
         cdef uint64_t blocks = (body + BLOCK_SIZE - 1) >> BLOCK_SHIFT
@@ -75,7 +75,7 @@ cdef class IndexMap:
             if bits == MAP_FAILED:
                 raise MemoryError()
             self.checked = <uint8_t*>bits
-            self.seal = load64(self.base + size - 16)
+            self.trailer = load64(self.base + size - 16)
 
     def __dealloc__(self):
         if self.region != NULL:
@@ -95,7 +95,7 @@ cdef class IndexMap:
         return 0
 
     cdef inline const uint8_t* at(self, uint64_t offset, uint64_t size) except NULL nogil:
-        """The address of a range, once it is known to be inside the file and undamaged."""
+        """Return the address of a range, after checking its bounds and its blocks' CRCs."""
         cdef uint64_t block
         if not range_inside(offset, size, self.body):
             index_fault()
@@ -105,11 +105,11 @@ cdef class IndexMap:
                     self.check_block(block)
         return self.base + offset
 
-    cdef inline int confirm(self) except -1 nogil:
-        """Call after reading: the file may have been cut, or copied over, since its blocks were checked."""
+    cdef inline int check_unchanged(self) except -1 nogil:
+        """Raise IndexFault if the file has been truncated or overwritten. Call it after reading."""
         if self.checked != NULL:
             touch(self.base + self.region.size - 1)
-            if load64(self.base + self.region.size - 16) != self.seal or region_faulted(self.region):
+            if load64(self.base + self.region.size - 16) != self.trailer or region_faulted(self.region):
                 index_fault()
         return 0
 
@@ -118,19 +118,19 @@ cdef class IndexMap:
         guard_arm()
         with nogil:
             self.at(offset, size)
-            self.confirm()
+            self.check_unchanged()
 
 
 def block_checksums(data):
-    """The CRC-32C of each block of `data`."""
+    """Return the CRC-32C of each block of `data`."""
     cdef Borrowed held = borrow(data)
-    cdef Block sums = Block()
+    cdef Buffer crcs = Buffer()
     cdef size_t at = 0
     with nogil:
         while at < held.span.n:
             store32(
-                vec_extend(&sums.vec, 4),
+                vec_extend(&crcs.vec, 4),
                 tfd_crc32c(0, held.span.p + at, min(<size_t>BLOCK_SIZE, held.span.n - at)),
             )
             at += BLOCK_SIZE
-    return sums.array(np.uint32)
+    return crcs.array(np.uint32)

@@ -62,7 +62,7 @@ static int check_file(int fd, const Expected *expected, uint64_t *verified) {
 
 /* A mapping would show a file that is truncated and written again, as `cp` and `tar` do, with no fault. But
  * truncating also drops a mapping's private pages, so a mark in a private copy of the last page shows it.
- * Other systems than Linux keep that page, and there the shared one is touched for the fault of a cut. */
+ * Other systems than Linux keep that page, and there the shared one is touched so that truncation faults. */
 #define REGION_MARK 0x6B72616D20646674u
 
 static inline uint8_t *region_last_page(const Region *region) {

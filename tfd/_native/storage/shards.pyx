@@ -3,7 +3,7 @@
 # Files open on first use. A mapping lasts as long as its Shards object, which every read holds a
 # reference to. Descriptors come from one process-wide pool, least recently used out first.
 #
-# A TFRecord record proves itself by its CRC. A tar member's data cannot, so a tar file is compared with
+# A TFRecord record is verified by its CRC. A tar member's data has none, so a tar file is compared with
 # what is `expected` of it: when it is mapped, and after each pread.
 
 cdef extern from "storage/shard_check.h" nogil:
@@ -52,7 +52,7 @@ cdef size_t pool_limit() noexcept nogil:
 
 
 def descriptor_limit():
-    """How many descriptors all readers together keep open: a third of the process's limit."""
+    """Return how many descriptors all readers together keep open: a third of the process's limit."""
     return pool_limit()
 
 
@@ -99,7 +99,7 @@ cdef bint pool_evict(Quota* quota, size_t limit) noexcept nogil:
 
 
 cdef int shard_open(Shard* shard) noexcept nogil:
-    """A new descriptor, or minus errno."""
+    """Open a shard. Returns the descriptor, or minus errno."""
     cdef int fd, error
     while True:
         fd = c_open(shard.path, O_RDONLY | O_CLOEXEC)
@@ -111,7 +111,7 @@ cdef int shard_open(Shard* shard) noexcept nogil:
 
 
 cdef int shard_pin(Shard* shard) noexcept nogil:
-    """A descriptor that stays open until `shard_unpin`, or minus errno."""
+    """Return a descriptor that stays open until `shard_unpin`, or minus errno."""
     global pool_used
     cdef int fd, spare = -1
     cdef size_t limit
@@ -147,7 +147,7 @@ cdef inline void shard_unpin(Shard* shard) noexcept nogil:
 
 
 cdef void shard_map(Shard* shard) noexcept nogil:
-    """Map a shard, or settle for descriptors. One that will not open is left for pread to report."""
+    """Map a shard, or fall back to pread. One that will not open is left for pread to report."""
     cdef struct_stat status
     cdef Region* region = NULL
     cdef int fd = shard_open(shard)
@@ -173,7 +173,7 @@ cdef void shard_map(Shard* shard) noexcept nogil:
 
 
 cdef inline const uint8_t* shard_view(Shard* shard, uint64_t offset, uint64_t size) noexcept nogil:
-    """The address of a range, or NULL if it must be read. Check `shard_intact` after using it."""
+    """Return the address of a range, or NULL if it must be read. Check `shard_intact` after using it."""
     cdef int state = load_acquire(&shard.state)
     if state == SHARD_UNOPENED:
         shard_map(shard)
@@ -188,10 +188,10 @@ cdef inline bint shard_intact(Shard* shard) noexcept nogil:
 
 
 cdef inline const uint8_t* shard_view_strict(Shard* shard, uint64_t offset, uint64_t size) noexcept nogil:
-    """`shard_view` for bytes that no checksum covers. Check `shard_view_held` after using it.
+    """Do `shard_view` for bytes that no checksum covers. Check `shard_view_valid` after using it.
 
-    A cut leaves zeros in the file's new last page, and faults only beyond it. So the old last page is left
-    to pread, and `shard_view_held` reads it.
+    Truncation leaves zeros in the file's new last page, and faults only beyond it. So the old last page is
+    left to pread, and `shard_view_valid` reads it.
     """
     cdef const uint8_t* view = shard_view(shard, offset, size)
     if view == NULL or offset + size > (shard.region.size - 1) & ~(page_size - 1):
@@ -199,7 +199,7 @@ cdef inline const uint8_t* shard_view_strict(Shard* shard, uint64_t offset, uint
     return view
 
 
-cdef inline bint shard_view_held(Shard* shard) noexcept nogil:
+cdef inline bint shard_view_valid(Shard* shard) noexcept nogil:
     return (region_is_marked(shard.region) or shard.expected == NULL) and shard_intact(shard)
 
 
@@ -228,7 +228,7 @@ cdef void shard_will_need(Shard* shard, uint64_t offset, uint64_t size) noexcept
 
 
 cdef inline bint came_from_disk(uint64_t nanoseconds, uint64_t size) noexcept nogil:
-    """Whether a read took too long for the page cache. Asking the system would cost as much as the read."""
+    """Guess from a read's duration that it missed the page cache. A system call would double its cost."""
     return nanoseconds > 20000 + size // 2
 
 
@@ -294,14 +294,14 @@ cdef class Shards:
             address = <uintptr_t>self.shards[file].region.base + offset
             prefetch_span(span_at(<const uint8_t*>address, size), size)
 
-    cdef inline bint suspects_cold(self) noexcept nogil:
-        """For reads so short that the clock would slow them: true while cold, and otherwise now and then."""
+    cdef inline bint should_time_read(self) noexcept nogil:
+        """Return whether to time a short read: always while the cache is cold, and else one in 16."""
         cdef int count = load_acquire(&self.reads)
         store_release(&self.reads, (count + 1) & 15)
         return count == 0 or load_acquire(&self.cold)
 
     cdef inline uint64_t begin_large_read(self, Shard* shard, uint64_t offset, uint64_t size) noexcept nogil:
-        """Page by page, a large mapped range comes off the disk at half the speed of one request."""
+        """Start timing a read, and request all of it if the cache is cold: page faults are half as fast."""
         cdef uint64_t began = now_ns()
         if load_acquire(&self.cold):
             region_will_need(shard.region, offset, size)
