@@ -6,8 +6,10 @@ import tarfile
 from pathlib import Path
 
 import tfd
+from tfd import _core
 from tfd._formats.sniff import open_window
-from tfd._formats.tar.walk import read_members
+from tfd._formats.tar.listing import SPARSE, decode_name
+from tfd._formats.tar.walk import Walk, read_content
 
 END = bytes(1024)
 USTAR, GNU, V7 = b"ustar\x0000", b"ustar  \0", b""
@@ -145,11 +147,17 @@ def write_tars(folder, shards=3, count=4, suffix=".tar", size=0):
 
 def parsed(path):
     """(name, kind, link, data) for each member, as tfd's parser gives them."""
+    found = []
     with open_window(str(path), "tar") as window:
-        return [
-            _described(m.name, m.kind, m.link, bytes(m.data) if m.kind == "file" else None)
-            for m in read_members(window)
-        ]
+        for members, text in Walk(window, None, headers_only=False):
+            for row in members.tolist():
+                *_, at, size, code, _ = row
+                name, link, kind = decode_name(text[at : at + size]), "", _core.ENTRY_KINDS[code]
+                if code > SPARSE:
+                    link = decode_name(text[at + size + 1 : text.index(0, at + size + 1)])
+                data = read_content(window, row, None)
+                found.append(_described(name, kind, link, data if kind == "file" else None))
+    return found
 
 
 def reference(data):

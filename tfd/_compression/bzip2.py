@@ -1,8 +1,8 @@
-"""bzip2, whose blocks stand alone, but start at any bit."""
+"""bzip2, whose blocks are independent, but start at any bit."""
 
 from __future__ import annotations
 
-from tfd._compression.decoder import Decoder, LibraryDecoder
+from tfd._compression.decoder import LibraryDecoder, MemberDecoder
 
 _MAGICS = (0x314159265359, 0x177245385090)  # Before each block, and after the last.
 _MASK = (1 << 48) - 1
@@ -13,7 +13,7 @@ _NEEDLES = [
 
 
 def _find_magic(data: bytes) -> int | None:
-    """The bit at which the first magic number starts."""
+    """Return the bit at which the first magic number starts, or None."""
     first, end = None, len(data) - 1
     for needle, shift, magic in _NEEDLES:
         at = 0
@@ -32,13 +32,15 @@ class _Bzip2(LibraryDecoder):
 
 
 class _Marking(_Bzip2):
-    """Feeds up to each magic number. A block comes out only when all of it is in, so a magic number that
-    brings output is a true boundary, and one that occurs inside a block by chance brings none.
+    """Marks block boundaries, by feeding the library up to each magic number.
+
+    A block is output only once all of it is in. So a magic number that brings output is a true boundary, and
+    one that occurs inside a block by chance brings none.
     """
 
     _tail = b""
     _candidate: int | None = None
-    _fruitful = False
+    _had_output = False
 
     def take(self, data: memoryview) -> tuple[int, bytes | memoryview]:
         size, feed = super().take(data)
@@ -53,10 +55,10 @@ class _Marking(_Bzip2):
         used, made = super().decode(data, out, pause)
         self.mark = None
         if made:
-            self._fruitful = True
+            self._had_output = True
         elif self._candidate is not None:
-            self.mark = self._candidate if self._fruitful else None
-            self._candidate, self._fruitful = None, False
+            self.mark = self._candidate if self._had_output else None
+            self._candidate, self._had_output = None, False
         return used, made
 
 
@@ -78,9 +80,9 @@ class _Resumed(_Bzip2):
         return len(data), feed
 
 
-def start(head: memoryview, careful: bool) -> Decoder:
-    return _Marking() if careful else _Bzip2()
+def start(head: memoryview, exact: bool) -> MemberDecoder:
+    return _Marking() if exact else _Bzip2()
 
 
-def resume(window: bytes, bit: int, careful: bool) -> Decoder:
+def resume(window: bytes, bit: int, exact: bool) -> MemberDecoder:
     return _Resumed(bit)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from tfd._compression import bzip2, deflate, hadoop, xz, zstd
-from tfd._compression.decoder import Decoder
+from tfd._compression.decoder import MemberDecoder
 from tfd._storage.file_base import File
 from tfd._util.imports import import_late, require_extra
 from tfd.errors import InputError
@@ -23,13 +23,14 @@ class Codec(NamedTuple):
     suffixes: tuple[str, ...]  # The usual one first.
     tar_suffixes: tuple[str, ...]  # Short for ".tar" and a suffix.
     magic: re.Pattern[bytes] | None  # None for Hadoop's block formats, which have none.
-    # A decoder for a member, given its first bytes and whether to prefer one that sets marks and is exact.
-    start: Callable[[memoryview, bool], Decoder]
-    # A decoder for a place inside a member, given its window, its bit within the first byte, and the same.
-    resume: Callable[[bytes, int, bool], Decoder] | None = None
-    # The places to resume at, for a format that lists them.
+    # start(first bytes, exact) makes a member's decoder. `exact` prefers, to the fastest one, a decoder that
+    # sets marks and delivers all output before an error.
+    start: Callable[[memoryview, bool], MemberDecoder]
+    # resume(window, bit within the first byte, exact) makes a decoder for a seek point inside a member.
+    resume: Callable[[bytes, int, bool], MemberDecoder] | None = None
+    # The seek points of a member, for a format that lists its blocks.
     block_ends: Callable[[File, int, int], Iterator[tuple[int, int, bytes]]] | None = None
-    # A live decoder's share of the cache of them, by the memory that it usually takes.
+    # What an idle decoder counts for in the decoder cache, by its usual memory use.
     weight: int = 1
     # Given a level, an object with `compress` and `flush` that writes one member. None if tfd only reads.
     compressor: Callable[[int], Any] | None = None

@@ -7,13 +7,13 @@ import zlib
 from typing import Any
 
 from tfd import _core
-from tfd._compression.decoder import Decoder, LibraryDecoder
+from tfd._compression.decoder import LibraryDecoder, MemberDecoder
 from tfd._util.imports import import_late
 
 _WBITS = {"gzip": 31, "zlib": 15}
 _WINDOW = 32 << 10
 _EXTRA, _NAME, _COMMENT = 4, 8, 16  # Flags of a gzip header.
-_SPARE = 10  # The header's CRC, and the bytes that LibraryDecoder holds back.
+_HEADER_MARGIN = 10  # The header's CRC, and the bytes that LibraryDecoder holds back.
 
 
 @functools.cache
@@ -24,7 +24,7 @@ def _isal() -> Any:
         return None
 
 
-class _Zlib(Decoder):
+class _Zlib(MemberDecoder):
     def __init__(self, inflater: _core.Inflater) -> None:
         self._inflater = inflater
 
@@ -49,16 +49,16 @@ class _Resumed(_Zlib):
             return 0, 0
         (window, bit), self._start = self._start, None
         self._inflater = _core.Inflater(-15, window, -bit % 8, data[0] >> bit)
-        return int(bit > 0), 0
+        return (1 if bit else 0), 0
 
 
 @functools.cache
 def _empty_blocks(bit: int) -> tuple[int, int]:
-    """Deflate blocks without content that end at this bit of a byte: as a number, and how many bits."""
+    """Build empty deflate blocks that end at this bit of a byte. Return (their bits, how many)."""
     fields = []
     if bit % 2:  # A block with codes of its own can have an odd length, here 95 bits.
         fields += [(0b100, 3), (0, 5), (1, 5), (15, 4)]  # 257 symbols, 2 distances, 19 lengths of lengths.
-        fields += [(int(place in (2, 17)), 3) for place in range(19)]  # 0 is "length 1", 1 a run of zeros.
+        fields += [(1 if i in (2, 17) else 0, 3) for i in range(19)]  # 0 is "length 1", 1 a run of zeros.
         fields += [(0, 1), (1, 1), (138 - 11, 7), (1, 1), (117 - 11, 7), (0, 3)]
         fields += [(1, 1)]  # The end of the block.
     while sum(size for _, size in fields) % 8 != bit:
@@ -70,7 +70,7 @@ def _empty_blocks(bit: int) -> tuple[int, int]:
 
 
 class _ResumedIsal(LibraryDecoder):
-    """ISA-L starts only at a whole byte, so empty blocks take the place of the bits before the start.
+    """ISA-L starts only at a whole byte, so empty blocks replace the bits before the start.
 
     Shifting the data would not do, because stored blocks are aligned to bytes.
     """
@@ -107,18 +107,21 @@ def _has_whole_header(name: str, head: bytes) -> bool:
         for text in (_NAME, _COMMENT):
             if flags & text:
                 size = head.find(0, size) + 1 or len(head)
-    return size + _SPARE <= len(head)
+    return size + _HEADER_MARGIN <= len(head)
 
 
-def start(name: str, head: memoryview, careful: bool) -> Decoder:
-    """ISA-L is the fastest, but sets no marks, drops output at damage, and misreads a header in pieces."""
-    if careful or (isal := _isal()) is None or not _has_whole_header(name, bytes(head[:1024])):
+def start(name: str, head: memoryview, exact: bool) -> MemberDecoder:
+    """Make a decoder for a member: ISA-L's if possible, otherwise zlib's.
+
+    ISA-L is faster, but sets no marks, drops output at damage, and misreads a header that comes in pieces.
+    """
+    if exact or (isal := _isal()) is None or not _has_whole_header(name, bytes(head[:1024])):
         return _Zlib(_core.Inflater(_WBITS[name]))
     flag = isal.DECOMP_GZIP if name == "gzip" else isal.DECOMP_ZLIB
     return LibraryDecoder(isal.IgzipDecompressor(flag), isal.IsalError)
 
 
-def resume(window: bytes, bit: int, careful: bool) -> Decoder:
-    if careful or (isal := _isal()) is None:
+def resume(window: bytes, bit: int, exact: bool) -> MemberDecoder:
+    if exact or (isal := _isal()) is None:
         return _Resumed(window, bit)
     return _ResumedIsal(isal, window, bit)

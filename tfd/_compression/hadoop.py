@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import re
 
-from tfd._compression.decoder import Decoder
+from tfd._compression.decoder import MemberDecoder
 from tfd._storage.window import Window
 from tfd._util.imports import require_extra
 
@@ -21,12 +21,12 @@ _EMPTY_BLOCKS = re.compile(rb"(?:\0{4}){0,4096}")
 
 
 def _fits(stored: int, content: int) -> bool:
-    """Whether a chunk of this stored size can hold no more than `content` bytes."""
+    """Return whether a chunk of this stored size can hold no more than `content` bytes."""
     return 0 < stored <= min(_MAX_CHUNK, content + content // 6 + 32)
 
 
 def may_start(head: bytes) -> bool:
-    """Whether a file that starts with `head` can be in this format."""
+    """Return whether a file that starts with `head` can be in this format."""
     empty = _EMPTY_BLOCKS.match(head)
     head = head[empty.end() if empty else 0 :]
     content, size = (int.from_bytes(head[at : at + 4], "big", signed=True) for at in (0, 4))
@@ -40,12 +40,12 @@ def codec_by_trial(stored: Window) -> str | None:
     if plausible and stored.need(8 + size, ahead=0):
         for name in ("snappy", "lz4"):
             with contextlib.suppress(ValueError):
-                if len(_expand(name, stored.data[8 : 8 + size], content)) == content:
+                if len(_decompress(name, stored.data[8 : 8 + size], content)) == content:
                     return name
     return None
 
 
-def _expand(name: str, chunk: bytes | bytearray | memoryview, limit: int) -> memoryview:
+def _decompress(name: str, chunk: bytes | bytearray | memoryview, limit: int) -> memoryview:
     """Decompress one chunk to at most `limit` bytes. Raises ValueError if it is not valid."""
     library = require_extra("cramjam", "cramjam", "Reading Hadoop's snappy and lz4 files")
     out = bytearray(min(limit, _MAX_RATIO * len(chunk), _MAX_CHUNK))
@@ -59,7 +59,7 @@ def _expand(name: str, chunk: bytes | bytearray | memoryview, limit: int) -> mem
     return memoryview(out)[:size]
 
 
-class _Block(Decoder):
+class _Block(MemberDecoder):
     """Collects each size and each chunk whole, since the library does not stream."""
 
     def __init__(self, name: str) -> None:
@@ -94,7 +94,7 @@ class _Block(Decoder):
         if self._left is None:
             self._left = int.from_bytes(field, "big")
         elif self._stored:
-            self._output, self._stored = _expand(self._name, field, self._left), 0
+            self._output, self._stored = _decompress(self._name, field, self._left), 0
             self._left -= len(self._output)
         else:
             self._stored = int.from_bytes(field, "big")
@@ -102,5 +102,5 @@ class _Block(Decoder):
                 raise ValueError("a chunk's size does not fit its block")
 
 
-def start(name: str, head: memoryview, careful: bool) -> Decoder:
+def start(name: str, head: memoryview, exact: bool) -> MemberDecoder:
     return _Block(name)

@@ -1,4 +1,4 @@
-"""What is noted while a compressed file is read in order, so that it can be read by offset later."""
+"""Seek points: recorded while a compressed file is read in order, to read it by offset later."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _PACKED_POINT = struct.Struct("<QQQII")
 
 
 class SeekPoints:
-    """Places where decoding can start, and a CRC of each CHECK_BYTES of the stored bytes.
+    """Offsets where decoding can start, and a CRC of each CHECK_BYTES of the stored bytes.
 
     The span from a point inside a member never leaves that member. Windows go to `keep`, in order; by
     default they are gathered in `windows`.
@@ -65,7 +65,7 @@ class SeekPoints:
     def _add(self, inflated: int, bit: int, window: bytes, inside: int) -> None:
         self._points += _PACKED_POINT.pack(inflated, bit, self._window_bytes, len(window), inside)
         self._last, self._last_bit, self._inside = inflated, bit, inside
-        # A point comes late, at the next block. The one after it makes up for some of that.
+        # A point must wait for a block boundary. The next one comes sooner, to make up for some of that.
         late = min(max(0, inflated - self._due), _MIN_SPACING // 2)
         spacing = max(_MIN_SPACING, _CONTENT_PER_WINDOW * len(window) - late)
         self._due = inflated + (spacing if inside else _FIRST_SPACING)
@@ -74,11 +74,11 @@ class SeekPoints:
             self._window_bytes += len(window)
 
     def until_next(self, inflated: int) -> int:
-        """How much more output should come before the next point that needs a window."""
+        """Return how much more output should come before the next point that needs a window."""
         return max(0, self._due - inflated)
 
     def check(self, data: memoryview, offset: int) -> None:
-        """Take in stored bytes. They may overlap earlier ones, but leave no gap."""
+        """Add stored bytes to the CRCs. They may overlap earlier ones, but must leave no gap."""
         data = data[self.checked - offset :]
         while data:
             filled = self.checked % CHECK_BYTES

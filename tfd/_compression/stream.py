@@ -1,11 +1,11 @@
-"""The content of a compressed file, in order."""
+"""Decompresses a file as a stream."""
 
 from __future__ import annotations
 
 import re
 
 from tfd._compression.codecs import MAGIC_BYTES, Codec
-from tfd._compression.decoder import Decoder
+from tfd._compression.decoder import MemberDecoder
 from tfd._compression.points import CHECK_BYTES, SeekPoints
 from tfd._storage.damage import Damage
 from tfd._storage.file_base import File
@@ -13,15 +13,15 @@ from tfd._storage.window import FileStream, Stream, Window, out_of_memory
 from tfd._util.cancel import check_cancelled
 
 _READ_BYTES = 256 << 10
-_CAREFUL_STEP = 64
+_RETRY_STEP = 64
 _NOT_ZERO = re.compile(rb"[^\0]")
 
 
 class InflatedStream(Stream):
     """Decodes member after member of `file`, through `stored`, a window on it. Closing closes both.
 
-    Damage ends the stream and sets `failure`. If it casts doubt on bytes that were delivered already,
-    `doubtful` is where those start. With `first`, the stream starts inside a member, which that decodes.
+    Damage ends the stream and sets `failure`. If bytes already delivered may be wrong, `suspect_from` is
+    where they start. To start inside a member, pass its resumed decoder as `first`.
     """
 
     def __init__(
@@ -30,14 +30,14 @@ class InflatedStream(Stream):
         stored: Window,
         codec: Codec,
         points: SeekPoints | None = None,
-        first: Decoder | None = None,
+        first: MemberDecoder | None = None,
         read_bytes: int = _READ_BYTES,
     ) -> None:
         self.path = file.path
         self.compression = codec.name
         self.points = points
         self.inflated = 0
-        self.doubtful: int | None = None
+        self.suspect_from: int | None = None
         self.consumed = stored.offset
         self.file, self._stored, self._codec, self._read_bytes = file, stored, codec, read_bytes
         self._decoder = first
@@ -101,10 +101,10 @@ class InflatedStream(Stream):
         if self.points is not None:
             self.points.add_member(self.inflated, self.consumed)
 
-    def _step(self, decoder: Decoder, out: memoryview) -> int:
+    def _step(self, decoder: MemberDecoder, out: memoryview) -> int:
         data, points = self._input(), self.points
         if self._retried and not decoder.exact:
-            out = out[:_CAREFUL_STEP]
+            out = out[:_RETRY_STEP]
         try:
             used, made = decoder.decode(data, out, -1 if points is None else points.until_next(self.inflated))
         except MemoryError:  # For a dictionary or a chunk of the size that a header declares.
@@ -113,25 +113,25 @@ class InflatedStream(Stream):
         self.inflated += made
         if decoder.error is not None:
             if decoder.exact or self._retried or not self._may_retry or not self._retry():
-                self.doubtful = self._member[1]
+                self.suspect_from = self._member[1]
                 self._fail(f"the {self._codec.name} data is damaged ({decoder.error})")
         elif decoder.ended:
             self._decoder = None
-            self._note_blocks()
+            self._add_block_points()
         elif points is not None and decoder.mark is not None:
             points.add_inside(self.inflated, 8 * self.consumed - decoder.mark, decoder.window())
         elif not (made or data or self._need(1)):
             self._fail(f"the {self._codec.name} data is truncated")
         return made
 
-    def _note_blocks(self) -> None:
+    def _add_block_points(self) -> None:
         if self.points is not None and self._codec.block_ends and self.file.size is not None:
             start, before = self._member
             for stored, inflated, window in self._codec.block_ends(self.file, start, self.consumed):
                 self.points.add_inside(before + inflated, 8 * stored, window)
 
     def _retry(self) -> bool:
-        """Decode the member again up to here, to go on in a way that saves the output before the damage."""
+        """Decode the member again up to here with an exact decoder, to recover the output before damage."""
         start, before = self._member
         stored = Window(FileStream(self.file, start, self._stored.stream.size), start)
         again = InflatedStream(self.file, stored, self._codec, first=self._codec.start(stored.data, True))
@@ -155,7 +155,7 @@ class InflatedStream(Stream):
         self.failure, self._ended, self._decoder = failure, True, None
 
     def seek_points(self) -> SeekPoints:
-        """The points so far, with the last CRC completed. Call it when done with reading."""
+        """Complete the last CRC, and return the seek points. Call it after reading."""
         assert self.points is not None
         self._check_up_to(self.points.checked + -self.points.checked % CHECK_BYTES, self.points)
         return self.points
@@ -165,10 +165,10 @@ class InflatedStream(Stream):
         self._stored.close()
 
 
-def distrust(window: Window, earlier: InflatedStream) -> None:
-    """Make a new window end before the bytes that an earlier reading of its file found doubtful."""
+def stop_before_suspect(window: Window, earlier: InflatedStream) -> None:
+    """Make a new window end before the bytes that an earlier read of its file found suspect."""
     assert isinstance(window.stream, InflatedStream)
-    assert earlier.failure is not None and earlier.doubtful is not None
-    lost = earlier.inflated - earlier.doubtful + earlier.failure.size
-    window.stream.limit = earlier.failure._replace(offset=earlier.doubtful, size=lost)
-    window.data, window.ended = window.data[: earlier.doubtful], False
+    assert earlier.failure is not None and earlier.suspect_from is not None
+    lost = earlier.inflated - earlier.suspect_from + earlier.failure.size
+    window.stream.limit = earlier.failure._replace(offset=earlier.suspect_from, size=lost)
+    window.data, window.ended = window.data[: earlier.suspect_from], False

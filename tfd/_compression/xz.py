@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tfd._compression.decoder import Decoder, LibraryDecoder
+from tfd._compression.decoder import LibraryDecoder, MemberDecoder
 from tfd._storage.file_base import File
 
 _HEADER = _FOOTER = 12
@@ -23,16 +23,17 @@ class _Xz(LibraryDecoder):
         return size, header + feed if header else feed
 
 
-def start(head: memoryview, careful: bool) -> Decoder:
+def start(head: memoryview, exact: bool) -> MemberDecoder:
     return _Xz()
 
 
-def resume(window: bytes, bit: int, careful: bool) -> Decoder:
-    """`window` is the header of the block's stream."""
+def resume(window: bytes, bit: int, exact: bool) -> MemberDecoder:
+    """Make a decoder for a block. `window` is the header of the block's stream."""
     return _Xz(window)
 
 
 def _numbers(data: bytes) -> Iterator[int]:
+    """Yield the variable-length integers in `data`."""
     number = shift = 0
     for byte in data:
         number |= (byte & 0x7F) << shift
@@ -43,8 +44,9 @@ def _numbers(data: bytes) -> Iterator[int]:
 
 
 def block_ends(file: File, start: int, stop: int) -> Iterator[tuple[int, int, bytes]]:
-    """For each block of a stream that has been decoded, and so checked: where it ends in the file and in the
-    stream's content, and the stream's header. Nothing for a stream of one block.
+    """Yield (end in the file, end in the content, stream header) for each block of a stream.
+
+    The stream must have been decoded, which checks its list of blocks. A single block yields nothing.
     """
     size = 4 * (int.from_bytes(file.read_at(stop - 8, 4), "little") + 1)
     if size > stop - start - _HEADER - _FOOTER:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from tfd._compression.decoder import Decoder
+from tfd._compression.decoder import MemberDecoder
 from tfd._util.imports import require_extra
 
 _MAX_WINDOW = 1 << 31  # What `zstd --long=31` writes.
 _RLE_BLOCK = 1
 
 
-class _Zstd(Decoder):
+class _Zstd(MemberDecoder):
     """The library cannot limit its output, so it is fed one block, of at most 128 KiB, at a time."""
 
     def __init__(self) -> None:
@@ -45,6 +45,7 @@ class _Zstd(Decoder):
             self._head_size = 8
             return
         else:
+            # The rest of the frame's header: its window size, dictionary ID and content size.
             single = head[4] >> 5 & 1
             self._body = 1 - single + (0, 1, 2, 4)[head[4] & 3] + (single, 2, 4, 8)[head[4] >> 6]
         self._head, self._head_size = b"", 3
@@ -66,5 +67,5 @@ class _Zstd(Decoder):
         return used, made
 
 
-def start(head: memoryview, careful: bool) -> Decoder:
+def start(head: memoryview, exact: bool) -> MemberDecoder:
     return _Zstd()

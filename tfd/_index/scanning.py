@@ -11,7 +11,7 @@ import numpy as np
 
 from tfd import _core
 from tfd._compression.points import SeekPoints
-from tfd._compression.stream import InflatedStream, distrust
+from tfd._compression.stream import InflatedStream, stop_before_suspect
 from tfd._formats.sniff import open_window
 from tfd._index import scan_tar, scan_tfrecord
 from tfd._index.freshness import fingerprint
@@ -84,7 +84,7 @@ def scan_shard(
         points = SeekPoints(lambda window: windows.add(np.frombuffer(window, np.uint8)))
         with open_window(path, request.format, seek_points=points) as window:
             if doubted is not None:
-                distrust(window, doubted)
+                stop_before_suspect(window, doubted)
             if request.format == "tar":
                 pieces = scan_tar.scan(window, on_damage, progress)
             else:
@@ -98,9 +98,9 @@ def scan_shard(
     if isinstance(stream, InflatedStream):
         inflated = stream.inflated
         # Nothing else vouches for a tar member's data, so what a failed check covers is left out.
-        if request.format == "tar" and stream.doubtful is not None:
+        if request.format == "tar" and stream.suspect_from is not None:
             damage.clear()
-            pieces, inflated = scan(stream)[0], stream.doubtful
+            pieces, inflated = scan(stream)[0], stream.suspect_from
         shard = (*shard[:3], inflated, str(stream.compression).encode())
     pieces["damage"] = [np.array([(d.offset, d.size, d.what.encode()) for d in damage], DAMAGE)]
     return Part(shard, pieces)

@@ -7,7 +7,7 @@ from typing import Any
 
 from tfd._read.scan.base import pyarrow
 from tfd._tfds.choosing import is_under, stored_form
-from tfd._tfds.decoding import Decoder, split_rows
+from tfd._tfds.decoding import BatchDecoder, split_rows
 from tfd._tfds.prepared import INFO_FILE, Prepared
 from tfd._tfds.schema import Feature, Leaf, Path, Schema, Sequence, describe, leaves, rewritten, steps_name
 from tfd._tfds.video import VideoFrameSequence
@@ -16,19 +16,19 @@ from tfd.errors import InputError, SchemaError
 _ROLES = "input", "target", "sample_weight"
 
 
-def _nest_of(node: Mapping[str, Any]) -> Any:
+def _parse_keys(node: Mapping[str, Any]) -> Any:
     if node.get("tuple") is not None:
-        return {str(number): _nest_of(item) for number, item in enumerate(node["tuple"]["items"])}
+        return {str(number): _parse_keys(item) for number, item in enumerate(node["tuple"]["items"])}
     if node.get("dict") is not None:
-        return {name: _nest_of(item) for name, item in sorted(node["dict"]["dict"].items())}
+        return {name: _parse_keys(item) for name, item in sorted(node["dict"]["dict"].items())}
     return str(node.get("featureKey") or node["feature_key"])
 
 
 def supervised_keys(prepared: Prepared) -> dict[str, Any]:
-    """Each role's feature, or dict of them. An inner tuple is a dict with the keys "0", "1" and so on."""
+    """Map each role to its feature, or dict of them. An inner tuple has the keys "0", "1" and so on."""
     keys = prepared.supervised_keys
     try:
-        items = _nest_of(keys).values() if keys.get("tuple") else [str(keys["input"]), str(keys["output"])]
+        items = _parse_keys(keys).values() if keys.get("tuple") else [str(keys["input"]), str(keys["output"])]
     except (KeyError, TypeError, AttributeError):
         items = []
     if len(items) not in (2, 3):
@@ -47,20 +47,21 @@ def names_in(keys: Any) -> Iterator[str]:
             yield from names_in(child)
 
 
-def _picked(tree: Any, keys: Any) -> Any:
-    """Works on a schema as on its columns."""
+def _pick(tree: Any, keys: Any) -> Any:
+    """Select the features that `keys` names, nested as it is, from a schema or from its columns."""
     if not isinstance(keys, str):
-        return {name: _picked(tree, child) for name, child in keys.items()}
+        return {name: _pick(tree, child) for name, child in keys.items()}
     children = tree if isinstance(tree, dict) else {}
     if keys in children:
         return children[keys]
     for name, child in children.items():
         if is_under(keys, name):
-            return _picked(child, keys[len(name) + 1 :])
+            return _pick(child, keys[len(name) + 1 :])
     raise SchemaError(f"as_supervised needs the feature {keys!r}, which is not among those read.")
 
 
 def video_leaves(schema: Schema | None, videos: Any) -> dict[str, Leaf]:
+    """Resolve the `videos` argument to the feature of each video, by name."""
     if not videos:
         return {}
     if not isinstance(videos, Mapping):
@@ -80,13 +81,13 @@ def video_leaves(schema: Schema | None, videos: Any) -> dict[str, Leaf]:
 
 
 def _can_be_video(leaf: Leaf) -> bool:
-    """An array, or an image file that the dataset keeps as a string."""
+    """Return whether a feature of the steps is an array of pixels, or a string that may be an image file."""
     in_steps = [sequence.kind for sequence in leaf.outer] == ["Dataset"] and len(leaf.path) > 1
     return in_steps and len(leaf.feature.shape) in ((0,) if leaf.feature.dtype == "string" else (2, 3))
 
 
 def with_frames_encoded(schema: Schema, videos: Mapping[str, Leaf]) -> Schema:
-    """The schema with the videos' features in it, undecoded where one value holds a whole frame."""
+    """Return the schema with the videos' features left undecoded, where one value holds a whole frame."""
     lazy = {leaf.path: stored_form(leaf.feature) for leaf in videos.values()}
 
     def change(path: Path, feature: Feature) -> Schema:
@@ -96,6 +97,7 @@ def with_frames_encoded(schema: Schema, videos: Mapping[str, Leaf]) -> Schema:
 
 
 def require_compatible(first: Prepared, one: Schema | None, second: Prepared, other: Schema | None) -> None:
+    """Raise SchemaError if two datasets' schemas differ."""
     ours, theirs = ({leaf.key: leaf for leaf in leaves(schema or {})} for schema in (one, other))
     for key in sorted(ours.keys() | theirs.keys()):
         if ours.get(key) != theirs.get(key):
@@ -107,55 +109,58 @@ def require_compatible(first: Prepared, one: Schema | None, second: Prepared, ot
             )
 
 
-def _without(tree: Any, path: Path) -> tuple[Any, Any]:
-    """A copy that lacks the path, and what was there. Works on a schema as on its columns."""
+def _pop_path(tree: Any, path: Path) -> tuple[Any, Any]:
+    """Split a schema, or its columns, into a copy without `path` and what was at `path`."""
     if isinstance(tree, Sequence):
-        rest, found = _without(tree.feature, path)
+        rest, found = _pop_path(tree.feature, path)
         return Sequence(rest, tree.length, tree.kind), Sequence(found, tree.length)
     rest = dict(tree)
     if len(path) == 1:
         return rest, rest.pop(path[0])
-    rest[path[0]], found = _without(tree[path[0]], path[1:])
+    rest[path[0]], found = _pop_path(tree[path[0]], path[1:])
     return rest, found
 
 
-def _pruned(columns: dict[str, Any]) -> dict[str, Any]:
-    """An Arrow struct with no fields has no length."""
-    children = {name: _pruned(child) if isinstance(child, dict) else child for name, child in columns.items()}
+def _drop_empty_groups(columns: dict[str, Any]) -> dict[str, Any]:
+    """Remove groups without columns, since an Arrow struct with no fields has no length."""
+    children = {
+        name: _drop_empty_groups(child) if isinstance(child, dict) else child
+        for name, child in columns.items()
+    }
     return {name: child for name, child in children.items() if not isinstance(child, dict) or child}
 
 
 class Arranger:
-    """`schema` is that of the columns it will be given."""
+    """Rearranges columns that follow `schema` into what the reader yields."""
 
     def __init__(
         self, schema: Schema | None, supervised: dict[str, Any] | None, videos: dict[str, Leaf], fps: float
     ) -> None:
         self.episodic = steps_name(schema) is not None
         self._supervised, self._videos, self._fps = supervised, videos, fps
-        self._arranged = Decoder(None if schema is None else self._arrange(schema))
+        self._arranged = BatchDecoder(None if schema is None else self._arrange(schema))
 
     def _arrange(self, tree: Any) -> Any:
         frames = {}
         for path in dict.fromkeys(leaf.path for leaf in self._videos.values()):
-            tree, frames[path] = _without(tree, path)
+            tree, frames[path] = _pop_path(tree, path)
         if self._supervised is not None:
-            tree = _picked(tree, self._supervised)
+            tree = _pick(tree, self._supervised)
         if frames:
             tree["videos"] = {name: frames[leaf.path] for name, leaf in self._videos.items()}
         return tree
 
-    def render(self, columns: dict[str, Any], arrow: bool, place: str) -> Any:
-        """Where there are episodes, the columns hold one, which is at `place`."""
+    def render(self, columns: dict[str, Any], arrow: bool, where: str) -> Any:
+        """Return a batch, an Arrow batch or one episode. `where` locates the episode in error messages."""
         columns = self._arrange(columns)
         if arrow:
-            return self._arranged.arrow(pyarrow(), _pruned(columns))
+            return self._arranged.arrow(pyarrow(), _drop_empty_groups(columns))
         if not self.episodic:
             return columns
         episode = split_rows(columns, 1, lists=False)[0]
         for name, leaf in self._videos.items():
             feature = None if leaf.feature.dtype == "string" else leaf.feature
             episode["videos"][name] = VideoFrameSequence._of(
-                episode["videos"][name], self._fps, feature, f"{place}: feature {leaf.key!r}"
+                episode["videos"][name], self._fps, feature, f"{where}: feature {leaf.key!r}"
             )
         return episode

@@ -12,13 +12,14 @@ from tfd.errors import SchemaError
 
 
 class SkipDecoding:
-    """In `decoders=`: give a feature as it is stored, such as an image as the bytes of its file."""
+    """In `decoders=`, leaves a feature as it is stored, such as an image as the bytes of its file."""
 
     def __repr__(self) -> str:
         return "SkipDecoding()"
 
 
 def by_path(tree: Any, path: Path = ()) -> Iterator[tuple[str, Any]]:
+    """Flatten nested dicts to ("a/b", value) pairs. Each name in a list or set has the value True."""
     if isinstance(tree, Mapping):
         for name, child in tree.items():
             yield from by_path(child, (*path, name))
@@ -32,6 +33,10 @@ def is_under(key: str, name: str) -> bool:
     return not name or key == name or key.startswith(name + "/")
 
 
+def _is_named(path: Path, names: list[str]) -> bool:
+    return any(is_under("/".join(path), name) for name in names)
+
+
 def require_known(schema: Schema, names: Iterable[str]) -> None:
     keys = [leaf.key for leaf in leaves(schema)]
     for name in names:
@@ -40,31 +45,27 @@ def require_known(schema: Schema, names: Iterable[str]) -> None:
 
 
 def selected(schema: Schema, features: Any) -> Schema:
-    """`features` is None for all, a list of paths such as "steps/action", or a nested dict of booleans."""
+    """Keep only `features`: None for all, a list of paths such as "steps/action", or nested booleans."""
     if features is None:
         return schema
-    names = [
-        name for name, wanted in by_path([features] if isinstance(features, str) else features) if wanted
-    ]
+    features = [features] if isinstance(features, str) else features
+    names = [name for name, wanted in by_path(features) if wanted]
     require_known(schema, names)
-    kept = rewritten(
-        schema,
-        lambda path, f: f if any(is_under("/".join(path), name) for name in names) else None,
-        prune=True,
-    )
+    kept = rewritten(schema, lambda path, feature: feature if _is_named(path, names) else None, prune=True)
     if kept is None:
         raise SchemaError("features is empty. Name at least one feature, or pass None for all of them.")
     return kept
 
 
 def only_skips(decoders: Any) -> bool:
-    """Whether `decoders` holds nothing but SkipDecoding, ours or TFDS's."""
+    """Return whether `decoders` holds nothing but SkipDecoding, ours or TFDS's."""
     return all(
         decoder is None or type(decoder).__name__ == "SkipDecoding" for _, decoder in by_path(decoders)
     )
 
 
 def stored_form(feature: Feature) -> Schema:
+    """Return the schema that reads a feature without decoding it."""
     if feature.encoding in ("none", "stored"):
         return feature
     value = replace(feature, dtype="string", shape=(), encoding="none")
@@ -74,7 +75,7 @@ def stored_form(feature: Feature) -> Schema:
 
 
 def undecoded(schema: Schema, decoders: Any) -> Schema:
-    """`decoders` is nested as the schema is, or keyed by paths."""
+    """Apply the SkipDecoding entries of `decoders`, which is nested like the schema or keyed by paths."""
     if not only_skips(decoders):
         raise SchemaError(
             "Only SkipDecoding() can be used here. Decode the stored form with ds.map, or use read_tfds, "
@@ -82,7 +83,5 @@ def undecoded(schema: Schema, decoders: Any) -> Schema:
         )
     names = [name for name, decoder in by_path(decoders) if decoder is not None]
     require_known(schema, names)
-    skipped = rewritten(
-        schema, lambda path, f: stored_form(f) if any(is_under("/".join(path), n) for n in names) else f
-    )
+    skipped = rewritten(schema, lambda path, f: stored_form(f) if _is_named(path, names) else f)
     return schema if skipped is None else skipped

@@ -17,7 +17,7 @@ from tfd._read.views.node import Draw, Node
 from tfd._read.views.selection import Sliced
 from tfd._storage.locate import PathLike
 from tfd._tfds.choosing import selected, undecoded
-from tfd._tfds.decoding import Decoder, split_rows
+from tfd._tfds.decoding import BatchDecoder, split_rows
 from tfd._tfds.prepared import Prepared, directory_of, miscount, missing_shard
 from tfd._tfds.schema import Schema, class_names
 from tfd._tfds.splits import Slice, Split
@@ -33,7 +33,7 @@ __all__ = ["TFDSDataset"]
 
 
 class ExampleNode(FileNode):
-    def __init__(self, source: Source, decoder: Decoder) -> None:
+    def __init__(self, source: Source, decoder: BatchDecoder) -> None:
         super().__init__(source, "auto", None, True)
         self.decoder = decoder
 
@@ -115,7 +115,7 @@ class TFDSDataset(Dataset):
         }
         sources = {name: open_split(split, Access(io, verify), **options) for name, split in splits.items()}
         self._parts = [part for piece in slices for part in _row_ranges(sources[piece.split.name], piece)]
-        decoder = Decoder(self._schema)
+        decoder = BatchDecoder(self._schema)
         self._node = _joined([Sliced(ExampleNode(source, decoder), rows) for source, rows in self._parts])
 
     @property

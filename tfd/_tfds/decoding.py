@@ -1,4 +1,4 @@
-"""From a batch of records to columns nested as the schema is, and from those to samples or Arrow."""
+"""Decodes a batch of records to columns nested like the schema, and converts those to samples or Arrow."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
 from tfd._features.schemaless import Schemaless
 from tfd._features.specs import VarLenFeature
 from tfd._tfds.choosing import is_under
-from tfd._tfds.leaf_decoding import Misfit, Stored, decode_leaf, stored_keys
+from tfd._tfds.leaf_decoding import SchemaMismatch, Stored, decode_leaf, stored_keys
 from tfd._tfds.schema import Leaf, Path, Schema, empty_groups, leaves, numpy_dtype
 from tfd.errors import SchemaError
 
@@ -29,7 +29,7 @@ def nest(items: Iterable[tuple[Path, Any]]) -> dict[str, Any]:
     return tree
 
 
-class Decoder:
+class BatchDecoder:
     """Decodes batches by a schema; with None, it gives the stored features. Threads can share one."""
 
     def __init__(self, schema: Schema | None) -> None:
@@ -50,9 +50,9 @@ class Decoder:
         for leaf, keys in zip(self.leaves, self._keys, strict=True):
             try:
                 column = self._column(leaf, keys, parsed) if keys else _as_stored(leaf, unknown, batch.count)
-            except Misfit as misfit:
-                record, why = misfit.args
-                raise misfit_error(locate(record), leaf, why) from None
+            except SchemaMismatch as mismatch:
+                record, why = mismatch.args
+                raise mismatch_error(locate(record), leaf, why) from None
             columns.append((leaf.path or ("",), column))
         return nest(columns + [(path, {}) for path in self._empty])
 
@@ -62,7 +62,7 @@ class Decoder:
         return decode_leaf(leaf.feature, [sequence.length for sequence in leaf.outer], stored)
 
     def arrow(self, pa: Any, columns: dict[str, Any]) -> Any:
-        """A RecordBatch whose schema depends on the dataset's alone, where that is known."""
+        """Convert columns to a RecordBatch. Its types depend only on the dataset's schema, if known."""
         known = {leaf.path: leaf for leaf in self.leaves}
 
         def fields(group: dict[str, Any], path: Path) -> tuple[list[Any], list[str]]:
@@ -77,14 +77,14 @@ class Decoder:
         return pa.RecordBatch.from_arrays(*fields(columns, ()))
 
 
-def misfit_error(place: str, leaf: Leaf, why: str) -> SchemaError:
+def mismatch_error(where: str, leaf: Leaf, why: str) -> SchemaError:
     return SchemaError(
-        f"{place}: feature {leaf.key!r}: {why}. Check that features.json belongs to this data."
+        f"{where}: feature {leaf.key!r}: {why}. Check that features.json belongs to this data."
     )
 
 
 def _as_stored(leaf: Leaf, stored: dict[str, Any], count: int) -> Any:
-    """A class that is not known keeps its values under its own key, or under keys below it."""
+    """Collect the columns of a feature of unknown class, stored under its own key or keys below it."""
     found = {
         key[len(leaf.key) :].lstrip("/"): column for key, column in stored.items() if is_under(key, leaf.key)
     }
@@ -110,7 +110,7 @@ def _arrow_array(pa: Any, column: Any, leaf: Leaf | None) -> Any:
 
 
 def _arrow_of_arrays(pa: Any, arrays: list[Any], leaf: Leaf) -> Any:
-    """Arrays of different shapes as nested lists, of fixed size where the schema gives one."""
+    """Convert arrays of different shapes to nested lists, of fixed size where the schema gives one."""
     shape, dtype = leaf.feature.shape, numpy_dtype(leaf.feature.dtype)
     sizes = np.array([array.shape for array in arrays], np.int64).reshape(-1, len(shape))
     levels: list[Any] = []
@@ -126,20 +126,20 @@ def _arrow_of_arrays(pa: Any, arrays: list[Any], leaf: Leaf) -> Any:
 
 
 def split_rows(column: Any, count: int, lists: bool = True) -> list[Any]:
-    """The samples of a column, or of a dict of them. With `lists`, arrays of bytes become lists."""
+    """Split a column, or a dict of them, into samples. With `lists`, arrays of bytes become lists."""
     if isinstance(column, dict):
         rows = zip(*[split_rows(child, count, lists) for child in column.values()], strict=True)
         return [dict(zip(column, row, strict=True)) for row in rows] if column else [{} for _ in range(count)]
-    return [_tidy(row, lists) for row in column] if column.dtype == object else list(column)
+    return [_as_sample(row, lists) for row in column] if column.dtype == object else list(column)
 
 
-def _tidy(row: Any, lists: bool) -> Any:
-    """A sequence of arrays that turn out to have one shape is one array."""
+def _as_sample(row: Any, lists: bool) -> Any:
+    """Convert one row of an object column, stacking its arrays if they all have one shape."""
     if isinstance(row, Ragged):
-        return [_tidy(inner, lists) for inner in row] if lists else row
+        return [_as_sample(inner, lists) for inner in row] if lists else row
     if not isinstance(row, np.ndarray) or row.dtype != object:
         return row
     items = row.reshape(-1).tolist()
     if items and all(isinstance(item, np.ndarray) and item.shape == items[0].shape for item in items):
-        return _tidy(np.stack(items).reshape(row.shape + items[0].shape), lists)
+        return _as_sample(np.stack(items).reshape(row.shape + items[0].shape), lists)
     return row.tolist() if lists else row

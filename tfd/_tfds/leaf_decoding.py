@@ -1,4 +1,4 @@
-"""From one feature's stored values to its column."""
+"""Decodes one feature's stored values to its column."""
 
 from __future__ import annotations
 
@@ -19,18 +19,18 @@ if TYPE_CHECKING:
 
 
 class Stored(NamedTuple):
-    """One stored key of a batch: flat values, and where each record's end."""
+    """One stored key of a batch: flat values, and the offsets that divide them among the records."""
 
     values: NDArray[Any]
     bounds: NDArray[np.int64]
 
 
-class Misfit(Exception):
-    """A record (the first argument) does not hold what the schema says. The second says how."""
+class SchemaMismatch(Exception):
+    """A record does not match the schema. The arguments are its number in the batch, and the reason."""
 
 
 def is_dynamic(feature: Feature) -> bool:
-    """Whether the shape is stored too."""
+    """Return whether the feature's shape is stored beside its value."""
     return feature.encoding in ("bytes", "zlib") and feature.shape.count(None) > 1
 
 
@@ -41,27 +41,27 @@ def stored_dtype(feature: Feature) -> str:
 
 
 def item_size(feature: Feature) -> int | None:
-    """How many stored values one item takes, if that is fixed."""
+    """Return how many stored values one item takes, or None if that varies."""
     if feature.encoding != "none":
         return 1
     return None if None in feature.shape else math.prod(size or 0 for size in feature.shape)
 
 
 def stored_keys(leaf: Leaf) -> list[tuple[str, str]]:
-    """(key, dtype) of the values; then of the row lengths, outermost first; then of any stored shapes."""
-    nested = len(leaf.outer) > 1
-    base = leaf.key + "/value" * is_dynamic(leaf.feature)
-    keys = [(base + "/ragged_flat_values" * nested, stored_dtype(leaf.feature))]
+    """List the (key, dtype) of the values, the row lengths (outermost first), and any stored shapes."""
+    suffix = "/ragged_flat_values" if len(leaf.outer) > 1 else ""
+    base = leaf.key + "/value" if is_dynamic(leaf.feature) else leaf.key
+    keys = [(base + suffix, stored_dtype(leaf.feature))]
     keys += [(f"{base}/ragged_row_lengths_{level}", "int64") for level in range(len(leaf.outer) - 1)]
     if is_dynamic(leaf.feature):
-        keys.append((leaf.key + "/shape" + "/ragged_flat_values" * nested, "int64"))
+        keys.append((leaf.key + "/shape" + suffix, "int64"))
     return keys
 
 
-def _require(sound: NDArray[Any], what: str, counts: NDArray[Any]) -> None:
-    if not sound.all():
-        record = int(sound.argmin())
-        raise Misfit(record, f"expected {what}, found {counts[record]}")
+def _require(valid: NDArray[Any], what: str, counts: NDArray[Any]) -> None:
+    if not valid.all():
+        record = int(valid.argmin())
+        raise SchemaMismatch(record, f"expected {what}, found {counts[record]}")
 
 
 def _cast(values: NDArray[Any], dtype: str) -> NDArray[Any]:
@@ -71,15 +71,15 @@ def _cast(values: NDArray[Any], dtype: str) -> NDArray[Any]:
         return values.astype(numpy_dtype(dtype), copy=False)
 
 
-def _absent(dtype: str) -> Any:
-    """What TensorFlow gives for an optional feature that is None."""
+def _missing_value(dtype: str) -> Any:
+    """Return what TensorFlow gives for an optional feature that is None."""
     if dtype in ("string", "bool", "float64"):
         return {"string": b"", "bool": False, "float64": -np.inf}[dtype]
     return (np.finfo if "float" in dtype else np.iinfo)(numpy_dtype(dtype)).min
 
 
-def _sized(shape: Shape, count: int) -> tuple[int, ...]:
-    """A shape with its one unknown size worked out."""
+def _resolve_shape(shape: Shape, count: int) -> tuple[int, ...]:
+    """Fill in a shape's one unknown size, from the number of values."""
     known = math.prod(size for size in shape if size is not None)
     return tuple(count // max(known, 1) if size is None else size for size in shape)
 
@@ -91,7 +91,7 @@ def _decode_item(feature: Feature, data: Any, shape: Shape, out: NDArray[Any] | 
             raise ValueError(f"expected an image of shape {shape}, found {array.shape}")
         return array
     if feature.optional and not len(data):
-        return np.full(_sized(shape, 0), _absent(feature.dtype), numpy_dtype(feature.dtype))
+        return np.full(_resolve_shape(shape, 0), _missing_value(feature.dtype), numpy_dtype(feature.dtype))
     if feature.encoding == "zlib":
         stream = zlib.decompressobj()
         data = stream.decompress(data, MAX_RECORD)
@@ -101,11 +101,11 @@ def _decode_item(feature: Feature, data: Any, shape: Shape, out: NDArray[Any] | 
         flat = (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
     else:
         flat = np.frombuffer(bytearray(data), feature.dtype)
-    return flat.reshape(_sized(shape, len(flat)))
+    return flat.reshape(_resolve_shape(shape, len(flat)))
 
 
 def _stacked(feature: Feature, arrays: list[NDArray[Any]]) -> Any:
-    """For a shape with an unknown size: Ragged if only the first is, and otherwise an array of arrays."""
+    """Combine arrays of varying shape: a Ragged if only the first size varies, else an object array."""
     shape: Any = feature.shape
     if None in shape[1:]:
         return object_array(arrays)
@@ -117,17 +117,12 @@ def _encoded_items(feature: Feature, stored: Stored, shapes: Stored | None) -> A
     values, bounds = stored
     rank, arrays = len(feature.shape), []
     if shapes is not None:
-        _require(
-            np.diff(shapes.bounds) == rank * np.diff(bounds),
-            "a stored shape for each value",
-            np.diff(shapes.bounds),
-        )
-    # Each image goes straight to its place, while it is still in the CPU's cache.
-    dense = (
-        None
-        if None in feature.shape
-        else np.empty((len(values), *_sized(feature.shape, 0)), numpy_dtype(feature.dtype))
-    )
+        counts = np.diff(shapes.bounds)
+        _require(counts == rank * np.diff(bounds), "a stored shape for each value", counts)
+    # Each image is decoded straight into the batch, while it is still in the CPU's cache.
+    dense = None
+    if None not in feature.shape:
+        dense = np.empty((len(values), *_resolve_shape(feature.shape, 0)), numpy_dtype(feature.dtype))
     for number, data in enumerate(values):
         shape = feature.shape if shapes is None else tuple(shapes.values[rank * number :][:rank].tolist())
         out = None if dense is None else dense[number, ...]
@@ -137,7 +132,7 @@ def _encoded_items(feature: Feature, stored: Stored, shapes: Stored | None) -> A
             raise
         except Exception as error:
             record = int(np.searchsorted(bounds, number, "right")) - 1
-            raise Misfit(record, f"it cannot be decoded ({error})") from None
+            raise SchemaMismatch(record, f"it cannot be decoded ({error})") from None
         if out is None:
             arrays.append(array)
         elif array is not out:
@@ -145,47 +140,51 @@ def _encoded_items(feature: Feature, stored: Stored, shapes: Stored | None) -> A
     return _stacked(feature, arrays) if dense is None else dense
 
 
-def _plain_items(feature: Feature, stored: Stored, alone: bool) -> tuple[Any, NDArray[np.int64]]:
-    """The items, and where each record's end. With `alone`, a record is one item."""
+def _plain_items(feature: Feature, stored: Stored, one_per_record: bool) -> tuple[Any, NDArray[np.int64]]:
+    """Reshape unencoded values to items. Return them, and the offsets that divide them among records."""
     values, bounds = _cast(stored.values, feature.dtype), stored.bounds
     counts, shape = np.diff(bounds), feature.shape
     known = math.prod(size for size in shape if size is not None)
-    if None not in shape and alone:
+    if None not in shape and one_per_record:
         if feature.optional and known and not counts.all():
-            filled = np.full((len(counts), known), _absent(feature.dtype), values.dtype)
+            filled = np.full((len(counts), known), _missing_value(feature.dtype), values.dtype)
             _require((counts == 0) | (counts == known), f"{known} values", counts)
             filled[counts > 0] = values.reshape(-1, known)
             values, counts = filled, np.full_like(counts, known)
         _require(counts == known, f"{known} values for shape {shape}", counts)
-        return values.reshape(len(counts), *_sized(shape, 0)), np.arange(len(bounds))
+        return values.reshape(len(counts), *_resolve_shape(shape, 0)), np.arange(len(bounds))
     _require(
         counts % known == 0 if known else counts == 0,
         f"a multiple of {known} values for shape {shape}",
         counts,
     )
     if None not in shape:
-        return values.reshape(len(values) // max(known, 1), *_sized(shape, 0)), bounds // max(known, 1)
-    if not alone:
-        raise Misfit(0, "TFDS does not store the sizes in a sequence of tensors with an unknown size")
+        return values.reshape(len(values) // max(known, 1), *_resolve_shape(shape, 0)), bounds // max(
+            known, 1
+        )
+    if not one_per_record:
+        raise SchemaMismatch(0, "TFDS does not store the sizes in a sequence of tensors with an unknown size")
     if shape[0] is None:
-        return unchecked_ragged(
-            values.reshape(_sized(shape, len(values))), bounds // max(known, 1)
-        ), np.arange(len(bounds))
-    rows = unchecked_ragged(values, bounds)
-    return object_array([row.reshape(_sized(shape, len(row))) for row in rows]), np.arange(len(bounds))
+        items: Any = unchecked_ragged(
+            values.reshape(_resolve_shape(shape, len(values))), bounds // max(known, 1)
+        )
+    else:
+        rows = unchecked_ragged(values, bounds)
+        items = object_array([row.reshape(_resolve_shape(shape, len(row))) for row in rows])
+    return items, np.arange(len(bounds))
 
 
 def grouped(items: Any, offsets: NDArray[np.int64], length: int | None) -> Any:
-    """Rows of items: one more axis where their length is fixed and they are an array, else a Ragged."""
+    """Group items into rows: one more axis if they are an array and `length` is fixed, else a Ragged."""
     if length is None or isinstance(items, Ragged):
         return unchecked_ragged(items, offsets)
     return items.reshape(len(offsets) - 1, length, *items.shape[1:])
 
 
 def decode_leaf(feature: Feature, lengths: list[int | None], stored: list[Stored]) -> Any:
-    """The column of a feature inside sequences of these lengths, from its keys as `stored_keys` has them."""
+    """Decode the column of a feature inside sequences of these lengths. `stored` follows `stored_keys`."""
     if feature.encoding == "none":
-        items, bounds = _plain_items(feature, stored[0], alone=not lengths)
+        items, bounds = _plain_items(feature, stored[0], one_per_record=not lengths)
     else:
         values, bounds = stored[0]
         if not lengths and feature.optional and len(values) < len(bounds) - 1:

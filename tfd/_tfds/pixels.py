@@ -19,26 +19,26 @@ _GREY_WEIGHTS = 9797, 19234, 3737  # libpng's fixed point for 0.299, 0.587 and 0
 def decode_pixels(
     data: Encoded, dtype: str, channels: int | None, out: NDArray[Any] | None = None
 ) -> NDArray[Any]:
-    """(height, width, channels). With None, the channels are the file's own. `out` is `decode_image`'s."""
+    """Decode to (height, width, channels), by default the file's channels. `out` is as in `decode_image`."""
     if dtype == "float32":
         return np.ascontiguousarray(decode_pixels(data, "uint8", 4)).view("<f4")
     if data[:2] == b"\xff\xd8":
         pixels = _jpeg(data, channels, out)
     elif data[:8] == _PNG and data[24:25] == b"\x10":
-        pixels = _deep_png(data)
+        pixels = _png16(data)
         if (
             channels in (2, 4)
             and (key := pillow().open(io.BytesIO(data)).info.get("transparency")) is not None
         ):
-            shown = (np.atleast_3d(pixels) != key).any(axis=2)
-            pixels = np.dstack([pixels, shown * np.uint16(0xFFFF)])
+            opaque = (np.atleast_3d(pixels) != key).any(axis=2)
+            pixels = np.dstack([pixels, opaque * np.uint16(0xFFFF)])
     else:
         image = open_image(data)
         grey = image.mode in ("1", "L", "LA")
         # A colour that stands for transparency adds a channel only on request, unless it is a palette's.
         keyed = "transparency" in image.info and (image.mode == "P" or channels in (2, 4))
         alpha = image.mode.endswith("A") or keyed
-        mode = ("L" if grey else "RGB") + "A" * alpha
+        mode = ("L" if grey else "RGB") + ("A" if alpha else "")
         pixels = np.array(image if image.mode == mode else image.convert(mode))
     pixels = _with_channels(pixels if pixels.ndim == 3 else pixels[..., None], channels)
     if pixels.dtype == dtype:
@@ -63,8 +63,8 @@ def _jpeg(data: Encoded, channels: int | None, out: NDArray[Any] | None) -> NDAr
     return np.asarray(light[..., :3].astype(np.uint16) * light[..., 3:] // 255, np.uint8)
 
 
-def _deep_png(data: Encoded) -> NDArray[np.uint16]:
-    """Pillow keeps only the high bytes of 16-bit colour, but can be told to take the others."""
+def _png16(data: Encoded) -> NDArray[np.uint16]:
+    """Decode a 16-bit PNG. Pillow keeps only the high bytes of colour, so a second pass reads the low."""
 
     def decoded(raw_mode: str | None) -> NDArray[Any]:
         image = pillow().open(io.BytesIO(data))

@@ -15,7 +15,7 @@ from tfd._tfds import arranging, locating
 from tfd._tfds.choosing import by_path, only_skips, require_known, selected
 from tfd._tfds.cursor import RangeBatching
 from tfd._tfds.dataset import chosen_schema
-from tfd._tfds.decoding import Decoder
+from tfd._tfds.decoding import BatchDecoder
 from tfd._tfds.handover import Handover, no_rows, prepare
 from tfd._tfds.planning import TFDSShard, file_ranges, plan, shuffled
 from tfd._tfds.prepared import Prepared, check_count, directory_of
@@ -37,7 +37,7 @@ class TFDSScan(Scan[TFDSShard]):
     """
 
     _shards: list[TFDSShard]
-    _decoder: Decoder
+    _decoder: BatchDecoder
     _arranger: arranging.Arranger
     _handover: Handover | None
     _batch_size: int
@@ -225,7 +225,7 @@ def read_tfds(
     elif schema is not None:
         schema = arranging.with_frames_encoded(chosen_schema(first, features, decoders) or schema, lifted)
     arranger = arranging.Arranger(schema, supervised, lifted, fps)
-    return TFDSScan(shards, Decoder(schema), arranger, handover, batch_size, threads, verify, names)
+    return TFDSScan(shards, BatchDecoder(schema), arranger, handover, batch_size, threads, verify, names)
 
 
 def _handed_over(

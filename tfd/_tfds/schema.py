@@ -1,4 +1,4 @@
-"""A dataset's features, from any of the three spellings of features.json. Nothing it names is imported."""
+"""Parses a dataset's features from any of the three formats of features.json, importing nothing it names."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ Schema = Union[Feature, Sequence, dict[str, "Schema"]]  # noqa: UP007
 
 @dataclass(frozen=True)
 class Leaf:
-    """A feature with its place: the names that lead to it, and the sequences around it, outermost first."""
+    """A feature, the names that lead to it, and the sequences around it, outermost first."""
 
     path: Path
     feature: Feature
@@ -75,14 +75,14 @@ def class_names(schema: Schema | None) -> dict[str, list[str]]:
 
 
 def steps_name(schema: Schema | None) -> str | None:
-    """The top-level feature that holds an episode's steps, if there is one."""
+    """Return the name of the top-level feature that holds an episode's steps, or None."""
     children = schema.items() if isinstance(schema, dict) else ()
     names = [name for name, child in children if isinstance(child, Sequence) and child.kind == "Dataset"]
     return "steps" if "steps" in names else next(iter(names), None)
 
 
 def empty_groups(schema: Schema, path: Path = ()) -> Iterator[Path]:
-    """Where a group has no features, as the episode_metadata of many RLDS datasets."""
+    """Yield the paths of groups with no features, such as episode_metadata in many RLDS datasets."""
     if isinstance(schema, Sequence):
         yield from empty_groups(schema.feature, path)
     elif isinstance(schema, dict):
@@ -95,7 +95,7 @@ def empty_groups(schema: Schema, path: Path = ()) -> Iterator[Path]:
 def rewritten(
     schema: Schema, change: Callable[[Path, Feature], Schema | None], path: Path = (), prune: bool = False
 ) -> Schema | None:
-    """The schema with each feature replaced by what `change` gives. None removes it.
+    """Replace each feature of the schema with what `change` returns. None removes it.
 
     With `prune`, groups that were empty to begin with go too.
     """
@@ -111,7 +111,7 @@ def rewritten(
 
 
 def describe(leaf: Leaf) -> str:
-    """As in "Dataset of Image uint8 (64, 64, 3)"."""
+    """Describe a feature, as in "Dataset of Image uint8 (64, 64, 3)"."""
     feature = leaf.feature
     around = "".join(f"{s.kind}{'' if s.length is None else f'[{s.length}]'} of " for s in leaf.outer)
     if feature.encoding == "stored":
@@ -121,13 +121,13 @@ def describe(leaf: Leaf) -> str:
 
 
 def json_field(body: Mapping[str, Any], name: str, default: Any = None) -> Any:
-    """A field under its camelCase or its snake_case name. As in protobuf's JSON, null means absent."""
+    """Get a field by its camelCase or snake_case name. As in protobuf's JSON, null means absent."""
     value = body.get(name, body.get(re.sub("[A-Z]", lambda letter: "_" + letter[0].lower(), name)))
     return default if value is None else value
 
 
 def json_integer(value: Any) -> int:
-    """An int64 in any spelling that protobuf's JSON allows, such as 1000, "1000", 1000.0 or "1e3"."""
+    """Parse an int64 in any form that protobuf's JSON allows, such as 1000, "1000", 1000.0 or "1e3"."""
     if re.fullmatch(r"[-+]?\d+(\.\d*)?([eE][-+]?\d{1,3})?", text := str(value).strip()):
         number = Decimal(text)
         if -(2**63) <= number < 2**63 and number == int(number):
@@ -184,18 +184,18 @@ def _node(node: Mapping[str, Any], path: Path) -> Schema:
     if not module.startswith("tensorflow_datasets.core.features"):
         return Feature(kind, encoding="stored")
     if json_field(node, "jsonFeature") is not None:
-        body, is_old = json.loads(body["json"]), True  # The old content, inside the new spelling.
+        body, is_old = json.loads(body["json"]), True  # The old content, inside the new format.
     if kind == "FeaturesDict":
         children = body if is_old else json_field(body, "features", {})
         return {name: parse_node(child, (*path, name)) for name, child in sorted(children.items())}
     if kind in ("Sequence", "Dataset"):
-        # The protobuf spellings leave out a length of zero.
+        # The protobuf formats leave out a length of zero.
         length = json_field(body, "length", None if is_old else 0)
         return Sequence(parse_node(body["feature"], path), _size(length), kind)
-    return _simple(kind, body)
+    return _leaf_node(kind, body)
 
 
-def _simple(kind: str, body: Mapping[str, Any]) -> Schema:
+def _leaf_node(kind: str, body: Mapping[str, Any]) -> Schema:
     if kind in ("Tensor", "Scalar"):
         return _tensor(kind, body)
     if kind == "Text":
@@ -220,7 +220,7 @@ def _simple(kind: str, body: Mapping[str, Any]) -> Schema:
 
 
 def parse_node(node: Any, path: Path = ()) -> Schema:
-    """Raises SchemaError, which names the feature."""
+    """Parse one node of features.json. Raises a SchemaError that names the feature."""
     try:
         return _node(node, path)
     except SchemaError:
@@ -231,5 +231,5 @@ def parse_node(node: Any, path: Path = ()) -> Schema:
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    """NumPy has no bfloat16, whose values float32 holds exactly."""
+    """Return the NumPy dtype for a feature's. NumPy lacks bfloat16, which float32 holds exactly."""
     return np.dtype({"string": "object", "bfloat16": "float32"}.get(name, name))

@@ -15,7 +15,7 @@ from tfd._features.specs import KINDS, VarLenFeature
 from tfd._index.companion import open_companion
 from tfd._index.container import ContainerWriter
 from tfd._read.table import Source
-from tfd._tfds.decoding import misfit_error
+from tfd._tfds.decoding import mismatch_error
 from tfd._tfds.leaf_decoding import Stored, is_dynamic, item_size, stored_keys
 from tfd._tfds.schema import Leaf, Schema, leaves
 from tfd._util.machine import cpu_count
@@ -123,7 +123,7 @@ class StepIndex:
             size, depth = item_size(leaf.feature) or 1, len(leaf.outer)
             count = len(lengths[keys[1]]) if depth > 1 else found.get(keys[0], ([], 0, 0, 0))[3] // size
             if columns and count != len(columns[0]):
-                raise misfit_error(
+                raise mismatch_error(
                     locate(0), leaf, f"it has {count} steps, and others have {len(columns[0])}"
                 )
             try:
@@ -137,7 +137,7 @@ class StepIndex:
                 for key, ends in zip(keys, bounds, strict=True):
                     columns.append(_core.locate_frames(record, key.encode(), KINDS[self._dtypes[key]], ends))
             except (ValueError, IndexError) as error:
-                raise misfit_error(
+                raise mismatch_error(
                     locate(0), leaf, f"its values do not divide into steps ({error})"
                 ) from None
         if not columns:

@@ -11,8 +11,8 @@ import numpy as np
 from tfd._read.table import Source
 from tfd._read.views.node import Draw, Node, digest
 from tfd._tfds.choosing import is_under
-from tfd._tfds.decoding import misfit_error, nest, split_rows
-from tfd._tfds.leaf_decoding import Misfit, decode_leaf, grouped, stored_keys
+from tfd._tfds.decoding import mismatch_error, nest, split_rows
+from tfd._tfds.leaf_decoding import SchemaMismatch, decode_leaf, grouped, stored_keys
 from tfd._tfds.schema import Leaf, Schema, leaves, steps_name
 from tfd._tfds.step_index import StepIndex, is_addressable
 from tfd.errors import SchemaError
@@ -120,11 +120,11 @@ class StepNode(Node):
         stored = [self.index.read(key, episodes, steps, feature.encoding != "none") for key in keys]
         try:
             column = decode_leaf(feature, [sequence.length for sequence in leaf.outer[1:]], stored)
-        except Misfit as misfit:
-            source, episode = self.index.source, int(episodes[misfit.args[0]])
-            step = steps[misfit.args[0]] - self.index.starts[episode]
+        except SchemaMismatch as mismatch:
+            source, episode = self.index.source, int(episodes[mismatch.args[0]])
+            step = steps[mismatch.args[0]] - self.index.starts[episode]
             place = source.attempt(lambda: source.describe(episode))
-            raise misfit_error(f"{place}, step {step}", leaf, misfit.args[1]) from None
+            raise mismatch_error(f"{place}, step {step}", leaf, mismatch.args[1]) from None
         return column if repeats is None else column[repeats]
 
     def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from tfd._features.ragged import object_array
 from tfd._storage.atomic import AtomicFile
-from tfd._tfds.leaf_decoding import Misfit, Stored, decode_leaf
+from tfd._tfds.leaf_decoding import SchemaMismatch, Stored, decode_leaf
 from tfd._tfds.schema import Feature
 from tfd._util.imports import require_extra
 from tfd.errors import InputError, SchemaError
@@ -43,16 +43,20 @@ class VideoFrameSequence:
     Args:
         frames: A sequence of image files' bytes, or of arrays.
         fps: Frames in a second. It labels the frames, and never drops or repeats one.
+
+    Raises:
+        InputError: `fps` is not a positive number.
+        SchemaError: On reading a frame that cannot be decoded as an image.
     """
 
     def __init__(self, frames: Any, fps: float = 30.0) -> None:
         self._frames, self.fps = frames, checked_fps(fps)
-        self._feature, self._place = _ANY_IMAGE, "The video"
+        self._feature, self._where = _ANY_IMAGE, "The video"
 
     @classmethod
-    def _of(cls, frames: Any, fps: float, feature: Feature | None, place: str) -> VideoFrameSequence:
+    def _of(cls, frames: Any, fps: float, feature: Feature | None, where: str) -> VideoFrameSequence:
         video = cls(frames, fps)
-        video._feature, video._place = feature or _ANY_IMAGE, place
+        video._feature, video._where = feature or _ANY_IMAGE, where
         return video
 
     def __len__(self) -> int:
@@ -74,29 +78,29 @@ class VideoFrameSequence:
     def __getitem__(self, item: int | slice) -> Any:
         frame = self._frames[item]
         if isinstance(item, slice):
-            return self._of(frame, self.fps, self._feature, self._place)
+            return self._of(frame, self.fps, self._feature, self._where)
         if isinstance(frame, (bytes, memoryview)):
             try:
                 frame = decode_leaf(self._feature, [], [Stored(object_array([frame]), np.arange(2))])[0]
-            except Misfit as misfit:
-                raise SchemaError(f"{self._place}, frame {item}: {misfit.args[1]}.") from None
+            except SchemaMismatch as mismatch:
+                raise SchemaError(f"{self._where}, frame {item}: {mismatch.args[1]}.") from None
         else:
             frame = np.array(frame)
         frame = frame[..., None] if frame.ndim == 2 else frame
         if frame.ndim != 3 or not 1 <= frame.shape[2] <= 4:
-            raise SchemaError(f"{self._place}, frame {item}: the shape {frame.shape} is not an image's.")
+            raise SchemaError(f"{self._where}, frame {item}: the shape {frame.shape} is not an image's.")
         if frame.dtype != np.uint8:
             frame = np.clip(np.nan_to_num(frame.astype(np.float64)), 0, 255).astype(np.uint8)
         return np.ascontiguousarray(frame[..., :3] if frame.shape[2] >= 3 else frame[..., [0, 0, 0]])
 
     def iter_frame_arrays(self) -> Iterator[NDArray[np.uint8]]:
-        """The frames in order, one in memory at a time."""
+        """Yield the frames in order as arrays, decoding one at a time."""
         return (self[number] for number in range(len(self)))
 
     __iter__ = iter_frame_arrays
 
     def iter_frames(self) -> Iterator[Any]:
-        """The frames as PyAV's `VideoFrame`s, with their timestamps."""
+        """Yield the frames as PyAV `VideoFrame` objects, with timestamps."""
         av, tick = _av(), 1 / self._rate
         for number, pixels in enumerate(self):
             frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
@@ -110,7 +114,14 @@ class VideoFrameSequence:
     def clipped(
         self, from_timestamp_s: float | None = None, to_timestamp_s: float | None = None
     ) -> VideoFrameSequence:
-        """The frames from floor(from * fps) up to ceil(to * fps). Times count from this view's start."""
+        """Return a view of the frames from floor(from * fps) up to ceil(to * fps).
+
+        Args:
+            from_timestamp_s, to_timestamp_s: Seconds from this view's start. By default, its start and end.
+
+        Raises:
+            InputError: The times are out of order, or outside the video.
+        """
         # Rounding keeps 0.1 * 30 from reaching into a fourth frame.
         start = round((from_timestamp_s or 0) * self.fps, 6)
         stop = len(self) if to_timestamp_s is None else round(to_timestamp_s * self.fps, 6)
@@ -124,14 +135,22 @@ class VideoFrameSequence:
     def write_mp4(
         self, target: str | os.PathLike[str] | BinaryIO, *, codec: str = "h264", **options: object
     ) -> None:
-        """Encode an MP4 with PyAV, to a seekable binary file or to a path, where it appears when complete.
+        """Encode the frames as an MP4, with PyAV.
 
-        `options` go to the encoder, as in `crf=18`. An odd width or height is made even by repeating the
-        last column or row, which players need.
+        Players need an even width and height, so an odd one grows by repeating the last column or row.
+
+        Args:
+            target: A seekable binary file, or a path, where the file appears once it is complete.
+            codec: The encoder's name in PyAV.
+            **options: For the encoder, as in `crf=18`.
+
+        Raises:
+            InputError: There are no frames.
+            SchemaError: The frames differ in size.
         """
         av = _av()
         if not len(self):
-            raise InputError(f"{self._place} has no frames to write.")
+            raise InputError(f"{self._where} has no frames to write.")
         if isinstance(target, (str, os.PathLike)):
             with AtomicFile(target) as out:
                 self.write_mp4(out.file, codec=codec, **options)
@@ -145,7 +164,7 @@ class VideoFrameSequence:
             for number, pixels in enumerate(self):
                 if pixels.shape != shape:
                     raise SchemaError(
-                        f"{self._place}, frame {number}: its shape is {pixels.shape}, and the first's "
+                        f"{self._where}, frame {number}: its shape is {pixels.shape}, and the first's "
                         f"{shape}. Resize the frames to one size."
                     )
                 frame = av.VideoFrame.from_ndarray(np.pad(pixels, padding, "edge"), format="rgb24")

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from tfd import _core
-from tfd._compression.stream import InflatedStream, distrust
+from tfd._compression.stream import InflatedStream, stop_before_suspect
 from tfd._formats.sniff import Format, open_window
 from tfd._formats.tar.listing import Listing
 from tfd._formats.tar.walk import BLOCK, list_archive
@@ -164,7 +164,7 @@ def _stream_is_cut(window: Window) -> bool:
     """Return whether a stream has ended early, and not because its compressed data failed a check."""
     stream = window.stream
     return window.failure is not None and not (
-        isinstance(stream, InflatedStream) and stream.doubtful is not None
+        isinstance(stream, InflatedStream) and stream.suspect_from is not None
     )
 
 
@@ -183,12 +183,12 @@ def _listing(path: str, damage: list[Damage], report: Report) -> Listing:
     stream = window.stream
     cut = listing.losses.cut_member or listing.size % BLOCK != 0
     report.truncated = bool(damage) and (_stream_is_cut(window) if window.failure else cut)
-    if not isinstance(stream, InflatedStream) or stream.doubtful is None:
+    if not isinstance(stream, InflatedStream) or stream.suspect_from is None:
         return listing
     # Nothing else vouches for a member's data, so what a failed check covers is left out.
     damage.clear()
     with open_window(path, "tar") as window:
-        distrust(window, stream)
+        stop_before_suspect(window, stream)
         return list_archive(window, damage.append)
 
 
@@ -198,14 +198,14 @@ def _judge_silent_losses(path: str, listing: Listing, found: _Findings) -> None:
     for start, stop in listing.holes():
         if old is not None and old.within(start, stop - start).any():
             found.damage.append(Damage(path, start, stop - start, "members have been overwritten with zeros"))
-            listing.note_loss(start, stop)
+            listing.mark_damaged(start, stop)
         else:
             doubtful.append(start)
     if doubtful and old is None:
         warn_of_zeros(path, doubtful[0], len(doubtful))
     end_is_known_lost = listing.losses.cut_member or any(at >= found.end for at in listing.losses.offsets)
     if old is not None and (old.starts >= found.end).any() and not end_is_known_lost:
-        listing.note_loss(found.end, found.end)
+        listing.mark_damaged(found.end, found.end)
 
 
 def _tar(path: str, report: Report, found: _Findings, progress: Progress) -> Iterator[_Data]:
@@ -217,7 +217,7 @@ def _tar(path: str, report: Report, found: _Findings, progress: Progress) -> Ite
     elif listing.unterminated and not found.damage:
         warn_unterminated(path)  # The copy will have them, so this is the last sign.
     _judge_silent_losses(path, listing, found)
-    left_out, report.records = listing.not_whole("first_dot")
+    left_out, report.records = listing.entries_to_drop("first_dot")
     for member in np.flatnonzero(left_out).tolist():
         name = listing.name(member)
         keys = (_core.split_name(name, True) or ())[:1]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -33,19 +33,24 @@ def name_of(row: Any, text: bytes) -> str:
     return decode_name(text[start : start + int(row["text_size"])])
 
 
-def tidy_name(name: str) -> str:
+def _split_names(names: Iterable[str], key_rule: KeyRule) -> list[tuple[str, str]]:
+    """Return the (key, field) of each name that has them."""
+    return [split for name in names if (split := _core.split_name(name, key_rule == "first_dot"))]
+
+
+def _normalize(name: str) -> str:
     return posixpath.normpath(name).lstrip("/")
 
 
-def link_target(name: str, link: str, symbolic: bool) -> str | None:
-    """The tidy name of the member that a link points at, or None if that is outside the archive."""
+def _link_target(name: str, link: str, symbolic: bool) -> str | None:
+    """Return the normalized name that a link points at, or None if that is outside the archive."""
     if not symbolic:
-        return tidy_name(link)
-    return None if link.startswith("/") else tidy_name(posixpath.join(posixpath.dirname(name), link))
+        return _normalize(link)
+    return None if link.startswith("/") else _normalize(posixpath.join(posixpath.dirname(name), link))
 
 
 def _look_up(name: str, members: dict[str, int], leads_to: dict[int, int | str | None]) -> int | None:
-    """The member of this name, where folders on the way may be symbolic links."""
+    """Find the member with this name, following symbolic links among its folders."""
     for _ in range(_LINK_DEPTH):
         if name in members:
             return members[name]
@@ -55,12 +60,12 @@ def _look_up(name: str, members: dict[str, int], leads_to: dict[int, int | str |
         target = leads_to[members[folder]] if folder else None
         if not isinstance(target, str):
             break
-        name = tidy_name(target + name[len(folder) :])
+        name = _normalize(target + name[len(folder) :])
     return None
 
 
-class Losses(NamedTuple):
-    """The damage that a listing passed over."""
+class SkippedDamage(NamedTuple):
+    """The damage that was skipped while listing."""
 
     offsets: list[int]
     names: list[str]  # What the damaged headers seem to say.
@@ -68,13 +73,14 @@ class Losses(NamedTuple):
 
 
 class Listing:
-    """`members` has a row for every entry. A link to a file in its archive has that file's place and kind.
+    """The entries of a tar stream, one row of `members` each.
 
+    A link to a file in its archive has that file's offset, size and kind.
     `unterminated` says that the end-of-archive blocks are missing, and `size` is the stream's.
     """
 
     def __init__(
-        self, members: NDArray[Any], text: bytes, losses: Losses, unterminated: bool, size: int
+        self, members: NDArray[Any], text: bytes, losses: SkippedDamage, unterminated: bool, size: int
     ) -> None:
         self.size = size
         self.members = members
@@ -85,7 +91,8 @@ class Listing:
         self.extents = members["header_size"] + (members["stored"] + 511) // 512 * 512
         if self.dangling():
             cuts = np.flatnonzero(members["starts_archive"]).tolist()
-            for start, stop in zip([0, *cuts], [*cuts, len(members) - losses.cut_member], strict=True):
+            end = len(members) - 1 if losses.cut_member else len(members)
+            for start, stop in zip([0, *cuts], [*cuts, end], strict=True):
                 self._resolve_links(range(start, stop))
 
     def name(self, member: int) -> str:
@@ -97,7 +104,7 @@ class Listing:
         return decode_name(self.text[start : self.text.index(0, start)])
 
     def holes(self) -> list[tuple[int, int]]:
-        """The start and stop of each run of zeros that is more than the stream's end.
+        """Return the (start, stop) of each run of zeros, other than a normal end of the stream.
 
         Archives were joined there, or members overwritten: only an earlier index can tell which.
         """
@@ -112,22 +119,22 @@ class Listing:
                 runs.append((start, stop))
         return runs
 
-    def note_loss(self, start: int, stop: int) -> None:
-        """Take the stretch for damage, and so for no joint between archives."""
+    def mark_damaged(self, start: int, stop: int) -> None:
+        """Record a byte range as damage, rather than as the gap between two concatenated archives."""
         bisect.insort(self.losses.offsets, start)
         self.members["starts_archive"][self.offsets == stop] = 0
 
     def ends_inside_sample(self) -> bool:
-        """Whether the end-of-archive blocks are missing, and the samples suggest that members are too."""
+        """Return whether the end-of-archive blocks are missing, and a sample seems to lack members."""
         if not self.unterminated:
             return False
-        grouping = Grouping(self, "first_dot", np.zeros(len(self.members), bool))
+        grouping = Grouping(self, "first_dot")
         sizes, order = grouping.rows["length"], grouping.sample_of[grouping.sample_of >= 0]
         scattered = (np.diff(order) < 0).any()
         return len(sizes) > 1 and bool((sizes.min() if scattered else sizes[-1]) < sizes.max())
 
     def dangling(self) -> list[int]:
-        """The links that lead to no file in the archive."""
+        """Return the links that lead to no file in the archive."""
         kinds = self.members["kind"]
         return list(np.flatnonzero((kinds == HARDLINK) | (kinds == SYMLINK)).tolist())
 
@@ -139,9 +146,9 @@ class Listing:
         for member, kind in zip(archive, kinds, strict=True):
             name = self.name(member)
             if kind in (HARDLINK, SYMLINK):
-                target = link_target(name, self.link(member), kind == SYMLINK)
+                target = _link_target(name, self.link(member), kind == SYMLINK)
                 leads_to[member] = latest.get(str(target), target) if kind == HARDLINK else target
-            latest[tidy_name(name)] = member
+            latest[_normalize(name)] = member
         links, files = [], []
         for link in leads_to:
             at: int | None = link
@@ -157,26 +164,22 @@ class Listing:
             self.members[column][links] = self.members[column][files]
 
     def samples(self, key_rule: KeyRule) -> Grouping:
-        """The whole samples. Where there is damage, those that may have lost a member to it are left out."""
-        grouping = Grouping(self, key_rule, np.zeros(len(self.members), bool))
+        """Group the members into samples, without those that may have lost a member to damage."""
+        grouping = Grouping(self, key_rule)
         if not self.losses.offsets or not len(grouping.rows):
             return grouping
         return Grouping(self, key_rule, np.isin(grouping.sample_of, self._incomplete(grouping, key_rule)))
 
-    def not_whole(self, key_rule: KeyRule) -> tuple[NDArray[np.bool_], int]:
-        """The entries that a copy must leave out to hold no part of a sample, and the samples that remain."""
-        every = Grouping(self, key_rule, np.zeros(len(self.members), bool))
+    def entries_to_drop(self, key_rule: KeyRule) -> tuple[NDArray[np.bool_], int]:
+        """Return a mask of the entries to drop to leave no partial sample, and how many samples remain."""
+        every = Grouping(self, key_rule)
         lost = np.zeros(len(self.members), bool)
         if self.losses.offsets:
             broken = self.dangling()  # Their files may have been in the damage.
-            keys = {
-                split[0]
-                for link in broken
-                if (split := _core.split_name(self.name(link), key_rule == "first_dot"))
-            }
-            halves = [sample for sample, (key, _) in enumerate(every) if key in keys]
+            keys = {key for key, _ in _split_names(map(self.name, broken), key_rule)}
+            with_broken_links = [sample for sample, (key, _) in enumerate(every) if key in keys]
             lost = np.isin(
-                every.sample_of, halves + (self._incomplete(every, key_rule) if len(every) else [])
+                every.sample_of, with_broken_links + (self._incomplete(every, key_rule) if len(every) else [])
             )
             lost &= every.sample_of >= 0
             lost[broken] = True
@@ -190,7 +193,7 @@ class Listing:
         return lost, len(np.unique(every.sample_of[~lost & (every.sample_of >= 0)]))
 
     def _incomplete(self, grouping: Grouping, key_rule: KeyRule) -> list[int]:
-        """The sample that was cut, and those next to damage that lack a field which others or it had."""
+        """Return the truncated sample, and those next to damage that seem to lack a field."""
         used = grouping.sample_of >= 0
         samples, offsets, sizes = grouping.sample_of[used], self.offsets[used], grouping.rows["length"]
         cut = [int(grouping.sample_of[-1])] if self.losses.cut_member else []
@@ -201,24 +204,23 @@ class Listing:
         else:
             after = np.searchsorted(offsets, self.losses.offsets[:-1] if cut else self.losses.offsets)
             suspects = samples[np.clip(np.concatenate([after - 1, after]), 0, len(samples) - 1)]
-        lost = {
-            split[1]
-            for name in self.losses.names
-            if (split := _core.split_name(name, key_rule == "first_dot"))
-        }
-        doubted, most = set(suspects.tolist()), sizes.max()
+        lost = {field for _, field in _split_names(self.losses.names, key_rule)}
+        suspect_set, most = set(suspects.tolist()), sizes.max()
         return cut + [
             sample
             for sample, (_, fields) in enumerate(grouping)
-            if sample in doubted and (len(fields) < most or not lost <= dict(fields).keys())
+            if sample in suspect_set and (len(fields) < most or not lost <= dict(fields).keys())
         ]
 
 
 class Grouping:
     """A listing's samples under one key rule, as the index stores them. Iterates as (key, fields)."""
 
-    def __init__(self, listing: Listing, key_rule: KeyRule, excluded: NDArray[np.bool_]) -> None:
+    def __init__(
+        self, listing: Listing, key_rule: KeyRule, excluded: NDArray[np.bool_] | None = None
+    ) -> None:
         self.listing = listing
+        excluded = np.zeros(len(listing.members), bool) if excluded is None else excluded
         self.rows, self.keys, self.members, self.fields, self.sources, self.sample_of = _core.group_members(
             listing.members, listing.text, key_rule == "first_dot", excluded.view(np.uint8)
         )
@@ -244,13 +246,13 @@ class Grouping:
                 key_start = key_end
 
     def left_out(self) -> list[int]:
-        """The entries, other than directories, that are in no sample."""
+        """Return the entries, other than directories, that are in no sample."""
         unused = self.listing.members["kind"] != DIRECTORY
         unused[self.sources] = False
         return list(np.flatnonzero(unused).tolist())
 
     def replaced(self) -> list[int]:
-        """The members whose key and field a later member has too."""
+        """Return the members whose key and field a later member has too."""
         hidden = self.sample_of >= 0
         hidden[self.sources] = False
         return list(np.flatnonzero(hidden).tolist())

@@ -1,14 +1,14 @@
-"""The one reader of a tar stream in order, which can find its way again after damage."""
+"""Reads a tar stream in order, and finds the next header after damage."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tfd import _core
-from tfd._formats.tar.listing import OTHER, SPARSE, Listing, Losses, decode_name, name_of
+from tfd._formats.tar.listing import OTHER, SPARSE, Listing, SkippedDamage, decode_name, name_of
 from tfd._formats.tfrecord import MAX_RECORD
 from tfd._storage.damage import Damage
 from tfd._storage.window import Window, out_of_memory
@@ -36,19 +36,10 @@ _AHEAD = 512 << 10  # Small enough that the headers are still in the CPU's cache
 _LISTING_AHEAD = 2 << 20  # Threads that list archives side by side lose more to handing over the GIL.
 
 
-class Member(NamedTuple):
-    name: str
-    kind: str  # "file", "hardlink", "symlink", "directory" or "other".
-    link: str
-    data: bytes
-    offset: int
-    archive: int  # Counts the archives that were joined before this member's.
-
-
 class Walk:
-    """Yields the entries of each buffer. On resuming, it passes over what is left of the last one's data.
+    """Yields the entries of each buffer. On resuming, it skips the rest of the last one's data.
 
-    Damage is raised, or told to `on_damage` and passed over.
+    Damage is raised, or reported to `on_damage` and skipped.
     """
 
     def __init__(self, window: Window, on_damage: OnDamage, headers_only: bool) -> None:
@@ -61,28 +52,28 @@ class Walk:
 
     def __iter__(self) -> Iterator[tuple[NDArray[Any], bytes]]:
         window, scanner = self.window, _core.TarScanner()
-        need, ahead, lost_flag = BLOCK, _AHEAD, b""
-        most_ahead = _LISTING_AHEAD if self.headers_only else _AHEAD
+        need, ahead, lost_type = BLOCK, _AHEAD, b""
+        max_ahead = _LISTING_AHEAD if self.headers_only else _AHEAD
         while True:
             whole = window.need(need, ahead)
             start = window.offset
             members, text, stop, state, need = scanner.scan(window.data, start)
             if len(members):
-                if lost_flag and (lost_flag in b"xXL" or _may_be_shortened(name_of(members[0], text))):
+                if lost_type and (lost_type in b"xXL" or _may_be_shortened(name_of(members[0], text))):
                     members["kind"][0] = OTHER
-                lost_flag = b""
+                lost_type = b""
                 if window.stream.size is None and members["stored"][-1] > MAX_RECORD:
                     self.cut_member, last = True, members[-1]
                     yield members if self.headers_only else members[:-1], text
-                    what = f"the member {_shown(name_of(last, text))} has {last['stored']} bytes"
+                    what = f"the member {_quote(name_of(last, text))} has {last['stored']} bytes"
                     return self._end(int(last["header"]), f"{what}, above the limit of 4 GiB")
                 yield members, text
                 if not window.skip(start + stop - window.offset):
                     self.cut_member, last = True, members[-1]
-                    where = f" inside the member {_shown(name_of(last, text))}"
+                    where = f" inside the member {_quote(name_of(last, text))}"
                     return self._end(int(last["header"]), "the file is truncated", where)
-                sparse = self.headers_only and window.stream.size and stop > _LARGE_MEMBER * len(members)
-                ahead = 8 * BLOCK if sparse else min(most_ahead, 4 * ahead)
+                large = self.headers_only and window.stream.size and stop > _LARGE_MEMBER * len(members)
+                ahead = 8 * BLOCK if large else min(max_ahead, 4 * ahead)
             else:
                 window.advance(stop)
             if state in ("cut", "entry") and (whole or stop):
@@ -94,10 +85,10 @@ class Walk:
                 return self._end(window.offset, _PROBLEMS[state])
             at = window.offset - (BLOCK if state == "lone zeros" else 0)
             self._raise_unless_skipping(at, _PROBLEMS[state])
-            lost_flag = b"0"
+            lost_type = b"0"
             if state != "lone zeros":
-                lost_flag = bytes(window.data[156:157])
-                if lost_flag not in b"xXLKg5":
+                lost_type = bytes(window.data[156:157])
+                if lost_type not in b"xXLKg5":
                     self.lost_names.append(decode_name(bytes(window.data[:100]).partition(b"\0")[0]))
                 _seek_header(window)
             self._report(at, _PROBLEMS[state])
@@ -122,25 +113,26 @@ class Walk:
             self.on_damage(Damage(self.window.path, offset, self.window.offset - offset + unread, what))
 
 
-def _shown(name: str) -> str:
-    """Quote a name for a message. Of a long one, the end tells it from its neighbours."""
+def _quote(name: str) -> str:
+    """Quote a name for a message. A long one keeps its end, which tells it from its neighbours."""
     return repr(name if len(name) <= 48 else "..." + name[-45:])
 
 
 def _may_be_shortened(name: str) -> bool:
-    """Whether a name looks like the stand-in for one that an extended header gave."""
+    """Return whether a name looks like a placeholder for one given in an extended header."""
     return len(name.encode("utf-8", "surrogateescape")) >= 99 or "?" in name or "GNUSparseFile" in name
 
 
 def _is_header(data: memoryview) -> bool:
-    """Whether a block is a header, perhaps a damaged one."""
+    """Return whether a block is a header, perhaps a damaged one."""
     return bytes(data[257:262]) == b"ustar" or _core.tar_block_kind(data) == "entry"
 
 
 def _true_end(entry: memoryview, last: bool) -> int:
-    """Where a member ends whose damaged header makes `entry` of it: sooner, if the damage is in its size.
+    """Return the size of a member with a damaged header. `entry` is as long as that header claims.
 
-    Headers within it are then the archive's own, and not those of an archive that the member holds.
+    The member is shorter if the damage is in its size field. Headers within `entry` are then
+    the archive's own, and not those of an archive that the member holds.
     """
     blocks = range(BLOCK, len(entry), BLOCK)
     first = next((at for at in blocks if _is_header(entry[at:])), len(entry))
@@ -171,15 +163,15 @@ def _seek_header(window: Window) -> None:
 def list_archive(
     window: Window, on_damage: OnDamage = None, on_progress: Callable[[], None] = lambda: None
 ) -> Listing:
-    """Read a stream's headers, passing over the members' data."""
+    """List a stream's members from their headers, skipping their data."""
     gaps: list[int] = []
 
-    def note(damage: Damage) -> None:
+    def record_gap(damage: Damage) -> None:
         assert on_damage is not None
         gaps.append(damage.offset)
         on_damage(damage)
 
-    walk = Walk(window, note if on_damage else None, headers_only=True)
+    walk = Walk(window, record_gap if on_damage else None, headers_only=True)
     pieces, texts, size = [np.empty(0, _core.MEMBER).view(np.uint8)], [], 0
     for members, text in walk:
         if size + len(text) > MAX_RECORD:
@@ -190,19 +182,19 @@ def list_archive(
         texts.append(text)
         on_progress()
     members = np.concatenate(pieces).view(_core.MEMBER)
-    losses = Losses(gaps, walk.lost_names, walk.cut_member)
+    losses = SkippedDamage(gaps, walk.lost_names, walk.cut_member)
     listing = Listing(members, b"".join(texts), losses, walk.unterminated, window.offset)
     if on_damage is not None and listing.ends_inside_sample():
         last = int(listing.offsets[-1])
-        what = f"the file is truncated inside a sample, after {_shown(listing.name(-1))}"
+        what = f"the file is truncated inside a sample, after {_quote(listing.name(-1))}"
         on_damage(Damage(window.path, last, listing.size - last, what))
-        listing.note_loss(listing.size, listing.size)
+        listing.mark_damaged(listing.size, listing.size)
         listing.unterminated = False
     return listing
 
 
 def read_content(window: Window, row: tuple[int, ...], on_damage: OnDamage) -> bytes | None:
-    """The data of an entry that a walk has just yielded, or None if that is cut short or damaged."""
+    """Read the data of an entry that a walk has just yielded. Return None if it is truncated or damaged."""
     header, size, stored, header_size, _, _, _, kind, _ = row
     start = header - window.offset
     end = start + header_size + stored
@@ -225,23 +217,16 @@ def read_content(window: Window, row: tuple[int, ...], on_damage: OnDamage) -> b
         return None
 
 
-def read_members(window: Window, on_damage: OnDamage = None) -> Iterator[Member]:
-    """Every entry of a stream with its data, in order. A member that is cut short is not given."""
-    archive = 0
-    for members, text in Walk(window, on_damage, headers_only=False):
+def read_members(window: Window, on_damage: OnDamage) -> Iterator[bytes]:
+    """Yield the data of each entry in order, except where it is truncated or damaged."""
+    for members, _ in Walk(window, on_damage, headers_only=False):
         for row in members.tolist():
-            header, _, _, _, _, at, name_size, kind, starts = row
-            archive += starts
-            if (data := read_content(window, row, on_damage)) is None:
-                continue
-            name, link = decode_name(text[at : at + name_size]), ""
-            if kind > SPARSE:
-                link = decode_name(text[at + name_size + 1 : text.index(0, at + name_size + 1)])
-            yield Member(name, _core.ENTRY_KINDS[kind], link, data, header, archive)
+            if (data := read_content(window, row, on_damage)) is not None:
+                yield data
 
 
 def member_data(entry: bytes | memoryview, row: Any) -> bytes | memoryview:
-    """A member's content, from the bytes at its header. ValueError if they are not the listed ones."""
+    """Extract a member's data from the bytes at its header. Raises ValueError if they do not match `row`."""
     view, header_size = memoryview(entry), int(row["header_size"])
     if len(view) != header_size + int(row["stored"]) or _core.crc32c(view[:header_size]) != row["crc"]:
         raise ValueError("the member is not the one that was listed")
