@@ -15,7 +15,7 @@ import pytest
 import tfd
 import tfd.wds as wds
 from tests.support.wds import all_keys, keys, raises_in_forked_child, wait_until, write_shards
-from tfd.wds._workers import Worker, become
+from tfd.wds._workers import Worker, set_current_worker
 
 
 def urls(shards):
@@ -206,9 +206,9 @@ def test_own_stages_stay_on_threads_where_tfd_divides_the_work():
         assert set(loader(wds.DataPipeline(ds, pids), 2)) == {os.getpid()}
 
 
-def epochs_as_worker(ds, number, count=1, team=7):
+def epochs_as_worker(ds, number, count=1, loader_id=7):
     def begin():
-        become(Worker(number, 2, team))
+        set_current_worker(Worker(number, 2, loader_id))
         return [ds._epochs.begin().epoch for _ in range(count)]
 
     with ThreadPoolExecutor(1) as pool:
@@ -218,10 +218,10 @@ def epochs_as_worker(ds, number, count=1, team=7):
 def test_a_late_worker_joins_the_epochs_of_its_own_loader():
     ds = wds.SimpleShardList("{0..3}")
     assert epochs_as_worker(ds, 0, 2) == [0, 1]
-    assert epochs_as_worker(ds, 1, team=8) == [2]
+    assert epochs_as_worker(ds, 1, loader_id=8) == [2]
     ds.set_epoch(10)
     assert epochs_as_worker(ds, 1, 3) == [0, 1, 10]
-    assert epochs_as_worker(ds, 0, team=8) == [2]
+    assert epochs_as_worker(ds, 0, loader_id=8) == [2]
 
 
 def test_counting_epochs_takes_bounded_space():
@@ -231,5 +231,9 @@ def test_counting_epochs_takes_bounded_space():
     for epoch in range(200):
         wds.SimpleShardList("b").set_epoch(epoch)
         kept.set_epoch(epoch)
-        assert epochs_as_worker(kept, 0, team=epoch) == epochs_as_worker(kept, 1, team=epoch) == [epoch]
+        assert (
+            epochs_as_worker(kept, 0, loader_id=epoch)
+            == epochs_as_worker(kept, 1, loader_id=epoch)
+            == [epoch]
+        )
     assert os.fstat(kept._epochs._table.descriptor).st_size < before + 1000

@@ -2,7 +2,6 @@
 
 from tfd.wds._asynchronous import AsyncWebDataset
 from tfd.wds._base import PipelineStage
-from tfd.wds._batching import default_collation_fn
 from tfd.wds._codecs import numpy_dumps, torch_dumps, torch_loads
 from tfd.wds._dataset import WebDataset
 from tfd.wds._decoding import (
@@ -15,16 +14,16 @@ from tfd.wds._decoding import (
     imagehandler,
 )
 from tfd.wds._loader import WebLoader
-from tfd.wds._multisource import MultiShardSample, shardspec
 from tfd.wds._opening import gopen, gopen_schemes
 from tfd.wds._reading import tarfile_samples
-from tfd.wds._transforms import getfirst, transform_with
 from tfd.wds._writing import ShardWriter, TarWriter
 from tfd.wds.filters import (
     associate,
     batched,
     decode,
+    default_collation_fn,
     detshuffle,
+    getfirst,
     listed,
     map,
     map_dict,
@@ -37,6 +36,7 @@ from tfd.wds.filters import (
     slice,
     tarfile_to_samples,
     to_tuple,
+    transform_with,
     unbatched,
     unlisted,
 )
@@ -50,10 +50,12 @@ from tfd.wds.handlers import (
 from tfd.wds.mix import RandomMix, RoundRobin
 from tfd.wds.pipeline import DataPipeline, FluidInterface, FluidWrapper, repeatedly, with_epoch, with_length
 from tfd.wds.shardlists import (
+    MultiShardSample,
     ResampledShards,
     SimpleShardList,
     non_empty,
     resampled,
+    shardspec,
     single_node_only,
     split_by_node,
     split_by_worker,

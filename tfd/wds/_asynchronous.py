@@ -1,4 +1,4 @@
-"""The usual pipeline, for `async for`."""
+"""The standard pipeline, for `async for`."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from tfd._util.checks import at_least
 from tfd._util.imports import import_late
 from tfd.errors import InputError
 from tfd.wds._dataset import WebDataset
-from tfd.wds._transforms import Function
+from tfd.wds.filters import Function
 from tfd.wds.handlers import Handler, reraise_exception
 
 _Self = TypeVar("_Self", bound="AsyncWebDataset")
 
 
 def _bridge() -> Any:
-    return import_late("tfd.wds._bridge")  # Those who never await are spared the import of asyncio.
+    return import_late("tfd.wds._bridge")  # Importing asyncio is slow, and most users do not need it.
 
 
 def _is_reader(thing: object) -> bool:
@@ -53,11 +53,15 @@ def _awaited(function: Function, sample: Any) -> Any:
 
 
 class AsyncWebDataset(WebDataset):
-    """A `WebDataset` for `async for`. Its stages run on a thread, at most `prefetch` items ahead.
+    """A `WebDataset` for `async for`, whose stages run on a thread.
 
-    `urls` may also be an async reader, or a list that has some: an object with `async def read(size)`, or an
-    async iterable of bytes. Those are read once, and left open. `opener(url)` makes a reader for each shard
-    of each epoch instead, which is closed after use. It may be async, or an async context manager.
+    Args:
+        urls: May also be an async reader, or a list that has some: an object with `async def read(size)`,
+            or an async iterable of bytes. Those are read once, and left open.
+        opener: Makes a reader from the URL of each shard of each epoch, which is closed after use. It may be
+            async, or an async context manager.
+        prefetch: How many items may wait for the consumer.
+        **options: Those of `WebDataset`.
     """
 
     def __init__(
@@ -83,7 +87,7 @@ class AsyncWebDataset(WebDataset):
             self.pipeline.insert(untar, _AttachStreams(readers, opener))
 
     def map(self: _Self, f: Function, handler: Handler = reraise_exception) -> _Self:
-        """As for any pipeline, but `f` may also be async. It is then awaited on the event loop."""
+        """Apply `f` to each sample. If it is async, it is awaited on the event loop."""
         return super().map(functools.partial(_awaited, f), handler)
 
     def __aiter__(self) -> AsyncGenerator[Any, None]:

@@ -1,4 +1,4 @@
-"""What sources, stages and pipelines have in common."""
+"""Base classes of sources, stages and pipelines."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tfd.wds._epochs import Epochs, Turn
+from tfd.wds._epochs import EpochPass, Epochs
 
 
 class PipelineStage:
@@ -22,7 +22,7 @@ class EpochStage(PipelineStage):
     def __init__(self) -> None:
         self._epochs = Epochs()
 
-    def _apply(self, src: Iterable[Any], turn: Turn) -> Iterator[Any]:
+    def _apply(self, src: Iterable[Any], epoch_pass: EpochPass) -> Iterator[Any]:
         raise NotImplementedError
 
     def run(self, src: Iterable[Any]) -> Iterator[Any]:
@@ -31,13 +31,13 @@ class EpochStage(PipelineStage):
     __call__ = run
 
 
-class Source:
-    """Something that can be iterated again and again, and that PyTorch takes for an `IterableDataset`."""
+class EpochIterable:
+    """An iterable that counts its epochs, and that PyTorch accepts as an `IterableDataset`."""
 
     def __init__(self) -> None:
         self._epochs = Epochs()
 
-    def _iterate(self, turn: Turn) -> Iterator[Any]:
+    def _iterate(self, epoch_pass: EpochPass) -> Iterator[Any]:
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[Any]:
@@ -52,12 +52,12 @@ class Source:
         # An abstract class's `isinstance` reads this first. By then torch is imported, whenever that was.
         iterable = getattr(sys.modules.get("torch.utils.data"), "IterableDataset", None)
         if iterable is not None:
-            iterable.register(Source)
+            iterable.register(EpochIterable)
         return type(self)
 
 
-def iterate(source: Iterable[Any], turn: Turn) -> Iterator[Any]:
+def iterate(source: Iterable[Any], epoch_pass: EpochPass) -> Iterator[Any]:
     """Start a source within an epoch that has begun. A subclass's own `__iter__` is respected."""
-    if isinstance(source, Source) and type(source).__iter__ is Source.__iter__:
-        return source._iterate(turn)
+    if isinstance(source, EpochIterable) and type(source).__iter__ is EpochIterable.__iter__:
+        return source._iterate(epoch_pass)
     return iter(source)

@@ -1,4 +1,4 @@
-"""What each file extension means: bytes to a value, and a value to bytes."""
+"""The decoder and the encoder of each file extension."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ _INFLATE_STEP = 1 << 20
 
 
 @functools.cache
-def extra(name: str, purpose: str) -> Any:
-    """A package whose module has its name. Cached, since this is called for every value."""
+def cached_extra(name: str, purpose: str) -> Any:
+    """Import an optional package. Cached, since this is called for every value."""
     return require_extra(name, name, purpose)
 
 
 def inflate(data: bytes, limit: int) -> bytes:
-    """All the gzip members of `data`, unless they hold more than `limit` bytes."""
+    """Decompress all gzip members of `data`. More than `limit` bytes are a ValueError."""
     out = io.BytesIO()
     with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
         while piece := file.read(_INFLATE_STEP):
@@ -61,7 +61,7 @@ def torch_loads(data: bytes) -> Any:
     """Load a `.pth` value to the CPU. This runs code from the data, unless `WDS_PYTORCH_WEIGHTS_ONLY=1`."""
     refuse_if_secure("unpickling")
     weights_only = os.environ.get("WDS_PYTORCH_WEIGHTS_ONLY") == "1"
-    return extra("torch", "Decoding .pth").load(
+    return cached_extra("torch", "Decoding .pth").load(
         io.BytesIO(data), map_location="cpu", weights_only=weights_only
     )
 
@@ -72,14 +72,14 @@ def _unpickle(data: bytes) -> Any:
 
 
 def numpy_dumps(data: Any) -> bytes:
-    """An array as `.npy`."""
+    """Encode an array as `.npy`."""
     file = io.BytesIO()
     np.lib.format.write_array(file, np.asanyarray(data), allow_pickle=False)
     return file.getvalue()
 
 
 def numpy_npz_dumps(data: Mapping[str, Any]) -> bytes:
-    """A dict of arrays as a compressed `.npz`, which holds no time."""
+    """Encode a dict of arrays as a compressed `.npz`, without timestamps."""
     if not isinstance(data, Mapping):
         raise ValueError(f"npz holds a dict of arrays, not a {type(data).__name__}")
     file = io.BytesIO()
@@ -90,9 +90,9 @@ def numpy_npz_dumps(data: Mapping[str, Any]) -> bytes:
 
 
 def torch_dumps(data: Any) -> bytes:
-    """A value as `torch.save` writes it."""
+    """Encode a value with `torch.save`."""
     file = io.BytesIO()
-    extra("torch", "Encoding .pth").save(data, file)
+    cached_extra("torch", "Encoding .pth").save(data, file)
     return file.getvalue()
 
 
@@ -130,8 +130,8 @@ DECODERS = _table(
         "json jsn": json.loads,
         "npy": npy_loads,
         "ten tb": ten.decode_buffer,
-        "mp msg": lambda data: extra("msgpack", "Decoding MessagePack").unpackb(data),
-        "cbor": lambda data: extra("cbor2", "Decoding CBOR").loads(data),
+        "mp msg": lambda data: cached_extra("msgpack", "Decoding MessagePack").unpackb(data),
+        "cbor": lambda data: cached_extra("cbor2", "Decoding CBOR").loads(data),
     }
 )
 UNPICKLERS = _table({"pyd pickle pkl": _unpickle, "pth": torch_loads})
@@ -145,8 +145,8 @@ ENCODERS = _table(
         "npy": numpy_dumps,
         "npz": numpy_npz_dumps,
         "ten tb tenbin": lambda value: ten.encode_buffer(value if isinstance(value, list) else [value]),
-        "mp msg msgpack": lambda value: extra("msgpack", "Encoding MessagePack").packb(value),
-        "cbor": lambda value: extra("cbor2", "Encoding CBOR").dumps(value),
+        "mp msg msgpack": lambda value: cached_extra("msgpack", "Encoding MessagePack").packb(value),
+        "cbor": lambda value: cached_extra("cbor2", "Encoding CBOR").dumps(value),
         "jpg jpeg img image": functools.partial(_image_dumps, "JPEG"),
         "png": functools.partial(_image_dumps, "PNG"),
         "pbm pgm ppm": functools.partial(_image_dumps, "PPM"),

@@ -1,4 +1,4 @@
-"""The usual pipeline from URLs to samples, ready made."""
+"""The standard pipeline from URLs to samples."""
 
 from __future__ import annotations
 
@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tfd.errors import InputError
-from tfd.wds._multisource import MultiShardSample, is_spec
 from tfd.wds._workers import current_worker
 from tfd.wds.filters import tarfile_to_samples
 from tfd.wds.handlers import Handler, reraise_exception
 from tfd.wds.pipeline import DataPipeline
 from tfd.wds.shardlists import (
+    MultiShardSample,
     ResampledShards,
     ShardShuffle,
     SimpleShardList,
+    _is_spec,
     non_empty,
     single_node_only,
     split_by_worker,
@@ -25,15 +26,26 @@ Splitter = Callable[[Iterable[Any]], Iterable[Any]]
 
 
 def _check_empty(src: Iterable[Any]) -> Iterable[Any]:
-    # Later workers may be without a shard in a sound dataset. The first never is.
+    # With fewer shards than workers, only the first worker is sure to get one.
     return src if current_worker().number else non_empty(src)
 
 
 class WebDataset(DataPipeline):
-    """Shard list, split by rank, shard shuffle, split by worker, then each shard's samples.
+    """Streams the samples of tar shards, as dicts of bytes.
 
-    Ranks are split before the shuffle, so no shard is lost when they differ in seed or epoch. `repeat`,
-    `detshuffle` and `verbose` are accepted for webdataset's sake, and change nothing.
+    Shards are split by rank, shuffled, then split by worker. Since ranks are split first, no shard is lost
+    when they differ in seed or epoch. `repeat`, `detshuffle` and `verbose` are accepted and ignored.
+    `handler`, `select_files`, `rename_files` and the cache and storage options go to `tarfile_samples`.
+
+    Args:
+        urls: A brace pattern, a list of URLs, or a spec as for `MultiShardSample`.
+        resampled: Choose shards endlessly, with replacement. `mode="resampled"` does the same.
+        shardshuffle: If true, shuffle the shards anew each epoch.
+        nodesplitter: The stage that divides shards among ranks. The default refuses more than one rank.
+        workersplitter: The stage that divides them among a loader's workers.
+        empty_check: Whether an epoch without samples raises InputError.
+        seed: Seeds the shard order. Defaults to `$WDS_SEED`.
+        allow_pipe: Whether a spec may hold `pipe:` commands.
     """
 
     def __init__(
@@ -67,7 +79,7 @@ class WebDataset(DataPipeline):
         resampled = resampled or mode == "resampled"
         self.seed = seed or 0
         shards: Iterable[Any]
-        if is_spec(urls):
+        if _is_spec(urls):
             if resampled:
                 raise InputError("resampled=True takes URLs. In a spec, use the key 'resample' or repeat().")
             shards = MultiShardSample(urls, seed=self.seed, allow_pipe=allow_pipe)

@@ -16,7 +16,7 @@ from tfd.errors import InputError, SampleError
 from tfd.image._pillow import decode_image, open_image
 from tfd.wds import _codecs as codecs
 
-Handler = Callable[[str, bytes], Any]
+FieldHandler = Callable[[str, bytes], Any]
 
 IMAGE_EXTENSIONS = (
     "apng", "blp", "bmp", "bufr", "bw", "cur", "dcx", "dds", "dib", "emf", "eps", "fit", "fits", "flc",
@@ -63,20 +63,27 @@ class Continue:
 
 
 class Decoder:
-    """A function from a sample of bytes to a sample of values, for a pipeline or `Dataset.map`.
+    """Decodes a sample of bytes into a sample of values, in a pipeline or `Dataset.map`.
 
-    Each field goes through `pre` (by default the gzip step), `handlers` and `post` (by default the standard
-    extensions). A string among them is an imagespec; without one, images stay bytes. `only` names the fields
-    to decode. `partial` lets values pass that are not bytes. Pickles and `.pth` can run code, so they stay
-    bytes without `allow_pickle`. `max_inflated_bytes` bounds one `.gz` or `.npz` field.
+    Each field goes through `pre`, `handlers` and `post`, until one returns a value. A failure raises
+    DecodingError.
+
+    Args:
+        handlers: Functions of (key, data), or imagespecs such as "rgb8". Without one, images stay bytes.
+        pre: Replaces the step that inflates `.gz` fields.
+        post: Replaces the handlers of the standard extensions.
+        only: The fields to decode. By default all.
+        partial: Let values pass that are not bytes.
+        allow_pickle: Decode pickles and `.pth`, which can run code. Otherwise they stay bytes.
+        max_inflated_bytes: The limit for one `.gz` or `.npz` field.
     """
 
     def __init__(
         self,
-        handlers: Handler | str | Iterable[Handler | str] = (),
-        *more: Handler | str,
-        pre: Iterable[Handler | str] | None = None,
-        post: Iterable[Handler | str] | None = None,
+        handlers: FieldHandler | str | Iterable[FieldHandler | str] = (),
+        *more: FieldHandler | str,
+        pre: Iterable[FieldHandler | str] | None = None,
+        post: Iterable[FieldHandler | str] | None = None,
         only: str | Iterable[str] | None = None,
         partial: bool = False,
         allow_pickle: bool = False,
@@ -119,11 +126,11 @@ class Decoder:
         return result
 
     def decode(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        """The same as calling the decoder."""
+        """Decode a sample, as calling the decoder does."""
         return self(sample)
 
     def decode1(self, key: str, data: bytes | bytearray | memoryview) -> Any:
-        """The value of the field `key`."""
+        """Decode the field `key`. Returns the bytes if no handler takes them."""
         key, content = "." + key, bytes(data)
         for handler in self.handlers:
             value = handler(key, content)
@@ -155,27 +162,27 @@ class ImageHandler:
         if floats:
             pixels = np.divide(pixels, np.float32(255), dtype=np.float32)
         if library == "torch":
-            return codecs.extra("torch", "Decoding to tensors").from_numpy(pixels)
+            return codecs.cached_extra("torch", "Decoding to tensors").from_numpy(pixels)
         return pixels
 
 
-def imagehandler(imagespec: str, extensions: Iterable[str] = IMAGE_EXTENSIONS) -> Handler:
-    """A handler for images. In a `Decoder`, the imagespec alone does the same for the usual extensions."""
+def imagehandler(imagespec: str, extensions: Iterable[str] = IMAGE_EXTENSIONS) -> FieldHandler:
+    """Make a handler that decodes images as `imagespec` says. An unknown one raises InputError."""
     return ImageHandler(imagespec, extensions)
 
 
-def handle_extension(extensions: str | Iterable[str], f: Callable[[bytes], Any]) -> Handler:
-    """A handler that calls `f(data)` for fields that end in one of `extensions`, such as "jpg seg.png"."""
+def handle_extension(extensions: str | Iterable[str], f: Callable[[bytes], Any]) -> FieldHandler:
+    """Make a handler that calls `f(data)` for fields ending in one of `extensions`, like "jpg seg.png"."""
     return _ByExtension(tuple("." + name.lower().lstrip(".") for name in _names(extensions)), f)
 
 
 def gzfilter(key: str, data: bytes) -> Continue | None:
-    """The default `pre` handler: inflates a `.gz` field, which is then decoded by the rest of its name."""
+    """Inflate a `.gz` field, to be decoded by the rest of its name. The default `pre` handler."""
     return _Gzip(codecs.MAX_INFLATED_BYTES)(key, data)
 
 
 def basichandlers(key: str, data: bytes) -> Any:
-    """The default `post` handler: text, numbers, JSON, arrays, MessagePack and CBOR."""
+    """Decode text, numbers, JSON, arrays, MessagePack and CBOR. The default `post` handler."""
     return _Standard(False, codecs.MAX_INFLATED_BYTES)(key, data)
 
 
@@ -211,7 +218,7 @@ class _Standard:
         return None if decode is None else decode(data)
 
 
-def _as_handler(handler: Handler | str) -> Handler:
+def _as_handler(handler: FieldHandler | str) -> FieldHandler:
     if isinstance(handler, str):
         return ImageHandler(handler)
     if not callable(handler):

@@ -19,42 +19,45 @@ from typing import Any, NamedTuple
 from tfd._order.shuffles import derive
 from tfd._util.checks import at_least
 from tfd._util.fork import reset_after_fork
-from tfd.wds._workers import current_place, current_worker, inherit_place
+from tfd.wds._workers import current_worker, inherit_rank, rank_and_world_size
 
 
-class Turn(NamedTuple):
-    """One pass over a source. `lap` tells apart the passes within an epoch, and is 0 for the first."""
+class EpochPass(NamedTuple):
+    """One pass over a source. `repetition` identifies it within the epoch, and is 0 for the first."""
 
     epoch: int
-    lap: int = 0
+    repetition: int = 0
 
-    def branch(self, number: int) -> Turn:
-        return Turn(self.epoch, derive("lap", self.lap, number)) if number else self
+    def repeated(self, number: int) -> EpochPass:
+        """Identify repetition `number` of a source that is rerun within this pass."""
+        return EpochPass(self.epoch, derive("lap", self.repetition, number)) if number else self
 
     def rng(self, seed: int) -> random.Random:
-        """The same on every rank and worker. A first pass is seeded as webdataset seeds it."""
-        return random.Random(derive(seed, *self) if self.lap else seed + self.epoch)
+        """Make a generator that all ranks and workers agree on. A first pass is seeded as in webdataset."""
+        return random.Random(derive(seed, *self) if self.repetition else seed + self.epoch)
 
 
-# A worker that is stopped before it starts never joins its epoch, so only this many are kept open.
-_MAX_OPEN_EPOCHS = 256
+# A worker that is stopped before it starts never joins its epoch, so only this many are remembered.
+_MAX_UNJOINED_EPOCHS = 256
 
 
 @dataclass
-class _Count:
-    """What the processes of one rank share about one dataset."""
+class _Counter:
+    """The epoch count of one dataset, which the processes of one rank share."""
 
     owner: int  # The process that iterates over the loader.
     upcoming: tuple[int, int] = (0, 0)  # (calls of `set_epoch`, next epoch). The largest pair is the newest.
-    # (team, epoch, workers) for each epoch that some workers of a team have yet to join.
-    open: list[tuple[int, int, set[int]]] = field(default_factory=list)
+    # (loader ID, epoch, workers) for each epoch that some of its workers have yet to join.
+    unjoined: list[tuple[int, int, set[int]]] = field(default_factory=list)
 
 
-_Counts = dict[tuple[str, int], _Count]  # By dataset and rank: ranks may share a parent, but count apart.
+_Counters = dict[
+    tuple[str, int], _Counter
+]  # By dataset and rank: ranks may share a parent, but count separately.
 
 
 class _Table:
-    """The counts of a process and its descendants, in one nameless file that is overwritten in place."""
+    """The counters of a process and its descendants, in one anonymous file that is overwritten."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -65,33 +68,35 @@ class _Table:
         self._lock = threading.RLock()  # `lockf` keeps out other processes only.
 
     @contextlib.contextmanager
-    def edit(self) -> Iterator[_Counts]:
-        """Lock and load the counts, then save them without those of datasets that no longer exist."""
+    def edit(self) -> Iterator[_Counters]:
+        """Lock and load the counters, then save them without those of datasets that no longer exist."""
         with self._lock:
             fcntl.lockf(self.descriptor, fcntl.LOCK_EX)
             try:
                 data = os.pread(self.descriptor, os.fstat(self.descriptor).st_size, 0)
-                counts: _Counts = pickle.loads(data) if data else {}
-                yield counts
+                counters: _Counters = pickle.loads(data) if data else {}
+                yield counters
                 pid = os.getpid()
-                counts = {
-                    key: count for key, count in counts.items() if count.owner != pid or key[0] in _live
+                counters = {
+                    key: counter
+                    for key, counter in counters.items()
+                    if counter.owner != pid or key[0] in _live
                 }
-                os.pwrite(self.descriptor, pickle.dumps(counts), 0)
+                os.pwrite(self.descriptor, pickle.dumps(counters), 0)
             finally:
                 fcntl.lockf(self.descriptor, fcntl.LOCK_UN)
 
     def __reduce__(self) -> tuple[Any, ...]:
         from multiprocessing.reduction import DupFd
 
-        return _attach, (DupFd(self.descriptor), current_place())
+        return _attach, (DupFd(self.descriptor), rank_and_world_size())
 
 
 _live: weakref.WeakValueDictionary[str, Epochs] = weakref.WeakValueDictionary()
 
 
-def _attach(handle: Any, place: tuple[int, int]) -> _Table:
-    inherit_place(place)
+def _attach(handle: Any, rank_and_size: tuple[int, int]) -> _Table:
+    inherit_rank(rank_and_size)
     return _Table(handle.detach())
 
 
@@ -112,42 +117,45 @@ class Epochs:
         self._next = (0, first)
         _live[self._name] = self
 
-    def _count(self, counts: _Counts) -> _Count:
+    def _counter(self, counters: _Counters) -> _Counter:
         owner = os.getpid()
-        if current_worker().team is not None and (module := sys.modules.get("multiprocessing")):
+        if current_worker().loader_id is not None and (module := sys.modules.get("multiprocessing")):
             owner = getattr(module.parent_process(), "pid", owner)
-        return counts.setdefault((self._name, current_place()[0]), _Count(owner))
+        return counters.setdefault((self._name, rank_and_world_size()[0]), _Counter(owner))
 
-    def _upcoming(self, counts: _Counts) -> tuple[int, int]:
-        count = counts.get((self._name, current_place()[0]))
-        return self._next if count is None else max(self._next, count.upcoming)
+    def _upcoming(self, counters: _Counters) -> tuple[int, int]:
+        counter = counters.get((self._name, rank_and_world_size()[0]))
+        return self._next if counter is None else max(self._next, counter.upcoming)
 
-    def begin(self) -> Turn:
+    def begin(self) -> EpochPass:
         """Start the next epoch, or join the one that another worker of the same loader has started."""
         worker = current_worker()
-        with self._table.edit() as counts:
-            resets, epoch = self._upcoming(counts)
-            if worker.team is None:
+        with self._table.edit() as counters:
+            resets, epoch = self._upcoming(counters)
+            if worker.loader_id is None:
                 self._next = resets, epoch + 1
-                return Turn(epoch)
-            count, team = self._count(counts), derive(worker.team, worker.total)
-            joined = next((one for one in count.open if one[0] == team and worker.number in one[2]), None)
+                return EpochPass(epoch)
+            counter, loader_id = self._counter(counters), derive(worker.loader_id, worker.total)
+            joined = next(
+                (entry for entry in counter.unjoined if entry[0] == loader_id and worker.number in entry[2]),
+                None,
+            )
             if joined is None:
-                count.upcoming = resets, epoch + 1
-                count.open.append(joined := (team, epoch, {*range(worker.total)}))
+                counter.upcoming = resets, epoch + 1
+                counter.unjoined.append(joined := (loader_id, epoch, {*range(worker.total)}))
             joined[2].remove(worker.number)
-            count.open = [one for one in count.open if one[2]][-_MAX_OPEN_EPOCHS:]
-            return Turn(joined[1])
+            counter.unjoined = [entry for entry in counter.unjoined if entry[2]][-_MAX_UNJOINED_EPOCHS:]
+            return EpochPass(joined[1])
 
     def set(self, epoch: int) -> None:
         epoch = at_least("epoch", epoch, 0)
-        with self._table.edit() as counts:
-            self._next = self._count(counts).upcoming = self._upcoming(counts)[0] + 1, epoch
+        with self._table.edit() as counters:
+            self._next = self._counter(counters).upcoming = self._upcoming(counters)[0] + 1, epoch
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A process that is being started shares the count. Any other copy goes on from it alone."""
+        """Share the count with a process that is being spawned. Any other copy counts on by itself."""
         context = sys.modules.get("multiprocessing.context")
         if context is not None and context.get_spawning_popen() is not None:
             return Epochs, (0, self._name, self._table), {"_next": self._next}
-        with self._table.edit() as counts:
-            return Epochs, (self._upcoming(counts)[1],)
+        with self._table.edit() as counters:
+            return Epochs, (self._upcoming(counters)[1],)

@@ -7,6 +7,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from tfd._util.cancel import CancelToken
@@ -15,12 +16,10 @@ from tfd._util.fork import leave_to_parent, require_process
 from tfd._util.imports import require_extra
 from tfd._util.prefetch import END, PENDING, Prefetcher, task_group
 from tfd.errors import Error, InputError
-from tfd.wds._base import Source, iterate
-from tfd.wds._batching import batches, default_collation_fn
-from tfd.wds._epochs import Turn
-from tfd.wds._transforms import Function, selected
-from tfd.wds._workers import Worker, become
-from tfd.wds.filters import Stage
+from tfd.wds._base import EpochIterable, iterate
+from tfd.wds._epochs import EpochPass, Epochs
+from tfd.wds._workers import Worker, set_current_worker
+from tfd.wds.filters import Function, Stage, _batched, _select, default_collation_fn
 from tfd.wds.mix import RandomMix, RoundRobin
 from tfd.wds.pipeline import DataPipeline
 from tfd.wds.shardlists import ResampledShards, split_by_worker
@@ -32,10 +31,10 @@ def _interleaved(
     start: Callable[[], Iterator[Any]], count: int, ahead: int, timeout: float | None
 ) -> Iterator[Any]:
     """Run `start()` in each of `count` workers, and yield their items round robin, as `DataLoader` does."""
-    team, token = int.from_bytes(os.urandom(8), "little"), CancelToken()
+    loader_id, token = int.from_bytes(os.urandom(8), "little"), CancelToken()
 
     def start_as(number: int) -> Iterator[Any]:
-        become(Worker(number, count, team))
+        set_current_worker(Worker(number, count, loader_id))
         return start()
 
     group, workers = task_group(count, token), []
@@ -62,32 +61,33 @@ def _torch_data(purpose: str) -> Any:
     return require_extra("torch.utils.data", "torch", purpose)
 
 
-class _Threads(Source):
-    def __init__(
-        self,
-        dataset: Source,
-        batch_size: int | None,
-        drop_last: bool,
-        collate: Function | None,
-        workers: int,
-        ahead: int,
-        timeout: float | None,
-    ) -> None:
-        super().__init__()
-        self._epochs = getattr(dataset, "_epochs", self._epochs)
-        self.dataset, self.batch_size, self.drop_last, self.collate = dataset, batch_size, drop_last, collate
-        self.workers, self.ahead, self.timeout = workers, ahead, timeout
+@dataclass(eq=False)
+class _ThreadedSource(EpochIterable):
+    """Batches a dataset in each of `workers` threads, or in the caller's if that is 0."""
 
-    def _share(self, turn: Turn) -> Iterator[Any]:
-        items = iterate(self.dataset, turn)
+    dataset: EpochIterable
+    batch_size: int | None
+    drop_last: bool
+    collate: Function | None
+    workers: int
+    ahead: int
+    timeout: float | None
+
+    def __post_init__(self) -> None:
+        self._epochs = getattr(self.dataset, "_epochs", None) or Epochs()
+
+    def _worker_items(self, epoch_pass: EpochPass) -> Iterator[Any]:
+        items = iterate(self.dataset, epoch_pass)
         if self.batch_size is not None:
-            return batches(items, self.batch_size, self.collate, not self.drop_last)
+            return _batched(items, self.batch_size, self.collate, not self.drop_last)
         return items if self.collate is None else map(self.collate, items)
 
-    def _iterate(self, turn: Turn) -> Iterator[Any]:
+    def _iterate(self, epoch_pass: EpochPass) -> Iterator[Any]:
         if not self.workers:
-            return self._share(turn)
-        return _interleaved(functools.partial(self._share, turn), self.workers, self.ahead, self.timeout)
+            return self._worker_items(epoch_pass)
+        return _interleaved(
+            functools.partial(self._worker_items, epoch_pass), self.workers, self.ahead, self.timeout
+        )
 
 
 def _pinned(items: Iterable[Any]) -> Iterable[Any]:
@@ -106,11 +106,11 @@ def _unchanged(item: Any) -> Any:
 
 
 def _may_split_itself(step: Any) -> bool:
-    """Whether only the user's code can divide this source or stage among workers.
+    """Tell whether only the user's code can divide this source or stage among workers.
 
     Such code asks `torch.utils.data.get_worker_info()`, which tells processes apart but not threads.
     """
-    if isinstance(step, Source) and type(step).__iter__ is not Source.__iter__:
+    if isinstance(step, EpochIterable) and type(step).__iter__ is not EpochIterable.__iter__:
         return True
     if isinstance(step, DataPipeline):
         return not _is_split(step) and any(map(_may_split_itself, step.pipeline))
@@ -119,13 +119,17 @@ def _may_split_itself(step: Any) -> bool:
     if isinstance(step, ResampledShards):
         return step.worker_seed is not None
     if isinstance(step, Stage):
-        return step.function is selected or _may_split_itself(step.function)
+        return step.function is _select or _may_split_itself(step.function)
     module = getattr(step, "__module__", None) or type(step).__module__
-    return not isinstance(step, Source) and module.partition(".")[0] not in ("tfd", "builtins", "itertools")
+    return not isinstance(step, EpochIterable) and module.partition(".")[0] not in (
+        "tfd",
+        "builtins",
+        "itertools",
+    )
 
 
 def _is_split(step: Any) -> bool:
-    """Whether this source or stage gives each worker thread a share of its own."""
+    """Tell whether this source or stage gives each worker thread a share of its own."""
     if isinstance(step, DataPipeline):
         return any(map(_is_split, step.pipeline))
     if isinstance(step, (RandomMix, RoundRobin)):
@@ -146,12 +150,18 @@ def _in_this_process(items: Iterator[Any]) -> Iterator[Any]:
 
 
 class WebLoader(DataPipeline):
-    """`DataLoader`'s arguments, items and order, from threads, with the stage methods on top.
+    """Loads a dataset on threads, with `DataLoader`'s arguments, items and order, and the stage methods.
 
-    `tensors` says whether arrays become PyTorch tensors: by default they do if it is installed. With
-    `processes=True`, a dataset that is not of `tfd.wds`, or an option of `DataLoader` that is not listed here
-    (such as `worker_init_fn`), a real `DataLoader` does the work. It also does for a pipeline with your own
-    source, iterator stage or `select` and no `split_by_worker`, so that `get_worker_info()` works there.
+    A real `DataLoader` does the work for a dataset that is not of `tfd.wds`. So it does for a pipeline with
+    your own source, iterator stage or `select` and no `split_by_worker`, so that `get_worker_info()` works.
+
+    Args:
+        tensors: Whether arrays become PyTorch tensors. By default they do if it is installed.
+        processes: Use a real `DataLoader` in any case.
+        **options: Other options of `DataLoader`, such as `worker_init_fn`. They imply `processes`.
+
+    Raises:
+        InputError: `shuffle=True` for a stream, or `tensors=False` with `processes`.
     """
 
     def __init__(
@@ -172,9 +182,11 @@ class WebLoader(DataPipeline):
         **options: Any,
     ) -> None:
         self.dataset, self.batch_size, self.num_workers = dataset, batch_size, num_workers
-        self._persistent: dict[str, int] = {}  # The "owner" of persistent workers. Copies share it.
+        self._persistent: dict[str, int] = {}  # "owner": the PID with persistent workers. Copies share it.
         processes = (
-            processes or not isinstance(dataset, Source) or any(v is not None for v in options.values())
+            processes
+            or not isinstance(dataset, EpochIterable)
+            or any(v is not None for v in options.values())
         )
         if processes and tensors is False:
             raise InputError("tensors=False needs threads. With a DataLoader, pass collate_fn instead.")
@@ -205,7 +217,7 @@ class WebLoader(DataPipeline):
             collate_fn = data.default_convert if batch_size is None else data.default_collate
         elif collate_fn is None and batch_size is not None:
             collate_fn = default_collation_fn
-        threads = _Threads(
+        threads = _ThreadedSource(
             dataset,
             None if batch_size is None else at_least("batch_size", batch_size, 1),
             drop_last,
@@ -216,14 +228,14 @@ class WebLoader(DataPipeline):
         )
         super().__init__(threads, _pinned if pin_memory and tensors else None)
 
-    def _once(self, turn: Turn) -> Iterator[Any]:
+    def _one_pass(self, epoch_pass: EpochPass) -> Iterator[Any]:
         persistent = getattr(self.pipeline[0], "persistent_workers", False)
         if persistent and self._persistent.setdefault("owner", os.getpid()) != os.getpid():
             raise Error("This WebLoader's persistent workers are the parent process's. Make a new one here.")
-        items = super()._once(turn)
+        items = super()._one_pass(epoch_pass)
         return _in_this_process(items) if self.num_workers else items
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
-        if not isinstance(self.pipeline[0], _Threads) and hasattr(self.dataset, "set_epoch"):
+        if not isinstance(self.pipeline[0], _ThreadedSource) and hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)

@@ -1,4 +1,4 @@
-"""From a sample to the bytes of its tar members."""
+"""Encodes samples as tar members."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class MemberEncoder:
         self._fixed_sum = sum(b"".join(self._fixed)) + 7 * ord(" ")  # a checksum counts as spaces
 
     def encode(self, sample: Mapping[str, Any]) -> tuple[list[bytes], int]:
-        """The pieces of the sample's members, and the size of their payloads."""
+        """Return the byte strings that make up the sample's members, and the size of their payloads."""
         if self._prepare is not None:
             sample = self._prepare(sample)
         try:
@@ -63,7 +63,7 @@ class MemberEncoder:
         layout = self._layouts.get(tuple(sample)) or self._new_layout(key, sample)
         if type(key) is not str or not key.isalnum():
             self._check_key(key, layout)
-        seen = self._continued(key, layout) if key == self._last_key else layout
+        seen = self._check_same_key(key, layout) if key == self._last_key else layout
         stem = key.encode("utf-8", "surrogateescape")
         owner, time, tail = self._fixed
         pieces: list[bytes] = []
@@ -115,8 +115,8 @@ class MemberEncoder:
                     "its first must not look like __this__, and NUL is not allowed; choose another key",
                 )
 
-    def _continued(self, key: str, layout: _Layout) -> _Layout:
-        """Neighbours with one key read back as one sample, so they must not share a field."""
+    def _check_same_key(self, key: str, layout: _Layout) -> _Layout:
+        """Refuse a field that the previous sample has too: with one key, they read back as one sample."""
         both = self._last_layout + layout
         if len({field.lower() for field, _, _ in both}) < len(both):
             raise self._error(key, "the sample before it has this key and field too; give each its own key")
@@ -139,7 +139,7 @@ class MemberEncoder:
             raise self._error(key, f"field {field!r}: {error}") from error
 
     def _long_header(self, name: bytes, size: int) -> bytes:
-        """Still one plain header where the name can be split at a slash; otherwise pax or GNU."""
+        """Make the header for a long name or a huge size: ustar if it fits, otherwise pax or GNU."""
         text = name.decode("utf-8", "surrogateescape")
         if len(name) > _LONGEST_NAME:
             raise self._error(text[:80], f"a member's name may have {_LONGEST_NAME} bytes, not {len(name)}")

@@ -23,23 +23,23 @@ _TYPES = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
 
 
 def decode_buffer(buf: bytes | bytearray | memoryview, infos: bool = False) -> Any:
-    """The arrays in `buf`, writable. With `infos`, a pair of them and their info strings."""
+    """Return writable copies of the arrays in `buf`. With `infos`, return (arrays, info strings)."""
     arrays, names = [], []
     chunks = _chunks(memoryview(buf).cast("B"))
     for at, header in chunks:
         dtype, name, shape = _read_header(header, at)
         _, values = next(chunks, (0, None))
         if values is None:
-            raise _damaged(at, "an array is described, but its values are missing")
+            raise _corrupt(at, "an array is described, but its values are missing")
         if len(values) != math.prod(shape) * dtype.itemsize:
-            raise _damaged(at, f"{len(values)} bytes are not a {dtype} array of shape {shape}")
+            raise _corrupt(at, f"{len(values)} bytes are not a {dtype} array of shape {shape}")
         arrays.append(np.frombuffer(values, dtype).reshape(shape).copy())
         names.append(name)
     return (arrays, names) if infos else arrays
 
 
 def encode_buffer(arrays: Sequence[NDArray[Any]], infos: Sequence[str] | None = None) -> bytes:
-    """`infos` names each array in up to 8 ASCII characters."""
+    """Encode arrays as `.ten`. `infos` names each in up to 8 ASCII characters."""
     if not isinstance(arrays, (list, tuple)):
         raise ValueError(f".ten holds a list of arrays, not a {type(arrays).__name__}")
     if infos is not None and len(infos) != len(arrays):
@@ -67,30 +67,30 @@ def _chunks(data: memoryview) -> Iterator[tuple[int, memoryview]]:
     while at < len(data):
         start = at + _CHUNK.size
         if start > len(data):
-            raise _damaged(at, "the data ends inside a chunk's prefix")
+            raise _corrupt(at, "the data ends inside a chunk's prefix")
         magic, length = _CHUNK.unpack_from(data, at)
         if magic != _MAGIC:
-            raise _damaged(at, f"a chunk starts with {magic!r}, not {_MAGIC!r}")
+            raise _corrupt(at, f"a chunk starts with {magic!r}, not {_MAGIC!r}")
         if not 0 <= length <= len(data) - start:
-            raise _damaged(at, f"a chunk claims {length} bytes, and {len(data) - start} are left")
+            raise _corrupt(at, f"a chunk claims {length} bytes, and {len(data) - start} are left")
         yield at, data[start : start + length]
         at = start + length + -length % _ALIGNMENT
 
 
 def _read_header(header: memoryview, at: int) -> tuple[np.dtype[Any], str, tuple[int, ...]]:
     if len(header) < _HEADER.size:
-        raise _damaged(at, f"{len(header)} bytes are too few to describe an array")
+        raise _corrupt(at, f"{len(header)} bytes are too few to describe an array")
     code, name, rank = _HEADER.unpack_from(header)
     code = code.rstrip(b"\0").decode("latin-1")
     if code not in _TYPES:
-        raise _damaged(at, f"{code!r} is not a known type")
+        raise _corrupt(at, f"{code!r} is not a known type")
     if not 0 <= rank <= _MAX_RANK or len(header) < _HEADER.size + 8 * rank:
-        raise _damaged(at, f"a description of {len(header)} bytes claims {rank} dimensions")
+        raise _corrupt(at, f"a description of {len(header)} bytes claims {rank} dimensions")
     shape = struct.unpack_from(f"={rank}q", header, _HEADER.size)
     if min(shape, default=0) < 0:
-        raise _damaged(at, f"{shape} is not a shape")
+        raise _corrupt(at, f"{shape} is not a shape")
     return np.dtype(code), name.rstrip(b"\0").decode("latin-1"), shape
 
 
-def _damaged(at: int, problem: str) -> ValueError:
+def _corrupt(at: int, problem: str) -> ValueError:
     return ValueError(f"damaged .ten data at byte {at}: {problem}")

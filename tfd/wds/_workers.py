@@ -1,4 +1,4 @@
-"""Which rank and which loader worker the calling code is, found without importing any framework."""
+"""Finds the rank and the loader worker of the calling code, without importing any framework."""
 
 from __future__ import annotations
 
@@ -12,43 +12,48 @@ from tfd.errors import InputError
 
 
 class Worker(NamedTuple):
-    """`team` is the same for the workers that one loader started together, and None outside a loader."""
+    """A loader's worker. Those that were started together share a `loader_id`, which is None elsewhere."""
 
     number: int
     total: int
-    team: int | None
+    loader_id: int | None
 
 
-_thread = threading.local()
-_parent_place = (0, 1)
+_thread_local = threading.local()
+_parent_rank_and_size = (0, 1)
 
 
-def become(worker: Worker) -> None:
+def set_current_worker(worker: Worker) -> None:
     """Make the calling thread a loader's worker."""
-    _thread.worker = worker
+    _thread_local.worker = worker
 
 
 def current_worker() -> Worker:
-    own: Worker | None = getattr(_thread, "worker", None)
+    """Identify the caller: a WebLoader thread, else by `$WORKER`, else a `DataLoader` process."""
+    own: Worker | None = getattr(_thread_local, "worker", None)
     if own is not None:
         return own
     info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", lambda: None)()
-    team = None if info is None else info.seed - info.id
+    loader_id = None if info is None else info.seed - info.id
     number, total = os.environ.get("WORKER"), os.environ.get("NUM_WORKERS")
     if number and total:
         if not (number.isdecimal() and total.isdecimal() and int(number) < int(total)):
             raise InputError(f"WORKER={number!r} must be a number below NUM_WORKERS={total!r}.")
-        return Worker(int(number), int(total), team)
-    return Worker(0, 1, None) if info is None else Worker(info.id, info.num_workers, team)
+        return Worker(int(number), int(total), loader_id)
+    return Worker(0, 1, None) if info is None else Worker(info.id, info.num_workers, loader_id)
 
 
-def inherit_place(place: tuple[int, int]) -> None:
-    """A spawned worker is outside its parent's process group, so it has to be told the rank."""
-    global _parent_place
-    _parent_place = place
+def inherit_rank(rank_and_size: tuple[int, int]) -> None:
+    """Tell a spawned worker its rank and world size, since it is outside its parent's process group."""
+    global _parent_rank_and_size
+    _parent_rank_and_size = rank_and_size
 
 
-def current_place() -> tuple[int, int]:
-    """(rank, world size)."""
-    place = ranks.resolve(None, None)
-    return _parent_place if place[1] == 1 and current_worker().team is not None else place
+def rank_and_world_size() -> tuple[int, int]:
+    """Return the caller's rank and the number of ranks."""
+    rank_and_size = ranks.resolve(None, None)
+    return (
+        _parent_rank_and_size
+        if rank_and_size[1] == 1 and current_worker().loader_id is not None
+        else rank_and_size
+    )

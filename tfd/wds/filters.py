@@ -1,24 +1,30 @@
-"""The free stages. Each call gives a picklable function from an iterator to an iterator."""
+"""The stages, each next to the loop that it runs.
+
+A stage is a picklable function from an iterator to an iterator. Its `handler` argument, if it has one, gets
+each exception that a sample causes: see `handlers`.
+"""
 
 from __future__ import annotations
 
+import builtins
 import functools
 import itertools
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tfd._util.checks import at_least
-from tfd.errors import InputError
-from tfd.wds import _batching as batching
-from tfd.wds import _transforms as transforms
+from tfd.errors import InputError, SchemaError
 from tfd.wds._base import EpochStage
-from tfd.wds._batching import default_collation_fn
 from tfd.wds._decoding import Decoder
-from tfd.wds._epochs import Turn
+from tfd.wds._epochs import EpochPass
 from tfd.wds._reading import tarfile_samples
-from tfd.wds._transforms import Function, alternatives
 from tfd.wds.handlers import Handler, reraise_exception
+
+Function = Callable[[Any], Any]
 
 
 class Stage:
@@ -34,15 +40,54 @@ class Stage:
         return f"<stage {getattr(self.function, '__name__', self.function)}>"
 
 
+def pipelinefilter(f: Callable[..., Iterator[Any]]) -> Callable[..., Stage]:
+    """Turn `f(data, *args)` into a stage factory, for use as `pipelinefilter(f)(*args)`."""
+    return functools.update_wrapper(functools.partial(Stage, f), f)
+
+
 def _check_callable(stage: str, *functions: object) -> None:
     for function in functions:
         if not callable(function):
             raise InputError(f"{stage}() takes functions, but was given {function!r}.")
 
 
-def pipelinefilter(f: Callable[..., Iterator[Any]]) -> Callable[..., Stage]:
-    """Turn `f(data, *args)` into a maker of stages: `pipelinefilter(f)(*args)`."""
-    return functools.update_wrapper(functools.partial(Stage, f), f)
+def _alternatives(spec: str | Iterable[str]) -> tuple[str, ...]:
+    return tuple(spec.split(";") if isinstance(spec, str) else spec)
+
+
+def _missing_field(sample: Mapping[str, Any], names: Sequence[str], what: str = "no field") -> SchemaError:
+    if not isinstance(sample, Mapping):
+        return SchemaError(f"Field {';'.join(names)!r} was asked of a {type(sample).__name__}, not a dict.")
+    return SchemaError(
+        f"Sample {sample.get('__key__')!r} of {sample.get('__url__')} has {what} {';'.join(names)!r}. Its "
+        f"fields are {list(sample)}. Filter with select(), or pass handler=wds.warn_and_continue."
+    )
+
+
+def getfirst(
+    a: Mapping[str, Any], keys: str | Iterable[str], default: Any = None, missing_is_error: bool = True
+) -> Any:
+    """Return the value of the first of `keys` ("jpg;png", or a list) that the sample `a` has.
+
+    Raises:
+        SchemaError: It has none of them. With `missing_is_error=False`, `default` is returned instead.
+    """
+    names = _alternatives(keys)
+    for name in names:
+        if name in a:
+            return a[name]
+    if missing_is_error:
+        raise _missing_field(a, names)
+    return default
+
+
+def transform_with(sample: Sequence[Any], transformers: Sequence[Function | None] | None) -> list[Any]:
+    """Return the values of `sample`, each passed through the function at its position, if there is one."""
+    values = list(sample)
+    for at, function in enumerate((transformers or ())[: len(values)]):
+        if function is not None:
+            values[at] = function(values[at])
+    return values
 
 
 def tarfile_to_samples(
@@ -51,14 +96,36 @@ def tarfile_to_samples(
     rename_files: Callable[[str], str] | None = None,
     **options: Any,
 ) -> Stage:
-    """From shards to samples. `options` are those of `tarfile_samples`, such as `cache_dir`."""
+    """Read the samples of each shard. The arguments are those of `tarfile_samples`, such as `cache_dir`."""
     return Stage(tarfile_samples, handler, select_files, rename_files, **options)
 
 
 def _shuffle(
-    data: Iterable[Any], size: int, initial: int, rng: random.Random | None, seed: int | None
+    data: Iterable[Any], size: int, initial: int, rng: random.Random | None, seed: int | None = None
 ) -> Iterator[Any]:
-    return transforms.shuffled(data, size, initial, rng if seed is None else random.Random(seed))
+    """Shuffle through a buffer, which grows by one item for each that leaves it until it is full."""
+    data, end = iter(data), object()
+    if size < 1:
+        yield from data
+        return
+    rng = rng if seed is None else random.Random(seed)
+    # `randrange` gives webdataset's order for a seed. Without one, a faster method will do.
+    uniform = random.Random().random
+    random_below: Callable[[int], int] = rng.randrange if rng else lambda count: int(uniform() * count)
+    buffer: list[Any] = []
+    initial = min(initial, size)
+    for item in data:
+        buffer.append(item)
+        if len(buffer) < size and (item := next(data, end)) is not end:
+            buffer.append(item)
+        if len(buffer) >= initial:
+            at = random_below(len(buffer))
+            buffer[at], buffer[-1] = buffer[-1], buffer[at]
+            yield buffer.pop()
+    while buffer:
+        at = random_below(len(buffer))
+        buffer[at], buffer[-1] = buffer[-1], buffer[at]
+        yield buffer.pop()
 
 
 def shuffle(
@@ -68,43 +135,125 @@ def shuffle(
     seed: int | None = None,
     handler: Handler | None = None,
 ) -> Stage:
-    """Shuffle through a buffer. With a `seed` every epoch has the same order: see `detshuffle`."""
+    """Shuffle through a buffer.
+
+    Args:
+        bufsize: How many items the buffer holds.
+        initial: How many items are read before the first is yielded.
+        rng: The generator to use, unless there is a `seed`.
+        seed: Gives every epoch the same order. For a new one each epoch, see `detshuffle`.
+        handler: Ignored.
+    """
     return Stage(_shuffle, bufsize, initial, rng, seed)
 
 
 class detshuffle(EpochStage):
-    """Shuffle through a buffer, in an order that follows from the seed and the epoch alone."""
+    """Shuffle like `shuffle`, in an order that depends only on `seed` and the epoch.
+
+    `epoch` is the number of the epoch before the first.
+    """
 
     def __init__(self, bufsize: int = 1000, initial: int = 100, seed: int = 0, epoch: int = -1) -> None:
         super().__init__()
         self.bufsize, self.initial, self.seed = bufsize, initial, seed
         self._first = epoch + 1
 
-    def _apply(self, src: Iterable[Any], turn: Turn) -> Iterator[Any]:
-        return transforms.shuffled(src, self.bufsize, self.initial, turn.rng(self.seed + self._first))
+    def _apply(self, src: Iterable[Any], epoch_pass: EpochPass) -> Iterator[Any]:
+        return _shuffle(src, self.bufsize, self.initial, epoch_pass.rng(self.seed + self._first))
+
+
+def _apply_each(data: Iterable[Any], function: Function, handler: Handler) -> Iterator[Any]:
+    for sample in data:
+        try:
+            result = function(sample)
+        except Exception as error:
+            if handler(error):
+                continue
+            return
+        yield result
 
 
 def decode(*args: Any, handler: Handler = reraise_exception, **kw: Any) -> Stage:
     """Decode fields by their extensions. The other arguments are `Decoder`'s."""
-    return Stage(transforms.applied, Decoder(list(args), **kw), handler)
+    return Stage(_apply_each, Decoder(list(args), **kw), handler)
+
+
+def _map(data: Iterable[Any], function: Function, handler: Handler) -> Iterator[Any]:
+    for sample in data:
+        try:
+            result = function(sample)
+        except Exception as error:
+            if handler(error):
+                continue
+            return
+        if result is not None:
+            if isinstance(result, dict) and isinstance(sample, dict) and "__key__" in sample:
+                result["__key__"] = sample["__key__"]
+            yield result
 
 
 def map(f: Function, handler: Handler = reraise_exception) -> Stage:
-    """Apply `f` to each sample. None drops the sample, and a dict keeps its `__key__`."""
+    """Apply `f` to each sample. A result of None drops the sample, and a dict keeps its `__key__`."""
     _check_callable("map", f)
-    return Stage(transforms.mapped, f, handler)
+    return Stage(_map, f, handler)
+
+
+def _map_dict(data: Iterable[Any], functions: Mapping[str, Function], handler: Handler) -> Iterator[Any]:
+    def change(sample: Any) -> Any:
+        for name, function in functions.items():
+            if name not in sample:
+                raise _missing_field(sample, [name])
+            sample[name] = function(sample[name])
+        return sample
+
+    return _apply_each(data, change, handler)
 
 
 def map_dict(handler: Handler = reraise_exception, **kw: Function) -> Stage:
-    """Apply a function to each named field."""
+    """Apply a function to each named field: `map_dict(cls=int)`. A missing field is a SchemaError."""
     _check_callable("map_dict", *kw.values())
-    return Stage(transforms.mapped_dicts, kw, handler)
+    return Stage(_map_dict, kw, handler)
+
+
+def _map_tuple(data: Iterable[Any], functions: Sequence[Function | None], handler: Handler) -> Iterator[Any]:
+    def change(sample: Any) -> tuple[Any, ...]:
+        if isinstance(sample, dict):
+            raise SchemaError("map_tuple() was given a dict. Put to_tuple() before it, or use map_dict().")
+        return tuple(transform_with(sample, functions))
+
+    return _apply_each(data, change, handler)
 
 
 def map_tuple(*args: Function | None, handler: Handler = reraise_exception) -> Stage:
     """Apply a function to each position. None leaves one as it is."""
     _check_callable("map_tuple", *(function for function in args if function is not None))
-    return Stage(transforms.mapped_tuples, args, handler)
+    return Stage(_map_tuple, args, handler)
+
+
+def _to_tuple(
+    data: Iterable[Any],
+    fields: Sequence[Sequence[str]],
+    handler: Handler,
+    missing_is_error: bool,
+    none_is_error: bool,
+) -> Iterator[Any]:
+    def pick(sample: Any) -> tuple[Any, ...]:
+        values = []
+        for names in fields:
+            for name in names:
+                if name in sample:
+                    value = sample[name]
+                    break
+            else:
+                if missing_is_error or none_is_error:
+                    raise _missing_field(sample, names)
+                value = None
+            if value is None and none_is_error:
+                raise _missing_field(sample, names, "None in")
+            values.append(value)
+        return tuple(values)
+
+    return _apply_each(data, pick, handler)
 
 
 def to_tuple(
@@ -113,22 +262,50 @@ def to_tuple(
     missing_is_error: bool = True,
     none_is_error: bool | None = None,
 ) -> Stage:
-    """Pick fields: `to_tuple("jpg;png", "cls")` or `to_tuple("jpg;png cls")`."""
+    """Pick fields as a tuple: `to_tuple("jpg;png", "cls")` or `to_tuple("jpg;png cls")`.
+
+    Args:
+        missing_is_error: Whether a missing field is a SchemaError. Otherwise its value is None.
+        none_is_error: Whether a value of None is a SchemaError. Defaults to `missing_is_error`.
+    """
     specs = args[0].split() if len(args) == 1 and isinstance(args[0], str) else args
     none_is_error = missing_is_error if none_is_error is None else none_is_error
-    fields = [alternatives(spec) for spec in specs]
-    return Stage(transforms.tuples, fields, handler, missing_is_error, none_is_error)
+    fields = [_alternatives(spec) for spec in specs]
+    return Stage(_to_tuple, fields, handler, missing_is_error, none_is_error)
+
+
+def _rename(
+    data: Iterable[Any], fields: Mapping[str, Sequence[str]], keep: bool, handler: Handler
+) -> Iterator[Any]:
+    old = {name for names in fields.values() for name in names}
+
+    def change(sample: Any) -> dict[str, Any]:
+        result = {name: value for name, value in sample.items() if name not in old} if keep else {}
+        for new, names in fields.items():
+            for name in names:
+                if name in sample:
+                    result[new] = sample[name]
+                    break
+            else:
+                raise _missing_field(sample, names)
+        return result
+
+    return _apply_each(data, change, handler)
 
 
 def rename(handler: Handler = reraise_exception, keep: bool = True, **kw: str | Iterable[str]) -> Stage:
-    """`rename(image="jpg;png")`. `keep=False` drops all other fields."""
-    return Stage(transforms.renamed, {new: alternatives(old) for new, old in kw.items()}, keep, handler)
+    """Rename fields: `rename(image="jpg;png")`. `keep=False` drops all other fields."""
+    return Stage(_rename, {new: _alternatives(old) for new, old in kw.items()}, keep, handler)
+
+
+def _select(data: Iterable[Any], predicate: Function) -> Iterator[Any]:
+    return (sample for sample in data if predicate(sample))
 
 
 def select(predicate: Function) -> Stage:
     """Keep the samples for which `predicate` is true."""
     _check_callable("select", predicate)
-    return Stage(transforms.selected, predicate)
+    return Stage(_select, predicate)
 
 
 def slice(*args: int | None) -> Stage:
@@ -136,28 +313,107 @@ def slice(*args: int | None) -> Stage:
     return Stage(itertools.islice, *args)
 
 
+def _rsample(data: Iterable[Any], p: float) -> Iterator[Any]:
+    return (sample for sample in data if random.random() < p)
+
+
 def rsample(p: float = 0.5) -> Stage:
     """Keep each item with probability `p`."""
     if not 0 <= p <= 1:
         raise InputError(f"rsample() takes a probability from 0 to 1, not {p!r}.")
-    return Stage(transforms.thinned, p)
+    return Stage(_rsample, p)
+
+
+def _associate(data: Iterable[Any], associator: Function | Mapping[str, Any]) -> Iterator[Any]:
+    for sample in data:
+        key = sample["__key__"]
+        sample.update(associator(key) if callable(associator) else associator.get(key, {}))
+        yield sample
 
 
 def associate(associator: Function | Mapping[str, Any]) -> Stage:
     """Add the fields that a function or a mapping gives for the sample's key."""
-    return Stage(transforms.associated, associator)
+    return Stage(_associate, associator)
+
+
+def _column(values: Sequence[Any], name: object, combine_tensors: bool, combine_scalars: bool) -> Any:
+    first = values[0]
+    if isinstance(first, (int, float)):
+        return np.array(values) if combine_scalars else list(values)
+    torch: Any = sys.modules.get("torch")
+    if not (combine_tensors and isinstance(first, (np.ndarray, getattr(torch, "Tensor", np.ndarray)))):
+        return list(values)
+    shapes = {getattr(value, "shape", None) for value in values}
+    if len(shapes) > 1:
+        listed_shapes = sorted(str(shape) for shape in shapes)[:4]
+        raise SchemaError(
+            f"Field {name!r} cannot be stacked: its shapes in one batch are {listed_shapes}. "
+            "Resize or pad before batched(), or use listed()."
+        )
+    return np.array(values) if isinstance(first, np.ndarray) else torch.stack(list(values))
+
+
+def default_collation_fn(
+    samples: Sequence[Any], combine_tensors: bool = True, combine_scalars: bool = True
+) -> Any:
+    """Collate tuples into a tuple of columns, or dicts into a dict of columns.
+
+    Args:
+        combine_tensors: Whether to stack arrays and tensors. Otherwise their column is a list.
+        combine_scalars: Whether to make an array of numbers.
+
+    Raises:
+        SchemaError: The samples differ in fields, length or shape.
+    """
+    first, options = samples[0], (combine_tensors, combine_scalars)
+    if isinstance(first, dict):
+        names = first.keys()
+        for sample in samples:
+            if sample.keys() != names:
+                raise SchemaError(
+                    f"Samples {first.get('__key__')!r} and {sample.get('__key__')!r} are in one batch, but "
+                    f"only one has {sorted(sample.keys() ^ names)}. Pick fields with to_tuple() or rename()."
+                )
+        return {name: _column([sample[name] for sample in samples], name, *options) for name in names}
+    if not isinstance(first, (tuple, list)):
+        raise SchemaError(f"batched() takes tuples or dicts, not {type(first).__name__}. Use listed().")
+    if len(set(builtins.map(len, samples))) > 1:
+        raise SchemaError("The tuples in one batch differ in length. Use listed().")
+    return tuple(_column(values, at, *options) for at, values in enumerate(zip(*samples, strict=True)))
+
+
+def _batched(
+    data: Iterable[Any], batchsize: int, collation_fn: Callable[[list[Any]], Any] | None, partial: bool
+) -> Iterator[Any]:
+    data = iter(data)
+    while (batch := list(itertools.islice(data, batchsize))) and (partial or len(batch) == batchsize):
+        yield batch if collation_fn is None else collation_fn(batch)
 
 
 def batched(
     batchsize: int = 20, collation_fn: Function | None = default_collation_fn, partial: bool = True
 ) -> Stage:
-    """Collate every `batchsize` samples. `partial=False` drops a short last batch."""
-    return Stage(batching.batches, at_least("batchsize", batchsize, 1), collation_fn, partial)
+    """Pass every `batchsize` samples to `collation_fn`. `partial=False` drops a short last batch."""
+    return Stage(_batched, at_least("batchsize", batchsize, 1), collation_fn, partial)
+
+
+def _unbatched(data: Iterable[Any]) -> Iterator[Any]:
+    for batch in data:
+        if not isinstance(batch, (dict, tuple, list)):
+            raise SchemaError(f"unbatched() takes tuples or dicts of columns, not {type(batch).__name__}.")
+        columns = list(batch.values()) if isinstance(batch, dict) else batch
+        if len(set(builtins.map(len, columns))) > 1:
+            raise SchemaError(
+                f"A batch's columns differ in length: {list(builtins.map(len, columns))}. "
+                "For lists of samples, use unlisted()."
+            )
+        rows = zip(*columns, strict=True)
+        yield from (dict(zip(batch, row, strict=True)) for row in rows) if isinstance(batch, dict) else rows
 
 
 def unbatched() -> Stage:
-    """The inverse of `batched`."""
-    return Stage(batching.samples_of)
+    """Split each tuple or dict of columns into samples."""
+    return Stage(_unbatched)
 
 
 def listed(batchsize: int = 20, partial: bool = True) -> Stage:
@@ -165,11 +421,11 @@ def listed(batchsize: int = 20, partial: bool = True) -> Stage:
     return batched(batchsize, None, partial)
 
 
-def _flattened(data: Iterable[Any]) -> Iterator[Any]:
+def _unlisted(data: Iterable[Any]) -> Iterator[Any]:
     for items in data:
         yield from items
 
 
 def unlisted() -> Stage:
-    """The inverse of `listed`."""
-    return Stage(_flattened)
+    """Yield the items of each list."""
+    return Stage(_unlisted)

@@ -1,4 +1,4 @@
-"""What a stage does about an exception: a handler raises it, returns true to go on, or false to stop."""
+"""Error handlers. Given an exception, one raises it, returns true to skip the item, or false to stop."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ def reraise_exception(exn: Exception) -> bool:
 
 
 def ignore_and_continue(exn: Exception) -> bool:
-    """Skip the item without a word."""
+    """Skip the item silently."""
     return True
 
 
 def ignore_and_stop(exn: Exception) -> bool:
-    """End the stage without a word."""
+    """End the stage silently."""
     return False
 
 

@@ -1,4 +1,4 @@
-"""Several streams as one."""
+"""Mixes several streams into one."""
 
 from __future__ import annotations
 
@@ -11,27 +11,27 @@ from typing import Any
 
 from tfd._order.shuffles import derive
 from tfd.errors import InputError
-from tfd.wds._base import Source, iterate
-from tfd.wds._epochs import Turn
-from tfd.wds._workers import current_place, current_worker
+from tfd.wds._base import EpochIterable, iterate
+from tfd.wds._epochs import EpochPass
+from tfd.wds._workers import current_worker, rank_and_world_size
 
 _END = object()
 
 
-class _Mix(Source):
+class _Mix(EpochIterable):
     def __init__(self, datasets: Iterable[Iterable[Any]], longest: bool = False) -> None:
         super().__init__()
         self.datasets, self.longest = list(datasets), longest
 
-    def _start(self, turn: Turn) -> list[Iterator[Any]]:
-        return [iterate(dataset, turn) for dataset in self.datasets]
+    def _start(self, epoch_pass: EpochPass) -> list[Iterator[Any]]:
+        return [iterate(dataset, epoch_pass) for dataset in self.datasets]
 
 
 class RoundRobin(_Mix):
-    """One item from each dataset in turn, until one is spent or, with `longest`, all are."""
+    """Takes one item from each of `datasets` in turn, until one ends or, with `longest`, all have."""
 
-    def _iterate(self, turn: Turn) -> Iterator[Any]:
-        sources = self._start(turn)
+    def _iterate(self, epoch_pass: EpochPass) -> Iterator[Any]:
+        sources = self._start(epoch_pass)
         while sources:
             for source in tuple(sources):
                 if (item := next(source, _END)) is not _END:
@@ -43,9 +43,16 @@ class RoundRobin(_Mix):
 
 
 class RandomMix(_Mix):
-    """Each item from a dataset drawn by weight, until one is spent or, with `longest`, all are.
+    """Takes each item from one of `datasets`, chosen at random.
 
-    Draws come from the `random` module or, given a `seed`, follow from it, the epoch, rank and worker.
+    Args:
+        probs: A weight for each dataset. They are equal by default.
+        longest: Go on until all datasets have ended, not only one.
+        seed: Makes the choices depend only on it, the epoch, the rank and the worker. By default they come
+            from the `random` module.
+
+    Raises:
+        InputError: A weight is missing, negative or not finite, or all are 0.
     """
 
     def __init__(
@@ -65,15 +72,15 @@ class RandomMix(_Mix):
                 f"one above 0, but has {self.probs}."
             )
 
-    def _iterate(self, turn: Turn) -> Iterator[Any]:
-        draw = random.random
+    def _iterate(self, epoch_pass: EpochPass) -> Iterator[Any]:
+        uniform = random.random
         if self.seed is not None:
-            key = derive("mix", self.seed, *turn, current_place()[0], current_worker().number)
-            draw = random.Random(key).random
-        live = [pair for pair in zip(self._start(turn), self.probs, strict=True) if pair[1]]
+            key = derive("mix", self.seed, *epoch_pass, rank_and_world_size()[0], current_worker().number)
+            uniform = random.Random(key).random
+        live = [pair for pair in zip(self._start(epoch_pass), self.probs, strict=True) if pair[1] > 0]
         while live:
             *edges, total = itertools.accumulate(weight for _, weight in live)
-            while (item := next(live[at := bisect.bisect(edges, draw() * total)][0], _END)) is not _END:
+            while (item := next(live[at := bisect.bisect(edges, uniform() * total)][0], _END)) is not _END:
                 yield item
             if not self.longest:
                 return

@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 from tfd._util.checks import at_least
 from tfd.errors import InputError
 from tfd.wds import filters
-from tfd.wds._base import EpochStage, Source, iterate
-from tfd.wds._batching import default_collation_fn
-from tfd.wds._epochs import Turn
+from tfd.wds._base import EpochIterable, EpochStage, iterate
+from tfd.wds._epochs import EpochPass
 from tfd.wds._opening import shown
-from tfd.wds._transforms import Function
+from tfd.wds.filters import Function, default_collation_fn
 from tfd.wds.handlers import Handler, reraise_exception
 
 _Self = TypeVar("_Self", bound="FluidInterface")
@@ -22,7 +21,7 @@ _Pipeline = TypeVar("_Pipeline", bound="DataPipeline")
 
 
 class FluidInterface:
-    """The free stages as methods, for any class that has `compose`. Each gives a new pipeline."""
+    """The stages of `filters` as methods, for any class that has `compose`. Each returns a new pipeline."""
 
     def compose(self: _Self, *args: Any) -> _Self:
         raise NotImplementedError
@@ -85,10 +84,10 @@ def _is_stage(thing: object) -> bool:
     return callable(thing) or hasattr(thing, "run")
 
 
-class DataPipeline(Source, FluidInterface):
-    """A source (an iterable, or a function that gives one), then stages (iterator to iterator).
+class DataPipeline(EpochIterable, FluidInterface):
+    """Chains a source (an iterable, or a function that returns one) and stages (iterator to iterator).
 
-    None is left out, and a list of stages is spliced in.
+    An argument of None is left out, and a list of stages is spliced in. Anything else raises InputError.
     """
 
     def __init__(self, *args: Any) -> None:
@@ -98,9 +97,15 @@ class DataPipeline(Source, FluidInterface):
         self.nsamples: int | None = None
         self.size: int | None = None
         for arg in args:
-            spliced = isinstance(arg, list) and (self.pipeline or any(map(_is_stage, arg)) or _is_nest(arg))
-            for stage in arg if spliced else [arg]:
+            for stage in arg if self._is_list_of_steps(arg) else [arg]:
                 self.append(stage)
+
+    def _is_list_of_steps(self, arg: Any) -> bool:
+        """Tell a list of steps from a list of items, which can only be the source."""
+        if not isinstance(arg, list):
+            return False
+        wraps_source = len(arg) == 1 and isinstance(arg[0], EpochIterable)
+        return bool(self.pipeline) or wraps_source or any(map(_is_stage, arg))
 
     def append(self, f: Any) -> None:
         """Add a stage to this pipeline itself."""
@@ -112,60 +117,61 @@ class DataPipeline(Source, FluidInterface):
                 "iterable, such as wds.SimpleShardList(urls), and go on with functions from an iterator to "
                 "an iterator."
             )
-        if not self.pipeline and isinstance(f, Source) and hasattr(f, "_epochs"):
+        if not self.pipeline and isinstance(f, EpochIterable) and hasattr(f, "_epochs"):
             self._epochs = f._epochs
         self.pipeline.append(f)
 
     def stage(self, i: int) -> Any:
+        """Return step `i`. The source is step 0."""
         return self.pipeline[i]
 
     def compose(self: _Pipeline, *args: Any) -> _Pipeline:
-        """A new pipeline with these stages added."""
+        """Return a new pipeline with these stages added."""
         result = copy.copy(self)
         result.pipeline = list(self.pipeline)
         for stage in args:
             result.append(stage)
         return result
 
-    def _once(self, turn: Turn) -> Iterator[Any]:
+    def _one_pass(self, epoch_pass: EpochPass) -> Iterator[Any]:
         if not self.pipeline:
             raise InputError("This pipeline has no source. Give DataPipeline one, or append() it.")
         source, *stages = self.pipeline
         if not isinstance(source, Iterable):
             source = getattr(source, "run", source)()
-        items = iterate(source, turn)
+        items = iterate(source, epoch_pass)
         for stage in stages:
             if isinstance(stage, EpochStage) and type(stage).run is EpochStage.run:
-                items = stage._apply(items, turn)
+                items = stage._apply(items, epoch_pass)
             else:
                 items = iter(getattr(stage, "run", stage)(items))
         return items
 
-    def _repeated(self, turn: Turn) -> Iterator[Any]:
+    def _repeated(self, epoch_pass: EpochPass) -> Iterator[Any]:
         end = object()
-        for lap in itertools.islice(itertools.count(), self.repetitions):
-            items = self._once(turn.branch(lap))
+        for repetition in itertools.islice(itertools.count(), self.repetitions):
+            items = self._one_pass(epoch_pass.repeated(repetition))
             if (first := next(items, end)) is end:
                 return
             yield first
             del first
             yield from items
 
-    def _iterate(self, turn: Turn) -> Iterator[Any]:
-        yield from itertools.islice(self._repeated(turn), self.nsamples)
+    def _iterate(self, epoch_pass: EpochPass) -> Iterator[Any]:
+        yield from itertools.islice(self._repeated(epoch_pass), self.nsamples)
 
     def repeat(self: _Pipeline, nepochs: int = -1, nbatches: int = -1) -> _Pipeline:
-        """Rerun the whole pipeline, endlessly by default, for at most `nbatches` items. Changes it."""
+        """Rerun the pipeline `nepochs` times, for at most `nbatches` items (-1: no limit). Returns self."""
         self.repetitions = nepochs if nepochs > 0 else None
         self.nsamples = nbatches if nbatches > 0 else None
         return self
 
     def with_epoch(self: _Pipeline, nsamples: int = -1, nbatches: int = -1) -> _Pipeline:
-        """Give this many final items in each worker, rerunning the pipeline if need be. Changes it."""
+        """Yield this many items in each worker, rerunning the pipeline if need be. Returns self."""
         return self.repeat(-1, max(nsamples, nbatches))
 
     def with_length(self: _Pipeline, n: int, silent: bool = False) -> _Pipeline:
-        """Set what `len` says, and nothing else. Changes the pipeline."""
+        """Set what `len` returns, without changing the items. Returns self."""
         self.size = at_least("n", n, 0)
         return self
 
@@ -190,10 +196,6 @@ class DataPipeline(Source, FluidInterface):
         self.close()
 
 
-def _is_nest(items: list[Any]) -> bool:
-    return len(items) == 1 and isinstance(items[0], Source)
-
-
 class FluidWrapper(DataPipeline):
     """Gives any iterable the stage methods."""
 
@@ -203,17 +205,17 @@ class FluidWrapper(DataPipeline):
 
 
 def with_epoch(dataset: Iterable[Any], length: int) -> DataPipeline:
-    """`dataset`, cut or repeated to `length` items."""
+    """Return a pipeline that cuts or repeats `dataset` to `length` items."""
     return FluidWrapper(dataset).with_epoch(length)
 
 
 def with_length(dataset: Iterable[Any], length: int) -> DataPipeline:
-    """`dataset`, with a `len`."""
+    """Return a pipeline over `dataset` whose `len` is `length`."""
     return FluidWrapper(dataset).with_length(length)
 
 
 def repeatedly(
     source: Iterable[Any], nepochs: int | None = None, nbatches: int | None = None
 ) -> Iterator[Any]:
-    """Iterate over `source` again and again."""
+    """Iterate over `source` `nepochs` times, for at most `nbatches` items (None: no limit)."""
     return iter(FluidWrapper(source).repeat(nepochs or -1, nbatches or -1))

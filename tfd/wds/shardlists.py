@@ -6,26 +6,28 @@ import functools
 import hashlib
 import itertools
 import os
+import posixpath
 import random
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from tfd._inputs.patterns import iter_braces
 from tfd._order.shuffles import derive
+from tfd._util.imports import require_extra
 from tfd._util.messages import warn
 from tfd.errors import InputError
-from tfd.wds._base import EpochStage, Source
-from tfd.wds._epochs import Turn
+from tfd.wds._base import EpochIterable, EpochStage
+from tfd.wds._epochs import EpochPass
 from tfd.wds._opening import shown
-from tfd.wds._workers import current_place, current_worker
+from tfd.wds._workers import current_worker, rank_and_world_size
 from tfd.wds.filters import Stage
 
 Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | dict[str, str]]
 
 
-def _variable(match: re.Match[str]) -> str:
+def _substitute(match: re.Match[str]) -> str:
     name = f"WDS_{match[1]}"
     if name not in os.environ:
         raise InputError(f"{shown(match.string)!r} uses {match[0]}. Set the environment variable {name}.")
@@ -45,53 +47,62 @@ def _patterns(urls: Urls) -> list[str] | None:
     if not isinstance(urls, (str, os.PathLike)) or os.path.isfile(urls):
         return None
     parts = re.split(r"::(?![0-9A-Fa-f:.]*\])", os.fspath(urls))  # Not within an IPv6 address.
-    return [re.sub(r"\$\{(\w+)\}", _variable, part) for part in parts if part]
+    return [re.sub(r"\$\{(\w+)\}", _substitute, part) for part in parts if part]
 
 
-def _all_expanded(patterns: list[str]) -> Iterator[str]:
+def _expand_all(patterns: list[str]) -> Iterator[str]:
     return itertools.chain(*map(expanded, patterns))
 
 
 def expand_urls(urls: Urls) -> list[str]:
     """Split a string at `::`, replace `${X}` by `$WDS_X` and expand braces. A list is left as it is."""
     if (patterns := _patterns(urls)) is not None:
-        return list(_all_expanded(patterns))
+        return list(_expand_all(patterns))
     items = [urls] if isinstance(urls, (str, os.PathLike)) else urls
     return [os.fspath(url["url"] if isinstance(url, dict) else url) for url in items]
 
 
-class SimpleShardList(Source):
-    """Each shard once: in order or, given a `seed`, in a new order each epoch, the same on all ranks."""
+class SimpleShardList(EpochIterable):
+    """Yields each shard once.
+
+    Args:
+        urls: A list, or brace patterns joined by `::`, in which `${X}` stands for `$WDS_X`.
+        seed: Shuffles the shards anew each epoch, the same way on all ranks.
+    """
 
     def __init__(self, urls: Urls, seed: int | None = None) -> None:
         super().__init__()
         self._patterns, self.seed = _patterns(urls) or [], seed
         if self._patterns:
-            _all_expanded(self._patterns)  # Only to raise now if one is malformed.
+            _expand_all(self._patterns)  # Only to raise now if one is malformed.
         else:
             self.urls = expand_urls(urls)
 
     @functools.cached_property
     def urls(self) -> list[str]:
         """Every shard's URL. Reading in order does not need this list, so it is made on first use."""
-        return list(_all_expanded(self._patterns))
+        return list(_expand_all(self._patterns))
 
     def __len__(self) -> int:
         return len(self.urls)
 
-    def _iterate(self, turn: Turn) -> Iterator[Any]:
+    def _iterate(self, epoch_pass: EpochPass) -> Iterator[Any]:
         if self.seed is None and "urls" not in vars(self):
-            return ({"url": url} for url in _all_expanded(self._patterns))
+            return ({"url": url} for url in _expand_all(self._patterns))
         urls = list(self.urls)
         if self.seed is not None:
-            turn.rng(self.seed).shuffle(urls)
+            epoch_pass.rng(self.seed).shuffle(urls)
         return ({"url": url} for url in urls)
 
 
-class ResampledShards(Source):
-    """`nshards` draws with replacement, made apart by each rank and worker.
+class ResampledShards(EpochIterable):
+    """Yields `nshards` random shards, with replacement, independently in each rank and worker.
 
-    With `deterministic` they follow from the seed, the epoch, and rank and worker (or `worker_seed()`).
+    Args:
+        urls: As for `SimpleShardList`. Of an iterator, only the first `max_urls` are used.
+        deterministic: Make the choices depend only on `seed`, the epoch, the rank and the worker.
+        worker_seed: Returns a number to use for that instead of the rank and the worker.
+        empty_check: Whether an empty list raises InputError.
     """
 
     def __init__(
@@ -113,9 +124,13 @@ class ResampledShards(Source):
         self.nshards, self.seed = nshards, seed
         self.worker_seed, self.deterministic = worker_seed, deterministic
 
-    def _iterate(self, turn: Turn) -> Iterator[Any]:
-        who = (self.worker_seed(),) if self.worker_seed else (current_place()[0], current_worker().number)
-        rng = random.Random(derive("resample", self.seed, *turn, *who) if self.deterministic else None)
+    def _iterate(self, epoch_pass: EpochPass) -> Iterator[Any]:
+        identity = (
+            (self.worker_seed(),) if self.worker_seed else (rank_and_world_size()[0], current_worker().number)
+        )
+        rng = random.Random(
+            derive("resample", self.seed, *epoch_pass, *identity) if self.deterministic else None
+        )
         return ({"url": rng.choice(self.urls)} for _ in range(self.nshards if self.urls else 0))
 
 
@@ -126,16 +141,16 @@ class ShardShuffle(EpochStage):
         super().__init__()
         self.seed = seed
 
-    def _apply(self, src: Iterable[Any], turn: Turn) -> Iterator[Any]:
-        key = derive("shards", self.seed, *turn).to_bytes(8, "little")
+    def _apply(self, src: Iterable[Any], epoch_pass: EpochPass) -> Iterator[Any]:
+        key = derive("shards", self.seed, *epoch_pass).to_bytes(8, "little")
         seen: dict[bytes, int] = {}
 
-        def place(shard: Any) -> bytes:
+        def sort_key(shard: Any) -> bytes:
             url = os.fsencode(shard["url"] if isinstance(shard, dict) else shard)
             seen[url] = seen.get(url, 0) + 1  # Keeps the copies of a repeated shard apart.
             return hashlib.blake2b(b"%b%d %b" % (key, seen[url], url), digest_size=8).digest()
 
-        yield from sorted(src, key=place)
+        yield from sorted(src, key=sort_key)
 
 
 def _resample(src: Iterable[Any], n: int) -> Iterator[Any]:
@@ -145,20 +160,24 @@ def _resample(src: Iterable[Any], n: int) -> Iterator[Any]:
 
 
 def resampled(n: int = sys.maxsize) -> Stage:
-    """A stage that gathers its input and draws `n` items from it, with replacement."""
+    """Make a stage that gathers its input and yields `n` random items of it, with replacement."""
     return Stage(_resample, n)
 
 
-def _place_in(group: Any) -> tuple[int, int]:
+def _rank_and_size(group: Any) -> tuple[int, int]:
     if group is None:
-        return current_place()
+        return rank_and_world_size()
     distributed = sys.modules["torch.distributed"]
     return distributed.get_rank(group), distributed.get_world_size(group)
 
 
 def split_by_node(src: Iterable[Any], group: Any = None) -> Iterator[Any]:
-    """Every n-th shard, from this rank's own. Too few shards are an error on every rank, so none hangs."""
-    rank, size = _place_in(group)
+    """Yield this rank's share of the shards. `group` is a `torch.distributed` process group.
+
+    Raises:
+        InputError: There are fewer shards than ranks. Every rank raises it, so that none hangs.
+    """
+    rank, size = _rank_and_size(group)
     src = iter(src)
     head = list(itertools.islice(src, size))
     if size > 1 and len(head) < size:
@@ -170,8 +189,8 @@ def split_by_node(src: Iterable[Any], group: Any = None) -> Iterator[Any]:
 
 
 def single_node_only(src: Iterable[Any], group: Any = None) -> Iterator[Any]:
-    """Refuse to run on several ranks, which would all read the same samples."""
-    if (size := _place_in(group)[1]) > 1:
+    """Pass the shards on, but raise InputError if there are several ranks, which would all read them."""
+    if (size := _rank_and_size(group)[1]) > 1:
         raise InputError(
             f"This job has {size} ranks, and each would read every shard. Pass "
             "nodesplitter=wds.split_by_node to divide the shards (or None not to), or use tfd.Loader."
@@ -180,7 +199,7 @@ def single_node_only(src: Iterable[Any], group: Any = None) -> Iterator[Any]:
 
 
 def split_by_worker(src: Iterable[Any]) -> Iterator[Any]:
-    """Every n-th shard, from this loader worker's own."""
+    """Yield this loader worker's share of the shards. Warns if there are too few for all workers."""
     worker, src = current_worker(), iter(src)
     head = list(itertools.islice(src, worker.number + 1))
     if 0 < len(head) == worker.number:
@@ -192,7 +211,7 @@ def split_by_worker(src: Iterable[Any]) -> Iterator[Any]:
 
 
 def non_empty(src: Iterable[Any]) -> Iterator[Any]:
-    """Raise if nothing comes through."""
+    """Pass the items on, and raise InputError if there are none."""
     src, end = iter(src), object()
     if (first := next(src, end)) is end:
         raise InputError(
@@ -202,3 +221,139 @@ def non_empty(src: Iterable[Any]) -> Iterator[Any]:
     yield first
     del first
     yield from src
+
+
+_Spec = str | os.PathLike[str] | Mapping[str, Any]
+
+
+class _SpecEntry(NamedTuple):
+    urls: list[str]
+    choose: int | None
+    resample: int | None
+
+
+def _is_spec(urls: object) -> bool:
+    if isinstance(urls, (str, os.PathLike)):
+        name = os.fspath(urls).lower()
+        return name.endswith((".yaml", ".yml")) and not name.startswith("pipe:")
+    return isinstance(urls, Mapping)
+
+
+def _load_yaml(path: str) -> Any:
+    yaml = require_extra("yaml", "pyyaml", "Reading a YAML list of shards")
+
+    def mapping(loader: Any, node: Any) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise InputError(f"{path}, line {key.start_mark.line + 1}: {key.value!r} is given twice.")
+            seen.add(str(key.value))
+        return loader.construct_mapping(node, deep=True)
+
+    # Scalars stay as they were typed: a bucket may be called 010, no or 2024-01-01.
+    loader: Any = type("Loader", (yaml.SafeLoader,), {})
+    for kind in ("int", "float", "bool", "timestamp"):
+        loader.add_constructor(f"tag:yaml.org,2002:{kind}", yaml.SafeLoader.construct_scalar)
+    loader.add_constructor("tag:yaml.org,2002:map", mapping)
+    with open(path, "rb") as file:
+        try:
+            return yaml.load(file, loader)
+        except yaml.YAMLError as error:
+            raise InputError(
+                f"{path} is not valid YAML: {error}\nSave it as UTF-8, use plain spaces (no tabs or "
+                "no-break spaces), and put quotes around names that hold braces."
+            ) from None
+
+
+def _check_keys(value: Any, where: str, required: str, *optional: str) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise InputError(f"{where} must be a mapping with the key {required!r}.")
+    for key in value:
+        if key != required and key not in optional:
+            raise InputError(f"{where} has the unknown key {key!r}. Use {', '.join([required, *optional])}.")
+    if not value.get(required):
+        raise InputError(f"{where} lists no {required}.")
+    return value
+
+
+def _strings(value: Any, where: str, limit: int | None = None) -> list[str]:
+    values = [] if value is None else list(value) if isinstance(value, (list, tuple)) else [value]
+    if not all(isinstance(text, (str, os.PathLike)) for text in values):
+        raise InputError(
+            f"{where} must be text, not {shown(repr(value))}. Put quotes around names that hold braces."
+        )
+    if limit is not None and len(values) > limit:
+        raise InputError(f"{where} takes one value, but has {len(values)}.")
+    texts = [os.path.expanduser(os.path.expandvars(os.fspath(text).rstrip("\n"))) for text in values]
+    for text in texts:
+        if unset := re.search(r"\$\{(\w+)\}", text):
+            raise InputError(f"{where} uses {unset[0]}. Set the environment variable {unset[1]}.")
+    return texts
+
+
+def _shard_count(value: Any, where: str) -> int | None:
+    if str(value) == "-1":
+        return None
+    if not re.fullmatch(r"\+?\d+(_\d+)*", str(value).strip()) or not int(value):
+        raise InputError(f"{where} must be a whole number above 0, not {value!r}. Omit it to take all.")
+    return int(value)
+
+
+def _parse_entry(entry: Any, where: str, prefix: str, buckets: Any, allow_pipe: bool) -> _SpecEntry:
+    entry = _check_keys(entry, where, "shards", "name", "buckets", "choose", "resample")
+    bucket = "".join(_strings(entry.get("buckets", buckets), f"{where}: buckets", 1))
+    patterns = _strings(entry["shards"], f"{where}: shards")
+    if not all(patterns) or any("\n" in pattern for pattern in patterns):
+        raise InputError(f"{where}: shards has an empty name, or one of several lines. Write a YAML list.")
+    urls = [prefix + posixpath.join(bucket, name) for text in patterns for name in expanded(text)]
+    # Check the finished URL: a prefix, a bucket, braces or a variable could each spell part of `pipe:`.
+    if not allow_pipe and (command := next((u for u in urls if u.lstrip().lower().startswith("pipe:")), "")):
+        raise InputError(
+            f"{where} would run a command: {shown(command)!r}. If you trust it, pass allow_pipe=True."
+        )
+    choose, resample = (_shard_count(entry.get(key, -1), f"{where}: {key}") for key in ("choose", "resample"))
+    if choose and resample:
+        raise InputError(f"{where} has both choose and resample. Keep one.")
+    if choose and choose > len(urls):
+        raise InputError(f"{where} cannot choose {choose} of {len(urls)} shards. Use resample.")
+    return _SpecEntry(urls, choose, resample)
+
+
+class MultiShardSample(EpochIterable):
+    """Samples shards from each dataset of a spec and shuffles them: anew each epoch, alike on all ranks.
+
+    Args:
+        fname: The spec, as a dict or the path of a YAML file.
+        allow_pipe: Whether it may hold `pipe:` commands.
+
+    Raises:
+        InputError: The spec is not valid.
+    """
+
+    def __init__(self, fname: _Spec, *, seed: int = 0, allow_pipe: bool = False) -> None:
+        super().__init__()
+        where = "The spec" if isinstance(fname, Mapping) else os.fspath(fname)
+        spec = fname if isinstance(fname, Mapping) else _load_yaml(where)
+        spec = _check_keys(spec, where, "datasets", "prefix", "buckets")
+        if not isinstance(spec["datasets"], (list, tuple)):
+            raise InputError(f"{where}: datasets must be a list. Start each entry with '- '.")
+        prefix = "".join(_strings(spec.get("prefix"), f"{where}: prefix", 1))
+        self.seed = seed
+        self._entries = [
+            _parse_entry(entry, f"{where}, dataset {number}", prefix, spec.get("buckets"), allow_pipe)
+            for number, entry in enumerate(spec["datasets"], 1)
+        ]
+
+    def _iterate(self, epoch_pass: EpochPass) -> Iterator[Any]:
+        rng, drawn = epoch_pass.rng(self.seed), []
+        for urls, choose, resample in self._entries:
+            drawn += rng.choices(urls, k=resample) if resample else rng.sample(urls, choose or len(urls))
+        rng.shuffle(drawn)
+        return ({"url": url} for url in drawn)
+
+
+def shardspec(spec: _Spec, *, allow_pipe: bool = False) -> EpochIterable:
+    """Return the shard list for a YAML file, a dict or a string of URLs."""
+    if isinstance(spec, Mapping) or _is_spec(spec):
+        return MultiShardSample(spec, allow_pipe=allow_pipe)
+    return SimpleShardList(spec)
