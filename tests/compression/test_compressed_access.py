@@ -267,7 +267,7 @@ def test_many_shards_hold_little_after_fork(tmp_path):
         (tmp_path / f"{i:03}.tfrecord").write_bytes(gzip.compress(framed([example(key=str(i))])))
     code = """
         import os, sys, tfd
-        from tfd.storage.compression import ranges
+        from tfd._compression import ranges
 
         reader = tfd.TFRecordRandomAccess(sys.argv[1])
         before = len(os.listdir("/dev/fd"))

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enfo
 CAPPED = """
 import resource, sys, tfd
 from tfd import wds
-from tfd.storage.tar_samples import Archive
+from tfd._formats.tar.archive import Archive
 path = sys.argv[1]
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + (1 << 30),) * 2)

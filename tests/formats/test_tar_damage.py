@@ -337,7 +337,7 @@ def test_a_link_that_is_pointed_elsewhere(tmp_path, io):
 # The rest of a mapped file's last page reads as zeros, and raises no signal.
 SHRINK = """
     import os, sys, tfd
-    from tests.tar_support import record, write_tar
+    from tests.support.tar import record, write_tar
 
     folder, io, size = sys.argv[1], sys.argv[2], int(sys.argv[3])
     keys, step = "abcdef", 512 + size + -size % 512

@@ -39,7 +39,7 @@ def test_fork_while_another_thread_reads(tmp_path, mode):
     code = """
         import os, signal, sys, threading, tfd
         from concurrent.futures import ThreadPoolExecutor
-        from tests.tar_support import record
+        from tests.support.tar import record
 
         sys.setswitchinterval(1e-4)
         reader, stop = tfd.TarRandomAccess(sys.argv[1], io=sys.argv[2], file_pool_size=2), threading.Event()

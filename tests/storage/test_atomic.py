@@ -18,7 +18,7 @@ def path(tmp_path):
 
 
 def run(code, path):
-    script = "import os, sys\nfrom tfd.storage.atomic import AtomicFile\npath = sys.argv[1]\n"
+    script = "import os, sys\nfrom tfd._storage.atomic import AtomicFile\npath = sys.argv[1]\n"
     run_python(script + textwrap.dedent(code), path)
 
 
