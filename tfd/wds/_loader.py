@@ -12,7 +12,7 @@ from typing import Any
 
 from tfd._util.cancel import CancelToken
 from tfd._util.checks import at_least
-from tfd._util.fork import leave_to_parent, require_process
+from tfd._util.fork import leave_to_parent, require_process, reset_after_fork
 from tfd._util.imports import require_extra
 from tfd._util.prefetch import END, PENDING, Prefetcher, task_group
 from tfd.errors import Error, InputError
@@ -137,13 +137,22 @@ def _is_split(step: Any) -> bool:
     return step is split_by_worker or (isinstance(step, ResampledShards) and step.worker_seed is None)
 
 
+class _ForkFlag:
+    """Set in a forked child. Reading it is cheaper than a system call for each item."""
+
+    def __init__(self) -> None:
+        self.forked = False
+        reset_after_fork(self, lambda flag: setattr(flag, "forked", True))
+
+
 def _in_this_process(items: Iterator[Any]) -> Iterator[Any]:
     """Pass items on, but raise in a forked child, which would hang or take the parent's items."""
-    owner = os.getpid()
+    owner, flag = os.getpid(), _ForkFlag()
     try:
         for item in items:
             yield item
-            require_process(owner, "This iteration over a WebLoader")
+            if flag.forked:
+                require_process(owner, "This iteration over a WebLoader")
     finally:
         if os.getpid() != owner:
             leave_to_parent(items)  # Freeing a DataLoader's iterator would stop its workers.
