@@ -22,7 +22,7 @@ from tfd._formats.tar.listing import KEY_RULES
 from tfd._formats.tar.walk import list_archive, read_members
 from tfd._formats.tfrecord import read_chunks
 from tfd._index.container import ForeignFile
-from tfd._index.layout import Index
+from tfd._index.layout import SAMPLE_SECTIONS, Index
 from tfd._storage.window import Stream, Window
 from tfd.pb2 import SequenceExample
 from tfd.wds import _ten as ten_format
@@ -237,7 +237,7 @@ def _poisoned_end(container):
 
 def _use_index(index, prefix):
     table, shards = index.key_table(prefix), _core.Shards([None] * len(index.shards), False, 1, _Shard())
-    samples = index.samples(prefix, table, shards)
+    samples = _core.Samples(table, shards, *(index.file.place(prefix + name) for name in SAMPLE_SECTIONS))
     records, positions = _core.Records(table, shards, True), np.arange(2)
     frames = _core.Frames(index.file.map, index.file.place(prefix + "slots"), 1)
     for use in (

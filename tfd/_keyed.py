@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from tfd._features.schemaless import Features
 from tfd._read.notices import report_repeats
-from tfd._read.table import FAULTS, Source
+from tfd._read.tables import RecordTable, TarTable
 from tfd._read.views.batches import batches_for
 from tfd._storage.damage import Skipped
 from tfd._util.checks import check_choice
@@ -54,17 +53,14 @@ def find_every(keys: Iterable[Key], find: Callable[[list[Key]], Positions]) -> P
 class KeyedReader(Closing, Generic[_Record]):
     """Reads records by key. Safe in many threads and across `fork`, and picklable."""
 
-    def __init__(self, source: Source, on_duplicate: OnDuplicate) -> None:
+    def __init__(self, table: RecordTable | TarTable, on_duplicate: OnDuplicate) -> None:
         self._on_duplicate = duplicate_policy(on_duplicate)
-        self._source = source
-        source.attempt(self._check_keys)
+        self._table = table
+        self._check_keys()
 
     def _check_keys(self) -> None:
         if self._on_duplicate != "last":
-            report_repeats(self._source, self._on_duplicate)
-
-    def _entry(self, position: int) -> dict[str, Any]:
-        raise NotImplementedError
+            report_repeats(self._table, self._on_duplicate)
 
     def get_record(self, key: Key) -> _Record | None:
         raise NotImplementedError
@@ -72,7 +68,7 @@ class KeyedReader(Closing, Generic[_Record]):
     @property
     def index_file(self) -> str:
         """Where the index in use is."""
-        return self._source.index_file
+        return self._table.index_file
 
     @property
     def index(self) -> Mapping[str, dict[str, Any]]:
@@ -82,15 +78,11 @@ class KeyedReader(Closing, Generic[_Record]):
     @property
     def skipped(self) -> Skipped:
         """The damage that `on_corrupt="skip"` left out of the index."""
-        return self._source.skipped
+        return self._table.skipped
 
     def contains_key(self, key: Key) -> bool:
         """Whether a record has this key. Reads only the index."""
-        try:
-            return self._source.table.find(key) >= 0
-        except FAULTS as fault:
-            self._source.recover(fault)
-        return self.contains_key(key)
+        return self._table.reader.find(key) >= 0
 
     __contains__ = contains_key
 
@@ -101,21 +93,19 @@ class KeyedReader(Closing, Generic[_Record]):
 
         With `copy=False`, bytes values are read-only memoryviews. KeyError names a missing key.
         """
-        source = self._source
-        batches = batches_for(source, features, copy)
+        table = self._table
+        batches = batches_for(table, features, copy)
         listed = keys if isinstance(keys, (str, bytes, np.ndarray)) else list(keys)
         while True:
-            content = source.content
-            positions = find_every(
-                listed, lambda wanted: source.attempt(lambda: source.table.find_all(wanted))
-            )
+            content = table.content
+            positions = find_every(listed, table.find_all)
             try:
-                columns = batches.columns(source, positions)
+                columns = batches.columns(positions)
             except (IndexError, SchemaError):
-                if source.content == content:
+                if table.content == content:
                     raise
             # Otherwise the index was rebuilt for changed files meanwhile, and the positions meant others.
-            if source.content == content:
+            if table.content == content:
                 return columns
 
     def __getitem__(self, key: Key) -> _Record:
@@ -125,14 +115,11 @@ class KeyedReader(Closing, Generic[_Record]):
         return record
 
     def __len__(self) -> int:
-        return self._source.counts["distinct"]
+        return self._table.counts["distinct"]
 
     def __iter__(self) -> Iterator[str]:
-        for start in range(0, self._source.counts["rows"], _KEYS_AT_ONCE):
-            yield from self._keys_from(start)
-
-    def _keys_from(self, start: int) -> list[str]:
-        return self._source.attempt(lambda: self._source.table.distinct_keys(start, start + _KEYS_AT_ONCE))
+        for start in range(0, len(self._table), _KEYS_AT_ONCE):
+            yield from self._table.distinct_keys(start, start + _KEYS_AT_ONCE)
 
     def keys(self) -> KeysView[str]:
         """A lazy view of the keys, in order of first appearance."""
@@ -145,39 +132,28 @@ class KeyedReader(Closing, Generic[_Record]):
     def get_stats(self) -> dict[str, Any]:
         """The counts of keys and files, the keys by file name, and the index's path."""
         per_file: dict[str, int] = {}
-        for path, count in zip(
-            self._source.request.paths, self._source.attempt(self._keys_per_file), strict=True
-        ):
+        for path, count in zip(self._table.request.paths, self._table.keys_per_file(), strict=True):
             if count:
-                name = os.path.basename(path)
+                name = path.name
                 per_file[name] = per_file.get(name, 0) + count
         return {
             "total_records": len(self),
-            "total_files": len(self._source.request.paths),
+            "total_files": len(self._table.request.paths),
             "records_per_file": per_file,
             "index_file": self.index_file,
         }
 
-    def _keys_per_file(self) -> list[int]:
-        source, prefix = self._source, self._source.prefix
-        counts = np.diff(source.index.starts(prefix + "rows"))
-        if source.counts["keyed"] < source.counts["rows"]:
-            ends = (source.index.piece(prefix + "rows", file)["key_end"] for file in range(len(counts)))
-            counts = np.array([np.count_nonzero(np.diff(end, prepend=0)) for end in ends])
-        hidden = source.index.file.array(prefix + "hidden", "<i8")
-        return list((counts - hidden if len(hidden) else counts).tolist())
-
     def rebuild_index(self) -> None:
         """Scan every file again, and replace the index."""
-        self._source.open(force=True)
-        self._source.attempt(self._check_keys)
+        self._table.open(force=True)
+        self._check_keys()
 
     def close(self) -> None:
         """Release all files and mappings. Reads under way finish first; a later read opens them again."""
-        self._source.close()
+        self._table.close()
 
     def __repr__(self) -> str:
-        files = len(self._source.request.paths)
+        files = len(self._table.request.paths)
         return f"<{type(self).__name__}: {len(self)} keys in {files} file{'s' if files > 1 else ''}>"
 
 
@@ -186,11 +162,11 @@ class _IndexView(Mapping[str, dict[str, Any]]):
         self._reader = reader
 
     def __getitem__(self, key: Key) -> dict[str, Any]:
-        source = self._reader._source
-        position = source.attempt(lambda: source.table.find(key))
+        table = self._reader._table
+        position = table.reader.find(key)
         if position < 0:
             raise KeyError(key)
-        return source.attempt(lambda: self._reader._entry(position))
+        return table.entry(position)
 
     def __contains__(self, key: Any) -> bool:
         return key in self._reader

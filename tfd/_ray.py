@@ -17,8 +17,7 @@ from urllib.parse import urlsplit
 from tfd._index.scanning import scan_shard
 from tfd._read.scan.base import Scan, pyarrow
 from tfd._read.scan.planning import FileRange
-from tfd._storage.atomic import TEMP_SUFFIX
-from tfd._storage.remote import is_url
+from tfd._storage.store import TEMP_SUFFIX, Location
 from tfd._tools.convert.archive import Converted, Job, convert_archive
 from tfd._util.imports import require_extra
 from tfd._util.progress import Progress
@@ -102,8 +101,7 @@ class _Reading:
             metadata = data.block.BlockMetadata(
                 num_rows=sum(shard.num_examples for shard in shards) if counted else None,
                 size_bytes=self.stored_bytes(shards),
-                # `str` of a Url leaves its credentials behind.
-                input_files=tuple(dict.fromkeys(str(path) for shard in shards for path in shard.paths)),
+                input_files=tuple(dict.fromkeys(path for shard in shards for path in shard.paths)),
                 exec_stats=None,
             )
             read = functools.partial(_blocks, self._scan, shards, self._schema, block_bytes)
@@ -158,12 +156,12 @@ def _scan(request: Request) -> Part:
 
 
 @contextlib.contextmanager
-def _marker_beside(output: str) -> Iterator[str | None]:
+def _marker_beside(output: Location) -> Iterator[str | None]:
     """A file by which a node can tell that it shares the output's folder. A URL needs none."""
-    if is_url(output):
+    if output.local_path is None:
         yield None
         return
-    os.makedirs(folder := os.path.dirname(output), exist_ok=True)
+    os.makedirs(folder := os.path.dirname(output.text), exist_ok=True)
     with tempfile.NamedTemporaryFile(prefix=".", suffix=TEMP_SUFFIX, dir=folder) as marker:
         yield marker.name
 
@@ -172,8 +170,8 @@ def _convert(job: Job, marker: str | None) -> Converted:
     # Or the output would stay on the node's own disk, and --delete would remove the only lasting copy.
     if marker and not os.path.exists(marker):
         raise InputError(
-            f"The Ray node {socket.gethostname()} does not share {os.path.dirname(job.output)} with this "
-            "machine. Choose an output directory that every node has at the same path."
+            f"The Ray node {socket.gethostname()} does not share {os.path.dirname(job.output.text)} with "
+            "this machine. Choose an output directory that every node has at the same path."
         )
     return convert_archive(job)
 
@@ -214,7 +212,7 @@ class Cluster(Closing):
         self.limit = limit or min(2 * max(1, cpus), _MOST_IN_FLIGHT)
         self._task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_attempt)
 
-    def _result(self, task: Any, path: str) -> Any:
+    def _result(self, task: Any, path: Location) -> Any:
         try:
             result = self._ray.get(task)
         except self._ray.exceptions.RayError as error:
@@ -223,9 +221,11 @@ class Cluster(Closing):
             raise result
         return result
 
-    def scan(self, request: Request, paths: list[str], progress: Progress) -> Iterator[tuple[str, Part]]:
+    def scan(
+        self, request: Request, paths: list[Location], progress: Progress
+    ) -> Iterator[tuple[Location, Part]]:
         """A `Scanner`, with a task for each file."""
-        waiting, running = iter(paths), dict[Any, str]()
+        waiting, running = iter(paths), dict[Any, Location]()
         try:
             while True:
                 for path in itertools.islice(waiting, self.limit - len(running)):

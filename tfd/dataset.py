@@ -14,7 +14,8 @@ from tfd._formats.tar.listing import KeyRule
 from tfd._index.request import Build, Request
 from tfd._inputs.resolve import Inputs, resolve
 from tfd._keyed import DEFAULT_ON_DUPLICATE, Key, OnDuplicate, duplicate_policy, find_every
-from tfd._read.table import Access, IoMode, Source
+from tfd._read.table import Access, IoMode
+from tfd._read.tables import TarTable, open_table
 from tfd._read.views.files import FileNode, TarNode, in_order_of
 from tfd._read.views.flattening import picked, sliced
 from tfd._read.views.mapping import Mapped
@@ -92,16 +93,16 @@ class Dataset(Closing):
         )
         access = Access(io, verify, key_rule=key_rule)
         try:
-            source = Source(request, access)
+            table = open_table(request, access)
         except StaleIndexError:
             if (key, build, files.format) != ("auto", "never", "tfrecord"):
                 raise
             # No key was asked for, so an index that was built for another one serves, by position.
-            source, key = Source(replace(request, key=None), access), None
+            table, key = open_table(replace(request, key=None), access), None
         node = (
-            TarNode(source, features, copy, policy)
-            if files.format == "tar"
-            else FileNode(source, key, features, copy, policy)
+            TarNode(table, features, copy, policy)
+            if isinstance(table, TarTable)
+            else FileNode(table, key, features, copy, policy)
         )
         self._node = in_order_of(node, files.paths)
 
@@ -207,18 +208,18 @@ class Dataset(Closing):
     @property
     def index_file(self) -> str:
         """Where the index in use is. For a view of several datasets, the first one's."""
-        return self._node.sources()[0].index_file
+        return self._node.tables()[0].index_file
 
     @property
     def skipped(self) -> Skipped:
         """The damage that `on_corrupt="skip"` passed over."""
-        counts = [source.skipped for source in self._node.sources()]
+        counts = [table.skipped for table in self._node.tables()]
         return Skipped(sum(count.records for count in counts), sum(count.bytes for count in counts))
 
     def close(self) -> None:
         """Release all files and mappings, which views share. A later read opens them again."""
-        for source in self._node.sources():
-            source.close()
+        for table in self._node.tables():
+            table.close()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {len(self)} samples, {self._node.identity()}>"

@@ -12,7 +12,8 @@ from tfd._index.request import Build, Request
 from tfd._inputs.resolve import Inputs, resolve
 from tfd._keyed import DEFAULT_ON_DUPLICATE, Key, KeyedReader, OnDuplicate
 from tfd._read.notices import first_without_key, missing_key_error
-from tfd._read.table import FAULTS, Access, IoMode, Source
+from tfd._read.table import Access, IoMode
+from tfd._read.tables import RecordTable
 from tfd._storage.damage import OnCorrupt
 from tfd._storage.locate import PathLike
 from tfd._util.imports import import_late
@@ -54,6 +55,8 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
         storage_options: What fsspec needs to open the inputs' URLs.
     """
 
+    _table: RecordTable
+
     def __init__(
         self,
         tfrecord_path: Inputs,
@@ -92,26 +95,22 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
         )
         io = "pread" if use_pread and io == "auto" else io
         access = Access(io, verify, None if use_pread else file_pool_size, pinned=False)
-        super().__init__(Source(replace(request, key=key_feature_name), access), on_duplicate)
+        super().__init__(RecordTable(replace(request, key=key_feature_name), access), on_duplicate)
         if use_pread:
-            self._source.open_files(eager_open_workers)
+            self._table.open_files(eager_open_workers)
 
     def _check_keys(self) -> None:
-        source = self._source
-        if lacking := source.counts["rows"] - source.counts["keyed"]:
+        table = self._table
+        if lacking := len(table) - table.counts["keyed"]:
             advice = "Name the key with key_feature_name= or --key, or read by position with tfd.Dataset."
-            error = missing_key_error(source, first_without_key(source), advice)
-            if source.request.on_corrupt == "raise" or not source.counts["keyed"]:
+            error = missing_key_error(table, first_without_key(table), advice)
+            if table.request.on_corrupt == "raise" or not table.counts["keyed"]:
                 raise error
             warn(f"Skipped {lacking} records without a key. {error}")
         super()._check_keys()
 
-    def _entry(self, position: int) -> dict[str, Any]:
-        file, offset, length, _ = self._source.table.place(position)
-        return {"file": self._source.request.paths[file], "offset": offset, "length": length}
-
     def _list_error(self, position: int, name: str) -> SchemaError:
-        where = self._source.attempt(lambda: self._source.describe(position))
+        where = self._table.describe(position)
         return SchemaError(
             f"{where}: {name!r} is one of a SequenceExample's feature lists, not a feature. "
             f"Read it with get_batch([key], [{name!r}])."
@@ -120,15 +119,11 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
     @property
     def tfrecord_files(self) -> list[str]:
         """The files, sorted, as absolute paths."""
-        return list(self._source.request.paths)
+        return list(self._table.request.texts)
 
     def get_raw(self, key: Key) -> bytes | None:
         """The record's bytes, or None if there is no such key."""
-        try:
-            return self._source.records.raw(key)
-        except FAULTS as fault:
-            self._source.recover(fault)
-        return self.get_raw(key)
+        return self._table.reader.raw(key)
 
     def get_record(self, key: Key) -> Example | None:
         """The record as an Example message, or None if there is no such key."""
@@ -139,24 +134,18 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
         try:
             return message.FromString(payload)
         except malformed as error:
-            raise self._source.explain(_core.NotAnExample(self._source.table.find(key))) from error
+            raise self._table.not_an_example(self._table.reader.find(key)) from error
 
     def get_feature(self, key: Key, feature_name: str) -> Any:
         """A feature's first value (bytes, int or float), or None if the key, feature or value is absent."""
         try:
-            return self._source.records.feature(key, feature_name)
+            return self._table.reader.feature(key, feature_name)
         except _core.InFeatureLists as found:
             raise self._list_error(found.args[0], feature_name) from None
-        except FAULTS as fault:
-            self._source.recover(fault)
-        return self.get_feature(key, feature_name)
 
     def get_feature_list(self, key: Key, feature_name: str) -> list[Any] | None:
         """A feature's values, or None if the key or feature is absent or the feature is empty."""
         try:
-            return self._source.records.feature_list(key, feature_name)
+            return self._table.reader.feature_list(key, feature_name)
         except _core.InFeatureLists as found:
             raise self._list_error(found.args[0], feature_name) from None
-        except FAULTS as fault:
-            self._source.recover(fault)
-        return self.get_feature_list(key, feature_name)

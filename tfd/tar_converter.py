@@ -47,13 +47,13 @@ def convert_tars(
     run_and_report(jobs, max(1, workers), _print, _print, warn)
 
 
-def resolve_input_paths(path_spec: PathLike) -> list[str]:
+def resolve_input_paths(path_spec: str | os.PathLike[str]) -> list[str]:
     """The sorted archives that a file, folder or pattern names, or an empty list. Relative gives relative."""
     text = os.fspath(path_spec)
     if os.path.isfile(text):
         return [text]
     try:
-        paths = sorted(resolve(text, "tar").paths)
+        paths = sorted(map(str, resolve(text, "tar").paths))
     except InputError:
         return []
     return paths if os.path.isabs(os.path.expanduser(text)) else [os.path.relpath(path) for path in paths]

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from tfd import _core
-from tfd._formats.tar.listing import KeyRule, decode_name
+from tfd._formats.tar.listing import KeyRule
 from tfd._index.request import Build, Request
 from tfd._inputs.resolve import Inputs, resolve
 from tfd._keyed import DEFAULT_ON_DUPLICATE, Key, KeyedReader, OnDuplicate
 from tfd._read.notices import report_tar_notes
-from tfd._read.table import FAULTS, Access, IoMode, Source
+from tfd._read.table import Access, IoMode
+from tfd._read.tables import TarTable
 from tfd._storage.damage import OnCorrupt
 from tfd._storage.locate import PathLike
 
@@ -29,6 +29,8 @@ class TarRandomAccess(KeyedReader[dict[str, bytes]]):
 
     The other arguments are those of `TFRecordRandomAccess`.
     """
+
+    _table: TarTable
 
     def __init__(
         self,
@@ -61,49 +63,24 @@ class TarRandomAccess(KeyedReader[dict[str, bytes]]):
             workers=max_workers if use_multiprocessing else 1,
         )
         access = Access(io, verify, file_pool_size, pinned=False, key_rule=key_rule or "last_dot")
-        super().__init__(Source(request, access), on_duplicate)
+        super().__init__(TarTable(request, access), on_duplicate)
 
     def _check_keys(self) -> None:
-        report_tar_notes(self._source, self._on_duplicate)
+        report_tar_notes(self._table, self._on_duplicate)
         super()._check_keys()
-
-    def _entry(self, position: int) -> dict[str, Any]:
-        source = self._source
-        file, key = source.table.place(position)[0], source.table.key(position)
-        entry = {}
-        for field, (header, header_size, _, _, size) in source.samples.places(position).items():
-            text = _core.TarScanner().scan(source.read_range(file, header, header_size), header)[1]
-            name = decode_name(text.partition(b"\0")[0])
-            if _core.split_name(name, source.access.key_rule == "first_dot") != (key, field):
-                name = f"{key}.{field}"  # A link: the header is its target's.
-            entry[field] = {
-                "file": source.request.paths[file],
-                "member_name": name,
-                "data_offset": header + header_size,
-                "size": size,
-            }
-        return entry
 
     @property
     def tar_files(self) -> list[str]:
         """The files, sorted, as absolute paths."""
-        return list(self._source.request.paths)
+        return list(self._table.request.texts)
 
     def get_record(self, key: Key) -> dict[str, bytes] | None:
         """The sample as {extension: bytes}, or None if there is no such key."""
-        try:
-            return self._source.samples.sample(key)
-        except FAULTS as fault:
-            self._source.recover(fault)
-        return self.get_record(key)
+        return self._table.reader.sample(key)
 
     def get_feature(self, key: Key, feature_name: str) -> bytes | None:
         """One member's bytes, or None if the key or the extension is absent."""
-        try:
-            return self._source.samples.feature(key, feature_name)
-        except FAULTS as fault:
-            self._source.recover(fault)
-        return self.get_feature(key, feature_name)
+        return self._table.reader.feature(key, feature_name)
 
     def get_feature_list(self, key: Key, feature_name: str) -> list[bytes] | None:
         """`get_feature` as a list of one."""

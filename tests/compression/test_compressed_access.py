@@ -97,11 +97,11 @@ def test_cost_does_not_depend_on_position(tmp_path, inflated, layout):
     path.write_bytes(SEEKABLE[layout](DATA))
     dataset = tfd.Dataset(path)
     for position in [999, 0, *random.Random(0).sample(range(1000), 25)]:
-        ranges._idle.clear()
+        ranges._idle.cursors.clear()
         inflated.clear()
         assert dataset.raw(position) == RECORDS[position]
         assert 0 < sum(inflated) < 500_000
-    ranges._idle.clear()
+    ranges._idle.cursors.clear()
     inflated.clear()
     assert [dataset.raw(i) for i in range(1000)] == RECORDS
     assert sum(inflated) == len(DATA)
@@ -247,12 +247,12 @@ def test_many_shards_hold_little_and_close_frees_it(tmp_path):
     for i in range(100):
         (tmp_path / f"{i:03}.tfrecord").write_bytes(gzip.compress(framed([example(key=str(i))])))
     gc.collect()
-    ranges._idle.clear()
+    ranges._idle.cursors.clear()
     before = len(os.listdir("/dev/fd"))
     reader = tfd.TFRecordRandomAccess(tmp_path)
     assert all(reader.get_feature(i, "key") == b"%d" % i for i in range(100))
     assert len(os.listdir("/dev/fd")) <= before
-    cursors = [weakref.ref(cursor) for cursor in ranges._idle.values()]
+    cursors = [weakref.ref(cursor) for cursor in ranges._idle.cursors.values()]
     assert 0 < len(cursors) <= 32
     gc.disable()
     try:
@@ -273,7 +273,7 @@ def test_many_shards_hold_little_after_fork(tmp_path):
         before = len(os.listdir("/dev/fd"))
         for generation in range(3):
             assert all(reader.get_feature(i, "key") == b"%d" % i for i in range(100))
-            assert 0 < len(ranges._idle) <= 32 and len(os.listdir("/dev/fd")) <= before
+            assert 0 < len(ranges._idle.cursors) <= 32 and len(os.listdir("/dev/fd")) <= before
             if child := os.fork():
                 sys.exit(os.waitpid(child, 0)[1] != 0)
     """

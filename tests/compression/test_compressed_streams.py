@@ -16,7 +16,8 @@ from tests.support import frame, masked_crc
 from tests.support.compression import COMPRESS, framed, texts
 from tfd._compression import deflate
 from tfd._formats.sniff import Kind, open_window, sniff, window_over
-from tfd._storage.file_base import File
+from tfd._storage.local import local
+from tfd._storage.store import File
 
 
 @pytest.fixture(params=[*COMPRESS, "gzip without isal", "zlib without isal"])
@@ -68,7 +69,7 @@ def drain(window):
 def test_told_by_content(tmp_path, name):
     records = texts(700)
     path = saved(tmp_path, COMPRESS[name](framed(records)))
-    assert sniff(str(path)) == Kind("tfrecord", name)
+    assert sniff(local(path)) == Kind("tfrecord", name)
     assert list(tfd.read_records(path)) == records
 
 
@@ -82,7 +83,7 @@ def test_members_with_padding_and_empty_ones(tmp_path, name):
 
 def test_empty(tmp_path, name):
     path = saved(tmp_path, COMPRESS[name](b""))
-    assert sniff(str(path)) == Kind(None, name, empty=True)
+    assert sniff(local(path)) == Kind(None, name, empty=True)
     assert list(tfd.read_records(path)) == []
 
 
@@ -152,7 +153,7 @@ def test_a_cut_inside_a_record_counts_once(tmp_path, name):
 
 def test_skip_reports_a_failure(tmp_path, name):
     data = framed(texts(100))
-    with open_window(str(saved(tmp_path, COMPRESS[name](data)[:-1])), "tfrecord") as window:
+    with open_window(local(saved(tmp_path, COMPRESS[name](data)[:-1])), "tfrecord") as window:
         assert not window.skip(len(data) + 1)
         assert window.failure.offset == window.offset == len(data)
 
@@ -190,11 +191,11 @@ def test_a_false_length_allocates_little(tmp_path, length, message):
 
 def test_forced_compression(tmp_path):
     path = str(saved(tmp_path, gzip.compress(frame(b"a"))))
-    with open_window(path, "tfrecord", "gzip") as window:
+    with open_window(local(path), "tfrecord", "gzip") as window:
         assert drain(window) == frame(b"a")
     for wrong in (None, "zlib", "lz4"):
         with pytest.raises(tfd.InputError, match="compress"):
-            open_window(path, "tfrecord", wrong)
+            open_window(local(path), "tfrecord", wrong)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enfo
 
 CAPPED = """
 import resource, sys, tfd
+from tfd._storage.local import local
 from tfd import wds
 from tfd._formats.tar.archive import Archive
 path = sys.argv[1]
@@ -40,7 +41,7 @@ def test_a_sparse_member(tmp_path):
         "list(tfd.Dataset(path))",
         "tfd.TarRandomAccess(path)['a']",
         "list(wds.WebDataset(path, shardshuffle=False))",
-        "list(Archive(path, 'last_dot').samples())",
+        "list(Archive(local(path), 'last_dot').samples())",
     )
 
 

@@ -10,6 +10,7 @@ import tfd
 from tests.support.tar import END, member, members, sample
 from tfd import wds
 from tfd._formats.tar.archive import Archive
+from tfd._storage.local import local
 
 pytestmark = pytest.mark.filterwarnings("error::tfd.DataWarning")
 
@@ -37,7 +38,7 @@ def test_skipping_drops_a_sample_that_the_file_ends_in(tmp_path, names):
     dataset = one_warning("truncated inside a sample", lambda: tfd.Dataset(path, on_corrupt="skip"))
     assert list(dataset) == [sample("0", "a", "b")] and dataset.skipped
     damage = []
-    assert [key for key, _ in Archive(path, "last_dot", damage.append).samples()] == ["0"]
+    assert [key for key, _ in Archive(local(path), "last_dot", damage.append).samples()] == ["0"]
     assert len(damage) == 1
     assert tfd.repair(path, tmp_path / "b.tar").records == 1
 

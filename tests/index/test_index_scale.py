@@ -189,7 +189,7 @@ def test_a_terminal_shows_bytes_rate_and_time_left(tmp_path):
 # Tries ever more room, and prints the stage at which each build failed.
 FULL_DISK = """
     import os, resource, sys, traceback, tfd
-    from tfd.index import hashing
+    from tfd._index import hashing
     data, disk, limit = sys.argv[1:]
     hashing._ROWS_IN_MEMORY = 0
     index, filler = disk + "/data.index", disk + "/filler"

@@ -111,7 +111,7 @@ def test_a_file_counts_once_through_links(tmp_path):
     (tmp_path / "v2" / "up").symlink_to("..")
     (tmp_path / "v2" / "0.tfrecord").symlink_to("a.tfrecord")
     for inputs in (f"{tmp_path}/**", f"{tmp_path}/*/*", f"{tmp_path}/*", [tmp_path / "latest", real.parent]):
-        assert resolve(inputs).paths == [str(real)]
+        assert list(map(str, resolve(inputs).paths)) == [str(real)]
         assert opened(inputs) == ("ab", "")
 
 

@@ -25,6 +25,7 @@ from tests.support.servers import Server
 from tfd._index.request import Request
 from tfd._inputs.resolve import resolve
 from tfd._ray import Cluster, _blocks, _convert, _Reading
+from tfd._storage.local import local
 from tfd._tools.convert.archive import Job
 from tfd._util.progress import Progress
 from tfd.cli import main
@@ -71,7 +72,7 @@ def test_blocks_are_bounded_and_in_one_chunk(tmp_path):
 def test_a_node_that_does_not_share_the_output_folder_deletes_nothing(tmp_path):
     tar_support.write_tar(source := tmp_path / "a.tar", "a.txt")
     with pytest.raises(tfd.InputError, match="does not share"):
-        _convert(Job(str(source), str(tmp_path / "a.tfrecord"), delete=True), str(tmp_path / "unseen"))
+        _convert(Job(local(source), local(tmp_path / "a.tfrecord"), delete=True), str(tmp_path / "unseen"))
     assert list(tmp_path.iterdir()) == [source]
 
 

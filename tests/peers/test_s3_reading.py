@@ -10,8 +10,8 @@ from tests.support.s3 import (
     SECRET,
 )
 from tfd._inputs.resolve import resolve
-from tfd._storage.files import open_file
-from tfd._storage.remote import Url, retry
+from tfd._storage.locate import locate
+from tfd._storage.remote import retry
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ def test_listings_are_paged_and_never_old(bucket):
 def test_empty_objects_and_ranges(bucket):
     assert list(tfd.read_records(bucket.put("e.tfrecord", b""))) == []
     assert len(tfd.Dataset(bucket.url("e.tfrecord"))) == 0
-    with open_file(Url.of(bucket.put("a", b"abcdef"))) as file:
+    with locate(bucket.put("a", b"abcdef")).open() as file:
         assert [file.read_at(*r) for r in [(2, 0), (4, 9), (6, 1), (9, 1)]] == [b"", b"ef", b"", b""]
 
 
@@ -109,7 +109,7 @@ def test_failures_are_told_apart_without_credentials(bucket, caplog):
 
 def test_changed_object(bucket):
     remote.check_changed(bucket.put)
-    with open_file(Url.of(bucket.put("a", bytes(200_000)))) as file:
+    with locate(bucket.put("a", bytes(200_000))).open() as file:
         file.read_into(memoryview(bytearray(9)), 0)
         bucket.put("a", b"x" * 200_000)
         with pytest.raises(tfd.StaleIndexError):

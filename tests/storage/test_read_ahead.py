@@ -9,14 +9,14 @@ from tests.support import frame
 from tfd import _core
 from tfd._formats.tfrecord import frame_ahead, read_chunks
 from tfd._storage import readahead
-from tfd._storage.files import open_file
+from tfd._storage.local import local
 from tfd._storage.window import FileStream, Window
 
 
 def outcome(path, threads, verify=True, opened=lambda: None):
     """Each record with its offset, and each damaged place, in order."""
     events = []
-    with frame_ahead(Window(FileStream(open_file(str(path)))), threads, verify) as window:
+    with frame_ahead(Window(FileStream(local(path).open())), threads, verify) as window:
         opened()
         for data, spans, offset in read_chunks(window, events.append, verify):
             events += [(offset + start, bytes(data[start : start + size])) for start, size in spans.tolist()]

@@ -6,8 +6,8 @@ import pytest
 
 import tfd
 from tests.support.remote import framed, noise
-from tfd._storage.files import open_file
-from tfd._storage.remote import Url, retry
+from tfd._storage.locate import locate
+from tfd._storage.remote import retry
 
 fsspec = pytest.importorskip("fsspec")
 
@@ -45,7 +45,7 @@ class Bucket(fsspec.AbstractFileSystem):
         return self.data[start:end]
 
     def read(self, offset, size):
-        with open_file(Url.of("b/a.tfrecord", fs=self)) as file:
+        with locate("b/a.tfrecord", fs=self).open() as file:
             return file.read_at(offset, size)
 
 

@@ -13,8 +13,8 @@ from tests.support import assert_holds, flip, keyed, offsets, remote, start_pyth
 from tests.support.remote import KEYS, framed, noise, shard
 from tests.support.servers import Server
 from tfd import wds
-from tfd._storage.files import open_file
-from tfd._storage.remote import Url, http, retry
+from tfd._storage.locate import locate
+from tfd._storage.remote import http, retry
 
 fsspec = pytest.importorskip("fsspec")
 pytest.importorskip("aiohttp")
@@ -126,10 +126,10 @@ def test_a_webdataset_takes_storage_options_and_resumes(server, tmp_path, cached
 
 
 def test_many_open_streams(server):
-    url = Url.of(server.add("a.tfrecord", bytes(1 << 20)))
+    url = locate(server.add("a.tfrecord", bytes(1 << 20)))
     with contextlib.ExitStack() as stack:
         for _ in range(101):
-            assert stack.enter_context(open_file(url)).read_into(memoryview(bytearray(1)), 2000) == 1
+            assert stack.enter_context(url.open()).read_into(memoryview(bytearray(1)), 2000) == 1
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 import tfd
 from tests.support.servers import Server
 from tfd import wds
-from tfd._storage.remote import changes
+from tfd._storage.remote.stores import FsspecStore
 from tfd.cli import main
 
 fsspec = pytest.importorskip("fsspec")
@@ -93,15 +93,15 @@ def test_shards_are_published_with_their_index(server):
 
 def test_shards_replace_an_older_set_or_leave_it_whole(memory, monkeypatch):
     fill(tfd.ShardedWriter("/out/t", max_records=1, fs=memory))
-    before, move = memory.cat(memory.find("/out")), changes.move
+    before, move = memory.cat(memory.find("/out")), FsspecStore.move
 
-    def failing(source, target):
-        if target.endswith("00001-of-00002.tfrecord"):
+    def failing(store, source, target):
+        if target.name.endswith("00001-of-00002.tfrecord"):
             raise OSError("no more")
-        move(source, target)
+        move(store, source, target)
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="no more"):
-        patch.setattr(changes, "move", failing)
+        patch.setattr(FsspecStore, "move", failing)
         fill(tfd.ShardedWriter("memory://out/t", max_records=2))
     assert memory.cat(memory.find("/out")) == before and len(before) == 4
     fill(tfd.ShardedWriter("memory://out/t", max_records=2))
@@ -144,7 +144,7 @@ def test_convert_skips_deletes_and_guards_an_only_copy(server):
 
 def test_an_archive_is_kept_if_its_output_reads_back_wrong(memory, tmp_path, monkeypatch):
     tar(tmp_path / "a.tar")
-    monkeypatch.setattr(changes, "upload", lambda path, url: memory.pipe(url.inner, b""))
+    monkeypatch.setattr(FsspecStore, "_upload", lambda store, path, url: memory.pipe(store.inner(url), b""))
     with pytest.raises(tfd.Error, match="does not read back"):
         tfd.convert(tmp_path / "a.tar", "memory://out", delete=True)
     assert (tmp_path / "a.tar").exists()

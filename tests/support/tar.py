@@ -10,6 +10,7 @@ from tfd import _core
 from tfd._formats.sniff import open_window
 from tfd._formats.tar.listing import SPARSE, decode_name
 from tfd._formats.tar.walk import Walk, read_content
+from tfd._storage.local import local
 
 END = bytes(1024)
 USTAR, GNU, V7 = b"ustar\x0000", b"ustar  \0", b""
@@ -148,7 +149,7 @@ def write_tars(folder, shards=3, count=4, suffix=".tar", size=0):
 def parsed(path):
     """(name, kind, link, data) for each member, as tfd's parser gives them."""
     found = []
-    with open_window(str(path), "tar") as window:
+    with open_window(local(path), "tar") as window:
         for members, text in Walk(window, None, headers_only=False):
             for row in members.tolist():
                 *_, at, size, code, _ = row

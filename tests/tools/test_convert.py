@@ -16,6 +16,7 @@ import tfd
 from tests import support
 from tests.support.convert import PACKERS, Link, records, tar_bytes, write_tar
 from tfd import tar_converter
+from tfd._storage.local import local
 from tfd._tools.convert import archive, batch
 from tfd._tools.convert.archive import Job, convert_archive
 from tfd._tools.convert.batch import worker_count
@@ -87,7 +88,7 @@ def test_output_bytes_are_fixed(source, output):
     ],
 )
 def test_output_name(name, stem):
-    assert batch.output_name(f"x/{name}") == f"{stem}.tfrecord"
+    assert batch.output_name(local(f"x/{name}")) == f"{stem}.tfrecord"
 
 
 def test_key_rules(tmp_path, output):
@@ -313,7 +314,7 @@ def test_source_that_changes_meanwhile(tmp_path, output, change_at, published):
                 file.write(tar_bytes({"late.jpg": b"L"}))
 
     with pytest.raises(tfd.Error, match="changed while"):
-        convert_archive(Job(str(source), str(output), delete=True), progress)
+        convert_archive(Job(local(source), local(output), delete=True), progress)
     assert source.exists() and output.exists() == published
 
 
@@ -359,7 +360,7 @@ def test_output_never_replaces_its_source(source, output):
 
 
 def test_unit_of_work_pickles(source, output):
-    function, job = pickle.loads(pickle.dumps((convert_archive, Job(str(source), str(output)))))
+    function, job = pickle.loads(pickle.dumps((convert_archive, Job(local(source), local(output)))))
     assert pickle.loads(pickle.dumps(function(job))).records == 2
 
 
@@ -394,7 +395,7 @@ def test_killed_worker_fails_only_its_archive(tmp_path):
     code = """
 import os, sys
 from tfd.cli import main
-from tfd.conversion import archive
+from tfd._tools.convert import archive
 encode = archive.encode_example
 archive.encode_example = lambda features: os._exit(9) if features["key"] == b"a" else encode(features)
 sys.exit(main(["convert", sys.argv[1], "-d", "-w", "2"]))

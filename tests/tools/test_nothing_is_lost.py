@@ -15,6 +15,7 @@ from tests import support
 from tests.support.convert import records, tar_bytes, write_tar
 from tfd._storage import outputs
 from tfd._storage.atomic import AtomicFile
+from tfd._storage.local import local
 from tfd._tools import repair as salvage
 from tfd._tools.convert import archive, receipt
 from tfd._tools.convert.archive import Job, convert_archive
@@ -54,8 +55,8 @@ def interpose(monkeypatch, owner, name, action, after=False):
 def jobs_for_one_output(folder, names="ab"):
     return [
         Job(
-            str(write_tar(folder / name / "0.tar", {f"{name}.txt": b"1"})),
-            str(folder / "0.tfrecord"),
+            local(write_tar(folder / name / "0.tar", {f"{name}.txt": b"1"})),
+            local(folder / "0.tfrecord"),
             delete=True,
         )
         for name in names
@@ -63,9 +64,9 @@ def jobs_for_one_output(folder, names="ab"):
 
 
 def assert_one_winner(folder, jobs):
-    (gone,) = [job for job in jobs if not os.path.exists(job.source)]
+    (gone,) = [job for job in jobs if not os.path.exists(job.source.path)]
     assert [record["key"].decode() for record in records(folder / "0.tfrecord")] == [
-        gone.source.split("/")[-2]
+        gone.source.path.split("/")[-2]
     ]
 
 
@@ -121,7 +122,9 @@ def test_commands_that_race_for_one_output(tmp_path):
     jobs = jobs_for_one_output(tmp_path, "abc")
     code = "import sys, tfd; convert = tfd.convert; print(flush=True); input(); convert(*sys.argv[1:], True)"
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    children = [subprocess.Popen([sys.executable, "-c", code, job.source, tmp_path], **pipes) for job in jobs]
+    children = [
+        subprocess.Popen([sys.executable, "-c", code, job.source.path, tmp_path], **pipes) for job in jobs
+    ]
     for child in children:
         child.stdout.readline()
     for child in children:
@@ -145,7 +148,7 @@ def test_a_file_replaced_after_the_proof_stops_the_deletion(tmp_path, monkeypatc
     interpose(monkeypatch, receipt, "write", lambda: os.replace(tmp_path / "new", getattr(job, victim)), True)
     with pytest.raises(tfd.Error, match=r"another process|changed while"):
         convert_archive(job)
-    assert os.path.exists(job.source)
+    assert os.path.exists(job.source.path)
 
 
 def test_an_only_copy_is_guarded_on_any_file_system(tmp_path, file_system):
@@ -154,7 +157,7 @@ def test_an_only_copy_is_guarded_on_any_file_system(tmp_path, file_system):
     with pytest.raises(tfd.InputError, match="only copy"):
         convert_archive(second)
     assert_one_winner(tmp_path, jobs)
-    os.remove(first.output)
+    first.output.remove()
     convert_archive(second._replace(delete=False))
     assert convert_archive(jobs_for_one_output(tmp_path)[0]).replaced
 
@@ -165,13 +168,13 @@ def test_an_archive_is_kept_if_its_output_cannot_be_marked(tmp_path, monkeypatch
     monkeypatch.setattr(receipt, "AtomicFile", unsupported)
     with pytest.raises(OSError, match="Not supported"):
         convert_archive(job)
-    assert os.path.exists(job.source)
+    assert os.path.exists(job.source.path)
 
 
 @pytest.mark.parametrize("step", ["encode_example", "_compare"])
 def test_two_jobs_for_one_remote_output(tmp_path, monkeypatch, step):
     pytest.importorskip("fsspec")
-    a, b = (job.source for job in jobs_for_one_output(tmp_path))
+    a, b = (job.source.path for job in jobs_for_one_output(tmp_path))
     folder = f"memory://{tmp_path.name}"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", tfd.DataWarning)
@@ -334,7 +337,7 @@ def test_running_out_of_memory_is_one_line(monkeypatch, capsys):
 def test_sharded_writers_publish_one_at_a_time(tmp_path):
     writer = tfd.ShardedWriter(tmp_path / "s", index=False)
     thread = threading.Thread(target=writer.close)
-    with outputs.locked(str(tmp_path)):
+    with outputs.locked(local(tmp_path)):
         thread.start()
         thread.join(0.2)
         assert not writer.paths

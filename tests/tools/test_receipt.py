@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from tfd._storage.local import local
 from tfd._tools.convert import receipt
 
 VERSION_1 = b'[[3, 1000000000], "the archive", 7, ["LICENSE"], true]'
@@ -17,4 +18,4 @@ def test_a_version_1_note_is_read(tmp_path):
         os.setxattr(output, "user.tfd.converted.1", VERSION_1)
     except (AttributeError, OSError):
         pytest.skip("this file system has no extended attributes")
-    assert receipt.read(str(output)) == ("the archive", 7, ("LICENSE",), True)
+    assert receipt.read(local(output)) == ("the archive", 7, ("LICENSE",), True)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tfd._compression import bzip2, deflate, hadoop, xz, zstd
 from tfd._compression.decoder import MemberDecoder
-from tfd._storage.file_base import File
+from tfd._storage.store import File
 from tfd._util.imports import import_late, require_extra
 from tfd.errors import InputError
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import itertools
-import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -15,10 +14,9 @@ from tfd._compression.codecs import Codec
 from tfd._compression.deflate import unpack_window
 from tfd._compression.points import CHECK_BYTES, PACKED
 from tfd._compression.stream import InflatedStream
-from tfd._storage.file_base import File
-from tfd._storage.files import open_file
-from tfd._storage.remote import Url
+from tfd._storage.store import File, Location
 from tfd._storage.window import FileStream, Window, out_of_memory
+from tfd._util.fork import leave_to_parent, reset_after_fork
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -27,7 +25,6 @@ if TYPE_CHECKING:
 _AHEAD = 4 << 10
 _BEHIND = 128 << 10
 _CACHE_WEIGHT = 32
-_REMOTE_BLOCKS = 8  # Checked blocks in one request.
 
 
 class Mismatch(Exception):
@@ -37,18 +34,19 @@ class Mismatch(Exception):
 class _CheckedFile(File):
     """Gives only bytes that match their CRC, and holds no descriptor between reads."""
 
-    def __init__(self, path: str, size: int, check: Callable[[int, int], NDArray[Any]]) -> None:
-        self.path, self.size = path, size
+    def __init__(self, location: Location, size: int, check: Callable[[int, int], NDArray[Any]]) -> None:
+        self.path, self.size, self._location = location.text, size, location
         self._size, self._check = size, check
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
         block, within = divmod(offset, CHECK_BYTES)
         start = offset - within
-        blocks = _REMOTE_BLOCKS if isinstance(self.path, Url) else 1
         size = min(
-            blocks * CHECK_BYTES, self._size - start, -(-(within + len(buffer)) // CHECK_BYTES) * CHECK_BYTES
+            self._location.store.request_bytes,
+            self._size - start,
+            -(-(within + len(buffer)) // CHECK_BYTES) * CHECK_BYTES,
         )
-        with open_file(self.path) as file:
+        with self._location.open() as file:
             data = memoryview(file.read_at(start, size))
         for number, at in enumerate(range(0, size, CHECK_BYTES), block):
             if (
@@ -93,48 +91,49 @@ class _Cursor:
         return data
 
 
-# The idle cursors of the whole process, oldest first. A thread owns a cursor by popping it, which is atomic.
-_idle: dict[int, _Cursor] = {}
+class _IdleCursors:
+    """The process's idle cursors, oldest first. A thread owns one by popping it, which is atomic."""
+
+    def __init__(self) -> None:
+        self.cursors: dict[int, _Cursor] = {}
+        reset_after_fork(self, _IdleCursors._replace)
+
+    def _replace(self) -> None:
+        """Without the GIL a dict has a lock of its own, which a fork can catch held."""
+        leave_to_parent(self.cursors)
+        self.cursors = {}
+
+
+_idle = _IdleCursors()
 _tickets = itertools.count()
-_inherited: list[dict[int, _Cursor]] = []
-
-
-def _start_afresh() -> None:
-    """Without the GIL a dict has a lock of its own, which a fork can catch held."""
-    global _idle
-    _inherited.append(_idle)
-    _idle = {}
-
-
-os.register_at_fork(after_in_child=_start_afresh)
 
 
 def _take(owner: object, offset: int, floor: int) -> _Cursor | None:
     """The cursor that is nearest to `offset`, if it is no further back than `floor`."""
     usable = [
         (cursor.position, ticket)
-        for ticket, cursor in _idle.copy().items()
+        for ticket, cursor in _idle.cursors.copy().items()
         if cursor.owner is owner
         and floor <= cursor.position
         and cursor.position - len(cursor.recent) <= offset < cursor.end
     ]
-    return _idle.pop(max(usable)[1], None) if usable else None
+    return _idle.cursors.pop(max(usable)[1], None) if usable else None
 
 
 def _put(cursor: _Cursor) -> None:
-    _idle[next(_tickets)] = cursor
+    _idle.cursors[next(_tickets)] = cursor
     room = _CACHE_WEIGHT
-    for ticket, other in reversed(_idle.copy().items()):
+    for ticket, other in reversed(_idle.cursors.copy().items()):
         room -= other.weight
         if room < 0:
-            _idle.pop(ticket, None)
+            _idle.cursors.pop(ticket, None)
 
 
 def forget(owners: set[object]) -> None:
     """Drop the cursors of these `SeekableFile.token`s."""
-    for ticket, cursor in _idle.copy().items():
+    for ticket, cursor in _idle.cursors.copy().items():
         if cursor.owner in owners:
-            _idle.pop(ticket, None)
+            _idle.cursors.pop(ticket, None)
 
 
 class SeekableFile:
@@ -145,7 +144,7 @@ class SeekableFile:
 
     def __init__(
         self,
-        path: str,
+        location: Location,
         codec: Codec,
         size: int,
         inflated: int,
@@ -154,7 +153,7 @@ class SeekableFile:
         checks: Callable[[int, int], NDArray[Any]],
     ) -> None:
         self.token = object()
-        self._file = _CheckedFile(path, size, checks)
+        self._file = _CheckedFile(location, size, checks)
         self._codec, self._size, self._inflated = codec, size, inflated
         self._points, self._windows = points, windows
         self._starts = points["inflated"].view("<i8")
@@ -178,14 +177,14 @@ class SeekableFile:
             cursor = _take(self.token, offset, int(self._starts[point])) or self._cursor_at(point)
             try:
                 pieces.append(cursor.read(offset, min(stop, cursor.end)))
-            except Mismatch:  # A fast decoder loses the sound bytes just before damage.
-                cursor = self._cursor_at(point, careful=True)
+            except Mismatch:  # A fast decoder loses the valid bytes just before damage.
+                cursor = self._cursor_at(point, exact=True)
                 pieces.append(cursor.read(offset, min(stop, cursor.end)))
             offset += len(pieces[-1])
             _put(cursor)
         return pieces[0] if len(pieces) == 1 else b"".join(pieces)
 
-    def _cursor_at(self, point: int, careful: bool = False) -> _Cursor:
+    def _cursor_at(self, point: int, exact: bool = False) -> _Cursor:
         start, bit, window, window_size, inside = self._points[point].item()
         end, stop = self._inflated, self._size
         if point + 1 < len(self._points):
@@ -195,9 +194,7 @@ class SeekableFile:
         first = None
         if inside and self._codec.resume:
             before = self._windows(window, window + window_size).tobytes()
-            first = self._codec.resume(
-                unpack_window(before) if inside == PACKED else before, bit % 8, careful
-            )
+            first = self._codec.resume(unpack_window(before) if inside == PACKED else before, bit % 8, exact)
         stored = Window(FileStream(self._file, bit // 8, stop), bit // 8)
         stream = InflatedStream(self._file, stored, self._codec, first=first, read_bytes=CHECK_BYTES)
         return _Cursor(self.token, stream, start, end, self._codec.weight)

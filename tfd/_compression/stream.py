@@ -8,7 +8,7 @@ from tfd._compression.codecs import MAGIC_BYTES, Codec
 from tfd._compression.decoder import MemberDecoder
 from tfd._compression.points import CHECK_BYTES, SeekPoints
 from tfd._storage.damage import Damage
-from tfd._storage.file_base import File
+from tfd._storage.store import File
 from tfd._storage.window import FileStream, Stream, Window, out_of_memory
 from tfd._util.cancel import check_cancelled
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tfd._compression.decoder import LibraryDecoder, MemberDecoder
-from tfd._storage.file_base import File
+from tfd._storage.store import File
 
 _HEADER = _FOOTER = 12
 

@@ -11,8 +11,7 @@ from tfd._compression import hadoop
 from tfd._compression.codecs import CODECS, UNREAD_SUFFIXES, codec_of, compression_name, suffix_of
 from tfd._compression.points import SeekPoints
 from tfd._compression.stream import InflatedStream
-from tfd._storage.file_base import File
-from tfd._storage.files import open_file
+from tfd._storage.store import File, Location
 from tfd._storage.window import FileStream, Window
 from tfd.errors import InputError
 
@@ -151,8 +150,8 @@ def _after_zeros(window: Window) -> Kind:
     return Kind("tar" if _core.tar_block_kind(start[zeros - zeros % 512 :]) == "entry" else None)
 
 
-def sniff(path: str) -> Kind:
-    with open_file(path) as file:
+def sniff(path: Location) -> Kind:
+    with path.open() as file:
         return kind_of(content_of(file))
 
 
@@ -188,6 +187,9 @@ def window_over(
 
 
 def open_window(
-    path: str, format: Format | None, compression: str | None = "auto", seek_points: bool | SeekPoints = False
+    path: Location,
+    format: Format | None,
+    compression: str | None = "auto",
+    seek_points: bool | SeekPoints = False,
 ) -> Window:
-    return window_over(open_file(path), format, compression, seek_points)
+    return window_over(path.open(), format, compression, seek_points)

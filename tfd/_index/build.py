@@ -23,7 +23,7 @@ from tfd._index.journal import Journal, load
 from tfd._index.layout import MAX_SHARDS, SHARD, Index, Part
 from tfd._index.request import Request
 from tfd._index.scanning import Scanner, scan_on_threads
-from tfd._storage.files import sizes_and_stamps
+from tfd._storage.store import Location, stat_many
 from tfd._util.machine import cpu_count
 from tfd._util.progress import Progress
 from tfd.errors import Error, InputError
@@ -70,10 +70,10 @@ def build_index(request: Request, path: str, reuse: bool = True, scanner: Scanne
     retention.remove(superseded)
 
 
-def reused_parts(request: Request) -> dict[str, Part]:
+def reused_parts(request: Request) -> dict[Location, Part]:
     """Take from other indexes what they know of the shards that have not changed."""
-    parts: dict[str, Part] = {}
-    missing = {path: path for path in request.paths}  # The values know their file systems.
+    parts: dict[Location, Part] = {}
+    missing = {path.text: path for path in request.paths}
     own = {path for places in naming.places(request) for path in places}
     for path, folder in naming.relatives(request):
         # Shards such as `x.tfrecord-00001` share a stem, so each one's index is a relative of all the others.
@@ -87,31 +87,34 @@ def reused_parts(request: Request) -> dict[str, Part]:
             shared = {shard: missing[file] for shard, file in enumerate(covered) if file in missing}
             for shard in old.damaged_shards() if request.on_corrupt == "raise" else old.partial_shards():
                 shared.pop(shard, None)
-            for shard, stamp in unchanged_shards(old, shared).items():
+            for shard, version in unchanged_shards(old, shared).items():
                 part = old.part(shard)
-                part.shard = (part.shard[0], stamp, *part.shard[2:])
+                part.shard = (part.shard[0], version, *part.shard[2:])
                 parts[shared[shard]] = part
-                del missing[shared[shard]]
+                del missing[shared[shard].text]
         if not missing:
             break
     return parts
 
 
 def _new_parts(
-    request: Request, paths: list[str], journal: Journal, scanner: Scanner | None
-) -> dict[str, Part]:
+    request: Request, paths: list[Location], journal: Journal, scanner: Scanner | None
+) -> dict[Location, Part]:
     """From the journals of builds that were interrupted, and otherwise by scanning."""
-    facts = dict(zip(paths, sizes_and_stamps(paths), strict=True))
-    earlier = {path: part for path, part in journal.earlier_parts() if facts.get(path) == part.shard[:2]}
+    infos = dict(zip(paths, stat_many(paths), strict=True))
+    versions = {path.text: info[:2] for path, info in infos.items()}
+    earlier = {text: part for text, part in journal.earlier_parts() if versions.get(text) == part.shard[:2]}
     parts = {
-        p: earlier[p] for p in paths if p in earlier and is_unchanged(p, earlier[p].shard, True, facts[p])
+        path: part
+        for path in paths
+        if (part := earlier.get(path.text)) and is_unchanged(path, part.shard, True, infos[path])
     }
     if left := [path for path in paths if path not in parts]:
-        with Progress("indexing", sum(facts[path][0] for path in left)) as progress:
+        with Progress("indexing", sum(infos[path].size for path in left)) as progress:
             if scanner is None:
                 return parts | scan_on_threads(request, left, progress, journal)
             parts.update(
-                {path: journal.finish(path, part) for path, part in scanner(request, left, progress)}
+                {path: journal.finish(path.text, part) for path, part in scanner(request, left, progress)}
             )
     return parts
 

@@ -76,6 +76,6 @@ def open_companion(
                         out.finish()
                     return Container(path)
         except OSError as error:
-            if error.errno not in NO_WRITING or error.filename in request.paths:
+            if error.errno not in NO_WRITING or error.filename in request.texts:
                 raise
             places.remove(path)

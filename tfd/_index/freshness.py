@@ -6,15 +6,13 @@ from collections.abc import Sequence
 
 from tfd import _core
 from tfd._index.layout import Index
-from tfd._storage.file_base import File
-from tfd._storage.files import open_file, size_and_stamp, sizes_and_stamps, waiting_threads
-from tfd._storage.remote import Url
+from tfd._storage.store import File, FileInfo, Location, executor_for, stat_many
 from tfd._util.threads import ordered_map
 
 _END_BYTES = 32 << 10
 
-# With this few shards, looking costs too little to rely on modification times, which can be coarse or reset.
-_ALWAYS_LOOK = 32
+# With this few shards, reading their ends costs too little to rely on mtimes, which can be coarse or reset.
+_ALWAYS_REREAD = 32
 
 
 def fingerprint(file: File) -> int:
@@ -25,33 +23,35 @@ def fingerprint(file: File) -> int:
     return _core.crc32c(head) << 32 | _core.crc32c(tail)
 
 
-def is_unchanged(path: str, shard: Sequence[int], look: bool, facts: tuple[int, int] | None = None) -> bool:
-    """Compare a file, whose size and stamp may be known as `facts`, with its row of `shards`.
+def is_unchanged(path: Location, shard: Sequence[int], reread: bool, info: FileInfo | None = None) -> bool:
+    """Compare a file with its row of the index's `shards`.
 
-    Unless `look`, the same size and stamp settle it. They always do for a remote file that has a version.
+    The same size and version settle it, unless the store's versions are inexact and `reread` is set.
+    Otherwise the file's head and tail do.
     """
-    size, stamp = facts or size_and_stamp(path)
-    if size != shard[0]:
+    info = info or path.stat()
+    if info.size != shard[0]:
         return False
-    if stamp == shard[1] and (stamp != 0 if isinstance(path, Url) else not look):
+    if info.version == shard[1] and (info.version != 0 if path.store.exact_versions else not reread):
         return True
-    with open_file(path) as file:
+    with path.open() as file:
         return fingerprint(file) == shard[2]
 
 
-def unchanged_shards(index: Index, paths: dict[int, str], strict: bool = False) -> dict[int, int]:
-    """Which of these shards of `index`, given with their present paths, it still describes; and their stamps.
+def unchanged_shards(index: Index, paths: dict[int, Location], strict: bool = False) -> dict[int, int]:
+    """Return the present version of each of these shards that `index` still describes.
 
-    A damaged shard may have been mended in its middle, which only its stamp would show. With `strict`,
+    A damaged shard may have been repaired in its middle, which only its version would show. With `strict`,
     where the damage would be an error, that counts as a change.
     """
     rows, damaged = index.shards.tolist(), set(index.damaged_shards() if strict else ())
-    facts = dict(zip(paths, sizes_and_stamps(list(paths.values())), strict=True))
+    locations, reread = list(paths.values()), len(paths) <= _ALWAYS_REREAD
 
-    def unchanged(shard: int) -> bool:
-        if shard in damaged and facts[shard][1] != rows[shard][1]:
-            return False
-        return is_unchanged(paths[shard], rows[shard], len(paths) <= _ALWAYS_LOOK, facts[shard])
+    def check(file: tuple[int, Location, FileInfo]) -> tuple[int, int] | None:
+        shard, path, info = file
+        if shard in damaged and info.version != rows[shard][1]:
+            return None
+        return (shard, info.version) if is_unchanged(path, rows[shard], reread, info) else None
 
-    verdicts = ordered_map(unchanged, paths, waiting_threads(list(paths.values())))
-    return {shard: facts[shard][1] for shard, verdict in zip(paths, list(verdicts), strict=True) if verdict}
+    files = zip(paths, locations, stat_many(locations), strict=True)
+    return dict(filter(None, ordered_map(check, files, executor_for(locations))))

@@ -16,7 +16,7 @@ import numpy as np
 from tfd import _core
 from tfd._index.container import ContainerWriter
 from tfd._index.layout import SAMPLE_SECTIONS
-from tfd._storage.atomic import TEMP_SUFFIX
+from tfd._storage.store import TEMP_SUFFIX
 from tfd._util.resources import Closing
 from tfd._util.threads import ordered_map
 from tfd.errors import Error

@@ -22,9 +22,8 @@ from tfd._formats.tfrecord import read_chunks
 from tfd._index.container import VERSION
 from tfd._index.layout import Part, item_type
 from tfd._index.request import Request
-from tfd._storage.atomic import TEMP_SUFFIX
-from tfd._storage.file_base import File
-from tfd._storage.files import LocalFile
+from tfd._storage.local import LocalFile
+from tfd._storage.store import TEMP_SUFFIX, File
 from tfd._storage.window import FileStream, Window
 from tfd._util.resources import Closing
 from tfd.errors import Error
@@ -117,7 +116,7 @@ class Journal(Closing):
         found = glob.glob(f"{glob.escape(folder)}/.*.journal-*{TEMP_SUFFIX}") if shared else []
         self._earlier = list(filter(os.path.isfile, found))
         self._replaced = [path for path in self._earlier if path.startswith(self._start)]
-        self._paths = set(request.paths)
+        self._paths = set(request.texts)
 
     def _append(self, kind: bytes, data: NDArray[np.uint8] | bytes) -> int:
         """Returns where `data` starts."""

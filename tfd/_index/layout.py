@@ -99,9 +99,6 @@ class Index:
         names = ("rows", "keys", "keys.starts", "slots", "partitions", "repeats")
         return _core.KeyTable(self.file.map, *(self.file.place(prefix + name) for name in names))
 
-    def samples(self, prefix: str, table: _core.KeyTable, shards: _core.Shards) -> _core.Samples:
-        return _core.Samples(table, shards, *(self.file.place(prefix + name) for name in SAMPLE_SECTIONS))
-
     def starts(self, section: str) -> NDArray[np.int64]:
         """Where each shard's piece of a section starts, then where the last ends."""
         return self.file.array(section + ".starts", "<i8", 0, len(self.shards) + 1).copy()

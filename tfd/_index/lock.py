@@ -18,7 +18,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tfd._storage.atomic import TEMP_SUFFIX
+from tfd._storage.store import TEMP_SUFFIX
 from tfd._util.cancel import check_cancelled
 from tfd._util.machine import is_local_disk
 

@@ -11,8 +11,7 @@ from itertools import islice
 
 from tfd._index.request import Request, cache_of, cached_copy, short_digest
 from tfd._inputs.names import format_by_name
-from tfd._storage.files import size_and_stamp
-from tfd._storage.remote import Url
+from tfd._storage.store import Location
 
 _SUFFIXES = {"tfrecord": ".index", "tar": ".tar_index"}
 _SET_MEMBER = re.compile(r"(\d+)_of_(\d+)\.")
@@ -44,20 +43,16 @@ def _is_complete_set(paths: Sequence[str]) -> bool:
 
 
 def _index_stem(request: Request) -> str:
-    first, count = _stem(request.paths[0]), len(request.paths)
+    first, count = _stem(request.texts[0]), len(request.paths)
     if count == 1:
         return first
     if request.format == "tar":
         return f"{first}_unified"
-    return f"all{count}" if _is_complete_set(request.paths) else f"{first}_unified_tot{count}"
-
-
-def folder_of(path: str) -> str:
-    return path.rpartition("/")[0] + "/"
+    return f"all{count}" if _is_complete_set(request.texts) else f"{first}_unified_tot{count}"
 
 
 def cache_for(request: Request) -> str:
-    return cache_of(folder_of(request.paths[0]))
+    return cache_of(request.paths[0].folder)
 
 
 def prefix(request: Request) -> str:
@@ -66,7 +61,7 @@ def prefix(request: Request) -> str:
     Shards without a data suffix are selected by how their names start, as in `part-*`, so tfd's files must
     start otherwise. Hadoop and Spark skip names that start with an underscore.
     """
-    extensions = _EXTENSIONS.search(request.paths[0].rpartition("/")[2])
+    extensions = _EXTENSIONS.search(request.paths[0].name)
     return "" if extensions and format_by_name(extensions[0]) else "_"
 
 
@@ -80,12 +75,12 @@ def names(request: Request) -> list[str]:
     return [start + name for name in plain] + plain if (start := prefix(request)) else plain
 
 
-def published_places(request: Request) -> list[Url]:
+def published_places(request: Request) -> list[Location]:
     """Where a remote index may lie."""
     first = request.paths[0]
     if request.index_file is not None:
         return [] if request.published is None else [request.published]
-    return [first.beside(name) for name in names(request)] if isinstance(first, Url) else []
+    return [] if first.store.is_mounted else [first.sibling(name) for name in names(request)]
 
 
 def places(request: Request) -> tuple[list[str], list[str]]:
@@ -94,7 +89,7 @@ def places(request: Request) -> tuple[list[str], list[str]]:
         return [request.index_file], []
     if urls := published_places(request):
         return [], list(map(cached_copy, urls))
-    beside, own = folder_of(request.paths[0]), names(request)
+    beside, own = request.paths[0].folder, names(request)
     return [beside + name for name in own], [cache_of(beside) + own[-1]]
 
 
@@ -107,7 +102,9 @@ def read_only_places(request: Request) -> list[str]:
 def _search_folders(request: Request) -> list[tuple[str, str]]:
     """Pair each folder of data with the two that may hold its indexes: itself, and its part of the cache."""
     return [
-        (folder, at) for folder in set(map(folder_of, request.paths)) for at in (folder, cache_of(folder))
+        (folder, at)
+        for folder in {path.folder for path in request.paths}
+        for at in (folder, cache_of(folder))
     ]
 
 
@@ -126,7 +123,7 @@ def is_worth_searching(request: Request) -> bool:
 
     if len(request.paths) > 1 or not has_more_than(_FEW_ENTRIES):
         return True
-    return not has_more_than(size_and_stamp(request.paths[0])[0] // _ENTRY_BYTES)
+    return not has_more_than(request.paths[0].stat().size // _ENTRY_BYTES)
 
 
 def indexes_near(request: Request, wanted: Callable[[str], object] = bool) -> list[tuple[str, str]]:
@@ -155,7 +152,7 @@ def relatives(request: Request) -> Sequence[tuple[str, str | None]]:
     """Indexes that may cover some of the same files, newest first, each with its first file's folder."""
     if request.index_file is not None:
         return [(request.index_file, None)]
-    stems = {start + _stem(path) for path in request.paths for start in ("", "_")}
+    stems = {start + _stem(path) for path in request.texts for start in ("", "_")}
     return indexes_near(request, lambda stem: stem in stems or _OF_SEVERAL.search(stem))
 
 

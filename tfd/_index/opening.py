@@ -18,8 +18,8 @@ from tfd._index.layout import Index
 from tfd._index.lock import try_lock
 from tfd._index.request import Request, cached_copy
 from tfd._index.scanning import Scanner
-from tfd._storage.remote import Url
-from tfd._storage.remote.transfer import upload
+from tfd._storage.local import local
+from tfd._storage.store import Location
 from tfd.errors import InputError, StaleIndexError
 
 NO_WRITING = (errno.EACCES, errno.EPERM, errno.EROFS)
@@ -65,7 +65,7 @@ def _inspect(request: Request, path: str, thorough: bool) -> _Found:
                 return _Found(None, _Flaw.STALE, f"{paths[min(changed)]} has changed since {path} was built")
         if request.check_fresh and request.on_corrupt == "skip" and index.partial_shards():
             return _Found(None, _Flaw.STALE, f'{path} was built without on_corrupt="skip"')
-        if request.on_corrupt == "raise" and (damage := index.damage(request.paths)):
+        if request.on_corrupt == "raise" and (damage := index.damage(request.texts)):
             raise damage[0].error()
         return _Found(index)
     except _core.IndexFault:
@@ -133,11 +133,11 @@ def open_index(
             if built := _build_once(request, target, force, thorough, scanner):
                 return built, True
         except OSError as error:
-            if request.trusted and error.errno == errno.ENOENT and error.filename in request.paths:
+            if request.trusted and error.errno == errno.ENOENT and error.filename in request.texts:
                 raise StaleIndexError(
                     f"{error.filename} was removed after this dataset was opened. Open the dataset again."
                 ) from None
-            if error.errno not in NO_WRITING or error.filename in request.paths:
+            if error.errno not in NO_WRITING or error.filename in request.texts:
                 raise
             refused[target] = error
 
@@ -146,7 +146,7 @@ def _without_building(request: Request, found: dict[str, _Found], thorough: bool
     """Find an index under another name, or a superseded one to make again without a scan. Otherwise raise."""
     # An index for another key has a name of its own if the usual one was taken.
     for path, folder in naming.relatives(request):
-        if path not in found and folder == naming.folder_of(request.paths[0]):
+        if path not in found and folder == request.paths[0].folder:
             index = retention.try_open(path)
             if index is not None and index.names == request.names:
                 found[path] = _inspect(request, path, thorough)
@@ -174,27 +174,27 @@ def publish_index(request: Request, force: bool, scanner: Scanner | None) -> tup
         edition = published.fetch(url, again=True)
         if edition is None or (edition != published.FOREIGN and _may_replace(request, cached_copy(url))):
             index, built = open_index(request, force=force, thorough=True, scanner=scanner)
-            if published.edition(index.path) == edition:
-                return index, built, url
+            if published.edition(local(index.path)) == edition:
+                return index, built, url.text
             try:
-                upload(index.path, url)
+                url.store.put(index.path, url)
             except OSError as error:
                 advice = "This machine will use its cached copy. For others, pass --index-file"
                 raise OSError(
                     error.errno, f"Cannot publish the index: {error.strerror}. {advice}", str(url)
                 ) from None
-            return index, True, url
+            return index, True, url.text
     raise InputError(f"Cannot use {urls[-1]} as the index: it is another file. Give another index_file.")
 
 
-def _superseded(url: Url) -> bool:
+def _superseded(url: Location) -> bool:
     """Fetch the published index if it is new, and tell whether that changed the cache's copy."""
-    before = published.edition(cached_copy(url))
+    before = published.edition(local(cached_copy(url)))
     try:
         published.fetch(url)
     except OSError:  # The copy in hand is fresh, so a cache that cannot be written to is no obstacle.
         return False
-    return published.edition(cached_copy(url)) != before
+    return published.edition(local(cached_copy(url))) != before
 
 
 def _inspect_alone(request: Request, path: str, thorough: bool) -> _Found:

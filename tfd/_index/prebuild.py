@@ -18,6 +18,7 @@ from tfd._index.scanning import Scanner
 from tfd._inputs.resolve import Files, Inputs, resolve
 from tfd._storage.damage import OnCorrupt, Skipped
 from tfd._storage.locate import PathLike
+from tfd._storage.store import Location
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Summary:
     format: str
     index_file: str
     index_bytes: int
-    paths: list[str]
+    paths: list[Location]
     data_bytes: int
     records: int
     records_per_file: list[int]
@@ -39,7 +40,7 @@ class Summary:
 def count_skipped(index: Index, request: Request) -> Skipped:
     """Warn of, and count, the damage that the index passes over."""
     skipped = Skipped()
-    for damage in index.damage(request.paths):
+    for damage in index.damage(request.texts):
         skipped.count(damage)
     return skipped
 

@@ -11,9 +11,9 @@ from tfd._formats.sniff import INDEX_MAGIC
 from tfd._index.container import replacement
 from tfd._index.lock import try_lock
 from tfd._index.request import cached_copy
-from tfd._storage.files import open_file
-from tfd._storage.remote import Url
-from tfd._storage.remote.transfer import download
+from tfd._storage.local import local
+from tfd._storage.outputs import download
+from tfd._storage.store import Location
 from tfd._util.progress import Progress
 
 _log = logging.getLogger("tfd")
@@ -22,12 +22,12 @@ FOREIGN = b"not an index"
 NOTE_SUFFIX = ".fetched"  # Of the file, beside a copy, that holds the edition last fetched.
 
 
-def edition(path: str) -> bytes | None:
+def edition(path: Location) -> bytes | None:
     """Tells one index from another by its size and last checksums. None if there is no such file."""
-    if not isinstance(path, Url) and os.path.exists(path) and not os.path.isfile(path):
+    if path.store.is_mounted and path.kind() in ("other", "directory"):
         return FOREIGN
     try:
-        with open_file(path) as file:
+        with path.open() as file:
             size = file.size or 0
             tail = file.read_at(max(0, size - 24), 24)
             ours = tail.endswith(INDEX_MAGIC) or INDEX_MAGIC.startswith(file.read_at(0, len(INDEX_MAGIC)))
@@ -43,7 +43,7 @@ def _last_fetched(copy: str) -> bytes | None:
     return None
 
 
-def fetch(url: Url, again: bool = False, damaged: Callable[[], bool] = bool) -> bytes | None:
+def fetch(url: Location, again: bool = False, damaged: Callable[[], bool] = bool) -> bytes | None:
     """Bring the cache's copy up to date, and return the published edition.
 
     An edition that was fetched before is not fetched `again`: it was stale, and the copy has been rebuilt.
@@ -55,7 +55,7 @@ def fetch(url: Url, again: bool = False, damaged: Callable[[], bool] = bool) -> 
     os.makedirs(os.path.dirname(copy), exist_ok=True)
 
     def wanted() -> bool:
-        return found not in (edition(copy), None if again else _last_fetched(copy)) or damaged()
+        return found not in (edition(local(copy)), None if again else _last_fetched(copy)) or damaged()
 
     while wanted():
         with try_lock(copy) as mine:

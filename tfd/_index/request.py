@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import operator
 import os
 import shlex
 from collections.abc import Sequence
@@ -13,8 +14,8 @@ from typing import Any, Literal
 from tfd._formats.sniff import Format
 from tfd._inputs.resolve import Files, resolve
 from tfd._storage.damage import OnCorrupt
-from tfd._storage.locate import PathLike, as_path
-from tfd._storage.remote import Url
+from tfd._storage.locate import PathLike, locate_absolute
+from tfd._storage.store import Location
 from tfd._util.checks import check_choice
 from tfd._util.machine import cache_folder
 from tfd.errors import Error, InputError
@@ -33,9 +34,8 @@ def cache_of(folder: str) -> str:
     return os.path.join(cache_folder(), "index", short_digest(os.fsencode(folder)), "")
 
 
-def cached_copy(url: str) -> str:
-    folder, _, name = url.rpartition("/")
-    return cache_of(folder + "/") + name
+def cached_copy(url: Location) -> str:
+    return cache_of(url.folder) + url.name
 
 
 def shared_start(texts: Sequence[str]) -> str:
@@ -46,7 +46,7 @@ def shared_start(texts: Sequence[str]) -> str:
 class Request:
     """`paths` are sorted, so that one index serves every order of the same files."""
 
-    paths: tuple[str, ...]
+    paths: tuple[Location, ...]
     format: Format
     key: str | None = DEFAULT_KEY  # The feature to index. With None, any index of these files will do.
     index_file: str | None = None
@@ -54,7 +54,9 @@ class Request:
     check_fresh: bool = True
     on_corrupt: OnCorrupt = "raise"
     workers: int | None = None
-    published: Url | None = None  # An `index_file` that is remote. Then that field names its cached copy.
+    published: Location | None = (
+        None  # An `index_file` that is remote. Then that field names its cached copy.
+    )
     trusted: str | None = None  # The content digest of an index that another process has found fresh.
 
     @classmethod
@@ -65,11 +67,20 @@ class Request:
         if not isinstance(key, (str, type(None))):
             raise TypeError(f"the key feature's name is a str, not {type(key).__name__}")
         key = None if files.format == "tar" else DEFAULT_KEY if key == "auto" else key
-        index_path = None if index_file is None else as_path(index_file, like=files.paths[0])
-        published = index_path if isinstance(index_path, Url) else None
-        local = index_path if published is None else cached_copy(published)
-        request = cls(tuple(sorted(files.paths)), files.format, key, local, published=published, **options)
-        if index_path in files.paths:
+        index_path = (
+            None if index_file is None else locate_absolute(index_file, credentials_from=files.paths[0])
+        )
+        published = None if index_path is None or index_path.store.is_mounted else index_path
+        local = None if index_path is None else index_path.local_path or cached_copy(index_path)
+        request = cls(
+            tuple(sorted(files.paths, key=operator.attrgetter("text"))),
+            files.format,
+            key,
+            local,
+            published=published,
+            **options,
+        )
+        if index_path is not None and index_path in files.paths:
             raise InputError(f"{index_path} is one of the data files. Give another index_file.")
         check_choice("build", request.build, "auto", "never")
         check_choice("on_corrupt", request.on_corrupt, "raise", "skip")
@@ -79,38 +90,50 @@ class Request:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
 
     @functools.cached_property
+    def texts(self) -> tuple[str, ...]:
+        """The paths as users see them."""
+        return tuple([path.text for path in self.paths])
+
+    @functools.cached_property
     def root(self) -> str:
         """The deepest folder that holds all the files, with its final slash."""
-        shared = shared_start(self.paths)
+        shared = shared_start(self.texts)
         return shared[: shared.rfind("/") + 1]
 
     @functools.cached_property
     def names(self) -> bytes:
         """The paths as the index stores them: relative to `root`, each followed by a zero byte."""
         cut = len(self.root)
-        return os.fsencode("".join([path[cut:] + "\0" for path in self.paths]))
+        return os.fsencode("".join([path[cut:] + "\0" for path in self.texts]))
 
     def command(self, *extra: str) -> str:
         """The shell command that builds this index."""
-        paths = list(self.paths)
+        paths = list(self.texts)
         if len(paths) > 4:
             paths = self._as_pattern() or paths
         words = ["tfd", "prebuild", *paths]
         if self.key not in (None, DEFAULT_KEY):
             words += ["--key", str(self.key)]
         if self.index_file is not None:
-            words += ["--index-file", self.published or self.index_file]
+            words += ["--index-file", str(self.published or self.index_file)]
         if self.on_corrupt == "skip":
             words += ["--on-corrupt", "skip"]
         return shlex.join([*words, *extra])
 
     def _as_pattern(self) -> list[str] | None:
         """A folder or glob that gives exactly these files."""
-        start = shared_start(self.paths)
-        end = shared_start([path[len(start) :][::-1] for path in self.paths])[::-1]
+        start = shared_start(self.texts)
+        end = shared_start([path[len(start) :][::-1] for path in self.texts])[::-1]
         for pattern in (self.root, f"{start}*{end}"):
             try:
-                if tuple(resolve(as_path(pattern, like=self.paths[0]), look=False).paths) == self.paths:
+                if (
+                    tuple(
+                        resolve(
+                            locate_absolute(pattern, credentials_from=self.paths[0]), look=False, quiet=True
+                        ).paths
+                    )
+                    == self.paths
+                ):
                     return [pattern]
             except (Error, OSError):
                 continue

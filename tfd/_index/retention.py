@@ -24,7 +24,6 @@ from tfd._index.container import Container, ForeignFile
 from tfd._index.layout import Index
 from tfd._index.published import NOTE_SUFFIX
 from tfd._index.request import Request, cache_of, shared_start, short_digest
-from tfd._storage.remote import Url
 
 SECTION = "lineage"
 
@@ -65,16 +64,16 @@ def _lineage(index: Index) -> _Lineage | None:
 def _older(request: Request, found: Iterable[tuple[str, str | None]]) -> Iterator[_Older]:
     for path, folder in found:
         if folder and (index := try_open(path)) and index.format == request.format:
-            paths = tuple(naming.covered_paths(index.names, folder, request))
+            paths = tuple(map(request.paths[0].with_path, naming.covered_paths(index.names, folder, request)))
             theirs = Request(paths, request.format, index.key)
             # Otherwise a user named it with `index_file`, or it was found through a link to its folder.
-            if os.path.basename(path) in naming.names(theirs) and naming.folder_of(paths[0]) == folder:
+            if os.path.basename(path) in naming.names(theirs) and paths[0].folder == folder:
                 yield _Older(path, cache_of(folder), theirs, _lineage(index))
 
 
 def _shared_ends(request: Request) -> tuple[str, str]:
     """Return how all the names start, and how they all end after their last digit."""
-    names = [path[len(request.root) :] for path in request.paths]
+    names = [path[len(request.root) :] for path in request.texts]
     end = shared_start([name[::-1] for name in names])[::-1]
     return shared_start(names), re.split(r"\d", end)[-1]
 
@@ -86,12 +85,12 @@ def _guessed_pattern(request: Request) -> tuple[str, str]:
 
 def _pattern(request: Request) -> tuple[str, str] | None:
     """Find the widest pattern that matches these files and no other shard in their folders."""
-    if isinstance(request.paths[0], Url):
+    if not request.paths[0].store.is_mounted:
         return _guessed_pattern(request)
     start, end = _shared_ends(request)
-    paths, length = set(request.paths), 0
+    paths, length = set(request.texts), 0
     extensions = {os.path.splitext(path)[1].rstrip("0123456789") for path in paths}
-    for folder in set(map(naming.folder_of, paths)):
+    for folder in {path.folder for path in request.paths}:
         try:
             others = {folder + name for name in os.listdir(folder) if name[0] not in "._"} - paths
         except OSError:
@@ -103,7 +102,7 @@ def _pattern(request: Request) -> tuple[str, str] | None:
 
 
 def _is_gone(path: str, request: Request) -> bool:
-    if isinstance(request.paths[0], Url):
+    if not request.paths[0].store.is_mounted:
         return False
     try:
         os.lstat(path)
@@ -125,8 +124,8 @@ def _supersedes(request: Request, old: _Older, guess: bool = False) -> bool:
     if not pattern:
         return False
     start, end = theirs.root + pattern[0], pattern[1]
-    return all(path.startswith(start) and path.endswith(end) for path in request.paths) and all(
-        _is_gone(path, request) for path in set(theirs.paths).difference(request.paths)
+    return all(path.startswith(start) and path.endswith(end) for path in request.texts) and all(
+        _is_gone(path, request) for path in set(theirs.texts).difference(request.texts)
     )
 
 
@@ -153,7 +152,7 @@ def plan(request: Request, path: str) -> tuple[bytes | None, list[_Older]]:
         return None, []
     beside, cached = naming.places(request)
     several = len(request.paths) > 1
-    folder = naming.folder_of(request.paths[0])
+    folder = request.paths[0].folder
     near = (
         _of_several(request) if several else list(_older(request, [(at, folder) for at in beside + cached]))
     )
@@ -218,7 +217,7 @@ def prune(request: Request, path: str) -> list[str]:
             if old.path != path
             and (
                 _supersedes(request, old, guess=True)
-                or any(_is_gone(shard, request) for shard in old.request.paths)
+                or any(_is_gone(shard, request) for shard in old.request.texts)
             )
         ]
     )

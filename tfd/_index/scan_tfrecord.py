@@ -10,7 +10,7 @@ from tfd import _core
 from tfd._formats.tfrecord import read_chunks, seek_frame
 from tfd._index.journal import Spool, load
 from tfd._storage.damage import Damage
-from tfd._storage.files import open_file
+from tfd._storage.store import Location
 from tfd._storage.window import FileStream, Window
 from tfd._util.progress import Progress
 from tfd._util.threads import ordered_map
@@ -29,6 +29,7 @@ _MAX_KEY_TEXT = (1 << 32) - 1
 
 
 def scan(
+    path: Location,
     window: Window,
     key: str | None,
     on_damage: Callable[[Damage], None] | None,
@@ -39,9 +40,7 @@ def scan(
     size = window.stream.size or 0
     stretches = min(cpus, size // _STRETCH_BYTES)
     try:
-        if stretches > 1 and (
-            pieces := _scan_in_stretches(window.path, size, key, progress, keep, stretches)
-        ):
+        if stretches > 1 and (pieces := _scan_in_stretches(path, size, key, progress, keep, stretches)):
             return pieces
         return _scan(window, key, on_damage, progress, keep)
     except OverflowError:
@@ -72,7 +71,7 @@ def _scan(
 
 
 def _scan_in_stretches(
-    path: str, size: int, key: str | None, progress: Progress, keep: Keep, count: int
+    path: Location, size: int, key: str | None, progress: Progress, keep: Keep, count: int
 ) -> Pieces | None:
     """Guess where records start, and scan between the guesses. None on a wrong guess, or damage.
 
@@ -81,12 +80,12 @@ def _scan_in_stretches(
     """
 
     def guess(offset: int) -> int:
-        with Window(FileStream(open_file(path), offset, size), offset) as window:
+        with Window(FileStream(path.open(), offset, size), offset) as window:
             seek_frame(window)
             return window.offset
 
     def stretch(ends: tuple[int, int]) -> Pieces:
-        with Window(FileStream(open_file(path), *ends), ends[0]) as window:
+        with Window(FileStream(path.open(), *ends), ends[0]) as window:
             return _scan(window, key, None, progress, keep)
 
     cuts = [0, *(guess(size * i // count) for i in range(1, count)), size]

@@ -19,8 +19,7 @@ from tfd._index.journal import Journal, Spool
 from tfd._index.layout import DAMAGE, Part
 from tfd._index.request import Request
 from tfd._storage.damage import Damage
-from tfd._storage.files import open_file
-from tfd._storage.remote import is_url
+from tfd._storage.store import Location
 from tfd._storage.window import Stream
 from tfd._util.machine import cpu_count, is_local_disk
 from tfd._util.progress import Progress
@@ -33,49 +32,49 @@ if TYPE_CHECKING:
     from tfd._index.layout import Piece, Pieces
 
 # Scans these files somewhere else, and gives each path with its Part, in any order.
-Scanner = Callable[[Request, list[str], Progress], Iterable[tuple[str, Part]]]
+Scanner = Callable[[Request, list[Location], Progress], Iterable[tuple[Location, Part]]]
 
 _log = logging.getLogger("tfd")
 
 
-def default_workers(path: str | None = None) -> int:
+def default_workers(location: Location) -> int:
     """A thread for each CPU on a local disk, where more slow the build. Elsewhere most threads wait."""
-    path = None if path and is_url(path) else path
+    path = location.local_path
     while path and not os.path.exists(path):
         path = os.path.dirname(path) or "."  # A pattern is wherever its folder is.
     return cpu_count() if path and is_local_disk(path) else max(32, 2 * cpu_count())
 
 
 def scan_on_threads(
-    request: Request, paths: list[str], progress: Progress, journal: Journal
-) -> dict[str, Part]:
+    request: Request, paths: list[Location], progress: Progress, journal: Journal
+) -> dict[Location, Part]:
     workers = request.workers or default_workers(paths[0])
     cpus = min(workers, cpu_count()) // len(paths)
     threads = min(workers, len(paths), _core.descriptor_limit())  # Each scan holds a descriptor.
 
-    def scan(path: str) -> Part:
-        return journal.finish(path, scan_shard(request, path, progress, journal.keep, cpus))
+    def scan(path: Location) -> Part:
+        return journal.finish(path.text, scan_shard(request, path, progress, journal.keep, cpus))
 
-    parts = ordered_map(scan, paths, threads if threads > 1 else 0, 64 * threads, progress.cancel)
+    parts = ordered_map(scan, paths, threads if threads > 1 else 0, 64 * threads)
     return dict(zip(paths, list(parts), strict=True))
 
 
 def scan_shard(
     request: Request,
-    path: str,
+    path: Location,
     progress: Progress,
     keep: Callable[[NDArray[Any]], Piece] = np.asarray,
     cpus: int = 1,
 ) -> Part:
     """`keep` takes over the arrays as they are made. By default they stay in memory, and the Part pickles."""
     _log.debug("scanning %s", path)
-    if os.path.exists(path) and not os.path.isfile(path):
+    if path.is_pipe():
         raise InputError(f"{path} is not a regular file, so it cannot be indexed. Save it to a file first.")
-    with open_file(path) as file:
+    with path.open() as file:
         if file.size is None:
             raise InputError(f"The server of {path} does not give its size, so it can only be read in order.")
         # Taken before the scan, so that a change made during it shows as a change afterwards.
-        shard = (file.size, file.stamp, fingerprint(file), file.size, b"")
+        shard = (file.size, file.version, fingerprint(file), file.size, b"")
     damage: list[Damage] = []
     on_damage = damage.append if request.on_corrupt == "skip" else None
 
@@ -88,7 +87,7 @@ def scan_shard(
             if request.format == "tar":
                 pieces = scan_tar.scan(window, on_damage, progress)
             else:
-                pieces = scan_tfrecord.scan(window, request.key, on_damage, progress, keep, cpus)
+                pieces = scan_tfrecord.scan(path, window, request.key, on_damage, progress, keep, cpus)
             if isinstance(window.stream, InflatedStream):
                 points = window.stream.seek_points()
                 pieces.update(points=[points.points()], checks=[points.checks()], windows=windows.pieces())

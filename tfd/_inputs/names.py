@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container
 
 from tfd._compression.codecs import SUFFIXES, TAR_SUFFIXES
 from tfd._formats.sniff import Format
@@ -46,13 +45,3 @@ def family(path: str) -> str:
     """Return a text that is equal for paths whose names differ only in digits and compression."""
     folder, _, name = path.rpartition("/")
     return f"{folder}/{_COMPRESSED.sub('', name).translate(_ZEROS)}"
-
-
-def is_hidden(name: str, spelled: Container[str] = ()) -> bool:
-    """Return whether listings skip this name, as they do unless a glob has `spelled` it out.
-
-    Spark and Hadoop keep unfinished output in `_temporary`, and Beam in `beam-temp-*`.
-    """
-    return (name.startswith((".", "beam-temp-")) or name in ("_temporary", "lost+found")) and (
-        name not in spelled
-    )

@@ -3,40 +3,38 @@
 from __future__ import annotations
 
 import itertools
-import os
 import re
 from collections.abc import Callable, Iterator
 
-from tfd._storage.files import size_and_stamp
-from tfd._storage.remote.urls import Url
+from tfd._storage.store import Location
 
 _NUMBERED = re.compile(r"(|.*\D)(\d{1,9})([-_]of[-_](\d{1,9})(?:\.[A-Za-z]+\d?)*)", re.DOTALL | re.ASCII)
 
-_Shards = list[tuple[str, str]]  # Each one's number as it is written, and its path.
+_Shards = list[tuple[str, Location]]  # Each one's number as it is written, and its path.
 _Sets = dict[tuple[str, str, int], _Shards]
 
 
-def sets_of(paths: list[str]) -> _Sets:
+def sets_of(paths: list[Location]) -> _Sets:
     """Group the shards by the text before their number, the text after it, and their total."""
     sets: _Sets = {}
     for path in paths:
-        name = path.rpartition("/")[2]
+        name = path.name
         if "of" in name and (found := _NUMBERED.fullmatch(name)):
             sets.setdefault((found[1], found[3], int(found[4])), []).append((found[2], path))
     return sets
 
 
-def _absent(name: str, beside: str) -> str | None:
-    """Return the path of `name` in the folder of `beside`, unless there is such a file."""
-    path = beside.beside(name) if isinstance(beside, Url) else os.path.join(os.path.dirname(beside), name)
+def _absent(name: str, beside: Location) -> Location | None:
+    """Return the location of `name` in the folder of `beside`, unless there is such a file."""
+    path = beside.sibling(name)
     try:
-        size_and_stamp(path)
+        path.stat()
     except OSError:  # S3 answers 403, not 404, when the caller may not list the bucket.
         return path
     return None
 
 
-def gaps(sets: _Sets, asked_for: Callable[[str], bool] | None = None) -> Iterator[tuple[str, int]]:
+def gaps(sets: _Sets, asked_for: Callable[[str], bool] | None = None) -> Iterator[tuple[Location, int]]:
     """Yield the first path and the length of each run of missing shards.
 
     A run is not missing if its first file exists, or if `asked_for` rejects that file's name.
@@ -54,11 +52,11 @@ def mixtures(sets: _Sets) -> Iterator[str]:
     """Yield a message for each folder that holds sets which should be read apart."""
     if len(sets) < 2:
         return
-    totals: dict[tuple[str, str], dict[int, str]] = {}
+    totals: dict[tuple[str, str], dict[int, Location]] = {}
     for (start, _, total), shards in sets.items():
-        for folder, path in {path.rpartition("/")[0]: path for _, path in reversed(shards)}.items():
+        for folder, path in {path.folder: path for _, path in reversed(shards)}.items():
             totals.setdefault((folder, start), {})[total] = path
-    splits: dict[str, dict[str, str]] = {}
+    splits: dict[str, dict[str, Location]] = {}
     for (folder, start), firsts in totals.items():
         first, *others = firsts.values()
         if others:
@@ -71,8 +69,8 @@ def mixtures(sets: _Sets) -> Iterator[str]:
     for folder, found in splits.items():
         if len(found) > 1 and not _absent("dataset_info.json", next(iter(found.values()))):
             yield (
-                f"{folder} is a TFDS directory, and its splits {', '.join(sorted(found))} are read as one "
-                f"dataset. Choose one with tfd.read_tfds, or a glob such as '*-{min(found)}.tfrecord*'."
+                f"{folder[:-1]} is a TFDS directory, and its splits {', '.join(sorted(found))} are read as "
+                f"one dataset. Choose one with tfd.read_tfds, or a glob such as '*-{min(found)}.tfrecord*'."
             )
 
 
@@ -82,7 +80,7 @@ def _by_folder(shards: _Shards) -> list[_Shards]:
         return [shards]
     folders: dict[str, _Shards] = {}
     for shard in shards:
-        folders.setdefault(shard[1].rpartition("/")[0], []).append(shard)
+        folders.setdefault(shard[1].folder, []).append(shard)
     return list(folders.values())
 
 

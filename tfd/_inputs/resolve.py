@@ -11,16 +11,15 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Union
 
 from tfd._formats.sniff import FORMAT_NAMES, Format, require, sniff
-from tfd._inputs import folders, listing, numbering, patterns, selection
-from tfd._inputs.folders import WILDCARD, Listing
+from tfd._inputs import numbering, patterns, selection
 from tfd._inputs.names import (
     format_by_name,
     has_data_name,
 )
 from tfd._inputs.selection import refuse_parts
-from tfd._storage.files import size_and_stamp
-from tfd._storage.locate import PathLike, _located, absolute
-from tfd._storage.remote.urls import Url, is_http, is_url, split_query
+from tfd._storage.locate import PathLike, locate_all
+from tfd._storage.store import Listing, Location
+from tfd._storage.urls import split_query
 from tfd._util.messages import warn
 from tfd.errors import InputError
 
@@ -28,41 +27,41 @@ Inputs = Union[PathLike, Iterable[PathLike]]  # noqa: UP007
 
 # Where names are trusted to exist, one in this many is still checked, so that a mistyped range fails early.
 _CHECK_EVERY = 10_000
-_NAMES_SAMPLED = 100  # To tell whether a folder that is not read holds shards.
+_EXPANDABLE = re.compile(r"[{@\\]|\A~")
 
 
 class MissingInput(InputError, FileNotFoundError):
-    """A remote input is not there, as it also may turn out not to be at the first read."""
+    """An input is not there, as a remote one may also turn out not to be at the first read."""
 
 
 class Files(NamedTuple):
-    paths: list[str]
+    paths: list[Location]
     format: Format
 
 
-def _some(names: Iterable[str]) -> str:
+def _some(names: Iterable[object]) -> str:
     """Join the first few names for a message."""
-    names = list(dict.fromkeys(names))
-    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
+    texts = list(dict.fromkeys(map(str, names)))
+    return ", ".join(texts[:5]) + (f" and {len(texts) - 5:,} more" if len(texts) > 5 else "")
 
 
-def _list_folder(folder: str, recursive: bool) -> Listing:
-    if isinstance(folder, Url):
-        return Listing([*listing.list_folder(folder, recursive)])
-    return folders.list_folder(folder, recursive)
+def _real(folder: Location) -> str:
+    return folder.resolved().text.rstrip("/")
 
 
-def _real(folder: str) -> str:
-    return folder.rstrip("/") if is_url(folder) else os.path.realpath(folder)
-
-
-def _has_shards(folder: str) -> bool:
-    """Return whether some of a folder's first names are those of shards."""
+def _has_shards(folder: Location) -> bool:
     try:
-        names = _list_folder(folder, False).files if isinstance(folder, Url) else folders.names_in(folder)
-        return any(map(has_data_name, itertools.islice(names, _NAMES_SAMPLED)))
+        return any(has_data_name(file.name) for file in folder.store.list(folder).files)
     except OSError:
         return False
+
+
+def _kind(location: Location) -> str | None:
+    """Return what is at a location that may just as well be a pattern."""
+    try:
+        return location.kind()
+    except PermissionError:  # S3 answers 403, not 404, for a missing key when the caller may not list.
+        return None
 
 
 @dataclass
@@ -73,17 +72,19 @@ class _Resolver:
     recursive: bool
     look: bool
     several: bool  # Whether there are several inputs.
-    listed: list[str] = field(default_factory=list)  # The shards that were found rather than named.
+    listed: list[Location] = field(default_factory=list)  # The shards that were found rather than named.
     globs: set[str] = field(default_factory=set)  # What their names had to match.
     may_repeat: bool = False  # Whether links may lead to one of them twice.
     unread: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
-    unread_folders: list[str] = field(default_factory=list)
+    unread_folders: list[Location] = field(default_factory=list)
     doubled: list[str] = field(default_factory=list)
 
-    def select(self, found: Listing, glob: str) -> list[str]:
+    def select(self, found: Listing, glob: str) -> list[Location]:
         """Return the shards of a listing, whose files' names match `glob`."""
-        chosen = selection.select(found.files, self.wanted, self.look, glob)
+        # A broken link with a data name is a missing shard, and must not go unnoticed.
+        files = found.files + [file for file in found.irregular if has_data_name(file.name)]
+        chosen = selection.select(files, self.wanted, self.look, glob)
         self.unread += chosen.unread
         self.doubled += chosen.doubled
         self.unreadable += found.unreadable
@@ -91,88 +92,71 @@ class _Resolver:
             self.may_repeat |= found.has_links or bool(self.listed)
             self.listed += chosen.shards
             self.globs.add(glob)
-            self.unread_folders += found.folders
         return chosen.shards
 
-    def nothing_in(self, text: str, hint: str = "") -> InputError:
+    def nothing_in(self, text: Location, hint: str = "") -> InputError:
         what = {"tfrecord": "TFRecord", "tar": "tar", None: "TFRecord or tar"}[self.wanted]
         return InputError(
             " ".join([f"No {what} files found for {text}. Check the path{hint}.", *self.left_out()])
         )
 
-    def folder(self, folder: str) -> list[str]:
-        if shards := self.select(_list_folder(folder, self.recursive), "*"):
-            return shards
-        hint = "" if self.recursive else "; for files in folders below it, use a glob such as '**/*'"
-        raise self.nothing_in(folder, hint)
+    def in_folder(self, folder: Location) -> list[Location]:
+        found = folder.store.list(folder, self.recursive)
+        if shards := self.select(found, "*"):
+            self.unread_folders += found.folders if self.recursive else []
+        return shards
 
-    def matching(self, pattern: str) -> list[str]:
+    def matching(self, pattern: Location) -> list[Location]:
         """Return the shards that a glob matches or, if there are none, those in the folders that it does."""
-        found = listing.list_matches(pattern) if isinstance(pattern, Url) else folders.list_matches(pattern)
-        shards = self.select(found, pattern.rpartition("/")[2])
-        for folder in [] if shards else sorted(found.folders):
+        found = pattern.store.glob(pattern)
+        if shards := self.select(found, pattern.name):
+            self.unread_folders += found.folders
+            return shards
+        for folder in sorted(found.folders):
             try:
-                inside = _list_folder(folder, self.recursive)
+                shards += self.in_folder(folder)
             except PermissionError as error:
-                inside = Listing(unreadable=[f"{folder} ({error.strerror})"])
-            shards += self.select(inside, "*")
+                self.unreadable.append(f"{folder} ({error.strerror})")
         if not shards:
             raise self.nothing_in(pattern)
         return shards
 
-    def existing(self, text: str, trusted: bool) -> list[str] | None:
-        if trusted and not self.look and has_data_name(text) and not re.search(r"[*?[{@~]", text):
-            return [text]
-        if os.path.isdir(text):
-            return self.folder(text)
-        return [text] if os.path.exists(text) else None
+    def expand(self, given: Location) -> Iterator[Location]:
+        """Expand braces, `name@N` and `~`, except in the name of something that exists."""
+        path, query = split_query(given.path)
+        if not _EXPANDABLE.search(path) or (given.store.can_list and _kind(given)):
+            yield given
+            return
+        for name in patterns.iter_braces(os.path.expanduser(path)):
+            exists = "@" in name and given.store.is_mounted and os.path.exists(name)
+            for shard in [name] if exists else patterns.iter_shards(name):
+                yield given.with_path(shard + query)
 
-    def remote(self, url: Url) -> list[str]:
-        """A request for each name would be slow, so where there are many, a data name is taken for a file."""
-        path, query = split_query(url.full)
-        names = (shard for name in patterns.iter_braces(path) for shard in patterns.iter_shards(name))
-        first = list(itertools.islice(names, 2))
-        is_literal = first != [path] and not is_http(url) and listing.kind_of(url, unlikely=True)
-        trusted = self.several or (len(first) > 1 and not is_literal)
-        paths: list[str] = []
-        for number, name in enumerate([path] if is_literal else itertools.chain(first, names), 1):
-            each = url.sibling(name + query)
-            pattern = listing.is_pattern(each)
-            named = trusted and has_data_name(each) and not pattern
-            kind = "file" if named else listing.kind_of(each, unlikely=pattern)
-            if kind == "file" and number % _CHECK_EVERY == 0:
-                try:
-                    size_and_stamp(each)
-                except FileNotFoundError:
-                    kind = None
+    def one(self, given: Location) -> Iterator[Location]:
+        # Checking each of many names is slow for remote files, and `look=False` forbids it.
+        trusts_names = not (self.look and given.store.is_mounted)
+        for number, each in enumerate(self.expand(given), 1):
+            kind: str | None
+            if each.is_pattern:
+                kind = _kind(each)
+            elif trusts_names and (self.several or each != given) and has_data_name(each.name):
+                kind = "file" if number % _CHECK_EVERY or each.is_file() else None
+            else:
+                kind = each.kind()
             if kind == "directory":
-                paths += self.folder(each)
+                if not (shards := self.in_folder(each)):
+                    hint = "; for files in folders below it, use a glob such as '**/*'"
+                    raise self.nothing_in(each, "" if self.recursive else hint)
+                yield from shards
             elif kind is not None:
-                paths.append(each)
-            elif pattern:
-                paths += self.matching(each)
+                yield each
+            elif each.is_pattern:
+                yield from self.matching(each)
+            elif each.store.is_mounted:
+                within = "" if each == given else f" (from {given})"
+                raise MissingInput(f"{each}{within} does not exist. Check the path.")
             else:
                 raise MissingInput(f"{each} does not exist (404). Check the URL.")
-        return paths
-
-    def one(self, text: str) -> list[str]:
-        if isinstance(text, Url):
-            return self.remote(text)
-        if (paths := self.existing(text, self.several)) is not None:
-            return paths
-        paths = []
-        names = (
-            shard
-            for name in patterns.iter_braces(os.path.expanduser(text))
-            for shard in ([name] if "@" not in name or os.path.exists(name) else patterns.iter_shards(name))
-        )
-        for number, name in enumerate(names, 1):
-            found = self.existing(name, name != text and number % _CHECK_EVERY != 0)
-            if found is None and not WILDCARD.search(name):
-                within = "" if name == text else f" (from {text})"
-                raise InputError(f"{name}{within} does not exist. Check the path.")
-            paths += found or self.matching(name)
-        return paths
 
     def left_out(self) -> Iterator[str]:
         """Yield a message for each kind of thing that may hold data and is not read."""
@@ -184,11 +168,11 @@ class _Resolver:
                 "file; to read it as it is, name it in the inputs."
             )
 
-    def concerns(self, paths: list[str], as_dataset: bool) -> Iterator[str]:
+    def concerns(self, paths: list[Location], as_dataset: bool) -> Iterator[str]:
         """Yield a message for each way in which `paths` may be more or less than the user meant."""
         yield from self.left_out()
         if self.unread_folders:
-            read = {_real(folder) for folder in {path.rpartition("/")[0] for path in paths}}
+            read = {_real(path.sibling("")) for path in {path.folder: path for path in paths}.values()}
             others = [f for f in self.unread_folders if _real(f) not in read and _has_shards(f)]
             if others:
                 yield f"The shards in {_some(sorted(others))} are not read. Name the folder to read them."
@@ -200,22 +184,22 @@ class _Resolver:
         if as_dataset:
             sets = numbering.sets_of(self.listed)
             runs = numbering.gaps(sets, lambda name: any(fnmatch.fnmatch(name, g) for g in self.globs))
-            if missing := [path + (f" (and the next {n - 1:,})" if n > 1 else "") for path, n in runs]:
+            if missing := [f"{path} (and the next {n - 1:,})" if n > 1 else path for path, n in runs]:
                 yield f"Shards are missing: {_some(missing)}. Copy the set again, or list the files to read."
             yield from itertools.islice(numbering.mixtures(sets), 5)
 
 
-def _common_format(paths: list[str], look: bool) -> Format:
+def _common_format(paths: list[Location], look: bool) -> Format:
     """The format of the first file that has one. Only files whose names say otherwise are looked at too."""
-    first: tuple[str, Format] | None = None
+    first: tuple[Location, Format] | None = None
     for path in paths:
-        found = format_by_name(path)
+        found = format_by_name(path.text)
         if first and found in (None, first[1]):
             continue
-        remote = isinstance(path, Url)
-        if ((look and not remote) or not found or first) and (remote or os.path.isfile(path)):
+        mounted = path.store.is_mounted
+        if ((look and mounted) or not found or first) and (not mounted or path.is_file()):
             kind = sniff(path)
-            require(path, kind, found if kind.other else None)
+            require(path.text, kind, found if kind.other else None)
             found = kind.format or (None if kind.empty else found)
         if found and first and found != first[1]:
             raise InputError(
@@ -224,11 +208,11 @@ def _common_format(paths: list[str], look: bool) -> Format:
             )
         if found and not first:
             first = path, found
-    return first[1] if first else format_by_name(paths[0]) or "tfrecord"
+    return first[1] if first else format_by_name(paths[0].text) or "tfrecord"
 
 
 def as_list(inputs: Inputs) -> list[PathLike]:
-    items = [inputs] if isinstance(inputs, (str, bytes, os.PathLike)) else inputs
+    items = [inputs] if isinstance(inputs, (str, bytes, os.PathLike, Location)) else inputs
     if not isinstance(items, Iterable):
         raise TypeError(f"inputs are a path, a pattern or a list of them, not {type(inputs).__name__}")
     return list(items)
@@ -254,21 +238,21 @@ def resolve(
     One warning names what looks like data and is left out, unless `quiet`. It also covers incomplete and
     mixed sets, except with `mixed`, whose callers check files and do not read them as one dataset.
     """
-    texts = _located(as_list(inputs), fs, storage_options)
-    resolver = _Resolver(format, recursive, look, len(texts) > 1)
-    found = [absolute(path) for text in texts for path in resolver.one(text)]
-    paths = list(dict.fromkeys(found))
-    if len(paths) < len({getattr(path, "full", path) for path in found}):
+    given = locate_all(as_list(inputs), fs, storage_options)
+    resolver = _Resolver(format, recursive, look, len(given) > 1)
+    found = [path.absolute() for each in given for path in resolver.one(each)]
+    paths = list({path.text: path for path in found}.values())
+    if len(paths) < len({path.path for path in found}):
         raise InputError(
             "Some URLs differ only in their query or user, so they cannot be told apart in an index."
         )
     if not paths:
         raise InputError("The list of inputs is empty. Give at least one file, folder or pattern.")
     if resolver.may_repeat:
-        listed = dict.fromkeys(absolute(path) for path in resolver.listed if not isinstance(path, Url))
+        listed = dict.fromkeys(path.absolute().path for path in resolver.listed if path.store.is_mounted)
         repeated = selection.repeats(list(listed))
-        paths = [path for path in paths if path not in repeated]
-        resolver.listed = [path for path in dict.fromkeys(resolver.listed) if absolute(path) not in repeated]
+        paths = [path for path in paths if path.text not in repeated]
+        resolver.listed = [p for p in dict.fromkeys(resolver.listed) if p.absolute().text not in repeated]
     refuse_parts(paths)
     files = Files(paths, format or ("tfrecord" if mixed else _common_format(paths, look)))
     if not quiet and (message := " ".join(resolver.concerns(paths, as_dataset=not mixed))):

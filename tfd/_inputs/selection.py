@@ -9,14 +9,12 @@ import itertools
 import os
 import re
 import shlex
-from collections.abc import Container, Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from tfd._formats.sniff import FORMAT_NAMES, Format, sniff
 from tfd._inputs.names import family, format_by_name, has_data_name, is_numbered
-from tfd._storage.atomic import TEMP_SUFFIX
-from tfd._storage.files import open_file, size_and_stamp, waiting_threads
-from tfd._storage.remote.urls import Url
+from tfd._storage.store import TEMP_SUFFIX, Location, executor_for
 from tfd._util.threads import ordered_map
 from tfd.errors import InputError
 
@@ -24,13 +22,13 @@ _PART = re.compile(r"([-_.]part[-_.]?|[-_.](?=[ab])|\.)([a-z]{2,3}|[0-9]{1,5})\Z
 _TAR_END = bytes(1024)
 
 
-def _whole_of(path: str) -> str | None:
+def _whole_of(path: Location) -> str | None:
     """Return the file that `path` is a part of, if it is one.
 
     `v.tar.001` and `v.tfrecord.part1` can also be complete shards, so the content decides.
     """
-    match = _PART.search(path)
-    if match is None or not format_by_name(whole := path[: match.start()]):
+    match = _PART.search(path.text)
+    if match is None or not format_by_name(whole := path.text[: match.start()]):
         return None
     marker, count = match.groups()
     if count.isdigit():
@@ -38,7 +36,7 @@ def _whole_of(path: str) -> str | None:
     else:
         first_counts = [letter.rjust(len(count), "a") for letter in "abc"]
     name = whole.rpartition("/")[2] + marker
-    siblings = [path.beside(name + c) if isinstance(path, Url) else whole + marker + c for c in first_counts]
+    siblings = [path.sibling(name + c) for c in first_counts]
     present = [(sibling, size) for sibling in siblings if (size := _size(sibling))]
     if len(present) < 2:
         is_later_part = "part" in marker and count.isalpha() and count != first_counts[0]
@@ -46,7 +44,7 @@ def _whole_of(path: str) -> str | None:
     (first, size), (_, next_size) = present[:2]
     kind = sniff(first)
     if kind.format == "tar" and not kind.compression and size >= len(_TAR_END):
-        with open_file(first) as file:
+        with first.open() as file:
             tail = bytearray(len(_TAR_END))
             file.read_into(memoryview(tail), size - len(tail))
         # A cut can fall just before a header, and then the next part starts as an archive does.
@@ -61,20 +59,20 @@ def _whole_of(path: str) -> str | None:
     return None
 
 
-def _size(path: str) -> int:
+def _size(path: Location) -> int:
     try:
-        return size_and_stamp(path)[0]
+        return path.stat().size
     except OSError:
         return 0
 
 
-def parts_among(paths: Iterable[str]) -> dict[str, str]:
+def parts_among(paths: Iterable[Location]) -> dict[Location, str]:
     """Map each of `paths` that is a part to the file that it was cut from. Each set is examined once."""
     sets: dict[tuple[str, int, bool], str | None] = {}
     found = {}
     for path in paths:
-        if match := _PART.search(path, max(0, len(path) - 11)):
-            key = path[: match.end(1)], len(match[2]), match[2].isdigit()
+        if match := _PART.search(path.text, max(0, len(path.text) - 11)):
+            key = path.text[: match.end(1)], len(match[2]), match[2].isdigit()
             if key not in sets:
                 sets[key] = _whole_of(path)
             if whole := sets[key]:
@@ -82,14 +80,14 @@ def parts_among(paths: Iterable[str]) -> dict[str, str]:
     return found
 
 
-def refuse_parts(paths: Iterable[str]) -> None:
+def refuse_parts(paths: Iterable[Location]) -> None:
     """Raise an InputError that says how to join them, if any of `paths` is a part."""
     for path, whole in parts_among(paths).items():
-        match = _PART.search(path)
+        match = _PART.search(path.text)
         assert match is not None
-        start, joined = path[: match.end(1)], whole
+        start, joined = path.text[: match.end(1)], whole
         step = "Join the parts"
-        if isinstance(path, Url):
+        if path.local_path is None:
             start, joined, step = start.rpartition("/")[2], whole.rpartition("/")[2], "Download and join them"
         raise InputError(
             f"{path} is one of the parts of a file that was split, and cannot be read alone. {step}: "
@@ -114,7 +112,7 @@ _N_OF_M = re.compile(r"\d[-_]of[-_]\d")
 
 
 class Selection(NamedTuple):
-    shards: list[str]
+    shards: list[Location]
     unread: list[str]  # Files that look like data and are left out.
     doubled: list[str]  # Shards that may be copies of other shards, as `a.tar.gz` of `a.tar`.
 
@@ -123,20 +121,20 @@ def _is_never_data(name: str) -> bool:
     return name.startswith("._") or name in (".DS_Store", "_SUCCESS") or bool(_NEVER_DATA.search(name))
 
 
-def is_data(path: str, wanted: Format | None, look: bool) -> bool:
+def is_data(path: Location, wanted: Format | None, look: bool) -> bool:
     """Return whether a file is a shard, judged without its neighbours. `look=False` trusts data names."""
-    return not _LEFTOVER.search(path.rpartition("/")[2]) and _holds(path, wanted, look)
+    return not _LEFTOVER.search(path.name) and _holds(path, wanted, look)
 
 
-def _holds(path: str, wanted: Format | None, look: bool) -> bool:
-    name = path.rpartition("/")[2]
+def _holds(path: Location, wanted: Format | None, look: bool) -> bool:
+    name = path.name
     if _is_never_data(name):
         return False
     named = format_by_name(name)
     if named and wanted in (None, named):
         return True  # If its content is wrong, reading it says so.
     numbered = not named and is_numbered(name)
-    if not look and (named or numbered):
+    if not (look and path.store.is_mounted) and (named or numbered):  # A request for each would be slow.
         return numbered
     content = sniff(path).format
     return numbered if content is None else wanted in (None, content)
@@ -148,7 +146,7 @@ def _stem(path: str) -> str:
     return path[:dot] if dot > path.rfind("/") + 1 else path
 
 
-def leftovers(paths: Iterable[str], present: Container[str]) -> dict[str, str]:
+def leftovers(paths: Iterable[str], present: Mapping[str, Location]) -> dict[str, str]:
     """Map each backup, unfinished copy, spec or joined part in `paths` to the file that it is named after."""
     found, rest = {}, []
     for path in paths:
@@ -157,13 +155,13 @@ def leftovers(paths: Iterable[str], present: Container[str]) -> dict[str, str]:
         elif path[:-9] in present and _AWS_DOWNLOAD.search(path) and not has_data_name(path):
             found[path] = path[:-9]
         else:
-            rest.append(path)
-    return found | {part: whole for part, whole in parts_among(rest).items() if whole in present}
+            rest.append(present[path])
+    return found | {part.text: whole for part, whole in parts_among(rest).items() if whole in present}
 
 
-def select(files: Iterable[str], wanted: Format | None, look: bool, pattern: str = "") -> Selection:
+def select(found: Iterable[Location], wanted: Format | None, look: bool, pattern: str = "") -> Selection:
     """Sort the files that a folder holds, or that the glob `pattern` matches, into shards and others."""
-    present = set(files)
+    present = {location.text: location for location in found}
     files = sorted(present)
     # Most files are settled by their suffix, and opening a large folder must stay quick.
     formats = (wanted,) if wanted else tuple(FORMAT_NAMES)
@@ -173,9 +171,9 @@ def select(files: Iterable[str], wanted: Format | None, look: bool, pattern: str
     # A glob such as `*.bak` asks for what is otherwise left out.
     copies = {} if _LEFTOVER.search(pattern) else leftovers(undecided, present)
     candidates = [path for path in undecided if path not in copies]
-    remote = bool(files) and isinstance(files[0], Url)
-    judge = functools.partial(_holds, wanted=wanted, look=look and not remote)
-    verdicts = list(ordered_map(judge, candidates, waiting_threads(candidates) if remote else 0))
+    judge = functools.partial(_holds, wanted=wanted, look=look)
+    locations = [present[path] for path in candidates]
+    verdicts = list(ordered_map(judge, locations, executor_for(locations)))
     shards.update(itertools.compress(candidates, verdicts))
     others = [p for p in candidates if p not in shards and not _is_never_data(p.rpartition("/")[2])]
     families = set(map(family, shards)) if others or copies else set()
@@ -188,15 +186,19 @@ def select(files: Iterable[str], wanted: Format | None, look: bool, pattern: str
     for path in others:
         stem = _stem(path)
         if family(path) in families:
-            if sniff(path).format is None:  # `part-00001` beside a valid `part-00000` is a damaged shard.
+            if (
+                sniff(present[path]).format is None
+            ):  # `part-00001` beside a valid `part-00000` is a damaged shard.
                 shards.add(path)
         elif not format_by_name(path) and is_shard_name(stem) and not _describes(stem, files):
             unread.append(path)  # Such as `part-1.tfrecord.lzo`.
-    refuse_parts(unread)
+    refuse_parts(present[path] for path in unread)
     for path, original in copies.items():
-        if original not in present and (is_shard_name(original) or _is_lone_copy(path, original, wanted)):
+        if original not in present and (
+            is_shard_name(original) or _is_lone_copy(present[path], original, wanted)
+        ):
             unread.append(path)
-    ordered = [path for path in files if path in shards]
+    ordered = [present[path] for path in files if path in shards]
     doubled = sorted(path for path in extensions & shards if _stem(path) in shards)
     return Selection(ordered, sorted(unread), doubled)
 
@@ -212,7 +214,7 @@ def _describes(stem: str, files: list[str]) -> bool:
     return False
 
 
-def _is_lone_copy(path: str, original: str, wanted: Format | None) -> bool:
+def _is_lone_copy(path: Location, original: str, wanted: Format | None) -> bool:
     """Return whether a leftover holds data though its name does not say so, as `train.old` may."""
     if _is_never_data(original.rpartition("/")[2]):
         return False

@@ -1,7 +1,8 @@
-"""Seek points in an index: noting them during a build, and reading compressed shards through them."""
+"""Reads the shards that the kernel cannot read by itself: compressed ones, and remote ones."""
 
 from __future__ import annotations
 
+import os
 import shlex
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -16,9 +17,7 @@ from tfd._index.layout import Index, item_type
 from tfd._index.request import Request
 from tfd._read.diagnosis import stale
 from tfd._storage.damage import Damage
-from tfd._storage.files import open_file
-from tfd._storage.remote import Url
-from tfd._storage.remote.urls import CONNECTIONS
+from tfd._storage.store import executor_for
 from tfd._util.messages import warn
 from tfd._util.threads import ordered_map
 from tfd.errors import StaleIndexError
@@ -53,9 +52,9 @@ class CompressedShards:
         except Mismatch as mismatch:
             what = str(mismatch)
         path = self._request.paths[shard]
-        if is_unchanged(path, self._index.shards[shard].item(), look=True):
-            raise Damage(path, offset, size, what).error()
-        raise stale(path, offset, "the file has changed", self._request.command("--force"))
+        if is_unchanged(path, self._index.shards[shard].item(), reread=True):
+            raise Damage(path.text, offset, size, what).error()
+        raise stale(path.text, offset, "the file has changed", self._request.command("--force"))
 
     def _open(self, shard: int) -> SeekableFile:
         index, path = self._index, self._request.paths[shard]
@@ -72,7 +71,7 @@ class CompressedShards:
         slow = inflated > (_SLOW_FILE if spans == 1 else _SLOW_SPANS * spans)
         if slow and codec.name != "bzip2" and not self._hinted:
             self._hinted = True
-            self._hint(path, codec.name, int(file.spans().max()))
+            self._hint(path.text, codec.name, int(file.spans().max()))
         return file
 
     def _hint(self, path: str, name: str, span: int) -> None:
@@ -103,24 +102,51 @@ _WASTE = 0.15  # Neighbours share a request if the bytes between them add at mos
 
 
 class ExternalShards:
-    def __init__(self, index: Index, request: Request) -> None:
-        self._paths = request.paths
+    """The shards that the kernel cannot read by itself. `expected` is as for `_core.Shards`."""
+
+    def __init__(self, index: Index, request: Request, expected: NDArray[np.uint64] | None) -> None:
+        self._request, self._paths, self._rows, self._expected = (
+            request,
+            request.paths,
+            index.shards,
+            expected,
+        )
         self._compressed = CompressedShards(index, request)
+        self._checked: dict[int, int | None] = {}  # The version with which each file has passed.
+
+    def kernel_paths(self) -> list[bytes | None]:
+        """Return the path of each file that the kernel reads, and None for the others."""
         pairs = zip(self._paths, self._compressed.is_compressed, strict=True)
-        self.is_external = [compressed or isinstance(path, Url) for path, compressed in pairs]
+        return [
+            os.fsencode(path.path) if path.store.is_mounted and not packed else None for path, packed in pairs
+        ]
+
+    def _check_version(self, file: int, version: int | None, opened: int) -> None:
+        """Refuse a file that has been replaced since it had the version `opened`, if that is known."""
+        row = self._rows[file].item()
+        if version in (opened or row[1] or -1, self._checked.get(file, -1)):
+            return
+        path = self._paths[file]
+        info = path.stat()
+        if not (info.version == opened if opened else is_unchanged(path, row, True, info)):
+            raise stale(path.text, 0, "the file has changed", self._request.command("--force"))
+        self._checked[file] = version
 
     def read(self, file: int, offset: int, size: int) -> Data:
         """A range of any shard's content. Short if that ends first."""
         if self._compressed.is_compressed[file]:
             return self._compressed.read(file, offset, size)
-        with open_file(self._paths[file]) as stored:
-            return stored.read_at(offset, size)
+        with self._paths[file].open() as stored:
+            data = stored.read_at(offset, size)
+        if self._expected is not None and not self._paths[file].store.is_mounted:
+            self._check_version(file, stored.version_read, int(self._expected[file, 3]))
+        return data
 
     def read_many(self, ranges: list[Range]) -> list[Data]:
         groups = self._grouped(sorted(set(ranges)))
-        remote = sum(isinstance(self._paths[group[0][0]], Url) for group in groups)
+        executor = executor_for([self._paths[group[0][0]] for group in groups])
         found: dict[Range, Data] = {}
-        for group in ordered_map(self._read_group, groups, min(remote, CONNECTIONS) if remote > 1 else 0):
+        for group in ordered_map(self._read_group, groups, executor):
             found.update(group)
         return [found[wanted] for wanted in ranges]
 

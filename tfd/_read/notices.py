@@ -6,7 +6,8 @@ import numpy as np
 
 from tfd import _core
 from tfd._index.layout import NOTE
-from tfd._read.table import Source
+from tfd._read.table import Table, recovering
+from tfd._read.tables import RecordTable, TarTable
 from tfd._util.messages import warn
 from tfd.errors import SchemaError
 
@@ -28,14 +29,15 @@ TAR_NOTES = {
 _DUPLICATE_ADVICE = 'Make the keys unique, or let the last win with on_duplicate="last".'
 
 
-def report_tar_notes(source: Source, on_duplicate: str = "warn") -> None:
+@recovering
+def report_tar_notes(table: TarTable, on_duplicate: str = "warn") -> None:
     """One warning for each topic, however many files have it."""
-    notes = source.index.file.array("notes", NOTE)
-    mine = notes["rule"] == source.prefix.rstrip("/").encode()
+    notes = table.index.file.array("notes", NOTE)
+    mine = notes["rule"] == table.prefix.rstrip("/").encode()
     for topic, text in TAR_NOTES.items() if mine.any() else ():
         found = np.flatnonzero(mine & (notes["topic"] == topic.encode()))
         if len(found) and (topic, on_duplicate) != ("replaced", "last"):
-            path = source.request.paths[np.searchsorted(source.index.starts("notes"), found[0], "right") - 1]
+            path = table.request.paths[np.searchsorted(table.index.starts("notes"), found[0], "right") - 1]
             name = notes["name"][found[0]].decode(errors="replace")
             facts = {"path": path, "name": name, "count": notes["count"][found].sum()}
             if topic == "replaced" and on_duplicate == "error":
@@ -43,9 +45,10 @@ def report_tar_notes(source: Source, on_duplicate: str = "warn") -> None:
             warn(text.format(**facts))
 
 
-def first_without_key(source: Source) -> int:
+@recovering
+def first_without_key(table: RecordTable) -> int:
     """The position of the first row that has no key. There must be one."""
-    rows = source.index.file.array(source.prefix + "rows", _core.ROW)
+    rows = table.index.file.array(table.prefix + "rows", _core.ROW)
     step = 1 << 16
     for start in range(0, len(rows), step):
         block = rows[max(0, start - 1) : start + step]
@@ -57,28 +60,29 @@ def first_without_key(source: Source) -> int:
     raise _core.IndexFault("the index's counts disagree with its rows")
 
 
-def missing_key_error(source: Source, position: int, advice: str) -> SchemaError:
+@recovering
+def missing_key_error(table: RecordTable, position: int, advice: str) -> SchemaError:
     try:
-        features = _core.example_features(source.records.raw_at(position))
+        features = _core.example_features(table.reader.raw_at(position))
         has = f"Its features are: {', '.join(sorted(features)) or 'none'}"
     except _core.MalformedMessage:
         has = "It is not an Example"
     return SchemaError(
-        f"{source.describe(position)} has no value for the key feature {source.request.key!r}. "
-        f"{has}. {advice}"
+        f"{table.describe(position)} has no value for the key feature {table.request.key!r}. {has}. {advice}"
     )
 
 
-def report_repeats(source: Source, on_duplicate: str) -> None:
-    count = source.counts["keyed"] - source.counts["distinct"]
+@recovering
+def report_repeats(table: Table, on_duplicate: str) -> None:
+    count = table.counts["keyed"] - table.counts["distinct"]
     if not count:
         return
-    repeats = source.index.file.array(source.prefix + "repeats", "u1")
+    repeats = table.index.file.array(table.prefix + "repeats", "u1")
     byte = int((repeats != 0).argmax())
     bits = int(repeats[byte])
     position = 8 * byte + (bits & -bits).bit_length() - 1
     fact = (
-        f"The key {source.table.key(position)!r} is repeated at {source.describe(position)}; "
+        f"The key {table.key(position)!r} is repeated at {table.describe(position)}; "
         f"{count} duplicate key{'s' if count > 1 else ''} in all"
     )
     if on_duplicate == "error":

@@ -1,4 +1,4 @@
-"""An index joined to its open files: what every random-access reader reads through."""
+"""An index joined to its open files: what every reader by key or position reads through."""
 
 from __future__ import annotations
 
@@ -7,43 +7,45 @@ import os
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tfd import _core
 from tfd._formats.tar.listing import KeyRule
-from tfd._formats.tfrecord import OVERHEAD
-from tfd._index.freshness import is_unchanged
 from tfd._index.layout import Index, item_type, table_prefix
 from tfd._index.opening import open_index
 from tfd._index.prebuild import count_skipped
 from tfd._index.request import Request
-from tfd._read.diagnosis import diagnose_member, diagnose_record
 from tfd._read.external import ExternalShards
 from tfd._storage.damage import Skipped
+from tfd._storage.store import Location
 from tfd._storage.window import OutOfMemory
 from tfd._util.checks import check_choice
 from tfd._util.machine import is_local_disk, memory_bytes
 from tfd._util.threads import ordered_map
-from tfd.errors import Error, MissingShardError, SchemaError, StaleIndexError
+from tfd.errors import Error, MissingShardError, StaleIndexError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    Positions = NDArray[np.int64]
+    Versions = tuple[str, NDArray[np.uint64]]  # A host, and each file's inode and version there.
 
 IoMode = Literal["auto", "mmap", "pread"]
 
-# What the kernel raises for `Source.recover` to deal with.
-FAULTS = (_core.IndexFault, _core.ReadFault, _core.NotAnExample, FileNotFoundError, MemoryError)
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_Table = TypeVar("_Table", bound="Table")
 
-_T = TypeVar("_T")
-Seen = tuple[str, NDArray[np.uint64]]  # A host, and each file's inode and mtime there at the open.
+_FAULTS = (_core.IndexFault, _core.ReadFault, _core.NotAnExample, FileNotFoundError, MemoryError)
 _MAPPED_SHARDS = 4096
 _MAPPED_BYTES = 64 << 30  # Every worker's page tables take 1/512 of the mapped bytes that it touches.
 _RECOVERIES = 100
-_LIVE = ("index", "table", "shards", "records", "samples", "external")
 
 
 class Access(NamedTuple):
-    """How a source reads its files."""
+    """How a table reads its files."""
 
     io: IoMode = "auto"
     verify: bool = True
@@ -52,56 +54,72 @@ class Access(NamedTuple):
     key_rule: KeyRule | None = None  # For tar.
 
 
-class _Closed:
-    """Stands in for a closed source's attribute, and opens the source again on first use."""
+def recovering(method: Callable[Concatenate[_Table, _P], _R]) -> Callable[Concatenate[_Table, _P], _R]:
+    """Make a function of a table repeat after a damaged index is rebuilt, and explain any other fault."""
 
-    def __init__(self, source: Source, name: str) -> None:
-        self._source = weakref.proxy(source)
+    @functools.wraps(method)
+    def attempt(table: _Table, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        while True:
+            try:
+                return method(table, *args, **kwargs)
+            except _FAULTS as caught:
+                fault = caught.with_traceback(None)
+            table.recover(fault)
+
+    return attempt
+
+
+class _Closed:
+    """Replaces an attribute of a closed table, and opens the table again on first use."""
+
+    def __init__(self, table: Table, name: str) -> None:
+        self._table = weakref.proxy(table)
         self._name = name
 
     def __getattr__(self, attribute: str) -> Any:
-        return getattr(self._source.open()[self._name], attribute)
+        return getattr(self._table.open()[self._name], attribute)
 
 
-class Source:
-    """Holds no lock, so it is safe across `fork`. A read holds on to the kernel objects that it uses,
-    so `close` can drop them at any time.
+class Table:
+    """The rows of an index. `RecordTable` and `TarTable` add what is particular to a format.
 
-    Call the kernel through `attempt`, or on a hot path catch FAULTS, call `recover` and try again.
+    Its methods, and those of the kernel's `reader`, recover from faults by themselves. It holds no lock, so
+    it is safe across `fork`. A read holds on to the kernel objects that it uses, so `close` is always safe.
     """
 
     index: Index
-    table: _core.KeyTable
+    key_table: _core.KeyTable
     shards: _core.Shards
     external: ExternalShards
-    records: _core.Records  # For TFRecord.
-    samples: _core.Samples  # For tar.
+    reader: _core.Records | _core.Samples
+    _SIZES: tuple[str, str]  # The section and field that have the size of each thing that is read whole.
 
     def __init__(
-        self, request: Request, access: Access, content: str | None = None, seen: Seen | None = None
+        self, request: Request, access: Access, content: str | None = None, versions: Versions | None = None
     ) -> None:
         check_choice("io", access.io, "auto", "mmap", "pread")
         self.request = request
         self.access = access
         self.prefix = table_prefix(request.format, access.key_rule)
         self.content = content
-        self._seen = seen
         self.skipped = Skipped()
+        self._versions = versions
         self._recoveries = 0
         self.open()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self.request, tuple(self.access), self.content, self.skipped, self._seen)
+        return _unpickle, (type(self), self.request, self.access, self.content, self._versions, self.skipped)
 
     def open(self, force: bool = False, thorough: bool = False) -> dict[str, Any]:
+        """Open or build the index, and return the attributes that `close` drops."""
         if force:
-            self._seen = None
+            self._versions = None
         try:
             return self._use(open_index(self.request, force=force, thorough=thorough)[0])
         except _core.IndexFault:
             return self._use(open_index(self.request, thorough=True)[0])
         except FileNotFoundError as error:
-            if self.content is None or error.filename not in self.request.paths:
+            if self.content is None or error.filename not in self.request.texts:
                 raise
             raise _missing(error) from None
 
@@ -111,48 +129,57 @@ class Source:
                 f"The files of {index.path} have changed since this dataset was opened, so its positions "
                 "no longer mean the same records. Open the dataset again."
             )
-        table = index.key_table(self.prefix)
-        external = ExternalShards(index, self.request)
-        paths = [
-            None if elsewhere else os.fsencode(path)
-            for path, elsewhere in zip(self.request.paths, external.is_external, strict=True)
-        ]
-        shards = _core.Shards(
-            paths,
-            self._maps(index),
-            max(1, self.access.descriptors or len(paths)),
-            external,
-            self._expected(index, paths),
-        )
-        records = _core.Records(table, shards, self.access.verify)
-        samples = index.samples(self.prefix, table, shards)
+        key_table, expected = index.key_table(self.prefix), self._expected(index)
+        external = ExternalShards(index, self.request, expected)
+        paths = external.kernel_paths()
+        descriptors = max(1, self.access.descriptors or len(paths))
+        shards = _core.Shards(paths, self._maps(index), descriptors, external, expected)
+        # A weak reference, so that dropping a table releases its files at once.
+        reader = self._reader(index, key_table, shards, functools.partial(Table.recover, weakref.proxy(self)))
         if self.content != index.content:
             self.skipped = count_skipped(index, self.request)
         self.content = index.content
         self.index_file = index.path
         self.counts = index.tables[self.prefix]
-        self.index, self.table, self.shards = index, table, shards
-        self.records, self.samples, self.external = records, samples, external
-        return dict(zip(_LIVE, (index, table, shards, records, samples, external), strict=True))
+        live = {
+            "index": index,
+            "key_table": key_table,
+            "shards": shards,
+            "external": external,
+            "reader": reader,
+        }
+        for name, value in live.items():
+            setattr(self, name, value)
+        return live
 
-    def _expected(self, index: Index, paths: list[bytes | None]) -> NDArray[np.uint64] | None:
-        """What the kernel compares tar files with. Their data has no checksum that would show a change."""
-        if self.request.format != "tar":
-            return None
-        host = os.uname().nodename
-        if self._seen is None or self._seen[0] != host or self.content != index.content:
-            files = np.zeros((len(paths), 2), np.uint64)
-            for number, path in enumerate(paths if self.request.check_fresh else ()):
-                if path is not None:
-                    status = os.stat(path)
-                    files[number] = status.st_ino, status.st_mtime_ns % 2**64
-            self._seen = host, files
-        return np.column_stack([index.shards["size"], index.shards["fingerprint"], self._seen[1]])
+    def _reader(
+        self,
+        index: Index,
+        key_table: _core.KeyTable,
+        shards: _core.Shards,
+        recover: Callable[[Exception], Any],
+    ) -> _core.Records | _core.Samples:
+        raise NotImplementedError
+
+    def _expected(self, index: Index) -> NDArray[np.uint64] | None:
+        """Return what files are compared with when they are opened, unless each record proves itself."""
+        return None
+
+    def _explain(self, fault: _core.ReadFault | _core.NotAnExample) -> Error:
+        raise NotImplementedError
+
+    def describe(self, position: int) -> str:
+        """Say where a record is, for messages."""
+        raise NotImplementedError
+
+    def entry(self, position: int) -> dict[str, Any]:
+        """Say where a record is, as tfd-utils' index does."""
+        raise NotImplementedError
 
     def _maps(self, index: Index) -> bool:
         if self.access.io != "auto":
             return self.access.io == "mmap"
-        paths = self.request.paths
+        paths = self.request.texts
         fits = int(index.shards["size"].sum()) <= min(_MAPPED_BYTES, memory_bytes() * 3 // 4)
         if not fits or len(paths) > _MAPPED_SHARDS:
             return False
@@ -163,7 +190,7 @@ class Source:
         )
 
     def close(self) -> None:
-        for name in _LIVE:
+        for name in ("index", "key_table", "shards", "external", "reader"):
             setattr(self, name, _Closed(self, name))
 
     def open_files(self, threads: int) -> None:
@@ -172,19 +199,14 @@ class Source:
         threads = 0 if is_local_disk(self.request.root) else min(threads, count)
         list(ordered_map(self.shards.open, range(count), threads))
 
-    def attempt(self, read: Callable[[], _T]) -> _T:
-        while True:
-            try:
-                return read()
-            except FAULTS as caught:
-                fault = caught.with_traceback(None)
-            self.recover(fault)
-
-    def recover(self, fault: Exception) -> None:
-        """Mend a damaged index, after which the read can be tried again, or raise the fault's true cause."""
+    def recover(self, fault: Exception) -> Any:
+        """Rebuild a damaged index and return the new reader, or raise the fault's true cause."""
         try:
-            if not isinstance(fault, _core.IndexFault):
-                raise fault if isinstance(fault, OSError) else self.explain(fault) from None
+            if isinstance(fault, (_core.ReadFault, _core.NotAnExample)):
+                raise self._explain(fault) from None
+            if isinstance(fault, MemoryError) and not isinstance(fault, OutOfMemory):
+                raise self._out_of_memory() from None
+            raise fault
         except FileNotFoundError as error:
             raise _missing(error) from None
         except _core.IndexFault:
@@ -193,58 +215,63 @@ class Source:
         if self._recoveries > _RECOVERIES:
             command = self.request.command("--force")
             raise StaleIndexError(f"{self.index_file} is damaged. Rebuild it with: {command}") from None
-        self.open(thorough=True)
+        return self.open(thorough=True)["reader"]
 
     def _out_of_memory(self) -> OutOfMemory:
         """The kernel does not say which allocation failed, so this names the likeliest cause."""
-        if self.request.format == "tar":
-            section, sizes = self.prefix + "members", "size"
-        else:
-            section, sizes = self.prefix + "rows", "length"
-        found = self.index.file.array(section, item_type(section))[sizes]
-        row = int(found.argmax())
+        section = self.prefix + self._SIZES[0]
+        sizes = self.index.file.array(section, item_type(section))[self._SIZES[1]]
+        row = int(sizes.argmax())
         path = self.request.paths[np.searchsorted(self.index.starts(section), row, "right") - 1]
         return OutOfMemory(
-            f"Not enough memory for this read. {path} has the largest record or member, of {found[row]:,} "
+            f"Not enough memory for this read. {path} has the largest record or member, of {sizes[row]:,} "
             "bytes. Raise the memory limit, read fewer at once, or leave the file out."
         )
 
-    def explain(self, fault: Exception) -> Error:
-        if isinstance(fault, MemoryError):
-            return fault if isinstance(fault, OutOfMemory) else self._out_of_memory()
-        position = cast("int", fault.args[0])
-        if isinstance(fault, _core.NotAnExample):
-            return SchemaError(f"{self.describe(position)} is not an Example. Read its bytes as they are.")
-        file, offset, length, crc = self.table.place(position)
-        path = self.request.paths[file]
-        unchanged = functools.partial(is_unchanged, path, self.index.shards[file].item(), True)
-        command = self.request.command("--force")
-        if self.request.format == "tar":
-            read = functools.partial(self.read_range, file)
-            return diagnose_member(
-                path,
-                f"sample {self.table.key(position)!r}",
-                self.samples.places(position).values(),
-                read,
-                unchanged,
-                command,
-            )
-        frame = self.read_range(file, offset, length + OVERHEAD)
-        number, key = position - int(self.index.starts("rows")[file]), self.table.key(position)
-        record = f"record {number}" + ("" if key is None else f" (key {key!r})")
-        return diagnose_record(path, record, (offset, length, crc), frame, unchanged, command)
+    def __len__(self) -> int:
+        return self.counts["rows"]
 
-    def read_range(self, file: int, offset: int, size: int) -> bytes:
-        """A range of a file's content, unchecked. Short if the file ends first."""
-        return bytes(self.external.read(file, offset, size))
+    @property
+    def stored_bytes(self) -> int:
+        """The size of the files' content, once inflated."""
+        return int(self.index.shards["inflated"].sum())
 
-    def describe(self, position: int) -> str:
-        """A record's place, for messages."""
-        file, offset, _, _ = self.table.place(position)
-        if self.request.format == "tar":
-            return f"{self.request.paths[file]}, sample {self.table.key(position)!r}"
-        number = position - int(self.index.starts(self.prefix + "rows")[file])
-        return f"{self.request.paths[file]}, record {number} (offset {offset})"
+    @recovering
+    def find_all(self, keys: list[Any]) -> Positions:
+        """Return each key's position, or -1."""
+        return self.key_table.find_all(keys)
+
+    @recovering
+    def keys(self, positions: Positions) -> list[str | None]:
+        return self.key_table.keys(positions)
+
+    @recovering
+    def key(self, position: int) -> str | None:
+        return self.key_table.key(position)
+
+    @recovering
+    def distinct_keys(self, start: int, stop: int) -> list[str]:
+        """Return the keys that first appear in a range of rows."""
+        return self.key_table.distinct_keys(start, stop)
+
+    @recovering
+    def file_of(self, position: int) -> Location:
+        return self.request.paths[self.key_table.place(position)[0]]
+
+    @recovering
+    def starts(self) -> Positions:
+        """Return where each file's rows start, then where the last one's end."""
+        return self.index.starts(self.prefix + "rows")
+
+    @recovering
+    def keys_per_file(self) -> list[int]:
+        """Count in each file the keys whose winning record it has."""
+        counts = np.diff(self.starts())
+        if self.counts["keyed"] < len(self):
+            ends = (self.index.piece(self.prefix + "rows", file)["key_end"] for file in range(len(counts)))
+            counts = np.array([np.count_nonzero(np.diff(end, prepend=0)) for end in ends])
+        hidden = self.index.file.array(self.prefix + "hidden", "<i8")
+        return list((counts - hidden if len(hidden) else counts).tolist())
 
 
 def _missing(error: FileNotFoundError) -> MissingShardError:
@@ -255,11 +282,16 @@ def _missing(error: FileNotFoundError) -> MissingShardError:
 
 
 def _unpickle(
-    request: Request, access: tuple[Any, ...], content: str, skipped: Skipped, seen: Seen | None
-) -> Source:
-    # The sender has looked at the files already, and every read is checked.
-    source = Source(replace(request, trusted=content), Access(*access), content, seen)
-    source.request = request
-    if source.content == content:
-        source.skipped = skipped
-    return source
+    kind: type[Table],
+    request: Request,
+    access: Access,
+    content: str,
+    versions: Versions | None,
+    skipped: Skipped,
+) -> Table:
+    # The sender has checked the files' freshness already, and every read is checked.
+    table = kind(replace(request, trusted=content), access, content, versions)
+    table.request = request
+    if table.content == content:
+        table.skipped = skipped
+    return table

@@ -9,21 +9,17 @@ import os
 import re
 import stat
 import tempfile
-import weakref
 from typing import TYPE_CHECKING, BinaryIO
 
-from tfd._storage.files import size_and_stamp
-from tfd._storage.remote import Url, changes
+from tfd._storage.local import local
+from tfd._storage.store import Location, temp_name
+from tfd._util.fork import reset_after_fork
 
 if TYPE_CHECKING:
     from types import TracebackType
 
     from _typeshed import ReadableBuffer
 
-TEMP_SUFFIX = ".tfd-tmp"
-
-# File systems allow 255 bytes in a name. The rest is for the dots, the random part and the suffix.
-_NAME_BYTES = 200
 _STANDARD_STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2}
 _DESCRIPTOR = re.compile(r"/(?:dev|proc/self)/fd/(\d{1,9})")
 
@@ -44,7 +40,11 @@ class OwnedFile(io.FileIO):
         super().__init__(descriptor, mode)
         self.path = path
         self.failure: OSError | None = None
-        _owned_files.add(self)
+        reset_after_fork(self, OwnedFile._close_quietly)
+
+    def _close_quietly(self) -> None:
+        with contextlib.suppress(OSError):
+            self.close()
 
     def write(self, data: ReadableBuffer, /) -> int:
         try:
@@ -54,27 +54,18 @@ class OwnedFile(io.FileIO):
             raise _naming(self.path, error) from None
 
 
-_owned_files: weakref.WeakSet[OwnedFile] = weakref.WeakSet()
-
-
-def _close_inherited_files() -> None:
-    for file in list(_owned_files):
-        with contextlib.suppress(OSError):
-            file.close()
-
-
-os.register_at_fork(after_in_child=_close_inherited_files)
-
-
 def _descriptor_of(path: str) -> int | None:
     """Return the open descriptor that a path such as /dev/stdout or /dev/fd/3 names, or None."""
     found = _DESCRIPTOR.fullmatch(path)
     return int(found[1]) if found else _STANDARD_STREAMS.get(path)
 
 
-def is_stream(path: str) -> bool:
-    """Return whether `path` is a pipe, a device or an open descriptor, which must not be renamed over."""
-    return _descriptor_of(path) is not None or (os.path.exists(path) and not os.path.isfile(path))
+def is_stream(location: Location) -> bool:
+    """Return whether this is a pipe, a device or an open descriptor, which must not be renamed over."""
+    path = location.local_path
+    return path is not None and (
+        _descriptor_of(path) is not None or location.kind() in ("other", "directory")
+    )
 
 
 def open_in_place(path: str) -> BinaryIO:
@@ -99,28 +90,27 @@ class AtomicFile:
 
     Unless `replace` is true at the commit, that raises `FileExistsError` if `path` is taken by then.
 
-    For a `Url`, the file waits in the system's temporary folder, and `commit()` uploads it.
+    For a remote `path`, the file waits in the system's temporary folder, and `commit()` uploads it.
 
     In a forked child `file` is closed, and `commit()` and `discard()` do nothing.
     """
 
     _pending = False
 
-    def __init__(self, path: str | os.PathLike[str], *, sync: bool = False, replace: bool = True) -> None:
-        self.replace = replace
-        self.path = os.fsdecode(path)
-        remote = isinstance(self.path, Url)
+    def __init__(
+        self, path: Location | str | os.PathLike[str], *, sync: bool = False, replace: bool = True
+    ) -> None:
+        location = path if isinstance(path, Location) else local(path)
+        remote = location.local_path is None
+        self.path, self.replace = location.text, replace
         self._sync = sync and not remote
         self._pid = os.getpid()
-        self._target = self.path if remote else os.path.realpath(self.path)
-        folder, name = os.path.split(self._target)
-        if isinstance(self.path, Url):
-            if not name:
-                raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), str(self.path))
-            self.path.store.fs  # noqa: B018 (a missing package is better found before all the writing)
-            folder = tempfile.gettempdir()
-        stem = os.fsencode(name)[:_NAME_BYTES].decode(errors="ignore")
-        self.temp_path = os.path.join(folder, f".{stem}.{os.urandom(6).hex()}{TEMP_SUFFIX}")
+        self._target = location.resolved()
+        if remote and not location.name:
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), self.path)
+        location.store.connect()  # A missing package is better found before all the writing.
+        folder = tempfile.gettempdir() if remote else os.path.dirname(self._target.path)
+        self.temp_path = os.path.join(folder, temp_name(self._target.name))
         on_disk = self.temp_path if remote else self.path  # What a full disk's error should name.
         try:
             permissions = None if remote else _permissions_to_keep(self.path)
@@ -148,15 +138,9 @@ class AtomicFile:
             if self._sync:
                 sync_path(self.temp_path)
             self.file.close()
-            if isinstance(self._target, Url):
-                if not self.replace:
-                    _require_absent(self._target)
-                changes.publish(self.temp_path, self._target, os.path.basename(self.temp_path))
-                return
-            (os.replace if self.replace else _rename_new)(self.temp_path, self._target)
-            self._pending = False
+            self._target.store.put(self.temp_path, self._target, self.replace)
             if self._sync:
-                sync_path(os.path.dirname(self._target))
+                sync_path(os.path.dirname(self._target.path))
         except OSError as error:
             raise _naming(self.path, error) from None
         finally:
@@ -188,23 +172,6 @@ class AtomicFile:
 
     def __del__(self) -> None:
         self.discard()
-
-
-def _require_absent(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        size_and_stamp(path)
-        raise OSError(errno.EEXIST, os.strerror(errno.EEXIST))
-
-
-def _rename_new(source: str, target: str) -> None:
-    """Rename a file, or raise `FileExistsError`. Of two processes, only one can make a hard link."""
-    try:
-        os.link(source, target)
-    except OSError:  # The name is taken, or the file system has no hard links, as exFAT has none.
-        _require_absent(target)
-        os.replace(source, target)
-    else:
-        os.unlink(source)
 
 
 def _permissions_to_keep(path: str) -> int | None:

@@ -8,7 +8,6 @@ import fcntl
 import io
 import logging
 import os
-import re
 import select
 import signal
 import subprocess
@@ -18,8 +17,8 @@ import zlib
 from collections.abc import Callable, Container, Sequence
 from typing import IO, TYPE_CHECKING, NamedTuple
 
-from tfd._storage.file_base import File
-from tfd._storage.remote.urls import redacted
+from tfd._storage.store import File
+from tfd._storage.urls import scrub
 from tfd._util.cancel import POLL_SECONDS, check_cancelled, sleep
 from tfd._util.fork import require_process
 
@@ -108,7 +107,7 @@ class _Child:
         status = self.wait()
         self._errors.seek(max(0, self._errors.seek(0, os.SEEK_END) - 16_000))
         said = self._errors.read().decode(errors="replace").strip()
-        said = re.sub(r"\w+://[^\s'\"]+", lambda url: redacted(url[0]), said)[-1000:]
+        said = scrub(said)[-1000:]
         how = f"was killed by signal {-status}" if status < 0 else f"failed with exit status {status}"
         return OSError(f"{self._path}: {self._program} {how}" + (f": {said}" if said else ""))
 
@@ -121,7 +120,6 @@ class CommandFile(File):
     """
 
     size = None
-    stamp = 0
 
     def __init__(self, path: str, command: Command) -> None:
         self.path = path

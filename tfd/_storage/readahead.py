@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfd._storage.damage import Damage
-from tfd._storage.files import LocalFile
+from tfd._storage.local import LocalFile
 from tfd._storage.window import CHUNK_BYTES, FileStream, Stream, Window, out_of_memory
 from tfd._util.threads import ordered_map
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tfd._storage.damage import Damage
-from tfd._storage.file_base import File
+from tfd._storage.store import File
 from tfd._util.cancel import check_cancelled
 from tfd._util.resources import Closing
 from tfd.errors import Error

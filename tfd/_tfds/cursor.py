@@ -13,6 +13,7 @@ from tfd._formats.sniff import open_window
 from tfd._formats.tfrecord import BAD_HEADER, HEADER, OVERHEAD, frame_ahead, read_chunks
 from tfd._read.scan.batching import Batching, Piece
 from tfd._storage.damage import damage_of
+from tfd._storage.store import Location
 from tfd._storage.window import CHUNK_BYTES, FileStream, Window
 from tfd._tfds.planning import ExampleRange
 from tfd._tfds.prepared import miscount, missing_shard
@@ -34,7 +35,7 @@ def _marks_of(path: str, size: int | None, stamp: int) -> list[_Mark]:
     return [(0, 0)]
 
 
-def _corrupt(path: str, offset: int, what: str) -> CorruptDataError:
+def _corrupt(path: Location | str, offset: int, what: str) -> CorruptDataError:
     return CorruptDataError(f"{path}, offset {offset}: {what}. Restore the file.", str(path), offset)
 
 
@@ -65,7 +66,9 @@ class Cursor:
         except FileNotFoundError:
             raise missing_shard(part.path) from None
         file = window.stream.file if isinstance(window.stream, FileStream) else None
-        self._marks = _marks_of(str(part.path), file.size, file.stamp) if file and file.stamp else [(0, 0)]
+        self._marks = (
+            _marks_of(str(part.path), file.size, file.version) if file and file.version else [(0, 0)]
+        )
         self._skip(window, part)
         self._window = frame_ahead(window, self._threads, self._verify)
         self._number, self._chunks = part.start, self._read(self._window, part.start)
@@ -104,7 +107,7 @@ class Cursor:
 
     def take(self, part: ExampleRange, size: int, room: int) -> Iterator[Piece]:
         """The range's records, cut after `room` of them and then after every `size`."""
-        if self._window is None or (self._window.path, self._number) != (part.path, part.start):
+        if self._window is None or (self._window.path, self._number) != (part.path.text, part.start):
             self._open(part)
         while self._number < part.stop:
             piece = self._rest or next(self._chunks, None)

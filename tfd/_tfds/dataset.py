@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfd import _core
 from tfd._index.request import Build, Request
 from tfd._inputs.resolve import Files
-from tfd._read.table import Access, IoMode, Source
+from tfd._read.table import Access, IoMode
+from tfd._read.tables import RecordTable
 from tfd._read.views.combining import Concatenated
 from tfd._read.views.files import FileNode
 from tfd._read.views.node import Draw, Node
 from tfd._read.views.selection import Sliced
-from tfd._storage.locate import PathLike
+from tfd._storage.locate import PathLike, locate_absolute
 from tfd._tfds.choosing import selected, undecoded
 from tfd._tfds.decoding import BatchDecoder, split_rows
-from tfd._tfds.prepared import Prepared, directory_of, miscount, missing_shard
+from tfd._tfds.prepared import Prepared, miscount, missing_shard
 from tfd._tfds.schema import Schema, class_names
 from tfd._tfds.splits import Slice, Split
 from tfd._tfds.step_index import StepIndex
@@ -33,36 +33,32 @@ __all__ = ["TFDSDataset"]
 
 
 class ExampleNode(FileNode):
-    def __init__(self, source: Source, decoder: BatchDecoder) -> None:
-        super().__init__(source, "auto", None, True)
+    table: RecordTable
+
+    def __init__(self, table: RecordTable, decoder: BatchDecoder) -> None:
+        super().__init__(table, "auto", None, True)
         self.decoder = decoder
 
     def batch(self, positions: Positions, draw: Draw) -> Any:
-        source = self.source
-        records = _core.Batch([source.attempt(lambda: source.records.gather(positions))], True)
-        return self.decoder.columns(
-            records, lambda i: source.attempt(lambda: source.describe(int(positions[i])))
-        )
+        return self.decoder.columns(*self.table.batch(positions))
 
     def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:
         return split_rows(self.batch(positions, draw), len(positions))
 
 
-def open_split(split: Split, access: Access, **options: Any) -> Source:
+def open_split(split: Split, access: Access, **options: Any) -> RecordTable:
     """A split's index, once its files are known to hold what the metadata says."""
     try:
-        source = Source(Request.of(Files(split.paths, "tfrecord"), **options), access)
+        table = RecordTable(Request.of(Files(split.paths, "tfrecord"), **options), access)
     except FileNotFoundError as error:
-        if error.filename not in split.paths:
+        if error.filename not in map(str, split.paths):
             raise
         raise missing_shard(error.filename) from None
-    counts = dict(
-        zip(source.request.paths, np.diff(source.attempt(lambda: source.index.starts("rows"))), strict=True)
-    )
+    counts = dict(zip(table.request.paths, np.diff(table.starts()), strict=True))
     for path, listed in zip(split.paths, split.lengths, strict=True):
         if counts[path] != listed:
             raise miscount(path, int(counts[path]), listed)
-    return source
+    return table
 
 
 def _joined(nodes: list[Node]) -> Node:
@@ -97,7 +93,7 @@ class TFDSDataset(Dataset):
         fs: Any = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        prepared = Prepared(directory_of(directory, fs, storage_options))
+        prepared = Prepared(locate_absolute(directory, fs, storage_options))
         self._stored_schema = prepared.schema
         self._schema = chosen_schema(prepared, features, decoders)
         slices = prepared.select(split)
@@ -113,10 +109,10 @@ class TFDSDataset(Dataset):
             "check_fresh": check_fresh,
             "workers": max_workers,
         }
-        sources = {name: open_split(split, Access(io, verify), **options) for name, split in splits.items()}
-        self._parts = [part for piece in slices for part in _row_ranges(sources[piece.split.name], piece)]
+        tables = {name: open_split(split, Access(io, verify), **options) for name, split in splits.items()}
+        self._parts = [part for piece in slices for part in _row_ranges(tables[piece.split.name], piece)]
         decoder = BatchDecoder(self._schema)
-        self._node = _joined([Sliced(ExampleNode(source, decoder), rows) for source, rows in self._parts])
+        self._node = _joined([Sliced(ExampleNode(table, decoder), rows) for table, rows in self._parts])
 
     @property
     def class_names(self) -> dict[str, list[str]]:
@@ -136,13 +132,11 @@ class TFDSDataset(Dataset):
         if self._stored_schema is None or self._schema is None:
             raise SchemaError("Steps cannot be told apart without features.json. Restore that file.")
         windows = Windows(self._schema, offsets)
-        indexes = {
-            source: StepIndex(source, self._stored_schema, windows.name) for source in dict(self._parts)
-        }
+        indexes = {table: StepIndex(table, self._stored_schema, windows.name) for table in dict(self._parts)}
         nodes: list[Node] = []
         first = 0
-        for source, rows in self._parts:
-            nodes.append(StepNode(indexes[source], windows, rows, first))
+        for table, rows in self._parts:
+            nodes.append(StepNode(indexes[table], windows, rows, first))
             first += len(rows)
         return self._of(_joined(nodes))
 
@@ -157,15 +151,15 @@ def chosen_schema(prepared: Prepared, features: Any, decoders: Any) -> Schema | 
     return None
 
 
-def _row_ranges(source: Source, piece: Slice) -> list[tuple[Source, range]]:
+def _row_ranges(table: RecordTable, piece: Slice) -> list[tuple[RecordTable, range]]:
     """The index has the files sorted, which a template need not make the order of their numbers."""
     paths, lengths = piece.split.paths, piece.split.lengths
-    if tuple(paths) == source.request.paths or piece.start == piece.stop:
-        return [(source, range(piece.start, piece.stop))]
-    firsts = dict(zip(source.request.paths, source.index.starts("rows").tolist(), strict=False))
+    if tuple(paths) == table.request.paths or piece.start == piece.stop:
+        return [(table, range(piece.start, piece.stop))]
+    firsts = dict(zip(table.request.paths, table.starts().tolist(), strict=False))
     ranges, at = [], 0
     for path, length in zip(paths, lengths, strict=True):
         rows = range(firsts[path], firsts[path] + length)[max(0, piece.start - at) : max(0, piece.stop - at)]
-        ranges += [(source, rows)] if rows else []
+        ranges += [(table, rows)] if rows else []
         at += length
     return ranges

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from tfd._features.ragged import Ragged, object_array, unchecked_ragged
-from tfd._storage.remote import Url
+from tfd._storage.store import Location
 from tfd._tfds.choosing import SkipDecoding, by_path, is_under
 from tfd._tfds.decoding import nest
 from tfd._tfds.planning import ExampleRange
@@ -23,18 +22,16 @@ def _tfds(purpose: str) -> Any:
     return require_extra("tensorflow_datasets", "tensorflow-datasets", purpose)
 
 
-def _location(directory: str, purpose: str) -> str:
-    if not isinstance(directory, Url):
-        return directory
+def _location(directory: Location, purpose: str) -> str:
     if not directory.store.is_default:
         raise InputError(
             f"{purpose} is handed to tensorflow_datasets, which cannot use fs or storage_options. "
             "Give the credentials in the environment, or use a local directory."
         )
-    return directory.full
+    return directory.path
 
 
-def prepare(name: str, root: str) -> str:
+def prepare(name: str, root: Location) -> str:
     """Download and prepare a dataset, and return the path of its directory."""
     purpose = f"download=True for {name!r}"
     builder = _tfds(purpose).builder(name, data_dir=_location(root, purpose), file_format="tfrecord")
@@ -123,7 +120,7 @@ class Handover:
     """Reads ranges of examples with `as_dataset`. It pickles if its decoders do."""
 
     def __init__(
-        self, directories: list[str], stored: Schema, chosen: Schema, read_config: Any, decoders: Any
+        self, directories: list[Location], stored: Schema, chosen: Schema, read_config: Any, decoders: Any
     ) -> None:
         self._purpose = "read_config" if read_config is not None else "A decoder other than SkipDecoding"
         _tfds(self._purpose)
@@ -178,7 +175,7 @@ class Handover:
     def columns(self, ranges: list[ExampleRange], schema: Schema, size: int | None) -> Iterator[Any]:
         """Batches of `size` examples of one input; with None, of one episode."""
         for part in ranges:
-            if not isinstance(part.path, Url) and not os.path.exists(part.path):
+            if part.path.store.is_mounted and part.path.kind() is None:
                 raise missing_shard(part.path)
         if split := _split_text(ranges):
             dataset = self._dataset(ranges[0].input, split)

@@ -7,10 +7,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tfd._storage.locate import PathLike
-from tfd._storage.remote import Url, is_url
-from tfd._storage.remote.retry import retrying
-from tfd._tfds.prepared import INFO_FILE, directory_of, inside, read_json, read_text
+from tfd._storage.locate import PathLike, locate_absolute
+from tfd._storage.store import Location
+from tfd._storage.urls import is_url
+from tfd._tfds.prepared import INFO_FILE, inside, read_json, read_text
 from tfd.errors import InputError
 
 _NAME = re.compile(r"([A-Za-z]\w*)(?:/([\w+.-]+))?(?::((?:\d+|\*)(?:\.(?:\d+|\*)){2}))?")
@@ -30,35 +30,31 @@ def is_name(given: PathLike, fs: Any, data_dir: PathLike | None) -> bool:
     return not os.path.isfile(os.path.join(given, INFO_FILE))
 
 
-def data_root(data_dir: PathLike | None, fs: Any, storage_options: Mapping[str, Any] | None) -> str:
+def data_root(data_dir: PathLike | None, fs: Any, storage_options: Mapping[str, Any] | None) -> Location:
     default = os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
-    return directory_of(default if data_dir is None else data_dir, fs, storage_options)
+    return locate_absolute(default if data_dir is None else data_dir, fs, storage_options)
 
 
-def _entries(folder: str) -> list[str]:
+def _entries(folder: Location) -> list[str]:
     try:
-        if not isinstance(folder, Url):
-            return sorted(os.listdir(folder))
-        url = folder
-        url.store.fs.invalidate_cache()
-        paths = retrying(url, lambda: url.store.fs.ls(url.inner, detail=False))
+        folders = folder.store.list(folder).folders
     except (FileNotFoundError, NotADirectoryError):
         return []
-    return sorted({path.rstrip("/").rpartition("/")[2] for path in paths})
+    return sorted({each.text.rstrip("/").rpartition("/")[2] for each in folders})
 
 
-def _versions(folder: str) -> list[str]:
+def _versions(folder: Location) -> list[str]:
     """Highest first."""
     names = filter(_VERSION.fullmatch, _entries(folder))
     return sorted(names, key=lambda name: tuple(map(int, name.split("."))), reverse=True)
 
 
-def _configs(folder: str) -> list[str]:
+def _configs(folder: Location) -> list[str]:
     names = [name for name in _entries(folder) if not name.startswith(".") and not _VERSION.fullmatch(name)]
     return [name for name in names if _versions(inside(folder, name))]
 
 
-def _default_config(folder: str) -> str | None:
+def _default_config(folder: Location) -> str | None:
     default = (read_json(inside(folder, ".config/metadata.json")) or {}).get("default_config_name")
     if isinstance(default, str) and default:
         return default
@@ -77,7 +73,7 @@ def with_config(text: str, config: str | None) -> str:
     return text if own or config is None else f"{name}/{config}{colon}{version}"
 
 
-def find(text: str, root: str) -> str:
+def find(text: str, root: Location) -> Location:
     """The directory of the highest version that fits the name."""
     name, _, pattern = text.partition(":")
     name, _, config = name.partition("/")

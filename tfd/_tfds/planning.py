@@ -11,13 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tfd import _core
+from tfd._storage.store import Location
 from tfd._tfds.splits import Slice
 
 
 class ExampleRange(NamedTuple):
     """Examples `start` to `stop` of a file that is said to hold `listed`."""
 
-    path: str
+    path: Location
     start: int
     stop: int
     listed: int
@@ -34,7 +35,7 @@ class TFDSShard:
 
     @property
     def paths(self) -> list[str]:
-        return [part.path for part in self.ranges]
+        return [part.path.text for part in self.ranges]
 
     @property
     def num_examples(self) -> int:

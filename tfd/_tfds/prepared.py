@@ -11,10 +11,7 @@ from typing import Any
 
 from tfd._formats.sniff import open_window
 from tfd._formats.tfrecord import OVERHEAD
-from tfd._storage import outputs
-from tfd._storage.files import open_file, size_and_stamp
-from tfd._storage.locate import PathLike
-from tfd._storage.remote import Url, is_url
+from tfd._storage.store import Location
 from tfd._storage.window import FileStream, Window
 from tfd._tfds.schema import Feature, Path, Schema, json_field, json_integer, parse_node, rewritten
 from tfd._tfds.splits import Slice, Split, select
@@ -29,17 +26,11 @@ _ORDINARY_COUNT = 1_000_000  # Of the examples in one shard.
 _MAX_COMPRESSION_RATIO = 1 << 15
 
 
-def directory_of(location: PathLike, fs: Any = None, storage_options: Mapping[str, Any] | None = None) -> str:
-    text = location if isinstance(location, str) else os.fsdecode(location)
-    if fs is not None or is_url(text):
-        return Url.of(text, storage_options, fs)
-    return os.path.abspath(os.path.expanduser(text))
-
-
-def _local(path: str) -> str:
-    """Metadata can spell names that no file here can have."""
+def inside(directory: Location, name: str) -> Location:
+    """Return a file in a directory, or refuse a name from the metadata that no local file can have."""
+    path = directory.child(name)
     try:
-        if b"\0" in os.fsencode(path):
+        if path.store.is_mounted and b"\0" in os.fsencode(path.path):
             raise InputError(f"{path!r} cannot be a file's name. Restore the dataset's metadata.")
     except UnicodeEncodeError as error:
         raise InputError(
@@ -48,25 +39,20 @@ def _local(path: str) -> str:
     return path
 
 
-def inside(directory: str, name: str) -> str:
-    path = outputs.inside(directory, name)
-    return path if isinstance(path, Url) else _local(path)
-
-
-def read_text(path: str) -> str | None:
+def read_text(path: Location) -> str | None:
     """None if there is no such file."""
     try:
-        with Window(FileStream(open_file(path))) as window:
+        with Window(FileStream(path.open())) as window:
             if window.need(_METADATA_BYTES):
                 raise InputError(f"{path} is too large to be a dataset's metadata.")
             data = bytes(window.data)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    encoding = json.detect_encoding(data) if path.endswith(".json") else "utf-8-sig"
+    encoding = json.detect_encoding(data) if path.name.endswith(".json") else "utf-8-sig"
     return data.decode(encoding, "replace")
 
 
-def read_json(path: str) -> dict[str, Any] | None:
+def read_json(path: Location) -> dict[str, Any] | None:
     text = read_text(path)
     try:
         found = None if text is None else json.loads(text)
@@ -81,7 +67,7 @@ def read_json(path: str) -> dict[str, Any] | None:
 class Prepared:
     """`schema` is None where there is no features.json."""
 
-    def __init__(self, directory: str) -> None:
+    def __init__(self, directory: Location) -> None:
         self.directory = directory
         path = inside(directory, INFO_FILE)
         info = read_json(path)
@@ -154,7 +140,7 @@ class Prepared:
         return replace(feature, names=names, num_classes=len(names)) if names else feature
 
     def select(self, split: str) -> list[Slice]:
-        slices = select(split, self.splits, self.directory)
+        slices = select(split, self.splits, self.directory.text)
         if not slices:
             raise InputError(
                 f"{inside(self.directory, INFO_FILE)} lists no splits. Finish preparing the dataset."
@@ -176,24 +162,24 @@ class Prepared:
         for split in self.splits.values():
             self.require_lengths(split)
             listed, path = max(zip(split.lengths, split.paths, strict=True))
-            if listed > _ORDINARY_COUNT and outputs.is_file(path):
+            if listed > _ORDINARY_COUNT and path.is_file():
                 check_count(path, listed)
 
 
-def missing_shard(path: str) -> InputError:
+def missing_shard(path: Location | str) -> InputError:
     return InputError(
         f"{path} is listed in {INFO_FILE}, but does not exist. Finish the download, or copy it back."
     )
 
 
-def miscount(path: str, found: int | str, listed: int) -> CorruptDataError:
+def miscount(path: Location | str, found: int | str, listed: int) -> CorruptDataError:
     return CorruptDataError(
         f"{path} has {found} examples, but shardLengths in {INFO_FILE} says {listed}. Restore the file.",
         str(path),
     )
 
 
-def check_count(path: str, listed: int) -> None:
+def check_count(path: Location, listed: int) -> None:
     """Raise if a shard is too small for a very large listed count. Ordinary counts cost no I/O."""
     if listed <= _ORDINARY_COUNT:
         return
@@ -202,6 +188,6 @@ def check_count(path: str, listed: int) -> None:
             compressed = not isinstance(window.stream, FileStream)
     except FileNotFoundError:
         raise missing_shard(path) from None
-    most = size_and_stamp(path)[0] * (_MAX_COMPRESSION_RATIO if compressed else 1) // OVERHEAD
+    most = path.stat().size * (_MAX_COMPRESSION_RATIO if compressed else 1) // OVERHEAD
     if listed > most:
         raise miscount(path, f"at most {most}", listed)

@@ -10,7 +10,8 @@ from typing import Any
 
 from tfd._read.scan.base import Scan
 from tfd._read.scan.batching import Unparsed
-from tfd._storage.locate import PathLike
+from tfd._storage.locate import PathLike, locate_absolute
+from tfd._storage.store import Location
 from tfd._tfds import arranging, locating
 from tfd._tfds.choosing import by_path, only_skips, require_known, selected
 from tfd._tfds.cursor import RangeBatching
@@ -18,7 +19,7 @@ from tfd._tfds.dataset import chosen_schema
 from tfd._tfds.decoding import BatchDecoder
 from tfd._tfds.handover import Handover, no_rows, prepare
 from tfd._tfds.planning import TFDSShard, file_ranges, plan, shuffled
-from tfd._tfds.prepared import Prepared, check_count, directory_of
+from tfd._tfds.prepared import Prepared, check_count
 from tfd._tfds.schema import Schema, class_names, leaves
 from tfd._tfds.video import checked_fps
 from tfd._util.checks import at_least
@@ -108,11 +109,11 @@ class TFDSScan(Scan[TFDSShard]):
 
 def _directory(
     given: PathLike, config: str | None, data_dir: PathLike | None, download: bool, *remote: Any
-) -> str:
-    if not isinstance(given, (str, bytes, os.PathLike)):
+) -> Location:
+    if not isinstance(given, (str, bytes, os.PathLike, Location)):
         raise InputError(f"input is a directory, a dataset's name, or a list of them, not {given!r}")
     if not locating.is_name(given, remote[0], data_dir):
-        directory = directory_of(given, *remote)
+        directory = locate_absolute(given, *remote)
         if config is not None or data_dir is not None or download:
             raise InputError(
                 f"config, data_dir and download go with a dataset's name, and {directory} is a directory. "
@@ -125,7 +126,7 @@ def _directory(
     except locating.NotPrepared:
         if not download:
             raise
-    return directory_of(prepare(name, root), *remote)
+    return locate_absolute(prepare(name, root), *remote)
 
 
 def read_tfds(

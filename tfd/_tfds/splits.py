@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from tfd._storage.store import Location
 from tfd.errors import InputError
 
 _BOUND = r"(?:(-?\d+(?:_\d+)*(?:\.\d+)?)(%|shard)?)?"
@@ -14,7 +15,7 @@ _SLICE = re.compile(rf"([\w.-]+)(?:\[{_BOUND}(:)?{_BOUND}\])?")
 
 class Split(NamedTuple):
     name: str
-    paths: list[str]
+    paths: list[Location]
     lengths: list[int]  # The examples in each file.
     size: int  # In bytes of payload, or 0 if it is not given.
 

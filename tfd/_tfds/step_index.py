@@ -14,7 +14,8 @@ from tfd._features.ragged import offsets_of
 from tfd._features.specs import KINDS, VarLenFeature
 from tfd._index.companion import open_companion
 from tfd._index.container import ContainerWriter
-from tfd._read.table import Source
+from tfd._read.table import recovering
+from tfd._read.tables import RecordTable
 from tfd._tfds.decoding import mismatch_error
 from tfd._tfds.leaf_decoding import Stored, is_dynamic, item_size, stored_keys
 from tfd._tfds.schema import Leaf, Schema, leaves
@@ -39,8 +40,8 @@ def is_addressable(leaf: Leaf) -> bool:
 class StepIndex:
     """Covers every addressable feature of the steps called `name`, whichever are read."""
 
-    def __init__(self, source: Source, schema: Schema, name: str) -> None:
-        self.source = source
+    def __init__(self, table: RecordTable, schema: Schema, name: str) -> None:
+        self.table = table
         self._leaves = [leaf for leaf in leaves(schema) if leaf.path[0] == name and is_addressable(leaf)]
         self._dtypes = {key: dtype for leaf in self._leaves for key, dtype in stored_keys(leaf)}
         self._columns = {key: column for column, key in enumerate(self._dtypes)}
@@ -60,13 +61,11 @@ class StepIndex:
         recipe = json.dumps([VERSION, list(self._dtypes.items()), sizes])
         try:
             self._file = open_companion(
-                self.source.request, self.source.index, "steps", recipe, self._write, thorough
+                self.table.request, self.table.index, "steps", recipe, self._write, thorough
             )
             self._frames = _core.Frames(self._file.map, self._file.place("frames"), len(self._columns))
             # Where each episode's steps start, then the total.
-            self.starts: Positions = self._file.array(
-                "episodes", "<i8", 0, self.source.counts["rows"] + 1
-            ).copy()
+            self.starts: Positions = self._file.array("episodes", "<i8", 0, len(self.table) + 1).copy()
         except _core.IndexFault:
             if thorough:
                 raise
@@ -74,20 +73,22 @@ class StepIndex:
 
     def read(self, key: str, episodes: Positions, steps: Positions, views: bool) -> Stored:
         """One stored key's values at some steps, numbered through all episodes."""
-        column, kind, source = self._columns[key], KINDS[self._dtypes[key]], self.source
 
-        def read() -> Stored:
-            records = source.records.itself()
+        @recovering
+        def read(table: RecordTable) -> Stored:
+            column, kind = self._columns[key], KINDS[self._dtypes[key]]
             try:
-                return Stored(*self._frames.read(records, episodes, steps, column, kind, not views))
+                return Stored(
+                    *self._frames.read(table.reader.itself(), episodes, steps, column, kind, not views)
+                )
             except _core.IndexFault:
                 self._open(thorough=True)
                 raise
 
-        return source.attempt(read)
+        return read(self.table)
 
     def _write(self, out: ContainerWriter) -> None:
-        source = self.source
+        table = self.table
         counts: list[int] = []
         # Only the row lengths are parsed here; the kernel counts the other values where they lie.
         parser = Parser(
@@ -95,21 +96,17 @@ class StepIndex:
         )
 
         def episode(position: int) -> NDArray[Any]:
-            record = source.attempt(lambda: source.records.raw_at(position))
+            record = table.reader.raw_at(position)
             progress.add(len(record))
-            return self._frames_of(
-                record, parser, lambda _: source.attempt(lambda: source.describe(position))
-            )
+            return self._frames_of(record, parser, lambda _: table.describe(position))
 
         def rows() -> Iterator[NDArray[Any]]:
-            threads = source.request.workers or cpu_count()
-            for frames in ordered_map(
-                episode, range(source.counts["rows"]), threads, 2 * threads, progress.cancel
-            ):
+            threads = table.request.workers or cpu_count()
+            for frames in ordered_map(episode, range(len(table)), threads, 2 * threads):
                 counts.append(len(frames))
                 yield frames.reshape(-1)
 
-        with Progress("indexing steps", int(source.index.shards["inflated"].sum())) as progress:
+        with Progress("indexing steps", table.stored_bytes) as progress:
             out.add("frames", rows())
         out.add("episodes", [offsets_of(counts)])
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tfd._read.table import Source
+from tfd._read.table import Table
 from tfd._read.views.node import Draw, Node, digest
 from tfd._tfds.choosing import is_under
 from tfd._tfds.decoding import mismatch_error, nest, split_rows
@@ -121,9 +121,9 @@ class StepNode(Node):
         try:
             column = decode_leaf(feature, [sequence.length for sequence in leaf.outer[1:]], stored)
         except SchemaMismatch as mismatch:
-            source, episode = self.index.source, int(episodes[mismatch.args[0]])
+            table, episode = self.index.table, int(episodes[mismatch.args[0]])
             step = steps[mismatch.args[0]] - self.index.starts[episode]
-            place = source.attempt(lambda: source.describe(episode))
+            place = table.describe(episode)
             raise mismatch_error(f"{place}, step {step}", leaf, mismatch.args[1]) from None
         return column if repeats is None else column[repeats]
 
@@ -139,8 +139,8 @@ class StepNode(Node):
     def find(self, keys: list[Any]) -> Positions:
         raise SchemaError("Steps have no keys. Each sample has its __episode__ and __step__.")
 
-    def sources(self) -> list[Source]:
-        return [self.index.source]
+    def tables(self) -> list[Table]:
+        return [self.index.table]
 
     def identity(self) -> str:
-        return digest("steps", self.index.source.content, self.rows.start, self.rows.stop)
+        return digest("steps", self.index.table.content, self.rows.start, self.rows.stop)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
@@ -23,9 +22,9 @@ from tfd._index.request import Request
 from tfd._inputs.resolve import Files, resolve
 from tfd._storage.atomic import is_stream
 from tfd._storage.damage import Damage
-from tfd._storage.files import size_and_stamp
-from tfd._storage.locate import PathLike, as_path
-from tfd._storage.outputs import is_file, writing
+from tfd._storage.locate import PathLike, locate, locate_absolute
+from tfd._storage.outputs import writing
+from tfd._storage.store import Location
 from tfd._storage.window import CHUNK_BYTES, Window
 from tfd._tools.comparison import Extents
 from tfd._tools.report import Problem, Report
@@ -74,19 +73,17 @@ def repair(
     paths = resolve(path, mixed=True, fs=fs, storage_options=storage_options).paths
     if len(paths) > 1:
         raise InputError(
-            f"{os.fsdecode(path)} is {len(paths)} files. Repair one at a time; `tfd verify` says which."
+            f"{locate(path)} is {len(paths)} files. Repair one at a time; `tfd verify` says which."
         )
-    source, target = paths[0], as_path(output, fs, storage_options, like=paths[0])
-    if source == target or (
-        os.path.exists(target) and os.path.exists(source) and os.path.samefile(source, target)
-    ):
+    source, target = paths[0], locate_absolute(output, fs, storage_options, credentials_from=paths[0])
+    if source.is_same_file(target):
         raise InputError(f"{target} is the input, which repair never changes. Give another output.")
     exists = InputError(
         f"{target} exists. Give another output, or replace it with overwrite=True or --force."
     )
-    if not overwrite and not is_stream(target) and is_file(target):
+    if not overwrite and not is_stream(target) and target.is_file():
         raise exists
-    format, size = format_of(source), size_and_stamp(source)[0]
+    format, size = format_of(source), source.stat().size
     report, found = Report(files=1, bytes=size), _Findings(indexed_extents(source, format))
     try:
         with writing(target, replace=overwrite, sync=True) as file, Progress("repairing", size) as progress:
@@ -98,7 +95,7 @@ def repair(
     return report
 
 
-def _copy(intact: Iterator[_Data], target: str, file: BinaryIO) -> None:
+def _copy(intact: Iterator[_Data], target: Location, file: BinaryIO) -> None:
     """Write to `file`, compressed as the name `target` says."""
     pending, waiting = _Pending(), 0
     sink = Sink(target, pending, opener=lambda: file)
@@ -115,7 +112,7 @@ def _copy(intact: Iterator[_Data], target: str, file: BinaryIO) -> None:
         raise
 
 
-def indexed_extents(source: str, format: Format) -> Extents | None:
+def indexed_extents(source: Location, format: Format) -> Extents | None:
     """The file as an index has it: its own, or else the newest beside it of a dataset that it belongs to."""
     request = Request.of(Files([source], format))
     prefix = table_prefix(request.format, None)
@@ -126,12 +123,12 @@ def indexed_extents(source: str, format: Format) -> Extents | None:
         with contextlib.suppress(OSError, ForeignFile, _core.IndexFault):
             index = Index(path)
             covered = naming.covered_paths(index.names, folder, request)
-            if index.format == request.format and request.paths[0] in covered:
-                return Extents.of(index.part(covered.index(request.paths[0])), prefix)
+            if index.format == request.format and source.text in covered:
+                return Extents.of(index.part(covered.index(source.text)), prefix)
     return None
 
 
-def _with_keys(path: str, found: _Findings) -> list[Problem]:
+def _with_keys(path: Location, found: _Findings) -> list[Problem]:
     """Only an index knows the keys, and the records that were cut off whole."""
     if (old := found.indexed) is None:
         return list(map(Problem.of, found.damage))
@@ -147,7 +144,7 @@ def _with_keys(path: str, found: _Findings) -> list[Problem]:
     return problems
 
 
-def _tfrecord(path: str, report: Report, found: _Findings, progress: Progress) -> Iterator[_Data]:
+def _tfrecord(path: Location, report: Report, found: _Findings, progress: Progress) -> Iterator[_Data]:
     with open_window(path, "tfrecord") as window:
         done = 0
         for chunk in read_chunks(window, found.damage.append):
@@ -168,7 +165,7 @@ def _stream_is_cut(window: Window) -> bool:
     )
 
 
-def _ends_inside_record(path: str, offset: int) -> bool:
+def _ends_inside_record(path: Location, offset: int) -> bool:
     """Return whether the file is cut inside or after the damaged record at `offset`."""
     with open_window(path, "tfrecord") as window:
         whole = window.skip(offset) and window.need(HEADER)
@@ -177,7 +174,7 @@ def _ends_inside_record(path: str, offset: int) -> bool:
         return _stream_is_cut(window) if window.failure else not whole
 
 
-def _listing(path: str, damage: list[Damage], report: Report) -> Listing:
+def _listing(path: Location, damage: list[Damage], report: Report) -> Listing:
     with open_window(path, "tar") as window:
         listing = list_archive(window, damage.append)
     stream = window.stream
@@ -192,12 +189,14 @@ def _listing(path: str, damage: list[Damage], report: Report) -> Listing:
         return list_archive(window, damage.append)
 
 
-def _judge_silent_losses(path: str, listing: Listing, found: _Findings) -> None:
+def _judge_silent_losses(path: Location, listing: Listing, found: _Findings) -> None:
     """Zeros, or an end, where the index has members is damage, though no header shows it."""
     old, doubtful = found.indexed, []
     for start, stop in listing.holes():
         if old is not None and old.within(start, stop - start).any():
-            found.damage.append(Damage(path, start, stop - start, "members have been overwritten with zeros"))
+            found.damage.append(
+                Damage(path.text, start, stop - start, "members have been overwritten with zeros")
+            )
             listing.mark_damaged(start, stop)
         else:
             doubtful.append(start)
@@ -208,7 +207,7 @@ def _judge_silent_losses(path: str, listing: Listing, found: _Findings) -> None:
         listing.mark_damaged(found.end, found.end)
 
 
-def _tar(path: str, report: Report, found: _Findings, progress: Progress) -> Iterator[_Data]:
+def _tar(path: Location, report: Report, found: _Findings, progress: Progress) -> Iterator[_Data]:
     """Entries are copied as they are, links and folders too, except those of samples that are not whole."""
     listing = _listing(path, found.damage, report)
     found.end = int((listing.offsets + listing.extents).max(initial=0))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -22,8 +21,8 @@ from tfd._inputs.names import format_by_name
 from tfd._inputs.numbering import gaps, sets_of
 from tfd._inputs.resolve import Files, Inputs, as_list, resolve
 from tfd._storage.damage import Damage
-from tfd._storage.files import sizes_and_stamps
-from tfd._storage.locate import PathLike
+from tfd._storage.locate import PathLike, locate
+from tfd._storage.store import Location, stat_many
 from tfd._tools.comparison import Extents, section
 from tfd._tools.report import Problem, Report
 from tfd._util.checks import at_least
@@ -57,7 +56,7 @@ def verify(
     items = as_list(inputs)
     paths = resolve(items, mixed=True, fs=fs, storage_options=storage_options).paths
     threads = default_workers(paths[0]) if workers is None else at_least("workers", workers, 1)
-    formats: dict[Format, list[str]] = {}
+    formats: dict[Format, list[Location]] = {}
     for path in paths:
         formats.setdefault(format_of(path), []).append(path)
     report = Report(files=len(paths))
@@ -76,25 +75,25 @@ def verify(
     return report
 
 
-def _is_named(path: str, items: list[PathLike]) -> bool:
+def _is_named(path: Location, items: list[PathLike]) -> bool:
     """Whether the file was asked for, rather than found in a folder or by a pattern."""
-    return any(os.path.basename(path) in os.fsdecode(item) for item in items)
+    return any(path.name in locate(item).text for item in items)
 
 
-def format_of(path: str) -> Format:
+def format_of(path: Location) -> Format:
     """By content; where its start is damaged, by name; and where that tells nothing, by what follows."""
-    if os.path.exists(path) and not os.path.isfile(path):
+    if path.is_pipe():
         raise InputError(
             f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first."
         )
-    named = format_by_name(path)
+    named = format_by_name(path.name)
     try:
         return sniff(path).format or named or _first_sign(path)
     except (Error, OSError):
         return named or "tfrecord"
 
 
-def _first_sign(path: str) -> Format:
+def _first_sign(path: Location) -> Format:
     with open_window(path, None) as window:
         window.need(_SIGN_BYTES, ahead=0)
         data = window.data[:_SIGN_BYTES]
@@ -103,9 +102,9 @@ def _first_sign(path: str) -> Format:
     return "tar" if any(_core.tar_block_kind(data[at:]) == "entry" for at in blocks) else "tfrecord"
 
 
-def _total_size(paths: list[str]) -> int | None:
+def _total_size(paths: list[Location]) -> int | None:
     try:
-        return sum(size for size, _ in sizes_and_stamps(paths))
+        return sum(info.size for info in stat_many(paths))
     except OSError:
         return None  # The scan reports it.
 
@@ -153,19 +152,19 @@ def _verify(request: Request, report: Report, progress: Progress) -> None:
             part = scan_shard(request, path, progress, cpus=cpus)
             problems = list(problems_of(path, part, None if index is None else index.part(shard), prefix))
         except (Error, OSError) as error:
-            message = getattr(error, "strerror", None) or str(error).removeprefix(path).lstrip(" ,:")
+            message = getattr(error, "strerror", None) or str(error).removeprefix(path.text).lstrip(" ,:")
             return 0, 0, [Problem(str(path), getattr(error, "offset", None), None, message)]
         return len(section(part, prefix + "rows")), part.shard[0], problems
 
-    for records, size, problems in ordered_map(check, range(count), threads, 4 * threads, progress.cancel):
+    for records, size, problems in ordered_map(check, range(count), threads, 4 * threads):
         report.records += records
         report.bytes += size
         report.problems += problems
 
 
-def problems_of(path: str, found: Part, indexed: Part | None, prefix: str) -> Iterator[Problem]:
+def problems_of(path: Location, found: Part, indexed: Part | None, prefix: str) -> Iterator[Problem]:
     damage = [
-        Damage(path, at, size, what.decode(errors="replace"))
+        Damage(path.text, at, size, what.decode(errors="replace"))
         for at, size, what in section(found, "damage").tolist()
     ]
     if prefix:
@@ -207,22 +206,22 @@ def _same_bytes(found: Part, indexed: Part, prefix: str) -> bool:
     )
 
 
-def warn_unterminated(path: str) -> None:
+def warn_unterminated(path: Location) -> None:
     warn(f"{path} lacks tar's end-of-archive blocks, so it may be truncated between members.")
 
 
-def warn_empty(path: str) -> None:
+def warn_empty(path: Location) -> None:
     warn(f"{path} is empty, which not even a tar archive without members is. Download or write it again.")
 
 
-def warn_of_zeros(path: str, offset: int, count: int) -> None:
+def warn_of_zeros(path: Location, offset: int, count: int) -> None:
     warn(
         f"{path} has zeros in place of members at offset {offset} ({count} such in all). Archives were "
         "joined or padded there, or members were overwritten: compare the count of samples with the source."
     )
 
 
-def _tar_damage(path: str, found: Part, prefix: str, known: list[Damage]) -> list[Damage]:
+def _tar_damage(path: Location, found: Part, prefix: str, known: list[Damage]) -> list[Damage]:
     """What a scan of the headers does not show."""
     notes = section(found, "notes")
     if not found.shard[3] and not known:
@@ -240,7 +239,7 @@ def _tar_damage(path: str, found: Part, prefix: str, known: list[Damage]) -> lis
     return [place for place in damage if place.offset not in offsets]
 
 
-def missing_shards(paths: list[str]) -> Iterator[Problem]:
+def missing_shards(paths: list[Location]) -> Iterator[Problem]:
     """Yield one problem for each run of missing numbers."""
     for path, count in gaps(sets_of(paths)):
         more = f", the first of {count} in a row" if count > 1 else ""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,6 +14,8 @@ _T = TypeVar("_T")
 
 _resets: weakref.WeakKeyDictionary[Any, Callable[[Any], object]] = weakref.WeakKeyDictionary()
 _inherited: list[object] = []
+
+FORK_BARRIER = threading.RLock()  # A fork waits while another thread holds it.
 
 
 def reset_after_fork(owner: _T, reset: Callable[[_T], object]) -> None:
@@ -36,8 +39,11 @@ def require_process(pid: int, what: str) -> None:
 
 
 def _reset_all() -> None:
+    FORK_BARRIER.release()
     for owner, reset in list(_resets.items()):
         reset(owner)
 
 
-os.register_at_fork(after_in_child=_reset_all)
+os.register_at_fork(
+    before=FORK_BARRIER.acquire, after_in_parent=FORK_BARRIER.release, after_in_child=_reset_all
+)

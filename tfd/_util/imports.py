@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import importlib
-import os
-import threading
 from typing import Any
 
+from tfd._util.fork import FORK_BARRIER
 from tfd.errors import Error
 
 
@@ -14,25 +13,9 @@ class MissingExtra(Error, ImportError):
     """An optional package is needed, and is not installed."""
 
 
-# A fork in the middle of another thread's import leaves that module locked in the child for ever.
-_importing = threading.RLock()
-
-
-def _unlock_in_child() -> None:
-    global _importing
-    _importing = threading.RLock()
-
-
-os.register_at_fork(
-    before=lambda: _importing.acquire(),
-    after_in_parent=lambda: _importing.release(),
-    after_in_child=_unlock_in_child,
-)
-
-
 def import_late(module: str) -> Any:
     """Import a module on first use, from any thread."""
-    with _importing:
+    with FORK_BARRIER:  # A fork during another thread's import leaves that module locked in the child.
         return importlib.import_module(module)
 
 

@@ -6,16 +6,15 @@ import sys
 import threading
 from typing import Any
 
-from tfd._util.cancel import Cancelled, check_cancelled
+from tfd._util.cancel import check_cancelled
 from tfd._util.imports import import_late
 from tfd._util.resources import Closing
 
 
 class Progress(Closing):
-    """Shared by the threads of one job. Once it is cancelled, `add` stops them."""
+    """Shared by the threads of one job. `add` also stops a thread whose task is cancelled."""
 
     def __init__(self, description: str, total: int | None) -> None:
-        self._cancelled = False
         self._lock = threading.Lock()
         self._bar: Any = None
         if getattr(sys.stderr, "isatty", bool)():
@@ -23,15 +22,10 @@ class Progress(Closing):
             self._bar = tqdm(desc=description, total=total, unit="B", unit_scale=True, delay=0.3, leave=False)
 
     def add(self, size: int) -> None:
-        if self._cancelled:
-            raise Cancelled
         check_cancelled()
         if self._bar is not None:
             with self._lock:
                 self._bar.update(size)
-
-    def cancel(self) -> None:
-        self._cancelled = True
 
     def close(self) -> None:
         if self._bar is not None:

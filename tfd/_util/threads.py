@@ -155,7 +155,6 @@ def ordered_map(
     items: Iterable[_In],
     threads: int | Executor,
     ahead: int | None = None,
-    cancel: Callable[[], None] | None = None,
     *,
     interruptible: bool = True,
 ) -> Generator[_Out, None, None]:
@@ -177,6 +176,4 @@ def ordered_map(
             pending.extend(itertools.islice(futures, 1))
             yield result_of(pending.popleft())
     finally:
-        if cancel is not None:
-            cancel()
         group.close()

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import re
 
 from tfd._storage.atomic import AtomicFile
-from tfd._storage.files import open_file
-from tfd._storage.outputs import back_up, inside, is_file
-from tfd._storage.remote import Url
+from tfd._storage.local import local
+from tfd._storage.outputs import back_up
+from tfd._storage.store import Location
 from tfd.cli import _console as console
 from tfd.cli._records import Feature, as_text
 
@@ -37,9 +36,9 @@ def _safe_stem(stem: str) -> str:
 class Display:
     """Presents the features of the record with one key."""
 
-    def __init__(self, key: str, output_dir: str | None) -> None:
+    def __init__(self, key: str, output_dir: Location | None) -> None:
         self._key = key
-        self._output_dir = output_dir or ""
+        self._output_dir = output_dir or local("")
         self._stems: set[str] = set()
 
     def feature(self, name: str, feature: Feature, step: int | None = None) -> None:
@@ -58,15 +57,15 @@ class Display:
             else:
                 console.line(f"Feature '{label}[{i}]' (binary): {len(value)} bytes")
 
-    def _save(self, name: str, extension: str, data: bytes) -> str:
+    def _save(self, name: str, extension: str, data: bytes) -> Location:
         stem = _safe_stem(f"{self._key}_{name}")
         while stem in self._stems:  # feature `a_0` and step 0 of feature list `a`
             stem += "_"
         self._stems.add(stem)
-        if self._output_dir and not isinstance(self._output_dir, Url):
-            os.makedirs(self._output_dir, exist_ok=True)
-        path = inside(self._output_dir, f"{stem}.{extension}")
-        existed = is_file(path)
+        if self._output_dir.path:
+            self._output_dir.store.make_folder(self._output_dir)
+        path = self._output_dir.child(f"{stem}.{extension}")
+        existed = path.is_file()
         if existed and _holds(path, data):
             return path
         with AtomicFile(path, replace=existed) as output:
@@ -76,6 +75,6 @@ class Display:
         return path
 
 
-def _holds(path: str, data: bytes) -> bool:
-    with open_file(path) as file:
+def _holds(path: Location, data: bytes) -> bool:
+    with path.open() as file:
         return file.size == len(data) and file.read_at(0, len(data)) == data

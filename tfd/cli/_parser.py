@@ -409,7 +409,7 @@ class _Formatter(argparse.HelpFormatter):
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """argparse repeats the words it does not know, such as a file's name, a URL or storage options."""
-        from tfd._storage.remote.urls import redacted
+        from tfd._storage.urls import redacted
 
         message = re.sub(r"\{\s*[\"'].*", "{...}", message, flags=re.DOTALL)
         super().error(console.escape(re.sub(r"\w+://\S+", lambda found: redacted(found[0]), message)))

@@ -11,7 +11,8 @@ from typing import Any
 import tfd
 from tfd._index.request import Request
 from tfd._inputs.resolve import Files
-from tfd._read.table import Access, Source
+from tfd._read.table import Access
+from tfd._read.tables import TarTable
 from tfd.cli import _console as console
 from tfd.cli import _source as source
 from tfd.cli._records import from_payload
@@ -40,10 +41,10 @@ def infer(files: Files, args: argparse.Namespace) -> dict[str, Any] | None:
 def _tar_fields(files: Files, args: argparse.Namespace) -> list[str]:
     """From the index alone, so that no member is read or inflated."""
     request = Request.of(files, index_file=args.index_file, on_corrupt=args.on_corrupt)
-    opened = Source(request, Access(key_rule=source.key_rule(args)))
-    first = range(min(_TAR_SAMPLES, opened.counts["rows"]))
+    opened = TarTable(request, Access(key_rule=source.key_rule(args)))
+    first = range(min(_TAR_SAMPLES, len(opened)))
     try:
-        return sorted(opened.attempt(lambda: {name for i in first for name in opened.samples.places(i)}))
+        return sorted({name for i in first for name in opened.reader.places(i)})
     finally:
         opened.close()
 

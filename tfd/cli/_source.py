@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import os
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -15,10 +14,12 @@ from tfd._formats.tar.archive import Archive
 from tfd._formats.tar.listing import KeyRule
 from tfd._index.request import Request
 from tfd._inputs.resolve import Files, resolve
-from tfd._inputs.selection import is_data
+from tfd._inputs.selection import is_data, leftovers
 from tfd._read.notices import missing_key_error
-from tfd._read.table import Access, Source
+from tfd._read.table import Access
+from tfd._read.tables import RecordTable
 from tfd._storage.damage import Skipped
+from tfd._storage.store import Location
 from tfd.cli import _console as console
 from tfd.cli._records import TAR_KEY, Record, from_payload, from_sample
 from tfd.errors import InputError, SchemaError
@@ -29,18 +30,23 @@ if TYPE_CHECKING:
 FORMAT_NAMES = {"tfrecord": "TFRecord", "tar": "tar"}
 
 
-def data_paths(words: Sequence[str]) -> list[str]:
+def data_paths(words: Sequence[Location]) -> list[Location]:
     """Leave out what a shell's `data/*` takes in and a quoted glob does not: the index, a README."""
     strays = {
         word
         for word in words
-        if os.path.isfile(word) and not is_data(word, None, True) and sniff(word).format is None
+        if word.store.is_mounted
+        and word.is_file()
+        and not is_data(word, None, True)
+        and sniff(word).format is None
     }
+    given = {word.text: word for word in words}
+    strays |= {given[copy] for copy, original in leftovers(given, given).items() if original in given}
     kept = [word for word in words if word not in strays]
     if not kept:
         return list(words)  # Reading them gives the better error.
     for word in sorted(strays):
-        if not word.endswith((".index", ".tar_index", ".lock")):
+        if not word.name.endswith((".index", ".tar_index", ".lock")):
             console.warn(f"ignoring {word}, which is not a data file")
     return kept
 
@@ -70,7 +76,7 @@ def check_options(files: Files, args: argparse.Namespace) -> None:
         console.warn("ignoring --key-rule, which is for tar archives")
 
 
-def files_to_read(words: Sequence[str], args: argparse.Namespace) -> Files:
+def files_to_read(words: Sequence[Location], args: argparse.Namespace) -> Files:
     """The files to read records from. A folder that `tfd convert` wrote into gives its TFRecord files."""
     paths = data_paths(words)
     try:
@@ -96,9 +102,9 @@ def missing_key(files: Files, args: argparse.Namespace) -> SchemaError:
     """The error for a `--key` that no record has. It lists the first record's features."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", tfd.DataWarning)  # Opening the index has told of the damage.
-        opened = Source(Request.of(files, **index_options(args)), Access())
+        opened = RecordTable(Request.of(files, **index_options(args)), Access())
     try:
-        return opened.attempt(lambda: missing_key_error(opened, 0, "Name one of them with --key."))
+        return missing_key_error(opened, 0, "Name one of them with --key.")
     finally:
         opened.close()
 
@@ -122,7 +128,7 @@ class ByKey:
 
     _reader: tfd.TarRandomAccess | tfd.TFRecordRandomAccess
 
-    def __init__(self, paths: Sequence[str], args: argparse.Namespace) -> None:
+    def __init__(self, paths: Sequence[Location], args: argparse.Namespace) -> None:
         files = files_to_read(paths, args)
         options = {"index_file": args.index_file, "on_corrupt": args.on_corrupt}
         if files.format == "tar":

@@ -4,34 +4,32 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import os
 from collections.abc import Sequence
 from typing import Any
 
 from tfd._inputs.resolve import resolve
-from tfd._storage.files import size_and_stamp
-from tfd._storage.outputs import is_file
-from tfd._storage.remote import is_url
-from tfd._tfds.prepared import INFO_FILE, Prepared, directory_of, inside, read_text
+from tfd._storage.locate import locate_absolute
+from tfd._storage.store import Location
+from tfd._tfds.prepared import INFO_FILE, Prepared, inside, read_text
 from tfd._tfds.schema import Leaf, describe, leaves, steps_name
 from tfd._tools.report import Problem
 from tfd.cli import _console as console
 from tfd.errors import Error, InputError
 
 
-def _is_prepared(word: str) -> bool:
-    if not is_url(word):
-        return os.path.isfile(os.path.join(word, INFO_FILE))
-    if any(mark in word.partition("?")[0].rpartition("/")[2] for mark in ("*", "{", "@", ".tfrec", ".tar")):
+def _is_prepared(word: Location) -> bool:
+    if word.store.is_mounted:
+        return word.child(INFO_FILE).is_file()
+    if any(mark in word.name for mark in ("*", "{", "@", ".tfrec", ".tar")):
         return False
     with contextlib.suppress(OSError, InputError):  # Reading it as data gives the better error.
-        return read_text(inside(directory_of(word), INFO_FILE)) is not None
+        return read_text(inside(locate_absolute(word), INFO_FILE)) is not None
     return False
 
 
-def prepared_in(words: Sequence[str]) -> list[Prepared]:
+def prepared_in(words: Sequence[Location]) -> list[Prepared]:
     """The directories, if every path is a prepared one."""
-    return [Prepared(directory_of(word)) for word in words] if all(map(_is_prepared, words)) else []
+    return [Prepared(locate_absolute(word)) for word in words] if all(map(_is_prepared, words)) else []
 
 
 def check_options(args: argparse.Namespace) -> None:
@@ -41,7 +39,7 @@ def check_options(args: argparse.Namespace) -> None:
         )
 
 
-def shortfalls(words: Sequence[str], records: int) -> list[Problem]:
+def shortfalls(words: Sequence[Location], records: int) -> list[Problem]:
     """What the metadata of prepared directories tells, if their files hold fewer `records` than it lists."""
     try:
         directories = prepared_in(words)
@@ -54,7 +52,7 @@ def shortfalls(words: Sequence[str], records: int) -> list[Problem]:
         return []
     facts = f"{INFO_FILE} lists {listed:,} records in all, and there are {records:,}. Copy the dataset again"
     shards = (path for split in splits for path, n in zip(split.paths, split.lengths, strict=True) if n)
-    gone = [path for path in shards if not is_file(path) or not size_and_stamp(path)[0]]
+    gone = [path for path in shards if not path.is_file() or not path.stat().size]
     problems = [Problem(str(path), None, None, f"the shard is missing or empty: {facts}") for path in gone]
     return problems or [Problem(str(words[0]), None, None, f"a shard has been cut: {facts}")]
 
@@ -73,13 +71,13 @@ def _feature(leaf: Leaf) -> dict[str, Any]:
 
 
 def _warn_of_missing(prepared: Prepared) -> None:
-    present: set[str] = set()
+    present: set[Location] = set()
     with contextlib.suppress(InputError, OSError):
         present.update(resolve(prepared.directory, "tfrecord", look=False, quiet=True).paths)
     unlisted = [path for split in prepared.splits.values() for path in split.paths if path not in present]
     # A web server may not list its folders, and a template may put the shards in a subfolder.
     with contextlib.suppress(OSError):
-        if unlisted and not is_file(unlisted[0]):
+        if unlisted and not unlisted[0].is_file():
             more = f", and so are {len(unlisted) - 1:,} more" if len(unlisted) > 1 else ""
             console.warn(
                 f"{unlisted[0]} is missing{more}. The counts are from {INFO_FILE}; copy the shards too"

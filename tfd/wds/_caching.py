@@ -15,8 +15,9 @@ from typing import Any
 
 from tfd._formats.sniff import window_over
 from tfd._formats.tar.walk import list_archive
-from tfd._storage.atomic import TEMP_SUFFIX, AtomicFile
-from tfd._storage.files import LocalFile
+from tfd._storage.atomic import AtomicFile
+from tfd._storage.local import LocalFile
+from tfd._storage.store import TEMP_SUFFIX, Location
 from tfd._storage.window import CHUNK_BYTES, FileStream
 from tfd._util.cancel import POLL_SECONDS, check_cancelled, sleep
 from tfd.errors import CorruptDataError, InputError
@@ -34,7 +35,7 @@ def _digest(text: str) -> str:
 
 
 def _default_name(url: str) -> str:
-    last = re.sub(r"[^A-Za-z0-9_.-]+", "_", shown(url).rpartition("/")[2])
+    last = re.sub(r"[^A-Za-z0-9_.-]+", "_", shown(str(url)).rpartition("/")[2])
     return f"{_digest(url)}-{last[-80:]}"
 
 
@@ -47,7 +48,7 @@ def _note_for(name: str, status: os.stat_result) -> bytes:
 
 
 @contextlib.contextmanager
-def _locked(path: Path, url: str) -> Iterator[bool]:
+def _locked(path: Path, url: str | Location) -> Iterator[bool]:
     """Gives false where the file system has no locks. That costs only a repeated download."""
     with open(path, "ab") as file:
         held = announced = False
@@ -57,7 +58,7 @@ def _locked(path: Path, url: str) -> Iterator[bool]:
                 held = True
             except BlockingIOError:
                 if not announced:
-                    _log.info("waiting for another reader to download %s; it holds %s", shown(url), path)
+                    _log.info("waiting for another reader to download %s; it holds %s", shown(str(url)), path)
                     announced = True
                 sleep(POLL_SECONDS)
             except OSError:
@@ -69,9 +70,9 @@ def _locked(path: Path, url: str) -> Iterator[bool]:
                 fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough if a forked child shares it.
 
 
-def _is_whole_archive(path: str, url: str) -> bool:
+def _is_whole_archive(path: str, url: str | Location) -> bool:
     file = LocalFile(path)
-    file.path = shown(url)
+    file.path = shown(str(url))
     try:
         with window_over(file, "tar") as window:
             return not list_archive(window).unterminated and window.offset > 0
@@ -89,15 +90,19 @@ class ShardCache:
         self._size = size
         self._name = url_to_name or _default_name
 
-    def open(self, url: str, storage_options: dict[str, Any] | None) -> Shard:
+    def open(self, url: str | Location, storage_options: dict[str, Any] | None) -> Shard:
         if url == "-" or is_local(url):
             return open_shard(url, storage_options)
-        name = self._name(getattr(url, "full", url))
+        name = self._name(url.path if isinstance(url, Location) else url)
         if not _is_inside(name):
-            raise InputError(f"url_to_name gave {name!r} for {shown(url)}. Give a name inside cache_dir.")
+            raise InputError(
+                f"url_to_name gave {name!r} for {shown(str(url))}. Give a name inside cache_dir."
+            )
         path, note = self._folder / name, self._folder / _NOTES / _digest(name)
         if path.exists() and not path.is_file():
-            raise InputError(f"{path} is not a regular file, so {shown(url)} cannot be cached. Move it away.")
+            raise InputError(
+                f"{path} is not a regular file, so {shown(str(url))} cannot be cached. Move it away."
+            )
         if (file := self._use(path, note)) is None:
             path.parent.mkdir(parents=True, exist_ok=True)
             note.parent.mkdir(exist_ok=True)
@@ -126,7 +131,9 @@ class ShardCache:
         for leftover in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 12}{TEMP_SUFFIX}"):
             leftover.unlink(missing_ok=True)
 
-    def _download(self, url: str, storage_options: dict[str, Any] | None, name: str, note: Path) -> LocalFile:
+    def _download(
+        self, url: str | Location, storage_options: dict[str, Any] | None, name: str, note: Path
+    ) -> LocalFile:
         """Download a shard, and keep it unless it is damaged, too large, or its name is now taken."""
         path = self._folder / name
         with AtomicFile(path) as download, FileStream(open_shard(url, storage_options).file) as stream:
@@ -144,7 +151,7 @@ class ShardCache:
                 file.path = str(path)
             else:
                 download.discard()
-                file.path = shown(url)
+                file.path = shown(str(url))
         return file
 
     def _downloaded(self, note: Path) -> tuple[Path, int] | None:

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, cast
 
 from tfd._storage.atomic import AtomicFile
 from tfd._storage.commands import Command, CommandFile, CommandWriter
-from tfd._storage.file_base import File
-from tfd._storage.files import LocalFile, open_file
-from tfd._storage.remote import Url
-from tfd._storage.remote.urls import redacted
+from tfd._storage.local import LocalFile
+from tfd._storage.locate import locate
+from tfd._storage.store import File, Location
+from tfd._storage.urls import redacted
 from tfd._storage.window import FileStream
 from tfd._util.checks import check_choice
 from tfd.errors import InputError
@@ -60,7 +60,6 @@ class StreamFile(File):
     """Anything with a `read` method."""
 
     size = None
-    stamp = 0
 
     def __init__(self, path: str, stream: Any, owned: bool = True) -> None:
         self.path = path
@@ -165,8 +164,8 @@ def local_path_of(url: str) -> str | None:
     return None if scheme else url
 
 
-def is_local(url: str) -> bool:
-    return not isinstance(url, Url) and local_path_of(_rewritten(url)) is not None
+def is_local(url: str | Location) -> bool:
+    return not isinstance(url, Location) and local_path_of(_rewritten(url)) is not None
 
 
 def _shell(line: str) -> Command:
@@ -221,14 +220,14 @@ def _open(url: str, storage_options: dict[str, Any] | None) -> File:
         return LocalFile(path)
     if command := _command(url, False, storage_options):
         return CommandFile(shown(url), command)
-    return open_file(Url.of(re.sub("^htgs://", "https://storage.googleapis.com/", url), storage_options))
+    return locate(re.sub("^htgs://", "https://storage.googleapis.com/", url), options=storage_options).open()
 
 
-def open_shard(url: str, storage_options: dict[str, Any] | None = None) -> Shard:
+def open_shard(url: str | Location, storage_options: dict[str, Any] | None = None) -> Shard:
     if url == "-":
         return Shard(StreamFile("standard input", sys.stdin.buffer, owned=False), None, None)
-    if isinstance(url, Url):  # It has its file system already.
-        return Shard(open_file(url), None, functools.partial(open_file, url))
+    if isinstance(url, Location):  # It has its file system already.
+        return Shard(url.open(), None, url.open)
     reopen = functools.partial(_open, _rewritten(url), storage_options)
     file = reopen()
     if isinstance(file, LocalFile):
@@ -261,4 +260,4 @@ def gopen(
         return io.BufferedReader(_Reader(_open(url, storage_options)), max(bufsize, io.DEFAULT_BUFFER_SIZE))
     if command := _command(url, True, storage_options):
         return cast(BinaryIO, CommandWriter(shown(url), command))
-    return cast(BinaryIO, _Upload(AtomicFile(Url.of(url, storage_options))))
+    return cast(BinaryIO, _Upload(AtomicFile(locate(url, options=storage_options))))

@@ -9,7 +9,7 @@ from typing import Any
 
 from tfd._formats.sniff import window_over
 from tfd._formats.tar.stream import Event, SampleStream
-from tfd._storage.locate import as_path
+from tfd._storage.locate import locate_absolute
 from tfd._storage.readahead import read_ahead
 from tfd._util.cancel import check_cancelled
 from tfd.wds._caching import ShardCache
@@ -42,8 +42,9 @@ def tarfile_samples(
     def opened(url: str, stream: Any) -> Shard:
         if stream is not None:
             return Shard(StreamFile(sample_url(url), stream, owned=False), None, None)
-        url = url if fs is None else as_path(url, fs)
-        return open_shard(url, storage_options) if cache is None else cache.open(url, storage_options)
+        located = None if fs is None else locate_absolute(url, fs)
+        target = url if located is None else located.local_path or located
+        return open_shard(target, storage_options) if cache is None else cache.open(target, storage_options)
 
     def events(url: str, stream: Any) -> Generator[Event, None, None]:
         try:

@@ -14,8 +14,9 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from tfd._compression.codecs import compression_name
-from tfd._storage.outputs import is_file, output_path
-from tfd._storage.remote import Url
+from tfd._storage.local import local
+from tfd._storage.locate import locate_output
+from tfd._storage.store import Location
 from tfd._util.messages import warn
 from tfd._util.resources import Publishing
 from tfd.errors import InputError
@@ -62,7 +63,8 @@ class TarWriter(Publishing):
         fs: Any = None,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
-        name, opener = _destination(fileobj, fs, storage_options)
+        location, opener = _destination(fileobj, fs, storage_options)
+        name = location.text
         if format not in (None, tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT):
             raise InputError(f"{name}: format is None or one of tarfile's *_FORMAT constants, not {format!r}")
         owner = tarfile.TarInfo()
@@ -71,7 +73,7 @@ class TarWriter(Publishing):
         self._encode = MemberEncoder(name, encoder, keep_meta, owner, format).encode
         self._buffer = _Blocks()
         compression = _compression(name if isinstance(fileobj, (str, os.PathLike)) else "", compress)
-        self._sink = Sink(name, self._buffer, compression=compression, opener=opener)
+        self._sink = Sink(location, self._buffer, compression=compression, opener=opener)
         settle_when_dropped(self, self._sink)
 
     def write(self, obj: Mapping[str, Any]) -> int:
@@ -190,7 +192,7 @@ class ShardWriter:
             return os.path.isfile(name)
         path, opener = _destination(name, self.kw.get("fs"), self.kw.get("storage_options"))
         with contextlib.suppress(OSError):
-            return opener is None and is_file(path)
+            return opener is None and path.is_file()
         return False
 
     def _end_shard(self, end: Callable[[TarWriter], None]) -> bool:
@@ -277,21 +279,21 @@ class _Lent:
 
 def _destination(
     target: str | os.PathLike[str] | BinaryIO, fs: Any, storage_options: dict[str, Any] | None
-) -> tuple[str, Callable[[], Any] | None]:
+) -> tuple[Location, Callable[[], Any] | None]:
     """A name for errors, and what opens the output unless the sink can publish it itself."""
     if target == "-":
-        return "<stdout>", functools.partial(_Lent, gopen("-", "wb"))
+        return local("<stdout>"), functools.partial(_Lent, gopen("-", "wb"))
     if isinstance(target, str) and target.startswith("file:") and (path := local_path_of(target)):
-        return path, None
-    if isinstance(target, str) and _SCHEME.match(target) and fs is None and not isinstance(target, Url):
+        return local(path), None
+    if isinstance(target, str) and _SCHEME.match(target) and fs is None:
         if url := fsspec_target(target, storage_options):
-            return output_path(url, None, storage_options), None
-        return shown(target), functools.partial(gopen, target, "wb", storage_options=storage_options)
+            return locate_output(url, None, storage_options), None
+        return local(shown(target)), functools.partial(gopen, target, "wb", storage_options=storage_options)
     if isinstance(target, (str, os.PathLike)):
-        return output_path(target, fs, storage_options), None
+        return locate_output(target, fs, storage_options), None
     if isinstance(target, io.TextIOBase) or not hasattr(target, "write"):
         raise InputError(f"TarWriter needs a path, a URL or a binary stream, not {target!r:.80}")
-    return str(getattr(target, "name", "<stream>")), functools.partial(_Lent, target)
+    return local(str(getattr(target, "name", "<stream>"))), functools.partial(_Lent, target)
 
 
 def _compression(name: str, compress: bool | str | None) -> str | None:

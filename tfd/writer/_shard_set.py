@@ -6,17 +6,22 @@ import contextlib
 import errno
 import os
 import re
-import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-from tfd._core import FrameBuffer, IndexFault
-from tfd._index import prebuild
-from tfd._index.container import ForeignFile
-from tfd._index.layout import Index
-from tfd._storage.atomic import TEMP_SUFFIX, sync_path
+from tfd._core import FrameBuffer
+from tfd._index import prebuild, published
+from tfd._storage.atomic import sync_path
+from tfd._storage.local import local
 from tfd._storage.outputs import locked
-from tfd._storage.remote import Url
+from tfd._storage.store import TEMP_SUFFIX, Location, temp_name
+from tfd._util.threads import ordered_map
 from tfd.errors import InputError
 from tfd.writer._sink import Sink, resolve_compression
+
+_T = TypeVar("_T")
 
 _SUFFIXES = {None: ".tfrecord", "gzip": ".tfrecord.gz", "zlib": ".tfrecord.zlib"}
 ANY_SHARD = r"-\d{5,}-of-\d{5,}\.tfrecord(?:\.gz|\.zlib)?"
@@ -24,79 +29,74 @@ _ANY_INDEX = r"-00000-of-(\d{5,})(?:\.tfrecord)?(?:_unified_tot(\d+))?(?:\.[0-9a
 
 
 class ShardSet:
-    """Has one shard open at a time, as `frames` and `sink`. The caller takes care of threads."""
+    """Has one shard open at a time, as `frames` and `sink`. The caller takes care of threads.
+
+    A shard's name holds the count, so each full shard waits in a hidden folder until the end. A web server
+    can neither list nor move files, so its shards wait on the local disk.
+    """
 
     def __init__(
-        self, prefix: str, compression: str | None, level: int, sync: bool, index: bool, key: str | None
+        self, prefix: Location, compression: str | None, level: int, sync: bool, index: bool, key: str | None
     ) -> None:
-        self.path = prefix
-        folder, self._stem = os.path.split(prefix)
-        remote = isinstance(prefix, Url)
-        if not self._stem or (remote and folder.endswith(":")):
+        self.location, self._store, self._stem = prefix, prefix.store, prefix.name
+        if not self._stem or prefix.folder.endswith("://"):
             raise InputError(f"{prefix!r} is a folder. Add the start of the shards' names, such as 'train'.")
-        self._folder = folder if remote else os.path.realpath(folder)
-        self._compression = resolve_compression(prefix, compression)
-        self._level, self._sync, self._index, self._key = level, sync and not remote, index, key
+        if len(os.fsencode(self._stem)) > 200:  # Better said now than after all the writing.
+            raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG), prefix.text)
+        self._folder = prefix.sibling("").resolved()
+        self._compression = resolve_compression(prefix.text, compression)
+        self._level, self._sync, self._index, self._key = level, sync, index, key
         self._pid = os.getpid()
         self._ended = False
-        self._count = 0
-        self.paths: list[str] = []
-        if len(os.fsencode(self._stem)) > 200:  # Better said now than after all the writing.
-            raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG), prefix)
-        self._staging = self._make_staging()
+        self.paths: list[Location] = []
+        self._store.connect()  # A missing package is better found before all the writing.
+        hidden = self._folder.child(temp_name(self._stem))
+        self._staging = hidden if self._store.can_list else local(tempfile.mkdtemp(TEMP_SUFFIX))
+        self._staging.store.make_folder(self._staging)
+        self._disposable: list[Location] = []  # The new shards, and once they are published, the old ones.
         try:
             self._open_shard()
         except BaseException:
-            shutil.rmtree(self._staging, ignore_errors=True)
+            self._clean_up()
             raise
 
     @property
     def closed(self) -> bool:
         return self._ended or self._pid != os.getpid()
 
-    def _make_staging(self) -> str:
-        os.makedirs(self._folder, exist_ok=True)
-        name = os.fsencode(self._stem).decode(errors="ignore")
-        staging = os.path.join(self._folder, f".{name}.{os.urandom(6).hex()}{TEMP_SUFFIX}")
-        os.mkdir(staging)
-        return staging
-
-    def _staged(self, name: object) -> str:
-        return os.path.join(self._staging, f"{name}{TEMP_SUFFIX}")
+    def _staged(self, name: object) -> Location:
+        return self._staging.child(f"{name}{TEMP_SUFFIX}")
 
     def _open_shard(self) -> None:
-        frames = FrameBuffer()
+        frames, staged = FrameBuffer(), self._staged(len(self._disposable))
+        self._disposable.append(staged)
         self.sink = Sink(
-            self._staged(self._count),
+            staged,
             frames,
             compression=self._compression,
             compression_level=self._level,
-            atomic=False,
+            atomic=not staged.store.is_mounted,
             sync=self._sync,
         )
-        self.sink.path = self.path
+        self.sink.path = self.location.text
         self.frames = frames
-        self._count += 1
-
-    def _finish_shard(self) -> None:
-        self.sink.close()
 
     def next_shard(self) -> None:
-        self._finish_shard()
+        self.sink.close()
         self._open_shard()
 
     def close(self) -> None:
         if self.closed:
             return
         try:
-            self._finish_shard()
-            with locked(self.path if isinstance(self.path, Url) else self._folder):  # Or two sets could mix.
+            self.sink.close()
+            with locked(self._folder):  # Or two sets could mix.
                 self._publish()
         finally:
             self.abort()
         self._remove_old_indexes()
-        if self._sync:
-            sync_path(self._folder)
+        if self._sync and self._folder.local_path:
+            sync_path(self._folder.local_path)
         if self._index:
             prebuild(self.paths, key=self._key, force=True)
 
@@ -104,49 +104,75 @@ class ShardSet:
         if not self.closed:
             self._ended = True
             self.sink.abort()
-            shutil.rmtree(self._staging, ignore_errors=True)
+            self._clean_up()
+
+    def _clean_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._each(_remove_if_there, self._disposable)
+            self._staging.store.remove_folder(self._staging)
 
     def has_older_set(self) -> bool:
         return bool(self._named(ANY_SHARD))
 
-    def _names(self) -> list[str]:
-        return os.listdir(self._folder)
-
-    def _new_names(self) -> list[str]:
-        suffix = _SUFFIXES[self._compression]
-        return [f"{self._stem}-{n:05d}-of-{self._count:05d}{suffix}" for n in range(self._count)]
-
     def _named(self, pattern: str) -> list[re.Match[str]]:
-        matches = map(re.compile(re.escape(self._stem) + pattern).fullmatch, sorted(self._names()))
-        return [match for match in matches if match]
+        """Match the names in the folder that start with the prefix."""
+        if not self._store.can_list:
+            return []
+        try:
+            found = self._store.list(self._folder)
+        except FileNotFoundError:
+            return []
+        names = sorted(file.name for file in found.files + found.irregular)
+        return list(filter(None, map(re.compile(re.escape(self._stem) + pattern).fullmatch, names)))
+
+    def _each(self, step: Callable[[_T], None], items: Sequence[_T]) -> None:
+        """Apply a step to each item. No step is still running when this returns or raises."""
+        exiting = not threading.main_thread().is_alive()  # Then no thread can be started.
+        threads = 0 if exiting else self._store.executor_for([self._folder])
+        list(ordered_map(step, items, threads, interruptible=False))
 
     def _publish(self) -> None:
-        """The old shards all leave before a new one comes, so that not even a kill leaves a mix."""
-        paths = [os.path.join(self._folder, name) for name in self._new_names()]
-        old = [os.path.join(self._folder, match[0]) for match in self._named(ANY_SHARD)]
-        moves = [(path, self._staged(os.path.basename(path))) for path in old if not os.path.isdir(path)]
-        moves += [(self._staged(n), path) for n, path in enumerate(paths)]
-        started = []
+        staged, suffix = list(self._disposable), _SUFFIXES[self._compression]
+        names = [f"{self._stem}-{n:05d}-of-{len(staged):05d}{suffix}" for n in range(len(staged))]
+        coming = list(zip(staged, map(self._folder.child, names), strict=True))
+        if self._store.can_list:
+            old = [(self._folder.child(match[0]), self._staged(match[0])) for match in self._named(ANY_SHARD)]
+            self._swap(old, coming)
+            self._disposable = [parked for _, parked in old]
+        else:
+            for source, target in coming:
+                self._store.put(source.path, target)
+        self.paths = [target for _, target in coming]
+
+    def _swap(
+        self, leaving: list[tuple[Location, Location]], coming: list[tuple[Location, Location]]
+    ) -> None:
+        """Move all the old shards out before a new one comes, so that not even a kill leaves a mix."""
+        all_left = False
         try:
-            for source, target in moves:
-                started.append((source, target))
-                os.rename(source, target)
+            self._each(lambda pair: self._store.move(*pair), leaving)
+            all_left = True
+            self._each(lambda pair: self._store.move(*pair), coming)
         except BaseException:
-            self._ended = True  # If undoing fails too, the hidden folder has old shards and must stay.
-            for source, target in reversed(started):
-                if not os.path.lexists(source) and os.path.lexists(target):
-                    os.rename(target, source)
-            self._ended = False
+            # If undoing fails too, the old shards stay in the hidden folder: they are not disposable.
+            self._each(_remove_if_there, [target for _, target in coming] if all_left else [])
+            for home, parked in leaving:
+                if parked.is_file():
+                    self._store.move(parked, home)
             raise
-        self.paths = paths
 
     def _remove_old_indexes(self) -> None:
         """Remove our indexes of exactly an older set. One that covers other files as well stays."""
         for match in self._named(_ANY_INDEX):
-            if int(match[1]) == int(match[2] or 1):
-                with contextlib.suppress(OSError, ForeignFile, IndexFault):
-                    self._remove_index(match[0])
+            with contextlib.suppress(OSError):
+                index = self._folder.child(match[0])
+                if int(match[1]) == int(match[2] or 1) and published.edition(index) not in (
+                    None,
+                    published.FOREIGN,
+                ):
+                    index.remove()
 
-    def _remove_index(self, name: str) -> None:
-        Index(path := os.path.join(self._folder, name))  # Raises for a file that is not ours.
-        os.unlink(path)
+
+def _remove_if_there(file: Location) -> None:
+    with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+        file.remove()

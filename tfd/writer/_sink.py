@@ -7,14 +7,14 @@ import errno
 import os
 import stat
 import threading
-import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, Protocol
 
 from tfd._compression.codecs import CODECS, UNREAD_SUFFIXES, codec_of, compression_name, suffix_of
 from tfd._storage.atomic import AtomicFile, is_stream, open_in_place
-from tfd._storage.remote import Url
+from tfd._storage.store import Location
+from tfd._util.fork import reset_after_fork
 from tfd.errors import InputError
 
 # The compressions that TensorFlow reads. Only they can be flushed in the middle of a member.
@@ -33,17 +33,17 @@ class Buffer(Protocol):
 
 
 class Sink:
-    """Moves the content of `buffer` into the file at `path`.
+    """Moves the content of `buffer` into the file at `location`.
 
     The sink closes the buffer as soon as it can take no more: at the end, after a failed write, and in a
     forked child. So a writer needs no check of its own; when the buffer refuses, it raises `refusal()`.
 
-    With `opener`, the output is the stream that it returns, and `path` only names it in errors.
+    With `opener`, the output is the stream that it returns, and `location` only names it in errors.
     """
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        location: Location,
         buffer: Buffer,
         *,
         compression: str | None = "auto",
@@ -52,7 +52,7 @@ class Sink:
         sync: bool = False,
         opener: Callable[[], BinaryIO] | None = None,
     ) -> None:
-        self.path = os.fsdecode(path)
+        self.location, self.path = location, location.text
         self.compression = resolve_compression(self.path, compression, any_compression=True)
         if compression_level not in range(10):
             raise InputError(f"{self.path}: compression_level must be 0 to 9, not {compression_level!r}")
@@ -65,14 +65,14 @@ class Sink:
         self._busy = False
         self._failure: OSError | None = None
         self.closed = False
-        if isinstance(self.path, Url) and not atomic:
+        if not (atomic or location.store.is_mounted):
             raise InputError(f"{self.path}: a remote file cannot be written in place; leave out atomic=False")
-        atomic = atomic and opener is None and not is_stream(self.path)
-        self._atomic = AtomicFile(self.path, sync=sync) if atomic else None
+        atomic = atomic and opener is None and not is_stream(location)
+        self._atomic = AtomicFile(location, sync=sync) if atomic else None
         self._file: BinaryIO = (
             self._atomic.file if self._atomic else opener() if opener else open_in_place(self.path)
         )
-        _sinks.add(self)
+        reset_after_fork(self, Sink._disown)
 
     def drain(self) -> None:
         """Write out what the buffer holds."""
@@ -183,17 +183,6 @@ class Sink:
         self._busy = False
         self.closed = True
         self._buffer.close()
-
-
-_sinks: weakref.WeakSet[Sink] = weakref.WeakSet()
-
-
-def _disown_inherited_sinks() -> None:
-    for sink in list(_sinks):
-        sink._disown()
-
-
-os.register_at_fork(after_in_child=_disown_inherited_sinks)
 
 
 def _abandon(file: Any) -> None:

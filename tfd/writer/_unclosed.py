@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import os
 import sys
 import threading
 import warnings
@@ -15,15 +14,14 @@ from types import CodeType, FrameType
 from typing import Protocol
 
 from tfd._storage.atomic import is_stream
-from tfd._storage.outputs import is_file
-from tfd._storage.remote import Url
+from tfd._storage.store import Location
 from tfd._util.messages import warn
 
 
 class Output(Protocol):
     """The part of a writer that outlives it. It never refers to the writer, and is closed in a child."""
 
-    path: str
+    location: Location
 
     @property
     def closed(self) -> bool: ...
@@ -46,15 +44,15 @@ _Task = tuple[int, CodeType, int]
 def settle_when_dropped(writer: object, output: Output, replaces: Callable[[], bool] | None = None) -> None:
     """Close or abort `output` when `writer` is collected, or else when the process exits.
 
-    `replaces` says whether closing would replace older data. By default, whether `output.path` is a file.
+    `replaces` says whether closing would replace older data. By default, whether `output.location` is a file.
     """
     worker, task = _worker_frame(), _current_task()
     if task is not None and _note_collection not in gc.callbacks:
         gc.callbacks.append(_note_collection)
-    path = output.path if isinstance(output.path, Url) else os.path.abspath(output.path)
-    replaces = replaces or (lambda: not is_stream(path) and is_file(path))
+    path = output.location.absolute()
+    replaces = replaces or (lambda: not is_stream(path) and path.is_file())
     settle = weakref.finalize(writer, _settle, output, type(writer).__name__, worker, task, replaces)
-    if worker is None and isinstance(output.path, Url):
+    if worker is None and not path.store.is_mounted:
         _remote[writer] = settle
         _register_early_exit()
     if worker is not None:
@@ -119,7 +117,7 @@ def _settle(
     elif task and (task != _current_task() or task[0] == _collecting_thread) and replaces():
         output.abort()
         warn(
-            f"The unclosed {kind} for {output.path} was abandoned and the older data kept, because the "
+            f"The unclosed {kind} for {output.location} was abandoned and the older data kept, because the "
             "thread or task that opened it may have failed. Use a `with` block or call close()."
         )
         return
@@ -127,7 +125,7 @@ def _settle(
         output.close()
         outcome = "was closed for you"
     warnings.warn(
-        f"unclosed {kind} for {output.path} {outcome}; use a `with` block or call close()",
+        f"unclosed {kind} for {output.location} {outcome}; use a `with` block or call close()",
         ResourceWarning,
         stacklevel=1,
     )

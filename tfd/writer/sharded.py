@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import operator
-import os
 import sys
 import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tfd._formats.tfrecord import OVERHEAD
-from tfd._storage.outputs import output_path
-from tfd._storage.remote import Url
+from tfd._storage.locate import PathLike, locate_output
 from tfd._util.resources import Publishing
 from tfd.errors import InputError
 from tfd.writer._records import DRAIN_BYTES, batch_of, payload_of
-from tfd.writer._remote_shard_set import RemoteShardSet
 from tfd.writer._shard_set import ShardSet
 from tfd.writer._unclosed import settle_when_dropped
 
@@ -46,7 +43,7 @@ class ShardedWriter(Publishing):
 
     def __init__(
         self,
-        prefix: str | os.PathLike[str],
+        prefix: PathLike,
         max_bytes: int | None = 256 * 1024 * 1024,
         max_records: int | None = None,
         *,
@@ -58,7 +55,8 @@ class ShardedWriter(Publishing):
         fs: Any = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._prefix = output_path(prefix, fs, storage_options)
+        prefix = locate_output(prefix, fs, storage_options)
+        self._prefix = prefix.text
         self._max_bytes = self._limit("max_bytes", max_bytes)
         self._max_records = self._limit("max_records", max_records)
         if not isinstance(key, (str, type(None))):
@@ -66,8 +64,7 @@ class ShardedWriter(Publishing):
         self._bytes = self._records = 0  # In the open shard.
         self._lock = threading.RLock()
         self._failure: OSError | None = None
-        kind = RemoteShardSet if isinstance(self._prefix, Url) else ShardSet
-        self._shards = kind(self._prefix, compression, compression_level, sync, index, key)
+        self._shards = ShardSet(prefix, compression, compression_level, sync, index, key)
         settle_when_dropped(self, self._shards, self._shards.has_older_set)
 
     def _limit(self, name: str, given: float | None) -> int:
@@ -81,7 +78,7 @@ class ShardedWriter(Publishing):
     @property
     def paths(self) -> list[str]:
         """The shards' absolute paths or URLs, in order. Empty until they are published."""
-        return list(self._shards.paths)
+        return [path.text for path in self._shards.paths]
 
     @property
     def closed(self) -> bool:

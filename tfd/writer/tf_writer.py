@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfd._core import FrameBuffer, masked_crc32c
 from tfd._features.values import convert
-from tfd._storage.outputs import output_path
+from tfd._storage.locate import locate_output
 from tfd._util.resources import Publishing
 from tfd.writer._records import DRAIN_BYTES, batch_of, payload_of
 from tfd.writer._sink import Sink
@@ -53,7 +53,7 @@ class TFRecordWriter(Publishing):
             raise TypeError("TFRecordWriter takes one file name, as either `path` or `data_path`")
         self._frames = FrameBuffer()
         self._sink = Sink(
-            output_path(target, fs, storage_options),
+            locate_output(target, fs, storage_options),
             self._frames,
             compression=compression,
             compression_level=compression_level,

@@ -12,7 +12,7 @@ from tfd import _core
 from tfd._formats.sniff import open_window, window_over
 from tfd._formats.tar import walk as tar
 from tfd._formats.tar.listing import SPARSE, KeyRule
-from tfd._storage.files import open_file
+from tfd._storage.store import Location
 from tfd._storage.window import CHUNK_BYTES, Window, out_of_memory
 from tfd._util.cancel import check_cancelled
 from tfd._util.resources import Closing
@@ -43,8 +43,8 @@ class _Entries(Closing):
 class _PlainEntries(_Entries):
     """Reads by offset. The read-ahead doubles while requests move forward, and is dropped at a jump."""
 
-    def __init__(self, path: str) -> None:
-        self._file = open_file(path)
+    def __init__(self, path: Location) -> None:
+        self._file = path.open()
         self._data = memoryview(b"")
         self._start = self._stop = self._ahead = 0
 
@@ -74,7 +74,7 @@ class _PlainEntries(_Entries):
 class _InflatedEntries(_Entries):
     """Inflates once. A member that comes before its turn, or that a link shares, waits in a scratch file."""
 
-    def __init__(self, path: str, members: Any, scratch: str | None) -> None:
+    def __init__(self, path: Location, members: Any, scratch: str | None) -> None:
         self._offsets, first, self._uses = np.unique(members["header"], return_index=True, return_counts=True)
         self._sizes = members["header_size"][first].astype(np.int64) + members["stored"][first].astype(
             np.int64
@@ -127,12 +127,12 @@ class Archive:
     """
 
     def __init__(
-        self, path: str, key_rule: KeyRule, on_damage: tar.OnDamage = None, progress: OnProgress = None
+        self, path: Location, key_rule: KeyRule, on_damage: tar.OnDamage = None, progress: OnProgress = None
     ) -> None:
-        self.path = path
+        self.location, self.path = path, path.text
         self._progress = progress
         self._told = 0
-        file = open_file(path)
+        file = path.open()
         if file.size is None:
             file.close()
             raise InputError(f"{path} is not a regular file. Save the archive to one: it is read twice.")
@@ -172,8 +172,8 @@ class Archive:
 
     def _entries(self, scratch: str | None) -> _Entries:
         if not self._compressed:
-            return _PlainEntries(self.path)
-        return _InflatedEntries(self.path, self.listing.members[self.grouping.sources], scratch)
+            return _PlainEntries(self.location)
+        return _InflatedEntries(self.location, self.listing.members[self.grouping.sources], scratch)
 
     def _rows(self) -> Iterator[tuple[int, int, int, int, int]]:
         """Where each member is, in the order of use. NumPy is slow one row at a time."""

@@ -15,7 +15,7 @@ from tfd._formats.sniff import window_over
 from tfd._formats.tar import walk as tar
 from tfd._formats.tar.listing import SPARSE, SYMLINK, decode_name
 from tfd._storage.damage import Damage
-from tfd._storage.file_base import File
+from tfd._storage.store import File
 from tfd._storage.window import Window, out_of_memory
 from tfd._util.cancel import check_cancelled
 from tfd._util.messages import warn

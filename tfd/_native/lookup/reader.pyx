@@ -8,7 +8,7 @@ class NotAnExample(Exception):
     """The record at a position (the one argument) is valid, but is not an Example."""
 
 
-cdef tuple FAULTS = (IndexFault, ReadFault, NotAnExample, FileNotFoundError)
+cdef tuple FAULTS = (IndexFault, ReadFault, NotAnExample, FileNotFoundError, MemoryError)
 
 # The result of a read whose bytes are not the indexed ones.
 cdef object MISMATCH = object()

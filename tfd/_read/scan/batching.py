@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
-from os.path import isfile
 from typing import TYPE_CHECKING, NamedTuple
 
 from tfd import _core
@@ -13,7 +12,6 @@ from tfd._formats.sniff import open_window
 from tfd._formats.tfrecord import HEADER, Chunk, frame_ahead, read_chunks
 from tfd._read.scan.planning import FileRange, Shard
 from tfd._storage.damage import Damage
-from tfd._storage.files import open_file
 from tfd._storage.window import FileStream, Window
 from tfd.errors import CorruptDataError
 
@@ -84,7 +82,7 @@ class Batching(NamedTuple):
         if part.whole:
             window = open_window(part.path, "tfrecord", self.compression)
         else:
-            window = Window(FileStream(open_file(part.path), part.start, part.start + part.size), part.start)
+            window = Window(FileStream(part.path.open(), part.start, part.start + part.size), part.start)
         return frame_ahead(window, self.threads, self.verify, _INFLATED_BYTES)
 
     def _windows(self, shards: Sequence[Shard]) -> Generator[Window, None, None]:
@@ -96,7 +94,13 @@ class Batching(NamedTuple):
                 window, early = early or self._open(part), None
                 with window:
                     # Opening a pipe could wait for ever.
-                    if self.threads and window.stream.compression and following and isfile(following.path):
+                    if (
+                        self.threads
+                        and window.stream.compression
+                        and following
+                        and following.path.store.is_mounted
+                        and following.path.is_file()
+                    ):
                         with contextlib.suppress(Exception):  # It is raised again when its turn comes.
                             early = self._open(following)
                     yield window
@@ -112,7 +116,7 @@ class Batching(NamedTuple):
             for data, spans, offset in counted_chunks(window, self.on_damage, self.verify, number):
                 while len(spans):
                     taken, spans = spans[:room], spans[room:]
-                    yield Piece(data, taken, part.path, offset, number)
+                    yield Piece(data, taken, part.path.text, offset, number)
                     number += len(taken)
                     room = room - len(taken) or self.size
 

@@ -6,11 +6,9 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from tfd._formats.tfrecord import OVERHEAD
-from tfd._read.table import Source
-from tfd._storage.files import sizes_and_stamps
+from tfd._read.tables import RecordTable
+from tfd._storage.store import Location, stat_many
 
 _log = logging.getLogger("tfd")
 
@@ -19,7 +17,7 @@ _log = logging.getLogger("tfd")
 class FileRange:
     """`size` stored bytes of a file from `start`, where its record number `first` begins."""
 
-    path: str
+    path: Location
     size: int
     start: int = 0
     first: int = 0
@@ -34,7 +32,7 @@ class Shard:
 
     @property
     def paths(self) -> list[str]:
-        return [part.path for part in self.ranges]
+        return [part.path.text for part in self.ranges]
 
     @property
     def size(self) -> int:
@@ -42,24 +40,24 @@ class Shard:
         return sum(part.size for part in self.ranges)
 
 
-def _split(source: Source, number: int, file: FileRange, wanted: list[int]) -> list[FileRange]:
+def _split(table: RecordTable, number: int, file: FileRange, wanted: list[int]) -> list[FileRange]:
     """Cut the index's file `number` at the first record that starts at or after each wanted offset."""
-    if source.index.shards["compression"][number]:
+    if table.index.shards["compression"][number]:
         return [file]
-    offsets = source.index.piece("rows", number)["offset"]
-    firsts = np.unique(np.searchsorted(offsets, np.array(wanted, np.uint64)))
-    firsts = firsts[(firsts > 0) & (firsts < len(offsets))]
-    starts = [0, *offsets[firsts].tolist()]
+    firsts, offsets = table.first_records(number, wanted)
+    starts = [0, *offsets]
     return [
         FileRange(file.path, stop - start, start, first, whole=False)
-        for start, stop, first in zip(starts, [*starts[1:], file.size], [0, *firsts.tolist()], strict=True)
+        for start, stop, first in zip(starts, [*starts[1:], file.size], [0, *firsts], strict=True)
     ]
 
 
-def _split_large(source: Source, files: list[FileRange], target: int, count: int | None) -> list[FileRange]:
+def _split_large(
+    table: RecordTable, files: list[FileRange], target: int, count: int | None
+) -> list[FileRange]:
     """Files above `target` are cut into equal parts, or with `count`, where the shards' shares end."""
     total, start = sum(file.size for file in files), 0
-    numbers = {path: number for number, path in enumerate(source.request.paths)}
+    numbers = {path: number for number, path in enumerate(table.request.paths)}
     ranges = []
     for file in files:
         if file.size <= target:
@@ -67,10 +65,10 @@ def _split_large(source: Source, files: list[FileRange], target: int, count: int
         elif count is None:
             parts = min(-(-file.size // target), file.size // OVERHEAD)
             wanted = [file.size * cut // parts for cut in range(1, parts)]
-            ranges += _split(source, numbers[file.path], file, wanted)
+            ranges += _split(table, numbers[file.path], file, wanted)
         else:
             cuts = range(start * count // total + 1, -(-(start + file.size) * count // total))
-            ranges += _split(source, numbers[file.path], file, [total * cut // count - start for cut in cuts])
+            ranges += _split(table, numbers[file.path], file, [total * cut // count - start for cut in cuts])
         start += file.size
     return ranges
 
@@ -99,14 +97,15 @@ def _pack(ranges: list[FileRange], target: int, count: int | None) -> Iterator[S
     yield Shard(tuple(current))
 
 
-def plan(paths: list[str], target: int, count: int | None, index: Callable[[], Source] | None) -> list[Shard]:
+def plan(
+    paths: list[Location], target: int, count: int | None, index: Callable[[], RecordTable] | None
+) -> list[Shard]:
     """Shards of about `target` bytes, or at most `count` of them. With `index`, large files are split."""
-    ranges = [FileRange(path, size) for path, (size, _) in zip(paths, sizes_and_stamps(paths), strict=True)]
+    ranges = [FileRange(path, info.size) for path, info in zip(paths, stat_many(paths), strict=True)]
     if count is not None:
         target = max(1, -(-sum(file.size for file in ranges) // count))
     if index is not None and any(file.size > target for file in ranges):
-        source, files = index(), ranges
-        ranges = source.attempt(lambda: _split_large(source, files, target, count))
+        ranges = _split_large(index(), ranges, target, count)
     if count is not None and len(ranges) < count:
         hint = "" if index else "; split_files=True splits large ones"
         _log.warning("%d shards were asked for, but there are only %d files%s", count, len(ranges), hint)

@@ -11,6 +11,7 @@ from tfd._formats.sniff import open_window
 from tfd._inputs.resolve import Inputs, resolve
 from tfd._read.scan.batching import counted_chunks
 from tfd._storage.damage import OnCorrupt, Skipped
+from tfd._storage.store import Location
 from tfd._util.checks import check_choice
 from tfd._util.resources import Closing
 
@@ -18,7 +19,7 @@ __all__ = ["read_records"]
 
 
 def _record_lists(
-    paths: list[str], verify: bool, skipped: Skipped | None
+    paths: list[Location], verify: bool, skipped: Skipped | None
 ) -> Generator[list[bytes], None, None]:
     for path in paths:
         with open_window(path, "tfrecord") as window:
@@ -29,7 +30,7 @@ def _record_lists(
 class RecordIterator(Closing, Iterator[bytes]):
     """What `read_records` returns. `skipped` counts the damage passed over so far."""
 
-    def __init__(self, paths: list[str], verify: bool, on_corrupt: OnCorrupt) -> None:
+    def __init__(self, paths: list[Location], verify: bool, on_corrupt: OnCorrupt) -> None:
         self.skipped = Skipped()
         self._lists = _record_lists(paths, verify, self.skipped if on_corrupt == "skip" else None)
         self._records: Iterator[bytes] = itertools.chain.from_iterable(self._lists)

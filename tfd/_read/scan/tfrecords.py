@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import os
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,7 +21,8 @@ from tfd._inputs.resolve import Files, Inputs, resolve
 from tfd._read.scan.base import Scan, pyarrow
 from tfd._read.scan.batching import Batching, Piece, Unparsed
 from tfd._read.scan.planning import FileRange, Shard, plan
-from tfd._read.table import Access, Source
+from tfd._read.table import Access
+from tfd._read.tables import RecordTable
 from tfd._storage.damage import OnCorrupt, Skipped
 from tfd._util.checks import at_least, check_choice
 from tfd._util.machine import cpu_count
@@ -75,7 +75,7 @@ class TFRecordScan(Scan[Shard]):
         batching = Batching(self._batch_size, self._compression, on_damage=lambda _: None)
         with contextlib.suppress(Error, OSError):  # The scan itself will report it.
             for part in (part for shard in self._shards for part in shard.ranges):
-                if os.path.exists(part.path) and not os.path.isfile(part.path):
+                if part.path.is_pipe():
                     break  # A pipe can be read only once.
                 with contextlib.closing(batching.batches(Shard((part,)))) as batches:
                     for batch in batches:
@@ -227,8 +227,8 @@ def read_tfrecords(
     )
 
 
-def _indexed(files: Files, on_corrupt: OnCorrupt) -> Source:
-    return Source(Request.of(files, on_corrupt=on_corrupt), Access())
+def _indexed(files: Files, on_corrupt: OnCorrupt) -> RecordTable:
+    return RecordTable(Request.of(files, on_corrupt=on_corrupt), Access())
 
 
 def infer_features(

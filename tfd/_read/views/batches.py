@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfd import _core
 from tfd._features.nested import Nested, to_columns, to_samples
-from tfd._features.parser import Locate, Parser
+from tfd._features.parser import Parser
 from tfd._features.ragged import object_array
 from tfd._features.schemaless import Features, Schemaless, feature_names, parser_for
 from tfd._features.specs import FixedLenFeature, default_values, normalize_specs
-from tfd._read.table import Source
+from tfd._read.tables import RecordTable, TarTable
 from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
@@ -23,53 +22,44 @@ KEY_COLUMN = "__key__"
 
 
 class RecordBatches:
-    def __init__(self, features: Features, copy: bool) -> None:
+    def __init__(self, table: RecordTable, features: Features, copy: bool) -> None:
         self.parser = parser_for(features)
-        self.copy = copy
+        self.table, self.bytes_as = table, "bytes" if copy else "views"
 
     def paddings(self) -> dict[str, Any]:
         return self.parser.paddings() if isinstance(self.parser, Parser) else {}
 
-    def _read(self, source: Source, positions: Positions) -> tuple[_core.Batch, Locate, str]:
-        """The arguments of a parser's `parse`."""
-        piece = source.attempt(lambda: source.records.gather(positions))
-        return (
-            _core.Batch([piece], True),
-            lambda record: source.attempt(lambda: source.describe(int(positions[record]))),
-            "bytes" if self.copy else "views",
-        )
+    def parse(self, positions: Positions) -> dict[str, Nested]:
+        return self.parser.parse(*self.table.batch(positions), self.bytes_as)
 
-    def parse(self, source: Source, positions: Positions) -> dict[str, Nested]:
-        return self.parser.parse(*self._read(source, positions))
+    def columns(self, positions: Positions) -> dict[str, Any]:
+        return to_columns(self.parse(positions))
 
-    def columns(self, source: Source, positions: Positions) -> dict[str, Any]:
-        return to_columns(self.parse(source, positions))
-
-    def samples(self, source: Source, positions: Positions) -> list[dict[str, Any]]:
+    def samples(self, positions: Positions) -> list[dict[str, Any]]:
         if len(positions) < 2 or not isinstance(self.parser, Schemaless):
-            return to_samples(self.parse(source, positions), len(positions))
+            return to_samples(self.parse(positions), len(positions))
         # Without a spec, a sample must not depend on its neighbours: they may hold other kinds, and
         # a batch cannot tell an empty list from an absent one.
         try:
-            features = self.parser.parse_if_dense(*self._read(source, positions))
+            features = self.parser.parse_if_dense(*self.table.batch(positions), self.bytes_as)
         except SchemaError:
             features = None
         if features is None:
-            return [self.samples(source, one)[0] for one in positions[:, None]]
+            return [self.samples(one)[0] for one in positions[:, None]]
         samples = to_samples(features, len(positions))
         doubtful = np.zeros(len(positions), bool)
         for nested in features.values():
             doubtful |= np.diff(nested.levels[-1]) == 0
         for row in np.flatnonzero(doubtful).tolist():
-            samples[row] = self.samples(source, positions[row : row + 1])[0]
+            samples[row] = self.samples(positions[row : row + 1])[0]
         return samples
 
 
 class TarBatches:
     """A name such as "jpg;png" takes the first field that is present, under the first name."""
 
-    def __init__(self, features: Features, copy: bool) -> None:
-        self.copy = copy
+    def __init__(self, table: TarTable, features: Features, copy: bool) -> None:
+        self.table, self.copy = table, copy
         self.defaults: dict[str, bytes] = {}
         for name, spec in normalize_specs(features).items() if isinstance(features, Mapping) else ():
             if not isinstance(spec, FixedLenFeature) or spec.shape or spec.dtype != "string":
@@ -86,10 +76,8 @@ class TarBatches:
             self.wanted = [name for name in names if name != KEY_COLUMN]
             self.choices = [name.encode("utf-8", "surrogateescape").split(b";") for name in self.wanted]
 
-    def columns(self, source: Source, positions: Positions) -> dict[str, Any]:
-        keys, found, rows, numbers, values = source.attempt(
-            lambda: source.samples.gather(positions, self.choices, self.copy)
-        )
+    def columns(self, positions: Positions) -> dict[str, Any]:
+        keys, found, rows, numbers, values = self.table.reader.gather(positions, self.choices, self.copy)
         names = found if self.wanted is None else self.wanted
         table = np.empty((len(names), len(positions)), object)
         table[numbers, rows] = values
@@ -99,24 +87,24 @@ class TarBatches:
             absent = np.ones(table.shape, bool)
             absent[numbers, rows] = False
             for row, column in np.argwhere(absent.T).tolist():
-                table[column, row] = self._default(source, int(positions[row]), names[column])
+                table[column, row] = self._default(int(positions[row]), names[column])
         firsts = [name.partition(";")[0] for name in names]
         return {KEY_COLUMN: object_array(keys), **dict(zip(firsts, table, strict=True))}
 
     def paddings(self) -> dict[str, Any]:
         return {}
 
-    def _default(self, source: Source, position: int, name: str) -> bytes:
+    def _default(self, position: int, name: str) -> bytes:
         if name in self.defaults:
             return self.defaults[name]
-        place, fields = source.attempt(lambda: (source.describe(position), source.samples.places(position)))
+        place, fields = (self.table.describe(position), self.table.reader.places(position))
         raise SchemaError(
             f"{place}: the field {name!r} is missing. Its fields are: {', '.join(fields)}. "
             'Name alternatives as "jpg;png".'
         )
 
-    def samples(self, source: Source, positions: Positions) -> list[dict[str, Any]]:
-        columns = self.columns(source, positions)
+    def samples(self, positions: Positions) -> list[dict[str, Any]]:
+        columns = self.columns(positions)
         rows = zip(*[column.tolist() for column in columns.values()], strict=True)
         return [
             {name: value for name, value in zip(columns, row, strict=True) if value is not None}
@@ -124,5 +112,7 @@ class TarBatches:
         ]
 
 
-def batches_for(source: Source, features: Features, copy: bool) -> RecordBatches | TarBatches:
-    return (TarBatches if source.request.format == "tar" else RecordBatches)(features, copy)
+def batches_for(table: RecordTable | TarTable, features: Features, copy: bool) -> RecordBatches | TarBatches:
+    if isinstance(table, TarTable):
+        return TarBatches(table, features, copy)
+    return RecordBatches(table, features, copy)

@@ -9,14 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tfd._features.collate import collate
-from tfd._read.table import Source
+from tfd._read.table import Table
 from tfd._storage.damage import damage_of
 from tfd.errors import CorruptDataError, Error
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
-
-    from tfd._read.table import Source
 
     Positions = NDArray[np.int64]
 
@@ -36,8 +34,8 @@ class DrawnPositions(np.ndarray[Any, np.dtype[np.int64]]):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return with_draw, (self.view(np.ndarray), self.draw)
 
-    def __array_finalize__(self, source: Any) -> None:
-        self.draw = getattr(source, "draw", None)
+    def __array_finalize__(self, origin: Any) -> None:
+        self.draw = getattr(origin, "draw", None)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         """What is computed from positions is plain NumPy."""
@@ -92,9 +90,9 @@ class Node:
 
     def repeats_keys(self) -> bool:
         """Whether this node, apart from its children, may have a key at more than one position."""
-        return any(source.counts["keyed"] > source.counts["distinct"] for source in self.sources())
+        return any(table.counts["keyed"] > table.counts["distinct"] for table in self.tables())
 
-    def sources(self) -> list[Source]:
+    def tables(self) -> list[Table]:
         """The indexed files underneath."""
         raise NotImplementedError
 
@@ -121,7 +119,7 @@ class Node:
 class Traits(NamedTuple):
     """What a view remembers of the nodes underneath, so that it never has to walk them."""
 
-    sources: list[Source]
+    tables: list[Table]
     mapped: bool
     random_layers: int
     paddings: dict[str, Any]
@@ -132,14 +130,14 @@ def traits_of(nodes: Sequence[Node]) -> Traits:
     each = [
         node.traits
         if isinstance(node, View)
-        else Traits(node.sources(), node.is_mapped(), node.random_layers(), node.paddings())
+        else Traits(node.tables(), node.is_mapped(), node.random_layers(), node.paddings())
         for node in nodes
     ]
     if len(each) == 1:
         return each[0]
-    lists = {id(traits.sources): traits.sources for traits in each}.values()
+    lists = {id(traits.tables): traits.tables for traits in each}.values()
     return Traits(
-        list(dict.fromkeys(source for sources in lists for source in sources)),
+        list(dict.fromkeys(table for tables in lists for table in tables)),
         any(traits.mapped for traits in each),
         max(traits.random_layers for traits in each),
         {name: value for traits in each for name, value in traits.paddings.items()},
@@ -173,8 +171,8 @@ class View(Node):
     def identity(self) -> str:
         return self._identity
 
-    def sources(self) -> list[Source]:
-        return self.traits.sources
+    def tables(self) -> list[Table]:
+        return self.traits.tables
 
     def is_mapped(self) -> bool:
         return self.traits.mapped
@@ -238,14 +236,9 @@ _BATCH_BYTES = 2 << 20
 _BATCH_SAMPLES = 256
 
 
-def _mean_bytes(source: Source) -> int:
-    size = source.attempt(lambda: int(source.index.shards["inflated"].sum()))
-    return size // max(1, source.counts["rows"])
-
-
 def sample_bytes(node: Node) -> int:
-    """The mean size of a record, in the source where that is largest."""
-    return max([1, *map(_mean_bytes, node.sources())])
+    """The mean size of a record, in the table where that is largest."""
+    return max([1, *(table.stored_bytes // max(1, len(table)) for table in node.tables())])
 
 
 def iterate(node: Node, draw: Draw) -> Iterator[Any]:
@@ -265,7 +258,7 @@ def _one_by_one(node: Node, positions: range, draw: Draw) -> Iterator[Any]:
         try:
             sample = node.sample(position, draw)
         except CorruptDataError as error:
-            owner = next((source for source in node.sources() if error.path in source.request.paths), None)
+            owner = next((table for table in node.tables() if error.path in table.request.texts), None)
             if owner is None or owner.request.on_corrupt != "skip":
                 raise
             owner.skipped.count(damage_of(error))

@@ -1,5 +1,1 @@
-"""Files behind URLs, through fsspec."""
-
-from tfd._storage.remote.urls import Url, is_url
-
-__all__ = ["Url", "is_url"]
+"""The stores behind URLs, through fsspec."""

@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tfd._storage.file_base import File
-from tfd._storage.remote.objects import stamp_of
+from tfd._storage.remote.objects import version_of
 from tfd._storage.remote.retry import HttpStatus, changed, retrying
-from tfd._storage.remote.urls import Url
+from tfd._storage.store import File, Location
 from tfd._util.fork import leave_to_parent
 from tfd._util.imports import require_extra
 from tfd.errors import InputError
+
+if TYPE_CHECKING:
+    from tfd._storage.remote.stores import FsspecStore
 
 _HEAD_BYTES = 1024
 _SKIP_BYTES = 1 << 20  # Reading past this much beats a new request.
@@ -28,9 +30,9 @@ _SILENCE_SECONDS = 120
 class _Body:
     """One response. `offset` is the place in the file of its next byte, and `end` that of its end."""
 
-    def __init__(self, url: Url, start: int, stop: int | None) -> None:
-        self._url, self._pid = url, os.getpid()
-        self._response: Any = url.store.run(self._request, start, stop)
+    def __init__(self, store: FsspecStore, url: str, start: int, stop: int | None) -> None:
+        self._store, self._url, self._pid = store, url, os.getpid()
+        self._response: Any = store.run(self._request, start, stop)
         status, headers = self._response.status, self._response.headers
         ranged = re.fullmatch(r"bytes (?:(\d+)-(\d+)|\*)/(\d+|\*)", headers.get("Content-Range", "").strip())
         self.total = int(ranged[3]) if ranged and ranged[3] != "*" else None
@@ -48,7 +50,7 @@ class _Body:
             raise HttpStatus(status)
 
     async def _request(self, start: int, stop: int | None) -> Any:
-        fs, aiohttp = self._url.store.fs, require_extra("aiohttp", "aiohttp", "Reading URLs")
+        fs, aiohttp = self._store.fs, require_extra("aiohttp", "aiohttp", "Reading URLs")
         options = dict(fs.kwargs)
         wanted = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}", "Accept-Encoding": "identity"}
         options["headers"] = {**options.get("headers", {}), **wanted}
@@ -56,7 +58,7 @@ class _Body:
             timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_SILENCE_SECONDS)
             options.setdefault("timeout", timeout)
         # A signed URL is already encoded, and must be sent as it is.
-        full = self._url.full
+        full = self._url
         target = require_extra("yarl", "aiohttp", "Reading URLs").URL(
             full, encoded="%" in full and " " not in full
         )
@@ -84,12 +86,12 @@ class _Body:
 
     def fill(self, buffer: memoryview, offset: int, done: list[int]) -> None:
         """Go on filling `buffer`, which stands for the file from `offset`. `done` counts, even on failure."""
-        self._url.store.run(self._fill, buffer, offset, done)
+        self._store.run(self._fill, buffer, offset, done)
 
     def close(self) -> None:
         if self._pid != os.getpid():
             leave_to_parent(self._response)
-        elif not (loop := self._url.store.fs.loop).is_closed():
+        elif not (loop := self._store.fs.loop).is_closed():
             # This keeps the connection if the whole body has come, and closes it otherwise.
             loop.call_soon_threadsafe(self._response.release)
 
@@ -97,10 +99,8 @@ class _Body:
 class HttpFile(File):
     """Opening asks the server nothing. `read_at` is one ranged request; `read_into` keeps one running."""
 
-    path: Url
-
-    def __init__(self, url: Url) -> None:
-        self.path = url
+    def __init__(self, store: FsspecStore, location: Location) -> None:
+        self.path, self._store, self._location = location.text, store, location
         self._facts: tuple[int | None, str | None] | None = None
         self._head = b""
         self._stream: list[_Body] = []
@@ -118,18 +118,18 @@ class HttpFile(File):
         return self._probe()[0]
 
     @property
-    def stamp(self) -> int:  # type: ignore[override]
-        return stamp_of(self._probe()[1])
+    def version(self) -> int:  # type: ignore[override]
+        return version_of(self._probe()[1])
 
     def _open(self, start: int, stop: int | None) -> _Body:
-        body = _Body(self.path, start, stop)
+        body = _Body(self._store, self._location.path, start, stop)
         known, found = self._facts, (body.total, body.version)
-        self._facts = known or found
+        self._facts, self.version_read = known or found, version_of(body.version) or None
         if known and any(
             None not in (old, new) and old != new for old, new in zip(known, found, strict=True)
         ):
             body.close()
-            raise changed(self.path)
+            raise changed(self._location)
         if stop is not None and start - body.offset > _RANGELESS_BYTES:
             body.close()
             raise InputError(
@@ -159,7 +159,7 @@ class HttpFile(File):
                     break
             return done[0]
 
-        return retrying(self.path, request, lambda: done[0])
+        return retrying(self._location, request, lambda: done[0])
 
     @staticmethod
     def _continues(body: _Body, offset: int) -> bool:

@@ -8,7 +8,7 @@ import random
 from collections.abc import Callable
 from typing import TypeVar
 
-from tfd._storage.remote.urls import Url
+from tfd._storage.store import Location
 from tfd._util.cancel import sleep
 from tfd.errors import Error, StaleIndexError
 
@@ -28,7 +28,7 @@ class HttpStatus(Exception):
         self.status = status
 
 
-def changed(url: Url) -> StaleIndexError:
+def changed(url: Location) -> StaleIndexError:
     return StaleIndexError(f"{url} has changed while it was being read. Open it again.")
 
 
@@ -42,7 +42,7 @@ def status_of(error: BaseException) -> object:
     return getattr(error, "status", None) or getattr(error, "code", None)
 
 
-def _final(url: Url, error: Exception, detail: str) -> Exception | None:
+def _final(url: Location, error: Exception, detail: str) -> Exception | None:
     """The error to raise now, or None if trying again may help."""
     status, name = status_of(error), type(error).__name__
     if isinstance(error, FileNotFoundError) or status in (404, 410):
@@ -66,7 +66,7 @@ def _final(url: Url, error: Exception, detail: str) -> Exception | None:
     return None
 
 
-def retrying(url: Url, request: Callable[[], _T], progress: Callable[[], int] = int) -> _T:
+def retrying(url: Location, request: Callable[[], _T], progress: Callable[[], int] = int) -> _T:
     """Call `request` until it works. Tries are counted afresh whenever `progress` has risen."""
     failures, reached = 0, progress()
     while True:
@@ -75,7 +75,7 @@ def retrying(url: Url, request: Callable[[], _T], progress: Callable[[], int] = 
         except (Error, ImportError, MemoryError):
             raise
         except Exception as error:
-            detail = url.scrub(f"{type(error).__name__}: {error}")
+            detail = url.store.scrub(f"{type(error).__name__}: {error}", url)
             final = _final(url, error, detail)
         # Raised out here, so that the library's own exception, which may quote a credential, is not attached.
         failures, reached = 1 if progress() > reached else failures + 1, progress()

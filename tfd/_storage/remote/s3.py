@@ -8,27 +8,20 @@ from __future__ import annotations
 
 from typing import Any
 
-from tfd._storage.remote.objects import ObjectFile, stamp_of
+from tfd._storage.remote.objects import ObjectFile, version_of
 from tfd._storage.remote.retry import changed, retrying, status_of
-from tfd._storage.remote.urls import Url
 from tfd.errors import InputError
 
 _PIECE_BYTES = 1 << 20
 
 
-def is_s3(url: Url) -> bool:
-    return hasattr(type(url.store.fs), "_call_s3")
-
-
 class S3File(ObjectFile):
-    _version: int | None = None  # The stamp of the first response.
-
     def _confirm(self) -> None:
-        if self._version != self.stamp:
+        if self.version_read != self.version:
             super()._confirm()
 
     async def _get(self, fs: Any, start: int, stop: int, pieces: list[bytes]) -> None:
-        bucket, key, version = fs.split_path(self.path.inner)
+        bucket, key, version = fs.split_path(self._store.inner(self._location))
         options = {**getattr(fs, "req_kw", {}), **({"VersionId": version} if version else {})}
         try:
             response = await fs._call_s3(
@@ -39,10 +32,10 @@ class S3File(ObjectFile):
                 return
             raise
         try:
-            stamp = stamp_of(response.get("ETag"))
-            if self._version not in (None, stamp):
-                raise changed(self.path)
-            self._version = stamp
+            version = version_of(response.get("ETag"))
+            if self.version_read not in (None, version):
+                raise changed(self._location)
+            self.version_read = version
             if start and not response.get("ContentRange", "").startswith(f"bytes {start}-"):
                 raise InputError(f"The server of {self.path} ignores Range requests. Download the file.")
             left = min(stop - start, response.get("ContentLength", stop - start))
@@ -57,7 +50,7 @@ class S3File(ObjectFile):
     def read_at(self, offset: int, size: int) -> bytes:
         if size <= 0:
             return b""  # A server would take an empty range for the whole object.
-        store = self.path.store
+        store = self._store
         fs = store.fs
         pieces: list[bytes] = []
 
@@ -65,7 +58,7 @@ class S3File(ObjectFile):
             return sum(map(len, pieces))
 
         retrying(
-            self.path,
+            self._location,
             lambda: store.run(self._get, fs, offset + arrived(), offset + size, pieces),
             arrived,
         )

@@ -22,9 +22,8 @@ from tfd._formats.tar.listing import KeyRule
 from tfd._read.scan.records import read_records
 from tfd._storage import outputs
 from tfd._storage.atomic import AtomicFile, sync_path
-from tfd._storage.files import size_and_stamp
-from tfd._storage.remote import Url
-from tfd._storage.remote.objects import stamp_of
+from tfd._storage.remote.objects import version_of
+from tfd._storage.store import Location
 from tfd._tools.convert import receipt
 from tfd._tools.convert.records import Contents, InflatedRecords, holds, is_compressed_tfrecord
 from tfd.errors import CorruptDataError, Error, InputError
@@ -35,8 +34,8 @@ _SETTLED_NS = 2 * 10**9
 
 
 class Job(NamedTuple):
-    source: str
-    output: str
+    source: Location
+    output: Location
     key_rule: KeyRule = "last_dot"
     delete: bool = False
 
@@ -63,26 +62,20 @@ class _State(NamedTuple):
     changed: int
 
     @classmethod
-    def of(cls, path: str) -> _State:
-        if isinstance(path, Url):
-            size, stamp = size_and_stamp(path)
-            return cls(size, stamp and stamp_of(f"{path} {stamp}"), 0)
-        status = os.stat(path)
-        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    def of(cls, path: Location) -> _State:
+        size, version, _, ctime = path.stat()
+        if path.store.exact_versions:  # Equal ETags of two objects must not pass for one object.
+            version = version and version_of(f"{path} {version}")
+        return cls(size, version, ctime)
 
-    def confirm(self, path: str) -> None:
+    def confirm(self, path: Location) -> None:
         if self != self.of(path):
             raise Error(f"{path} changed while it was being converted. Run again when it is complete.")
 
 
-def _version(output: str) -> tuple[int, ...] | None:
+def _version(output: Location) -> tuple[int, ...] | None:
     """Return what tells one file of this name from the next, or None if there is none."""
-    if not outputs.is_file(output):
-        return None
-    if isinstance(output, Url):
-        return _State.of(output)
-    status = os.stat(output)  # Not the ctime, which a receipt changes.
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    return output.stat()[:3] if output.is_file() else None  # Not the ctime, which a receipt changes.
 
 
 def _contested(job: Job) -> Error:
@@ -115,18 +108,17 @@ def convert_archive(job: Job, progress: OnProgress = None) -> Converted:
     state = _State.of(source)
     origin = f"{job.key_rule} {state.size} {state.modified} {state.changed}"
     settled = time.time_ns() - state.changed > _SETTLED_NS
-    if isinstance(source, Url):
+    if source.store.exact_versions:
         settled = state.modified != 0  # The server tells its versions apart.
     version = _version(output)
     existed = version is not None
-    remote = isinstance(source, Url) or isinstance(output, Url)
-    if existed and (source == output if remote else os.path.samefile(source, output)):
+    if existed and source.is_same_file(output):
         raise InputError(
             f"{source} would be replaced by its own output, {output}. Choose another place for it."
         )
     earlier = receipt.read(output) if existed else None
     if earlier and earlier.source == origin and not job.delete:
-        return Converted(source, output, earlier.records, skipped=True, losses=earlier.losses)
+        return Converted(source.text, output.text, earlier.records, skipped=True, losses=earlier.losses)
 
     inflating = is_compressed_tfrecord(source)
     contents = InflatedRecords(source, progress) if inflating else Contents(source, job.key_rule, progress)
@@ -162,7 +154,9 @@ def convert_archive(job: Job, progress: OnProgress = None) -> Converted:
         elif skipped or current in (None, receipt.LAPSED):  # Or another process has been there since.
             receipt.write(output, note)
     replaced = existed and not skipped
-    return Converted(source, output, records, skipped, replaced, delete, losses, contents.hint, backup)
+    return Converted(
+        source.text, output.text, records, skipped, replaced, delete, losses, contents.hint, backup
+    )
 
 
 def _delete_source(job: Job, state: _State, version: tuple[int, ...] | None, note: receipt.Receipt) -> None:
@@ -174,15 +168,15 @@ def _delete_source(job: Job, state: _State, version: tuple[int, ...] | None, not
         raise _contested(job)
     try:
         state.confirm(job.source)
-        outputs.remove(job.source)
+        job.source.remove()
     except (Error, OSError):
-        if outputs.is_file(job.source):
+        if job.source.is_file():
             receipt.write(job.output, note)
         raise
 
 
-def _scratch(output: str) -> str | None:
-    return None if isinstance(output, Url) else os.path.dirname(output)
+def _scratch(output: Location) -> str | None:
+    return output.folder if output.store.is_mounted else None
 
 
 def _write(
@@ -208,17 +202,17 @@ def _write(
                 sync_path(output.temp_path)  # Before the lock, which must be brief.
             with _holding(job, replacing) as earlier:
                 _check_replaceable(job, earlier)
-                if earlier is None and size_and_stamp(job.output)[0]:  # Nothing shows that tfd wrote it.
-                    backup = outputs.back_up(job.output)
-                output.replace = backup is None or isinstance(job.output, Url)
+                if earlier is None and job.output.stat().size:  # Nothing shows that tfd wrote it.
+                    backup = outputs.back_up(job.output).text
+                output.replace = backup is None or not job.output.store.is_mounted
                 output.commit()
     return count, backup
 
 
-def _compare(contents: Contents | InflatedRecords, output: str, from_disk: bool) -> int | None:
+def _compare(contents: Contents | InflatedRecords, output: Location, from_disk: bool) -> int | None:
     """The number of records, if `output` holds exactly the archive's. Otherwise None."""
-    if from_disk and not isinstance(output, Url):
-        _flush(output)
+    if from_disk and output.local_path:
+        _flush(output.local_path)
     count = 0
     try:
         with (
@@ -230,7 +224,7 @@ def _compare(contents: Contents | InflatedRecords, output: str, from_disk: bool)
                     return None
                 count += 1
     except CorruptDataError as error:
-        if error.path == contents.path:
+        if error.path == contents.path.text:
             raise
         return None
     except InputError:  # It is some other kind of file.

@@ -13,10 +13,8 @@ from tfd._compression.codecs import SUFFIXES, TAR_SUFFIXES
 from tfd._formats.tar.listing import KEY_RULES, KeyRule
 from tfd._inputs.names import SHARD_NUMBER, format_by_name
 from tfd._inputs.resolve import Inputs, as_list, resolve
-from tfd._storage.files import size_and_stamp, waiting_threads
-from tfd._storage.locate import PathLike, absolute
-from tfd._storage.outputs import beside, inside, output_path
-from tfd._storage.remote import Url
+from tfd._storage.locate import PathLike, locate_output
+from tfd._storage.store import Location, executor_for
 from tfd._tools.convert.archive import Converted, Job
 from tfd._tools.convert.records import is_compressed_tfrecord
 from tfd._tools.convert.workers import Workers
@@ -41,9 +39,9 @@ def _without(suffix: str, name: str) -> str:
     return re.sub(rf"{suffix}(?={SHARD_NUMBER}?\Z)", "", name, flags=re.IGNORECASE)
 
 
-def output_name(source: str) -> str:
+def output_name(source: Location) -> str:
     """`a.tfrecord` for `a.tar`, `a.tar.gz`, `a.tgz` or `a.tfrecord.gz`. A shard number is kept."""
-    name = os.path.basename(source)
+    name = source.name
     if format_by_name(name) == "tfrecord" and is_compressed_tfrecord(source):
         return _without(_COMPRESSED, name)
     return _without(_TAR, re.sub(rf"{_COMPRESSED}\Z", "", name, flags=re.IGNORECASE)) + ".tfrecord"
@@ -51,7 +49,7 @@ def output_name(source: str) -> str:
 
 def find_sources(
     inputs: Inputs, fs: Any = None, storage_options: Mapping[str, Any] | None = None
-) -> list[str]:
+) -> list[Location]:
     """Return the files to convert. A folder or glob gives its archives, or else compressed TFRecords."""
     items = as_list(inputs)
     try:
@@ -59,41 +57,39 @@ def find_sources(
     except InputError:
         with contextlib.suppress(InputError):
             found = resolve(items, mixed=True, quiet=True, fs=fs, storage_options=storage_options).paths
-            if not any(format_by_name(path) == "tar" for path in found) and (
+            if not any(format_by_name(path.name) == "tar" for path in found) and (
                 paths := list(filter(is_compressed_tfrecord, found))
             ):
                 return paths
         raise
 
 
-def _identity(path: str) -> str:
-    if isinstance(path, Url):
-        return path
-    real = os.path.realpath(path)
-    return real.casefold() if sys.platform == "darwin" else real
+def _identity(path: Location) -> str:
+    real = path.resolved().text
+    return real.casefold() if sys.platform == "darwin" and path.store.is_mounted else real
 
 
 def job_for(source: PathLike, output: PathLike, key_rule: KeyRule, delete: bool = False) -> Job:
     check_choice("key_rule", key_rule, *KEY_RULES)
-    source = output_path(source)
-    return Job(absolute(source), absolute(output_path(output, like=source)), key_rule, delete)
+    source = locate_output(source)
+    return Job(source.absolute(), locate_output(output, credentials_from=source).absolute(), key_rule, delete)
 
 
 def plan(
     sources: Iterable[PathLike], output_dir: PathLike | None, delete: bool, key_rule: KeyRule
 ) -> list[Job]:
     """A job for each archive. Refuses, before anything is written, outputs that would destroy other files."""
-    folder = output_path(output_dir) if output_dir else None
-    if folder and not isinstance(folder, Url):
-        folder = os.path.expanduser(folder)
+    folder = locate_output(output_dir) if output_dir else None
+    if folder and folder.store.is_mounted:
+        folder = folder.with_path(os.path.expanduser(folder.path))
     jobs = [
         job_for(
             source,
-            inside(folder, output_name(source)) if folder else beside(source, output_name(source)),
+            folder.child(output_name(source)) if folder else source.sibling(output_name(source)),
             key_rule,
             delete,
         )
-        for source in dict.fromkeys(map(output_path, sources))
+        for source in dict.fromkeys(map(locate_output, sources))
     ]
     inputs = {_identity(job.source): job.source for job in jobs}
     taken: dict[str, Job] = {}
@@ -118,9 +114,9 @@ def worker_count(workers: int | None, jobs: int) -> int:
     return min(workers or min(DEFAULT_WORKERS, max(2, cpu_count())), jobs)
 
 
-def _size(path: str) -> int:
+def _size(path: Location) -> int:
     try:
-        return size_and_stamp(path)[0]
+        return path.stat().size
     except (Error, OSError):
         return 0
 
@@ -131,8 +127,8 @@ def run(
     """Each job's result or failure, in order. With one worker, a job starts only when it is asked for."""
     sources = [job.source for job in jobs]
     # Clients run threads of their own, and a forked child's memory:// files would vanish with it.
-    remote = any(isinstance(path, Url) for job in jobs for path in (job.source, job.output))
-    sizes = list(ordered_map(_size, sources, waiting_threads(sources) if remote else 0))
+    remote = any(not path.store.is_mounted for job in jobs for path in (job.source, job.output))
+    sizes = list(ordered_map(_size, sources, executor_for(sources) if remote else 0))
     work = {job: size * (2 if job.delete else 1) for job, size in zip(jobs, sizes, strict=True)}
 
     def attempt(job: Job) -> Outcome:
@@ -158,7 +154,7 @@ def run(
         Workers(0 if converter or remote else workers) as pool,
         Progress("Converting", sum(work.values())) as progress,
     ):
-        yield from ordered_map(attempt, jobs, workers if workers > 1 else 0, cancel=progress.cancel)
+        yield from ordered_map(attempt, jobs, workers if workers > 1 else 0)
 
 
 def warnings_about(job: Job, result: Converted, hints: list[str]) -> list[str]:
@@ -204,8 +200,8 @@ def convert(
     """
     paths = find_sources(inputs, fs, storage_options)
     if output_dir:
-        like = next((path for path in paths if isinstance(path, Url)), "")
-        output_dir = output_path(output_dir, fs, storage_options, like)
+        remote = next((path for path in paths if not path.store.is_mounted), None)
+        output_dir = locate_output(output_dir, fs, storage_options, remote)
     jobs = plan(paths, output_dir, delete, key_rule)
     results: list[Converted] = []
     hints: list[str] = []

@@ -13,9 +13,7 @@ import sys
 from typing import NamedTuple
 
 from tfd._storage.atomic import AtomicFile
-from tfd._storage.files import open_file, size_and_stamp
-from tfd._storage.outputs import beside
-from tfd._storage.remote import Url
+from tfd._storage.store import Location
 
 _ATTRIBUTE = "user.tfd.converted.1"  # The number is the format's version.
 _NOTE = ".{}.converted.1.json"
@@ -33,49 +31,49 @@ class Receipt(NamedTuple):
 LAPSED = Receipt("", 0, (), True)
 
 
-def _note(output: str) -> str:
-    output = output if isinstance(output, Url) else os.path.realpath(output)
-    return beside(output, _NOTE.format(output.rpartition("/")[2]))
+def _note(output: Location) -> Location:
+    output = output.resolved()
+    return output.sibling(_NOTE.format(output.name))
 
 
-def write(output: str, receipt: Receipt) -> None:
+def write(output: Location, receipt: Receipt) -> None:
     """Store a receipt. A failure is raised only for an only copy, which must not be left unmarked."""
     try:
-        text = json.dumps([size_and_stamp(output), *receipt]).encode()
-        remote = isinstance(output, Url)
+        text = json.dumps([output.stat()[:2], *receipt]).encode()
+        remote = not output.store.is_mounted
         if not remote and sys.platform == "linux":
             with contextlib.suppress(OSError):
-                os.setxattr(output, _ATTRIBUTE, text)
+                os.setxattr(output.path, _ATTRIBUTE, text)
                 return
         if remote or receipt.only_copy:
             with AtomicFile(_note(output), sync=True) as note:
                 note.file.write(text)
         else:
-            os.unlink(_note(output))  # That of an earlier file of this name.
+            _note(output).remove()  # That of an earlier file of this name.
     except OSError:
         if receipt.only_copy:
             raise
 
 
-def _stored(output: str) -> bytes:
+def _stored(output: Location) -> bytes:
     """Empty if there is none. A server's failure is raised, or it would lift the guard on an only copy."""
-    if not isinstance(output, Url) and sys.platform == "linux":
+    if output.store.is_mounted and sys.platform == "linux":
         with contextlib.suppress(OSError):
-            return os.getxattr(output, _ATTRIBUTE)
+            return os.getxattr(output.path, _ATTRIBUTE)
     note = _note(output)
-    if isinstance(note, Url) or os.path.isfile(note):
-        with contextlib.suppress(FileNotFoundError), open_file(note) as file:
+    if not note.store.is_mounted or note.is_file():
+        with contextlib.suppress(FileNotFoundError), note.open() as file:
             return file.read_at(0, _NOTE_BYTES)
     return b""
 
 
-def read(output: str) -> Receipt | None:
+def read(output: Location) -> Receipt | None:
     """The receipt. Once the file has been touched, all that still holds is that it is an only copy."""
     text = _stored(output)
     with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
         state, source, records, losses, only_copy = json.loads(text)
-        size, stamp = size_and_stamp(output)
-        if state == [size, stamp] and (stamp or not isinstance(output, Url)):
+        size, version = output.stat()[:2]
+        if state == [size, version] and (version or not output.store.exact_versions):
             return Receipt(str(source), int(records), tuple(map(str, losses)), bool(only_copy))
         if only_copy:
             return LAPSED

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 from collections.abc import Generator, Mapping
 from typing import Any, NoReturn
@@ -16,7 +15,7 @@ from tfd._index.scan_tar import split_members
 from tfd._inputs.names import format_by_name
 from tfd._read.notices import TAR_NOTES
 from tfd._storage.damage import Damage
-from tfd._storage.remote import Url
+from tfd._storage.store import Location
 from tfd._tools.repair import indexed_extents
 from tfd.errors import CorruptDataError, SchemaError
 
@@ -55,12 +54,12 @@ def _refuse(damage: Damage) -> NoReturn:
     )
 
 
-def is_compressed_tfrecord(path: str) -> bool:
+def is_compressed_tfrecord(path: Location) -> bool:
     """Return whether a file is compressed TFRecord: by its content or, if that tells nothing, by its name."""
-    if not isinstance(path, Url) and not os.path.isfile(path):  # Reading a pipe would use it up.
+    if path.store.is_mounted and not path.is_file():  # Reading a pipe would use it up.
         return False
     kind = sniff(path)
-    return kind.compression is not None and (kind.format or format_by_name(path)) == "tfrecord"
+    return kind.compression is not None and (kind.format or format_by_name(path.name)) == "tfrecord"
 
 
 class InflatedRecords:
@@ -69,7 +68,7 @@ class InflatedRecords:
     losses: tuple[str, ...] = ()
     hint = None
 
-    def __init__(self, path: str, progress: OnProgress) -> None:
+    def __init__(self, path: Location, progress: OnProgress) -> None:
         self.path = path
         self._progress = progress
 
@@ -94,7 +93,7 @@ class InflatedRecords:
 class Contents:
     """The records that an archive gives. An archive that cannot be converted is refused here."""
 
-    def __init__(self, path: str, key_rule: KeyRule, progress: OnProgress) -> None:
+    def __init__(self, path: Location, key_rule: KeyRule, progress: OnProgress) -> None:
         self.path = path
         self._archive = archive = Archive(path, key_rule, _refuse, progress)
         left_out = archive.grouping.left_out()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable, Sequence
 
 from tfd._tools.convert import batch
@@ -29,13 +28,13 @@ def run_and_report(
     hints: list[str] = []
     with contextlib.closing(batch.run(jobs, workers, converter)) as outcomes:
         for job in jobs:
-            name = os.path.basename(job.source)
+            name = job.source.name
             if alone:
                 say(f"Converting {name} -> {job.output} ...")
             outcome = next(outcomes)
             if not isinstance(outcome, Converted):
                 complain(f"  ERROR: {outcome}" if alone else f"  ERROR {name}: {outcome}")
-                failed.append(job.source)
+                failed.append(job.source.text)
                 continue
             done += 1
             skipped += outcome.skipped

@@ -7,11 +7,13 @@ import os
 import re
 
 from tfd._inputs.resolve import resolve
-from tfd._storage.remote.urls import is_http, is_url
+from tfd._storage.locate import locate
+from tfd._storage.store import Location
+from tfd._storage.urls import is_http, is_url
 from tfd.cli import _console as console
 from tfd.cli import _source as source
 from tfd.cli._display import Display
-from tfd.cli._locations import locate_inputs, located
+from tfd.cli._locations import locate_inputs
 from tfd.cli._records import Feature, Record
 from tfd.errors import InputError
 
@@ -53,14 +55,14 @@ def _split_path(spec: str, args: argparse.Namespace) -> tuple[str, str]:
     if not splits:
         raise console.UsageFailure("Invalid format for 'get' command. Expected format: path:key:feature_name")
     for path, rest in splits[:-1]:
-        if os.path.exists(path) or _matches_data(located(path, args)):
+        if os.path.exists(path) or _matches_data(locate(path, options=args.storage_options)):
             return path, rest
     return splits[-1]
 
 
-def _matches_data(pattern: str) -> bool:
+def _matches_data(pattern: Location) -> bool:
     try:
-        resolve(pattern)
+        resolve(pattern, quiet=True)
     except (InputError, OSError):
         return False
     return True

@@ -45,7 +45,7 @@ def _facts(summary: index.Summary) -> dict[str, Any]:
         "index_file": str(summary.index_file),
         "index_bytes": summary.index_bytes,
         "files": [
-            {"path": path, "records": records, "compression": sniff(path).compression}
+            {"path": path.text, "records": records, "compression": sniff(path).compression}
             for path, records in zip(summary.paths, summary.records_per_file, strict=True)
         ],
     }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 import time
 
@@ -11,7 +10,6 @@ from tfd import _index as index
 from tfd._index.scanning import Scanner
 from tfd._inputs.resolve import resolve
 from tfd._read.table import Access
-from tfd._storage.remote import is_url
 from tfd._tfds.dataset import open_split
 from tfd._tfds.prepared import Prepared, missing_shard
 from tfd._tfds.schema import leaves, steps_name
@@ -90,7 +88,7 @@ def _prebuild_tfds(prepared: Prepared, args: argparse.Namespace, scanner: Scanne
     stepped = any(leaf.path[:1] == (name,) and is_addressable(leaf) for leaf in leaves(schema))
     for split in splits:
         for path in split.paths:
-            if not is_url(path) and not os.path.exists(path):
+            if path.store.is_mounted and path.kind() is None:
                 raise missing_shard(path)
         summary = index.prebuild(
             split.paths,

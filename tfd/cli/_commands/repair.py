@@ -15,7 +15,7 @@ _STDOUT = "/dev/stdout"
 
 
 def run(args: argparse.Namespace) -> None:
-    piped = args.output in ("-", _STDOUT)
+    piped = args.output.text in ("-", _STDOUT)
     if piped and sys.stdout.isatty():
         raise console.UsageFailure(
             "The records are not for a terminal. Give -o a file's name, or use a pipe."

@@ -37,7 +37,7 @@ class Contents(NamedTuple):
 
 def of_files(files: Files, args: argparse.Namespace) -> Contents:
     count = len(files.paths)
-    title = str(files.paths[0]).partition("?")[0].rpartition("/")[2]
+    title = files.paths[0].name
     facts = [source.FORMAT_NAMES[files.format], console.counted(count, "file")]
     key = source.key_name(files, args)
     samples = (

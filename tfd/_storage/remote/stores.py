@@ -1,0 +1,249 @@
+"""The store for any fsspec file system, and the one for web servers."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import os
+import pickle
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from tfd._storage.remote.http import HttpFile
+from tfd._storage.remote.objects import ObjectFile, info_of
+from tfd._storage.remote.retry import HttpStatus, retrying
+from tfd._storage.remote.s3 import S3File
+from tfd._storage.store import (
+    IO_EXECUTOR,
+    WILDCARD,
+    File,
+    FileInfo,
+    Listing,
+    Location,
+    Store,
+    is_hidden,
+    temp_name,
+)
+from tfd._storage.urls import is_chained, protocol_of, scrub, split_query
+from tfd._util.cancel import result_of
+from tfd._util.fork import leave_to_parent, reset_after_fork
+from tfd._util.imports import MissingExtra, import_late, require_extra
+from tfd._util.threads import Executor
+
+_T = TypeVar("_T")
+
+_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "huggingface_hub"}
+_PACKAGES |= {"http": "aiohttp", "https": "aiohttp", "az": "adlfs", "abfs": "adlfs", "sftp": "paramiko"}
+# These have no real folders, and show an upload only once it is whole.
+_OBJECT_STORES = {"s3", "gs", "gcs", "az", "abfs", "oss", "hf", "http", "https"}
+
+
+class FsspecStore(Store):
+    """The user's file system, or the one that fsspec makes for `url`. Each process has its own."""
+
+    is_mounted = False
+    can_list = True
+    exact_versions = True
+    request_bytes = 512 << 10
+
+    def __init__(self, url: str, fs: Any = None, options: Mapping[str, Any] | None = None) -> None:
+        self._url, self._given, self._options = url, fs, dict(options or {})
+        self.is_default = fs is None and not options
+        self._lock = threading.RLock()
+        # The user's file system may have been made in a parent process.
+        self._fs = fs if vars(fs or self).get("_pid", os.getpid()) == os.getpid() else None
+        reset_after_fork(self, FsspecStore._leave_connections)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._url, self._given, self._options)
+
+    def _leave_connections(self) -> None:
+        leave_to_parent(self._fs)
+        self._fs, self._lock = None, threading.RLock()
+
+    @property
+    def fs(self) -> Any:
+        with self._lock:
+            if self._fs is None:
+                # An fsspec file system pickles as its arguments, so the copy has connections of its own.
+                self._fs = self._make_fs() if self._given is None else pickle.loads(pickle.dumps(self._given))
+            return self._fs
+
+    def _make_fs(self) -> Any:
+        protocol = protocol_of(self._url)
+        package = _PACKAGES.get(protocol, "")
+        core = require_extra("fsspec.core", f"fsspec {package}".strip(), f"Reading {protocol}:// URLs")
+        options = dict(self._options)
+        if package == "s3fs" and "::" not in self._url:
+            options["config_kwargs"] = {
+                "max_pool_connections": IO_EXECUTOR.limit,
+                "retries": {"total_max_attempts": 1},  # They would multiply with ours.
+                **options.get("config_kwargs", {}),
+            }
+        if package == "aiohttp" and "::" not in self._url:
+            options.setdefault("get_client", _http_client)
+        try:
+            return core.url_to_fs(self._url, **options)[0]
+        except ImportError as error:
+            if not package:
+                raise
+            message = f"Reading {protocol}:// URLs needs {package}. Install it with: pip install {package}"
+            raise MissingExtra(message, name=package) from error
+
+    @functools.cached_property
+    def can_rename(self) -> bool:  # type: ignore[override]
+        protocol = self.fs.protocol
+        return _OBJECT_STORES.isdisjoint([protocol] if isinstance(protocol, str) else protocol)
+
+    def inner(self, location: Location) -> str:
+        """Return the path as the file system knows it."""
+        path = location.path
+        return str(self.fs._strip_protocol(path.rpartition("::")[2] if is_chained(path) else path))
+
+    def scrub(self, text: str, location: Location) -> str:
+        return scrub(text, location.path, [self._options, getattr(self._given, "storage_options", None)])
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a coroutine function on the file system's event loop, and wait for its result."""
+        future = import_late("asyncio").run_coroutine_threadsafe(function(*arguments), self.fs.loop)
+        try:
+            return result_of(future)
+        finally:
+            future.cancel()
+
+    def call(self, location: Location, request: Callable[[Any, str], _T]) -> _T:
+        """Call `request(fs, path)` with retries, and without fsspec's cache of listings."""
+        fs, path = self.fs, self.inner(location)
+        fs.invalidate_cache(path)
+        try:
+            return retrying(location, lambda: request(fs, path))
+        finally:
+            fs.invalidate_cache(path)
+
+    def connect(self) -> None:
+        self.fs  # noqa: B018
+
+    def open(self, location: Location) -> File:
+        return (S3File if hasattr(type(self.fs), "_call_s3") else ObjectFile)(self, location)
+
+    def stat(self, location: Location) -> FileInfo:
+        with self.open(location) as file:
+            return FileInfo(file.size or 0, file.version)
+
+    def kind(self, location: Location) -> str | None:
+        with contextlib.suppress(FileNotFoundError):
+            return (
+                "directory"
+                if self.call(location, lambda fs, at: fs.info(at))["type"] == "directory"
+                else "file"
+            )
+        return None
+
+    def list(self, folder: Location, recursive: bool = False) -> Listing:
+        def request(fs: Any, path: str) -> Any:
+            fs.invalidate_cache()
+            if recursive:
+                return fs.find(path, detail=True)
+            return {info["name"]: info for info in fs.ls(path, detail=True)}
+
+        return self._listing(folder, self.inner(folder).rstrip("/"), self.call(folder, request))
+
+    def glob(self, pattern: Location) -> Listing:
+        def request(fs: Any, path: str) -> Any:
+            fs.invalidate_cache()
+            return fs.glob(path, detail=True)
+
+        fixed = WILDCARD.split(self.inner(pattern))[0].rpartition("/")[0]
+        return self._listing(pattern, fixed, self.call(pattern, request))
+
+    def _listing(self, asked: Location, fixed: str, found: Mapping[str, Mapping[str, Any]]) -> Listing:
+        """Spell fsspec's names as `asked` is spelled. `fixed` is the start that they share with its path."""
+        inner, spelled = self.inner(asked), split_query(asked.path)[0].rstrip("/")
+        start = spelled[: len(spelled) - len(split_query(inner)[0].rstrip("/")) + len(fixed)]
+        listing, asked_for = Listing(), inner[len(fixed) :].split("/")
+        for name, info in found.items():
+            rest = name[len(fixed) :]
+            if not name.startswith(fixed) or any(is_hidden(part, asked_for) for part in rest.split("/")):
+                continue
+            location = asked.with_path(start + rest)
+            if info["type"] == "directory":
+                listing.folders.append(location)
+            elif not name.endswith("/"):
+                listing.files.append(location)
+                if self.can_list and info.get("size") is not None:
+                    location.info, location.just_listed = info_of(info), True
+        return listing
+
+    def put(self, source: str, location: Location, replace: bool = True) -> None:
+        if not replace and location.is_file():
+            raise OSError(errno.EEXIST, os.strerror(errno.EEXIST), location.text)
+        if not self.can_rename:
+            return self._upload(source, location)
+        hidden = location.sibling(temp_name(location.name))
+        self.call(location, lambda fs, path: fs.makedirs(fs._parent(path), exist_ok=True))
+        try:
+            self._upload(source, hidden)
+            self.move(hidden, location)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self.remove(hidden)
+            raise
+
+    def _upload(self, source: str, location: Location) -> None:
+        self.call(location, lambda fs, path: fs.put_file(source, path))
+
+    def move(self, source: Location, target: Location) -> None:
+        if self.can_rename:
+            self.call(target, lambda fs, path: fs.mv(self.inner(source), path))
+        else:  # `mv` would take a name with brackets for a glob.
+            self.call(target, lambda fs, path: fs.cp_file(self.inner(source), path))
+            self.remove(source)
+
+    def remove(self, location: Location) -> None:
+        with contextlib.suppress(FileNotFoundError):  # An earlier try may have removed it.
+            self.call(location, self._delete)
+
+    def _delete(self, fs: Any, path: str) -> None:
+        fs.rm_file(path)
+
+    def make_folder(self, location: Location) -> None:
+        """Do nothing: `put` makes the folders that it needs."""
+
+    def remove_folder(self, location: Location) -> None:
+        if self.can_rename:
+            self.call(location, lambda fs, path: fs.rmdir(path))
+
+    def executor_for(self, locations: Sequence[Location]) -> Executor | int:
+        return IO_EXECUTOR
+
+
+class HttpStore(FsspecStore):
+    """A web server. It lists a folder only if that has a page of links."""
+
+    can_list = False
+
+    def open(self, location: Location) -> File:
+        return HttpFile(self, location)
+
+    def kind(self, location: Location) -> str | None:
+        return "directory" if location.text.endswith("/") else None if location.is_pattern else "file"
+
+    def _upload(self, source: str, location: Location) -> None:
+        self.call(location, lambda fs, path: fs.put_file(source, path, method="put"))
+
+    def _delete(self, fs: Any, path: str) -> None:
+        async def delete() -> None:
+            async with (await fs.set_session()).delete(fs.encode_url(path), **fs.kwargs) as response:
+                if response.status >= 300:
+                    raise HttpStatus(response.status)
+
+        self.run(delete)
+
+
+async def _http_client(**options: Any) -> Any:
+    """Each open stream holds a connection, so under aiohttp's limit of 100 one more would wait for ever."""
+    aiohttp = require_extra("aiohttp", "aiohttp", "Reading URLs")
+    connector = options.pop("connector", None) or aiohttp.TCPConnector(limit=0)
+    return aiohttp.ClientSession(connector=connector, **options)

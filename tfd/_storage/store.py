@@ -1,0 +1,261 @@
+"""The storage interface: a `Store` holds files, and a `Location` names one of them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from tfd._storage.urls import path_of, redacted, split_query
+from tfd._util.resources import Closing
+from tfd._util.threads import Executor, ordered_map
+
+WILDCARD = re.compile(r"[*?[]")
+
+# Every request that waits for a server runs here, whichever reader it is for. Its limit is the process's.
+IO_EXECUTOR = Executor(64)
+
+
+TEMP_SUFFIX = ".tfd-tmp"
+
+
+def temp_name(name: str, suffix: str = TEMP_SUFFIX) -> str:
+    """Make a new hidden name from a file's name, within the 255 bytes that file systems allow."""
+    return f".{os.fsencode(name)[:200].decode(errors='ignore')}.{os.urandom(6).hex()}{suffix}"
+
+
+class FileInfo(NamedTuple):
+    """What a store says about a file without reading it."""
+
+    size: int
+    version: int  # The mtime in nanoseconds, or a hash of the ETag. 0 if there is neither.
+    inode: int = 0
+    ctime: int = 0
+
+
+@dataclass
+class Listing:
+    """What a folder holds, or a glob matches."""
+
+    files: list[Location] = field(default_factory=list)
+    irregular: list[Location] = field(
+        default_factory=list
+    )  # Broken links, and the pipes that a glob matches.
+    folders: list[Location] = field(default_factory=list)  # Those that were not entered.
+    unreadable: list[str] = field(default_factory=list)  # Folders, each with the reason.
+    has_links: bool = False
+
+
+def is_hidden(name: str, spelled: Container[str] = ()) -> bool:
+    """Return whether listings skip this name, as they do unless a glob has `spelled` it out.
+
+    Spark and Hadoop keep unfinished output in `_temporary`, and Beam in `beam-temp-*`.
+    """
+    hidden = name.startswith((".", "beam-temp-")) or name in ("_temporary", "lost+found")
+    return hidden and name not in spelled
+
+
+class File(Closing):
+    """An open file. One whose `size` is None can only be read in order."""
+
+    path: str  # For messages, so without credentials.
+    size: int | None
+    version: int = 0
+    version_read: int | None = None  # The version that the latest read gave, if its response told.
+
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        """Fill some of `buffer`, and return how much: 0 only at the end.
+
+        Unless the file is local, this is for one thread at a time, and fastest in order.
+        """
+        raise NotImplementedError
+
+    def read_at(self, offset: int, size: int) -> bytes:
+        """Return `size` bytes, or as many as there are."""
+        buffer = memoryview(bytearray(size))
+        filled = 0
+        while filled < size and (got := self.read_into(buffer[filled:], offset + filled)):
+            filled += got
+        return bytes(buffer[:filled])
+
+
+class Store(Protocol):
+    """A back end. It pickles, works after a fork, and raises the standard kinds of `OSError`.
+
+    Code that needs to know what a store can do reads these fields, and never asks which store it is.
+    """
+
+    is_mounted: bool  # Its paths are the operating system's, so files can be mapped, locked and synced.
+    can_list: bool  # Otherwise it cannot move files either, and `kind` goes by the name.
+    can_rename: bool  # Folders are real and a move is atomic. Otherwise a move copies, if it works at all.
+    is_default: bool  # Another library can open its paths, without our options or the user's file system.
+    exact_versions: bool  # Equal versions prove equal content. An mtime is too coarse, and can be reset.
+    request_bytes: int  # A read of this size costs about as much as the smallest one.
+
+    def connect(self) -> None:
+        """Raise now if a package is missing or an option is wrong. Other calls do it when they need to."""
+
+    def scrub(self, text: str, location: Location) -> str:
+        """Take credentials out of another library's message about a file."""
+
+    def open(self, location: Location) -> File: ...
+
+    def stat(self, location: Location) -> FileInfo: ...
+
+    def kind(self, location: Location) -> str | None:
+        """Return "file", "directory", "other" for a pipe or a device, or None if nothing is there."""
+
+    def list(self, folder: Location, recursive: bool = False) -> Listing: ...
+
+    def glob(self, pattern: Location) -> Listing: ...
+
+    def put(self, source: str, location: Location, replace: bool = True) -> None:
+        """Publish a finished local file whole. Unless `replace`, a name that is taken is FileExistsError."""
+
+    def move(self, source: Location, target: Location) -> None: ...
+
+    def remove(self, location: Location) -> None: ...
+
+    def make_folder(self, location: Location) -> None:
+        """Make a folder and those above it, where folders are real."""
+
+    def remove_folder(self, location: Location) -> None:
+        """Remove an empty folder, where folders are real."""
+
+    def executor_for(self, locations: Sequence[Location]) -> Executor | int:
+        """Return where to make a request for each of these files. 0 is the calling thread, one by one."""
+
+
+class Location:
+    """A store and a path in it. It prints, compares and sorts as `text`, which holds no credentials.
+
+    It is no `str` and no path, so that it cannot reach a user, or a call that is only right for local files,
+    by accident.
+    """
+
+    __slots__ = ("info", "just_listed", "path", "store", "text")
+
+    def __init__(self, store: Store, path: str) -> None:
+        self.store = store
+        self.path = path
+        self.text = path if store.is_mounted else redacted(path)
+        self.info: FileInfo | None = None  # From the latest listing or `stat_many`.
+        self.just_listed = False
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __repr__(self) -> str:
+        return repr(self.text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Location) and self.text == other.text
+
+    def __lt__(self, other: Location) -> bool:
+        return self.text < other.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Location, (self.store, self.path)
+
+    @property
+    def name(self) -> str:
+        return self.text.rpartition("/")[2]
+
+    @property
+    def folder(self) -> str:
+        """The text before the name, with its final slash."""
+        return self.text[: self.text.rfind("/") + 1]
+
+    @property
+    def local_path(self) -> str | None:
+        """The path that the operating system can open, if there is one."""
+        return self.path if self.store.is_mounted else None
+
+    @property
+    def is_pattern(self) -> bool:
+        """Whether the path has a wildcard. The brackets of an IPv6 address are none."""
+        return WILDCARD.search(self.text if self.store.is_mounted else path_of(self.text)) is not None
+
+    def absolute(self) -> Location:
+        """Return the same file under a path that does not depend on the working directory."""
+        path = self.local_path
+        if path is None or (path[:1] == "/" and "/." not in path and "//" not in path and path[-1] != "/"):
+            return self  # As most are, and `abspath` is slow.
+        # Dropping ".." by its text would name another file if a symbolic link comes before it.
+        if "../" in path:
+            return self.with_path(os.path.join(os.path.realpath(os.path.dirname(path)), self.name))
+        return self.with_path(os.path.abspath(path))
+
+    def resolved(self) -> Location:
+        """Return the file that symbolic links lead to."""
+        return self.with_path(os.path.realpath(self.path)) if self.store.is_mounted else self
+
+    def with_path(self, path: str) -> Location:
+        """Return another location in the same store."""
+        return Location(self.store, path)
+
+    def sibling(self, name: str) -> Location:
+        """Return a file in the same folder. A query is kept, since it may be a token for the whole folder."""
+        path, query = split_query(self.path)
+        return self.with_path(path[: path.rfind("/") + 1] + name + query)
+
+    def child(self, name: str) -> Location:
+        """Return a file in this folder."""
+        path, query = split_query(self.path)
+        return self.with_path(os.path.join(path, name) + query)
+
+    def open(self) -> File:
+        return self.store.open(self)
+
+    def stat(self) -> FileInfo:
+        return self.store.stat(self)
+
+    def kind(self) -> str | None:
+        return self.store.kind(self)
+
+    def is_file(self) -> bool:
+        """Ask the store whether this is a file. Unlike `kind`, it never goes by the name alone."""
+        if self.store.is_mounted:
+            return self.kind() == "file"
+        try:
+            self.stat()
+        except (FileNotFoundError, IsADirectoryError):
+            return False
+        return True
+
+    def is_same_file(self, other: Location) -> bool:
+        """Return whether both name one file, perhaps through a link."""
+        with contextlib.suppress(OSError):
+            if self.store.is_mounted and other.store.is_mounted and os.path.samefile(self.path, other.path):
+                return True
+        return self == other
+
+    def is_pipe(self) -> bool:
+        """Return whether this is a pipe or a device, whose content a read uses up."""
+        return self.store.is_mounted and self.kind() == "other"
+
+    def remove(self) -> None:
+        self.store.remove(self)
+
+
+def executor_for(locations: Sequence[Location]) -> Executor | int:
+    """Return where to make a request for each of these files: on threads, if requests wait."""
+    return locations[0].store.executor_for(locations) if len(locations) > 1 else 0
+
+
+def stat_many(locations: Sequence[Location]) -> list[FileInfo]:
+    """Stat many files, and leave each result in its location's `info`. A fresh listing spares the request."""
+
+    def stat(location: Location) -> FileInfo:
+        if location.info is None or not location.just_listed:
+            location.info = location.store.stat(location)
+        location.just_listed = False
+        return location.info
+
+    return list(ordered_map(stat, locations, executor_for(locations)))
