@@ -145,7 +145,9 @@ def test_two_jobs_with_the_same_data_both_succeed(tmp_path, monkeypatch):
 def test_a_file_replaced_after_the_proof_stops_the_deletion(tmp_path, monkeypatch, victim):
     job = jobs_for_one_output(tmp_path)[0]
     (tmp_path / "new").write_bytes(FRAMES)
-    interpose(monkeypatch, receipt, "write", lambda: os.replace(tmp_path / "new", getattr(job, victim)), True)
+    interpose(
+        monkeypatch, receipt, "write", lambda: os.replace(tmp_path / "new", getattr(job, victim).path), True
+    )
     with pytest.raises(tfd.Error, match=r"another process|changed while"):
         convert_archive(job)
     assert os.path.exists(job.source.path)
