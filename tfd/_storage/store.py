@@ -73,6 +73,12 @@ class File(Closing):
         """
         raise NotImplementedError
 
+    def read_range(self, buffer: memoryview, offset: int) -> int:
+        """Fill `buffer` unless the file ends first, with no reading ahead. Returns how much was filled."""
+        data = self.read_at(offset, len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
     def read_at(self, offset: int, size: int) -> bytes:
         """Return `size` bytes, or as many as there are."""
         buffer = memoryview(bytearray(size))

@@ -110,6 +110,11 @@ class TaskGroup:
         self._executor.submit(task)
         return future
 
+    def cancel(self) -> None:
+        """Cancel the tasks without waiting for them."""
+        if self._token is not None:
+            self._token.set()
+
     def require_process(self) -> None:
         """Refuse to wait in a forked child, which has none of the threads."""
         require_process(self._pid, "Reading ahead on threads")
@@ -119,8 +124,7 @@ class TaskGroup:
         _open_groups.discard(self)
         if self._pid != os.getpid():
             return
-        if self._token is not None:
-            self._token.set()
+        self.cancel()
         deadline = time.monotonic() + _GRACE_SECONDS
         if running := [future for future in self._unfinished.copy() if not future.cancel()]:
             concurrent.futures.wait(running, _GRACE_SECONDS if self._token else None)
