@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import threading
 from collections.abc import Container, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -25,6 +27,28 @@ TEMP_SUFFIX = ".tfd-tmp"
 def temp_name(name: str, suffix: str = TEMP_SUFFIX) -> str:
     """Make a new hidden name from a file's name, within the 255 bytes that file systems allow."""
     return f".{os.fsencode(name)[:200].decode(errors='ignore')}.{os.urandom(6).hex()}{suffix}"
+
+
+class IoCounter:
+    """Adds up the requests and bytes of the reads that are made for one reader, on any thread."""
+
+    def __init__(self) -> None:
+        self.requests = self.bytes = 0
+        self._lock = threading.Lock()
+
+    def add(self, requests: int, size: int) -> None:
+        with self._lock:
+            self.requests += requests
+            self.bytes += size
+
+
+io_counter: ContextVar[IoCounter | None] = ContextVar("io_counter", default=None)
+
+
+def count_io(requests: int, size: int) -> None:
+    """Count requests, repeated ones too, and bytes received, for the reader that this thread works for."""
+    if (counter := io_counter.get()) is not None:
+        counter.add(requests, size)
 
 
 class FileInfo(NamedTuple):
