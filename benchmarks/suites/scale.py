@@ -18,7 +18,7 @@ import tfd
 from benchmarks.harness import page_cache
 from benchmarks.harness.processes import anonymous_memory, in_fresh_process, silenced
 from benchmarks.harness.rows import Row
-from benchmarks.harness.slow_server import serving
+from benchmarks.harness.server import serving
 from benchmarks.harness.suite import Context, Suite, check_same
 from benchmarks.harness.timing import Lookup, alternate, stopwatch
 from tfd import cli
@@ -80,8 +80,8 @@ def remote_batch(context: Context) -> Iterator[Row]:
         paths = _write(scratch / "shards", 4, count, padding=200)
         with tfd.Dataset(paths, index_file=scratch / "local.index") as local:
             sizes = np.array([len(local.raw(i)) + 16 for i in range(len(local))])
-        with serving(scratch / "shards", LATENCY) as (url, sent):
-            urls = [f"{url}/{path.name}" for path in paths]
+        with serving(scratch / "shards", LATENCY) as server:
+            urls = [server.url(path) for path in paths]
             with tfd.Dataset(urls, spec, index_file=scratch / "remote.index") as remote:
 
                 def read(together: bool) -> float:
@@ -97,9 +97,9 @@ def remote_batch(context: Context) -> Iterator[Row]:
                 read(True)  # Opens the connections.
                 sides = {"batch": partial(read, True), "single": partial(read, False)}
                 times = alternate(sides, context.rounds(9), warm_up=False)
-                positions, before = rng.choice(len(sizes), size, replace=False), sent()
+                positions, before = rng.choice(len(sizes), size, replace=False), server.traffic()
                 remote.get_batch(positions)
-                fetched = sent() - before
+                fetched = (server.traffic() - before).bytes
     label = f"{size} records, 20 ms away"
     yield Row(label, "s", times["batch"], "one by one", times["single"], min_ratio=20)
     yield Row(f"{label}, bytes fetched", "B", fetched, "needed", int(sizes[positions].sum()), max_factor=1.2)
