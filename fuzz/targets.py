@@ -237,9 +237,9 @@ def _poisoned_end(container):
 
 def _use_index(index, prefix):
     table, shards = index.key_table(prefix), _core.Shards([None] * len(index.shards), False, 1, _Shard())
-    samples = _core.Samples(table, shards, *(index.file.place(prefix + name) for name in SAMPLE_SECTIONS))
+    samples = _core.Samples(table, shards, *(index.file.span(prefix + name) for name in SAMPLE_SECTIONS))
     records, positions = _core.Records(table, shards, True), np.arange(2)
-    frames = _core.Frames(index.file.map, index.file.place(prefix + "slots"), 1)
+    frames = _core.Frames(index.file.map, index.file.span(prefix + "slots"), 1)
     for use in (
         lambda: [table.find(key) for key in [*table.distinct_keys(0, 100), "absent"]],
         lambda: table.keys(positions),

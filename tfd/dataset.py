@@ -81,7 +81,7 @@ class Dataset(Closing):
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         policy = duplicate_policy(on_duplicate)
-        files = resolve(inputs, look=check_fresh, fs=fs, storage_options=storage_options)
+        files = resolve(inputs, check_content=check_fresh, fs=fs, storage_options=storage_options)
         request = Request.of(
             files,
             key,

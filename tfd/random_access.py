@@ -86,7 +86,9 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
         self.use_multiprocessing = use_multiprocessing
         self.use_pread = use_pread
         request = Request.of(
-            resolve(tfrecord_path, "tfrecord", look=check_fresh, fs=fs, storage_options=storage_options),
+            resolve(
+                tfrecord_path, "tfrecord", check_content=check_fresh, fs=fs, storage_options=storage_options
+            ),
             index_file=index_file,
             build=build,
             check_fresh=check_fresh,

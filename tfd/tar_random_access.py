@@ -55,7 +55,7 @@ class TarRandomAccess(KeyedReader[dict[str, bytes]]):
         self.max_workers = max_workers
         self.use_multiprocessing = use_multiprocessing
         request = Request.of(
-            resolve(tar_path, "tar", look=check_fresh, fs=fs, storage_options=storage_options),
+            resolve(tar_path, "tar", check_content=check_fresh, fs=fs, storage_options=storage_options),
             index_file=index_file,
             build=build,
             check_fresh=check_fresh,

@@ -112,7 +112,7 @@ def test_seek_data_is_under_a_tenth(shard):
     tfd.Dataset(shard)
     index = Index(str(shard.with_suffix(".index")))
     assert index.shards[["inflated", "compression"]].tolist() == [(len(DATA), b"gzip")]
-    assert 0 < sum(index.file.place(name)[1] for name in ("points", "windows", "checks")) < len(DATA) / 10
+    assert 0 < sum(index.file.span(name)[1] for name in ("points", "windows", "checks")) < len(DATA) / 10
 
 
 @pytest.mark.parametrize("name", COMPRESS)
@@ -195,10 +195,10 @@ def test_a_changed_shard_is_stale(shard, change):
 def test_damaged_seek_data_is_rebuilt(shard):
     tfd.Dataset(shard).close()
     path = shard.with_suffix(".index")
-    offset, size = Index(str(path)).file.place("windows")
+    offset, size = Index(str(path)).file.span("windows")
     flip(path, offset + size - 10_000)
     assert tfd.Dataset(shard).raw(999) == RECORDS[999]
-    assert Index(str(path)).file.is_sound()
+    assert Index(str(path)).file.is_valid()
 
 
 def test_seek_points_move_and_are_reused(tmp_path, log):

@@ -242,7 +242,7 @@ def test_a_huge_range_fails_without_being_expanded(folder, pattern, check_fresh)
     tracemalloc.start()
     try:
         with pytest.raises(tfd.InputError, match="does not exist"):
-            resolve(f"{root}/{pattern}", look=check_fresh)
+            resolve(f"{root}/{pattern}", check_content=check_fresh)
         assert tracemalloc.get_traced_memory()[1] < 20 << 20
     finally:
         tracemalloc.stop()

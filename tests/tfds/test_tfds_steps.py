@@ -185,7 +185,7 @@ def test_a_damaged_index_is_rebuilt(tmp_path, where):
     dataset.steps()
     path = step_index(tmp_path)
     sound = path.read_bytes()
-    offset, size = Container(str(path)).place(where)
+    offset, size = Container(str(path)).span(where)
     if where == "cut":
         path.write_bytes(sound[:-100])
     else:

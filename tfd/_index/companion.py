@@ -28,9 +28,9 @@ def open_companion(
     topic: str,
     recipe: str,
     write: Callable[[ContainerWriter], None],
-    thorough: bool = False,
+    verify: bool = False,
 ) -> Container:
-    """`recipe` is all that the table depends on beside the data. `thorough` checks every block now."""
+    """`recipe` is all that the table depends on beside the data. `verify` checks every block now."""
     meta = f"{topic} {index.content} {recipe}".encode()
     digest = hashlib.blake2b(f"{topic} {recipe}".encode(), digest_size=4).hexdigest()
     plain = f"{naming.companion_stem(index.path)}.{topic}-{digest}.index"
@@ -47,7 +47,7 @@ def open_companion(
                 if path in places:
                     places.remove(path)
                 return None
-            if found.array("recipe", "u1").tobytes() == meta and (not thorough or found.is_sound()):
+            if found.array("recipe", "u1").tobytes() == meta and (not verify or found.is_valid()):
                 return found
         return None
 

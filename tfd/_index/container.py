@@ -72,20 +72,20 @@ class Container:
         self.map.check(offset, size)
         return memoryview(self.map)[offset : offset + size]
 
-    def place(self, name: str) -> tuple[int, int]:
+    def span(self, name: str) -> tuple[int, int]:
         """A section's offset and size. An absent section is an empty one."""
         return self.sections.get(name, (0, 0))
 
     def array(self, name: str, dtype: DTypeLike, start: int = 0, stop: int | None = None) -> NDArray[Any]:
         """A checked view of a section, or of a range of its items."""
-        offset, size = self.place(name)
+        offset, size = self.span(name)
         item = np.dtype(dtype).itemsize
         stop = size // item if stop is None else stop
         if not 0 <= start <= stop <= size // item:
             raise _core.IndexFault(f"the section {name!r} is too short")
         return np.frombuffer(self._bytes(offset + start * item, (stop - start) * item), dtype)
 
-    def is_sound(self) -> bool:
+    def is_valid(self) -> bool:
         try:
             self.map.check(0, self.map.body)
         except _core.IndexFault:

@@ -97,7 +97,7 @@ class Index:
 
     def key_table(self, prefix: str) -> _core.KeyTable:
         names = ("rows", "keys", "keys.starts", "slots", "partitions", "repeats")
-        return _core.KeyTable(self.file.map, *(self.file.place(prefix + name) for name in names))
+        return _core.KeyTable(self.file.map, *(self.file.span(prefix + name) for name in names))
 
     def starts(self, section: str) -> NDArray[np.int64]:
         """Where each shard's piece of a section starts, then where the last ends."""
@@ -120,7 +120,7 @@ class Index:
         return [int(shard) - 1 for shard in np.searchsorted(self.starts("notes"), found, "right")]
 
     def damaged_shards(self) -> list[int]:
-        if not self.file.place("damage")[1]:
+        if not self.file.span("damage")[1]:
             return []
         return [int(shard) for shard in np.flatnonzero(np.diff(self.starts("damage")))]
 

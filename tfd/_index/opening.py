@@ -52,12 +52,12 @@ def _mismatch(request: Request, index: Index) -> _Found:
     return _Found(None, _Flaw.OTHER_KEY, f"{index.path} was built {built}, not for {request.key!r}", free)
 
 
-def _inspect(request: Request, path: str, thorough: bool) -> _Found:
+def _inspect(request: Request, path: str, verify: bool) -> _Found:
     try:
         index = Index(path)
         if not index.is_for(request):
             return _mismatch(request, index)
-        if thorough and not index.file.is_sound():
+        if verify and not index.file.is_valid():
             return _Found(None, _Flaw.DAMAGED, f"{path} is damaged")
         if request.check_fresh and index.content != request.trusted:
             paths = dict(enumerate(request.paths))
@@ -85,13 +85,13 @@ def open_index(
     request: Request,
     *,
     force: bool = False,
-    thorough: bool = False,
+    verify: bool = False,
     cache: bool = True,
     scanner: Scanner | None = None,
 ) -> tuple[Index, bool]:
     """The index, and whether it had to be built.
 
-    `force` rescans every shard. `thorough` checks every block now, not on first use. Without `cache`,
+    `force` rescans every shard. `verify` checks every block now, not on first use. Without `cache`,
     only the places beside the data will do.
     """
     beside, cached = naming.places(request)
@@ -103,7 +103,7 @@ def open_index(
         found: dict[str, _Found] = {}
         for path in places:
             found[path] = (
-                _Found(None, free=_may_replace(request, path)) if force else _inspect(request, path, thorough)
+                _Found(None, free=_may_replace(request, path)) if force else _inspect(request, path, verify)
             )
             if (index := found[path].usable) is not None:
                 # A newer edition may know of a change in a shard's middle, which the look at it cannot see.
@@ -113,7 +113,7 @@ def open_index(
                     if fetched:
                         retention.remove_older_copies(request, path)
                     return index, False
-                return open_index(request, thorough=thorough, cache=cache, scanner=scanner)
+                return open_index(request, verify=verify, cache=cache, scanner=scanner)
         if unfetched:
             url = unfetched.pop(0)
             damaged = found[cached_copy(url)].flaw is _Flaw.DAMAGED
@@ -121,8 +121,8 @@ def open_index(
             fetched = True
             continue
         if request.build == "never" and not force:
-            way = _without_building(request, found, thorough)
-            return (way, False) if isinstance(way, Index) else open_index(way, thorough=thorough)
+            way = _without_building(request, found, verify)
+            return (way, False) if isinstance(way, Index) else open_index(way, verify=verify)
         taken = {*refused, *naming.read_only_places(request)}
         target = next((path for path in places if found[path].free and path not in taken), None)
         if target is None:
@@ -130,7 +130,7 @@ def open_index(
         try:
             if target in cached or target == request.index_file:
                 os.makedirs(os.path.dirname(target), exist_ok=True)
-            if built := _build_once(request, target, force, thorough, scanner):
+            if built := _build_once(request, target, force, verify, scanner):
                 return built, True
         except OSError as error:
             if request.trusted and error.errno == errno.ENOENT and error.filename in request.texts:
@@ -142,14 +142,14 @@ def open_index(
             refused[target] = error
 
 
-def _without_building(request: Request, found: dict[str, _Found], thorough: bool) -> Index | Request:
+def _without_building(request: Request, found: dict[str, _Found], verify: bool) -> Index | Request:
     """Find an index under another name, or a superseded one to make again without a scan. Otherwise raise."""
     # An index for another key has a name of its own if the usual one was taken.
     for path, folder in naming.relatives(request):
         if path not in found and folder == request.paths[0].folder:
             index = retention.try_open(path)
             if index is not None and index.names == request.names:
-                found[path] = _inspect(request, path, thorough)
+                found[path] = _inspect(request, path, verify)
                 if usable := found[path].usable:
                     return usable
     earlier = retention.as_superseded(request)
@@ -166,14 +166,14 @@ def publish_index(request: Request, force: bool, scanner: Scanner | None) -> tup
     """See that a whole, fresh index lies beside the data or at `index_file`. Also returns where that is."""
     urls = naming.published_places(request)
     if not urls:
-        index, built = open_index(request, force=force, thorough=True, cache=False, scanner=scanner)
+        index, built = open_index(request, force=force, verify=True, cache=False, scanner=scanner)
         return index, built, index.path
     # An index that is published under a name without the prefix is kept up to date there.
     older = [url for url in urls[2:] if published.fetch(url, again=True) not in (None, published.FOREIGN)]
     for url in older + urls[:2]:
         edition = published.fetch(url, again=True)
         if edition is None or (edition != published.FOREIGN and _may_replace(request, cached_copy(url))):
-            index, built = open_index(request, force=force, thorough=True, scanner=scanner)
+            index, built = open_index(request, force=force, verify=True, scanner=scanner)
             if published.edition(local(index.path)) == edition:
                 return index, built, url.text
             try:
@@ -197,27 +197,27 @@ def _superseded(url: Location) -> bool:
     return published.edition(local(cached_copy(url))) != before
 
 
-def _inspect_alone(request: Request, path: str, thorough: bool) -> _Found:
+def _inspect_alone(request: Request, path: str, verify: bool) -> _Found:
     """Judge the index file, whatever the state of its data."""
-    return _inspect(replace(request, check_fresh=False, on_corrupt="skip"), path, thorough)
+    return _inspect(replace(request, check_fresh=False, on_corrupt="skip"), path, verify)
 
 
 def _is_damaged(request: Request, path: str) -> bool:
-    return _inspect_alone(request, path, thorough=True).flaw is _Flaw.DAMAGED
+    return _inspect_alone(request, path, verify=True).flaw is _Flaw.DAMAGED
 
 
 def _may_replace(request: Request, path: str) -> bool:
-    return _inspect_alone(request, path, thorough=False).free
+    return _inspect_alone(request, path, verify=False).free
 
 
 def _build_once(
-    request: Request, path: str, force: bool, thorough: bool, scanner: Scanner | None
+    request: Request, path: str, force: bool, verify: bool, scanner: Scanner | None
 ) -> Index | None:
     """Build the index at `path`. None if another process got there first."""
     with try_lock(path) as mine:
         if not mine or not _may_replace(request, path):
             return None
-        if not force and _inspect(request, path, thorough).usable is not None:
+        if not force and _inspect(request, path, verify).usable is not None:
             return None
         build_index(request, path, not force, scanner)
         try:

@@ -102,4 +102,4 @@ def summarize(
     try:
         return _summary(request, *open_index(request), key_rule)
     except _core.IndexFault:
-        return _summary(request, *open_index(request, thorough=True), key_rule)
+        return _summary(request, *open_index(request, verify=True), key_rule)

@@ -129,7 +129,9 @@ class Request:
                 if (
                     tuple(
                         resolve(
-                            locate_absolute(pattern, credentials_from=self.paths[0]), look=False, quiet=True
+                            locate_absolute(pattern, credentials_from=self.paths[0]),
+                            check_content=False,
+                            quiet=True,
                         ).paths
                     )
                     == self.paths

@@ -70,7 +70,7 @@ class _Resolver:
 
     wanted: Format | None
     recursive: bool
-    look: bool
+    check_content: bool
     several: bool  # Whether there are several inputs.
     listed: list[Location] = field(default_factory=list)  # The shards that were found rather than named.
     globs: set[str] = field(default_factory=set)  # What their names had to match.
@@ -84,7 +84,7 @@ class _Resolver:
         """Return the shards of a listing, whose files' names match `glob`."""
         # A broken link with a data name is a missing shard, and must not go unnoticed.
         files = found.files + [file for file in found.irregular if has_data_name(file.name)]
-        chosen = selection.select(files, self.wanted, self.look, glob)
+        chosen = selection.select(files, self.wanted, self.check_content, glob)
         self.unread += chosen.unread
         self.doubled += chosen.doubled
         self.unreadable += found.unreadable
@@ -133,8 +133,8 @@ class _Resolver:
                 yield given.with_path(shard + query)
 
     def one(self, given: Location) -> Iterator[Location]:
-        # Checking each of many names is slow for remote files, and `look=False` forbids it.
-        trusts_names = not (self.look and given.store.is_mounted)
+        # Checking each of many names is slow for remote files, and `check_content=False` forbids it.
+        trusts_names = not (self.check_content and given.store.is_mounted)
         for number, each in enumerate(self.expand(given), 1):
             kind: str | None
             if each.is_pattern:
@@ -189,7 +189,7 @@ class _Resolver:
             yield from itertools.islice(numbering.mixtures(sets), 5)
 
 
-def _common_format(paths: list[Location], look: bool) -> Format:
+def _common_format(paths: list[Location], check_content: bool) -> Format:
     """The format of the first file that has one. Only files whose names say otherwise are looked at too."""
     first: tuple[Location, Format] | None = None
     for path in paths:
@@ -197,7 +197,7 @@ def _common_format(paths: list[Location], look: bool) -> Format:
         if first and found in (None, first[1]):
             continue
         mounted = path.store.is_mounted
-        if ((look and mounted) or not found or first) and (not mounted or path.is_file()):
+        if ((check_content and mounted) or not found or first) and (not mounted or path.is_file()):
             kind = sniff(path)
             require(path.text, kind, found if kind.other else None)
             found = kind.format or (None if kind.empty else found)
@@ -223,7 +223,7 @@ def resolve(
     format: Format | None = None,
     *,
     recursive: bool = False,
-    look: bool = True,
+    check_content: bool = True,
     mixed: bool = False,
     quiet: bool = False,
     fs: Any = None,
@@ -233,13 +233,13 @@ def resolve(
 
     Folders and globs give only files of `format`; with None, a mix of formats is refused, unless
     `mixed` leaves it to the caller to tell each file's.
-    `look=False` believes every name that tells a format, to spare opening the files.
+    `check_content=False` believes every name that tells a format, to spare opening the files.
 
     One warning names what looks like data and is left out, unless `quiet`. It also covers incomplete and
     mixed sets, except with `mixed`, whose callers check files and do not read them as one dataset.
     """
     given = locate_all(as_list(inputs), fs, storage_options)
-    resolver = _Resolver(format, recursive, look, len(given) > 1)
+    resolver = _Resolver(format, recursive, check_content, len(given) > 1)
     found = [path.absolute() for each in given for path in resolver.one(each)]
     paths = list({path.text: path for path in found}.values())
     if len(paths) < len({path.path for path in found}):
@@ -254,7 +254,7 @@ def resolve(
         paths = [path for path in paths if path.text not in repeated]
         resolver.listed = [p for p in dict.fromkeys(resolver.listed) if p.absolute().text not in repeated]
     refuse_parts(paths)
-    files = Files(paths, format or ("tfrecord" if mixed else _common_format(paths, look)))
+    files = Files(paths, format or ("tfrecord" if mixed else _common_format(paths, check_content)))
     if not quiet and (message := " ".join(resolver.concerns(paths, as_dataset=not mixed))):
         warn(message)
     return files

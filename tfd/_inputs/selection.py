@@ -121,12 +121,12 @@ def _is_never_data(name: str) -> bool:
     return name.startswith("._") or name in (".DS_Store", "_SUCCESS") or bool(_NEVER_DATA.search(name))
 
 
-def is_data(path: Location, wanted: Format | None, look: bool) -> bool:
-    """Return whether a file is a shard, judged without its neighbours. `look=False` trusts data names."""
-    return not _LEFTOVER.search(path.name) and _holds(path, wanted, look)
+def is_data(path: Location, wanted: Format | None, check_content: bool) -> bool:
+    """Return whether a file is a shard, judged without its neighbours. `check_content=False` trusts data names."""
+    return not _LEFTOVER.search(path.name) and _holds(path, wanted, check_content)
 
 
-def _holds(path: Location, wanted: Format | None, look: bool) -> bool:
+def _holds(path: Location, wanted: Format | None, check_content: bool) -> bool:
     name = path.name
     if _is_never_data(name):
         return False
@@ -134,7 +134,9 @@ def _holds(path: Location, wanted: Format | None, look: bool) -> bool:
     if named and wanted in (None, named):
         return True  # If its content is wrong, reading it says so.
     numbered = not named and is_numbered(name)
-    if not (look and path.store.is_mounted) and (named or numbered):  # A request for each would be slow.
+    if not (check_content and path.store.is_mounted) and (
+        named or numbered
+    ):  # A request for each would be slow.
         return numbered
     content = sniff(path).format
     return numbered if content is None else wanted in (None, content)
@@ -159,7 +161,9 @@ def leftovers(paths: Iterable[str], present: Mapping[str, Location]) -> dict[str
     return found | {part.text: whole for part, whole in parts_among(rest).items() if whole in present}
 
 
-def select(found: Iterable[Location], wanted: Format | None, look: bool, pattern: str = "") -> Selection:
+def select(
+    found: Iterable[Location], wanted: Format | None, check_content: bool, pattern: str = ""
+) -> Selection:
     """Sort the files that a folder holds, or that the glob `pattern` matches, into shards and others."""
     present = {location.text: location for location in found}
     files = sorted(present)
@@ -171,7 +175,7 @@ def select(found: Iterable[Location], wanted: Format | None, look: bool, pattern
     # A glob such as `*.bak` asks for what is otherwise left out.
     copies = {} if _LEFTOVER.search(pattern) else leftovers(undecided, present)
     candidates = [path for path in undecided if path not in copies]
-    judge = functools.partial(_holds, wanted=wanted, look=look)
+    judge = functools.partial(_holds, wanted=wanted, check_content=check_content)
     locations = [present[path] for path in candidates]
     verdicts = list(ordered_map(judge, locations, executor_for(locations)))
     shards.update(itertools.compress(candidates, verdicts))

@@ -110,14 +110,14 @@ class Table:
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (type(self), self.request, self.access, self.content, self._versions, self.skipped)
 
-    def open(self, force: bool = False, thorough: bool = False) -> dict[str, Any]:
+    def open(self, force: bool = False, verify: bool = False) -> dict[str, Any]:
         """Open or build the index, and return the attributes that `close` drops."""
         if force:
             self._versions = None
         try:
-            return self._use(open_index(self.request, force=force, thorough=thorough)[0])
+            return self._use(open_index(self.request, force=force, verify=verify)[0])
         except _core.IndexFault:
-            return self._use(open_index(self.request, thorough=True)[0])
+            return self._use(open_index(self.request, verify=True)[0])
         except FileNotFoundError as error:
             if self.content is None or error.filename not in self.request.texts:
                 raise
@@ -215,7 +215,7 @@ class Table:
         if self._recoveries > _RECOVERIES:
             command = self.request.command("--force")
             raise StaleIndexError(f"{self.index_file} is damaged. Rebuild it with: {command}") from None
-        return self.open(thorough=True)["reader"]
+        return self.open(verify=True)["reader"]
 
     def _out_of_memory(self) -> OutOfMemory:
         """The kernel does not say which allocation failed, so this names the likeliest cause."""

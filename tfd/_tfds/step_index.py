@@ -56,20 +56,20 @@ class StepIndex:
         vars(self).update(state)
         self._open()
 
-    def _open(self, thorough: bool = False) -> None:
+    def _open(self, verify: bool = False) -> None:
         sizes = [(leaf.key, item_size(leaf.feature), len(leaf.outer)) for leaf in self._leaves]
         recipe = json.dumps([VERSION, list(self._dtypes.items()), sizes])
         try:
             self._file = open_companion(
-                self.table.request, self.table.index, "steps", recipe, self._write, thorough
+                self.table.request, self.table.index, "steps", recipe, self._write, verify
             )
-            self._frames = _core.Frames(self._file.map, self._file.place("frames"), len(self._columns))
+            self._frames = _core.Frames(self._file.map, self._file.span("frames"), len(self._columns))
             # Where each episode's steps start, then the total.
             self.starts: Positions = self._file.array("episodes", "<i8", 0, len(self.table) + 1).copy()
         except _core.IndexFault:
-            if thorough:
+            if verify:
                 raise
-            self._open(thorough=True)
+            self._open(verify=True)
 
     def read(self, key: str, episodes: Positions, steps: Positions, views: bool) -> Stored:
         """One stored key's values at some steps, numbered through all episodes."""
@@ -82,7 +82,7 @@ class StepIndex:
                     *self._frames.read(table.reader.itself(), episodes, steps, column, kind, not views)
                 )
             except _core.IndexFault:
-                self._open(thorough=True)
+                self._open(verify=True)
                 raise
 
         return read(self.table)

@@ -118,7 +118,7 @@ def existing_index(request: Request, problems: list[Problem]) -> Index | None:
             index = Index(path)
             if not index.is_for(request):
                 raise ForeignFile("it is for other files or another key")
-            if index.file.is_sound():
+            if index.file.is_valid():
                 return index
         except (ForeignFile, OSError) as error:
             if path == request.index_file:
