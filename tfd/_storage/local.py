@@ -54,6 +54,9 @@ class LocalStore(Store):
     def connect(self) -> None:
         pass
 
+    def prepare_for_exit(self) -> None:
+        pass
+
     def scrub(self, text: str, location: Location) -> str:
         return text
 

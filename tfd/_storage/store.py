@@ -128,6 +128,9 @@ class Store(Protocol):
     def connect(self) -> None:
         """Raise now if a package is missing or an option is wrong. Other calls do it when they need to."""
 
+    def prepare_for_exit(self) -> None:
+        """Keep requests working in an exit handler, where Python's thread pools take no more tasks."""
+
     def scrub(self, text: str, location: Location) -> str:
         """Take credentials out of another library's message about a file."""
 

@@ -9,6 +9,7 @@ import os
 import pickle
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from tfd._storage.remote.http import HttpFile
@@ -38,6 +39,15 @@ _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "
 _PACKAGES |= {"http": "aiohttp", "https": "aiohttp", "az": "adlfs", "abfs": "adlfs", "sftp": "paramiko"}
 # These have no real folders, and show an upload only once it is whole.
 _OBJECT_STORES = {"s3", "gs", "gcs", "az", "abfs", "oss", "hf", "http", "https"}
+
+
+class _InlineExecutor(ThreadPoolExecutor):
+    """Runs each task on the calling thread. asyncio accepts only subclasses of `ThreadPoolExecutor`."""
+
+    def submit(self, function: Callable[..., _T], /, *arguments: Any, **options: Any) -> Future[_T]:
+        future: Future[_T] = Future()
+        future.set_result(function(*arguments, **options))
+        return future
 
 
 class FsspecStore(Store):
@@ -124,6 +134,10 @@ class FsspecStore(Store):
 
     def connect(self) -> None:
         self.fs  # noqa: B018
+
+    def prepare_for_exit(self) -> None:
+        if self.fs.async_impl:  # Its event loop resolves host names on a thread pool.
+            self.fs.loop.set_default_executor(_InlineExecutor())
 
     def open(self, location: Location) -> File:
         return (S3File if hasattr(type(self.fs), "_call_s3") else ObjectFile)(self, location)
