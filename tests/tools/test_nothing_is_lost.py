@@ -385,9 +385,11 @@ def test_an_unclosed_writer_of_a_failed_task_keeps_the_older_data(tmp_path, runn
         (tmp_path / f"{kind}-{fail}").mkdir()
         with getattr(tfd, kind)(tmp_path / f"{kind}-{fail}" / "s.tfrecord") as writer:
             writer.write(b"old")
-    assert "older data kept" in support.run_python(UNCLOSED, tmp_path, runner).stderr
+    stderr = support.run_python(UNCLOSED, tmp_path, runner).stderr
+    assert "older data kept" in stderr
     for kind, fail in cases:
-        assert list(tfd.read_records(tmp_path / f"{kind}-{fail}")) == [b"old" if fail else b"new"], (
-            kind,
-            fail,
-        )
+        folder = tmp_path / f"{kind}-{fail}"
+        assert list(tfd.read_records(folder)) == [b"old"]
+        (kept,) = folder.glob(".s.*")
+        assert str(kept) in stderr
+        assert (kept / "00000.tfd-tmp" if kept.is_dir() else kept).read_bytes() == support.frame(b"new")

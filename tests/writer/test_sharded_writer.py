@@ -1,6 +1,7 @@
 import errno
 import os
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -109,9 +110,12 @@ def test_a_failed_rename_brings_the_earlier_run_back(tmp_path):
     before = snapshot(tmp_path)
     obstacle = tmp_path / "s-00001-of-00002.tfrecord"
     obstacle.mkdir()
-    with pytest.raises(IsADirectoryError):
+    with pytest.raises(IsADirectoryError) as caught:
         write(tmp_path / "s", 2, max_records=1)
     obstacle.rmdir()
+    (kept,) = tmp_path.glob(".s.*")
+    assert str(kept) in str(caught.value) and sorted(snapshot(kept)) == ["00000.tfd-tmp", "00001.tfd-tmp"]
+    shutil.rmtree(kept)
     assert snapshot(tmp_path) == before
 
 

@@ -14,10 +14,9 @@ from typing import TYPE_CHECKING, BinaryIO
 from tfd._storage.local import local
 from tfd._storage.store import Location, temp_name
 from tfd._util.fork import reset_after_fork
+from tfd._util.resources import Publishing
 
 if TYPE_CHECKING:
-    from types import TracebackType
-
     from _typeshed import ReadableBuffer
 
 _STANDARD_STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2}
@@ -25,7 +24,7 @@ _DESCRIPTOR = re.compile(r"/(?:dev|proc/self)/fd/(\d{1,9})")
 
 
 def _naming(path: str, error: OSError) -> OSError:
-    """Return the same failure, told about `path`."""
+    """Return the same error, naming `path`."""
     return OSError(error.errno, error.strerror, str(path))
 
 
@@ -81,7 +80,29 @@ def open_in_place(path: str) -> BinaryIO:
     return io.BufferedWriter(OwnedFile(descriptor, "wb", path))
 
 
-class AtomicFile:
+def require_rename(location: Location) -> None:
+    """Raise before the writing if `location` is on a mount that cannot rename, such as Mountpoint for S3."""
+    if not location.store.is_mounted or is_stream(location):
+        return
+    folder = os.path.dirname(location.resolved().path)
+    before, after = (os.path.join(folder, temp_name("probe")) for _ in range(2))
+    try:
+        open(before, "xb").close()
+    except OSError:
+        return  # Creating the output gives the better error.
+    try:
+        os.replace(before, after)
+    except OSError as error:
+        problem = f"This file system cannot rename files ({error.strerror}), which tfd needs to publish one"
+        advice = "Write to another folder or, for a mounted bucket, to its URL"
+        raise OSError(error.errno, f"{problem}. {advice}", location.text) from None
+    finally:
+        for path in before, after:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+
+class AtomicFile(Publishing):
     """A file that appears under `path` only when it is committed.
 
     Write to `file`, then call `commit()` or `discard()`. A `with` block commits, unless it ends in an
@@ -105,12 +126,12 @@ class AtomicFile:
         self.path, self.replace = location.text, replace
         self._sync = sync and not remote
         self._pid = os.getpid()
-        self._target = location.resolved()
+        self.target = location.resolved()
         if remote and not location.name:
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), self.path)
         location.store.connect()  # A missing package is better found before all the writing.
-        folder = tempfile.gettempdir() if remote else os.path.dirname(self._target.path)
-        self.temp_path = os.path.join(folder, temp_name(self._target.name))
+        folder = tempfile.gettempdir() if remote else os.path.dirname(self.target.path)
+        self.temp_path = os.path.join(folder, temp_name(self.target.name))
         on_disk = self.temp_path if remote else self.path  # What a full disk's error should name.
         try:
             permissions = None if remote else _permissions_to_keep(self.path)
@@ -138,9 +159,9 @@ class AtomicFile:
             if self._sync:
                 sync_path(self.temp_path)
             self.file.close()
-            self._target.store.put(self.temp_path, self._target, self.replace)
+            self.target.store.put(self.temp_path, self.target, self.replace)
             if self._sync:
-                sync_path(os.path.dirname(self._target.path))
+                sync_path(os.path.dirname(self.target.path))
         except OSError as error:
             raise _naming(self.path, error) from None
         finally:
@@ -159,16 +180,7 @@ class AtomicFile:
     def _is_ours(self) -> bool:
         return self._pending and self._pid == os.getpid()
 
-    def __enter__(self) -> AtomicFile:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        if kind is None:
-            self.commit()
-        else:
-            self.discard()
+    close, abort = commit, discard
 
     def __del__(self) -> None:
         self.discard()

@@ -20,7 +20,7 @@ from tfd._index.container import ForeignFile
 from tfd._index.layout import Index, table_prefix
 from tfd._index.request import Request
 from tfd._inputs.resolve import Files, resolve
-from tfd._storage.atomic import is_stream
+from tfd._storage.atomic import is_stream, require_rename
 from tfd._storage.damage import Damage
 from tfd._storage.locate import PathLike, locate, locate_absolute
 from tfd._storage.outputs import writing
@@ -83,6 +83,7 @@ def repair(
     )
     if not overwrite and not is_stream(target) and target.is_file():
         raise exists
+    require_rename(target)
     format, size = format_of(source), source.stat().size
     report, found = Report(files=1, bytes=size), _Findings(indexed_extents(source, format))
     try:

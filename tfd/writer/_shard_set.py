@@ -1,4 +1,4 @@
-"""The files of a sharded dataset: hidden while they are written, then put in the place of an older set."""
+"""The files of a sharded dataset: hidden while they are written, then swapped with an older set."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from tfd._core import FrameBuffer
 from tfd._index import prebuild, published
-from tfd._storage.atomic import sync_path
+from tfd._storage.atomic import require_rename, sync_path
 from tfd._storage.local import local
 from tfd._storage.outputs import locked
 from tfd._storage.store import TEMP_SUFFIX, Location, temp_name
@@ -55,6 +55,7 @@ class ShardSet:
         self._staging.store.make_folder(self._staging)
         self._disposable: list[Location] = []  # The new shards, and once they are published, the old ones.
         try:
+            require_rename(self._folder.child(self._stem + _SUFFIXES[None]))
             self._open_shard()
         except BaseException:
             self._clean_up()
@@ -64,11 +65,11 @@ class ShardSet:
     def closed(self) -> bool:
         return self._ended or self._pid != os.getpid()
 
-    def _staged(self, name: object) -> Location:
+    def _staged(self, name: str) -> Location:
         return self._staging.child(f"{name}{TEMP_SUFFIX}")
 
     def _open_shard(self) -> None:
-        frames, staged = FrameBuffer(), self._staged(len(self._disposable))
+        frames, staged = FrameBuffer(), self._staged(f"{len(self._disposable):05d}")
         self._disposable.append(staged)
         self.sink = Sink(
             staged,
@@ -90,8 +91,14 @@ class ShardSet:
             return
         try:
             self.sink.close()
-            with locked(self._folder):  # Or two sets could mix.
-                self._publish()
+            try:
+                with locked(self._folder):  # Or two sets could mix.
+                    self._publish()
+            except OSError as error:
+                message = f"{error.strerror or error}".rstrip(".") + f". {self.set_aside()}"
+                raise (
+                    OSError(error.errno, message, error.filename) if error.errno else OSError(message)
+                ) from None
         finally:
             self.abort()
         self._remove_old_indexes()
@@ -111,8 +118,25 @@ class ShardSet:
             self._each(_remove_if_there, self._disposable)
             self._staging.store.remove_folder(self._staging)
 
-    def has_older_set(self) -> bool:
-        return bool(self._named(ANY_SHARD))
+    def would_replace(self) -> bool:
+        """Return whether closing might replace a shard."""
+        try:
+            return bool(self._named(ANY_SHARD)) if self._store.can_list else self._target(0).is_file()
+        except OSError:
+            return True
+
+    def set_aside(self) -> str:
+        """End without deleting a shard, and return a sentence that says where they are."""
+        self.sink.close()
+        self._ended = True
+        return (
+            f"Every unpublished shard is kept in {self._staging}, "
+            f"where {self._disposable[0].name} is {self._target(0).name}, and so on."
+        )
+
+    def _target(self, shard: int) -> Location:
+        count, suffix = len(self._disposable), _SUFFIXES[self._compression]
+        return self._folder.child(f"{self._stem}-{shard:05d}-of-{count:05d}{suffix}")
 
     def _named(self, pattern: str) -> list[re.Match[str]]:
         """Match the names in the folder that start with the prefix."""
@@ -132,9 +156,7 @@ class ShardSet:
         list(ordered_map(step, items, threads, interruptible=False))
 
     def _publish(self) -> None:
-        staged, suffix = list(self._disposable), _SUFFIXES[self._compression]
-        names = [f"{self._stem}-{n:05d}-of-{len(staged):05d}{suffix}" for n in range(len(staged))]
-        coming = list(zip(staged, map(self._folder.child, names), strict=True))
+        coming = [(staged, self._target(shard)) for shard, staged in enumerate(self._disposable)]
         if self._store.can_list:
             old = [(self._folder.child(match[0]), self._staged(match[0])) for match in self._named(ANY_SHARD)]
             self._swap(old, coming)
@@ -154,12 +176,19 @@ class ShardSet:
             all_left = True
             self._each(lambda pair: self._store.move(*pair), coming)
         except BaseException:
-            # If undoing fails too, the old shards stay in the hidden folder: they are not disposable.
-            self._each(_remove_if_there, [target for _, target in coming] if all_left else [])
-            for home, parked in leaving:
-                if parked.is_file():
-                    self._store.move(parked, home)
+            with contextlib.suppress(OSError):  # What cannot be moved back stays where it is.
+                self._each(self._move_back, coming if all_left else [])
+                self._each(self._move_back, leaving)
             raise
+
+    def _move_back(self, move: tuple[Location, Location]) -> None:
+        """Undo a move, which may not have begun, or may have made its copy and not removed the source."""
+        source, target = move
+        if source.is_file():
+            _remove_if_there(target)
+        else:
+            with contextlib.suppress(FileNotFoundError):  # The source is a broken link that never moved.
+                self._store.move(target, source)
 
     def _remove_old_indexes(self) -> None:
         """Remove our indexes of exactly an older set. One that covers other files as well stays."""

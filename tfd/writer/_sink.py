@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, Protocol
 
 from tfd._compression.codecs import CODECS, UNREAD_SUFFIXES, codec_of, compression_name, suffix_of
-from tfd._storage.atomic import AtomicFile, is_stream, open_in_place
-from tfd._storage.store import Location
+from tfd._storage.atomic import AtomicFile, is_stream, open_in_place, require_rename
+from tfd._storage.store import Location, temp_name
 from tfd._util.fork import reset_after_fork
 from tfd.errors import InputError
 
@@ -68,6 +68,8 @@ class Sink:
         if not (atomic or location.store.is_mounted):
             raise InputError(f"{self.path}: a remote file cannot be written in place; leave out atomic=False")
         atomic = atomic and opener is None and not is_stream(location)
+        if atomic:
+            require_rename(location)
         self._atomic = AtomicFile(location, sync=sync) if atomic else None
         self._file: BinaryIO = (
             self._atomic.file if self._atomic else opener() if opener else open_in_place(self.path)
@@ -122,6 +124,18 @@ class Sink:
                 with contextlib.suppress(OSError):
                     self.close()
 
+    def would_replace(self) -> bool:
+        """Return whether closing would replace a file."""
+        return self._atomic is not None and self._atomic.target.is_file()
+
+    def set_aside(self) -> str:
+        """Finish the file under a hidden name, and return a sentence that says where."""
+        assert self._atomic is not None
+        target = self._atomic.target
+        self._atomic.target = target.sibling(temp_name(target.name, ".unclosed"))
+        self.close()
+        return f"What it wrote is in {self._atomic.target}."
+
     def refusal(self) -> Exception:
         """Return the exception that says why nothing more can be written."""
         if self._pid != os.getpid():
@@ -134,7 +148,7 @@ class Sink:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
-        """Take turns with other threads. Any exception may have lost bytes, so it ends the file."""
+        """Hold the lock for a write. Any exception may have lost bytes, so it ends the file."""
         with self._lock:
             if self._busy:
                 raise RuntimeError(f"{self.path}: a signal handler used the writer in the middle of a write")
@@ -186,7 +200,7 @@ class Sink:
 
 
 def _abandon(file: Any) -> None:
-    """Close `file`. If it is a command or an upload, call it off, so that it is not taken for complete."""
+    """Close `file`. If it is a command or an upload, cancel it, so that it is not taken for complete."""
     getattr(file, "discard", file.close)()
     with contextlib.suppress(AttributeError):
         file.closed = True  # Or a file of fsspec's finishes its upload when it is collected.

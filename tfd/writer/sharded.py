@@ -39,6 +39,10 @@ class ShardedWriter(Publishing):
         sync: Make `close()` wait until the data is on the disk.
         fs: An fsspec file system to write to.
         storage_options: What fsspec needs to open the URL.
+
+    Raises:
+        InputError: The prefix is a folder, or a limit or the compression is invalid.
+        OSError: The folder cannot be written, or its file system cannot rename files.
     """
 
     def __init__(
@@ -65,7 +69,7 @@ class ShardedWriter(Publishing):
         self._lock = threading.RLock()
         self._failure: OSError | None = None
         self._shards = ShardSet(prefix, compression, compression_level, sync, index, key)
-        settle_when_dropped(self, self._shards, self._shards.has_older_set)
+        settle_when_dropped(self, self._shards)
 
     def _limit(self, name: str, given: float | None) -> int:
         if given is None:
@@ -108,16 +112,20 @@ class ShardedWriter(Publishing):
             self._check_open()
             while row < batch.count:
                 stop = min(batch.count, row + self._max_records - self._records)
-                room = max(self._max_bytes - self._bytes, 0)
-                frames, end = batch.frames(row, stop, min(room, DRAIN_BYTES), True)
-                if end == row or (self._records and len(frames) > room):
+                space = max(self._max_bytes - self._bytes, 0)
+                frames, end = batch.frames(row, stop, min(space, DRAIN_BYTES), True)
+                if end == row or (self._records and len(frames) > space):
                     self._next_shard()
                 else:
                     self._added(end - row, len(frames), self._shards.frames.extend(frames))
                     row = end
 
     def close(self) -> None:
-        """Publish and index the shards. Raises `OSError` if that, or an earlier write, failed."""
+        """Publish and index the shards.
+
+        Raises:
+            OSError: A write failed. Or publishing did: the shards are then kept, and the message says where.
+        """
         if not self.closed:
             with self._lock:
                 self._shards.close()

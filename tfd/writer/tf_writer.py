@@ -34,6 +34,10 @@ class TFRecordWriter(Publishing):
         sync: Make `flush()` and `close()` wait until the data is on the disk.
         fs: An fsspec file system to write to.
         storage_options: What fsspec needs to open the URL.
+
+    Raises:
+        InputError: The compression or its level cannot be written, or a URL has `atomic=False`.
+        OSError: The file cannot be created, or its file system cannot rename it.
     """
 
     def __init__(
@@ -60,7 +64,7 @@ class TFRecordWriter(Publishing):
             atomic=atomic,
             sync=sync,
         )
-        settle_when_dropped(self, self._sink, None if atomic else lambda: False)
+        settle_when_dropped(self, self._sink)
 
     @property
     def path(self) -> str:

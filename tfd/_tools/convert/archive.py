@@ -21,7 +21,7 @@ from tfd._formats.tar.archive import OnProgress
 from tfd._formats.tar.listing import KeyRule
 from tfd._read.scan.records import read_records
 from tfd._storage import outputs
-from tfd._storage.atomic import AtomicFile, sync_path
+from tfd._storage.atomic import AtomicFile, require_rename, sync_path
 from tfd._storage.remote.objects import version_of
 from tfd._storage.store import Location
 from tfd._tools.convert import receipt
@@ -185,6 +185,7 @@ def _write(
     """Write and publish the output. Return its number of records, and the backup of what it replaced."""
     if folder := _scratch(job.output):
         os.makedirs(folder, exist_ok=True)
+    require_rename(job.output)
     count, backup, frames = 0, None, FrameBuffer()
     with (
         AtomicFile(job.output, sync=job.delete, replace=False) as output,
