@@ -29,7 +29,9 @@ def test_readers(bucket, tmp_path):
     remote.check_tfrecord_readers(bucket.put, "", **options)
     remote.check_tar_readers(bucket.put, ".gz", **options)
     remote.check_tfds(bucket.put, tmp_path / "robot", **options)
-    assert all("AKIAOTHER" in request.headers["authorization"] for request in bucket.requests)
+    assert all(
+        "AKIAOTHER" in request.headers.get("authorization", request.query) for request in bucket.requests
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -90,7 +92,7 @@ def test_failures_are_told_apart_without_credentials(bucket, caplog):
     dataset = tfd.Dataset(bucket.put("a.tfrecord", shard()), storage_options=bucket.options)
     shown = repr(dataset)
     for status, kind, tries in [
-        (403, PermissionError, 1),
+        (403, PermissionError, 3),  # The signed URL, a new one, and s3fs itself.
         (404, FileNotFoundError, 1),
         (500, ConnectionError, 6),
     ]:

@@ -35,7 +35,8 @@ def index_of(folder, data):
 
 
 def downloads(server):
-    return sum(r.path == "a.index" and r.headers["range"].endswith("-") for r in server.requests)
+    """A download goes on from the first KiB, which is also read to learn the size."""
+    return sum(r.path == "a.index" and r.start == 1024 for r in server.requests)
 
 
 @pytest.mark.parametrize("check", [remote.check_tfrecord_readers, remote.check_tar_readers])
@@ -96,7 +97,7 @@ def test_a_dropped_stream_resumes_at_its_byte(server, pack):
     url = server.add("a.tfrecord", pack(framed(noise())))
     server.drops = [200_000]
     assert list(tfd.read_records(url, on_corrupt="skip")) == noise()
-    assert server.requests[-1].start == 200_000
+    assert 200_000 in [request.start for request in server.requests]
 
 
 def test_a_dropped_record_resumes_at_its_byte(server):
@@ -121,7 +122,7 @@ def test_a_webdataset_takes_storage_options_and_resumes(server, tmp_path, cached
     server.drops = [200_000]
     dataset = wds.WebDataset(url, cache_dir=tmp_path if cached else None, storage_options=options)
     assert [sample["__key__"] for sample in dataset] == KEYS
-    assert server.requests[-1].start == 200_000
+    assert 200_000 in [request.start for request in server.requests]
     assert {request.headers.get("x-token") for request in server.requests} == {"sesame"}
 
 

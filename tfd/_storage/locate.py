@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Union
 
 from tfd._storage.local import local
-from tfd._storage.remote.stores import FsspecStore, HttpStore
+from tfd._storage.remote.stores import FsspecStore
+from tfd._storage.remote.web import HttpStore
 from tfd._storage.store import Location, Store
 from tfd._storage.urls import is_http, is_url, protocol_of, server_of
 from tfd.errors import InputError

@@ -89,6 +89,7 @@ class File(Closing):
     size: int | None
     version: int = 0
     version_read: int | None = None  # The version that the latest read gave, if its response told.
+    stop: int | None = None  # Where its reader means to stop, so that nothing beyond is read ahead.
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
         """Fill some of `buffer`, and return how much: 0 only at the end.

@@ -62,6 +62,7 @@ class FileStream(Stream):
         self.path = file.path
         self.size = file.size if stop is None else stop
         self.consumed = start
+        file.stop = stop
 
     def read_into(self, buffer: memoryview) -> int:
         if self.size is not None:

@@ -1,20 +1,21 @@
-"""A file on a web server, over the session of fsspec's HTTP file system.
-
-That file system's own reads hide the status and the headers, which tell whether the range was honoured and
-whether the file is still the same, and they lose what had arrived when a connection drops.
-"""
+"""A file that is read by ranged HTTP requests, from a web server or a bucket."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from tfd._storage.remote.objects import version_of
-from tfd._storage.remote.retry import HttpStatus, changed, retrying
-from tfd._storage.store import File, Location
-from tfd._util.fork import leave_to_parent
-from tfd._util.imports import require_extra
+import numpy as np
+
+from tfd._storage.remote.connections import POOL, Straggler
+from tfd._storage.remote.links import Link, Links, NeedsFsspec
+from tfd._storage.remote.objects import ObjectFile, version_of
+from tfd._storage.remote.prefetch import Prefetcher
+from tfd._storage.remote.retry import HttpStatus, changed, is_untrusted, retrying
+from tfd._storage.store import File, Location, count_io
+from tfd._util.imports import import_late
 from tfd.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,95 +24,124 @@ if TYPE_CHECKING:
 _HEAD_BYTES = 1024
 _SKIP_BYTES = 1 << 20  # Reading past this much beats a new request.
 _RANGELESS_BYTES = 64 << 20  # How deep a single read goes into a file whose server ignores ranges.
-_CONNECT_SECONDS = 30
-_SILENCE_SECONDS = 120
+_ERROR_BYTES = 4096  # How much is read of a body that is not the file's.
+_MAX_REDIRECTS = 10
+_REDIRECTS = (301, 302, 303, 307, 308)
+_CONTENT_RANGE = re.compile(r"\s*bytes (?:(\d+)-(\d+)|\*)/(\d+|\*)\s*")
 
 
-class _Body:
-    """One response. `offset` is the place in the file of its next byte, and `end` that of its end."""
+class _Response:
+    """One response. `offset` is the position in the file of its next byte, and `end` that of its end."""
 
-    def __init__(self, store: FsspecStore, url: str, start: int, stop: int | None) -> None:
-        self._store, self._url, self._pid = store, url, os.getpid()
-        self._response: Any = store.run(self._request, start, stop)
-        status, headers = self._response.status, self._response.headers
-        ranged = re.fullmatch(r"bytes (?:(\d+)-(\d+)|\*)/(\d+|\*)", headers.get("Content-Range", "").strip())
+    def __init__(self, links: Links, link: Link, start: int, stop: int | None, patience: float) -> None:
+        wanted = b"Range: bytes=%d-%s\r\n\r\n" % (start, b"" if stop is None else b"%d" % (stop - 1))
+        self._connection, self._body = POOL.send(link.route, link.request + wanted, links.timeout, patience)
+        self.status, headers = self._body.status, self._body.headers
+        ranged = _CONTENT_RANGE.fullmatch(headers.get("content-range", ""))
         self.total = int(ranged[3]) if ranged and ranged[3] != "*" else None
-        self.version = headers.get("ETag", "").removeprefix("W/") or headers.get("Last-Modified")
+        version = headers.get(links.version_header, "").removeprefix("W/") or headers.get("last-modified")
+        self.version = version_of(version) or None
         self.offset, self.end = 0, None
-        if status == 200:
-            self.total = self.end = self._response.content_length
-        elif status == 206 and ranged and ranged[1] and int(ranged[1]) <= start <= int(ranged[2]):
+        if self.status == 200:
+            self.total = self.end = self._body.length
+            self._connection.patience = None  # A repeat would have to start from the first byte.
+        elif self.status == 206 and ranged and ranged[1] and int(ranged[1]) <= start <= int(ranged[2]):
             self.offset, self.end = int(ranged[1]), int(ranged[2]) + 1
-        elif status == 416:
+            if self._body.length not in (None, self.end - self.offset):
+                self.close()
+                raise ConnectionError("the response's length is not that of its range")
+        elif self.status == 416:
+            self._finish()
             self.offset = self.end = start
             self.total, self.version = self.total if start else 0, None
         else:
+            raise HttpStatus(self.status, headers, self._finish())
+
+    def _finish(self) -> bytes:
+        """Read a short body that is not the file's, so that the connection can be used again."""
+        text = memoryview(bytearray(_ERROR_BYTES))
+        try:
+            return bytes(text[: self._receive(text)])
+        finally:
             self.close()
-            raise HttpStatus(status)
 
-    async def _request(self, start: int, stop: int | None) -> Any:
-        fs, aiohttp = self._store.fs, require_extra("aiohttp", "aiohttp", "Reading URLs")
-        options = dict(fs.kwargs)
-        wanted = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}", "Accept-Encoding": "identity"}
-        options["headers"] = {**options.get("headers", {}), **wanted}
-        if "timeout" not in fs.client_kwargs:
-            timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_SILENCE_SECONDS)
-            options.setdefault("timeout", timeout)
-        # A signed URL is already encoded, and must be sent as it is.
-        full = self._url
-        target = require_extra("yarl", "aiohttp", "Reading URLs").URL(
-            full, encoded="%" in full and " " not in full
-        )
-        return await (await fs.set_session()).get(target, auto_decompress=False, **options)
+    def _receive(self, buffer: memoryview) -> int:
+        try:
+            got = self._body.readinto(buffer)
+        except Exception as error:
+            if not isinstance(error, import_late("http.client").IncompleteRead):
+                raise
+            self._connection.failure = self._connection.failure or ConnectionResetError("a chunk was cut")
+            got = len(error.partial)
+        count_io(0, got)
+        return got
 
-    async def _take(self, size: int) -> bytes:
-        content = self._response.content
-        # Once the connection has failed, aiohttp's public calls withhold what had arrived before.
-        arrived = getattr(content, "_read_nowait", None) if content.exception() else None
-        data: bytes = (arrived and arrived(size)) or await content.read(size)
-        return data
-
-    async def _fill(self, buffer: memoryview, offset: int, done: list[int]) -> None:
-        while done[0] < len(buffer) and self.offset != self.end:
-            skipping = offset + done[0] - self.offset
-            data = await self._take(min(skipping, _SKIP_BYTES) or len(buffer) - done[0])
-            if not data and self.end is not None:
-                raise ConnectionResetError("the response ended early")
-            if not data:
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        """Fill some of `buffer` with the file's bytes from `offset`. Returns 0 at the end of the response."""
+        while self.offset != self.end:
+            skipping = offset - self.offset
+            target = np.empty(min(skipping, _SKIP_BYTES), np.uint8).data if skipping else buffer
+            target = target if self.end is None else target[: self.end - self.offset]
+            got = 0 if self._connection.failure else self._receive(target)
+            if not got and (self._connection.failure or self.end is not None):
+                raise self._connection.failure or ConnectionResetError("the response ended early")
+            if not got:
                 self.end = self.offset
-            self.offset += len(data)
+            self.offset += got
             if not skipping:
-                buffer[done[0] : done[0] + len(data)] = data
-                done[0] += len(data)
+                return got
+        return 0
 
-    def fill(self, buffer: memoryview, offset: int, done: list[int]) -> None:
-        """Go on filling `buffer`, which stands for the file from `offset`. `done` counts, even on failure."""
-        self._store.run(self._fill, buffer, offset, done)
+    def reaches(self, offset: int) -> bool:
+        """Return whether to read on to `offset`, rather than make a new request."""
+        if self._connection.pid != os.getpid():
+            return False
+        if self.status == 200:
+            return offset >= self.offset
+        return self.end is not None and self.offset <= offset < min(self.end, self.offset + _SKIP_BYTES)
 
     def close(self) -> None:
-        if self._pid != os.getpid():
-            leave_to_parent(self._response)
-        elif not (loop := self._store.fs.loop).is_closed():
-            # This keeps the connection if the whole body has come, and closes it otherwise.
-            loop.call_soon_threadsafe(self._response.release)
+        body, connection = self._body, self._connection
+        if body.closed:
+            return
+        whole = body.length == 0 or (body.chunked and body.isclosed())
+        body.close()
+        if whole and not body.will_close and connection.failure is None and connection.pid == os.getpid():
+            connection.release()
+        else:
+            connection.close()
 
 
 class HttpFile(File):
-    """Opening asks the server nothing. `read_at` is one ranged request; `read_into` keeps one running."""
+    """Opening asks the server nothing. `read_range` is one request, and `read_into` keeps several running.
 
-    def __init__(self, store: FsspecStore, location: Location) -> None:
-        self.path, self._store, self._location = location.text, store, location
-        self._facts: tuple[int | None, str | None] | None = None
+    All reads of one open file are of one version of it.
+    """
+
+    def __init__(self, store: FsspecStore, location: Location, links: Links) -> None:
+        self.path, self._store, self._location, self._links = location.text, store, location, links
+        self._seen: tuple[int | None, int | None] | None = None  # The size and version in the first response.
+        self._info: tuple[int | None, int] | None = None
         self._head = b""
-        self._stream: list[_Body] = []
+        self._has_ranges = True
+        self._stream: list[_Response] = []  # Where ranges are of no use, the one response that is read on.
+        self._prefetcher: Prefetcher | None = None
 
-    def _probe(self) -> tuple[int | None, str | None]:
-        # Not HEAD, which a signed URL does not allow.
-        if self._facts is None:
+    def _probe(self) -> tuple[int | None, int]:
+        """Return the size and version. HEAD would do, but a signed URL does not allow it."""
+        if self._info is None and self._links.gives_info:
+            self._links.forget_redirect(self._location)  # It may lead to another file by now.
             head = memoryview(bytearray(_HEAD_BYTES))
-            self._head = bytes(head[: self._read(head, 0, self._stream, bounded=True)])
-        assert self._facts is not None
-        return self._facts
+            with contextlib.suppress(NeedsFsspec):
+                self._head = bytes(head[: self._read(head, 0, self._stream, bounded=True)])
+                assert self._seen is not None
+                self._info = self._seen[0], self._seen[1] or 0
+            if self._has_ranges:
+                self._close_stream()
+        if self._info is None:
+            with ObjectFile(self._store, self._location) as file:
+                self._info = file.size, file.version
+        return self._info
 
     @property
     def size(self) -> int | None:  # type: ignore[override]
@@ -119,78 +149,132 @@ class HttpFile(File):
 
     @property
     def version(self) -> int:  # type: ignore[override]
-        return version_of(self._probe()[1])
+        return self._probe()[1]
 
-    def _open(self, start: int, stop: int | None) -> _Body:
-        body = _Body(self._store, self._location.path, start, stop)
-        known, found = self._facts, (body.total, body.version)
-        self._facts, self.version_read = known or found, version_of(body.version) or None
-        if known and any(
+    def _request(self, start: int, stop: int | None, patience: float) -> _Response:
+        """Make a request. Follow redirects, and replace a link that has expired."""
+        links, location = self._links, self._location
+        link = links.cached(location)
+        may_be_old, learned = link is not None and link.may_expire, False
+        for _ in range(_MAX_REDIRECTS):
+            link = link or links.make(location)
+            try:
+                return _Response(links, link, start, stop, patience)
+            except HttpStatus as answer:
+                if answer.status in _REDIRECTS and (target := answer.headers.get("location")):
+                    link = links.redirect(location, link, target, answer.headers.get_all("set-cookie", []))
+                    continue
+                if answer.is_temporary:
+                    raise
+                links.forget(location)
+                if not learned and links.learn_from(answer, link):
+                    learned = True
+                elif not may_be_old:
+                    if links.has_fallback and answer.status not in (404, 410):
+                        raise NeedsFsspec from None
+                    raise
+                link, may_be_old = None, False
+            except OSError as error:
+                if links.has_fallback and is_untrusted(error):  # The file system may know other authorities.
+                    raise NeedsFsspec from None
+                if isinstance(error, ConnectionRefusedError):
+                    links.forget_redirect(location)
+                raise
+        links.forget(location)
+        raise ValueError("too many redirects")
+
+    def _open(self, start: int, stop: int | None, patience: float) -> _Response:
+        response = self._request(start, stop, patience)
+        found = response.total, response.version
+        known = self._seen = self._seen or found
+        self.version_read = response.version or self.version_read
+        self._has_ranges = response.status != 200
+        if known != found and any(
             None not in (old, new) and old != new for old, new in zip(known, found, strict=True)
         ):
-            body.close()
+            response.close()
             raise changed(self._location)
-        if stop is not None and start - body.offset > _RANGELESS_BYTES:
-            body.close()
+        if stop is not None and start - response.offset > _RANGELESS_BYTES:
+            response.close()
             raise InputError(
                 f"The server of {self.path} ignores Range requests, so the file can only be read in order. "
                 "Download it, or serve it from one that honours them."
             )
-        return body
+        return response
 
-    def _read(self, buffer: memoryview, offset: int, held: list[_Body], bounded: bool) -> int:
+    def _read(self, buffer: memoryview, offset: int, held: list[_Response], bounded: bool) -> int:
         """Fill `buffer` from the response in `held`, or from new ones, resuming at the byte reached."""
-        done = [0]
+        done = 0
 
         def request() -> int:
-            while done[0] < len(buffer):
-                at = offset + done[0]
-                if held and not self._continues(held[0], at):
-                    held.pop().close()
-                if not held:
-                    held.append(self._open(at, offset + len(buffer) if bounded else None))
-                body, before = held[0], done[0]
+            nonlocal done
+            patience = 1
+            while done < len(buffer):
+                at = offset + done
                 try:
-                    body.fill(buffer, offset, done)
-                except BaseException:
-                    held.pop().close()
-                    raise
-                if done[0] == before or (body.total is not None and body.offset >= body.total):
+                    if held and not held[0].reaches(at):
+                        held.pop().close()
+                    if not held:
+                        held.append(self._open(at, offset + len(buffer) if bounded else None, patience))
+                    got = held[0].read_into(buffer[done:], at)
+                except BaseException as error:
+                    if held:
+                        held.pop().close()
+                    if not isinstance(error, Straggler):
+                        raise
+                    patience *= 4  # The whole server may have become slower.
+                    continue
+                done += got
+                if not got or at + got == held[0].total:
                     break
-            return done[0]
+            return done
 
-        return retrying(self._location, request, lambda: done[0])
+        return retrying(self._location, request, lambda: done)
 
-    @staticmethod
-    def _continues(body: _Body, offset: int) -> bool:
-        if body._pid != os.getpid():
-            return False  # The connection is the parent's.
-        if body.end is not None and offset >= body.end:
-            return body.total in (None, body.end) and body._response.status == 200  # The file has ended.
-        return 0 <= offset - body.offset <= _SKIP_BYTES or (
-            body._response.status == 200 and offset > body.offset
-        )
+    def _read_through_fsspec(self, buffer: memoryview, offset: int) -> int:
+        with ObjectFile(self._store, self._location) as file:
+            got = file.read_range(buffer, offset)
+            self._links.give_up(self._location)
+            self.version_read = file.version
+            if self._info not in (None, (file.size, file.version)):
+                raise changed(self._location)
+        return got
+
+    def read_range(self, buffer: memoryview, offset: int) -> int:
+        held: list[_Response] = []
+        try:
+            if self._links.usable:
+                return self._read(buffer, offset, held, bounded=True)
+        except NeedsFsspec:
+            pass
+        finally:
+            if held:
+                held.pop().close()
+        return self._read_through_fsspec(buffer, offset)
 
     def read_at(self, offset: int, size: int) -> bytes:
-        held: list[_Body] = []
-        buffer = memoryview(bytearray(max(0, size)))
-        try:
-            return bytes(buffer[: self._read(buffer, offset, held, bounded=True)])
-        finally:
-            for body in held:
-                body.close()
+        buffer = np.empty(max(0, size), np.uint8).data
+        return bytes(buffer[: self.read_range(buffer, offset)])
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
         size = self.size
         if head := self._head[offset : offset + len(buffer)]:
             buffer[: len(head)] = head
             return len(head)
-        return (
-            0
-            if size is not None and offset >= size
-            else self._read(buffer, offset, self._stream, bounded=False)
-        )
+        if size is not None and offset >= size:
+            return 0
+        if size is None or not self._has_ranges:
+            if self._prefetcher is not None:
+                self._prefetcher.close()
+            return self._read(buffer, offset, self._stream, bounded=False)
+        self._prefetcher = self._prefetcher or Prefetcher(self._location, size)
+        return self._prefetcher.read_into(self, buffer, offset)
 
-    def close(self) -> None:
+    def _close_stream(self) -> None:
         while self._stream:
             self._stream.pop().close()
+
+    def close(self) -> None:
+        self._close_stream()
+        if self._prefetcher is not None:
+            self._prefetcher.close()

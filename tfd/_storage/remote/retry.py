@@ -4,28 +4,51 @@ from __future__ import annotations
 
 import errno
 import logging
+import math
+import os
 import random
+import re
+import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tfd._storage.store import Location
+from tfd._storage.urls import server_of
 from tfd._util.cancel import sleep
-from tfd.errors import Error, StaleIndexError
+from tfd._util.imports import import_late
+from tfd.errors import Error, InputError, StaleIndexError
 
-ATTEMPTS = 6
+ATTEMPTS = 6  # At least, however short the time for retries is.
 FIRST_PAUSE = 0.1  # Seconds, doubled at each try.
+LONGEST_PAUSE = 10.0
+RETRY_SECONDS = 120.0  # Unless $TFD_RETRY_SECONDS is set.
 
 _S3_CODES = {"RequestTimeout": 408, "IncompleteBody": 408, "ExpiredToken": 403, "InvalidToken": 403}
 
 _T = TypeVar("_T")
 _log = logging.getLogger("tfd")
 _jitter = random.SystemRandom()  # Leaves the user's own random numbers alone.
+_reached: set[str] = set()  # The servers that have answered this process.
 
 
 class HttpStatus(Exception):
-    def __init__(self, status: int) -> None:
-        super().__init__(f"HTTP {status}")
-        self.status = status
+    """A response that is not the one asked for. `body` is the start of its text."""
+
+    def __init__(self, status: int, headers: Any, body: bytes = b"") -> None:
+        found = re.search(rb"<Code>(\w{1,60})</Code>", body)
+        code = found[1].decode() if found else ""
+        super().__init__(f"HTTP {status} {code}".strip())
+        self.status, self.headers, self.body = _S3_CODES.get(code, status), headers, body
+        self.is_temporary = _is_temporary(self.status)
+
+
+def _is_temporary(status: int) -> bool:
+    return status in (408, 429) or not (300 <= status < 500 or status == 501)
+
+
+def is_untrusted(error: BaseException) -> bool:
+    """Return whether an error, of the ssl module or of aiohttp, is about the server's certificate."""
+    return isinstance(error, import_late("ssl").CertificateError)
 
 
 def changed(url: Location) -> StaleIndexError:
@@ -33,17 +56,60 @@ def changed(url: Location) -> StaleIndexError:
 
 
 def status_of(error: BaseException) -> object:
-    """The HTTP status behind an error of aiohttp, gcsfs or s3fs, if there is one."""
+    """Return the HTTP status behind an error of any of the client libraries, if there is one."""
     response = getattr(error.__cause__ or error, "response", None)
     if isinstance(response, dict):
         # S3 says 400 of some failures that are not the request's fault.
         code = response.get("Error", {}).get("Code")
         return _S3_CODES.get(code) or response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    return getattr(error, "status", None) or getattr(error, "code", None)
+    status = getattr(error, "status", None) or getattr(error, "status_code", None)
+    return status or getattr(response, "status_code", None) or getattr(error, "code", None)
+
+
+def _retry_after(error: BaseException) -> float:
+    """Return the seconds that the server has asked us to wait, or 0."""
+    response = getattr(error.__cause__ or error, "response", None)
+    if isinstance(response, dict):
+        headers = response.get("ResponseMetadata", {}).get("HTTPHeaders")
+    else:
+        headers = getattr(error, "headers", None) or getattr(response, "headers", None)
+    if not headers or not (told := headers.get("retry-after", "").strip()):
+        return 0
+    if re.fullmatch(r"[0-9]+(\.[0-9]*)?", told):
+        return float(told)
+    dates = import_late("email.utils")
+    return max(0.0, dates.mktime_tz(date) - time.time()) if (date := dates.parsedate_tz(told)) else 0
+
+
+def _retry_seconds() -> float:
+    text = os.environ.get("TFD_RETRY_SECONDS") or RETRY_SECONDS
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds >= 0:
+        raise InputError(f"TFD_RETRY_SECONDS must be a number of seconds, 0 or more, not {text!r}.")
+    return seconds
+
+
+def _pause(failures: int) -> float:
+    return min(FIRST_PAUSE * 2.0 ** min(failures - 1, 30), LONGEST_PAUSE) * _jitter.uniform(0.5, 1)
+
+
+def repeat_failed_parts(fs: Any) -> None:
+    """Have s3fs repeat a part of a multipart upload that fails. Otherwise the whole upload starts again."""
+
+    def pause(attempts: int, response: Any, **_: Any) -> float | None:
+        failed = response is None or (
+            response[0].status_code >= 300 and _is_temporary(response[0].status_code)
+        )
+        return _pause(attempts) if failed and attempts < ATTEMPTS else None
+
+    fs.connect().meta.events.register("needs-retry.s3.UploadPart", pause, unique_id="tfd-repeat-parts")
 
 
 def _final(url: Location, error: Exception, detail: str) -> Exception | None:
-    """The error to raise now, or None if trying again may help."""
+    """Return the error to raise now, or None if trying again may help."""
     status, name = status_of(error), type(error).__name__
     if isinstance(error, FileNotFoundError) or status in (404, 410):
         return FileNotFoundError(errno.ENOENT, "Not found (404). Check the URL", str(url))
@@ -60,28 +126,41 @@ def _final(url: Location, error: Exception, detail: str) -> Exception | None:
         return changed(url)
     if isinstance(error, IsADirectoryError):
         return IsADirectoryError(errno.EISDIR, "Is a folder", str(url))
-    refused = isinstance(status, int) and 300 <= status < 500 and status not in (408, 429)
+    refused = isinstance(status, int) and not _is_temporary(status)
     if refused or isinstance(error, (ValueError, TypeError, NotImplementedError)) or "Certificate" in name:
         return OSError(errno.EIO, f"The request was refused ({detail})", str(url))
     return None
 
 
-def retrying(url: Location, request: Callable[[], _T], progress: Callable[[], int] = int) -> _T:
-    """Call `request` until it works. Tries are counted afresh whenever `progress` has risen."""
-    failures, reached = 0, progress()
+def retrying(url: Location, request: Callable[[], _T], progress: Callable[[], int] = lambda: 0) -> _T:
+    """Call `request` until it works or the time for retries is over. That restarts when `progress` rises."""
+    failures, reached, since = 0, progress(), 0.0
+    server = server_of(url.text)
     while True:
         try:
-            return request()
+            result = request()
+            _reached.add(server)
+            return result
         except (Error, ImportError, MemoryError):
             raise
         except Exception as error:
             detail = url.store.scrub(f"{type(error).__name__}: {error}", url)
-            final = _final(url, error, detail)
+            final, told = _final(url, error, detail), _retry_after(error)
+            if isinstance(status_of(error), int):
+                _reached.add(server)
         # Raised out here, so that the library's own exception, which may quote a credential, is not attached.
-        failures, reached = 1 if progress() > reached else failures + 1, progress()
-        if final is None and failures >= ATTEMPTS:
-            final = ConnectionError(errno.EIO, f"Gave up after {ATTEMPTS} tries ({detail})", str(url))
         if final is not None:
             raise final
+        failures, reached = 1 if progress() > reached else failures + 1, progress()
+        since = time.monotonic() if failures == 1 else since
+        spent, limit = time.monotonic() - since, _retry_seconds()
+        if told and spent + told > limit:
+            why = f"The server asks for a wait of {told:.0f} s ({detail}). TFD_RETRY_SECONDS allows {limit:g}"
+            raise ConnectionError(errno.EIO, why, str(url))
+        # A server that has never answered is more likely a wrong address than an outage.
+        if failures >= ATTEMPTS and (spent >= limit or server not in _reached):
+            advice = "TFD_RETRY_SECONDS sets how long to try" if server in _reached else "Check the address"
+            why = f"Gave up after {failures} tries in {spent:.0f} s ({detail}). {advice}"
+            raise ConnectionError(errno.EIO, why, str(url))
         _log.info("trying %s again (%s)", url, detail)
-        sleep(FIRST_PAUSE * 2 ** (failures - 1) * _jitter.uniform(0.5, 1))
+        sleep(told + _pause(1) if told else _pause(failures))

@@ -1,4 +1,4 @@
-"""The store for any fsspec file system, and the one for web servers."""
+"""The store for any fsspec file system."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from tfd._storage.remote.http import HttpFile
+from tfd._storage.remote.links import Links, links_for
 from tfd._storage.remote.objects import ObjectFile, info_of
-from tfd._storage.remote.retry import HttpStatus, retrying
-from tfd._storage.remote.s3 import S3File
+from tfd._storage.remote.retry import repeat_failed_parts, retrying
 from tfd._storage.store import (
     IO_EXECUTOR,
     WILDCARD,
@@ -28,9 +28,8 @@ from tfd._storage.store import (
     temp_name,
 )
 from tfd._storage.urls import is_chained, protocol_of, scrub, split_query
-from tfd._util.cancel import result_of
 from tfd._util.fork import leave_to_parent, reset_after_fork
-from tfd._util.imports import MissingExtra, import_late, require_extra
+from tfd._util.imports import MissingExtra, require_extra
 from tfd._util.threads import Executor
 
 _T = TypeVar("_T")
@@ -64,14 +63,15 @@ class FsspecStore(Store):
         self._lock = threading.RLock()
         # The user's file system may have been made in a parent process.
         self._fs = fs if vars(fs or self).get("_pid", os.getpid()) == os.getpid() else None
+        self._links: Links | None = None
         reset_after_fork(self, FsspecStore._leave_connections)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._url, self._given, self._options)
 
     def _leave_connections(self) -> None:
-        leave_to_parent(self._fs)
-        self._fs, self._lock = None, threading.RLock()
+        leave_to_parent((self._fs, self._links))
+        self._fs, self._links, self._lock = None, None, threading.RLock()
 
     @property
     def fs(self) -> Any:
@@ -81,19 +81,21 @@ class FsspecStore(Store):
                 self._fs = self._make_fs() if self._given is None else pickle.loads(pickle.dumps(self._given))
             return self._fs
 
+    def fs_options(self) -> dict[str, Any]:
+        """Return the arguments to make the file system with."""
+        return dict(self._options)
+
     def _make_fs(self) -> Any:
         protocol = protocol_of(self._url)
         package = _PACKAGES.get(protocol, "")
         core = require_extra("fsspec.core", f"fsspec {package}".strip(), f"Reading {protocol}:// URLs")
-        options = dict(self._options)
+        options = self.fs_options()
         if package == "s3fs" and "::" not in self._url:
             options["config_kwargs"] = {
                 "max_pool_connections": IO_EXECUTOR.limit,
                 "retries": {"total_max_attempts": 1},  # They would multiply with ours.
                 **options.get("config_kwargs", {}),
             }
-        if package == "aiohttp" and "::" not in self._url:
-            options.setdefault("get_client", _http_client)
         try:
             return core.url_to_fs(self._url, **options)[0]
         except ImportError as error:
@@ -115,14 +117,6 @@ class FsspecStore(Store):
     def scrub(self, text: str, location: Location) -> str:
         return scrub(text, location.path, [self._options, getattr(self._given, "storage_options", None)])
 
-    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Call a coroutine function on the file system's event loop, and wait for its result."""
-        future = import_late("asyncio").run_coroutine_threadsafe(function(*arguments), self.fs.loop)
-        try:
-            return result_of(future)
-        finally:
-            future.cancel()
-
     def call(self, location: Location, request: Callable[[Any, str], _T]) -> _T:
         """Call `request(fs, path)` with retries, and without fsspec's cache of listings."""
         fs, path = self.fs, self.inner(location)
@@ -140,7 +134,8 @@ class FsspecStore(Store):
             self.fs.loop.set_default_executor(_InlineExecutor())
 
     def open(self, location: Location) -> File:
-        return (S3File if hasattr(type(self.fs), "_call_s3") else ObjectFile)(self, location)
+        links = self._links = self._links or links_for(self.fs)
+        return HttpFile(self, location, links) if links.usable else ObjectFile(self, location)
 
     def stat(self, location: Location) -> FileInfo:
         with self.open(location) as file:
@@ -206,6 +201,8 @@ class FsspecStore(Store):
             raise
 
     def _upload(self, source: str, location: Location) -> None:
+        if type(self.fs).__module__ == "s3fs.core":
+            self.call(location, lambda fs, path: repeat_failed_parts(fs))
         self.call(location, lambda fs, path: fs.put_file(source, path))
 
     def move(self, source: Location, target: Location) -> None:
@@ -217,10 +214,7 @@ class FsspecStore(Store):
 
     def remove(self, location: Location) -> None:
         with contextlib.suppress(FileNotFoundError):  # An earlier try may have removed it.
-            self.call(location, self._delete)
-
-    def _delete(self, fs: Any, path: str) -> None:
-        fs.rm_file(path)
+            self.call(location, lambda fs, path: fs.rm_file(path))
 
     def make_folder(self, location: Location) -> None:
         """Do nothing: `put` makes the folders that it needs."""
@@ -231,33 +225,3 @@ class FsspecStore(Store):
 
     def executor_for(self, locations: Sequence[Location]) -> Executor | int:
         return IO_EXECUTOR
-
-
-class HttpStore(FsspecStore):
-    """A web server. It lists a folder only if that has a page of links."""
-
-    can_list = False
-
-    def open(self, location: Location) -> File:
-        return HttpFile(self, location)
-
-    def kind(self, location: Location) -> str | None:
-        return "directory" if location.text.endswith("/") else None if location.is_pattern else "file"
-
-    def _upload(self, source: str, location: Location) -> None:
-        self.call(location, lambda fs, path: fs.put_file(source, path, method="put"))
-
-    def _delete(self, fs: Any, path: str) -> None:
-        async def delete() -> None:
-            async with (await fs.set_session()).delete(fs.encode_url(path), **fs.kwargs) as response:
-                if response.status >= 300:
-                    raise HttpStatus(response.status)
-
-        self.run(delete)
-
-
-async def _http_client(**options: Any) -> Any:
-    """Each open stream holds a connection, so under aiohttp's limit of 100 one more would wait for ever."""
-    aiohttp = require_extra("aiohttp", "aiohttp", "Reading URLs")
-    connector = options.pop("connector", None) or aiohttp.TCPConnector(limit=0)
-    return aiohttp.ClientSession(connector=connector, **options)

@@ -1,0 +1,286 @@
+"""Turns the files of an fsspec file system into plain HTTP requests, with its credentials and options.
+
+A request through fsspec costs several times the CPU, hides the version that it read, and loses what had
+arrived when a connection drops.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import re
+import threading
+import time
+import urllib.parse
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tfd._storage.remote.connections import TIMEOUT_SECONDS, Route, basic_auth, proxy_for, tls_context
+from tfd._storage.remote.retry import HttpStatus
+from tfd._storage.store import Location
+from tfd._util.imports import import_late
+from tfd.errors import Error
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
+
+_MAX_LINKS = 1 << 15
+_URL_SIGNS = "%/:=&?~+!$,;'@()*[]"
+_PUBLIC_HEADERS = ("user-agent", "accept", "accept-encoding")  # Any other may hold a credential.
+
+_log = logging.getLogger("tfd")
+
+
+class NeedsFsspec(Error):
+    """A plain request cannot read this file, but the file system itself may."""
+
+
+class Link(NamedTuple):
+    """Where one file is read from."""
+
+    url: str
+    headers: Mapping[str, str]  # By lower-case name.
+    route: Route
+    request: bytes  # Up to the Range header.
+    expires: float  # By `time.time`, which unlike the monotonic clock goes on while a machine sleeps.
+    is_redirect: bool = False
+
+    @property
+    def may_expire(self) -> bool:
+        """Whether a refusal may mean only that the link is old. Credentials can end before it does."""
+        return self.is_redirect or self.expires < math.inf
+
+
+class Links:
+    """The links to a file system's files. Each is made once, and kept until it expires or fails."""
+
+    lifetime = math.inf  # Of a link, in seconds.
+    version_header = "etag"
+    gives_info = True  # A response gives the same version as a listing does.
+    has_fallback = True  # Where a link is refused, the file system may still be allowed in.
+
+    def __init__(self, fs: Any) -> None:
+        self.fs = fs
+        self.usable = True
+        self.timeout = TIMEOUT_SECONDS
+        self.tls: SSLContext | bool | str = True  # A context, or the argument of `tls_context`.
+        self.proxy: str | None = None
+        self._links: dict[str, Link] = {}
+        self._lock = threading.Lock()
+
+    def address(self, path: str) -> tuple[str, Mapping[str, str]]:
+        """Return the URL of a file, and the headers that go with it."""
+        raise NotImplementedError
+
+    def learn_from(self, refusal: HttpStatus, link: Link) -> bool:
+        """Return whether a refusal has told how to make a better link."""
+        return False
+
+    def cached(self, location: Location) -> Link | None:
+        link = self._links.get(location.path)
+        return link if link is not None and time.time() < link.expires else None
+
+    def make(self, location: Location) -> Link:
+        with self._lock:  # Many threads start on a file at once, and one signature does for all.
+            if (link := self.cached(location)) is None:
+                url, headers = self.address(location.path)
+                link = self._link(url, headers, time.time() + self.lifetime)
+                if len(self._links) >= _MAX_LINKS:
+                    self._links.clear()
+                self._links[location.path] = link
+            return link
+
+    def forget(self, location: Location) -> None:
+        self._links.pop(location.path, None)
+
+    def forget_redirect(self, location: Location) -> None:
+        if (link := self.cached(location)) is not None and link.is_redirect:
+            self.forget(location)
+
+    def redirect(self, location: Location, link: Link, target: str, cookies: list[str]) -> Link:
+        """Follow a redirect, and remember it. Credentials go only to the server that they were meant for."""
+        url = urllib.parse.urljoin(link.url, target)
+        old, new = urllib.parse.urlsplit(link.url), urllib.parse.urlsplit(url)
+        headers = dict(link.headers)
+        if cookies:
+            pairs = [headers.get("cookie"), *(cookie.partition(";")[0] for cookie in cookies)]
+            headers["cookie"] = "; ".join(filter(None, pairs))
+        if (old.hostname, old.port) != (new.hostname, new.port) or new.scheme not in (old.scheme, "https"):
+            headers = {name: value for name, value in headers.items() if name in _PUBLIC_HEADERS}
+        link = self._links[location.path] = self._link(url, headers, link.expires)._replace(is_redirect=True)
+        return link
+
+    def give_up(self, location: Location) -> None:
+        """Leave all further reads to the file system."""
+        if self.usable:
+            self.usable = False
+            _log.info("reading %s through fsspec, since a direct request was refused", location)
+
+    def _link(self, url: str, given: Mapping[str, str], expires: float) -> Link:
+        parts = urllib.parse.urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError("the URL, or one that it redirects to, names no web server")
+        proxy = self.proxy or proxy_for(url)
+        if proxy and not proxy.startswith("http://"):
+            raise NeedsFsspec
+        secure = parts.scheme == "https"
+        tls = None if not secure else tls_context(self.tls) if isinstance(self.tls, (bool, str)) else self.tls
+        route = Route(parts.hostname, parts.port or (443 if secure else 80), tls, proxy)
+
+        headers = {"user-agent": "tfd", "accept": "*/*", "accept-encoding": "identity"}
+        headers.update((name.lower(), value) for name, value in given.items() if name.lower() != "range")
+        if auth := basic_auth(url):
+            headers["authorization"] = auth
+        host = parts.netloc.rpartition("@")[2]
+        host = host if host.isascii() else host.encode("idna").decode()
+        sent = {"host": host, **headers}
+        # What is encoded already stays as it is, since a signature may cover it.
+        target = urllib.parse.quote((parts.path or "/") + (parts.query and f"?{parts.query}"), _URL_SIGNS)
+        if proxy and not secure:
+            target = f"http://{host}{target}"
+            if auth := basic_auth(proxy):
+                sent["proxy-authorization"] = auth
+        lines = [f"GET {target} HTTP/1.1", *(f"{name.title()}: {value}" for name, value in sent.items())]
+        if re.search(r"[\r\n]", "".join(lines)):
+            raise ValueError("a header holds a line break")
+        return Link(url, headers, route, "\r\n".join([*lines, ""]).encode(), expires)
+
+
+class WebLinks(Links):
+    """A web server's URLs as they are, with the options that were meant for aiohttp."""
+
+    has_fallback = False
+
+    def __init__(self, fs: Any) -> None:
+        super().__init__(fs)
+        options = {name: value for name, value in (fs.client_kwargs | fs.kwargs).items() if value is not None}
+        self._headers: dict[str, str] = {}
+        cookies: dict[str, str] = {}
+        for given in (fs.client_kwargs, fs.kwargs):  # The session's, then those of each request.
+            self._headers.update(given.get("headers") or {})
+            cookies.update(given.get("cookies") or {})
+        if cookies:
+            self._headers["cookie"] = (
+                import_late("http.cookies").SimpleCookie(cookies).output([], "", ";")[1:]
+            )
+        if "auth" in options:
+            self._headers["authorization"] = options.pop("auth").encode()
+        self._query = urllib.parse.urlencode(params, True) if (params := options.pop("params", "")) else ""
+        self.proxy = str(options.pop("proxy", "")) or None
+        self.tls = options.pop("ssl", options.pop("verify_ssl", True))
+        if timeout := options.pop("timeout", None):
+            seconds = timeout if isinstance(timeout, (int, float)) else timeout.sock_read or timeout.total
+            self.timeout = seconds or math.inf
+        # To aiohttp, `trust_env` also means the passwords in .netrc.
+        has_netrc = options.pop("trust_env", False) and os.path.exists(
+            os.environ.get("NETRC") or os.path.expanduser("~/.netrc")
+        )
+        self.usable = (
+            options.keys() <= {"headers", "cookies"}
+            and not has_netrc
+            and isinstance(self.tls, (bool, import_late("ssl").SSLContext))
+            and fs.get_client is import_late("fsspec.implementations.http").get_client
+        )
+
+    def address(self, path: str) -> tuple[str, Mapping[str, str]]:
+        return path + (self._query and ("&" if "?" in path else "?") + self._query), self._headers
+
+
+class S3Links(Links):
+    """URLs that s3fs signs."""
+
+    lifetime = 3000
+
+    def __init__(self, fs: Any) -> None:
+        super().__init__(fs)
+        self._region: str | None = None
+        self._signer: Any = None
+        self.timeout = fs.config_kwargs.get("read_timeout") or TIMEOUT_SECONDS
+        special = {"proxies", "proxies_config", "client_cert", "connector_args", "http_session_cls"}
+        special |= {"SSECustomerKey", "ExpectedBucketOwner"}
+        self.usable = special.isdisjoint([*fs.config_kwargs, *fs.s3_additional_kwargs])
+
+    def _make_signer(self) -> Any:
+        """Copy the file system. Left to itself, botocore signs URLs in a way that newer buckets refuse."""
+        fs = self.fs
+        fs.connect()
+        verify = fs.client_kwargs.get("verify")
+        if verify is None:
+            verify = fs.session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE", True)
+        self.tls = verify if isinstance(verify, bool) else os.fspath(verify)
+        changes = {
+            "session": fs.session,  # Which holds the credentials.
+            "config_kwargs": {"signature_version": "s3v4", **fs.config_kwargs},
+            "client_kwargs": fs.client_kwargs | ({"region_name": self._region} if self._region else {}),
+        }
+        return type(fs)(*fs.storage_args, **(fs.storage_options | changes))
+
+    def address(self, path: str) -> tuple[str, Mapping[str, str]]:
+        signer = self._signer = self._signer or self._make_signer()
+        pays = self.fs.requester_pays or "RequestPayer" in self.fs.s3_additional_kwargs
+        url = signer.url(path, expires=self.lifetime + 600, **({"RequestPayer": "requester"} if pays else {}))
+        return url, {"x-amz-request-payer": "requester"} if pays else {}
+
+    def learn_from(self, refusal: HttpStatus, link: Link) -> bool:
+        """A signature holds for one region, and S3 names the right one when it refuses another."""
+        named = re.search(rb"<Region>([\w-]+)</Region>", refusal.body)
+        region = named[1].decode() if named else refusal.headers.get("x-amz-bucket-region")
+        if not region or f"%2F{region}%2F" in link.url:
+            return False
+        with self._lock:
+            if region != self._region:
+                self._region, self._signer = region, None
+                self._links.clear()
+        return True
+
+
+class GcsLinks(Links):
+    """The download URLs of gcsfs with its access token. Most credentials have no key to sign a URL with."""
+
+    lifetime = 60  # gcsfs renews a token some minutes before it ends.
+    version_header = "x-goog-generation"
+    gives_info = False
+
+    def __init__(self, fs: Any) -> None:
+        super().__init__(fs)
+        self.timeout = fs.requests_timeout or TIMEOUT_SECONDS
+        self.usable = fs.session_kwargs.keys() <= {"trust_env"}
+
+    def address(self, path: str) -> tuple[str, Mapping[str, str]]:
+        url, payer = self.fs.url(path), self.fs.requester_pays
+        if payer:
+            url += "&userProject=" + urllib.parse.quote(payer if isinstance(payer, str) else self.fs.project)
+        # Otherwise an object with `Content-Encoding: gzip` comes inflated, whole and without a size.
+        headers = {"accept-encoding": "gzip"}
+        self.fs.credentials.apply(headers)
+        return url, headers
+
+
+class HubLinks(Links):
+    """The download URLs of the Hugging Face Hub, which redirect to signed ones."""
+
+    gives_info = False
+
+    def address(self, path: str) -> tuple[str, Mapping[str, str]]:
+        headers = import_late("huggingface_hub.utils").build_hf_headers(token=self.fs.token)
+        return self.fs.url(path), headers
+
+
+# By the module of the file system's class. A subclass from elsewhere may read in its own way.
+_KINDS: dict[str, type[Links]] = {
+    "fsspec.implementations.http": WebLinks,
+    "s3fs.core": S3Links,
+    "gcsfs.core": GcsLinks,
+    "gcsfs.extended_gcsfs": GcsLinks,
+    "huggingface_hub.hf_file_system": HubLinks,
+}
+
+
+def links_for(fs: Any) -> Links:
+    """Return the links to a file system's files. Unless they are `usable`, it must do the reading itself."""
+    if kind := _KINDS.get(type(fs).__module__):
+        return kind(fs)
+    links = Links(fs)
+    links.usable = False
+    return links

@@ -1,0 +1,79 @@
+"""The store for web servers."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import IO, Any
+
+from tfd._storage.remote import connections
+from tfd._storage.remote.retry import HttpStatus, retrying
+from tfd._storage.remote.stores import FsspecStore
+from tfd._storage.store import Location
+from tfd._util.cancel import result_of
+from tfd._util.imports import import_late
+
+
+def _is_encoded(url: str) -> bool:
+    """Return whether a URL must be sent as it is. A signature may cover its spelling."""
+    return "%" in url and " " not in url
+
+
+class HttpStore(FsspecStore):
+    """A web server. It lists a folder only if that has a page of links."""
+
+    can_list = False
+
+    def fs_options(self) -> dict[str, Any]:
+        options = {"encoded": _is_encoded(self._url), **super().fs_options()}
+        session = options.get("client_kwargs") or {}
+        if (proxy := connections.proxy_for(self._url)) and "proxy" not in session:
+            options.setdefault("proxy", proxy)
+        return options
+
+    def kind(self, location: Location) -> str | None:
+        return "directory" if location.text.endswith("/") else None if location.is_pattern else "file"
+
+    def _upload(self, source: str, location: Location) -> None:
+        def request() -> None:
+            # aiohttp closes the file that it sends, so the progress is read from another descriptor.
+            with open(source, "rb") as file, open(os.dup(file.fileno()), "rb") as body:
+                self._run(self._while_moving(self._send("PUT", location, body), file.fileno()))
+
+        retrying(location, request)
+
+    def remove(self, location: Location) -> None:
+        with contextlib.suppress(FileNotFoundError):  # An earlier try may have removed it.
+            retrying(location, lambda: self._run(self._send("DELETE", location)))
+
+    def _run(self, coroutine: Any) -> None:
+        """Run a coroutine on the file system's event loop, and wait for it."""
+        future = import_late("asyncio").run_coroutine_threadsafe(coroutine, self.fs.loop)
+        try:
+            result_of(future)
+        finally:
+            future.cancel()
+
+    async def _send(self, method: str, location: Location, body: IO[bytes] | None = None) -> None:
+        fs, aiohttp = self.fs, import_late("aiohttp")
+        options = dict(fs.kwargs)
+        if body is not None and "timeout" not in fs.client_kwargs:  # The default is 300 s for all of it.
+            options.setdefault("timeout", aiohttp.ClientTimeout(sock_connect=connections.CONNECT_SECONDS))
+        url = import_late("yarl").URL(location.path, encoded=_is_encoded(location.path))
+        async with (await fs.set_session()).request(method, url, data=body, **options) as response:
+            if response.status >= 300:
+                raise HttpStatus(response.status, response.headers)
+
+    @staticmethod
+    async def _while_moving(upload: Any, descriptor: int) -> None:
+        """Wait for an upload for as long as the position in its file moves."""
+        asyncio = import_late("asyncio")
+        task, position = asyncio.ensure_future(upload), 0
+        try:
+            while not (await asyncio.wait([task], timeout=connections.TIMEOUT_SECONDS))[0]:
+                before, position = position, os.lseek(descriptor, 0, os.SEEK_CUR)
+                if position == before:
+                    raise TimeoutError("the upload has stalled")
+            task.result()
+        finally:
+            task.cancel()
