@@ -22,6 +22,7 @@ from tests.support.servers import Server
 from tests.support.tar import END, member, members, store
 from tests.support.wds import wait_until
 from tfd._storage import commands
+from tfd._storage.urls import masked
 from tfd.wds import _opening as opening
 
 PAYLOADS = [random.Random(n).randbytes(10_000) for n in range(20)]
@@ -509,7 +510,7 @@ def test_samples_and_errors_hold_no_credentials(server, tmp_path, cache, source,
     ],
 )
 def test_credentials_in_a_command_are_masked(command):
-    for text in (opening.shown(f"pipe:{command}"), opening.sample_url(f"pipe:{command}")):
+    for text in (masked(f"pipe:{command}"), opening.sample_url(f"pipe:{command}")):
         assert "hunter2" not in text and "host/0.tar" in text
 
 

@@ -174,7 +174,7 @@ def publish_index(request: Request, force: bool, scanner: Scanner | None) -> tup
         edition = published.fetch(url, again=True)
         if edition is None or (edition != published.FOREIGN and _may_replace(request, cached_copy(url))):
             index, built = open_index(request, force=force, verify=True, scanner=scanner)
-            if published.edition(local(index.path)) == edition:
+            if published.version(local(index.path)) == edition:
                 return index, built, url.text
             try:
                 url.store.put(index.path, url)
@@ -189,12 +189,12 @@ def publish_index(request: Request, force: bool, scanner: Scanner | None) -> tup
 
 def _superseded(url: Location) -> bool:
     """Fetch the published index if it is new, and tell whether that changed the cache's copy."""
-    before = published.edition(local(cached_copy(url)))
+    before = published.version(local(cached_copy(url)))
     try:
         published.fetch(url)
     except OSError:  # The copy in hand is fresh, so a cache that cannot be written to is no obstacle.
         return False
-    return published.edition(local(cached_copy(url))) != before
+    return published.version(local(cached_copy(url))) != before
 
 
 def _inspect_alone(request: Request, path: str, verify: bool) -> _Found:

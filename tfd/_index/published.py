@@ -19,10 +19,10 @@ from tfd._util.progress import Progress
 _log = logging.getLogger("tfd")
 
 FOREIGN = b"not an index"
-NOTE_SUFFIX = ".fetched"  # Of the file, beside a copy, that holds the edition last fetched.
+NOTE_SUFFIX = ".fetched"  # Of the file, beside a copy, that holds the version last fetched.
 
 
-def edition(path: Location) -> bytes | None:
+def version(path: Location) -> bytes | None:
     """Tells one index from another by its size and last checksums. None if there is no such file."""
     if path.store.is_mounted and path.kind() in ("other", "directory"):
         return FOREIGN
@@ -44,18 +44,18 @@ def _last_fetched(copy: str) -> bytes | None:
 
 
 def fetch(url: Location, again: bool = False, damaged: Callable[[], bool] = bool) -> bytes | None:
-    """Bring the cache's copy up to date, and return the published edition.
+    """Bring the cache's copy up to date, and return the published version.
 
-    An edition that was fetched before is not fetched `again`: it was stale, and the copy has been rebuilt.
-    A copy that is `damaged` is replaced whatever its edition.
+    A version that was fetched before is not fetched `again`: it was stale, and the copy has been rebuilt.
+    A copy that is `damaged` is replaced whatever its version.
     """
-    found, copy = edition(url), cached_copy(url)
+    found, copy = version(url), cached_copy(url)
     if found in (None, FOREIGN):
         return found
     os.makedirs(os.path.dirname(copy), exist_ok=True)
 
     def wanted() -> bool:
-        return found not in (edition(local(copy)), None if again else _last_fetched(copy)) or damaged()
+        return found not in (version(local(copy)), None if again else _last_fetched(copy)) or damaged()
 
     while wanted():
         with try_lock(copy) as mine:

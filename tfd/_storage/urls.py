@@ -13,6 +13,19 @@ _SECRET_NAMES = re.compile(
     r"key|secret|token|pass|credential|auth|cookie|sas|connection_string", re.IGNORECASE
 )
 
+# In a shell command: what announces a credential, and then the shell word that holds it.
+_SECRET_OPTION = r"[\w-]*(?:key|secret|token|pass|credential|auth|bearer|cookie|signature|sas)[\w-]*"
+_CREDENTIAL = re.compile(
+    rf"""((?:(?<=[\s;(|&])|(?<=^pipe:))
+        (?: -[a-zA-Z]*[HuUb]\s+(?=(?:'[^']*|"[^"]*|[^\s'"]*)[:=](?!//))  # curl's header, user and cookie
+          | -[HuUb](?=(?:'[^']*|"[^"]*|[^\s'"]*)[:=])
+          | --(?:header|user|proxy-header|proxy-user|connection-string)(?:=|\s+)
+          | (?i:--(?!no-|key[\s=]){_SECRET_OPTION}(?:=|\s+(?!-|\S*://))|{_SECRET_OPTION}=)
+          | sshpass\s+-p\s*))
+        (?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'";|&)])+""",
+    re.VERBOSE,
+)
+
 
 def is_url(text: str) -> bool:
     return _URL.match(text) is not None
@@ -51,6 +64,18 @@ def redacted(text: str) -> str:
     """Return a URL without its user, password and query, any of which can be a credential."""
     text = _USER.sub(lambda user: "" if ":" in user[0] or is_http(text) else user[0], text)
     return split_query(text)[0]
+
+
+def redacted_chain(url: str) -> str:
+    """Redact each of the URLs that `::` joins. The `::` of an IPv6 address joins nothing."""
+    return "::".join(map(redacted, re.split(r"::(?=\w+:)(?![0-9A-Fa-f:.]*\])", url)))
+
+
+def masked(text: str) -> str:
+    """Drop the user and query of every URL in `text`, and mask the secret arguments of a `pipe:` command."""
+    before, pipe, command = text.partition("pipe:")
+    text = before + _CREDENTIAL.sub(r"\1***", pipe + command)
+    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
 
 
 def _secrets(value: Any, secret: bool = False) -> Iterator[str]:

@@ -18,10 +18,11 @@ from tfd._formats.tar.walk import list_archive
 from tfd._storage.atomic import AtomicFile
 from tfd._storage.local import LocalFile
 from tfd._storage.store import TEMP_SUFFIX, Location
+from tfd._storage.urls import masked
 from tfd._storage.window import CHUNK_BYTES, FileStream
 from tfd._util.cancel import POLL_SECONDS, check_cancelled, sleep
 from tfd.errors import CorruptDataError, InputError
-from tfd.wds._opening import Shard, is_local, open_shard, shown
+from tfd.wds._opening import Shard, is_local, open_shard
 
 # Has a note for each shard: its name, a NUL, and the identity of the file that was downloaded. Only that very
 # file may be removed. The note is also the lock for the download, and its mtime is the time of the last use.
@@ -35,7 +36,7 @@ def _digest(text: str) -> str:
 
 
 def _default_name(url: str) -> str:
-    last = re.sub(r"[^A-Za-z0-9_.-]+", "_", shown(str(url)).rpartition("/")[2])
+    last = re.sub(r"[^A-Za-z0-9_.-]+", "_", masked(str(url)).rpartition("/")[2])
     return f"{_digest(url)}-{last[-80:]}"
 
 
@@ -58,7 +59,9 @@ def _locked(path: Path, url: str | Location) -> Iterator[bool]:
                 held = True
             except BlockingIOError:
                 if not announced:
-                    _log.info("waiting for another reader to download %s; it holds %s", shown(str(url)), path)
+                    _log.info(
+                        "waiting for another reader to download %s; it holds %s", masked(str(url)), path
+                    )
                     announced = True
                 sleep(POLL_SECONDS)
             except OSError:
@@ -72,7 +75,7 @@ def _locked(path: Path, url: str | Location) -> Iterator[bool]:
 
 def _is_whole_archive(path: str, url: str | Location) -> bool:
     file = LocalFile(path)
-    file.path = shown(str(url))
+    file.path = masked(str(url))
     try:
         with window_over(file, "tar") as window:
             return not list_archive(window).unterminated and window.offset > 0
@@ -96,12 +99,12 @@ class ShardCache:
         name = self._name(url.path if isinstance(url, Location) else url)
         if not _is_inside(name):
             raise InputError(
-                f"url_to_name gave {name!r} for {shown(str(url))}. Give a name inside cache_dir."
+                f"url_to_name gave {name!r} for {masked(str(url))}. Give a name inside cache_dir."
             )
         path, note = self._folder / name, self._folder / _NOTES / _digest(name)
         if path.exists() and not path.is_file():
             raise InputError(
-                f"{path} is not a regular file, so {shown(str(url))} cannot be cached. Move it away."
+                f"{path} is not a regular file, so {masked(str(url))} cannot be cached. Move it away."
             )
         if (file := self._use(path, note)) is None:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -151,7 +154,7 @@ class ShardCache:
                 file.path = str(path)
             else:
                 download.discard()
-                file.path = shown(str(url))
+                file.path = masked(str(url))
         return file
 
     def _downloaded(self, note: Path) -> tuple[Path, int] | None:

@@ -18,7 +18,7 @@ from tfd._storage.commands import Command, CommandFile, CommandWriter
 from tfd._storage.local import LocalFile
 from tfd._storage.locate import locate
 from tfd._storage.store import File, Location
-from tfd._storage.urls import redacted
+from tfd._storage.urls import masked, redacted_chain
 from tfd._storage.window import FileStream
 from tfd._util.checks import check_choice
 from tfd.errors import InputError
@@ -35,19 +35,6 @@ _CURL = ("curl", "--fail", "--silent", "--show-error", "--globoff", "--connect-t
 _CURL_STALL = ("--speed-limit", "1", "--speed-time", "120")
 _CURL_TRANSIENT = (7, 18, 28, 52, 55, 56)  # No connection, a short transfer, a timeout, a lost connection.
 _BROKEN_PIPE = 141
-
-# In a shell command: what announces a credential, and then the shell word that holds it.
-_SECRET_NAME = r"[\w-]*(?:key|secret|token|pass|credential|auth|bearer|cookie|signature|sas)[\w-]*"
-_CREDENTIAL = re.compile(
-    rf"""((?:(?<=[\s;(|&])|(?<=^pipe:))
-        (?: -[a-zA-Z]*[HuUb]\s+(?=(?:'[^']*|"[^"]*|[^\s'"]*)[:=](?!//))  # curl's header, user and cookie
-          | -[HuUb](?=(?:'[^']*|"[^"]*|[^\s'"]*)[:=])
-          | --(?:header|user|proxy-header|proxy-user|connection-string)(?:=|\s+)
-          | (?i:--(?!no-|key[\s=]){_SECRET_NAME}(?:=|\s+(?!-|\S*://))|{_SECRET_NAME}=)
-          | sshpass\s+-p\s*))
-        (?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'";|&)])+""",
-    re.VERBOSE,
-)
 
 
 class Shard(NamedTuple):
@@ -116,19 +103,10 @@ class _Upload(io.RawIOBase):
         self.close()
 
 
-def shown(url: str) -> str:
-    """A URL or command for a message: without users, passwords, queries and secret arguments."""
-    if "pipe:" in url:
-        before, pipe, command = url.partition("pipe:")
-        url = before + _CREDENTIAL.sub(r"\1***", pipe + command)
-    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", url))
-
-
 def sample_url(url: str) -> str:
     """A shard's `__url__`: without credentials, but with a `?` or `@` that is part of an object's name."""
-    if _scheme(url) in ("pipe", "htgs", *gopen_schemes):
-        return shown(str(url))
-    return "::".join(map(redacted, re.split(r"::(?=\w+:)(?![0-9A-Fa-f:.]*\])", str(url))))
+    is_custom = _scheme(url) in ("pipe", "htgs", *gopen_schemes)
+    return masked(str(url)) if is_custom else redacted_chain(str(url))
 
 
 def _scheme(url: str) -> str:
@@ -144,14 +122,14 @@ def _rewritten(url: str) -> str:
         refuse_if_secure("GOPEN_REWRITE")
         pattern, equals, start = rule.partition("=")
         if not equals:
-            raise InputError(f"GOPEN_REWRITE has the rule {shown(rule)!r}. Write it as PREFIX=REPLACEMENT.")
+            raise InputError(f"GOPEN_REWRITE has the rule {masked(rule)!r}. Write it as PREFIX=REPLACEMENT.")
         if found := re.match(pattern, url):
             rest = url[found.end() :]
             if start.startswith("pipe:") and not url.startswith("pipe:"):
                 return start + shlex.quote(rest)
             if (start + rest).startswith("pipe:") and not url.startswith("pipe:"):
                 raise InputError(
-                    f"GOPEN_REWRITE would turn {shown(url)} into a command. Change {shown(rule)!r}."
+                    f"GOPEN_REWRITE would turn {masked(url)} into a command. Change {masked(rule)!r}."
                 )
             return start + rest
     return url
@@ -215,11 +193,11 @@ def fsspec_target(url: str, storage_options: dict[str, Any] | None) -> str | Non
 
 def _open(url: str, storage_options: dict[str, Any] | None) -> File:
     if opener := gopen_schemes.get(_scheme(url)):
-        return StreamFile(shown(url), opener(url, "rb", io.DEFAULT_BUFFER_SIZE))
+        return StreamFile(masked(url), opener(url, "rb", io.DEFAULT_BUFFER_SIZE))
     if (path := local_path_of(url)) is not None:
         return LocalFile(path)
     if command := _command(url, False, storage_options):
-        return CommandFile(shown(url), command)
+        return CommandFile(masked(url), command)
     return locate(re.sub("^htgs://", "https://storage.googleapis.com/", url), options=storage_options).open()
 
 
@@ -259,5 +237,5 @@ def gopen(
     if mode == "rb":
         return io.BufferedReader(_Reader(_open(url, storage_options)), max(bufsize, io.DEFAULT_BUFFER_SIZE))
     if command := _command(url, True, storage_options):
-        return cast(BinaryIO, CommandWriter(shown(url), command))
+        return cast(BinaryIO, CommandWriter(masked(url), command))
     return cast(BinaryIO, _Upload(AtomicFile(locate(url, options=storage_options))))

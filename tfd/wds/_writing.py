@@ -17,11 +17,12 @@ from tfd._compression.codecs import compression_name
 from tfd._storage.local import local
 from tfd._storage.locate import locate_output
 from tfd._storage.store import Location
+from tfd._storage.urls import masked
 from tfd._util.messages import warn
 from tfd._util.resources import Publishing
 from tfd.errors import InputError
 from tfd.wds._members import Encoder, MemberEncoder
-from tfd.wds._opening import fsspec_target, gopen, local_path_of, shown
+from tfd.wds._opening import fsspec_target, gopen, local_path_of
 from tfd.writer._sink import Sink, resolve_compression
 from tfd.writer._unclosed import settle_when_dropped
 
@@ -123,10 +124,10 @@ class ShardWriter:
             self.fname: str = self.pattern % start_shard
         except (TypeError, ValueError):
             raise InputError(
-                f"{shown(self.pattern)}: the pattern needs one number, as in shard-%06d.tar"
+                f"{masked(self.pattern)}: the pattern needs one number, as in shard-%06d.tar"
             ) from None
         if maxcount < 1 or maxsize <= 0:
-            raise InputError(f"{shown(self.pattern)}: maxcount and maxsize must be positive")
+            raise InputError(f"{masked(self.pattern)}: maxcount and maxsize must be positive")
         self.maxcount, self.maxsize, self.post = maxcount, maxsize, post
         self.verbose, self.opener, self.kw = verbose, opener, kw
         self.shard = start_shard  # the number of the next shard
@@ -156,11 +157,11 @@ class ShardWriter:
         self._check_process()
         with self._lock:
             if self._closed:
-                raise ValueError(f"{shown(self.pattern)}: the writer is closed")
+                raise ValueError(f"{masked(self.pattern)}: the writer is closed")
             self.finish()
             self.fname = self.pattern % self.shard
             if self.verbose:
-                _log.info("writing %s, after %d samples", shown(self.fname), self.total)
+                _log.info("writing %s, after %d samples", masked(self.fname), self.total)
             if self.opener is None:
                 self.tarstream = TarWriter(self.fname, **self.kw)
             else:
@@ -182,7 +183,7 @@ class ShardWriter:
         overwrote, self._overwrites = self._overwrites, False
         if overwrote and self._pid == os.getpid() and self._exists(left := self.pattern % self.shard):
             warn(
-                f"{shown(left)} is left from an earlier run, since this one ended at {shown(self.fname)}. "
+                f"{masked(left)} is left from an earlier run, since this one ended at {masked(self.fname)}. "
                 "Delete it and the shards after it, or readers will mix the two runs."
             )
 
@@ -211,7 +212,7 @@ class ShardWriter:
     def _check_process(self) -> None:
         if self._pid != os.getpid():
             raise ValueError(
-                f"{shown(self.pattern)}: this writer belongs to the parent process; open one per process"
+                f"{masked(self.pattern)}: this writer belongs to the parent process; open one per process"
             )
 
     def __enter__(self) -> Self:
@@ -288,7 +289,7 @@ def _destination(
     if isinstance(target, str) and _SCHEME.match(target) and fs is None:
         if url := fsspec_target(target, storage_options):
             return locate_output(url, None, storage_options), None
-        return local(shown(target)), functools.partial(gopen, target, "wb", storage_options=storage_options)
+        return local(masked(target)), functools.partial(gopen, target, "wb", storage_options=storage_options)
     if isinstance(target, (str, os.PathLike)):
         return locate_output(target, fs, storage_options), None
     if isinstance(target, io.TextIOBase) or not hasattr(target, "write"):

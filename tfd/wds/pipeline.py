@@ -7,12 +7,12 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from tfd._storage.urls import masked
 from tfd._util.checks import at_least
 from tfd.errors import InputError
 from tfd.wds import filters
 from tfd.wds._base import EpochIterable, EpochStage, iterate
 from tfd.wds._epochs import EpochPass
-from tfd.wds._opening import shown
 from tfd.wds.filters import Function, default_collation_fn
 from tfd.wds.handlers import Handler, reraise_exception
 
@@ -113,7 +113,7 @@ class DataPipeline(EpochIterable, FluidInterface):
             return
         if not (_is_stage(f) or (not self.pipeline and isinstance(f, Iterable) and not isinstance(f, str))):
             raise InputError(
-                f"{shown(repr(f))} cannot be step {len(self.pipeline)} of a pipeline. Start with an "
+                f"{masked(repr(f))} cannot be step {len(self.pipeline)} of a pipeline. Start with an "
                 "iterable, such as wds.SimpleShardList(urls), and go on with functions from an iterator to "
                 "an iterator."
             )

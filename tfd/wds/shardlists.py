@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 from tfd._inputs.patterns import iter_braces
 from tfd._order.shuffles import derive
+from tfd._storage.urls import masked
 from tfd._util.imports import require_extra
 from tfd._util.messages import warn
 from tfd.errors import InputError
 from tfd.wds._base import EpochIterable, EpochStage
 from tfd.wds._epochs import EpochPass
-from tfd.wds._opening import shown
 from tfd.wds._workers import current_worker, rank_and_world_size
 from tfd.wds.filters import Stage
 
@@ -30,7 +30,7 @@ Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | dict[str, str]
 def _substitute(match: re.Match[str]) -> str:
     name = f"WDS_{match[1]}"
     if name not in os.environ:
-        raise InputError(f"{shown(match.string)!r} uses {match[0]}. Set the environment variable {name}.")
+        raise InputError(f"{masked(match.string)!r} uses {match[0]}. Set the environment variable {name}.")
     return os.environ[name]
 
 
@@ -39,7 +39,7 @@ def expanded(pattern: str) -> Iterator[str]:
     try:
         return iter_braces(pattern)
     except InputError as error:
-        raise InputError(shown(str(error))) from None
+        raise InputError(masked(str(error))) from None
 
 
 def _patterns(urls: Urls) -> list[str] | None:
@@ -280,7 +280,7 @@ def _strings(value: Any, where: str, limit: int | None = None) -> list[str]:
     values = [] if value is None else list(value) if isinstance(value, (list, tuple)) else [value]
     if not all(isinstance(text, (str, os.PathLike)) for text in values):
         raise InputError(
-            f"{where} must be text, not {shown(repr(value))}. Put quotes around names that hold braces."
+            f"{where} must be text, not {masked(repr(value))}. Put quotes around names that hold braces."
         )
     if limit is not None and len(values) > limit:
         raise InputError(f"{where} takes one value, but has {len(values)}.")
@@ -309,7 +309,7 @@ def _parse_entry(entry: Any, where: str, prefix: str, buckets: Any, allow_pipe: 
     # Check the finished URL: a prefix, a bucket, braces or a variable could each spell part of `pipe:`.
     if not allow_pipe and (command := next((u for u in urls if u.lstrip().lower().startswith("pipe:")), "")):
         raise InputError(
-            f"{where} would run a command: {shown(command)!r}. If you trust it, pass allow_pipe=True."
+            f"{where} would run a command: {masked(command)!r}. If you trust it, pass allow_pipe=True."
         )
     choose, resample = (_shard_count(entry.get(key, -1), f"{where}: {key}") for key in ("choose", "resample"))
     if choose and resample:

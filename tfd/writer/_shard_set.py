@@ -195,7 +195,7 @@ class ShardSet:
         for match in self._named(_ANY_INDEX):
             with contextlib.suppress(OSError):
                 index = self._folder.child(match[0])
-                if int(match[1]) == int(match[2] or 1) and published.edition(index) not in (
+                if int(match[1]) == int(match[2] or 1) and published.version(index) not in (
                     None,
                     published.FOREIGN,
                 ):
