@@ -10,16 +10,15 @@ import logging
 import os
 import socket
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from tfd._index.scanning import scan_shard
-from tfd._read.scan.base import Scan, pyarrow
-from tfd._read.scan.planning import FileRange
+from tfd._read.scan.base import Task, pyarrow
 from tfd._storage.store import TEMP_SUFFIX, Location
 from tfd._tools.convert.archive import Converted, Job, convert_archive
-from tfd._util.imports import require_extra
+from tfd._util.imports import import_late, require_extra
 from tfd._util.progress import Progress
 from tfd._util.resources import Closing
 from tfd._version import __version__
@@ -29,102 +28,54 @@ if TYPE_CHECKING:
     from tfd._index.layout import Part
     from tfd._index.request import Request
 
-__all__: list[str] = []
-
-_T = TypeVar("_T")
-
 _BLOCK_BYTES = 32 << 20
 _RETRIES = 3
-_MOST_IN_FLIGHT = 512
+_MAX_IN_FLIGHT = 512
 _POLL_SECONDS = 0.2
 _CONNECT_SECONDS = 10
 
 
-def to_dataset(scan: Scan[Any], options: dict[str, Any]) -> Any:
-    """The work of `Scan.to_ray`."""
+def to_dataset(
+    get_schema: Callable[[], Any], get_tasks: Callable[[int], list[Task]], options: dict[str, Any]
+) -> Any:
+    """Make a Ray dataset of a scan, from its Arrow schema and a function that divides it into tasks."""
     data = require_extra("ray.data", "'ray[data]'", "to_ray()")
-    reading = _Reading(scan)
+    schema = get_schema()  # First, so that the tasks carry what the scan learns from its first batch.
+    (whole,) = get_tasks(1)
+    try:
+        import_late("ray.cloudpickle").dumps(whole)
+    except Exception as error:
+        raise InputError(
+            f"This scan cannot be sent to Ray's workers, because it does not pickle: {error}. "
+            "Leave out the decoders or read_config at fault, and do their work in map_batches."
+        ) from error
 
     # Defined here, so that workers that only index or convert are spared the import of Ray Data.
     class TfdDatasource(data.Datasource):  # type: ignore[misc, name-defined]
         def estimate_inmemory_data_size(self) -> int | None:
-            return reading.stored_bytes(reading.shards)
+            return whole.size
 
-        def get_read_tasks(
-            self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
-        ) -> list[Any]:
-            return reading.tasks(parallelism, per_task_row_limit, data_context)
+        # Newer versions of Ray pass a `per_task_row_limit`, which only their ReadTask takes.
+        def get_read_tasks(self, parallelism: int, data_context: Any = None, **limit: Any) -> list[Any]:
+            target = (data_context or data.DataContext.get_current()).target_max_block_size
+            block_bytes = min(_BLOCK_BYTES, target or _BLOCK_BYTES)
+            tasks = []
+            for task in get_tasks(max(1, parallelism)):
+                metadata = data.block.BlockMetadata(
+                    num_rows=task.rows, size_bytes=task.size, input_files=tuple(task.paths), exec_stats=None
+                )
+                read = functools.partial(_blocks, task, schema, block_bytes)
+                tasks.append(data.ReadTask(read, metadata, schema=schema, **limit))
+            return tasks
 
     return data.read_datasource(TfdDatasource(), **options)
 
 
-class _Reading:
-    """Cuts a scan into Ray Data's read tasks."""
-
-    def __init__(self, scan: Any) -> None:
-        self.shards: list[Any] = scan.list_shards()
-        # tensorflow_datasets orders each shard by itself, and a ReadConfig may change how many rows it gives.
-        self._handed_over = getattr(scan, "_handover", None) is not None
-        # A task carries only its own shards, and has one CPU.
-        self._scan = dataclasses.replace(scan, _shards=[], _threads=scan._threads or 1)
-        try:
-            require_extra("ray.cloudpickle", "ray", "to_ray()").dumps(self._scan)
-        except Exception as error:
-            raise InputError(
-                f"This scan cannot be sent to Ray's workers, because it does not pickle: {error}. "
-                "Leave out the decoders or read_config at fault, and do their work in map_batches."
-            ) from error
-        self._schema = scan._schema()
-
-    @staticmethod
-    def stored_bytes(shards: Sequence[Any]) -> int | None:
-        sizes = [getattr(shard, "size", None) for shard in shards]
-        return None if None in sizes else sum(filter(None, sizes))
-
-    def _groups(self, count: int) -> list[list[Any]]:
-        """At most `count` runs of shards, in order. A shard of several files is cut between them."""
-        if not self.shards:
-            return [[]]  # One empty block keeps the schema.
-        if self._handed_over:
-            return _runs(self.shards, [shard.num_examples for shard in self.shards], count)
-        ranges = [part for shard in self.shards for part in shard.ranges]
-        weights = [part.size if isinstance(part, FileRange) else part.stop - part.start for part in ranges]
-        return [[type(self.shards[0])(tuple(run))] for run in _runs(ranges, weights, count)]
-
-    def tasks(self, parallelism: int, row_limit: int | None, context: Any) -> list[Any]:
-        data = require_extra("ray.data", "'ray[data]'", "to_ray()")
-        target = (context or data.DataContext.get_current()).target_max_block_size
-        block_bytes = min(_BLOCK_BYTES, target or _BLOCK_BYTES)
-        tasks = []
-        for shards in self._groups(max(1, parallelism)):
-            counted = not self._handed_over and all(hasattr(shard, "num_examples") for shard in shards)
-            metadata = data.block.BlockMetadata(
-                num_rows=sum(shard.num_examples for shard in shards) if counted else None,
-                size_bytes=self.stored_bytes(shards),
-                input_files=tuple(dict.fromkeys(path for shard in shards for path in shard.paths)),
-                exec_stats=None,
-            )
-            read = functools.partial(_blocks, self._scan, shards, self._schema, block_bytes)
-            tasks.append(data.ReadTask(read, metadata, self._schema, row_limit))
-        return tasks
-
-
-def _runs(items: list[_T], weights: list[int], count: int) -> list[list[_T]]:
-    """Each item goes to the run whose share of the total weight holds its middle."""
-    if count >= len(items):
-        return [[item] for item in items]
-    runs: dict[int, list[_T]] = {}
-    total = sum(weights)
-    for item, weight, end in zip(items, weights, itertools.accumulate(weights), strict=True):
-        runs.setdefault((2 * end - weight) * count // (2 * total + 1), []).append(item)
-    return list(runs.values())
-
-
-def _blocks(scan: Scan[Any], shards: list[Any], schema: Any, block_bytes: int) -> Iterator[Any]:
-    """Tables of about `block_bytes`, at least one, and each in one chunk: Ray pays for every chunk."""
+def _blocks(task: Task, schema: Any, block_bytes: int) -> Iterator[Any]:
+    """Yield tables of about `block_bytes`, at least one, and each in one chunk: Ray pays for every chunk."""
     table = pyarrow().Table.from_batches
     held, size, given = [], 0, False
-    with contextlib.closing(scan._read(shards, arrow=True)) as batches:
+    with contextlib.closing(task.read()) as batches:
         for batch in batches:
             held.append(batch)
             size += batch.get_total_buffer_size()
@@ -136,7 +87,7 @@ def _blocks(scan: Scan[Any], shards: list[Any], schema: Any, block_bytes: int) -
 
 
 def _attempt(version: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """A task. It returns an expected failure, which so keeps its type and gains no traceback."""
+    """Run a task. An expected error is returned, so that it keeps its type and gains no traceback."""
     try:
         if version != __version__:
             raise Error(
@@ -144,8 +95,8 @@ def _attempt(version: str, function: Callable[..., Any], *arguments: Any) -> Any
             )
         return function(*arguments)
     except FileNotFoundError as error:
-        place = f"on the Ray node {socket.gethostname()}. Every node needs the data at the same path"
-        return FileNotFoundError(error.errno, f"{error.strerror or error} {place}", error.filename)
+        where = f"on the Ray node {socket.gethostname()}. Every node needs the data at the same path"
+        return FileNotFoundError(error.errno, f"{error.strerror or error} {where}", error.filename)
     except (Error, OSError, ImportError, MemoryError) as error:
         return error
 
@@ -157,7 +108,7 @@ def _scan(request: Request) -> Part:
 
 @contextlib.contextmanager
 def _marker_beside(output: Location) -> Iterator[str | None]:
-    """A file by which a node can tell that it shares the output's folder. A URL needs none."""
+    """Make a file by which a node can tell that it shares the output's folder. A URL needs none."""
     if output.local_path is None:
         yield None
         return
@@ -177,7 +128,7 @@ def _convert(job: Job, marker: str | None) -> Converted:
 
 
 def _require_listener(address: str) -> None:
-    """Ray itself keeps trying a wrong address for many minutes."""
+    """Raise if nothing listens at the address. Ray itself would keep trying for many minutes."""
     try:
         parts = urlsplit(address if "://" in address else "//" + address)
         if parts.port is not None:
@@ -209,7 +160,7 @@ class Cluster(Closing):
                 raise Error(f"Ray did not start or connect: {error}") from None
         # Twice the CPUs keeps them busy, and shows an autoscaler that there is more to do.
         cpus = int(ray.cluster_resources().get("CPU", 0))
-        self.limit = limit or min(2 * max(1, cpus), _MOST_IN_FLIGHT)
+        self.limit = limit or min(2 * max(1, cpus), _MAX_IN_FLIGHT)
         self._task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_attempt)
 
     def _result(self, task: Any, path: Location) -> Any:
@@ -224,7 +175,7 @@ class Cluster(Closing):
     def scan(
         self, request: Request, paths: list[Location], progress: Progress
     ) -> Iterator[tuple[Location, Part]]:
-        """A `Scanner`, with a task for each file."""
+        """Index files as a `Scanner` does, with a task for each."""
         waiting, running = iter(paths), dict[Any, Location]()
         try:
             while True:
@@ -242,7 +193,7 @@ class Cluster(Closing):
             self._cancel(list(running))
 
     def convert(self, job: Job, progress: Callable[[int], None]) -> Converted:
-        """As `Workers.convert`, for up to `limit` threads at once."""
+        """Convert one archive on a node. Up to `limit` threads may call this at once."""
         with _marker_beside(job.output) as marker:
             task = self._task.remote(__version__, _convert, job, marker)
             try:

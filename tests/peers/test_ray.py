@@ -24,11 +24,12 @@ from tests.support.flat_tfds import make
 from tests.support.servers import Server
 from tfd._index.request import Request
 from tfd._inputs.resolve import resolve
-from tfd._ray import Cluster, _blocks, _convert, _Reading
+from tfd._ray import Cluster, _blocks, _convert
 from tfd._storage.local import local
 from tfd._tools.convert.archive import Job
 from tfd._util.progress import Progress
 from tfd.cli import main
+from tfd.pb2 import SequenceExample
 
 INSIDE = "TFD_TEST_ON_RAY" in os.environ
 KEY = {"key": tfd.FixedLenFeature((), "string")}
@@ -64,7 +65,7 @@ def test_a_path_is_not_taken_for_an_address(command, capsys):
 def test_blocks_are_bounded_and_in_one_chunk(tmp_path):
     support.write_shards(tmp_path, records=500)
     scan = tfd.read_tfrecords(tmp_path, features=KEY, batch_size=10, file_path_column=None)
-    blocks = list(_blocks(scan, scan.list_shards(), scan._schema(), 2000))
+    blocks = list(_blocks(scan._tasks(1)[0], scan._schema(), 2000))
     assert len(blocks) > 3 and sum(map(len, blocks)) == 1500
     assert all(block.nbytes < 2500 and block["key"].num_chunks == 1 for block in blocks)
 
@@ -114,8 +115,15 @@ class TestOnRay:
         assert sorted(dataset.input_files()) == scan.list_shards()[0].paths
         assert rows(dataset) == local_rows(scan)
         assert rows(dataset.limit(7)) == local_rows(scan)[:7]
-        assert [len(_Reading(scan).tasks(n, None, None)) for n in (1, 3, 6, 99)] == [1, 3, 6, 6]
+        assert [len(scan._tasks(n)) for n in (1, 3, 6, 99)] == [1, 3, 6, 6]
         assert scan.to_ray(override_num_blocks=3).materialize().num_blocks() == 3
+
+    def test_feature_lists_are_found_on_the_workers(self, tmp_path):
+        record = SequenceExample()
+        record.feature_lists.feature_list["steps"].feature.add().int64_list.value.extend([1, 2])
+        support.write_records(path := tmp_path / "a.tfrecord", [record.SerializeToString()])
+        scan = tfd.read_tfrecords(path, features={"steps": tfd.VarLenFeature("int64")}, file_path_column=None)
+        assert rows(scan.to_ray()) == [{"steps": [[1, 2]]}]
 
     def test_damage_is_met_only_by_a_task(self, tmp_path):
         support.write_keyed(path := tmp_path / "a.tfrecord", ["a", "b"])
@@ -172,10 +180,8 @@ class TestOnRay:
 
     def test_a_handed_over_scan_keeps_its_shards_and_must_pickle(self, tmp_path):
         scan = tfd.read_tfds(make(tmp_path / "toy"))
-        schema = scan._schema
-        handed = dataclasses.replace(scan, _handover="a stand-in, which spares the import of TensorFlow")
-        handed._schema = schema
-        assert [task.metadata.num_rows for task in _Reading(handed).tasks(9, None, None)] == [None]
+        handed = dataclasses.replace(scan, _handover="a fake, which spares the import of TensorFlow")
+        assert [task.rows for task in handed._tasks(9)] == [None]
         with pytest.raises(tfd.InputError, match="does not pickle"):
             dataclasses.replace(scan, _handover=threading.Lock()).to_ray()
 

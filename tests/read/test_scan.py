@@ -17,6 +17,7 @@ import pytest
 import tfd
 from tests.support import cut, example, flip, frame, offsets, run_python, start_python, write_records
 from tests.support.columns import COMPRESS, plain, row_columns, row_record, row_spec, write_file, write_rows
+from tests.support.servers import Server
 from tfd._features.nested import Nested, Uniform
 
 N = {"n": tfd.FixedLenFeature([], "int64")}
@@ -169,6 +170,22 @@ def test_shards_and_scans_pickle(tmp_path):
     assert batches(source) == [[0, 1], [2], [3, 4]]
     copy, shards = pickle.loads(pickle.dumps((source, source.list_shards())))
     assert [batches(copy.read_shard(shard)) for shard in shards[::-1]] == [[[3, 4]], [[0, 1], [2]]]
+
+
+def test_results_hold_plain_paths_without_credentials(tmp_path):
+    (path,) = write_parts(tmp_path, [3])
+    with Server({"a.tfrecord": path.read_bytes()[:-1]}) as server:
+        source = scan(server.url("a.tfrecord?signature=sesame").replace("//", "//me:sesame@"), batch_size=2)
+        batch, table = next(iter(source)), source.to_arrow().read_next_batch()
+        with pytest.raises(tfd.CorruptDataError) as caught:
+            list(source)
+    (shown,) = source.list_shards()[0].paths
+    paths = [shown, caught.value.path, *batch["file_path"], *table["file_path"].to_pylist()]
+    assert {(type(path), path) for path in paths} == {(str, shown)}
+    np.savez(tmp_path / "batch.npz", **batch)
+    assert np.load(tmp_path / "batch.npz", allow_pickle=True)["file_path"].tolist() == [shown] * 2
+    for stored in pickle.dumps((batch, table, caught.value)), (tmp_path / "batch.npz").read_bytes():
+        assert b"a.tfrecord" in stored and b"sesame" not in stored and b"tfd._storage.store" not in stored
 
 
 @pytest.mark.parametrize("options", [{"num_shards": 7}, {"target_shard_bytes": 5000}], ids=str)

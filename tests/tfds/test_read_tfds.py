@@ -22,7 +22,7 @@ from tests.support.rlds import FEATURES, episode, picture, robot_at
 from tests.support.servers import Server
 from tests.support.tfds_metadata import edit, flat, plain, prepare
 from tfd import _core
-from tfd._tfds import cursor, leaf_decoding
+from tfd._tfds import leaf_decoding
 from tfd.cli import main
 
 
@@ -89,7 +89,7 @@ def test_skipped_records_are_not_checksummed_nor_walked_twice(tmp_path, monkeypa
         walked.append(0 if verify else len(found[0]) or 1)
         return found
 
-    monkeypatch.setattr(cursor._core, "split_frames", counting)
+    monkeypatch.setattr(_core, "split_frames", counting)
     scan = tfd.read_tfds(folder, split="train[1:]", num_shards=12)
     parts = [ids(pickle.loads(pickle.dumps(scan)).read_shard(shard)) for shard in scan.list_shards()[::-1]]
     assert [i for part in parts[::-1] for i in part] == list(range(1, count))

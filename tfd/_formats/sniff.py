@@ -19,7 +19,7 @@ Format = Literal["tfrecord", "tar"]
 
 FORMAT_NAMES = {"tfrecord": "a TFRecord file", "tar": "a tar archive"}
 HEAD_BYTES = 1024
-_MOST_LEADING_ZEROS = 1 << 20
+_MAX_LEADING_ZEROS = 1 << 20
 INDEX_MAGIC = b"TFDINDEX"
 
 _REPLACE = "Point tfd at the TFRecord or tar files themselves."
@@ -54,9 +54,9 @@ _OTHERS = (
 
 
 class Kind(NamedTuple):
-    """`format` is None for a file that is empty, damaged at its start, or not data at all.
+    """What a file holds.
 
-    So it is for one of only zeros, which may be an empty archive or what a crash left of any file.
+    `format` is None if it is empty, damaged at its start, not data, or only zeros, as a crash can leave it.
     """
 
     format: Format | None
@@ -66,7 +66,7 @@ class Kind(NamedTuple):
 
 
 def identify(head: bytes) -> Kind:
-    """What a stream that starts with `head` holds."""
+    """Identify a stream that starts with `head`."""
     if not head:
         return Kind(None, empty=True)
     # A record's length can spell any magic number, so its CRC is tried first.
@@ -81,7 +81,7 @@ def identify(head: bytes) -> Kind:
 
 
 def compression_of(head: bytes) -> str | None:
-    """The compression of a file that starts with `head`."""
+    """Return the compression of a file that starts with `head`."""
     name = next((codec.name for codec in CODECS.values() if codec.magic and codec.magic.match(head)), None)
     if name is None or (plain := identify(head)).format:
         return None
@@ -97,7 +97,7 @@ def compression_of(head: bytes) -> str | None:
 
 
 def _hadoop_compression(stored: Window, head: bytes) -> str | None:
-    """Hadoop's blocks have no magic number, so they are told by decoding one, or else by the file's name."""
+    """Detect Hadoop's blocks, which have no magic number, by decoding one, or else by the file's name."""
     if (len(head) == HEAD_BYTES and not any(head)) or not hadoop.may_start(head) or any(identify(head)):
         return None
     named = codec_of(stored.path)
@@ -105,7 +105,7 @@ def _hadoop_compression(stored: Window, head: bytes) -> str | None:
 
 
 def _other_by_name(path: str) -> str | None:
-    """What the suffix says of a file whose content tells nothing."""
+    """Describe a file by its suffix, when its content tells nothing."""
     if name := UNREAD_SUFFIXES.get(suffix_of(path)):
         return f"{name} data. {_UNPACK}"
     if (codec := codec_of(path)) and not codec.magic:
@@ -113,8 +113,8 @@ def _other_by_name(path: str) -> str | None:
     return None
 
 
-def content_of(file: File, compression: str | None = "auto", points: SeekPoints | None = None) -> Window:
-    """A window on what a file holds, inflated if need be."""
+def _content_of(file: File, compression: str | None = "auto", points: SeekPoints | None = None) -> Window:
+    """Return a window on what a file holds, inflated if need be."""
     stored = Window(FileStream(file))
     stored.need(HEAD_BYTES, ahead=0)
     head = bytes(stored.data[:HEAD_BYTES])
@@ -129,8 +129,8 @@ def content_of(file: File, compression: str | None = "auto", points: SeekPoints 
     return Window(InflatedStream(file, stored, CODECS[compression], points)) if compression else stored
 
 
-def kind_of(window: Window) -> Kind:
-    """What a window at the start of its stream holds."""
+def _kind_of(window: Window) -> Kind:
+    """Identify the stream that a window is at the start of."""
     window.need(HEAD_BYTES, ahead=0)
     compression = window.stream.compression
     if window.failure and not window.data:
@@ -143,16 +143,17 @@ def kind_of(window: Window) -> Kind:
 
 
 def _after_zeros(window: Window) -> Kind:
-    """An archive can follow an empty one. Anything else after zeros is damage."""
-    window.need(_MOST_LEADING_ZEROS, ahead=0)
-    start = bytes(window.data[:_MOST_LEADING_ZEROS])
+    """Identify what follows leading zeros: an archive after an empty one, or else damage."""
+    window.need(_MAX_LEADING_ZEROS, ahead=0)
+    start = bytes(window.data[:_MAX_LEADING_ZEROS])
     zeros = len(start) - len(start.lstrip(b"\0"))
     return Kind("tar" if _core.tar_block_kind(start[zeros - zeros % 512 :]) == "entry" else None)
 
 
 def sniff(path: Location) -> Kind:
+    """Identify a file by its content."""
     with path.open() as file:
-        return kind_of(content_of(file))
+        return _kind_of(_content_of(file))
 
 
 def require(path: str, kind: Kind, wanted: Format | None) -> None:
@@ -167,19 +168,15 @@ def require(path: str, kind: Kind, wanted: Format | None) -> None:
 
 
 def window_over(
-    file: File,
-    format: Format | None,
-    compression: str | None = "auto",
-    seek_points: bool | SeekPoints = False,
+    file: File, format: Format | None, compression: str | None = "auto", seek_points: SeekPoints | None = None
 ) -> Window:
-    """A window at the start of a file's content, which is refused if it is known to be something else.
+    """Return a window at the start of a file's content, or refuse a file that is known to be something else.
 
-    The window owns `file`. With `seek_points`, the stream of a compressed file notes them as it goes.
+    The window owns `file`. The stream of a compressed file adds to `seek_points` as it goes.
     """
     try:
-        points = SeekPoints() if seek_points is True else seek_points or None
-        window = content_of(file, compression_name(compression), points)
-        require(file.path, kind_of(window), format)
+        window = _content_of(file, compression_name(compression), seek_points)
+        require(file.path, _kind_of(window), format)
     except BaseException:
         file.close()
         raise
@@ -190,6 +187,7 @@ def open_window(
     path: Location,
     format: Format | None,
     compression: str | None = "auto",
-    seek_points: bool | SeekPoints = False,
+    seek_points: SeekPoints | None = None,
 ) -> Window:
+    """Open a file, as `window_over` does."""
     return window_over(path.open(), format, compression, seek_points)

@@ -1,4 +1,4 @@
-"""The one reader of a TFRecord stream in order, which can find its way again after damage."""
+"""The one reader of a TFRecord stream in order, which can resynchronize after damage."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ MAX_RECORD = (1 << 32) - 1
 BAD_HEADER = "the record's length fails its checksum"
 BAD_PAYLOAD = "the record's data fails its checksum"
 
-# How far to look for the end of a record whose header is damaged.
+# How far to search for the end of a record whose header is damaged.
 _SEARCH_BYTES = 16 << 20
 
 
 class Chunk(NamedTuple):
-    """Consecutive sound records. `spans` has a row for each: its payload's start in `data`, and its size."""
+    """Consecutive valid records. `spans` has a row for each: its payload's start in `data`, and its size."""
 
     data: memoryview
     spans: NDArray[np.int64]
@@ -34,12 +34,12 @@ class Chunk(NamedTuple):
 
 
 def frame_ahead(window: Window, threads: int, verify: bool, inflated_bytes: int = 0) -> Window:
-    """`read_ahead`, whose threads also split and check the records, for `read_chunks` with this `verify`."""
+    """Read ahead on threads that also split and check the records, for `read_chunks` with this `verify`."""
     return read_ahead(window, threads, inflated_bytes, functools.partial(_core.read_frames, verify=verify))
 
 
 def _split_ahead(window: Window, verify: bool) -> Iterator[Chunk]:
-    """The records that threads have found, as far as the records before them lead exactly to their start."""
+    """Yield the records that threads have found, where the records before lead exactly to their start."""
     while finding := window.next_finding():
         block, (start, spans, size) = finding
         if (gap := block + start - window.offset) < 0:
@@ -56,8 +56,8 @@ def _split_ahead(window: Window, verify: bool) -> Iterator[Chunk]:
 def read_chunks(
     window: Window, on_damage: Callable[[Damage], None] | None = None, verify: bool = True
 ) -> Iterator[Chunk]:
-    """The records of a stream. Damage is raised, or told to `on_damage` and passed over."""
-    told = False  # Of the stream's own failure.
+    """Yield the records of a stream. Damage is raised, or reported to `on_damage` and skipped."""
+    failure_reported = False
     while window.need(1):
         yield from _split_ahead(window, verify)
         spans, stop, state, length = _core.split_frames(window.data, verify)
@@ -69,12 +69,12 @@ def read_chunks(
         start, what = window.offset, _describe(window, state, length)
         unread = 0
         if state == "cut" and window.failure and length <= MAX_RECORD:
-            told, unread, what = True, window.failure.size, window.failure.what
+            failure_reported, unread, what = True, window.failure.size, window.failure.what
         if on_damage is None:
             raise Damage(window.path, start, 0, what).error()
         _pass_damage(window, state, length)
         on_damage(Damage(window.path, start, window.offset - start + unread, what))
-    if window.failure and not told:
+    if window.failure and not failure_reported:
         if on_damage is None:
             raise window.failure.error()
         on_damage(window.failure)
@@ -124,7 +124,7 @@ def _pass_damage(window: Window, state: str, length: int) -> None:
 
 
 def seek_frame(window: Window, limit: int | None = None) -> bool:
-    """Move to the next sound header; failing that to the offset `limit`, or the end. True if one is found."""
+    """Move to the next valid header; failing that to the offset `limit`, or the end. True if one is found."""
     while True:
         more = window.need(2 * HEADER)
         found = _core.find_frame(window.data)

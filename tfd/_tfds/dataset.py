@@ -9,6 +9,7 @@ import numpy as np
 
 from tfd._index.request import Build, Request
 from tfd._inputs.resolve import Files
+from tfd._read.scan.reader import miscount, missing_shard
 from tfd._read.table import Access, IoMode
 from tfd._read.tables import RecordTable
 from tfd._read.views.combining import Concatenated
@@ -18,7 +19,7 @@ from tfd._read.views.selection import Sliced
 from tfd._storage.locate import PathLike, locate_absolute
 from tfd._tfds.choosing import selected, undecoded
 from tfd._tfds.decoding import BatchDecoder, split_rows
-from tfd._tfds.prepared import Prepared, miscount, missing_shard
+from tfd._tfds.prepared import Prepared
 from tfd._tfds.schema import Schema, class_names
 from tfd._tfds.splits import Slice, Split
 from tfd._tfds.step_index import StepIndex
@@ -28,8 +29,6 @@ from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
     from tfd._read.views.node import Positions
-
-__all__ = ["TFDSDataset"]
 
 
 class ExampleNode(FileNode):
@@ -47,7 +46,7 @@ class ExampleNode(FileNode):
 
 
 def open_split(split: Split, access: Access, **options: Any) -> RecordTable:
-    """A split's index, once its files are known to hold what the metadata says."""
+    """Open a split's index, and check that its files hold what the metadata says."""
     try:
         table = RecordTable(Request.of(Files(split.paths, "tfrecord"), **options), access)
     except FileNotFoundError as error:
@@ -75,6 +74,11 @@ class TFDSDataset(Dataset):
         decoders: `SkipDecoding()` for the features to give as stored, by path or nested as the schema is.
 
     The other arguments are those of `Dataset`. `index_file` suits a selection from one split only.
+
+    Raises:
+        InputError: The directory is not a prepared dataset, or lacks the split or one of its files.
+        SchemaError: A feature is unknown, or features.json cannot be read.
+        CorruptDataError: A file is damaged, or does not hold as many examples as the metadata lists.
     """
 
     def __init__(
@@ -110,7 +114,8 @@ class TFDSDataset(Dataset):
             "workers": max_workers,
         }
         tables = {name: open_split(split, Access(io, verify), **options) for name, split in splits.items()}
-        self._parts = [part for piece in slices for part in _row_ranges(tables[piece.split.name], piece)]
+        pieces = [(tables[piece.split.name], piece) for piece in slices]
+        self._parts = [(table, rows) for table, piece in pieces for rows in _row_ranges(table, piece)]
         decoder = BatchDecoder(self._schema)
         self._node = _joined([Sliced(ExampleNode(table, decoder), rows) for table, rows in self._parts])
 
@@ -120,7 +125,7 @@ class TFDSDataset(Dataset):
         return class_names(self._schema)
 
     def steps(self, offsets: Mapping[str, int | Iterable[int]] | None = None) -> Dataset:
-        """For RLDS: a Dataset with one sample for each step, which reads and decodes only what it needs.
+        """Return a Dataset with a sample for each RLDS step, which reads and decodes only what it needs.
 
         `offsets` maps a path within the steps to the steps to take, counted from the sample's own: a list
         gives a time axis, and a number none. By default it is every feature at 0. At an episode's ends the
@@ -128,6 +133,7 @@ class TFDSDataset(Dataset):
         episode's position in this dataset, and `sample["__step__"]` the step's in its episode.
 
         The first call scans the split once for where each step's values are, and keeps that by the index.
+        Raises SchemaError if the dataset has no steps, or `offsets` names no feature of them.
         """
         if self._stored_schema is None or self._schema is None:
             raise SchemaError("Steps cannot be told apart without features.json. Restore that file.")
@@ -151,15 +157,10 @@ def chosen_schema(prepared: Prepared, features: Any, decoders: Any) -> Schema | 
     return None
 
 
-def _row_ranges(table: RecordTable, piece: Slice) -> list[tuple[RecordTable, range]]:
-    """The index has the files sorted, which a template need not make the order of their numbers."""
-    paths, lengths = piece.split.paths, piece.split.lengths
-    if tuple(paths) == table.request.paths or piece.start == piece.stop:
-        return [(table, range(piece.start, piece.stop))]
+def _row_ranges(table: RecordTable, piece: Slice) -> list[range]:
+    """Return a slice's rows. The index sorts files by name, which need not be the order of their numbers."""
+    if tuple(piece.split.paths) == table.request.paths or piece.start == piece.stop:
+        return [range(piece.start, piece.stop)]
     firsts = dict(zip(table.request.paths, table.starts().tolist(), strict=False))
-    ranges, at = [], 0
-    for path, length in zip(paths, lengths, strict=True):
-        rows = range(firsts[path], firsts[path] + length)[max(0, piece.start - at) : max(0, piece.stop - at)]
-        ranges += [(table, rows)] if rows else []
-        at += length
-    return ranges
+    starts = [(firsts[part.path] + part.first, part.weight) for part in piece.ranges()]
+    return [range(start, start + count) for start, count in starts if count]

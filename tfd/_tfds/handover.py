@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from tfd._features.ragged import Ragged, object_array, unchecked_ragged
+from tfd._read.scan.planning import FileRange
+from tfd._read.scan.reader import missing_shard
 from tfd._storage.store import Location
 from tfd._tfds.choosing import SkipDecoding, by_path, is_under
 from tfd._tfds.decoding import nest
-from tfd._tfds.planning import ExampleRange
-from tfd._tfds.prepared import missing_shard
 from tfd._tfds.schema import Feature, Path, Schema, Sequence, leaves, numpy_dtype, rewritten
 from tfd._util.imports import require_extra
 from tfd.errors import InputError
@@ -39,10 +39,11 @@ def prepare(name: str, root: Location) -> str:
     return str(builder.data_dir)
 
 
-def _split_text(ranges: list[ExampleRange]) -> str:
+def _split_text(ranges: list[FileRange]) -> str:
     merged: list[tuple[str, int, int]] = []
     for part in ranges:
-        start, stop = part.before + part.start, part.before + part.stop
+        start = part.before + part.first
+        stop = start + part.weight
         if merged and merged[-1][::2] == (part.split, start):
             start = merged.pop()[1]
         merged.append((part.split, start, stop))
@@ -67,7 +68,7 @@ def _schema_of(spec: Any) -> Schema:
 
 
 def _column(value: Any, schema: Any) -> Any:
-    """A batch of tensors, in the form that tfd's own decoder gives."""
+    """Convert a batch of tensors to the form that tfd's own decoder gives."""
     if isinstance(schema, dict):
         return {name: _column(value[name], child) for name, child in schema.items()}
     if not hasattr(value, "row_splits"):
@@ -80,6 +81,7 @@ def _column(value: Any, schema: Any) -> Any:
 
 
 def no_rows(schema: Schema) -> Any:
+    """Return the columns of an empty batch."""
     if isinstance(schema, dict):
         return {name: no_rows(child) for name, child in schema.items()}
     if isinstance(schema, Sequence) and isinstance(schema.feature, dict):
@@ -100,7 +102,7 @@ def _one_row(column: Any) -> Any:
 
 
 def _episode(value: Any, schema: Schema) -> Any:
-    """One example as a batch of one."""
+    """Convert one example to a batch of one."""
     if isinstance(schema, dict):
         return {name: _episode(value[name], child) for name, child in schema.items()}
     if isinstance(schema, Feature):
@@ -133,11 +135,11 @@ class Handover:
         self._whole = {
             leaf.path[0] for leaf in leaves(chosen) if leaf.outer and leaf.outer[0].kind == "Dataset"
         }
-        self._decoders = list(self._placed(decoders, paths))
+        self._decoders = list(self._by_tfds_path(decoders, paths))
 
     @staticmethod
-    def _placed(decoders: Any, paths: list[Path]) -> Iterator[tuple[Path, Any]]:
-        """TFDS wants decoders nested as the schema is, and our SkipDecoding on each leaf."""
+    def _by_tfds_path(decoders: Any, paths: list[Path]) -> Iterator[tuple[Path, Any]]:
+        """Yield each decoder with its path in the schema. TFDS wants our SkipDecoding on each leaf."""
         for name, decoder in by_path(decoders):
             under = [path for path in paths if decoder is not None and is_under("/".join(path), name)]
             if isinstance(decoder, SkipDecoding):
@@ -161,8 +163,8 @@ class Handover:
         config = self._read_config or tfds.ReadConfig(interleave_cycle_length=1, try_autocache=False)
         return self._builders[input].as_dataset(split=split, decoders=decoders or None, read_config=config)
 
-    def schema(self, ranges: list[ExampleRange]) -> Schema:
-        """What the decoders make of the features."""
+    def schema(self, ranges: list[FileRange]) -> Schema:
+        """Return the schema of the features once the decoders have run."""
         given = _schema_of(self._dataset(ranges[0].input, _split_text(ranges)).element_spec)
         chosen = self._chosen or [()]
 
@@ -172,8 +174,8 @@ class Handover:
 
         return (rewritten(given, kept) or given) if self._whole and self._chosen else given
 
-    def columns(self, ranges: list[ExampleRange], schema: Schema, size: int | None) -> Iterator[Any]:
-        """Batches of `size` examples of one input; with None, of one episode."""
+    def columns(self, ranges: list[FileRange], schema: Schema, size: int | None) -> Iterator[Any]:
+        """Yield batches of `size` examples of one input; with None, of one episode."""
         for part in ranges:
             if part.path.store.is_mounted and part.path.kind() is None:
                 raise missing_shard(part.path)

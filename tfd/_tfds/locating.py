@@ -1,4 +1,4 @@
-"""From what a user calls a dataset, a folder or `name[/config][:version]`, to its prepared directory."""
+"""Finds the prepared directory of a dataset that is given as a folder or as `name[/config][:version]`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 from tfd._storage.locate import PathLike, locate_absolute
 from tfd._storage.store import Location
 from tfd._storage.urls import is_url
+from tfd._tfds.handover import prepare
 from tfd._tfds.prepared import INFO_FILE, inside, read_json, read_text
 from tfd.errors import InputError
 
@@ -21,18 +22,13 @@ class NotPrepared(InputError):
     """No directory under `data_dir` answers to the name."""
 
 
-def is_name(given: PathLike, fs: Any, data_dir: PathLike | None) -> bool:
-    """Whether an input is to be looked up under `data_dir`, and is not itself a directory."""
+def _is_name(given: PathLike, fs: Any, data_dir: PathLike | None) -> bool:
+    """Return whether an input is to be looked up under `data_dir`, and is not itself a directory."""
     if not isinstance(given, str) or is_url(given) or not _NAME.fullmatch(given):
         return False
     if fs is not None:
         return data_dir is not None
     return not os.path.isfile(os.path.join(given, INFO_FILE))
-
-
-def data_root(data_dir: PathLike | None, fs: Any, storage_options: Mapping[str, Any] | None) -> Location:
-    default = os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
-    return locate_absolute(default if data_dir is None else data_dir, fs, storage_options)
 
 
 def _entries(folder: Location) -> list[str]:
@@ -44,7 +40,7 @@ def _entries(folder: Location) -> list[str]:
 
 
 def _versions(folder: Location) -> list[str]:
-    """Highest first."""
+    """List the versions in a folder, highest first."""
     names = filter(_VERSION.fullmatch, _entries(folder))
     return sorted(names, key=lambda name: tuple(map(int, name.split("."))), reverse=True)
 
@@ -64,8 +60,8 @@ def _default_config(folder: Location) -> str | None:
     return next(iter(configs), None)
 
 
-def with_config(text: str, config: str | None) -> str:
-    """One name that says the config too."""
+def _with_config(text: str, config: str | None) -> str:
+    """Put the config into a dataset's name."""
     name, colon, version = text.partition(":")
     name, _, own = name.partition("/")
     if own and config not in (None, own):
@@ -73,8 +69,8 @@ def with_config(text: str, config: str | None) -> str:
     return text if own or config is None else f"{name}/{config}{colon}{version}"
 
 
-def find(text: str, root: Location) -> Location:
-    """The directory of the highest version that fits the name."""
+def _find(text: str, root: Location) -> Location:
+    """Return the directory of the highest version that fits the name."""
     name, _, pattern = text.partition(":")
     name, _, config = name.partition("/")
     top = inside(root, name)
@@ -92,3 +88,33 @@ def find(text: str, root: Location) -> Location:
         f"{text!r} is not a folder with a {INFO_FILE}, nor a dataset prepared under {root}.{others} "
         "Check the name and data_dir, or pass download=True."
     )
+
+
+def find_directory(
+    given: PathLike,
+    config: str | None,
+    data_dir: PathLike | None,
+    download: bool,
+    fs: Any,
+    storage_options: Mapping[str, Any] | None,
+) -> Location:
+    """Resolve one input of `read_tfds`."""
+    if not isinstance(given, (str, bytes, os.PathLike, Location)):
+        raise InputError(f"input is a directory, a dataset's name, or a list of them, not {given!r}")
+    if not _is_name(given, fs, data_dir):
+        directory = locate_absolute(given, fs, storage_options)
+        if config is not None or data_dir is not None or download:
+            raise InputError(
+                f"config, data_dir and download go with a dataset's name, and {directory} is a directory. "
+                "Leave them out."
+            )
+        return directory
+    name = _with_config(str(given), config)
+    default = os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+    root = locate_absolute(default if data_dir is None else data_dir, fs, storage_options)
+    try:
+        return _find(name, root)
+    except NotPrepared:
+        if not download:
+            raise
+    return locate_absolute(prepare(name, root), fs, storage_options)

@@ -11,12 +11,13 @@ from typing import Any
 
 from tfd._formats.sniff import open_window
 from tfd._formats.tfrecord import OVERHEAD
+from tfd._read.scan.reader import miscount, missing_shard
 from tfd._storage.store import Location
 from tfd._storage.window import FileStream, Window
 from tfd._tfds.schema import Feature, Path, Schema, json_field, json_integer, parse_node, rewritten
 from tfd._tfds.splits import Slice, Split, select
 from tfd._util.messages import warn
-from tfd.errors import CorruptDataError, InputError, SchemaError
+from tfd.errors import InputError, SchemaError
 
 INFO_FILE = "dataset_info.json"
 
@@ -40,7 +41,7 @@ def inside(directory: Location, name: str) -> Location:
 
 
 def read_text(path: Location) -> str | None:
-    """None if there is no such file."""
+    """Read a metadata file, or return None if there is none."""
     try:
         with Window(FileStream(path.open())) as window:
             if window.need(_METADATA_BYTES):
@@ -65,7 +66,7 @@ def read_json(path: Location) -> dict[str, Any] | None:
 
 
 class Prepared:
-    """`schema` is None where there is no features.json."""
+    """The metadata of one version of a dataset. `schema` is None where there is no features.json."""
 
     def __init__(self, directory: Location) -> None:
         self.directory = directory
@@ -127,11 +128,11 @@ class Prepared:
             )
             return None
         try:
-            return rewritten(parse_node(node), self._named)
+            return rewritten(parse_node(node), self._with_class_names)
         except SchemaError as error:
             raise SchemaError(f"{path}: {error}") from None
 
-    def _named(self, path: Path, feature: Feature) -> Feature:
+    def _with_class_names(self, path: Path, feature: Feature) -> Feature:
         if feature.kind not in ("ClassLabel", "LabeledImage"):
             return feature
         stem = "-".join(name.replace("/", ".") for name in path)
@@ -164,19 +165,6 @@ class Prepared:
             listed, path = max(zip(split.lengths, split.paths, strict=True))
             if listed > _ORDINARY_COUNT and path.is_file():
                 check_count(path, listed)
-
-
-def missing_shard(path: Location | str) -> InputError:
-    return InputError(
-        f"{path} is listed in {INFO_FILE}, but does not exist. Finish the download, or copy it back."
-    )
-
-
-def miscount(path: Location | str, found: int | str, listed: int) -> CorruptDataError:
-    return CorruptDataError(
-        f"{path} has {found} examples, but shardLengths in {INFO_FILE} says {listed}. Restore the file.",
-        str(path),
-    )
 
 
 def check_count(path: Location, listed: int) -> None:

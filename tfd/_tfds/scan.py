@@ -8,51 +8,50 @@ from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tfd._read.scan.base import Scan
-from tfd._read.scan.batching import Unparsed
-from tfd._storage.locate import PathLike, locate_absolute
-from tfd._storage.store import Location
-from tfd._tfds import arranging, locating
+import numpy as np
+
+from tfd import _core
+from tfd._read.scan.base import MAX_THREADS, Scan, Task, checked_threads
+from tfd._read.scan.planning import FileRange, Shard, divide, plan_by_count
+from tfd._read.scan.reader import RangeReader, Unparsed
+from tfd._storage.locate import PathLike
+from tfd._tfds import arranging
 from tfd._tfds.choosing import by_path, only_skips, require_known, selected
-from tfd._tfds.cursor import RangeBatching
 from tfd._tfds.dataset import chosen_schema
 from tfd._tfds.decoding import BatchDecoder
-from tfd._tfds.handover import Handover, no_rows, prepare
-from tfd._tfds.planning import TFDSShard, file_ranges, plan, shuffled
+from tfd._tfds.handover import Handover, no_rows
+from tfd._tfds.locating import find_directory
 from tfd._tfds.prepared import Prepared, check_count
 from tfd._tfds.schema import Schema, class_names, leaves
 from tfd._tfds.video import checked_fps
 from tfd._util.checks import at_least
 from tfd._util.machine import cpu_count
-from tfd._util.threads import ordered_map
-from tfd.errors import Error, InputError, SchemaError
-
-_MOST_THREADS = 8
+from tfd.errors import InputError, SchemaError
 
 
 @dataclass(repr=False, eq=False)
-class TFDSScan(Scan[TFDSShard]):
+class TFDSScan(Scan):
     """What `read_tfds` returns.
 
     `class_names` has, for the path of each ClassLabel whose names were saved, the names in order of label.
     """
 
-    _shards: list[TFDSShard]
     _decoder: BatchDecoder
     _arranger: arranging.Arranger
     _handover: Handover | None
-    _batch_size: int
-    _threads: int | None
-    _verify: bool
     class_names: dict[str, list[str]]
 
     @property
     def num_examples(self) -> int:
         """The examples or episodes selected, as the metadata has it."""
-        return sum(shard.num_examples for shard in self._shards)
+        return sum(shard.num_examples or 0 for shard in self._shards)
 
-    def list_shards(self) -> list[TFDSShard]:
-        return list(self._shards)
+    def _start_pass(self) -> tuple[RangeReader, int, int]:
+        threads = self._threads or min(cpu_count(), MAX_THREADS)
+        reader = self._reader._replace(threads=min(1, threads - 1))
+        if threads == 1 or all(leaf.feature.encoding == "none" for leaf in self._decoder.leaves):
+            return reader, 0, 0  # What is left after parsing holds the GIL, so threads would gain nothing.
+        return reader, threads, threads
 
     def _schema(self) -> Any:
         schema = self._decoder.schema
@@ -63,70 +62,41 @@ class TFDSScan(Scan[TFDSShard]):
                     return first.schema
         if self._handover is not None and schema is not None:
             return self._arranger.render(no_rows(schema), True, "").schema
-        return self._render(Unparsed.of([]), arrow=True).schema
+        return super()._schema()
 
     def _render(self, batch: Unparsed, arrow: bool) -> Any:
         columns = self._decoder.columns(batch.records, batch.describe)
-        place = batch.describe(0) if self._arranger.episodic and batch.pieces else ""
-        return self._arranger.render(columns, arrow, place)
+        where = batch.describe(0) if self._arranger.episodic and batch.pieces else ""
+        return self._arranger.render(columns, arrow, where)
 
-    def _read(self, shards: Sequence[TFDSShard], arrow: bool) -> Generator[Any, None, None]:
-        parts: list[Any] = [ranges for shard in shards for ranges in shard.by_input()]
-        size = None if self._arranger.episodic else self._batch_size
-        if self._handover is not None:
-            for ranges in parts:
-                for columns in self._handover.columns(ranges, self._decoder.schema or {}, size):
-                    yield self._arranger.render(columns, arrow, "An episode")
+    def _read(self, shards: Sequence[Shard], arrow: bool) -> Generator[Any, None, None]:
+        if self._handover is None:
+            yield from super()._read(shards, arrow)
             return
-        threads = self._threads or min(cpu_count(), _MOST_THREADS)
-        batching = RangeBatching(size or 1, threads=threads - 1, verify=self._verify)
+        size = None if self._arranger.episodic else self._reader.batch_size
+        for ranges in (ranges for shard in shards for ranges in shard.by_input()):
+            for columns in self._handover.columns(ranges, self._decoder.schema or {}, size):
+                yield self._arranger.render(columns, arrow, "An episode")
 
-        def work(group: list[Unparsed]) -> tuple[list[Any], Error | None]:
-            results = []
-            try:
-                for batch in group:
-                    results.append(self._render(batch, arrow))
-            except Error as error:
-                return results, error
-            return results, None
-
-        with contextlib.closing(batching.groups(parts)) as groups:
-            if threads == 1 or all(leaf.feature.encoding == "none" for leaf in self._decoder.leaves):
-                # What is left after parsing holds the GIL, so threads would only take turns.
-                yield from (self._render(batch, arrow) for group in groups for batch in group)
-                return
-            with contextlib.closing(ordered_map(work, groups, threads, threads)) as done:
-                for results, error in done:
-                    results.reverse()
-                    while results:
-                        yield results.pop()
-                    if error is not None:
-                        raise error
+    def _tasks(self, count: int) -> list[Task]:
+        if self._handover is None or not self._shards:
+            return super()._tasks(count)
+        # tensorflow_datasets orders each shard by itself, and a ReadConfig may change how many rows it gives.
+        runs = divide(self._shards, [shard.num_examples or 0 for shard in self._shards], count)
+        return [self._task(shards, None, None) for shards in runs]
 
     def __repr__(self) -> str:
         return f"<TFDSScan: {self.num_examples} examples in {len(self._shards)} shards>"
 
 
-def _directory(
-    given: PathLike, config: str | None, data_dir: PathLike | None, download: bool, *remote: Any
-) -> Location:
-    if not isinstance(given, (str, bytes, os.PathLike, Location)):
-        raise InputError(f"input is a directory, a dataset's name, or a list of them, not {given!r}")
-    if not locating.is_name(given, remote[0], data_dir):
-        directory = locate_absolute(given, *remote)
-        if config is not None or data_dir is not None or download:
-            raise InputError(
-                f"config, data_dir and download go with a dataset's name, and {directory} is a directory. "
-                "Leave them out."
-            )
-        return directory
-    name, root = locating.with_config(str(given), config), locating.data_root(data_dir, *remote)
-    try:
-        return locating.find(name, root)
-    except locating.NotPrepared:
-        if not download:
-            raise
-    return locate_absolute(prepare(name, root), *remote)
+def _shuffled(inputs: list[list[FileRange]], seed: int) -> list[list[FileRange]]:
+    """Permute the inputs, and the files within each."""
+
+    def order(size: int, salt: int) -> list[int]:
+        key = _core.hash_key(f"{seed} {salt}".encode())
+        return _core.permute(np.arange(size, dtype=np.int64), size, key).tolist() if size else []
+
+    return [[inputs[i][j] for j in order(len(inputs[i]), i)] for i in order(len(inputs), -1)]
 
 
 def read_tfds(
@@ -186,25 +156,33 @@ def read_tfds(
         storage_options: What fsspec needs to open their URLs.
         num_parallel_calls: The threads that decode images and encoded tensors. By default all CPUs, up to 8.
         verify: Check each record's CRC.
+
+    Returns:
+        A scan. Iterating it raises CorruptDataError if a file is damaged, or differs from its listed count.
+
+    Raises:
+        InputError: An argument is invalid, or the dataset or split is not there.
+        SchemaError: A feature is unknown, or the inputs disagree on one.
     """
     batch_size, fps = at_least("batch_size", batch_size, 1), checked_fps(fps)
     size = at_least("examples_per_shard", examples_per_shard, 1)
     count = None if num_shards is None else at_least("num_shards", num_shards, 1)
-    threads = (
-        None if num_parallel_calls in (None, -1) else at_least("num_parallel_calls", num_parallel_calls, 1)
-    )
+    threads = checked_threads(num_parallel_calls)
     seed = getattr(read_config, "shuffle_seed", None) if seed is None else at_least("seed", seed, 0)
     given: Any = input if isinstance(input, (list, tuple)) else [input]
     if not given:
         raise InputError("input is an empty list. Give a directory or a dataset's name.")
-    inputs = [Prepared(_directory(one, config, data_dir, download, fs, storage_options)) for one in given]
-    ranges = [list(file_ranges(one.select(split), number)) for number, one in enumerate(inputs)]
+    inputs = [Prepared(find_directory(one, config, data_dir, download, fs, storage_options)) for one in given]
+    ranges = [
+        [part for piece in one.select(split) for part in piece.ranges(number)]
+        for number, one in enumerate(inputs)
+    ]
     for parts in filter(None, ranges):  # Planning takes time in proportion to the listed counts.
         largest = max(parts, key=lambda part: part.listed)
         check_count(largest.path, largest.listed)
     if shuffle_files:
-        ranges = shuffled(ranges, int.from_bytes(os.urandom(8), "little") if seed is None else seed)
-    shards = plan(ranges, size, count)
+        ranges = _shuffled(ranges, int.from_bytes(os.urandom(8), "little") if seed is None else seed)
+    shards = plan_by_count(ranges, size, count)
 
     first = inputs[0]
     supervised = arranging.supervised_keys(first) if as_supervised else None
@@ -226,16 +204,17 @@ def read_tfds(
     elif schema is not None:
         schema = arranging.with_frames_encoded(chosen_schema(first, features, decoders) or schema, lifted)
     arranger = arranging.Arranger(schema, supervised, lifted, fps)
-    return TFDSScan(shards, BatchDecoder(schema), arranger, handover, batch_size, threads, verify, names)
+    reader = RangeReader(1 if arranger.episodic else batch_size, verify=verify)
+    return TFDSScan(shards, reader, threads, BatchDecoder(schema), arranger, handover, names)
 
 
 def _handed_over(
-    inputs: list[Prepared], chosen: Schema | None, shards: list[TFDSShard], read_config: Any, decoders: Any
+    inputs: list[Prepared], chosen: Schema | None, shards: list[Shard], read_config: Any, decoders: Any
 ) -> tuple[Handover, Schema]:
     stored = inputs[0].schema
     if stored is None or chosen is None:
         raise SchemaError(f"{inputs[0].directory} has no features.json, which tensorflow_datasets needs.")
     require_known(stored, [name for name, decoder in by_path(decoders) if decoder is not None])
     handover = Handover([one.directory for one in inputs], stored, chosen, read_config, decoders)
-    sample = next(([part] for shard in shards for part in shard.ranges if part.start < part.stop), None)
+    sample = next(([part] for shard in shards for part in shard.ranges if part.weight), None)
     return handover, chosen if sample is None else handover.schema(sample)

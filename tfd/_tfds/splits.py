@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from tfd._read.scan.planning import FileRange
 from tfd._storage.store import Location
 from tfd.errors import InputError
 
@@ -31,8 +32,19 @@ class Slice(NamedTuple):
     start: int
     stop: int
 
+    def ranges(self, input: int = 0) -> Iterator[FileRange]:
+        """Yield its part of each file. A whole split includes the empty files, so they too are checked."""
+        split, start, stop = self
+        before, whole = 0, stop - start == split.examples
+        for path, listed in zip(split.paths, split.lengths, strict=True):
+            first, last = max(0, start - before), min(listed, stop - before)
+            if first < last or whole:
+                yield FileRange(path, last - first, first, None, True, listed, input, split.name, before)
+            before += listed
+
 
 def select(text: str, splits: Mapping[str, Split], where: str) -> list[Slice]:
+    """Parse a selection of splits. `where` names the dataset in error messages."""
     if not isinstance(text, str):
         raise InputError(f"split is a str such as 'train[:10%]+test', not {text!r}")
     slices = []

@@ -33,7 +33,7 @@ VERSION = 1
 
 
 def is_addressable(leaf: Leaf) -> bool:
-    """Whether a step's share of the feature's values can be worked out."""
+    """Return whether a step's share of the feature's values can be worked out."""
     return leaf.feature.encoding != "stored" and bool(item_size(leaf.feature))
 
 
@@ -72,7 +72,7 @@ class StepIndex:
             self._open(verify=True)
 
     def read(self, key: str, episodes: Positions, steps: Positions, views: bool) -> Stored:
-        """One stored key's values at some steps, numbered through all episodes."""
+        """Read one stored key's values at some steps, numbered through all episodes."""
 
         @recovering
         def read(table: RecordTable) -> Stored:

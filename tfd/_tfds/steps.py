@@ -110,9 +110,9 @@ class StepNode(Node):
     def _read(self, leaf: Leaf, steps: Positions) -> Any:
         feature, repeats = leaf.feature, None
         if feature.encoding != "none":
-            distinct, places = np.unique(steps, return_inverse=True)
+            distinct, inverse = np.unique(steps, return_inverse=True)
             if len(distinct) < len(steps):
-                steps, repeats = distinct, places  # Each frame is decoded once.
+                steps, repeats = distinct, inverse  # Each frame is decoded once.
         episodes = self._episodes(steps)
         keys = [key for key, _ in stored_keys(leaf)]
         if len(leaf.outer) > 1:
@@ -123,8 +123,7 @@ class StepNode(Node):
         except SchemaMismatch as mismatch:
             table, episode = self.index.table, int(episodes[mismatch.args[0]])
             step = steps[mismatch.args[0]] - self.index.starts[episode]
-            place = table.describe(episode)
-            raise mismatch_error(f"{place}, step {step}", leaf, mismatch.args[1]) from None
+            raise mismatch_error(f"{table.describe(episode)}, step {step}", leaf, mismatch.args[1]) from None
         return column if repeats is None else column[repeats]
 
     def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:

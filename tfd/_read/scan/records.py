@@ -9,13 +9,11 @@ from typing import Any
 from tfd import _core
 from tfd._formats.sniff import open_window
 from tfd._inputs.resolve import Inputs, resolve
-from tfd._read.scan.batching import counted_chunks
+from tfd._read.scan.reader import read_pieces
 from tfd._storage.damage import OnCorrupt, Skipped
 from tfd._storage.store import Location
 from tfd._util.checks import check_choice
 from tfd._util.resources import Closing
-
-__all__ = ["read_records"]
 
 
 def _record_lists(
@@ -23,8 +21,8 @@ def _record_lists(
 ) -> Generator[list[bytes], None, None]:
     for path in paths:
         with open_window(path, "tfrecord") as window:
-            for chunk in counted_chunks(window, None if skipped is None else skipped.count, verify):
-                yield _core.copy_spans(chunk.data, chunk.spans)
+            for piece in read_pieces(window, None if skipped is None else skipped.count, verify):
+                yield _core.copy_spans(piece.data, piece.spans)
 
 
 class RecordIterator(Closing, Iterator[bytes]):
@@ -51,7 +49,10 @@ def read_records(
     fs: Any = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> RecordIterator:
-    """Iterate over the bytes of each record of some TFRecord files. Needs no index, and builds none."""
+    """Iterate over the bytes of each record of some TFRecord files. Needs no index, and builds none.
+
+    The arguments and errors are those of `read_tfrecords`.
+    """
     check_choice("on_corrupt", on_corrupt, "raise", "skip")
     return RecordIterator(
         resolve(inputs, "tfrecord", fs=fs, storage_options=storage_options).paths, verify, on_corrupt

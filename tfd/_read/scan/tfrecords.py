@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,126 +18,86 @@ from tfd._features.parser import Parser
 from tfd._features.schemaless import infer
 from tfd._features.specs import FixedLenFeature, Spec
 from tfd._index.request import Request
-from tfd._inputs.resolve import Files, Inputs, resolve
-from tfd._read.scan.base import Scan, pyarrow
-from tfd._read.scan.batching import Batching, Piece, Unparsed
-from tfd._read.scan.planning import FileRange, Shard, plan
+from tfd._inputs.resolve import Inputs, resolve
+from tfd._read.scan.base import MAX_THREADS, Scan, checked_threads, pyarrow
+from tfd._read.scan.planning import FileRange, Shard, plan_by_size
+from tfd._read.scan.reader import Piece, RangeReader, Unparsed
 from tfd._read.table import Access
 from tfd._read.tables import RecordTable
 from tfd._storage.damage import OnCorrupt, Skipped
 from tfd._util.checks import at_least, check_choice
 from tfd._util.machine import cpu_count
-from tfd._util.threads import ordered_map
 from tfd.errors import Error, SchemaError
 
 # The values of records this large are copied on the threads. Smaller ones are made where they are used.
 _LARGE_RECORD = 4096
-_MOST_THREADS = 8
 _INFERENCE_FILES = 8
 _INFERENCE_BYTES = 64 << 20
 
 
 @dataclass(repr=False, eq=False)
-class TFRecordScan(Scan[Shard]):
+class TFRecordScan(Scan):
     """What `read_tfrecords` returns. `skipped` counts the damage passed over in the latest pass."""
 
-    _shards: list[Shard]
     _parser: Parser
-    _batch_size: int
-    _compression: str | None
-    _threads: int | None
     _prefetch: int
     _path_column: str | None
     _copy: bool
-    _verify: bool
     _on_corrupt: OnCorrupt
     skipped: Skipped = field(default_factory=Skipped)
     _arrow_parser: Parser | None = None
 
-    def list_shards(self) -> list[Shard]:
-        return list(self._shards)
-
-    def _schema(self) -> Any:
-        empty, parser = Unparsed.of([]), self._parser_for(arrow=True)
-        return self._render(empty, parser.kernel.parse([empty.records])[0], arrow=True).schema
-
     def _parser_for(self, arrow: bool) -> Parser:
-        """Arrow batches have one schema, so the first batch decides which names are feature lists."""
+        """Return the parser. For Arrow's one schema, the first batch decides which names are lists."""
         if not arrow:
             return self._parser
         if self._arrow_parser is None:
-            self._arrow_parser = self._settled_by_first_batch()
+            self._arrow_parser = self._parser_for_first_batch()
         return self._arrow_parser
 
-    def _settled_by_first_batch(self) -> Parser:
+    def _parser_for_first_batch(self) -> Parser:
         parser = self._parser
         if all(isinstance(spec, FixedLenFeature) for spec in parser.specs.values()):
             return parser
-        batching = Batching(self._batch_size, self._compression, on_damage=lambda _: None)
+        reader = self._reader._replace(verify=True, on_damage=lambda _: None)
         with contextlib.suppress(Error, OSError):  # The scan itself will report it.
             for part in (part for shard in self._shards for part in shard.ranges):
                 if part.path.is_pipe():
                     break  # A pipe can be read only once.
-                with contextlib.closing(batching.batches(Shard((part,)))) as batches:
+                with contextlib.closing(reader.batches(Shard((part,)))) as batches:
                     for batch in batches:
                         return parser.resolve_lists(batch.records, parser.kernel.parse([batch.records])[0])[0]
         return parser
 
-    def _read(self, shards: Sequence[Shard], arrow: bool) -> Generator[Any, None, None]:
+    def _start_pass(self) -> tuple[RangeReader, int, int]:
         self.skipped = Skipped()
         on_damage = self.skipped.count if self._on_corrupt == "skip" else None
-        readers, parsers = self._thread_counts()
-        batching = Batching(self._batch_size, self._compression, readers, self._verify, on_damage)
-        kernel = self._parser_for(arrow).kernel
-        if parsers:
-            yield from self._parse_on_threads(batching.groups(shards), parsers, arrow)
-            return
-        with contextlib.closing(batching.batches(*shards)) as batches:
-            for batch in batches:
-                yield self._render(batch, kernel.parse([batch.records])[0], arrow)
-
-    def _thread_counts(self) -> tuple[int, int]:
-        """How many read, and how many parse."""
         # The caller's thread has work too: it makes the batches' Python objects.
-        threads = self._threads or max(1, min(cpu_count() - 1, _MOST_THREADS))
-        if threads == 1 and not self._prefetch:
-            return 0, 0
-        if threads == 1 and self._threads is None and self._prefetch == 1:
+        readers = parsers = self._threads or max(1, min(cpu_count() - 1, MAX_THREADS))
+        if parsers == 1 and not self._prefetch:
+            readers = parsers = 0
+        elif parsers == 1 and self._threads is None and self._prefetch == 1:
             # With two CPUs, a third thread costs more in hand-overs than it saves. Views need no copying,
             # which frees the caller's CPU for reading.
-            return 1 if self._copy else cpu_count(), 0
-        return threads, threads
+            readers, parsers = 1 if self._copy else cpu_count(), 0
+        return (
+            self._reader._replace(threads=readers, on_damage=on_damage),
+            parsers,
+            parsers + 1 + self._prefetch,
+        )
 
-    def _parse_on_threads(
-        self, groups: Generator[list[Unparsed], None, None], threads: int, arrow: bool
-    ) -> Generator[Any, None, None]:
-        def work(group: list[Unparsed]) -> list[tuple[Unparsed, _core.Parsed, Any]]:
-            results = []
-            for batch, parsed in zip(
-                group, self._parser_for(arrow).kernel.parse([b.records for b in group]), strict=True
-            ):
-                ready = None
-                if (arrow or batch.records.size > _LARGE_RECORD * parsed.count) and parsed.failure is None:
-                    try:
-                        ready = self._render(batch, parsed, arrow)
-                    except SchemaError as error:
-                        ready = error
-                results.append((batch, parsed, ready))
-            return results
+    def _render(self, batch: Unparsed, arrow: bool) -> Any:
+        return self._finish(batch, self._parser_for(arrow).kernel.parse([batch.records])[0], arrow)
 
-        with (
-            contextlib.closing(groups),
-            contextlib.closing(ordered_map(work, groups, threads, threads + 1 + self._prefetch)) as done,
-        ):
-            for results in done:
-                results.reverse()
-                while results:
-                    batch, parsed, ready = results.pop()
-                    if isinstance(ready, SchemaError):
-                        raise ready
-                    yield self._render(batch, parsed, arrow) if ready is None else ready
+    def _render_group(self, group: list[Unparsed], arrow: bool) -> Iterator[Any]:
+        results = self._parser_for(arrow).kernel.parse([batch.records for batch in group])
+        for batch, parsed in zip(group, results, strict=True):
+            if (arrow or batch.records.size > _LARGE_RECORD * parsed.count) and parsed.failure is None:
+                yield self._finish(batch, parsed, arrow)
+            else:
+                yield functools.partial(self._finish, batch, parsed, arrow)
 
-    def _render(self, batch: Unparsed, parsed: _core.Parsed, arrow: bool) -> Any:
+    def _finish(self, batch: Unparsed, parsed: _core.Parsed, arrow: bool) -> Any:
         bytes_as = "binary" if arrow else "bytes" if self._copy else "views"
         parser, parsed = (
             (self._parser_for(arrow), parsed) if arrow else self._parser.resolve_lists(batch.records, parsed)
@@ -205,6 +166,13 @@ def read_tfrecords(
         copy: False gives bytes values as read-only memoryviews.
         verify: Check each record's CRC.
         on_corrupt: "skip" passes over damage with a warning, and counts it in `.skipped`.
+
+    Returns:
+        A scan. Iterating it gives dicts of columns, and raises CorruptDataError at a damaged record, or
+        SchemaError at one that does not match `features`.
+
+    Raises:
+        InputError: An argument is invalid, or the inputs are not TFRecord files.
     """
     compression = compression_name(compression)
     check_choice("on_corrupt", on_corrupt, "raise", "skip")
@@ -212,23 +180,19 @@ def read_tfrecords(
     if not parser.specs:
         raise SchemaError("features is empty. tfd.infer_features(inputs) makes a spec from the data.")
     batch_size = at_least("batch_size", batch_size, 1)
-    # tf.data spells "choose for me" as -1.
-    threads = (
-        None if num_parallel_calls in (None, -1) else at_least("num_parallel_calls", num_parallel_calls, 1)
-    )
+    threads = checked_threads(num_parallel_calls)
     ahead = 1 if prefetch == -1 else at_least("prefetch", prefetch or 0, 0)
     target = at_least("target_shard_bytes", target_shard_bytes, 1)
     count = None if num_shards is None or num_shards <= 0 else operator.index(num_shards)
     files = resolve(inputs, "tfrecord", recursive=recursive, fs=fs, storage_options=storage_options)
-    shards = plan(files.paths, target, count, (lambda: _indexed(files, on_corrupt)) if split_files else None)
+
+    def index() -> RecordTable:
+        return RecordTable(Request.of(files, on_corrupt=on_corrupt), Access())
+
+    shards = plan_by_size(files.paths, target, count, index if split_files else None)
+    reader = RangeReader(batch_size, compression, verify=verify)
     path_column = None if file_path_column in parser.specs else file_path_column
-    return TFRecordScan(
-        shards, parser, batch_size, compression, threads, ahead, path_column, copy, verify, on_corrupt
-    )
-
-
-def _indexed(files: Files, on_corrupt: OnCorrupt) -> RecordTable:
-    return RecordTable(Request.of(files, on_corrupt=on_corrupt), Access())
+    return TFRecordScan(shards, reader, threads, parser, ahead, path_column, copy, on_corrupt)
 
 
 def infer_features(
@@ -240,23 +204,24 @@ def infer_features(
     storage_options: Mapping[str, Any] | None = None,
     on_corrupt: OnCorrupt = "raise",
 ) -> dict[str, Spec]:
-    """A spec for `features=`, from about `records` records at the starts of a few files.
+    """Return a spec for `features=`, from about `records` records at the starts of a few files.
 
     A feature with the same number of values in all of them is a FixedLenFeature, and any other a
     VarLenFeature. With `feature_lists`, the spec is for a SequenceExample's `sequence_features=`.
+    The other arguments, and the errors, are those of `read_tfrecords`.
     """
     check_choice("on_corrupt", on_corrupt, "raise", "skip")
     paths = resolve(inputs, "tfrecord", fs=fs, storage_options=storage_options).paths
     left, files = at_least("records", records, 1), min(len(paths), _INFERENCE_FILES)
     step = len(paths) // files
-    batching = Batching(1, on_damage=Skipped().count if on_corrupt == "skip" else None)
+    reader = RangeReader(1, on_damage=Skipped().count if on_corrupt == "skip" else None)
     pieces: list[Piece] = []
     # Files from all over the list come first; the rest are there in case those are empty.
     for number, path in enumerate(dict.fromkeys([*paths[: step * files : step], *paths])):
         if number >= files and pieces:
             break
         wanted, size = -(-left // max(1, files - number)), 0
-        with contextlib.closing(batching.batches(Shard((FileRange(path, 0),)))) as batches:
+        with contextlib.closing(reader.batches(Shard((FileRange(path, 0),)))) as batches:
             while wanted and size < _INFERENCE_BYTES // files and (batch := next(batches, None)):
                 pieces += batch.pieces
                 wanted, left, size = wanted - 1, left - 1, size + batch.records.size

@@ -9,9 +9,10 @@ import time
 from tfd import _index as index
 from tfd._index.scanning import Scanner
 from tfd._inputs.resolve import resolve
+from tfd._read.scan.reader import missing_shard
 from tfd._read.table import Access
 from tfd._tfds.dataset import open_split
-from tfd._tfds.prepared import Prepared, missing_shard
+from tfd._tfds.prepared import Prepared
 from tfd._tfds.schema import leaves, steps_name
 from tfd._tfds.step_index import StepIndex, is_addressable
 from tfd.cli import _console as console

@@ -1,0 +1,259 @@
+"""Reads ranges of TFRecord files in order, and cuts their records into batches before any is parsed."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from tfd import _core
+from tfd._formats.sniff import open_window
+from tfd._formats.tfrecord import BAD_HEADER, HEADER, OVERHEAD, frame_ahead, read_chunks
+from tfd._read.scan.planning import FileRange, Shard
+from tfd._storage.damage import Damage, damage_of
+from tfd._storage.store import Location
+from tfd._storage.window import CHUNK_BYTES, FileStream, Window
+from tfd.errors import CorruptDataError, InputError
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+# How far each of two compressed files, the current one and the next, is inflated ahead of the parser.
+_INFLATED_BYTES = 32 << 20
+# When skipping records, only the next header is read after one this large.
+_HOP_BYTES = 16 << 10
+_CHECKPOINT_BYTES = 1 << 20
+
+
+class Piece(NamedTuple):
+    """Consecutive records of one file."""
+
+    data: memoryview
+    spans: NDArray[np.int64]
+    path: str
+    offset: int  # Of `data` in the file.
+    first: int  # The number of its first record in the file.
+
+    def cut(self, count: int) -> tuple[Piece, Piece | None]:
+        """Return the first `count` records, and the rest if there are any."""
+        data, spans, path, offset, first = self
+        if count >= len(spans):
+            return self, None
+        return Piece(data, spans[:count], path, offset, first), Piece(
+            data, spans[count:], path, offset, first + count
+        )
+
+
+class Unparsed(NamedTuple):
+    """A batch of records, and where they came from."""
+
+    records: _core.Batch
+    pieces: list[Piece]
+
+    @classmethod
+    def of(cls, pieces: list[Piece]) -> Unparsed:
+        return cls(_core.Batch([piece[:2] for piece in pieces], True), pieces)
+
+    def describe(self, record: int) -> str:
+        """Name a record's file, its number there and its offset, for a message."""
+        for _, spans, path, offset, first in self.pieces:
+            if record < len(spans):
+                return f"{path}, record {first + record} (offset {offset + int(spans[record, 0]) - HEADER})"
+            record -= len(spans)
+        raise IndexError(record)
+
+
+def read_pieces(
+    window: Window, on_damage: Callable[[Damage], None] | None, verify: bool, number: int = 0
+) -> Iterator[Piece]:
+    """Yield a window's records, numbered from `number`. An error also gives the damaged record's number."""
+    try:
+        for data, spans, offset in read_chunks(window, on_damage, verify):
+            yield Piece(data, spans, window.path, offset, number)
+            number += len(spans)
+    except CorruptDataError as error:
+        error.args = (f"{error} Reading stopped at record {number} of the file.",)
+        raise
+
+
+def missing_shard(path: Location | str) -> InputError:
+    return InputError(
+        f"{path} is listed in dataset_info.json, but does not exist. Finish the download, or copy it back."
+    )
+
+
+def miscount(path: Location | str, found: int | str, listed: int) -> CorruptDataError:
+    return CorruptDataError(
+        f"{path} has {found} examples, but shardLengths in dataset_info.json says {listed}. "
+        "Restore the file.",
+        str(path),
+    )
+
+
+def _corrupt(path: str, offset: int, what: str) -> CorruptDataError:
+    """Return the error for damage in a listed file. Repairing or skipping it would break its count."""
+    return CorruptDataError(f"{path}, offset {offset}: {what}. Restore the file.", path, offset)
+
+
+@functools.lru_cache(256)
+def _checkpoints_of(path: str, size: int | None, version: int) -> list[tuple[int, int]]:
+    """Return the sorted (number, offset) of some records of one version of a file, for readers to add to.
+
+    The process shares them, so a worker that is sent shard after shard walks each file only once.
+    """
+    return [(0, 0)]
+
+
+class _Cursor:
+    """An open file, at the start of a range. A range that continues that one needs no new cursor."""
+
+    def __init__(self, part: FileRange, reader: RangeReader) -> None:
+        try:
+            if part.offset is None:
+                window = open_window(part.path, "tfrecord", reader.compression)
+            else:
+                window = Window(
+                    FileStream(part.path.open(), part.offset, part.offset + part.weight), part.offset
+                )
+        except FileNotFoundError:
+            if not part.counted:
+                raise
+            raise missing_shard(part.path) from None
+        try:
+            if part.counted:
+                self._seek(window, part)
+            # A counted range may end at any point, so reading far ahead could be wasted.
+            ahead = 0 if part.counted else _INFLATED_BYTES
+            self.window = frame_ahead(window, reader.threads, reader.verify, ahead)
+        except BaseException:
+            window.close()
+            raise
+        self._pieces = read_pieces(self.window, reader.on_damage, reader.verify, part.first)
+        self._rest: Piece | None = None  # What the previous range left of its last piece.
+
+    def _remember(self, number: int, offset: int) -> None:
+        if offset >= self._checkpoints[-1][1] + _CHECKPOINT_BYTES:
+            bisect.insort(self._checkpoints, (number, offset))
+
+    def _seek(self, window: Window, part: FileRange) -> None:
+        """Move to the range's first record, from header to header, starting at the nearest checkpoint."""
+        file = window.stream.file if isinstance(window.stream, FileStream) else None
+        self._checkpoints: list[tuple[int, int]] = (
+            _checkpoints_of(window.path, file.size, file.version) if file and file.version else [(0, 0)]
+        )
+        known = list(self._checkpoints)  # Other threads may add to them.
+        number, offset = known[bisect.bisect_left(known, (part.first + 1, 0)) - 1]
+        window.skip(offset)
+        ahead = 0
+        while number < part.first:
+            offset = window.offset
+            self._remember(number, offset)
+            if not window.need(HEADER, ahead):
+                raise miscount(part.path, number, part.listed)
+            spans, _, state, length = _core.split_frames(window.data, False)
+            if len(spans := spans[: part.first - number]):
+                start, length = spans[-1].tolist()
+                window.advance(start - HEADER + length + OVERHEAD)
+            elif state != "cut":
+                raise _corrupt(window.path, offset, BAD_HEADER)
+            elif not window.skip(length + OVERHEAD):
+                raise _corrupt(
+                    window.path, offset, f"the file is truncated inside a record of {length} bytes"
+                )
+            number += max(1, len(spans))
+            ahead = 0 if length >= _HOP_BYTES else CHUNK_BYTES
+
+    def _next_piece(self) -> Piece | None:
+        piece, self._rest = self._rest, None
+        try:
+            if piece is None and (piece := next(self._pieces, None)):
+                self._remember(piece.first + len(piece.spans), piece.offset + len(piece.data))
+        except CorruptDataError as error:
+            damage = damage_of(error)
+            raise _corrupt(damage.path, damage.offset, damage.what) from None
+        return piece
+
+    def read(self, part: FileRange) -> Iterator[Piece]:
+        """Yield the range's records. Where it is counted, check that the file holds as many as are listed."""
+        if (stop := part.stop) is None:
+            yield from self._pieces
+            return
+        number = part.first
+        while number < stop:
+            if (piece := self._next_piece()) is None:
+                raise miscount(part.path, number, part.listed)
+            piece, self._rest = piece.cut(stop - number)
+            number += len(piece.spans)
+            yield piece
+        if number == part.listed and (extra := sum(len(p.spans) for p in iter(self._next_piece, None))):
+            raise miscount(part.path, number + extra, part.listed)
+
+
+class RangeReader(NamedTuple):
+    """How to read shards. `threads` read ahead, and in a plain local file also check the records."""
+
+    batch_size: int
+    compression: str | None = "auto"
+    threads: int = 0
+    verify: bool = True
+    on_damage: Callable[[Damage], None] | None = None
+
+    def _cursors(self, parts: Sequence[FileRange]) -> Generator[_Cursor, None, None]:
+        """Yield a cursor for each range. While a compressed file is read, the next one is inflated too."""
+        cursor = upcoming = None
+        try:
+            for part, following in itertools.zip_longest(parts, parts[1:]):
+                cursor, upcoming = upcoming or _Cursor(part, self), None
+                if following and (following.path, following.first) == (part.path, part.stop):
+                    upcoming = cursor
+                elif (
+                    following
+                    and not following.counted
+                    and self.threads
+                    and cursor.window.stream.compression
+                    and following.path.store.is_mounted
+                    and following.path.is_file()  # Opening a pipe could wait for ever.
+                ):
+                    with contextlib.suppress(Exception):  # It is raised again when the file is due.
+                        upcoming = _Cursor(following, self)
+                yield cursor
+                if upcoming is not cursor:
+                    cursor.window.close()
+                cursor = None
+        finally:
+            for unfinished in filter(None, {cursor, upcoming}):
+                unfinished.window.close()
+
+    def _batches(self, parts: list[FileRange], cursors: Iterator[_Cursor]) -> Iterator[Unparsed]:
+        pieces: list[Piece] = []
+        wanted = self.batch_size
+        rest: Piece | None
+        try:
+            for part in parts:
+                for rest in next(cursors).read(part):
+                    while rest:
+                        piece, rest = rest.cut(wanted)
+                        pieces.append(piece)
+                        wanted -= len(piece.spans)
+                        if not wanted:
+                            yield Unparsed.of(pieces)
+                            pieces, wanted = [], self.batch_size
+        except CorruptDataError:
+            if pieces:
+                yield Unparsed.of(pieces)
+            raise
+        if pieces:
+            yield Unparsed.of(pieces)
+
+    def batches(self, *shards: Shard) -> Generator[Unparsed, None, None]:
+        """Yield batches that span neither shards nor inputs. Those before damage come before its error."""
+        with contextlib.closing(
+            self._cursors([part for shard in shards for part in shard.ranges])
+        ) as cursors:
+            for shard in shards:
+                for parts in shard.by_input():
+                    yield from self._batches(parts, cursors)
