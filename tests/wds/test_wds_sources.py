@@ -2,6 +2,7 @@
 
 import gc
 import gzip
+import hashlib
 import io
 import os
 import pickle
@@ -22,6 +23,7 @@ from tests.support.servers import Server
 from tests.support.tar import END, member, members, store
 from tests.support.wds import wait_until
 from tfd._storage import commands
+from tfd._storage.remote import retry
 from tfd._storage.urls import masked
 from tfd.wds import _opening as opening
 
@@ -57,7 +59,7 @@ def is_running(pid):
 
 @pytest.fixture(autouse=True)
 def environment(monkeypatch):
-    monkeypatch.setattr(commands, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(retry, "FIRST_PAUSE", 0.001)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     for name in ("WDS_SECURE", "GOPEN_REWRITE", "USE_AIS_FOR"):
         monkeypatch.delenv(name, raising=False)
@@ -167,6 +169,13 @@ def test_a_tool_that_ignores_the_offset(tools):
     (tools / "no-ranges").touch()
     with pytest.raises(OSError, match="byte 100000, and went on with different bytes"):
         payloads("sftp://127.0.0.1/0.tar")
+
+
+def test_a_tool_that_keeps_failing_is_given_up(tools):
+    store(tools / "ais", b'#!/bin/sh\ncd "${0%/*}"; echo >> log; head -c 5000 object; echo reset >&2; exit 1')
+    with pytest.raises(ConnectionError, match="exit status 1: reset"):
+        payloads("ais://bucket/0.tar")
+    assert len(calls(tools)) == retry.ATTEMPTS
 
 
 def test_a_tool_s_failure_is_told_without_the_password(tools):
@@ -332,6 +341,17 @@ def test_a_cached_shard_is_fetched_once_and_names_do_not_clash(server, cache):
     assert [(s["__url__"], Path(s["__local_path__"]).parent) for s in found] == [(u, cache) for u in urls]
     assert [s["x"] for s in found] == [b"train", b"val"]
     assert not server.requests
+
+
+def test_a_cache_keeps_its_stored_format(cache):
+    """The name and the note are those of the first release: the shard is found, and can be evicted."""
+    name = hashlib.sha256(b"pipe:false").hexdigest()[:24] + "-pipe_false"
+    status = store(cache / name, SHARD).stat()
+    note = f"{name}\0{status.st_ino} {status.st_size} {status.st_mtime_ns}"
+    store(cache / ".tfd-shards-v1" / hashlib.sha256(name.encode()).hexdigest()[:24], note.encode())
+    assert payloads("pipe:false", cache_dir=cache) == PAYLOADS
+    assert payloads(f"pipe:cat {cache / name}", cache_dir=cache, cache_size=len(SHARD)) == PAYLOADS
+    assert not (cache / name).exists()
 
 
 def test_what_is_not_cached(server, shard, cache):

@@ -1,14 +1,13 @@
 """The lock that lets one of many processes build an index.
 
 It only saves work: an index is published by a rename, so two builders cannot harm each other.
-Network file systems cannot be trusted on mtime or O_EXCL, so the heartbeat is in the lock's content,
+Network file systems cannot be trusted on flock, mtime or O_EXCL, so the heartbeat is in the lock's content,
 and the content is read back after writing.
 """
 
 from __future__ import annotations
 
 import contextlib
-import glob
 import json
 import logging
 import os
@@ -18,8 +17,8 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tfd._storage.store import TEMP_SUFFIX
-from tfd._util.cancel import check_cancelled
+from tfd._storage.outputs import remove_leftovers
+from tfd._util.cancel import sleep
 from tfd._util.machine import is_local_disk
 
 HEARTBEAT_SECONDS = 30.0
@@ -27,13 +26,13 @@ STALE_SECONDS = 300.0
 QUIET_SECONDS = 10.0  # A wait for a running process of this machine is announced only after this long.
 
 _UNREADABLE_SECONDS = 2.0  # An owner writes its lock at once; one that stays unreadable has no owner.
-_SETTLE_SECONDS = 0.5  # For a rival's write to show on a network file system.
+_SETTLE_SECONDS = 0.5  # For another process's write to show on a network file system.
 
 _log = logging.getLogger("tfd")
 
 
 def _pid_space() -> str:
-    """Containers can share a host name without sharing process numbers."""
+    """Identify the PID namespace: containers can share a host name without sharing PIDs."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as boot:
             return f"{boot.read().strip()} {os.readlink('/proc/self/ns/pid')}"
@@ -70,7 +69,7 @@ class _Owner(NamedTuple):
     host: str
     pid: int
     age: float  # Of its last heartbeat.
-    local: bool  # Whether `pid` is a process number here.
+    local: bool  # Whether `pid` is in this PID namespace.
 
 
 def _owner(content: bytes) -> _Owner | None:
@@ -89,7 +88,7 @@ def _is_abandoned(owner: _Owner | None, unchanged_for: float) -> bool:
 
 
 def _wait_for_release(path: str) -> bool:
-    """Wait until there is no lock. True if it was abandoned, and so was removed here."""
+    """Wait until there is no lock. Return whether it was abandoned, and so was removed here."""
     began = since = time.monotonic()
     seen, pause, announced = None, 0.002, False
     while (content := _read(path)) is not None:
@@ -108,8 +107,7 @@ def _wait_for_release(path: str) -> bool:
                 "delete %s; tfd does so itself after %.0f s without a heartbeat.",
                 *(owner.pid, owner.host, path, STALE_SECONDS),
             )
-        check_cancelled()
-        time.sleep(pause)
+        sleep(pause)
         pause = min(pause * 1.5, 0.5)
     return False
 
@@ -122,7 +120,7 @@ class _Claim:
         self._token = os.urandom(8).hex()
         self._local = is_local_disk(os.path.dirname(path))
         self._released = threading.Event()
-        self._heart = threading.Thread(target=self._keep_beating, name="tfd-lock", daemon=True)
+        self._heartbeat = threading.Thread(target=self._keep_beating, name="tfd-lock", daemon=True)
         self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
 
     def confirm(self) -> bool:
@@ -131,7 +129,7 @@ class _Claim:
         except OSError as error:
             os.unlink(self._path)
             raise OSError(error.errno, error.strerror, self._path) from None
-        self._heart.start()
+        self._heartbeat.start()
         if not self._local:
             time.sleep(_SETTLE_SECONDS)
         return self._is_mine()
@@ -154,8 +152,8 @@ class _Claim:
 
     def release(self) -> None:
         self._released.set()
-        if self._heart.is_alive():
-            self._heart.join()
+        if self._heartbeat.is_alive():
+            self._heartbeat.join()
         with contextlib.suppress(OSError):
             os.close(self._fd)
         if self._is_mine():
@@ -163,18 +161,9 @@ class _Claim:
                 os.unlink(self._path)
 
 
-def _remove_leftovers(path: str) -> None:
-    """Remove the unfinished file of a builder that died."""
-    folder, name = os.path.split(path)
-    pattern = glob.escape(os.path.join(folder, f".{name}.")) + "[0-9a-f]" * 12 + TEMP_SUFFIX
-    for leftover in glob.glob(pattern):
-        with contextlib.suppress(OSError):
-            os.unlink(leftover)
-
-
 @contextlib.contextmanager
 def try_lock(index_path: str) -> Iterator[bool]:
-    """Gives True while holding the lock, or False after waiting for another holder to let go."""
+    """Yield True while holding the lock, or False after waiting for another holder to release it."""
     path = index_path + ".lock"
     try:
         mode = os.lstat(path).st_mode
@@ -198,5 +187,5 @@ def try_lock(index_path: str) -> Iterator[bool]:
             claim.release()
     _log.info("waiting for %s", path)
     if _wait_for_release(path):
-        _remove_leftovers(index_path)
+        remove_leftovers(index_path)
     yield False

@@ -1,18 +1,16 @@
-"""An index that lies beside remote data. Each machine maps a copy of it from its cache."""
+"""An index published beside remote data. Each machine maps a copy of it from its cache."""
 
 from __future__ import annotations
 
-import contextlib
 import logging
-import os
 from collections.abc import Callable
+from pathlib import Path
 
 from tfd._formats.sniff import INDEX_MAGIC
-from tfd._index.container import replacement
 from tfd._index.lock import try_lock
 from tfd._index.request import cached_copy
+from tfd._storage import cache
 from tfd._storage.local import local
-from tfd._storage.outputs import download
 from tfd._storage.store import Location
 from tfd._util.progress import Progress
 
@@ -23,7 +21,7 @@ NOTE_SUFFIX = ".fetched"  # Of the file, beside a copy, that holds the version l
 
 
 def version(path: Location) -> bytes | None:
-    """Tells one index from another by its size and last checksums. None if there is no such file."""
+    """Identify an index by its size and last checksums. Returns None if there is no such file."""
     if path.store.is_mounted and path.kind() in ("other", "directory"):
         return FOREIGN
     try:
@@ -31,39 +29,35 @@ def version(path: Location) -> bytes | None:
             size = file.size or 0
             tail = file.read_at(max(0, size - 24), 24)
             ours = tail.endswith(INDEX_MAGIC) or INDEX_MAGIC.startswith(file.read_at(0, len(INDEX_MAGIC)))
-    except (FileNotFoundError, PermissionError):  # A bucket that cannot be listed denies what it lacks.
+    except (FileNotFoundError, PermissionError):  # Without the right to list, S3 says 403, not 404.
         return None
     return f"{size} {tail.hex()}".encode() if ours else FOREIGN
 
 
-def _last_fetched(copy: str) -> bytes | None:
-    if os.path.exists(copy) and os.path.isfile(copy + NOTE_SUFFIX):
-        with contextlib.suppress(FileNotFoundError), open(copy + NOTE_SUFFIX, "rb") as note:
-            return note.read()
-    return None
-
-
-def fetch(url: Location, again: bool = False, damaged: Callable[[], bool] = bool) -> bytes | None:
+def fetch(url: Location, again: bool = False, damaged: Callable[[], bool] | None = None) -> bytes | None:
     """Bring the cache's copy up to date, and return the published version.
 
     A version that was fetched before is not fetched `again`: it was stale, and the copy has been rebuilt.
     A copy that is `damaged` is replaced whatever its version.
     """
-    found, copy = version(url), cached_copy(url)
+    found, copy = version(url), Path(cached_copy(url))
     if found in (None, FOREIGN):
         return found
-    os.makedirs(os.path.dirname(copy), exist_ok=True)
+    note = Path(f"{copy}{NOTE_SUFFIX}")
+    copy.parent.mkdir(parents=True, exist_ok=True)
 
-    def wanted() -> bool:
-        return found not in (version(local(copy)), None if again else _last_fetched(copy)) or damaged()
+    def is_needed() -> bool:
+        fetched = not again and copy.exists() and cache.read_note(note) == found
+        return not (fetched or version(local(copy)) == found) or (damaged is not None and damaged())
 
-    while wanted():
-        with try_lock(copy) as mine:
-            if mine and wanted():
+    while is_needed():
+        with try_lock(str(copy)) as held:  # The lock of those who build at this path, too.
+            if held and is_needed():
                 _log.info("fetching %s", url)
-                with replacement(copy) as out, Progress("fetching the index", None) as progress:
-                    download(url, out.file, progress.add)
-                with replacement(copy + NOTE_SUFFIX) as note:
-                    note.file.write(found or b"")
+                note.unlink(missing_ok=True)  # It may be another user's, or a link.
+                if copy.is_symlink():  # Its target is another folder's file.
+                    copy.unlink()
+                with Progress("fetching the index", None) as progress:
+                    cache.fill(copy, note, url, lambda path: found, progress.add).close()
                 break
     return found

@@ -1,4 +1,4 @@
-"""Other programs as files: reading what one prints, and writing to one."""
+"""The store for commands: a file is what a program prints, or what it is fed."""
 
 from __future__ import annotations
 
@@ -6,34 +6,34 @@ import contextlib
 import errno
 import fcntl
 import io
-import logging
 import os
 import select
+import shutil
 import signal
 import subprocess
 import tempfile
 import weakref
 import zlib
 from collections.abc import Callable, Container, Sequence
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import IO, TYPE_CHECKING, BinaryIO, NamedTuple, cast
 
-from tfd._storage.store import File
+from tfd._storage.remote.retry import retrying
+from tfd._storage.store import File, Location
+from tfd._storage.streams import StreamStore
 from tfd._storage.urls import scrub
-from tfd._util.cancel import POLL_SECONDS, check_cancelled, sleep
+from tfd._util.cancel import POLL_SECONDS, check_cancelled
 from tfd._util.fork import require_process
 
 if TYPE_CHECKING:
-    from types import TracebackType
-
     from _typeshed import ReadableBuffer
 
-_RETRIES = 4  # In a row, with no new byte between them.
-_FIRST_PAUSE = 0.1
-_OVERLAP = 16 << 10
+_CURL = ("curl", "--fail", "--silent", "--show-error", "--globoff", "--connect-timeout", "30")
+_CURL_STALL = ("--speed-limit", "1", "--speed-time", "120")
+_CURL_TRANSIENT = (7, 18, 28, 52, 55, 56)  # No connection, a short transfer, a timeout, a lost connection.
+_BROKEN_PIPE = 141
+_OVERLAP = 16 << 10  # A resumed transfer starts this much earlier, to check that the bytes are the same.
 _PIPE_BYTES = 1 << 20
 _GRACE_SECONDS = 1.0
-
-_log = logging.getLogger("tfd")
 
 
 class Command(NamedTuple):
@@ -44,6 +44,36 @@ class Command(NamedTuple):
     repeatable: bool = False  # Whether it is run again when it fails part way.
     transient: Container[int] = ()  # The statuses that are worth another try even before the first byte.
     argv_from: Callable[[int], Sequence[str]] | None = None  # The same, starting at a byte.
+
+
+def shell(line: str) -> Command:
+    """Run a line of shell. With pipefail, its last program's success hides no earlier one's failure."""
+    bash = shutil.which("bash")
+    argv = [bash, "--posix", "-o", "pipefail"] if bash else ["/bin/sh"]
+    return Command([*argv, "-c", line], successes=(0, _BROKEN_PIPE))
+
+
+def curl_download(url: str, resumes: bool) -> Command:
+    argv = [*_CURL, *_CURL_STALL, "--url", url]
+    argv_from = (lambda offset: [*argv, "--continue-at", str(offset)]) if resumes else None
+    return Command(argv, repeatable=True, transient=_CURL_TRANSIENT, argv_from=argv_from)
+
+
+def curl_upload(url: str) -> Command:
+    return Command([*_CURL, "--upload-file", "-", "--url", url])
+
+
+class CommandStore(StreamStore):
+    """Runs `command` each time its one file is opened."""
+
+    def __init__(self, command: Command) -> None:
+        self._command = command
+
+    def open(self, location: Location) -> File:
+        return _CommandFile(location, self._command)
+
+    def open_output(self, location: Location) -> BinaryIO:
+        return cast(BinaryIO, _CommandWriter(location.text, self._command))
 
 
 def _end(process: subprocess.Popen[bytes], files: list[IO[bytes]], owner: int) -> None:
@@ -106,13 +136,12 @@ class _Child:
     def failure(self) -> OSError:
         status = self.wait()
         self._errors.seek(max(0, self._errors.seek(0, os.SEEK_END) - 16_000))
-        said = self._errors.read().decode(errors="replace").strip()
-        said = scrub(said)[-1000:]
+        stderr = scrub(self._errors.read().decode(errors="replace").strip())[-1000:]
         how = f"was killed by signal {-status}" if status < 0 else f"failed with exit status {status}"
-        return OSError(f"{self._path}: {self._program} {how}" + (f": {said}" if said else ""))
+        return OSError(f"{self._path}: {self._program} {how}" + (f": {stderr}" if stderr else ""))
 
 
-class CommandFile(File):
+class _CommandFile(File):
     """What a command prints. It ends only if the command succeeds; otherwise reading raises OSError.
 
     A command that is run again repeats some bytes that were read already, and those have to be the same. So
@@ -121,71 +150,60 @@ class CommandFile(File):
 
     size = None
 
-    def __init__(self, path: str, command: Command) -> None:
-        self.path = path
-        self._command = command
-        self._position = self._failures = 0
+    def __init__(self, location: Location, command: Command) -> None:
+        self.path, self._location, self._command = location.text, location, command
+        self._position = 0
         self._tail, self._crc = b"", 0  # Of what has been read: its end, or else the checksum of it all.
-        self._to_repeat = self._repeated_crc = 0
-        self._child = _Child(path, command.argv)
+        self._interrupted = False
+        self._child = _Child(self.path, command.argv)
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
-        while buffer:
-            got = self._child.read_into(buffer[: self._to_repeat] if self._to_repeat else buffer)
-            if got and self._to_repeat:
-                self._compare(buffer[:got])
-            elif got:
-                self._note(buffer[:got])
-                return got
-            elif self._child.wait() not in self._command.successes:
-                self._run_again()
-            elif self._to_repeat:
-                raise self._changed()
-            else:
-                break
-        return 0
-
-    def _note(self, data: memoryview) -> None:
-        self._position += len(data)
-        self._failures = 0
+        result = retrying(self._location, lambda: self._try_read(buffer)) if buffer else 0
+        if isinstance(result, OSError):
+            raise result
+        self._position += result
         if self._command.argv_from is not None:
-            self._tail = (self._tail + bytes(data[-_OVERLAP:]))[-_OVERLAP:]
+            self._tail = (self._tail + bytes(buffer[:result][-_OVERLAP:]))[-_OVERLAP:]
         elif self._command.repeatable:
-            self._crc = zlib.crc32(data, self._crc)
+            self._crc = zlib.crc32(buffer[:result], self._crc)
+        return result
 
-    def _compare(self, data: memoryview) -> None:
-        self._to_repeat -= len(data)
-        self._repeated_crc = zlib.crc32(data, self._repeated_crc)
-        if not self._to_repeat and self._repeated_crc != self._crc:
-            raise self._changed()
+    def _try_read(self, buffer: memoryview) -> int | OSError:
+        """Read some bytes. A failure is raised if running the command again may help, and else returned."""
+        command = self._command
+        if self._interrupted and not self._resume(buffer):
+            return OSError(
+                f"{self.path}: the transfer broke at byte {self._position}, and went on with different "
+                "bytes. The file has changed, or its server cannot resume. Read it again from the start."
+            )
+        self._interrupted = False
+        if (got := self._child.read_into(buffer)) or self._child.wait() in command.successes:
+            return got
+        if command.repeatable and (self._position or self._child.wait() in command.transient):
+            self._interrupted = True
+            raise self._child.failure()
+        return self._child.failure()
 
-    def _changed(self) -> OSError:
-        return OSError(
-            f"{self.path}: the transfer broke at byte {self._position}, and went on with different bytes. "
-            "The file has changed, or its server cannot resume. Read it again from the start."
-        )
-
-    def _run_again(self) -> None:
-        command, failure = self._command, self._child.failure()
-        hopeful = self._position > 0 or self._child.wait() in command.transient
-        if not (command.repeatable and hopeful) or self._failures == _RETRIES:
-            raise failure
-        _log.info("%s; trying again from byte %d", failure, self._position)
+    def _resume(self, scratch: memoryview) -> bool:
+        """Run the command again, read the bytes that it repeats, and return whether they are the same."""
+        argv, left, expected, crc = self._command.argv, self._position, self._crc, 0
+        if self._command.argv_from is not None:
+            left, expected = len(self._tail), zlib.crc32(self._tail)
+            if start := self._position - left:
+                argv = self._command.argv_from(start)
         self._child.close()
-        sleep(_FIRST_PAUSE * 2**self._failures)
-        self._failures += 1
-        argv, self._to_repeat, self._repeated_crc = command.argv, self._position, 0
-        if command.argv_from is not None:
-            self._to_repeat, self._crc = len(self._tail), zlib.crc32(self._tail)
-            if start := self._position - len(self._tail):
-                argv = command.argv_from(start)
         self._child = _Child(self.path, argv)
+        while left and (got := self._child.read_into(scratch[:left])):
+            left, crc = left - got, zlib.crc32(scratch[:got], crc)
+        if left and self._child.wait() not in self._command.successes:
+            raise self._child.failure()
+        return not left and crc == expected
 
     def close(self) -> None:
         self._child.close()
 
 
-class CommandWriter(io.BufferedIOBase):
+class _CommandWriter(io.BufferedIOBase):
     """A command's input. Closing waits for the command, and raises OSError if it failed.
 
     `discard`, or an exception in a `with` block, ends the command before it can take its input for complete.
@@ -229,9 +247,7 @@ class CommandWriter(io.BufferedIOBase):
             child.close()
         super().close()
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self.close()
         else:

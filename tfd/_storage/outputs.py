@@ -4,27 +4,41 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import glob
 import os
+import time
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 from tfd._storage.atomic import AtomicFile, is_stream, open_in_place
-from tfd._storage.store import Location, temp_name
-from tfd._util.cancel import sleep
+from tfd._storage.store import TEMP_SUFFIX, Location, temp_name
+from tfd._storage.window import FileStream
+from tfd._util.cancel import check_cancelled, sleep
 
 _BLOCK_BYTES = 4 << 20
-_LOCK_TRIES, _LOCK_PAUSE = 200, 0.01
+_LOCK_PAUSE = 0.02
 
 
 def download(location: Location, out: BinaryIO, on_progress: Callable[[int], None] | None = None) -> None:
     """Copy a whole file to `out`."""
-    buffer, offset = memoryview(bytearray(_BLOCK_BYTES)), 0
-    with location.open() as file:
-        while got := file.read_into(buffer, offset):
+    buffer = memoryview(bytearray(_BLOCK_BYTES))
+    with FileStream(location.open()) as stream:
+        while got := stream.read_into(buffer):
+            check_cancelled()
             out.write(buffer[:got])
-            offset += got
             if on_progress is not None:
                 on_progress(got)
+    if stream.failure is not None:
+        raise OSError(f"{stream.path}: {stream.failure.what}")
+
+
+def remove_leftovers(path: str) -> None:
+    """Remove the temporary files that killed writers of `path` left. The caller must be its only writer."""
+    folder, name = os.path.split(path)
+    start = os.path.join(folder, temp_name(name, "").rpartition(".")[0])
+    for leftover in glob.glob(f"{glob.escape(start)}.{'[0-9a-f]' * 12}{TEMP_SUFFIX}"):
+        with contextlib.suppress(OSError):
+            os.unlink(leftover)
 
 
 @contextlib.contextmanager
@@ -54,12 +68,15 @@ def back_up(path: Location) -> Location:
 
 
 @contextlib.contextmanager
-def locked(location: Location) -> Iterator[None]:
-    """Lock a local file or folder against other tfd processes, for a check and the change that follows it.
+def locked(
+    location: Location, timeout: float = 2.0, on_wait: Callable[[], None] | None = None
+) -> Iterator[bool]:
+    """Lock a local file or folder against other tfd processes, and yield whether the lock is held.
 
-    Such a step takes moments. A lock held for seconds is another program's, such as flock(1)'s, so the
-    block then runs without it, as it does for a URL and on a file system that has no locks.
+    The block runs without it for a URL, on a file system that has no locks, and after `timeout` seconds.
+    The default suits a check and the change that follows: a longer hold is another program's, as flock(1)'s.
     """
+    held, deadline = False, time.monotonic() + timeout
     with contextlib.ExitStack() as stack:
         if path := location.local_path:
             with contextlib.suppress(OSError):
@@ -67,9 +84,19 @@ def locked(location: Location) -> Iterator[None]:
                 writable = os.path.isfile(path) and os.access(path, os.W_OK)
                 descriptor = os.open(path, (os.O_RDWR if writable else os.O_RDONLY) | os.O_NONBLOCK)
                 stack.callback(os.close, descriptor)
-                for _ in range(_LOCK_TRIES):
-                    with contextlib.suppress(BlockingIOError):
-                        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                        break
+                if not (held := _try_flock(descriptor)) and on_wait is not None:
+                    on_wait()
+                while not held and time.monotonic() < deadline:
                     sleep(_LOCK_PAUSE)
-        yield
+                    held = _try_flock(descriptor)
+                if held:  # Closing would not release it if a forked child shares the descriptor.
+                    stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+        yield held
+
+
+def _try_flock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import io
 import logging
 import os
 import re
@@ -14,15 +13,13 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from tfd._compression.codecs import compression_name
-from tfd._storage.local import local
-from tfd._storage.locate import locate_output
-from tfd._storage.store import Location
+from tfd._storage.streams import StreamStore, open_writer
 from tfd._storage.urls import masked
 from tfd._util.messages import warn
 from tfd._util.resources import Publishing
 from tfd.errors import InputError
 from tfd.wds._members import Encoder, MemberEncoder
-from tfd.wds._opening import fsspec_target, gopen, local_path_of
+from tfd.wds._opening import locate_destination
 from tfd.writer._sink import Sink, resolve_compression
 from tfd.writer._unclosed import settle_when_dropped
 
@@ -33,7 +30,6 @@ _log = logging.getLogger("tfd")
 
 _DEFAULT_MTIME = 315_532_800  # 1980. Not 0, about which GNU tar warns for every member.
 _DRAIN_BYTES = 1 << 18  # small enough to be written while it is in the CPU's cache
-_SCHEME = re.compile(r"pipe:|[A-Za-z][A-Za-z0-9+.-]+:/")
 
 
 class TarWriter(Publishing):
@@ -42,11 +38,15 @@ class TarWriter(Publishing):
     A file appears under its name only when it is closed; an exception inside `with` leaves an older
     file untouched. A stream is flushed and left open. Equal samples give equal files.
 
-    `compress` is True or "gz", "bz2", "xz", "zst", or False; None goes by the name. `encoder` is True for the
-    standard extensions, a dict from extensions to functions, a function of the whole sample, or False.
-    Fields that start with "_" are written only with `keep_meta`. `mtime` counts whole seconds.
-    `format`, one of `tarfile`'s constants, matters only for a member that a plain header cannot describe.
-    `fs` is an fsspec file system to write to, and `storage_options` what fsspec needs to open a URL.
+    Args:
+        compress: True or "gz", "bz2", "xz", "zst", or False. None goes by the name.
+        encoder: True for the standard extensions, a dict from extensions to functions, a function of the
+            whole sample, or False.
+        keep_meta: Whether to write the fields that start with "_".
+        mtime: The members' time, in whole seconds. `user`, `group` and `mode` also go into their headers.
+        format: One of `tarfile`'s constants, for a member that a plain header cannot describe.
+        fs: An fsspec file system to write to.
+        storage_options: What fsspec needs to open a URL.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class TarWriter(Publishing):
         fs: Any = None,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
-        location, opener = _destination(fileobj, fs, storage_options)
+        location = locate_destination(fileobj, fs, storage_options)
         name = location.text
         if format not in (None, tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT):
             raise InputError(f"{name}: format is None or one of tarfile's *_FORMAT constants, not {format!r}")
@@ -72,8 +72,9 @@ class TarWriter(Publishing):
         owner.uname, owner.gname, owner.mode = user, group, mode
         owner.mtime = _DEFAULT_MTIME if mtime is None else int(mtime)
         self._encode = MemberEncoder(name, encoder, keep_meta, owner, format).encode
-        self._buffer = _Blocks()
+        self._buffer = _SampleBuffer()
         compression = _compression(name if isinstance(fileobj, (str, os.PathLike)) else "", compress)
+        opener = functools.partial(open_writer, location) if isinstance(location.store, StreamStore) else None
         self._sink = Sink(location, self._buffer, compression=compression, opener=opener)
         settle_when_dropped(self, self._sink)
 
@@ -102,10 +103,16 @@ class TarWriter(Publishing):
 class ShardWriter:
     """Writes samples to the shards `pattern % number`. Other arguments are those of `TarWriter`.
 
-    A new shard starts once the present one holds `maxcount` samples or `maxsize` bytes of payload.
-    `post(name)` runs when a shard is complete. `opener(name)` may supply a shard's binary stream, which is
-    closed with it. With `verbose`, each new shard is logged. An exception inside `with` discards only the
-    unfinished shard. A run that overwrites an earlier, longer one warns of the shards that remain.
+    An exception inside `with` discards only the unfinished shard. A run that overwrites an earlier, longer
+    one warns of the shards that remain.
+
+    Args:
+        maxcount: A shard ends at this many samples.
+        maxsize: A shard ends at this many bytes of payload.
+        post: Called with each finished shard's name.
+        start_shard: The first shard's number.
+        verbose: Whether to log each new shard.
+        opener: Given a shard's name, returns its binary stream, which is closed with the shard.
     """
 
     def __init__(
@@ -153,7 +160,7 @@ class ShardWriter:
             self.total += 1
 
     def next_stream(self) -> None:
-        """Finish the present shard and start the next."""
+        """Finish the current shard and start the next."""
         self._check_process()
         with self._lock:
             if self._closed:
@@ -172,7 +179,7 @@ class ShardWriter:
             self.count = self.size = 0
 
     def finish(self) -> None:
-        """Finish the present shard. The next `write` starts another."""
+        """Finish the current shard. The next `write` starts another."""
         if self._end_shard(TarWriter.close) and self.post is not None:
             self.post(self.fname)
 
@@ -188,12 +195,12 @@ class ShardWriter:
             )
 
     def _exists(self, name: str) -> bool:
-        """Whether a shard's file is there. False if that cannot be told, as for a command."""
+        """Return whether a shard's file exists; False if that is unknown, as for a command."""
         if self.opener is not None:
             return os.path.isfile(name)
-        path, opener = _destination(name, self.kw.get("fs"), self.kw.get("storage_options"))
+        location = locate_destination(name, self.kw.get("fs"), self.kw.get("storage_options"))
         with contextlib.suppress(OSError):
-            return opener is None and path.is_file()
+            return location.is_file()
         return False
 
     def _end_shard(self, end: Callable[[TarWriter], None]) -> bool:
@@ -220,10 +227,13 @@ class ShardWriter:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._closed = True
-        self.close() if kind is None else self._end_shard(TarWriter.abort)
+        if kind is None:
+            self.close()
+        else:
+            self._end_shard(TarWriter.abort)
 
 
-class _Blocks:
+class _SampleBuffer:
     """Whole samples that wait to be written. Once closed, it adds the end of the archive."""
 
     def __init__(self) -> None:
@@ -256,45 +266,6 @@ class _Blocks:
 
     def close(self) -> None:
         self._closed = True
-
-
-class _Lent:
-    """The caller's stream, which stays open."""
-
-    def __init__(self, stream: BinaryIO) -> None:
-        self._stream = stream
-
-    def write(self, data: bytes) -> None:
-        done = self._stream.write(data)
-        while isinstance(self._stream, io.RawIOBase) and (done or 0) < len(data):
-            data = data[done or 0 :]
-            done = self._stream.write(data)
-
-    def flush(self) -> None:
-        if hasattr(self._stream, "flush"):
-            self._stream.flush()
-
-    def close(self) -> None:
-        pass
-
-
-def _destination(
-    target: str | os.PathLike[str] | BinaryIO, fs: Any, storage_options: dict[str, Any] | None
-) -> tuple[Location, Callable[[], Any] | None]:
-    """A name for errors, and what opens the output unless the sink can publish it itself."""
-    if target == "-":
-        return local("<stdout>"), functools.partial(_Lent, gopen("-", "wb"))
-    if isinstance(target, str) and target.startswith("file:") and (path := local_path_of(target)):
-        return local(path), None
-    if isinstance(target, str) and _SCHEME.match(target) and fs is None:
-        if url := fsspec_target(target, storage_options):
-            return locate_output(url, None, storage_options), None
-        return local(masked(target)), functools.partial(gopen, target, "wb", storage_options=storage_options)
-    if isinstance(target, (str, os.PathLike)):
-        return locate_output(target, fs, storage_options), None
-    if isinstance(target, io.TextIOBase) or not hasattr(target, "write"):
-        raise InputError(f"TarWriter needs a path, a URL or a binary stream, not {target!r:.80}")
-    return local(str(getattr(target, "name", "<stream>"))), functools.partial(_Lent, target)
 
 
 def _compression(name: str, compress: bool | str | None) -> str | None:
