@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 from collections.abc import Callable, Generator, Iterator
 from typing import IO, Any
@@ -55,8 +56,8 @@ class _PlainEntries(_Entries):
         return self._data[at : at + size]
 
     def _fill(self, offset: int, size: int) -> None:
-        onward = self._start <= offset <= self._stop + 4096
-        self._ahead = min(2 * self._ahead + 4096, CHUNK_BYTES) if onward else 0
+        forward = self._start <= offset <= self._stop + 4096
+        self._ahead = min(2 * self._ahead + 4096, CHUNK_BYTES) if forward else 0
         self._data = memoryview(b"")  # Frees the old buffer before the new one is filled.
         buffer, have = np.empty(size + self._ahead, np.uint8).data, 0
         while have < size:
@@ -71,33 +72,34 @@ class _PlainEntries(_Entries):
         self._file.close()
 
 
-class _InflatedEntries(_Entries):
-    """Inflates once. A member that comes before its turn, or that a link shares, waits in a scratch file."""
+class SequentialEntries(_Entries):
+    """Reads `members` in one pass over a window. One that comes early, or is used twice, is saved to disk.
 
-    def __init__(self, path: Location, members: Any, scratch: str | None) -> None:
+    The scratch file is read and written by position, since a forked child shares its offset.
+    """
+
+    def __init__(self, window: Window, members: Any, folder: str | None = None) -> None:
         self._offsets, first, self._uses = np.unique(members["header"], return_index=True, return_counts=True)
-        self._sizes = members["header_size"][first].astype(np.int64) + members["stored"][first].astype(
-            np.int64
-        )
-        self._parked = np.full(len(first), -1, np.int64)
-        self._next = 0
-        self._folder = scratch
+        self._sizes = members["stored"][first].astype(np.uint64) + members["header_size"][first]
+        self._saved_at = np.full(len(first), -1, np.int64)
+        self._next = self._scratch_size = 0
+        self._window, self._folder = window, folder
         self._scratch: IO[bytes] | None = None
-        self._window: Window = open_window(path, "tar")
 
     def read(self, offset: int, size: int) -> memoryview:
         wanted = int(self._offsets.searchsorted(self._offsets.dtype.type(offset)))
         if wanted < self._next:
-            assert self._scratch is not None
-            self._scratch.seek(self._parked[wanted])
-            return memoryview(self._scratch.read(size))
-        for early in range(self._next, wanted):
-            self._park(early, self._take(early))
-        self._next = wanted + 1
+            return self._load(wanted, size)
+        self.save_first(wanted)
         entry = self._take(wanted)
         if self._uses[wanted] > 1:
-            self._park(wanted, entry)
+            self._save(wanted, entry)
         return entry
+
+    def save_first(self, count: int | None = None) -> None:
+        """Save the unread members among the first `count`, or all. Reading those needs no window."""
+        for number in range(len(self._offsets))[self._next : count]:
+            self._save(number, self._take(number))
 
     def _take(self, number: int) -> memoryview:
         window, offset, size = self._window, int(self._offsets[number]), int(self._sizes[number])
@@ -105,14 +107,25 @@ class _InflatedEntries(_Entries):
             raise _changed(window.path, offset)
         entry = window.data[:size]
         window.advance(size)
-        self.consumed = window.stream.consumed
+        self._next, self.consumed = number + 1, window.stream.consumed
         return entry
 
-    def _park(self, number: int, entry: memoryview) -> None:
+    def _save(self, number: int, entry: memoryview) -> None:
         if self._scratch is None:
             self._scratch = tempfile.TemporaryFile(dir=self._folder, prefix=".tfd-")  # noqa: SIM115
-        self._parked[number] = self._scratch.seek(0, 2)
-        self._scratch.write(entry)
+        self._saved_at[number] = self._scratch_size
+        while entry:
+            written = os.pwrite(self._scratch.fileno(), entry[:CHUNK_BYTES], self._scratch_size)
+            entry, self._scratch_size = entry[written:], self._scratch_size + written
+
+    def _load(self, number: int, size: int) -> memoryview:
+        assert self._scratch is not None
+        entry, start = np.empty(size, np.uint8).data, int(self._saved_at[number])
+        for at in range(0, size, CHUNK_BYTES):
+            entry[at : at + CHUNK_BYTES] = os.pread(
+                self._scratch.fileno(), min(CHUNK_BYTES, size - at), start + at
+            )
+        return entry
 
     def close(self) -> None:
         self._window.close()
@@ -123,7 +136,7 @@ class _InflatedEntries(_Entries):
 class Archive:
     """The samples of one tar file, which is listed here. Holds no file open between calls.
 
-    `progress` is told of work done, in shares that add up to about the file's size for the two passes.
+    `progress` gets byte counts that add up to about the file's size over the two passes.
     """
 
     def __init__(
@@ -131,7 +144,7 @@ class Archive:
     ) -> None:
         self.location, self.path = path, path.text
         self._progress = progress
-        self._told = 0
+        self._reported = 0
         file = path.open()
         if file.size is None:
             file.close()
@@ -139,13 +152,13 @@ class Archive:
         with window_over(file, "tar") as window:
             self._compressed = window.stream.compression is not None
             self.listing = tar.list_archive(
-                window, on_damage, lambda: self._tell(window.stream.consumed if self._compressed else 0)
+                window, on_damage, lambda: self._report(window.stream.consumed if self._compressed else 0)
             )
         self.grouping = self.listing.samples(key_rule)
 
     def samples(self, scratch: str | None = None) -> Generator[Sample, None, None]:
-        """Each sample. `scratch` is the folder for a temporary file, should one be needed."""
-        self._told = 0
+        """Yield each sample. `scratch` is the folder for a temporary file, should one be needed."""
+        self._reported = 0
         with self._entries(scratch) as entries:
             read, rows = entries.read, self._rows()
             for key, members in self.grouping:
@@ -162,21 +175,22 @@ class Archive:
                         raise out_of_memory(self.path, header, size) from None
                     fields[field] = data
                 yield key, fields
-                if entries.consumed != self._told:
-                    self._tell(entries.consumed)
+                if entries.consumed != self._reported:
+                    self._report(entries.consumed)
 
-    def _tell(self, consumed: int) -> None:
+    def _report(self, consumed: int) -> None:
         if self._progress is not None:
-            self._progress((consumed - self._told) // (2 if self._compressed else 1))
-        self._told = consumed
+            self._progress((consumed - self._reported) // (2 if self._compressed else 1))
+        self._reported = consumed
 
     def _entries(self, scratch: str | None) -> _Entries:
         if not self._compressed:
             return _PlainEntries(self.location)
-        return _InflatedEntries(self.location, self.listing.members[self.grouping.sources], scratch)
+        members = self.listing.members[self.grouping.sources]
+        return SequentialEntries(open_window(self.location, "tar"), members, scratch)
 
     def _rows(self) -> Iterator[tuple[int, int, int, int, int]]:
-        """Where each member is, in the order of use. NumPy is slow one row at a time."""
+        """Yield each member's offset and sizes, in the order of use. NumPy is slow one row at a time."""
         sources = self.grouping.sources
         for start in range(0, len(sources), _ROWS_AT_ONCE):
             rows = self.listing.members[sources[start : start + _ROWS_AT_ONCE]]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import tempfile
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -13,55 +12,14 @@ import numpy as np
 from tfd import _core
 from tfd._formats.sniff import window_over
 from tfd._formats.tar import walk as tar
-from tfd._formats.tar.listing import SPARSE, SYMLINK, decode_name
+from tfd._formats.tar.archive import SequentialEntries
+from tfd._formats.tar.listing import SPARSE, SYMLINK, Listing, decode_name
 from tfd._storage.damage import Damage
 from tfd._storage.store import File
 from tfd._storage.window import Window, out_of_memory
 from tfd._util.cancel import check_cancelled
 from tfd._util.messages import warn
-from tfd._util.resources import Closing
 from tfd.errors import CorruptDataError, InputError
-
-
-class LinkedContent(Closing):
-    """Reads an archive twice more: to list it, and to put the files that links share in a scratch file."""
-
-    def __init__(self, reopen: Callable[[], File]) -> None:
-        with window_over(reopen(), "tar") as window:
-            self._listing = listing = tar.list_archive(window, lambda damage: None)
-        members = listing.members
-        linked = members[(members["header"] != listing.offsets) & (members["kind"] <= SPARSE)]
-        self._places: dict[int, tuple[int, int]] = {}
-        self._scratch = tempfile.TemporaryFile(prefix=".tfd-")  # noqa: SIM115
-        try:
-            with window_over(reopen(), "tar") as window:
-                for row in linked[np.unique(linked["header"], return_index=True)[1]]:
-                    header, size = int(row["header"]), int(row["header_size"]) + int(row["stored"])
-                    if window.skip(header - window.offset) and window.need(size):
-                        self._places[header] = self._scratch.tell(), size
-                        self._scratch.write(window.data[:size])
-        except BaseException:
-            self.close()
-            raise
-
-    def read(self, offset: int, name: str) -> bytes:
-        """What the link at `offset` stands for. A ValueError says why that cannot be had."""
-        listing = self._listing
-        link = int(listing.offsets.searchsorted(np.uint64(offset)))
-        if link == len(listing.offsets) or listing.offsets[link] != offset or listing.name(link) != name:
-            raise ValueError("the archive was different when it was read again")
-        row = listing.members[link]
-        if row["kind"] > SPARSE or int(row["header"]) not in self._places:
-            raise ValueError("it leads to no file in the archive")
-        if listing.losses.offsets and min(listing.losses.offsets) < max(offset, int(row["header"])):
-            raise ValueError("the file it leads to may have been lost to damage")
-        start, size = self._places[int(row["header"])]
-        self._scratch.seek(start)
-        return bytes(tar.member_data(self._scratch.read(size), row))
-
-    def close(self) -> None:
-        self._scratch.close()
-
 
 Sample = dict[str, Any]
 Event = list[Sample] | Exception
@@ -72,7 +30,7 @@ _key_of = operator.itemgetter("__key__")
 
 
 class SampleStream:
-    """Gives lists of whole samples, and between them the errors that the reader may choose to pass over.
+    """Yields lists of whole samples, and between them the errors that the reader may choose to skip.
 
     Each sample starts as a copy of `blank`. `choose` gives a member's new name, or None to leave it out.
     `reopen` opens the archive again, to follow links. A sample is held back until the next one starts. One
@@ -92,10 +50,10 @@ class SampleStream:
         self._first_fields: dict[str, set[str]] = {}
         self._window, self._blank, self._choose, self._reopen = window, blank, choose, reopen
         self._samples: list[Sample] = []  # The last one is still open.
-        self._spoiled = False  # Whether the open sample is to be dropped. If there is none: the next one.
+        self._dropping = False  # Whether the open sample is to be dropped. If there is none: the next one.
         self._usual_fields: set[str] | None = None
         self._damages: list[Damage] = []
-        self._links: LinkedContent | None = None
+        self._links: tuple[Listing, SequentialEntries] | None = None
 
     def events(self) -> Generator[Event, None, None]:
         window = self._window
@@ -106,7 +64,7 @@ class SampleStream:
                 yield from self._report_damage()
                 done = 0
                 while done < len(members):
-                    if self._choose is None and not self._spoiled:
+                    if self._choose is None and not self._dropping:
                         done = _core.extend_samples(
                             members, text, done, window.data, window.offset, self._blank, self._samples
                         )
@@ -119,7 +77,7 @@ class SampleStream:
         if window.offset == 0 and not window.data and window.failure is None:
             yield self._error(Damage(window.path, 0, 0, "the shard is empty"))
         elif walk.unterminated:
-            yield from self._end_without_mark()
+            yield from self._end_unterminated()
         else:
             yield from self._close_sample()
 
@@ -131,7 +89,7 @@ class SampleStream:
         return whole
 
     def _warn_if_scattered(self, samples: list[Sample]) -> None:
-        """A key that comes back with none of its earlier fields is one sample in parts, not a repeat."""
+        """Warn if a key comes back with none of its earlier fields: that is one sample in parts."""
         first = self._first_fields
         if len(first) == _REMEMBERED and first.keys().isdisjoint(map(_key_of, samples)):
             return
@@ -149,8 +107,8 @@ class SampleStream:
                 first[key] = fields
 
     def _close_sample(self) -> Iterator[Event]:
-        if self._samples and self._spoiled:
-            self._samples, self._spoiled = [], False
+        if self._samples and self._dropping:
+            self._samples, self._dropping = [], False
         elif self._samples:
             yield self._release(1)
 
@@ -165,7 +123,7 @@ class SampleStream:
         try:
             chosen = name if self._choose is None else self._choose(name)
         except Exception as error:
-            self._samples, self._spoiled = [], True  # Nobody can tell which sample the member was for.
+            self._samples, self._dropping = [], True  # Nobody can tell which sample the member was for.
             yield error
             return
         if chosen is None or (split := _core.split_name(chosen, True)) is None:
@@ -182,7 +140,7 @@ class SampleStream:
             )
         elif kind <= SPARSE:
             sample[field] = tar.read_content(self._window, row, self._damages.append)
-            self._spoiled |= sample[field] is None
+            self._dropping |= sample[field] is None
             yield from self._report_damage()
         else:
             try:
@@ -190,26 +148,46 @@ class SampleStream:
             except MemoryError:
                 raise out_of_memory(path, header) from None
             except ValueError as error:
-                self._spoiled = True
+                self._dropping = True
                 yield InputError(
                     f"{path}, offset {header}: cannot follow the link {name!r}: {error}. Make the archive "
                     "with `tar --dereference --hard-dereference`, or leave the link out with select_files."
                 )
 
     def _follow(self, offset: int, name: str) -> bytes:
+        """Return the content of the link at `offset`, or raise ValueError with the reason."""
+        listing, targets = self._links = self._links or self._read_link_targets()
+        link = int(listing.offsets.searchsorted(np.uint64(offset)))
+        if link == len(listing.offsets) or listing.offsets[link] != offset or listing.name(link) != name:
+            raise ValueError("the archive was different when it was read again")
+        row = listing.members[link]
+        if row["kind"] > SPARSE or row["header"] == offset:
+            raise ValueError("it leads to no file in the archive")
+        if listing.losses.offsets and min(listing.losses.offsets) < max(offset, int(row["header"])):
+            raise ValueError("the file it leads to may have been lost to damage")
+        entry = targets.read(int(row["header"]), int(row["header_size"]) + int(row["stored"]))
+        return bytes(tar.member_data(entry, row))
+
+    def _read_link_targets(self) -> tuple[Listing, SequentialEntries]:
+        """Read the archive twice more: to list it, and to save the files that links lead to."""
         if self._reopen is None:
             raise ValueError("this stream can be read only once")
-        if self._links is None:
-            self._links = self._resources.enter_context(LinkedContent(self._reopen))
-        return self._links.read(offset, name)
+        with window_over(self._reopen(), "tar") as window:
+            listing = tar.list_archive(window, lambda damage: None)
+        members = listing.members
+        linked = members[(members["header"] != listing.offsets) & (members["kind"] <= SPARSE)]
+        with window_over(self._reopen(), "tar") as window:
+            targets = self._resources.enter_context(SequentialEntries(window, linked))
+            targets.save_first()
+        return listing, targets
 
     def _report_damage(self) -> Iterator[Event]:
         while self._damages:
-            self._samples, self._spoiled = [], True
+            self._samples, self._dropping = [], True
             yield self._error(self._damages.pop(0))
 
-    def _end_without_mark(self) -> Iterator[Event]:
-        """The archive may have been cut between members. Its last sample has to look like the one before."""
+    def _end_unterminated(self) -> Iterator[Event]:
+        """Accept a missing end marker only if the last sample has the fields of the one before."""
         window, what = self._window, "the archive has no end-of-archive blocks, so it may be truncated"
         if self._samples and self._usual_fields and self._usual_fields <= self._samples[0].keys():
             warn(f"{window.path}: {what}")
