@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tfd._storage.outputs import remove_leftovers
-from tfd._util.cancel import sleep
+from tfd._util.cancel import check_cancelled
 from tfd._util.machine import is_local_disk
 
 HEARTBEAT_SECONDS = 30.0
@@ -107,7 +107,8 @@ def _wait_for_release(path: str) -> bool:
                 "delete %s; tfd does so itself after %.0f s without a heartbeat.",
                 *(owner.pid, owner.host, path, STALE_SECONDS),
             )
-        sleep(pause)
+        check_cancelled()
+        time.sleep(pause)
         pause = min(pause * 1.5, 0.5)
     return False
 

@@ -35,6 +35,8 @@ class StreamStore(Store):
     def connect(self) -> None:
         pass
 
+    prepare_for_exit = connect
+
     def scrub(self, text: str, location: Location) -> str:
         return scrub(text)
 
