@@ -263,6 +263,10 @@ class Location:
             return False
         return True
 
+    def is_local_file(self) -> bool:
+        """Return whether this is a regular file that can be read without a request."""
+        return self.store.is_mounted and self.is_file()
+
     def is_same_file(self, other: Location) -> bool:
         """Return whether both name one file, perhaps through a link."""
         with contextlib.suppress(OSError):
