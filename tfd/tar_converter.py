@@ -11,7 +11,6 @@ from tfd._inputs.resolve import resolve
 from tfd._storage.locate import PathLike
 from tfd._tools.convert import batch
 from tfd._tools.convert.archive import convert_archive
-from tfd._tools.convert.report import run_and_report
 from tfd._util.messages import escape, warn
 from tfd.errors import InputError
 
@@ -21,7 +20,7 @@ __all__ = ["convert_tar_to_tfrecord", "convert_tars", "resolve_input_paths"]
 def convert_tar_to_tfrecord(
     tar_path: PathLike, output_path: PathLike, *, key_rule: KeyRule = "last_dot"
 ) -> int:
-    """Convert one archive, and return the number of records in the output."""
+    """Convert one archive, and return the number of records in the output. Raises as `tfd.convert` does."""
     job = batch.job_for(tar_path, output_path, key_rule)
     result = convert_archive(job)
     for message in batch.warnings_about(job, result, []):
@@ -44,11 +43,11 @@ def convert_tars(
 ) -> None:
     """Convert a list of archives, printing what becomes of each. A bad one is reported, and not raised."""
     jobs = batch.plan(input_paths, output_dir, delete_after, key_rule)
-    run_and_report(jobs, max(1, workers), _print, _print, warn)
+    batch.run_and_report(jobs, max(1, workers), _print, _print, warn)
 
 
 def resolve_input_paths(path_spec: str | os.PathLike[str]) -> list[str]:
-    """The sorted archives that a file, folder or pattern names, or an empty list. Relative gives relative."""
+    """Return the sorted archives that a file, folder or pattern names, relative if it is. May be empty."""
     text = os.fspath(path_spec)
     if os.path.isfile(text):
         return [text]

@@ -1,16 +1,25 @@
-"""Compares what a scan finds in a shard with what an index has of it."""
+"""Finds a shard's existing index, and compares its rows with those of a new scan."""
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tfd import _core
+from tfd._formats.sniff import Format
 from tfd._formats.tar.listing import decode_name
 from tfd._formats.tfrecord import OVERHEAD
+from tfd._index import naming, published
+from tfd._index.container import ForeignFile
 from tfd._index.journal import load
-from tfd._index.layout import Part, item_type
+from tfd._index.layout import Index, Part, item_type, table_prefix
+from tfd._index.request import Request
+from tfd._inputs.resolve import Files
+from tfd._storage.store import Location
+from tfd._tools.report import Problem
+from tfd.errors import InputError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -37,14 +46,8 @@ class Extents(NamedTuple):
         rows, text = section(part, prefix + "rows"), section(part, prefix + "keys")
         if not prefix:
             starts = rows["offset"].astype(np.int64)
-            return cls(
-                starts,
-                starts + rows["length"] + OVERHEAD,
-                rows["crc"],
-                np.arange(len(rows)),
-                rows["key_end"],
-                text,
-            )
+            stops = starts + rows["length"] + OVERHEAD
+            return cls(starts, stops, rows["crc"], np.arange(len(rows)), rows["key_end"], text)
         members = section(part, prefix + "members")
         starts = members["header"].astype(np.int64)
         owners = np.repeat(np.arange(len(rows)), rows["length"])
@@ -73,3 +76,42 @@ class Extents(NamedTuple):
         same = (other.starts[nearest] == self.starts) & (other.stops[nearest] == self.stops)
         missing: NDArray[np.bool_] = ~(same & (other.crcs[nearest] == self.crcs))
         return missing
+
+
+def existing_index(request: Request, problems: list[Problem]) -> Index | None:
+    """Return the first valid index of these files, fresh or not. Add damaged ones to `problems`."""
+    for url in naming.published_places(request):
+        published.fetch(url, again=True)
+    for path in [path for places in naming.places(request) for path in places]:
+        try:
+            index = Index(path)
+            if not index.is_for(request):
+                raise ForeignFile("it is for other files or another key")
+            if index.file.is_valid():
+                return index
+        except (ForeignFile, OSError) as error:
+            if path == request.index_file:
+                raise InputError(
+                    f"Cannot compare the data with {path}: {getattr(error, 'strerror', error)}."
+                ) from None
+            continue
+        except _core.IndexFault:
+            pass
+        problems.append(Problem(path, None, None, "the index is damaged. `tfd prebuild` rebuilds it"))
+    return None
+
+
+def indexed_extents(source: Location, format: Format) -> Extents | None:
+    """Return a file's rows from its own index, or else from the newest one of a dataset that includes it."""
+    request = Request.of(Files([source], format))
+    prefix = table_prefix(request.format, None)
+    with contextlib.suppress(_core.IndexFault):
+        if index := existing_index(request, []):
+            return Extents.of(index.part(0), prefix)
+    for path, folder in naming.relatives(request):
+        with contextlib.suppress(OSError, ForeignFile, _core.IndexFault):
+            index = Index(path)
+            covered = naming.covered_paths(index.names, folder, request)
+            if index.format == request.format and source.text in covered:
+                return Extents.of(index.part(covered.index(source.text)), prefix)
+    return None

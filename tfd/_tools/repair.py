@@ -2,36 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from tfd import _core
 from tfd._compression.stream import InflatedStream, stop_before_suspect
-from tfd._formats.sniff import Format, open_window
+from tfd._formats.sniff import open_window
 from tfd._formats.tar.listing import Listing
 from tfd._formats.tar.walk import BLOCK, list_archive
 from tfd._formats.tfrecord import HEADER, OVERHEAD, read_chunks
-from tfd._index import naming
-from tfd._index.container import ForeignFile
-from tfd._index.layout import Index, table_prefix
-from tfd._index.request import Request
-from tfd._inputs.resolve import Files, resolve
+from tfd._inputs.resolve import resolve
 from tfd._storage.atomic import is_stream, require_rename
 from tfd._storage.damage import Damage
 from tfd._storage.locate import PathLike, locate, locate_absolute
 from tfd._storage.outputs import writing
 from tfd._storage.store import Location
-from tfd._storage.window import CHUNK_BYTES, Window
-from tfd._tools.comparison import Extents
+from tfd._storage.window import Window
+from tfd._tools.comparison import Extents, indexed_extents
 from tfd._tools.report import Problem, Report
-from tfd._tools.verify import existing_index, format_of, warn_empty, warn_of_zeros, warn_unterminated
+from tfd._tools.verify import format_of, warn_empty, warn_of_zeros, warn_unterminated
 from tfd._util.progress import Progress
 from tfd.errors import InputError
-from tfd.writer._sink import Sink
+from tfd.writer._sink import new_compressor, resolve_compression
 
 _Data = bytes | memoryview
 
@@ -41,20 +36,6 @@ class _Findings:
     indexed: Extents | None
     damage: list[Damage] = field(default_factory=list)
     end: int = 0  # Of the last record or member that was found.
-
-
-class _Pending:
-    """A Sink's buffer for one thread."""
-
-    def __init__(self) -> None:
-        self.parts: list[_Data] = []
-
-    def take(self) -> bytes:
-        taken, self.parts = b"".join(self.parts), []
-        return taken
-
-    def close(self) -> None:
-        pass
 
 
 def repair(
@@ -67,8 +48,17 @@ def repair(
 ) -> Report:
     """Copy every intact record or sample of one file to `output`, and report what was lost.
 
-    The input is never changed. The output is compressed if its suffix says so, and appears only when it is
-    complete. In the report, `records` counts what was saved.
+    Args:
+        path: One TFRecord file or tar archive. It is never changed.
+        output: The file to write, compressed if its suffix says so. It appears only when it is complete.
+        overwrite: Replace `output` if it exists.
+        fs, storage_options: An fsspec file system, or what fsspec needs to open the URLs.
+
+    Returns:
+        A report of the losses, whose `records` counts what was saved.
+
+    Raises:
+        InputError: `path` is several files, or `output` is the input, or exists without `overwrite`.
     """
     paths = resolve(path, mixed=True, fs=fs, storage_options=storage_options).paths
     if len(paths) > 1:
@@ -83,12 +73,16 @@ def repair(
     )
     if not overwrite and not is_stream(target) and target.is_file():
         raise exists
+    compressor = new_compressor(resolve_compression(target.text, "auto", any_compression=True))
     require_rename(target)
     format, size = format_of(source), source.stat().size
     report, found = Report(files=1, bytes=size), _Findings(indexed_extents(source, format))
     try:
         with writing(target, replace=overwrite, sync=True) as file, Progress("repairing", size) as progress:
-            _copy((_tar if format == "tar" else _tfrecord)(source, report, found, progress), target, file)
+            for data in (_tar if format == "tar" else _tfrecord)(source, report, found, progress):
+                file.write(compressor.compress(data) if compressor else data)
+            if compressor:
+                file.write(compressor.flush())
     except FileExistsError:  # Another process made it meanwhile.
         raise exists from None
     report.problems[:0] = _with_keys(source, found)
@@ -96,47 +90,14 @@ def repair(
     return report
 
 
-def _copy(intact: Iterator[_Data], target: Location, file: BinaryIO) -> None:
-    """Write to `file`, compressed as the name `target` says."""
-    pending, waiting = _Pending(), 0
-    sink = Sink(target, pending, opener=lambda: file)
-    try:
-        for data in intact:
-            pending.parts.append(data)
-            waiting += len(data)
-            if waiting >= CHUNK_BYTES:
-                sink.drain()
-                waiting = 0
-        sink.close()
-    except BaseException:
-        sink.abort()
-        raise
-
-
-def indexed_extents(source: Location, format: Format) -> Extents | None:
-    """The file as an index has it: its own, or else the newest beside it of a dataset that it belongs to."""
-    request = Request.of(Files([source], format))
-    prefix = table_prefix(request.format, None)
-    with contextlib.suppress(_core.IndexFault):
-        if index := existing_index(request, []):
-            return Extents.of(index.part(0), prefix)
-    for path, folder in naming.relatives(request):
-        with contextlib.suppress(OSError, ForeignFile, _core.IndexFault):
-            index = Index(path)
-            covered = naming.covered_paths(index.names, folder, request)
-            if index.format == request.format and source.text in covered:
-                return Extents.of(index.part(covered.index(source.text)), prefix)
-    return None
-
-
 def _with_keys(path: Location, found: _Findings) -> list[Problem]:
-    """Only an index knows the keys, and the records that were cut off whole."""
+    """Return the problems, with what only an index knows: their keys, and records cut off whole."""
     if (old := found.indexed) is None:
         return list(map(Problem.of, found.damage))
     problems, beyond = [], old.starts >= found.end
-    for place in found.damage:
-        hit = old.within(place.offset, place.size)
-        problems.append(Problem.of(place, old.keys(hit)))
+    for region in found.damage:
+        hit = old.within(region.offset, region.size)
+        problems.append(Problem.of(region, old.keys(hit)))
         beyond &= ~hit
     if beyond.any():
         start, stop = int(old.starts[beyond].min()), int(old.stops[beyond].max())
@@ -183,16 +144,16 @@ def _listing(path: Location, damage: list[Damage], report: Report) -> Listing:
     report.truncated = bool(damage) and (_stream_is_cut(window) if window.failure else cut)
     if not isinstance(stream, InflatedStream) or stream.suspect_from is None:
         return listing
-    # Nothing else vouches for a member's data, so what a failed check covers is left out.
+    # A member's data has no checksum of its own, so what a failed check covers is left out.
     damage.clear()
     with open_window(path, "tar") as window:
         stop_before_suspect(window, stream)
         return list_archive(window, damage.append)
 
 
-def _judge_silent_losses(path: Location, listing: Listing, found: _Findings) -> None:
-    """Zeros, or an end, where the index has members is damage, though no header shows it."""
-    old, doubtful = found.indexed, []
+def _find_silent_losses(path: Location, listing: Listing, found: _Findings) -> None:
+    """Mark as damage any zeros, or an early end, where the index has members. No header shows these."""
+    old, unexplained = found.indexed, []
     for start, stop in listing.holes():
         if old is not None and old.within(start, stop - start).any():
             found.damage.append(
@@ -200,23 +161,23 @@ def _judge_silent_losses(path: Location, listing: Listing, found: _Findings) -> 
             )
             listing.mark_damaged(start, stop)
         else:
-            doubtful.append(start)
-    if doubtful and old is None:
-        warn_of_zeros(path, doubtful[0], len(doubtful))
+            unexplained.append(start)
+    if unexplained and old is None:
+        warn_of_zeros(path, unexplained[0], len(unexplained))
     end_is_known_lost = listing.losses.cut_member or any(at >= found.end for at in listing.losses.offsets)
     if old is not None and (old.starts >= found.end).any() and not end_is_known_lost:
         listing.mark_damaged(found.end, found.end)
 
 
 def _tar(path: Location, report: Report, found: _Findings, progress: Progress) -> Iterator[_Data]:
-    """Entries are copied as they are, links and folders too, except those of samples that are not whole."""
+    """Yield the entries as they are, links and folders too, except those of incomplete samples."""
     listing = _listing(path, found.damage, report)
     found.end = int((listing.offsets + listing.extents).max(initial=0))
     if not listing.size and not found.damage:
         warn_empty(path)
     elif listing.unterminated and not found.damage:
         warn_unterminated(path)  # The copy will have them, so this is the last sign.
-    _judge_silent_losses(path, listing, found)
+    _find_silent_losses(path, listing, found)
     left_out, report.records = listing.entries_to_drop("first_dot")
     for member in np.flatnonzero(left_out).tolist():
         name = listing.name(member)
@@ -238,9 +199,10 @@ def _tar(path: Location, report: Report, found: _Findings, progress: Progress) -
                 continue
             if ends_archive:
                 yield bytes(2 * BLOCK)
+                written += 2 * BLOCK
             window.skip(offset - window.offset)
             yield from _copied(window, size)
-            written, ends_archive = written + size + 2 * BLOCK * ends_archive, False
+            written, ends_archive = written + size, False
             progress.add(window.stream.consumed - done)
             done = window.stream.consumed
     yield bytes(2 * BLOCK + -(written + 2 * BLOCK) % (20 * BLOCK))

@@ -9,7 +9,7 @@ from tfd._storage.damage import Damage
 
 @dataclass(frozen=True)
 class Problem:
-    """A damaged place. In a compressed file, `offset` and `size` count inflated bytes."""
+    """A damaged region. In a compressed file, `offset` and `size` count inflated bytes."""
 
     path: str
     offset: int | None
@@ -27,17 +27,18 @@ class Problem:
         return next(iter(self.keys), None)
 
     def __str__(self) -> str:
-        place = self.path if self.offset is None else f"{self.path}, offset {self.offset}"
+        where = self.path if self.offset is None else f"{self.path}, offset {self.offset}"
         facts = [f"{self.size} bytes"] if self.size else []
         if self.keys:
             more = f" and {len(self.keys) - 3} more" if len(self.keys) > 3 else ""
-            facts.append(f"key{'s' * (len(self.keys) > 1)} {', '.join(map(repr, self.keys[:3]))}{more}")
-        return f"{place}: {self.message}" + (f" ({'; '.join(facts)})" if facts else "")
+            label = "keys" if len(self.keys) > 1 else "key"
+            facts.append(f"{label} {', '.join(map(repr, self.keys[:3]))}{more}")
+        return f"{where}: {self.message}" + (f" ({'; '.join(facts)})" if facts else "")
 
 
 @dataclass
 class Report:
-    """True if there are no problems. `records` counts the intact records or samples."""
+    """The result of a check, true if there are no problems. `records` counts the intact records or samples."""
 
     files: int = 0
     records: int = 0

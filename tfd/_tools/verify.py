@@ -12,9 +12,7 @@ from tfd import _core
 from tfd._formats.sniff import Format, open_window, sniff
 from tfd._formats.tar.listing import SPARSE
 from tfd._formats.tar.walk import BLOCK, read_members
-from tfd._index import naming, published
-from tfd._index.container import ForeignFile
-from tfd._index.layout import Index, Part, table_prefix
+from tfd._index.layout import Part, table_prefix
 from tfd._index.request import Request
 from tfd._index.scanning import default_workers, scan_shard
 from tfd._inputs.names import format_by_name
@@ -23,7 +21,7 @@ from tfd._inputs.resolve import Files, Inputs, as_list, resolve
 from tfd._storage.damage import Damage
 from tfd._storage.locate import PathLike, locate
 from tfd._storage.store import Location, stat_many
-from tfd._tools.comparison import Extents, section
+from tfd._tools.comparison import Extents, existing_index, section
 from tfd._tools.report import Problem, Report
 from tfd._util.checks import at_least
 from tfd._util.machine import cpu_count
@@ -32,7 +30,7 @@ from tfd._util.progress import Progress
 from tfd._util.threads import ordered_map
 from tfd.errors import Error, InputError
 
-_SIGN_BYTES = 16 << 20
+_SEARCH_BYTES = 16 << 20
 
 
 def verify(
@@ -46,12 +44,19 @@ def verify(
 ) -> Report:
     """Check every record's CRCs, every tar header and compressed trailer, and any index against the data.
 
-    Damage does not raise: the report lists each damaged place, and is false if there is any. The data of a
-    plain tar's members has no checksum, so a change there is not found.
+    The data of a plain tar's members has no checksum, so a change there is not found.
 
     Args:
+        inputs: A file, folder, pattern, URL, or a list of them.
         key, index_file: Which index to compare with, as for `Dataset`. None is ever built.
         workers: The threads that read.
+        fs, storage_options: An fsspec file system, or what fsspec needs to open the URLs.
+
+    Returns:
+        A report that lists all damage, and is false if there is any.
+
+    Raises:
+        InputError: The inputs match no data, or `index_file` is not theirs. Damage does not raise.
     """
     items = as_list(inputs)
     paths = resolve(items, mixed=True, fs=fs, storage_options=storage_options).paths
@@ -70,33 +75,32 @@ def verify(
     for request in requests:
         with Progress("verifying", _total_size(list(request.paths))) as progress:
             _verify(request, report, progress)
-    if len(paths) > 1 or not _is_named(paths[0], items):
-        report.problems += missing_shards(paths)
+    # A shard that was asked for by name is not expected to come with the rest of its set.
+    if len(paths) > 1 or not any(paths[0].name in locate(item).text for item in items):
+        for path, count in gaps(sets_of(paths)):
+            more = f", the first of {count} in a row" if count > 1 else ""
+            message = f"the shard is missing{more}. Copy the set again"
+            report.problems.append(Problem(str(path), None, None, message))
     return report
 
 
-def _is_named(path: Location, items: list[PathLike]) -> bool:
-    """Whether the file was asked for, rather than found in a folder or by a pattern."""
-    return any(path.name in locate(item).text for item in items)
-
-
 def format_of(path: Location) -> Format:
-    """By content; where its start is damaged, by name; and where that tells nothing, by what follows."""
+    """Detect a file's format from its start or, if that is damaged, from its name or later content."""
     if path.is_pipe():
         raise InputError(
             f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first."
         )
     named = format_by_name(path.name)
     try:
-        return sniff(path).format or named or _first_sign(path)
+        return sniff(path).format or named or _search_for_format(path)
     except (Error, OSError):
         return named or "tfrecord"
 
 
-def _first_sign(path: Location) -> Format:
+def _search_for_format(path: Location) -> Format:
     with open_window(path, None) as window:
-        window.need(_SIGN_BYTES, ahead=0)
-        data = window.data[:_SIGN_BYTES]
+        window.need(_SEARCH_BYTES, ahead=0)
+        data = window.data[:_SEARCH_BYTES]
     frame = _core.find_frame(data)
     blocks = range(0, len(data) if frame < 0 else frame, BLOCK)
     return "tar" if any(_core.tar_block_kind(data[at:]) == "entry" for at in blocks) else "tfrecord"
@@ -107,29 +111,6 @@ def _total_size(paths: list[Location]) -> int | None:
         return sum(info.size for info in stat_many(paths))
     except OSError:
         return None  # The scan reports it.
-
-
-def existing_index(request: Request, problems: list[Problem]) -> Index | None:
-    """The first sound index of these files, fresh or not. Damaged ones before it are added to `problems`."""
-    for url in naming.published_places(request):
-        published.fetch(url, again=True)
-    for path in [path for places in naming.places(request) for path in places]:
-        try:
-            index = Index(path)
-            if not index.is_for(request):
-                raise ForeignFile("it is for other files or another key")
-            if index.file.is_valid():
-                return index
-        except (ForeignFile, OSError) as error:
-            if path == request.index_file:
-                raise InputError(
-                    f"Cannot compare the data with {path}: {getattr(error, 'strerror', error)}."
-                ) from None
-            continue
-        except _core.IndexFault:
-            pass
-        problems.append(Problem(path, None, None, "the index is damaged. `tfd prebuild` rebuilds it"))
-    return None
 
 
 def _has_index(request: Request) -> bool:
@@ -150,7 +131,7 @@ def _verify(request: Request, report: Report, progress: Progress) -> None:
         path = request.paths[shard]
         try:
             part = scan_shard(request, path, progress, cpus=cpus)
-            problems = list(problems_of(path, part, None if index is None else index.part(shard), prefix))
+            problems = list(_problems_of(path, part, None if index is None else index.part(shard), prefix))
         except (Error, OSError) as error:
             message = getattr(error, "strerror", None) or str(error).removeprefix(path.text).lstrip(" ,:")
             return 0, 0, [Problem(str(path), getattr(error, "offset", None), None, message)]
@@ -162,7 +143,7 @@ def _verify(request: Request, report: Report, progress: Progress) -> None:
         report.problems += problems
 
 
-def problems_of(path: Location, found: Part, indexed: Part | None, prefix: str) -> Iterator[Problem]:
+def _problems_of(path: Location, found: Part, indexed: Part | None, prefix: str) -> Iterator[Problem]:
     damage = [
         Damage(path.text, at, size, what.decode(errors="replace"))
         for at, size, what in section(found, "damage").tolist()
@@ -174,11 +155,11 @@ def problems_of(path: Location, found: Part, indexed: Part | None, prefix: str) 
         return
     old, new = Extents.of(indexed, prefix), Extents.of(found, prefix)
     gone, added = old.missing_from(new), new.missing_from(old)
-    for place in damage:
-        hit = old.within(place.offset, place.size)
-        if place.offset + place.size >= found.shard[3]:
-            hit |= old.stops > place.offset  # It runs to the file's end, which may have been further on.
-        yield Problem.of(place, old.keys(hit))
+    for region in damage:
+        hit = old.within(region.offset, region.size)
+        if region.offset + region.size >= found.shard[3]:
+            hit |= old.stops > region.offset  # It runs to the file's end, which may have been further on.
+        yield Problem.of(region, old.keys(hit))
         gone &= ~np.isin(old.rows, old.rows[hit])
     if damage and prefix:
         # Samples next to damage are left out of a scan, so only those that something replaced count.
@@ -188,13 +169,8 @@ def problems_of(path: Location, found: Part, indexed: Part | None, prefix: str) 
         offset = int(np.concatenate([old.starts[gone], new.starts[added]]).min())
         lost, gained = len(np.unique(old.rows[gone])), len(np.unique(new.rows[added]))
         counts = f"{lost} indexed records are changed or gone, and {gained} are new"
-        yield Problem(
-            str(path),
-            offset,
-            None,
-            f"the file differs from its index: {counts}. {advice}",
-            old.keys(gone) or new.keys(added),
-        )
+        message = f"the file differs from its index: {counts}. {advice}"
+        yield Problem(str(path), offset, None, message, old.keys(gone) or new.keys(added))
     elif not damage and not _same_bytes(found, indexed, prefix):
         yield Problem(str(path), None, None, f"the file has changed since it was indexed. {advice}")
 
@@ -222,7 +198,7 @@ def warn_of_zeros(path: Location, offset: int, count: int) -> None:
 
 
 def _tar_damage(path: Location, found: Part, prefix: str, known: list[Damage]) -> list[Damage]:
-    """What a scan of the headers does not show."""
+    """Warn of possible losses, and return the damage in sparse members, which a header scan misses."""
     notes = section(found, "notes")
     if not found.shard[3] and not known:
         warn_empty(path)
@@ -235,12 +211,5 @@ def _tar_damage(path: Location, found: Part, prefix: str, known: list[Damage]) -
         with open_window(path, "tar") as window:
             for _ in read_members(window, damage.append):
                 pass
-    offsets = {place.offset for place in known}
-    return [place for place in damage if place.offset not in offsets]
-
-
-def missing_shards(paths: list[Location]) -> Iterator[Problem]:
-    """Yield one problem for each run of missing numbers."""
-    for path, count in gaps(sets_of(paths)):
-        more = f", the first of {count} in a row" if count > 1 else ""
-        yield Problem(str(path), None, None, f"the shard is missing{more}. Copy the set again")
+    offsets = {region.offset for region in known}
+    return [region for region in damage if region.offset not in offsets]

@@ -19,9 +19,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     console.set_encoding()
     try:
         with console.plain_warnings():
-            from tfd.cli._locations import locate  # Not for --help, which should be quick.
+            if hasattr(args, "paths"):
+                from tfd.cli._source import locate_inputs  # Not for --help, which should be quick.
 
-            locate(args)
+                args.paths = locate_inputs(args, args.paths)
             importlib.import_module(f"tfd.cli._commands.{args.command.replace('-', '_')}").run(args)
         sys.stdout.flush()
     except BrokenPipeError:  # The reader, `head` for one, has all that it wants.

@@ -41,14 +41,14 @@ def counted(number: int, noun: str) -> str:
 
 
 def with_flags(message: str) -> str:
-    """A message of the library, with the Python arguments that it names written as flags."""
+    """Rewrite the Python arguments in a message of the library as flags."""
     for pattern, flag in _FLAGS:
         message = re.sub(pattern, flag, message)
     return message
 
 
 def clear_of_bars() -> contextlib.AbstractContextManager[object]:
-    """Within this, lines can be printed while a progress bar is showing."""
+    """Return a context that hides progress bars while lines are printed."""
     if "tqdm" not in sys.modules or not sys.stderr.isatty():
         return contextlib.nullcontext()
     from tqdm import tqdm
@@ -57,7 +57,7 @@ def clear_of_bars() -> contextlib.AbstractContextManager[object]:
 
 
 def shown(text: str, keep: str = "") -> str:
-    """`text` as stdout should get it: escaped for a terminal, unchanged for a pipe or a file."""
+    """Return `text` as stdout should get it: escaped for a terminal, unchanged for a pipe or a file."""
     return escape(text, keep) if sys.stdout.isatty() else text
 
 
@@ -79,11 +79,12 @@ def raw(data: bytes) -> None:
 
 def note(text: str) -> None:
     """Print one line on stderr."""
-    print(escape(text), file=sys.stderr)
+    with clear_of_bars():
+        print(escape(text), file=sys.stderr)
 
 
 def warn(message: object, *_: object, **__: object) -> None:
-    """Print a warning. Also stands in for `warnings.showwarning`, whose other arguments it ignores."""
+    """Print a warning. Also replaces `warnings.showwarning`, whose other arguments it ignores."""
     note(f"tfd: warning: {with_flags(str(message))}")
 
 

@@ -10,19 +10,14 @@ from tfd._storage.local import local
 from tfd._storage.outputs import back_up
 from tfd._storage.store import Location
 from tfd.cli import _console as console
-from tfd.cli._records import Feature, as_text
+from tfd.cli._records import Feature, as_text, image_format
 
-_IMAGE_SIGNATURES = {b"\xff\xd8": "jpeg", b"\x89PNG\r\n\x1a\n": "png", b"GIF87a": "gif", b"GIF89a": "gif"}
 _UNSAFE_IN_NAME = re.compile(r"[/\\\x00-\x1f\x7f-\x9f\udc80-\udcff]|^\.(?=\.?/)")
 _LONGEST_STEM = 245  # bytes; file systems allow 255 with the extension
 
 
-def image_format(data: bytes) -> str | None:
-    return next((name for start, name in _IMAGE_SIGNATURES.items() if data.startswith(start)), None)
-
-
 def _safe_stem(stem: str) -> str:
-    """One path component. Percent escapes keep the keys `a/b` and `a_b` apart."""
+    """Make `stem` one path component. Percent escapes keep the keys `a/b` and `a_b` apart."""
     stem = _UNSAFE_IN_NAME.sub(
         lambda found: "".join(f"%{byte:02X}" for byte in found[0].encode("utf-8", "surrogateescape")), stem
     )
@@ -49,7 +44,8 @@ class Display:
             console.line(f"Feature '{label}' ({kind or 'empty'}): {list(values)}")
             return
         for i, value in enumerate(values):
-            if extension := image_format(value):
+            extension = image_format(value)
+            if extension in ("jpeg", "png", "gif"):
                 path = self._save(f"{name}_{i}" if step is None else f"{name}_{step}_{i}", extension, value)
                 console.line(f"Saved image content from feature '{label}' to {path}")
             elif (text := as_text(value)) is not None:

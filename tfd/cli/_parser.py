@@ -1,6 +1,6 @@
 """The subcommands, their arguments and their help. The man pages are generated from this file.
 
-A subcommand is an entry in `COMMANDS` and a module of the same name in `commands/`, imported when it runs.
+A subcommand is an entry in `COMMANDS` and a module of the same name in `_commands/`, imported when it runs.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import argparse
 import json
 import re
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from tfd._version import __version__
@@ -40,30 +40,31 @@ class Command(NamedTuple):
 
 
 def _ray_address(text: str) -> str:
-    """Refuses a path, which would otherwise be left out of the data unseen."""
+    """Check an address. Refuse a path, which would otherwise be left out of the data unseen."""
     host, _, port = text.rpartition(":")
-    if (
-        text in ("", "auto", "local")
-        or text.startswith("ray://")
-        or (port.isdigit() and host and "/" not in host)
-    ):
+    is_host_and_port = port.isdigit() and host and "/" not in host
+    if is_host_and_port or text in ("", "auto", "local") or text.startswith("ray://"):
         return text
     raise argparse.ArgumentTypeError(
         f"{text!r} is not HOST:PORT, ray://HOST:PORT, auto or local; without an address, put --ray last"
     )
 
 
-def _at_least(minimum: int) -> Callable[[str], int]:
+def _flag(*names: str, help: str) -> Argument:
+    return Argument(*names, action="store_true", help=help)
+
+
+def _count(*names: str, help: str, least: int = 1, default: int | None = None) -> Argument:
     def convert(text: str) -> int:
-        if not text.isdecimal() or not minimum <= int(text) < 2**63:
-            raise argparse.ArgumentTypeError(f"expected a whole number of {minimum} or more, got {text!r}")
+        if not text.isdecimal() or not least <= int(text) < 2**63:
+            raise argparse.ArgumentTypeError(f"expected a whole number of {least} or more, got {text!r}")
         return int(text)
 
-    return convert
+    return Argument(*names, type=convert, default=default, metavar="N", help=help)
 
 
 def _json_object(text: str) -> dict[str, Any]:
-    """The text may hold a credential, so no message repeats it."""
+    """Parse a JSON object. The text may hold a credential, so no message repeats it."""
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
@@ -165,9 +166,8 @@ COMMANDS = {
                 metavar="PATH:KEY:FEATURE",
                 help="the data, the record's key and the feature's name; more paths may come before it",
             ),
-            Argument(
+            _flag(
                 "--raw",
-                action="store_true",
                 help="write only the value to standard output: bytes as stored, a number as a line of text",
             ),
             _OUTPUT_DIR,
@@ -188,18 +188,15 @@ COMMANDS = {
         "A prepared TFDS directory gets an index for each split and, if it is RLDS, one of the steps too.",
         arguments=[
             _PATHS,
-            Argument(
+            _count(
                 "-w",
                 "--workers",
-                type=_at_least(1),
-                metavar="N",
                 help="threads to scan with (default: chosen from the number of CPUs, and printed)",
             ),
             *_INDEX_OPTIONS,
-            Argument("--force", action="store_true", help="rebuild even if the index is up to date"),
-            Argument(
+            _flag("--force", help="rebuild even if the index is up to date"),
+            _flag(
                 "--prune",
-                action="store_true",
                 help="then remove the indexes of earlier versions of this dataset, and those of deleted "
                 "files, from its directories and the cache",
             ),
@@ -234,18 +231,15 @@ COMMANDS = {
                 help="write into DIR, a URL or a directory that is made if need be "
                 "(default: beside each archive)",
             ),
-            Argument(
+            _flag(
                 "-d",
                 "--delete",
-                action="store_true",
                 help="remove each archive once its output is synced, read back and compared; "
                 "one with a file that no record holds is kept",
             ),
-            Argument(
+            _count(
                 "-w",
                 "--workers",
-                type=_at_least(1),
-                metavar="N",
                 help="archives to convert at once (default: one for each CPU, from 2 to 16)",
             ),
             _RAY,
@@ -267,7 +261,7 @@ COMMANDS = {
         "features from the metadata alone, and build no index.",
         arguments=[
             _PATHS,
-            Argument("--json", action="store_true", help="print one JSON object, with a count for each file"),
+            _flag("--json", help="print one JSON object, with a count for each file"),
             *_INDEX_OPTIONS,
             _KEY_RULE,
         ],
@@ -283,12 +277,7 @@ COMMANDS = {
         description="Print each distinct key on a line of its own. Builds the index if need be.",
         arguments=[
             _PATHS,
-            Argument(
-                "-0",
-                "--null",
-                action="store_true",
-                help="end each key with a NUL byte, for keys that contain line breaks",
-            ),
+            _flag("-0", "--null", help="end each key with a NUL byte, for keys that contain line breaks"),
             *_INDEX_OPTIONS,
             _KEY_RULE,
         ],
@@ -304,7 +293,7 @@ COMMANDS = {
         "under __key__. Builds no index.",
         arguments=[
             _PATHS,
-            Argument("-n", "--limit", type=_at_least(0), metavar="N", help="stop after N records"),
+            _count("-n", "--limit", least=0, help="stop after N records"),
             _KEY_RULE,
             _ON_CORRUPT,
         ],
@@ -321,14 +310,7 @@ COMMANDS = {
         "scripts and loads nothing. Without Pillow, only small images are shown. Builds no index.",
         arguments=[
             _PATHS,
-            Argument(
-                "-n",
-                "--limit",
-                type=_at_least(1),
-                default=20,
-                metavar="N",
-                help="the number of samples (default: 20)",
-            ),
+            _count("-n", "--limit", default=20, help="the number of samples (default: 20)"),
             Argument(
                 "-o",
                 "--output",
@@ -353,8 +335,8 @@ COMMANDS = {
         "with 1 if there is one. Builds no index. A plain tar's member data has no checksum to check.",
         arguments=[
             _PATHS,
-            Argument("--json", action="store_true", help="print one JSON object"),
-            Argument("-w", "--workers", type=_at_least(1), metavar="N", help="threads to read with"),
+            _flag("--json", help="print one JSON object"),
+            _count("-w", "--workers", help="threads to read with"),
             *_INDEX_OPTIONS[:2],
         ],
         examples={
@@ -369,12 +351,12 @@ COMMANDS = {
         "after damage, and print what was lost. The input is never changed. OUT is compressed if its suffix "
         "says so, and appears only when it is complete. The exit status is 0 once OUT is written.",
         arguments=[
-            Argument("path", metavar="PATH", help="one TFRecord file or tar archive"),
+            Argument("paths", nargs=1, metavar="PATH", help="one TFRecord file or tar archive"),
             Argument(
                 "-o", "--output", required=True, metavar="OUT", help="the file to write, or - for stdout"
             ),
-            Argument("--force", action="store_true", help="replace OUT if it exists"),
-            Argument("--json", action="store_true", help="print one JSON object"),
+            _flag("--force", help="replace OUT if it exists"),
+            _flag("--json", help="print one JSON object"),
         ],
         examples={"Save what is left of a shard": "tfd repair train-00003.tfrecord -o saved.tfrecord"},
     ),
@@ -408,7 +390,7 @@ class _Formatter(argparse.HelpFormatter):
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """argparse repeats the words it does not know, such as a file's name, a URL or storage options."""
+        """Exit with a usage error, without the credentials in any words that argparse repeats."""
         from tfd._storage.urls import redacted
 
         message = re.sub(r"\{\s*[\"'].*", "{...}", message, flags=re.DOTALL)
@@ -416,7 +398,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def command_parser(name: str) -> argparse.ArgumentParser:
-    """The parser of one subcommand."""
+    """Return the parser of one subcommand."""
     command = COMMANDS[name]
     examples = "".join(f"\n  # {purpose}\n  {line}" for purpose, line in command.examples.items())
     parser = _Parser(
@@ -429,12 +411,12 @@ def command_parser(name: str) -> argparse.ArgumentParser:
     shared = [_STORAGE_OPTIONS] if command.operands else []
     for argument in (*command.arguments, *shared):
         parser.add_argument(*argument.names, **argument.options)
-    parser.set_defaults(command=name, storage_options=None)
+    parser.set_defaults(command=name, storage_options=None, key_feature=None, key_rule=None)
     return parser
 
 
 def main_parser() -> argparse.ArgumentParser:
-    """The parser of what comes before a subcommand's own arguments."""
+    """Return the parser of what comes before a subcommand's own arguments."""
     commands = "".join(f"\n  {name:<15}{command.summary}" for name, command in COMMANDS.items())
     parser = _Parser(
         prog="tfd",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,12 @@ Feature = tuple[str | None, Sequence[Any]]
 TAR_KEY = "__key__"
 
 _EMPTY_MESSAGES = (b"", b"\n\0", b"\x12\0", b"\n\0\x12\0", b"\x12\0\n\0")
+# Raster formats only: SVG can hold scripts, and Pillow runs other programs for some of the rest.
+_IMAGE_SIGNATURE = re.compile(
+    rb"(?P<jpeg>\xff\xd8)|(?P<png>\x89PNG\r\n\x1a\n)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)"
+    rb"|(?P<bmp>BM....\0\0\0\0)|(?P<tiff>II\*\0|MM\0\*)",
+    re.DOTALL,
+)
 
 
 class Record(NamedTuple):
@@ -21,7 +28,7 @@ class Record(NamedTuple):
     opaque: bytes | None = None  # the whole payload, when it is neither kind of Example
 
     def key(self, feature: str) -> str | None:
-        """The first value of `feature` as text, if it has one."""
+        """Return the first value of `feature` as text, if it has one."""
         _, values = self.features.get(feature, (None, ()))
         if not values:
             return None
@@ -39,7 +46,7 @@ def from_payload(payload: bytes) -> Record:
 
 
 def from_sample(key: str, fields: Mapping[str, Any]) -> Record:
-    """A tar sample: its key, then a feature for each member."""
+    """Make a record of a tar sample: its key, then a feature for each member."""
     features: dict[str, Feature] = {TAR_KEY: ("bytes", [key.encode("utf-8", "surrogateescape")])}
     for name, content in fields.items():
         while name in features:  # a member named `a.__key__`
@@ -49,7 +56,7 @@ def from_sample(key: str, fields: Mapping[str, Any]) -> Record:
 
 
 def _accounts_for(record: Record, payload: bytes) -> bool:
-    """Protobuf skips unknown fields, so other messages often parse as an Example with nothing in it."""
+    """Return whether `payload` is really this Example. Other messages often parse as an empty one."""
     steps = [step for steps in record.feature_lists.values() for step in steps]
     if any(kind for kind, _ in (*record.features.values(), *steps)):
         return True
@@ -60,8 +67,13 @@ def _accounts_for(record: Record, payload: bytes) -> bool:
     return all(names) and len(payload) <= framing + sum(len(name.encode(errors="replace")) for name in names)
 
 
+def image_format(value: bytes) -> str | None:
+    found = _IMAGE_SIGNATURE.match(value)
+    return found.lastgroup if found else None
+
+
 def as_text(value: bytes) -> str | None:
-    """The value as text, or None if it is not UTF-8."""
+    """Return the value as text, or None if it is not UTF-8."""
     try:
         return value.decode("utf-8")
     except UnicodeDecodeError:

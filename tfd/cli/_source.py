@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,22 +11,43 @@ import tfd
 from tfd._formats.sniff import sniff
 from tfd._formats.tar.archive import Archive
 from tfd._formats.tar.listing import KeyRule
-from tfd._index.request import Request
 from tfd._inputs.resolve import Files, resolve
 from tfd._inputs.selection import is_data, leftovers
-from tfd._read.notices import missing_key_error
-from tfd._read.table import Access
-from tfd._read.tables import RecordTable
 from tfd._storage.damage import Skipped
+from tfd._storage.locate import locate_all, locate_output
 from tfd._storage.store import Location
 from tfd.cli import _console as console
 from tfd.cli._records import TAR_KEY, Record, from_payload, from_sample
-from tfd.errors import InputError, SchemaError
+from tfd.errors import InputError
 
 if TYPE_CHECKING:
     from tfd._ray import Cluster
 
+    Reader = tfd.TarRandomAccess | tfd.TFRecordRandomAccess
+
 FORMAT_NAMES = {"tfrecord": "TFRecord", "tar": "tar"}
+
+
+def _connect(path: Location) -> Location:
+    try:
+        path.store.connect()
+    except InputError:
+        raise
+    except (ValueError, TypeError, ImportError) as error:
+        detail = path.store.scrub(str(error), path).rstrip(".")
+        advice = "" if isinstance(error, ImportError) else " Check the URL and --storage-options."
+        raise InputError(f"Cannot open {path}: {detail}.{advice}") from None
+    return path
+
+
+def locate_inputs(args: argparse.Namespace, words: list[str]) -> list[Location]:
+    """Locate `words` with --storage-options, and the outputs in `args` with the inputs' credentials."""
+    paths = list(map(_connect, locate_all(words, options=args.storage_options)))
+    remote = next((path for path in paths if not path.store.is_mounted), None)
+    for name in ("index_file", "output_dir", "output"):
+        if output := getattr(args, name, None):
+            setattr(args, name, _connect(locate_output(output, None, args.storage_options, remote)))
+    return paths
 
 
 def data_paths(words: Sequence[Location]) -> list[Location]:
@@ -35,10 +55,7 @@ def data_paths(words: Sequence[Location]) -> list[Location]:
     strays = {
         word
         for word in words
-        if word.store.is_mounted
-        and word.is_file()
-        and not is_data(word, None, True)
-        and sniff(word).format is None
+        if word.is_local_file() and not is_data(word, None, True) and sniff(word).format is None
     }
     given = {word.text: word for word in words}
     strays |= {given[copy] for copy, original in leftovers(given, given).items() if original in given}
@@ -52,14 +69,14 @@ def data_paths(words: Sequence[Location]) -> list[Location]:
 
 
 def key_name(files: Files, args: argparse.Namespace) -> str:
-    """The feature of a `Record` that holds its key."""
+    """Return the feature of a `Record` that holds its key."""
     if files.format == "tar":
         return TAR_KEY
     return "key" if args.key_feature is None else str(args.key_feature)
 
 
 def index_key(args: argparse.Namespace) -> str:
-    """The key of an index that also takes data without keys."""
+    """Return the key of an index that also takes data without keys."""
     return "auto" if args.key_feature is None else str(args.key_feature)
 
 
@@ -69,15 +86,15 @@ def key_rule(args: argparse.Namespace) -> KeyRule:
 
 def check_options(files: Files, args: argparse.Namespace) -> None:
     """Warn of an option that belongs to the other format."""
-    if files.format == "tar" and getattr(args, "key_feature", None) is not None:
+    if files.format == "tar" and args.key_feature is not None:
         console.warn("ignoring --key: a tar sample's key comes from its members' names")
         args.key_feature = None
-    if files.format == "tfrecord" and getattr(args, "key_rule", None) is not None:
+    if files.format == "tfrecord" and args.key_rule is not None:
         console.warn("ignoring --key-rule, which is for tar archives")
 
 
 def files_to_read(words: Sequence[Location], args: argparse.Namespace) -> Files:
-    """The files to read records from. A folder that `tfd convert` wrote into gives its TFRecord files."""
+    """Return the files to read. A folder that `tfd convert` wrote into gives its TFRecord files."""
     paths = data_paths(words)
     try:
         files = resolve(paths)
@@ -94,23 +111,12 @@ def files_to_read(words: Sequence[Location], args: argparse.Namespace) -> Files:
 
 
 def index_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The arguments of `tfd._index` functions."""
+    """Return the arguments of `tfd._index` functions."""
     return {"key": index_key(args), "index_file": args.index_file, "on_corrupt": args.on_corrupt}
 
 
-def missing_key(files: Files, args: argparse.Namespace) -> SchemaError:
-    """The error for a `--key` that no record has. It lists the first record's features."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", tfd.DataWarning)  # Opening the index has told of the damage.
-        opened = RecordTable(Request.of(files, **index_options(args)), Access())
-    try:
-        return missing_key_error(opened, 0, "Name one of them with --key.")
-    finally:
-        opened.close()
-
-
 def in_order(files: Files, args: argparse.Namespace) -> Iterator[Record]:
-    """Every record, without an index."""
+    """Yield every record, without an index."""
     if files.format == "tfrecord":
         yield from map(from_payload, tfd.read_records(files.paths, on_corrupt=args.on_corrupt))
         return
@@ -123,43 +129,27 @@ def in_order(files: Files, args: argparse.Namespace) -> Iterator[Record]:
             yield from_sample(key, fields)
 
 
-class ByKey:
-    """Records by key, through the index."""
-
-    _reader: tfd.TarRandomAccess | tfd.TFRecordRandomAccess
-
-    def __init__(self, paths: Sequence[Location], args: argparse.Namespace) -> None:
-        files = files_to_read(paths, args)
-        options = {"index_file": args.index_file, "on_corrupt": args.on_corrupt}
-        if files.format == "tar":
-            self._reader = tfd.TarRandomAccess(files.paths, key_rule=key_rule(args), **options)
-        else:
-            self._reader = tfd.TFRecordRandomAccess(files.paths, key_name(files, args), **options)
-
-    def __enter__(self) -> ByKey:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._reader.close()
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._reader)
-
-    def get(self, key: str) -> Record | None:
-        if isinstance(self._reader, tfd.TarRandomAccess):
-            fields = self._reader.get_record(key)
-            return None if fields is None else from_sample(key, fields)
-        payload = self._reader.get_raw(key)
-        return None if payload is None else from_payload(payload)
+def keyed_reader(paths: Sequence[Location], args: argparse.Namespace) -> Reader:
+    """Open the data for lookups by key, building its index if need be."""
+    files = files_to_read(paths, args)
+    options = {"index_file": args.index_file, "on_corrupt": args.on_corrupt}
+    if files.format == "tar":
+        return tfd.TarRandomAccess(files.paths, key_rule=key_rule(args), **options)
+    return tfd.TFRecordRandomAccess(files.paths, key_name(files, args), **options)
 
 
-@contextlib.contextmanager
-def connected(args: argparse.Namespace) -> Iterator[Cluster | None]:
-    """None without the option."""
+def look_up(reader: Reader, key: str) -> Record | None:
+    if isinstance(reader, tfd.TarRandomAccess):
+        fields = reader.get_record(key)
+        return None if fields is None else from_sample(key, fields)
+    payload = reader.get_raw(key)
+    return None if payload is None else from_payload(payload)
+
+
+def ray_cluster(args: argparse.Namespace) -> contextlib.AbstractContextManager[Cluster | None]:
+    """Connect to the cluster that --ray names, if it is given."""
     if args.ray is None:
-        yield None
-        return
+        return contextlib.nullcontext()
     from tfd._ray import Cluster
 
-    with Cluster(args.ray, args.workers) as cluster:
-        yield cluster
+    return Cluster(args.ray, args.workers)

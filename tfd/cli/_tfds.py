@@ -28,7 +28,7 @@ def _is_prepared(word: Location) -> bool:
 
 
 def prepared_in(words: Sequence[Location]) -> list[Prepared]:
-    """The directories, if every path is a prepared one."""
+    """Return the directories if every path is a prepared one, and otherwise none."""
     return [Prepared(locate_absolute(word)) for word in words] if all(map(_is_prepared, words)) else []
 
 
@@ -40,7 +40,7 @@ def check_options(args: argparse.Namespace) -> None:
 
 
 def shortfalls(words: Sequence[Location], records: int) -> list[Problem]:
-    """What the metadata of prepared directories tells, if their files hold fewer `records` than it lists."""
+    """Return the problems of prepared directories that hold fewer `records` than their metadata lists."""
     try:
         directories = prepared_in(words)
     except Error as error:

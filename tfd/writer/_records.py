@@ -23,7 +23,7 @@ DRAIN_BYTES = 256 * 1024
 
 
 def payload_of(path: str, record: Any, feature_lists: Mapping[str, Any] | None) -> bytes | memoryview:
-    """The bytes to store for `record`. `path` is for errors."""
+    """Return the bytes to store for `record`. `path` is for errors."""
     if type(record) is dict or feature_lists is not None:
         try:
             return encode_example(record, feature_lists)

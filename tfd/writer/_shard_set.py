@@ -24,7 +24,7 @@ from tfd.writer._sink import Sink, resolve_compression
 _T = TypeVar("_T")
 
 _SUFFIXES = {None: ".tfrecord", "gzip": ".tfrecord.gz", "zlib": ".tfrecord.zlib"}
-ANY_SHARD = r"-\d{5,}-of-\d{5,}\.tfrecord(?:\.gz|\.zlib)?"
+_ANY_SHARD = r"-\d{5,}-of-\d{5,}\.tfrecord(?:\.gz|\.zlib)?"
 _ANY_INDEX = r"-00000-of-(\d{5,})(?:\.tfrecord)?(?:_unified_tot(\d+))?(?:\.[0-9a-f]{12})?\.index"
 
 
@@ -95,7 +95,7 @@ class ShardSet:
                 with locked(self._folder):  # Or two sets could mix.
                     self._publish()
             except OSError as error:
-                message = f"{error.strerror or error}".rstrip(".") + f". {self.set_aside()}"
+                message = f"{str(error.strerror or error).rstrip('.')}. {self.set_aside()}"
                 raise (
                     OSError(error.errno, message, error.filename) if error.errno else OSError(message)
                 ) from None
@@ -121,7 +121,7 @@ class ShardSet:
     def would_replace(self) -> bool:
         """Return whether closing might replace a shard."""
         try:
-            return bool(self._named(ANY_SHARD)) if self._store.can_list else self._target(0).is_file()
+            return bool(self._named(_ANY_SHARD)) if self._store.can_list else self._target(0).is_file()
         except OSError:
             return True
 
@@ -158,7 +158,9 @@ class ShardSet:
     def _publish(self) -> None:
         coming = [(staged, self._target(shard)) for shard, staged in enumerate(self._disposable)]
         if self._store.can_list:
-            old = [(self._folder.child(match[0]), self._staged(match[0])) for match in self._named(ANY_SHARD)]
+            old = [
+                (self._folder.child(match[0]), self._staged(match[0])) for match in self._named(_ANY_SHARD)
+            ]
             self._swap(old, coming)
             self._disposable = [parked for _, parked in old]
         else:

@@ -57,7 +57,7 @@ class Sink:
         if compression_level not in range(10):
             raise InputError(f"{self.path}: compression_level must be 0 to 9, not {compression_level!r}")
         self._level = compression_level
-        self._compressor = self._new_compressor()
+        self._compressor = new_compressor(self.compression, self._level)
         self._buffer = buffer
         self._sync = sync
         self._pid = os.getpid()
@@ -92,7 +92,7 @@ class Sink:
                 self._file.write(self._compressor.flush(zlib.Z_SYNC_FLUSH))
             elif self._compressor:
                 self._file.write(self._compressor.flush())
-                self._compressor = self._new_compressor()
+                self._compressor = new_compressor(self.compression, self._level)
             self._flush_file()
 
     def close(self) -> None:
@@ -160,15 +160,11 @@ class Sink:
                 yield
             except BaseException as error:
                 if not was_closed:
-                    self._failure = error if isinstance(error, OSError) else _interruption(error)
+                    self._failure = _write_failure(error)
                     self._release()
                 raise
             finally:
                 self._busy = False
-
-    def _new_compressor(self) -> Any:
-        make = CODECS[self.compression].compressor if self.compression else None
-        return make(self._level) if make else None
 
     def _write_buffer(self) -> None:
         data = self._buffer.take()
@@ -206,8 +202,16 @@ def _abandon(file: Any) -> None:
         file.closed = True  # Or a file of fsspec's finishes its upload when it is collected.
 
 
-def _interruption(error: BaseException) -> OSError:
-    return OSError(errno.EIO, f"An earlier write was cut short by {type(error).__name__}")
+def _write_failure(error: BaseException) -> OSError:
+    """Return the error that later writes raise, once `error` has interrupted one."""
+    cut = OSError(errno.EIO, f"An earlier write was cut short by {type(error).__name__}")
+    return error if isinstance(error, OSError) else cut
+
+
+def new_compressor(compression: str | None, level: int = 6) -> Any:
+    """Return an object with `compress` and `flush`, or None for no compression."""
+    make = CODECS[compression].compressor if compression else None
+    return make(level) if make else None
 
 
 def resolve_compression(path: str, compression: str | None, any_compression: bool = False) -> str | None:

@@ -48,7 +48,7 @@ class Converted:
     output: str
     records: int
     skipped: bool = False  # The output was already finished.
-    replaced: bool = False  # The output took the place of a file with other content.
+    replaced: bool = False  # The output replaced a file with other content.
     deleted: bool = False
     # How the output may hold less than the archive, which is then never deleted.
     losses: tuple[str, ...] = ()
@@ -57,6 +57,8 @@ class Converted:
 
 
 class _State(NamedTuple):
+    """What shows whether an input has changed."""
+
     size: int
     modified: int
     changed: int
@@ -78,7 +80,7 @@ def _version(output: Location) -> tuple[int, ...] | None:
     return output.stat()[:3] if output.is_file() else None  # Not the ctime, which a receipt changes.
 
 
-def _contested(job: Job) -> Error:
+def _conflict(job: Job) -> Error:
     return Error(
         f"{job.output} was written by another process while {job.source} was being converted to it. "
         "The input is kept. Give each job its own output directory."
@@ -86,11 +88,11 @@ def _contested(job: Job) -> Error:
 
 
 @contextlib.contextmanager
-def _holding(job: Job, version: tuple[int, ...] | None) -> Iterator[receipt.Receipt | None]:
+def _locked_output(job: Job, version: tuple[int, ...] | None) -> Iterator[receipt.Receipt | None]:
     """Lock the output, check that it is still `version`, and give its current receipt."""
     with outputs.locked(job.output):
         if _version(job.output) != version:
-            raise _contested(job)
+            raise _conflict(job)
         yield receipt.read(job.output)
 
 
@@ -103,7 +105,7 @@ def _check_replaceable(job: Job, earlier: receipt.Receipt | None) -> None:
 
 
 def convert_archive(job: Job, progress: OnProgress = None) -> Converted:
-    """See that the output holds the archive's samples. `progress` is told of bytes read, and may raise."""
+    """Convert an archive, unless its output is finished. `progress` gets the bytes read, and may raise."""
     source, output = job.source, job.output
     state = _State.of(source)
     origin = f"{job.key_rule} {state.size} {state.modified} {state.changed}"
@@ -136,7 +138,7 @@ def convert_archive(job: Job, progress: OnProgress = None) -> Converted:
                 raise
             # The other process may have converted the same data.
             if (records := _compare(contents, output, delete)) is None:
-                raise _contested(job) from None
+                raise _conflict(job) from None
             skipped = True
         else:
             version = _version(output)
@@ -145,13 +147,13 @@ def convert_archive(job: Job, progress: OnProgress = None) -> Converted:
                     f"{output} does not read back as it was written, so {source} is kept. "
                     "Check the disk, and that no other process writes that file."
                 )
-    with _holding(job, version) as current:
+    with _locked_output(job, version) as current:
         state.confirm(source)
         only_copy = skipped and current is not None and current.only_copy
         note = receipt.Receipt(origin if settled else "", records, contents.losses, only_copy)
         if delete:
             _delete_source(job, state, version, note)
-        elif skipped or current in (None, receipt.LAPSED):  # Or another process has been there since.
+        elif skipped or current in (None, receipt.STALE):  # Or another process has been there since.
             receipt.write(output, note)
     replaced = existed and not skipped
     return Converted(
@@ -161,11 +163,10 @@ def convert_archive(job: Job, progress: OnProgress = None) -> Converted:
 
 def _delete_source(job: Job, state: _State, version: tuple[int, ...] | None, note: receipt.Receipt) -> None:
     """Delete the input, if it and the output are still the two files that were compared."""
-    receipt.write(
-        job.output, note._replace(only_copy=True)
-    )  # First, so that a kill cannot leave it unmarked.
+    # First, so that a kill cannot leave the output unmarked.
+    receipt.write(job.output, note._replace(only_copy=True))
     if _version(job.output) != version:  # A remote file has no lock, and other programs take none.
-        raise _contested(job)
+        raise _conflict(job)
     try:
         state.confirm(job.source)
         job.source.remove()
@@ -201,7 +202,7 @@ def _write(
             output.file.flush()
             if job.delete:
                 sync_path(output.temp_path)  # Before the lock, which must be brief.
-            with _holding(job, replacing) as earlier:
+            with _locked_output(job, replacing) as earlier:
                 _check_replaceable(job, earlier)
                 if earlier is None and job.output.stat().size:  # Nothing shows that tfd wrote it.
                     backup = outputs.back_up(job.output).text
@@ -211,7 +212,7 @@ def _write(
 
 
 def _compare(contents: Contents | InflatedRecords, output: Location, from_disk: bool) -> int | None:
-    """The number of records, if `output` holds exactly the archive's. Otherwise None."""
+    """Return the number of records, if `output` holds exactly the archive's. Otherwise None."""
     if from_disk and output.local_path:
         _flush(output.local_path)
     count = 0

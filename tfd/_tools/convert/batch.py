@@ -40,7 +40,7 @@ def _without(suffix: str, name: str) -> str:
 
 
 def output_name(source: Location) -> str:
-    """`a.tfrecord` for `a.tar`, `a.tar.gz`, `a.tgz` or `a.tfrecord.gz`. A shard number is kept."""
+    """Return `a.tfrecord` for `a.tar`, `a.tar.gz`, `a.tgz` or `a.tfrecord.gz`. A shard number is kept."""
     name = source.name
     if format_by_name(name) == "tfrecord" and is_compressed_tfrecord(source):
         return _without(_COMPRESSED, name)
@@ -78,19 +78,14 @@ def job_for(source: PathLike, output: PathLike, key_rule: KeyRule, delete: bool 
 def plan(
     sources: Iterable[PathLike], output_dir: PathLike | None, delete: bool, key_rule: KeyRule
 ) -> list[Job]:
-    """A job for each archive. Refuses, before anything is written, outputs that would destroy other files."""
+    """Return a job for each archive. Refuse outputs that would replace an input or each other."""
     folder = locate_output(output_dir) if output_dir else None
     if folder and folder.store.is_mounted:
         folder = folder.with_path(os.path.expanduser(folder.path))
-    jobs = [
-        job_for(
-            source,
-            folder.child(output_name(source)) if folder else source.sibling(output_name(source)),
-            key_rule,
-            delete,
-        )
-        for source in dict.fromkeys(map(locate_output, sources))
-    ]
+    jobs = []
+    for source in dict.fromkeys(map(locate_output, sources)):
+        name = output_name(source)
+        jobs.append(job_for(source, folder.child(name) if folder else source.sibling(name), key_rule, delete))
     inputs = {_identity(job.source): job.source for job in jobs}
     taken: dict[str, Job] = {}
     for job in jobs:
@@ -124,7 +119,7 @@ def _size(path: Location) -> int:
 def run(
     jobs: Sequence[Job], workers: int, converter: Converter | None = None
 ) -> Generator[Outcome, None, None]:
-    """Each job's result or failure, in order. With one worker, a job starts only when it is asked for."""
+    """Yield each job's result or failure, in order. With one worker, a job starts only when asked for."""
     sources = [job.source for job in jobs]
     # Clients run threads of their own, and a forked child's memory:// files would vanish with it.
     remote = any(not path.store.is_mounted for job in jobs for path in (job.source, job.output))
@@ -158,7 +153,7 @@ def run(
 
 
 def warnings_about(job: Job, result: Converted, hints: list[str]) -> list[str]:
-    """What to tell the user. `hints` collects those given, since one is enough for a run."""
+    """Return a result's warnings. `hints` collects those given, since one is enough for a run."""
     messages = []
     if result.replaced:
         kept = f" The old file is now {result.backup}." if result.backup else ""
@@ -184,10 +179,7 @@ def convert(
 ) -> list[Converted]:
     """Convert each tar archive to a TFRecord file, with a `key` feature and a bytes feature per extension.
 
-    A compressed TFRecord file is converted to a plain one.
-
-    Finished outputs are skipped. A bad archive does not stop the others: the first failure is raised when all
-    have been tried, and any later ones are warnings.
+    A compressed TFRecord file is converted to a plain one. Finished outputs are skipped.
 
     Args:
         inputs: A file, folder, pattern, URL, or a list of them.
@@ -197,6 +189,12 @@ def convert(
         key_rule: Split a member's name into key and extension at its "last_dot" or its "first_dot".
         fs: An fsspec file system that holds the inputs, and `output_dir` too unless that is another's URL.
         storage_options: What fsspec needs to open the inputs' URLs or, if they are local, the output's.
+
+    Returns:
+        What became of each input, in order.
+
+    Raises:
+        Error, OSError: The first failure, once every input has been tried. Later ones are warnings.
     """
     paths = find_sources(inputs, fs, storage_options)
     if output_dir:
@@ -219,3 +217,50 @@ def convert(
     if failure is not None:
         raise failure
     return results
+
+
+def run_and_report(
+    jobs: Sequence[Job],
+    workers: int | None,
+    say: Callable[[str], None],
+    complain: Callable[[str], None],
+    warn: Callable[[str], None],
+    converter: Converter | None = None,
+) -> list[str]:
+    """Run the jobs, printing the lines that scripts for tfd-utils expect. Return the failed archives."""
+    workers = worker_count(workers, len(jobs))
+    alone = workers <= 1
+    if not alone:
+        say(f"Using {workers} {'Ray tasks' if converter else 'worker processes'} for {len(jobs)} file(s)...")
+    done, skipped, failed = 0, 0, []
+    hints: list[str] = []
+    with contextlib.closing(run(jobs, workers, converter)) as outcomes:
+        for job in jobs:
+            name = job.source.name
+            if alone:
+                say(f"Converting {name} -> {job.output} ...")
+            outcome = next(outcomes)
+            if not isinstance(outcome, Converted):
+                complain(f"  ERROR: {outcome}" if alone else f"  ERROR {name}: {outcome}")
+                failed.append(job.source.text)
+                continue
+            done += 1
+            skipped += 1 if outcome.skipped else 0
+            count = f"{outcome.records} records"
+            if alone:
+                say(f"  Skipped: already converted, {count}." if outcome.skipped else f"  Wrote {count}.")
+                if outcome.deleted:
+                    say(f"  Deleted {job.source}")
+            else:
+                ending = " (skipped: already converted)" if outcome.skipped else ""
+                ending += " + deleted" if outcome.deleted else ""
+                say(f"  [{done}/{len(jobs)}] {name} -> {count}{ending}")
+            for message in warnings_about(job, outcome, hints):
+                warn(message)
+    say("")
+    say(f"Done: {done}/{len(jobs)} converted." + (f" {skipped} already finished." if skipped else ""))
+    if failed:
+        complain(f"{len(failed)} file(s) failed:")
+        for source in failed:
+            complain(f"  {source}")
+    return failed

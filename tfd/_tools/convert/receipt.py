@@ -28,7 +28,7 @@ class Receipt(NamedTuple):
 
 
 # All that still holds of an only copy's receipt once the file has changed.
-LAPSED = Receipt("", 0, (), True)
+STALE = Receipt("", 0, (), True)
 
 
 def _note(output: Location) -> Location:
@@ -56,7 +56,7 @@ def write(output: Location, receipt: Receipt) -> None:
 
 
 def _stored(output: Location) -> bytes:
-    """Empty if there is none. A server's failure is raised, or it would lift the guard on an only copy."""
+    """Return the receipt's bytes, or none. A server's failure is raised, since it could hide an only copy."""
     if output.store.is_mounted and sys.platform == "linux":
         with contextlib.suppress(OSError):
             return os.getxattr(output.path, _ATTRIBUTE)
@@ -68,7 +68,7 @@ def _stored(output: Location) -> bytes:
 
 
 def read(output: Location) -> Receipt | None:
-    """The receipt. Once the file has been touched, all that still holds is that it is an only copy."""
+    """Return an output's receipt. If the file has changed since, return `STALE` for an only copy."""
     text = _stored(output)
     with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
         state, source, records, losses, only_copy = json.loads(text)
@@ -76,5 +76,5 @@ def read(output: Location) -> Receipt | None:
         if state == [size, version] and (version or not output.store.exact_versions):
             return Receipt(str(source), int(records), tuple(map(str, losses)), bool(only_copy))
         if only_copy:
-            return LAPSED
+            return STALE
     return None

@@ -16,7 +16,7 @@ from tfd._inputs.names import format_by_name
 from tfd._read.notices import TAR_NOTES
 from tfd._storage.damage import Damage
 from tfd._storage.store import Location
-from tfd._tools.repair import indexed_extents
+from tfd._tools.comparison import indexed_extents
 from tfd.errors import CorruptDataError, SchemaError
 
 KEY = "key"
@@ -28,7 +28,7 @@ _NAMES_SHOWN = 3
 
 
 def holds(payload: bytes, features: Features | bytes) -> bool:
-    """Whether a record has exactly these features. It parses, so a fault in encoding cannot pass."""
+    """Return whether a record has exactly these features. It parses, to catch a fault in encoding."""
     if isinstance(features, bytes):
         return payload == features
     try:
@@ -100,7 +100,7 @@ class Contents:
         fields = set(map(decode_name, set(archive.grouping.fields.tobytes().split(b"\0"))))
         self._unnameable = {field for field in fields if not _is_utf8(field)}  # Feature names are UTF-8.
         sizes = archive.listing.members["size"]
-        # Each sample needs a look only if the archive as a whole gives a reason.
+        # Check each sample only if one could have a bad field name or be too large.
         largest = int(sizes.max(initial=0)) + 64 + max(map(len, fields), default=0) * 4
         if KEY in fields or self._unnameable or largest * len(fields) > MAX_EXAMPLE // 2:
             for key, members in archive.grouping:
@@ -110,7 +110,7 @@ class Contents:
         self.hint = self._hint() if key_rule == "last_dot" else None
 
     def _hint(self) -> str | None:
-        """A warning, if the last-dot rule has split what looks like one sample."""
+        """Return a warning, if the last-dot rule has split what looks like one sample."""
         if b"." not in self._archive.grouping.keys.tobytes():  # Spares a second grouping.
             return None
         listing = self._archive.listing
@@ -136,7 +136,7 @@ class Contents:
             )
 
     def _describe(self, left_out: list[int]) -> tuple[str, ...]:
-        """Each way in which the records may hold less than the archive."""
+        """Return each way in which the records may hold less than the archive."""
         listing, losses = self._archive.listing, []
         if left_out:
             names = ", ".join(listing.name(member)[:200] for member in left_out[:_NAMES_SHOWN])
@@ -161,10 +161,8 @@ class Contents:
             return (f"it has zeros at offset {holes[0][0]}, where members may have been overwritten",)
         # Zeros in place of the last few members look like the padding at an archive's end.
         indexed = indexed_extents(self.path, "tar")
-        if (
-            indexed is not None
-            and (indexed.starts >= (listing.offsets + listing.extents).max(initial=0)).any()
-        ):
+        end = (listing.offsets + listing.extents).max(initial=0)
+        if indexed is not None and (indexed.starts >= end).any():
             return ("it ends before members that its index has",)
         return ()
 

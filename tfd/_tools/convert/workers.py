@@ -5,6 +5,7 @@ Where a fork is not safe, the work stays on the calling thread. Spawning would i
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import os
 import queue
@@ -38,17 +39,15 @@ def _serve(pipe: Connection, inherited: list[Connection]) -> NoReturn:
 
 
 class Workers(Closing):
-    """Serves up to `count` threads at once. Make it before they start."""
+    """A pool of `count` processes, each used by one thread at a time. Make it before any thread starts."""
 
     def __init__(self, count: int) -> None:
         self._children: dict[int, Connection] = {}
         self._idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
         if count > 1 and sys.platform == "linux" and threading.active_count() == 1:
-            try:
+            with contextlib.suppress(OSError):  # No more processes are allowed.
                 for _ in range(count):
                     self._fork()
-            except OSError:  # No more processes are allowed.
-                pass
 
     def _fork(self) -> None:
         from multiprocessing.connection import Pipe
@@ -82,7 +81,5 @@ class Workers(Closing):
         for pipe in self._children.values():
             pipe.close()
         while self._children:
-            try:
+            with contextlib.suppress(ChildProcessError):  # SIGCHLD is ignored.
                 os.waitpid(self._children.popitem()[0], 0)
-            except ChildProcessError:  # SIGCHLD is ignored.
-                continue

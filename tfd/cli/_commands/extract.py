@@ -10,8 +10,8 @@ from tfd.cli._display import Display
 
 
 def run(args: argparse.Namespace) -> None:
-    with source.ByKey(args.paths, args) as records:
-        record = records.get(args.key)
+    with source.keyed_reader(args.paths, args) as reader:
+        record = source.look_up(reader, args.key)
     if record is None:
         raise console.Failure(f"Record with key '{args.key}' not found.")
     if record.opaque is not None:

@@ -13,7 +13,6 @@ from tfd._storage.urls import is_http, is_url
 from tfd.cli import _console as console
 from tfd.cli import _source as source
 from tfd.cli._display import Display
-from tfd.cli._locations import locate_inputs
 from tfd.cli._records import Feature, Record
 from tfd.errors import InputError
 
@@ -23,8 +22,8 @@ def run(args: argparse.Namespace) -> None:
     path, address = _split_path(spec, args)
     # A shell turns `s-{0..3}:KEY:FEATURE` into four words that all end alike.
     paths = [other.removesuffix(f":{address}") for other in others] + [path]
-    with source.ByKey(locate_inputs(args, paths), args) as records:
-        key, name, record = _look_up(records, address)
+    with source.keyed_reader(source.locate_inputs(args, paths), args) as reader:
+        key, name, record = _split_key(reader, address)
 
     filled = [(step, feature) for step, feature in _steps(record, name) if feature[1]]
     if not filled:
@@ -39,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _splits(text: str) -> list[tuple[str, str]]:
-    """Each way to cut `text` at a colon, the last colon first."""
+    """Return each way to cut `text` at a colon, the last colon first."""
     return [(text[:i], text[i + 1 :]) for i in reversed(range(len(text))) if text[i] == ":"]
 
 
@@ -68,10 +67,10 @@ def _matches_data(pattern: Location) -> bool:
     return True
 
 
-def _look_up(records: source.ByKey, address: str) -> tuple[str, str, Record]:
+def _split_key(reader: source.Reader, address: str) -> tuple[str, str, Record]:
     """Cut KEY:FEATURE where the key exists and its record has the feature."""
     splits = _splits(address)
-    found = [(key, name, record) for key, name in splits if (record := records.get(key)) is not None]
+    found = [(key, name, record) for key, name in splits if (record := source.look_up(reader, key))]
     for key, name, record in found:
         if name in record.features or name in record.feature_lists:
             return key, name, record

@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
+import tfd
 from tfd import _index as index
 from tfd._formats.sniff import sniff
-from tfd._inputs.resolve import resolve
+from tfd._index.request import Request
+from tfd._inputs.resolve import Files, resolve
+from tfd._read.notices import missing_key_error
+from tfd._read.table import Access
+from tfd._read.tables import RecordTable, TarTable
 from tfd.cli import _console as console
-from tfd.cli import _schema as schema
 from tfd.cli import _source as source
 from tfd.cli import _tfds as tfds
+from tfd.cli._records import from_payload
+
+_TAR_SAMPLES = 100
 
 
 def run(args: argparse.Namespace) -> None:
@@ -25,8 +35,8 @@ def run(args: argparse.Namespace) -> None:
         source.check_options(files, args)
         summary = index.summarize(files.paths, key_rule=source.key_rule(args), **source.index_options(args))
         if args.key_feature not in (None, "auto") and summary.key is None and summary.records:
-            raise source.missing_key(files, args)
-        facts, rows = _facts(summary) | {"schema": schema.infer(files, args)}, _rows
+            raise _missing_key(files, args)
+        facts, rows = _facts(summary) | {"schema": _schema(files, args)}, _rows
     if args.json:
         print(json.dumps(facts, indent=2))
         return
@@ -69,7 +79,23 @@ def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     else:
         yield "Keys", f"{facts['distinct_keys']:,} distinct, in feature '{facts['key']}'"
     yield "Index", f"{facts['index_file']} ({_size(facts['index_bytes'])})"
-    yield from schema.rows(facts["schema"] or {})
+    schema = facts["schema"] or {}
+    if schema.get("fields"):
+        yield "Fields", ", ".join(schema["fields"])
+    for label, part in ("Features", "features"), ("Lists", "feature_lists"):
+        yield from _table(label, {name: _type(feature) for name, feature in schema.get(part, {}).items()})
+
+
+def _type(feature: Mapping[str, Any]) -> str:
+    shape = "[variable]" if feature["shape"] is None else feature["shape"] or ""
+    return f"{feature['dtype']}{shape}"
+
+
+def _table(label: str, texts: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Yield rows of aligned names and texts. Only the first has the label."""
+    width = max((len(console.shown(name)) for name in texts), default=0)
+    for number, (name, text) in enumerate(texts.items()):
+        yield "" if number else label, f"{console.shown(name):<{width}}  {text}"
 
 
 def _tfds_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -81,10 +107,8 @@ def _tfds_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
         size = f", {_size(split['data_bytes'])}" if split["data_bytes"] else ""
         splits[name] = f"{examples} in {console.counted(len(split['files']), 'file')}{size}"
     features = {key: feature["description"] for key, feature in (facts["schema"] or {}).items()}
-    for label, table in ("Splits", splits), ("Schema", features):
-        width = max(map(len, table), default=0)
-        for number, (name, text) in enumerate(table.items()):
-            yield "" if number else label, f"{name:<{width}}  {text}"
+    yield from _table("Splits", splits)
+    yield from _table("Schema", features)
 
 
 def _size(count: int) -> str:
@@ -92,3 +116,46 @@ def _size(count: int) -> str:
         if count >= 1024**power:
             return f"{count / 1024**power:.1f} {unit}"
     return f"{count} bytes"
+
+
+def _schema(files: Files, args: argparse.Namespace) -> dict[str, Any] | None:
+    """Infer the schema from the first records. Return None if the records are not Examples."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", tfd.DataWarning)  # Opening the index has told of the damage.
+        if files.format == "tar":
+            return {"fields": _tar_fields(files, args)}
+        first = next(iter(tfd.read_records(files.paths, on_corrupt=args.on_corrupt)), None)
+        if first is None or from_payload(first).opaque is not None:
+            return None
+        specs = partial(tfd.infer_features, files.paths, on_corrupt=args.on_corrupt)
+        try:
+            return {"features": _described(specs()), "feature_lists": _described(specs(feature_lists=True))}
+        except tfd.SchemaError as error:
+            console.warn(f"the first records have no common schema: {error}")
+            return None
+
+
+def _tar_fields(files: Files, args: argparse.Namespace) -> list[str]:
+    """Return the field names from the index alone, so that no member is read or inflated."""
+    request = Request.of(files, index_file=args.index_file, on_corrupt=args.on_corrupt)
+    with contextlib.closing(TarTable(request, Access(key_rule=source.key_rule(args)))) as table:
+        return sorted({name for i in range(min(_TAR_SAMPLES, len(table))) for name in table.reader.places(i)})
+
+
+def _described(specs: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: {
+            "dtype": spec.dtype,
+            "shape": None if isinstance(spec, tfd.VarLenFeature) else list(spec.shape),
+        }
+        for name, spec in sorted(specs.items())
+    }
+
+
+def _missing_key(files: Files, args: argparse.Namespace) -> tfd.SchemaError:
+    """Return the error for a `--key` that no record has. It lists the first record's features."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", tfd.DataWarning)  # Opening the index has told of the damage.
+        opened = RecordTable(Request.of(files, **source.index_options(args)), Access())
+    with contextlib.closing(opened):
+        return missing_key_error(opened, 0, "Name one of them with --key.")

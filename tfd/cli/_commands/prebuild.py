@@ -18,7 +18,6 @@ from tfd._tfds.step_index import StepIndex, is_addressable
 from tfd.cli import _console as console
 from tfd.cli import _source as source
 from tfd.cli import _tfds as tfds
-from tfd.cli._source import connected
 
 
 def _report(summary: index.Summary) -> None:
@@ -35,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     if directories := tfds.prepared_in(args.paths):
         if args.index_file is not None and len(directories) > 1:
             raise console.UsageFailure("--index-file cannot serve several TFDS directories; leave it out")
-        with connected(args) as cluster:
+        with source.ray_cluster(args) as cluster:
             for prepared in directories:
                 _prebuild_tfds(prepared, args, cluster.scan if cluster else None)
         return
@@ -46,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
     workers = args.workers or index.default_workers(args.paths[0])
     more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
     console.line(f"Pre-building {source.FORMAT_NAMES[files.format]} index for: {paths[0]}{more}")
-    with connected(args) as cluster:
+    with source.ray_cluster(args) as cluster:
         using = f"up to {cluster.limit} Ray tasks" if cluster else f"{workers} worker threads"
         console.line(f"Using {using} (override with --workers / -w).")
         sys.stdout.flush()
@@ -63,10 +62,7 @@ def run(args: argparse.Namespace) -> None:
             "'tfd list' shows the features"
         )
 
-    needed = {
-        "index_file": args.index_file,
-        "on_corrupt": "skip" if summary.skipped_bytes else None,
-    }
+    needed = {"index_file": args.index_file, "on_corrupt": "skip" if summary.skipped_bytes else None}
     settings = [f"{name}={value!r}" for name, value in needed.items() if value]
     if summary.format == "tfrecord" and summary.key not in (None, "key"):
         settings.append(f"the key feature {summary.key!r}")
@@ -87,18 +83,12 @@ def _prebuild_tfds(prepared: Prepared, args: argparse.Namespace, scanner: Scanne
     console.line(f"Pre-building TFDS indexes for: {prepared.directory}")
     name, schema = steps_name(prepared.schema), prepared.schema or {}
     stepped = any(leaf.path[:1] == (name,) and is_addressable(leaf) for leaf in leaves(schema))
+    options = {"workers": workers, "force": args.force, "prune": args.prune, "scanner": scanner}
     for split in splits:
         for path in split.paths:
             if path.store.is_mounted and path.kind() is None:
                 raise missing_shard(path)
-        summary = index.prebuild(
-            split.paths,
-            workers=workers,
-            force=args.force,
-            prune=args.prune,
-            index_file=args.index_file,
-            scanner=scanner,
-        )
+        summary = index.prebuild(split.paths, index_file=args.index_file, **options)
         records = open_split(split, Access(), index_file=args.index_file, workers=workers)
         counts = f"files={len(split.paths)}  records={split.examples}"
         if name is not None and stepped:

@@ -20,7 +20,7 @@ def run(args: argparse.Namespace) -> None:
         raise console.UsageFailure(
             "The records are not for a terminal. Give -o a file's name, or use a pipe."
         )
-    report = tfd.repair(args.path, _STDOUT if piped else args.output, overwrite=args.force)
+    report = tfd.repair(args.paths[0], _STDOUT if piped else args.output, overwrite=args.force)
     if args.json:
         print(as_json(report), file=sys.stderr if piped else sys.stdout)
         return

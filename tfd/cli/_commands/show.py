@@ -11,14 +11,13 @@ from tfd._storage.atomic import is_stream
 from tfd._storage.local import local
 from tfd._storage.outputs import writing
 from tfd._storage.store import Location
-from tfd._storage.window import FileStream, Window
 from tfd.cli import _console as console
 from tfd.cli import _source as source
 from tfd.cli import _tfds as tfds
 from tfd.cli._page import contents, layout
 
 _DEFAULT_FILE = "tfd-show.html"
-_LOOK_BYTES = 1 << 16
+_SNIFF_BYTES = 1 << 16
 
 
 def run(args: argparse.Namespace) -> None:
@@ -37,12 +36,11 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _holds_data(path: Location) -> bool:
-    """Whether it is anything but text, which a damaged data file is too."""
+    """Return whether a file is anything but text, so that even damaged data is not replaced."""
     if not path.stat().size:
         return False
-    with Window(FileStream(path.open())) as window:
-        window.need(_LOOK_BYTES, ahead=0)
-        head = bytes(window.data)
+    with path.open() as file:
+        head = file.read_at(0, _SNIFF_BYTES)
     return bool(format_by_name(path.name) or b"\0" in head or compression_of(head))
 
 

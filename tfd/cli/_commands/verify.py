@@ -22,12 +22,8 @@ def as_json(report: Report) -> str:
 
 
 def run(args: argparse.Namespace) -> None:
-    report = tfd.verify(
-        source.data_paths(args.paths),
-        key=source.index_key(args),
-        index_file=args.index_file,
-        workers=args.workers,
-    )
+    paths, key = source.data_paths(args.paths), source.index_key(args)
+    report = tfd.verify(paths, key=key, index_file=args.index_file, workers=args.workers)
     if report.ok:
         report.problems += tfds.shortfalls(args.paths, report.records)
     if args.json:
@@ -40,7 +36,6 @@ def run(args: argparse.Namespace) -> None:
         records, files = counted(report.records, "intact record"), counted(report.files, "file")
         console.line(f"{verdict}: {records} in {files}; {index}.")
     if not report.ok:
-        damaged = any(problem.size is not None for problem in report.problems)
-        raise console.Failure(
-            *["Restore a damaged file, or save what is intact with `tfd repair FILE -o OUT`."] * damaged
-        )
+        if any(problem.size is not None for problem in report.problems):
+            console.note("Restore a damaged file, or save what is intact with `tfd repair FILE -o OUT`.")
+        raise console.Failure

@@ -19,8 +19,8 @@ _ITEMS = (8, 3)  # of a list, and of a list inside one
 
 
 def text(value: str, limit: int = 200, keep: str = "") -> str:
-    """Safe in an element or in a quoted attribute."""
-    return html.escape(console.escape(value[:limit], keep)) + "…" * (len(value) > limit)
+    """Shorten and escape text for an element or a quoted attribute."""
+    return html.escape(console.escape(value[:limit], keep)) + ("…" if len(value) > limit else "")
 
 
 def note(words: str) -> str:
@@ -28,7 +28,7 @@ def note(words: str) -> str:
 
 
 def cell(value: Any, names: Sequence[str] = (), depth: int = 0) -> str:
-    """`value` is bytes, a number, an array, or lists and dicts of these. `names` are a label's classes."""
+    """Render bytes, a number, an array, or lists and dicts of these. `names` are a label's classes."""
     if isinstance(value, (bytes, memoryview)):
         return _bytes(bytes(value))
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype != object:
@@ -42,7 +42,7 @@ def cell(value: Any, names: Sequence[str] = (), depth: int = 0) -> str:
         return cell(value[0], names, depth)
     chosen = [labels[i] for i in _spread(len(labels), _ITEMS[depth])]
     cells = {label: cell(value[label], names, depth + 1) for label in chosen}
-    summary = f"{len(labels):,} values" + f", {len(chosen)} shown" * (len(chosen) < len(labels))
+    summary = f"{len(labels):,} values" + (f", {len(chosen)} shown" if len(chosen) < len(labels) else "")
     if len(chosen) > 1 and isinstance(value[chosen[0]], bytes) and _all_equal(value, labels):
         return cells[chosen[0]] + note(f"the same in all {len(labels):,} values")
     items = "".join(f"<li>{note(f'[{label}]')}{shown}</li>" for label, shown in cells.items())
@@ -55,7 +55,7 @@ def _all_equal(value: Any, labels: Sequence[Any]) -> bool:
 
 
 def _spread(count: int, most: int) -> Sequence[int]:
-    """From the first to the last, so that a long episode is seen whole."""
+    """Pick evenly spaced positions from first to last, so that a long episode is seen whole."""
     return range(count) if count <= most else [i * (count - 1) // (most - 1) for i in range(most)]
 
 
@@ -73,7 +73,7 @@ def _bytes(data: bytes) -> str:
     except UnicodeDecodeError:
         words = None
     if words is None:
-        return f"<code>{data[:16].hex(' ')}{' …' * (len(data) > 16)}</code>" + note(f"{len(data):,} bytes")
+        return f"<code>{data[:16].hex(' ')}{' …' if data[16:] else ''}</code>" + note(f"{len(data):,} bytes")
     shown = text(words, _TEXT_BYTES, keep="\n\t")
     return f'<div class="text" dir="auto">{shown}</div>' + (
         "" if whole else note(f"the start of {len(data):,} bytes")
@@ -99,4 +99,4 @@ def _numbers(array: Any, names: Sequence[str]) -> str:
             facts += f", from {_number(finite.min(), ())} to {_number(finite.max(), ())}"
         if finite.size < array.size:
             facts += f", {array.size - finite.size:,} not finite"
-    return f"<code>{shown}{', …' * (array.size > _NUMBERS)}</code>{note(facts)}"
+    return f"<code>{shown}{', …' if array.size > _NUMBERS else ''}</code>{note(facts)}"

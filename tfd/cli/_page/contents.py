@@ -37,14 +37,14 @@ class Contents(NamedTuple):
 
 def of_files(files: Files, args: argparse.Namespace) -> Contents:
     count = len(files.paths)
-    title = files.paths[0].name
+    title = files.paths[0].name + (f" and {count - 1:,} more" if count > 1 else "")
     facts = [source.FORMAT_NAMES[files.format], console.counted(count, "file")]
     key = source.key_name(files, args)
     samples = (
         Sample(record.key(key), [field for field in _fields(record) if not field.name == key == TAR_KEY])
         for record in source.in_order(files, args)
     )
-    return Contents(title + f" and {count - 1:,} more" * (count > 1), facts, samples)
+    return Contents(title, facts, samples)
 
 
 def _values(feature: Feature) -> Any:
@@ -84,7 +84,7 @@ def of_tfds(prepared: Prepared, split: str | None) -> Contents:
     title = "/".join(filter(None, [prepared.name, prepared.config]))
     counted = console.counted(scan.num_examples, "episode" if episodic else "example")
     facts = ["TFDS (RLDS)" if episodic else "TFDS", f"split {split}", counted]
-    return Contents(title + f":{prepared.version}" * bool(prepared.version), facts, map(sample, scan))
+    return Contents(f"{title}:{prepared.version}" if prepared.version else title, facts, map(sample, scan))
 
 
 def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

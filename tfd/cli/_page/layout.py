@@ -44,12 +44,12 @@ def _row(name: str, content: str) -> str:
     return f"<tr><th>{text(name)}</th><td>{content}</td></tr>\n"
 
 
-def _sample(position: int, sample: Sample, room: int) -> str:
+def _sample(position: int, sample: Sample, bytes_left: int) -> str:
     rows = []
     for field in sample.fields[:_FIELDS]:
         rows.append(_row(field.name, cell(field.value, field.class_names)))
-        room -= len(rows[-1].encode())
-        if room <= 0:
+        bytes_left -= len(rows[-1].encode())
+        if bytes_left <= 0:
             break
     rows.sort(key=lambda row: "<img " not in row)  # Pictures first.
     key = "" if sample.key is None else f" · <bdi>{text(sample.key)}</bdi>"
@@ -57,26 +57,26 @@ def _sample(position: int, sample: Sample, room: int) -> str:
 
 
 def _schema(seen: Counter[tuple[str, str]], samples: int) -> str:
-    rows = [
-        _row(name, f"<code>{text(kind)}</code>" + note(f"in {count} of {samples}") * (count < samples))
-        for (name, kind), count in itertools.islice(seen.items(), _FIELDS)
-    ]
+    rows = []
+    for (name, kind), count in itertools.islice(seen.items(), _FIELDS):
+        share = note(f"in {count} of {samples}") if count < samples else ""
+        rows.append(_row(name, f"<code>{text(kind)}</code>{share}"))
     return _card("Schema", rows, len(seen)) if seen else ""
 
 
 def render(contents: Contents, limit: int) -> bytes:
-    """The page of the first `limit` samples, or of as many as fit."""
+    """Render the page of the first `limit` samples, or of as many as fit."""
     cards: list[str] = []
     seen: Counter[tuple[str, str]] = Counter()
-    room = _PAGE_BYTES
+    bytes_left = _PAGE_BYTES
     for position, sample in enumerate(itertools.islice(contents.samples, limit)):
-        cards.append(_sample(position, sample, room))
+        cards.append(_sample(position, sample, bytes_left))
         seen.update((field.name, field.type) for field in sample.fields)
-        room -= len(cards[-1].encode())
-        if room <= 0:
+        bytes_left -= len(cards[-1].encode())
+        if bytes_left <= 0:
             break
     shown = f"{console.counted(len(cards), 'sample')} shown"
-    if room <= 0:
+    if bytes_left <= 0:
         shown += f"; the page is full at {_PAGE_BYTES >> 20} MiB"
         console.warn(shown)
     facts = " · ".join(map(text, [*contents.facts, shown]))

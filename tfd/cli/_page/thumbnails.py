@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import io
-import re
 import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfd.cli._records import image_format
 from tfd.image._pillow import pillow
 
 SIDE = 192
 _MOST_PIXELS = 50_000_000
 _MOST_UNSHRUNK_BYTES = 256 << 10
-# Raster formats only: SVG can hold scripts, and Pillow runs other programs for some of the rest.
-_SIGNATURE = re.compile(
-    rb"(?P<jpeg>\xff\xd8\xff)|(?P<png>\x89PNG\r\n\x1a\n)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)"
-    rb"|(?P<bmp>BM....\0\0\0\0)|(?P<tiff>II\*\0|MM\0\*)",
-    re.DOTALL,
-)
 
 
 class Thumbnail(NamedTuple):
@@ -29,11 +23,9 @@ class Thumbnail(NamedTuple):
 
 
 def thumbnail(data: bytes) -> Thumbnail | None:
-    """None if `data` is not an image."""
-    found = _SIGNATURE.match(data)
-    if found is None:
+    """Shrink an image. Return None if `data` is not an image."""
+    if (kind := image_format(data)) is None:
         return None
-    kind = str(found.lastgroup)
     caption = f"{kind.upper()}, {len(data):,} bytes"
     try:
         library = pillow()
