@@ -5,7 +5,6 @@ import os
 import pickle
 import shutil
 import socket
-import threading
 import time
 from pathlib import Path
 
@@ -26,7 +25,7 @@ from tests.support.remote import KEYS, shard
 from tests.support.tar import write_tar
 from tfd import TFRecordRandomAccess
 from tfd._index import lock
-from tfd._util.cancel import Cancelled, cancellation
+from tfd._util.cancel import Cancelled, CancelToken, cancellation
 from tfd.cli import main
 
 TOY = ROOT / "tests/data/steps-index-v1"
@@ -126,9 +125,9 @@ def test_a_wait_for_a_local_builder_is_announced_only_if_long(tmp_path, monkeypa
 
 def test_a_wait_can_be_cancelled(tmp_path):
     write_lock(tmp_path / "a.index.lock", "elsewhere")
-    event = threading.Event()
-    event.set()
-    token = cancellation.set(event)
+    cancelled = CancelToken()
+    cancelled.set()
+    token = cancellation.set(cancelled)
     try:
         with pytest.raises(Cancelled), lock.try_lock(str(tmp_path / "a.index")):
             pass

@@ -16,11 +16,11 @@ import numpy as np
 
 from tfd import _core
 from tfd._index import naming, retention
-from tfd._index.container import ContainerWriter, ForeignFile, replacement
+from tfd._index.container import ContainerWriter, replacement
 from tfd._index.freshness import is_unchanged, unchanged_shards
 from tfd._index.hashing import add_slots
 from tfd._index.journal import Journal, load
-from tfd._index.layout import MAX_SHARDS, SHARD, Index, Part
+from tfd._index.layout import MAX_SHARDS, SHARD, Part
 from tfd._index.request import Request
 from tfd._index.scanning import Scanner, scan_on_threads
 from tfd._storage.store import Location, stat_many
@@ -40,7 +40,7 @@ _WORTH_KEEPING = 10.0  # Seconds of scanning, when a build stops at bad data.
 
 
 def build_index(request: Request, path: str, reuse: bool = True, scanner: Scanner | None = None) -> None:
-    """Without `reuse`, other indexes are not trusted. `scanner` scans in place of this process's threads."""
+    """Write the index to `path`. `reuse` trusts other indexes. `scanner` replaces the local threads."""
     if len(request.paths) > MAX_SHARDS:
         raise InputError(f"One index holds up to {MAX_SHARDS:,} files. Open several, and use tfd.concat.")
     _log.info("building %s", path)
@@ -51,9 +51,7 @@ def build_index(request: Request, path: str, reuse: bool = True, scanner: Scanne
         try:
             parts = reused_parts(request) if reuse and search else {}
             with replacement(path) as out:
-                parts.update(
-                    _new_parts(request, [p for p in request.paths if p not in parts], journal, scanner)
-                )
+                parts |= _new_parts(request, [p for p in request.paths if p not in parts], journal, scanner)
                 folder, ordered = os.path.dirname(out.temp_path), [parts[shard] for shard in request.paths]
                 _write(ContainerWriter(out.file), request, ordered, folder, lineage)
         except Error:
@@ -64,7 +62,7 @@ def build_index(request: Request, path: str, reuse: bool = True, scanner: Scanne
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
             journal.remove()
-            advice = "Free some space, or name another place with index_file= or --index-file"
+            advice = "Free some space, or name another path with index_file= or --index-file"
             raise OSError(error.errno, f"{error.strerror}, so no index was written. {advice}", path) from None
         journal.remove()
     retention.remove(superseded)
@@ -74,24 +72,23 @@ def reused_parts(request: Request) -> dict[Location, Part]:
     """Take from other indexes what they know of the shards that have not changed."""
     parts: dict[Location, Part] = {}
     missing = {path.text: path for path in request.paths}
-    own = {path for places in naming.places(request) for path in places}
-    for path, folder in naming.relatives(request):
-        # Shards such as `x.tfrecord-00001` share a stem, so each one's index is a relative of all the others.
-        if len(request.paths) == 1 and path not in own and not naming.is_of_several(os.path.basename(path)):
+    # Shards such as `x.tfrecord-00001` share a stem, so each one's index is a relative of all the others.
+    own = {path for paths in naming.places(request) for path in paths}
+    found = naming.relatives(request)
+    if len(request.paths) == 1:
+        found = [each for each in found if each[0] in own or naming.is_of_several(each[0])]
+    for old, covered in naming.open_each(request, found):
+        if old.key != request.key:
             continue
-        with contextlib.suppress(OSError, ForeignFile, _core.IndexFault):
-            old = Index(path)
-            if old.format != request.format or old.key != request.key:
-                continue
-            covered = naming.covered_paths(old.names, folder, request)
-            shared = {shard: missing[file] for shard, file in enumerate(covered) if file in missing}
+        shared = {shard: missing[file] for shard, file in enumerate(covered) if file in missing}
+        with contextlib.suppress(OSError, _core.IndexFault):
             for shard in old.damaged_shards() if request.on_corrupt == "raise" else old.partial_shards():
                 shared.pop(shard, None)
             for shard, version in unchanged_shards(old, shared).items():
                 part = old.part(shard)
-                part.shard = (part.shard[0], version, *part.shard[2:])
-                parts[shared[shard]] = part
-                del missing[shared[shard].text]
+                parts[missing.pop(shared[shard].text)] = Part(
+                    part.shard._replace(version=version), part.pieces
+                )
         if not missing:
             break
     return parts
@@ -100,7 +97,7 @@ def reused_parts(request: Request) -> dict[Location, Part]:
 def _new_parts(
     request: Request, paths: list[Location], journal: Journal, scanner: Scanner | None
 ) -> dict[Location, Part]:
-    """From the journals of builds that were interrupted, and otherwise by scanning."""
+    """Take parts from the journals of interrupted builds, and scan the other shards."""
     infos = dict(zip(paths, stat_many(paths), strict=True))
     versions = {path.text: info[:2] for path, info in infos.items()}
     earlier = {text: part for text, part in journal.earlier_parts() if versions.get(text) == part.shard[:2]}
@@ -113,14 +110,13 @@ def _new_parts(
         with Progress("indexing", sum(infos[path].size for path in left)) as progress:
             if scanner is None:
                 return parts | scan_on_threads(request, left, progress, journal)
-            parts.update(
-                {path: journal.finish(path.text, part) for path, part in scanner(request, left, progress)}
-            )
+            for path, part in scanner(request, left, progress):
+                parts[path] = journal.finish(path.text, part)
     return parts
 
 
 def _numbered(parts: list[Part], section: str, content: Any) -> Iterator[NDArray[Any]]:
-    """A table's rows with their file numbers filled in. Their checksum goes into the hash `content`."""
+    """Yield a table's rows with their file numbers filled in, and add their checksum to `content`."""
     crc = 0
     for number, part in enumerate(parts):
         for piece in map(load, part.pieces.get(section, ())):
@@ -167,8 +163,7 @@ def _write(
     tables = {prefix: add_slots(out, prefix, len(parts), threads, folder) for prefix in prefixes}
     if twins:
         tables["last_dot/"] = tables["first_dot/"]
-        shared = {name: place for name, place in out.sections.items() if name.startswith("first_dot/")}
-        out.sections.update({name.replace("first", "last"): place for name, place in shared.items()})
+        out.sections |= {name.replace("first_dot/", "last_dot/"): span for name, span in out.sections.items()}
     meta = {"format": request.format, "key": request.key, "content": content.hexdigest(), "tables": tables}
     out.add("meta", [json.dumps(meta).encode()])
     if lineage:

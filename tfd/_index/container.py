@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import os
+import shutil
 import stat
 import struct
+import tempfile
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -40,9 +43,23 @@ def replacement(path: str) -> AtomicFile:
 
 
 def _is_ours(fd: int, size: int) -> bool:
-    """Whether a file is an index of ours, even a cut or damaged one."""
+    """Return whether a file is an index of ours, even a cut or damaged one."""
     head = os.pread(fd, len(INDEX_MAGIC), 0)
     return INDEX_MAGIC.startswith(head) or os.pread(fd, 8, max(0, size - 8)) == INDEX_MAGIC
+
+
+def _map(file: BinaryIO, size: int, body: int = 0, random: bool = False) -> tuple[_core.IndexMap, bool]:
+    """Map a file, or a temporary copy if its mount refuses, as some FUSE mounts do. True if it was copied."""
+    try:
+        return _core.IndexMap(file.fileno(), size, body, random), False
+    except OSError as error:
+        if error.errno not in (errno.ENODEV, errno.ENOSYS, errno.ENOTSUP):
+            raise
+    with tempfile.TemporaryFile() as copy:
+        file.seek(0)
+        shutil.copyfileobj(file, copy)
+        copy.truncate(size)  # The file may have been cut meanwhile, which the checksums will show.
+        return _core.IndexMap(copy.fileno(), size, body, random), True
 
 
 class Container:
@@ -61,7 +78,7 @@ class Container:
             _, version, count, table, body = _HEADER.unpack(header)
             if not body or self.size != body + 4 * -(-body // _core.INDEX_BLOCK) + len(INDEX_MAGIC):
                 raise _core.IndexFault("the index is not the size that its header gives")
-            self.map = _core.IndexMap(fd, self.size, body, random)
+            self.map, _ = _map(file, self.size, body, random)
         self.map.check(0, _HEADER.size)
         if version != VERSION:
             raise ForeignFile(f"it is an index of format {version}, from a newer release of tfd")
@@ -73,11 +90,11 @@ class Container:
         return memoryview(self.map)[offset : offset + size]
 
     def span(self, name: str) -> tuple[int, int]:
-        """A section's offset and size. An absent section is an empty one."""
+        """Return a section's offset and size. An absent section is an empty one."""
         return self.sections.get(name, (0, 0))
 
     def array(self, name: str, dtype: DTypeLike, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        """A checked view of a section, or of a range of its items."""
+        """Return a checked view of a section, or of a range of its items."""
         offset, size = self.span(name)
         item = np.dtype(dtype).itemsize
         stop = size // item if stop is None else stop
@@ -133,14 +150,17 @@ class ContainerWriter:
         self.sections[name] = start, self._end - start
 
     def mapper(self) -> Callable[[], _core.IndexMap]:
-        """Makes mappings of what has been written so far."""
+        """Return a function that maps what has been written so far."""
         self._write_page(self._end % _HUGE_PAGE)
-        return functools.partial(_core.IndexMap, self._file.fileno(), self._end)
+        first, copied = _map(self._file, self._end)
+        return (
+            (lambda: first) if copied else functools.partial(_core.IndexMap, self._file.fileno(), self._end)
+        )
 
     def finish(self) -> None:
         table = self._align()
-        for name, place in self.sections.items():
-            self._append(_SECTION.pack(name.encode(), *place))
+        for name, span in self.sections.items():
+            self._append(_SECTION.pack(name.encode(), *span))
         self._write_page(self._end % _HUGE_PAGE)
         self._file.seek(0)
         self._file.write(_HEADER.pack(INDEX_MAGIC, VERSION, len(self.sections), table, self._end))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from tfd import _core
 from tfd._index.layout import Index
@@ -16,15 +17,15 @@ _ALWAYS_REREAD = 32
 
 
 def fingerprint(file: File) -> int:
-    """The CRCs of a file's head and tail, side by side."""
+    """Return the CRCs of a file's head and tail, side by side."""
     size = file.size or 0
     head = file.read_at(0, min(size, _END_BYTES))
     tail = head if size <= _END_BYTES else file.read_at(size - _END_BYTES, _END_BYTES)
     return _core.crc32c(head) << 32 | _core.crc32c(tail)
 
 
-def is_unchanged(path: Location, shard: Sequence[int], reread: bool, info: FileInfo | None = None) -> bool:
-    """Compare a file with its row of the index's `shards`.
+def is_unchanged(path: Location, shard: Sequence[Any], reread: bool, info: FileInfo | None = None) -> bool:
+    """Compare a file with its `ShardRow`.
 
     The same size and version settle it, unless the store's versions are inexact and `reread` is set.
     Otherwise the file's head and tail do.
@@ -35,7 +36,7 @@ def is_unchanged(path: Location, shard: Sequence[int], reread: bool, info: FileI
     if info.version == shard[1] and (info.version != 0 if path.store.exact_versions else not reread):
         return True
     with path.open() as file:
-        return fingerprint(file) == shard[2]
+        return bool(fingerprint(file) == shard[2])
 
 
 def unchanged_shards(index: Index, paths: dict[int, Location], strict: bool = False) -> dict[int, int]:

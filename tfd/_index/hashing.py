@@ -38,7 +38,7 @@ class _Runs(Closing):
         self._file: BinaryIO | None = None
         if folder is not None:
             self._file = tempfile.TemporaryFile(dir=folder, prefix=".", suffix=TEMP_SUFFIX)  # noqa: SIM115
-        self._places: list[Any] = []
+        self._runs: list[Any] = []  # Arrays, or offsets in the file.
         self._bounds: list[NDArray[np.int32]] = []
         self.sizes: Any = 0  # Of the partitions.
 
@@ -46,22 +46,22 @@ class _Runs(Closing):
         self._bounds.append(bounds.astype(np.int32))
         self.sizes += np.diff(bounds)
         if self._file is None:
-            self._places.append(hashed.view(np.uint8))
+            self._runs.append(hashed.view(np.uint8))
         else:
-            self._places.append(self._file.tell())
+            self._runs.append(self._file.tell())
             self._file.write(hashed.view(np.uint8).data)
             self._file.flush()
 
     def _read(self, run: int, first: int, last: int) -> NDArray[np.uint8]:
         start, stop = int(self._bounds[run][first]) * _ITEM, int(self._bounds[run][last]) * _ITEM
         if self._file is None:
-            part: NDArray[np.uint8] = self._places[run][start:stop]
+            part: NDArray[np.uint8] = self._runs[run][start:stop]
             return part
-        return np.frombuffer(os.pread(self._file.fileno(), stop - start, self._places[run] + start), np.uint8)
+        return np.frombuffer(os.pread(self._file.fileno(), stop - start, self._runs[run] + start), np.uint8)
 
     def partitions(self) -> Iterator[Iterable[NDArray[np.uint8]]]:
-        """Each partition's rows, in order of position, in one or more arrays."""
-        runs, ends, first = range(len(self._places)), np.cumsum(self.sizes), 0
+        """Yield each partition's rows, in order of position, in one or more arrays."""
+        runs, ends, first = range(len(self._runs)), np.cumsum(self.sizes), 0
         while runs and first < len(ends):
             last = int(np.searchsorted(ends, ends[first] - self.sizes[first] + _BAND_ROWS, "right"))
             if last == first:  # One key is repeated very often.
@@ -87,10 +87,10 @@ def add_slots(
     out: ContainerWriter, prefix: str, shard_count: int, threads: int, folder: str
 ) -> dict[str, int]:
     """Add the slots of the table whose rows and keys are written. Returns its counts."""
-    places = [out.sections[prefix + name] for name in ("rows", "keys", "keys.starts")]
-    tar_places = [out.sections[prefix + name] for name in SAMPLE_SECTIONS if prefix]
-    rows = places[0][1] // _core.ROW.itemsize
-    keyed_rows = rows if places[1][1] else 0
+    spans = [out.sections[prefix + name] for name in ("rows", "keys", "keys.starts")]
+    tar_spans = [out.sections[prefix + name] for name in SAMPLE_SECTIONS if prefix]
+    rows = spans[0][1] // _core.ROW.itemsize
+    keyed_rows = rows if spans[1][1] else 0
     partitions = -(-keyed_rows // _PARTITION_ROWS)
     step = min(max(_SHORTEST_RUN, rows // 64), _LONGEST_RUN)
     repeats, hidden, starts = np.zeros(-(-rows // 8), np.uint8), np.zeros(shard_count, np.uint64), [0]
@@ -98,15 +98,15 @@ def add_slots(
 
     def hash_run(start: int) -> tuple[NDArray[Any], NDArray[np.int64]]:
         # A mapping for each run, so that the pages of finished runs leave this process.
-        table = _core.KeyTable(mapping(), *places)
-        samples = _core.Samples(table, _core.Shards([], False, 0), *tar_places) if tar_places else None
+        table = _core.KeyTable(mapping(), *spans)
+        samples = _core.Samples(table, _core.Shards([], False, 0), *tar_spans) if tar_spans else None
         return _core.hash_rows(table, samples, start, min(rows, start + step), partitions)
 
     def filled(runs: _Runs) -> Iterator[NDArray[Any]]:
         for partition, groups in enumerate(runs.partitions()):
             # Only a much repeated key makes a partition this large, and it needs but one slot.
             slots = np.zeros(min(int(runs.sizes[partition]), 4 * _PARTITION_ROWS) * 4 // 3 + 1, _core.SLOT)
-            table = _core.KeyTable(mapping(), *places)
+            table = _core.KeyTable(mapping(), *spans)
             for group in groups:
                 if not _core.fill_slots(table, slots.view(np.uint64), group, partitions, repeats, hidden):
                     raise Error("These keys collide far more than chance allows. Choose another key feature.")

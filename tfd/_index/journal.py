@@ -13,14 +13,15 @@ import os
 import struct
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tfd import _core
 from tfd._formats.tfrecord import read_chunks
 from tfd._index.container import VERSION
-from tfd._index.layout import Part, item_type
+from tfd._index.layout import Part, ShardRow, item_type
 from tfd._index.request import Request
 from tfd._storage.local import LocalFile
 from tfd._storage.store import TEMP_SUFFIX, File
@@ -34,38 +35,33 @@ if TYPE_CHECKING:
     from tfd._index.layout import Piece
 
 _PIECE, _ENTRY = b"P", b"E"
-_GLANCE = 8  # Entries for other files, after which a journal is taken to be another dataset's.
+_FOREIGN_ENTRIES = 8  # After this many entries for other files, a journal is another dataset's.
 _PIECE_BYTES = 1 << 20
 _KEPT_BYTES = 128 << 20  # This much stays in memory as well, which spares a small build reading it back.
 
 
-class _Place(NamedTuple):
-    file: File  # Held open, so that another builder's removing it does no harm.
-    offset: int
-    size: int
-
-
+@dataclass(slots=True)
 class Spilled:
     """A piece that lies in a journal."""
 
-    __slots__ = ("_dtype", "_kept", "place")
-
-    def __init__(self, place: _Place, dtype: np.dtype[Any], kept: NDArray[Any] | None = None) -> None:
-        self.place, self._dtype, self._kept = place, dtype, kept
+    file: File  # Held open, so that another builder's removing it does no harm.
+    offset: int
+    size: int
+    dtype: np.dtype[Any]
+    in_memory: NDArray[Any] | None = None
 
     def __len__(self) -> int:
-        return self.place.size // self._dtype.itemsize
+        return self.size // self.dtype.itemsize
 
     def load(self) -> NDArray[Any]:
-        if self._kept is not None:
-            return self._kept
-        file, offset, size = self.place
-        array, filled = np.empty(size, np.uint8), 0
-        while filled < size:
-            if not (got := file.read_into(array.data[filled:], offset + filled)):
-                raise Error(f"{file.path} was cut while the index was being built. Build it again.")
+        if self.in_memory is not None:
+            return self.in_memory
+        array, filled = np.empty(self.size, np.uint8), 0
+        while filled < self.size:
+            if not (got := self.file.read_into(array.data[filled:], self.offset + filled)):
+                raise Error(f"{self.file.path} was cut while the index was being built. Build it again.")
             filled += got
-        return array.view(self._dtype)
+        return array.view(self.dtype)
 
 
 def load(piece: Piece) -> NDArray[Any]:
@@ -96,7 +92,7 @@ class Spool:
 
 
 class Journal(Closing):
-    """Closing keeps the file for the next build; `remove` does not.
+    """One builder's journal. Closing keeps the file for the next build; `remove` does not.
 
     A journal that is not `shared` neither looks for earlier ones nor outlives its process.
     """
@@ -119,7 +115,7 @@ class Journal(Closing):
         self._paths = set(request.texts)
 
     def _append(self, kind: bytes, data: NDArray[np.uint8] | bytes) -> int:
-        """Returns where `data` starts."""
+        """Append a record, and return where `data` starts."""
         length = struct.pack("<Q", len(data) + 1)
         head = length + struct.pack("<I", _core.masked_crc32c(length)) + kind
         tail = struct.pack("<I", _core.masked_crc32c(data, _core.crc32c(kind)))
@@ -144,8 +140,8 @@ class Journal(Closing):
         if not len(array):
             return array
         offset = self._append(_PIECE, array.view(np.uint8))
-        place = _Place(self._files[self._path], offset, array.nbytes)
-        return Spilled(place, array.dtype, array if self._end <= _KEPT_BYTES else None)
+        in_memory = array if self._end <= _KEPT_BYTES else None
+        return Spilled(self._files[self._path], offset, array.nbytes, array.dtype, in_memory)
 
     def finish(self, path: str, part: Part) -> Part:
         """Record that a shard is scanned."""
@@ -159,9 +155,10 @@ class Journal(Closing):
         entry = {
             "options": self._options,
             "name": path[len(self._root) :],
-            "shard": [*part.shard[:-1], part.shard[-1].decode()],
+            "shard": [*part.shard[:-1], part.shard.compression.decode()],
             "pieces": {
-                name: [p.place[1:] for p in own if isinstance(p, Spilled)] for name, own in pieces.items()
+                name: [(p.offset, p.size) for p in own if isinstance(p, Spilled)]
+                for name, own in pieces.items()
             },
         }
         self._append(_ENTRY, json.dumps(entry).encode())
@@ -169,7 +166,7 @@ class Journal(Closing):
         return Part(part.shard, pieces)
 
     def earlier_parts(self) -> Iterator[tuple[str, Part]]:
-        """What builds that did not finish had scanned, as far as their journals are sound."""
+        """Yield what interrupted builds had scanned, as far as their journals are valid."""
         for path in self._earlier:
             ours = []
             with contextlib.suppress(OSError, Error, ValueError, KeyError):
@@ -177,7 +174,7 @@ class Journal(Closing):
                 for entry in _entries(file):
                     shard = self._root + entry["name"]
                     ours.append(entry["options"] == self._options and shard in self._paths)
-                    if len(ours) == _GLANCE and not any(ours):
+                    if len(ours) == _FOREIGN_ENTRIES and not any(ours):
                         break
                     if ours[-1]:
                         yield shard, _part_of(entry, file)
@@ -197,7 +194,7 @@ class Journal(Closing):
             self.remove(earlier=False)
 
     def remove(self, earlier: bool = True) -> None:
-        for path in [self._path, *self._replaced * earlier]:
+        for path in [self._path, *self._replaced] if earlier else [self._path]:
             with contextlib.suppress(OSError):
                 os.unlink(path)
 
@@ -211,7 +208,7 @@ def _entries(file: File) -> Iterator[dict[str, Any]]:
 
 def _part_of(entry: dict[str, Any], journal: File) -> Part:
     pieces: dict[str, list[Piece]] = {
-        name: [Spilled(_Place(journal, offset, size), item_type(name)) for offset, size in places]
-        for name, places in entry["pieces"].items()
+        name: [Spilled(journal, offset, size, item_type(name)) for offset, size in spans]
+        for name, spans in entry["pieces"].items()
     }
-    return Part((*entry["shard"][:-1], entry["shard"][-1].encode()), pieces)
+    return Part(ShardRow._make([*entry["shard"][:-1], entry["shard"][-1].encode()]), pieces)

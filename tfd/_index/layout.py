@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -21,16 +21,25 @@ from tfd._util.machine import memory_bytes
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    class _Elsewhere(Protocol):
+    class _StoredPiece(Protocol):
         def __len__(self) -> int: ...
         def load(self) -> NDArray[Any]: ...
 
-    Piece = NDArray[Any] | _Elsewhere
+    Piece = NDArray[Any] | _StoredPiece
     Pieces = dict[str, list[Piece]]
 
-SHARD = np.dtype(
-    [("size", "<u8"), ("stamp", "<i8"), ("fingerprint", "<u8"), ("inflated", "<u8"), ("compression", "S8")]
-)
+
+class ShardRow(NamedTuple):
+    """A row of the section `shards`."""
+
+    size: int
+    version: int  # As in `FileInfo`.
+    fingerprint: int
+    inflated: int  # The size after decompression.
+    compression: bytes = b""
+
+
+SHARD = np.dtype({"names": ShardRow._fields, "formats": ["<u8", "<i8", "<u8", "<u8", "S8"]})
 DAMAGE = np.dtype([("offset", "<u8"), ("size", "<u8"), ("what", "S112")])
 NOTE = np.dtype([("rule", "S12"), ("topic", "S12"), ("count", "<u8"), ("name", "S96")])
 
@@ -52,7 +61,7 @@ MAX_SHARDS = 1 << 24
 
 
 def table_prefix(format: str, key_rule: str | None) -> str:
-    """What the names of a table's sections start with. A tar index has a table for each key rule."""
+    """Return how the names of a table's sections start. A tar index has a table for each key rule."""
     check_choice("key_rule", key_rule, None, *KEY_RULES)
     return f"{key_rule or 'first_dot'}/" if format == "tar" else ""
 
@@ -65,7 +74,7 @@ def item_type(section: str) -> np.dtype[Any]:
 class Part:
     """What an index knows of one shard: its row of `shards`, and its pieces of the per-shard sections."""
 
-    shard: tuple[Any, ...]
+    shard: ShardRow
     pieces: Pieces = field(default_factory=dict)
 
 
@@ -90,17 +99,16 @@ class Index:
             raise _core.IndexFault("the index's lists of files disagree")
 
     def is_for(self, request: Request) -> bool:
-        return self.names == request.names and self.has_options_of(request)
-
-    def has_options_of(self, request: Request) -> bool:
-        return self.format == request.format and request.key in (None, self.key)
+        return (
+            self.names == request.names and self.format == request.format and request.key in (None, self.key)
+        )
 
     def key_table(self, prefix: str) -> _core.KeyTable:
         names = ("rows", "keys", "keys.starts", "slots", "partitions", "repeats")
         return _core.KeyTable(self.file.map, *(self.file.span(prefix + name) for name in names))
 
     def starts(self, section: str) -> NDArray[np.int64]:
-        """Where each shard's piece of a section starts, then where the last ends."""
+        """Return where each shard's piece of a section starts, then where the last ends."""
         return self.file.array(section + ".starts", "<i8", 0, len(self.shards) + 1).copy()
 
     def piece(self, section: str, shard: int) -> NDArray[Any]:
@@ -110,10 +118,10 @@ class Index:
     def part(self, shard: int) -> Part:
         sections = [name.removesuffix(".starts") for name in self.file.sections if name.endswith(".starts")]
         known = [name for name in sections if name.rpartition("/")[2] in PER_SHARD]
-        return Part(self.shards[shard].item(), {name: [self.piece(name, shard)] for name in known})
+        return Part(ShardRow(*self.shards[shard].item()), {name: [self.piece(name, shard)] for name in known})
 
     def partial_shards(self) -> list[int]:
-        """The tar files that end inside a sample which this index keeps, having been built not to skip."""
+        """List the tar files that end inside a sample, which an index built not to skip keeps."""
         if self.format != "tar":
             return []
         found = np.flatnonzero(self.file.array("notes", NOTE)["topic"] == b"partial")
@@ -125,7 +133,7 @@ class Index:
         return [int(shard) for shard in np.flatnonzero(np.diff(self.starts("damage")))]
 
     def damage(self, paths: tuple[str, ...]) -> list[Damage]:
-        """What was skipped when the index was built."""
+        """List what was skipped when the index was built."""
         return [
             Damage(paths[shard], offset, size, what.decode(errors="replace"))
             for shard in self.damaged_shards()

@@ -1,4 +1,4 @@
-"""Where an index may be found."""
+"""The names and folders of an index, and the search for other indexes of the same files."""
 
 from __future__ import annotations
 
@@ -6,9 +6,12 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import islice
 
+from tfd import _core
+from tfd._index.container import ForeignFile
+from tfd._index.layout import Index
 from tfd._index.request import Request, cache_of, cached_copy, short_digest
 from tfd._inputs.names import format_by_name
 from tfd._storage.store import Location
@@ -32,7 +35,7 @@ def _stem(path: str) -> str:
 
 
 def _is_complete_set(paths: Sequence[str]) -> bool:
-    """Whether the names are `XXXXX_of_NNNNN.*` for every XXXXX from 0 to NNNNN."""
+    """Return whether the names are `XXXXX_of_NNNNN.*` for every XXXXX from 0 to NNNNN."""
     seen = set()
     for path in paths:
         match = _SET_MEMBER.match(path.rpartition("/")[2])
@@ -49,10 +52,6 @@ def _index_stem(request: Request) -> str:
     if request.format == "tar":
         return f"{first}_unified"
     return f"all{count}" if _is_complete_set(request.texts) else f"{first}_unified_tot{count}"
-
-
-def cache_for(request: Request) -> str:
-    return cache_of(request.paths[0].folder)
 
 
 def prefix(request: Request) -> str:
@@ -76,7 +75,7 @@ def names(request: Request) -> list[str]:
 
 
 def published_places(request: Request) -> list[Location]:
-    """Where a remote index may lie."""
+    """List the URLs at which a remote index may lie."""
     first = request.paths[0]
     if request.index_file is not None:
         return [] if request.published is None else [request.published]
@@ -84,7 +83,7 @@ def published_places(request: Request) -> list[Location]:
 
 
 def places(request: Request) -> tuple[list[str], list[str]]:
-    """The local paths to try in order: those beside the data, then those in the cache."""
+    """List the local paths to try in order: those beside the data, then those in the cache."""
     if request.index_file is not None:
         return [request.index_file], []
     if urls := published_places(request):
@@ -93,32 +92,23 @@ def places(request: Request) -> tuple[list[str], list[str]]:
     return [beside + name for name in own], [cache_of(beside) + own[-1]]
 
 
-def read_only_places(request: Request) -> list[str]:
-    """List those of the `places` at which no new index is written."""
-    beside, cached = places(request)
-    return (beside or cached)[2:]
-
-
-def _search_folders(request: Request) -> list[tuple[str, str]]:
-    """Pair each folder of data with the two that may hold its indexes: itself, and its part of the cache."""
-    return [
-        (folder, at)
-        for folder in {path.folder for path in request.paths}
-        for at in (folder, cache_of(folder))
-    ]
+def _entries_near(request: Request) -> Iterator[tuple[str, Iterator[os.DirEntry[str]]]]:
+    """Yield each folder of data twice: with its own entries, and with those of its part of the cache."""
+    for folder in {path.folder for path in request.paths}:
+        for path in (folder, cache_of(folder)):
+            with contextlib.suppress(OSError), os.scandir(path) as entries:
+                yield folder, entries
 
 
 def is_worth_searching(request: Request) -> bool:
-    """Tell whether looking for earlier work costs less than a scan.
+    """Tell whether searching for earlier work costs less than a scan.
 
     It does not for one small shard in a large folder, where opening each shard would take quadratic time.
     """
 
     def has_more_than(count: int) -> bool:
-        for _, place in _search_folders(request):
-            with contextlib.suppress(OSError), os.scandir(place) as entries:
-                if any(islice(entries, count, None)):
-                    return True
+        with contextlib.suppress(OSError):
+            return any(any(islice(entries, count, None)) for _, entries in _entries_near(request))
         return False
 
     if len(request.paths) > 1 or not has_more_than(_FEW_ENTRIES):
@@ -126,44 +116,51 @@ def is_worth_searching(request: Request) -> bool:
     return not has_more_than(request.paths[0].stat().size // _ENTRY_BYTES)
 
 
-def indexes_near(request: Request, wanted: Callable[[str], object] = bool) -> list[tuple[str, str]]:
-    """List the indexes in the data's folders and in the cache whose stems are `wanted`, newest first.
+def indexes_near(request: Request, stems: Container[str] | None = None) -> list[tuple[str, str]]:
+    """List the indexes in the data's folders and in the cache, newest first.
 
-    Each comes with its first file's folder.
+    Each comes with its first file's folder. With `stems`, the index of a single file must have one of them.
     """
     found = []
-    for folder, place in _search_folders(request):
-        with contextlib.suppress(OSError), os.scandir(place) as entries:
+    for folder, entries in _entries_near(request):
+        with contextlib.suppress(OSError):
             for entry in entries:
-                match = _INDEX.fullmatch(entry.name) if entry.name.endswith("index") else None
-                if match and match[2] == _SUFFIXES[request.format] and wanted(match[1]):
+                match = entry.name.endswith(_SUFFIXES[request.format]) and _INDEX.fullmatch(entry.name)
+                if match and (stems is None or match[1] in stems or _OF_SEVERAL.search(match[1])):
                     with contextlib.suppress(OSError):  # A broken link, or a file that has just gone.
                         found.append((entry.stat().st_mtime_ns, entry.path, folder))
     return [(path, folder) for _, path, folder in sorted(found, reverse=True)]
 
 
-def is_of_several(name: str) -> bool:
-    """Tell whether an index's name or stem is that of more than one file."""
-    match = _INDEX.fullmatch(name)
-    return _OF_SEVERAL.search(match[1] if match else name) is not None
+def is_of_several(path: str) -> bool:
+    """Tell whether an index's name is that of more than one file."""
+    match = _INDEX.fullmatch(os.path.basename(path))
+    return bool(match and _OF_SEVERAL.search(match[1]))
 
 
 def relatives(request: Request) -> Sequence[tuple[str, str | None]]:
-    """Indexes that may cover some of the same files, newest first, each with its first file's folder."""
+    """List the indexes that may cover some of the same files, as `indexes_near` does."""
     if request.index_file is not None:
         return [(request.index_file, None)]
-    stems = {start + _stem(path) for path in request.texts for start in ("", "_")}
-    return indexes_near(request, lambda stem: stem in stems or _OF_SEVERAL.search(stem))
+    return indexes_near(request, {start + _stem(path) for path in request.texts for start in ("", "_")})
+
+
+def covered_paths(names: bytes, folder: str | None, request: Request) -> list[str]:
+    """Return the files of one of the `relatives`, from the names that it stores."""
+    decoded = os.fsdecode(names).split("\0")[:-1]
+    # An index lies beside its first file, whose name tells how far up its root is.
+    root = folder.rsplit("/", decoded[0].count("/") + 1)[0] + "/" if folder else request.root
+    return [root + name for name in decoded]
+
+
+def open_each(request: Request, found: Iterable[tuple[str, str | None]]) -> Iterator[tuple[Index, list[str]]]:
+    """Yield those of these `relatives` that are readable and of the request's format, each with its files."""
+    for path, folder in found:
+        with contextlib.suppress(OSError, ForeignFile, _core.IndexFault):
+            if (index := Index(path)).format == request.format:
+                yield index, covered_paths(index.names, folder, request)
 
 
 def companion_stem(index_path: str) -> str:
     """Return how the names of an index's companions start."""
     return os.path.basename(index_path).removesuffix(".index")[:180]
-
-
-def covered_paths(names: bytes, folder: str | None, request: Request) -> list[str]:
-    """The files of one of the `relatives`, from the names that it stores."""
-    decoded = os.fsdecode(names).split("\0")[:-1]
-    # An index lies beside its first file, whose name tells how far up its root is.
-    root = folder.rsplit("/", decoded[0].count("/") + 1)[0] + "/" if folder else request.root
-    return [root + name for name in decoded]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import errno
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tfd import _core
 from tfd._index import naming, published, retention
@@ -19,10 +21,13 @@ from tfd._index.lock import try_lock
 from tfd._index.request import Request, cached_copy
 from tfd._index.scanning import Scanner
 from tfd._storage.local import local
-from tfd._storage.store import Location
+from tfd._storage.store import Location, temp_name
+from tfd._util.machine import is_local_disk
 from tfd.errors import InputError, StaleIndexError
 
-NO_WRITING = (errno.EACCES, errno.EPERM, errno.EROFS)
+_T = TypeVar("_T")
+
+_NO_WRITING = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTSUP)
 
 
 class _Flaw(enum.IntEnum):
@@ -36,7 +41,7 @@ class _Flaw(enum.IntEnum):
 
 
 class _Found(NamedTuple):
-    """What is at one of an index's places: a usable index, or why not and whether ours may go there."""
+    """What is at one of an index's paths: a usable index, or why not and whether ours may replace it."""
 
     usable: Index | None
     flaw: _Flaw = _Flaw.ABSENT
@@ -89,26 +94,37 @@ def open_index(
     cache: bool = True,
     scanner: Scanner | None = None,
 ) -> tuple[Index, bool]:
-    """The index, and whether it had to be built.
+    """Return the index, and whether it had to be built.
 
     `force` rescans every shard. `verify` checks every block now, not on first use. Without `cache`,
-    only the places beside the data will do.
+    only the paths beside the data will do.
     """
     beside, cached = naming.places(request)
-    places = beside + cached if cache else beside
-    refused: dict[str, OSError] = {}
+    paths = beside + cached if cache else beside
     unfetched = [] if force else naming.published_places(request)
     fetched = False
+
+    def build(path: str) -> Index | None:
+        # Another process may have written this path since it was inspected.
+        if not _may_replace(request, path) or (not force and _inspect(request, path, verify).usable):
+            return None
+        try:
+            build_index(request, path, not force, scanner)
+            index = Index(path)
+        except FileNotFoundError as error:
+            if error.filename != path:
+                raise
+            return None  # Another process has superseded it, or took its temporary file for a dead builder's.
+        return index if index.is_for(request) else None
+
     while True:
         found: dict[str, _Found] = {}
-        for path in places:
-            found[path] = (
-                _Found(None, free=_may_replace(request, path)) if force else _inspect(request, path, verify)
-            )
+        for path in [] if force else paths:
+            found[path] = _inspect(request, path, verify)
             if (index := found[path].usable) is not None:
-                # A newer edition may know of a change in a shard's middle, which the look at it cannot see.
-                doubted = request.check_fresh and index.content != request.trusted
-                unfetched = [url for url in unfetched if doubted and cached_copy(url) == path]
+                # A newer version may know of a change in a shard's middle, which no freshness check sees.
+                recheck = request.check_fresh and index.content != request.trusted
+                unfetched = [url for url in unfetched if recheck and cached_copy(url) == path]
                 if not unfetched or not _superseded(unfetched.pop()):
                     if fetched:
                         retention.remove_older_copies(request, path)
@@ -116,42 +132,77 @@ def open_index(
                 return open_index(request, verify=verify, cache=cache, scanner=scanner)
         if unfetched:
             url = unfetched.pop(0)
-            damaged = found[cached_copy(url)].flaw is _Flaw.DAMAGED
-            published.fetch(url, damaged=partial(_is_damaged, request, cached_copy(url)) if damaged else bool)
+            copy = cached_copy(url)
+            published.fetch(url, damaged=partial(_is_damaged, request, copy, found[copy].flaw))
             fetched = True
             continue
         if request.build == "never" and not force:
             way = _without_building(request, found, verify)
             return (way, False) if isinstance(way, Index) else open_index(way, verify=verify)
-        taken = {*refused, *naming.read_only_places(request)}
-        target = next((path for path in places if found[path].free and path not in taken), None)
-        if target is None:
-            raise _nowhere_to_write(places, refused, bool(cache and beside and cached))
+        read_only = (beside or cached)[2:]  # See `naming.names`.
+        free = [path for path in paths if path not in read_only and _may_replace(request, path)]
+        advice = "Name a writable place with index_file= or --index-file"
+        advice += ", or set TFD_CACHE_DIR" if cache and beside and cached else ""
+        if built := build_locked(request, free, build, paths[0], advice):
+            return built, True
+
+
+def build_locked(
+    request: Request, paths: list[str], build: Callable[[str], _T | None], name: str, advice: str
+) -> _T | None:
+    """Call `build` with the first of `paths` that can be written, while holding its lock.
+
+    None means that another process had the lock, so the caller must search again. `name` and `advice` are for
+    the error if no path can be written.
+    """
+    refusal: OSError = FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
+    for path in paths:
+        folder = os.path.join(os.path.dirname(path), "")
         try:
-            if target in cached or target == request.index_file:
-                os.makedirs(os.path.dirname(target), exist_ok=True)
-            if built := _build_once(request, target, force, verify, scanner):
-                return built, True
+            if folder != request.paths[0].folder:
+                os.makedirs(folder, exist_ok=True)
+            if not is_local_disk(folder):
+                _require_rewrite_and_rename(folder)
+            with try_lock(path) as mine:
+                return build(path) if mine else None
         except OSError as error:
-            if request.trusted and error.errno == errno.ENOENT and error.filename in request.texts:
+            is_of_data = error.filename in request.texts
+            if is_of_data and request.trusted and error.errno == errno.ENOENT:
                 raise StaleIndexError(
                     f"{error.filename} was removed after this dataset was opened. Open the dataset again."
                 ) from None
-            if error.errno not in NO_WRITING or error.filename in request.texts:
+            if is_of_data or error.errno not in _NO_WRITING:
                 raise
-            refused[target] = error
+            refusal = error
+    raise OSError(refusal.errno, f"Cannot write the index ({refusal.strerror}). {advice}", name)
+
+
+def _require_rewrite_and_rename(folder: str) -> None:
+    """Try both on a small file, before a lock or a scan depends on them. Mountpoint for S3 has neither."""
+    first, second = (folder + temp_name("probe") for _ in range(2))
+    try:
+        with open(first, "xb", buffering=0) as file:
+            for _ in range(2):
+                os.pwrite(file.fileno(), b"\0", 0)
+        os.replace(first, second)
+    except OSError as error:
+        if error.errno in (errno.EINVAL, errno.ENOSYS, errno.EXDEV, errno.ESPIPE):
+            raise OSError(errno.ENOTSUP, "the mount cannot rewrite or rename files", folder) from None
+        raise
+    finally:
+        for path in (first, second):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
 
 
 def _without_building(request: Request, found: dict[str, _Found], verify: bool) -> Index | Request:
     """Find an index under another name, or a superseded one to make again without a scan. Otherwise raise."""
     # An index for another key has a name of its own if the usual one was taken.
-    for path, folder in naming.relatives(request):
-        if path not in found and folder == request.paths[0].folder:
-            index = retention.try_open(path)
-            if index is not None and index.names == request.names:
-                found[path] = _inspect(request, path, verify)
-                if usable := found[path].usable:
-                    return usable
+    for index, covered in naming.open_each(request, naming.relatives(request)):
+        if index.path not in found and tuple(covered) == request.texts:
+            found[index.path] = _inspect(request, index.path, verify)
+            if usable := found[index.path].usable:
+                return usable
     earlier = retention.as_superseded(request)
     if earlier is not None and len(reused_parts(earlier)) == len(earlier.paths):
         return replace(earlier, build="auto")
@@ -171,10 +222,10 @@ def publish_index(request: Request, force: bool, scanner: Scanner | None) -> tup
     # An index that is published under a name without the prefix is kept up to date there.
     older = [url for url in urls[2:] if published.fetch(url, again=True) not in (None, published.FOREIGN)]
     for url in older + urls[:2]:
-        edition = published.fetch(url, again=True)
-        if edition is None or (edition != published.FOREIGN and _may_replace(request, cached_copy(url))):
+        version = published.fetch(url, again=True)
+        if version is None or (version != published.FOREIGN and _may_replace(request, cached_copy(url))):
             index, built = open_index(request, force=force, verify=True, scanner=scanner)
-            if published.version(local(index.path)) == edition:
+            if published.version(local(index.path)) == version:
                 return index, built, url.text
             try:
                 url.store.put(index.path, url)
@@ -197,38 +248,15 @@ def _superseded(url: Location) -> bool:
     return published.version(local(cached_copy(url))) != before
 
 
-def _inspect_alone(request: Request, path: str, verify: bool) -> _Found:
+def _inspect_alone(request: Request, path: str, verify: bool = False) -> _Found:
     """Judge the index file, whatever the state of its data."""
     return _inspect(replace(request, check_fresh=False, on_corrupt="skip"), path, verify)
 
 
-def _is_damaged(request: Request, path: str) -> bool:
-    return _inspect_alone(request, path, verify=True).flaw is _Flaw.DAMAGED
+def _is_damaged(request: Request, path: str, flaw: _Flaw) -> bool:
+    """Tell whether an index that had `flaw` is damaged still. Another process may have replaced it."""
+    return flaw is _Flaw.DAMAGED and _inspect_alone(request, path, verify=True).flaw is _Flaw.DAMAGED
 
 
 def _may_replace(request: Request, path: str) -> bool:
-    return _inspect_alone(request, path, verify=False).free
-
-
-def _build_once(
-    request: Request, path: str, force: bool, verify: bool, scanner: Scanner | None
-) -> Index | None:
-    """Build the index at `path`. None if another process got there first."""
-    with try_lock(path) as mine:
-        if not mine or not _may_replace(request, path):
-            return None
-        if not force and _inspect(request, path, verify).usable is not None:
-            return None
-        build_index(request, path, not force, scanner)
-        try:
-            index = Index(path)
-        except FileNotFoundError:  # Another process has superseded it already.
-            return None
-        return index if index.is_for(request) else None
-
-
-def _nowhere_to_write(places: list[str], refused: dict[str, OSError], tried_cache: bool) -> OSError:
-    error = next(reversed(refused.values()), FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)))
-    advice = "Name a writable place with index_file= or --index-file"
-    advice += ", or set TFD_CACHE_DIR" if tried_cache else ""
-    return OSError(error.errno, f"Cannot write the index ({error.strerror}). {advice}", places[0])
+    return _inspect_alone(request, path).free

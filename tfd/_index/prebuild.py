@@ -81,9 +81,9 @@ def prebuild(
     """
     files = inputs if isinstance(inputs, Files) else resolve(inputs, storage_options=storage_options)
     request = Request.of(files, key, index_file, on_corrupt=on_corrupt, workers=workers)
-    index, built, place = publish_index(request, force, scanner)
+    index, built, where = publish_index(request, force, scanner)
     pruned = tuple(retention.prune(request, index.path)) if prune else ()
-    return replace(_summary(request, index, built), index_file=str(place), pruned=pruned)
+    return replace(_summary(request, index, built), index_file=where, pruned=pruned)
 
 
 def summarize(

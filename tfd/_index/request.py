@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import operator
@@ -30,7 +31,7 @@ def short_digest(*parts: bytes) -> str:
 
 
 def cache_of(folder: str) -> str:
-    """The folder in the cache that stands for a folder of data."""
+    """Return the folder in the cache that stands for a folder of data."""
     return os.path.join(cache_folder(), "index", short_digest(os.fsencode(folder)), "")
 
 
@@ -42,9 +43,13 @@ def shared_start(texts: Sequence[str]) -> str:
     return os.path.commonprefix(texts)  # noqa: RUF071 (by character, on purpose)
 
 
+def shared_end(texts: Sequence[str]) -> str:
+    return shared_start([text[::-1] for text in texts])[::-1]
+
+
 @dataclass(frozen=True)
 class Request:
-    """`paths` are sorted, so that one index serves every order of the same files."""
+    """The files and options of an index. `paths` are sorted, so one index serves every order of them."""
 
     paths: tuple[Location, ...]
     format: Format
@@ -54,34 +59,26 @@ class Request:
     check_fresh: bool = True
     on_corrupt: OnCorrupt = "raise"
     workers: int | None = None
-    published: Location | None = (
-        None  # An `index_file` that is remote. Then that field names its cached copy.
-    )
+    published: Location | None = None  # A remote `index_file`. That field then names its cached copy.
     trusted: str | None = None  # The content digest of an index that another process has found fresh.
 
     @classmethod
     def of(
         cls, files: Files, key: str | None = "auto", index_file: PathLike | None = None, **options: Any
     ) -> Request:
-        """`key="auto"` is the feature "key", for the records that have it."""
+        """Check a reader's arguments. `key="auto"` is the feature "key", for the records that have it."""
         if not isinstance(key, (str, type(None))):
             raise TypeError(f"the key feature's name is a str, not {type(key).__name__}")
         key = None if files.format == "tar" else DEFAULT_KEY if key == "auto" else key
-        index_path = (
-            None if index_file is None else locate_absolute(index_file, credentials_from=files.paths[0])
-        )
-        published = None if index_path is None or index_path.store.is_mounted else index_path
-        local = None if index_path is None else index_path.local_path or cached_copy(index_path)
+        if index_file is not None:
+            path = locate_absolute(index_file, credentials_from=files.paths[0])
+            if path in files.paths:
+                raise InputError(f"{path} is one of the data files. Give another index_file.")
+            options["index_file"] = path.local_path or cached_copy(path)
+            options["published"] = None if path.local_path else path
         request = cls(
-            tuple(sorted(files.paths, key=operator.attrgetter("text"))),
-            files.format,
-            key,
-            local,
-            published=published,
-            **options,
+            tuple(sorted(files.paths, key=operator.attrgetter("text"))), files.format, key, **options
         )
-        if index_path is not None and index_path in files.paths:
-            raise InputError(f"{index_path} is one of the data files. Give another index_file.")
         check_choice("build", request.build, "auto", "never")
         check_choice("on_corrupt", request.on_corrupt, "raise", "skip")
         return request
@@ -107,11 +104,8 @@ class Request:
         return os.fsencode("".join([path[cut:] + "\0" for path in self.texts]))
 
     def command(self, *extra: str) -> str:
-        """The shell command that builds this index."""
-        paths = list(self.texts)
-        if len(paths) > 4:
-            paths = self._as_pattern() or paths
-        words = ["tfd", "prebuild", *paths]
+        """Return the shell command that builds this index."""
+        words = ["tfd", "prebuild", *(self._as_pattern() if len(self.texts) > 4 else self.texts)]
         if self.key not in (None, DEFAULT_KEY):
             words += ["--key", str(self.key)]
         if self.index_file is not None:
@@ -120,23 +114,13 @@ class Request:
             words += ["--on-corrupt", "skip"]
         return shlex.join([*words, *extra])
 
-    def _as_pattern(self) -> list[str] | None:
-        """A folder or glob that gives exactly these files."""
+    def _as_pattern(self) -> Sequence[str]:
+        """Return a folder or glob that gives exactly these files, or else their paths."""
         start = shared_start(self.texts)
-        end = shared_start([path[len(start) :][::-1] for path in self.texts])[::-1]
+        end = shared_end([path[len(start) :] for path in self.texts])
         for pattern in (self.root, f"{start}*{end}"):
-            try:
-                if (
-                    tuple(
-                        resolve(
-                            locate_absolute(pattern, credentials_from=self.paths[0]),
-                            check_content=False,
-                            quiet=True,
-                        ).paths
-                    )
-                    == self.paths
-                ):
+            with contextlib.suppress(Error, OSError):
+                location = locate_absolute(pattern, credentials_from=self.paths[0])
+                if tuple(resolve(location, check_content=False, quiet=True).paths) == self.paths:
                     return [pattern]
-            except (Error, OSError):
-                continue
-        return None
+        return self.texts

@@ -21,9 +21,9 @@ from typing import NamedTuple
 from tfd import _core
 from tfd._index import naming
 from tfd._index.container import Container, ForeignFile
-from tfd._index.layout import Index
 from tfd._index.published import NOTE_SUFFIX
-from tfd._index.request import Request, cache_of, shared_start, short_digest
+from tfd._index.request import Request, cache_of, shared_end, shared_start, short_digest
+from tfd._storage.store import Location
 
 SECTION = "lineage"
 
@@ -33,49 +33,35 @@ _COMPANION = re.compile(r"(.*)\.[a-z]+-[0-9a-f]{8}\.index", re.DOTALL)
 _log = logging.getLogger("tfd")
 
 
-class _Lineage(NamedTuple):
-    pattern: Sequence[str] | None  # How the names start and end, relative to the index's root.
-    superseded: Sequence[str] = ()  # Digests of file lists, oldest first.
-
-
 class _Older(NamedTuple):
     """An index under a name that tfd gave it."""
 
     path: str
     cache: str  # Where its companions may lie too.
     request: Request  # What it was built for.
-    lineage: _Lineage | None
+    pattern: Sequence[str] | None  # How the names start and end, relative to the index's root.
+    superseded: Sequence[str]  # Digests of file lists, oldest first.
 
 
-def try_open(path: str) -> Index | None:
-    """Open an index, or return None if `path` is not a readable one."""
-    with contextlib.suppress(OSError, ForeignFile, _core.IndexFault):
-        return Index(path)
-    return None
-
-
-def _lineage(index: Index) -> _Lineage | None:
-    with contextlib.suppress(_core.IndexFault, ValueError, KeyError):
-        fields = json.loads(index.file.array(SECTION, "u1").tobytes())
-        return _Lineage(fields["pattern"], fields["superseded"])
-    return None
-
-
-def _older(request: Request, found: Iterable[tuple[str, str | None]]) -> Iterator[_Older]:
-    for path, folder in found:
-        if folder and (index := try_open(path)) and index.format == request.format:
-            paths = tuple(map(request.paths[0].with_path, naming.covered_paths(index.names, folder, request)))
-            theirs = Request(paths, request.format, index.key)
-            # Otherwise a user named it with `index_file`, or it was found through a link to its folder.
-            if os.path.basename(path) in naming.names(theirs) and paths[0].folder == folder:
-                yield _Older(path, cache_of(folder), theirs, _lineage(index))
+def _older(request: Request, found: Iterable[tuple[str, str]], guess: bool = False) -> Iterator[_Older]:
+    """Read the indexes that tfd named. With `guess`, one without a lineage gets a pattern from its names."""
+    for index, covered in naming.open_each(request, found):
+        theirs = Request(tuple(map(request.paths[0].with_path, covered)), request.format, index.key)
+        folder = theirs.paths[0].folder
+        # Otherwise a user named it with `index_file`, or it was found through a link to its folder.
+        if index.path in [at + name for at in (folder, cache_of(folder)) for name in naming.names(theirs)]:
+            try:
+                lineage = json.loads(index.file.array(SECTION, "u1").tobytes())
+                pattern, superseded = lineage["pattern"], lineage["superseded"]
+            except (_core.IndexFault, ValueError, KeyError):
+                pattern, superseded = _guessed_pattern(theirs) if guess and len(covered) > 1 else None, []
+            yield _Older(index.path, cache_of(folder), theirs, pattern, superseded)
 
 
 def _shared_ends(request: Request) -> tuple[str, str]:
     """Return how all the names start, and how they all end after their last digit."""
     names = [path[len(request.root) :] for path in request.texts]
-    end = shared_start([name[::-1] for name in names])[::-1]
-    return shared_start(names), re.split(r"\d", end)[-1]
+    return shared_start(names), re.split(r"\d", shared_end(names))[-1]
 
 
 def _guessed_pattern(request: Request) -> tuple[str, str]:
@@ -101,43 +87,35 @@ def _pattern(request: Request) -> tuple[str, str] | None:
     return (start[:length], end) if length <= len(start) else None
 
 
-def _is_gone(path: str, request: Request) -> bool:
-    if not request.paths[0].store.is_mounted:
-        return False
+def _is_gone(shard: Location) -> bool:
+    """Return whether a local file was removed. A broken link is not, and remote files are not asked about."""
     try:
-        os.lstat(path)
+        if shard.local_path:
+            os.lstat(shard.local_path)
     except OSError as error:
         return isinstance(error, FileNotFoundError)
     return False
 
 
-def _supersedes(request: Request, old: _Older, guess: bool = False) -> bool:
-    """With `guess`, an index that records no lineage is judged by its files' names."""
+def _supersedes(request: Request, old: _Older) -> bool:
     theirs = old.request
     if theirs.key != request.key:
         return False
     if theirs.paths == request.paths:
         return True
-    pattern = old.lineage and old.lineage.pattern
-    if guess and old.lineage is None and len(theirs.paths) > 1:
-        pattern = _guessed_pattern(theirs)
-    if not pattern:
+    if not old.pattern:
         return False
-    start, end = theirs.root + pattern[0], pattern[1]
-    return all(path.startswith(start) and path.endswith(end) for path in request.texts) and all(
-        _is_gone(path, request) for path in set(theirs.texts).difference(request.texts)
-    )
+    start, end = theirs.root + old.pattern[0], old.pattern[1]
+    all_match = all(path.startswith(start) and path.endswith(end) for path in request.texts)
+    return all_match and all(map(_is_gone, set(theirs.paths).difference(request.paths)))
 
 
 def _of_several(request: Request) -> list[_Older]:
-    if request.index_file is not None:
-        return []
-    return list(_older(request, naming.indexes_near(request, naming.is_of_several)))
+    return [] if request.index_file else list(_older(request, naming.indexes_near(request, stems=())))
 
 
 def _lists(old: _Older, request: Request) -> bool:
-    listed = old.lineage is not None and short_digest(request.names) in old.lineage.superseded
-    return listed and request.key in (None, old.request.key)
+    return short_digest(request.names) in old.superseded and request.key in (None, old.request.key)
 
 
 def as_superseded(request: Request) -> Request | None:
@@ -152,24 +130,19 @@ def plan(request: Request, path: str) -> tuple[bytes | None, list[_Older]]:
         return None, []
     beside, cached = naming.places(request)
     several = len(request.paths) > 1
-    folder = request.paths[0].folder
-    near = (
-        _of_several(request) if several else list(_older(request, [(at, folder) for at in beside + cached]))
-    )
+    own = [(at, request.root) for at in beside + cached]
+    near = _of_several(request) if several else list(_older(request, own))
     # An index in one user's cache is no use to the others who read the folder.
-    going = [
-        old
-        for old in near
-        if (path in beside or old.path.startswith(old.cache)) and _supersedes(request, old)
-    ]
+    replaceable = [old for old in near if path in beside or old.path.startswith(old.cache)]
+    going = [old for old in replaceable if _supersedes(request, old)]
     lineage = None
     if several:
-        digests = [digest for old in reversed(going) if old.lineage for digest in old.lineage.superseded]
+        digests = [digest for old in reversed(going) for digest in old.superseded]
         digests += [short_digest(old.request.names) for old in going if old.request.paths != request.paths]
         # A restored index is still an earlier version, and goes again at the next change.
         pattern = ("", "") if any(_lists(old, request) for old in near) else _pattern(request)
         kept = list(dict.fromkeys(digests))[-_REMEMBERED:]
-        lineage = json.dumps(_Lineage(pattern, kept)._asdict()).encode()
+        lineage = json.dumps({"pattern": pattern, "superseded": kept}).encode()
     return lineage, [old for old in going if old.path != path]
 
 
@@ -210,14 +183,7 @@ def remove_older_copies(request: Request, path: str) -> None:
 
 def prune(request: Request, path: str) -> list[str]:
     """Remove the indexes that the one at `path` supersedes and those that lack a file. Returns what went."""
+    others = (old for old in _older(request, naming.indexes_near(request), guess=True) if old.path != path)
     return remove(
-        [
-            old
-            for old in _older(request, naming.indexes_near(request))
-            if old.path != path
-            and (
-                _supersedes(request, old, guess=True)
-                or any(_is_gone(shard, request) for shard in old.request.texts)
-            )
-        ]
+        [old for old in others if _supersedes(request, old) or any(map(_is_gone, old.request.paths))]
     )

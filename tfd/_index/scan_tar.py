@@ -35,7 +35,7 @@ def scan(window: Window, on_damage: OnDamage, progress: Progress) -> Pieces:
     except OverflowError:
         raise InputError(f"{window.path}: its members' names add up to more than 4 GiB. Split it.") from None
     pieces: Pieces = {}
-    notes = []
+    notes, last_member = [], [len(listing.members) - 1]
 
     def note(rule: str, topic: str, members: list[int]) -> None:
         if members:
@@ -49,10 +49,10 @@ def scan(window: Window, on_damage: OnDamage, progress: Progress) -> Pieces:
             link for link in listing.dangling() if _core.split_name(listing.name(link), rule == "first_dot")
         ]
         note(rule, "dangling", dangling)
-        note(rule, "unterminated", [len(listing.members) - 1] * (listing.unterminated and len(grouping) > 0))
+        note(rule, "unterminated", last_member if listing.unterminated and len(grouping) else [])
     note("last_dot", "split", split_members(listing, groupings["last_dot"], groupings["first_dot"]))
     note("first_dot", "merged", merged_members(listing, groupings["last_dot"], groupings["first_dot"]))
-    note("first_dot", "partial", [len(listing.members) - 1] * listing.ends_inside_sample())
+    note("first_dot", "partial", last_member if listing.ends_inside_sample() else [])
     if listing.size == 0 and window.failure is None:
         notes += [(rule, "empty", 1, b"") for rule in KEY_RULES]
     if holes := listing.holes():
@@ -62,7 +62,7 @@ def scan(window: Window, on_damage: OnDamage, progress: Progress) -> Pieces:
 
 
 def split_members(listing: Listing, last: Grouping, first: Grouping) -> list[int]:
-    """Members such as `a.seg.png` that the last-dot rule takes away from an `a.jpg`."""
+    """List members such as `a.seg.png` that the last-dot rule takes away from an `a.jpg`."""
     if len(last) <= len(first):
         return []
     last_sizes = np.full(len(listing.members), -1)
@@ -73,7 +73,7 @@ def split_members(listing: Listing, last: Grouping, first: Grouping) -> list[int
 
 
 def merged_members(listing: Listing, last: Grouping, first: Grouping) -> list[int]:
-    """Members such as `22.05.png` and `22.06.png`, each with its `.json`, that the first-dot rule joins.
+    """List members such as `22.05.png` and `22.06.png`, each with its `.json`, that the first-dot rule joins.
 
     Views or frames of one thing are named like that too. But theirs are the same fields in every sample, or
     the first so many of them.

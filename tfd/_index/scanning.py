@@ -16,7 +16,7 @@ from tfd._formats.sniff import open_window
 from tfd._index import scan_tar, scan_tfrecord
 from tfd._index.freshness import fingerprint
 from tfd._index.journal import Journal, Spool
-from tfd._index.layout import DAMAGE, Part
+from tfd._index.layout import DAMAGE, Part, ShardRow
 from tfd._index.request import Request
 from tfd._storage.damage import Damage
 from tfd._storage.store import Location
@@ -74,7 +74,7 @@ def scan_shard(
         if file.size is None:
             raise InputError(f"The server of {path} does not give its size, so it can only be read in order.")
         # Taken before the scan, so that a change made during it shows as a change afterwards.
-        shard = (file.size, file.version, fingerprint(file), file.size, b"")
+        shard = ShardRow(file.size, file.version, fingerprint(file), file.size)
     damage: list[Damage] = []
     on_damage = damage.append if request.on_corrupt == "skip" else None
 
@@ -100,6 +100,6 @@ def scan_shard(
         if request.format == "tar" and stream.suspect_from is not None:
             damage.clear()
             pieces, inflated = scan(stream)[0], stream.suspect_from
-        shard = (*shard[:3], inflated, str(stream.compression).encode())
+        shard = shard._replace(inflated=inflated, compression=str(stream.compression).encode())
     pieces["damage"] = [np.array([(d.offset, d.size, d.what.encode()) for d in damage], DAMAGE)]
     return Part(shard, pieces)

@@ -122,7 +122,7 @@ def _is_never_data(name: str) -> bool:
 
 
 def is_data(path: Location, wanted: Format | None, check_content: bool) -> bool:
-    """Return whether a file is a shard, judged without its neighbours. `check_content=False` trusts data names."""
+    """Return whether a file is a shard, judged without its neighbours."""
     return not _LEFTOVER.search(path.name) and _holds(path, wanted, check_content)
 
 

@@ -25,7 +25,7 @@ def _unescaped(field: bytes) -> str:
 
 
 def _mounts() -> list[tuple[str, str]]:
-    """(mount point, file system type), in the order of mounting."""
+    """List each mount point and its file system type, in the order of mounting."""
     if sys.platform == "darwin":
         listing = subprocess.run(["/sbin/mount"], capture_output=True, check=False).stdout
         return re.findall(r" on (.*) \((\w+)", os.fsdecode(listing))
@@ -38,7 +38,7 @@ _local_devices: dict[int, bool] = {}
 
 
 def is_local_disk(path: str) -> bool:
-    """False for network and FUSE mounts, and whenever it cannot be told."""
+    """Return whether `path` is known to be on a local disk, and so not on a network or FUSE mount."""
     try:
         device = os.stat(path).st_dev
         if device not in _local_devices:
