@@ -17,10 +17,18 @@ _Sets = dict[tuple[str, str, int], _Shards]
 def sets_of(paths: list[Location]) -> _Sets:
     """Group the shards by the text before their number, the text after it, and their total."""
     sets: _Sets = {}
+    before = after = "\0"  # The text around the latest number. Most paths share it, which spares a match.
+    shards: _Shards = []
     for path in paths:
-        name = path.name
-        if "of" in name and (found := _NUMBERED.fullmatch(name)):
-            sets.setdefault((found[1], found[3], int(found[4])), []).append((found[2], path))
+        if "of" not in path.text:
+            continue
+        number = path.text[len(before) : -len(after)]
+        if number.isdecimal() and len(number) < 10 and path.text == before + number + after:
+            shards.append((number, path))
+        elif found := _NUMBERED.fullmatch(path.name):
+            before, after = path.folder + found[1], found[3]
+            shards = sets.setdefault((found[1], after, int(found[4])), [])
+            shards.append((found[2], path))
     return sets
 
 
@@ -75,7 +83,7 @@ def mixtures(sets: _Sets) -> Iterator[str]:
 
 
 def _by_folder(shards: _Shards) -> list[_Shards]:
-    """A set may be spread over folders. Where a number occurs twice, each folder has a set of its own."""
+    """Split a set by folder if a number occurs twice. Otherwise it is one set, spread over folders."""
     if len(dict(shards)) == len(shards):
         return [shards]
     folders: dict[str, _Shards] = {}

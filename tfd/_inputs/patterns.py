@@ -64,11 +64,11 @@ def _range(body: str) -> _Names | None:
 
 
 def _group(pattern: str, start: int) -> tuple[_Names, int]:
-    """The alternatives of the group that opens at `start`, and where it ends."""
+    """Return the alternatives of the group that opens at `start`, and where it ends."""
     depth, cuts, at = 0, [start], start
     while at < len(pattern):
         char = pattern[at]
-        depth += (char == "{") - (char == "}")
+        depth += {"{": 1, "}": -1}.get(char, 0)
         if depth == 0 or (depth == 1 and char == ","):
             cuts.append(at)
         if depth == 0:
@@ -98,11 +98,6 @@ def _parse(pattern: str) -> _Names:
 def iter_braces(pattern: str) -> Iterator[str]:
     """Expand `{a,b}` and `{000..146}` lazily, as a shell would. A backslash escapes a brace or a comma."""
     return _parse(pattern).generate()
-
-
-def expand_braces(pattern: str) -> list[str]:
-    """Return all the names of `iter_braces`."""
-    return list(iter_braces(pattern))
 
 
 def iter_shards(pattern: str) -> Iterator[str]:

@@ -12,11 +12,7 @@ from typing import Any, NamedTuple, Union
 
 from tfd._formats.sniff import FORMAT_NAMES, Format, require, sniff
 from tfd._inputs import numbering, patterns, selection
-from tfd._inputs.names import (
-    format_by_name,
-    has_data_name,
-)
-from tfd._inputs.selection import refuse_parts
+from tfd._inputs.names import format_by_name, has_data_name
 from tfd._storage.locate import PathLike, locate_all
 from tfd._storage.store import Listing, Location
 from tfd._storage.urls import split_query
@@ -190,7 +186,7 @@ class _Resolver:
 
 
 def _common_format(paths: list[Location], check_content: bool) -> Format:
-    """The format of the first file that has one. Only files whose names say otherwise are looked at too."""
+    """Return the format of the first file that has one. Only files whose names say otherwise are read too."""
     first: tuple[Location, Format] | None = None
     for path in paths:
         found = format_by_name(path.text)
@@ -229,7 +225,7 @@ def resolve(
     fs: Any = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Files:
-    """The data files of `inputs` as absolute paths, in order, each once.
+    """Return the data files of `inputs` as absolute paths, in order, each once.
 
     Folders and globs give only files of `format`; with None, a mix of formats is refused, unless
     `mixed` leaves it to the caller to tell each file's.
@@ -242,7 +238,7 @@ def resolve(
     resolver = _Resolver(format, recursive, check_content, len(given) > 1)
     found = [path.absolute() for each in given for path in resolver.one(each)]
     paths = list({path.text: path for path in found}.values())
-    if len(paths) < len({path.path for path in found}):
+    if len(paths) < len(found) and len(paths) < len({path.path for path in found}):
         raise InputError(
             "Some URLs differ only in their query or user, so they cannot be told apart in an index."
         )
@@ -253,7 +249,7 @@ def resolve(
         repeated = selection.repeats(list(listed))
         paths = [path for path in paths if path.text not in repeated]
         resolver.listed = [p for p in dict.fromkeys(resolver.listed) if p.absolute().text not in repeated]
-    refuse_parts(paths)
+    selection.refuse_parts(paths)
     files = Files(paths, format or ("tfrecord" if mixed else _common_format(paths, check_content)))
     if not quiet and (message := " ".join(resolver.concerns(paths, as_dataset=not mixed))):
         warn(message)

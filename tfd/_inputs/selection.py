@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import functools
-import itertools
 import os
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from tfd._formats.sniff import FORMAT_NAMES, Format, sniff
@@ -18,17 +16,17 @@ from tfd._storage.store import TEMP_SUFFIX, Location, executor_for
 from tfd._util.threads import ordered_map
 from tfd.errors import InputError
 
+_USUAL = (".tfrecord", ".tar")  # These settle most files, much sooner than a regular expression does.
 _PART = re.compile(r"([-_.]part[-_.]?|[-_.](?=[ab])|\.)([a-z]{2,3}|[0-9]{1,5})\Z")
 _TAR_END = bytes(1024)
 
 
-def _whole_of(path: Location) -> str | None:
+def _whole_of(path: Location, match: re.Match[str]) -> str | None:
     """Return the file that `path` is a part of, if it is one.
 
     `v.tar.001` and `v.tfrecord.part1` can also be complete shards, so the content decides.
     """
-    match = _PART.search(path.text)
-    if match is None or not format_by_name(whole := path.text[: match.start()]):
+    if not format_by_name(whole := path.text[: match.start()]):
         return None
     marker, count = match.groups()
     if count.isdigit():
@@ -45,8 +43,7 @@ def _whole_of(path: Location) -> str | None:
     kind = sniff(first)
     if kind.format == "tar" and not kind.compression and size >= len(_TAR_END):
         with first.open() as file:
-            tail = bytearray(len(_TAR_END))
-            file.read_into(memoryview(tail), size - len(tail))
+            tail = file.read_at(size - len(_TAR_END), len(_TAR_END))
         # A cut can fall just before a header, and then the next part starts as an archive does.
         if tail != _TAR_END and (size == next_size or (size > next_size and count.isalpha())):
             return whole
@@ -66,32 +63,27 @@ def _size(path: Location) -> int:
         return 0
 
 
-def parts_among(paths: Iterable[Location]) -> dict[Location, str]:
-    """Map each of `paths` that is a part to the file that it was cut from. Each set is examined once."""
-    sets: dict[tuple[str, int, bool], str | None] = {}
-    found = {}
+def _parts_among(paths: Iterable[Location]) -> Iterator[tuple[Location, str, re.Match[str]]]:
+    """Yield each of `paths` that is a part, the file that it was cut from, and the match of its suffix."""
+    sets: dict[tuple[str, int, bool], str | None] = {}  # Each set is examined once.
     for path in paths:
-        if match := _PART.search(path.text, max(0, len(path.text) - 11)):
+        if not path.text.endswith(_USUAL) and (match := _PART.search(path.text, len(path.text) - 11)):
             key = path.text[: match.end(1)], len(match[2]), match[2].isdigit()
             if key not in sets:
-                sets[key] = _whole_of(path)
+                sets[key] = _whole_of(path, match)
             if whole := sets[key]:
-                found[path] = whole
-    return found
+                yield path, whole, match
 
 
 def refuse_parts(paths: Iterable[Location]) -> None:
     """Raise an InputError that says how to join them, if any of `paths` is a part."""
-    for path, whole in parts_among(paths).items():
-        match = _PART.search(path.text)
-        assert match is not None
-        start, joined = path.text[: match.end(1)], whole
-        step = "Join the parts"
+    for path, whole, match in _parts_among(paths):
+        start, step = whole + match[1], "Join the parts"
         if path.local_path is None:
-            start, joined, step = start.rpartition("/")[2], whole.rpartition("/")[2], "Download and join them"
+            start, whole, step = start.rpartition("/")[2], whole.rpartition("/")[2], "Download and join them"
         raise InputError(
             f"{path} is one of the parts of a file that was split, and cannot be read alone. {step}: "
-            f"cat {shlex.quote(start)}{'?' * len(match[2])} > {shlex.quote(joined)}"
+            f"cat {shlex.quote(start)}{'?' * len(match[2])} > {shlex.quote(whole)}"
         )
 
 
@@ -117,7 +109,8 @@ class Selection(NamedTuple):
     doubled: list[str]  # Shards that may be copies of other shards, as `a.tar.gz` of `a.tar`.
 
 
-def _is_never_data(name: str) -> bool:
+def _is_never_data(path: str) -> bool:
+    name = path.rpartition("/")[2]
     return name.startswith("._") or name in (".DS_Store", "_SUCCESS") or bool(_NEVER_DATA.search(name))
 
 
@@ -142,12 +135,6 @@ def _holds(path: Location, wanted: Format | None, check_content: bool) -> bool:
     return numbered if content is None else wanted in (None, content)
 
 
-def _stem(path: str) -> str:
-    """Return the path without its last suffix."""
-    dot = path.rfind(".")
-    return path[:dot] if dot > path.rfind("/") + 1 else path
-
-
 def leftovers(paths: Iterable[str], present: Mapping[str, Location]) -> dict[str, str]:
     """Map each backup, unfinished copy, spec or joined part in `paths` to the file that it is named after."""
     found, rest = {}, []
@@ -158,7 +145,7 @@ def leftovers(paths: Iterable[str], present: Mapping[str, Location]) -> dict[str
             found[path] = path[:-9]
         else:
             rest.append(present[path])
-    return found | {part.text: whole for part, whole in parts_among(rest).items() if whole in present}
+    return found | {part.text: whole for part, whole, _ in _parts_among(rest) if whole in present}
 
 
 def select(
@@ -168,18 +155,19 @@ def select(
     present = {location.text: location for location in found}
     files = sorted(present)
     # Most files are settled by their suffix, and opening a large folder must stay quick.
-    formats = (wanted,) if wanted else tuple(FORMAT_NAMES)
-    extensions = {path for path in files if path.rpartition(".")[0] in present}
-    shards = {p for p in files if format_by_name(p) in formats and "/._" not in p} - extensions
+    formats, usual = ((wanted,), f".{wanted}") if wanted else (tuple(FORMAT_NAMES), _USUAL)
+    extended = {path for path in files if not path.endswith(usual) and path.rpartition(".")[0] in present}
+    by_name = (path for path in files if path.endswith(usual) or format_by_name(path) in formats)
+    shards = {path for path in by_name if "/._" not in path} - extended
     undecided = [path for path in files if path not in shards]
     # A glob such as `*.bak` asks for what is otherwise left out.
     copies = {} if _LEFTOVER.search(pattern) else leftovers(undecided, present)
-    candidates = [path for path in undecided if path not in copies]
-    judge = functools.partial(_holds, wanted=wanted, check_content=check_content)
-    locations = [present[path] for path in candidates]
-    verdicts = list(ordered_map(judge, locations, executor_for(locations)))
-    shards.update(itertools.compress(candidates, verdicts))
-    others = [p for p in candidates if p not in shards and not _is_never_data(p.rpartition("/")[2])]
+    candidates = [present[path] for path in undecided if path not in copies]
+    verdicts = ordered_map(
+        lambda file: _holds(file, wanted, check_content), candidates, executor_for(candidates)
+    )
+    shards.update(file.text for file, holds in zip(candidates, verdicts, strict=True) if holds)
+    others = [file.text for file in candidates if file.text not in shards and not _is_never_data(file.text)]
     families = set(map(family, shards)) if others or copies else set()
 
     def is_shard_name(path: str) -> bool:
@@ -188,22 +176,20 @@ def select(
 
     unread = []
     for path in others:
-        stem = _stem(path)
+        stem = os.path.splitext(path)[0]
         if family(path) in families:
-            if (
-                sniff(present[path]).format is None
-            ):  # `part-00001` beside a valid `part-00000` is a damaged shard.
+            # `part-00001` beside a valid `part-00000` is a damaged shard.
+            if sniff(present[path]).format is None:
                 shards.add(path)
         elif not format_by_name(path) and is_shard_name(stem) and not _describes(stem, files):
             unread.append(path)  # Such as `part-1.tfrecord.lzo`.
     refuse_parts(present[path] for path in unread)
-    for path, original in copies.items():
-        if original not in present and (
-            is_shard_name(original) or _is_lone_copy(present[path], original, wanted)
-        ):
-            unread.append(path)
+    lone = {path: original for path, original in copies.items() if original not in present}
+    unread += [
+        path for path, of in lone.items() if is_shard_name(of) or _holds_data(present[path], of, wanted)
+    ]
     ordered = [present[path] for path in files if path in shards]
-    doubled = sorted(path for path in extensions & shards if _stem(path) in shards)
+    doubled = sorted(path for path in extended & shards if path.rpartition(".")[0] in shards)
     return Selection(ordered, sorted(unread), doubled)
 
 
@@ -218,12 +204,10 @@ def _describes(stem: str, files: list[str]) -> bool:
     return False
 
 
-def _is_lone_copy(path: Location, original: str, wanted: Format | None) -> bool:
+def _holds_data(path: Location, original: str, wanted: Format | None) -> bool:
     """Return whether a leftover holds data though its name does not say so, as `train.old` may."""
-    if _is_never_data(original.rpartition("/")[2]):
-        return False
     try:
-        return _holds(path, wanted, True)
+        return not _is_never_data(original) and _holds(path, wanted, True)
     except OSError:  # The copy has just been renamed, or belongs to another user.
         return False
 
