@@ -73,7 +73,7 @@ def reused_parts(request: Request) -> dict[Location, Part]:
     parts: dict[Location, Part] = {}
     missing = {path.text: path for path in request.paths}
     # Shards such as `x.tfrecord-00001` share a stem, so each one's index is a relative of all the others.
-    own = {path for paths in naming.places(request) for path in paths}
+    own = {path for paths in naming.local_paths(request) for path in paths}
     found = naming.relatives(request)
     if len(request.paths) == 1:
         found = [each for each in found if each[0] in own or naming.is_of_several(each[0])]

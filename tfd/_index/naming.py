@@ -74,7 +74,7 @@ def names(request: Request) -> list[str]:
     return [start + name for name in plain] + plain if (start := prefix(request)) else plain
 
 
-def published_places(request: Request) -> list[Location]:
+def published_urls(request: Request) -> list[Location]:
     """List the URLs at which a remote index may lie."""
     first = request.paths[0]
     if request.index_file is not None:
@@ -82,11 +82,11 @@ def published_places(request: Request) -> list[Location]:
     return [] if first.store.is_mounted else [first.sibling(name) for name in names(request)]
 
 
-def places(request: Request) -> tuple[list[str], list[str]]:
+def local_paths(request: Request) -> tuple[list[str], list[str]]:
     """List the local paths to try in order: those beside the data, then those in the cache."""
     if request.index_file is not None:
         return [request.index_file], []
-    if urls := published_places(request):
+    if urls := published_urls(request):
         return [], list(map(cached_copy, urls))
     beside, own = request.paths[0].folder, names(request)
     return [beside + name for name in own], [cache_of(beside) + own[-1]]

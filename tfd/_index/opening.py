@@ -99,9 +99,9 @@ def open_index(
     `force` rescans every shard. `verify` checks every block now, not on first use. Without `cache`,
     only the paths beside the data will do.
     """
-    beside, cached = naming.places(request)
+    beside, cached = naming.local_paths(request)
     paths = beside + cached if cache else beside
-    unfetched = [] if force else naming.published_places(request)
+    unfetched = [] if force else naming.published_urls(request)
     fetched = False
 
     def build(path: str) -> Index | None:
@@ -215,7 +215,7 @@ def _without_building(request: Request, found: dict[str, _Found], verify: bool) 
 
 def publish_index(request: Request, force: bool, scanner: Scanner | None) -> tuple[Index, bool, str]:
     """See that a whole, fresh index lies beside the data or at `index_file`. Also returns where that is."""
-    urls = naming.published_places(request)
+    urls = naming.published_urls(request)
     if not urls:
         index, built = open_index(request, force=force, verify=True, cache=False, scanner=scanner)
         return index, built, index.path

@@ -128,7 +128,7 @@ def plan(request: Request, path: str) -> tuple[bytes | None, list[_Older]]:
     """Return the lineage section of the index to be built at `path`, and what to `remove` afterwards."""
     if request.index_file is not None:
         return None, []
-    beside, cached = naming.places(request)
+    beside, cached = naming.local_paths(request)
     several = len(request.paths) > 1
     own = [(at, request.root) for at in beside + cached]
     near = _of_several(request) if several else list(_older(request, own))

@@ -80,9 +80,9 @@ class Extents(NamedTuple):
 
 def existing_index(request: Request, problems: list[Problem]) -> Index | None:
     """Return the first valid index of these files, fresh or not. Add damaged ones to `problems`."""
-    for url in naming.published_places(request):
+    for url in naming.published_urls(request):
         published.fetch(url, again=True)
-    for path in [path for places in naming.places(request) for path in places]:
+    for path in [path for places in naming.local_paths(request) for path in places]:
         try:
             index = Index(path)
             if not index.is_for(request):
