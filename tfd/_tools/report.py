@@ -38,7 +38,7 @@ class Problem:
 
 @dataclass
 class Report:
-    """The result of a check, true if there are no problems. `records` counts the intact records or samples."""
+    """A result, true if there are no problems. `records` counts the intact records or samples."""
 
     files: int = 0
     records: int = 0

@@ -15,10 +15,9 @@ TAR_KEY = "__key__"
 
 _EMPTY_MESSAGES = (b"", b"\n\0", b"\x12\0", b"\n\0\x12\0", b"\x12\0\n\0")
 # Raster formats only: SVG can hold scripts, and Pillow runs other programs for some of the rest.
-_IMAGE_SIGNATURE = re.compile(
-    rb"(?P<jpeg>\xff\xd8)|(?P<png>\x89PNG\r\n\x1a\n)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)"
-    rb"|(?P<bmp>BM....\0\0\0\0)|(?P<tiff>II\*\0|MM\0\*)",
-    re.DOTALL,
+_IMAGE_SIGNATURE = (
+    rb"(?s)(?P<jpeg>\xff\xd8)|(?P<png>\x89PNG\r\n\x1a\n)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)"
+    rb"|(?P<bmp>BM....\0\0\0\0)|(?P<tiff>II\*\0|MM\0\*)"
 )
 
 
@@ -68,7 +67,7 @@ def _accounts_for(record: Record, payload: bytes) -> bool:
 
 
 def image_format(value: bytes) -> str | None:
-    found = _IMAGE_SIGNATURE.match(value)
+    found = re.match(_IMAGE_SIGNATURE, value)
     return found.lastgroup if found else None
 
 

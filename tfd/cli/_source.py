@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import tfd
 from tfd._formats.sniff import sniff
-from tfd._formats.tar.archive import Archive
 from tfd._formats.tar.listing import KeyRule
 from tfd._inputs.resolve import Files, resolve
 from tfd._inputs.selection import is_data, leftovers
@@ -120,6 +119,8 @@ def in_order(files: Files, args: argparse.Namespace) -> Iterator[Record]:
     if files.format == "tfrecord":
         yield from map(from_payload, tfd.read_records(files.paths, on_corrupt=args.on_corrupt))
         return
+    from tfd._formats.tar.archive import Archive  # Here, so that the other paths start sooner.
+
     on_damage = Skipped().count if args.on_corrupt == "skip" else None
     for path in files.paths:
         archive = Archive(path, key_rule(args), on_damage)
