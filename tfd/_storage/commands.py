@@ -23,6 +23,7 @@ from tfd._storage.streams import StreamStore
 from tfd._storage.urls import scrub
 from tfd._util.cancel import POLL_SECONDS, check_cancelled
 from tfd._util.fork import require_process
+from tfd._util.resources import Publishing
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -203,7 +204,7 @@ class _CommandFile(File):
         self._child.close()
 
 
-class _CommandWriter(io.BufferedIOBase):
+class _CommandWriter(Publishing, io.BufferedIOBase):
     """A command's input. Closing waits for the command, and raises OSError if it failed.
 
     `discard`, or an exception in a `with` block, ends the command before it can take its input for complete.
@@ -245,10 +246,6 @@ class _CommandWriter(io.BufferedIOBase):
         child, self._child = self._child, None
         if child is not None:
             child.close()
-        super().close()
+        io.IOBase.close(self)
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
-            self.close()
-        else:
-            self.discard()
+    abort = discard

@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from tfd._storage.atomic import AtomicFile, is_stream, open_in_place
 from tfd._storage.store import TEMP_SUFFIX, Location, temp_name
-from tfd._storage.window import FileStream
+from tfd._storage.streams import FileReader
 from tfd._util.cancel import check_cancelled, sleep
 
 _BLOCK_BYTES = 4 << 20
@@ -22,14 +22,12 @@ _LOCK_PAUSE = 0.02
 def download(location: Location, out: BinaryIO, on_progress: Callable[[int], None] | None = None) -> None:
     """Copy a whole file to `out`."""
     buffer = memoryview(bytearray(_BLOCK_BYTES))
-    with FileStream(location.open()) as stream:
-        while got := stream.read_into(buffer):
+    with FileReader(location.open()) as file:
+        while got := file.readinto(buffer):
             check_cancelled()
             out.write(buffer[:got])
             if on_progress is not None:
                 on_progress(got)
-    if stream.failure is not None:
-        raise OSError(f"{stream.path}: {stream.failure.what}")
 
 
 def remove_leftovers(path: str) -> None:

@@ -11,6 +11,7 @@ from tfd._storage.atomic import AtomicFile
 from tfd._storage.store import File, Location, Store
 from tfd._storage.urls import scrub
 from tfd._storage.window import FileStream
+from tfd._util.resources import Publishing
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, WriteableBuffer
@@ -50,11 +51,6 @@ class StreamStore(Store):
 def borrowed(name: str, stream: Any) -> Location:
     """Return a location for the caller's open stream, which tfd leaves open."""
     return Location(StreamStore(lambda mode: _Borrowed(stream)), name)
-
-
-def open_reader(location: Location, buffer_bytes: int) -> BinaryIO:
-    """Open a location for reading in order."""
-    return io.BufferedReader(_Reader(location.open()), max(buffer_bytes, io.DEFAULT_BUFFER_SIZE))
 
 
 def open_writer(location: Location) -> BinaryIO:
@@ -100,7 +96,9 @@ class _Borrowed:
         pass
 
 
-class _Reader(io.RawIOBase):
+class FileReader(io.RawIOBase):
+    """Reads a file in order. One that is truncated meanwhile raises OSError."""
+
     def __init__(self, file: File) -> None:
         self.name = file.path
         self._stream = FileStream(file)
@@ -119,7 +117,7 @@ class _Reader(io.RawIOBase):
         super().close()
 
 
-class _Upload(io.RawIOBase):
+class _Upload(Publishing, io.RawIOBase):
     def __init__(self, target: AtomicFile) -> None:
         self.name, self._target = target.path, target
 
@@ -130,10 +128,9 @@ class _Upload(io.RawIOBase):
         return self._target.file.write(data)
 
     def close(self) -> None:
-        super().close()
+        io.IOBase.close(self)
         self._target.commit()
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is not None:
-            self._target.discard()
+    def abort(self) -> None:
+        self._target.discard()
         self.close()

@@ -22,7 +22,7 @@ from tfd._storage.commands import (
 from tfd._storage.local import local
 from tfd._storage.locate import locate, locate_absolute, locate_output
 from tfd._storage.store import Location
-from tfd._storage.streams import StreamStore, borrowed, open_reader, open_writer
+from tfd._storage.streams import FileReader, StreamStore, borrowed, open_writer
 from tfd._storage.urls import masked, redacted_chain
 from tfd._util.checks import check_choice
 from tfd.errors import InputError
@@ -158,4 +158,6 @@ def gopen(
         refuse_if_secure("opening local files with gopen")
         return cast(BinaryIO, open(path, mode))
     location = _locate(url, storage_options, writing=mode == "wb")
-    return open_writer(location) if mode == "wb" else open_reader(location, bufsize)
+    if mode == "wb":
+        return open_writer(location)
+    return io.BufferedReader(FileReader(location.open()), max(bufsize, io.DEFAULT_BUFFER_SIZE))

@@ -14,8 +14,7 @@ from tfd._formats.sniff import open_window, window_over
 from tfd._formats.tar import walk as tar
 from tfd._formats.tar.listing import SPARSE, KeyRule
 from tfd._storage.store import Location
-from tfd._storage.window import CHUNK_BYTES, Window, out_of_memory
-from tfd._util.cancel import check_cancelled
+from tfd._storage.window import CHUNK_BYTES, FileStream, Window, out_of_memory
 from tfd._util.resources import Closing
 from tfd.errors import CorruptDataError, InputError
 
@@ -32,47 +31,29 @@ def _changed(path: str, offset: int) -> CorruptDataError:
     return CorruptDataError(message, path, offset)
 
 
-class _Entries(Closing):
-    """Gives the stored bytes of members. `consumed` is how much of the file that has covered."""
-
-    consumed = 0
-
-    def read(self, offset: int, size: int) -> memoryview:
-        raise NotImplementedError
-
-
-class _PlainEntries(_Entries):
-    """Reads by offset. The read-ahead doubles while requests move forward, and is dropped at a jump."""
+class _PlainEntries(Closing):
+    """Reads members by offset. The read-ahead doubles while requests move forward, and ends at a jump."""
 
     def __init__(self, path: Location) -> None:
         self._file = path.open()
-        self._data = memoryview(b"")
-        self._start = self._stop = self._ahead = 0
+        self._window = Window(FileStream(self._file))
+        self._ahead = self.consumed = 0
 
     def read(self, offset: int, size: int) -> memoryview:
-        if offset < self._start or offset + size > self._stop:
-            self._fill(offset, size)
-        at = offset - self._start
-        return self._data[at : at + size]
-
-    def _fill(self, offset: int, size: int) -> None:
-        forward = self._start <= offset <= self._stop + 4096
-        self._ahead = min(2 * self._ahead + 4096, CHUNK_BYTES) if forward else 0
-        self._data = memoryview(b"")  # Frees the old buffer before the new one is filled.
-        buffer, have = np.empty(size + self._ahead, np.uint8).data, 0
-        while have < size:
-            check_cancelled()
-            if not (got := self._file.read_into(buffer[have:], offset + have)):
+        at, held = offset - self._window.offset, len(self._window.data)
+        if at < 0 or at + size > held:
+            self._ahead = min(2 * self._ahead + 4096, CHUNK_BYTES) if 0 <= at <= held + 4096 else 0
+            self._window, at = Window(FileStream(self._file, offset), offset), 0
+            if not self._window.need(size, size + self._ahead):
                 raise _changed(self._file.path, offset)
-            have += got
-        self._data, self._start, self._stop = buffer[:have], offset, offset + have
-        self.consumed += have
+            self.consumed += len(self._window.data)
+        return self._window.data[at : at + size]
 
     def close(self) -> None:
         self._file.close()
 
 
-class SequentialEntries(_Entries):
+class SequentialEntries(Closing):
     """Reads `members` in one pass over a window. One that comes early, or is used twice, is saved to disk.
 
     The scratch file is read and written by position, since a forked child shares its offset.
@@ -82,7 +63,7 @@ class SequentialEntries(_Entries):
         self._offsets, first, self._uses = np.unique(members["header"], return_index=True, return_counts=True)
         self._sizes = members["stored"][first].astype(np.uint64) + members["header_size"][first]
         self._saved_at = np.full(len(first), -1, np.int64)
-        self._next = self._scratch_size = 0
+        self._next = self._scratch_size = self.consumed = 0
         self._window, self._folder = window, folder
         self._scratch: IO[bytes] | None = None
 
@@ -183,7 +164,7 @@ class Archive:
             self._progress((consumed - self._reported) // (2 if self._compressed else 1))
         self._reported = consumed
 
-    def _entries(self, scratch: str | None) -> _Entries:
+    def _entries(self, scratch: str | None) -> _PlainEntries | SequentialEntries:
         if not self._compressed:
             return _PlainEntries(self.location)
         members = self.listing.members[self.grouping.sources]
