@@ -217,7 +217,7 @@ class TestOnRay:
             monkeypatch.setattr(progress, "add", added.append)
             seen = [len(begun) for _ in cluster.scan(request, list(request.paths), progress)]
         assert seen == [3, 4, 5, 6, 7, 8, 9, 9, 9]
-        assert sum(added) == sum(map(os.path.getsize, request.paths))
+        assert sum(added) == sum(path.stat().size for path in request.paths)
 
     def test_convert_by_address_gives_the_same_bytes(self, tmp_path, address):
         (data := tmp_path / "data").mkdir()

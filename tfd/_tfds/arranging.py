@@ -121,15 +121,6 @@ def _pop_path(tree: Any, path: Path) -> tuple[Any, Any]:
     return rest, found
 
 
-def _drop_empty_groups(columns: dict[str, Any]) -> dict[str, Any]:
-    """Remove groups without columns, since an Arrow struct with no fields has no length."""
-    children = {
-        name: _drop_empty_groups(child) if isinstance(child, dict) else child
-        for name, child in columns.items()
-    }
-    return {name: child for name, child in children.items() if not isinstance(child, dict) or child}
-
-
 class Arranger:
     """Rearranges columns that follow `schema` into what the reader yields."""
 
@@ -154,7 +145,7 @@ class Arranger:
         """Return a batch, an Arrow batch or one episode. `where` locates the episode in error messages."""
         columns = self._arrange(columns)
         if arrow:
-            return self._arranged.arrow(pyarrow(), _drop_empty_groups(columns))
+            return self._arranged.arrow(pyarrow(), columns)
         if not self.episodic:
             return columns
         episode = split_rows(columns, 1, lists=False)[0]

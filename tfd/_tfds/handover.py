@@ -50,14 +50,10 @@ def _split_text(ranges: list[FileRange]) -> str:
     return "+".join(f"{split}[{start}:{stop}]" for split, start, stop in merged if start < stop)
 
 
-def _is_dataset(spec: Any) -> bool:
-    return hasattr(spec, "element_spec")
-
-
 def _schema_of(spec: Any) -> Schema:
     if isinstance(spec, Mapping):
         return {name: _schema_of(child) for name, child in sorted(spec.items())}
-    if _is_dataset(spec):
+    if hasattr(spec, "element_spec"):
         return Sequence(_schema_of(spec.element_spec), None, "Dataset")
     depth = spec.ragged_rank + 1 if hasattr(spec, "ragged_rank") else 0
     shape = (None,) * 2 if spec.shape.rank is None else tuple(spec.shape.as_list())

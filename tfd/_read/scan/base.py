@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tfd._read.scan.planning import Shard, divide
@@ -135,6 +136,7 @@ class Scan:
 
     def _task(self, shards: list[Shard], size: int | None, rows: int | None) -> Task:
         # It carries only its own shards, and has one CPU.
-        scan = replace(self, _shards=shards, _threads=self._threads or 1)
+        scan = copy.copy(self)
+        scan._shards, scan._threads = shards, self._threads or 1
         paths = dict.fromkeys(path for shard in shards for path in shard.paths)
         return Task(functools.partial(scan._read, shards, True), list(paths), size, rows)

@@ -45,17 +45,13 @@ class TFRecordScan(Scan):
     _copy: bool
     _on_corrupt: OnCorrupt
     skipped: Skipped = field(default_factory=Skipped)
-    _arrow_parser: Parser | None = None
 
     def _parser_for(self, arrow: bool) -> Parser:
-        """Return the parser. For Arrow's one schema, the first batch decides which names are lists."""
-        if not arrow:
-            return self._parser
-        if self._arrow_parser is None:
-            self._arrow_parser = self._parser_for_first_batch()
-        return self._arrow_parser
+        return self._arrow_parser if arrow else self._parser
 
-    def _parser_for_first_batch(self) -> Parser:
+    @functools.cached_property
+    def _arrow_parser(self) -> Parser:
+        """Arrow batches have one schema, so the first batch decides which names are feature lists."""
         parser = self._parser
         if all(isinstance(spec, FixedLenFeature) for spec in parser.specs.values()):
             return parser
@@ -100,7 +96,7 @@ class TFRecordScan(Scan):
     def _finish(self, batch: Unparsed, parsed: _core.Parsed, arrow: bool) -> Any:
         bytes_as = "binary" if arrow else "bytes" if self._copy else "views"
         parser, parsed = (
-            (self._parser_for(arrow), parsed) if arrow else self._parser.resolve_lists(batch.records, parsed)
+            (self._arrow_parser, parsed) if arrow else self._parser.resolve_lists(batch.records, parsed)
         )
         features = parser.finish(parsed, batch.describe, bytes_as)[0]
         if arrow:
