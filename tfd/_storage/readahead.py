@@ -1,26 +1,34 @@
-"""A window whose bytes are read, or inflated, ahead of the parser on other threads."""
+"""Reading ahead of a parser on other threads: the bytes of a window, and the next files."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import itertools
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfd._storage.damage import Damage
 from tfd._storage.local import LocalFile
+from tfd._storage.store import IO_EXECUTOR, File, Location
 from tfd._storage.window import CHUNK_BYTES, FileStream, Stream, Window, out_of_memory
-from tfd._util.threads import ordered_map
+from tfd._util.cancel import result_of
+from tfd._util.resources import Closing
+from tfd._util.threads import TaskGroup, ordered_map
 
 BLOCK_BYTES = 4 << 20
+
+# How much of the next remote files is requested while one is read, and how many of them at most.
+_NEXT_BYTES = 48 << 20
+_NEXT_FILES = 16
 
 # Left free before each block, so that the record cut by the last block's end is completed in place.
 _ROOM = 512 << 10
 
-# Reads (descriptor, offset, buffer), and looks at the bytes while they are in its CPU's cache. Returns how
+# Reads (descriptor, offset, buffer), and examines the bytes while they are in its CPU's cache. Returns how
 # many it read, and what it found. Whatever stops it early is met again by the ordinary read that follows.
 Examine = Callable[[int, int, memoryview], tuple[int, Any]]
 
@@ -33,7 +41,7 @@ class _Block(NamedTuple):
 
 
 def _new_buffer(size: int) -> memoryview:
-    """Made on the reader's thread. malloc keeps a heap for each thread, and each would keep freed blocks."""
+    """Allocate a block. Do so on the reader's thread, or each thread's malloc heap would keep freed ones."""
     return np.empty(_ROOM + size, np.uint8).data
 
 
@@ -44,7 +52,7 @@ def _fill(buffer: memoryview, stream: Stream, size: int = 0, finding: Any = None
 
 
 def _inflated_blocks(stream: Stream, ahead: int) -> Generator[_Block, None, None]:
-    """The thread is at work when this returns."""
+    """Read a stream's blocks on one thread, which is at work when this returns."""
     ended = False
 
     def read(buffer: memoryview | None) -> _Block:
@@ -142,3 +150,48 @@ def read_ahead(
     if threads <= 0 or window.ended or stored is None or stored <= BLOCK_BYTES // 8:
         return window
     return _AheadWindow(window, threads, inflated_bytes, examine)
+
+
+class FileOpener(Closing):
+    """Opens files that are read one after another. From the second on, the next remote ones start early."""
+
+    def __init__(self, paths: Iterable[Location]) -> None:
+        self._coming = collections.deque(path for path in paths if not path.store.is_mounted)
+        self._started: collections.deque[tuple[File, Future[int]]] = collections.deque()
+        self._group: TaskGroup | None = None
+
+    def open(self, path: Location) -> File:
+        """Open any file. One that is next among `paths` may have some of its bytes already."""
+        if not self._coming or path != self._coming[0]:
+            return path.open()
+        self._coming.popleft()
+        if self._group is None:  # A reader that wants only a few records costs nothing more.
+            self._group = TaskGroup(IO_EXECUTOR)
+            return path.open()
+        self._group.require_process()
+        size = _NEXT_BYTES
+        if self._started:
+            if not (future := self._started[0][1]).cancel():
+                size = result_of(future)
+            file = self._started.popleft()[0]
+        else:
+            file = path.open()
+        count = min(max(1, _NEXT_BYTES // max(size, 1)), _NEXT_FILES)
+        for following in itertools.islice(self._coming, len(self._started), max(count, len(self._started))):
+            opened = following.open()
+            self._started.append((opened, self._group.submit(_start_reading, opened, _NEXT_BYTES // count)))
+        return file
+
+    def close(self) -> None:
+        if self._group is not None:
+            self._group.close()
+        while self._started:
+            self._started.pop()[0].close()
+
+
+def _start_reading(file: File, size: int) -> int:
+    """Request the start of a file, and return the file's size."""
+    with contextlib.suppress(Exception):  # It is raised again when the file is read.
+        file.start_reading(size)
+        return file.size or 0
+    return _NEXT_BYTES

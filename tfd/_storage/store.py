@@ -104,6 +104,9 @@ class File(Closing):
         buffer[: len(data)] = data
         return len(data)
 
+    def start_reading(self, size: int) -> None:
+        """Request the first `size` bytes now, if reads wait for a server. It will be read in order."""
+
     def read_at(self, offset: int, size: int) -> bytes:
         """Return `size` bytes, or as many as there are."""
         buffer = memoryview(bytearray(size))

@@ -267,8 +267,15 @@ class HttpFile(File):
             if self._prefetcher is not None:
                 self._prefetcher.close()
             return self._read(buffer, offset, self._stream, bounded=False)
+        return self._prefetching(size).read_into(self, buffer, offset)
+
+    def start_reading(self, size: int) -> None:
+        if (total := self.size) is not None and total > len(self._head) and self._has_ranges:
+            self._prefetching(total).start(self, len(self._head), size)
+
+    def _prefetching(self, size: int) -> Prefetcher:
         self._prefetcher = self._prefetcher or Prefetcher(self._location, size)
-        return self._prefetcher.read_into(self, buffer, offset)
+        return self._prefetcher
 
     def _close_stream(self) -> None:
         while self._stream:
@@ -278,3 +285,4 @@ class HttpFile(File):
         self._close_stream()
         if self._prefetcher is not None:
             self._prefetcher.close()
+            self._prefetcher = None
