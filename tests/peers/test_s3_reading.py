@@ -1,5 +1,8 @@
 """Readers against an S3 server."""
 
+import time
+import urllib.parse
+
 import pytest
 
 import tfd
@@ -8,10 +11,12 @@ from tests.support.remote import KEYS, framed, noise, shard
 from tests.support.s3 import (
     KEY,
     SECRET,
+    serving,
 )
+from tests.support.tls import certificate
 from tfd._inputs.resolve import resolve
 from tfd._storage.locate import locate
-from tfd._storage.remote import retry
+from tfd._storage.remote import links, retry
 
 
 @pytest.fixture
@@ -124,3 +129,105 @@ def test_a_published_index_spares_the_data(bucket, tmp_path):
     url = bucket.put("a.tfrecord", path.read_bytes())
     assert len(tfd.Dataset(url, build="never", check_fresh=False)) == len(KEYS)
     assert not [r for r in bucket.requests if r[:2] == ("GET", "a.tfrecord")]
+
+
+def signed(request):
+    return "X-Amz-Signature" in request.query
+
+
+def read(location, offset=0):
+    with location.open() as file:
+        return file.read_at(offset, 3)
+
+
+@pytest.mark.parametrize("key", ["a", "a b+c%20é#[1].tfrecord"])
+def test_one_signed_url_serves_until_it_expires(bucket, monkeypatch, key):
+    location = locate(bucket.put(key, b"abcdef"))
+    made, address = [], links.S3Links.address
+    monkeypatch.setattr(links.S3Links, "address", lambda *call: made.append(1) or address(*call))
+    assert [read(location, n) for n in range(3)] == [b"abc", b"bcd", b"cde"]
+    assert len(made) == 1
+    later = time.time() + 3100
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert (read(location), len(made)) == (b"abc", 2)
+    refusals = [(400, "<Code>ExpiredToken</Code>")]
+    bucket.refuse = lambda request: refusals.pop() if refusals else None
+    assert (read(location), len(made)) == (b"abc", 3)
+    assert all(map(signed, bucket.requests))
+
+
+def test_signatures_are_those_that_botocore_computes_for_the_request(bucket):
+    from botocore.auth import S3SigV4QueryAuth
+    from botocore.awsrequest import AWSRequest
+    from botocore.credentials import Credentials
+
+    assert (
+        read(locate(bucket.put("a b+c", b"abc"), options={**bucket.options, "requester_pays": True}))
+        == b"abc"
+    )
+    (request,) = bucket.requests
+    assert request.headers["x-amz-request-payer"] == "requester"
+    query, _, signature = request.query.rpartition("&X-Amz-Signature=")
+    fields = dict(urllib.parse.parse_qsl(query))
+    headers = {name: request.headers[name] for name in fields["X-Amz-SignedHeaders"].split(";")}
+    again = AWSRequest("GET", f"{bucket.endpoint}/{bucket.name}/a%20b%2Bc?{query}", headers)
+    again.context["timestamp"] = fields["X-Amz-Date"]
+    auth = S3SigV4QueryAuth(Credentials(KEY, SECRET), "s3", fields["X-Amz-Credential"].split("/")[2])
+    assert auth.signature(auth.string_to_sign(again, auth.canonical_request(again)), again) == signature
+
+
+def test_an_anonymous_read_carries_no_credentials(bucket):
+    from moto.s3.models import get_canned_acl
+
+    url = bucket.put("a", b"abc")
+    bucket.backend.get_object(bucket.name, "a").set_acl(get_canned_acl("public-read"))
+    assert read(locate(url, options={"anon": True, "endpoint_url": bucket.endpoint})) == b"abc"
+    assert [(r.query, r.headers.get("authorization"), r.headers["user-agent"]) for r in bucket.requests] == [
+        ("", None, "tfd")
+    ]
+
+
+def test_the_region_is_learned_once(bucket):
+    wrong = 400, "<Code>AuthorizationQueryParametersError</Code><Region>eu-north-1</Region>"
+    bucket.refuse = lambda request: None if "eu-north-1" in request.query else wrong
+    first = locate(bucket.put("a", b"abc"))
+    assert (read(first), read(first.with_path(bucket.put("b", b"def")))) == (b"abc", b"def")
+    assert [signed(request) for request in bucket.requests] == [True] * 3
+
+
+@pytest.mark.parametrize("midway", [False, True])
+def test_s3fs_reads_where_signed_urls_are_refused(bucket, midway):
+    records = noise(8, 600_000)
+    url = bucket.put("a.tfrecord", framed(records))
+    bucket.refuse = lambda r: (403, None) if signed(r) and r.start >= midway * 2_000_000 else None
+    assert list(tfd.read_records(url)) == records
+    dataset = tfd.Dataset(url)
+    bucket.requests.clear()
+    assert dataset.raw(7) == records[7]
+    assert not any(map(signed, bucket.requests))
+
+
+def test_s3fs_reads_with_options_that_a_url_cannot_carry(bucket):
+    options = {**bucket.options, "s3_additional_kwargs": {"ExpectedBucketOwner": "123456789012"}}
+    assert read(locate(bucket.put("a", b"abc"), options=options)) == b"abc"
+    assert {r.headers.get("x-amz-expected-bucket-owner") for r in bucket.requests} == {"123456789012"}
+
+
+@pytest.mark.parametrize("trust", ["option", "environment", "anybody", None])
+def test_tls(bucket, tmp_path, monkeypatch, trust):
+    context, authority = certificate(tmp_path)
+    monkeypatch.delenv("AWS_CA_BUNDLE", raising=False)
+    if trust == "environment":
+        monkeypatch.setenv("AWS_CA_BUNDLE", authority)
+    verify = {"option": authority, "anybody": False}.get(trust)
+    with serving(context) as secure:
+        options = {**secure.options, "client_kwargs": {"verify": verify}}
+        location = locate(secure.put("a.tfrecord", framed(noise())), options=options)
+        if trust is None:
+            with pytest.raises(OSError, match="CERTIFICATE_VERIFY_FAILED"):
+                read(location)
+            assert not secure.requests
+        else:
+            secure.drops = [200_000]
+            assert list(tfd.read_records(location.text, storage_options=options)) == noise()
+            assert all(signed(r) for r in secure.requests if r[:2] == ("GET", "a.tfrecord"))

@@ -13,6 +13,7 @@ from tests.support.s3 import (
     SECRET,
 )
 from tfd import wds
+from tfd._storage.locate import locate
 from tfd.cli import main
 
 
@@ -80,3 +81,15 @@ def test_a_writer_left_open_publishes_at_exit(bucket):
         check=False,
     )
     assert bucket.keys() == ["t-00000-of-00001.tfrecord", "v"], done.stderr
+
+
+def test_a_failed_part_is_repeated_alone(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr("s3fs.core.calculate_chunksize", lambda size, chunksize: 5 << 20)
+    (tmp_path / "a").write_bytes(data := os.urandom(11 << 20))
+    failures = [(500, None)]
+    bucket.refuse = lambda request: failures.pop() if failures and "partNumber=2" in request.query else None
+    location = locate(bucket.url("a"))
+    location.store.put(str(tmp_path / "a"), location)
+    assert bucket.get("a") == data
+    parts = [request.query.partition("partNumber=")[2][:1] for request in bucket.requests]
+    assert sorted(filter(None, parts)) == ["1", "2", "2", "3"]

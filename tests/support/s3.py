@@ -26,6 +26,7 @@ class Bucket:
     latency      seconds to wait before each answer
     statuses     codes to answer the next requests with, one each
     denied       a regular expression; requests whose "METHOD key?query" it is found in get 403
+    refuse       a function of a request, which may return a status and the XML inside <Error>
     drops        offsets in an object; each ends the first response that passes it, at that byte
     """
 
@@ -43,6 +44,7 @@ class Bucket:
         }
         self.requests, self.statuses, self.drops, self.latency, self.denied = [], [], [], 0, None
         self.most_at_once = self._at_once = 0
+        self.refuse = lambda request: None
         self._app, self._lock = app, threading.Lock()
         self.backend = s3_backends[DEFAULT_ACCOUNT_ID]["aws"]
         self.backend.create_bucket(self.name, "us-east-1")
@@ -78,11 +80,13 @@ class Bucket:
             status = 403
         with self._lock:  # Moto is not safe for threads.
             self._at_once -= 1
+            status, detail = self.refuse(request) or (status, None)
             if status:
                 environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
                 start_response(f"{status} Error", [("Content-Type", "application/xml")])
                 code = _CODES.get(status, "InvalidRequest")
-                return [f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()]
+                detail = detail or f"<Code>{code}</Code><Message>{code}</Message>"
+                return [f"<Error>{detail}</Error>".encode()]
             body = b"".join(self._app(environ, start_response))
             if request.method == "GET" and key:
                 for drop in self.drops:
@@ -93,14 +97,16 @@ class Bucket:
 
 
 @contextlib.contextmanager
-def serving():
-    """A server with one bucket."""
+def serving(tls=None):
+    """A server with one bucket. It speaks TLS if given a context."""
     from moto.moto_server.werkzeug_app import create_backend_app
     from werkzeug.serving import make_server
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = make_server("127.0.0.1", 0, lambda *call: bucket(*call), threaded=True)
-    bucket = Bucket(create_backend_app("s3"), f"http://127.0.0.1:{server.server_port}")
+    server = make_server("127.0.0.1", 0, lambda *call: bucket(*call), threaded=True, ssl_context=tls)
+    bucket = Bucket(
+        create_backend_app("s3"), f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+    )
     thread = threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True)
     thread.start()
     try:

@@ -1,7 +1,10 @@
 """A real HTTP server on loopback that keeps its files in memory and misbehaves on request."""
 
+import contextlib
 import os
 import re
+import select
+import socket
 import threading
 import time
 import urllib.parse
@@ -30,13 +33,17 @@ class Server:
 
     files     {path: bytes}
     latency   seconds to wait before each answer
-    statuses  codes to answer the next requests with, one each
+    statuses  codes to answer the next requests with, one each; or (code, headers)
+    redirects {path: URL}
     drops     offsets in a file; each ends the first response that passes it, at that byte
+    stalls    offsets likewise; the response goes silent there until the client hangs up
     ranges    whether Range is honoured
     lengths   whether Content-Length is sent; if not, bodies are chunked
     etags     whether ETag is sent, and If-Match and If-None-Match are honoured
     writable  whether PUT and DELETE are allowed
-    requests  the log; `sent` counts the bytes of bodies
+    requests  the log; `sent` counts the bytes of bodies, `connections` all so far, and `stalled` those now
+
+    It speaks TLS if given a context. As a proxy it serves its own files, and tunnels to 127.0.0.1.
     """
 
     def __init__(
@@ -50,11 +57,13 @@ class Server:
         lengths=True,
         etags=True,
         writable=False,
+        tls=None,
     ):
         self.files, self.statuses, self.drops = dict(files), list(statuses), list(drops)
         self.latency, self.ranges, self.lengths = latency, ranges, lengths
         self.etags, self.writable = etags, writable
         self.requests, self.sent = [], 0
+        self.redirects, self.stalls, self.connections, self.stalled, self.tls = {}, [], 0, 0, tls
         self.lock = threading.Lock()
         self._listener = _Listener(("127.0.0.1", 0), _Handler)
         self._listener.owner = self
@@ -62,7 +71,7 @@ class Server:
         self._thread = threading.Thread(target=self._listener.serve_forever, args=(0.01,), daemon=True)
 
     def url(self, path=""):
-        return f"http://127.0.0.1:{self.port}/{path}"
+        return f"{'https' if self.tls else 'http'}://127.0.0.1:{self.port}/{path}"
 
     def add(self, path, data):
         """Serve `data`, and return its URL."""
@@ -80,7 +89,15 @@ class Server:
 
 
 class _Listener(ThreadingHTTPServer):
-    request_queue_size = 128
+    request_queue_size = 512
+
+    def finish_request(self, request, address):
+        with self.owner.lock:
+            self.owner.connections += 1
+        if self.owner.tls is None:
+            return super().finish_request(request, address)
+        with contextlib.suppress(OSError), self.owner.tls.wrap_socket(request, server_side=True) as secure:
+            return super().finish_request(secure, address)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -105,8 +122,12 @@ class _Handler(BaseHTTPRequestHandler):
             status = server.statuses.pop(0) if server.statuses else None
         body = self.request_body()
         time.sleep(server.latency)
-        if status or body is None:
+        if isinstance(status, tuple):
+            self.answer(status[0], {"Content-Length": 0, **status[1]})
+        elif status or body is None:
             self.answer(status or 400)
+        elif path in server.redirects:
+            self.answer(302, {"Content-Length": 0, "Location": server.redirects[path]})
         elif self.command in ("PUT", "DELETE") and not server.writable:
             self.answer(405)
         elif self.command == "PUT":
@@ -121,6 +142,16 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_file(server, server.files[path])
 
     do_GET = do_HEAD = do_PUT = do_DELETE = serve
+
+    def do_CONNECT(self):
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        self.server.owner.requests.append(Request("CONNECT", self.path, "", headers))
+        self.close_connection = True
+        with socket.create_connection(("127.0.0.1", int(self.path.rpartition(":")[2]))) as far:
+            self.answer(200, {})
+            other = {far: self.connection, self.connection: far}
+            while data := (ready := select.select(list(other), [], [])[0][0]).recv(1 << 16):
+                other[ready].sendall(data)
 
     def request_body(self):
         """None if the client did not finish it."""
@@ -162,15 +193,22 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command == "HEAD":
             return None
         with server.lock:
-            drop = next((at for at in server.drops if start <= at < stop), None)
+            drop = next((at for at in server.drops + server.stalls if start <= at < stop), None)
+            stalls = drop in server.stalls
             if drop is not None:
-                server.drops.remove(drop)
+                (server.stalls if stalls else server.drops).remove(drop)
+                server.stalled += stalls
                 stop, self.close_connection = drop, True
         for at in range(start, stop, 1 << 18):
             piece = data[at : min(stop, at + (1 << 18))]
             with server.lock:
                 server.sent += len(piece)
             self.wfile.write(b"%x\r\n%s\r\n" % (len(piece), piece) if chunked else piece)
+        if stalls:
+            with contextlib.suppress(OSError):
+                self.connection.recv(1)
+            with server.lock:
+                server.stalled -= 1
         if chunked and drop is None:
             self.wfile.write(b"0\r\n\r\n")
         return None

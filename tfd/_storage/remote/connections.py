@@ -119,6 +119,7 @@ class Connection:
         self.failure: OSError | None = None
         self._socket: socket.socket | None = None
         self._wait_all = 0
+        self._ended = False
         self._parser = import_late("http.client").HTTPResponse
 
     def __del__(self) -> None:
@@ -198,6 +199,8 @@ class Connection:
         finally:
             if self.failure is not None:
                 raise self.failure
+            if self._ended:  # `http.client` would take cut headers for whole ones, and the body for empty.
+                raise ConnectionResetError("the server hung up before it had answered")
         return response
 
     def receive(self, buffer: memoryview) -> int:
@@ -212,7 +215,9 @@ class Connection:
         try:
             while self.failure is None:
                 try:
-                    return self._socket.recv_into(buffer, 0, flags)
+                    got = self._socket.recv_into(buffer, 0, flags)
+                    self._ended = not got
+                    return got
                 except (BlockingIOError, TimeoutError) as error:
                     if error.errno == errno.ETIMEDOUT:  # The kernel has given the connection up.
                         raise

@@ -58,7 +58,7 @@ class _Response:
             raise HttpStatus(self.status, headers, self._finish())
 
     def _finish(self) -> bytes:
-        """Read a short body that is not the file's, so that the connection can be used again."""
+        """Read what is left of a body after the file's bytes, so that the connection can be used again."""
         text = memoryview(bytearray(_ERROR_BYTES))
         try:
             return bytes(text[: self._receive(text)])
@@ -88,6 +88,8 @@ class _Response:
             if not got:
                 self.end = self.offset
             self.offset += got
+            if self.offset == self.end and self._body.chunked:
+                self._finish()
             if not skipping:
                 return got
         return 0

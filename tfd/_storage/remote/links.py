@@ -218,7 +218,7 @@ class S3Links(Links):
 
     def address(self, path: str) -> tuple[str, Mapping[str, str]]:
         signer = self._signer = self._signer or self._make_signer()
-        pays = self.fs.requester_pays or "RequestPayer" in self.fs.s3_additional_kwargs
+        pays = "RequestPayer" in self.fs.req_kw | self.fs.s3_additional_kwargs
         url = signer.url(path, expires=self.lifetime + 600, **({"RequestPayer": "requester"} if pays else {}))
         return url, {"x-amz-request-payer": "requester"} if pays else {}
 

@@ -1,0 +1,380 @@
+"""Ranged requests and reading in order, against a web server that misbehaves."""
+
+import base64
+import contextlib
+import email.utils
+import os
+import random
+import socket
+import ssl
+import threading
+import time
+
+import pytest
+
+import tfd
+from tests.support.servers import Server
+from tests.support.tls import certificate
+from tfd._storage.locate import locate, locate_all
+from tfd._storage.readahead import FileOpener
+from tfd._storage.remote import connections, prefetch, retry
+from tfd._storage.store import IO_EXECUTOR, IoCounter, io_counter
+from tfd._storage.window import FileStream
+from tfd._util.cancel import Cancelled
+from tfd._util.threads import TaskGroup, ordered_map
+
+pytest.importorskip("fsspec")
+aiohttp = pytest.importorskip("aiohttp")
+
+DATA = random.Random(0).randbytes(3 << 20)
+BLOCK = 1 << 16
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setattr(retry, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(prefetch, "BLOCK_BYTES", BLOCK)
+    with Server({"a": DATA}) as running:
+        yield running
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """Pauses are noted, and pass on the retry loop's clock alone."""
+    taken = []
+
+    class Clock:
+        time = staticmethod(time.time)
+        monotonic = staticmethod(lambda: sum(taken))
+
+    monkeypatch.setattr(retry, "sleep", taken.append)
+    monkeypatch.setattr(retry, "time", Clock)
+    monkeypatch.setattr(retry, "FIRST_PAUSE", 0.1)
+    monkeypatch.delenv("TFD_RETRY_SECONDS")
+    return taken
+
+
+def read(location, offset=5, size=20_000):
+    buffer = bytearray(size)
+    with location.open() as file:
+        return bytes(buffer[: file.read_range(memoryview(buffer), offset)])
+
+
+def read_on(file, offset=0, stop=None):
+    buffer, parts = memoryview(bytearray(50_000)), []
+    while (stop is None or offset < stop) and (got := file.read_into(buffer, offset)):
+        parts.append(bytes(buffer[:got]))
+        offset += got
+    return b"".join(parts)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 10
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+@pytest.mark.parametrize("lengths", [True, False])
+def test_ranges_share_a_connection_and_are_counted(server, lengths):
+    location, server.lengths, server.statuses, server.drops = locate(server.url("a")), lengths, [503], [9000]
+    token = io_counter.set(counter := IoCounter())
+    try:
+        assert [read(location, at) for at in (5, 7)] == [DATA[5:20_005], DATA[7:20_007]]
+        assert [read(location, len(DATA) - 2), read(location, len(DATA))] == [DATA[-2:], b""]
+    finally:
+        io_counter.reset(token)
+    assert [request.start for request in server.requests[:4]] == [5, 5, 9000, 7]
+    assert (counter.requests, counter.bytes) == (6, 40_002)
+    assert server.connections == 2
+
+
+def test_many_threads_read_their_own_ranges(server):
+    location, starts = locate(server.url("a")), range(0, len(DATA), 6000)
+    server.drops, server.statuses = list(range(1, len(DATA), 200_000)), [503, None, 429] * 3
+    assert b"".join(ordered_map(lambda start: read(location, start, 6000), starts, 128)) == DATA
+
+
+def test_a_straggler_is_repeated_from_its_byte_on_a_new_connection(server, pauses):
+    location = locate(server.url("a"))
+    for _ in range(5):
+        read(location)
+    server.stalls = [12_345]
+    assert read(location) == DATA[5:20_005]
+    assert (server.requests[-1].start, server.connections, pauses) == (12_345, 2, [])
+    eventually(lambda: not server.stalled)
+
+
+def test_a_server_that_has_become_slow_is_waited_for(server):
+    location = locate(server.url("a"))
+    for _ in range(5):
+        read(location)
+    server.latency = 0.7
+    assert read(location) == DATA[5:20_005]
+
+
+def test_silence_ends_at_the_users_timeout(server):
+    server.stalls = [5] * 6
+    with pytest.raises(ConnectionError, match=r"silent for 0\.05 s"):
+        read(locate(server.url("a"), options={"timeout": aiohttp.ClientTimeout(sock_read=0.05)}))
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_cancelling_hangs_up(tmp_path, secure):
+    with Server({"a": DATA}, tls=certificate(tmp_path)[0] if secure else None) as server:
+        server.stalls, group = [9000], TaskGroup(1)
+        future = group.submit(read, locate(server.url("a"), options={"ssl": False}))
+        eventually(lambda: server.stalled)
+        group.close()
+        assert isinstance(future.exception(0), Cancelled)
+        eventually(lambda: not server.stalled)
+
+
+def test_cut_headers_are_no_empty_file():
+    def answer():
+        for text in (b"HTTP/1.1 200 OK\r\nServer: x\r\n", b"HTTP/1.1 200 OK\r\n\r\nabc"):
+            with listener.accept()[0] as client:
+                client.recv(4096)
+                client.sendall(text)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=answer, daemon=True).start()
+        assert read(locate(f"http://127.0.0.1:{listener.getsockname()[1]}/a"), 0) == b"abc"
+
+
+def test_a_handshake_can_be_cancelled():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        group = TaskGroup(1)
+        future = group.submit(read, locate(f"https://127.0.0.1:{listener.getsockname()[1]}/a"))
+        with listener.accept()[0]:
+            group.close()
+            assert isinstance(future.exception(0), Cancelled)
+
+
+def test_retry_after_is_obeyed(server, pauses):
+    date = email.utils.formatdate(time.time() + 31, usegmt=True)
+    server.statuses = [(429, {"Retry-After": 10}), (503, {"Retry-After": date}), (503, {"Retry-After": "?"})]
+    assert read(locate(server.url("a"))) == DATA[5:20_005]
+    assert 10 <= pauses[0] < 11 and 20 < pauses[1] < 32 and pauses[2] < 1
+    server.statuses = [(429, {"Retry-After": 3600})]
+    with pytest.raises(ConnectionError, match=r"3600 s.*TFD_RETRY_SECONDS"):
+        read(locate(server.url("a")))
+
+
+@pytest.mark.parametrize(("setting", "seconds"), [("", 120), ("600", 600)])
+def test_retries_last_the_stated_time(server, pauses, monkeypatch, setting, seconds):
+    monkeypatch.setenv("TFD_RETRY_SECONDS", setting)
+    server.statuses = [503] * 999
+    with pytest.raises(ConnectionError, match="TFD_RETRY_SECONDS"):
+        read(locate(server.url("a")))
+    assert seconds <= sum(pauses) <= seconds + retry.LONGEST_PAUSE
+
+
+@pytest.mark.parametrize("setting", ["soon", "-1", "nan"])
+def test_a_bad_retry_time_is_refused(server, monkeypatch, setting):
+    monkeypatch.setenv("TFD_RETRY_SECONDS", setting)
+    server.statuses = [503]
+    with pytest.raises(tfd.InputError, match="TFD_RETRY_SECONDS"):
+        read(locate(server.url("a")))
+
+
+def test_a_server_that_never_answered_is_given_up_soon(pauses, monkeypatch):
+    monkeypatch.setattr(retry, "_reached", set())
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with pytest.raises(ConnectionError, match="Check the address"):
+            read(locate(f"http://127.0.0.1:{deaf.getsockname()[1]}/a"))
+    assert len(pauses) == retry.ATTEMPTS - 1
+
+
+def test_a_redirect_is_remembered_until_it_expires_and_takes_no_credentials_away(server):
+    options = {"headers": {"Authorization": "sesame", "X-Token": "sesame"}, "cookies": {"id": "sesame"}}
+    with Server({"b": DATA}) as other:
+        server.redirects = {"first": "/second", "second": other.url("b?signature=1%2F")}
+        location = locate(server.url("first"), options=options)
+        assert [read(location) for _ in range(3)] == [DATA[5:20_005]] * 3
+        assert [(r.headers["x-token"], r.headers["cookie"]) for r in server.requests] == [
+            ("sesame", "id=sesame")
+        ] * 2
+        server.redirects["second"], other.statuses = other.url("b?signature=2"), [403]
+        assert read(location) == DATA[5:20_005]
+        assert [request.query for request in other.requests] == ["signature=1%2F"] * 4 + ["signature=2"]
+        assert "sesame" not in repr(other.requests)
+
+
+def test_a_cookie_follows_its_redirect(server):
+    server.statuses = [(302, {"Location": "/a", "Set-Cookie": "id=7; Path=/"})]
+    assert read(locate(server.url("login"))) == DATA[5:20_005]
+    assert server.requests[-1].headers["cookie"] == "id=7"
+
+
+@pytest.mark.parametrize("target", ["/a", "file:///a"])
+def test_a_redirect_that_leads_nowhere_is_refused(server, target):
+    server.redirects = {"a": target}
+    with pytest.raises(OSError, match=r"refused.*redirects"):
+        read(locate(server.url("a")))
+
+
+def test_options_reach_the_server(server):
+    basic = "Basic " + base64.b64encode(b"me:p@ss").decode()
+    read(locate(server.url("a").replace("//", "//me:p%40ss@")))
+    read(
+        locate(
+            server.url("a?x=1"), options={"params": {"y": "2"}, "client_kwargs": {"headers": {"X-A": "b"}}}
+        )
+    )
+    first, second = server.requests
+    assert (first.headers["authorization"], second.query, second.headers["x-a"]) == (basic, "x=1&y=2", "b")
+    with pytest.raises(OSError, match="line break"):
+        read(locate(server.url("a"), options={"headers": {"X-A": "b\r\nX-B: c"}}))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_basic_auth(server):
+    read(locate(server.url("a"), options={"client_kwargs": {"auth": aiohttp.BasicAuth("me", "pw")}}))
+    assert server.requests[0].headers["authorization"] == "Basic bWU6cHc="
+
+
+def test_the_users_own_session_is_used(server):
+    async def get_client(**options):
+        return aiohttp.ClientSession(headers={"X-Session": "mine"}, **options)
+
+    with locate(server.url("a"), options={"get_client": get_client}).open() as file:
+        assert read_on(file) == DATA
+    assert {request.headers.get("x-session") for request in server.requests} == {"mine"}
+
+
+def test_proxies(server, monkeypatch, tmp_path):
+    context, authority = certificate(tmp_path)
+    with Server({"a": b"by proxy"}, writable=True) as proxy, Server({"a": DATA}, tls=context) as secure:
+        for name in ("http_proxy", "https_proxy"):
+            monkeypatch.setenv(name, proxy.url().replace("//", "//me:pw@"))
+        monkeypatch.setenv("no_proxy", "example.invalid")
+        location = locate(server.url("a"))
+        assert read(location, 0) == b"by proxy"
+        location.remove()
+        options = {"ssl": ssl.create_default_context(cafile=authority)}
+        assert read(locate(secure.url("a"), options=options)) == DATA[5:20_005]
+        assert [(r.method, r.headers["proxy-authorization"]) for r in proxy.requests] == [
+            (method, "Basic bWU6cHc=") for method in ("GET", "DELETE", "CONNECT")
+        ]
+        assert "proxy-authorization" not in secure.requests[0].headers
+        monkeypatch.setenv("no_proxy", "example.invalid,127.0.0.1")
+        assert read(locate(server.url("a"))) == DATA[5:20_005]
+
+
+def test_an_unknown_certificate_is_refused_at_once(tmp_path):
+    with Server({"a": DATA}, tls=certificate(tmp_path)[0]) as server:
+        with pytest.raises(OSError, match=r"refused.*CERTIFICATE_VERIFY_FAILED"):
+            read(locate(server.url("a")))
+        assert (server.connections, server.requests) == (1, [])
+
+
+def test_an_upload_has_a_length_and_its_url_as_given(server, tmp_path):
+    server.writable, query = True, "Credential=a%2Fb%3D&Signature=%7E%2B"
+    (tmp_path / "b").write_bytes(DATA)
+    location = locate(server.url(f"b?{query}"))
+    location.store.put(str(tmp_path / "b"), location)
+    (request,) = server.requests
+    assert (request.query, request.headers["content-length"]) == (query, str(len(DATA)))
+    assert server.files["b"] == DATA
+
+
+def test_a_stalled_upload_is_given_up(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(connections, "TIMEOUT_SECONDS", 0.02)
+    server.writable, server.latency, location = True, 2, locate(server.url("b"))
+    (tmp_path / "b").write_bytes(b"abc")
+    with pytest.raises(ConnectionError, match="stalled"):
+        location.store.put(str(tmp_path / "b"), location)
+
+
+def test_reading_in_order_starts_small_and_then_overlaps(server):
+    with locate(server.url("a")).open() as file:
+        start = read_on(file, stop=20_000)
+        assert server.sent < 2 * BLOCK
+        server.stalls = [len(DATA) - 3 * BLOCK * n for n in (1, 2, 3)]
+        middle = read_on(file, len(start), 1 << 20)
+        eventually(lambda: not server.stalls)
+        assert start + middle + read_on(file, len(start + middle)) == DATA
+    assert server.sent == len(DATA)
+
+
+def test_reads_that_jump_give_the_right_bytes(server):
+    rng, buffer, offset = random.Random(1), memoryview(bytearray(200_000)), 0
+    with locate(server.url("a")).open() as file:
+        for _ in range(150):
+            got = file.read_into(buffer[: rng.choice([1, 512, 200_000])], offset)
+            assert got and buffer[:got] == DATA[offset : offset + got]
+            offset = (offset + got + rng.choice([0] * 9 + [-900, 70_000, 900_000])) % len(DATA)
+
+
+def test_nothing_is_read_past_a_streams_stop(server):
+    with FileStream(locate(server.url("a")).open(), 5000, 900_000) as stream:
+        while stream.read_into(memoryview(bytearray(BLOCK))):
+            pass
+    assert server.sent == 895_000 + 1024
+
+
+def test_all_files_share_one_limit_on_memory(server, monkeypatch):
+    monkeypatch.setattr(prefetch, "PROCESS_BLOCKS", 12)
+    with contextlib.ExitStack() as stack:
+        files = [stack.enter_context(locate(server.url("a")).open()) for _ in range(6)]
+        taken = [read_on(file, stop=500_000) for file in files]
+        assert server.sent - sum(map(len, taken)) <= (12 + len(files)) * BLOCK
+        assert [start + read_on(file, len(start)) for file, start in zip(files, taken, strict=True)] == [
+            DATA
+        ] * 6
+
+
+def test_readers_may_take_every_thread_of_the_executor(server):
+    def whole(location):
+        everyone.wait(30)
+        with location.open() as file:
+            return read_on(file, stop=600_000)[:600_000] == DATA[:600_000]
+
+    everyone = threading.Barrier(IO_EXECUTOR.limit)
+    assert all(ordered_map(whole, [locate(server.url("a"))] * IO_EXECUTOR.limit, IO_EXECUTOR))
+
+
+def test_a_file_outlives_the_task_that_began_to_read_it(server):
+    with locate(server.url("a")).open() as file:
+        server.stalls = [2_000_000]
+        (start,) = ordered_map(lambda file: read_on(file, stop=500_000), [file], 1)
+        assert start + read_on(file, len(start)) == DATA
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("ranges", [True, False])
+def test_both_processes_read_on_after_a_fork(server, ranges):
+    server.ranges = ranges
+    with locate(server.url("a")).open() as file:
+        start = read_on(file, stop=500_000)
+        if (pid := os.fork()) == 0:
+            try:
+                os._exit(start + read_on(file, len(start)) != DATA)
+            finally:
+                os._exit(2)
+        assert os.waitpid(pid, 0)[1] == 0
+        assert start + read_on(file, len(start)) == DATA
+
+
+def test_blocks_of_two_versions_are_not_joined(server):
+    with locate(server.url("a")).open() as file:
+        start = read_on(file, stop=100_000)
+        server.add("a", DATA[::-1])
+        with pytest.raises(tfd.StaleIndexError):
+            read_on(file, len(start))
+
+
+def test_the_next_files_start_early_and_fail_in_their_turn(server):
+    paths = locate_all([*(server.add(name, name.encode() * 9000) for name in "bcd"), server.url("missing")])
+    with FileOpener(paths) as opener:
+        for path in paths[:3]:
+            with opener.open(path) as file:
+                assert read_on(file) == path.name.encode() * 9000
+            if path.name == "b":
+                assert {request.path for request in server.requests} == {"b"}
+            else:
+                eventually(lambda: server.sent == 3 * 9000)
+        with opener.open(paths[3]) as file, pytest.raises(FileNotFoundError):
+            read_on(file)
