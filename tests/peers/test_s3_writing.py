@@ -37,8 +37,12 @@ def test_shards_replace_an_older_set_or_leave_it_whole(bucket, tmp_path, monkeyp
     shards(bucket, 3)
     before = {key: bucket.get(key) for key in bucket.keys()}  # noqa: SIM118
     bucket.denied = "PUT d/t-00001-of-00002"
-    with pytest.raises(PermissionError):
+    with pytest.raises(PermissionError, match="is kept in"):
         shards(bucket, 2)
+    kept = [key for key in bucket.keys() if key.startswith("d/.")]  # noqa: SIM118
+    assert len(kept) == 2
+    for key in kept:
+        bucket.delete(key)
     assert {key: bucket.get(key) for key in bucket.keys()} == before  # noqa: SIM118
     bucket.denied = None
     assert shards(bucket, 2) == [bucket.url(f"d/t-0000{n}-of-00002.tfrecord") for n in range(2)]
