@@ -18,6 +18,7 @@ import numpy as np
 from tfd import _core
 from tfd._formats.sniff import INDEX_MAGIC
 from tfd._storage.atomic import AtomicFile
+from tfd._util.machine import memory_bytes
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
@@ -42,14 +43,10 @@ def replacement(path: str) -> AtomicFile:
     return AtomicFile(path)
 
 
-def _is_ours(fd: int, size: int) -> bool:
-    """Return whether a file is an index of ours, even a cut or damaged one."""
-    head = os.pread(fd, len(INDEX_MAGIC), 0)
-    return INDEX_MAGIC.startswith(head) or os.pread(fd, 8, max(0, size - 8)) == INDEX_MAGIC
-
-
-def _map(file: BinaryIO, size: int, body: int = 0, random: bool = False) -> tuple[_core.IndexMap, bool]:
+def _map(file: BinaryIO, size: int, body: int = 0) -> tuple[_core.IndexMap, bool]:
     """Map a file, or a temporary copy if its mount refuses, as some FUSE mounts do. True if it was copied."""
+    # Reading ahead warms an index quickly, but only churns the cache if the index cannot stay in it.
+    random = body > memory_bytes() // 4
     try:
         return _core.IndexMap(file.fileno(), size, body, random), False
     except OSError as error:
@@ -65,20 +62,24 @@ def _map(file: BinaryIO, size: int, body: int = 0, random: bool = False) -> tupl
 class Container:
     """An open container. Raises IndexFault if it is damaged, and ForeignFile if it is not ours."""
 
-    def __init__(self, path: str, random: bool = False) -> None:
+    def __init__(self, path: str) -> None:
         self.path = path
         if not stat.S_ISREG(mode := os.stat(path).st_mode):  # Opening a FIFO would wait for a writer.
             raise ForeignFile("it is a folder" if stat.S_ISDIR(mode) else "it is not a regular file")
         with open(path, "rb", buffering=0) as file:
             fd = file.fileno()
             self.size = os.fstat(fd).st_size
-            if not _is_ours(fd, self.size):
+            header = os.pread(fd, _HEADER.size, 0)
+            # A cut or damaged index is still ours if either of its ends says so.
+            if (
+                not INDEX_MAGIC.startswith(header[:8])
+                and os.pread(fd, 8, max(0, self.size - 8)) != INDEX_MAGIC
+            ):
                 raise ForeignFile("it is not a tfd index")
-            header = os.pread(fd, _HEADER.size, 0).ljust(_HEADER.size, b"\0")
-            _, version, count, table, body = _HEADER.unpack(header)
+            _, version, count, table, body = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
             if not body or self.size != body + 4 * -(-body // _core.INDEX_BLOCK) + len(INDEX_MAGIC):
                 raise _core.IndexFault("the index is not the size that its header gives")
-            self.map, _ = _map(file, self.size, body, random)
+            self.map, _ = _map(file, self.size, body)
         self.map.check(0, _HEADER.size)
         if version != VERSION:
             raise ForeignFile(f"it is an index of format {version}, from a newer release of tfd")

@@ -47,12 +47,16 @@ def unchanged_shards(index: Index, paths: dict[int, Location], strict: bool = Fa
     """
     rows, damaged = index.shards.tolist(), set(index.damaged_shards() if strict else ())
     locations, reread = list(paths.values()), len(paths) <= _ALWAYS_REREAD
+    infos = dict(zip(paths, stat_many(locations), strict=True))
+    changed = {shard for shard in damaged & paths.keys() if infos[shard].version != rows[shard][1]}
+    # Most shards are settled by size and version, and need neither a call nor a thread.
+    unsure = [
+        shard for shard, info in infos.items() if reread or not info.version or info[:2] != rows[shard][:2]
+    ]
 
-    def check(file: tuple[int, Location, FileInfo]) -> tuple[int, int] | None:
-        shard, path, info = file
-        if shard in damaged and info.version != rows[shard][1]:
-            return None
-        return (shard, info.version) if is_unchanged(path, rows[shard], reread, info) else None
+    def check(shard: int) -> bool:
+        return is_unchanged(paths[shard], rows[shard], reread, infos[shard])
 
-    files = zip(paths, locations, stat_many(locations), strict=True)
-    return dict(filter(None, ordered_map(check, files, executor_for(locations))))
+    verdicts = ordered_map(check, unsure, executor_for(locations) if unsure else 0)
+    changed.update(shard for shard, same in zip(unsure, verdicts, strict=True) if not same)
+    return {shard: info.version for shard, info in infos.items() if shard not in changed}

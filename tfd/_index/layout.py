@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -16,7 +15,6 @@ from tfd._index.container import Container
 from tfd._index.request import Request
 from tfd._storage.damage import Damage
 from tfd._util.checks import check_choice
-from tfd._util.machine import memory_bytes
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -82,8 +80,7 @@ class Index:
     """An open index file. Any method may raise IndexFault, since blocks are checked on first use."""
 
     def __init__(self, path: str) -> None:
-        # Reading ahead warms an index quickly, but only churns the cache if the index cannot stay in it.
-        self.file = Container(path, random=os.path.getsize(path) > memory_bytes() // 4)
+        self.file = Container(path)
         self.path = path
         self.names = self.file.array("paths", "u1").tobytes()
         self.shards = self.file.array("shards", SHARD).copy()

@@ -32,7 +32,7 @@ def short_digest(*parts: bytes) -> str:
 
 def cache_of(folder: str) -> str:
     """Return the folder in the cache that stands for a folder of data."""
-    return os.path.join(cache_folder(), "index", short_digest(os.fsencode(folder)), "")
+    return f"{cache_folder().rstrip('/')}/index/{short_digest(os.fsencode(folder))}/"
 
 
 def cached_copy(url: Location) -> str:
