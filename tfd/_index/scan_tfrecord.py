@@ -37,6 +37,7 @@ def scan(
     keep: Keep,
     cpus: int,
 ) -> Pieces:
+    """Return the rows and keys of the file in `window`, on up to `cpus` threads."""
     size = window.stream.size or 0
     stretches = min(cpus, size // _STRETCH_BYTES)
     try:
@@ -73,7 +74,7 @@ def _scan(
 def _scan_in_stretches(
     path: Location, size: int, key: str | None, progress: Progress, keep: Keep, count: int
 ) -> Pieces | None:
-    """Guess where records start, and scan between the guesses. None on a wrong guess, or damage.
+    """Guess where records start, and scan between the guesses. Returns None on a wrong guess or damage.
 
     The first stretch starts on a record, and each must end exactly on the next one's start, so success
     proves every guess.

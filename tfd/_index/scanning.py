@@ -1,4 +1,4 @@
-"""Scans shards, each to the Part that an index has of it."""
+"""Scans shards, and makes each one's `Part` of an index."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _log = logging.getLogger("tfd")
 
 
 def default_workers(location: Location) -> int:
-    """A thread for each CPU on a local disk, where more slow the build. Elsewhere most threads wait."""
+    """Return how many files to scan at once: one for each CPU on a local disk, and more where reads wait."""
     path = location.local_path
     while path and not os.path.exists(path):
         path = os.path.dirname(path) or "."  # A pattern is wherever its folder is.
@@ -48,6 +48,7 @@ def default_workers(location: Location) -> int:
 def scan_on_threads(
     request: Request, paths: list[Location], progress: Progress, journal: Journal
 ) -> dict[Location, Part]:
+    """Scan files in this process, and record each finished one in the journal."""
     workers = request.workers or default_workers(paths[0])
     cpus = min(workers, cpu_count()) // len(paths)
     threads = min(workers, len(paths), _core.descriptor_limit())  # Each scan holds a descriptor.
@@ -66,7 +67,7 @@ def scan_shard(
     keep: Callable[[NDArray[Any]], Piece] = np.asarray,
     cpus: int = 1,
 ) -> Part:
-    """`keep` takes over the arrays as they are made. By default they stay in memory, and the Part pickles."""
+    """Scan one shard. `keep` stores its arrays as they come: by default in memory, so the Part pickles."""
     _log.debug("scanning %s", path)
     if path.is_pipe():
         raise InputError(f"{path} is not a regular file, so it cannot be indexed. Save it to a file first.")
@@ -78,12 +79,12 @@ def scan_shard(
     damage: list[Damage] = []
     on_damage = damage.append if request.on_corrupt == "skip" else None
 
-    def scan(doubted: InflatedStream | None = None) -> tuple[Pieces, Stream]:
+    def scan(failed: InflatedStream | None = None) -> tuple[Pieces, Stream]:
         windows = Spool(keep)
         points = SeekPoints(lambda window: windows.add(np.frombuffer(window, np.uint8)))
         with open_window(path, request.format, seek_points=points) as window:
-            if doubted is not None:
-                stop_before_suspect(window, doubted)
+            if failed is not None:
+                stop_before_suspect(window, failed)
             if request.format == "tar":
                 pieces = scan_tar.scan(window, on_damage, progress)
             else:
@@ -96,7 +97,7 @@ def scan_shard(
     pieces, stream = scan()
     if isinstance(stream, InflatedStream):
         inflated = stream.inflated
-        # Nothing else vouches for a tar member's data, so what a failed check covers is left out.
+        # A tar member's data has no checksum of its own, so all that a failed check covers is left out.
         if request.format == "tar" and stream.suspect_from is not None:
             damage.clear()
             pieces, inflated = scan(stream)[0], stream.suspect_from

@@ -26,7 +26,7 @@ _NEXT_BYTES = 48 << 20
 _NEXT_FILES = 16
 
 # Left free before each block, so that the record cut by the last block's end is completed in place.
-_ROOM = 512 << 10
+_HEADROOM = 512 << 10
 
 # Reads (descriptor, offset, buffer), and examines the bytes while they are in its CPU's cache. Returns how
 # many it read, and what it found. Whatever stops it early is met again by the ordinary read that follows.
@@ -42,11 +42,11 @@ class _Block(NamedTuple):
 
 def _new_buffer(size: int) -> memoryview:
     """Allocate a block. Do so on the reader's thread, or each thread's malloc heap would keep freed ones."""
-    return np.empty(_ROOM + size, np.uint8).data
+    return np.empty(_HEADROOM + size, np.uint8).data
 
 
 def _fill(buffer: memoryview, stream: Stream, size: int = 0, finding: Any = None) -> _Block:
-    while _ROOM + size < len(buffer) and (got := stream.read_into(buffer[_ROOM + size :])):
+    while _HEADROOM + size < len(buffer) and (got := stream.read_into(buffer[_HEADROOM + size :])):
         size += got
     return _Block(buffer, size, stream.failure, finding)
 
@@ -74,8 +74,8 @@ def _stored_blocks(
 ) -> Generator[_Block, None, None]:
     def read(part: tuple[int, memoryview]) -> _Block:
         offset, buffer = part
-        size, finding = examine(file.fileno(), offset, buffer[_ROOM:]) if examine else (0, None)
-        return _fill(buffer, FileStream(file, offset + size, offset + len(buffer) - _ROOM), size, finding)
+        size, finding = examine(file.fileno(), offset, buffer[_HEADROOM:]) if examine else (0, None)
+        return _fill(buffer, FileStream(file, offset + size, offset + len(buffer) - _HEADROOM), size, finding)
 
     parts = ((at, _new_buffer(min(BLOCK_BYTES, end - at))) for at in range(start, end + 1, BLOCK_BYTES))
     return ordered_map(read, parts, threads, ahead=threads + 1)
@@ -112,12 +112,12 @@ class _AheadWindow(Window):
             have += block.size
             if block.size < BLOCK_BYTES:
                 self.ended, self.failure = True, block.failure
-        if len(blocks) == 1 and len(self.data) <= _ROOM:
-            buffer, start = blocks[0].buffer, _ROOM - len(self.data)
-            buffer[start:_ROOM] = self.data
+        if len(blocks) == 1 and len(self.data) <= _HEADROOM:
+            buffer, start = blocks[0].buffer, _HEADROOM - len(self.data)
+            buffer[start:_HEADROOM] = self.data
             self.data = buffer[start : start + have]
         elif blocks:
-            parts = [self.data, *(block.buffer[_ROOM : _ROOM + block.size] for block in blocks)]
+            parts = [self.data, *(block.buffer[_HEADROOM : _HEADROOM + block.size] for block in blocks)]
             self.data = np.concatenate([np.frombuffer(part, np.uint8) for part in parts]).data
         return have >= size
 

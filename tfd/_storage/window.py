@@ -101,7 +101,7 @@ class Window(Closing):
         self.failure: Damage | None = None
 
     def need(self, size: int, ahead: int = CHUNK_BYTES) -> bool:
-        """Have at least `size` bytes, reading up to `ahead` more. False if the stream ends first."""
+        """Fill `data` to `size` bytes, and up to `ahead` more. Returns False if the stream ends first."""
         have = len(self.data)
         if have >= size or self.ended:
             return have >= size
@@ -109,11 +109,11 @@ class Window(Closing):
             if not self.need(_UNPROVEN_BYTES, ahead=0):
                 return False
             have = len(self.data)
-        room = max(size, have + ahead)
+        capacity = max(size, have + ahead)
         if self.stream.size is not None:
-            room = min(room, max(have, self.stream.size - self.offset) + 1)
+            capacity = min(capacity, max(have, self.stream.size - self.offset) + 1)
         try:
-            buffer = np.empty(room, np.uint8).data
+            buffer = np.empty(capacity, np.uint8).data
         except MemoryError:
             raise out_of_memory(self.path, self.offset, size) from None
         buffer[:have] = self.data
@@ -128,7 +128,7 @@ class Window(Closing):
         return have >= size
 
     def next_finding(self) -> tuple[int, Any] | None:
-        """Take the next of what the threads that read ahead have found: its block's offset, and itself."""
+        """Return the offset of the next block that was examined while reading ahead, and the result."""
         return None
 
     def advance(self, size: int) -> None:
@@ -136,7 +136,7 @@ class Window(Closing):
         self.offset += size
 
     def skip(self, size: int) -> bool:
-        """`advance`, also beyond what has been read. False if the stream ends first."""
+        """Advance, even beyond what has been read. Returns False if the stream ends first."""
         beyond = size - len(self.data)
         self.advance(min(size, len(self.data)))
         if beyond <= 0:
