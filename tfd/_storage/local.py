@@ -63,6 +63,15 @@ class LocalStore(Store):
     def open(self, location: Location) -> File:
         return LocalFile(location.path)
 
+    def read_ranges(self, location: Location, ranges: Sequence[tuple[int, int]]) -> Sequence[bytes]:
+        descriptor = os.open(location.path, os.O_RDONLY)  # A LocalFile costs more than the reads do.
+        try:
+            return [os.pread(descriptor, size, offset) for offset, size in ranges]
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, location.path) from None
+        finally:
+            os.close(descriptor)
+
     def stat(self, location: Location) -> FileInfo:
         status = os.stat(location.path)
         return FileInfo(status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns)

@@ -140,6 +140,11 @@ class Store(Protocol):
 
     def open(self, location: Location) -> File: ...
 
+    def read_ranges(self, location: Location, ranges: Sequence[tuple[int, int]]) -> Sequence[bytes]:
+        """Read a few small ranges, each an offset and a size, of a file that is not open."""
+        with self.open(location) as file:
+            return [file.read_at(offset, size) for offset, size in ranges]
+
     def stat(self, location: Location) -> FileInfo: ...
 
     def kind(self, location: Location) -> str | None:
