@@ -16,12 +16,18 @@ _END_BYTES = 32 << 10
 _ALWAYS_REREAD = 32
 
 
+def _ends(size: int) -> list[tuple[int, int]]:
+    """Return the offset and size of a file's head and tail, which in a small file are one."""
+    return [(0, size)] if size <= _END_BYTES else [(0, _END_BYTES), (size - _END_BYTES, _END_BYTES)]
+
+
+def _checksums(ends: Sequence[bytes]) -> int:
+    return _core.crc32c(ends[0]) << 32 | _core.crc32c(ends[-1])
+
+
 def fingerprint(file: File) -> int:
     """Return the CRCs of a file's head and tail, side by side."""
-    size = file.size or 0
-    head = file.read_at(0, min(size, _END_BYTES))
-    tail = head if size <= _END_BYTES else file.read_at(size - _END_BYTES, _END_BYTES)
-    return _core.crc32c(head) << 32 | _core.crc32c(tail)
+    return _checksums([file.read_at(offset, size) for offset, size in _ends(file.size or 0)])
 
 
 def is_unchanged(path: Location, shard: Sequence[Any], reread: bool, info: FileInfo | None = None) -> bool:
@@ -35,8 +41,7 @@ def is_unchanged(path: Location, shard: Sequence[Any], reread: bool, info: FileI
         return False
     if info.version == shard[1] and (info.version != 0 if path.store.exact_versions else not reread):
         return True
-    with path.open() as file:
-        return bool(fingerprint(file) == shard[2])
+    return bool(_checksums(path.store.read_ranges(path, _ends(info.size))) == shard[2])
 
 
 def unchanged_shards(index: Index, paths: dict[int, Location], strict: bool = False) -> dict[int, int]:
