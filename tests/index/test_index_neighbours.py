@@ -213,3 +213,18 @@ def test_an_index_prebuilt_for_another_key_serves_a_dataset_by_position(tmp_path
             reader.key(0)
     assert tfd.Dataset(tmp_path, key="id", build="never").key(0) == "i"
     assert len(os.listdir(tmp_path)) == 2
+
+
+def test_a_build_starts_again_if_a_rival_removes_its_temporary_file(tmp_path, monkeypatch):
+    _, keys = write_shards(tmp_path)
+    replace = os.replace
+
+    def remove_first(source, target):
+        monkeypatch.setattr(os, "replace", replace)
+        os.remove(source)
+        replace(source, target)
+
+    monkeypatch.setattr("tfd._index.opening.is_local_disk", lambda path: True)
+    monkeypatch.setattr(os, "replace", remove_first)
+    assert_holds(TFRecordRandomAccess(tmp_path), keys)
+    assert os.replace is replace

@@ -145,20 +145,15 @@ def relatives(request: Request) -> Sequence[tuple[str, str | None]]:
     return indexes_near(request, {start + _stem(path) for path in request.texts for start in ("", "_")})
 
 
-def covered_paths(names: bytes, folder: str | None, request: Request) -> list[str]:
-    """Return the files of one of the `relatives`, from the names that it stores."""
-    decoded = os.fsdecode(names).split("\0")[:-1]
-    # An index lies beside its first file, whose name tells how far up its root is.
-    root = folder.rsplit("/", decoded[0].count("/") + 1)[0] + "/" if folder else request.root
-    return [root + name for name in decoded]
-
-
 def open_each(request: Request, found: Iterable[tuple[str, str | None]]) -> Iterator[tuple[Index, list[str]]]:
     """Yield those of these `relatives` that are readable and of the request's format, each with its files."""
     for path, folder in found:
         with contextlib.suppress(OSError, ForeignFile, _core.IndexFault):
             if (index := Index(path)).format == request.format:
-                yield index, covered_paths(index.names, folder, request)
+                stored = os.fsdecode(index.names).split("\0")[:-1]
+                # An index lies beside its first file, whose name tells how far up its root is.
+                root = folder.rsplit("/", stored[0].count("/") + 1)[0] + "/" if folder else request.root
+                yield index, [root + name for name in stored]
 
 
 def companion_stem(index_path: str) -> str:

@@ -94,7 +94,7 @@ def _by_folder(shards: _Shards) -> list[_Shards]:
 
 def _runs(numbers: set[int], total: int) -> Iterator[tuple[int, int]]:
     """Yield each gap's first number and length. Numbers start at 0, or at 1 if the last one is `total`."""
-    if max(numbers) <= total:
+    if max(numbers) <= total and (len(numbers) < total or {0, total} <= numbers):
         bounds = (0, total + 1) if total in numbers else (-1, total)
         for before, after in itertools.pairwise(sorted({*numbers, *bounds})):
             if after - before > 1:

@@ -108,10 +108,8 @@ def indexed_extents(source: Location, format: Format) -> Extents | None:
     with contextlib.suppress(_core.IndexFault):
         if index := existing_index(request, []):
             return Extents.of(index.part(0), prefix)
-    for path, folder in naming.relatives(request):
-        with contextlib.suppress(OSError, ForeignFile, _core.IndexFault):
-            index = Index(path)
-            covered = naming.covered_paths(index.names, folder, request)
-            if index.format == request.format and source.text in covered:
+    for index, covered in naming.open_each(request, naming.relatives(request)):
+        with contextlib.suppress(_core.IndexFault):
+            if source.text in covered:
                 return Extents.of(index.part(covered.index(source.text)), prefix)
     return None

@@ -135,7 +135,7 @@ def _verify(request: Request, report: Report, progress: Progress) -> None:
         except (Error, OSError) as error:
             message = getattr(error, "strerror", None) or str(error).removeprefix(path.text).lstrip(" ,:")
             return 0, 0, [Problem(str(path), getattr(error, "offset", None), None, message)]
-        return len(section(part, prefix + "rows")), part.shard[0], problems
+        return len(section(part, prefix + "rows")), part.shard.size, problems
 
     for records, size, problems in ordered_map(check, range(count), threads, 4 * threads):
         report.records += records
@@ -157,7 +157,7 @@ def _problems_of(path: Location, found: Part, indexed: Part | None, prefix: str)
     gone, added = old.missing_from(new), new.missing_from(old)
     for region in damage:
         hit = old.within(region.offset, region.size)
-        if region.offset + region.size >= found.shard[3]:
+        if region.offset + region.size >= found.shard.inflated:
             hit |= old.stops > region.offset  # It runs to the file's end, which may have been further on.
         yield Problem.of(region, old.keys(hit))
         gone &= ~np.isin(old.rows, old.rows[hit])
@@ -176,7 +176,7 @@ def _problems_of(path: Location, found: Part, indexed: Part | None, prefix: str)
 
 
 def _same_bytes(found: Part, indexed: Part, prefix: str) -> bool:
-    same_ends = (found.shard[0], found.shard[2]) == (indexed.shard[0], indexed.shard[2])
+    same_ends = (found.shard.size, found.shard.fingerprint) == (indexed.shard.size, indexed.shard.fingerprint)
     return same_ends and all(
         np.array_equal(section(found, name), section(indexed, name)) for name in ("checks", prefix + "keys")
     )
@@ -200,7 +200,7 @@ def warn_of_zeros(path: Location, offset: int, count: int) -> None:
 def _tar_damage(path: Location, found: Part, prefix: str, known: list[Damage]) -> list[Damage]:
     """Warn of possible losses, and return the damage in sparse members, which a header scan misses."""
     notes = section(found, "notes")
-    if not found.shard[3] and not known:
+    if not found.shard.inflated and not known:
         warn_empty(path)
     elif (notes["topic"] == b"unterminated").any():
         warn_unterminated(path)
