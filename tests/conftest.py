@@ -13,10 +13,14 @@ from tfd.cli import main
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     NO_GCE_CHECK="true",
+    GCSFS_NO_TELEMETRY="1",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",  # Otherwise gcsfs asks for each bucket's type, over gRPC.
     RAY_USAGE_STATS_ENABLED="0",
     TFDS_DISABLE_GCS="1",
     HF_HUB_OFFLINE="1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_IMPLICIT_TOKEN="1",
+    HF_HUB_DISABLE_XET="1",
     DO_NOT_TRACK="1",
 )
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
