@@ -1,6 +1,7 @@
 """Fixtures for every test, and an environment that keeps peers off the network."""
 
 import os
+import socket
 from typing import NamedTuple
 
 import pytest
@@ -32,6 +33,22 @@ def cache_dir(tmp_path_factory, monkeypatch):
     path = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("TFD_CACHE_DIR", str(path))
     return path
+
+
+@pytest.fixture
+def loopback_only(monkeypatch):
+    """Fails a test whose client library turns to any host but this one, before it can connect."""
+    resolve, others = socket.getaddrinfo, []
+
+    def checked(host, *arguments, **options):
+        if host not in ("127.0.0.1", "localhost"):
+            others.append(host)
+            raise ValueError(f"{host} is not loopback")
+        return resolve("127.0.0.1", *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", checked)
+    yield
+    assert not others
 
 
 @pytest.fixture(scope="session")

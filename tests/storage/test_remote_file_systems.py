@@ -1,11 +1,17 @@
 """File systems that tfd knows only by fsspec's common interface, with the failures that gcsfs raises."""
 
+import contextlib
+import io
+import pickle
 import random
+import tarfile
+import zipfile
 
 import pytest
 
 import tfd
-from tests.support.remote import framed, noise
+from tests.support.remote import KEYS, SPEC, framed, keys_of, noise, shard
+from tests.support.servers import Server
 from tfd._storage.locate import locate
 from tfd._storage.remote import retry
 
@@ -63,7 +69,7 @@ def drops_after(limit):
     return fault
 
 
-def test_a_sound_read_is_one_request_and_an_empty_one_none():
+def test_a_clean_read_is_one_request_and_an_empty_one_none():
     fs = Bucket(DATA)
     assert (fs.read(5, 0), fs.read(5, 900_000)) == (b"", DATA[5:900_005])
     assert fs.asked == [(5, 900_005)]
@@ -123,3 +129,84 @@ def test_failures_are_told_apart_and_pauses_grow(pauses, error, kind, tries):
         fs.read(0, len(DATA))
     assert (type(caught.value), len(fs.asked), len(pauses)) == (kind, tries, tries - 1)
     assert all(0.5 <= pause / (retry.FIRST_PAUSE * 2**n) <= 1 for n, pause in enumerate(pauses))
+
+
+def pack(path, members):
+    """Write a zip or tar archive, by its suffix."""
+    if path.suffix == ".zip":
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, data in members.items():
+                archive.writestr(name, data)
+    else:
+        with tarfile.open(path, "w") as archive:
+            for name, data in members.items():
+                member = tarfile.TarInfo(name)
+                member.size = len(data)
+                archive.addfile(member, io.BytesIO(data))
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+@pytest.mark.parametrize("name", ["d/s-{0..1}.tfrec", "d/*.tfrec", "d", "**/*.tfrec"])
+def test_members_of_an_archive_are_read(tmp_path, monkeypatch, kind, name):
+    monkeypatch.chdir(tmp_path)
+    pack(tmp_path / f"k.{kind}", {"d/s-0.tfrec": shard(KEYS[:25]), "d/s-1.tfrec": shard(KEYS[25:])})
+    url = f"{kind}://{name}::k.{kind}"
+    dataset = pickle.loads(pickle.dumps(tfd.Dataset(url, SPEC)))
+    assert keys_of([dataset.get_batch(range(0, 40, 2))]) == KEYS[::2]
+    assert keys_of(tfd.read_tfrecords(url, features=SPEC)) == KEYS
+
+
+@pytest.mark.parametrize("name", ["a.tfrec", "*.tfrec", ""])
+def test_a_replaced_archive_is_indexed_again(tmp_path, name):
+    for keys in (KEYS, KEYS[::-1]):
+        pack(tmp_path / "k.tar", {"a.tfrec": shard(keys)})
+        assert tfd.TFRecordRandomAccess(f"tar://{name}::{tmp_path}/k.tar").get_keys() == keys
+
+
+def test_an_archive_on_a_server_keeps_its_signature_out_of_names(tmp_path):
+    pack(tmp_path / "k.zip", {"a.tfrec": shard()})
+    with Server() as server:
+        server.add("k.zip", (tmp_path / "k.zip").read_bytes())
+        url = f"zip://a.tfrec::{server.url('k.zip')}?sig=hunter2"
+        assert len(tfd.Dataset(url)) == len(KEYS)
+        assert locate(url).text == f"zip::{server.url('k.zip')}!/a.tfrec"
+
+
+def test_a_missing_archive_or_member_is_named(tmp_path):
+    pack(tmp_path / "k.zip", {"a.tfrec": shard()})
+    for member, archive, missing in [("a.tfrec", "x.zip", "x.zip"), ("b.tfrec", "k.zip", "b.tfrec")]:
+        with pytest.raises(FileNotFoundError, match=missing):
+            tfd.Dataset(f"zip://{member}::{tmp_path / archive}")
+
+
+@pytest.mark.parametrize("host", ["", "localhost"])
+@pytest.mark.parametrize("folder", ["a b", "a%20b"])
+@pytest.mark.parametrize("name", ["s-0.tfrecord", "*.tfrecord"])
+def test_a_file_url_may_have_a_host_and_escapes(tmp_path, host, folder, name):
+    (tmp_path / folder).mkdir()
+    (tmp_path / folder / "s-0.tfrecord").write_bytes(shard())
+    assert len(tfd.Dataset(f"file://{host}{tmp_path}/a%20b/{name}")) == len(KEYS)
+
+
+@pytest.mark.parametrize("name", ["d/", "d/*.tfrecord"])
+def test_a_page_may_link_to_files_with_a_leading_dot(name):
+    links = ["./", "../", "./a.tfrecord", "./b.tfrecord", "b.tfrecord", "./.c.tfrecord"]
+    with Server() as server:
+        server.add("d/", "".join(f'<a href="{link}">x</a>' for link in links).encode())
+        server.add("d/a.tfrecord", shard(KEYS[:25]))
+        server.add("d/b.tfrecord", shard(KEYS[25:]))
+        assert keys_of(tfd.read_tfrecords(server.url(name), features=SPEC)) == KEYS
+
+
+@pytest.mark.parametrize("status", [400, 403, 404, 503])
+def test_only_a_refusal_makes_an_optional_file_absent(monkeypatch, status):
+    def fault(start, end):
+        raise HttpError(status)
+
+    monkeypatch.setenv("TFD_RETRY_SECONDS", "0")
+    location = locate("b/a.tfrecord", fs=Bucket(DATA, fault))
+    found = None
+    outcome = pytest.raises(ConnectionError) if status == 503 else contextlib.nullcontext()
+    with outcome, location.optional(), location.open() as file:
+        found = file.read_at(0, 5)
+    assert found is None

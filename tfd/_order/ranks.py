@@ -35,8 +35,8 @@ def _from_environment() -> tuple[int, int] | None:
         return None
     if not (rank and size and rank.isdecimal() and size.isdecimal()):
         raise InputError(
-            f"RANK={rank!r} and WORLD_SIZE={size!r} do not place this process. Set both, or pass rank= and "
-            "world_size=."
+            f"RANK={rank!r} and WORLD_SIZE={size!r} do not give this process a rank. Set both, or pass "
+            "rank= and world_size=."
         )
     return int(rank), int(size)
 

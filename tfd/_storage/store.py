@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 import threading
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -274,6 +274,22 @@ class Location:
     def is_local_file(self) -> bool:
         """Return whether this is a regular file that can be read without a request."""
         return self.store.is_mounted and self.is_file()
+
+    @contextlib.contextmanager
+    def optional(self) -> Iterator[None]:
+        """Leave a `with` block quietly if this file, which the reader can do without, seems to be absent.
+
+        S3 answers 403 for a missing key when the caller may not list the bucket, and some servers answer 400.
+        A server that fails or cannot be reached is still an error.
+        """
+        try:
+            yield
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError as error:
+            is_refusal = isinstance(error, PermissionError) or type(error) is OSError
+            if self.store.is_mounted or not is_refusal:
+                raise
 
     def is_same_file(self, other: Location) -> bool:
         """Return whether both name one file, perhaps through a link."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import glob
+import os
 import re
 import urllib.parse
 from collections.abc import Iterator, Mapping
@@ -38,6 +40,28 @@ def is_http(text: str) -> bool:
 def is_chained(text: str) -> bool:
     """Return whether a URL names one file system on top of another, as `simplecache::s3://b/key` does."""
     return re.match(r"\w+::", text) is not None
+
+
+def file_url_path(url: str) -> str:
+    """Return the path in a `file://` URL. A `%` starts an escape, unless a name with that sign exists."""
+    path = re.sub(r"(?i)^file://(localhost(?=/))?", "", url)
+    literal = re.match(r".*%[^/]*", path, re.DOTALL)
+    return (
+        urllib.parse.unquote(path, errors="surrogateescape") if literal and not _exists(literal[0]) else path
+    )
+
+
+def _exists(pattern: str) -> bool:
+    return os.path.lexists(pattern) or any(glob.iglob(re.sub(r"\{.*\}|@\d+", "*", pattern)))
+
+
+def split_archive(url: str) -> tuple[str, str, str] | None:
+    """Split `zip://member::archive`, or `zip::archive!/member`, into its protocol, archive and member."""
+    if found := re.fullmatch(r"(zip|tar|libarchive)://(.*?)::(.+)", url, re.DOTALL):
+        return found[1], found[3], found[2].lstrip("/")
+    if found := re.fullmatch(r"(zip|tar|libarchive)::(.+)!/(.*)", url, re.DOTALL):
+        return found[1], found[2], found[3]
+    return None
 
 
 def protocol_of(url: str) -> str:

@@ -8,8 +8,8 @@ import hashlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from tfd._storage.remote.retry import changed, retrying
-from tfd._storage.store import File, FileInfo, Location
+from tfd._storage.remote.retry import changed, retrying, status_of
+from tfd._storage.store import File, FileInfo, Location, count_io
 from tfd.errors import InputError
 
 if TYPE_CHECKING:
@@ -19,27 +19,27 @@ _FIRST_BLOCK = 64 << 10
 _LARGEST_BLOCK = 16 << 20
 _SMALLEST_PIECE = 64 << 10
 
-# What the file systems call a version, best first.
+# What the file systems call a version, best first. On GCS the etag also changes with the metadata.
 _VERSIONS = (
+    "generation",
     "ETag",
     "etag",
-    "generation",
     "blob_id",
+    "xet_hash",
     "md5Hash",
     "LastModified",
     "last_modified",
     "mtime",
+    "modify",
     "created",
 )
 
 
 def version_of(version: object) -> int:
     """Hash an ETag or the like to a number, which is 0 only for None."""
-    return (
-        0
-        if version is None
-        else int.from_bytes(hashlib.blake2b(str(version).encode(), digest_size=7).digest(), "big") | 1
-    )
+    if version is None:
+        return 0
+    return int.from_bytes(hashlib.blake2b(str(version).encode(), digest_size=7).digest(), "big") | 1
 
 
 def info_of(info: Mapping[str, Any]) -> FileInfo:
@@ -50,22 +50,20 @@ def info_of(info: Mapping[str, Any]) -> FileInfo:
 
 
 class ObjectFile(File):
-    """Opening asks the server nothing. `read_at` is one ranged request; `read_into` reads ahead."""
+    """A file that fsspec reads. Opening makes no request, `read_at` one, and `read_into` reads ahead."""
 
     def __init__(self, store: FsspecStore, location: Location) -> None:
         self.path, self._store, self._location = location.text, store, location
         self._start, self._block = 0, memoryview(b"")
 
-    def _stat_once(self, fs: Any) -> FileInfo:
-        inner = self._store.inner(self._location)
-        fs.invalidate_cache(inner)
-        info = fs.info(inner)
-        if info["type"] == "directory":
-            raise IsADirectoryError(errno.EISDIR, "Is a folder", str(self.path))
-        return info_of(info)
+    def _stat_once(self) -> FileInfo:
+        entry = self._store.attempt(self._location, functools.partial(self._store.describe, self._location))
+        if entry["type"] == "directory":
+            raise IsADirectoryError(errno.EISDIR, "Is a folder", self.path)
+        return self._store.file_info(entry)
 
     def _stat(self) -> FileInfo:
-        return retrying(self._location, functools.partial(self._stat_once, self._store.fs))
+        return retrying(self._location, self._stat_once)
 
     @functools.cached_property
     def _info(self) -> FileInfo:
@@ -79,23 +77,29 @@ class ObjectFile(File):
     def version(self) -> int:  # type: ignore[override]
         return self._info.version
 
-    def _fetch(self, fs: Any, offset: int, size: int) -> bytes:
+    def _fetch(self, offset: int, size: int) -> bytes:
+        """Request one range, once."""
+
+        def request(fs: Any, path: str) -> bytes:
+            return bytes(fs.cat_file(path, start=offset, end=offset + size, **self._store.read_options))
+
+        count_io(1, 0)
         try:
-            data = bytes(fs.cat_file(self._store.inner(self._location), start=offset, end=offset + size))
+            data = self._store.attempt(self._location, request)
         except Exception as error:
-            past_end = getattr(error, "errno", None) == errno.EINVAL or "range" in str(error).lower()
-            if past_end and offset >= self._stat_once(fs).size:
+            past_end = getattr(error, "errno", None) == errno.EINVAL or status_of(error) == 416
+            if past_end and offset >= self._stat_once().size:
                 return b""
             raise
+        count_io(0, len(data))
         if len(data) <= size:
             return data
-        if len(data) != self._stat_once(fs).size:
+        if len(data) != self._stat_once().size:
             raise InputError(f"{self.path}: the server sent {len(data)} bytes when asked for {size}.")
         return data[offset : offset + size]  # It ignored the range.
 
     def read_at(self, offset: int, size: int) -> bytes:
-        """fsspec gives nothing of a request that fails. So the rest then comes in pieces, which are kept."""
-        fs = self._store.fs
+        """Read a range. fsspec drops all of a failed request, so after one the rest comes in pieces."""
         pieces: list[bytes] = []
         done, step, before = 0, size, None
 
@@ -103,10 +107,10 @@ class ObjectFile(File):
             nonlocal done, step, before
             while done < size:  # Never an empty range, which a server would take for the whole file.
                 if step < size and before is None:
-                    before = self._stat_once(fs)
+                    before = self._stat_once()
                 wanted = min(step, size - done)
                 try:
-                    pieces.append(self._fetch(fs, offset + done, wanted))
+                    pieces.append(self._fetch(offset + done, wanted))
                 except Exception:
                     step = max(step // 4, _SMALLEST_PIECE)
                     raise
@@ -119,16 +123,16 @@ class ObjectFile(File):
             raise changed(self._location)
         return b"".join(pieces)
 
-    def _confirm(self) -> None:
-        """See that the file is still the same, or a stream could be made of two versions of it."""
+    def _check_unchanged(self) -> None:
+        """Raise if the file has changed, so that a stream never mixes two versions of it."""
         if self._stat() != self._info:
             raise changed(self._location)
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
         start, block = self._start, self._block
         if not start <= offset < start + len(block):
-            onward = 0 <= offset - start - len(block) <= len(block)
-            ahead = min(_LARGEST_BLOCK, 8 * len(block)) if onward else 0
+            in_order = 0 <= offset - start - len(block) <= len(block)
+            ahead = min(_LARGEST_BLOCK, 8 * len(block)) if in_order else 0
             size = min(max(len(buffer), ahead, _FIRST_BLOCK), 4 * _LARGEST_BLOCK, self.size - offset)
             if size <= 0:
                 return 0
@@ -136,7 +140,7 @@ class ObjectFile(File):
             if len(block) < size:
                 raise changed(self._location)
             if offset:
-                self._confirm()
+                self._check_unchanged()
             self._start, self._block = start, block
         part = block[offset - start : offset - start + len(buffer)]
         buffer[: len(part)] = part

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import fnmatch
 import functools
+import inspect
 import os
 import pickle
+import posixpath
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,7 +18,16 @@ from typing import Any, TypeVar
 from tfd._storage.remote.http import HttpFile
 from tfd._storage.remote.links import Links, links_for
 from tfd._storage.remote.objects import ObjectFile, info_of
-from tfd._storage.remote.retry import repeat_failed_parts, retrying
+from tfd._storage.remote.retry import repeat_failed_parts, retrying, status_of
+from tfd._storage.remote.sessions import (
+    CONNECTED,
+    exclusive,
+    has_connection,
+    layers_of,
+    protocols_of,
+    session_of,
+    standard_errors,
+)
 from tfd._storage.store import (
     IO_EXECUTOR,
     WILDCARD,
@@ -27,7 +39,7 @@ from tfd._storage.store import (
     is_hidden,
     temp_name,
 )
-from tfd._storage.urls import is_chained, protocol_of, scrub, split_query
+from tfd._storage.urls import is_chained, path_of, protocol_of, redacted_chain, scrub, server_of, split_query
 from tfd._util.fork import leave_to_parent, reset_after_fork
 from tfd._util.imports import MissingExtra, require_extra
 from tfd._util.threads import Executor
@@ -38,6 +50,8 @@ _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "
 _PACKAGES |= {"http": "aiohttp", "https": "aiohttp", "az": "adlfs", "abfs": "adlfs", "sftp": "paramiko"}
 # These have no real folders, and show an upload only once it is whole.
 _OBJECT_STORES = {"s3", "gs", "gcs", "az", "abfs", "oss", "hf", "http", "https"}
+# The argument of `put_file`, and its value, with which the service itself refuses to replace a file.
+_ONLY_IF_ABSENT = {"s3": ("mode", "create"), "gs": ("mode", "create"), "abfs": ("overwrite", False)}
 
 
 class _InlineExecutor(ThreadPoolExecutor):
@@ -49,20 +63,37 @@ class _InlineExecutor(ThreadPoolExecutor):
         return future
 
 
+def _is_inherited(fs: Any) -> bool:
+    """Return whether the event loop of a file system is that of a parent process."""
+    try:
+        getattr(fs, "loop", None)
+    except RuntimeError:  # fsspec's answer after a fork.
+        return True
+    return False
+
+
+def _remade(fs: Any) -> Any:
+    """Make a file system again from its arguments. fsspec's cache may answer with one of this process."""
+    if has_connection(fs):  # A private key does not pickle.
+        return type(fs)(*fs.storage_args, **fs.storage_options)
+    return pickle.loads(pickle.dumps(fs))
+
+
 class FsspecStore(Store):
     """The user's file system, or the one that fsspec makes for `url`. Each process has its own."""
 
     is_mounted = False
     can_list = True
-    exact_versions = True
     request_bytes = 512 << 10
+    read_options: Mapping[str, Any] = {}  # For `cat_file`.
 
     def __init__(self, url: str, fs: Any = None, options: Mapping[str, Any] | None = None) -> None:
         self._url, self._given, self._options = url, fs, dict(options or {})
         self.is_default = fs is None and not options
         self._lock = threading.RLock()
-        # The user's file system may have been made in a parent process.
-        self._fs = fs if vars(fs or self).get("_pid", os.getpid()) == os.getpid() else None
+        # The user's file system may have been made in a parent process, and a connection does not tell.
+        self._fs = None if fs is None or has_connection(fs) or _is_inherited(fs) else fs
+        self._must_reconnect = False
         self._links: Links | None = None
         reset_after_fork(self, FsspecStore._leave_connections)
 
@@ -77,9 +108,17 @@ class FsspecStore(Store):
     def fs(self) -> Any:
         with self._lock:
             if self._fs is None:
-                # An fsspec file system pickles as its arguments, so the copy has connections of its own.
-                self._fs = self._make_fs() if self._given is None else pickle.loads(pickle.dumps(self._given))
+                self._fs = self._connected()
             return self._fs
+
+    def _connected(self) -> Any:
+        try:
+            with standard_errors():
+                return self._make_fs() if self._given is None else _remade(self._given)
+        except PermissionError as error:
+            detail = self._scrub(str(error), self._url)
+        problem = f"Access denied ({detail}). Check the credentials, for example in storage_options"
+        raise PermissionError(errno.EACCES, problem, redacted_chain(self._url))
 
     def fs_options(self) -> dict[str, Any]:
         """Return the arguments to make the file system with."""
@@ -97,7 +136,7 @@ class FsspecStore(Store):
                 **options.get("config_kwargs", {}),
             }
         try:
-            return core.url_to_fs(self._url, **options)[0]
+            return core.url_to_fs(server_of(self._url) if protocol in CONNECTED else self._url, **options)[0]
         except ImportError as error:
             if not package:
                 raise
@@ -106,25 +145,73 @@ class FsspecStore(Store):
 
     @functools.cached_property
     def can_rename(self) -> bool:  # type: ignore[override]
-        protocol = self.fs.protocol
-        return _OBJECT_STORES.isdisjoint([protocol] if isinstance(protocol, str) else protocol)
+        return _OBJECT_STORES.isdisjoint(protocols_of(self.fs))
+
+    @functools.cached_property
+    def exact_versions(self) -> bool:  # type: ignore[override]
+        return not any(map(has_connection, layers_of(self.fs)))  # SFTP and FTP give only a time, in seconds.
+
+    @functools.cached_property
+    def can_overlap(self) -> bool:
+        """Whether calls may run at the same time. If not, `attempt` makes every thread wait its turn."""
+        return session_of(self.fs) is None
 
     def inner(self, location: Location) -> str:
         """Return the path as the file system knows it."""
         path = location.path
-        return str(self.fs._strip_protocol(path.rpartition("::")[2] if is_chained(path) else path))
+        if protocol_of(path) in CONNECTED:  # fsspec would take a "?" for the start of a query.
+            return "/" + path_of(path).strip("/")
+        # The root of a mapper is the one public way to ask a file system for this.
+        return str(self.fs.get_mapper(path.rpartition("::")[2] if is_chained(path) else path).root)
 
     def scrub(self, text: str, location: Location) -> str:
-        return scrub(text, location.path, [self._options, getattr(self._given, "storage_options", None)])
+        return self._scrub(text, location.path)
+
+    def _scrub(self, text: str, url: str) -> str:
+        return scrub(text, url, [self._options, getattr(self._given, "storage_options", None)])
+
+    def attempt(self, location: Location, request: Callable[[Any, str], _T]) -> _T:
+        """Call `request(fs, path)` once. Every use of the file system for I/O goes through here."""
+        if self.can_overlap:
+            return request(self.fs, self.inner(location))
+        with self._lock:
+            if self._must_reconnect:
+                for layer in layers_of(self.fs):
+                    layer.clear_instance_cache()
+                self._fs, self._must_reconnect = self._connected(), False
+        fs, path = self.fs, self.inner(location)
+        with exclusive(session := session_of(fs)):
+            try:
+                with standard_errors(session):
+                    return request(fs, path)
+            except (FileNotFoundError, IsADirectoryError, PermissionError, ValueError):
+                raise
+            except BaseException:  # The connection is lost, or was left in the middle of an answer.
+                self._must_reconnect = has_connection(session)
+                raise
+
+    def _forget_listings(self, fs: Any) -> None:
+        fs.invalidate_cache()  # Given a path, some file systems keep the listing of its folder.
 
     def call(self, location: Location, request: Callable[[Any, str], _T]) -> _T:
         """Call `request(fs, path)` with retries, and without fsspec's cache of listings."""
-        fs, path = self.fs, self.inner(location)
-        fs.invalidate_cache(path)
-        try:
-            return retrying(location, lambda: request(fs, path))
-        finally:
-            fs.invalidate_cache(path)
+
+        def uncached(fs: Any, path: str) -> _T:
+            self._forget_listings(fs)
+            return request(fs, path)
+
+        self.connect()
+        return retrying(location, lambda: self.attempt(location, uncached))
+
+    def describe(self, location: Location, fs: Any, path: str) -> Mapping[str, Any]:
+        """Return fsspec's `info`, as it is now."""
+        self._forget_listings(fs)
+        entry: Mapping[str, Any] = fs.info(path)
+        return entry
+
+    def file_info(self, entry: Mapping[str, Any]) -> FileInfo:
+        """Convert fsspec's `info`, or an entry of its listings."""
+        return info_of(entry)
 
     def connect(self) -> None:
         self.fs  # noqa: B018
@@ -143,16 +230,12 @@ class FsspecStore(Store):
 
     def kind(self, location: Location) -> str | None:
         with contextlib.suppress(FileNotFoundError):
-            return (
-                "directory"
-                if self.call(location, lambda fs, at: fs.info(at))["type"] == "directory"
-                else "file"
-            )
+            entry = self.call(location, lambda fs, path: fs.info(path))
+            return "directory" if entry["type"] == "directory" else "file"
         return None
 
     def list(self, folder: Location, recursive: bool = False) -> Listing:
         def request(fs: Any, path: str) -> Any:
-            fs.invalidate_cache()
             if recursive:
                 return fs.find(path, detail=True)
             return {info["name"]: info for info in fs.ls(path, detail=True)}
@@ -160,61 +243,149 @@ class FsspecStore(Store):
         return self._listing(folder, self.inner(folder).rstrip("/"), self.call(folder, request))
 
     def glob(self, pattern: Location) -> Listing:
-        def request(fs: Any, path: str) -> Any:
-            fs.invalidate_cache()
-            return fs.glob(path, detail=True)
-
         fixed = WILDCARD.split(self.inner(pattern))[0].rpartition("/")[0]
-        return self._listing(pattern, fixed, self.call(pattern, request))
+
+        def request(fs: Any, path: str) -> Any:
+            last = path[len(fixed) + 1 :]
+            if self.can_list or "/" in last or "**" in last or split_query(path)[1]:
+                return fs.glob(path, detail=True)
+            # On a page of links, fsspec's glob misses those that are written as `./name`.
+            links = {info["name"].rstrip("/"): info for info in fs.ls(f"{fixed}/", detail=True)}
+            return {
+                name: info
+                for name, info in links.items()
+                if posixpath.dirname(name) in (fixed, f"{fixed}/.")
+                and fnmatch.fnmatchcase(posixpath.basename(name), last)
+            }
+
+        try:
+            return self._listing(pattern, fixed, self.call(pattern, request))
+        except FileNotFoundError:
+            return Listing()
 
     def _listing(self, asked: Location, fixed: str, found: Mapping[str, Mapping[str, Any]]) -> Listing:
         """Spell fsspec's names as `asked` is spelled. `fixed` is the start that they share with its path."""
         inner, spelled = self.inner(asked), split_query(asked.path)[0].rstrip("/")
         start = spelled[: len(spelled) - len(split_query(inner)[0].rstrip("/")) + len(fixed)]
         listing, asked_for = Listing(), inner[len(fixed) :].split("/")
+        if not self.can_list:  # A page may link to a file as `./name`.
+            found = {name.replace("/./", "/"): info for name, info in found.items()}
         for name, info in found.items():
             rest = name[len(fixed) :]
             if not name.startswith(fixed) or any(is_hidden(part, asked_for) for part in rest.split("/")):
                 continue
-            location = asked.with_path(start + rest)
+            location = asked.with_path(start + rest if inner else f"{start}/{rest.lstrip('/')}")
             if info["type"] == "directory":
                 listing.folders.append(location)
             elif not name.endswith("/"):
                 listing.files.append(location)
                 if self.can_list and info.get("size") is not None:
-                    location.info, location.just_listed = info_of(info), True
+                    location.info, location.just_listed = self.file_info(info), True
         return listing
 
     def put(self, source: str, location: Location, replace: bool = True) -> None:
-        if not replace and location.is_file():
-            raise OSError(errno.EEXIST, os.strerror(errno.EEXIST), location.text)
-        if not self.can_rename:
+        if replace and not self.can_rename:
             return self._upload(source, location)
-        hidden = location.sibling(temp_name(location.name))
-        self.call(location, lambda fs, path: fs.makedirs(fs._parent(path), exist_ok=True))
+        if not replace and self._is_taken(location):  # This spares the upload.
+            published = False
+        elif self.can_rename:
+            published = self._put_by_rename(source, location, replace)
+        else:
+            published = self._upload_if_absent(source, location)
+        if not published:
+            raise OSError(errno.EEXIST, os.strerror(errno.EEXIST), location.text)
+
+    def _is_taken(self, location: Location) -> bool:
         try:
-            self._upload(source, hidden)
-            self.move(hidden, location)
-        except BaseException:
-            with contextlib.suppress(OSError):
-                self.remove(hidden)
+            return location.is_file()
+        except PermissionError:  # Without the right to list, S3 says this of a name that is free.
+            if self._condition():
+                return False
             raise
 
+    def _condition(self) -> dict[str, Any]:
+        """Return the arguments that make an upload conditional. Older libraries have none."""
+        offered = [_ONLY_IF_ABSENT[name] for name in protocols_of(self.fs) & _ONLY_IF_ABSENT.keys()]
+        return {
+            name: value for name, value in offered if name in inspect.signature(self.fs.put_file).parameters
+        }
+
+    def _upload_if_absent(self, source: str, location: Location) -> bool:
+        """Upload a file, and return False if its name is taken by then."""
+
+        def request(fs: Any, path: str) -> bool | None:
+            try:
+                self._put_file(fs, source, path, **condition)
+            except OSError as error:
+                if isinstance(error, FileExistsError) or status_of(error) in (409, 412):
+                    return False
+                if status_of(error) == 501:  # Some S3 servers take no conditions.
+                    return None
+                raise
+            return True
+
+        condition = self._condition()
+        if condition and (created := self.call(location, request)) is not None:
+            return created
+        if condition and location.is_file():
+            return False
+        self._upload(source, location)
+        return True
+
+    def _put_by_rename(self, source: str, location: Location, replace: bool) -> bool:
+        """Upload a file under a hidden name and rename it. Returns False if it may not take the name."""
+        hidden = location.sibling(temp_name(location.name))
+
+        def rename(fs: Any, path: str) -> bool:
+            if replace or "sftp" not in protocols_of(fs):
+                if not replace and fs.exists(path):
+                    return False
+                fs.mv(self.inner(hidden), path)
+                return True
+            try:
+                fs.ftp.rename(self.inner(hidden), path)  # Unlike `mv`, SFTP's own rename never replaces.
+            except OSError:
+                if fs.exists(path):
+                    return False
+                raise
+            return True
+
+        self.call(location, lambda fs, path: fs.makedirs(posixpath.dirname(path), exist_ok=True))
+        renamed = False
+        try:
+            self._upload(source, hidden)
+            return (renamed := self.call(location, rename))
+        finally:
+            if not renamed:
+                with contextlib.suppress(OSError):
+                    self.remove(hidden)
+
     def _upload(self, source: str, location: Location) -> None:
-        if type(self.fs).__module__ == "s3fs.core":
-            self.call(location, lambda fs, path: repeat_failed_parts(fs))
-        self.call(location, lambda fs, path: fs.put_file(source, path))
+        self.call(location, lambda fs, path: self._put_file(fs, source, path))
+
+    def _put_file(self, fs: Any, source: str, path: str, **options: Any) -> None:
+        if type(fs).__module__ == "s3fs.core":
+            repeat_failed_parts(fs)
+        fs.put_file(source, path, **options)
 
     def move(self, source: Location, target: Location) -> None:
         if self.can_rename:
             self.call(target, lambda fs, path: fs.mv(self.inner(source), path))
         else:  # `mv` would take a name with brackets for a glob.
-            self.call(target, lambda fs, path: fs.cp_file(self.inner(source), path))
+            self._copy(source, target)
             self.remove(source)
 
+    def _copy(self, source: Location, target: Location) -> None:
+        """Copy a file on the server, and return only when the copy is whole."""
+        self.call(target, lambda fs, path: fs.cp_file(self.inner(source), path))
+
     def remove(self, location: Location) -> None:
+        def request(fs: Any, path: str) -> None:
+            if "ftp" not in protocols_of(fs) or fs.exists(path):  # FTP has one code for missing and denied.
+                fs.rm_file(path)
+
         with contextlib.suppress(FileNotFoundError):  # An earlier try may have removed it.
-            self.call(location, lambda fs, path: fs.rm_file(path))
+            self.call(location, request)
 
     def make_folder(self, location: Location) -> None:
         """Do nothing: `put` makes the folders that it needs."""
@@ -224,4 +395,4 @@ class FsspecStore(Store):
             self.call(location, lambda fs, path: fs.rmdir(path))
 
     def executor_for(self, locations: Sequence[Location]) -> Executor | int:
-        return IO_EXECUTOR
+        return IO_EXECUTOR if self.can_overlap else 0

@@ -1,0 +1,29 @@
+"""An S3 upload that may not replace anything, on moto's server."""
+
+import pytest
+
+from tests.support import services
+from tfd._storage.locate import locate
+
+
+def test_of_two_jobs_only_one_takes_a_name(s3, tmp_path, monkeypatch):
+    services.check_one_of_two_publishes(s3, tmp_path, monkeypatch)
+
+
+def test_a_name_is_free_though_asking_for_it_is_denied(s3, tmp_path):
+    (tmp_path / "source").write_bytes(b"ours")
+    target = locate(s3.url("a"), options=s3.options)
+    s3.denied = "^(GET|HEAD)"
+    target.store.put(str(tmp_path / "source"), target, replace=False)
+    with pytest.raises(FileExistsError):
+        target.store.put(str(tmp_path / "source"), target, replace=False)
+    assert s3.get("a") == b"ours"
+
+
+def test_a_server_that_takes_no_conditions_gets_a_plain_upload(s3, tmp_path):
+    (tmp_path / "source").write_bytes(b"ours")
+    target = locate(s3.url("a"), options=s3.options)
+    s3.statuses = [None, 501]
+    target.store.put(str(tmp_path / "source"), target, replace=False)
+    assert s3.get("a") == b"ours"
+    assert ["if-none-match" in each.headers for each in s3.requests if each.method == "PUT"] == [True, False]
