@@ -1,6 +1,5 @@
 """Azure Blob Storage, through adlfs and an emulator."""
 
-
 import pytest
 
 import tfd
@@ -78,3 +77,11 @@ def test_reads_are_counted_and_stop_at_the_end(azure):
     finally:
         io_counter.reset(token)
     assert (counter.requests, counter.bytes) == (2, 3)
+
+
+@pytest.mark.parametrize("status", [400, 403])
+def test_a_refused_index_counts_as_absent(azure, status):
+    url = azure.put("a.tfrecord", shard())
+    azure.refuse = lambda request: status if "index" in request.path else None
+    assert len(tfd.Dataset(url, storage_options=azure.options)) == len(KEYS)
+    assert any("index" in request.path for request in azure.requests)

@@ -1,6 +1,5 @@
 """The Hugging Face Hub, through huggingface_hub and an emulator."""
 
-
 import pytest
 
 import tfd

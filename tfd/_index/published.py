@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -24,14 +25,13 @@ def version(path: Location) -> bytes | None:
     """Identify an index by its size and last checksums. Returns None if there is no such file."""
     if path.store.is_mounted and path.kind() in ("other", "directory"):
         return FOREIGN
-    try:
-        with path.open() as file:
-            size = file.size or 0
-            tail = file.read_at(max(0, size - 24), 24)
-            ours = tail.endswith(INDEX_MAGIC) or INDEX_MAGIC.startswith(file.read_at(0, len(INDEX_MAGIC)))
-    except (FileNotFoundError, PermissionError):  # Without the right to list, S3 says 403, not 404.
-        return None
-    return f"{size} {tail.hex()}".encode() if ours else FOREIGN
+    # A local index that may not be read is as good as none, too.
+    with contextlib.suppress(PermissionError), path.optional(), path.open() as file:
+        size = file.size or 0
+        tail = file.read_at(max(0, size - 24), 24)
+        ours = tail.endswith(INDEX_MAGIC) or INDEX_MAGIC.startswith(file.read_at(0, len(INDEX_MAGIC)))
+        return f"{size} {tail.hex()}".encode() if ours else FOREIGN
+    return None
 
 
 def fetch(url: Location, again: bool = False, damaged: Callable[[], bool] | None = None) -> bytes | None:

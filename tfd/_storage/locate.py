@@ -13,7 +13,7 @@ from tfd._storage.remote.sessions import protocols_of
 from tfd._storage.remote.stores import FsspecStore
 from tfd._storage.remote.web import HttpStore
 from tfd._storage.store import Location, Store
-from tfd._storage.urls import is_http, is_url, file_url_path, protocol_of, server_of, split_archive
+from tfd._storage.urls import file_url_path, is_http, is_url, protocol_of, server_of, split_archive
 from tfd.errors import InputError
 
 PathLike = Union[str, "os.PathLike[str]", Location]

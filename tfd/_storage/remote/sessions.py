@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -39,7 +40,8 @@ def session_of(fs: Any) -> Any:
 @contextlib.contextmanager
 def exclusive(fs: Any) -> Iterator[None]:
     """Hold a file system's lock. That is kept on it, since fsspec gives one instance to many stores."""
-    lock = vars(fs).setdefault("_tfd_lock", threading.RLock())
+    # One for each process, since a fork may happen while another thread holds it.
+    lock = vars(fs).setdefault(f"_tfd_lock_{os.getpid()}", threading.RLock())
     while not lock.acquire(timeout=POLL_SECONDS):
         check_cancelled()
     try:
