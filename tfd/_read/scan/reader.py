@@ -38,15 +38,6 @@ class Piece(NamedTuple):
     offset: int  # Of `data` in the file.
     first: int  # The number of its first record in the file.
 
-    def cut(self, count: int) -> tuple[Piece, Piece | None]:
-        """Return the first `count` records, and the rest if there are any."""
-        data, spans, path, offset, first = self
-        if count >= len(spans):
-            return self, None
-        return Piece(data, spans[:count], path, offset, first), Piece(
-            data, spans[count:], path, offset, first + count
-        )
-
 
 class Unparsed(NamedTuple):
     """A batch of records, and where they came from."""
@@ -186,7 +177,9 @@ class _Cursor:
         while number < stop:
             if (piece := self._next_piece()) is None:
                 raise miscount(part.path, number, part.listed)
-            piece, self._rest = piece.cut(stop - number)
+            if len(piece.spans) > (count := stop - number):
+                self._rest = piece._replace(spans=piece.spans[count:], first=stop)
+                piece = piece._replace(spans=piece.spans[:count])
             number += len(piece.spans)
             yield piece
         if number == part.listed and (extra := sum(len(p.spans) for p in iter(self._next_piece, None))):
@@ -231,14 +224,14 @@ class RangeReader(NamedTuple):
     def _batches(self, parts: list[FileRange], cursors: Iterator[_Cursor]) -> Iterator[Unparsed]:
         pieces: list[Piece] = []
         wanted = self.batch_size
-        rest: Piece | None
         try:
             for part in parts:
-                for rest in next(cursors).read(part):
-                    while rest:
-                        piece, rest = rest.cut(wanted)
-                        pieces.append(piece)
-                        wanted -= len(piece.spans)
+                for data, spans, path, offset, number in next(cursors).read(part):
+                    while len(spans):
+                        taken, spans = spans[:wanted], spans[wanted:]
+                        pieces.append(Piece(data, taken, path, offset, number))
+                        number += len(taken)
+                        wanted -= len(taken)
                         if not wanted:
                             yield Unparsed.of(pieces)
                             pieces, wanted = [], self.batch_size
