@@ -6,6 +6,7 @@ import pickle
 import random
 import tarfile
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -210,3 +211,14 @@ def test_only_a_refusal_makes_an_optional_file_absent(monkeypatch, status):
     with outcome, location.optional(), location.open() as file:
         found = file.read_at(0, 5)
     assert found is None
+
+
+def test_threads_do_not_read_what_a_cache_is_still_downloading(tmp_path):
+    records = noise(64, 100_000)
+    with Server() as server:
+        server.add("a.tfrecord", framed(records))
+        options = {"simplecache": {"cache_storage": str(tmp_path)}}
+        location = locate(f"simplecache::{server.url('a.tfrecord')}", options=options)
+        with ThreadPoolExecutor(16) as pool:
+            tails = list(pool.map(lambda _: location.open().read_at(6_000_000, 9), range(16)))
+    assert tails == [framed(records)[6_000_000:][:9]] * 16

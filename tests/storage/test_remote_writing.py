@@ -103,6 +103,9 @@ def test_shards_replace_an_older_set_or_leave_it_whole(memory, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(OSError, match="no more"):
         patch.setattr(FsspecStore, "move", failing)
         fill(tfd.ShardedWriter("memory://out/t", max_records=2))
+    kept = memory.glob("/out/.t.*.tfd-tmp/*")
+    assert len(kept) == 2  # The new shards, which the error points to.
+    memory.rm(kept)
     assert memory.cat(memory.find("/out")) == before and len(before) == 4
     fill(tfd.ShardedWriter("memory://out/t", max_records=2))
     assert len(memory.find("/out")) == 3 and len(tfd.Dataset("memory://out", build="never")) == 3
