@@ -87,3 +87,9 @@ def test_a_refusal_is_not_retried(server, monkeypatch):
     folder = locate(server.put("d/a", b"a").removesuffix("/a"), options=server.options)
     with pytest.raises(OSError, match="refused|denied"):
         folder.store.remove_folder(folder)
+
+
+def test_a_cache_in_front_of_the_server_is_read(server, tmp_path):
+    url = "simplecache::" + server.put("a.tfrecord", shard())
+    options = {"simplecache": {"cache_storage": str(tmp_path / "copies")}, server.protocol: server.options}
+    assert tfd.Dataset(url, storage_options=options).raw(3) == keyed(KEYS[3])

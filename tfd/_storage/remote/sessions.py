@@ -22,7 +22,7 @@ def protocols_of(fs: Any) -> set[str]:
 
 def layers_of(fs: Any) -> list[Any]:
     """Return a file system and those that it wraps, outermost first."""
-    wrapped = vars(fs).get("fs")
+    wrapped = getattr(fs, "fs", None)
     return [fs, *layers_of(wrapped)] if hasattr(wrapped, "storage_options") else [fs]
 
 
@@ -40,8 +40,9 @@ def session_of(fs: Any) -> Any:
 @contextlib.contextmanager
 def exclusive(fs: Any) -> Iterator[None]:
     """Hold a file system's lock. That is kept on it, since fsspec gives one instance to many stores."""
+    attributes = object.__getattribute__(fs, "__dict__")  # fsspec's caches redirect `vars`.
     # One for each process, since a fork may happen while another thread holds it.
-    lock = vars(fs).setdefault(f"_tfd_lock_{os.getpid()}", threading.RLock())
+    lock = attributes.setdefault(f"_tfd_lock_{os.getpid()}", threading.RLock())
     while not lock.acquire(timeout=POLL_SECONDS):
         check_cancelled()
     try:
