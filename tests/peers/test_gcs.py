@@ -1,13 +1,14 @@
 """Google Cloud Storage, through gcsfs and an emulator."""
 
 import gzip
+import json
 
 import pytest
 
 import tfd
 from tests.support import remote, services
 from tests.support.clouds import Gcs
-from tests.support.remote import framed, noise
+from tests.support.remote import framed, noise, shard
 from tfd._storage.locate import locate
 
 pytest.importorskip("gcsfs")
@@ -73,3 +74,17 @@ def test_new_metadata_is_no_new_version(gcs):
     assert dataset.raw(33) == records[33]
     assert len(gcs.requests) == 1
     assert location.stat() == before
+
+
+@pytest.mark.parametrize("status", [400, 403])
+def test_refused_labels_count_as_absent(gcs, status):
+    module = "tensorflow_datasets.core.features"
+    label = {"pythonClassName": f"{module}.ClassLabel", "classLabel": {"numClasses": "2"}}
+    features = {"pythonClassName": f"{module}.FeaturesDict", "featuresDict": {"features": {"label": label}}}
+    info = {"name": "d", "version": "1.0.0", "splits": [{"name": "train", "shardLengths": ["40"]}]}
+    gcs.put("d/features.json", json.dumps(features).encode())
+    gcs.put("d/dataset_info.json", json.dumps(info).encode())
+    gcs.put("d/d-train.tfrecord-00000-of-00001", shard())
+    gcs.refuse = lambda request: status if "labels" in f"{request.path}{request.query}" else None
+    assert len(tfd.TFDSDataset(gcs.url("d"), storage_options=gcs.options)) == 40
+    assert any("labels" in request.path for request in gcs.requests)

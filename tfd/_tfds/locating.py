@@ -51,7 +51,9 @@ def _configs(folder: Location) -> list[str]:
 
 
 def _default_config(folder: Location) -> str | None:
-    default = (read_json(inside(folder, ".config/metadata.json")) or {}).get("default_config_name")
+    metadata, default = inside(folder, ".config/metadata.json"), None
+    with metadata.optional():
+        default = (read_json(metadata) or {}).get("default_config_name")
     if isinstance(default, str) and default:
         return default
     configs = [] if _versions(folder) else _configs(folder)

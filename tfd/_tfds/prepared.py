@@ -136,7 +136,9 @@ class Prepared:
         if feature.kind not in ("ClassLabel", "LabeledImage"):
             return feature
         stem = "-".join(name.replace("/", ".") for name in path)
-        text = read_text(inside(self.directory, f"{stem}.labels.txt")) or ""
+        labels, text = inside(self.directory, f"{stem}.labels.txt"), ""
+        with labels.optional():
+            text = read_text(labels) or ""
         names = tuple(name for line in text.split("\n") if (name := line.strip()))
         return replace(feature, names=names, num_classes=len(names)) if names else feature
 
