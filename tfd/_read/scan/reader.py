@@ -10,10 +10,11 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tfd import _core
-from tfd._formats.sniff import open_window
+from tfd._formats.sniff import window_over
 from tfd._formats.tfrecord import BAD_HEADER, HEADER, OVERHEAD, frame_ahead, read_chunks
 from tfd._read.scan.planning import FileRange, Shard
 from tfd._storage.damage import Damage, damage_of
+from tfd._storage.readahead import FileOpener
 from tfd._storage.store import Location
 from tfd._storage.window import CHUNK_BYTES, FileStream, Window
 from tfd.errors import CorruptDataError, InputError
@@ -102,10 +103,10 @@ def _checkpoints_of(path: str, size: int | None, version: int) -> list[tuple[int
 class _Cursor:
     """An open file, at the start of a range. A range that continues that one needs no new cursor."""
 
-    def __init__(self, part: FileRange, reader: RangeReader) -> None:
+    def __init__(self, part: FileRange, reader: RangeReader, opener: FileOpener) -> None:
         try:
             if part.offset is None:
-                window = open_window(part.path, "tfrecord", reader.compression)
+                window = window_over(opener.open(part.path), "tfrecord", reader.compression)
             else:
                 window = Window(
                     FileStream(part.path.open(), part.offset, part.offset + part.weight), part.offset
@@ -198,9 +199,12 @@ class RangeReader(NamedTuple):
     def _cursors(self, parts: Sequence[FileRange]) -> Generator[_Cursor, None, None]:
         """Yield a cursor for each range. While a compressed file is read, the next one is inflated too."""
         cursor = upcoming = None
+        opener = FileOpener(
+            part.path for part in parts if self.threads and part.offset is None and not part.first
+        )
         try:
             for part, following in itertools.zip_longest(parts, parts[1:]):
-                cursor, upcoming = upcoming or _Cursor(part, self), None
+                cursor, upcoming = upcoming or _Cursor(part, self, opener), None
                 if following and (following.path, following.first) == (part.path, part.stop):
                     upcoming = cursor
                 elif (
@@ -212,12 +216,13 @@ class RangeReader(NamedTuple):
                     and following.path.is_file()  # Opening a pipe could wait for ever.
                 ):
                     with contextlib.suppress(Exception):  # It is raised again when the file is due.
-                        upcoming = _Cursor(following, self)
+                        upcoming = _Cursor(following, self, opener)
                 yield cursor
                 if upcoming is not cursor:
                     cursor.window.close()
                 cursor = None
         finally:
+            opener.close()
             for unfinished in filter(None, {cursor, upcoming}):
                 unfinished.window.close()
 

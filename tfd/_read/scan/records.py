@@ -7,10 +7,11 @@ from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 from tfd import _core
-from tfd._formats.sniff import open_window
+from tfd._formats.sniff import window_over
 from tfd._inputs.resolve import Inputs, resolve
 from tfd._read.scan.reader import read_pieces
 from tfd._storage.damage import OnCorrupt, Skipped
+from tfd._storage.readahead import FileOpener
 from tfd._storage.store import Location
 from tfd._util.checks import check_choice
 from tfd._util.resources import Closing
@@ -19,10 +20,11 @@ from tfd._util.resources import Closing
 def _record_lists(
     paths: list[Location], verify: bool, skipped: Skipped | None
 ) -> Generator[list[bytes], None, None]:
-    for path in paths:
-        with open_window(path, "tfrecord") as window:
-            for piece in read_pieces(window, None if skipped is None else skipped.count, verify):
-                yield _core.copy_spans(piece.data, piece.spans)
+    with FileOpener(paths) as opener:
+        for path in paths:
+            with window_over(opener.open(path), "tfrecord") as window:
+                for piece in read_pieces(window, None if skipped is None else skipped.count, verify):
+                    yield _core.copy_spans(piece.data, piece.spans)
 
 
 class RecordIterator(Closing, Iterator[bytes]):
