@@ -23,6 +23,7 @@ os.environ.update(
     HF_HUB_DISABLE_IMPLICIT_TOKEN="1",
     HF_HUB_DISABLE_XET="1",
     DO_NOT_TRACK="1",
+    TFD_RETRY_SECONDS="0",  # A server that keeps failing gets the least number of tries.
 )
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 

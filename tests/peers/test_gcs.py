@@ -88,3 +88,16 @@ def test_refused_labels_count_as_absent(gcs, status):
     gcs.refuse = lambda request: status if "labels" in f"{request.path}{request.query}" else None
     assert len(tfd.TFDSDataset(gcs.url("d"), storage_options=gcs.options)) == 40
     assert any("labels" in request.path for request in gcs.requests)
+
+
+def test_a_range_is_one_direct_request_with_the_token_and_the_payer(gcs):
+    from google.oauth2.credentials import Credentials
+
+    options = {**gcs.options, "token": Credentials("sesame"), "requester_pays": "payer"}
+    location = locate(gcs.put("d/a b", b"abcdef"), options=options)
+    with location.open() as file:
+        assert file.read_at(2, 3) == b"cde"
+    (request,) = gcs.requests
+    assert (request.headers["User-Agent"], request.headers["Authorization"]) == ("tfd", "Bearer sesame")
+    assert request.query["userProject"] == "payer"
+    assert file.version_read == location.stat().version

@@ -239,8 +239,16 @@ def test_the_users_own_session_is_used(server):
     async def get_client(**options):
         return aiohttp.ClientSession(headers={"X-Session": "mine"}, **options)
 
-    with locate(server.url("a"), options={"get_client": get_client}).open() as file:
+    location, server.statuses = locate(server.url("a"), options={"get_client": get_client}), [503, 503]
+    with location.open() as file:
         assert read_on(file) == DATA
+    assert location.with_path(server.add("empty", b"")).stat().size == 0
+    server.statuses = [403, 403]
+    with pytest.raises(PermissionError):
+        location.stat()
+    server.statuses, server.lengths, server.ranges = [], False, False
+    with pytest.raises(tfd.InputError, match="does not give its size"):
+        location.stat()
     assert {request.headers.get("x-session") for request in server.requests} == {"mine"}
 
 

@@ -1,7 +1,6 @@
 """A real HTTP server on loopback that keeps its files in memory and misbehaves on request."""
 
 import contextlib
-import os
 import re
 import select
 import socket
@@ -10,9 +9,6 @@ import time
 import urllib.parse
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
-
-# A server that keeps failing gets the least number of tries.
-os.environ["TFD_RETRY_SECONDS"] = "0"
 
 
 class Request(NamedTuple):

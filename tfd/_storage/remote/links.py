@@ -52,6 +52,13 @@ class Link(NamedTuple):
         return self.is_redirect or self.expires < math.inf
 
 
+def _silence_limit(timeout: Any) -> float:
+    """Return the seconds of silence that a timeout allows: None, a number or aiohttp's ClientTimeout."""
+    if timeout is None or isinstance(timeout, (int, float)):
+        return timeout or TIMEOUT_SECONDS
+    return timeout.sock_read or timeout.total or math.inf
+
+
 class Links:
     """The links to a file system's files. Each is made once, and kept until it expires or fails."""
 
@@ -169,9 +176,7 @@ class WebLinks(Links):
         self._query = urllib.parse.urlencode(params, True) if (params := options.pop("params", "")) else ""
         self.proxy = str(options.pop("proxy", "")) or None
         self.tls = options.pop("ssl", options.pop("verify_ssl", True))
-        if timeout := options.pop("timeout", None):
-            seconds = timeout if isinstance(timeout, (int, float)) else timeout.sock_read or timeout.total
-            self.timeout = seconds or math.inf
+        self.timeout = _silence_limit(options.pop("timeout", None))
         # To aiohttp, `trust_env` also means the passwords in .netrc.
         has_netrc = options.pop("trust_env", False) and os.path.exists(
             os.environ.get("NETRC") or os.path.expanduser("~/.netrc")
@@ -196,7 +201,7 @@ class S3Links(Links):
         super().__init__(fs)
         self._region: str | None = None
         self._signer: Any = None
-        self.timeout = fs.config_kwargs.get("read_timeout") or TIMEOUT_SECONDS
+        self.timeout = _silence_limit(fs.config_kwargs.get("read_timeout"))
         special = {"proxies", "proxies_config", "client_cert", "connector_args", "http_session_cls"}
         special |= {"SSECustomerKey", "ExpectedBucketOwner"}
         self.usable = special.isdisjoint([*fs.config_kwargs, *fs.s3_additional_kwargs])
@@ -244,8 +249,9 @@ class GcsLinks(Links):
 
     def __init__(self, fs: Any) -> None:
         super().__init__(fs)
-        self.timeout = fs.requests_timeout or TIMEOUT_SECONDS
-        self.usable = fs.session_kwargs.keys() <= {"trust_env"}
+        self.timeout = _silence_limit(fs.requests_timeout)
+        has_certificate = os.environ.get("GOOGLE_API_USE_CLIENT_CERTIFICATE", "").lower() == "true"
+        self.usable = fs.session_kwargs.keys() <= {"trust_env"} and not has_certificate
 
     def address(self, path: str) -> tuple[str, Mapping[str, str]]:
         url, payer = self.fs.url(path), self.fs.requester_pays

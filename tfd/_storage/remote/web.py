@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Mapping
 from typing import IO, Any
 
 from tfd._storage.remote import connections
@@ -12,6 +13,7 @@ from tfd._storage.remote.stores import FsspecStore
 from tfd._storage.store import Location
 from tfd._util.cancel import result_of
 from tfd._util.imports import import_late
+from tfd.errors import InputError
 
 
 def _is_encoded(url: str) -> bool:
@@ -34,35 +36,55 @@ class HttpStore(FsspecStore):
     def kind(self, location: Location) -> str | None:
         return "directory" if location.text.endswith("/") else None if location.is_pattern else "file"
 
+    def describe(self, location: Location, fs: Any, path: str) -> Mapping[str, Any]:
+        """Ask for a file's first byte, where options leave the reading to fsspec.
+
+        Its `info` reports every failure as a missing file, and lets an unknown size pass.
+        """
+        response = self._run(self._send("GET", location.path, Range="bytes=0-0"))
+        headers = response.headers
+        size = headers.get("Content-Length" if response.status == 200 else "Content-Range", "")
+        size = "0" if response.status == 416 else size.rpartition("/")[2]
+        if not size.isdecimal():
+            raise InputError(
+                f"The server of {location} does not give its size, so these options for aiohttp cannot work. "
+                "Download the file, or give only headers, auth, cookies, params, ssl, proxy and timeout."
+            )
+        version = headers.get("ETag", "").removeprefix("W/") or headers.get("Last-Modified")
+        return {"type": "file", "size": size, "ETag": version}
+
     def _upload(self, source: str, location: Location) -> None:
         def request() -> None:
             # aiohttp closes the file that it sends, so the progress is read from another descriptor.
             with open(source, "rb") as file, open(os.dup(file.fileno()), "rb") as body:
-                self._run(self._while_moving(self._send("PUT", location, body), file.fileno()))
+                self._run(self._while_moving(self._send("PUT", location.path, body), file.fileno()))
 
         retrying(location, request)
 
     def remove(self, location: Location) -> None:
         with contextlib.suppress(FileNotFoundError):  # An earlier try may have removed it.
-            retrying(location, lambda: self._run(self._send("DELETE", location)))
+            retrying(location, lambda: self._run(self._send("DELETE", location.path)))
 
-    def _run(self, coroutine: Any) -> None:
+    def _run(self, coroutine: Any) -> Any:
         """Run a coroutine on the file system's event loop, and wait for it."""
         future = import_late("asyncio").run_coroutine_threadsafe(coroutine, self.fs.loop)
         try:
-            result_of(future)
+            return result_of(future)
         finally:
             future.cancel()
 
-    async def _send(self, method: str, location: Location, body: IO[bytes] | None = None) -> None:
+    async def _send(self, method: str, path: str, body: IO[bytes] | None = None, **headers: str) -> Any:
+        """Make a request on the file system's session, and return the response without its body."""
         fs, aiohttp = self.fs, import_late("aiohttp")
-        options = dict(fs.kwargs)
+        headers = {**(fs.kwargs.get("headers") or {}), "Accept-Encoding": "identity", **headers}
+        options = {**fs.kwargs, "headers": headers}
         if body is not None and "timeout" not in fs.client_kwargs:  # The default is 300 s for all of it.
             options.setdefault("timeout", aiohttp.ClientTimeout(sock_connect=connections.CONNECT_SECONDS))
-        url = import_late("yarl").URL(location.path, encoded=_is_encoded(location.path))
+        url = import_late("yarl").URL(path, encoded=_is_encoded(path))
         async with (await fs.set_session()).request(method, url, data=body, **options) as response:
-            if response.status >= 300:
+            if response.status >= 300 and response.status != 416:  # The answer for an empty file.
                 raise HttpStatus(response.status, response.headers)
+            return response
 
     @staticmethod
     async def _while_moving(upload: Any, descriptor: int) -> None:
