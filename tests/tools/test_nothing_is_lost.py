@@ -389,7 +389,9 @@ def test_an_unclosed_writer_of_a_failed_task_keeps_the_older_data(tmp_path, runn
     assert "older data kept" in stderr
     for kind, fail in cases:
         folder = tmp_path / f"{kind}-{fail}"
-        assert list(tfd.read_records(folder)) == [b"old"]
+        assert list(tfd.read_records(folder)) == [b"old" if fail else b"new"]
+        if not fail:
+            continue
         (kept,) = folder.glob(".s.*")
         assert str(kept) in stderr
         assert (kept / "00000.tfd-tmp" if kept.is_dir() else kept).read_bytes() == support.frame(b"new")

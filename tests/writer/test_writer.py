@@ -305,18 +305,8 @@ def test_unclosed_writer_publishes_unless_the_process_fails(path, scope, ending,
         elif __name__ == "__main__":
             multiprocessing.get_context({process!r}).Process(target=work).start()
     """
-    stderr = run(code, path).stderr
-    if process == "main":
-        assert b"ResourceWarning: unclosed TFRecordWriter" in stderr
-        assert content(path) == (framed(b"a") if published else b"old")
-        return
-    assert b"unclosed TFRecordWriter" in stderr and path.read_bytes() == b"old"
-    if published:
-        (kept,) = path.parent.glob(".*.unclosed")
-        assert bytes(kept) in stderr and kept.read_bytes() == framed(b"a")
-        path.unlink()
-        assert b"ResourceWarning: unclosed TFRecordWriter" in run(code, path).stderr
-        assert path.read_bytes() == framed(b"a")
+    assert b"ResourceWarning: unclosed TFRecordWriter" in run(code, path).stderr
+    assert content(path) == (framed(b"a") if published else b"old")
 
 
 def test_error_at_a_prompt_does_not_cost_the_file(path):
