@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import time
 
 import pytest
 
@@ -101,3 +102,9 @@ def test_a_range_is_one_direct_request_with_the_token_and_the_payer(gcs):
     assert (request.headers["User-Agent"], request.headers["Authorization"]) == ("tfd", "Bearer sesame")
     assert request.query["userProject"] == "payer"
     assert file.version_read == location.stat().version
+
+
+def test_a_slow_answer_is_waited_for(gcs):
+    gcs.refuse = lambda request: time.sleep(0.2)
+    with locate(gcs.put("a", b"abc"), options=gcs.options).open() as file:
+        assert file.read_at(0, 3) == b"abc"
