@@ -22,14 +22,18 @@ if _typing.TYPE_CHECKING:
     )
     from tfd._features.ragged import Ragged
     from tfd._features.specs import FixedLenFeature, FixedLenSequenceFeature, RaggedFeature, VarLenFeature
-    from tfd._read.scan.records import read_records
-    from tfd._read.scan.tfrecords import infer_features, read_tfrecords
+    from tfd._read.scan.base import Scan
+    from tfd._read.scan.planning import Shard
+    from tfd._read.scan.records import RecordIterator, read_records
+    from tfd._read.scan.tfrecords import TFRecordScan, infer_features, read_tfrecords
+    from tfd._storage.damage import Skipped
     from tfd._tfds.choosing import SkipDecoding
     from tfd._tfds.dataset import TFDSDataset
-    from tfd._tfds.scan import read_tfds
+    from tfd._tfds.scan import TFDSScan, read_tfds
     from tfd._tfds.video import VideoFrameSequence
-    from tfd._tools.convert import convert
+    from tfd._tools.convert import Converted, convert
     from tfd._tools.repair import repair
+    from tfd._tools.report import Problem, Report
     from tfd._tools.verify import verify
     from tfd.combine import concat, join, mix
     from tfd.dataset import Dataset
@@ -40,6 +44,7 @@ if _typing.TYPE_CHECKING:
     from tfd.writer import ShardedWriter, TFRecordWriter
 
 __all__ = [
+    "Converted",
     "CorruptDataError",
     "DataWarning",
     "Dataset",
@@ -48,15 +53,23 @@ __all__ = [
     "FixedLenSequenceFeature",
     "InputError",
     "Loader",
+    "Problem",
     "Ragged",
     "RaggedFeature",
+    "RecordIterator",
+    "Report",
     "Sampler",
+    "Scan",
     "SchemaError",
+    "Shard",
     "ShardedWriter",
     "SkipDecoding",
+    "Skipped",
     "StaleIndexError",
     "TFDSDataset",
+    "TFDSScan",
     "TFRecordRandomAccess",
+    "TFRecordScan",
     "TFRecordWriter",
     "TarRandomAccess",
     "VarLenFeature",
@@ -84,27 +97,31 @@ __all__ = [
 
 # Each name's module is imported on first use, so that a program pays only for the parts that it needs.
 _MODULES = {
-    "combine": "concat join mix",
-    "_tools.convert": "convert",
-    "dataset": "Dataset",
     "_features.encoding": "dict_to_example make_bytes_feature make_float_feature make_int_feature",
     "_features.parsing": (
         "parse_example parse_sequence_example parse_single_example parse_single_sequence_example"
     ),
     "_features.ragged": "Ragged",
     "_features.specs": "FixedLenFeature FixedLenSequenceFeature RaggedFeature VarLenFeature",
+    "_read.scan.base": "Scan",
+    "_read.scan.planning": "Shard",
+    "_read.scan.records": "RecordIterator read_records",
+    "_read.scan.tfrecords": "TFRecordScan infer_features read_tfrecords",
+    "_storage.damage": "Skipped",
+    "_tfds.choosing": "SkipDecoding",
+    "_tfds.dataset": "TFDSDataset",
+    "_tfds.scan": "TFDSScan read_tfds",
+    "_tfds.video": "VideoFrameSequence",
+    "_tools.convert": "Converted convert",
     "_tools.repair": "repair",
+    "_tools.report": "Problem Report",
     "_tools.verify": "verify",
+    "combine": "concat join mix",
+    "dataset": "Dataset",
     "loader": "Loader",
     "random_access": "TFRecordRandomAccess",
     "sampler": "Sampler",
-    "_read.scan.records": "read_records",
-    "_read.scan.tfrecords": "infer_features read_tfrecords",
     "tar_random_access": "TarRandomAccess",
-    "_tfds.choosing": "SkipDecoding",
-    "_tfds.dataset": "TFDSDataset",
-    "_tfds.scan": "read_tfds",
-    "_tfds.video": "VideoFrameSequence",
     "writer": "ShardedWriter TFRecordWriter",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
