@@ -34,13 +34,13 @@ _KEYS_AT_ONCE = 4096
 
 
 def duplicate_policy(on_duplicate: OnDuplicate) -> str:
-    """The checked option, or "warn" if the caller did not choose."""
+    """Return the checked option, or "warn" if the caller did not choose."""
     check_choice("on_duplicate", on_duplicate, "last", "error")
     return "warn" if isinstance(on_duplicate, _Default) else on_duplicate
 
 
 def find_every(keys: Iterable[Key], find: Callable[[list[Key]], Positions]) -> Positions:
-    """The keys' positions. KeyError names the first that is missing."""
+    """Return the keys' positions. KeyError names the first that is missing."""
     if isinstance(keys, (str, bytes)):
         raise TypeError(f"expected a list of keys: write [{keys!r}]")
     listed = keys.tolist() if isinstance(keys, np.ndarray) else list(keys)
@@ -81,7 +81,7 @@ class KeyedReader(Closing, Generic[_Record]):
         return self._table.skipped
 
     def contains_key(self, key: Key) -> bool:
-        """Whether a record has this key. Reads only the index."""
+        """Return whether a record has this key. Reads only the index."""
         return self._table.reader.find(key) >= 0
 
     __contains__ = contains_key
@@ -89,9 +89,16 @@ class KeyedReader(Closing, Generic[_Record]):
     def get_batch(
         self, keys: Iterable[Key], features: Features = None, *, copy: bool = True
     ) -> dict[str, Any]:
-        """Columns, in the order of `keys`. `features` is a dict of specs, a list of names, or None for all.
+        """Read some records together, as a dict of columns in the order of `keys`.
 
-        With `copy=False`, bytes values are read-only memoryviews. KeyError names a missing key.
+        Args:
+            keys: A list or array of keys.
+            features: A dict of specs; or a list of the names to read; or None for every feature.
+            copy: False gives bytes values as read-only memoryviews.
+
+        Raises:
+            KeyError: A key is missing.
+            SchemaError: A record does not fit `features`.
         """
         table = self._table
         batches = batches_for(table, features, copy)
@@ -122,15 +129,15 @@ class KeyedReader(Closing, Generic[_Record]):
             yield from self._table.distinct_keys(start, start + _KEYS_AT_ONCE)
 
     def keys(self) -> KeysView[str]:
-        """A lazy view of the keys, in order of first appearance."""
+        """Return a lazy view of the keys, in order of first appearance."""
         return KeysView(self.index)
 
     def get_keys(self) -> list[str]:
-        """All the keys, in order of first appearance."""
+        """Return all the keys, in order of first appearance."""
         return list(self)
 
     def get_stats(self) -> dict[str, Any]:
-        """The counts of keys and files, the keys by file name, and the index's path."""
+        """Return the counts of keys and files, the keys by file name, and the index's path."""
         per_file: dict[str, int] = {}
         for path, count in zip(self._table.request.paths, self._table.keys_per_file(), strict=True):
             if count:

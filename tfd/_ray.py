@@ -187,7 +187,7 @@ class Cluster(Closing):
                 task = self._ray.wait(list(running))[0][0]
                 path = running.pop(task)
                 part = self._result(task, path)
-                progress.add(part.shard[0])
+                progress.add(part.shard.size)
                 yield path, part
         finally:
             self._cancel(list(running))

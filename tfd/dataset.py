@@ -49,13 +49,20 @@ class Dataset(Closing):
         io: "mmap", "pread", or "auto" to choose by the data's size and place.
         verify: Check both CRCs at every read.
         build: "never" raises StaleIndexError instead of building an index.
-        check_fresh: False skips the look at each file when opening.
+        check_fresh: False does not check the files for changes when opening.
         on_corrupt: "skip" leaves damaged records out of the index, with a warning.
         on_duplicate: A repeated key finds its last record, with a warning unless you pass "last". "error"
             refuses the files.
         max_workers: The threads that build the index.
         fs: An fsspec file system that the inputs are on.
         storage_options: What fsspec needs to open the inputs' URLs.
+
+    Raises:
+        FileNotFoundError: An input is missing.
+        InputError: An option is invalid, or the inputs are not shards of one format.
+        CorruptDataError: A file is damaged. Any later read can raise it too.
+        StaleIndexError: `build` is "never" and the index is missing or stale. A read raises it if a file has
+            changed since.
     """
 
     _node: Node
@@ -147,18 +154,29 @@ class Dataset(Closing):
         return self._node.sample(self._position(item), self._draw)
 
     def __getitems__(self, positions: ArrayLike) -> list[Any]:
-        """The samples at these positions, read together. PyTorch's DataLoader calls this."""
+        """Return the samples at these positions, read together. PyTorch's DataLoader calls this."""
         return list(self._node.samples(self._positions(positions), self._draw_of(positions)))
 
     def get_batch(self, positions: ArrayLike) -> Any:
-        """The samples at these positions, as columns."""
+        """Read some samples together.
+
+        Args:
+            positions: A list or array of integers. Negative ones count from the end.
+
+        Returns:
+            A dict with a column for each feature. After `map`, the collated samples.
+
+        Raises:
+            IndexError: A position is out of range.
+            SchemaError: A record does not fit `features`.
+        """
         return self._node.batch(self._positions(positions), self._draw_of(positions))
 
     def __iter__(self) -> Iterator[Any]:
         return iterate(self._node, self._draw)
 
     def __contains__(self, item: object) -> bool:
-        """Whether a sample has this key. For mapped samples that are text or numbers: this value."""
+        """Return whether a sample has this key, or if mapped samples are text or numbers, this value."""
         if isinstance(item, _KEY_TYPES) and not (
             self._node.is_mapped() and len(self) and isinstance(self[0], _KEY_TYPES)
         ):
@@ -166,7 +184,11 @@ class Dataset(Closing):
         return item in iter(self)
 
     def select(self, positions: ArrayLike) -> Dataset:
-        """A view of the samples at these positions, or of those where a boolean mask is true."""
+        """Return a view of the samples at these positions, or of those where a boolean mask is true.
+
+        Raises:
+            IndexError: A position is out of range, or the mask has another length.
+        """
         chosen = np.asarray(positions)
         if chosen.dtype == bool:
             if chosen.shape != (len(self),):
@@ -175,11 +197,11 @@ class Dataset(Closing):
         return self._of(picked(self._node, self._positions(chosen).copy()))
 
     def map(self, fn: Callable[[Any], Any]) -> Dataset:
-        """A view whose samples are `fn(sample)`, computed at each read."""
+        """Return a view whose samples are `fn(sample)`, computed at each read."""
         return self._of(Mapped(self._node, fn))
 
     def random_map(self, fn: Callable[[Any, np.random.Generator], Any], seed: int = 0) -> Dataset:
-        """A view whose samples are `fn(sample, rng)`, with `rng` seeded by (seed, epoch, position).
+        """Return a view whose samples are `fn(sample, rng)`, with `rng` seeded by (seed, epoch, position).
 
         A Loader, or a Sampler's batch of positions, brings its epoch and adds its own seed. Other reads use
         the epoch given to `set_epoch`.
@@ -187,22 +209,22 @@ class Dataset(Closing):
         return self._of(Mapped(self._node, fn, operator.index(seed)))
 
     def set_epoch(self, epoch: int) -> None:
-        """The epoch for `random_map` when this dataset is read without a Loader or Sampler."""
+        """Set the epoch for `random_map` when this dataset is read without a Loader or Sampler."""
         self._draw = Draw(epoch=at_least("epoch", epoch, 0))
 
     def raw(self, position: int) -> bytes:
-        """A TFRecord record's bytes, whether or not they are an Example."""
+        """Return a TFRecord record's bytes, whether or not they are an Example."""
         node = self._node
         if type(position) is not int or not 0 <= position < node.length:
             position = self._position(position)
         return node.raw(position)
 
     def key(self, position: int) -> str:
-        """The key of the sample at a position."""
+        """Return the key of the sample at a position. SchemaError means that it has none."""
         return self._node.key(self._position(position))
 
     def positions(self, keys: Iterable[Key]) -> Positions:
-        """The positions of these keys, as an int64 array. KeyError names the first that is missing."""
+        """Return the positions of these keys, as an int64 array. KeyError names the first that is missing."""
         return find_every(keys, self._node.find)
 
     @property

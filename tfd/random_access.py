@@ -47,12 +47,15 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
         io: "mmap", "pread", or "auto" to choose by the data's size and place.
         verify: Check both CRCs at every read.
         build: "never" raises StaleIndexError instead of building an index.
-        check_fresh: False skips the look at each file when opening.
+        check_fresh: False does not check the files for changes when opening.
         on_corrupt: "skip" leaves damaged records out of the index, with a warning.
         on_duplicate: A repeated key's last record wins, with a warning unless you pass "last". "error"
             refuses it.
         fs: An fsspec file system that the inputs are on.
         storage_options: What fsspec needs to open the inputs' URLs.
+
+    Raises:
+        SchemaError: A record has no key. The other errors are those of `Dataset`.
     """
 
     _table: RecordTable
@@ -124,11 +127,11 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
         return list(self._table.request.texts)
 
     def get_raw(self, key: Key) -> bytes | None:
-        """The record's bytes, or None if there is no such key."""
+        """Return the record's bytes, or None if there is no such key."""
         return self._table.reader.raw(key)
 
     def get_record(self, key: Key) -> Example | None:
-        """The record as an Example message, or None if there is no such key."""
+        """Return the record as an Example message, or None if there is no such key."""
         payload = self.get_raw(key)
         if payload is None:
             return None
@@ -139,14 +142,14 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
             raise self._table.not_an_example(self._table.reader.find(key)) from error
 
     def get_feature(self, key: Key, feature_name: str) -> Any:
-        """A feature's first value (bytes, int or float), or None if the key, feature or value is absent."""
+        """Return a feature's first value (bytes, int or float), or None if there is no such key or value."""
         try:
             return self._table.reader.feature(key, feature_name)
         except _core.InFeatureLists as found:
             raise self._list_error(found.args[0], feature_name) from None
 
     def get_feature_list(self, key: Key, feature_name: str) -> list[Any] | None:
-        """A feature's values, or None if the key or feature is absent or the feature is empty."""
+        """Return a feature's values, or None if the key or feature is absent or the feature is empty."""
         try:
             return self._table.reader.feature_list(key, feature_name)
         except _core.InFeatureLists as found:

@@ -75,7 +75,7 @@ class TarRandomAccess(KeyedReader[dict[str, bytes]]):
         return list(self._table.request.texts)
 
     def get_record(self, key: Key) -> dict[str, bytes] | None:
-        """The sample as {extension: bytes}, or None if there is no such key."""
+        """Return the sample as {extension: bytes}, or None if there is no such key."""
         return self._table.reader.sample(key)
 
     def get_feature(self, key: Key, feature_name: str) -> bytes | None:

@@ -47,7 +47,7 @@ def report_tar_notes(table: TarTable, on_duplicate: str = "warn") -> None:
 
 @recovering
 def first_without_key(table: RecordTable) -> int:
-    """The position of the first row that has no key. There must be one."""
+    """Return the position of the first row that has no key. There must be one."""
     rows = table.index.file.array(table.prefix + "rows", _core.ROW)
     step = 1 << 16
     for start in range(0, len(rows), step):

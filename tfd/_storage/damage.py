@@ -54,6 +54,6 @@ class Damage(NamedTuple):
 
 
 def damage_of(error: CorruptDataError) -> Damage:
-    """What an error is about, for counting it instead."""
+    """Return what an error is about, for counting it instead."""
     damage: Damage = vars(error).get("_damage") or Damage(str(error.path), error.offset or 0, 0, str(error))
     return damage

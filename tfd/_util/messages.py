@@ -18,7 +18,7 @@ def escape(text: str, keep: str = "") -> str:
 
 
 def warn(message: str) -> None:
-    """A DataWarning that points at the caller's code, not at ours."""
+    """Give a DataWarning that points at the caller's code, not at ours."""
     level, frame = 2, sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "tfd":
         level, frame = level + 1, frame.f_back

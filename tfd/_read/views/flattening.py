@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def sliced(parent: Node, chosen: range) -> View:
-    """The parent's samples at a range of positions."""
+    """Return the parent's samples at a range of positions."""
     nested = Sliced(parent, chosen)
     if isinstance(parent, Sliced):
         return Sliced(parent.parent, _moved(chosen, parent.chosen.start, parent.chosen.step)).replacing(
@@ -33,7 +33,7 @@ def sliced(parent: Node, chosen: range) -> View:
 
 
 def picked(parent: Node, positions: Positions) -> View:
-    """The parent's samples at some positions."""
+    """Return the parent's samples at some positions."""
     nested = Picked(parent, positions)
     if not len(positions):
         return sliced(parent, range(0)).replacing(nested)
@@ -48,7 +48,7 @@ def picked(parent: Node, positions: Positions) -> View:
 
 
 def concatenated(nodes: Sequence[Node]) -> View:
-    """The nodes one after another."""
+    """Return the nodes one after another."""
     parts = [part for node in nodes for part in (node.children if isinstance(node, Concatenated) else [node])]
     return Concatenated([part for part in parts if part.length] or parts[:1]).replacing(Concatenated(nodes))
 
@@ -61,7 +61,7 @@ def _moved(chosen: range, start: int, step: int = 1) -> range:
 
 
 def _parts(whole: Concatenated, chosen: range) -> list[Node]:
-    """A slice of a concatenation, as slices of its children."""
+    """Return a slice of a concatenation, as slices of its children."""
     direction, starts = 1 if chosen.step > 0 else -1, whole.starts.data
     rest = chosen[::direction]
     parts: list[Node] = []
@@ -74,7 +74,7 @@ def _parts(whole: Concatenated, chosen: range) -> list[Node]:
 
 
 def _resolved(node: Node, positions: Positions, spans: dict[Node, range]) -> Positions:
-    """Where the samples are if the nodes underneath are put end to end. Adds those nodes to `spans`."""
+    """Locate the samples in the nodes underneath, put end to end. Adds those nodes to `spans`."""
     if isinstance(node, (Sliced, Picked)):
         return _resolved(node.parent, node.many(positions), spans)
     if isinstance(node, Concatenated):
