@@ -216,8 +216,8 @@ class _Shard:
     def read(self, file, offset, size):
         return self.data[offset : offset + size]
 
-    def read_many(self, ranges):
-        return [self.read(*wanted) for wanted in ranges]
+    def read_many(self, extents):
+        return _core.Prefetched(extents[:0], np.zeros(0, np.int64), np.zeros(0, np.int64))
 
 
 @contextlib.contextmanager
@@ -248,7 +248,7 @@ def _use_index(index, prefix):
         lambda: samples.places(1),
         lambda: samples.sample_at(0),
         lambda: samples.gather(positions, None, False),
-        lambda: samples.will_need(positions),
+        lambda: samples.extents(positions, positions, [[b"txt"]]),
         lambda: frames.read(records, positions, positions, 0, "int64", True),
         lambda: index.part(0),
     ):

@@ -27,6 +27,7 @@ from posix.stat cimport fstat, struct_stat
 from posix.unistd cimport close as c_close
 from posix.unistd cimport pread
 
+import contextvars
 import math
 import numbers
 import operator
@@ -58,6 +59,7 @@ include "_native/encoding/frame_buffer.pyx"
 
 include "_native/storage/index_map.pyx"
 include "_native/storage/shards.pyx"
+include "_native/storage/prefetched.pyx"
 include "_native/storage/gather.pyx"
 
 include "_native/lookup/key_table.pyx"
@@ -70,4 +72,5 @@ include "_native/indexing/rows.pyx"
 include "_native/indexing/slots.pyx"
 
 include "_native/arrays/permutation.pyx"
+include "_native/arrays/stream.pyx"
 include "_native/arrays/pixels.pyx"

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
+import functools
 import itertools
 import os
+import time
 from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tfd import _core
 from tfd._features.ragged import Ragged
-from tfd._order.resumable import DEFAULT_WINDOW, Resumable, make_schedule
+from tfd._order.resumable import DEFAULT_WINDOW, Resumable, Shuffle, make_schedule
 from tfd._order.schedule import Progress, Remainder
-from tfd._read.views.node import Draw, sample_bytes
+from tfd._read.advice import slow_order_advice
+from tfd._read.planner import Planner, is_cached
+from tfd._read.views.node import Draw
 from tfd._storage.damage import Damage, OnCorrupt, Skipped, damage_of
+from tfd._storage.store import IoCounter, io_counter
 from tfd._util.checks import at_least, check_choice
 from tfd._util.machine import cpu_count, memory_bytes
 from tfd._util.messages import warn
@@ -25,13 +32,14 @@ from tfd.errors import CorruptDataError
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    _Read = tuple[Any, NDArray[np.bool_] | None, list[Damage]]  # A batch, its mask, and what was skipped.
+
 __all__ = ["Loader"]
 
 MASK_COLUMN = "__mask__"
 
 _MOST_THREADS = 4
-_STAND_IN_TRIES = 1000
-_SHARED_READ = 16 << 10
+_SUBSTITUTE_TRIES = 1000
 
 
 def _masked(batch: Any, mask: NDArray[np.bool_]) -> Any:
@@ -41,7 +49,7 @@ def _masked(batch: Any, mask: NDArray[np.bool_]) -> Any:
 
 
 def _row_counts(columns: Any) -> set[int]:
-    """The lengths of the columns, at any depth."""
+    """Return the lengths of the columns, at any depth."""
     if isinstance(columns, (dict, tuple)):
         return set().union(*map(_row_counts, columns.values() if isinstance(columns, dict) else columns))
     if isinstance(columns, (list, Ragged)):
@@ -54,13 +62,17 @@ class Loader(Resumable):
 
     Args:
         transform: Applied to each batch, on the threads.
-        threads: By default one for each CPU, up to 4. With 0, all work is done in the caller.
+        threads: By default one for each CPU, up to 4. With 0, batches are made in the caller.
         prefetch: How many more batches to prepare than there are threads.
-        on_corrupt: "skip" puts a stand-in where a record is damaged, with a warning, and counts it in
-            `.skipped`.
+        buffer_bytes: The most memory to read ahead into, when the data is not in the page cache. It never
+            changes the order.
+        on_corrupt: "skip" replaces a damaged record with another, warns, and counts it in `.skipped`.
+
+    Raises:
+        InputError: An argument is out of range, or the dataset is too small to give every rank a batch.
 
     The other arguments are those of `Sampler`. Under `remainder="pad"` or `on_corrupt="skip"`, a batch has a
-    column `__mask__` that is false for padding and stand-ins. In a tuple, it is the last item.
+    column `__mask__` that is false for padding and replacements. In a tuple, it is the last item.
     """
 
     def __init__(
@@ -68,17 +80,20 @@ class Loader(Resumable):
         ds: Dataset,
         batch_size: int,
         *,
-        shuffle: bool = True,
+        shuffle: Shuffle = True,
         seed: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
         remainder: Remainder = "drop",
         block_size: int | None = None,
         window: int = DEFAULT_WINDOW,
+        lanes: int | None = None,
+        run_length: int | None = None,
         epochs: int | None = 1,
         transform: Callable[[Any], Any] | None = None,
         threads: int | None = None,
         prefetch: int = 2,
+        buffer_bytes: int = 1 << 30,
         on_corrupt: OnCorrupt = "raise",
     ) -> None:
         if not isinstance(ds, Dataset):
@@ -87,6 +102,7 @@ class Loader(Resumable):
         schedule = make_schedule(
             len(ds),
             batch_size,
+            sample_bytes=ds._node.sample_bytes(),
             shuffle=shuffle,
             seed=seed,
             rank=rank,
@@ -94,6 +110,8 @@ class Loader(Resumable):
             remainder=remainder,
             block_size=block_size,
             window=window,
+            lanes=lanes,
+            run_length=run_length,
             epochs=epochs,
         )
         super().__init__(schedule, ds._node.identity())
@@ -106,84 +124,109 @@ class Loader(Resumable):
         )
         self._prefetch = at_least("prefetch", prefetch, 0)
         self._skips = on_corrupt == "skip"
-        self._reads_blocks = shuffle and block_size is not None and self._whole_blocks_pay()
+        self._buffer_bytes = min(at_least("buffer_bytes", buffer_bytes, 0), memory_bytes() // 2)
+        self._advised = False
+        self._io = IoCounter()
+        self._waited = 0.0
 
-    def _whole_blocks_pay(self) -> bool:
-        """Asking for whole blocks pays if the cache holds them, and if little of them is for other ranks."""
-        size = sample_bytes(self.dataset._node)
-        fits = self._schedule.order.window_length * size < memory_bytes() // 8
-        return fits and (self.world_size == 1 or self.world_size * size <= _SHARED_READ)
+    def stats(self) -> dict[str, float]:
+        """Return this loader's totals so far, on this rank.
+
+        Returns:
+            `requests` and `bytes_read`, which count repeated requests and what has been read ahead;
+            `bytes_used`, the stored size of what went into batches, once inflated; and `wait_seconds`,
+            the time that your loop waited for batches.
+        """
+        io = self._io
+        return {
+            "requests": io.requests,
+            "bytes_read": io.bytes,
+            "bytes_used": io.used,
+            "wait_seconds": self._waited,
+        }
 
     def __iter__(self) -> Iterator[Any]:
         return self._iterate(self._batches)
 
     def _batches(self, steps: Iterator[Progress]) -> Generator[tuple[Progress, Any], None, None]:
         while True:
-            process = os.getpid()
+            process, asked = os.getpid(), time.perf_counter()
             with contextlib.closing(self._loaded(steps)) as loaded:
-                for cursor, batch, losses in loaded:
+                for progress, batch, losses in loaded:
                     for damage in losses:
                         self.skipped.count(damage)
-                    yield cursor, batch
+                    self._waited += time.perf_counter() - asked
+                    yield progress, batch
+                    asked = time.perf_counter()
                     if os.getpid() != process:
                         # A fork leaves the threads behind, and the batches that they had begun.
-                        steps = itertools.islice(self._schedule.steps(cursor), 1, None)
+                        steps = itertools.islice(self._schedule.steps(progress), 1, None)
                         break
                 else:
                     return
 
     def _loaded(self, steps: Iterator[Progress]) -> Generator[tuple[Progress, Any, list[Damage]], None, None]:
-        if self._reads_blocks:
-            steps = self._reading_blocks(steps)
-        if not self._threads:
-            # Not `map`, which would take a StopIteration from the transform for the end of the epoch.
-            return (self._load(cursor) for cursor in steps)
-        return ordered_map(self._load, steps, self._threads, max(1, self._threads - 1 + self._prefetch))
+        if (first := next(steps, None)) is None:
+            return
+        planner = self._start_planner(first)
+        load, ahead = functools.partial(self._load, planner), max(1, self._threads - 1 + self._prefetch)
+        with planner or contextlib.nullcontext():
+            yield from ordered_map(load, itertools.chain([first], steps), self._threads, ahead)
 
-    def _reading_blocks(self, steps: Iterator[Progress]) -> Iterator[Progress]:
-        """Have each window's blocks read in long runs as the steps reach it."""
-        order, reached = self._schedule.order, (-1, -1)
-        for cursor in steps:
-            last = (
-                min(order.length - 1, cursor.position + self._schedule.global_batch_size - 1)
-                // order.window_length
-            )
-            first = reached[1] + 1 if reached[0] == cursor.epoch else cursor.position // order.window_length
-            reached = cursor.epoch, last
-            if first <= last:
-                turns = np.arange(
-                    first * order.window_length, min(order.length, (last + 1) * order.window_length)
-                )
-                self.dataset._node.will_need(order.shuffle_blocks(cursor.epoch, turns))
-            yield cursor
+    def _start_planner(self, start: Progress) -> Planner | None:
+        node, order = self.dataset._node, self._schedule.order
+        if is_cached(node, order, start.epoch, 0, order.length):
+            return None
+        if not self._advised:
+            self._advised = True
+            if advice := slow_order_advice(node, self._schedule, max(1, self._buffer_bytes)):
+                warn(advice)
+        context = contextvars.copy_context()
+        context.run(io_counter.set, self._io)
+        return context.run(Planner, node, self._schedule, start, self._buffer_bytes)
 
-    def _load(self, cursor: Progress) -> tuple[Progress, Any, list[Damage]]:
-        schedule, node = self._schedule, self.dataset._node
-        positions, draw = schedule.positions(cursor), Draw(schedule.order.seed, cursor.epoch)
-        mask = schedule.mask(cursor) if self._skips or schedule.remainder == "pad" else None
-        losses: list[Damage] = []
-        try:
-            batch = node.batch(positions, draw)
-        except CorruptDataError:
-            if not self._skips or mask is None:
-                raise
-            found = [self._damage_at(position, draw) for position in positions.tolist()]
-            sound = np.array([damage is None for damage in found])
-            losses = [damage for damage, real in zip(found, mask, strict=True) if damage and real]
-            stand_in = int(positions[sound][0]) if sound.any() else self._stand_in(cursor, draw)
-            if stand_in is None:
-                raise
-            batch, mask = node.batch(np.where(sound, positions, stand_in), draw), mask & sound
+    def _load(self, planner: Planner | None, progress: Progress) -> tuple[Progress, Any, list[Damage]]:
+        if planner is None:
+            batch, mask, losses = self._counted(_core.BatchReads([], {}), progress)
+        else:
+            with planner.reading(progress) as reads:
+                batch, mask, losses = self._counted(reads, progress)
         if mask is not None:
             batch = _masked(batch, mask)
         if self._transform is not None:
             batch = self._transform(batch)
             if mask is not None and isinstance(batch, dict) and batch.get(MASK_COLUMN, mask) is mask:
                 batch = self._masked_if_it_fits(batch, mask)
-        return cursor, batch, losses
+        return progress, batch, losses
+
+    def _counted(self, reads: _core.BatchReads, progress: Progress) -> _Read:
+        previous_reads, previous_counter = _core.batch_reads.set(reads), io_counter.set(self._io)
+        try:
+            return self._read(progress)
+        finally:
+            _core.batch_reads.reset(previous_reads)
+            io_counter.reset(previous_counter)
+            self._io.add(reads.requests, reads.bytes_read, reads.bytes_used)
+
+    def _read(self, progress: Progress) -> _Read:
+        schedule, node = self._schedule, self.dataset._node
+        positions, draw = schedule.positions(progress), Draw(schedule.order.seed, progress.epoch)
+        mask = schedule.mask(progress) if self._skips or schedule.remainder == "pad" else None
+        try:
+            return node.batch(positions, draw), mask, []
+        except CorruptDataError:
+            if not self._skips or mask is None:
+                raise
+            found = [self._damage_at(position, draw) for position in positions.tolist()]
+            intact = np.array([damage is None for damage in found])
+            substitute = int(positions[intact][0]) if intact.any() else self._any_intact(progress, draw)
+            if substitute is None:
+                raise
+            losses = [damage for damage, real in zip(found, mask, strict=True) if damage and real]
+            return node.batch(np.where(intact, positions, substitute), draw), mask & intact, losses
 
     def _masked_if_it_fits(self, batch: dict[Any, Any], mask: NDArray[np.bool_]) -> Any:
-        """A transform's result with the mask, or without it if the transform changed the number of rows."""
+        """Add the mask to a transform's result, unless the transform changed the number of rows."""
         columns = {name: column for name, column in batch.items() if name != MASK_COLUMN}
         counts = _row_counts(columns)
         if not counts or len(mask) in counts:
@@ -204,8 +247,8 @@ class Loader(Resumable):
             return damage_of(error)
         return None
 
-    def _stand_in(self, cursor: Progress, draw: Draw) -> int | None:
-        """A sound sample from anywhere, for a batch that has none."""
+    def _any_intact(self, progress: Progress, draw: Draw) -> int | None:
+        """Find an intact sample anywhere, for a batch that has none."""
         length = self._schedule.order.length
-        spread = range(cursor.position, cursor.position + length, -(-length // _STAND_IN_TRIES))
+        spread = range(progress.position, progress.position + length, -(-length // _SUBSTITUTE_TRIES))
         return next((at % length for at in spread if self._damage_at(at % length, draw) is None), None)

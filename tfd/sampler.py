@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfd._order.resumable import DEFAULT_WINDOW, Resumable, make_schedule
+from tfd._order.resumable import DEFAULT_WINDOW, Resumable, Shuffle, make_schedule
 from tfd._order.schedule import Progress, Remainder
 from tfd._read.views.node import Draw, with_draw
 from tfd._util.checks import at_least
@@ -30,13 +30,18 @@ class Sampler(Resumable):
     Args:
         ds_or_length: A dataset, or its length.
         batch_size: The batch size of one rank.
-        shuffle: False gives the dataset's own order.
+        shuffle: True shuffles fully, and False gives the dataset's own order. "stream" mixes nearly as well
+            and is read in long runs: use it for buckets, compressed shards and data larger than memory.
         seed: Selects the order. It must be the same on every rank.
         rank, world_size: By default from a running `torch.distributed` or distributed JAX, else from
             `RANK` and `WORLD_SIZE`.
         remainder: What to do with a short last step: "drop" it, "pad" it, or "keep" it short.
-        block_size, window: For slow storage: shuffle blocks of this many consecutive samples, and then
+        block_size, window: Shuffle blocks of this many consecutive samples, and then
             the samples within each `window` of blocks.
+        lanes: For "stream": how many places in the data are read in turn. By default about one for each
+            sample of a global batch, and a multiple of the world size.
+        run_length: For "stream": how many consecutive samples a lane takes before it moves. By default
+            about 1 MiB of them.
         epochs: How many epochs one iteration gives. None is endless.
 
     Raises:
@@ -48,13 +53,15 @@ class Sampler(Resumable):
         ds_or_length: Sized | int,
         batch_size: int,
         *,
-        shuffle: bool = True,
+        shuffle: Shuffle = True,
         seed: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
         remainder: Remainder = "drop",
         block_size: int | None = None,
         window: int = DEFAULT_WINDOW,
+        lanes: int | None = None,
+        run_length: int | None = None,
         epochs: int | None = 1,
     ) -> None:
         node = ds_or_length._node if isinstance(ds_or_length, Dataset) else None
@@ -62,6 +69,7 @@ class Sampler(Resumable):
         schedule = make_schedule(
             length,
             batch_size,
+            sample_bytes=None if node is None else node.sample_bytes(),
             shuffle=shuffle,
             seed=seed,
             rank=rank,
@@ -69,6 +77,8 @@ class Sampler(Resumable):
             remainder=remainder,
             block_size=block_size,
             window=window,
+            lanes=lanes,
+            run_length=run_length,
             epochs=epochs,
         )
         super().__init__(schedule, None if node is None else node.identity())

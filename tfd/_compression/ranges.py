@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -25,10 +26,21 @@ if TYPE_CHECKING:
 _AHEAD = 4 << 10
 _BEHIND = 128 << 10
 _CACHE_WEIGHT = 32
+_LARGEST_REQUEST = 4 << 20
 
 
 class Mismatch(Exception):
     """The stored bytes are not those that the seek points were made from. The argument says how."""
+
+
+class _Held(threading.local):
+    """The stored bytes that this thread's current read has fetched, and how far it is likely to need them."""
+
+    start = until = 0
+    data = memoryview(b"")
+
+
+_held = _Held()
 
 
 class _CheckedFile(File):
@@ -39,25 +51,27 @@ class _CheckedFile(File):
         self._size, self._check = size, check
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
-        block, within = divmod(offset, CHECK_BYTES)
-        start = offset - within
-        size = min(
-            self._location.store.request_bytes,
-            self._size - start,
-            -(-(within + len(buffer)) // CHECK_BYTES) * CHECK_BYTES,
-        )
-        with self._location.open() as file:
-            data = memoryview(file.read_at(start, size))
-        for number, at in enumerate(range(0, size, CHECK_BYTES), block):
-            if (
-                len(data) < size
-                or _core.crc32c(data[at : at + CHECK_BYTES]) != self._check(number, number + 1)[0]
-            ):
-                end = start + min(size, at + CHECK_BYTES)
-                raise Mismatch(f"bytes {start + at} to {end} of the file fail their checksum")
-        data = data[within : within + len(buffer)]
+        if not _held.start <= offset < _held.start + len(_held.data):
+            start = offset - offset % CHECK_BYTES
+            stop = min(max(offset + 1, _held.until), start + _LARGEST_REQUEST)
+            _held.start, _held.data = start, self._fetch(start, min(self._size, stop + -stop % CHECK_BYTES))
+        data = _held.data[offset - _held.start :][: len(buffer)]
         buffer[: len(data)] = data
         return len(data)
+
+    def _fetch(self, start: int, stop: int) -> memoryview:
+        """Return the blocks of a range up to the first that is damaged, unless that is the first."""
+        buffer = np.empty(stop - start, np.uint8).data
+        with self._location.open() as file:
+            data = buffer[: file.read_range(buffer, start)]
+        checks = self._check(start // CHECK_BYTES, -(-stop // CHECK_BYTES)).tolist()
+        for at, check in zip(range(0, len(buffer), CHECK_BYTES), checks, strict=True):
+            end = min(len(buffer), at + CHECK_BYTES)
+            if len(data) < end or _core.crc32c(data[at:end]) != check:
+                if at:
+                    return data[:at]
+                raise Mismatch(f"bytes {start} to {start + end} of the file fail their checksum")
+        return data
 
     def close(self) -> None:
         pass
@@ -109,7 +123,7 @@ _tickets = itertools.count()
 
 
 def _take(owner: object, offset: int, floor: int) -> _Cursor | None:
-    """The cursor that is nearest to `offset`, if it is no further back than `floor`."""
+    """Return the cursor that is nearest to `offset`, if it is no further back than `floor`."""
     usable = [
         (cursor.position, ticket)
         for ticket, cursor in _idle.cursors.copy().items()
@@ -159,16 +173,35 @@ class SeekableFile:
         self._starts = points["inflated"].view("<i8")
 
     def spans(self) -> NDArray[np.int64]:
-        """The sizes of the stretches that can only be decoded from their start."""
+        """Return the sizes of the stretches that can only be decoded from their start."""
         sizes = np.diff(self._starts, append=self._inflated)
         return sizes[sizes > 0]
 
     def read(self, offset: int, size: int) -> bytes | memoryview:
         """Short if the content ends first."""
+        stop = min(offset + size, self._inflated)
+        if offset >= stop:
+            return b""
+        _held.until = self._stored_offset(stop) + CHECK_BYTES // 4
         try:
-            return self._read(offset, min(offset + size, self._inflated))
+            return self._read(offset, stop)
         except MemoryError:
             raise out_of_memory(self._file.path, offset, size) from None
+        finally:
+            _held.data = _Held.data
+
+    def _stored_offset(self, offset: int) -> int:
+        """Estimate how much of the file it takes to decode the content before `offset`."""
+        point = bisect.bisect_left(self._starts, offset) - 1
+        (start, bit), (end, next_bit) = self._points[point].item()[:2], self._span_end(point)
+        return int(bit + (next_bit - bit) * (offset - start) // max(1, end - start)) // 8
+
+    def _span_end(self, point: int) -> tuple[int, int]:
+        """Return where a point's span ends, in the content and in bits of the file."""
+        if point + 1 == len(self._points):
+            return self._inflated, 8 * self._size
+        end, bit = self._points[point + 1].item()[:2]
+        return min(end, self._inflated), bit
 
     def _read(self, offset: int, stop: int) -> bytes | memoryview:
         pieces = []
@@ -186,11 +219,9 @@ class SeekableFile:
 
     def _cursor_at(self, point: int, exact: bool = False) -> _Cursor:
         start, bit, window, window_size, inside = self._points[point].item()
-        end, stop = self._inflated, self._size
-        if point + 1 < len(self._points):
-            end, next_bit = self._points[point + 1].item()[:2]
-            # No further, since a resumed decoder would reject its member's trailer. bzip2 needs a spare byte.
-            end, stop = min(end, self._inflated), min(stop, (next_bit + 15) // 8)
+        end, next_bit = self._span_end(point)
+        # No further, since a resumed decoder would reject its member's trailer. bzip2 needs a spare byte.
+        stop = min(self._size, (next_bit + 15) // 8)
         first = None
         if inside and self._codec.resume:
             before = self._windows(window, window + window_size).tobytes()

@@ -5,43 +5,76 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from tfd._order import ranks
 from tfd._order.schedule import Progress, Remainder, Schedule
 from tfd._order.shuffles import Order
+from tfd._order.stream import StreamOrder, default_lanes, default_run_length
 from tfd._util.checks import at_least, check_choice
+from tfd._util.messages import warn
 from tfd.errors import InputError
 
 STATE_VERSION = 1
+STREAM_STATE_VERSION = 2
 DEFAULT_WINDOW = 64
+
+Shuffle = bool | Literal["stream"]
 
 _T = TypeVar("_T")
 _Producer = Callable[[Iterator[Progress]], Generator[tuple[Progress, _T], None, None]]
+
+
+def _uneven(lanes: int, world_size: int) -> str:
+    return (
+        f"{world_size} ranks cannot share {lanes} lanes evenly, so each reads scattered samples, which "
+        "is slow unless the data is in memory."
+    )
 
 
 def make_schedule(
     length: int,
     batch_size: int,
     *,
-    shuffle: bool,
+    sample_bytes: int | None,
+    shuffle: Shuffle,
     seed: int,
     rank: int | None,
     world_size: int | None,
     remainder: Remainder,
     block_size: int | None,
     window: int,
+    lanes: int | None,
+    run_length: int | None,
     epochs: int | None,
 ) -> Schedule:
     """Check the arguments of a Sampler or Loader, and build its schedule."""
     check_choice("remainder", remainder, "drop", "pad", "keep")
     if not hasattr(seed, "__index__"):
         raise InputError(f"seed must be a whole number, the same on every rank, not {seed!r}")
-    blocks = None if block_size is None else at_least("block_size", block_size, 1)
-    order = Order(length, bool(shuffle), operator.index(seed), blocks, at_least("window", window, 1))
     count = None if epochs is None else at_least("epochs", epochs, 1)
-    size = at_least("batch_size", batch_size, 1)
-    schedule = Schedule(order, size, *ranks.resolve(rank, world_size), remainder, count)
+    size, seed = at_least("batch_size", batch_size, 1), operator.index(seed)
+    rank, world_size = ranks.resolve(rank, world_size)
+    order: Order | StreamOrder
+    if isinstance(shuffle, str):
+        check_choice("shuffle", shuffle, True, False, "stream")
+        if block_size is not None:
+            raise InputError(
+                'block_size does not apply to shuffle="stream". Its runs have run_length samples.'
+            )
+        lanes = default_lanes(size, world_size) if lanes is None else lanes
+        run_length = default_run_length(sample_bytes) if run_length is None else run_length
+        order = StreamOrder(length, seed, at_least("lanes", lanes, 1), at_least("run_length", run_length, 1))
+        if order.lanes % world_size:
+            warn(
+                f"{_uneven(order.lanes, world_size)} Make lanes a multiple of {world_size}, or leave it out."
+            )
+    elif lanes is not None or run_length is not None:
+        raise InputError('lanes and run_length apply only to shuffle="stream". Pass that, or leave them out.')
+    else:
+        blocks = None if block_size is None else at_least("block_size", block_size, 1)
+        order = Order(length, bool(shuffle), seed, blocks, at_least("window", window, 1))
+    schedule = Schedule(order, size, rank, world_size, remainder, count)
     if length == 0:
         raise InputError("The dataset is empty, so there is nothing to sample. Check its inputs.")
     if schedule.is_finished(Progress()):
@@ -63,6 +96,7 @@ class Resumable:
 
     def __init__(self, schedule: Schedule, dataset: str | None) -> None:
         self._schedule = schedule
+        self._own_order = schedule.order  # A saved state can change the schedule's.
         self._dataset = dataset
         self._progress = Progress()
         self._iteration_start = Progress()  # Of the latest iteration.
@@ -119,9 +153,8 @@ class Resumable:
         if self._restored and epoch == self._progress.epoch:
             self._seek(self._progress, restored=True, pinned=True)
         elif self._restored and epoch == self._schedule.next_epoch(self._progress).epoch:
-            self._seek(
-                self._schedule.next_epoch(self._progress)
-            )  # The restored run still ends where it would.
+            # The restored run still ends where it would.
+            self._seek(self._schedule.next_epoch(self._progress))
         else:
             self._seek(Progress(epoch, 0, epoch))
 
@@ -131,8 +164,8 @@ class Resumable:
         return self._run(produce)
 
     def _run(self, produce: _Producer[_T]) -> Generator[_T, None, None]:
-        schedule = self._schedule
         while True:
+            schedule = self._schedule
             self._seek(self._next_start(), pinned=self._pinned)
             seeks, origin, self._pinned = self._seeks, self._progress, False
             with closing(produce(schedule.steps(origin))) as items:
@@ -149,18 +182,22 @@ class Resumable:
     def _identity(self) -> dict[str, Any]:
         """Return the settings that a saved state is valid for. The keys are a stored format."""
         order = self._schedule.order
-        blocks = order.block_size if order.shuffle else None
+        blocks = isinstance(order, Order) and order.shuffle and order.block_size
         return {
             "length": order.length,
             "dataset": self._dataset,
-            "shuffle": order.shuffle,
+            "shuffle": order.shuffle if isinstance(order, Order) else "stream",
             "seed": order.seed,
-            "block_size": blocks,
-            "window": order.window if blocks else None,
+            "block_size": blocks or None,
+            "window": order.window if isinstance(order, Order) and blocks else None,
         }
 
     def _state(self, progress: Progress) -> dict[str, Any]:
-        return {"version": STATE_VERSION, **progress._asdict(), **self._identity()}
+        state = {"version": STATE_VERSION, **progress._asdict(), **self._identity()}
+        if isinstance(order := self._schedule.order, StreamOrder):
+            lanes, run_length = order.shape(progress.epoch)
+            state.update(version=STREAM_STATE_VERSION, lanes=lanes, run_length=run_length)
+        return state
 
     def state_dict(self) -> dict[str, Any]:
         """Return what has been consumed, as plain JSON values. It is the same on every rank."""
@@ -178,11 +215,14 @@ class Resumable:
         identity = self._identity()
         if not isinstance(state, Mapping) or "version" not in state:
             raise InputError(f"This is not the state of a tfd Sampler or Loader: {state!r:.200}")
-        if state["version"] != STATE_VERSION:
+        version, fields = STATE_VERSION, [*Progress._fields, *identity]
+        if state.get("shuffle") == "stream":
+            version, fields = STREAM_STATE_VERSION, [*fields, "lanes", "run_length"]
+        if state["version"] != version:
             raise InputError(
-                f"The state has version {state['version']!r}; this tfd reads {STATE_VERSION}. Upgrade tfd."
+                f"The state has version {state['version']!r}; this tfd reads {version}. Upgrade tfd."
             )
-        if missing := [name for name in (*Progress._fields, *identity) if name not in state]:
+        if missing := [name for name in fields if name not in state]:
             raise InputError(f"The state lacks {', '.join(missing)}. Pass all that state_dict returned.")
         if None in (state["dataset"], self._dataset):
             del identity["dataset"]  # One side was given only a length.
@@ -199,4 +239,22 @@ class Resumable:
         epochs = self._schedule.epochs
         if epochs is not None and progress.epoch >= progress.first_epoch + epochs:
             progress = progress._replace(first_epoch=progress.epoch)
+        if isinstance(self._own_order, StreamOrder):
+            self._schedule = self._schedule._replace(order=self._resumed(self._own_order, state, progress))
         self._seek(progress, restored=True)
+
+    def _resumed(self, order: StreamOrder, state: Mapping[str, Any], progress: Progress) -> StreamOrder:
+        """Adopt a state's lanes and run length: for good if the ranks can share them, else for its epoch."""
+        lanes, run_length = (
+            at_least(f"the state's {name}", state[name], 1) for name in ("lanes", "run_length")
+        )
+        if lanes % self.world_size == 0 or lanes == order.lanes:
+            return order._replace(lanes=lanes, run_length=run_length)
+        if progress.position == 0:
+            return order
+        if not self._schedule.is_finished(progress):
+            warn(
+                f"{_uneven(lanes, self.world_size)} The next epoch will have {order.lanes} lanes, and be "
+                "fast again."
+            )
+        return order._replace(resumed=(progress.epoch, lanes, run_length))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import numpy as np
 
 from tfd._order.shuffles import Order
+from tfd._order.stream import StreamOrder
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -29,7 +30,7 @@ class Progress(NamedTuple):
 class Schedule(NamedTuple):
     """One rank's batches over a run of `epochs` epochs. None means that the run never ends."""
 
-    order: Order
+    order: Order | StreamOrder
     batch_size: int
     rank: int
     world_size: int
@@ -43,10 +44,13 @@ class Schedule(NamedTuple):
     def steps_left(self, position: int) -> int:
         """Count this rank's steps from `position` to the end of an epoch."""
         steps, rest = divmod(self.order.length - position, self.global_batch_size)
-        has_short_step = (
-            rest > self.rank if self.remainder == "keep" else rest > 0 and self.remainder == "pad"
-        )
-        return steps + 1 if has_short_step else steps
+        if self.remainder == "keep":
+            return steps + (rest > self._place(position))
+        return steps + (rest > 0 and self.remainder == "pad")
+
+    def _place(self, position: int) -> int:
+        """Return this rank's place in a step. The stream order gives index `t` to rank `t % world_size`."""
+        return (self.rank - position) % self.world_size if isinstance(self.order, StreamOrder) else self.rank
 
     def is_finished(self, progress: Progress) -> bool:
         """Return whether no rank has a step left in the epoch."""
@@ -91,8 +95,12 @@ class Schedule(NamedTuple):
 
     def indices(self, progress: Progress) -> NDArray[np.int64]:
         """Return this rank's indices into the epoch's order for one step. Those past its end are padding."""
-        start, size = progress.position + self.rank * self.batch_size, self.batch_size
         left = self.order.length - progress.position
+        if isinstance(self.order, StreamOrder):
+            size = min(left, self.global_batch_size) if self.remainder == "keep" else self.global_batch_size
+            start = progress.position + self._place(progress.position)
+            return np.arange(start, progress.position + size, self.world_size, dtype=np.int64)
+        start, size = progress.position + self.rank * self.batch_size, self.batch_size
         if self.remainder == "keep" and left < self.global_batch_size:
             size, extra = divmod(left, self.world_size)
             start = progress.position + self.rank * size + min(self.rank, extra)

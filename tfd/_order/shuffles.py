@@ -53,16 +53,21 @@ class Order(NamedTuple):
         for chosen, size in ((windows < whole, self.window_length), (windows == whole, rest)):
             if chosen.any():
                 within[chosen] = _core.permute(within[chosen], size, key, windows[chosen])
-        return self.shuffle_blocks(epoch, windows * self.window_length + within)
+        return self._shuffle_blocks(epoch, windows * self.window_length + within)
 
-    def shuffle_blocks(self, epoch: int, indices: Positions) -> Positions:
+    def cut(self, epoch: int, start: int, stop: int) -> int:
+        """Move `stop` back to the end of a window, if there is one after `start`."""
+        end = stop - stop % self.window_length
+        return end if self.shuffle and end > start else stop
+
+    def _shuffle_blocks(self, epoch: int, indices: Positions) -> Positions:
         """Map indices to dataset positions by the shuffle of blocks alone, without that within windows."""
         size = min(self.block_size or 1, self.length)
         blocks, within = np.divmod(indices, size)
         whole = self.length // size
         chosen = blocks < whole
         blocks[chosen] = _core.permute(blocks[chosen], whole, derive("blocks", self.seed, epoch))
-        # The shift seeks the blocks' edges, and the short last block, from epoch to epoch.
+        # The shift moves the blocks' edges, and the short last block, from epoch to epoch.
         positions: Positions = (
             blocks * size + within + derive("shift", self.seed, epoch) % self.length
         ) % self.length

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import shlex
 from collections.abc import Callable
@@ -16,14 +18,17 @@ from tfd._index.freshness import is_unchanged
 from tfd._index.layout import Index, item_type
 from tfd._index.request import Request
 from tfd._read.diagnosis import stale
+from tfd._read.requests import Costs, Requests
 from tfd._storage.damage import Damage
 from tfd._storage.store import executor_for
 from tfd._util.messages import warn
 from tfd._util.threads import ordered_map
-from tfd.errors import StaleIndexError
+from tfd.errors import CorruptDataError, StaleIndexError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+    from tfd._read.requests import Extents
 
 # Reads count as slow in a file of one span this large, or of spans this large on average.
 _SLOW_FILE = 1 << 20
@@ -46,7 +51,7 @@ class CompressedShards:
         self.is_compressed: list[bool] = (index.shards["compression"] != b"").tolist()
 
     def read(self, shard: int, offset: int, size: int) -> bytes | memoryview:
-        """A range of a shard's content. Short if that ends first."""
+        """Return a range of a shard's content. Short if that ends first."""
         try:
             return (self._files.get(shard) or self._open(shard)).read(offset, size)
         except Mismatch as mismatch:
@@ -55,6 +60,13 @@ class CompressedShards:
         if is_unchanged(path, self._index.shards[shard].item(), reread=True):
             raise Damage(path.text, offset, size, what).error()
         raise stale(path.text, offset, "the file has changed", self._request.command("--force"))
+
+    def mean_spans(self) -> NDArray[np.int64]:
+        """Return the mean distance between each shard's seek points, or 0 if it is plain."""
+        if not any(self.is_compressed):
+            return np.zeros(len(self.is_compressed), np.int64)
+        points = np.maximum(1, np.diff(self._index.starts("points")))
+        return np.where(self.is_compressed, self._index.shards["inflated"].astype(np.int64) // points, 0)
 
     def _open(self, shard: int) -> SeekableFile:
         index, path = self._index, self._request.paths[shard]
@@ -94,32 +106,26 @@ def _no_windows(start: int, stop: int) -> NDArray[Any]:
     return np.empty(0, np.uint8)
 
 
-Range = tuple[int, int, int]  # File, offset, size.
-Data = bytes | memoryview
-
-_LARGEST_REQUEST = 8 << 20
-_WASTE = 0.15  # Neighbours share a request if the bytes between them add at most this share.
+_SMALLEST_LIMIT = 1 << 20
+_WASTE = 0.15  # The gaps that one batch reads add at most this share to its bytes.
 
 
 class ExternalShards:
     """The shards that the kernel cannot read by itself. `expected` is as for `_core.Shards`."""
 
     def __init__(self, index: Index, request: Request, expected: NDArray[np.uint64] | None) -> None:
-        self._request, self._paths, self._rows, self._expected = (
-            request,
-            request.paths,
-            index.shards,
-            expected,
-        )
+        self._request, self._paths, self._rows = request, request.paths, index.shards
+        self._expected = expected
         self._compressed = CompressedShards(index, request)
         self._checked: dict[int, int | None] = {}  # The version with which each file has passed.
 
+    def is_direct(self, file: int) -> bool:
+        """Return whether the kernel reads a file by itself."""
+        return self._paths[file].store.is_mounted and not self._compressed.is_compressed[file]
+
     def kernel_paths(self) -> list[bytes | None]:
         """Return the path of each file that the kernel reads, and None for the others."""
-        pairs = zip(self._paths, self._compressed.is_compressed, strict=True)
-        return [
-            os.fsencode(path.path) if path.store.is_mounted and not packed else None for path, packed in pairs
-        ]
+        return [os.fsencode(path.path) if self.is_direct(n) else None for n, path in enumerate(self._paths)]
 
     def _check_version(self, file: int, version: int | None, opened: int) -> None:
         """Refuse a file that has been replaced since it had the version `opened`, if that is known."""
@@ -132,46 +138,46 @@ class ExternalShards:
             raise stale(path.text, 0, "the file has changed", self._request.command("--force"))
         self._checked[file] = version
 
-    def read(self, file: int, offset: int, size: int) -> Data:
-        """A range of any shard's content. Short if that ends first."""
+    def read(self, file: int, offset: int, size: int) -> bytes | memoryview:
+        """Return a range of any shard's content. It is short if that ends first."""
         if self._compressed.is_compressed[file]:
             return self._compressed.read(file, offset, size)
+        buffer = np.empty(size, np.uint8).data
+        return buffer[: self._read_stored(file, offset, buffer)]
+
+    def _read_stored(self, file: int, offset: int, buffer: memoryview) -> int:
         with self._paths[file].open() as stored:
-            data = stored.read_at(offset, size)
+            filled = stored.read_range(buffer, offset)
         if self._expected is not None and not self._paths[file].store.is_mounted:
             self._check_version(file, stored.version_read, int(self._expected[file, 3]))
-        return data
+        return filled
 
-    def read_many(self, ranges: list[Range]) -> list[Data]:
-        groups = self._grouped(sorted(set(ranges)))
-        executor = executor_for([self._paths[group[0][0]] for group in groups])
-        found: dict[Range, Data] = {}
-        for group in ordered_map(self._read_group, groups, executor):
-            found.update(group)
-        return [found[wanted] for wanted in ranges]
+    def read_into(self, file: int, offset: int, buffer: memoryview) -> bool:
+        """Fill a buffer with a shard's content. Returns False if that ends first."""
+        if not self._compressed.is_compressed[file]:
+            return self._read_stored(file, offset, buffer) == len(buffer)
+        data = self._compressed.read(file, offset, len(buffer))
+        buffer[: len(data)] = data
+        return len(data) == len(buffer)
 
-    def _grouped(self, ranges: list[Range]) -> list[list[Range]]:
-        """Ranges that are best read together: by one request, or by one decoder that runs on."""
-        groups: list[list[Range]] = []
-        start = end = needed = 0
-        for file, offset, size in ranges:
-            span = max(end, offset + size) - start
-            if self._compressed.is_compressed[file]:
-                near = offset - end <= _LARGEST_REQUEST // 32
-            else:
-                near = span <= min((needed + size) * (1 + _WASTE), _LARGEST_REQUEST)
-            if not (groups and groups[-1][0][0] == file and near):
-                groups.append([])
-                start, end, needed = offset, offset, 0
-            groups[-1].append((file, offset, size))
-            end, needed = max(end, offset + size), needed + size
-        return groups
+    @functools.cached_property
+    def costs(self) -> Costs:
+        """A request costs as much as the store's `request_bytes`, and inflating from the last seek point."""
+        request_bytes = np.array([path.store.request_bytes for path in self._paths], np.int64)
+        spans = self._compressed.mean_spans()
+        limits = np.maximum(_SMALLEST_LIMIT, 4 * np.maximum(request_bytes, spans))
+        return Costs(request_bytes + spans, np.maximum(request_bytes // 4, spans), limits)
 
-    def _read_group(self, group: list[Range]) -> dict[Range, Data]:
-        file, start, _ = group[0]
-        if self._compressed.is_compressed[file]:
-            return {wanted: self.read(*wanted) for wanted in group}
-        data = memoryview(self.read(file, start, max(offset + size for _, offset, size in group) - start))
-        return {
-            (file, offset, size): data[offset - start : offset - start + size] for _, offset, size in group
-        }
+    def read_many(self, extents: Extents) -> _core.Prefetched:
+        """Read the extents of one batch. The kernel reads again, one by one, those that fail here."""
+        narrow = np.minimum(self.costs.gaps, int(_WASTE * extents["size"].mean()))
+        gaps = np.where(self._rows["compression"] == b"", narrow, self.costs.gaps)
+        requests = Requests(extents, self.costs._replace(gaps=gaps))
+
+        def read(number: int) -> None:
+            with contextlib.suppress(CorruptDataError):  # The damage may be in a gap.
+                requests.read(number, self.read_into)
+
+        files = [self._paths[file] for file in requests.prefetched.requests["file"].tolist()]
+        list(ordered_map(read, range(len(requests)), executor_for(files)))
+        return requests.prefetched

@@ -18,11 +18,12 @@ from tfd._index.opening import open_index
 from tfd._index.prebuild import count_skipped
 from tfd._index.request import Request
 from tfd._read.external import ExternalShards
+from tfd._read.requests import Costs
 from tfd._storage.damage import Skipped
-from tfd._storage.store import Location
+from tfd._storage.store import Location, count_io
 from tfd._storage.window import OutOfMemory
 from tfd._util.checks import check_choice
-from tfd._util.machine import is_local_disk, memory_bytes
+from tfd._util.machine import cpu_count, is_local_disk, memory_bytes
 from tfd._util.threads import ordered_map
 from tfd.errors import Error, MissingShardError, StaleIndexError
 
@@ -42,6 +43,7 @@ _FAULTS = (_core.IndexFault, _core.ReadFault, _core.NotAnExample, FileNotFoundEr
 _MAPPED_SHARDS = 4096
 _MAPPED_BYTES = 64 << 30  # Every worker's page tables take 1/512 of the mapped bytes that it touches.
 _RECOVERIES = 100
+_DISK_REQUESTS = 16
 
 
 class Access(NamedTuple):
@@ -92,6 +94,7 @@ class Table:
     shards: _core.Shards
     external: ExternalShards
     reader: _core.Records | _core.Samples
+    is_direct: bool  # Whether all its files are plain and mounted, and so may be in the page cache.
     _SIZES: tuple[str, str]  # The section and field that have the size of each thing that is read whole.
 
     def __init__(
@@ -136,6 +139,7 @@ class Table:
         shards = _core.Shards(paths, self._maps(index), descriptors, external, expected)
         # A weak reference, so that dropping a table releases its files at once.
         reader = self._reader(index, key_table, shards, functools.partial(Table.recover, weakref.proxy(self)))
+        self.is_direct = None not in paths
         if self.content != index.content:
             self.skipped = count_skipped(index, self.request)
         self.content = index.content
@@ -218,7 +222,7 @@ class Table:
         return self.open(verify=True)["reader"]
 
     def _out_of_memory(self) -> OutOfMemory:
-        """The kernel does not say which allocation failed, so this names the likeliest cause."""
+        """Name the likeliest cause, since the kernel does not say which allocation failed."""
         section = self.prefix + self._SIZES[0]
         sizes = self.index.file.array(section, item_type(section))[self._SIZES[1]]
         row = int(sizes.argmax())
@@ -235,6 +239,25 @@ class Table:
     def stored_bytes(self) -> int:
         """The size of the files' content, once inflated."""
         return int(self.index.shards["inflated"].sum())
+
+    @recovering
+    def costs(self) -> Costs:
+        return self.external.costs
+
+    def concurrency(self) -> int:
+        """Return how many requests to keep in flight."""
+        paths = self.request.paths
+        if remote := [path for path in paths if not path.store.is_mounted]:
+            executor = remote[0].store.executor_for(remote)
+            return max(1, executor) if isinstance(executor, int) else executor.limit
+        return _DISK_REQUESTS if self.is_direct else cpu_count() + 1
+
+    def read_into(self, file: int, offset: int, buffer: memoryview) -> bool:
+        """Fill a buffer with a file's content, in one request. Returns False if the file has changed."""
+        if not self.external.is_direct(file):
+            return self.external.read_into(file, offset, buffer)
+        count_io(1, len(buffer))
+        return self.shards.read_into(file, offset, buffer)
 
     @recovering
     def find_all(self, keys: list[Any]) -> Positions:

@@ -9,7 +9,17 @@ import re
 import stat
 from collections.abc import Sequence
 
-from tfd._storage.store import IO_EXECUTOR, WILDCARD, File, FileInfo, Listing, Location, Store, is_hidden
+from tfd._storage.store import (
+    IO_EXECUTOR,
+    WILDCARD,
+    File,
+    FileInfo,
+    Listing,
+    Location,
+    Store,
+    count_io,
+    is_hidden,
+)
 from tfd._util.fork import require_process
 from tfd._util.machine import is_local_disk
 from tfd._util.threads import Executor
@@ -38,6 +48,13 @@ class LocalFile(File):
             return os.preadv(self._file.fileno(), [buffer[: 1 << 30]], offset)
         except OSError as error:
             raise OSError(error.errno, error.strerror, self.path) from None
+
+    def read_range(self, buffer: memoryview, offset: int) -> int:
+        filled = 0
+        while filled < len(buffer) and (got := self.read_into(buffer[filled:], offset + filled)):
+            filled += got
+        count_io(1, filled)
+        return filled
 
     def close(self) -> None:
         self._file.close()
@@ -143,8 +160,10 @@ def _list_folder(found: Listing, folder: str, recursive: bool) -> Listing:
     with os.scandir(folder) as scan:
         entries = [entry for entry in scan if not is_hidden(entry.name)]
     for entry in entries:
-        if not _is_folder(entry):
-            if entry.is_symlink() or entry.is_file():
+        if entry.is_file(follow_symlinks=False):
+            found.files.append(Location(LOCAL, entry.path))
+        elif not _is_folder(entry):
+            if entry.is_symlink():
                 _add_file(found, entry)
         elif recursive and not entry.is_symlink():
             _list_folder(found, entry.path, recursive)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from tfd._storage.urls import path_of, redacted, split_query
+from tfd._util.fork import reset_after_fork
 from tfd._util.resources import Closing
 from tfd._util.threads import Executor, ordered_map
 
@@ -32,15 +33,19 @@ def temp_name(name: str, suffix: str = TEMP_SUFFIX) -> str:
 class IoCounter:
     """Adds up the requests and bytes of the reads that are made for one reader, on any thread."""
 
-    def __init__(self) -> None:
-        self.requests = self.bytes = 0
-        self._lock = threading.Lock()
+    _lock = threading.Lock()
 
-    def add(self, requests: int, size: int) -> None:
+    def __init__(self) -> None:
+        self.requests = self.bytes = self.used = 0
+
+    def add(self, requests: int, size: int, used: int = 0) -> None:
         with self._lock:
             self.requests += requests
             self.bytes += size
+            self.used += used
 
+
+reset_after_fork(IoCounter, lambda counters: setattr(counters, "_lock", threading.Lock()))
 
 io_counter: ContextVar[IoCounter | None] = ContextVar("io_counter", default=None)
 

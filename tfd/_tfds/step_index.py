@@ -87,6 +87,10 @@ class StepIndex:
 
         return read(self.table)
 
+    def extents(self, key: str, episodes: Positions, steps: Positions) -> NDArray[Any]:
+        """Return what `read` would read."""
+        return self._frames.extents(self.table.reader.itself(), episodes, steps, self._columns[key])
+
     def _write(self, out: ContainerWriter) -> None:
         table = self.table
         counts: list[int] = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from tfd._tfds.step_index import StepIndex, is_addressable
 from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
+    from tfd._read.requests import Extents
     from tfd._read.views.node import Positions
 
 
@@ -77,6 +78,12 @@ def _window(name: str, wanted: Any, chosen: list[Leaf]) -> _Window:
     return _Window(name, offsets.astype(np.int64), has_axis, chosen)
 
 
+def _keys_of(leaf: Leaf) -> list[str]:
+    """List the stored features to read. One step's outermost length is just how many rows it has."""
+    keys = [key for key, _ in stored_keys(leaf)]
+    return keys[:1] + keys[2:] if len(leaf.outer) > 1 else keys
+
+
 class StepNode(Node):
     """The steps of the episodes in `rows`, the first of which is the dataset's episode `first`."""
 
@@ -114,10 +121,7 @@ class StepNode(Node):
             if len(distinct) < len(steps):
                 steps, repeats = distinct, inverse  # Each frame is decoded once.
         episodes = self._episodes(steps)
-        keys = [key for key, _ in stored_keys(leaf)]
-        if len(leaf.outer) > 1:
-            del keys[1]  # One step's outermost length is just how many rows it has.
-        stored = [self.index.read(key, episodes, steps, feature.encoding != "none") for key in keys]
+        stored = [self.index.read(key, episodes, steps, feature.encoding != "none") for key in _keys_of(leaf)]
         try:
             column = decode_leaf(feature, [sequence.length for sequence in leaf.outer[1:]], stored)
         except SchemaMismatch as mismatch:
@@ -125,6 +129,22 @@ class StepNode(Node):
             step = steps[mismatch.args[0]] - self.index.starts[episode]
             raise mismatch_error(f"{table.describe(episode)}, step {step}", leaf, mismatch.args[1]) from None
         return column if repeats is None else column[repeats]
+
+    def extents(self, positions: Positions, steps: Positions) -> Iterator[tuple[Table, Extents]]:
+        own = positions + self.base
+        episodes = self._episodes(own)
+        first, last = self.index.starts[episodes], self.index.starts[episodes + 1] - 1
+        for window in self.windows:
+            taken = np.clip(own[:, None] + window.offsets, first[:, None], last[:, None])
+            distinct, seen_at = np.unique(taken, return_index=True)
+            owners = seen_at // max(1, len(window.offsets))
+            for key in (key for leaf in window.leaves for key in _keys_of(leaf)):
+                extents = self.index.extents(key, episodes[owners], distinct)
+                extents["step"] = steps[owners]
+                yield self.index.table, extents
+
+    def sample_bytes(self) -> int:
+        return max(1, self.index.table.stored_bytes // max(1, int(self.index.starts[-1])))
 
     def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:
         return split_rows(self.batch(positions, draw), len(positions))

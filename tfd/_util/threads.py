@@ -5,6 +5,8 @@ from __future__ import annotations
 import atexit
 import collections
 import concurrent.futures
+import contextvars
+import functools
 import itertools
 import os
 import queue
@@ -59,8 +61,10 @@ class Executor:
                     return
             except queue.Empty:
                 with self._lock:
-                    if len(self._threads) > self._unfinished:
-                        return self._threads.discard(threading.current_thread())
+                    thread = threading.current_thread()
+                    # Ctrl-C in `submit` can leave a started thread uncounted.
+                    if len(self._threads) > self._unfinished or thread not in self._threads:
+                        return self._threads.discard(thread)
                 continue
             task()
             del task  # Its result may be large.
@@ -81,7 +85,8 @@ class Executor:
 class TaskGroup:
     """Tasks that are cancelled together. They run on a shared executor, or on so many threads of their own.
 
-    Without `interruptible`, a task that has begun is never cancelled, and `close` waits for it to end.
+    A task sees the context variables of its caller. Without `interruptible`, a task that has begun is
+    never cancelled, and `close` waits for it to end.
     """
 
     def __init__(self, threads: int | Executor, interruptible: bool = True) -> None:
@@ -107,7 +112,7 @@ class TaskGroup:
             self._unfinished.discard(future)
 
         self._unfinished.add(future)
-        self._executor.submit(task)
+        self._executor.submit(functools.partial(contextvars.copy_context().run, task))
         return future
 
     def cancel(self) -> None:

@@ -39,9 +39,14 @@ cdef void permutation_rekey(Permutation* p, uint64_t key, uint64_t salt) noexcep
         p.table[i], p.table[j] = p.table[j], p.table[i]
 
 
+cdef inline uint64_t add_below(uint64_t a, uint64_t b, uint64_t size) noexcept nogil:
+    """Return (a + b) % size, for numbers below size."""
+    a += b
+    return a - size if a >= size else a
+
+
 cdef inline uint64_t feistel_step(uint64_t half, uint64_t other, uint64_t key, uint64_t size) noexcept nogil:
-    half += mul_high(scramble(other + key), size)
-    return half - size if half >= size else half
+    return add_below(half, mul_high(scramble(other + key), size), size)
 
 
 cdef inline uint64_t permutation_at(const Permutation* p, uint64_t x) noexcept nogil:
@@ -58,6 +63,14 @@ cdef inline uint64_t permutation_at(const Permutation* p, uint64_t x) noexcept n
             return x
 
 
+cdef int permutation_init(Permutation* p, uint64_t size, uint64_t key, uint64_t salt) except -1:
+    p.size = size
+    p.a = math.isqrt(max(size, <uint64_t>1) - 1) + 1
+    p.b = (p.size + p.a - 1) // p.a
+    permutation_rekey(p, key, salt)
+    return 0
+
+
 def permute(const int64_t[::1] values not None, int64_t size, uint64_t key, const int64_t[::1] salts=None):
     """Map each number through a permutation of range(size). Each salt gives an unrelated permutation."""
     cdef Permutation p
@@ -68,10 +81,7 @@ def permute(const int64_t[::1] values not None, int64_t size, uint64_t key, cons
     cdef bint salted = salts is not None
     if not 0 < size <= 1LL << 62 or (salted and salts.shape[0] != count):
         raise ValueError("a permutation needs a size from 1 to 2**62, and a salt for each number")
-    p.size = size
-    p.a = math.isqrt(size - 1) + 1
-    p.b = (p.size + p.a - 1) // p.a
-    permutation_rekey(&p, key, salt)
+    permutation_init(&p, size, key, salt)
     for i in range(count):
         out[i] = values[i]
         if <uint64_t>out[i] >= p.size:

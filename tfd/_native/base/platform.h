@@ -51,13 +51,18 @@ static inline uint64_t now_ns(void) {
     return nanoseconds(t);
 }
 
+/* Linux cuts a request to read ahead at the device's read-ahead size, which by default is this. */
+enum { LARGEST_ADVICE = 128 << 10 };
+
 /* Starts reading a range into the page cache without waiting for it. */
 static inline void file_will_need(int fd, uint64_t offset, uint64_t size) {
 #ifdef __APPLE__
     struct radvisory advice = {(off_t)offset, size > INT32_MAX ? INT32_MAX : (int)size};
     fcntl(fd, F_RDADVISE, &advice);
 #else
-    posix_fadvise(fd, (off_t)offset, (off_t)size, POSIX_FADV_WILLNEED);
+    for (uint64_t end = offset + size; offset < end; offset += LARGEST_ADVICE)
+        posix_fadvise(fd, (off_t)offset, (off_t)(end - offset < LARGEST_ADVICE ? end - offset : LARGEST_ADVICE),
+                      POSIX_FADV_WILLNEED);
 #endif
 }
 

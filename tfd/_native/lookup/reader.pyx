@@ -13,6 +13,9 @@ cdef tuple FAULTS = (IndexFault, ReadFault, NotAnExample, FileNotFoundError, Mem
 # The result of a read whose bytes are not the indexed ones.
 cdef object MISMATCH = object()
 
+cdef enum:
+    ROWS_AT_ONCE = 1024
+
 # The readers' public methods.
 cdef enum Method:
     FIND
@@ -20,7 +23,7 @@ cdef enum Method:
     GET
     FEATURE
     FEATURE_LIST
-    WILL_NEED
+    EXTENTS
     GATHER
     PLACES
 
@@ -77,22 +80,32 @@ cdef class Reader:
         """Run a method once. `target` is a key, a position or an array of positions."""
         raise NotImplementedError
 
-    cdef int append_ranges(self, const Row* row, Vec* ranges) except -1 nogil:
-        """Append a Range for each part of a file that a row covers."""
+    cdef int append_extents(self, const Row* row, uint32_t step, Vec* fields, Vec* extents) except -1 nogil:
+        """Append the parts of a file that a row covers: for tar, those of some fields' Spans, or of all."""
         with gil:
             raise NotImplementedError
 
-    cdef advise(self, const int64_t[::1] positions):
-        cdef Buffer ranges = Buffer()
-        cdef Py_ssize_t i
-        cdef Row row
-        guard_arm()
+    cdef list_extents(self, const int64_t[::1] positions, const int64_t[::1] steps, list wanted):
+        cdef Buffer extents = Buffer(), spans = Buffer()
+        cdef Vec* fields = NULL if wanted is None else &spans.vec
+        names = [name for column in wanted or () for name in column]
+        for name in names:
+            (<Span*>vec_extend(fields, sizeof(Span)))[0] = span_of_bytes(<bytes?>name)
+        cdef Row rows[ROWS_AT_ONCE]
+        cdef size_t done = 0, size, i, count = positions.shape[0]
+        if <size_t>steps.shape[0] != count:
+            raise ValueError("there must be a step for each position")
         with nogil:
-            for i in range(positions.shape[0]):
-                self.table.require(positions[i])
-                row = self.table.row(positions[i])[0]
-                self.append_ranges(&row, &ranges.vec)
-            advise_ranges(self.shards, <Range*>ranges.vec.p, ranges.vec.n // sizeof(Range))
+            while done < count:
+                size = min(count - done, <size_t>ROWS_AT_ONCE)
+                guard_arm()
+                gather_rows(self.table, &positions[done], size, rows)
+                for i in range(size):
+                    self.shards.get(rows[i].file)
+                    self.append_extents(&rows[i], <uint32_t>steps[done + i], fields, &extents.vec)
+                done += size
+            self.table.index.check_unchanged()
+        return extents.array(EXTENT)
 
     @cython.final
     cdef inline object call(self, Method method, target, argument=None):
@@ -101,8 +114,8 @@ cdef class Reader:
             try:
                 if method == FIND:
                     return self.table.position_of(target, None)
-                if method == WILL_NEED:
-                    return self.advise(target)
+                if method == EXTENTS:
+                    return self.list_extents(target, argument[0], argument[1])
                 return self.attempt(method, target, argument)
             except FAULTS as caught:
                 if self.recover is None:
@@ -119,6 +132,6 @@ cdef class Reader:
         """Return the first value of a feature, or the content of a tar field. None if there is none."""
         return self.call(FEATURE, key, name)
 
-    def will_need(self, object positions not None, /):
-        """Start reading these rows from the disk, without waiting."""
-        self.call(WILL_NEED, positions)
+    def extents(self, object positions not None, object steps not None, list wanted=None, /):
+        """Return what `gather` would read. Each extent has the step that is given for its position."""
+        return self.call(EXTENTS, positions, (steps, wanted))

@@ -168,8 +168,8 @@ cdef class Records(Reader):
             spans[2 * i], spans[2 * i + 1] = ranges[i].at + FRAME_HEADER, rows[i].length
         return data.array(np.uint8), span_buffer.array(np.int64).reshape(-1, 2)
 
-    cdef int append_ranges(self, const Row* row, Vec* ranges) except -1 nogil:
-        return append_range(ranges, row.file, row.offset, <uint64_t>row.length + FRAME_OVERHEAD)
+    cdef int append_extents(self, const Row* row, uint32_t step, Vec* fields, Vec* extents) except -1 nogil:
+        return append_extent(extents, row.file, step, row.offset, <uint64_t>row.length + FRAME_OVERHEAD)
 
     cdef object attempt(self, Method method, target, argument):
         cdef Span name = span_at(NULL, 0)

@@ -232,11 +232,19 @@ cdef class Samples(Reader):
         )
         return keys, list(names), owner_array, columns.array(np.int64), values
 
-    cdef int append_ranges(self, const Row* row, Vec* ranges) except -1 nogil:
+    cdef int append_extents(self, const Row* row, uint32_t step, Vec* fields, Vec* extents) except -1 nogil:
         cdef const Member* members = self.members_of(row)
-        cdef uint32_t i
+        cdef Span field
+        cdef size_t i, j, size
+        cdef bint wanted
         for i in range(row.length):
-            append_range(ranges, row.file, members[i].header, tar_padded(member_extent(&members[i])))
+            self.field_of(row, &members[i], &field)
+            wanted = fields == NULL
+            for j in range(0 if wanted else fields.n // sizeof(Span)):
+                wanted |= span_equal(field, (<Span*>fields.p)[j])
+            if wanted:  # With its padding, so that it adjoins the next one.
+                size = tar_padded(member_extent(&members[i]))
+                append_extent(extents, row.file, step, members[i].header, size)
         return 0
 
     cdef object attempt(self, Method method, target, argument):

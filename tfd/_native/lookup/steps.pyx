@@ -62,8 +62,7 @@ def locate_frames(bytes record not None, bytes name not None, kind_name, const i
 
 
 cdef int64_t frame_values(
-    const uint8_t* data, const Range* ranges, const uint32_t* crcs, size_t count, Kind kind,
-    Vec* out, Vec* ends,
+    const uint8_t* data, const Range* ranges, size_t count, Kind kind, Vec* out, Vec* ends
 ) except -1 nogil:
     """Check and parse the frames. Returns how many come before the first that is wrong."""
     cdef Values values
@@ -73,7 +72,7 @@ cdef int64_t frame_values(
     vec_append64(ends, 0)
     for i in range(count):
         stored = span_at(data + ranges[i].at, ranges[i].size)
-        if not ranges[i].complete or tfd_crc32c(0, stored.p, stored.n) != crcs[i]:
+        if not ranges[i].complete or tfd_crc32c(0, stored.p, stored.n) != ranges[i].crc:
             return i
         values.kind, values.values, values.later = kind, stored, pieces_of(span_at(stored.p, 0))
         more = append_values(out, &values) if kind == KIND_BYTES else append_run(out, kind, stored)
@@ -97,20 +96,16 @@ cdef class Frames:
         self.frames = section_in(index, section, sizeof(StepSlice))
         self.width = width
 
-    def read(
-        self, Records records not None, const int64_t[::1] episodes not None,
-        const int64_t[::1] steps not None, uint32_t column, kind_name, bint copy,
+    cdef Buffer locate(
+        self, Records records, const int64_t[::1] episodes, const int64_t[::1] steps, uint32_t column
     ):
-        """Read one column at some steps of the records at `episodes`. Returns (values, step offsets)."""
+        """Return a Range for one column at each step, with the CRC that it should have."""
         cdef size_t count = steps.shape[0], i
         if <size_t>episodes.shape[0] != count or column >= self.width:
             raise ValueError("there must be an episode for each step, and such a column")
-        cdef Kind kind = kind_named(kind_name)
-        cdef Buffer row_buffer = Buffer(), range_buffer = Buffer(), crc_buffer = Buffer()
-        cdef Buffer out = Buffer(), ends = Buffer()
+        cdef Buffer row_buffer = Buffer(), range_buffer = Buffer()
         cdef Row* rows = <Row*>vec_extend(&row_buffer.vec, count * sizeof(Row))
         cdef Range* ranges = <Range*>vec_extend(&range_buffer.vec, count * sizeof(Range))
-        cdef uint32_t* crcs = <uint32_t*>vec_extend(&crc_buffer.vec, 4 * count)
         cdef StepSlice frame
         cdef uint64_t offset
         guard_arm()
@@ -124,11 +119,34 @@ cdef class Frames:
                 if not range_inside(frame.offset, frame.size, rows[i].length):
                     index_fault()
                 ranges[i].file, ranges[i].offset = rows[i].file, rows[i].offset + FRAME_HEADER + frame.offset
-                ranges[i].size, ranges[i].crc_start, crcs[i] = frame.size, 0, frame.crc
+                ranges[i].size, ranges[i].crc_start, ranges[i].crc = frame.size, 0, frame.crc
             self.index.check_unchanged()
+        return range_buffer
+
+    def extents(
+        self, Records records not None, const int64_t[::1] episodes not None,
+        const int64_t[::1] steps not None, uint32_t column,
+    ):
+        """Return what `read` would read, as an extent for each step."""
+        cdef Buffer located = self.locate(records, episodes, steps, column), extents = Buffer()
+        cdef const Range* ranges = <const Range*>located.vec.p
+        cdef Py_ssize_t i
+        for i in range(steps.shape[0]):
+            append_extent(&extents.vec, <uint32_t>ranges[i].file, 0, ranges[i].offset, ranges[i].size)
+        return extents.array(EXTENT)
+
+    def read(
+        self, Records records not None, const int64_t[::1] episodes not None,
+        const int64_t[::1] steps not None, uint32_t column, kind_name, bint copy,
+    ):
+        """Read one column at some steps of the records at `episodes`. Returns (values, step offsets)."""
+        cdef size_t count = steps.shape[0], i
+        cdef Kind kind = kind_named(kind_name)
+        cdef Buffer located = self.locate(records, episodes, steps, column), out = Buffer(), ends = Buffer()
+        cdef Range* ranges = <Range*>located.vec.p
         cdef Buffer data = gather_ranges(records.shards, ranges, count)
         with nogil:
-            i = frame_values(data.vec.p, ranges, crcs, count, kind, &out.vec, &ends.vec)
+            i = frame_values(data.vec.p, ranges, count, kind, &out.vec, &ends.vec)
         if i < count:
             raise ReadFault(episodes[i])
         if kind != KIND_BYTES:

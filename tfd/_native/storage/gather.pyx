@@ -26,28 +26,26 @@ cdef inline void range_crc(Range* item, const uint8_t* copied) noexcept nogil:
         item.crc = tfd_crc32c(0, copied + item.crc_start, item.size - item.crc_start - 4)
 
 
+cdef inline void range_copy(Range* item, uint8_t* out, const uint8_t* source) noexcept nogil:
+    cdef uint64_t inner = item.size - item.crc_start - 4
+    if item.crc_start and item.size >= LARGE_FRAME:
+        memcpy(out, source, item.crc_start)
+        item.crc = tfd_crc32c_copy(0, out + item.crc_start, source + item.crc_start, inner)
+        memcpy(out + item.size - 4, source + item.size - 4, 4)
+    else:
+        memcpy(out, source, item.size)
+        range_crc(item, out)
+
+
 cdef int gather_one(Shards shards, Range* item, uint8_t* out) except -1 nogil:
     cdef Shard* shard = shards.get(item.file)
     cdef const uint8_t* source = shard_view_strict(shard, item.offset, item.size)
-    cdef uint64_t inner = item.size - item.crc_start - 4
     if source != NULL:
-        if item.crc_start and item.size >= LARGE_FRAME:
-            memcpy(out, source, item.crc_start)
-            item.crc = tfd_crc32c_copy(0, out + item.crc_start, source + item.crc_start, inner)
-            memcpy(out + item.size - 4, source + item.size - 4, 4)
-        else:
-            memcpy(out, source, item.size)
-            range_crc(item, out)
+        range_copy(item, out, source)
         item.complete = shard_view_valid(shard)
     if not item.complete:
         item.complete = shards.read(item.file, out, item.offset, item.size)
         range_crc(item, out)
-    return 0
-
-
-cdef inline int append_range(Vec* ranges, uint64_t file, uint64_t offset, uint64_t size) except -1 nogil:
-    cdef Range* item = <Range*>vec_extend(ranges, sizeof(Range))
-    item.file, item.offset, item.size = file, offset, size
     return 0
 
 
@@ -59,16 +57,16 @@ cdef int advise_ranges(Shards shards, const Range* ranges, size_t count) except 
         first, end = i, ranges[i].offset + ranges[i].size
         i += 1
         while i < count and ranges[i].file == ranges[first].file and ranges[i].offset == end:
-            if end - ranges[first].offset > 1 << 17:    # Linux cuts a longer request short.
-                break
             end += ranges[i].size
             i += 1
         shard_will_need(shards.get(ranges[first].file), ranges[first].offset, end - ranges[first].offset)
     return 0
 
 
-cdef int gather_local(Shards shards, Range* ranges, size_t count, uint8_t* out) except -1 nogil:
-    """Copy the ranges of local files. Returns whether any external ones are left."""
+cdef int gather_local(
+    Shards shards, Range* ranges, size_t count, uint8_t* out, uint64_t* read
+) except -1 nogil:
+    """Copy what is left of local files, counting ranges and bytes in `read`. Returns whether more is left."""
     cdef size_t i, j
     cdef uint64_t began
     cdef bint advised = False, external = False
@@ -81,9 +79,13 @@ cdef int gather_local(Shards shards, Range* ranges, size_t count, uint8_t* out) 
         j = i + PREFETCH_DISTANCE
         if j < count:
             shards.prefetch(ranges[j].file, ranges[j].offset, min(ranges[j].size, <uint64_t>512))
+        if ranges[i].complete:
+            continue
         if load_acquire(&shards.get(ranges[i].file).state) == SHARD_EXTERNAL:
             external = True
             continue
+        read[0] += 1
+        read[1] += ranges[i].size
         began = now_ns() if not advised and (is_timing_sample(i) or ranges[i].size >= LARGE_FRAME) else 0
         if i == 0 and ranges[0].size >= LARGE_FRAME:
             shard_will_need(shards.get(ranges[0].file), ranges[0].offset, ranges[0].size)
@@ -94,28 +96,76 @@ cdef int gather_local(Shards shards, Range* ranges, size_t count, uint8_t* out) 
     return external
 
 
+cdef size_t gather_prefetched(
+    Prefetched prefetched, uint64_t first_file, Range* ranges, size_t count, uint8_t* out
+) noexcept nogil:
+    """Copy the ranges that have been read ahead. Returns how many others are left."""
+    cdef const uint8_t* sources[PAGE_DISTANCE]
+    cdef Range* group
+    cdef size_t i, size, left = 0
+    while count:
+        group, size = ranges, min(count, <size_t>PAGE_DISTANCE)
+        for i in range(size):
+            sources[i] = NULL
+            if not group[i].complete:
+                sources[i] = prefetched.view(first_file + group[i].file, group[i].offset, group[i].size)
+                prefetch_span(span_at(sources[i], group[i].size), 256 if sources[i] else 0)
+        for i in range(size):
+            if sources[i]:
+                range_copy(&group[i], out + group[i].at, sources[i])
+                group[i].complete = True
+            left += not group[i].complete
+        ranges, count = ranges + size, count - size
+    return left
+
+
+cdef gather_external(Shards shards, Range* ranges, size_t count, uint8_t* out):
+    """Have Python read the other ranges together. Those that it cannot are then read one by one."""
+    cdef Buffer extents = Buffer()
+    cdef size_t i
+    for i in range(count):
+        if not ranges[i].complete and shards.get(ranges[i].file).state == SHARD_EXTERNAL:
+            append_extent(&extents.vec, <uint32_t>ranges[i].file, 0, ranges[i].offset, ranges[i].size)
+    cdef Prefetched prefetched = shards.external.read_many(extents.array(EXTENT))
+    if prefetched is None:
+        raise TypeError("read_many must return a Prefetched")
+    with nogil:
+        gather_prefetched(prefetched, 0, ranges, count, out)
+        for i in range(count):
+            if not ranges[i].complete:
+                gather_one(shards, &ranges[i], out + ranges[i].at)
+                if not ranges[i].complete:
+                    break
+
+
 cdef Buffer gather_ranges(Shards shards, Range* ranges, size_t count):
     """Read the ranges into a new buffer, and fill in each one's `at`, `complete` and `crc`."""
     cdef Buffer buffer = Buffer()
-    cdef Borrowed held
-    cdef uint64_t total = 0
-    cdef size_t i
-    cdef bint external
+    cdef BatchReads reads = current_batch_reads()
+    cdef Prefetched prefetched
+    cdef uint64_t total = 0, first_file
+    cdef uint64_t[2] local = [0, 0]
+    cdef size_t i, left = count
+    cdef bint external = False
     for i in range(count):
         ranges[i].at, ranges[i].complete = total, False
         total += ranges[i].size
         if total >> 62:
             raise MemoryError()
     cdef uint8_t* out = vec_extend(&buffer.vec, total)
-    with nogil:
-        external = gather_local(shards, ranges, count, out)
+    if reads is not None and shards in reads.first_files:
+        first_file = reads.first_files[shards]
+        for prefetched in tuple(reads.prefetched):
+            if left and prefetched is not None:
+                with nogil:
+                    left = gather_prefetched(prefetched, first_file, ranges, count, out)
+    if left:
+        with nogil:
+            external = gather_local(shards, ranges, count, out, local)
     if external:
-        waiting = [i for i in range(count) if shards.get(ranges[i].file).state == SHARD_EXTERNAL]
-        wanted = [(ranges[i].file, ranges[i].offset, ranges[i].size) for i in waiting]
-        for i, data in zip(waiting, shards.external.read_many(wanted)):
-            held = borrow(data)
-            ranges[i].complete = held.span.n == ranges[i].size
-            if ranges[i].complete and held.span.n:
-                memcpy(out + ranges[i].at, held.span.p, held.span.n)
-                range_crc(&ranges[i], out + ranges[i].at)
+        gather_external(shards, ranges, count, out)
+    if reads is not None:
+        reads.bytes_used += total
+        reads.requests += local[0]
+        reads.bytes_read += local[1]
     return buffer

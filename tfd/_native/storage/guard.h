@@ -14,6 +14,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "../base/platform.h"
+
 /* A quarter of Linux's default limit on a process's mappings. */
 enum { REGION_LIMIT = 16384 };
 
@@ -171,8 +173,8 @@ static inline void region_prefer_huge_pages(Region *region) {
 }
 
 static inline void region_will_need(Region *region, size_t offset, size_t size) {
-    size_t slack = offset % page_size;
-    madvise(region->base + offset - slack, size + slack, MADV_WILLNEED);
+    for (size_t at = offset - offset % page_size, end = offset + size; at < end; at += LARGEST_ADVICE)
+        madvise(region->base + at, end - at < LARGEST_ADVICE ? end - at : LARGEST_ADVICE, MADV_WILLNEED);
 }
 
 #endif

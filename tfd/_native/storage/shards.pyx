@@ -235,7 +235,7 @@ cdef inline bint came_from_disk(uint64_t nanoseconds, uint64_t size) noexcept no
 @cython.final
 cdef class Shards:
     """A dataset's files. Where a path is None, `external` supplies the bytes: one range by
-    `read(file, offset, size)`, or a list of such ranges by `read_many`. `expected` has a row for each
+    `read(file, offset, size)`, or an array of extents by `read_many`. `expected` has a row for each
     tar file: its size, fingerprint, inode and mtime.
     """
 
@@ -334,6 +334,29 @@ cdef class Shards:
         if size:
             memcpy(out, held.span.p, size)
         return 1
+
+    def read_into(self, uint64_t file, uint64_t offset, buffer):
+        """Fill a buffer without the mapping. Returns False if the file ends first, or has changed."""
+        cdef Borrowed held = borrow(buffer, PyBUF_WRITABLE)
+        cdef bint complete
+        with nogil:
+            complete = self.read(file, <uint8_t*>held.span.p, offset, held.span.n)
+        return complete
+
+    def is_cached(self, uint64_t file, uint64_t offset):
+        """Guess whether a byte of a local file is in the page cache, from the time that reading it takes."""
+        cdef Shard* shard = self.get(file)
+        cdef uint64_t took = 0
+        cdef uint8_t byte
+        cdef int fd
+        with nogil:
+            fd = -1 if shard.state == SHARD_EXTERNAL else shard_pin(shard)
+            if fd >= 0:
+                took = now_ns()
+                pread_fully(fd, &byte, offset, 1)
+                took = now_ns() - took
+                shard_unpin(shard)
+        return took < 50000
 
     def open(self, uint64_t file):
         """Open a file now, so that forked workers inherit it."""

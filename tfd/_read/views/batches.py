@@ -22,6 +22,8 @@ KEY_COLUMN = "__key__"
 
 
 class RecordBatches:
+    choices = None  # A record is read whole.
+
     def __init__(self, table: RecordTable, features: Features, copy: bool) -> None:
         self.parser = parser_for(features)
         self.table, self.bytes_as = table, "bytes" if copy else "views"

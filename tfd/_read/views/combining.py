@@ -12,19 +12,23 @@ from tfd import _core
 from tfd._features.collate import merge
 from tfd._features.ragged import offsets_of
 from tfd._order.shuffles import derive
+from tfd._read.table import Table
 from tfd._read.views.node import Draw, Node, View, Wrapper, digest, traits_of
 from tfd._read.views.selection import Picked, Sliced
 from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
+    from tfd._read.requests import Extents
     from tfd._read.views.node import Positions
+
+_KEYS_AT_ONCE = 1 << 12
 
 
 class Union(View):
     """Each of its samples is one of its children's. Subclasses say which."""
 
     def route(self, positions: Positions) -> tuple[Positions, Positions]:
-        """Each position's child, and its position there."""
+        """Return each position's child, and its position there."""
         raise NotImplementedError
 
     def _one(self, position: int) -> tuple[Node, int]:
@@ -32,7 +36,7 @@ class Union(View):
         return self.children[children[0]], int(positions[0])
 
     def groups(self, positions: Positions) -> tuple[list[tuple[Node, Positions]], Positions]:
-        """Each child's share, and where each position is when the shares are put end to end."""
+        """Return each child's share, and where each position is when the shares are put end to end."""
         children, inner = self.route(positions)
         order = np.argsort(children, kind="stable")
         used, starts = np.unique(children[order], return_index=True)
@@ -60,9 +64,13 @@ class Union(View):
         batches = [child.batch(share, draw) for child, share in groups]
         return merge(batches, [len(share) for _, share in groups], places, self.paddings())
 
-    def will_need(self, positions: Positions) -> None:
-        for child, share in self.groups(positions)[0]:
-            child.will_need(share)
+    def extents(self, positions: Positions, steps: Positions) -> Iterator[tuple[Table, Extents]]:
+        groups, places = self.groups(positions)
+        grouped, start = np.empty_like(steps), 0
+        grouped[places] = steps
+        for child, share in groups:
+            yield from child.extents(share, grouped[start : start + len(share)])
+            start += len(share)
 
     def raw(self, position: int) -> bytes:
         child, inner = self._one(position)
@@ -171,6 +179,11 @@ class Joined(Wrapper):
 
     def batch(self, positions: Positions, draw: Draw) -> Any:
         return _united(self.parent.batch(positions, draw), self.other.batch(self.matches(positions), draw))
+
+    def extents(self, positions: Positions, steps: Positions) -> Iterator[tuple[Table, Extents]]:
+        yield from self.parent.extents(positions, steps)
+        parts = np.array_split(positions, len(positions) // _KEYS_AT_ONCE + 1)
+        yield from self.other.extents(np.concatenate([self.matches(part) for part in parts]), steps)
 
     def paths(self, position: int) -> list[str]:
         match = int(self.matches(np.array([position], np.int64))[0])

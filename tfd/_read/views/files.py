@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,12 +12,13 @@ from tfd._read.notices import missing_key_error, report_repeats, report_tar_note
 from tfd._read.table import Table
 from tfd._read.tables import RecordTable, TarTable
 from tfd._read.views.batches import batches_for
-from tfd._read.views.node import Draw, Node, digest
+from tfd._read.views.node import STEP_BITS, Draw, Node, digest
 from tfd._read.views.selection import Runs
 from tfd._storage.store import Location
 from tfd.errors import InputError, SchemaError
 
 if TYPE_CHECKING:
+    from tfd._read.requests import Extents
     from tfd._read.views.node import Positions
 
 _NAME_A_KEY = "Name the key feature with key=."
@@ -84,8 +85,13 @@ class FileNode(Node):
     def paths(self, position: int) -> list[str]:
         return [self.table.file_of(position).text]
 
-    def will_need(self, positions: Positions) -> None:
-        self.table.reader.will_need(positions)
+    def extents(self, positions: Positions, steps: Positions) -> Iterator[tuple[Table, Extents]]:
+        # Sorted rows are read from the index in order, and give sorted extents. This sort is the fastest.
+        packed = positions << STEP_BITS | steps
+        packed.sort()
+        steps = packed & (1 << STEP_BITS) - 1
+        packed >>= STEP_BITS
+        yield self.table, self.table.reader.extents(packed, steps, self.batches.choices)
 
     def identity(self) -> str:
         return digest(self.table.content, self.length)
@@ -150,7 +156,7 @@ class _Reordered(Runs):
 
 
 def in_order_of(node: FileNode, paths: list[Location]) -> Node:
-    """The node's records with its files in the order given, where the index has them sorted."""
+    """Return the node's records with its files in the order given, where the index has them sorted."""
     table = node.table
     if tuple(paths) == table.request.paths:
         return node

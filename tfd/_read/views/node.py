@@ -16,7 +16,11 @@ from tfd.errors import CorruptDataError, Error
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    from tfd._read.requests import Extents
+
     Positions = NDArray[np.int64]
+
+STEP_BITS = 22
 
 
 class Draw(NamedTuple):
@@ -75,8 +79,13 @@ class Node:
     def raw(self, position: int) -> bytes:
         raise NotImplementedError
 
-    def will_need(self, positions: Positions) -> None:
-        """A hint that these samples will soon be read."""
+    def extents(self, positions: Positions, steps: Positions) -> Iterator[tuple[Table, Extents]]:
+        """Yield the byte ranges of these samples, each with its sample's step, which fits in STEP_BITS."""
+        raise NotImplementedError
+
+    def sample_bytes(self) -> int:
+        """Return the mean stored size of a sample, in the source where that is largest."""
+        return record_bytes(self)
 
     def key(self, position: int) -> str:
         return self.keys(np.array([position], np.int64))[0]
@@ -85,34 +94,34 @@ class Node:
         raise NotImplementedError
 
     def find(self, keys: list[Any]) -> Positions:
-        """Each key's position, or -1."""
+        """Return each key's position, or -1."""
         raise NotImplementedError
 
     def repeats_keys(self) -> bool:
-        """Whether this node, apart from its children, may have a key at more than one position."""
+        """Return whether this node, apart from its children, may have a key at more than one position."""
         return any(table.counts["keyed"] > table.counts["distinct"] for table in self.tables())
 
     def tables(self) -> list[Table]:
-        """The indexed files underneath."""
+        """Return the indexed files underneath."""
         raise NotImplementedError
 
     def paths(self, position: int) -> list[str]:
-        """The files that a sample is read from, for messages."""
+        """Return the files that a sample is read from, for messages."""
         return []
 
     def identity(self) -> str:
-        """The same for the same records at the same positions, wherever the files are. Saved state has it."""
+        """Return a digest of the records and their order, wherever the files are. Saved state has it."""
         raise NotImplementedError
 
     def is_mapped(self) -> bool:
-        """Whether some of the samples have been through a user's function."""
+        """Return whether some of the samples have been through a user's function."""
         return False
 
     def random_layers(self) -> int:
         return 0
 
     def paddings(self) -> dict[str, Any]:
-        """The value that each padded column is padded with."""
+        """Return the value that each padded column is padded with."""
         return {}
 
 
@@ -123,14 +132,17 @@ class Traits(NamedTuple):
     mapped: bool
     random_layers: int
     paddings: dict[str, Any]
+    sample_bytes: int
 
 
 def traits_of(nodes: Sequence[Node]) -> Traits:
-    """The traits of some nodes together."""
+    """Return the traits of some nodes together."""
     each = [
         node.traits
         if isinstance(node, View)
-        else Traits(node.tables(), node.is_mapped(), node.random_layers(), node.paddings())
+        else Traits(
+            node.tables(), node.is_mapped(), node.random_layers(), node.paddings(), node.sample_bytes()
+        )
         for node in nodes
     ]
     if len(each) == 1:
@@ -141,6 +153,7 @@ def traits_of(nodes: Sequence[Node]) -> Traits:
         any(traits.mapped for traits in each),
         max(traits.random_layers for traits in each),
         {name: value for traits in each for name, value in traits.paddings.items()},
+        max(traits.sample_bytes for traits in each),
     )
 
 
@@ -183,6 +196,9 @@ class View(Node):
     def paddings(self) -> dict[str, Any]:
         return self.traits.paddings
 
+    def sample_bytes(self) -> int:
+        return self.traits.sample_bytes
+
 
 class _Search:
     """Looks some keys up, at most once in each node."""
@@ -198,7 +214,7 @@ class _Search:
 
 
 def may_repeat_keys(node: Node) -> bool:
-    """Whether a key may be at more positions than the one that `find` gives."""
+    """Return whether a key may be at more positions than the one that `find` gives."""
     waiting, seen = [node], {node}
     while waiting:
         node = waiting.pop()
@@ -216,8 +232,8 @@ class Wrapper(View):
         super().__init__([parent], parent.length, parent.identity())
         self.parent = parent
 
-    def will_need(self, positions: Positions) -> None:
-        self.parent.will_need(positions)
+    def extents(self, positions: Positions, steps: Positions) -> Iterator[tuple[Table, Extents]]:
+        return self.parent.extents(positions, steps)
 
     def raw(self, position: int) -> bytes:
         return self.parent.raw(position)
@@ -236,13 +252,13 @@ _BATCH_BYTES = 2 << 20
 _BATCH_SAMPLES = 256
 
 
-def sample_bytes(node: Node) -> int:
-    """The mean size of a record, in the table where that is largest."""
+def record_bytes(node: Node) -> int:
+    """Return the mean size of a record, in the table where that is largest."""
     return max([1, *(table.stored_bytes // max(1, len(table)) for table in node.tables())])
 
 
 def iterate(node: Node, draw: Draw) -> Iterator[Any]:
-    step = max(1, min(_BATCH_SAMPLES, _BATCH_BYTES // sample_bytes(node)))
+    step = max(1, min(_BATCH_SAMPLES, _BATCH_BYTES // record_bytes(node)))
     for start in range(0, node.length, step):
         stop = min(node.length, start + step)
         try:

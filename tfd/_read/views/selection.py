@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tfd import _core
+from tfd._read.table import Table
 from tfd._read.views.node import Draw, Node, View, digest, may_repeat_keys
 from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
+    from tfd._read.requests import Extents
     from tfd._read.views.node import Positions
 
 
@@ -31,7 +33,7 @@ class Selection(View):
         raise NotImplementedError
 
     def inverse(self, positions: Positions) -> Positions:
-        """Where the parent's positions are in this view, or -1."""
+        """Return where the parent's positions are in this view, or -1."""
         raise NotImplementedError
 
     def sample(self, position: int, draw: Draw) -> Any:
@@ -70,8 +72,8 @@ class Selection(View):
     def keys(self, positions: Positions) -> list[str]:
         return self.parent.keys(self.many(positions))
 
-    def will_need(self, positions: Positions) -> None:
-        self.parent.will_need(self.many(positions))
+    def extents(self, positions: Positions, steps: Positions) -> Iterator[tuple[Table, Extents]]:
+        return self.parent.extents(self.many(positions), steps)
 
 
 class Sliced(Selection):

@@ -1,0 +1,318 @@
+"""A Loader's read-ahead: the same batches as plain reads give, in few requests and bounded memory."""
+
+import gzip
+import itertools
+import random
+import threading
+import time
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import tfd
+from tests.support import example, frame, offsets, run_python
+from tests.support import tar as tars
+from tests.support.orders import alone, restored, saved  # noqa: F401
+from tests.support.rlds import robot_at
+from tests.support.servers import Server
+from tfd import _core
+from tfd._read import planner
+from tfd._read.requests import Costs, Requests
+
+COUNT, SHARDS = 6000, 3
+SPEC = {"n": tfd.FixedLenFeature([], "int64"), "blob": tfd.FixedLenFeature([], "bytes")}
+STREAM = {"shuffle": "stream", "lanes": 24, "run_length": 100}
+ORDERS = [STREAM, {"shuffle": True}, {"shuffle": False}, {"block_size": 50, "window": 8}]
+
+pytestmark = pytest.mark.filterwarnings("ignore:In each epoch this shuffle")
+
+
+def blob(n, salt=0):
+    return random.Random(n + salt).randbytes(1000 + n % 7 * 300)
+
+
+def records(shard, salt=0):
+    numbers = range(shard * COUNT // SHARDS, (shard + 1) * COUNT // SHARDS)
+    return [example(key=f"k{n}", n=n, blob=blob(n, salt)) for n in numbers]
+
+
+def archive(shard, salt=0):
+    numbers = range(shard * COUNT // SHARDS, (shard + 1) * COUNT // SHARDS)
+    members = (tars.member(f"k{n}.bin", blob(n, salt)) + tars.member(f"k{n}.cls", b"%d" % n) for n in numbers)
+    return b"".join(members) + tars.END
+
+
+@pytest.fixture(scope="module")
+def files():
+    plain = [b"".join(map(frame, records(shard))) for shard in range(SHARDS)]
+    return {
+        "tfrecord": plain,
+        "tfrecord.gz": [gzip.compress(data, 1) for data in plain],
+        "tar": [archive(shard) for shard in range(SHARDS)],
+    }
+
+
+@pytest.fixture
+def server():
+    with Server() as running:
+        yield running
+
+
+@pytest.fixture
+def remote(server, files):
+    def serve(suffix="tfrecord", features=None):
+        urls = [server.add(f"s-{n}.{suffix}", data) for n, data in enumerate(files[suffix])]
+        ds = tfd.Dataset(urls, features if suffix == "tar" else SPEC)
+        server.requests, server.sent = [], 0
+        return ds
+
+    return serve
+
+
+@pytest.fixture
+def local(tmp_path, files):
+    def store(suffix="tfrecord"):
+        paths = [tmp_path / f"s-{n}.{suffix}" for n in range(SHARDS)]
+        for path, data in zip(paths, files[suffix], strict=True):
+            path.write_bytes(data)
+        return tfd.Dataset(paths, None if suffix == "tar" else SPEC)
+
+    return store
+
+
+@pytest.fixture
+def uncached(monkeypatch):
+    """Have local files read as if they were not in the page cache."""
+    for module in (planner, tfd.loader):
+        monkeypatch.setattr(module, "is_cached", lambda *_: False)
+
+
+def checked(batches):
+    """Each batch's numbers, once its bytes have been compared with what was written."""
+    found = []
+    for batch in batches:
+        numbers = batch["n"].tolist() if "n" in batch else [int(text) for text in batch["cls"]]
+        for name in batch.keys() & {"blob", "bin"}:
+            assert list(batch[name]) == [blob(n) for n in numbers]
+        found.append(numbers)
+    return found
+
+
+def expected(ds, batch_size, **options):
+    return [batch.tolist() for batch in tfd.Sampler(ds, batch_size, **options)]
+
+
+@pytest.mark.parametrize("order", ORDERS, ids=str)
+@pytest.mark.parametrize("suffix", ["tfrecord", "tfrecord.gz", "tar"])
+def test_every_order_and_format_takes_few_requests(remote, server, suffix, order):
+    ds = remote(suffix)
+    loader = tfd.Loader(ds, 50, buffer_bytes=16 << 20, **order)
+    assert checked(loader) == expected(ds, 50, **order)
+    assert len(server.requests) < COUNT / 20
+    stats = loader.stats()
+    assert (stats["requests"], stats["bytes_read"]) == (len(server.requests), server.sent)
+    assert stats["bytes_used"] > sum(len(blob(n)) for n in range(COUNT))
+    assert stats["wait_seconds"] > 0
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_buffer_gives_the_samplers_batches(local, uncached, seed):
+    rng = random.Random(seed)
+    ds = local(rng.choice(["tfrecord", "tar"]))[: rng.randrange(300, 900)]
+    world_size = rng.choice([1, 2, 3])
+    options = {
+        **rng.choice(ORDERS),
+        "rank": rng.randrange(world_size),
+        "world_size": world_size,
+        "remainder": rng.choice(["drop", "pad", "keep"]),
+        "epochs": 2,
+    }
+    size, buffer = rng.choice([1, 7, 64]), rng.choice([0, 10_000, 300_000, 1 << 30])
+    loader = tfd.Loader(ds, size, buffer_bytes=buffer, threads=rng.choice([0, 1, 4]), **options)
+    assert checked(itertools.islice(loader, 3)) + checked(loader) == expected(ds, size, **options)
+
+
+def test_local_compressed_shards_are_read_a_few_times_over_at_most(local, files):
+    ds = local("tfrecord.gz")
+    loader = tfd.Loader(ds, 50, shuffle="stream")
+    assert checked(loader) == expected(ds, 50, shuffle="stream")
+    assert 1 <= loader.stats()["bytes_read"] / sum(map(len, files["tfrecord.gz"])) < 3
+
+
+@pytest.mark.parametrize("world_size", [6, 8])
+def test_ranks_together_read_the_data_once(remote, server, files, world_size):
+    ds = remote()
+    options = {**STREAM, "run_length": 250, "world_size": world_size, "remainder": "keep"}
+    batches = [checked(tfd.Loader(ds, 4, rank=rank, **options)) for rank in range(world_size)]
+    assert sorted(n for share in batches for batch in share for n in batch) == list(range(COUNT))
+    assert server.sent < 1.05 * sum(map(len, files["tfrecord"]))
+    assert len(server.requests) < 100
+
+
+def test_views_are_read_ahead(remote, server):
+    ds, pictures = remote(), remote("tar")
+    picked = ds.select(np.arange(COUNT)[np.arange(COUNT) % 5 > 0])
+    view = tfd.join(tfd.concat([ds[::-2], picked[1000:]]), pictures).map(dict)
+    numbers = np.concatenate([np.arange(COUNT)[::-2], np.arange(COUNT)[np.arange(COUNT) % 5 > 0][1000:]])
+    got = checked(tfd.Loader(view, 50, **STREAM))
+    assert got == [numbers[batch].tolist() for batch in expected(view, 50, **STREAM)]
+    assert len(server.requests) < len(view) / 20
+
+
+def test_only_the_wanted_fields_of_a_tar_count(remote):
+    loader = tfd.Loader(remote("tar", ["json;cls"]), 50, **STREAM)
+    assert sum(len(batch["json"]) for batch in loader) == COUNT
+    assert loader.stats()["bytes_used"] < 520 * COUNT and loader.stats()["requests"] < COUNT / 20
+
+
+def test_steps_are_read_ahead(tmp_path, server):
+    robot_at(tmp_path)
+    offsets = {"action": [-1, 0, 2], "seen/text": 0, "words": 1}
+    want = tfd.Loader(tfd.TFDSDataset(tmp_path, "train").steps(offsets), 2, shuffle="stream")
+    for path in tmp_path.iterdir():
+        if path.suffix != ".index":
+            server.add(f"robot/{path.name}", path.read_bytes())
+    steps = tfd.TFDSDataset(server.url("robot/"), "train").steps(offsets)
+    server.requests = []
+    assert repr(list(tfd.Loader(steps, 2, shuffle="stream"))) == repr(list(want))
+    assert len(server.requests) < len(steps) / 2
+
+
+def test_resuming_reads_only_what_is_left(remote, server, files):
+    ds = remote()
+    state = {**saved(tfd.Sampler(ds, 50, **STREAM)), "position": COUNT * 9 // 10}
+    options = {"shuffle": "stream", "rank": 1, "world_size": 2}
+    got = checked(restored(tfd.Loader(ds, 10, **options), state))
+    assert got == [batch.tolist() for batch in restored(tfd.Sampler(ds, 10, **options), state)]
+    assert server.sent < 0.2 * sum(map(len, files["tfrecord"]))
+
+
+def test_memory_stays_within_the_buffer(local, uncached):
+    loader = tfd.Loader(local(), 20, buffer_bytes=2 << 20, epochs=3, shuffle=False)
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in loader) == 900
+        assert 1 << 20 < tracemalloc.get_traced_memory()[1] < 3.5 * (1 << 20)
+    finally:
+        tracemalloc.stop()
+    assert loader.stats()["requests"] < 100
+
+
+def test_cached_data_is_read_where_it_lies(local, monkeypatch):
+    monkeypatch.setattr(planner, "_SMALL_DATA", 0)
+    monkeypatch.setattr(tfd.loader, "Planner", None)
+    ds = local()
+    loader = tfd.Loader(ds, 50)
+    assert checked(loader) == expected(ds, 50)
+    assert loader.stats()["bytes_read"] == loader.stats()["bytes_used"] > 0
+
+
+def test_a_slow_order_is_warned_of_once(remote, server):
+    ds = remote()
+    loader = tfd.Loader(ds, 50, buffer_bytes=2 << 20)
+    with pytest.warns(tfd.DataWarning, match=r'about [\d,]+ requests.*shuffle="stream"') as caught:
+        next(iter(loader)), next(iter(loader))
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("order", [{"shuffle": "stream"}, {"shuffle": False}, {"buffer_bytes": 1 << 30}])
+def test_a_fast_order_is_not_warned_of(remote, order):
+    assert len(next(iter(tfd.Loader(remote(), 50, **{"buffer_bytes": 2 << 20, **order})))["n"]) == 50
+
+
+# Faults
+
+
+def test_failing_requests_change_no_batch(remote, server, files):
+    ds, rng = remote(), random.Random(0)
+    server.statuses = [rng.choice([503, 429]) if rng.random() < 0.1 else None for _ in range(300)]
+    server.drops = rng.sample(range(len(files["tfrecord"][0])), 20)
+    assert checked(tfd.Loader(ds, 50, buffer_bytes=4 << 20, **STREAM)) == expected(ds, 50, **STREAM)
+    assert not server.drops
+
+
+@pytest.mark.parametrize("suffix", ["tfrecord", "tfrecord.gz", "tar"])
+def test_a_replaced_object_is_a_stale_index(remote, server, suffix):
+    batches = iter(tfd.Loader(remote(suffix), 50, buffer_bytes=1 << 20, **STREAM))
+    checked([next(batches)])
+    data = archive(1, salt=7) if suffix == "tar" else b"".join(map(frame, records(1, salt=7)))
+    server.add(f"s-1.{suffix}", gzip.compress(data, 1) if suffix.endswith("gz") else data)
+    with pytest.raises(tfd.StaleIndexError, match="s-1"):
+        checked(batches)
+
+
+def test_damage_costs_only_its_own_record(local, uncached, tmp_path):
+    ds, path = local(), tmp_path / "s-0.tfrecord"
+    with path.open("r+b") as file:
+        file.seek(offsets(records(0))[700] + 100)
+        file.write(b"damage")
+    with pytest.raises(tfd.CorruptDataError, match="record 700"):
+        checked(tfd.Loader(ds, 50, **STREAM))
+
+
+def test_a_missing_object_is_raised_at_its_batch(remote, server):
+    loader, got = tfd.Loader(remote(), 50, shuffle=False), []
+    del server.files["s-2.tfrecord"]
+    with pytest.raises(FileNotFoundError, match="s-2"):
+        got.extend(loader)
+    assert len(checked(got)) == 80
+
+
+def test_break_stops_the_requests_and_the_threads(remote, server):
+    ds, before = remote(), set(threading.enumerate())
+    batches = iter(tfd.Loader(ds, 50, buffer_bytes=4 << 20, **STREAM))
+    next(batches)
+    server.latency = 30
+    time.sleep(0.1)
+    batches.close()
+    asked, deadline = len(server.requests), time.monotonic() + 20
+    while any(thread.name == "tfd" for thread in set(threading.enumerate()) - before):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    assert len(server.requests) <= asked + 64
+
+
+def test_a_forked_child_goes_on_with_the_same_batches(remote, server):
+    code = """
+import os, sys, tfd
+ds = tfd.Dataset(sys.argv[1:], {"n": tfd.FixedLenFeature([], "int64")})
+batches = iter(tfd.Loader(ds, 50, shuffle="stream", buffer_bytes=4 << 20))
+got = [next(batches)["n"].tolist()]
+child = os.fork()
+got += [batch["n"].tolist() for batch in batches]
+assert got == [batch.tolist() for batch in tfd.Sampler(ds, 50, shuffle="stream")]
+assert not child or os.waitpid(child, 0)[1] == 0
+"""
+    remote()
+    run_python(code, *map(server.url, server.files))
+
+
+# Merging
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_requests_keep_exactly_the_wanted_bytes(seed):
+    rng = random.Random(seed)
+    contents = [rng.randbytes(3000) for _ in range(3)]
+    wanted = [
+        (rng.randrange(3), rng.randrange(9), rng.randrange(2900), rng.randrange(100)) for _ in range(40)
+    ]
+    gap, limit = rng.choice([0, 30, 3000]), rng.choice([1, 200, 3000])
+    memory = bytearray(9000)
+    costs = Costs(*(np.full(3, value) for value in (0, gap, limit)))
+    requests = Requests(np.array(wanted, _core.EXTENT), costs, lambda size: memoryview(memory)[:size])
+
+    def read_into(file, offset, buffer):
+        buffer[:] = contents[file][offset : offset + len(buffer)]
+        return True
+
+    for number, step in enumerate(requests.steps.tolist()):
+        requests.read(number, read_into)
+        if number + 1 == len(requests) or requests.steps[number + 1] > step:
+            for file, _, offset, size in (extent for extent in wanted if extent[1] <= step):
+                at = requests.prefetched.find(file, offset, size)
+                assert at >= 0 and memory[at : at + size] == contents[file][offset : offset + size]
+    distinct = {(file, at) for file, _, offset, size in wanted for at in range(offset, offset + size)}
+    assert requests.prefetched.size == len(distinct)

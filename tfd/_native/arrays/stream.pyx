@@ -1,0 +1,90 @@
+# The stream order. What it gives is a stored format: never change it. See tfd/_order/stream.py.
+#
+# The first `length % lanes` stripes, and lanes, have one more item than the others. What is left of the
+# stripes after their whole runs makes the last round, in which those lanes take from those stripes.
+
+ctypedef struct StreamRow:
+    # What the lanes' items of one number have in common.
+    uint64_t item
+    uint64_t round
+    uint64_t run        # Before each stripe adds a number of its own.
+    uint64_t start      # Of the item's part, in the run.
+    uint64_t size       # Of that part.
+    uint64_t within     # In the part, before each stripe adds a number of its own.
+
+
+@cython.final
+@cython.internal
+cdef class Stream:
+    cdef uint64_t length, lanes, run, part, key, items, longer, rounds
+    cdef Permutation stripes, long_stripes, short_stripes, runs, parts
+    cdef StreamRow row
+
+    cdef int start(self, uint64_t length, uint64_t lanes, uint64_t run, uint64_t part, uint64_t key) except -1:
+        self.length, self.lanes, self.run, self.part, self.key = length, lanes, run, part, key
+        self.items, self.longer = length // lanes, length % lanes
+        self.rounds = self.items // run
+        self.row.item = self.row.round = <uint64_t>-1
+        permutation_init(&self.stripes, lanes, key, 0)
+        permutation_init(&self.long_stripes, self.longer, key + 1, 0)
+        permutation_init(&self.short_stripes, lanes - self.longer, key + 2, 0)
+        return permutation_init(&self.runs, self.rounds, key + 3, 0)
+
+    cdef int move_to(self, uint64_t item) except -1 nogil:
+        cdef StreamRow* row = &self.row
+        cdef uint64_t number = item // self.run, at = item % self.run
+        cdef uint64_t size = self.run if number < self.rounds else self.items % self.run
+        cdef bint same_part = number == row.round and row.start <= at < row.start + row.size
+        if number != row.round:
+            row.run = permutation_at(&self.runs, number) if number < self.rounds else number
+            permutation_rekey(&self.stripes, self.key, number)
+        row.item, row.round = item, number
+        if not same_part:
+            row.start = at - at % self.part if at < size else at
+            row.size = min(self.part, size - row.start) if at < size else 1
+            if row.size != self.parts.size:
+                with gil:
+                    permutation_init(&self.parts, row.size, 0, 0)
+            permutation_rekey(&self.parts, self.key + 4, item - at + row.start)
+        row.within = permutation_at(&self.parts, at - row.start)
+        return 0
+
+    cdef inline int64_t at(self, uint64_t index) except -1 nogil:
+        cdef StreamRow* row = &self.row
+        cdef uint64_t lane = index % self.lanes, stripe, run, within, position
+        if index // self.lanes != row.item:
+            self.move_to(index // self.lanes)
+        run = row.run
+        if row.round < self.rounds:
+            stripe = permutation_at(&self.stripes, lane)
+            run = add_below(run, mul_high(scramble(self.key + stripe), self.rounds), self.rounds)
+        elif lane < self.longer:
+            stripe = permutation_at(&self.long_stripes, lane)
+        else:
+            stripe = self.longer + permutation_at(&self.short_stripes, lane - self.longer)
+        within = mul_high(scramble(self.key ^ (row.round * self.lanes + stripe)), row.size)
+        within = row.start + add_below(row.within, within, row.size)
+        position = stripe * self.items + min(stripe, self.longer) + run * self.run + within
+        # The shift moves the edges of the stripes and runs from epoch to epoch.
+        return add_below(position, mul_high(scramble(self.key + 5), self.length), self.length)
+
+
+def stream_order(
+    const int64_t[::1] indices not None, int64_t length, int64_t lanes, int64_t run, int64_t part, uint64_t key
+):
+    """Map indices of the stream order to positions. A run is shuffled in parts of `part` items."""
+    cdef Stream stream = Stream()
+    cdef Buffer buffer = Buffer()
+    cdef int64_t* out = <int64_t*>vec_extend(&buffer.vec, 8 * indices.shape[0])
+    cdef Py_ssize_t i
+    if min(length, lanes, run, part) < 1 or max(length, lanes) > 1LL << 62:
+        raise ValueError("a stream order needs sizes from 1 to 2**62")
+    stream.start(length, lanes, run, part, key)
+    with nogil:
+        for i in range(indices.shape[0]):
+            out[i] = indices[i]
+            if <uint64_t>out[i] >= stream.length:
+                with gil:
+                    raise ValueError(f"{out[i]} is outside an order of {length}")
+            out[i] = stream.at(out[i])
+    return buffer.array(INT64)
