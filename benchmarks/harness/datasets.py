@@ -85,9 +85,9 @@ def small(context: Context, count: int = 1_000_000, shards: int = 8) -> Shards:
     return _dataset(context, "small", context.scaled(count), shards, _small_records)
 
 
-def small_gzip(context: Context) -> Shards:
+def small_gzip(context: Context, count: int = 1_000_000, shards: int = 8) -> Shards:
     """The shards of `small`, each gzipped at level 6."""
-    plain = small(context)
+    plain = small(context, count, shards)
     place = plain.folder.with_name(plain.folder.name.replace("small", "small-gzip"))
     data = replace(plain, name="small-gzip", folder=place, compression="gzip")
 

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import resource
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -73,16 +74,32 @@ def peak_memory() -> int:
 
 
 def anonymous_memory() -> int:
-    """Resident bytes that no file backs: the heap, stacks and buffers."""
-    return _status("RssAnon")
+    """Resident bytes that no file backs: the heap, stacks and buffers, shared ones too."""
+    return _status("RssAnon", "RssShmem")
 
 
-def _status(field: str) -> int:
+@contextmanager
+def sampling_memory() -> Iterator[list[int]]:
+    """Give a list that gets this process's anonymous memory every 10 ms while the block runs."""
+    samples, done = [anonymous_memory()], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.01):
+            samples.append(anonymous_memory())
+
+    threading.Thread(target=sample, daemon=True).start()
+    try:
+        yield samples
+    finally:
+        done.set()
+
+
+def _status(*fields: str) -> int:
     status = Path("/proc/self/status")
     if not status.exists():
         raise Unavailable(f"memory is read from {status}, which this system lacks")
     lines = status.read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) * 1024
+    return sum(int(line.split()[1]) for line in lines if line.partition(":")[0] in fields) * 1024
 
 
 @contextmanager

@@ -10,13 +10,14 @@ _SCALES: dict[str, tuple[tuple[float, str], ...]] = {
     "s": ((1e-6, "µs"), (1e-3, "ms"), (1, "s")),
     "B": ((1, "B"), (1e3, "KB"), (1e6, "MB"), (1e9, "GB")),
     "/s": ((1, "/s"), (1e3, "k/s"), (1e6, "M/s")),
+    "B/s": ((1, "B/s"), (1e3, "KB/s"), (1e6, "MB/s"), (1e9, "GB/s")),
     "": ((1, ""),),
 }
 
 
 @dataclass(frozen=True)
 class Row:
-    """`unit` is "s" or "B", where less is better, or "/s" or "" (a count). Give at most one target."""
+    """`unit` is "s" or "B", where less is better, or "/s", "B/s" or "" (a count). Give at most one target."""
 
     label: str
     unit: str
@@ -32,7 +33,7 @@ class Row:
         """How many times better tfd is; under `max_factor`, tfd's figure over the other."""
         if self.theirs is None:
             return None
-        ours_on_top = self.unit in ("/s", "") or self.max_factor is not None
+        ours_on_top = self.unit in ("/s", "B/s", "") or self.max_factor is not None
         top, bottom = (self.ours, self.theirs) if ours_on_top else (self.theirs, self.ours)
         return top / bottom if bottom > 0 else None
 

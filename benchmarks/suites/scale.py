@@ -4,7 +4,6 @@ import importlib
 import os
 import resource
 import statistics
-import threading
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -16,7 +15,7 @@ import numpy as np
 
 import tfd
 from benchmarks.harness import page_cache
-from benchmarks.harness.processes import anonymous_memory, in_fresh_process, silenced
+from benchmarks.harness.processes import in_fresh_process, sampling_memory, silenced
 from benchmarks.harness.rows import Row
 from benchmarks.harness.server import serving
 from benchmarks.harness.suite import Context, Suite, check_same
@@ -130,16 +129,8 @@ def _prebuild(folder: Path) -> tuple[float, int]:
     for index in folder.glob("*.index"):
         index.unlink()
     importlib.import_module("tfd.cli._commands.prebuild")  # The command would import it on the clock.
-    samples, done = [anonymous_memory()], threading.Event()
-
-    def sample() -> None:
-        while not done.wait(0.01):
-            samples.append(anonymous_memory())
-
-    threading.Thread(target=sample, daemon=True).start()
-    with silenced(), stopwatch() as watch:
+    with sampling_memory() as samples, silenced(), stopwatch() as watch:
         status = cli.main(["prebuild", str(folder)])
-    done.set()
     check_same("the exit status", 0, status)
     return watch.seconds, max(samples)
 

@@ -3,12 +3,16 @@
 import re
 import subprocess
 import sys
+import urllib.error
+import urllib.request
 
 import pytest
+import s3fs
 
-from benchmarks import ROOT, report
+from benchmarks import ROOT, compared, report
 from benchmarks.harness import results
 from benchmarks.harness.rows import Row
+from benchmarks.harness.server import Traffic, serving
 from benchmarks.harness.suite import Mismatch, load_suite, suite_names
 from benchmarks.harness.timing import Lookup, alternate, check_lookups
 
@@ -31,6 +35,36 @@ def test_a_measure_runs_in_a_process_of_its_own(tmp_path):
     done = run("training", "--only", "resume", "--scale", "0.001", "--data", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.fullmatch(r"training resume \(.*\)\n  first batch .*\n", done.stdout)
+
+
+def test_comparing_checkouts_gives_a_ratio_for_every_case(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.compare", ROOT, "--smoke", "--data", tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.findall(r"^(\S+) .* \d+\.\d\d  \(", done.stdout, re.MULTILINE) == list(compared.CASES)
+
+
+def test_the_server_speaks_s3_and_http_and_counts(tmp_path):
+    path, content = tmp_path / "bucket" / "train" / "a.bin", bytes(range(251)) * 10_000
+    path.parent.mkdir(parents=True)
+    path.write_bytes(content)
+    with serving(tmp_path, latency=0) as server:
+        s3 = s3fs.S3FileSystem(**server.storage_options("s3"), use_listings_cache=False)
+        assert s3.ls("bucket") == ["bucket/train"]
+        (listed,) = s3.ls("bucket/train", detail=True)
+        assert (listed["size"], listed["ETag"]) == (len(content), s3.info("bucket/train/a.bin")["ETag"])
+        assert s3.cat_file(server.url(path, "s3"), start=5, end=2_000_000) == content[5:2_000_000]
+
+        def get(**headers):
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            with direct.open(urllib.request.Request(server.url(path), headers=headers)) as response:
+                return response.read()
+
+        before = server.traffic()
+        assert (get(), get(Range="bytes=-7")) == (content, content[-7:])
+        assert server.traffic() - before == Traffic(2, len(content) + 7)
+        with pytest.raises(urllib.error.HTTPError, match="412"):
+            get(**{"If-Match": '"another"'})
 
 
 @pytest.mark.parametrize("suite", suite_names())
