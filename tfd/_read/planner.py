@@ -25,7 +25,7 @@ from tfd._order.stream import StreamOrder
 from tfd._read.requests import Costs, Requests
 from tfd._read.views.node import Node
 from tfd._storage.store import IO_EXECUTOR
-from tfd._util.cancel import POLL_SECONDS, check_cancelled
+from tfd._util.cancel import POLL_SECONDS, Cancelled, check_cancelled
 from tfd._util.resources import Closing
 from tfd._util.threads import TaskGroup
 
@@ -98,6 +98,10 @@ class Planner(Closing):
         self._readers.cancel()
         self._planning.close()
         self._readers.close()
+        # Cancelled tasks leave reference cycles, which must not keep the buffer until the next collection.
+        self._spare = []
+        for window in self._windows:
+            window.requests = None
 
     def _wait(self, condition: Callable[[], bool]) -> None:
         while not self._changed.wait_for(condition, POLL_SECONDS):
@@ -228,7 +232,7 @@ class Planner(Closing):
             window.started += 1
             window.running.add(number)
         try:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception, Cancelled):
                 window.requests.read(number, self._read_into)
         finally:
             with self._changed:
