@@ -49,13 +49,13 @@ cdef inline uint64_t feistel_step(uint64_t half, uint64_t other, uint64_t key, u
     return add_below(half, mul_high(scramble(other + key), size), size)
 
 
-cdef inline uint64_t permutation_at(const Permutation* p, uint64_t x) noexcept nogil:
+cdef inline uint64_t permutation_at(const Permutation* p, uint64_t x, int rounds) noexcept nogil:
     if p.size <= SHUFFLED_UP_TO:
         return p.table[x]
     cdef uint64_t high = x // p.b, low = x % p.b
     cdef int i
     while True:
-        for i in range(0, FEISTEL_ROUNDS, 2):
+        for i in range(0, rounds, 2):
             high = feistel_step(high, low, p.keys[i], p.a)
             low = feistel_step(low, high, p.keys[i + 1], p.b)
         x = high * p.b + low
@@ -89,7 +89,7 @@ def permute(const int64_t[::1] values not None, int64_t size, uint64_t key, cons
         if salted and salts[i] != salt:
             salt = salts[i]
             permutation_rekey(&p, key, salt)
-        out[i] = permutation_at(&p, out[i])
+        out[i] = permutation_at(&p, out[i], FEISTEL_ROUNDS)
     return buffer.array(INT64)
 
 

@@ -3,6 +3,9 @@
 # The first `length % lanes` stripes, and lanes, have one more item than the others. What is left of the
 # stripes after their whole runs makes the last round, in which those lanes take from those stripes.
 
+cdef enum:
+    LANE_ROUNDS = 4     # Enough to scatter the lanes, and this is done for every sample.
+
 ctypedef struct StreamRow:
     # What the lanes' items of one number have in common.
     uint64_t item
@@ -17,14 +20,15 @@ ctypedef struct StreamRow:
 @cython.internal
 cdef class Stream:
     cdef uint64_t length, lanes, run, part, key, items, longer, rounds
+    cdef uint64_t shift     # It moves the edges of the stripes and runs from epoch to epoch.
     cdef Permutation stripes, long_stripes, short_stripes, runs, parts
     cdef StreamRow row
 
     cdef int start(self, uint64_t length, uint64_t lanes, uint64_t run, uint64_t part, uint64_t key) except -1:
         self.length, self.lanes, self.run, self.part, self.key = length, lanes, run, part, key
         self.items, self.longer = length // lanes, length % lanes
-        self.rounds = self.items // run
-        self.row.item = self.row.round = <uint64_t>-1
+        self.rounds, self.shift = self.items // run, mul_high(scramble(key + 5), length)
+        self.row.item, self.row.round = self.items + 1, <uint64_t>-1
         permutation_init(&self.stripes, lanes, key, 0)
         permutation_init(&self.long_stripes, self.longer, key + 1, 0)
         permutation_init(&self.short_stripes, lanes - self.longer, key + 2, 0)
@@ -36,7 +40,7 @@ cdef class Stream:
         cdef uint64_t size = self.run if number < self.rounds else self.items % self.run
         cdef bint same_part = number == row.round and row.start <= at < row.start + row.size
         if number != row.round:
-            row.run = permutation_at(&self.runs, number) if number < self.rounds else number
+            row.run = permutation_at(&self.runs, number, FEISTEL_ROUNDS) if number < self.rounds else number
             permutation_rekey(&self.stripes, self.key, number)
         row.item, row.round = item, number
         if not same_part:
@@ -46,27 +50,27 @@ cdef class Stream:
                 with gil:
                     permutation_init(&self.parts, row.size, 0, 0)
             permutation_rekey(&self.parts, self.key + 4, item - at + row.start)
-        row.within = permutation_at(&self.parts, at - row.start)
+        row.within = permutation_at(&self.parts, at - row.start, FEISTEL_ROUNDS)
         return 0
 
     cdef inline int64_t at(self, uint64_t index) except -1 nogil:
         cdef StreamRow* row = &self.row
-        cdef uint64_t lane = index % self.lanes, stripe, run, within, position
-        if index // self.lanes != row.item:
+        cdef uint64_t lane = index - row.item * self.lanes, stripe, run, within, position
+        if lane >= self.lanes:
             self.move_to(index // self.lanes)
+            lane = index % self.lanes
         run = row.run
         if row.round < self.rounds:
-            stripe = permutation_at(&self.stripes, lane)
+            stripe = permutation_at(&self.stripes, lane, LANE_ROUNDS)
             run = add_below(run, mul_high(scramble(self.key + stripe), self.rounds), self.rounds)
         elif lane < self.longer:
-            stripe = permutation_at(&self.long_stripes, lane)
+            stripe = permutation_at(&self.long_stripes, lane, LANE_ROUNDS)
         else:
-            stripe = self.longer + permutation_at(&self.short_stripes, lane - self.longer)
+            stripe = self.longer + permutation_at(&self.short_stripes, lane - self.longer, LANE_ROUNDS)
         within = mul_high(scramble(self.key ^ (row.round * self.lanes + stripe)), row.size)
         within = row.start + add_below(row.within, within, row.size)
         position = stripe * self.items + min(stripe, self.longer) + run * self.run + within
-        # The shift moves the edges of the stripes and runs from epoch to epoch.
-        return add_below(position, mul_high(scramble(self.key + 5), self.length), self.length)
+        return add_below(position, self.shift, self.length)
 
 
 def stream_order(
