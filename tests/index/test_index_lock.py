@@ -1,5 +1,6 @@
 """Of many processes that start together, one builds."""
 
+import glob
 import json
 import os
 import socket
@@ -15,6 +16,7 @@ import tfd
 from tests.support import assert_holds, cut, start_python, write_keyed, write_shards
 from tfd import TFRecordRandomAccess
 from tfd._index import lock
+from tfd._storage.store import temp_name
 
 OPEN = """
     import logging, sys, time, tfd, tfd._index.lock
@@ -142,6 +144,26 @@ def test_an_abandoned_lock_is_replaced(tmp_path, owner):
     thread.join(10)
     assert_holds(readers[0], "x")
     assert sorted(os.listdir(tmp_path)) == ["a.index", "a.tfrecord"]
+
+
+@pytest.mark.parametrize(("module", "call"), [(os, "unlink"), (glob, "glob")])
+def test_clearing_an_abandoned_lock_spares_the_next_builders_file(tmp_path, monkeypatch, module, call):
+    """The next builder starts just after this waiter removes the lock, or just before it lists the folder."""
+    lock_file, original = tmp_path / "a.index.lock", getattr(module, call)
+    dead, live = (tmp_path / temp_name("a.index") for _ in range(2))
+    write_lock(lock_file, socket.gethostname(), dead_pid(), 0)
+    dead.touch()
+
+    def overtaken(path):
+        if not live.exists() and (call == "glob" or path == str(lock_file)):
+            os.remove(lock_file)
+            live.touch()
+        return original(path)
+
+    monkeypatch.setattr(module, call, overtaken)
+    with lock.try_lock(str(tmp_path / "a.index")) as mine:
+        assert not mine
+    assert live.exists() and (call == "glob" or not dead.exists())
 
 
 @pytest.mark.parametrize("content", [b"", b'{"pid": "x", "heartbeat": null}'])

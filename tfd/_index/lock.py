@@ -17,7 +17,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tfd._storage.outputs import remove_leftovers
+from tfd._storage.outputs import remove_leftovers, temp_files
 from tfd._util.cancel import check_cancelled
 from tfd._util.machine import is_local_disk
 
@@ -87,19 +87,24 @@ def _is_abandoned(owner: _Owner | None, unchanged_for: float) -> bool:
     return (owner.local and not _is_running(owner.pid)) or max(owner.age, unchanged_for) > STALE_SECONDS
 
 
-def _wait_for_release(path: str) -> bool:
-    """Wait until there is no lock. Return whether it was abandoned, and so was removed here."""
+def _wait_for_release(path: str, index_path: str) -> None:
+    """Wait until there is no lock. An abandoned one is removed, with its owner's temporary files."""
     began = since = time.monotonic()
     seen, pause, announced = None, 0.002, False
     while (content := _read(path)) is not None:
         if content != seen:
             seen, since = content, time.monotonic()
         owner = _owner(content)
-        if _is_abandoned(owner, time.monotonic() - since) and _read(path) == content:
+        if _is_abandoned(owner, time.monotonic() - since):
+            # List first: if the lock is still the same afterwards, none of these files is the next builder's.
+            leftovers = temp_files(index_path)
+            if _read(path) != content:
+                continue
             _log.info("replacing the abandoned lock %s", path)
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
-            return True
+            remove_leftovers(leftovers)
+            return
         if owner and not announced and (not owner.local or time.monotonic() - began > QUIET_SECONDS):
             announced = True
             _log.warning(
@@ -110,7 +115,6 @@ def _wait_for_release(path: str) -> bool:
         check_cancelled()
         time.sleep(pause)
         pause = min(pause * 1.5, 0.5)
-    return False
 
 
 class _Claim:
@@ -187,6 +191,5 @@ def try_lock(index_path: str) -> Iterator[bool]:
         finally:
             claim.release()
     _log.info("waiting for %s", path)
-    if _wait_for_release(path):
-        remove_leftovers(index_path)
+    _wait_for_release(path, index_path)
     yield False

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tfd._storage.atomic import AtomicFile
 from tfd._storage.local import LocalFile, local
-from tfd._storage.outputs import download, locked, remove_leftovers
+from tfd._storage.outputs import download, locked, remove_leftovers, temp_files
 from tfd._storage.store import File, Location
 
 # The folder of a DownloadCache's notes. Each holds a name, a NUL, and the identity of the downloaded file.
@@ -102,7 +102,7 @@ class DownloadCache:
             with locked(local(note), math.inf, on_wait) as held:
                 if (file := _open_copy(copy, note)) is None:
                     if held:
-                        remove_leftovers(str(copy))
+                        remove_leftovers(temp_files(str(copy)))
                     file = fill(copy, note, source, describe)
             if self._limit < math.inf:
                 self._evict(keep=copy)

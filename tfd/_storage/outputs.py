@@ -30,11 +30,16 @@ def download(location: Location, out: BinaryIO, on_progress: Callable[[int], Non
                 on_progress(got)
 
 
-def remove_leftovers(path: str) -> None:
-    """Remove the temporary files that killed writers of `path` left. The caller must be its only writer."""
+def temp_files(path: str) -> list[str]:
+    """List the temporary files of the writers of `path`, whether those are running or were killed."""
     folder, name = os.path.split(path)
     start = os.path.join(folder, temp_name(name, "").rpartition(".")[0])
-    for leftover in glob.glob(f"{glob.escape(start)}.{'[0-9a-f]' * 12}{TEMP_SUFFIX}"):
+    return glob.glob(f"{glob.escape(start)}.{'[0-9a-f]' * 12}{TEMP_SUFFIX}")
+
+
+def remove_leftovers(leftovers: list[str]) -> None:
+    """Remove `temp_files` that were listed while no writer was running, as far as that is allowed."""
+    for leftover in leftovers:
         with contextlib.suppress(OSError):
             os.unlink(leftover)
 
