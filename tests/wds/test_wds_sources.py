@@ -566,3 +566,13 @@ def test_errors_about_shard_lists_hold_no_credentials(make):
     with pytest.raises(tfd.InputError, match="https://host/") as caught:
         make()
     assert "hunter2" not in str(caught.value)
+
+
+def test_the_parts_of_a_split_archive_are_named_as_such(tmp_path):
+    whole = b"".join(member(f"{number}.bin", payload) for number, payload in enumerate(PAYLOADS)) + END
+    first = store(tmp_path / "v.tar.partaa", whole[:110_000])
+    second = store(tmp_path / "v.tar.partab", whole[110_000:])
+    for part in first, second:
+        with pytest.raises(tfd.InputError, match=r"Join the parts: cat .*v\.tar\.part\?\?"):
+            list(wds.tarfile_samples([part]))
+    assert len(list(wds.tarfile_samples([first], handler=wds.ignore_and_continue))) >= 9

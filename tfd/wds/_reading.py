@@ -12,10 +12,11 @@ from typing import Any
 from tfd._formats.sniff import window_over
 from tfd._formats.tar.stream import Event, SampleStream
 from tfd._formats.tar.walk import list_archive
+from tfd._inputs.selection import refuse_parts
 from tfd._storage.cache import DownloadCache, is_inside, name_digest
 from tfd._storage.local import local
 from tfd._storage.readahead import read_ahead
-from tfd._storage.store import File
+from tfd._storage.store import File, Location
 from tfd._storage.streams import borrowed
 from tfd._storage.urls import masked
 from tfd._util.cancel import check_cancelled
@@ -54,6 +55,7 @@ def tarfile_samples(
         return name if select_files is None or select_files(name) else None
 
     def events(url: str, stream: Any) -> Generator[Event, None, None]:
+        source = None
         try:
             blank = {"__key__": "", "__url__": sample_url(url)}
             if stream is None:
@@ -72,9 +74,10 @@ def tarfile_samples(
             with read_ahead(window_over(file, "tar"), threads=1) as window:
                 chooser = choose if select_files or rename_files else None
                 reopen = None if single_use else open_shard
-                yield from SampleStream(window, blank, chooser, reopen, warned).events()
+                for event in SampleStream(window, blank, chooser, reopen, warned).events():
+                    yield event if isinstance(event, list) else _explained(event, source)
         except Exception as error:
-            yield error
+            yield _explained(error, source)
 
     warned: set[str] = set()
     cache = DownloadCache(cache_dir, cache_size) if cache_dir and cache_size != 0 else None
@@ -87,6 +90,17 @@ def tarfile_samples(
                     yield from event
                 elif not handler(event):
                     return
+
+
+def _explained(error: Exception, source: Location | None) -> Exception:
+    """Return `error`, or one that says how to join the parts if the shard is a part of a split archive."""
+    if isinstance(error, CorruptDataError | InputError) and source is not None and source.is_local_file():
+        try:
+            with contextlib.suppress(OSError):
+                refuse_parts([source])
+        except InputError as refusal:
+            return refusal
+    return error
 
 
 def _cache_name(cache: DownloadCache, url: str, url_to_name: Callable[[str], str] | None) -> str:
