@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tfd import _core
-from tfd._formats.tar.listing import KEY_RULES, Grouping, Listing
+from tfd._formats.tar.listing import KEY_RULES, ArchiveListing, Grouping
 from tfd._formats.tar.walk import OnDamage, list_archive
 from tfd._index.layout import NOTE
 from tfd._storage.window import Window
@@ -61,7 +61,7 @@ def scan(window: Window, on_damage: OnDamage, progress: Progress) -> Pieces:
     return pieces
 
 
-def split_members(listing: Listing, last: Grouping, first: Grouping) -> list[int]:
+def split_members(listing: ArchiveListing, last: Grouping, first: Grouping) -> list[int]:
     """List members such as `a.seg.png` that the last-dot rule takes away from an `a.jpg`."""
     if len(last) <= len(first):
         return []
@@ -72,7 +72,7 @@ def split_members(listing: Listing, last: Grouping, first: Grouping) -> list[int
     return list(first.sources[~one_dot & (last_sizes >= 0) & np.isin(samples, samples[one_dot])].tolist())
 
 
-def merged_members(listing: Listing, last: Grouping, first: Grouping) -> list[int]:
+def merged_members(listing: ArchiveListing, last: Grouping, first: Grouping) -> list[int]:
     """List members such as `22.05.png` and `22.06.png`, each with its `.json`, that the first-dot rule joins.
 
     Views or frames of one thing are named like that too. But theirs are the same fields in every sample, or

@@ -103,7 +103,7 @@ _AWS_DOWNLOAD = re.compile(r"\.[0-9A-Fa-f]{8}\Z")
 _N_OF_M = re.compile(r"\d[-_]of[-_]\d")
 
 
-class Selection(NamedTuple):
+class SelectedShards(NamedTuple):
     shards: list[Location]
     unread: list[str]  # Files that look like data and are left out.
     doubled: list[str]  # Shards that may be copies of other shards, as `a.tar.gz` of `a.tar`.
@@ -150,7 +150,7 @@ def leftovers(paths: Iterable[str], present: Mapping[str, Location]) -> dict[str
 
 def select(
     found: Iterable[Location], wanted: Format | None, check_content: bool, pattern: str = ""
-) -> Selection:
+) -> SelectedShards:
     """Sort the files that a folder holds, or that the glob `pattern` matches, into shards and others."""
     present = {location.text: location for location in found}
     files = sorted(present)
@@ -190,7 +190,7 @@ def select(
     ]
     ordered = [present[path] for path in files if path in shards]
     doubled = sorted(path for path in extended & shards if path.rpartition(".")[0] in shards)
-    return Selection(ordered, sorted(unread), doubled)
+    return SelectedShards(ordered, sorted(unread), doubled)
 
 
 def _describes(stem: str, files: list[str]) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from tfd import _core
 from tfd._compression.stream import InflatedStream, stop_before_suspect
 from tfd._formats.sniff import open_window
-from tfd._formats.tar.listing import Listing
+from tfd._formats.tar.listing import ArchiveListing
 from tfd._formats.tar.walk import BLOCK, list_archive
 from tfd._formats.tfrecord import HEADER, OVERHEAD, read_chunks
 from tfd._inputs.resolve import resolve
@@ -136,7 +136,7 @@ def _ends_inside_record(path: Location, offset: int) -> bool:
         return _stream_is_cut(window) if window.failure else not whole
 
 
-def _listing(path: Location, damage: list[Damage], report: Report) -> Listing:
+def _listing(path: Location, damage: list[Damage], report: Report) -> ArchiveListing:
     with open_window(path, "tar") as window:
         listing = list_archive(window, damage.append)
     stream = window.stream
@@ -151,7 +151,7 @@ def _listing(path: Location, damage: list[Damage], report: Report) -> Listing:
         return list_archive(window, damage.append)
 
 
-def _find_silent_losses(path: Location, listing: Listing, found: _Findings) -> None:
+def _find_silent_losses(path: Location, listing: ArchiveListing, found: _Findings) -> None:
     """Mark as damage any zeros, or an early end, where the index has members. No header shows these."""
     old, unexplained = found.indexed, []
     for start, stop in listing.holes():

@@ -31,7 +31,7 @@ class Argument:
         self.options = options
 
 
-class Command(NamedTuple):
+class Subcommand(NamedTuple):
     summary: str
     operands: str
     description: str
@@ -127,7 +127,7 @@ _OUTPUT_DIR = Argument(
 )
 
 COMMANDS = {
-    "list": Command(
+    "list": Subcommand(
         summary="list the features of the first record",
         operands="PATH...",
         description="Print the name and type of each feature in the first record. "
@@ -135,7 +135,7 @@ COMMANDS = {
         arguments=[_PATHS, _KEY_FEATURE, _KEY_RULE, _ON_CORRUPT],
         examples={"See what a dataset holds": "tfd list train/"},
     ),
-    "extract": Command(
+    "extract": Subcommand(
         summary="print the record with a given key and save its images",
         operands="PATH... KEY",
         description="Print every feature of one record. JPEG, PNG and GIF values are saved as "
@@ -153,7 +153,7 @@ COMMANDS = {
             "Look it up by another feature": "tfd extract train/ 7 --key id",
         },
     ),
-    "get": Command(
+    "get": Subcommand(
         summary="print one feature of the record with a given key",
         operands="[PATH]... PATH:KEY:FEATURE",
         description="Print the first value of one feature, or save it if it is an image, as "
@@ -179,7 +179,7 @@ COMMANDS = {
             "Copy a value to a file": "tfd get 'train/*.tfrecord:cat-007:image' --raw > cat.png",
         },
     ),
-    "prebuild": Command(
+    "prebuild": Subcommand(
         summary="build the index ahead of training",
         operands="PATH...",
         description="Scan the data and write one index for all of it, beside the data or to --index-file, so "
@@ -208,7 +208,7 @@ COMMANDS = {
             "Index a read-only one by its id feature": "tfd prebuild train/ --key id --index-file id.index",
         },
     ),
-    "convert": Command(
+    "convert": Subcommand(
         summary="convert tar or compressed TFRecord files to plain TFRecord",
         operands="INPUT...",
         description="Write foo.tfrecord for each foo.tar or foo.tar.gz, with one record for each sample: a "
@@ -251,7 +251,7 @@ COMMANDS = {
             "Replace WebDataset shards": "tfd convert 'shards/*.tar.gz' --key-rule first_dot --delete",
         },
     ),
-    "info": Command(
+    "info": Subcommand(
         summary="count a dataset's files, records and keys, and show its schema",
         operands="PATH...",
         description="Print the format, size and record count of a dataset, its key feature and where its "
@@ -271,7 +271,7 @@ COMMANDS = {
             "Count its records in a script": "tfd info train/ --json | jq .records",
         },
     ),
-    "keys": Command(
+    "keys": Subcommand(
         summary="print every key",
         operands="PATH...",
         description="Print each distinct key on a line of its own. Builds the index if need be.",
@@ -283,7 +283,7 @@ COMMANDS = {
         ],
         examples={"See the first few keys": "tfd keys train/ | head"},
     ),
-    "cat": Command(
+    "cat": Subcommand(
         summary="print records as JSON Lines",
         operands="PATH...",
         description="Print each record, in order, as one JSON object that maps feature names to arrays of "
@@ -302,7 +302,7 @@ COMMANDS = {
             "Count the labels": "tfd cat train/ | jq '.label[0]' | sort | uniq -c",
         },
     ),
-    "show": Command(
+    "show": Subcommand(
         summary="write an HTML page of the first samples",
         operands="PATH...",
         description="Write one self-contained page with the first samples of a TFRecord, tar or prepared "
@@ -327,7 +327,7 @@ COMMANDS = {
             "Look at three robot episodes": "tfd show bridge_dataset/1.0.0 -n 3 > episodes.html",
         },
     ),
-    "verify": Command(
+    "verify": Subcommand(
         summary="check every checksum, and the index against the data",
         operands="PATH...",
         description="Check each record's CRCs, each tar header and each compressed trailer, and compare any "
@@ -344,7 +344,7 @@ COMMANDS = {
             "List the damaged files": "tfd verify train/ --json | jq -r '.problems[].path' | uniq",
         },
     ),
-    "repair": Command(
+    "repair": Subcommand(
         summary="copy every intact record of a damaged file",
         operands="PATH -o OUT",
         description="Copy each intact record or whole sample of one file to OUT, finding the way again "
@@ -360,7 +360,7 @@ COMMANDS = {
         ],
         examples={"Save what is left of a shard": "tfd repair train-00003.tfrecord -o saved.tfrecord"},
     ),
-    "install-skill": Command(
+    "install-skill": Subcommand(
         summary="install the usage guide for coding assistants",
         operands="",
         description="Write the bundled guide, stamped with this version, to DIR/tfd/SKILL.md, replacing an "

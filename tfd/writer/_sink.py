@@ -22,7 +22,7 @@ _DEFLATE = ("gzip", "zlib")
 _COMPRESS_BYTES = 1 << 20  # In one call, which Ctrl-C cannot interrupt.
 
 
-class Buffer(Protocol):
+class OutputBuffer(Protocol):
     """Where a writer collects output. Both methods must be safe to call while other threads add to it."""
 
     def take(self) -> bytes | memoryview:
@@ -44,7 +44,7 @@ class Sink:
     def __init__(
         self,
         location: Location,
-        buffer: Buffer,
+        buffer: OutputBuffer,
         *,
         compression: str | None = "auto",
         compression_level: int = 6,

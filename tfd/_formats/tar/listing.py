@@ -72,7 +72,7 @@ class SkippedDamage(NamedTuple):
     cut_member: bool  # Whether the last damage is in the last member's data.
 
 
-class Listing:
+class ArchiveListing:
     """The entries of a tar stream, one row of `members` each.
 
     A link to a file in its archive has that file's offset, size and kind.
@@ -217,7 +217,7 @@ class Grouping:
     """A listing's samples under one key rule, as the index stores them. Iterates as (key, fields)."""
 
     def __init__(
-        self, listing: Listing, key_rule: KeyRule, excluded: NDArray[np.bool_] | None = None
+        self, listing: ArchiveListing, key_rule: KeyRule, excluded: NDArray[np.bool_] | None = None
     ) -> None:
         self.listing = listing
         excluded = np.zeros(len(listing.members), bool) if excluded is None else excluded

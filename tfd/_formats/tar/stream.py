@@ -13,7 +13,7 @@ from tfd import _core
 from tfd._formats.sniff import window_over
 from tfd._formats.tar import walk as tar
 from tfd._formats.tar.archive import SequentialEntries
-from tfd._formats.tar.listing import SPARSE, SYMLINK, Listing, decode_name
+from tfd._formats.tar.listing import SPARSE, SYMLINK, ArchiveListing, decode_name
 from tfd._storage.damage import Damage
 from tfd._storage.store import File
 from tfd._storage.window import Window, out_of_memory
@@ -53,7 +53,7 @@ class SampleStream:
         self._dropping = False  # Whether the open sample is to be dropped. If there is none: the next one.
         self._usual_fields: set[str] | None = None
         self._damages: list[Damage] = []
-        self._links: tuple[Listing, SequentialEntries] | None = None
+        self._links: tuple[ArchiveListing, SequentialEntries] | None = None
 
     def events(self) -> Generator[Event, None, None]:
         window = self._window
@@ -168,7 +168,7 @@ class SampleStream:
         entry = targets.read(int(row["header"]), int(row["header_size"]) + int(row["stored"]))
         return bytes(tar.member_data(entry, row))
 
-    def _read_link_targets(self) -> tuple[Listing, SequentialEntries]:
+    def _read_link_targets(self) -> tuple[ArchiveListing, SequentialEntries]:
         """Read the archive twice more: to list it, and to save the files that links lead to."""
         if self._reopen is None:
             raise ValueError("this stream can be read only once")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfd import _core
-from tfd._formats.tar.listing import OTHER, SPARSE, Listing, SkippedDamage, decode_name, name_of
+from tfd._formats.tar.listing import OTHER, SPARSE, ArchiveListing, SkippedDamage, decode_name, name_of
 from tfd._formats.tfrecord import MAX_RECORD
 from tfd._storage.damage import Damage
 from tfd._storage.window import Window, out_of_memory
@@ -162,7 +162,7 @@ def _seek_header(window: Window) -> None:
 
 def list_archive(
     window: Window, on_damage: OnDamage = None, on_progress: Callable[[], None] = lambda: None
-) -> Listing:
+) -> ArchiveListing:
     """List a stream's members from their headers, skipping their data."""
     gaps: list[int] = []
 
@@ -183,7 +183,7 @@ def list_archive(
         on_progress()
     members = np.concatenate(pieces).view(_core.MEMBER)
     losses = SkippedDamage(gaps, walk.lost_names, walk.cut_member)
-    listing = Listing(members, b"".join(texts), losses, walk.unterminated, window.offset)
+    listing = ArchiveListing(members, b"".join(texts), losses, walk.unterminated, window.offset)
     if on_damage is not None and listing.ends_inside_sample():
         last = int(listing.offsets[-1])
         what = f"the file is truncated inside a sample, after {_quote(listing.name(-1))}"

@@ -44,7 +44,7 @@ def _holds_data(path: Location) -> bool:
     return bool(format_by_name(path.name) or b"\0" in head or compression_of(head))
 
 
-def _contents(args: argparse.Namespace) -> contents.Contents:
+def _contents(args: argparse.Namespace) -> contents.PageContents:
     if len(args.paths) == 1 and (directories := tfds.prepared_in(args.paths)):
         tfds.check_options(args)
         return contents.of_tfds(directories[0], args.split)

@@ -29,13 +29,13 @@ class Sample(NamedTuple):
     fields: list[Field]
 
 
-class Contents(NamedTuple):
+class PageContents(NamedTuple):
     title: str
     facts: list[str]
     samples: Iterator[Sample]
 
 
-def of_files(files: Files, args: argparse.Namespace) -> Contents:
+def of_files(files: Files, args: argparse.Namespace) -> PageContents:
     count = len(files.paths)
     title = files.paths[0].name + (f" and {count - 1:,} more" if count > 1 else "")
     facts = [source.FORMAT_NAMES[files.format], console.counted(count, "file")]
@@ -44,7 +44,7 @@ def of_files(files: Files, args: argparse.Namespace) -> Contents:
         Sample(record.key(key), [field for field in _fields(record) if not field.name == key == TAR_KEY])
         for record in source.in_order(files, args)
     )
-    return Contents(title, facts, samples)
+    return PageContents(title, facts, samples)
 
 
 def _values(feature: Feature) -> Any:
@@ -62,7 +62,7 @@ def _fields(record: Record) -> Iterator[Field]:
         yield Field(name, f"sequence of {kinds}", [_values(step) for step in steps])
 
 
-def of_tfds(prepared: Prepared, split: str | None) -> Contents:
+def of_tfds(prepared: Prepared, split: str | None) -> PageContents:
     if split is None:
         split = "train" if "train" in prepared.splits else next(iter(prepared.splits), "train")
     known = {} if prepared.schema is None else {leaf.key: leaf for leaf in leaves(prepared.schema)}
@@ -84,7 +84,9 @@ def of_tfds(prepared: Prepared, split: str | None) -> Contents:
     title = "/".join(filter(None, [prepared.name, prepared.config]))
     counted = console.counted(scan.num_examples, "episode" if episodic else "example")
     facts = ["TFDS (RLDS)" if episodic else "TFDS", f"split {split}", counted]
-    return Contents(f"{title}:{prepared.version}" if prepared.version else title, facts, map(sample, scan))
+    return PageContents(
+        f"{title}:{prepared.version}" if prepared.version else title, facts, map(sample, scan)
+    )
 
 
 def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

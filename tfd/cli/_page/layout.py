@@ -8,7 +8,7 @@ from collections import Counter
 from tfd._version import __version__
 from tfd.cli import _console as console
 from tfd.cli._page.cells import cell, note, text
-from tfd.cli._page.contents import Contents, Sample
+from tfd.cli._page.contents import PageContents, Sample
 from tfd.cli._page.thumbnails import SIDE
 
 _PAGE_BYTES = 16 << 20
@@ -64,7 +64,7 @@ def _schema(seen: Counter[tuple[str, str]], samples: int) -> str:
     return _card("Schema", rows, len(seen)) if seen else ""
 
 
-def render(contents: Contents, limit: int) -> bytes:
+def render(contents: PageContents, limit: int) -> bytes:
     """Render the page of the first `limit` samples, or of as many as fit."""
     cards: list[str] = []
     seen: Counter[tuple[str, str]] = Counter()
