@@ -381,7 +381,8 @@ def test_the_next_files_start_early_and_fail_in_their_turn(server):
             with opener.open(path) as file:
                 assert read_on(file) == path.name.encode() * 9000
             if path.name == "b":
-                assert {request.path for request in server.requests} == {"b"}
+                eventually(lambda: server.sent == 2 * 9000)
+                assert {request.path for request in server.requests} == {"b", "c"}
             else:
                 eventually(lambda: server.sent == 3 * 9000)
         with opener.open(paths[3]) as file, pytest.raises(FileNotFoundError):

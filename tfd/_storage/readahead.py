@@ -22,7 +22,8 @@ from tfd._util.threads import TaskGroup, ordered_map
 BLOCK_BYTES = 4 << 20
 
 # How much of the next remote files is requested while one is read, and how many of them at most.
-_NEXT_BYTES = 48 << 20
+_NEXT_BYTES = 64 << 20
+_FIRST_NEXT_BYTES = 8 << 20  # While the first file is read, since a few records may be all that is wanted.
 _NEXT_FILES = 16
 
 # Left free before each block, so that the record cut by the last block's end is completed in place.
@@ -153,7 +154,7 @@ def read_ahead(
 
 
 class FileOpener(Closing):
-    """Opens files that are read one after another. From the second on, the next remote ones start early."""
+    """Opens files that are read one after another. The next remote ones start early."""
 
     def __init__(self, paths: Iterable[Location]) -> None:
         self._coming = collections.deque(path for path in paths if not path.store.is_mounted)
@@ -165,9 +166,8 @@ class FileOpener(Closing):
         if not self._coming or path != self._coming[0]:
             return path.open()
         self._coming.popleft()
-        if self._group is None:  # A reader that wants only a few records costs nothing more.
-            self._group = TaskGroup(IO_EXECUTOR)
-            return path.open()
+        ahead = _NEXT_BYTES if self._group else _FIRST_NEXT_BYTES
+        self._group = self._group or TaskGroup(IO_EXECUTOR)
         self._group.require_process()
         size = _NEXT_BYTES
         if self._started:
@@ -179,7 +179,7 @@ class FileOpener(Closing):
         count = min(max(1, _NEXT_BYTES // max(size, 1)), _NEXT_FILES)
         for following in itertools.islice(self._coming, len(self._started), max(count, len(self._started))):
             opened = following.open()
-            self._started.append((opened, self._group.submit(_start_reading, opened, _NEXT_BYTES // count)))
+            self._started.append((opened, self._group.submit(_start_reading, opened, ahead // count)))
         return file
 
     def close(self) -> None:
