@@ -62,7 +62,8 @@ test-version-%:
 SANITIZE := -O1 -g -fno-wrapv -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all
 SANITIZED := PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:handle_sigbus=0:allocator_may_return_null=1
 KERNEL_TESTS := native features storage/test_read_ahead.py read/test_batches.py read/test_damaged_data.py \
-	read/test_changed_shards.py formats/test_tar_parser.py order/test_shuffles.py
+	read/test_changed_shards.py formats/test_tar_parser.py order/test_shuffles.py order/test_stream.py \
+	read/test_planner.py
 FUZZ_TARGETS ?= framing example tar index ten
 FUZZ_SECONDS ?= 600
 instrument = rm -rf $(1) && mkdir -p $(1) && cp -R tfd fuzz tests pyproject.toml $(1) && rm -f $(1)/tfd/*.so && \
@@ -91,7 +92,7 @@ format: $(STAMPS)/group-lint ## Sort imports and format the code
 	$(RUN) ruff check --select I --fix .
 	$(RUN) ruff format .
 
-bench: build $(STAMPS)/group-bench .peers/tfd-utils/.stamp ## Measure tfd beside its peers; options go in ARGS="..."
+bench: build $(STAMPS)/group-bench .peers/tfd-utils/.stamp .peers/litdata/.stamp ## Measure tfd beside its peers; options go in ARGS="..."
 	$(RUN) python -m benchmarks $(ARGS)
 
 man: build $(STAMPS)/group-test ## Regenerate the man pages from the command's parser

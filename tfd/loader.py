@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from typing import TypeVar
 from tfd import _core
 from tfd._features.ragged import Ragged
 from tfd._order.resumable import DEFAULT_WINDOW, Resumable, Shuffle, make_schedule
@@ -40,6 +41,10 @@ MASK_COLUMN = "__mask__"
 
 _MOST_THREADS = 4
 _SUBSTITUTE_TRIES = 1000
+_QUICK_SECONDS = 0.0003
+_MOST_EXCESS_SECONDS = 0.02
+
+_T = TypeVar("_T")
 
 
 def _masked(batch: Any, mask: NDArray[np.bool_]) -> Any:
@@ -57,12 +62,25 @@ def _row_counts(columns: Any) -> set[int]:
     return set(tuple(getattr(columns, "shape", ()))[:1])
 
 
+def _map_while_quick(load: Callable[[Progress], _T], steps: Iterator[Progress]) -> Iterator[_T]:
+    """Load in the caller for as long as that costs about as little as a handover from a thread would."""
+    excess = 0.0
+    for progress in steps:
+        began = time.thread_time()
+        loaded = load(progress)
+        excess = max(0.0, excess + time.thread_time() - began - _QUICK_SECONDS)
+        yield loaded
+        if excess > _MOST_EXCESS_SECONDS:
+            return
+
+
 class Loader(Resumable):
     """Iterates over this rank's batches of a dataset, as columns, in the order of a `Sampler`.
 
     Args:
         transform: Applied to each batch, on the threads.
-        threads: By default one for each CPU, up to 4. With 0, batches are made in the caller.
+        threads: By default one for each CPU, up to 4, and none for batches that take under 0.3 ms and run
+            no function of yours. With 0, batches are made in the caller.
         prefetch: How many more batches to prepare than there are threads.
         buffer_bytes: The most memory to read ahead into, when the data is not in the page cache. It never
             changes the order.
@@ -122,6 +140,7 @@ class Loader(Resumable):
         self._threads = (
             min(cpu_count(), _MOST_THREADS) if threads is None else at_least("threads", threads, 0)
         )
+        self._may_skip_threads = threads is None and transform is None and not ds._node.is_mapped()
         self._prefetch = at_least("prefetch", prefetch, 0)
         self._skips = on_corrupt == "skip"
         self._buffer_bytes = min(at_least("buffer_bytes", buffer_bytes, 0), memory_bytes() // 2)
@@ -170,8 +189,11 @@ class Loader(Resumable):
             return
         planner = self._start_planner(first)
         load, ahead = functools.partial(self._load, planner), max(1, self._threads - 1 + self._prefetch)
+        steps = itertools.chain([first], steps)
         with planner or contextlib.nullcontext():
-            yield from ordered_map(load, itertools.chain([first], steps), self._threads, ahead)
+            if self._may_skip_threads:
+                yield from _map_while_quick(load, steps)
+            yield from ordered_map(load, steps, self._threads, ahead)
 
     def _start_planner(self, start: Progress) -> Planner | None:
         node, order = self.dataset._node, self._schedule.order

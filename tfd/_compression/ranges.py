@@ -27,6 +27,7 @@ _AHEAD = 4 << 10
 _BEHIND = 128 << 10
 _CACHE_WEIGHT = 32
 _LARGEST_REQUEST = 4 << 20
+_MOST_SPANS = 16
 
 
 class Mismatch(Exception):
@@ -207,19 +208,26 @@ class SeekableFile:
         pieces = []
         while offset < stop:
             point = bisect.bisect_right(self._starts, offset) - 1
-            cursor = _take(self.token, offset, int(self._starts[point])) or self._cursor_at(point)
+            cursor = _take(self.token, offset, int(self._starts[point])) or self._cursor_at(point, stop)
             try:
                 pieces.append(cursor.read(offset, min(stop, cursor.end)))
             except Mismatch:  # A fast decoder loses the valid bytes just before damage.
-                cursor = self._cursor_at(point, exact=True)
+                cursor = self._cursor_at(point, offset, exact=True)
                 pieces.append(cursor.read(offset, min(stop, cursor.end)))
             offset += len(pieces[-1])
             _put(cursor)
         return pieces[0] if len(pieces) == 1 else b"".join(pieces)
 
-    def _cursor_at(self, point: int, exact: bool = False) -> _Cursor:
+    def _cursor_at(self, point: int, until: int, exact: bool = False) -> _Cursor:
+        """Start a decoder for a point's span, and for those up to `until` that go on in the same stream."""
         start, bit, window, window_size, inside = self._points[point].item()
-        end, next_bit = self._span_end(point)
+        last = point
+        if self._codec.block_ends is None:  # Otherwise a resumed decoder knows only its own block.
+            for later, _, _, _, is_inside in self._points[point + 1 : point + _MOST_SPANS].tolist():
+                if later >= until or not is_inside:
+                    break
+                last += 1
+        end, next_bit = self._span_end(last)
         # No further, since a resumed decoder would reject its member's trailer. bzip2 needs a spare byte.
         stop = min(self._size, (next_bit + 15) // 8)
         first = None
@@ -227,5 +235,5 @@ class SeekableFile:
             before = self._windows(window, window + window_size).tobytes()
             first = self._codec.resume(unpack_window(before) if inside == PACKED else before, bit % 8, exact)
         stored = Window(FileStream(self._file, bit // 8, stop), bit // 8)
-        stream = InflatedStream(self._file, stored, self._codec, first=first, read_bytes=CHECK_BYTES)
+        stream = InflatedStream(self._file, stored, self._codec, first=first)
         return _Cursor(self.token, stream, start, end, self._codec.weight)

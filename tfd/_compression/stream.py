@@ -31,7 +31,6 @@ class InflatedStream(Stream):
         codec: Codec,
         points: SeekPoints | None = None,
         first: MemberDecoder | None = None,
-        read_bytes: int = _READ_BYTES,
     ) -> None:
         self.path = file.path
         self.compression = codec.name
@@ -39,7 +38,7 @@ class InflatedStream(Stream):
         self.inflated = 0
         self.suspect_from: int | None = None
         self.consumed = stored.offset
-        self.file, self._stored, self._codec, self._read_bytes = file, stored, codec, read_bytes
+        self.file, self._stored, self._codec = file, stored, codec
         self._decoder = first
         self._member = stored.offset, 0  # Where it starts, stored and inflated.
         self._may_retry = first is None and file.size is not None
@@ -74,7 +73,7 @@ class InflatedStream(Stream):
         if len(self._input()) >= size:
             return True
         stored.advance(self.consumed - stored.offset)
-        enough = stored.need(size, self._read_bytes)
+        enough = stored.need(size, _READ_BYTES)
         if self.points is not None:
             self.points.check(stored.data, stored.offset)
         return enough

@@ -106,7 +106,7 @@ def _no_windows(start: int, stop: int) -> NDArray[Any]:
     return np.empty(0, np.uint8)
 
 
-_SMALLEST_LIMIT = 1 << 20
+_SMALLEST_LIMIT = 2 << 20
 _WASTE = 0.15  # The gaps that one batch reads add at most this share to its bytes.
 
 

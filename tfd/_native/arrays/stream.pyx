@@ -18,13 +18,13 @@ ctypedef struct StreamRow:
 
 @cython.final
 @cython.internal
-cdef class Stream:
+cdef class Lanes:
     cdef uint64_t length, lanes, run, part, key, items, longer, rounds
     cdef uint64_t shift     # It moves the edges of the stripes and runs from epoch to epoch.
     cdef Permutation stripes, long_stripes, short_stripes, runs, parts
     cdef StreamRow row
 
-    cdef int start(self, uint64_t length, uint64_t lanes, uint64_t run, uint64_t part, uint64_t key) except -1:
+    cdef start(self, uint64_t length, uint64_t lanes, uint64_t run, uint64_t part, uint64_t key):
         self.length, self.lanes, self.run, self.part, self.key = length, lanes, run, part, key
         self.items, self.longer = length // lanes, length % lanes
         self.rounds, self.shift = self.items // run, mul_high(scramble(key + 5), length)
@@ -32,7 +32,7 @@ cdef class Stream:
         permutation_init(&self.stripes, lanes, key, 0)
         permutation_init(&self.long_stripes, self.longer, key + 1, 0)
         permutation_init(&self.short_stripes, lanes - self.longer, key + 2, 0)
-        return permutation_init(&self.runs, self.rounds, key + 3, 0)
+        permutation_init(&self.runs, self.rounds, key + 3, 0)
 
     cdef int move_to(self, uint64_t item) except -1 nogil:
         cdef StreamRow* row = &self.row
@@ -74,10 +74,11 @@ cdef class Stream:
 
 
 def stream_order(
-    const int64_t[::1] indices not None, int64_t length, int64_t lanes, int64_t run, int64_t part, uint64_t key
+    const int64_t[::1] indices not None, int64_t length, int64_t lanes, int64_t run, int64_t part,
+    uint64_t key,
 ):
     """Map indices of the stream order to positions. A run is shuffled in parts of `part` items."""
-    cdef Stream stream = Stream()
+    cdef Lanes stream = Lanes()
     cdef Buffer buffer = Buffer()
     cdef int64_t* out = <int64_t*>vec_extend(&buffer.vec, 8 * indices.shape[0])
     cdef Py_ssize_t i
