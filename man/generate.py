@@ -20,6 +20,7 @@ EXIT_STATUSES = {
     "130": "Interrupted.",
 }
 ENVIRONMENT = {
+    "TFD_RETRY_SECONDS": "For how long a failing request to a server is repeated. The default is 120.",
     "TFD_CACHE_DIR": "Where an index goes when the data's directory is read-only or remote. "
     "The default is the user's cache directory. tfd prebuild writes there only for remote data.",
     "TMPDIR": "Where a remote output waits until it is complete.",

@@ -9,11 +9,10 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Generator, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from typing import TypeVar
 from tfd import _core
 from tfd._features.ragged import Ragged
 from tfd._order.resumable import DEFAULT_WINDOW, Resumable, Shuffle, make_schedule

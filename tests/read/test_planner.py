@@ -1,5 +1,6 @@
 """A Loader's read-ahead: the same batches as plain reads give, in few requests and bounded memory."""
 
+import gc
 import gzip
 import itertools
 import random
@@ -216,8 +217,28 @@ def test_a_slow_order_is_warned_of_once(remote, server):
     assert len(caught) == 1
 
 
+def test_lanes_that_do_not_fit_the_buffer_are_warned_of(remote):
+    with pytest.warns(tfd.DataWarning, match="Raise buffer_bytes to"):
+        next(iter(tfd.Loader(remote(), 50, shuffle="stream", buffer_bytes=2 << 20)))
+
+
+def test_light_batches_are_made_in_the_caller_and_heavy_ones_on_threads(local, monkeypatch):
+    ds, threads = local(), set()
+    batch = type(ds._node).batch
+
+    def noting(node, positions, draw):
+        threads.add(threading.current_thread())
+        return batch(node, positions, draw)
+
+    monkeypatch.setattr(type(ds._node), "batch", noting)
+    monkeypatch.setattr(tfd.loader, "_QUICK_SECONDS", 10)
+    assert checked(tfd.Loader(ds, 50)) == expected(ds, 50) and threads == {threading.current_thread()}
+    monkeypatch.setattr(tfd.loader, "_QUICK_SECONDS", -0.01)
+    assert checked(tfd.Loader(ds, 50)) == expected(ds, 50) and len(threads) > 1
+
+
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("order", [{"shuffle": "stream"}, {"shuffle": False}, {"buffer_bytes": 1 << 30}])
+@pytest.mark.parametrize("order", [STREAM, {"shuffle": False}, {"buffer_bytes": 1 << 30}])
 def test_a_fast_order_is_not_warned_of(remote, order):
     assert len(next(iter(tfd.Loader(remote(), 50, **{"buffer_bytes": 2 << 20, **order})))["n"]) == 50
 
@@ -233,8 +254,11 @@ def test_failing_requests_change_no_batch(remote, server, files):
     assert not server.drops
 
 
-@pytest.mark.parametrize("suffix", ["tfrecord", "tfrecord.gz", "tar"])
-def test_a_replaced_object_is_a_stale_index(remote, server, suffix):
+@pytest.mark.parametrize(
+    "suffix, etags", [("tfrecord", True), ("tfrecord.gz", True), ("tar", True), ("tar", False)]
+)
+def test_a_replaced_object_is_a_stale_index(remote, server, suffix, etags):
+    server.etags = etags
     batches = iter(tfd.Loader(remote(suffix), 50, buffer_bytes=1 << 20, **STREAM))
     checked([next(batches)])
     data = archive(1, salt=7) if suffix == "tar" else b"".join(map(frame, records(1, salt=7)))
@@ -258,6 +282,28 @@ def test_a_missing_object_is_raised_at_its_batch(remote, server):
     with pytest.raises(FileNotFoundError, match="s-2"):
         got.extend(loader)
     assert len(checked(got)) == 80
+
+
+def test_an_outage_is_waited_out_only_once(remote, server):
+    ds = remote("tfrecord")
+    server.statuses = [503] * 100_000
+    with pytest.raises(ConnectionError):
+        next(iter(tfd.Loader(ds, 2000, shuffle="stream", buffer_bytes=16 << 20)))
+    assert 6 <= len(server.requests) < 6 * 2 * 64
+
+
+def test_the_buffer_is_freed_without_the_garbage_collector(remote, server, files):
+    ds = remote()
+    server.drops = list(range(1000, len(files["tfrecord"][0]), 100_000))
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(3):
+            checked(itertools.islice(tfd.Loader(ds, 50, **STREAM), 5))
+        assert tracemalloc.get_traced_memory()[0] < 5 << 20 < tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 def test_break_stops_the_requests_and_the_threads(remote, server):

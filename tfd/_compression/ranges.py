@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfd import _core
+from tfd._compression import deflate
 from tfd._compression.codecs import Codec
-from tfd._compression.deflate import unpack_window
 from tfd._compression.points import CHECK_BYTES, PACKED
 from tfd._compression.stream import InflatedStream
 from tfd._storage.store import File, Location
@@ -222,7 +222,7 @@ class SeekableFile:
         """Start a decoder for a point's span, and for those up to `until` that go on in the same stream."""
         start, bit, window, window_size, inside = self._points[point].item()
         last = point
-        if self._codec.block_ends is None:  # Otherwise a resumed decoder knows only its own block.
+        if self._codec.resume is deflate.resume:  # The others' resumed decoders know only their own block.
             for later, _, _, _, is_inside in self._points[point + 1 : point + _MOST_SPANS].tolist():
                 if later >= until or not is_inside:
                     break
@@ -233,7 +233,9 @@ class SeekableFile:
         first = None
         if inside and self._codec.resume:
             before = self._windows(window, window + window_size).tobytes()
-            first = self._codec.resume(unpack_window(before) if inside == PACKED else before, bit % 8, exact)
+            first = self._codec.resume(
+                deflate.unpack_window(before) if inside == PACKED else before, bit % 8, exact
+            )
         stored = Window(FileStream(self._file, bit // 8, stop), bit // 8)
         stream = InflatedStream(self._file, stored, self._codec, first=first)
         return _Cursor(self.token, stream, start, end, self._codec.weight)

@@ -50,6 +50,11 @@ class StreamOrder(NamedTuple):
     run_length: int
     resumed: tuple[int, int, int] | None = None  # An epoch that was begun with other lanes and run length.
 
+    @property
+    def part_length(self) -> int:
+        """The most samples in one part of a run."""
+        return -(-self.run_length // _PARTS)
+
     def shape(self, epoch: int) -> tuple[int, int]:
         """Return the lanes and the run length of an epoch."""
         if self.resumed is not None and self.resumed[0] == epoch:

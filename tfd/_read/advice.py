@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tfd._order.schedule import Schedule
 from tfd._order.shuffles import Order
-from tfd._order.stream import RUN_BYTES
+from tfd._order.stream import RUN_BYTES, StreamOrder
 from tfd._read.views.node import Node
 from tfd._util.machine import memory_bytes
 
@@ -15,13 +15,24 @@ _NEGLIGIBLE_BYTES = 32 << 20
 def slow_order_advice(node: Node, schedule: Schedule, buffer_bytes: int) -> str | None:
     """Return a warning if this order is many times slower than the stream order, for uncached data."""
     order, tables, size = schedule.order, node.tables(), node.sample_bytes()
-    if not isinstance(order, Order) or not order.shuffle:
+    if isinstance(order, Order) and not order.shuffle:
         return None
     if (
         all(table.is_direct for table in tables)
         and sum(table.stored_bytes for table in tables) < memory_bytes() // 2
     ):
         return None  # It will be cached after one epoch.
+    if isinstance(order, StreamOrder):
+        share = order.length * size / schedule.world_size
+        needed = 2 * min(share, order.part_length * order.lanes * size / schedule.world_size)
+        times = min(needed / buffer_bytes, order.part_length)
+        if times < _SLOWER or times * share < _NEGLIGIBLE_BYTES:
+            return None
+        return (
+            f"In each epoch this shuffle will cost up to {times:,.0f} times the reads that it needs, because "
+            f"its lanes do not fit the buffer. Raise buffer_bytes to {1.25 * needed / 1e6:,.0f} MB, or lower "
+            "lanes."
+        )
     largest = max(tables, key=lambda table: table.stored_bytes)
     overhead, gap, limit = (float(costs.mean()) for costs in largest.costs())
     # A window of the planner holds a share of the samples that the order is drawing from.
@@ -39,5 +50,5 @@ def slow_order_advice(node: Node, schedule: Schedule, buffer_bytes: int) -> str 
         f"In each epoch this shuffle will make about {max(1, round(requests * samples)):,} requests and read "
         f"{read * samples / 1e6:,.0f} MB, for {size * samples / 1e6:,.0f} MB of samples from "
         f'{largest.request.paths[0].folder}. Pass shuffle="stream", which mixes nearly as well and reads '
-        f"about {slower:,.0f} times as fast."
+        f"about {slower:,.0f} times as fast if buffer_bytes has 2.5 MiB for each of a rank's lanes."
     )

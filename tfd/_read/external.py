@@ -127,16 +127,19 @@ class ExternalShards:
         """Return the path of each file that the kernel reads, and None for the others."""
         return [os.fsencode(path.path) if self.is_direct(n) else None for n, path in enumerate(self._paths)]
 
-    def _check_version(self, file: int, version: int | None, opened: int) -> None:
+    def _check_version(self, file: int, version: int | None, opened: int, recheck: bool) -> None:
         """Refuse a file that has been replaced since it had the version `opened`, if that is known."""
         row = self._rows[file].item()
+        if recheck := recheck and version is None:
+            self._checked.pop(file, None)
         if version in (opened or row[1] or -1, self._checked.get(file, -1)):
             return
         path = self._paths[file]
         info = path.stat()
         if not (info.version == opened if opened else is_unchanged(path, row, True, info)):
             raise stale(path.text, 0, "the file has changed", self._request.command("--force"))
-        self._checked[file] = version
+        if not recheck:
+            self._checked[file] = version
 
     def read(self, file: int, offset: int, size: int) -> bytes | memoryview:
         """Return a range of any shard's content. It is short if that ends first."""
@@ -145,17 +148,20 @@ class ExternalShards:
         buffer = np.empty(size, np.uint8).data
         return buffer[: self._read_stored(file, offset, buffer)]
 
-    def _read_stored(self, file: int, offset: int, buffer: memoryview) -> int:
+    def _read_stored(self, file: int, offset: int, buffer: memoryview, recheck: bool = False) -> int:
         with self._paths[file].open() as stored:
             filled = stored.read_range(buffer, offset)
         if self._expected is not None and not self._paths[file].store.is_mounted:
-            self._check_version(file, stored.version_read, int(self._expected[file, 3]))
+            self._check_version(file, stored.version_read, int(self._expected[file, 3]), recheck)
         return filled
 
-    def read_into(self, file: int, offset: int, buffer: memoryview) -> bool:
-        """Fill a buffer with a shard's content. Returns False if that ends first."""
+    def read_into(self, file: int, offset: int, buffer: memoryview, recheck: bool = False) -> bool:
+        """Fill a buffer with a shard's content. Returns False if that ends first.
+
+        With `recheck`, a tar shard's version is requested after a response that does not give it.
+        """
         if not self._compressed.is_compressed[file]:
-            return self._read_stored(file, offset, buffer) == len(buffer)
+            return self._read_stored(file, offset, buffer, recheck) == len(buffer)
         data = self._compressed.read(file, offset, len(buffer))
         buffer[: len(data)] = data
         return len(data) == len(buffer)

@@ -3,7 +3,7 @@
 The order to come is cut into windows that each fit half of the buffer. A window's positions are mapped
 through the views to byte ranges, which are merged into requests. While batches use one window, the next one
 is read. The planner is only a cache: whatever it fails to read, a batch reads by itself, and so any error is
-raised there, at its place in the order.
+raised there, at its place in the order. Only an outage that a batch has waited out is not waited out again.
 """
 
 from __future__ import annotations
@@ -68,6 +68,7 @@ class _Window:
         self.steps_left = 0
         self.started = 0
         self.running: set[int] = set()
+        self.outages: list[tuple[int, ConnectionError]] = []  # The requests that ran out of tries.
 
     def has_read(self, count: int) -> bool:
         """Return whether the first `count` requests have ended."""
@@ -135,7 +136,14 @@ class Planner(Closing):
     def _wait_for(self, window: _Window, step: int) -> _core.Prefetched:
         assert window.requests is not None
         needed = bisect.bisect_right(window.requests.steps.data, step)
-        self._wait(lambda: window.has_read(needed))
+        earlier = len(window.outages)  # The server may be back since those, so the batch asks again.
+
+        def outage() -> ConnectionError | None:
+            return next((error for number, error in window.outages[earlier:] if number < needed), None)
+
+        self._wait(lambda: window.has_read(needed) or outage() is not None)
+        if error := outage():
+            raise error
         return window.requests.prefetched
 
     def _plan_run(self, progress: Progress) -> None:
@@ -233,7 +241,10 @@ class Planner(Closing):
             window.running.add(number)
         try:
             with contextlib.suppress(Exception, Cancelled):
-                window.requests.read(number, self._read_into)
+                try:
+                    window.requests.read(number, self._read_into)
+                except ConnectionError as error:
+                    window.outages.append((number, error.with_traceback(None)))
         finally:
             with self._changed:
                 window.running.remove(number)

@@ -255,7 +255,7 @@ class Table:
     def read_into(self, file: int, offset: int, buffer: memoryview) -> bool:
         """Fill a buffer with a file's content, in one request. Returns False if the file has changed."""
         if not self.external.is_direct(file):
-            return self.external.read_into(file, offset, buffer)
+            return self.external.read_into(file, offset, buffer, recheck=True)
         count_io(1, len(buffer))
         return self.shards.read_into(file, offset, buffer)
 

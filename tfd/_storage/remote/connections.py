@@ -233,6 +233,7 @@ class Connection:
         self.server.idle.append(self)
 
     def close(self) -> None:
+        self.failure = None  # Its traceback refers to this connection, and to the caller's buffer.
         sock, self._socket = self._socket, None
         if sock is not None:
             if self.pid == os.getpid():  # A forked child's copy of the socket would keep it open.
