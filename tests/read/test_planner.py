@@ -233,7 +233,7 @@ def test_light_batches_are_made_in_the_caller_and_heavy_ones_on_threads(local, m
     monkeypatch.setattr(type(ds._node), "batch", noting)
     monkeypatch.setattr(tfd.loader, "_QUICK_SECONDS", 10)
     assert checked(tfd.Loader(ds, 50)) == expected(ds, 50) and threads == {threading.current_thread()}
-    monkeypatch.setattr(tfd.loader, "_QUICK_SECONDS", -0.01)
+    monkeypatch.setattr(tfd.loader, "_QUICK_SECONDS", -0.02)
     assert checked(tfd.Loader(ds, 50)) == expected(ds, 50) and len(threads) > 1
 
 

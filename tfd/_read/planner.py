@@ -91,7 +91,8 @@ class Planner(Closing):
         self._changed = threading.Condition()
         self._windows: list[_Window] = []
         self._planned = (start.epoch, start.position)  # Where the last window ends.
-        self._idle = max(table.concurrency() for table in self._tables)
+        self._limits = max(table.concurrency() for table in self._tables)
+        self._reading = self._waiting = 0  # The tasks that make requests, and the batches that wait for them.
         self._readers, self._planning = TaskGroup(IO_EXECUTOR), TaskGroup(1)
         self._planner = self._planning.submit(self._plan_run, start)
 
@@ -136,12 +137,19 @@ class Planner(Closing):
     def _wait_for(self, window: _Window, step: int) -> _core.Prefetched:
         assert window.requests is not None
         needed = bisect.bisect_right(window.requests.steps.data, step)
+        if window.has_read(needed):
+            return window.requests.prefetched
         earlier = len(window.outages)  # The server may be back since those, so the batch asks again.
 
         def outage() -> ConnectionError | None:
             return next((error for number, error in window.outages[earlier:] if number < needed), None)
 
-        self._wait(lambda: window.has_read(needed) or outage() is not None)
+        self._waiting += 1
+        try:
+            self._start_readers()
+            self._wait(lambda: window.has_read(needed) or outage() is not None)
+        finally:
+            self._waiting -= 1
         if error := outage():
             raise error
         return window.requests.prefetched
@@ -224,17 +232,20 @@ class Planner(Closing):
             self._windows.append(window)
             self._planned = window.epoch, window.stop
             self._changed.notify_all()
-            readers = min(self._idle, len(window.requests or ()))
-            self._idle -= readers
-        for _ in range(readers):
+            self._start_readers()
+
+    def _start_readers(self) -> None:
+        unstarted = sum(len(window.requests or ()) - window.started for window in self._windows)
+        for _ in range(min(unstarted, self._limits[self._waiting > 0] - self._reading)):
+            self._reading += 1
             self._readers.submit(self._read_next)
 
     def _read_next(self) -> None:
         """Make the most urgent request. Each is a task of its own, so that other readers get their turns."""
         with self._changed:
             window = next((w for w in self._windows if w.started < len(w.requests or ())), None)
-            if window is None or window.requests is None:
-                self._idle += 1
+            if window is None or window.requests is None or self._reading > self._limits[self._waiting > 0]:
+                self._reading -= 1
                 return
             number = window.started
             window.started += 1

@@ -244,13 +244,15 @@ class Table:
     def costs(self) -> Costs:
         return self.external.costs
 
-    def concurrency(self) -> int:
-        """Return how many requests to keep in flight."""
-        paths = self.request.paths
-        if remote := [path for path in paths if not path.store.is_mounted]:
+    def concurrency(self) -> tuple[int, int]:
+        """Return how many requests to keep in flight: while batches have their bytes, and while one waits."""
+        if remote := [path for path in self.request.paths if not path.store.is_mounted]:
             executor = remote[0].store.executor_for(remote)
-            return max(1, executor) if isinstance(executor, int) else executor.limit
-        return _DISK_REQUESTS if self.is_direct else cpu_count() + 1
+            limit = max(1, executor) if isinstance(executor, int) else executor.limit
+            return limit, limit
+        if self.is_direct:
+            return _DISK_REQUESTS, _DISK_REQUESTS
+        return max(1, cpu_count() - 1), cpu_count()  # Inflating takes CPUs from the batches.
 
     def read_into(self, file: int, offset: int, buffer: memoryview) -> bool:
         """Fill a buffer with a file's content, in one request. Returns False if the file has changed."""
