@@ -55,10 +55,15 @@ class Order(NamedTuple):
                 within[chosen] = _core.permute(within[chosen], size, key, windows[chosen])
         return self._shuffle_blocks(epoch, windows * self.window_length + within)
 
+    @property
+    def period(self) -> int:
+        """The shortest stretch of the order that is read in long runs."""
+        return self.window_length if self.shuffle else 1
+
     def cut(self, epoch: int, start: int, stop: int) -> int:
         """Move `stop` back to the end of a window, if there is one after `start`."""
-        end = stop - stop % self.window_length
-        return end if self.shuffle and end > start else stop
+        end = stop - stop % self.period
+        return end if end > start else stop
 
     def _shuffle_blocks(self, epoch: int, indices: Positions) -> Positions:
         """Map indices to dataset positions by the shuffle of blocks alone, without that within windows."""

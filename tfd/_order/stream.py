@@ -55,6 +55,11 @@ class StreamOrder(NamedTuple):
         """The most samples in one part of a run."""
         return -(-self.run_length // _PARTS)
 
+    @property
+    def period(self) -> int:
+        """The shortest stretch of the order that is read in whole runs: a round."""
+        return self.lanes * self.run_length
+
     def shape(self, epoch: int) -> tuple[int, int]:
         """Return the lanes and the run length of an epoch."""
         if self.resumed is not None and self.resumed[0] == epoch:

@@ -38,6 +38,7 @@ _EXTENT_BYTES = 32  # What keeping track of a range takes from the buffer.
 _MOST_EXTENTS = 1 << 21  # In a window. This bounds the memory that planning one takes, and its steps.
 _SMALL_DATA = 16 << 20
 _PROBES = 16
+_GROWTH = 8
 
 
 def is_cached(node: Node, order: Order | StreamOrder, epoch: int, start: int, stop: int) -> bool:
@@ -86,7 +87,8 @@ class Planner(Closing):
         self._costs = Costs(
             *map(np.concatenate, zip(*(table.costs() for table in self._tables), strict=True))
         )
-        self._samples_per_window = 0  # At first one batch, so that it comes early.
+        self._samples_per_window = self._samples_that_fit(node.sample_bytes(), 1)
+        self._ramp = 0  # Windows start at one batch and grow, so that the first batches come early.
         self._spare: list[NDArray[np.uint8]] = []
         self._changed = threading.Condition()
         self._windows: list[_Window] = []
@@ -180,8 +182,8 @@ class Planner(Closing):
 
     def _plan(self, window: _Window) -> None:
         schedule = self._schedule
-        self._shorten(window, self._samples_per_window * schedule.world_size)
-        self._samples_per_window = self._samples_that_fit(self._node.sample_bytes(), 1)
+        self._shorten(window, min(self._ramp, self._samples_per_window * schedule.world_size))
+        self._ramp = max(self._ramp, schedule.order.period, _GROWTH * (window.stop - window.start))
         if is_cached(self._node, schedule.order, window.epoch, window.start, window.stop):
             return
         with contextlib.suppress(Exception):

@@ -12,7 +12,7 @@ import numpy as np
 from tfd._storage.remote.connections import POOL, Straggler
 from tfd._storage.remote.links import Link, Links, NeedsFsspec
 from tfd._storage.remote.objects import ObjectFile, version_of
-from tfd._storage.remote.prefetch import Prefetcher
+from tfd._storage.remote.prefetch import BlockPrefetcher
 from tfd._storage.remote.retry import HttpStatus, changed, is_untrusted, retrying
 from tfd._storage.store import File, Location, count_io
 from tfd._util.imports import import_late
@@ -127,7 +127,7 @@ class HttpFile(File):
         self._head = b""
         self._has_ranges = True
         self._stream: list[_Response] = []  # Where ranges are of no use, the one response that is read on.
-        self._prefetcher: Prefetcher | None = None
+        self._prefetcher: BlockPrefetcher | None = None
 
     def _probe(self) -> tuple[int | None, int]:
         """Return the size and version. HEAD would do, but a signed URL does not allow it."""
@@ -275,8 +275,8 @@ class HttpFile(File):
         if (total := self.size) is not None and total > len(self._head) and self._has_ranges:
             self._prefetching(total).start(self, len(self._head), size)
 
-    def _prefetching(self, size: int) -> Prefetcher:
-        self._prefetcher = self._prefetcher or Prefetcher(self._location, size)
+    def _prefetching(self, size: int) -> BlockPrefetcher:
+        self._prefetcher = self._prefetcher or BlockPrefetcher(self._location, size)
         return self._prefetcher
 
     def _close_stream(self) -> None:

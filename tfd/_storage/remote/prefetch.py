@@ -41,10 +41,10 @@ class _Memory:
     def _reset(self) -> None:
         self._lock = threading.RLock()
         # Weak, so that a file that is dropped unclosed gives its part back too.
-        self._held: weakref.WeakKeyDictionary[Prefetcher, int] = weakref.WeakKeyDictionary()
+        self._held: weakref.WeakKeyDictionary[BlockPrefetcher, int] = weakref.WeakKeyDictionary()
         self._spare: list[mmap.mmap] = []
 
-    def claim(self, owner: Prefetcher, wanted: int, in_use: int) -> int:
+    def claim(self, owner: BlockPrefetcher, wanted: int, in_use: int) -> int:
         """Replace the owner's claim, and return how many blocks it may hold now. It is always allowed one."""
         with self._lock:
             self._held[owner] = 0
@@ -54,7 +54,7 @@ class _Memory:
             self._held[owner] = max(granted, in_use)
             return granted
 
-    def release(self, owner: Prefetcher) -> None:
+    def release(self, owner: BlockPrefetcher) -> None:
         with self._lock:
             self._held.pop(owner, None)
             if not self._held:
@@ -89,7 +89,7 @@ class _Block(NamedTuple):
         return memoryview(self.buffer)[: self.stop - self.start]
 
 
-class Prefetcher:
+class BlockPrefetcher:
     """The blocks of one file from the reader's position on. They grow in size and number as it reads on."""
 
     def __init__(self, location: Location, size: int) -> None:
