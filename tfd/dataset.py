@@ -19,7 +19,7 @@ from tfd._read.tables import TarTable, open_table
 from tfd._read.views.files import FileNode, TarNode, in_order_of
 from tfd._read.views.flattening import picked, sliced
 from tfd._read.views.mapping import Mapped
-from tfd._read.views.node import Draw, Node, iterate
+from tfd._read.views.node import EpochSeed, Node, iterate
 from tfd._storage.damage import OnCorrupt, Skipped
 from tfd._storage.locate import PathLike
 from tfd._util.checks import at_least
@@ -66,7 +66,7 @@ class Dataset(Closing):
     """
 
     _node: Node
-    _draw = Draw()
+    _epoch_seed = EpochSeed()
 
     def __init__(
         self,
@@ -115,7 +115,7 @@ class Dataset(Closing):
 
     def _of(self, node: Node) -> Dataset:
         view = Dataset.__new__(Dataset)
-        view._node, view._draw = node, self._draw
+        view._node, view._epoch_seed = node, self._epoch_seed
         return view
 
     def _position(self, position: int) -> int:
@@ -136,8 +136,8 @@ class Dataset(Closing):
         array = np.ascontiguousarray(array, np.int64)
         return np.where(array < 0, array + length, array) if lowest < 0 else array
 
-    def _draw_of(self, positions: Any) -> Draw:
-        return getattr(positions, "draw", None) or self._draw
+    def _epoch_seed_of(self, positions: Any) -> EpochSeed:
+        return getattr(positions, "epoch_seed", None) or self._epoch_seed
 
     def __len__(self) -> int:
         return self._node.length
@@ -151,11 +151,11 @@ class Dataset(Closing):
             return self._of(sliced(self._node, range(len(self))[item]))
         if isinstance(item, (str, list)) or getattr(item, "ndim", 0) > 0:
             raise TypeError("ds[...] takes a position or a slice. See get_batch, select and positions.")
-        return self._node.sample(self._position(item), self._draw)
+        return self._node.sample(self._position(item), self._epoch_seed)
 
     def __getitems__(self, positions: ArrayLike) -> list[Any]:
         """Return the samples at these positions, read together. PyTorch's DataLoader calls this."""
-        return list(self._node.samples(self._positions(positions), self._draw_of(positions)))
+        return list(self._node.samples(self._positions(positions), self._epoch_seed_of(positions)))
 
     def get_batch(self, positions: ArrayLike) -> Any:
         """Read some samples together.
@@ -170,10 +170,10 @@ class Dataset(Closing):
             IndexError: A position is out of range.
             SchemaError: A record does not fit `features`.
         """
-        return self._node.batch(self._positions(positions), self._draw_of(positions))
+        return self._node.batch(self._positions(positions), self._epoch_seed_of(positions))
 
     def __iter__(self) -> Iterator[Any]:
-        return iterate(self._node, self._draw)
+        return iterate(self._node, self._epoch_seed)
 
     def __contains__(self, item: object) -> bool:
         """Return whether a sample has this key, or if mapped samples are text or numbers, this value."""
@@ -210,7 +210,7 @@ class Dataset(Closing):
 
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch for `random_map` when this dataset is read without a Loader or Sampler."""
-        self._draw = Draw(epoch=at_least("epoch", epoch, 0))
+        self._epoch_seed = EpochSeed(epoch=at_least("epoch", epoch, 0))
 
     def raw(self, position: int) -> bytes:
         """Return a TFRecord record's bytes, whether or not they are an Example."""

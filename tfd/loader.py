@@ -16,10 +16,10 @@ import numpy as np
 from tfd import _core
 from tfd._features.ragged import Ragged
 from tfd._order.resumable import DEFAULT_WINDOW, Resumable, Shuffle, make_schedule
-from tfd._order.schedule import Progress, Remainder
+from tfd._order.schedule import ReadPosition, Remainder
 from tfd._read.advice import slow_order_advice
 from tfd._read.planner import Planner, is_cached
-from tfd._read.views.node import Draw
+from tfd._read.views.node import EpochSeed
 from tfd._storage.damage import Damage, OnCorrupt, Skipped, damage_of
 from tfd._storage.store import IoCounter, io_counter
 from tfd._util.checks import at_least, check_choice
@@ -61,7 +61,7 @@ def _row_counts(columns: Any) -> set[int]:
     return set(tuple(getattr(columns, "shape", ()))[:1])
 
 
-def _map_while_quick(load: Callable[[Progress], _T], steps: Iterator[Progress]) -> Iterator[_T]:
+def _map_while_quick(load: Callable[[ReadPosition], _T], steps: Iterator[ReadPosition]) -> Iterator[_T]:
     """Load in the caller for as long as that costs about as little as a handover from a thread would."""
     excess = 0.0
     for progress in steps:
@@ -166,7 +166,7 @@ class Loader(Resumable):
     def __iter__(self) -> Iterator[Any]:
         return self._iterate(self._batches)
 
-    def _batches(self, steps: Iterator[Progress]) -> Generator[tuple[Progress, Any], None, None]:
+    def _batches(self, steps: Iterator[ReadPosition]) -> Generator[tuple[ReadPosition, Any], None, None]:
         while True:
             process, asked = os.getpid(), time.perf_counter()
             with contextlib.closing(self._loaded(steps)) as loaded:
@@ -183,7 +183,9 @@ class Loader(Resumable):
                 else:
                     return
 
-    def _loaded(self, steps: Iterator[Progress]) -> Generator[tuple[Progress, Any, list[Damage]], None, None]:
+    def _loaded(
+        self, steps: Iterator[ReadPosition]
+    ) -> Generator[tuple[ReadPosition, Any, list[Damage]], None, None]:
         if (first := next(steps, None)) is None:
             return
         planner = self._start_planner(first)
@@ -194,7 +196,7 @@ class Loader(Resumable):
                 yield from _map_while_quick(load, steps)
             yield from ordered_map(load, steps, self._threads, ahead)
 
-    def _start_planner(self, start: Progress) -> Planner | None:
+    def _start_planner(self, start: ReadPosition) -> Planner | None:
         node, order = self.dataset._node, self._schedule.order
         if is_cached(node, order, start.epoch, 0, order.length):
             return None
@@ -206,7 +208,9 @@ class Loader(Resumable):
         context.run(io_counter.set, self._io)
         return context.run(Planner, node, self._schedule, start, self._buffer_bytes)
 
-    def _load(self, planner: Planner | None, progress: Progress) -> tuple[Progress, Any, list[Damage]]:
+    def _load(
+        self, planner: Planner | None, progress: ReadPosition
+    ) -> tuple[ReadPosition, Any, list[Damage]]:
         if planner is None:
             batch, mask, losses = self._counted(_core.BatchReads([], {}), progress)
         else:
@@ -220,7 +224,7 @@ class Loader(Resumable):
                 batch = self._masked_if_it_fits(batch, mask)
         return progress, batch, losses
 
-    def _counted(self, reads: _core.BatchReads, progress: Progress) -> _Read:
+    def _counted(self, reads: _core.BatchReads, progress: ReadPosition) -> _Read:
         previous_reads, previous_counter = _core.batch_reads.set(reads), io_counter.set(self._io)
         try:
             return self._read(progress)
@@ -229,22 +233,22 @@ class Loader(Resumable):
             io_counter.reset(previous_counter)
             self._io.add(reads.requests, reads.bytes_read, reads.bytes_used)
 
-    def _read(self, progress: Progress) -> _Read:
+    def _read(self, progress: ReadPosition) -> _Read:
         schedule, node = self._schedule, self.dataset._node
-        positions, draw = schedule.positions(progress), Draw(schedule.order.seed, progress.epoch)
+        positions, epoch_seed = schedule.positions(progress), EpochSeed(schedule.order.seed, progress.epoch)
         mask = schedule.mask(progress) if self._skips or schedule.remainder == "pad" else None
         try:
-            return node.batch(positions, draw), mask, []
+            return node.batch(positions, epoch_seed), mask, []
         except CorruptDataError:
             if not self._skips or mask is None:
                 raise
-            found = [self._damage_at(position, draw) for position in positions.tolist()]
+            found = [self._damage_at(position, epoch_seed) for position in positions.tolist()]
             intact = np.array([damage is None for damage in found])
-            substitute = int(positions[intact][0]) if intact.any() else self._any_intact(progress, draw)
+            substitute = int(positions[intact][0]) if intact.any() else self._any_intact(progress, epoch_seed)
             if substitute is None:
                 raise
             losses = [damage for damage, real in zip(found, mask, strict=True) if damage and real]
-            return node.batch(np.where(intact, positions, substitute), draw), mask & intact, losses
+            return node.batch(np.where(intact, positions, substitute), epoch_seed), mask & intact, losses
 
     def _masked_if_it_fits(self, batch: dict[Any, Any], mask: NDArray[np.bool_]) -> Any:
         """Add the mask to a transform's result, unless the transform changed the number of rows."""
@@ -261,15 +265,15 @@ class Loader(Resumable):
             )
         return columns
 
-    def _damage_at(self, position: int, draw: Draw) -> Damage | None:
+    def _damage_at(self, position: int, epoch_seed: EpochSeed) -> Damage | None:
         try:
-            self.dataset._node.sample(position, draw)
+            self.dataset._node.sample(position, epoch_seed)
         except CorruptDataError as error:
             return damage_of(error)
         return None
 
-    def _any_intact(self, progress: Progress, draw: Draw) -> int | None:
+    def _any_intact(self, progress: ReadPosition, epoch_seed: EpochSeed) -> int | None:
         """Find an intact sample anywhere, for a batch that has none."""
         length = self._schedule.order.length
         spread = range(progress.position, progress.position + length, -(-length // _SUBSTITUTE_TRIES))
-        return next((at % length for at in spread if self._damage_at(at % length, draw) is None), None)
+        return next((at % length for at in spread if self._damage_at(at % length, epoch_seed) is None), None)

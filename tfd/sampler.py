@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfd._order.resumable import DEFAULT_WINDOW, Resumable, Shuffle, make_schedule
-from tfd._order.schedule import Progress, Remainder
-from tfd._read.views.node import Draw, with_draw
+from tfd._order.schedule import ReadPosition, Remainder
+from tfd._read.views.node import EpochSeed, with_epoch_seed
 from tfd._util.checks import at_least
 from tfd.dataset import Dataset
 from tfd.errors import InputError
@@ -87,13 +87,13 @@ class Sampler(Resumable):
         return _Iteration(self, self._iterate(self._batches))
 
     def _batches(
-        self, steps: Iterator[Progress]
-    ) -> Generator[tuple[Progress, NDArray[np.int64]], None, None]:
+        self, steps: Iterator[ReadPosition]
+    ) -> Generator[tuple[ReadPosition, NDArray[np.int64]], None, None]:
         for progress in steps:
-            draw = Draw(self._schedule.order.seed, progress.epoch)
-            yield progress, with_draw(self._schedule.positions(progress), draw)
+            epoch_seed = EpochSeed(self._schedule.order.seed, progress.epoch)
+            yield progress, with_epoch_seed(self._schedule.positions(progress), epoch_seed)
 
-    def _before(self, step: int) -> Progress:
+    def _before(self, step: int) -> ReadPosition:
         progress = self._schedule.before_step(self._iteration_start, step)
         if progress is None:
             raise InputError(

@@ -8,7 +8,7 @@ from contextlib import closing
 from typing import Any, Literal, TypeVar
 
 from tfd._order import ranks
-from tfd._order.schedule import Progress, Remainder, Schedule
+from tfd._order.schedule import ReadPosition, Remainder, Schedule
 from tfd._order.shuffles import Order
 from tfd._order.stream import StreamOrder, default_lanes, default_run_length
 from tfd._util.checks import at_least, check_choice
@@ -22,7 +22,7 @@ DEFAULT_WINDOW = 64
 Shuffle = bool | Literal["stream"]
 
 _T = TypeVar("_T")
-_Producer = Callable[[Iterator[Progress]], Generator[tuple[Progress, _T], None, None]]
+_Producer = Callable[[Iterator[ReadPosition]], Generator[tuple[ReadPosition, _T], None, None]]
 
 
 def _uneven(lanes: int, world_size: int) -> str:
@@ -77,7 +77,7 @@ def make_schedule(
     schedule = Schedule(order, size, rank, world_size, remainder, count)
     if length == 0:
         raise InputError("The dataset is empty, so there is nothing to sample. Check its inputs.")
-    if schedule.is_finished(Progress()):
+    if schedule.is_finished(ReadPosition()):
         raise InputError(
             f"The dataset has {length} samples, fewer than one global batch of {schedule.global_batch_size} "
             f"(batch_size {size} × {schedule.world_size} ranks), so every epoch would be empty. "
@@ -98,8 +98,8 @@ class Resumable:
         self._schedule = schedule
         self._own_order = schedule.order  # A saved state can change the schedule's.
         self._dataset = dataset
-        self._progress = Progress()
-        self._iteration_start = Progress()  # Of the latest iteration.
+        self._progress = ReadPosition()
+        self._iteration_start = ReadPosition()  # Of the latest iteration.
         self._restored = False  # Whether the progress is as load_state_dict left it.
         self._pinned = False  # Whether set_epoch asked for the restored epoch, even if nothing is left of it.
         self._seeks = 0  # Counts calls of _seek, so that a running iteration notices one and restarts.
@@ -131,12 +131,12 @@ class Resumable:
     def __bool__(self) -> bool:
         return True
 
-    def _next_start(self) -> Progress:
+    def _next_start(self) -> ReadPosition:
         """Return where an iteration would start now."""
         finished = self._schedule.is_finished(self._progress) and not self._pinned
         return self._schedule.next_epoch(self._progress) if finished else self._progress
 
-    def _seek(self, progress: Progress, restored: bool = False, pinned: bool = False) -> None:
+    def _seek(self, progress: ReadPosition, restored: bool = False, pinned: bool = False) -> None:
         self._progress, self._restored, self._pinned = progress, restored, pinned
         self._iteration_start = self._next_start()
         self._seeks += 1
@@ -156,7 +156,7 @@ class Resumable:
             # The restored run still ends where it would.
             self._seek(self._schedule.next_epoch(self._progress))
         else:
-            self._seek(Progress(epoch, 0, epoch))
+            self._seek(ReadPosition(epoch, 0, epoch))
 
     def _iterate(self, produce: _Producer[_T]) -> Generator[_T, None, None]:
         """Iterate over the items of `produce`, which may run ahead. A step is consumed once yielded."""
@@ -176,7 +176,7 @@ class Resumable:
                         break
                 else:
                     epoch = max(origin.epoch + 1, origin.first_epoch + (schedule.epochs or 0))
-                    self._progress = Progress(epoch, 0, epoch)
+                    self._progress = ReadPosition(epoch, 0, epoch)
                     return
 
     def _identity(self) -> dict[str, Any]:
@@ -192,7 +192,7 @@ class Resumable:
             "window": order.window if isinstance(order, Order) and blocks else None,
         }
 
-    def _state(self, progress: Progress) -> dict[str, Any]:
+    def _state(self, progress: ReadPosition) -> dict[str, Any]:
         state = {"version": STATE_VERSION, **progress._asdict(), **self._identity()}
         if isinstance(order := self._schedule.order, StreamOrder):
             lanes, run_length = order.shape(progress.epoch)
@@ -215,7 +215,7 @@ class Resumable:
         identity = self._identity()
         if not isinstance(state, Mapping) or "version" not in state:
             raise InputError(f"This is not the state of a tfd Sampler or Loader: {state!r:.200}")
-        version, fields = STATE_VERSION, [*Progress._fields, *identity]
+        version, fields = STATE_VERSION, [*ReadPosition._fields, *identity]
         if state.get("shuffle") == "stream":
             version, fields = STREAM_STATE_VERSION, [*fields, "lanes", "run_length"]
         if state["version"] != version:
@@ -233,7 +233,9 @@ class Resumable:
             raise InputError(
                 f"The state is for another order: {facts}. Use the same data and settings, or start anew."
             )
-        progress = Progress(*(at_least(f"the state's {name}", state[name], 0) for name in Progress._fields))
+        progress = ReadPosition(
+            *(at_least(f"the state's {name}", state[name], 0) for name in ReadPosition._fields)
+        )
         if progress.position > identity["length"] or progress.first_epoch > progress.epoch:
             raise InputError(f"The state is damaged: {dict(state)}")
         epochs = self._schedule.epochs
@@ -243,7 +245,7 @@ class Resumable:
             self._schedule = self._schedule._replace(order=self._resumed(self._own_order, state, progress))
         self._seek(progress, restored=True)
 
-    def _resumed(self, order: StreamOrder, state: Mapping[str, Any], progress: Progress) -> StreamOrder:
+    def _resumed(self, order: StreamOrder, state: Mapping[str, Any], progress: ReadPosition) -> StreamOrder:
         """Adopt a state's lanes and run length: for good if the ranks can share them, else for its epoch."""
         lanes, run_length = (
             at_least(f"the state's {name}", state[name], 1) for name in ("lanes", "run_length")

@@ -1,4 +1,4 @@
-"""Divides an order into steps and among ranks. Everything here is a pure function of a `Progress`."""
+"""Divides an order into steps and among ranks. Everything here is a pure function of a `ReadPosition`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 Remainder = Literal["drop", "pad", "keep"]
 
 
-class Progress(NamedTuple):
+class ReadPosition(NamedTuple):
     """How far all ranks together have read. The field names are keys of the saved state: never change them.
 
     `position` samples of `epoch` are consumed, in a run of `Schedule.epochs` epochs begun at `first_epoch`.
@@ -52,37 +52,37 @@ class Schedule(NamedTuple):
         """Return this rank's place in a step. The stream order gives index `t` to rank `t % world_size`."""
         return (self.rank - position) % self.world_size if isinstance(self.order, StreamOrder) else self.rank
 
-    def is_finished(self, progress: Progress) -> bool:
+    def is_finished(self, progress: ReadPosition) -> bool:
         """Return whether no rank has a step left in the epoch."""
         left = self.order.length - progress.position
         return left < self.global_batch_size if self.remainder == "drop" else left == 0
 
-    def next_epoch(self, progress: Progress) -> Progress:
+    def next_epoch(self, progress: ReadPosition) -> ReadPosition:
         """Return the start of the next epoch. After a run's last epoch, that starts a new run."""
         epoch = progress.epoch + 1
         done = self.epochs is not None and epoch >= progress.first_epoch + self.epochs
-        return Progress(epoch, 0, epoch if done else progress.first_epoch)
+        return ReadPosition(epoch, 0, epoch if done else progress.first_epoch)
 
-    def after(self, progress: Progress, steps: int = 1) -> Progress:
+    def after(self, progress: ReadPosition, steps: int = 1) -> ReadPosition:
         """Advance by `steps` within the epoch. The last step also consumes a dropped remainder."""
         moved = progress._replace(
             position=min(self.order.length, progress.position + steps * self.global_batch_size)
         )
         return moved._replace(position=self.order.length) if steps and self.is_finished(moved) else moved
 
-    def steps(self, progress: Progress) -> Iterator[Progress]:
+    def steps(self, progress: ReadPosition) -> Iterator[ReadPosition]:
         """Yield the progress before each of this rank's steps, to the end of the run."""
         while True:
             left = self.steps_left(progress.position)
             for position in range(
                 progress.position, progress.position + left * self.global_batch_size, self.global_batch_size
             ):
-                yield Progress(progress.epoch, position, progress.first_epoch)
+                yield ReadPosition(progress.epoch, position, progress.first_epoch)
             progress = self.next_epoch(progress)
             if progress.first_epoch == progress.epoch:
                 return
 
-    def before_step(self, progress: Progress, step: int) -> Progress | None:
+    def before_step(self, progress: ReadPosition, step: int) -> ReadPosition | None:
         """Compute item `step` of `steps(progress)`. Return None if the run ends before it."""
         left = self.steps_left(progress.position)
         if step < left:
@@ -91,9 +91,9 @@ class Schedule(NamedTuple):
         epoch = progress.epoch + 1 + epochs
         if self.epochs is not None and epoch >= progress.first_epoch + self.epochs:
             return None
-        return Progress(epoch, step * self.global_batch_size, progress.first_epoch)
+        return ReadPosition(epoch, step * self.global_batch_size, progress.first_epoch)
 
-    def indices(self, progress: Progress) -> NDArray[np.int64]:
+    def indices(self, progress: ReadPosition) -> NDArray[np.int64]:
         """Return this rank's indices into the epoch's order for one step. Those past its end are padding."""
         left = self.order.length - progress.position
         if isinstance(self.order, StreamOrder):
@@ -108,13 +108,13 @@ class Schedule(NamedTuple):
                 size += 1
         return np.arange(start, start + size, dtype=np.int64)
 
-    def positions(self, progress: Progress) -> NDArray[np.int64]:
+    def positions(self, progress: ReadPosition) -> NDArray[np.int64]:
         """Return the dataset positions of this rank's batch for one step."""
         indices = self.indices(progress)
         if indices[-1] >= self.order.length:
             indices %= self.order.length  # Padding repeats the start of the epoch.
         return self.order.at(progress.epoch, indices)
 
-    def mask(self, progress: Progress) -> NDArray[np.bool_]:
+    def mask(self, progress: ReadPosition) -> NDArray[np.bool_]:
         """Return a mask of that batch, false for padding."""
         return self.indices(progress) < self.order.length

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfd import _core
-from tfd._order.schedule import Progress, Schedule
+from tfd._order.schedule import ReadPosition, Schedule
 from tfd._order.shuffles import Order
 from tfd._order.stream import StreamOrder
 from tfd._read.requests import Costs, Requests
@@ -79,7 +79,7 @@ class _Window:
 class Planner(Closing):
     """Reads ahead from `start` to the end of the schedule's run. Every step must go through `reading`."""
 
-    def __init__(self, node: Node, schedule: Schedule, start: Progress, buffer_bytes: int) -> None:
+    def __init__(self, node: Node, schedule: Schedule, start: ReadPosition, buffer_bytes: int) -> None:
         self._node, self._schedule, self._budget = node, schedule, buffer_bytes // 2
         self._tables = node.tables()
         counts = (len(table.request.paths) for table in self._tables)
@@ -112,7 +112,7 @@ class Planner(Closing):
             check_cancelled()
 
     @contextlib.contextmanager
-    def reading(self, progress: Progress) -> Iterator[_core.BatchReads]:
+    def reading(self, progress: ReadPosition) -> Iterator[_core.BatchReads]:
         """Wait for the bytes of one step, and hold them while its batch is read."""
         size = self._schedule.global_batch_size
         epoch, start, stop = progress.epoch, progress.position, progress.position + size
@@ -156,7 +156,7 @@ class Planner(Closing):
             raise error
         return window.requests.prefetched
 
-    def _plan_run(self, progress: Progress) -> None:
+    def _plan_run(self, progress: ReadPosition) -> None:
         size = self._schedule.global_batch_size
         while True:
             start = progress.position
@@ -208,7 +208,7 @@ class Planner(Closing):
         """Return what this rank reads in a window, and for how many samples."""
         schedule = self._schedule
         starts = np.arange(0, window.stop - window.origin, schedule.global_batch_size)
-        indices = starts[:, None] + schedule.indices(Progress(window.epoch, window.origin))
+        indices = starts[:, None] + schedule.indices(ReadPosition(window.epoch, window.origin))
         inside = (indices >= window.start) & (indices < window.stop)
         steps = np.repeat(np.arange(len(starts)), inside.sum(axis=1))
         positions = schedule.order.at(window.epoch, indices[inside])

@@ -14,7 +14,7 @@ from tfd._read.table import Access, IoMode
 from tfd._read.tables import RecordTable
 from tfd._read.views.combining import Concatenated
 from tfd._read.views.files import FileNode
-from tfd._read.views.node import Draw, Node
+from tfd._read.views.node import EpochSeed, Node
 from tfd._read.views.selection import Sliced
 from tfd._storage.locate import PathLike, locate_absolute
 from tfd._tfds.choosing import selected, undecoded
@@ -38,11 +38,11 @@ class ExampleNode(FileNode):
         super().__init__(table, "auto", None, True)
         self.decoder = decoder
 
-    def batch(self, positions: Positions, draw: Draw) -> Any:
+    def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
         return self.decoder.columns(*self.table.batch(positions))
 
-    def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:
-        return split_rows(self.batch(positions, draw), len(positions))
+    def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
+        return split_rows(self.batch(positions, epoch_seed), len(positions))
 
 
 def open_split(split: Split, access: Access, **options: Any) -> RecordTable:

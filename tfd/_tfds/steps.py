@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tfd._read.table import Table
-from tfd._read.views.node import Draw, Node, digest
+from tfd._read.views.node import EpochSeed, Node, digest
 from tfd._tfds.choosing import is_under
 from tfd._tfds.decoding import mismatch_error, nest, split_rows
 from tfd._tfds.leaf_decoding import SchemaMismatch, decode_leaf, grouped, stored_keys
@@ -95,7 +95,7 @@ class StepNode(Node):
     def _episodes(self, steps: Positions) -> Positions:
         return np.searchsorted(self.index.starts, steps, "right") - 1
 
-    def batch(self, positions: Positions, draw: Draw) -> Any:
+    def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
         steps = positions + self.base
         episodes = self._episodes(steps)
         first, last = self.index.starts[episodes], self.index.starts[episodes + 1] - 1
@@ -146,8 +146,8 @@ class StepNode(Node):
     def sample_bytes(self) -> int:
         return max(1, self.index.table.stored_bytes // max(1, int(self.index.starts[-1])))
 
-    def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:
-        return split_rows(self.batch(positions, draw), len(positions))
+    def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
+        return split_rows(self.batch(positions, epoch_seed), len(positions))
 
     def raw(self, position: int) -> bytes:
         raise SchemaError("A step is part of a record. Read its episode's bytes from the TFDSDataset.")

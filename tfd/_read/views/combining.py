@@ -13,7 +13,7 @@ from tfd._features.collate import merge
 from tfd._features.ragged import offsets_of
 from tfd._order.shuffles import derive
 from tfd._read.table import Table
-from tfd._read.views.node import Draw, Node, View, Wrapper, digest, traits_of
+from tfd._read.views.node import EpochSeed, Node, View, Wrapper, digest, traits_of
 from tfd._read.views.selection import Picked, Sliced
 from tfd.errors import SchemaError
 
@@ -43,31 +43,31 @@ class Union(View):
         shares = np.split(inner[order], starts[1:])
         return [(self.children[child], shares[i]) for i, child in enumerate(used.tolist())], np.argsort(order)
 
-    def sample(self, position: int, draw: Draw) -> Any:
+    def sample(self, position: int, epoch_seed: EpochSeed) -> Any:
         child, inner = self._one(position)
-        return child.sample(inner, draw)
+        return child.sample(inner, epoch_seed)
 
-    def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:
-        groups, places = self.groups(positions)
-        readers = [iter(child.samples(share, draw)) for child, share in groups]
+    def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
+        groups, slots = self.groups(positions)
+        readers = [iter(child.samples(share, epoch_seed)) for child, share in groups]
         ends = np.cumsum([len(share) for _, share in groups])
-        return (next(readers[group]) for group in np.searchsorted(ends, places, "right").tolist())
+        return (next(readers[group]) for group in np.searchsorted(ends, slots, "right").tolist())
 
-    def batch(self, positions: Positions, draw: Draw) -> Any:
+    def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
         if self.traits.mapped:
             # Parsed and collated columns differ in form, so all of the samples are collated.
-            return super().batch(positions, draw)
-        groups, places = self.groups(positions)
+            return super().batch(positions, epoch_seed)
+        groups, slots = self.groups(positions)
         if len(groups) <= 1:
             child, share = groups[0] if groups else (self.children[0], positions)
-            return child.batch(share, draw)
-        batches = [child.batch(share, draw) for child, share in groups]
-        return merge(batches, [len(share) for _, share in groups], places, self.paddings())
+            return child.batch(share, epoch_seed)
+        batches = [child.batch(share, epoch_seed) for child, share in groups]
+        return merge(batches, [len(share) for _, share in groups], slots, self.paddings())
 
     def extents(self, positions: Positions, steps: Positions) -> Iterator[tuple[Table, Extents]]:
-        groups, places = self.groups(positions)
+        groups, slots = self.groups(positions)
         grouped, start = np.empty_like(steps), 0
-        grouped[places] = steps
+        grouped[slots] = steps
         for child, share in groups:
             yield from child.extents(share, grouped[start : start + len(share)])
             start += len(share)
@@ -81,9 +81,9 @@ class Union(View):
         return child.paths(inner)
 
     def keys(self, positions: Positions) -> list[str]:
-        groups, places = self.groups(positions)
+        groups, slots = self.groups(positions)
         keys = list(itertools.chain.from_iterable(child.keys(share) for child, share in groups))
-        return [keys[place] for place in places.tolist()]
+        return [keys[slot] for slot in slots.tolist()]
 
 
 class Concatenated(Union):
@@ -123,28 +123,28 @@ class Mixed(Union):
         self._random = self.random_layers() > 0
 
     def route(self, positions: Positions) -> tuple[Positions, Positions]:
-        children, turns = _core.interleave(positions, self.counts)
+        children, indices = _core.interleave(positions, self.counts)
         for number in np.unique(children).tolist():
             chosen, size = children == number, self.children[number].length
-            passes, within = np.divmod(turns[chosen], size)
-            turns[chosen] = _core.permute(within, size, derive("mix", self.seed, number), passes)
-        return children, turns
+            passes, within = np.divmod(indices[chosen], size)
+            indices[chosen] = _core.permute(within, size, derive("mix", self.seed, number), passes)
+        return children, indices
 
-    def sample(self, position: int, draw: Draw) -> Any:
-        return next(iter(self.samples(np.array([position], np.int64), draw)))
+    def sample(self, position: int, epoch_seed: EpochSeed) -> Any:
+        return next(iter(self.samples(np.array([position], np.int64), epoch_seed)))
 
-    def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:
+    def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
         if not self._random:
-            return super().samples(positions, draw)
-        # Each pass over a child has a draw of its own, or a sample would be augmented alike every time.
-        children, turns = _core.interleave(positions, self.counts)
-        passes = (turns // np.array([child.length for child in self.children])[children]).tolist()
+            return super().samples(positions, epoch_seed)
+        # Each pass over a child has a seed of its own, or a sample would be augmented alike every time.
+        children, indices = _core.interleave(positions, self.counts)
+        passes = (indices // np.array([child.length for child in self.children])[children]).tolist()
         shares: dict[int, list[int]] = {}
         for number, position in zip(passes, positions.tolist(), strict=True):
             shares.setdefault(number, []).append(position)
         readers = {}
         for number, share in shares.items():
-            own = draw._replace(seed=derive("pass", draw.seed, number))
+            own = epoch_seed._replace(seed=derive("pass", epoch_seed.seed, number))
             readers[number] = iter(super().samples(np.array(share, np.int64), own))
         return (next(readers[number]) for number in passes)
 
@@ -173,12 +173,16 @@ class Joined(Wrapper):
             )
         return found
 
-    def samples(self, positions: Positions, draw: Draw) -> Iterator[Any]:
-        theirs = self.other.samples(self.matches(positions), draw)
-        return (_united(*pair) for pair in zip(self.parent.samples(positions, draw), theirs, strict=True))
+    def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterator[Any]:
+        theirs = self.other.samples(self.matches(positions), epoch_seed)
+        return (
+            _united(*pair) for pair in zip(self.parent.samples(positions, epoch_seed), theirs, strict=True)
+        )
 
-    def batch(self, positions: Positions, draw: Draw) -> Any:
-        return _united(self.parent.batch(positions, draw), self.other.batch(self.matches(positions), draw))
+    def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
+        return _united(
+            self.parent.batch(positions, epoch_seed), self.other.batch(self.matches(positions), epoch_seed)
+        )
 
     def extents(self, positions: Positions, steps: Positions) -> Iterator[tuple[Table, Extents]]:
         yield from self.parent.extents(positions, steps)

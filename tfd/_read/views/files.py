@@ -12,7 +12,7 @@ from tfd._read.notices import missing_key_error, report_repeats, report_tar_note
 from tfd._read.table import Table
 from tfd._read.tables import RecordTable, TarTable
 from tfd._read.views.batches import batches_for
-from tfd._read.views.node import STEP_BITS, Draw, Node, digest
+from tfd._read.views.node import STEP_BITS, EpochSeed, Node, digest
 from tfd._read.views.selection import Runs
 from tfd._storage.store import Location
 from tfd.errors import InputError, SchemaError
@@ -49,10 +49,10 @@ class FileNode(Node):
             elif not table.counts["keyed"]:
                 raise self._keyless(0, _NAME_A_KEY)
 
-    def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:
+    def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
         return self.batches.samples(positions)
 
-    def batch(self, positions: Positions, draw: Draw) -> Any:
+    def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
         return self.batches.columns(positions)
 
     def raw(self, position: int) -> bytes:
@@ -121,8 +121,8 @@ class TarNode(FileNode):
     def raw(self, position: int) -> bytes:
         raise InputError("raw() reads TFRecord files. A tar sample is several files: read it with ds[i].")
 
-    def sample(self, position: int, draw: Draw) -> Any:
-        return self.table.reader.sample_at(position) if self._plain else super().sample(position, draw)
+    def sample(self, position: int, epoch_seed: EpochSeed) -> Any:
+        return self.table.reader.sample_at(position) if self._plain else super().sample(position, epoch_seed)
 
 
 class _Reordered(Runs):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tfd._order.shuffles import derive
-from tfd._read.views.node import Draw, Node, Wrapper
+from tfd._read.views.node import EpochSeed, Node, Wrapper
 from tfd._util.cancel import check_cancelled
 from tfd.errors import SampleError
 
@@ -40,8 +40,10 @@ class Mapped(Wrapper):
         self.traits = self.traits._replace(mapped=True, random_layers=layers, paddings={})
         self._random = [step.randomness for step in self.steps if step.randomness]
 
-    def _seeds(self, draw: Draw) -> dict[tuple[int, int], int]:
-        return {randomness: derive("random_map", *randomness, *draw) << 64 for randomness in self._random}
+    def _seeds(self, epoch_seed: EpochSeed) -> dict[tuple[int, int], int]:
+        return {
+            randomness: derive("random_map", *randomness, *epoch_seed) << 64 for randomness in self._random
+        }
 
     def _apply(self, sample: Any, position: int, seeds: dict[tuple[int, int], int]) -> Any:
         check_cancelled()
@@ -59,11 +61,11 @@ class Mapped(Wrapper):
             raise
         return sample
 
-    def sample(self, position: int, draw: Draw) -> Any:
-        return self._apply(self.parent.sample(position, draw), position, self._seeds(draw))
+    def sample(self, position: int, epoch_seed: EpochSeed) -> Any:
+        return self._apply(self.parent.sample(position, epoch_seed), position, self._seeds(epoch_seed))
 
-    def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:
-        pairs = zip(self.parent.samples(positions, draw), positions.tolist(), strict=True)
-        seeds = self._seeds(draw)
+    def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
+        pairs = zip(self.parent.samples(positions, epoch_seed), positions.tolist(), strict=True)
+        seeds = self._seeds(epoch_seed)
         # Not `map`, which would take a StopIteration from the function for the end of the batch.
         return (self._apply(sample, at, seeds) for sample, at in pairs)

@@ -23,23 +23,23 @@ if TYPE_CHECKING:
 STEP_BITS = 22
 
 
-class Draw(NamedTuple):
+class EpochSeed(NamedTuple):
     """What a read's randomness depends on, beside the position."""
 
     seed: int = 0
     epoch: int = 0
 
 
-class DrawnPositions(np.ndarray[Any, np.dtype[np.int64]]):
+class SeededPositions(np.ndarray[Any, np.dtype[np.int64]]):
     """Positions that carry their seed and epoch, even to a worker process that outlives the epoch."""
 
-    draw: Draw | None = None
+    epoch_seed: EpochSeed | None = None
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return with_draw, (self.view(np.ndarray), self.draw)
+        return with_epoch_seed, (self.view(np.ndarray), self.epoch_seed)
 
     def __array_finalize__(self, origin: Any) -> None:
-        self.draw = getattr(origin, "draw", None)
+        self.epoch_seed = getattr(origin, "epoch_seed", None)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         """What is computed from positions is plain NumPy."""
@@ -50,9 +50,9 @@ class DrawnPositions(np.ndarray[Any, np.dtype[np.int64]]):
         return repr(self.view(np.ndarray))
 
 
-def with_draw(positions: Positions, draw: Draw | None) -> Positions:
-    drawn = positions.view(DrawnPositions)
-    drawn.draw = draw
+def with_epoch_seed(positions: Positions, epoch_seed: EpochSeed | None) -> Positions:
+    drawn = positions.view(SeededPositions)
+    drawn.epoch_seed = epoch_seed
     return drawn
 
 
@@ -66,15 +66,15 @@ class Node:
     length: int
     children: Sequence[Node] = ()  # The nodes that its keys come from.
 
-    def sample(self, position: int, draw: Draw) -> Any:
-        return next(iter(self.samples(np.array([position], np.int64), draw)))
+    def sample(self, position: int, epoch_seed: EpochSeed) -> Any:
+        return next(iter(self.samples(np.array([position], np.int64), epoch_seed)))
 
-    def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:
+    def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
         """Reads now. A user's function may be left to run as the samples are taken."""
         raise NotImplementedError
 
-    def batch(self, positions: Positions, draw: Draw) -> Any:
-        return collate(list(self.samples(positions, draw)))
+    def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
+        return collate(list(self.samples(positions, epoch_seed)))
 
     def raw(self, position: int) -> bytes:
         raise NotImplementedError
@@ -229,8 +229,8 @@ class Wrapper(View):
     """A node with its parent's positions and keys."""
 
     def __init__(self, parent: Node) -> None:
+        self.parent = parent  # First, so that pickling a long chain of views recurses less deeply.
         super().__init__([parent], parent.length, parent.identity())
-        self.parent = parent
 
     def extents(self, positions: Positions, steps: Positions) -> Iterator[tuple[Table, Extents]]:
         return self.parent.extents(positions, steps)
@@ -257,22 +257,22 @@ def record_bytes(node: Node) -> int:
     return max([1, *(table.stored_bytes // max(1, len(table)) for table in node.tables())])
 
 
-def iterate(node: Node, draw: Draw) -> Iterator[Any]:
+def iterate(node: Node, epoch_seed: EpochSeed) -> Iterator[Any]:
     step = max(1, min(_BATCH_SAMPLES, _BATCH_BYTES // record_bytes(node)))
     for start in range(0, node.length, step):
         stop = min(node.length, start + step)
         try:
-            samples = node.samples(np.arange(start, stop, dtype=np.int64), draw)
+            samples = node.samples(np.arange(start, stop, dtype=np.int64), epoch_seed)
         except Error:
             # One at a time, the samples before the bad one still arrive.
-            samples = _one_by_one(node, range(start, stop), draw)
+            samples = _one_by_one(node, range(start, stop), epoch_seed)
         yield from samples
 
 
-def _one_by_one(node: Node, positions: range, draw: Draw) -> Iterator[Any]:
+def _one_by_one(node: Node, positions: range, epoch_seed: EpochSeed) -> Iterator[Any]:
     for position in positions:
         try:
-            sample = node.sample(position, draw)
+            sample = node.sample(position, epoch_seed)
         except CorruptDataError as error:
             owner = next((table for table in node.tables() if error.path in table.request.texts), None)
             if owner is None or owner.request.on_corrupt != "skip":

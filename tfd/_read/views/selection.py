@@ -11,7 +11,7 @@ import numpy as np
 
 from tfd import _core
 from tfd._read.table import Table
-from tfd._read.views.node import Draw, Node, View, digest, may_repeat_keys
+from tfd._read.views.node import EpochSeed, Node, View, digest, may_repeat_keys
 from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
@@ -23,8 +23,8 @@ class Selection(View):
     """Subclasses say which of the parent's positions each of theirs is."""
 
     def __init__(self, parent: Node, length: int, identity: str) -> None:
+        self.parent = parent  # First, so that pickling a long chain of views recurses less deeply.
         super().__init__([parent], length, identity)
-        self.parent = parent
 
     def one(self, position: int) -> int:
         return int(self.many(np.array([position], np.int64))[0])
@@ -36,14 +36,14 @@ class Selection(View):
         """Return where the parent's positions are in this view, or -1."""
         raise NotImplementedError
 
-    def sample(self, position: int, draw: Draw) -> Any:
-        return self.parent.sample(self.one(position), draw)
+    def sample(self, position: int, epoch_seed: EpochSeed) -> Any:
+        return self.parent.sample(self.one(position), epoch_seed)
 
-    def samples(self, positions: Positions, draw: Draw) -> Iterable[Any]:
-        return self.parent.samples(self.many(positions), draw)
+    def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
+        return self.parent.samples(self.many(positions), epoch_seed)
 
-    def batch(self, positions: Positions, draw: Draw) -> Any:
-        return self.parent.batch(self.many(positions), draw)
+    def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
+        return self.parent.batch(self.many(positions), epoch_seed)
 
     def raw(self, position: int) -> bytes:
         return self.parent.raw(self.one(position))
