@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import functools
 import itertools
 import os
@@ -18,8 +17,9 @@ from tfd._features.ragged import Ragged
 from tfd._order.resumable import DEFAULT_WINDOW, Resumable, Shuffle, make_schedule
 from tfd._order.schedule import ReadPosition, Remainder
 from tfd._read.advice import slow_order_advice
-from tfd._read.planner import Planner, is_cached
+from tfd._read.planner import Planner
 from tfd._read.views.node import EpochSeed
+from tfd._read.windows import is_cached
 from tfd._storage.damage import Damage, OnCorrupt, Skipped, damage_of
 from tfd._storage.store import IoCounter, io_counter
 from tfd._util.checks import at_least, check_choice
@@ -204,9 +204,7 @@ class Loader(Resumable):
             self._advised = True
             if advice := slow_order_advice(node, self._schedule, max(1, self._buffer_bytes)):
                 warn(advice)
-        context = contextvars.copy_context()
-        context.run(io_counter.set, self._io)
-        return context.run(Planner, node, self._schedule, start, self._buffer_bytes)
+        return Planner(node, self._schedule, start, self._buffer_bytes, self._io)
 
     def _load(
         self, planner: Planner | None, progress: ReadPosition

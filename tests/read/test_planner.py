@@ -18,7 +18,7 @@ from tests.support.orders import alone, restored, saved  # noqa: F401
 from tests.support.rlds import robot_at
 from tests.support.servers import Server
 from tfd import _core
-from tfd._read import planner
+from tfd._read import windows
 from tfd._read.requests import Costs, Requests
 
 COUNT, SHARDS = 6000, 3
@@ -85,7 +85,7 @@ def local(tmp_path, files):
 @pytest.fixture
 def uncached(monkeypatch):
     """Have local files read as if they were not in the page cache."""
-    for module in (planner, tfd.loader):
+    for module in (windows, tfd.loader):
         monkeypatch.setattr(module, "is_cached", lambda *_: False)
 
 
@@ -201,7 +201,7 @@ def test_memory_stays_within_the_buffer(local, uncached):
 
 
 def test_cached_data_is_read_where_it_lies(local, monkeypatch):
-    monkeypatch.setattr(planner, "_SMALL_DATA", 0)
+    monkeypatch.setattr(windows, "_SMALL_DATA", 0)
     monkeypatch.setattr(tfd.loader, "Planner", None)
     ds = local()
     loader = tfd.Loader(ds, 50)

@@ -1,0 +1,173 @@
+"""Cuts the order to come into windows that fit a budget of memory, and plans each one's requests."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import itertools
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfd import _core
+from tfd._order.schedule import ReadPosition, Schedule
+from tfd._order.shuffles import Order
+from tfd._order.stream import StreamOrder
+from tfd._read.requests import Costs, Requests
+from tfd._read.views.node import Node
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from tfd._read.requests import Extents
+
+_EXTENT_BYTES = 32  # What keeping track of a range takes from the buffer.
+_MOST_EXTENTS = 1 << 21  # In a window. This bounds the memory that planning one takes, and its steps.
+_SMALL_DATA = 16 << 20
+_PROBES = 16
+_GROWTH = 8
+
+
+def is_cached(node: Node, order: Order | StreamOrder, epoch: int, start: int, stop: int) -> bool:
+    """Guess from a few samples whether a stretch of the order is in plain files in the page cache."""
+    tables = node.tables()
+    if not all(table.is_direct for table in tables):
+        return False
+    if sum(table.stored_bytes for table in tables) <= _SMALL_DATA:
+        return True
+    # New ones each time, since a probe brings its page into the cache.
+    indices = np.random.default_rng().integers(start, stop, _PROBES)
+    with contextlib.suppress(Exception):
+        hits = [
+            table.shards.is_cached(file, offset)
+            for table, extents in node.extents(order.at(epoch, indices), np.zeros(_PROBES, np.int64))
+            for file, _, offset, _ in extents[:: len(extents) // _PROBES or 1].tolist()
+        ]
+        return 4 * sum(hits) > 3 * len(hits)
+    return True  # The batches will meet the same error.
+
+
+@dataclass(eq=False)
+class Window:
+    """The indices `start` to `stop` of an epoch's order. Its first step begins at index `origin`."""
+
+    epoch: int
+    origin: int
+    start: int
+    stop: int
+    requests: Requests | None = None  # None if the batches are to read for themselves.
+
+    # How far the planner has come with it.
+    steps_left: int = 0
+    started: int = 0
+    running: set[int] = field(default_factory=set)
+    outages: list[tuple[int, ConnectionError]] = field(
+        default_factory=list
+    )  # Requests that ran out of tries.
+
+    def has_read(self, count: int) -> bool:
+        """Return whether the first `count` requests have ended."""
+        return min(self.running, default=self.started) >= count
+
+
+class Windows:
+    """Plans the windows of one rank's schedule."""
+
+    def __init__(self, node: Node, schedule: Schedule, budget: int) -> None:
+        self._node, self._schedule, self._budget = node, schedule, budget
+        self._tables = node.tables()
+        counts = (len(table.request.paths) for table in self._tables)
+        self._first_files = list(itertools.accumulate(counts, initial=0))
+        costs = [table.costs() for table in self._tables]
+        self._costs = Costs(*map(np.concatenate, zip(*costs, strict=True)))
+        self._samples_per_window = self._samples_that_fit(node.sample_bytes(), 1)
+        self._ramp = 0  # Windows start at one batch and grow, so that the first batches come early.
+        self._spare: list[NDArray[np.uint8]] = []
+
+    def each(self, progress: ReadPosition) -> Iterator[Window]:
+        """Yield the windows from `progress` to the end of the run."""
+        size = self._schedule.global_batch_size
+        while True:
+            start = progress.position
+            end = min(self._schedule.order.length, start + self._schedule.steps_left(start) * size)
+            while start < end:
+                window = Window(progress.epoch, start - (start - progress.position) % size, start, end)
+                self._plan(window)
+                window.steps_left = -((window.origin - window.stop) // size)
+                start = window.stop
+                yield window
+            progress = self._schedule.next_epoch(progress)
+            if progress.first_epoch == progress.epoch:
+                return
+
+    def _shorten(self, window: Window, length: int) -> None:
+        """Make a window about this long. None is shorter than a step, so that a step needs at most two."""
+        if (stop := window.start + length) < window.stop:
+            least = window.start + self._schedule.global_batch_size
+            stop = self._schedule.order.cut(window.epoch, least - 1, stop)
+            window.stop = min(window.stop, max(least, stop))
+
+    def _plan(self, window: Window) -> None:
+        schedule = self._schedule
+        self._shorten(window, min(self._ramp, self._samples_per_window * schedule.world_size))
+        self._ramp = max(self._ramp, schedule.order.period, _GROWTH * (window.stop - window.start))
+        if is_cached(self._node, schedule.order, window.epoch, window.start, window.stop):
+            return
+        with contextlib.suppress(Exception):
+            while True:
+                extents, samples = self._extents(window)
+                size, stop = int(extents["size"].sum()), window.stop
+                self._samples_per_window = self._samples_that_fit(size / samples, len(extents) / samples)
+                if size + _EXTENT_BYTES * len(extents) <= self._budget:
+                    window.requests = Requests(extents, self._costs, self._allocate)
+                    return
+                del extents
+                self._shorten(window, self._samples_per_window * schedule.world_size * 7 // 8)
+                if window.stop == stop:
+                    return
+
+    def _samples_that_fit(self, size: float, extents: float) -> int:
+        """Count the samples of a window, given the bytes and the extents of one."""
+        fitting = 0.98 * self._budget / (size + _EXTENT_BYTES * extents)
+        return int(min(fitting, _MOST_EXTENTS / max(1, extents)))
+
+    def _extents(self, window: Window) -> tuple[Extents, int]:
+        """Return what this rank reads in a window, and for how many samples."""
+        schedule = self._schedule
+        starts = np.arange(0, window.stop - window.origin, schedule.global_batch_size)
+        indices = starts[:, None] + schedule.indices(ReadPosition(window.epoch, window.origin))
+        inside = (indices >= window.start) & (indices < window.stop)
+        steps = np.repeat(np.arange(len(starts)), inside.sum(axis=1))
+        positions = schedule.order.at(window.epoch, indices[inside])
+        del indices
+        first_files, parts = dict(zip(self._tables, self._first_files, strict=False)), []
+        for table, extents in self._node.extents(positions, steps):
+            extents["file"] += first_files[table]
+            parts.append(extents)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts), len(positions)
+
+    def _allocate(self, size: int) -> memoryview:
+        """Return an earlier window's memory if nothing uses it any more: new pages cost more than a copy."""
+        memory = self._spare.pop() if self._spare else None
+        self._spare.clear()
+        if memory is None or len(memory) < size:
+            memory = np.empty(min(self._budget, 2 * size), np.uint8)
+        used: NDArray[Any] = memory[:size]
+        weakref.finalize(used, self._spare.append, memory).atexit = False
+        return used.data
+
+    def free(self) -> None:
+        """Stop keeping memory for later windows."""
+        self._spare = []
+
+    def first_files(self) -> dict[_core.Shards, int]:
+        """Return the number that each table's first file has in the requests."""
+        return {table.shards: first for table, first in zip(self._tables, self._first_files, strict=False)}
+
+    def read_into(self, file: int, offset: int, buffer: memoryview) -> bool:
+        """Read from a file, given its number among those of all the tables."""
+        number = bisect.bisect_right(self._first_files, file) - 1
+        return self._tables[number].read_into(file - self._first_files[number], offset, buffer)
