@@ -35,6 +35,7 @@ BUFFER, SMALL_BUFFER, OTHER_MEMORY = 1 << 30, 128 << 20, 300e6
 LITDATA_WORKERS, WEBDATASET_WORKERS = (0, cpu_count()), (0, 2 * cpu_count(), 4 * cpu_count())
 
 _SECONDS, _BARE_SECONDS = 10.0, 2.0
+_BURSTY_SECONDS = 45.0  # A full shuffle from a disk delivers its batches in bursts, about 10 s apart.
 _PEER_SETTLING_SECONDS, _PEER_SECONDS = 2.0, 3.0
 
 T = TypeVar("T")
@@ -226,7 +227,8 @@ def beyond_memory(context: Context) -> Iterator[Row]:
         scan = _isolated(context, _scan_rate, context, source)
         for name, shuffle, target in (("stream order", "stream", 0.5), ("full shuffle", True, 0.12)):
             page_cache.evict(files)
-            rate = _isolated(context, _loader_pass, context, source, shuffle).rate
+            seconds = _SECONDS if shuffle == "stream" else _BURSTY_SECONDS
+            rate = _isolated(context, _loader_pass, context, source, shuffle, BUFFER, seconds).rate
             label = f"{name}, small, {size / 1e9:.1f} GB with {free / 1e9:.1f} GB of memory free"
             yield Row(label, "/s", rate, "in-order scan", scan, min_ratio=target)
 

@@ -200,8 +200,18 @@ def test_memory_stays_within_the_buffer(local, uncached):
     assert loader.stats()["requests"] < 100
 
 
+def test_scattered_local_records_are_left_to_their_batches(local, uncached):
+    ds = local()[::40]
+    loader = tfd.Loader(ds, 50)
+    assert checked(loader) == [[40 * n for n in batch] for batch in expected(ds, 50)]
+    assert loader.stats()["bytes_read"] == loader.stats()["bytes_used"]
+    planned = windows.Windows(ds._node, loader._schedule, 1 << 20).each(loader._progress)
+    assert [window.requests for window in planned] == [None, None]
+
+
 def test_cached_data_is_read_where_it_lies(local, monkeypatch):
     monkeypatch.setattr(windows, "_SMALL_DATA", 0)
+    monkeypatch.setattr(windows, "_PROBES", 400)  # So that a busy machine cannot sway them.
     monkeypatch.setattr(tfd.loader, "Planner", None)
     ds = local()
     loader = tfd.Loader(ds, 50)

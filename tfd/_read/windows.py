@@ -29,6 +29,8 @@ _MOST_EXTENTS = 1 << 21  # In a window. This bounds the memory that planning one
 _SMALL_DATA = 16 << 20
 _PROBES = 16
 _GROWTH = 8
+# On an SSD, a planned request and a batch's read of one record take as long as reading this many more bytes.
+_LOCAL_REQUEST_BYTES, _LOCAL_RECORD_BYTES = 16 << 10, 8 << 10
 
 
 def is_cached(node: Node, order: Order | StreamOrder, epoch: int, start: int, stop: int) -> bool:
@@ -122,12 +124,18 @@ class Windows:
                 size, stop = int(extents["size"].sum()), window.stop
                 self._samples_per_window = self._samples_that_fit(size / samples, len(extents) / samples)
                 if size + _EXTENT_BYTES * len(extents) <= self._budget:
-                    window.requests = Requests(extents, self._costs, self._allocate)
+                    requests = Requests(extents, self._costs, self._allocate)
+                    window.requests = requests if self._is_worth(requests, size, len(extents)) else None
                     return
                 del extents
                 self._shorten(window, self._samples_per_window * schedule.world_size * 7 // 8)
                 if window.stop == stop:
                     return
+
+    def _is_worth(self, requests: Requests, size: int, extents: int) -> bool:
+        """Return whether these requests beat the kernel, which reads scattered local records cheaply."""
+        planned = int(requests.prefetched.requests["size"].sum()) + _LOCAL_REQUEST_BYTES * len(requests)
+        return planned < size + _LOCAL_RECORD_BYTES * extents or not all(t.is_direct for t in self._tables)
 
     def _samples_that_fit(self, size: float, extents: float) -> int:
         """Count the samples of a window, given the bytes and the extents of one."""

@@ -13,9 +13,6 @@ cdef tuple FAULTS = (IndexFault, ReadFault, NotAnExample, FileNotFoundError, Mem
 # The result of a read whose bytes are not the indexed ones.
 cdef object MISMATCH = object()
 
-cdef enum:
-    ROWS_AT_ONCE = 1024
-
 # The readers' public methods.
 cdef enum Method:
     FIND
@@ -64,6 +61,21 @@ cdef int gather_rows(KeyTable table, const int64_t* positions, size_t count, Row
     return table.index.check_unchanged()
 
 
+cdef int advise_rows(KeyTable table, const int64_t* positions, size_t count) except -1 nogil:
+    """Start reading the rows at sorted positions from the disk. A fault would read 2 MiB around each."""
+    cdef size_t i, first = 0
+    for i in range(count):
+        table.require(positions[i])
+        if i + 1 == count or <uint64_t>positions[i + 1] - positions[i] > 4 * page_size // sizeof(Row):
+            region_will_need(
+                table.index.region,
+                table.rows.offset + positions[first] * sizeof(Row),
+                (positions[i] - positions[first] + 1) * sizeof(Row),
+            )
+            first = i + 1
+    return 0
+
+
 @cython.internal
 cdef class Reader:
     """Reads the rows of `table` from `shards`.
@@ -91,19 +103,20 @@ cdef class Reader:
         names = [name for column in wanted or () for name in column]
         for name in names:
             (<Span*>vec_extend(fields, sizeof(Span)))[0] = span_of_bytes(<bytes?>name)
-        cdef Row rows[ROWS_AT_ONCE]
-        cdef size_t done = 0, size, i, count = positions.shape[0]
+        cdef Row row
+        cdef size_t i, count = positions.shape[0]
         if <size_t>steps.shape[0] != count:
             raise ValueError("there must be a step for each position")
         with nogil:
-            while done < count:
-                size = min(count - done, <size_t>ROWS_AT_ONCE)
-                guard_arm()
-                gather_rows(self.table, &positions[done], size, rows)
-                for i in range(size):
-                    self.shards.get(rows[i].file)
-                    self.append_extents(&rows[i], <uint32_t>steps[done + i], fields, &extents.vec)
-                done += size
+            advise_rows(self.table, &positions[0], count)
+            for i in range(count):
+                if i % 1024 == 0:
+                    guard_arm()
+                if i + 2 * PREFETCH_DISTANCE < count:
+                    self.table.prefetch_row(positions[i + 2 * PREFETCH_DISTANCE])
+                row = self.table.row(positions[i])[0]
+                self.shards.get(row.file)
+                self.append_extents(&row, <uint32_t>steps[i], fields, &extents.vec)
             self.table.index.check_unchanged()
         return extents.array(EXTENT)
 

@@ -356,7 +356,7 @@ cdef class Shards:
                 pread_fully(fd, &byte, offset, 1)
                 took = now_ns() - took
                 shard_unpin(shard)
-        return took < 50000
+        return not came_from_disk(took, 0)
 
     def open(self, uint64_t file):
         """Open a file now, so that forked workers inherit it."""
