@@ -24,7 +24,7 @@ FOREIGN = {"pickle": pickle.dumps({"a": {"file": "a", "offset": 0, "length": 1}}
         (["train.tfrecord"], "train.index"),
         (["train.v2.tfrecord"], "train.v2.index"),
         (["train-00000-of-00001"], "_train-00000-of-00001.index"),
-        (["a.tfrecord-00000-of-00001"], "_a.index"),
+        (["a.tfrecord-00000-of-00001"], "a.index"),
         (["part-0", "part-1"], "_part-0_unified_tot2.index"),
         (["b.tfrecord", "a.tfrecord"], "a_unified_tot2.index"),
         ([f"{i:05d}_of_00002.tfrecord" for i in (0, 1, 2)], "all3.index"),

@@ -85,7 +85,7 @@ def test_only_regular_files_are_opened(tmp_path, make):
     write_keyed(tmp_path / "a.tfrecord", "x")
     write_keyed(tmp_path / "b.tfrecord", "y")
     names = ["a.index", "b.index.lock", "z_unified_tot2.index", ".a.index.journal-00000000.tfd-tmp"]
-    odd = [*(tmp_path / name for name in names), folder / "_toy-train_unified_tot2.steps-bd8d8e66.index"]
+    odd = [*(tmp_path / name for name in names), folder / "toy-train_unified_tot2.steps-bd8d8e66.index"]
     for path in odd:
         make(path)
     code = """
@@ -145,9 +145,15 @@ def test_an_index_without_the_underscore_is_used_until_it_is_stale(tmp_path):
     assert sorted(tmp_path.iterdir()) == [new, *paths]
 
 
-def test_companions_get_the_underscore_and_go_with_their_index(tmp_path):
-    folder = shutil.copytree(TOY, tmp_path / "toy")
-    assert main(["prebuild", str(folder), "--force"]) == 0
+def test_companions_get_the_underscore_too(tmp_path):
+    folder = shutil.copytree(TOY, tmp_path / "toy", ignore=shutil.ignore_patterns("*.index"))
+    info = json.loads((folder / "dataset_info.json").read_text())
+    for split in info["splits"]:
+        split["filepathTemplate"] = "{DATASET}-{SPLIT}-{SHARD_X_OF_Y}"
+    (folder / "dataset_info.json").write_text(json.dumps(info))
+    for path in folder.glob("*.tfrecord-*"):
+        path.rename(folder / path.name.replace(".tfrecord", ""))
+    assert main(["prebuild", str(folder)]) == 0
     assert [path.name[0] for path in folder.glob("*.index")] == ["_"] * 4
 
 

@@ -79,10 +79,15 @@ def test_same_answers_as_tfd_utils(Theirs, tmp_path, io, suffix):
             assert ours.get_feature_list(key, field) == theirs.get_feature_list(key, field)
 
 
-@pytest.mark.parametrize("names", [["a.tar"], ["a.b.tar"], ["a.tar.gz"], ["a"], ["z.tar", "sub/a.tar.gz"]])
+@pytest.mark.parametrize("names", [["a.tar"], ["a.b.tar"], ["a.tar.gz"], ["z.tar", "sub/a.tar.gz"]])
 def test_same_index_name(Theirs, tmp_path, names):
     paths = [write_tar(tmp_path / name, "a.txt") for name in names]
     assert tfd.TarRandomAccess(paths).index_file == Theirs(paths).index_file
+
+
+def test_the_index_name_of_a_shard_without_a_suffix_differs_by_an_underscore(Theirs, tmp_path):
+    path = write_tar(tmp_path / "a", "a.txt")
+    assert Path(tfd.TarRandomAccess(path).index_file).name == "_" + Path(Theirs(path).index_file).name
 
 
 def test_their_index_is_left_working(Theirs, tmp_path):

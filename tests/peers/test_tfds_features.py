@@ -12,6 +12,7 @@ from PIL import Image
 
 import tfd
 from tests.support.tfds_metadata import flat
+from tfd._storage.locate import locate
 from tfd._tfds.decoding import BatchDecoder
 from tfd._tfds.pixels import decode_pixels
 from tfd._tfds.prepared import Prepared
@@ -237,7 +238,10 @@ def test_read_tfds_in_batches(builder, reference):
 
 
 def test_arrow(builder, reference):
-    dataset, decoder = tfd.TFDSDataset(builder.data_dir), BatchDecoder(Prepared(builder.data_dir).schema)
+    dataset, decoder = (
+        tfd.TFDSDataset(builder.data_dir),
+        BatchDecoder(Prepared(locate(builder.data_dir)).schema),
+    )
     table = decoder.arrow(pa, dataset.get_batch(range(COUNT)))
     table.validate(full=True)
     for ours, theirs in zip(map(flat, table.to_pylist()), reference, strict=True):

@@ -18,7 +18,7 @@ from tfd._storage.store import Location
 
 _SUFFIXES = {"tfrecord": ".index", "tar": ".tar_index"}
 _SET_MEMBER = re.compile(r"(\d+)_of_(\d+)\.")
-_EXTENSIONS = re.compile(r"(?:\.[a-z][a-z0-9]*){1,2}\Z", re.IGNORECASE)
+_EXTENSIONS = re.compile(r"(?:\.[a-z][a-z0-9]*){1,2}(?=(?:-\d+(?:-of-\d+)?)?\Z)", re.IGNORECASE)
 _INDEX = re.compile(r"(.*?)(?:\.[0-9a-f]{12})?(\.index|\.tar_index)", re.DOTALL)
 _OF_SEVERAL = re.compile(r"_unified|\A_?all\d+\Z")
 
