@@ -40,6 +40,7 @@ MASK_COLUMN = "__mask__"
 
 _MOST_THREADS = 4
 _SUBSTITUTE_TRIES = 1000
+_LIGHT_BYTES = 256 << 10
 _QUICK_SECONDS = 0.0003
 _MOST_EXCESS_SECONDS = 0.05
 
@@ -78,8 +79,8 @@ class Loader(Resumable):
 
     Args:
         transform: Applied to each batch, on the threads.
-        threads: By default one for each CPU, up to 4, and none for batches that take under 0.3 ms and run
-            no function of yours. With 0, batches are made in the caller.
+        threads: By default one for each CPU, up to 4, and none for small batches that take under 0.3 ms and
+            run no function of yours. With 0, batches are made in the caller.
         prefetch: How many more batches to prepare than there are threads.
         buffer_bytes: The most memory to read ahead into, when the data is not in the page cache. It never
             changes the order.
@@ -139,7 +140,8 @@ class Loader(Resumable):
         self._threads = (
             min(cpu_count(), _MOST_THREADS) if threads is None else at_least("threads", threads, 0)
         )
-        self._may_skip_threads = threads is None and transform is None and not ds._node.is_mapped()
+        is_light = ds._node.sample_bytes() * self.batch_size <= _LIGHT_BYTES and not ds._node.is_mapped()
+        self._may_skip_threads = threads is None and transform is None and is_light
         self._prefetch = at_least("prefetch", prefetch, 0)
         self._skips = on_corrupt == "skip"
         self._buffer_bytes = min(at_least("buffer_bytes", buffer_bytes, 0), memory_bytes() // 2)

@@ -35,7 +35,7 @@ BUFFER, SMALL_BUFFER, OTHER_MEMORY = 1 << 30, 128 << 20, 300e6
 LITDATA_WORKERS, WEBDATASET_WORKERS = (0, cpu_count()), (0, 2 * cpu_count(), 4 * cpu_count())
 
 _SECONDS, _BARE_SECONDS = 10.0, 2.0
-_BURSTY_SECONDS = 45.0  # A full shuffle from a disk delivers its batches in bursts, about 10 s apart.
+_BURSTY_SECONDS = 45.0  # A full shuffle from a disk delivers its batches in bursts, about 15 s apart.
 _PEER_SETTLING_SECONDS, _PEER_SECONDS = 2.0, 3.0
 
 T = TypeVar("T")
@@ -225,10 +225,13 @@ def beyond_memory(context: Context) -> Iterator[Row]:
     with ballast.leaving_free(size // 3 if context.scale >= 1 else ballast.available_memory()) as free:
         page_cache.evict(files)
         scan = _isolated(context, _scan_rate, context, source)
-        for name, shuffle, target in (("stream order", "stream", 0.5), ("full shuffle", True, 0.12)):
+        for name, shuffle, seconds, batch, target in (
+            ("stream order", "stream", _SECONDS, BATCH, 0.5),
+            ("stream order in the scan's batches of 1,024", "stream", _SECONDS, 1024, 0.5),
+            ("full shuffle", True, _BURSTY_SECONDS, BATCH, 0.12),
+        ):
             page_cache.evict(files)
-            seconds = _SECONDS if shuffle == "stream" else _BURSTY_SECONDS
-            rate = _isolated(context, _loader_pass, context, source, shuffle, BUFFER, seconds).rate
+            rate = _isolated(context, _loader_pass, context, source, shuffle, BUFFER, seconds, batch).rate
             label = f"{name}, small, {size / 1e9:.1f} GB with {free / 1e9:.1f} GB of memory free"
             yield Row(label, "/s", rate, "in-order scan", scan, min_ratio=target)
 
@@ -333,11 +336,16 @@ class _Pass:
 
 
 def _loader_pass(
-    context: Context, source: _Source, shuffle: Any, buffer_bytes: int = BUFFER, seconds: float = _SECONDS
+    context: Context,
+    source: _Source,
+    shuffle: Any,
+    buffer_bytes: int = BUFFER,
+    seconds: float = _SECONDS,
+    batch: int = BATCH,
 ) -> _Pass:
     """Read one epoch, or as much of it as the time allows. The wait for the first batch is on the clock."""
     with source.open() as dataset, sampling_memory() as memory:
-        loader = tfd.Loader(dataset, source.batch_size(), shuffle=shuffle, buffer_bytes=buffer_bytes)
+        loader = tfd.Loader(dataset, source.batch_size(batch), shuffle=shuffle, buffer_bytes=buffer_bytes)
         rate, last = _drain(loader, _seconds(context, seconds))
     _check_batch(source.data, last)
     return _Pass(rate, max(memory))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import fnmatch
 import itertools
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Union
@@ -23,7 +22,6 @@ Inputs = Union[PathLike, Iterable[PathLike]]  # noqa: UP007
 
 # Where names are trusted to exist, one in this many is still checked, so that a mistyped range fails early.
 _CHECK_EVERY = 10_000
-_EXPANDABLE = re.compile(r"[{@\\]|\A~")
 
 
 class MissingInput(InputError, FileNotFoundError):
@@ -120,7 +118,8 @@ class _Resolver:
     def expand(self, given: Location) -> Iterator[Location]:
         """Expand braces, `name@N` and `~`, except in the name of something that exists."""
         path, query = split_query(given.path)
-        if not _EXPANDABLE.search(path) or (given.store.can_list and _kind(given)):
+        is_expandable = "{" in path or "@" in path or "\\" in path or path.startswith("~")
+        if not is_expandable or (given.store.can_list and _kind(given)):
             yield given
             return
         for name in patterns.iter_braces(os.path.expanduser(path)):

@@ -125,7 +125,10 @@ class ExternalShards:
 
     def kernel_paths(self) -> list[bytes | None]:
         """Return the path of each file that the kernel reads, and None for the others."""
-        return [os.fsencode(path.path) if self.is_direct(n) else None for n, path in enumerate(self._paths)]
+        pairs = zip(self._paths, self._compressed.is_compressed, strict=True)
+        return [
+            os.fsencode(path.path) if path.store.is_mounted and not packed else None for path, packed in pairs
+        ]
 
     def _check_version(self, file: int, version: int | None, opened: int, recheck: bool) -> None:
         """Refuse a file that has been replaced since it had the version `opened`, if that is known."""

@@ -227,7 +227,10 @@ class Location:
     @property
     def is_pattern(self) -> bool:
         """Whether the path has a wildcard. The brackets of an IPv6 address are none."""
-        return WILDCARD.search(self.text if self.store.is_mounted else path_of(self.text)) is not None
+        path = self.text if self.store.is_mounted else path_of(self.text)
+        return (
+            "*" in path or "?" in path or "[" in path
+        )  # Far quicker than WILDCARD, for long lists of paths.
 
     def absolute(self) -> Location:
         """Return the same file under a path that does not depend on the working directory."""
