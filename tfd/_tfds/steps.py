@@ -143,6 +143,9 @@ class StepNode(Node):
                 extents["step"] = steps[owners]
                 yield self.index.table, extents
 
+    def paths(self, position: int) -> list[str]:
+        return [self.index.table.file_of(int(self._episodes(np.array([position + self.base]))[0])).text]
+
     def sample_bytes(self) -> int:
         return max(1, self.index.table.stored_bytes // max(1, int(self.index.starts[-1])))
 

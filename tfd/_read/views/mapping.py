@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tfd._order.shuffles import derive
+from tfd._read.views.failures import blame
 from tfd._read.views.node import EpochSeed, Node, Wrapper
 from tfd._util.cancel import check_cancelled
 from tfd.errors import SampleError
@@ -54,10 +55,11 @@ class Mapped(Wrapper):
                 else:
                     rng = np.random.Generator(np.random.PCG64(seeds[randomness] | position))
                     sample = function(sample, rng)
-        except SampleError as error:
-            if error.url is None and (paths := self.paths(position)):
+        except Exception as error:
+            if isinstance(error, SampleError) and error.url is None and (paths := self.paths(position)):
                 error.url = " joined with ".join(paths)
                 error.args = (f"{error.url}: {error}",)
+            blame(error, self, position)
             raise
         return sample
 
