@@ -125,7 +125,7 @@ _MODULES = {
     "writer": "ShardedWriter TFRecordWriter",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
-_PUBLIC_MODULES = ("pb2", "random_access", "tar_converter", "tar_random_access", "wds", "writer")
+_PUBLIC_MODULES = ("image", "pb2", "random_access", "tar_converter", "tar_random_access", "wds", "writer")
 
 if not _typing.TYPE_CHECKING:
 

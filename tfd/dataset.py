@@ -23,6 +23,7 @@ from tfd._read.views.node import EpochSeed, Node, iterate
 from tfd._storage.damage import OnCorrupt, Skipped
 from tfd._storage.locate import PathLike
 from tfd._util.checks import at_least
+from tfd._util.imports import import_late
 from tfd._util.resources import Closing
 from tfd.errors import StaleIndexError
 
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
     from tfd._read.views.node import Positions
+    from tfd.image import Decode
 
 __all__ = ["Dataset"]
 
@@ -208,8 +210,24 @@ class Dataset(Closing):
         """
         return self._of(Mapped(self._node, fn, operator.index(seed)))
 
+    def decode_images(self, ops: Mapping[str, Decode], seed: int = 0) -> Dataset:
+        """Return a view with RGB pixels in place of some fields' image files, decoded at each read.
+
+        Args:
+            ops: An operation of `tfd.image` for each field. A field is a name, a path such as
+                "observation/image", or alternatives such as "jpg;png". In a batch it becomes one uint8 array
+                of shape [batch, height, width, 3], with a time axis after the first if it had one.
+            seed: Random crops depend on it and on the field's name, and otherwise are seeded as in
+                `random_map`.
+
+        Raises:
+            ImportError: Pillow is not installed.
+            SchemaError: At a read, a field is missing or cannot be decoded.
+        """
+        return self._of(import_late("tfd.image._view").Decoded(self._node, ops, operator.index(seed)))
+
     def set_epoch(self, epoch: int) -> None:
-        """Set the epoch for `random_map` when this dataset is read without a Loader or Sampler."""
+        """Set the epoch for random views when this dataset is read without a Loader or Sampler."""
         self._epoch_seed = EpochSeed(epoch=at_least("epoch", epoch, 0))
 
     def raw(self, position: int) -> bytes:

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import tfd
-from tfd import _core, wds
+from tfd import wds
 from tfd.image import _pillow as images
 from tfd.wds import _codecs as codecs
 from tfd.wds import _ten as ten
@@ -144,7 +144,7 @@ def test_pixels_equal_pillows(kind, mode, options):
 
 
 def test_plain_jpegs_take_the_shortcut_from_many_threads(monkeypatch):
-    assert images._shortcut_works()
+    pytest.importorskip("simplejpeg")
     monkeypatch.setattr(images, "open_image", None)
     files = [picture(size=(128, 96), seed=seed) for seed in range(16)] * 4
     with ThreadPoolExecutor(4) as pool:
@@ -161,7 +161,6 @@ def test_damaged_jpegs_fare_as_with_pillow(progressive, monkeypatch):
         except Exception:
             return None
 
-    assert images._shortcut_works()
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10_000)
     whole, rng = picture(progressive=progressive), np.random.default_rng(1)
     for at in rng.integers(len(whole), size=400):
@@ -169,15 +168,6 @@ def test_damaged_jpegs_fare_as_with_pillow(progressive, monkeypatch):
             assert outcome(images.decode_image, data) == outcome(by_pillow, data), at
     with pytest.raises(Image.DecompressionBombError):
         images.decode_image(picture(size=(200, 200)))
-
-
-def test_repacking_pixels_fills_exactly_its_buffer():
-    for count in range(14):
-        padded, out = np.arange(4 * count, dtype=np.uint8), np.zeros(3 * count + 8, np.uint8)
-        _core.drop_fourth_bytes(padded, out[:-8])
-        assert out.tolist() == [*(byte for byte in range(4 * count) if byte % 4 < 3), *[0] * 8]
-        with pytest.raises(ValueError, match="as many pixels"):
-            _core.drop_fourth_bytes(padded, out)
 
 
 def test_ten_round_trip():

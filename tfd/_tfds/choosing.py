@@ -74,6 +74,13 @@ def stored_form(feature: Feature) -> Schema:
     return value
 
 
+def as_image_file(feature: Feature) -> Feature:
+    """Return an 8-bit image's stored form, and any other feature as it is."""
+    if (feature.encoding, feature.dtype) != ("image", "uint8"):
+        return feature
+    return replace(feature, dtype="string", shape=(), encoding="none")
+
+
 def undecoded(schema: Schema, decoders: Any) -> Schema:
     """Apply the SkipDecoding entries of `decoders`, which is nested like the schema or keyed by paths."""
     if not only_skips(decoders):

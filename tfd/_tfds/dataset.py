@@ -17,10 +17,10 @@ from tfd._read.views.files import FileNode
 from tfd._read.views.node import EpochSeed, Node
 from tfd._read.views.selection import Sliced
 from tfd._storage.locate import PathLike, locate_absolute
-from tfd._tfds.choosing import selected, undecoded
+from tfd._tfds.choosing import as_image_file, selected, undecoded
 from tfd._tfds.decoding import BatchDecoder, split_rows
 from tfd._tfds.prepared import Prepared
-from tfd._tfds.schema import Schema, class_names
+from tfd._tfds.schema import Schema, class_names, rewritten
 from tfd._tfds.splits import Slice, Split
 from tfd._tfds.step_index import StepIndex
 from tfd._tfds.steps import StepNode, Windows
@@ -43,6 +43,17 @@ class ExampleNode(FileNode):
 
     def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
         return split_rows(self.batch(positions, epoch_seed), len(positions))
+
+    def holds_list(self, name: str) -> bool:
+        return any(leaf.key == name and leaf.outer for leaf in self.decoder.leaves)
+
+    def undecoded(self, names: set[str]) -> Node:
+        if self.decoder.schema is None:
+            return self
+        schema = rewritten(
+            self.decoder.schema, lambda path, f: as_image_file(f) if "/".join(path) in names else f
+        )
+        return ExampleNode(self.table, BatchDecoder(schema))
 
 
 def open_split(split: Split, access: Access, **options: Any) -> RecordTable:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfd.image._pillow import Encoded, decode_image, open_image, pillow
+from tfd.image._jpeg import Encoded
+from tfd.image._pillow import decode_image, open_image, pillow
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

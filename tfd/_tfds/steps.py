@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tfd._read.table import Table
 from tfd._read.views.node import EpochSeed, Node, digest
-from tfd._tfds.choosing import is_under
+from tfd._tfds.choosing import as_image_file, is_under
 from tfd._tfds.decoding import mismatch_error, nest, split_rows
 from tfd._tfds.leaf_decoding import SchemaMismatch, decode_leaf, grouped, stored_keys
 from tfd._tfds.schema import Leaf, Schema, leaves, steps_name
@@ -37,7 +39,7 @@ class Windows:
         if name is None:
             raise SchemaError("The dataset has no steps: none of its features is a Dataset, as in RLDS.")
         self.name = name
-        known = {"/".join(leaf.path[1:]) or name: leaf for leaf in leaves(schema) if leaf.path[0] == name}
+        known = {_name_of(leaf): leaf for leaf in leaves(schema) if leaf.path[0] == name}
         if offsets is None:
             offsets = {key: 0 for key, leaf in known.items() if is_addressable(leaf)}
         if (
@@ -76,6 +78,11 @@ def _window(name: str, wanted: Any, chosen: list[Leaf]) -> _Window:
             f"The offsets of {name!r} are a number or a list of numbers, not {wanted!r}"
         ) from None
     return _Window(name, offsets.astype(np.int64), has_axis, chosen)
+
+
+def _name_of(leaf: Leaf) -> str:
+    """Return a feature's path within a step."""
+    return "/".join(leaf.path[1:] or leaf.path)
 
 
 def _keys_of(leaf: Leaf) -> list[str]:
@@ -145,6 +152,21 @@ class StepNode(Node):
 
     def paths(self, position: int) -> list[str]:
         return [self.index.table.file_of(int(self._episodes(np.array([position + self.base]))[0])).text]
+
+    def holds_list(self, name: str) -> bool:
+        return any(
+            _name_of(leaf) == name and (window.has_axis or len(leaf.outer) > 1)
+            for window in self.windows
+            for leaf in window.leaves
+        )
+
+    def undecoded(self, names: set[str]) -> Node:
+        def stored(leaf: Leaf) -> Leaf:
+            return replace(leaf, feature=as_image_file(leaf.feature)) if _name_of(leaf) in names else leaf
+
+        node = copy.copy(self)
+        node.windows = [window._replace(leaves=list(map(stored, window.leaves))) for window in self.windows]
+        return node
 
     def sample_bytes(self) -> int:
         return max(1, self.index.table.stored_bytes // max(1, int(self.index.starts[-1])))

@@ -19,6 +19,14 @@ def import_late(module: str) -> Any:
         return importlib.import_module(module)
 
 
+def import_if_installed(module: str) -> Any:
+    """Import a top-level module, or return None if it is not installed."""
+    try:
+        return require_extra(module, module, "")
+    except MissingExtra:
+        return None
+
+
 def require_extra(module: str, package: str, purpose: str) -> Any:
     """Import `module`, which pip knows as `package`. `purpose` starts the error: "Reading zstd files"."""
     try:

@@ -31,6 +31,10 @@ class RecordBatches:
     def paddings(self) -> dict[str, Any]:
         return self.parser.paddings() if isinstance(self.parser, Parser) else {}
 
+    def holds_list(self, name: str) -> bool:
+        spec = self.parser.specs.get(name) if isinstance(self.parser, Parser) else None
+        return spec is not None and (not isinstance(spec, FixedLenFeature) or bool(spec.shape))
+
     def parse(self, positions: Positions) -> dict[str, Nested]:
         return self.parser.parse(*self.table.batch(positions), self.bytes_as)
 
@@ -95,6 +99,9 @@ class TarBatches:
 
     def paddings(self) -> dict[str, Any]:
         return {}
+
+    def holds_list(self, name: str) -> bool:
+        return False
 
     def _default(self, position: int, name: str) -> bytes:
         if name in self.defaults:

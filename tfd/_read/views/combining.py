@@ -24,6 +24,17 @@ if TYPE_CHECKING:
 _KEYS_AT_ONCE = 1 << 12
 
 
+def _grouped(labels: Positions, positions: Positions) -> tuple[list[tuple[int, Positions]], Positions]:
+    """Return each label's positions, and where each position is when those are put end to end."""
+    order = np.argsort(labels, kind="stable")
+    used, starts = np.unique(labels[order], return_index=True)
+    return list(zip(used.tolist(), np.split(positions[order], starts[1:]), strict=False)), np.argsort(order)
+
+
+def _interleaved(readers: list[Iterator[Any]], sizes: list[int], slots: Positions) -> Iterator[Any]:
+    return (next(readers[group]) for group in np.searchsorted(np.cumsum(sizes), slots, "right").tolist())
+
+
 class Union(View):
     """Each of its samples is one of its children's. Subclasses say which."""
 
@@ -37,11 +48,8 @@ class Union(View):
 
     def groups(self, positions: Positions) -> tuple[list[tuple[Node, Positions]], Positions]:
         """Return each child's share, and where each position is when the shares are put end to end."""
-        children, inner = self.route(positions)
-        order = np.argsort(children, kind="stable")
-        used, starts = np.unique(children[order], return_index=True)
-        shares = np.split(inner[order], starts[1:])
-        return [(self.children[child], shares[i]) for i, child in enumerate(used.tolist())], np.argsort(order)
+        shares, slots = _grouped(*self.route(positions))
+        return [(self.children[child], share) for child, share in shares], slots
 
     def sample(self, position: int, epoch_seed: EpochSeed) -> Any:
         child, inner = self._one(position)
@@ -50,8 +58,7 @@ class Union(View):
     def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
         groups, slots = self.groups(positions)
         readers = [iter(child.samples(share, epoch_seed)) for child, share in groups]
-        ends = np.cumsum([len(share) for _, share in groups])
-        return (next(readers[group]) for group in np.searchsorted(ends, slots, "right").tolist())
+        return _interleaved(readers, [len(share) for _, share in groups], slots)
 
     def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
         if self.traits.mapped:
@@ -136,17 +143,33 @@ class Mixed(Union):
     def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
         if not self._random:
             return super().samples(positions, epoch_seed)
-        # Each pass over a child has a seed of its own, or a sample would be augmented alike every time.
+        passes, slots = self._passes(positions, epoch_seed)
+        readers = [iter(Union.samples(self, share, own)) for share, own in passes]
+        return _interleaved(readers, [len(share) for share, _ in passes], slots)
+
+    def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
+        if not self._random or self.traits.mapped or not len(positions):
+            return super().batch(positions, epoch_seed)
+        passes, slots = self._passes(positions, epoch_seed)
+        batches = [Union.batch(self, share, own) for share, own in passes]
+        if len(batches) == 1:
+            return batches[0]
+        return merge(batches, [len(share) for share, _ in passes], slots, self.paddings())
+
+    def _passes(
+        self, positions: Positions, epoch_seed: EpochSeed
+    ) -> tuple[list[tuple[Positions, EpochSeed]], Positions]:
+        """Group positions as `groups` does, but by the pass over their child.
+
+        Each pass has a seed of its own, or a sample would be augmented alike every time.
+        """
         children, indices = _core.interleave(positions, self.counts)
-        passes = (indices // np.array([child.length for child in self.children])[children]).tolist()
-        shares: dict[int, list[int]] = {}
-        for number, position in zip(passes, positions.tolist(), strict=True):
-            shares.setdefault(number, []).append(position)
-        readers = {}
-        for number, share in shares.items():
-            own = epoch_seed._replace(seed=derive("pass", epoch_seed.seed, number))
-            readers[number] = iter(super().samples(np.array(share, np.int64), own))
-        return (next(readers[number]) for number in passes)
+        numbers = indices // np.array([child.length for child in self.children])[children]
+        shares, slots = _grouped(numbers, positions)
+        return [
+            (share, epoch_seed._replace(seed=derive("pass", epoch_seed.seed, number)))
+            for number, share in shares
+        ], slots
 
     def locate(self, find_in: Callable[[Node], Positions]) -> Positions:
         raise SchemaError(

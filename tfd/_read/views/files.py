@@ -99,6 +99,9 @@ class FileNode(Node):
     def paddings(self) -> dict[str, Any]:
         return self.batches.paddings()
 
+    def holds_list(self, name: str) -> bool:
+        return self.batches.holds_list(name)
+
     def find(self, keys: list[Any]) -> Positions:
         self._require_keys()
         if not self._repeats_reported:

@@ -124,6 +124,14 @@ class Node:
         """Return the value that each padded column is padded with."""
         return {}
 
+    def holds_list(self, name: str) -> bool:
+        """For a leaf: return whether its spec or schema gives each sample a list of this field's values."""
+        return False
+
+    def undecoded(self, names: set[str]) -> Node:
+        """For a leaf that decodes images by itself: return a copy that gives these fields as files."""
+        return self
+
 
 class Traits(NamedTuple):
     """What a view remembers of the nodes underneath, so that it never has to walk them."""

@@ -1,0 +1,212 @@
+"""One image at a time, against Pillow."""
+
+import contextlib
+import io
+import itertools
+import time
+
+import numpy as np
+import pytest
+from PIL import Image, ImageFile, ImageOps
+
+import tfd
+from tests.support.images import distance, opened, picture
+from tfd import _core
+from tfd.image import CenterCrop, Decode, RandomResizedCrop, Resize, _jpeg, _render
+from tfd.image._view import draws_for
+
+KINDS = [
+    *[{"subsampling": s, "progressive": p} for s in (0, 1, 2) for p in (False, True)],
+    {"restart_marker_rows": 1},
+    {"mode": "L"},
+    {"mode": "CMYK"},
+    *[{"kind": "PNG", "mode": mode} for mode in ("1", "L", "P", "RGB", "RGBA")],
+    {"kind": "WEBP"},
+    {"kind": "GIF"},
+]
+
+
+@pytest.fixture(params=["fast", "only Pillow"], autouse=True)
+def libraries(request, monkeypatch):
+    if request.param == "fast":
+        pytest.importorskip("simplejpeg")
+        pytest.importorskip("cykooz_resizer")
+    else:
+        monkeypatch.setattr(_jpeg, "simplejpeg", lambda: None)
+        monkeypatch.setattr(_render, "_resizer", lambda: None)
+    return request.param
+
+
+def apply(op, data, seed=0):
+    out = None if op.size is None else np.full((*op.size, 3), 77, np.uint8)
+    return _render.render(data, op, draws_for(0, seed), out)
+
+
+def cropped_by_pillow(op, image, seed=0):
+    top, left, height, width, size, flip, _ = op._crop(image.height, image.width, draws_for(0, seed))
+    image = image.crop((left, top, left + width, top + height)).resize(size[::-1], Image.BILINEAR)
+    return ImageOps.mirror(image) if flip else image
+
+
+def centred_by_pillow(image, size, resize):
+    if resize:
+        image = image.resize([int(resize * side / min(image.size)) for side in image.size], Image.BILINEAR)
+    top, left = (
+        round((have - want) / 2) if have >= want else -((want - have) // 2)
+        for have, want in zip(image.size[::-1], size, strict=True)
+    )
+    return image.crop((left, top, left + size[1], top + size[0]))
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_every_operation_is_within_two_levels_of_pillow(kind):
+    rng = np.random.default_rng(KINDS.index(kind))
+    for seed in range(25):
+        height, width, rows, columns, resize = (int(2 ** rng.uniform(0, 7)) for _ in range(5))
+        data, size = picture(height, width, seed, **kind), (rows, columns)
+        image, random = opened(data), RandomResizedCrop(size, flip=True)
+        decoded = apply(Decode(), data)
+        assert distance(decoded, image) == 0 and decoded.flags.writeable and decoded.flags.c_contiguous
+        assert distance(apply(Resize(size), data), image.resize(size[::-1], Image.BILINEAR)) <= 2
+        assert distance(apply(random, data, seed), cropped_by_pillow(random, image, seed)) <= 2
+        assert distance(apply(CenterCrop(size), data), centred_by_pillow(image, size, None)) == 0
+        assert distance(apply(CenterCrop(size, resize), data), centred_by_pillow(image, size, resize)) <= 2
+
+
+@pytest.mark.parametrize("shrink", [1, 2, 4, 8])
+@pytest.mark.parametrize("kind", [{"subsampling": 0}, {"restart_marker_rows": 1}, {"mode": "L"}, {}], ids=str)
+def test_stopping_early_changes_no_pixel(libraries, kind, shrink):
+    if libraries != "fast":
+        pytest.skip("Pillow decodes whole images")
+    data = picture(150, 515, **kind)
+    header = _jpeg.read_header(data)
+    whole = _jpeg.decode_top(data, header, 150, shrink)
+    assert whole.shape == (-(-150 // shrink), -(-515 // shrink), 3)
+    for rows in range(1, 100 // shrink, 3):
+        top = _jpeg.decode_top(data, header, rows, shrink)
+        assert len(top) < len(whole) and np.array_equal(top[:rows], whole[:rows])
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_large_photographs_are_decoded_smaller(libraries, progressive):
+    data = picture(601, 803, grain=40, progressive=progressive, quality=95)
+    image, shrinks = opened(data), set()
+    for seed, side in enumerate([40, 60, 100, 140, 250, 500]):
+        op, exact = (RandomResizedCrop(side, flip=True, scaled_decoding=scaled) for scaled in (True, False))
+        shrinks.add(_render._decode(data, op, draws_for(0, seed))[2])
+        expected = np.asarray(cropped_by_pillow(op, image, seed), int)
+        assert np.abs(apply(op, data, seed) - expected).mean() < 3
+        assert distance(apply(exact, data, seed), expected) <= 2
+        expected = np.asarray(centred_by_pillow(image, op.size, side + 9), int)
+        assert np.abs(apply(CenterCrop(side, side + 9), data) - expected).mean() < 3
+    assert shrinks == ({1, 2, 4, 8} if libraries == "fast" else {1})
+
+
+@pytest.mark.parametrize(
+    "kind", [{}, {"mode": "CMYK"}, {"kind": "PNG"}, {"kind": "WEBP"}, {"kind": "TIFF"}], ids=str
+)
+@pytest.mark.parametrize("orientation", range(10))
+def test_exif_orientation(kind, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    if kind.get("kind") == "TIFF" and orientation in (0, 9):
+        pytest.skip("not a valid TIFF file")
+    data = picture(exif=exif, **kind)
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
+    assert distance(apply(Decode(), data), opened(data)) == 0
+    assert distance(apply(Decode(exif_rotate=True), data), upright) == 0
+    op = RandomResizedCrop((9, 12), exif_rotate=True)
+    assert distance(apply(op, data), cropped_by_pillow(op, upright)) <= 2
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+def test_damaged_exif_is_ignored(kind):
+    for exif in (b"Exif\0\0nonsense", b"Exif\0\0MM\0*", b"Exif\0\0MM\0*\0\0\0\x08\0\x09"):
+        data = picture(kind=kind, exif=exif)
+        assert distance(apply(Decode(exif_rotate=True), data), opened(data)) == 0
+
+
+@pytest.mark.parametrize("kind", [{}, {"progressive": True}, {"mode": "CMYK"}], ids=str)
+def test_truncated_files_fail_wherever_the_crop_is_unless_allowed(kind, monkeypatch):
+    whole = picture(80, 80, **kind)
+    data = whole[: len(whole) * 3 // 4]
+    for seed in range(20):
+        with pytest.raises((ValueError, OSError), match="truncated"):
+            apply(RandomResizedCrop(8, scale=(0.02, 0.1)), data, seed)
+    op = RandomResizedCrop(8, allow_truncated=True)
+    found = apply(Decode(allow_truncated=True), data), [apply(op, data, seed) for seed in range(20)]
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    assert distance(found[0], opened(data)) == 0
+    assert distance(found[1], [cropped_by_pillow(op, opened(data), seed) for seed in range(20)]) <= 2
+
+
+def test_bytes_after_the_end_are_ignored():
+    assert distance(apply(Decode(), picture() + b"trailer"), opened(picture())) == 0
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_damaged_jpeg_fails_or_has_pillows_pixels(progressive):
+    whole, rng, compared = picture(64, 48, progressive=progressive), np.random.default_rng(0), 0
+    op = RandomResizedCrop(8, scale=(0.05, 0.3), max_pixels=10**5)
+    for seed, at in enumerate(rng.integers(900, size=500)):
+        data, found, expected = whole[:at] + rng.bytes(1) + whole[at + 1 :], None, None
+        with contextlib.suppress(ValueError, OSError, Image.DecompressionBombError):
+            found = apply(op, data, seed)
+            expected = cropped_by_pillow(op, opened(data), seed)
+        if expected is not None:
+            compared += 1
+            assert distance(found, expected) <= 2, at
+        elif found is not None:  # The damage is below the crop, or in what decoding does not need.
+            assert distance(found, apply(op, data, seed)) == 0, at
+    assert compared > 200
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_huge_declared_size_is_refused_quickly():
+    jpeg, gif = bytearray(picture()), bytearray(picture(kind="GIF"))
+    at = _jpeg.read_header(jpeg).height_offset
+    jpeg[at : at + 4], gif[6:10] = b"\xfd\xe8" * 2, b"\x2e\x2e" * 2
+    began = time.process_time()
+    for data in (jpeg, gif):
+        with pytest.raises(ValueError, match="max_pixels is 100000000"):
+            apply(Resize((8, 8)), data)
+    assert time.process_time() - began < 0.5
+    with pytest.raises(ValueError, match="40×30 pixels"):
+        apply(Decode(max_pixels=1199), picture())
+
+
+def test_sixteen_bit_gray_keeps_its_high_byte():
+    file = io.BytesIO()
+    Image.fromarray(np.array([[0x1234, 0xFEDC]], np.uint16)).save(file, "PNG")
+    assert apply(Decode(), file.getvalue()).tolist() == [[[0x12] * 3, [0xFE] * 3]]
+
+
+def test_mirroring_fills_exactly_its_buffer():
+    for rows, width in itertools.product((1, 3), range(1, 6)):
+        pixels = np.arange(rows * width * 3, dtype=np.uint8).reshape(rows, width, 3)
+        out = np.zeros(pixels.size + 3, np.uint8)
+        _core.copy_mirrored(pixels, out[:-3], width)
+        assert out.tolist() == [*pixels[:, ::-1].reshape(-1), 0, 0, 0]
+        for target, wrong in ((out, width), (out[:-3], 0), (out[:-3], 7), (out[:-3], 2**64 // 3 + 1)):
+            with pytest.raises(ValueError, match="whole rows"):
+                _core.copy_mirrored(pixels, target, wrong)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Resize(224),
+        lambda: Resize((1, 2, 3)),
+        lambda: CenterCrop(0),
+        lambda: CenterCrop(8, resize=2.5),
+        lambda: RandomResizedCrop(8, scale=(1, 0.5)),
+        lambda: RandomResizedCrop(8, ratio=1),
+        lambda: RandomResizedCrop(8, flip=0.3),
+        lambda: Decode(max_pixels=0),
+    ],
+)
+def test_invalid_arguments(make):
+    with pytest.raises(tfd.InputError):
+        make()

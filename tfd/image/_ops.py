@@ -1,0 +1,158 @@
+"""The operations, each of which chooses a part of an image and a size for it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tfd._util.checks import at_least
+from tfd.errors import InputError
+
+Size = int | Sequence[int]
+
+MAX_PIXELS = 100_000_000
+_CROP_TRIES = 10
+DRAWS = 2 * _CROP_TRIES + 3  # The random numbers that an operation is given.
+
+
+class Crop(NamedTuple):
+    """A box in an image, and the (height, width) to resize it to."""
+
+    top: float
+    left: float
+    height: float
+    width: float
+    size: tuple[int, int]
+    flip: bool = False
+    resized_first: bool = False  # If so, the pixels around the box count toward its edges.
+
+
+def _height_and_width(size: Size) -> tuple[int, int]:
+    sides = list(size) if isinstance(size, Sequence) else [size, size]
+    if len(sides) != 2:
+        raise InputError(f"size must be a number or (height, width), not {size!r}")
+    return at_least("size", sides[0], 1), at_least("size", sides[1], 1)
+
+
+def _interval(name: str, bounds: Any) -> tuple[float, float]:
+    try:
+        low, high = map(float, bounds)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not 0 < low <= high < math.inf:
+        raise InputError(f"{name} must be (lowest, highest), both above 0, not {bounds!r}")
+    return low, high
+
+
+class Decode:
+    """Decodes to RGB, and keeps each image's size. A batch's column is always an object array.
+
+    Args:
+        exif_rotate: Turn the image upright, as its EXIF orientation says, before anything else.
+        allow_truncated: Decode what there is of a JPEG file that is cut short, instead of failing.
+        max_pixels: An image that declares more pixels is refused before it is decoded.
+    """
+
+    size: tuple[int, int] | None = None
+    scaled_decoding = False
+
+    def __init__(
+        self, *, exif_rotate: bool = False, allow_truncated: bool = False, max_pixels: int = MAX_PIXELS
+    ) -> None:
+        self.exif_rotate, self.allow_truncated = exif_rotate, allow_truncated
+        self.max_pixels = at_least("max_pixels", max_pixels, 1)
+
+    def _crop(self, height: int, width: int, draws: Sequence[float]) -> Crop:
+        return Crop(0, 0, height, width, self.size or (height, width))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in vars(self).items())})"
+
+
+class Resize(Decode):
+    """Resizes the whole image, with an antialiased bilinear filter. Also takes the options of `Decode`.
+
+    Args:
+        size: (height, width).
+        scaled_decoding: Let the JPEG codec shrink a photograph of 512 pixels a side or more by 2, 4 or 8,
+            as far as that leaves it at least `size`. This is faster, and changes the pixels slightly.
+    """
+
+    size: tuple[int, int]
+
+    def __init__(self, size: Sequence[int], *, scaled_decoding: bool = True, **options: Any) -> None:
+        if not isinstance(size, Sequence):
+            # torchvision would take one number for the shorter side, which gives no fixed shape.
+            raise InputError(
+                f"Resize takes (height, width), not {size!r}. To keep the aspect ratio, use "
+                "CenterCrop(size, resize=size)."
+            )
+        self.size, self.scaled_decoding = _height_and_width(size), scaled_decoding
+        super().__init__(**options)
+
+
+class CenterCrop(Resize):
+    """Takes the middle of the image, and pads a smaller one with black. Also takes the options of `Resize`.
+
+    Args:
+        size: The side of a square, or (height, width).
+        resize: First resize the image so that its shorter side has this length.
+    """
+
+    def __init__(self, size: Size, resize: int | None = None, **options: Any) -> None:
+        super().__init__(_height_and_width(size), **options)
+        self.resize = None if resize is None else at_least("resize", resize, 1)
+
+    def _crop(self, height: int, width: int, draws: Sequence[float]) -> Crop:
+        shorter = min(height, width)
+
+        def middle(side: int, wanted: int) -> tuple[float, float, int]:
+            resized = side * (self.resize or shorter) // shorter
+            kept = min(wanted, resized)
+            return round((resized - kept) / 2) * side / resized, kept * side / resized, kept
+
+        top, box_height, rows = middle(height, self.size[0])
+        left, box_width, columns = middle(width, self.size[1])
+        return Crop(top, left, box_height, box_width, (rows, columns), resized_first=True)
+
+
+class RandomResizedCrop(Resize):
+    """Resizes a random part of the image, drawn as torchvision draws it. Also takes the options of `Resize`.
+
+    Args:
+        size: The side of a square, or (height, width).
+        flip: Mirror half of the images from left to right.
+        scale: The bounds of the part's share of the image's area.
+        ratio: The bounds of the part's width over its height.
+    """
+
+    def __init__(
+        self,
+        size: Size,
+        *,
+        flip: bool = False,
+        scale: Sequence[float] = (0.08, 1.0),
+        ratio: Sequence[float] = (3 / 4, 4 / 3),
+        **options: Any,
+    ) -> None:
+        super().__init__(_height_and_width(size), **options)
+        if flip not in (False, True):
+            raise InputError(f"flip must be True or False, not {flip!r}")
+        self.flip, self.scale, self.ratio = bool(flip), _interval("scale", scale), _interval("ratio", ratio)
+
+    def _crop(self, height: int, width: int, draws: Sequence[float]) -> Crop:
+        """Which crop the draws give is a stored format: never change it."""
+        (smallest, largest), (narrowest, widest) = self.scale, self.ratio
+        flip = self.flip and draws[0] < 0.5
+        for at in range(3, DRAWS, 2):
+            area = height * width * (smallest + (largest - smallest) * draws[at])
+            ratio = narrowest * (widest / narrowest) ** draws[at + 1]
+            rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+            if 0 < rows <= height and 0 < columns <= width:
+                top, left = int(draws[1] * (height - rows + 1)), int(draws[2] * (width - columns + 1))
+                return Crop(top, left, rows, columns, self.size, flip)
+        # The largest part of an allowed shape, from the middle.
+        rows = max(1, min(height, round(width / narrowest)))
+        columns = max(1, min(width, round(height * widest)))
+        return Crop((height - rows) // 2, (width - columns) // 2, rows, columns, self.size, flip)

@@ -1,0 +1,148 @@
+"""Applies an operation to one image: decodes what its crop needs, and resizes that into place."""
+
+from __future__ import annotations
+
+import functools
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tfd import _core
+from tfd._util.imports import import_if_installed
+from tfd._util.messages import warn
+from tfd.image._jpeg import END_OF_IMAGE, START_OF_IMAGE, Encoded, Pixels, decode_top, read_header, simplejpeg
+from tfd.image._ops import Crop, Decode
+from tfd.image._pillow import identify, pillow
+
+_LARGE_SIDE = 512
+_ORIENTATION_TAG = 0x0112
+# For each EXIF orientation: whether to swap the axes, and then the step through the rows and the columns.
+_UPRIGHT = (False, 1, 1)
+_TURNS = {
+    2: (False, 1, -1),
+    3: (False, -1, -1),
+    4: (False, -1, 1),
+    5: (True, 1, 1),
+    6: (True, 1, -1),
+    7: (True, -1, -1),
+    8: (True, -1, 1),
+}
+
+
+@functools.cache
+def _resizer() -> Any:
+    return import_if_installed("cykooz_resizer")
+
+
+def check_libraries() -> None:
+    """Raise if Pillow is missing. It can do the work of the other two, which lack wheels for some Pythons."""
+    pillow()
+    if simplejpeg() is None or _resizer() is None:
+        warn(
+            "decode_images is using only Pillow, at about half its speed. "
+            "Install the rest with: pip install simplejpeg cykooz.resizer"
+        )
+
+
+def render(image: Encoded | Pixels, op: Decode, draws: Sequence[float], out: Pixels | None) -> Pixels:
+    """Return the result for a file or for RGB pixels. An operation with a size writes it to `out`."""
+    if isinstance(image, np.ndarray):
+        pixels, crop, shrink = image, op._crop(image.shape[0], image.shape[1], draws), 1
+    else:
+        pixels, crop, shrink = _decode(bytes(image), op, draws)
+    if out is None:
+        return np.require(pixels, requirements=["C", "W"])
+    resized = _resize(pixels, crop, shrink)
+    if crop.flip:
+        _core.copy_mirrored(resized, out, crop.size[1])
+    elif resized.shape == out.shape:
+        out[...] = resized
+    else:
+        top, left = (out.shape[0] - crop.size[0]) // 2, (out.shape[1] - crop.size[1]) // 2
+        out.fill(0)
+        out[top : top + crop.size[0], left : left + crop.size[1]] = resized
+    return out
+
+
+def _decode(data: bytes, op: Decode, draws: Sequence[float]) -> tuple[Pixels, Crop, int]:
+    """Return the upright pixels, at least down to the crop's end; the crop; and by how much they shrank."""
+    header = read_header(data)
+    if data.startswith(START_OF_IMAGE) and op.allow_truncated and not data.endswith(END_OF_IMAGE):
+        data += END_OF_IMAGE
+    if header is not None and data.rfind(END_OF_IMAGE, header.scan_offset) < 0:
+        raise ValueError("the JPEG file is truncated; allow_truncated=True decodes what there is")
+    image: Any = identify(data) if header is None or op.exif_rotate else None
+    width, height = (header.width, header.height) if header else image.size
+    if height * width > op.max_pixels:
+        raise ValueError(f"it declares {width}×{height} pixels, and max_pixels is {op.max_pixels}")
+    turn = _turn_of(image) if op.exif_rotate else _UPRIGHT
+    if header is not None:
+        shrink = 1
+        crop = op._crop(width, height, draws) if turn[0] else op._crop(height, width, draws)
+        if op.scaled_decoding and min(height, width) >= _LARGE_SIDE:
+            excess = min(crop.height / crop.size[0], crop.width / crop.size[1])
+            shrink = next((factor for factor in (8, 4, 2) if factor <= excess), 1)
+        rows = _span(crop.top, crop.height, crop.size[0], crop.resized_first, shrink)[1]
+        pixels = decode_top(data, header, rows if turn == _UPRIGHT else height, shrink)
+        if pixels is not None:
+            return _turned(pixels, turn), crop, shrink
+    image = image or identify(data)
+    pixels = _rgb(image)
+    if image.format != "TIFF":  # Pillow turns those itself.
+        pixels = _turned(pixels, turn)
+    return pixels, op._crop(pixels.shape[0], pixels.shape[1], draws), 1
+
+
+def _turn_of(image: Any) -> tuple[bool, int, int]:
+    try:
+        return _TURNS.get(image.getexif().get(_ORIENTATION_TAG), _UPRIGHT)
+    except (SyntaxError, struct.error):  # The EXIF block is damaged, which says nothing of the picture.
+        return _UPRIGHT
+
+
+def _turned(pixels: Pixels, turn: tuple[bool, int, int]) -> Pixels:
+    swap, down, across = turn
+    return (pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across]
+
+
+def _rgb(image: Any) -> Pixels:
+    if image.mode.startswith("I;16"):  # Pillow's conversion would clip nearly all of it to white.
+        image = pillow().fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode == "P":  # Or Pillow warns that it drops the transparency.
+        image = image.convert("RGBA")
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _span(start: float, length: float, size: int, with_margin: bool, shrink: int) -> tuple[int, int]:
+    """Return the range of decoded pixels that the filter reads, along one axis."""
+    margin = max(shrink, length / size) if with_margin else 0
+    return max(0, math.floor((start - margin) / shrink)), math.ceil((start + length + margin) / shrink)
+
+
+def _resize(pixels: Pixels, crop: Crop, shrink: int) -> Pixels:
+    rows, columns = crop.size
+    top, bottom = _span(crop.top, crop.height, rows, crop.resized_first, shrink)
+    left, right = _span(crop.left, crop.width, columns, crop.resized_first, shrink)
+    part = np.ascontiguousarray(pixels[top:bottom, left:right])
+    height, width = part.shape[:2]
+    x, y = crop.left / shrink - left, crop.top / shrink - top
+    # Rounding must not push the box past the edge.
+    end_x, end_y = min(width, x + crop.width / shrink), min(height, y + crop.height / shrink)
+    if (library := _resizer()) is None:
+        image = pillow().fromarray(part)
+        return np.asarray(image.resize((columns, rows), pillow().BILINEAR, (x, y, end_x, end_y)))
+    source = library.ImageData(width, height, library.PixelType.U8x3, part.tobytes())
+    target = library.ImageData(columns, rows, library.PixelType.U8x3)
+    options = _bilinear().copy()
+    options.crop_box = library.CropBox(x, y, end_x - x, end_y - y)
+    library.Resizer().resize(source, target, options)
+    return np.frombuffer(target.get_buffer(), np.uint8).reshape(rows, columns, 3)
+
+
+@functools.cache
+def _bilinear() -> Any:
+    library = _resizer()
+    return library.ResizeOptions(library.ResizeAlg.convolution(library.FilterType.bilinear))
