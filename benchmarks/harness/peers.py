@@ -14,8 +14,8 @@ from benchmarks.harness.datasets import Shards, key
 from benchmarks.harness.processes import silenced
 
 # tfd-utils has a folder of its own, since it pins protobuf and installs another `tfd` command. So has
-# LitData, which would bring in a torchvision that it does not need here.
-sys.path += [str(ROOT / ".peers" / name) for name in ("tfd-utils", "litdata")]
+# LitData, which would bring in a torchvision that it does not need here. DALI and turboloader share one.
+sys.path += [str(ROOT / ".peers" / name) for name in ("tfd-utils", "litdata", "image-loaders")]
 
 # Name in the tables -> constructor arguments.
 TFD_UTILS_MODES: dict[str, dict[str, bool]] = {

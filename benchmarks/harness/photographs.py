@@ -3,6 +3,7 @@
 import importlib.metadata
 import io
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from benchmarks.harness.archives import Archives, Sample
 from benchmarks.harness.suite import Context
 
 SIDE, QUALITY = 256, 90
+WIDTH, HEIGHT = 500, 375
 
 
 def jpegs(context: Context, count: int = 3_072, shards: int = 12) -> Archives:
@@ -18,10 +20,32 @@ def jpegs(context: Context, count: int = 3_072, shards: int = 12) -> Archives:
     return archives.dataset(context, "jpegs", context.scaled(count), shards, ".tar", samples)
 
 
-def samples(positions: range) -> Iterator[Sample]:
+def snapshots(context: Context, shards: int) -> Archives:
+    """Plain tars of 500×375 JPEGs of about 100 KB, as in ImageNet, in `jpg`, and class numbers in `cls`."""
+    return archives.dataset(context, "snapshots", context.scaled(2_048), shards, ".tar", snapshot_samples)
+
+
+def _originals() -> list[Any]:
     pillow, package = peers.load("PIL.Image"), importlib.metadata.distribution("scikit-learn")
     paths = [package.locate_file(f"sklearn/datasets/images/{name}.jpg") for name in ("china", "flower")]
-    photographs = [pillow.open(path).convert("RGB") for path in paths]
+    return [pillow.open(path).convert("RGB") for path in paths]
+
+
+def snapshot_samples(positions: range) -> Iterator[Sample]:
+    """A sample depends only on its position, so sets with other numbers of shards hold the same files."""
+    photographs = _originals()
+    for position in positions:
+        photograph, rng = photographs[position % len(photographs)], np.random.default_rng([7, position])
+        width, height = np.multiply((WIDTH, HEIGHT), rng.uniform(1, photograph.height / HEIGHT))
+        left, top = rng.uniform(0, np.subtract(photograph.size, (width, height)))
+        file = io.BytesIO()
+        crop = photograph.resize((WIDTH, HEIGHT), box=(left, top, left + width, top + height))
+        crop.save(file, "JPEG", quality=95, subsampling="4:4:4")
+        yield {"jpg": file.getvalue(), "cls": b"%d" % position}
+
+
+def samples(positions: range) -> Iterator[Sample]:
+    photographs = _originals()
     rng = np.random.default_rng([6, positions.start])
     for position in positions:
         photograph = photographs[position % len(photographs)]

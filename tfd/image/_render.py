@@ -42,7 +42,7 @@ def check_libraries() -> None:
     pillow()
     if simplejpeg() is None or _resizer() is None:
         warn(
-            "decode_images is using only Pillow, at about half its speed. "
+            "decode_images is using only Pillow, which is slower. "
             "Install the rest with: pip install simplejpeg cykooz.resizer"
         )
 
@@ -126,7 +126,7 @@ def _resize(pixels: Pixels, crop: Crop, shrink: int) -> Pixels:
     rows, columns = crop.size
     top, bottom = _span(crop.top, crop.height, rows, crop.resized_first, shrink)
     left, right = _span(crop.left, crop.width, columns, crop.resized_first, shrink)
-    part = np.ascontiguousarray(pixels[top:bottom, left:right])
+    part = pixels[top:bottom, left:right]
     height, width = part.shape[:2]
     x, y = crop.left / shrink - left, crop.top / shrink - top
     # Rounding must not push the box past the edge.

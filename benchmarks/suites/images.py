@@ -1,0 +1,74 @@
+"""From JPEG files to batches of augmented images, against other image loaders."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+import tfd
+from benchmarks.harness import image_peers, page_cache, photographs
+from benchmarks.harness.image_peers import BATCH_SIZE, OP, SIDE, Batches
+from benchmarks.harness.rows import Row
+from benchmarks.harness.suite import Context, Suite, check_same
+from benchmarks.harness.timing import alternate, steady_rate
+from tfd._util.machine import cpu_count
+
+_OURS = ["numpy", "simplejpeg", "cykooz.resizer", "pillow"]
+suite = Suite([*_OURS, "nvidia-dali-cuda120", "turboloader", "tensorflow-cpu", "torch", "webdataset"])
+
+_LABEL = "random 224×224 crops of 500×375 JPEGs"
+
+
+@suite.measure
+def crops_native(context: Context) -> Iterator[Row]:
+    """Random crops on all CPUs, against DALI's CPU pipeline, turboloader and tf.data."""
+    data = photographs.snapshots(context, shards=8)
+    sides = {"tf.data": image_peers.tf_data(data)}
+    if image_peers.is_installed("nvidia.dali"):
+        for threads in (cpu_count(), 2 * cpu_count()):
+            sides[f"DALI, {threads} threads"] = image_peers.dali(data, threads)
+    if image_peers.is_installed("turboloader"):
+        whole = photographs.snapshots(context, shards=1)
+        page_cache.warm(whole.paths)
+        sides["turboloader"] = image_peers.turboloader(whole)
+    ours, rates = _rates(context, sides)
+    best_of_each: dict[str, str] = {}
+    for name in sorted(rates, key=rates.__getitem__, reverse=True):
+        best_of_each.setdefault(name.partition(",")[0], name)
+    for rank, name in enumerate(best_of_each.values()):
+        has_target = rank == 0 and len(best_of_each) == 3
+        yield Row(_LABEL, "/s", ours, name, rates[name], min_ratio=1.3 if has_target else None)
+
+
+@suite.measure
+def crops_pillow(context: Context) -> Iterator[Row]:
+    """The same against webdataset with Pillow, under DataLoader."""
+    data = photographs.snapshots(context, shards=8)
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    counts = [1] if context.smoke else [cpu_count(), 2 * cpu_count()]
+    ours, rates = _rates(
+        context, {f"webdataset, {n} workers": image_peers.webdataset(data, n) for n in counts}
+    )
+    best = max(rates, key=rates.__getitem__)
+    yield Row(_LABEL, "/s", ours, best, rates[best], min_ratio=2.5)
+
+
+def _rates(context: Context, peers: dict[str, Batches]) -> tuple[float, dict[str, float]]:
+    """Images a second, for tfd and for each peer."""
+    data = photographs.snapshots(context, shards=8)
+    page_cache.warm(data.paths)
+    ds = tfd.Dataset(data.files, ["jpg", "cls"], index_file=data.tfd_index()).decode_images({"jpg": OP})
+    sides = {**peers, "tfd": ((b["jpg"], b["cls"]) for b in tfd.Loader(ds, BATCH_SIZE, epochs=None))}
+    for name, batches in sides.items():
+        images = next(batches)[0]
+        shape = np.shape(images.as_array() if hasattr(images, "as_array") else images)
+        check_same(f"{name}: a batch's shape", (BATCH_SIZE, SIDE, SIDE, 3), tuple(shape))
+
+    def turn(batches: Batches) -> float:
+        return steady_rate(lambda: len(next(batches)[1]), *((0, 0) if context.smoke else (1.5, 3)))
+
+    turns = {name: partial(turn, batches) for name, batches in sides.items()}
+    rates = alternate(turns, context.rounds(3), warm_up=False, budget=math.inf)
+    return rates.pop("tfd"), rates
