@@ -14,6 +14,7 @@ from tfd._formats.tar.listing import KeyRule
 from tfd._index.request import Build, Request
 from tfd._inputs.resolve import Inputs, resolve
 from tfd._keyed import DEFAULT_ON_DUPLICATE, Key, OnDuplicate, duplicate_policy, find_every
+from tfd._order import frameworks
 from tfd._read.table import Access, IoMode
 from tfd._read.tables import TarTable, open_table
 from tfd._read.views.files import FileNode, TarNode, in_order_of
@@ -24,6 +25,7 @@ from tfd._storage.damage import OnCorrupt, Skipped
 from tfd._storage.locate import PathLike
 from tfd._util.checks import at_least
 from tfd._util.imports import import_late
+from tfd._util.messages import warn
 from tfd._util.resources import Closing
 from tfd.errors import StaleIndexError
 
@@ -69,6 +71,7 @@ class Dataset(Closing):
 
     _node: Node
     _epoch_seed = EpochSeed()
+    _reads_in_epoch, _warned_of_epoch = 0, False
 
     def __init__(
         self,
@@ -157,7 +160,23 @@ class Dataset(Closing):
 
     def __getitems__(self, positions: ArrayLike) -> list[Any]:
         """Return the samples at these positions, read together. PyTorch's DataLoader calls this."""
-        return list(self._node.samples(self._positions(positions), self._epoch_seed_of(positions)))
+        if load := getattr(positions, "load", None):
+            return [load()]
+        chosen = self._positions(positions)
+        if self._node.random_layers() and getattr(positions, "epoch_seed", None) is None:
+            self._check_epoch(len(chosen))
+        return list(self._node.samples(chosen, self._epoch_seed_of(positions)))
+
+    def _check_epoch(self, count: int) -> None:
+        """Warn once if a framework's own DataLoader does not pass its epochs on."""
+        self._reads_in_epoch += count
+        is_stuck = self._epoch_seed is Dataset._epoch_seed or self._reads_in_epoch > len(self) + count
+        if is_stuck and not self._warned_of_epoch and frameworks.any_imported():
+            self._warned_of_epoch = True
+            warn(
+                "This dataset is not being told the epoch, so it draws the same random numbers in each. "
+                f"{frameworks.ADVICE}"
+            )
 
     def get_batch(self, positions: ArrayLike) -> Any:
         """Read some samples together.
@@ -198,17 +217,27 @@ class Dataset(Closing):
             chosen = np.flatnonzero(chosen)
         return self._of(picked(self._node, self._positions(chosen).copy()))
 
-    def map(self, fn: Callable[[Any], Any]) -> Dataset:
-        """Return a view whose samples are `fn(sample)`, computed at each read."""
-        return self._of(Mapped(self._node, fn))
+    def map(self, fn: Callable[[Any], Any], *, ragged: Iterable[str | int] = ()) -> Dataset:
+        """Return a view whose samples are `fn(sample)`, computed at each read.
 
-    def random_map(self, fn: Callable[[Any, np.random.Generator], Any], seed: int = 0) -> Dataset:
+        The fields that `ragged` names, or numbers in a tuple, are a `Ragged` in every batch, also after
+        further maps. An exception from `fn` gains a note that names the sample.
+        """
+        return self._of(Mapped(self._node, fn, None, ragged))
+
+    def random_map(
+        self,
+        fn: Callable[[Any, np.random.Generator], Any],
+        seed: int = 0,
+        *,
+        ragged: Iterable[str | int] = (),
+    ) -> Dataset:
         """Return a view whose samples are `fn(sample, rng)`, with `rng` seeded by (seed, epoch, position).
 
         A Loader, or a Sampler's batch of positions, brings its epoch and adds its own seed. Other reads use
-        the epoch given to `set_epoch`.
+        the epoch given to `set_epoch`. `ragged` is as for `map`.
         """
-        return self._of(Mapped(self._node, fn, operator.index(seed)))
+        return self._of(Mapped(self._node, fn, operator.index(seed), ragged))
 
     def decode_images(self, ops: Mapping[str, Decode], seed: int = 0) -> Dataset:
         """Return a view with RGB pixels in place of some fields' image files, decoded at each read.
@@ -228,7 +257,7 @@ class Dataset(Closing):
 
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch for random views when this dataset is read without a Loader or Sampler."""
-        self._epoch_seed = EpochSeed(epoch=at_least("epoch", epoch, 0))
+        self._epoch_seed, self._reads_in_epoch = EpochSeed(epoch=at_least("epoch", epoch, 0)), 0
 
     def raw(self, position: int) -> bytes:
         """Return a TFRecord record's bytes, whether or not they are an Example."""

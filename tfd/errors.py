@@ -18,7 +18,7 @@ class CorruptDataError(Error):
         self.offset = offset
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.args[0], self.path, self.offset)
+        return type(self), (self.args[0], self.path, self.offset), vars(self)
 
 
 class StaleIndexError(Error):

@@ -1,65 +1,44 @@
-"""Shuffled batches, read ahead on threads."""
+"""Shuffled batches, read ahead on threads and made on threads or in worker processes."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import itertools
+import multiprocessing
 import os
 import time
 from collections.abc import Callable, Generator, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
-
-import numpy as np
+from typing import Any, Literal, NoReturn, TypeVar
 
 from tfd import _core
-from tfd._features.ragged import Ragged
+from tfd._order import frameworks
 from tfd._order.resumable import DEFAULT_WINDOW, Resumable, Shuffle, make_schedule
 from tfd._order.schedule import ReadPosition, Remainder
 from tfd._read.advice import slow_order_advice
+from tfd._read.loading import BatchMaker, Failure, Made, Step
 from tfd._read.planner import Planner
 from tfd._read.views.node import EpochSeed
-from tfd._read.windows import is_cached
-from tfd._storage.damage import Damage, OnCorrupt, Skipped, damage_of
-from tfd._storage.store import IoCounter, io_counter
+from tfd._read.windows import Parcel, is_cached
+from tfd._storage.damage import OnCorrupt, Skipped
+from tfd._storage.store import IoCounter
 from tfd._util.checks import at_least, check_choice
 from tfd._util.machine import cpu_count, memory_bytes
-from tfd._util.messages import warn
+from tfd._util.messages import add_note, warn
+from tfd._util.processes import CALLS_PER_WORKER, WorkerPool
+from tfd._util.resources import Closing
 from tfd._util.threads import ordered_map
 from tfd.dataset import Dataset
-from tfd.errors import CorruptDataError
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    _Read = tuple[Any, NDArray[np.bool_] | None, list[Damage]]  # A batch, its mask, and what was skipped.
 
 __all__ = ["Loader"]
 
-MASK_COLUMN = "__mask__"
-
 _MOST_THREADS = 4
-_SUBSTITUTE_TRIES = 1000
 _LIGHT_BYTES = 256 << 10
 _QUICK_SECONDS = 0.0003
 _MOST_EXCESS_SECONDS = 0.05
+_FAILURE_SPAN, _MOST_FAILURES = 100, 0.9  # More failures than that, among so many samples, are a bug.
 
 _T = TypeVar("_T")
-
-
-def _masked(batch: Any, mask: NDArray[np.bool_]) -> Any:
-    if isinstance(batch, dict):
-        return {**batch, MASK_COLUMN: mask}
-    return (*batch, mask) if isinstance(batch, tuple) else (batch, mask)
-
-
-def _row_counts(columns: Any) -> set[int]:
-    """Return the lengths of the columns, at any depth."""
-    if isinstance(columns, (dict, tuple)):
-        return set().union(*map(_row_counts, columns.values() if isinstance(columns, dict) else columns))
-    if isinstance(columns, (list, Ragged)):
-        return {len(columns)}
-    return set(tuple(getattr(columns, "shape", ()))[:1])
 
 
 def _map_while_quick(load: Callable[[ReadPosition], _T], steps: Iterator[ReadPosition]) -> Iterator[_T]:
@@ -74,23 +53,30 @@ def _map_while_quick(load: Callable[[ReadPosition], _T], steps: Iterator[ReadPos
             return
 
 
-class Loader(Resumable):
+class Loader(Resumable, Closing):
     """Iterates over this rank's batches of a dataset, as columns, in the order of a `Sampler`.
 
     Args:
-        transform: Applied to each batch, on the threads.
+        transform: Applied to each batch, on the threads or in the workers.
         threads: By default one for each CPU, up to 4, and none for small batches that take under 0.3 ms and
             run no function of yours. With 0, batches are made in the caller.
-        prefetch: How many more batches to prepare than there are threads.
+        workers: Make the batches in this many processes instead, for functions that hold the GIL. They last
+            until the loader is closed or collected.
+        start_method: How workers start: "fork", "spawn" or "forkserver". By default, as in multiprocessing.
+        prefetch: How many more batches to prepare than are being made.
         buffer_bytes: The most memory to read ahead into, when the data is not in the page cache. It never
             changes the order.
         on_corrupt: "skip" replaces a damaged record with another, warns, and counts it in `.skipped`.
+        on_error: "skip" does the same for a sample on which a decoder or a function of yours raises an
+            exception, unless nearly all do.
+        restart: Begin each loop with a new epoch, as PyTorch does, except just after `load_state_dict`. By
+            default, a loop goes on where the last one stopped.
 
     Raises:
         InputError: An argument is out of range, or the dataset is too small to give every rank a batch.
 
-    The other arguments are those of `Sampler`. Under `remainder="pad"` or `on_corrupt="skip"`, a batch has a
-    column `__mask__` that is false for padding and replacements. In a tuple, it is the last item.
+    The other arguments are those of `Sampler`. Under `remainder="pad"` or either "skip", a batch has a column
+    `__mask__` that is false for padding and replacements. In a tuple, it is the last item.
     """
 
     def __init__(
@@ -113,10 +99,16 @@ class Loader(Resumable):
         prefetch: int = 2,
         buffer_bytes: int = 1 << 30,
         on_corrupt: OnCorrupt = "raise",
+        on_error: Literal["raise", "skip"] = "raise",
+        workers: int = 0,
+        start_method: Literal["fork", "spawn", "forkserver"] | None = None,
+        restart: bool = False,
     ) -> None:
         if not isinstance(ds, Dataset):
             raise TypeError(f"Loader reads a tfd.Dataset, not {type(ds).__name__}. Sampler takes any length.")
         check_choice("on_corrupt", on_corrupt, "raise", "skip")
+        check_choice("on_error", on_error, "raise", "skip")
+        check_choice("start_method", start_method, None, *multiprocessing.get_all_start_methods())
         schedule = make_schedule(
             len(ds),
             batch_size,
@@ -132,22 +124,36 @@ class Loader(Resumable):
             run_length=run_length,
             epochs=epochs,
         )
-        super().__init__(schedule, ds._node.identity())
+        super().__init__(schedule, ds._node.identity(), restart)
         self.dataset = ds
         self.skipped = Skipped()
-        self._transform = transform
-        self._warned_of_mask = False
+        self._maker = BatchMaker(ds._node, transform, on_corrupt == "skip", on_error == "skip")
         self._threads = (
             min(cpu_count(), _MOST_THREADS) if threads is None else at_least("threads", threads, 0)
         )
+        self._workers, self._start_method = at_least("workers", workers, 0), start_method
+        self._pool: WorkerPool | None = None
         is_light = ds._node.sample_bytes() * self.batch_size <= _LIGHT_BYTES and not ds._node.is_mapped()
-        self._may_skip_threads = threads is None and transform is None and is_light
+        self._may_skip_threads = threads is None and transform is None and is_light and not workers
         self._prefetch = at_least("prefetch", prefetch, 0)
-        self._skips = on_corrupt == "skip"
         self._buffer_bytes = min(at_least("buffer_bytes", buffer_bytes, 0), memory_bytes() // 2)
-        self._advised = False
+        self._advised = self._warned_of_mask = False
+        self._recent_samples = self._recent_failures = 0
         self._io = IoCounter()
         self._waited = 0.0
+
+    @property
+    def sampler(self) -> NoReturn:
+        """Accelerate and transformers ask for this when they resume."""
+        raise AttributeError(f"A Loader has no sampler. {frameworks.ADVICE}")
+
+    def close(self) -> None:
+        """End the workers. A later loop starts new ones."""
+        if self._pool is not None:
+            self._pool.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_pool": None}
 
     def stats(self) -> dict[str, float]:
         """Return this loader's totals so far, on this rank.
@@ -166,17 +172,17 @@ class Loader(Resumable):
         }
 
     def __iter__(self) -> Iterator[Any]:
+        self._warn_of_framework()
         return self._iterate(self._batches)
 
     def _batches(self, steps: Iterator[ReadPosition]) -> Generator[tuple[ReadPosition, Any], None, None]:
         while True:
             process, asked = os.getpid(), time.perf_counter()
             with contextlib.closing(self._loaded(steps)) as loaded:
-                for progress, batch, losses in loaded:
-                    for damage in losses:
-                        self.skipped.count(damage)
+                for progress, made in loaded:
+                    self._account_for(made)
                     self._waited += time.perf_counter() - asked
-                    yield progress, batch
+                    yield progress, made.batch
                     asked = time.perf_counter()
                     if os.getpid() != process:
                         # A fork leaves the threads behind, and the batches that they had begun.
@@ -185,18 +191,45 @@ class Loader(Resumable):
                 else:
                     return
 
-    def _loaded(
-        self, steps: Iterator[ReadPosition]
-    ) -> Generator[tuple[ReadPosition, Any, list[Damage]], None, None]:
+    def _account_for(self, made: Made) -> None:
+        if self._maker.skips_errors:
+            self._refuse_many([loss for loss in made.losses if isinstance(loss, Failure)])
+        for loss in made.losses:
+            if isinstance(loss, Failure):
+                self.skipped.records += 1
+                warn(f"Skipped {loss.message}")
+            else:
+                self.skipped.count(loss)
+        if made.warning and not self._warned_of_mask:
+            self._warned_of_mask = True
+            warn(made.warning)
+
+    def _refuse_many(self, failures: list[Failure]) -> None:
+        samples, failed = self._recent_samples + self.batch_size, self._recent_failures + len(failures)
+        is_enough = samples >= min(_FAILURE_SPAN, self._schedule.steps_left(0) * self.batch_size)
+        self._recent_samples, self._recent_failures = (0, 0) if is_enough else (samples, failed)
+        if is_enough and failures and failed > _MOST_FAILURES * samples:
+            add_note(
+                failures[-1].error, f"It is not skipped, since {failed} of {samples} samples have failed."
+            )
+            raise failures[-1].error
+
+    def _loaded(self, steps: Iterator[ReadPosition]) -> Generator[tuple[ReadPosition, Made], None, None]:
         if (first := next(steps, None)) is None:
             return
-        planner = self._start_planner(first)
-        load, ahead = functools.partial(self._load, planner), max(1, self._threads - 1 + self._prefetch)
+        if self._workers and not (self._pool and self._pool.is_usable()):
+            self.close()
+            maker = self._maker
+            self._pool = WorkerPool(
+                maker.make_in_worker, maker.prepare_worker, self._workers, self._start_method
+            )
+        planner, threads = self._start_planner(first), CALLS_PER_WORKER * self._workers or self._threads
+        load = functools.partial(self._load, planner)
         steps = itertools.chain([first], steps)
         with planner or contextlib.nullcontext():
             if self._may_skip_threads:
                 yield from _map_while_quick(load, steps)
-            yield from ordered_map(load, steps, self._threads, ahead)
+            yield from ordered_map(load, steps, threads, max(1, threads - 1 + self._prefetch))
 
     def _start_planner(self, start: ReadPosition) -> Planner | None:
         node, order = self.dataset._node, self._schedule.order
@@ -208,72 +241,23 @@ class Loader(Resumable):
                 warn(advice)
         return Planner(node, self._schedule, start, self._buffer_bytes, self._io)
 
-    def _load(
-        self, planner: Planner | None, progress: ReadPosition
-    ) -> tuple[ReadPosition, Any, list[Damage]]:
-        if planner is None:
-            batch, mask, losses = self._counted(_core.BatchReads([], {}), progress)
-        else:
-            with planner.reading(progress) as reads:
-                batch, mask, losses = self._counted(reads, progress)
-        if mask is not None:
-            batch = _masked(batch, mask)
-        if self._transform is not None:
-            batch = self._transform(batch)
-            if mask is not None and isinstance(batch, dict) and batch.get(MASK_COLUMN, mask) is mask:
-                batch = self._masked_if_it_fits(batch, mask)
-        return progress, batch, losses
-
-    def _counted(self, reads: _core.BatchReads, progress: ReadPosition) -> _Read:
-        previous_reads, previous_counter = _core.batch_reads.set(reads), io_counter.set(self._io)
-        try:
-            return self._read(progress)
-        finally:
-            _core.batch_reads.reset(previous_reads)
-            io_counter.reset(previous_counter)
-            self._io.add(reads.requests, reads.bytes_read, reads.bytes_used)
-
-    def _read(self, progress: ReadPosition) -> _Read:
-        schedule, node = self._schedule, self.dataset._node
-        positions, epoch_seed = schedule.positions(progress), EpochSeed(schedule.order.seed, progress.epoch)
-        mask = schedule.mask(progress) if self._skips or schedule.remainder == "pad" else None
-        try:
-            return node.batch(positions, epoch_seed), mask, []
-        except CorruptDataError:
-            if not self._skips or mask is None:
-                raise
-            found = [self._damage_at(position, epoch_seed) for position in positions.tolist()]
-            intact = np.array([damage is None for damage in found])
-            substitute = int(positions[intact][0]) if intact.any() else self._any_intact(progress, epoch_seed)
-            if substitute is None:
-                raise
-            losses = [damage for damage, real in zip(found, mask, strict=True) if damage and real]
-            return node.batch(np.where(intact, positions, substitute), epoch_seed), mask & intact, losses
-
-    def _masked_if_it_fits(self, batch: dict[Any, Any], mask: NDArray[np.bool_]) -> Any:
-        """Add the mask to a transform's result, unless the transform changed the number of rows."""
-        columns = {name: column for name, column in batch.items() if name != MASK_COLUMN}
-        counts = _row_counts(columns)
-        if not counts or len(mask) in counts:
-            return batch if MASK_COLUMN in batch else _masked(batch, mask)
-        if not mask.all() and not self._warned_of_mask:
-            self._warned_of_mask = True
-            warn(
-                f"The transform changed a batch's {len(mask)} rows to {min(counts)}, so the batch has no "
-                f"{MASK_COLUMN} and its padding counts as data. Have the transform drop the rows where "
-                "the mask is false, or return a mask for the new rows."
-            )
-        return columns
-
-    def _damage_at(self, position: int, epoch_seed: EpochSeed) -> Damage | None:
-        try:
-            self.dataset._node.sample(position, epoch_seed)
-        except CorruptDataError as error:
-            return damage_of(error)
-        return None
-
-    def _any_intact(self, progress: ReadPosition, epoch_seed: EpochSeed) -> int | None:
-        """Find an intact sample anywhere, for a batch that has none."""
-        length = self._schedule.order.length
-        spread = range(progress.position, progress.position + length, -(-length // _SUBSTITUTE_TRIES))
-        return next((at % length for at in spread if self._damage_at(at % length, epoch_seed) is None), None)
+    def _load(self, planner: Planner | None, progress: ReadPosition) -> tuple[ReadPosition, Made]:
+        schedule, maker = self._schedule, self._maker
+        is_masked = maker.skips_damage or maker.skips_errors or schedule.remainder == "pad"
+        step = Step(
+            schedule.positions(progress),
+            schedule.mask(progress) if is_masked else None,
+            EpochSeed(schedule.order.seed, progress.epoch),
+            progress.position + schedule.rank * schedule.batch_size,
+        )
+        with (
+            planner.reading(progress)
+            if planner
+            else contextlib.nullcontext(_core.BatchReads([], {})) as reads
+        ):
+            if self._pool is None:
+                made = maker.make(step, reads)
+            else:
+                made = self._pool.call((step, planner and Parcel.of(maker.node, step.positions, reads)))
+        self._io.add(made.io.requests, made.io.bytes, made.io.used)
+        return progress, made

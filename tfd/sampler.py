@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Sized
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from tfd._order import frameworks, ranks
 from tfd._order.resumable import DEFAULT_WINDOW, Resumable, Shuffle, make_schedule
 from tfd._order.schedule import ReadPosition, Remainder
 from tfd._read.views.node import EpochSeed, with_epoch_seed
@@ -35,7 +36,8 @@ class Sampler(Resumable):
         seed: Selects the order. It must be the same on every rank.
         rank, world_size: By default from a running `torch.distributed` or distributed JAX, else from
             `RANK` and `WORLD_SIZE`.
-        remainder: What to do with a short last step: "drop" it, "pad" it, or "keep" it short.
+        remainder: What to do with a short last step: "drop" it, "pad" it, or "keep" it short. "spread"
+            keeps it too, but adds it to the step before if it has no sample for some rank.
         block_size, window: Shuffle blocks of this many consecutive samples, and then
             the samples within each `window` of blocks.
         lanes: For "stream": how many places in the data are read in turn. By default about one for each
@@ -83,7 +85,15 @@ class Sampler(Resumable):
         )
         super().__init__(schedule, None if node is None else node.identity())
 
+    @property
+    def drop_last(self) -> NoReturn:
+        """A framework asks for this just before it shards a batch sampler, and so is refused."""
+        if (framework := frameworks.calling()) and (ranks.from_frameworks() or (0, 1))[1] > 1:
+            raise InputError(f"{framework} would shard this Sampler a second time. {frameworks.ADVICE}")
+        raise AttributeError("A Sampler has no drop_last. See its remainder.")
+
     def __iter__(self) -> Iterator[NDArray[np.int64]]:
+        self._warn_of_framework()
         return _Iteration(self, self._iterate(self._batches))
 
     def _batches(

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Container, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
-from tfd._features.ragged import Ragged, object_array, offsets_of, unchecked_ragged
+from tfd._features.ragged import Ragged, TensorRagged, as_array, object_array, offsets_of, unchecked_ragged
 from tfd.errors import SchemaError
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 
 
-def collate(samples: Sequence[Any]) -> Any:
+# Whether a column that would be an array in one batch and an object array in another is an error.
+one_type_per_column = ContextVar("one_type_per_column", default=False)
+
+
+def collate(samples: Sequence[Any], ragged: Container[Any] = ()) -> Any:
     """Turn samples into columns. Dicts and tuples are collated item by item.
 
-    Numbers and arrays of one shape are stacked. Anything else is kept as it is, in an object array.
+    Numbers, arrays and tensors of one shape are stacked, and the fields that `ragged` names make a Ragged.
+    Anything else is kept as it is, in an object array.
     """
     if not samples:
         return {}
@@ -28,25 +35,61 @@ def collate(samples: Sequence[Any]) -> Any:
                     f"The samples of a batch have different fields: {list(first)} and {list(sample)}. "
                     "Make the mapped function return the same fields for each."
                 )
-        return {name: _column([sample[name] for sample in samples]) for name in first}
+        return {name: _column([sample[name] for sample in samples], name, ragged) for name in first}
     if all(isinstance(sample, tuple) and len(sample) == len(first) for sample in samples):
-        return _tuple_like(first, [_column(items) for items in zip(*samples, strict=True)])
-    return _column(samples)
+        columns = enumerate(zip(*samples, strict=True))
+        return tuple_like(first, [_column(items, number, ragged) for number, items in columns])
+    return _column(samples, 0, ragged)
 
 
-def _tuple_like(template: Any, items: Iterable[Any]) -> Any:
+def tuple_like(template: Any, items: Iterable[Any]) -> Any:
     return type(template)(*items) if hasattr(template, "_fields") else tuple(items)
 
 
-def _column(items: Sequence[Any]) -> Any:
+def _column(items: Sequence[Any], name: Any, ragged: Container[Any]) -> Any:
     first = items[0]
+    if name in ragged:
+        return _ragged(items, name)
     if all(isinstance(item, _NUMBERS) for item in items):
         return np.array(items)
     if all(_is_array(item) and item.shape == first.shape for item in items):
-        return np.stack([np.asarray(item) for item in items])
+        torch = _torch_of(items)
+        return torch.stack(items) if torch else np.stack([np.asarray(item) for item in items])
     if all(isinstance(item, dict) and item.keys() == first.keys() for item in items):
-        return collate(items)
+        return collate(items, ragged)
+    return _objects(items, name)
+
+
+def _objects(items: Sequence[Any], name: Any) -> Any:
+    if one_type_per_column.get() and any(_is_array(item) or isinstance(item, _NUMBERS) for item in items):
+        shapes = dict.fromkeys(str(getattr(item, "shape", type(item).__name__)) for item in items)
+        raise SchemaError(
+            f"The column {name!r} cannot be stacked: it has {' and '.join(list(shapes)[:2])}. If its rows "
+            f"differ in length, pass ragged=[{name!r}] to map. Otherwise give them one shape, or pass a "
+            "collate_fn."
+        )
     return object_array(items)
+
+
+def _torch_of(items: Sequence[Any]) -> Any:
+    """Return PyTorch if all the items are its tensors."""
+    torch = sys.modules.get("torch")
+    return torch if torch and all(isinstance(item, torch.Tensor) for item in items) else None
+
+
+def _ragged(items: Sequence[Any], name: Any) -> Ragged:
+    rows = [item if _is_array(item) or isinstance(item, bytes) else as_array(item) for item in items]
+    if all(getattr(row, "ndim", 0) for row in rows):
+        filled = [row for row in rows if len(row)] or rows[:1]  # An empty list has no dtype of its own.
+        if len({tuple(row.shape[1:]) for row in filled}) == 1:
+            offsets, torch = offsets_of([len(row) for row in rows]), _torch_of(filled)
+            if torch:
+                return unchecked_ragged(torch.cat(filled), offsets, TensorRagged)
+            return unchecked_ragged(np.concatenate(filled), offsets)
+    raise SchemaError(
+        f"The column {name!r} is declared ragged, so each sample must have a list or an array there, and "
+        "only their first axes may differ."
+    )
 
 
 def _is_array(item: Any) -> bool:
@@ -68,7 +111,7 @@ def merge(batches: Sequence[Any], sizes: Sequence[int], order: Any, paddings: Ma
             return {field: merged([part.get(field) for part in parts], field) for field in names}
         if all(isinstance(part, tuple) and len(part) == len(parts[0]) for part in parts):
             columns = [merged(items, number) for number, items in enumerate(zip(*parts, strict=True))]
-            return _tuple_like(parts[0], columns)
+            return tuple_like(parts[0], columns)
         if name in paddings and all(isinstance(part, np.ndarray) and part.ndim > 1 for part in parts):
             width = max(part.shape[1] for part in parts)
             parts = [_pad_rows(part, width, paddings[name]) for part in parts]
@@ -109,4 +152,4 @@ def _concatenate(parts: Sequence[Any], name: Any) -> Any:
         raise _mismatch(name)
     if len({part.shape[1:] for part in parts}) == 1:
         return np.concatenate(parts)
-    return object_array([row for part in parts for row in part])
+    return _objects([row for part in parts for row in part], name)

@@ -43,13 +43,13 @@ class Ragged:
         if isinstance(item, slice) and item.step in (None, 1):
             start, stop, _ = item.indices(len(self))
             offsets = self.offsets[start : max(start, stop) + 1]
-            return unchecked_ragged(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
+            return unchecked_ragged(self.values[offsets[0] : offsets[-1]], offsets - offsets[0], type(self))
         if isinstance(item, slice) or np.ndim(item):
             rows = np.arange(len(self))[item if isinstance(item, slice) or len(item) else slice(0)]
             lengths = self.lengths[rows]
             offsets = offsets_of(lengths).astype(self.offsets.dtype)
             taken = np.repeat(self.offsets[rows] - offsets[:-1], lengths) + np.arange(offsets[-1])
-            return unchecked_ragged(self.values[taken], offsets)
+            return unchecked_ragged(self.values[taken], offsets, type(self))
         row = range(len(self))[operator.index(item)]
         return self.values[self.offsets[row] : self.offsets[row + 1]]
 
@@ -107,9 +107,32 @@ class Ragged:
         return f"<Ragged: {len(self)} rows, {len(self.values)} values of {self.dtype}>"
 
 
-def unchecked_ragged(values: Any, offsets: NDArray[Any]) -> Ragged:
+class TensorRagged(Ragged):
+    """A Ragged whose values are a PyTorch tensor. Its offsets stay NumPy, so that slicing needs no sync."""
+
+    __slots__ = ()
+
+    def to(self, *arguments: Any, **options: Any) -> Ragged:
+        """Move or convert the values, as `Tensor.to` does."""
+        return unchecked_ragged(self.values.to(*arguments, **options), self.offsets, TensorRagged)
+
+    def pin_memory(self) -> Ragged:
+        return unchecked_ragged(self.values.pin_memory(), self.offsets, TensorRagged)
+
+    def to_padded(self, length: int | None = None, value: Any = 0, dtype: Any = None) -> Any:
+        values: Any = self.values.to_padded(None, value) if isinstance(self.values, Ragged) else self.values
+        rows = unchecked_ragged(np.arange(len(values)), self.offsets).to_padded(length, -1)
+        padded = values.new_full((*rows.shape, *values.shape[1:]), value)
+        padded[np.nonzero(rows >= 0)] = values[rows[rows >= 0]]
+        return padded if dtype is None else padded.to(dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unchecked_ragged, (self.values, self.offsets, TensorRagged)
+
+
+def unchecked_ragged(values: Any, offsets: NDArray[Any], kind: type[Ragged] = Ragged) -> Ragged:
     """Make a Ragged from offsets that are known to be valid, without checking them."""
-    ragged = Ragged.__new__(Ragged)
+    ragged = kind.__new__(kind)
     ragged.values, ragged.offsets = values, offsets
     return ragged
 

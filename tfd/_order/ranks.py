@@ -18,7 +18,7 @@ _LAUNCHERS = {
 }
 
 
-def _from_frameworks() -> tuple[int, int] | None:
+def from_frameworks() -> tuple[int, int] | None:
     torch = sys.modules.get("torch.distributed")
     if torch is not None and torch.is_available() and torch.is_initialized():
         return torch.get_rank(), torch.get_world_size()
@@ -36,14 +36,14 @@ def _from_environment() -> tuple[int, int] | None:
     if not (rank and size and rank.isdecimal() and size.isdecimal()):
         raise InputError(
             f"RANK={rank!r} and WORLD_SIZE={size!r} do not give this process a rank. Set both, or pass "
-            "rank= and world_size=."
+            "rank= and world_size=. Under Lightning, use tfd.torch.DataLoader."
         )
     return int(rank), int(size)
 
 
 def _detect() -> tuple[int, int]:
     """Return (rank, world size) from a running framework or the environment, or (0, 1)."""
-    rank, size = _from_frameworks() or _from_environment() or (0, 1)
+    rank, size = from_frameworks() or _from_environment() or (0, 1)
     for launcher, variables in _LAUNCHERS.items():
         tasks = next(filter(None, map(os.environ.get, variables)), "")
         if size == 1 and tasks.isdecimal() and int(tasks) > 1:

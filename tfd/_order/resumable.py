@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from typing import Any, Literal, TypeVar
 
-from tfd._order import ranks
+from tfd._order import frameworks, ranks
 from tfd._order.schedule import ReadPosition, Remainder, Schedule
 from tfd._order.shuffles import Order
 from tfd._order.stream import StreamOrder, default_lanes, default_run_length
@@ -49,7 +49,7 @@ def make_schedule(
     epochs: int | None,
 ) -> Schedule:
     """Check the arguments of a Sampler or Loader, and build its schedule."""
-    check_choice("remainder", remainder, "drop", "pad", "keep")
+    check_choice("remainder", remainder, "drop", "pad", "keep", "spread")
     if not hasattr(seed, "__index__"):
         raise InputError(f"seed must be a whole number, the same on every rank, not {seed!r}")
     count = None if epochs is None else at_least("epochs", epochs, 1)
@@ -77,16 +77,16 @@ def make_schedule(
     schedule = Schedule(order, size, rank, world_size, remainder, count)
     if length == 0:
         raise InputError("The dataset is empty, so there is nothing to sample. Check its inputs.")
+    if remainder in ("keep", "spread") and length < schedule.world_size:
+        raise InputError(
+            f"The dataset has {length} samples for {schedule.world_size} ranks, so every epoch would be "
+            'empty on some. Use remainder="pad".'
+        )
     if schedule.is_finished(ReadPosition()):
         raise InputError(
             f"The dataset has {length} samples, fewer than one global batch of {schedule.global_batch_size} "
             f"(batch_size {size} × {schedule.world_size} ranks), so every epoch would be empty. "
             'Use a smaller batch_size, or remainder="pad" or "keep".'
-        )
-    if remainder == "keep" and length < schedule.world_size:
-        raise InputError(
-            f"The dataset has {length} samples for {schedule.world_size} ranks, so every epoch would be "
-            'empty on some. Use remainder="pad".'
         )
     return schedule
 
@@ -94,8 +94,9 @@ def make_schedule(
 class Resumable:
     """Iterates over a schedule. `dataset` is the dataset's fingerprint, or None if there is only a length."""
 
-    def __init__(self, schedule: Schedule, dataset: str | None) -> None:
-        self._schedule = schedule
+    def __init__(self, schedule: Schedule, dataset: str | None, restart: bool = False) -> None:
+        self._schedule, self._restart = schedule, restart
+        self._warned_of_framework = False
         self._own_order = schedule.order  # A saved state can change the schedule's.
         self._dataset = dataset
         self._progress = ReadPosition()
@@ -133,6 +134,8 @@ class Resumable:
 
     def _next_start(self) -> ReadPosition:
         """Return where an iteration would start now."""
+        if self._restart and self._progress.position and not self._restored:
+            return ReadPosition(self._progress.epoch + 1, 0, self._progress.epoch + 1)
         finished = self._schedule.is_finished(self._progress) and not self._pinned
         return self._schedule.next_epoch(self._progress) if finished else self._progress
 
@@ -158,6 +161,14 @@ class Resumable:
         else:
             self._seek(ReadPosition(epoch, 0, epoch))
 
+    def _warn_of_framework(self) -> None:
+        if not self._warned_of_framework and (framework := frameworks.calling()):
+            self._warned_of_framework = True
+            warn(
+                f"{framework} is iterating over a tfd.{type(self).__name__}, and may get its epochs, its "
+                f"ranks or its resumed position wrong. {frameworks.ADVICE}"
+            )
+
     def _iterate(self, produce: _Producer[_T]) -> Generator[_T, None, None]:
         """Iterate over the items of `produce`, which may run ahead. A step is consumed once yielded."""
         self._iteration_start = self._next_start()
@@ -172,7 +183,7 @@ class Resumable:
                 for progress, item in items:
                     self._progress = schedule.after(progress)
                     yield item
-                    if self._seeks != seeks:
+                    if self._seeks != seeks and not self._restart:
                         break
                 else:
                     epoch = max(origin.epoch + 1, origin.first_epoch + (schedule.epochs or 0))

@@ -13,7 +13,7 @@ from tfd._order.stream import StreamOrder
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-Remainder = Literal["drop", "pad", "keep"]
+Remainder = Literal["drop", "pad", "keep", "spread"]
 
 
 class ReadPosition(NamedTuple):
@@ -46,7 +46,14 @@ class Schedule(NamedTuple):
         steps, rest = divmod(self.order.length - position, self.global_batch_size)
         if self.remainder == "keep":
             return steps + (rest > self._place(position))
-        return steps + (rest > 0 and self.remainder == "pad")
+        return steps + (rest >= self._least_step)
+
+    @property
+    def _least_step(self) -> int:
+        """The fewest samples that make a step of their own."""
+        if self.remainder == "drop":
+            return self.global_batch_size
+        return self.world_size if self.remainder == "spread" else 1
 
     def _place(self, position: int) -> int:
         """Return this rank's place in a step. The stream order gives index `t` to rank `t % world_size`."""
@@ -54,8 +61,7 @@ class Schedule(NamedTuple):
 
     def is_finished(self, progress: ReadPosition) -> bool:
         """Return whether no rank has a step left in the epoch."""
-        left = self.order.length - progress.position
-        return left < self.global_batch_size if self.remainder == "drop" else left == 0
+        return self.order.length - progress.position < self._least_step
 
     def next_epoch(self, progress: ReadPosition) -> ReadPosition:
         """Return the start of the next epoch. After a run's last epoch, that starts a new run."""
@@ -96,12 +102,13 @@ class Schedule(NamedTuple):
     def indices(self, progress: ReadPosition) -> NDArray[np.int64]:
         """Return this rank's indices into the epoch's order for one step. Those past its end are padding."""
         left = self.order.length - progress.position
+        takes_rest = self.remainder in ("keep", "spread") and left < self.global_batch_size + self._least_step
         if isinstance(self.order, StreamOrder):
-            size = min(left, self.global_batch_size) if self.remainder == "keep" else self.global_batch_size
+            size = left if takes_rest else self.global_batch_size
             start = progress.position + self._place(progress.position)
             return np.arange(start, progress.position + size, self.world_size, dtype=np.int64)
         start, size = progress.position + self.rank * self.batch_size, self.batch_size
-        if self.remainder == "keep" and left < self.global_batch_size:
+        if takes_rest:
             size, extra = divmod(left, self.world_size)
             start = progress.position + self.rank * size + min(self.rank, extra)
             if self.rank < extra:

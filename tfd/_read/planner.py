@@ -12,7 +12,6 @@ import bisect
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 from tfd import _core
 from tfd._order.schedule import ReadPosition, Schedule
@@ -22,9 +21,6 @@ from tfd._storage.store import IO_EXECUTOR, IoCounter, io_counter
 from tfd._util.cancel import POLL_SECONDS, Cancelled, check_cancelled
 from tfd._util.resources import Closing
 from tfd._util.threads import TaskGroup
-
-if TYPE_CHECKING:
-    pass
 
 
 class Planner(Closing):

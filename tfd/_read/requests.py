@@ -36,6 +36,12 @@ def _sorted(extents: Extents) -> Extents:
     return extents[np.lexsort((offsets, files))]
 
 
+def unmerged(extents: Extents) -> _core.Prefetched:
+    """Return a request for each extent, or for each group of them that overlap."""
+    zeros = np.zeros(int(extents["file"].max(initial=0)) + 1, np.int64)
+    return _core.Prefetched(_sorted(extents), zeros, zeros)
+
+
 def _new_memory(size: int) -> memoryview:
     return np.empty(size, np.uint8).data
 

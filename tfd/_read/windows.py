@@ -8,7 +8,7 @@ import itertools
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,13 +16,15 @@ from tfd import _core
 from tfd._order.schedule import ReadPosition, Schedule
 from tfd._order.shuffles import Order
 from tfd._order.stream import StreamOrder
-from tfd._read.requests import Costs, Requests
+from tfd._read.requests import Costs, Requests, unmerged
+from tfd._read.table import Table
 from tfd._read.views.node import Node
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from tfd._read.requests import Extents
+    from tfd._read.views.node import Positions
 
 _EXTENT_BYTES = 32  # What keeping track of a range takes from the buffer.
 _MOST_EXTENTS = 1 << 21  # In a window. This bounds the memory that planning one takes, and its steps.
@@ -52,6 +54,41 @@ def is_cached(node: Node, order: Order | StreamOrder, epoch: int, start: int, st
     return True  # The batches will meet the same error.
 
 
+def _first_files(node: Node) -> dict[Table, int]:
+    """Number the files of all a node's tables in one series, and return where each table starts."""
+    tables = node.tables()
+    starts = itertools.accumulate((len(table.request.paths) for table in tables), initial=0)
+    return dict(zip(tables, starts, strict=False))
+
+
+def _extents_of(node: Node, positions: Positions, steps: Positions) -> Extents:
+    first_files, parts = _first_files(node), []
+    for table, extents in node.extents(positions, steps):
+        extents["file"] += first_files[table]
+        parts.append(extents)
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+class Parcel(NamedTuple):
+    """What was read ahead for one batch, in a form that can go to a worker."""
+
+    extents: Extents
+    data: NDArray[np.uint8]
+
+    @staticmethod
+    def of(node: Node, positions: Positions, reads: _core.BatchReads) -> Parcel | None:
+        with contextlib.suppress(Exception):  # The batch will meet the same error.
+            return Parcel(*reads.extract(unmerged(_extents_of(node, positions, positions & 0)).requests))
+        return None
+
+    def opened(self, node: Node) -> _core.BatchReads:
+        prefetched = unmerged(self.extents)
+        prefetched.keep_in(self.data.data)
+        for request in range(len(prefetched.requests)):
+            prefetched.finish(request)
+        return _core.BatchReads([prefetched], {table.shards: n for table, n in _first_files(node).items()})
+
+
 @dataclass(eq=False)
 class Window:
     """The indices `start` to `stop` of an epoch's order. Its first step begins at index `origin`."""
@@ -66,9 +103,7 @@ class Window:
     steps_left: int = 0
     started: int = 0
     running: set[int] = field(default_factory=set)
-    outages: list[tuple[int, ConnectionError]] = field(
-        default_factory=list
-    )  # Requests that ran out of tries.
+    outages: list[tuple[int, ConnectionError]] = field(default_factory=list)  # Requests out of tries.
 
     def has_read(self, count: int) -> bool:
         """Return whether the first `count` requests have ended."""
@@ -81,8 +116,7 @@ class Windows:
     def __init__(self, node: Node, schedule: Schedule, budget: int) -> None:
         self._node, self._schedule, self._budget = node, schedule, budget
         self._tables = node.tables()
-        counts = (len(table.request.paths) for table in self._tables)
-        self._first_files = list(itertools.accumulate(counts, initial=0))
+        self._first_files = list(_first_files(node).values())
         costs = [table.costs() for table in self._tables]
         self._costs = Costs(*map(np.concatenate, zip(*costs, strict=True)))
         self._samples_per_window = self._samples_that_fit(node.sample_bytes(), 1)
@@ -151,11 +185,7 @@ class Windows:
         steps = np.repeat(np.arange(len(starts)), inside.sum(axis=1))
         positions = schedule.order.at(window.epoch, indices[inside])
         del indices
-        first_files, parts = dict(zip(self._tables, self._first_files, strict=False)), []
-        for table, extents in self._node.extents(positions, steps):
-            extents["file"] += first_files[table]
-            parts.append(extents)
-        return parts[0] if len(parts) == 1 else np.concatenate(parts), len(positions)
+        return _extents_of(self._node, positions, steps), len(positions)
 
     def _allocate(self, size: int) -> memoryview:
         """Return an earlier window's memory if nothing uses it any more: new pages cost more than a copy."""
@@ -173,7 +203,7 @@ class Windows:
 
     def first_files(self) -> dict[_core.Shards, int]:
         """Return the number that each table's first file has in the requests."""
-        return {table.shards: first for table, first in zip(self._tables, self._first_files, strict=False)}
+        return {table.shards: first for table, first in zip(self._tables, self._first_files, strict=True)}
 
     def read_into(self, file: int, offset: int, buffer: memoryview) -> bool:
         """Read from a file, given its number among those of all the tables."""

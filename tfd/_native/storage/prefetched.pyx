@@ -168,6 +168,26 @@ cdef class BatchReads:
     def __cinit__(self, list prefetched not None, dict first_files not None):
         self.prefetched, self.first_files = prefetched, first_files
 
+    def extract(self, extents):
+        """Return those of the extents that were read ahead, and their bytes end to end."""
+        cdef Borrowed held = borrow(extents)
+        cdef Buffer found = Buffer(), data = Buffer()
+        cdef Prefetched prefetched
+        cdef const uint8_t* source
+        cdef Extent extent
+        cdef size_t i
+        for i in range(held.span.n // sizeof(Extent)):
+            memcpy(&extent, held.span.p + i * sizeof(Extent), sizeof(Extent))
+            for prefetched in self.prefetched:
+                if prefetched is None:
+                    continue
+                source = prefetched.view(extent.file, extent.offset, extent.size)
+                if source != NULL:
+                    append_extent(&found.vec, extent.file, 0, extent.offset, extent.size)
+                    memcpy(vec_extend(&data.vec, extent.size), source, extent.size)
+                    break
+        return found.array(EXTENT), data.array(np.uint8)
+
 
 # The BatchReads of the batch that this thread is reading for a Loader.
 batch_reads = contextvars.ContextVar("batch_reads", default=None)

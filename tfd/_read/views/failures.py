@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from tfd._read.views.node import Node
-from tfd._util.messages import escape
+from tfd._util.messages import add_note, escape
 from tfd.errors import Error
 
 
@@ -17,11 +17,11 @@ def describe(node: Node, position: int) -> str:
     return escape(" of ".join(filter(None, [name, " joined with ".join(node.paths(position))])))
 
 
-def blame(error: Exception, node: Node, position: int) -> None:
+def blame(error: Exception, node: Node, position: int, prefix: str = "") -> None:
     """Note the sample on an exception, whose type and arguments stay. `on_error="skip"` then covers it."""
     if not is_blamed(error):
-        note = f"This was raised for {describe(node, position)}."
-        vars(error).update(_blamed=True, __notes__=[*getattr(error, "__notes__", ()), note])
+        vars(error)["_blamed"] = True
+        add_note(error, f"This was raised for {prefix}{describe(node, position)}.")
 
 
 def is_blamed(error: BaseException) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from tfd._order.shuffles import derive
 from tfd._read.views.failures import blame
 from tfd._read.views.node import EpochSeed, Node, Wrapper
 from tfd._util.cancel import check_cancelled
-from tfd.errors import SampleError
+from tfd.errors import SampleError, SchemaError
 
 if TYPE_CHECKING:
     from tfd._read.views.node import Positions
@@ -21,6 +21,15 @@ class _Step(NamedTuple):
     function: Callable[..., Any]
     # For `random_map`: its number among the stacked ones, so that they draw different numbers, and its seed.
     randomness: tuple[int, int] | None
+    ragged: frozenset[str | int]
+
+
+def _fields(sample: Any) -> set[Any]:
+    """Return the names that `collate` gives to a sample's fields, at any depth."""
+    if not isinstance(sample, (Mapping, tuple)):
+        return {0}
+    items = dict(sample) if isinstance(sample, Mapping) else dict(enumerate(sample))
+    return set(items).union(*(_fields(item) for item in items.values() if isinstance(item, dict)))
 
 
 class Mapped(Wrapper):
@@ -31,14 +40,18 @@ class Mapped(Wrapper):
 
     steps: tuple[_Step, ...]
 
-    def __init__(self, parent: Node, function: Callable[..., Any], seed: int | None = None) -> None:
+    def __init__(
+        self, parent: Node, function: Callable[..., Any], seed: int | None, ragged: Iterable[str | int]
+    ) -> None:
+        named = frozenset([ragged] if isinstance(ragged, str) else ragged)
+        ragged = named | parent.ragged()
         layers = parent.random_layers() + (seed is not None)
-        self.steps = (_Step(function, None if seed is None else (layers, seed)),)
+        self.steps = (_Step(function, None if seed is None else (layers, seed), named),)
         if isinstance(parent, Mapped):
             self.steps = parent.steps + self.steps
             parent = parent.parent
         super().__init__(parent)
-        self.traits = self.traits._replace(mapped=True, random_layers=layers, paddings={})
+        self.traits = self.traits._replace(mapped=True, random_layers=layers, paddings={}, ragged=ragged)
         self._random = [step.randomness for step in self.steps if step.randomness]
 
     def _seeds(self, epoch_seed: EpochSeed) -> dict[tuple[int, int], int]:
@@ -49,12 +62,14 @@ class Mapped(Wrapper):
     def _apply(self, sample: Any, position: int, seeds: dict[tuple[int, int], int]) -> Any:
         check_cancelled()
         try:
-            for function, randomness in self.steps:
+            for function, randomness, ragged in self.steps:
                 if randomness is None:
                     sample = function(sample)
                 else:
                     rng = np.random.Generator(np.random.PCG64(seeds[randomness] | position))
                     sample = function(sample, rng)
+                if ragged and (absent := ragged - _fields(sample)):
+                    raise SchemaError(f"ragged names {min(absent)!r}, which the function has not returned.")
         except Exception as error:
             if isinstance(error, SampleError) and error.url is None and (paths := self.paths(position)):
                 error.url = " joined with ".join(paths)

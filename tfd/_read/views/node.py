@@ -34,6 +34,7 @@ class SeededPositions(np.ndarray[Any, np.dtype[np.int64]]):
     """Positions that carry their seed and epoch, even to a worker process that outlives the epoch."""
 
     epoch_seed: EpochSeed | None = None
+    load: Callable[[], Any] | None = None  # Gives the finished batch, where a loader is reading it ahead.
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return with_epoch_seed, (self.view(np.ndarray), self.epoch_seed)
@@ -74,7 +75,7 @@ class Node:
         raise NotImplementedError
 
     def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
-        return collate(list(self.samples(positions, epoch_seed)))
+        return collate(list(self.samples(positions, epoch_seed)), self.ragged())
 
     def raw(self, position: int) -> bytes:
         raise NotImplementedError
@@ -131,6 +132,9 @@ class Node:
     def undecoded(self, names: set[str]) -> Node:
         """For a leaf that decodes images by itself: return a copy that gives these fields as files."""
         return self
+    def ragged(self) -> frozenset[str | int]:
+        """Return the fields that are collated as a Ragged."""
+        return frozenset()
 
 
 class Traits(NamedTuple):
@@ -141,6 +145,7 @@ class Traits(NamedTuple):
     random_layers: int
     paddings: dict[str, Any]
     sample_bytes: int
+    ragged: frozenset[str | int] = frozenset()
 
 
 def traits_of(nodes: Sequence[Node]) -> Traits:
@@ -162,6 +167,7 @@ def traits_of(nodes: Sequence[Node]) -> Traits:
         max(traits.random_layers for traits in each),
         {name: value for traits in each for name, value in traits.paddings.items()},
         max(traits.sample_bytes for traits in each),
+        frozenset().union(*(traits.ragged for traits in each)),
     )
 
 
@@ -203,6 +209,9 @@ class View(Node):
 
     def paddings(self) -> dict[str, Any]:
         return self.traits.paddings
+
+    def ragged(self) -> frozenset[str | int]:
+        return self.traits.ragged
 
     def sample_bytes(self) -> int:
         return self.traits.sample_bytes

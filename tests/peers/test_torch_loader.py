@@ -1,0 +1,127 @@
+"""tfd.torch.DataLoader in a loop of one's own."""
+
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+
+import tfd
+from tests.support import run_python
+from tests.support.orders import alone  # noqa: F401
+from tests.support.training import COUNT, epochs_of, noisy, rows, tfrecords
+
+torch = pytest.importorskip("torch")
+from tfd.torch import DataLoader  # noqa: E402
+
+
+def tensors(sample):
+    n = int(sample["id"])
+    return {"half": torch.full([2], n, dtype=torch.bfloat16), "boxes": torch.ones(n % 3, 4), "id": n}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_batches_are_a_loader_s_as_tensors(tmp_path, workers):
+    ds = noisy(tmp_path)
+    with DataLoader(ds, 4, shuffle=True, num_workers=workers, pin_memory=True) as loader:
+        assert isinstance(loader, torch.utils.data.DataLoader) and loader.dataset is ds
+        assert (len(loader), len(loader.sampler), loader.batch_size, loader.num_workers) == (
+            11,
+            COUNT,
+            4,
+            workers,
+        )
+        assert [rows(loader) for _ in range(2)] == epochs_of(ds, 2, remainder="keep")
+        batch = next(iter(loader))
+    assert batch["pair"].dtype == torch.float32 and type(batch["txt"]) is list
+
+
+@pytest.mark.parametrize("make", [tfd.Loader, DataLoader])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_tensors_stay_tensors(tmp_path, make, workers):
+    ds = tfrecords(tmp_path).map(tensors, ragged=["boxes"])
+    batch = next(iter(make(ds, 4, shuffle=False, workers=workers)))
+    assert batch["half"].dtype == torch.bfloat16 and batch["half"].tolist() == [[n, n] for n in range(4)]
+    boxes = pickle.loads(pickle.dumps(batch["boxes"])).to(torch.float16)
+    assert isinstance(boxes, tfd.Ragged) and boxes.lengths.tolist() == [0, 1, 2, 0]
+    assert boxes[1:].to_padded(value=-1)[:, :, 0].tolist() == [[1, -1], [1, 1], [-1, -1]]
+    assert boxes[2].dtype == torch.float16
+
+
+def test_a_column_s_type_never_depends_on_the_batch(tmp_path):
+    with pytest.raises(tfd.SchemaError, match=r"ragged=\['boxes'\]"):
+        next(iter(DataLoader(tfrecords(tmp_path).map(tensors), 4)))
+    for size in (1, 4):
+        assert all(torch.is_tensor(b["pair"].values) for b in DataLoader(tfrecords(tmp_path, None), size))
+
+
+@pytest.mark.parametrize("path", ["", "sampler", "batch_sampler", "batch_sampler.sampler", "dataset"])
+def test_the_epoch_is_followed_however_it_is_sent(tmp_path, path):
+    ds = noisy(tmp_path)
+    expected, target = epochs_of(ds, 4, remainder="keep"), DataLoader(ds, 4, shuffle=True)
+    loader = target
+    for name in filter(None, path.split(".")):
+        target = getattr(target, name)
+    for epoch in (3, 1, 1):
+        batches = iter(loader)
+        target.set_epoch(epoch)
+        assert rows(batches) == expected[epoch]
+
+
+def test_a_look_at_one_batch_inside_a_loop_does_not_disturb_it(tmp_path):
+    loader, seen = DataLoader(tfrecords(tmp_path), 4), []
+    for batch in loader:
+        seen += batch["id"].tolist()
+        assert next(iter(loader))["id"].tolist() == [0, 1, 2, 3]
+    assert seen == list(range(COUNT))
+
+
+@pytest.mark.parametrize("shuffle", [True, "stream"])
+def test_a_state_that_is_loaded_before_the_ranks_are_known(tmp_path, monkeypatch, shuffle):
+    ds = tfrecords(tmp_path)
+    first = DataLoader(ds, 4, shuffle)
+    seen = [n for batch in itertools.islice(first, 3) for n in batch["id"].tolist()]
+    loaders = [pickle.loads(pickle.dumps(DataLoader(ds, 4, shuffle))) for _ in range(2)]
+    for loader in loaders:
+        loader.load_state_dict(first.state_dict())
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert len(loaders[0]) == 11
+    for rank, loader in enumerate(loaders):
+        monkeypatch.setenv("RANK", str(rank))
+        seen += [n for batch in loader for n in batch["id"].tolist()]
+    assert sorted(seen) == list(range(COUNT))
+
+
+def test_being_set_back_after_a_restore_is_warned_of(tmp_path):
+    loader = DataLoader(tfrecords(tmp_path), 4)
+    loader.set_epoch(2)
+    loader.load_state_dict(loader.state_dict())
+    with pytest.warns(tfd.DataWarning, match="set back to epoch 0"):
+        loader.set_epoch(0)
+
+
+def test_pytorch_s_options(tmp_path):
+    def collate(samples):
+        return np.array([sample["id"] for sample in samples]), torch.rand(()), torch.get_num_threads()
+
+    ds, options = tfrecords(tmp_path), {"drop_last": True, "collate_fn": collate, "prefetch_factor": 3}
+    options.update(
+        multiprocessing_context="fork", worker_init_fn=lambda n: (tmp_path / f"worker-{n}").touch()
+    )
+    one, two = (list(DataLoader(ds, 10, num_workers=count, **options)) for count in (1, 2))
+    assert torch.cat([ids for ids, _, _ in two]).tolist() == list(range(40))
+    assert [batch[1:] for batch in one] == [batch[1:] for batch in two]
+    assert len({draw.item() for _, draw, _ in two}) == 4 and (tmp_path / "worker-1").exists()
+
+
+@pytest.mark.parametrize(
+    "options", [{"sampler": range(3)}, {"drop_last": True, "remainder": "pad"}, {"seed": None}]
+)
+def test_bad_options_fail_at_once(tmp_path, options):
+    with pytest.raises(tfd.InputError):
+        DataLoader(tfrecords(tmp_path), 4, **options)
+
+
+def test_without_pytorch_the_error_says_what_to_install():
+    code = "import sys; sys.modules['torch'] = None; import tfd.torch"
+    assert "pip install torch" in run_python(code, check=False).stderr

@@ -1,0 +1,201 @@
+"""Worker processes that answer calls from threads, with the data passed through shared memory.
+
+That memory is a file without a name, so the system frees it however the processes end.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import multiprocessing
+import os
+import pickle
+import queue
+import signal
+import sys
+import tempfile
+import threading
+import traceback
+import weakref
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from multiprocessing.reduction import recv_handle, send_handle
+from typing import Any
+
+import numpy as np
+
+from tfd._util.cancel import POLL_SECONDS, check_cancelled
+from tfd.errors import Error
+
+CALLS_PER_WORKER = 2  # So that a worker has its next call at hand.
+
+_MOST_AT_ONCE = 1 << 30  # The system cuts a longer read or write short.
+
+
+class _WorkerTraceback(Exception):
+    """Shows where in a worker an exception came from."""
+
+
+def _exception(kind: str, pickled: bytes | None, text: str) -> BaseException:
+    error: BaseException = Error(f"A worker raised {kind}, which cannot be pickled.")
+    with contextlib.suppress(Exception):
+        error = pickle.loads(pickled or b"")
+    error.__cause__ = _WorkerTraceback(f"\n{text}")
+    return error
+
+
+def _tensor(data: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
+    return sys.modules["torch"].from_numpy(data).view(dtype).reshape(shape)
+
+
+class _Pickler(pickle.Pickler):
+    """Keeps tensors out of the pickle, as protocol 5 does arrays, and takes views and any exception."""
+
+    def reducer_override(self, value: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if isinstance(value, memoryview):
+            return memoryview, (value.tobytes(),)
+        if isinstance(value, BaseException):
+            pickled = None
+            with contextlib.suppress(Exception):
+                pickled = pickle.dumps(value)
+            return _exception, (type(value).__name__, pickled, "".join(traceback.format_exception(value)))
+        if torch and type(value) is torch.Tensor and value.is_cpu and not value.requires_grad:
+            with contextlib.suppress(RuntimeError):  # A sparse or empty one has no plain bytes.
+                if value.numel():
+                    data = value.contiguous().view(-1).view(torch.uint8).numpy()
+                    return _tensor, (data, value.dtype, tuple(value.shape))
+        return NotImplemented
+
+
+class _Channel:
+    """Carries one object at a time, either way. Only its parts' sizes go through the pipe."""
+
+    def __init__(self, pipe: Connection, memory: int) -> None:
+        self.pipe, self.memory = pipe, memory
+        self.unanswered = False
+        weakref.finalize(self, os.close, memory).atexit = False
+
+    def send(self, value: Any) -> None:
+        file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+        _Pickler(file, 5, buffer_callback=buffers.append).dump(value)
+        parts = [file.getbuffer(), *(buffer.raw() for buffer in buffers)]
+        self._copy(os.pwritev, parts)
+        self.pipe.send([len(part) for part in parts])
+
+    def receive(self) -> Any:
+        parts = [np.empty(size, np.uint8).data for size in self.pipe.recv()]
+        self._copy(os.preadv, parts)
+        return pickle.loads(parts[0], buffers=parts[1:])
+
+    def _copy(self, transfer: Callable[[int, Any, int], int], parts: list[memoryview]) -> None:
+        offset = 0
+        for part in parts:
+            while part:
+                if not (count := transfer(self.memory, [part[:_MOST_AT_ONCE]], offset)):
+                    raise EOFError
+                part, offset = part[count:], offset + count
+
+
+def _shared_memory() -> int:
+    if sys.platform == "linux":
+        return os.memfd_create("tfd")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def _serve(
+    function: Callable[[Any], Any], prepare: Callable[[int], object], number: int, pipes: list[Connection]
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    parent, prepared = multiprocessing.parent_process(), False
+    assert parent is not None
+    with contextlib.suppress(EOFError, ConnectionError):
+        channels = {pipe: _Channel(pipe, recv_handle(pipe)) for pipe in pipes}
+        while parent.sentinel not in (ready := wait([*pipes, parent.sentinel])):
+            for channel in (channels[pipe] for pipe in pipes if pipe in ready):
+                argument = channel.receive()
+                try:
+                    if not prepared:
+                        prepare(number)
+                        prepared = True
+                    channel.send((function(argument), None))
+                except Exception as error:
+                    channel.send((None, error))
+
+
+def _stop(owner: int, processes: list[Any]) -> None:
+    for process in processes if owner == os.getpid() else ():
+        process.kill()
+        process.join()
+
+
+class WorkerPool:
+    """Runs `function` in `count` processes, each of which first calls `prepare` with its number.
+
+    They end when the pool is closed or collected, or when this process dies.
+    """
+
+    def __init__(
+        self, function: Callable[[Any], Any], prepare: Callable[[int], object], count: int, start: str | None
+    ) -> None:
+        context: Any = multiprocessing.get_context(start)
+        self._pid, self._polling = os.getpid(), threading.Lock()
+        self._processes: list[Any] = []
+        self._idle: queue.SimpleQueue[tuple[Any, _Channel]] = queue.SimpleQueue()
+        self.close = weakref.finalize(self, _stop, self._pid, self._processes)
+        channels = []
+        for number in range(count):
+            ours, theirs = zip(*(context.Pipe() for _ in range(CALLS_PER_WORKER)), strict=True)
+            arguments = function, prepare, number, list(theirs)
+            process = context.Process(target=_serve, args=arguments, name="tfd worker", daemon=True)
+            process.start()
+            self._processes.append(process)
+            for pipe, other in zip(ours, theirs, strict=True):
+                channels.append((process, _Channel(pipe, _shared_memory())))
+                send_handle(pipe, channels[-1][1].memory, process.pid)
+                other.close()
+        for turn in range(CALLS_PER_WORKER):
+            for pair in channels[turn::CALLS_PER_WORKER]:
+                self._idle.put(pair)
+
+    def is_usable(self) -> bool:
+        """Return whether the workers are this process's own, and all alive."""
+        return self._pid == os.getpid() and all(self._exit_code(each) is None for each in self._processes)
+
+    def _exit_code(self, process: Any, seconds: float = 0.0) -> int | None:
+        with self._polling:  # Two threads that ask at once can both get it wrong.
+            process.join(seconds)
+            code: int | None = process.exitcode
+            return code
+
+    def call(self, argument: Any) -> Any:
+        """Return `function(argument)` from a worker, or raise its exception."""
+        process, channel = self._idle.get()
+        try:
+            if channel.unanswered:  # Its caller was cancelled.
+                self._answer(process, channel)
+            channel.send(argument)
+            channel.unanswered = True
+            result, error = self._answer(process, channel)
+        except (EOFError, ConnectionError):
+            code = self._exit_code(process, 1.0) or 0
+            end = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+            raise Error(
+                f"The worker process {process.pid} {end}. If memory ran out, use fewer workers or smaller "
+                "batches. To debug your functions, use no workers."
+            ) from None
+        finally:
+            self._idle.put((process, channel))
+        if error is not None:
+            raise error
+        return result
+
+    def _answer(self, process: Any, channel: _Channel) -> Any:
+        while not channel.pipe.poll(POLL_SECONDS):
+            check_cancelled()
+            if self._exit_code(process) is not None:  # Its own children may be holding the pipe open.
+                raise EOFError
+        channel.unanswered = False
+        return channel.receive()

@@ -1,0 +1,162 @@
+"""A PyTorch DataLoader over a tfd Dataset, for your own loop, Lightning, Accelerate and transformers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from tfd._util.imports import require_extra
+
+if not TYPE_CHECKING:
+    require_extra("torch", "torch", "tfd.torch")
+
+import torch.utils.data
+
+from tfd._order.resumable import Shuffle
+from tfd._storage.damage import Skipped
+from tfd._torch.feed import Feed, running_accelerate
+from tfd._torch.samplers import FeedBatchSampler, FeedSampler, finished_batch
+from tfd._util.resources import Closing
+from tfd.dataset import Dataset
+from tfd.errors import InputError
+
+__all__ = ["DataLoader"]
+
+
+class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
+    """A `tfd.Loader` that gives tensors and behaves as frameworks expect a DataLoader to.
+
+    It shards itself among the ranks that are running when a loop begins, and each loop is a new epoch.
+
+    Args:
+        dataset: A `tfd.Dataset`.
+        batch_size: The batch size of one rank.
+        shuffle: False, True or "stream".
+        num_workers: Processes that make the batches. With 0, threads do.
+        collate_fn: Makes a batch from a list of samples, in place of the dataset's columns.
+        pin_memory: Put the tensors in pinned memory, if there is a GPU.
+        drop_last: Leave a short last step out. By default `remainder` is "spread": every sample once, and
+            as many steps on each rank. Unshuffled under Accelerate, it is "pad".
+        worker_init_fn: Called in each worker with its number.
+        multiprocessing_context: How workers start, by name or as a context.
+        prefetch_factor: As `prefetch` of Loader.
+        persistent_workers: Has no effect: workers always persist.
+        **options: The other options of `tfd.Loader`.
+
+    Raises:
+        InputError: An option is invalid, or is a sampler.
+    """
+
+    def __new__(cls, *arguments: Any, batch_sampler: Any = None, **options: Any) -> Any:
+        sampler = getattr(batch_sampler, "sampler", None)
+        if isinstance(
+            sampler, FeedSampler
+        ):  # Lightning remakes a loader, to follow the positions it predicts.
+            return torch.utils.data.DataLoader(
+                sampler.dataset, batch_sampler=batch_sampler, collate_fn=finished_batch
+            )
+        return super().__new__(cls)
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int = 1,
+        shuffle: Shuffle | None = False,
+        *,
+        num_workers: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        worker_init_fn: Callable[[int], object] | None = None,
+        multiprocessing_context: Any = None,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = True,
+        **options: Any,
+    ) -> None:
+        if not isinstance(dataset, Dataset):
+            raise TypeError(f"tfd.torch.DataLoader reads a tfd.Dataset, not {type(dataset).__name__}.")
+        if any(options.pop(name, None) is not None for name in ("sampler", "batch_sampler", "generator")):
+            raise InputError("tfd.torch.DataLoader samples and shards by itself. Pass shuffle= and seed=.")
+        if drop_last and options.get("remainder", "drop") != "drop":
+            raise InputError("drop_last and remainder disagree. Pass only one of them.")
+        if hasattr(multiprocessing_context, "get_start_method"):
+            multiprocessing_context = multiprocessing_context.get_start_method()
+        defaults = {
+            "shuffle": shuffle or False,
+            "remainder": "drop" if drop_last else None,
+            "workers": num_workers,
+            "start_method": multiprocessing_context,
+            "prefetch": 2 if prefetch_factor is None else prefetch_factor,
+            "restart": True,
+        }
+        making = {"collate": collate_fn, "worker_init": worker_init_fn}
+        self._feed = Feed(dataset, batch_size, defaults | options, making, pin_memory)
+        batches = FeedBatchSampler(FeedSampler(self._feed))
+        super().__init__(dataset, batch_sampler=batches, collate_fn=finished_batch)
+        self.__dict__.update(sampler=batches.sampler, batch_size=batch_size, drop_last=batches.drop_last)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._feed.batches()
+
+    def __len__(self) -> int:
+        return len(self._feed.loader())
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next loop's epoch. `set_epoch` of the sampler or the dataset does the same."""
+        self._feed.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what has been consumed, as `Loader.state_dict` does."""
+        return self._feed.loader().state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have the next loop resume from a saved state, on any number of ranks and workers."""
+        self._feed.load_state_dict(state)
+
+    def stats(self) -> dict[str, float]:
+        """Return the totals of `Loader.stats`."""
+        return self._feed.loader().stats()
+
+    def close(self) -> None:
+        """End the workers. A later loop starts new ones."""
+        self._feed.loader().close()
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the latest batch; between loops, of the next one."""
+        return self._feed.loader().epoch
+
+    @property
+    def skipped(self) -> Skipped:
+        """What `on_corrupt="skip"` and `on_error="skip"` have passed over."""
+        return self._feed.loader().skipped
+
+    # To skip batches, Accelerate copies these two to a plain DataLoader, which must only hand ours over.
+
+    @property
+    def num_workers(self) -> int:
+        return 0 if running_accelerate() else self._feed._loader._workers
+
+    @num_workers.setter
+    def num_workers(self, count: int) -> None:
+        pass
+
+    @property
+    def pin_memory(self) -> bool:
+        return self._feed.pin_memory and not running_accelerate()
+
+    @pin_memory.setter
+    def pin_memory(self, pin: bool) -> None:
+        pass
+
+    use_stateful_dataloader = True  # `Accelerator.save_state` then saves our state too.
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """`Accelerator.prepare` asks this, and then keeps the loader instead of sharding a copy."""
+        self._feed.to_device = True
+        return True
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, prepared: bool) -> None:
+        pass
