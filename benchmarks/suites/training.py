@@ -5,6 +5,7 @@ import multiprocessing
 import os
 from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,6 +46,43 @@ def loader_image(context: Context) -> Iterator[Row]:
     for peer, rate in theirs.items():
         target = 2 if rate == max(theirs.values()) else None
         yield Row("`Loader`, image", "/s", ours, peer, rate, min_ratio=target)
+
+
+@suite.measure
+def map_workers(context: Context) -> Iterator[Row]:
+    """A mapped dataset in two worker processes, against PyTorch's DataLoader over the same dataset."""
+    torch_data, share = peers.load("torch.utils.data"), min(1, context.scale)
+
+    def turn(batches: Iterator[Any]) -> float:
+        return steady_rate(lambda: len(next(batches)["label"]), 2 * _SETTLING_SECONDS * share, share)
+
+    for label, data, function, size, target in (
+        ("a pure-Python `map`", datasets.small(context), _in_python, IMAGE_BATCH, 1),
+        ("a light `map`, 10 MB batches", datasets.image(context), _as_pixels, 96, 1.5),
+    ):
+        page_cache.warm(data.paths)
+        dataset, size = data.tfd_dataset().map(function), _batch_size(data, size)
+        sampler = tfd.Sampler(dataset, size, epochs=None)
+        with tfd.Loader(dataset, size, epochs=None, workers=WORKERS) as loader:
+            peer = torch_data.DataLoader(dataset, batch_sampler=sampler, num_workers=WORKERS)
+            streams = {"theirs": iter(peer), "tfd": iter(loader)}
+            check_same("a batch", *(next(stream)["values"][-1].tolist() for stream in streams.values()))
+            sides = {name: partial(turn, stream) for name, stream in streams.items()}
+            rates = alternate(sides, context.rounds(5), warm_up=False, budget=10)
+            del sides, streams
+        yield Row(
+            f"{label}, 2 workers", "/s", rates["tfd"], "`DataLoader`", rates["theirs"], min_ratio=target
+        )
+
+
+def _in_python(sample: dict[str, Any]) -> dict[str, Any]:
+    """About 0.1 ms of work that holds the GIL, as a tokenizer written in Python would."""
+    ids = [(byte * 31 + turn) % 50_000 for turn in range(32) for byte in sample["data"]]
+    return {"label": sample["label"], "values": np.array(ids[:256])}
+
+
+def _as_pixels(sample: dict[str, Any]) -> dict[str, Any]:
+    return {"label": sample["label"], "values": 255 - np.frombuffer(sample["image"], np.uint8)}
 
 
 @suite.measure

@@ -13,7 +13,6 @@ from tests.support.training import COUNT, tfrecords
 if not all(map(importlib.util.find_spec, ["lightning", "accelerate", "transformers"])):
     pytest.skip("needs lightning, accelerate and transformers", allow_module_level=True)
 
-pytestmark = pytest.mark.xdist_group("frameworks")
 
 EVERY = list(range(COUNT))
 each_framework = pytest.mark.parametrize("framework", ["lightning", "accelerate", "transformers"])
@@ -71,7 +70,7 @@ def test_gathered_results_have_no_padding(ranks, framework):
 
 
 @each_framework
-def test_the_plain_loader_and_sampler_point_to_tfd_torch(ranks, framework):
+def test_the_plain_loader_and_sampler_work_or_point_to_tfd_torch(ranks, framework):
     assert all(complaints for rank in ranks for complaints in rank[framework]["complaints"])
 
 

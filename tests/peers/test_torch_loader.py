@@ -1,13 +1,18 @@
 """tfd.torch.DataLoader in a loop of one's own."""
 
+import contextlib
+import io
 import itertools
 import pickle
+import re
+import runpy
+import sys
 
 import numpy as np
 import pytest
 
 import tfd
-from tests.support import run_python
+from tests.support import ROOT, run_python
 from tests.support.orders import alone  # noqa: F401
 from tests.support.training import COUNT, epochs_of, noisy, rows, tfrecords
 
@@ -125,3 +130,36 @@ def test_bad_options_fail_at_once(tmp_path, options):
 def test_without_pytorch_the_error_says_what_to_install():
     code = "import sys; sys.modules['torch'] = None; import tfd.torch"
     assert "pip install torch" in run_python(code, check=False).stderr
+
+
+def test_the_imagenet_example_skips_a_bad_file_and_resumes(tmp_path, monkeypatch):
+    from PIL import Image
+
+    with tfd.TFRecordWriter(tmp_path / "train-00000-of-00001") as writer:
+        for n in range(70):
+            Image.new("RGB", (64, 48), (n, 0, 0)).save(jpeg := io.BytesIO(), "JPEG")
+            writer.write({"image/encoded": jpeg.getvalue() if n else b"<html>", "image/class/label": n})
+
+    def run(checkpoint, steps=99):
+        def say(line, flush):
+            lines.append(line)
+            if len(lines) == steps:
+                raise KeyboardInterrupt
+
+        lines = []
+        monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "train-*"), str(tmp_path / checkpoint)])
+        with contextlib.suppress(KeyboardInterrupt):
+            runpy.run_path(ROOT / "examples" / "imagenet.py", {"print": say})
+        return lines
+
+    with pytest.warns(tfd.DataWarning, match="Skipped sample 0"):
+        whole = run("whole.pt")
+        assert len(whole) == 6 and run("cut.pt", 2) + run("cut.pt", 1) + run("cut.pt") == whole
+
+
+def test_the_manual_s_samples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for code in re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs" / "pytorch.md").read_text()):
+        exec(code, names)
+    assert names["loader"].epoch == 2

@@ -168,7 +168,14 @@ def under_transformers(ds, folder):
             trainer.train_dataset, size, shuffle=True, num_workers=1, collate_fn=trainer.data_collator
         )
 
-    whole = train(ours)
+    def follows_the_epochs():
+        views = [ds.map(dict) for _ in range(EPOCHS)]
+        for epoch, view in enumerate(views):
+            view.set_epoch(epoch)
+        numbered = enumerate(by_default, steps + 2)
+        return all(views[at // steps][n]["noise"] == noise for at, batch in numbered for n, noise in batch)
+
+    whole, by_default = train(ours), []
     steps = len(whole.model.seen) // EPOCHS
     resumed = {step: train(ours, step).model.seen for step in (steps + 2, steps)}
     return {
@@ -181,7 +188,7 @@ def under_transformers(ds, folder):
         ).predictions.tolist(),
         "complaints": [
             complaints(lambda: train(lambda trainer: tfd.Loader(ds, BATCH), steps + 2)),
-            complaints(lambda: train(None, steps + 2)),
+            complaints(lambda: by_default.extend(train(None, steps + 2).model.seen)) or follows_the_epochs(),
         ],
     }
 

@@ -132,6 +132,7 @@ class Node:
     def undecoded(self, names: set[str]) -> Node:
         """For a leaf that decodes images by itself: return a copy that gives these fields as files."""
         return self
+
     def ragged(self) -> frozenset[str | int]:
         """Return the fields that are collated as a Ragged."""
         return frozenset()
