@@ -11,6 +11,7 @@ from tests.support import run_python
 from tests.support.images import dataset_of, distance, opened, picture
 from tests.support.tar import member, store
 from tests.support.tfds_metadata import group, node, prepare, sequence, tensor
+from tfd._features.collate import one_type_per_column
 from tfd._read.views.failures import is_blamed
 from tfd.image import CenterCrop, Decode, RandomResizedCrop, Resize, _render
 
@@ -90,6 +91,8 @@ def test_tar_alternatives(tmp_path, features, field):
     view = tfd.Dataset(tmp_path / "a.tar", features).decode_images({field: WHOLE})
     same(column(view, "jpg"), np.stack([opened(file) for file in files.values()]))
     assert set(view[1]) == set(view.get_batch([1])) == set(view.get_batch([0, 1])) == {"__key__", "jpg"}
+    mapped = tfd.Dataset(tmp_path / "a.tar", features).map(dict).decode_images({field: WHOLE})
+    same(column(mapped, "jpg"), column(view, "jpg"))
     with pytest.raises(tfd.SchemaError, match="'b' of .*a.tar.*no such field"):
         tfd.Dataset(tmp_path / "a.tar").decode_images({"jpg": WHOLE}).get_batch([0, 1])
 
@@ -151,6 +154,55 @@ def test_before_and_after_other_views(ds, tmp_path):
     assert decoded.key(2) == "k2" and "k5" in decoded
 
 
+def test_a_maps_pixels_may_differ_in_size_where_columns_have_one_type(ds):
+    def cut(sample):
+        return {"label": sample["label"], "image": PIXELS[sample["label"]][: 10 + sample["label"]]}
+
+    op = CenterCrop((1, 40))
+    expected = np.stack([PIXELS[n][round((9 + n) / 2)][None] for n in range(6)])
+    strict = one_type_per_column.set(True)
+    try:
+        for view in (ds.map(cut), ds.map(cut, ragged=["image"]), tfd.concat([ds.map(cut)] * 2)[:6]):
+            same(view.decode_images({"image": op}).get_batch(range(6))["image"], expected)
+    finally:
+        one_type_per_column.reset(strict)
+
+
+@pytest.mark.parametrize("op", [WHOLE, Decode()], ids=["crop", "Decode"])
+def test_a_maps_ragged_field_is_ragged_in_every_batch(ds, op):
+    def frames(sample):
+        return {"a": {"frames": FILES[: sample["label"]]}}
+
+    view = ds.map(frames, ragged=["frames"]).decode_images({"a/frames": op})
+    for lengths in ([0], [1, 1], [2, 2], [3, 0, 1]):
+        found = view.get_batch(lengths)["a"]["frames"]
+        assert found.lengths.tolist() == lengths
+        assert [image.tobytes() for image in found.values] == [
+            p.tobytes() for n in lengths for p in PIXELS[:n]
+        ]
+    assert len(view[1]["a"]["frames"]) == 1
+    with pytest.raises(tfd.SchemaError, match="'k3'.*`ragged`"):
+        ds.map(frames).decode_images({"a/frames": op}).get_batch([2, 3])
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_a_loader_skips_a_bad_image_alike_for_any_number_of_workers(tmp_path, mapped):
+    ds = dataset_of(tmp_path / "a.tfrecord", [*FILES[:2], FILES[2][:-50], *FILES[3:]], SPEC)
+    view = (ds.map(dict) if mapped else ds).decode_images({"image": RANDOM})
+
+    def epoch(workers):
+        with tfd.Loader(view, 3, on_error="skip", workers=workers) as loader:
+            with pytest.warns(tfd.DataWarning, match="'k2' of .*a.tfrecord.*truncated") as caught:
+                batches = list(loader)
+            assert loader.skipped.records == 1 and not any("on_error" in str(w.message) for w in caught)
+        return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+
+    alone = epoch(0)
+    assert sorted(alone["label"][alone["__mask__"]]) == [0, 1, 3, 4, 5]
+    same(alone["image"], view.get_batch(alone["label"])["image"])
+    np.testing.assert_equal(epoch(2), alone)
+
+
 def test_a_mapped_functions_sample_is_not_changed(ds):
     kept = {"a": {"image": FILES[0]}, "frames": FILES[:2]}
     sample = ds.map(lambda _: kept).decode_images({"a/image": WHOLE, "frames": WHOLE})[0]
@@ -186,8 +238,9 @@ def test_crops_depend_on_the_seeds_the_epoch_and_the_field(ds):
         (b"<html>", "starts with b'<html>'"),
         (FILES[0][:-50], "allow_truncated"),
         (picture(kind="PNG")[:-500], "truncated"),
+        (picture(kind="EPS"), "PostScript"),
     ],
-    ids=["empty", "text", "JPEG", "PNG"],
+    ids=["empty", "text", "JPEG", "PNG", "EPS"],
 )
 def test_a_bad_image_is_named_and_blamed(tmp_path, file, why):
     view = dataset_of(tmp_path / "a.tfrecord", [FILES[0], file]).decode_images({"image": RANDOM})

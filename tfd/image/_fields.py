@@ -48,7 +48,7 @@ def images_in(value: Any) -> tuple[list[Any], Shape]:
     """Flatten a value to its image files or RGB arrays. Also return the shape that they were in."""
     if isinstance(value, (bytes, bytearray, memoryview)):
         return [value], ()
-    if isinstance(value, np.ndarray) and value.dtype != object:
+    if isinstance(value, np.ndarray) and value.dtype != object and value.shape != (0,):
         if value.dtype != np.uint8 or value.ndim < 3 or value.shape[-1] not in (1, 3, 4):
             raise ValueError(f"it holds {value.dtype} of shape {value.shape}, not an image file or pixels")
         rgb = np.broadcast_to(value[..., :3], (*value.shape[:-1], 3))

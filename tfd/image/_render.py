@@ -90,6 +90,8 @@ def _decode(data: bytes, op: Decode, draws: Sequence[float]) -> tuple[Pixels, Cr
         if pixels is not None:
             return _turned(pixels, turn), crop, shrink
     image = image or identify(data)
+    if image.format == "EPS":  # Pillow would have Ghostscript run it.
+        raise ValueError("it is a PostScript program, not an image; convert it first")
     pixels = _rgb(image)
     if image.format != "TIFF":  # Pillow turns those itself.
         pixels = _turned(pixels, turn)

@@ -5,18 +5,21 @@ from __future__ import annotations
 import copy
 import hashlib
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
+from tfd._features.collate import collate
+from tfd._features.ragged import Ragged, object_array, offsets_of, unchecked_ragged
 from tfd._order.shuffles import derive
 from tfd._read.views.combining import Joined, Union
 from tfd._read.views.failures import blame, describe
+from tfd._read.views.mapping import Mapped
 from tfd._read.views.node import EpochSeed, Node, Wrapper
 from tfd._read.views.selection import Selection
 from tfd._util.cancel import check_cancelled
+from tfd._util.messages import add_note
 from tfd.errors import Error, InputError, SchemaError
 from tfd.image._fields import Shape, images_in, names_in, path_of, replaced, value_at
 from tfd.image._ops import DRAWS, Decode, RandomResizedCrop
@@ -24,6 +27,8 @@ from tfd.image._render import check_libraries, render
 
 if TYPE_CHECKING:
     from tfd._read.views.node import Positions
+
+Rows = Iterable[Sequence[Any]]  # For each sample, its values under a field's names.
 
 _WORDS = struct.Struct(f"<{DRAWS}I")
 
@@ -37,7 +42,9 @@ def draws_for(key: int, position: int) -> list[float]:
 class _Field(NamedTuple):
     names: list[str]  # The first that a sample has is decoded, under the first name.
     op: Decode
-    is_list: bool  # By its spec or schema. Without one, a record's single value is in a list too.
+    is_list: (
+        bool  # By its spec, its schema or `ragged`. Without one, a record's single value is in a list too.
+    )
 
 
 class Decoded(Wrapper):
@@ -48,10 +55,8 @@ class Decoded(Wrapper):
         if not pairs or not all(isinstance(name, str) and isinstance(op, Decode) for name, op in pairs):
             raise InputError(f'decode_images takes a dict such as {{"jpg": tfd.image.Decode()}}, not {ops!r}')
         check_libraries()
-        leaves = _leaves(parent)
         self.fields = [
-            _Field(name.split(";"), op, any(leaf.holds_list(name.partition(";")[0]) for leaf in leaves))
-            for name, op in pairs
+            _Field(name.split(";"), op, _is_list(parent, name.partition(";")[0])) for name, op in pairs
         ]
         super().__init__(_undecoded(parent, {name for field in self.fields for name in field.names}, {}))
         is_random = any(isinstance(op, RandomResizedCrop) for op in ops.values())
@@ -63,40 +68,61 @@ class Decoded(Wrapper):
 
     def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
         pairs = zip(self.parent.samples(positions, epoch_seed), positions.tolist(), strict=True)
-        return (self._decode_fields(sample, [at], epoch_seed, is_batch=False) for sample, at in pairs)
+        return (self._decode_sample(sample, at, epoch_seed) for sample, at in pairs)
 
     def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
-        columns = self.parent.batch(positions, epoch_seed)
-        return self._decode_fields(columns, positions.tolist(), epoch_seed, is_batch=True)
+        places = positions.tolist()
+        if not _collates(self.parent):
+            return self._decode_fields(self.parent.batch(positions, epoch_seed), places, epoch_seed, _rows_of)
+        pairs = zip(self.parent.samples(positions, epoch_seed), places, strict=True)
+        columns = collate([self._boxed(sample, at) for sample, at in pairs], self.ragged())
+        return self._decode_fields(columns, places, epoch_seed, _unboxed)
 
-    def _decode_fields(self, tree: Any, positions: list[int], epoch_seed: EpochSeed, is_batch: bool) -> Any:
+    def _decode_sample(self, sample: Any, position: int, epoch_seed: EpochSeed) -> Any:
         for field in self.fields:
-            paths = [path for name in field.names if (path := path_of(tree, name))]
-            if not paths:
-                if not positions:
-                    continue
-                raise self._failure(field, positions[0], _absence(tree))
-            columns = [value_at(tree, path) if is_batch else [value_at(tree, path)] for path in paths]
-            key = derive("decode_images", self.random_layers(), self.seed, *epoch_seed, field.names[0])
-            column = self._decode_column(field, columns, positions, key)
-            if len(field.names) > 1:
-                tree = {name: value for name, value in tree.items() if name not in field.names[1:]}
-            path = path_of(tree, field.names[0]) or (field.names[0],)
-            tree = replaced(tree, path, column if is_batch else column[0])
-        return tree
+            rows = [self._values(field, sample, position)]
+            sample = _with(sample, field, self._decode_column(field, rows, None, [position], epoch_seed)[0])
+        return sample
 
-    def _decode_column(self, field: _Field, columns: list[Any], positions: list[int], key: int) -> Any:
-        """Decode each row from the first of the columns that has a value there."""
-        if any(isinstance(column, Mapping) for column in columns):
-            raise self._failure(field, positions[0], "it is a group of fields; name one of them")
-        rows = [
-            self._images(field, *pair) for pair in zip(zip(*columns, strict=True), positions, strict=True)
-        ]
-        is_ragged = field.is_list and isinstance(columns[0], Ragged)
-        shape = rows[0][1] if rows else getattr(columns[0], "shape", ())[1:] if field.is_list else ()
+    def _boxed(self, sample: Any, position: int) -> Any:
+        """Hide the images from `collate`: their sizes and their alternative names may differ in a batch."""
+        for field in self.fields:
+            sample = _with(sample, field, object_array([self._values(field, sample, position)]))
+        return sample
+
+    def _decode_fields(
+        self, batch: Any, positions: list[int], epoch_seed: EpochSeed, rows_of: Callable[[list[Any]], Rows]
+    ) -> Any:
+        for field in self.fields:
+            if positions or any(path_of(batch, name) for name in field.names):
+                columns = self._values(field, batch, positions[0] if positions else 0)
+                column = self._decode_column(field, rows_of(columns), columns[0], positions, epoch_seed)
+                batch = _with(batch, field, column)
+        return batch
+
+    def _values(self, field: _Field, tree: Any, position: int) -> list[Any]:
+        """Return what a sample or a batch has under each of the field's names."""
+        values = [value_at(tree, path) for name in field.names if (path := path_of(tree, name))]
+        if not values:
+            raise self._failure(field, position, _absence(tree))
+        if any(isinstance(value, Mapping) for value in values):
+            raise self._failure(field, position, "it is a group of fields; name one of them")
+        return values
+
+    def _decode_column(
+        self, field: _Field, values: Rows, stored: Any, positions: list[int], epoch_seed: EpochSeed
+    ) -> Any:
+        """Decode the first value that each row has, into a column of the same form as `stored`."""
+        key = derive("decode_images", self.random_layers(), self.seed, *epoch_seed, field.names[0])
+        rows = [self._images(field, *pair) for pair in zip(values, positions, strict=True)]
+        shape = rows[0][1] if rows else getattr(stored, "shape", ())[1:] if field.is_list else ()
+        # The rows of one image's pixels may be ragged too.
+        is_ragged = field.is_list and isinstance(stored, Ragged) and bool(shape or not rows)
         for (_, own), position in zip(rows, positions, strict=True):
             if len(own) != 1 if is_ragged else own != shape:
                 why = f"its images are in a list of shape {own}, which does not fit the rest of the batch"
+                if self.is_mapped():
+                    why += "; if the lists differ in length, name the field in `ragged` of the map"
                 raise self._failure(field, position, why)
         counts, size = [len(images) for images, _ in rows], field.op.size
         offsets = offsets_of(counts)
@@ -142,11 +168,38 @@ class Decoded(Wrapper):
 
     def _failure(self, field: _Field, position: int, why: str) -> SchemaError:
         error = SchemaError(
-            f"Cannot decode {';'.join(field.names)!r} in {describe(self, position)}: {why.rstrip('.')}. "
-            'To train past such samples, pass on_error="skip" to the Loader.'
+            f"Cannot decode {';'.join(field.names)!r} in {describe(self, position)}: {why.rstrip('.')}."
         )
         blame(error, self, position)
+        # A note, so that the warning of a Loader that does skip leaves it out.
+        add_note(error, 'To train past a few such samples, pass on_error="skip" to the Loader.')
         return error
+
+
+def _with(tree: Any, field: _Field, value: Any) -> Any:
+    """Return a copy with the value under the field's first name, and without its other names."""
+    tree = {name: item for name, item in tree.items() if name not in field.names[1:]}
+    return replaced(tree, path_of(tree, field.names[0]) or (field.names[0],), value)
+
+
+def _rows_of(columns: list[Any]) -> Rows:
+    return zip(*columns, strict=True)
+
+
+def _unboxed(columns: list[Any]) -> Rows:
+    return [box[0] for box in columns[0]]
+
+
+def _collates(node: Node) -> bool:
+    """Return whether a node makes its batches by collating its samples."""
+    while isinstance(node, Selection):
+        node = node.parent
+    return isinstance(node, (Mapped, Union)) and node.is_mapped()
+
+
+def _is_list(node: Node, name: str) -> bool:
+    declared = {name, name.rpartition("/")[2]} & node.ragged()
+    return bool(declared) or any(leaf.holds_list(name) for leaf in _leaves(node))
 
 
 def _same_file(first: Any, second: Any) -> bool:
