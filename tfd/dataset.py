@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -71,7 +72,8 @@ class Dataset(Closing):
 
     _node: Node
     _epoch_seed = EpochSeed()
-    _reads_in_epoch, _warned_of_epoch = 0, False
+    _reads_in_epoch = math.inf  # Until this very view is told an epoch.
+    _warned_of_epoch = False
 
     def __init__(
         self,
@@ -170,7 +172,7 @@ class Dataset(Closing):
     def _check_epoch(self, count: int) -> None:
         """Warn once if a framework's own DataLoader does not pass its epochs on."""
         self._reads_in_epoch += count
-        is_stuck = self._epoch_seed is Dataset._epoch_seed or self._reads_in_epoch > len(self) + count
+        is_stuck = self._reads_in_epoch > len(self) + count
         if is_stuck and not self._warned_of_epoch and frameworks.any_imported():
             self._warned_of_epoch = True
             warn(

@@ -149,7 +149,7 @@ def test_the_imagenet_example_skips_a_bad_file_and_resumes(tmp_path, monkeypatch
         lines = []
         monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "train-*"), str(tmp_path / checkpoint)])
         with contextlib.suppress(KeyboardInterrupt):
-            runpy.run_path(ROOT / "examples" / "imagenet.py", {"print": say})
+            runpy.run_path(str(ROOT / "examples" / "imagenet.py"), {"print": say})
         return lines
 
     with pytest.warns(tfd.DataWarning, match="Skipped sample 0"):
