@@ -180,7 +180,7 @@ class Loader(Resumable, Closing):
             process, asked = os.getpid(), time.perf_counter()
             with contextlib.closing(self._loaded(steps)) as loaded:
                 for progress, made in loaded:
-                    self._account_for(made)
+                    self._account_for(progress, made)
                     self._waited += time.perf_counter() - asked
                     yield progress, made.batch
                     asked = time.perf_counter()
@@ -191,9 +191,10 @@ class Loader(Resumable, Closing):
                 else:
                     return
 
-    def _account_for(self, made: Made) -> None:
+    def _account_for(self, progress: ReadPosition, made: Made) -> None:
         if self._maker.skips_errors:
-            self._refuse_many([loss for loss in made.losses if isinstance(loss, Failure)])
+            failures = [loss for loss in made.losses if isinstance(loss, Failure)]
+            self._refuse_many(int(self._schedule.mask(progress).sum()), failures)
         for loss in made.losses:
             if isinstance(loss, Failure):
                 self.skipped.records += 1
@@ -204,9 +205,10 @@ class Loader(Resumable, Closing):
             self._warned_of_mask = True
             warn(made.warning)
 
-    def _refuse_many(self, failures: list[Failure]) -> None:
-        samples, failed = self._recent_samples + self.batch_size, self._recent_failures + len(failures)
-        is_enough = samples >= min(_FAILURE_SPAN, self._schedule.steps_left(0) * self.batch_size)
+    def _refuse_many(self, count: int, failures: list[Failure]) -> None:
+        samples, failed = self._recent_samples + count, self._recent_failures + len(failures)
+        share = self._schedule.order.length // self.world_size
+        is_enough = samples >= min(_FAILURE_SPAN, share, self._schedule.steps_left(0) * self.batch_size)
         self._recent_samples, self._recent_failures = (0, 0) if is_enough else (samples, failed)
         if is_enough and failures and failed > _MOST_FAILURES * samples:
             add_note(

@@ -131,7 +131,7 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
         """What `on_corrupt="skip"` and `on_error="skip"` have passed over."""
         return self._feed.loader().skipped
 
-    # To skip batches, Accelerate copies these two to a plain DataLoader, which must only hand ours over.
+    # To skip batches, Accelerate copies these four to a plain DataLoader, which must only hand ours over.
 
     @property
     def num_workers(self) -> int:
@@ -148,6 +148,25 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
     @pin_memory.setter
     def pin_memory(self, pin: bool) -> None:
         pass
+
+    @property
+    def persistent_workers(self) -> bool:
+        return self.num_workers > 0
+
+    @persistent_workers.setter
+    def persistent_workers(self, persist: bool) -> None:
+        pass
+
+    @property
+    def collate_fn(self) -> Callable[[list[Any]], Any]:
+        return finished_batch
+
+    @collate_fn.setter
+    def collate_fn(self, collate: object) -> None:
+        if collate is not finished_batch:
+            raise InputError(
+                "A tfd.torch.DataLoader cannot change its collate_fn. Pass it when you make one."
+            )
 
     use_stateful_dataloader = True  # `Accelerator.save_state` then saves our state too.
 

@@ -282,3 +282,9 @@ except ImportError as error:
     with pytest.warns(tfd.DataWarning, match="pip install simplejpeg cykooz.resizer"):
         view = ds.decode_images({"image": WHOLE})
     assert distance(column(view), PIXELS) == 0
+
+
+def test_a_step_that_fails_is_named_by_its_episode_s_record(robot):
+    with pytest.raises(ZeroDivisionError) as caught:
+        robot.steps().map(lambda step: 1 // 0)[1]
+    assert "step 1 of record 0 of" in caught.value.__notes__[0]

@@ -190,6 +190,24 @@ def test_when_nearly_everything_fails_it_raises(tmp_path, good):
         list(tfd.Loader(ds, 4, on_error="skip"))
 
 
+@pytest.mark.parametrize("remainder", ["pad", "spread"])
+def test_a_short_batch_does_not_dilute_the_failures(tmp_path, remainder):
+    ds = tfrecords(tmp_path).map(failing_on(range(1, COUNT)))
+    with pytest.raises(ZeroDivisionError, match="42 of 43"):
+        list(tfd.Loader(ds, 64, on_error="skip", remainder=remainder))
+
+
+def test_a_skipped_sample_without_a_key_is_named_once_by_its_place_in_its_file(tmp_path):
+    for n, ids in enumerate([[0, 1, 2], [3, 4, [5, 5], 6]]):
+        (tmp_path / f"{n}.tfrecord").write_bytes(b"".join(frame(example(id=each)) for each in ids))
+    ds = tfd.Dataset(tmp_path / "*.tfrecord", {"id": SPEC["id"]}).map(failing_on({4}))[1:]
+    with pytest.warns(tfd.DataWarning) as caught:
+        assert real_ids(tfd.Loader(ds, 6, shuffle=False, on_error="skip")) == [1, 2, 3, 6]
+    ours, parsers = (str(warning.message) for warning in caught)
+    assert ours == f"Skipped record 1 of {tmp_path}/1.tfrecord: ZeroDivisionError: no luck"
+    assert parsers.count("1.tfrecord") == parsers.count("record 2") == 1
+
+
 def test_on_error_does_not_hide_damage(tmp_path):
     ds = tfrecords(tmp_path)
     with open(tmp_path / "s-0.tfrecord", "r+b") as file:

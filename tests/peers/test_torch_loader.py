@@ -97,6 +97,37 @@ def test_a_state_that_is_loaded_before_the_ranks_are_known(tmp_path, monkeypatch
     assert sorted(seen) == list(range(COUNT))
 
 
+def test_an_epoch_that_was_set_on_the_dataset_before_the_loader_was_made(tmp_path):
+    ds = noisy(tmp_path)
+    expected = epochs_of(ds, 4, remainder="keep")
+    ds.set_epoch(2)
+    loader = DataLoader(ds, 4, shuffle=True)
+    assert [rows(loader), rows(pickle.loads(pickle.dumps(loader)))] == expected[2:]
+
+
+def test_a_pickled_loader_keeps_its_epoch(tmp_path):
+    loader = DataLoader(tfrecords(tmp_path), 4, shuffle=True)
+    loader.set_epoch(3)
+    assert pickle.loads(pickle.dumps(loader)).epoch == 3
+
+
+@pytest.mark.parametrize("shuffle", [True, "stream"])
+def test_the_state_outlasts_the_process_group(tmp_path, monkeypatch, shuffle):
+    loader = DataLoader(tfrecords(tmp_path), 4, shuffle)
+    with monkeypatch.context() as job:
+        job.setenv("WORLD_SIZE", "3")
+        job.setenv("RANK", "0")
+        next(iter(loader))
+        state = loader.state_dict()
+    assert loader.state_dict() == state and state["position"] == 12
+    assert sum(len(batch["id"]) for batch in loader) == COUNT and loader.epoch == 2
+
+
+def test_a_later_collate_fn_is_refused_and_not_ignored(tmp_path):
+    with pytest.raises(tfd.InputError, match="collate_fn"):
+        DataLoader(tfrecords(tmp_path), 4).collate_fn = list
+
+
 def test_being_set_back_after_a_restore_is_warned_of(tmp_path):
     loader = DataLoader(tfrecords(tmp_path), 4)
     loader.set_epoch(2)
@@ -152,7 +183,7 @@ def test_the_imagenet_example_skips_a_bad_file_and_resumes(tmp_path, monkeypatch
             runpy.run_path(str(ROOT / "examples" / "imagenet.py"), {"print": say})
         return lines
 
-    with pytest.warns(tfd.DataWarning, match="Skipped sample 0"):
+    with pytest.warns(tfd.DataWarning, match="Skipped a sample: Cannot decode .* in record 0 of"):
         whole = run("whole.pt")
         assert len(whole) == 6 and run("cut.pt", 2) + run("cut.pt", 1) + run("cut.pt") == whole
 

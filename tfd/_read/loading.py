@@ -14,12 +14,11 @@ from tfd import _core
 from tfd._features.collate import one_type_per_column
 from tfd._features.ragged import Ragged
 from tfd._order.shuffles import derive
-from tfd._read.views.failures import blame, describe, is_blamed
+from tfd._read.views.failures import blame, explain, is_blamed
 from tfd._read.views.node import EpochSeed, Node
 from tfd._read.windows import Parcel
 from tfd._storage.damage import Damage, damage_of
 from tfd._storage.store import IoCounter, io_counter
-from tfd._util.messages import escape
 from tfd.errors import CorruptDataError, SchemaError
 
 if TYPE_CHECKING:
@@ -150,9 +149,7 @@ class BatchMaker:
                 raise
             if isinstance(error, CorruptDataError):
                 return damage_of(error)
-            return Failure(
-                f"{describe(self.node, position)}: {type(error).__name__}: {escape(str(error))}", error
-            )
+            return Failure(explain(error, self.node, position), error)
         return None
 
     def _any_intact(self, step: Step, whole: bool) -> int | None:

@@ -284,6 +284,12 @@ class Table:
         return self.request.paths[self.key_table.place(position)[0]]
 
     @recovering
+    def origin(self, position: int) -> tuple[str, str]:
+        """Return a record's file, and say which of its records it is."""
+        file = self.key_table.place(position)[0]
+        return self.request.paths[file].text, f"record {position - int(self.starts()[file])}"
+
+    @recovering
     def starts(self) -> Positions:
         """Return where each file's rows start, then where the last one's end."""
         return self.index.starts(self.prefix + "rows")

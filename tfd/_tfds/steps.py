@@ -150,8 +150,10 @@ class StepNode(Node):
                 extents["step"] = steps[owners]
                 yield self.index.table, extents
 
-    def paths(self, position: int) -> list[str]:
-        return [self.index.table.file_of(int(self._episodes(np.array([position + self.base]))[0])).text]
+    def origins(self, position: int) -> list[tuple[str, str]]:
+        episode = int(self._episodes(np.array([position + self.base]))[0])
+        path, record = self.index.table.origin(episode)
+        return [(path, f"step {position + self.base - self.index.starts[episode]} of {record}")]
 
     def holds_list(self, name: str) -> bool:
         return any(

@@ -16,6 +16,7 @@ from tfd._order.schedule import ReadPosition
 from tfd._order.stream import StreamOrder
 from tfd._read.loading import Made
 from tfd._read.planner import Planner
+from tfd._read.views.node import EpochSeed
 from tfd._torch.tensors import to_tensors
 from tfd._util.messages import warn
 from tfd.dataset import Dataset
@@ -57,7 +58,7 @@ class Feed:
 
     def __post_init__(self) -> None:
         self._ranks = self.options.pop("rank", None), self.options.pop("world_size", None)
-        self._dataset_epoch = self.dataset._epoch_seed
+        self._dataset_epoch: EpochSeed | None = None  # The latest that was set on the dataset.
         # What has been asked for since the latest loop began, to ask it of a new Loader too.
         self._state: Mapping[str, Any] | None = None
         self._epoch: int | None = None
@@ -92,13 +93,23 @@ class Feed:
             rank, size = old.rank, old.world_size  # Lightning sets only half of the variables at first.
         if (rank, size, self._remainder(size)) != (old.rank, old.world_size, old._schedule.remainder):
             self._loader = self._new_loader(rank, size)
+            self._loader.skipped = old.skipped
             if self._state is not None:
                 self._loader.load_state_dict(self._state)
-            if self._state is None or self._epoch is not None:
-                self._loader.set_epoch(old._next_start().epoch if self._epoch is None else self._epoch)
-        if self.dataset._epoch_seed is not self._dataset_epoch:
-            self._dataset_epoch = self.dataset._epoch_seed
-            self.set_epoch(self._dataset_epoch.epoch)
+            elif self._epoch is None:
+                self._loader._seek(old._progress)
+                if old._progress.position and isinstance(order := old._schedule.order, StreamOrder):
+                    # A state saved now must have the lanes that this epoch was read with.
+                    resumed = old._progress.epoch, *order.shape(old._progress.epoch)
+                    schedule = self._loader._schedule
+                    assert isinstance(schedule.order, StreamOrder)
+                    self._loader._schedule = schedule._replace(order=schedule.order._replace(resumed=resumed))
+            if self._epoch is not None:
+                self._loader.set_epoch(self._epoch)
+        # Not the class's default, of which an unpickled Feed would have a copy.
+        if (seed := vars(self.dataset).get("_epoch_seed")) is not self._dataset_epoch and seed:
+            self._dataset_epoch = seed
+            self.set_epoch(seed.epoch)
         return self._loader
 
     def set_epoch(self, epoch: int) -> None:

@@ -6,6 +6,7 @@ That memory is a file without a name, so the system frees it however the process
 from __future__ import annotations
 
 import contextlib
+import importlib
 import io
 import multiprocessing
 import os
@@ -45,7 +46,7 @@ def _exception(kind: str, pickled: bytes | None, text: str) -> BaseException:
 
 
 def _tensor(data: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
-    return sys.modules["torch"].from_numpy(data).view(dtype).reshape(shape)
+    return importlib.import_module("torch").from_numpy(data).view(dtype).reshape(shape)
 
 
 class _Pickler(pickle.Pickler):

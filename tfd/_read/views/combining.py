@@ -83,9 +83,9 @@ class Union(View):
         child, inner = self._one(position)
         return child.raw(inner)
 
-    def paths(self, position: int) -> list[str]:
+    def origins(self, position: int) -> list[tuple[str, str]]:
         child, inner = self._one(position)
-        return child.paths(inner)
+        return child.origins(inner)
 
     def keys(self, positions: Positions) -> list[str]:
         groups, slots = self.groups(positions)
@@ -212,9 +212,9 @@ class Joined(Wrapper):
         parts = np.array_split(positions, len(positions) // _KEYS_AT_ONCE + 1)
         yield from self.other.extents(np.concatenate([self.matches(part) for part in parts]), steps)
 
-    def paths(self, position: int) -> list[str]:
+    def origins(self, position: int) -> list[tuple[str, str]]:
         match = int(self.matches(np.array([position], np.int64))[0])
-        return self.parent.paths(position) + self.other.paths(match)
+        return self.parent.origins(position) + self.other.origins(match)
 
     def raw(self, position: int) -> bytes:
         raise SchemaError("A joined sample is two records. Read their bytes from the datasets that it joins.")

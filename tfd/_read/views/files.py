@@ -82,8 +82,8 @@ class FileNode(Node):
         keys = self.table.keys(positions)
         return [self.key(int(positions[i])) if key is None else key for i, key in enumerate(keys)]
 
-    def paths(self, position: int) -> list[str]:
-        return [self.table.file_of(position).text]
+    def origins(self, position: int) -> list[tuple[str, str]]:
+        return [self.table.origin(position)]
 
     def extents(self, positions: Positions, steps: Positions) -> Iterator[tuple[Table, Extents]]:
         # Sorted rows are read from the index in order, and give sorted extents. This sort is the fastest.

@@ -71,8 +71,8 @@ class Mapped(Wrapper):
                 if ragged and (absent := ragged - _fields(sample)):
                     raise SchemaError(f"ragged names {min(absent)!r}, which the function has not returned.")
         except Exception as error:
-            if isinstance(error, SampleError) and error.url is None and (paths := self.paths(position)):
-                error.url = " joined with ".join(paths)
+            if isinstance(error, SampleError) and error.url is None and (origins := self.origins(position)):
+                error.url = " joined with ".join(path for path, _ in origins)
                 error.args = (f"{error.url}: {error}",)
             blame(error, self, position)
             raise

@@ -106,8 +106,8 @@ class Node:
         """Return the indexed files underneath."""
         raise NotImplementedError
 
-    def paths(self, position: int) -> list[str]:
-        """Return the files that a sample is read from, for messages."""
+    def origins(self, position: int) -> list[tuple[str, str]]:
+        """Return each file that a sample is read from, and the place in it, for messages."""
         return []
 
     def identity(self) -> str:
@@ -262,8 +262,8 @@ class Wrapper(View):
     def locate(self, find_in: Callable[[Node], Positions]) -> Positions:
         return find_in(self.parent)
 
-    def paths(self, position: int) -> list[str]:
-        return self.parent.paths(position)
+    def origins(self, position: int) -> list[tuple[str, str]]:
+        return self.parent.origins(position)
 
 
 _BATCH_BYTES = 2 << 20

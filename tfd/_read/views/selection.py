@@ -51,8 +51,8 @@ class Selection(View):
     def key(self, position: int) -> str:
         return self.parent.key(self.one(position))
 
-    def paths(self, position: int) -> list[str]:
-        return self.parent.paths(self.one(position))
+    def origins(self, position: int) -> list[tuple[str, str]]:
+        return self.parent.origins(self.one(position))
 
     def locate(self, find_in: Callable[[Node], Positions]) -> Positions:
         found = find_in(self.parent)
