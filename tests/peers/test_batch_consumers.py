@@ -2,6 +2,7 @@
 
 import duckdb
 import polars
+import pyarrow as pa
 import pytest
 import torch
 
@@ -48,3 +49,52 @@ def test_duckdb(scan):
 
 def test_polars(scan):
     assert polars.DataFrame(scan).drop("file_path").to_dict(as_series=False) == row_columns(range(50))
+
+
+def test_nulls_go_from_duckdb_to_tfrecord_and_back(tmp_path):
+    rows = "(1, 0.5::float, 'a'::blob, [1]), (null, null, null, null), (0, 0, '', [])"
+    query = f"from (values {rows}) t(n, x, s, l)"
+    path = tmp_path / "a.tfrecord"
+    with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
+        wanted = database.sql(query).fetchall()
+        with tfd.TFRecordWriter(path) as writer:
+            writer.write_batch(pa.table(database.sql(query)), on_null="omit")
+        features = tfd.infer_features(path, arrow_nulls=True)
+        scan = tfd.read_tfrecords(path, features=features, arrow_nulls=True)
+        assert database.sql("select n, x, s, l from scan").fetchall() == wanted
+        assert database.sql("select count(n), avg(n) from scan").fetchall() == [(2, 0.5)]
+        assert polars.DataFrame(scan).select("n", "x", "s", "l").rows() == wanted
+
+        # Without the option, only a default of the user's own stands in for a scalar.
+        scan = tfd.read_tfrecords(path, features=tfd.infer_features(path))
+        assert database.sql("select n from scan").fetchall() == [([1],), ([],), ([0],)]
+        scan = tfd.read_tfrecords(path, features={"n": tfd.FixedLenFeature([], "int64", -1)})
+        assert database.sql("select n from scan").fetchall() == [(1,), (-1,), (0,)]
+        scan = tfd.read_tfrecords(path, features=features)
+        with pytest.raises(duckdb.Error, match="is missing"):
+            database.sql("select n from scan").fetchall()
+
+
+def test_polars_nulls_are_left_out(tmp_path):
+    columns = {"n": [2**62 + 1, None], "s": [None, b"a"], "l": [None, [1, 2]]}
+    with tfd.TFRecordWriter(path := tmp_path / "a.tfrecord") as writer:
+        writer.write_batch(polars.DataFrame(columns).to_dict(), on_null="omit")
+        writer.write_batch(pa.table(polars.DataFrame(columns)), on_null="omit")
+    features = tfd.infer_features(path, arrow_nulls=True)
+    scan = tfd.read_tfrecords(path, features=features, arrow_nulls=True, file_path_column=None)
+    assert polars.DataFrame(scan).to_dict(as_series=False) == {
+        name: rows * 2 for name, rows in columns.items()
+    }
+
+
+@pytest.mark.parametrize("dtype", [polars.List(int), polars.Array(int, 2)])
+def test_a_null_inside_a_polars_list_is_refused(tmp_path, dtype):
+    with tfd.TFRecordWriter(path := tmp_path / "a.tfrecord") as writer:
+        with pytest.raises(tfd.SchemaError, match="missing values"):
+            writer.write_batch({"a": polars.Series([[1, None], None], dtype=dtype)}, on_null="omit")
+        columns = {"a": polars.Series([[1, 2], None], dtype=dtype), "b": polars.Series([[], [3]])}
+        writer.write_batch(columns, on_null="omit")
+    assert [{name: list(row) for name, row in sample.items()} for sample in tfd.Dataset(path)] == [
+        {"a": [1, 2], "b": []},
+        {"b": [3]},
+    ]

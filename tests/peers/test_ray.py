@@ -125,6 +125,12 @@ class TestOnRay:
         scan = tfd.read_tfrecords(path, features={"steps": tfd.VarLenFeature("int64")}, file_path_column=None)
         assert rows(scan.to_ray()) == [{"steps": [[1, 2]]}]
 
+    def test_nulls(self, tmp_path):
+        with tfd.TFRecordWriter(path := tmp_path / "a.tfrecord") as writer:
+            writer.write_batch({"key": ["a", None]}, on_null="omit")
+        scan = tfd.read_tfrecords(path, features=KEY, file_path_column=None, arrow_nulls=True)
+        assert rows(scan.to_ray()) == [{"key": b"a"}, {"key": None}]
+
     def test_damage_is_met_only_by_a_task(self, tmp_path):
         support.write_keyed(path := tmp_path / "a.tfrecord", ["a", "b"])
         support.flip(path, 14)

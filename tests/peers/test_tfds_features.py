@@ -219,12 +219,31 @@ def test_columns(builder, reference):
 
 
 def test_read_tfds(builder, reference):
-    scan = tfd.read_tfds(builder.data_dir, num_shards=3)
+    scan = tfd.read_tfds(builder.data_dir, num_shards=3, arrow_nulls=False)
     rows = scan.to_arrow().read_all().to_pylist()
     for ours, row, theirs in zip(map(flat, scan), map(flat, rows), reference, strict=True):
         assert ours.keys() == row.keys() == theirs.keys()
         for key in theirs:
             assert plain(ours[key]) == plain(row[key]) == plain(theirs[key]), key
+
+
+def test_none_is_null_in_arrow(builder, reference):
+    names = [name for name in CASES if name.startswith("optional")]
+    table = tfd.read_tfds(builder.data_dir, features=names, batch_size=4).to_arrow().read_all()
+    table.validate(full=True)
+    absent = [plain(example["optional_string"]) == plain(b"") for example in reference]
+    assert sum(absent) == COUNT // 2
+    for name in names:
+        wanted = [None if gone else plain(row[name]) for gone, row in zip(absent, reference, strict=True)]
+        assert [None if row is None else plain(row) for row in table[name].to_pylist()] == wanted, name
+
+
+def test_a_value_that_tfds_may_have_filled_in_needs_asking(builder):
+    options = {"features": ["optional_vector"], "read_config": tfds.ReadConfig()}
+    with pytest.raises(tfd.SchemaError, match="'optional_vector' is optional.*arrow_nulls=False"):
+        tfd.read_tfds(builder.data_dir, **options).to_arrow().read_all()
+    table = tfd.read_tfds(builder.data_dir, **options, arrow_nulls=False).to_arrow().read_all()
+    assert table["optional_vector"].to_pylist().count([-(2**63)] * 2) == COUNT // 2
 
 
 def test_read_tfds_in_batches(builder, reference):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tfd import _core
-from tfd._features.ragged import Ragged
+from tfd._features.ragged import Ragged, offsets_of
 from tfd._features.values import (
     as_dict,
     cannot_store,
@@ -20,6 +20,7 @@ from tfd._features.values import (
     from_scalars,
     is_scalar_type,
     rows_of,
+    split_nulls,
     too_large,
     unify,
 )
@@ -171,19 +172,23 @@ class _Column(NamedTuple):
     values: Values | _core.Strings
     rows: NDArray[np.int64]  # Where each row starts: in `steps` if there are any, else in `values`.
     steps: NDArray[np.int64] | None = None
+    absent: bytes | None = None  # For each row, 1 if its record leaves the column out.
 
 
-def column_encoder(columns: Any, feature_lists: Any = None) -> _core.ColumnEncoder:
+def column_encoder(columns: Any, feature_lists: Any, omit_nulls: bool) -> _core.ColumnEncoder:
     """Check every value of a batch, and return its encoder."""
     prepared = [
-        _feature_list(name, column) if _is_nested(column) else _feature(name, column)
+        _prepare(_feature_list if _is_nested(column) else _feature, name, column, omit_nulls)
         for name, column in as_dict(columns, "columns").items()
     ]
     if feature_lists is not None:
-        prepared += itertools.starmap(_feature_list, as_dict(feature_lists, "feature_lists").items())
+        prepared += [
+            _prepare(_feature_list, name, column, omit_nulls)
+            for name, column in as_dict(feature_lists, "feature_lists").items()
+        ]
     count = len(prepared[0].rows) - 1 if prepared else 0
     lists = set()
-    for name, _, rows, steps in prepared:
+    for name, _, rows, steps, _ in prepared:
         if len(rows) - 1 != count:
             raise cannot_store(name, f"it has {len(rows) - 1} rows, but {prepared[0].name!r} has {count}")
         if steps is not None:
@@ -194,6 +199,14 @@ def column_encoder(columns: Any, feature_lists: Any = None) -> _core.ColumnEncod
         return _core.ColumnEncoder(count, prepared, feature_lists is not None)
     except _core.MessageTooLarge as error:
         raise too_large(error.args[0]) from None
+
+
+def _prepare(build: Callable[[str, Any], _Column], name: str, column: Any, omit_nulls: bool) -> _Column:
+    present, nulls = split_nulls(column) if omit_nulls else (column, None)
+    prepared = build(name, present)
+    if nulls is None:
+        return prepared
+    return prepared._replace(rows=prepared.rows[offsets_of(~nulls)], absent=nulls.tobytes())
 
 
 def _is_nested(column: Any) -> bool:

@@ -29,6 +29,7 @@ class Nested(NamedTuple):
     values: Any
     levels: list[Uniform | NDArray[Any]]
     padding: Any = None  # What to pad the records' rows with in a column, if they are to be padded.
+    absent: NDArray[np.int64] | None = None  # The records that are null in Arrow.
 
     def _unpadded(self) -> Any:
         grouped = self.values
@@ -64,7 +65,19 @@ class Nested(NamedTuple):
         else:
             kind = pa.from_numpy_dtype(self.values.dtype)
             array = pa.Array.from_buffers(kind, len(self.values), [None, pa.py_buffer(self.values)])
-        return wrap_in_lists(pa, array, self.levels)
+        return with_nulls(pa, wrap_in_lists(pa, array, self.levels), self.absent)
+
+
+def with_nulls(pa: Any, array: Any, rows: NDArray[np.int64] | None) -> Any:
+    """Return an unsliced Arrow array with these rows null. It shares the values' memory."""
+    if rows is None:
+        return array
+    valid = np.ones(len(array), bool)
+    valid[rows] = False
+    bitmap = pa.py_buffer(np.packbits(valid, bitorder="little"))
+    buffers = [bitmap, *array.buffers()[1 : array.type.num_buffers]]
+    children = [array.values] if array.type.num_fields else None
+    return pa.Array.from_buffers(array.type, len(array), buffers, children=children)
 
 
 def wrap_in_lists(pa: Any, array: Any, levels: list[Uniform | NDArray[Any]]) -> Any:

@@ -64,6 +64,8 @@ class Parser:
 
     Readers take one spec for both. They pass `listed`, the names in `features` that are known to be feature
     lists, and `resolve_lists` finds the others. Without it, `features` are only features, as in `tf.io`.
+
+    With `nulls`, which is for Arrow output, any feature may be absent, and `Nested.absent` says where.
     """
 
     def __init__(
@@ -74,9 +76,11 @@ class Parser:
         sequence: bool = False,
         required: Collection[str] = (),
         listed: frozenset[str] | None = None,
+        nulls: bool = False,
     ) -> None:
         self.specs, self.list_specs = normalize_specs(features), normalize_specs(feature_lists)
         self._sequence, self._required, self._listed = sequence, required, listed
+        self._nulls = nulls
         self._variants: dict[str, Parser] = {}
         self._columns: list[_Column] = []
         self._fields: list[_Field] = []
@@ -86,13 +90,21 @@ class Parser:
                     self._add(name, spec, in_lists or self._is_listed(name, spec))
                 except SchemaError as error:
                     raise SchemaError(f"Feature {name!r}: {error}") from None
-        self.kernel = _core.Parser(list(self._columns), listed is not None)
+        self.kernel = _core.Parser(list(self._columns), listed is not None, nulls)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.specs, self.list_specs, self._sequence, self._required, self._listed
+        return self.specs, self.list_specs, self._sequence, self._required, self._listed, self._nulls
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        Parser.__init__(self, state[0], state[1], sequence=state[2], required=state[3], listed=state[4])
+        Parser.__init__(
+            self,
+            state[0],
+            state[1],
+            sequence=state[2],
+            required=state[3],
+            listed=state[4],
+            nulls=any(state[5:]),
+        )
 
     def _is_listed(self, name: str, spec: Spec) -> bool:
         only_for_lists = isinstance(spec, FixedLenSequenceFeature) and not spec.allow_missing
@@ -109,6 +121,8 @@ class Parser:
             if spec.default_value is not None:
                 values = default_values(spec.default_value, spec.dtype, size)
                 default = tuple(values) if spec.dtype == "string" else values.tobytes()
+            elif self._nulls:
+                default = (b"",) * size if spec.dtype == "string" else np.zeros(size, spec.dtype).tobytes()
             column = column._replace(
                 size=size, required=True, default=default, kindless_is_missing=not self._sequence
             )
@@ -118,7 +132,9 @@ class Parser:
                 raise SchemaError("a feature list takes no default_value")
             if in_lists:
                 column = column._replace(
-                    size=math.prod(spec.shape), required=not spec.allow_missing, kindless_is_missing=False
+                    size=math.prod(spec.shape),
+                    required=not (spec.allow_missing or self._nulls),
+                    kindless_is_missing=False,
                 )
             elif self._sequence:
                 raise SchemaError("FixedLenSequenceFeature belongs in sequence_features, not in the context")
@@ -151,7 +167,7 @@ class Parser:
                 break
             if field.name not in parser._variants:
                 listed = frozenset([*(parser._listed or ()), field.name])
-                parser._variants[field.name] = Parser(self.specs, listed=listed)
+                parser._variants[field.name] = Parser(self.specs, listed=listed, nulls=self._nulls)
             parser = parser._variants[field.name]
             parsed = parser.kernel.parse([batch])[0]
         return parser, parsed
@@ -170,6 +186,8 @@ class Parser:
         for field in self._fields:
             group = lists if field.in_lists and self._listed is None else features
             group[field.name] = self._nested(field, parsed, locate, bytes_as)
+            if self._nulls:
+                group[field.name] = group[field.name]._replace(absent=parsed.take_absent(field.column))
         return features, lists
 
     def _nested(self, field: _Field, parsed: _core.Parsed, locate: Locate, bytes_as: str) -> Nested:

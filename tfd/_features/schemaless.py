@@ -116,8 +116,8 @@ def parser_for(features: Features) -> Parser | Schemaless:
     return cached_parser(features, None, False, frozenset())
 
 
-def infer(batch: _core.Batch, lists: bool, locate: Locate) -> dict[str, Spec]:
-    """Return the strictest specs that parse these records."""
+def infer(batch: _core.Batch, lists: bool, locate: Locate, nulls: bool) -> dict[str, Spec]:
+    """Return the strictest specs that parse these records; with `nulls`, where a feature may be absent."""
     specs: dict[str, Spec] = {}
     for name, stats in sorted(_survey(batch, lists, locate).items()):
         kinds, records, fewest, most = stats
@@ -127,7 +127,7 @@ def infer(batch: _core.Batch, lists: bool, locate: Locate) -> dict[str, Spec]:
             parser = _parser((), pairs, False) if lists else _parser(pairs, (), False)
             if failure := parser.kernel.parse([batch])[0].failure:
                 raise _mixed_kinds(parser, failure, locate)
-        if fewest != most or not most or None in kinds or (records < batch.count and not lists):
+        if fewest != most or not most or None in kinds or (records < batch.count and not lists and not nulls):
             specs[name] = VarLenFeature(dtype)
         elif lists:
             specs[name] = FixedLenSequenceFeature(shape, dtype, allow_missing=records < batch.count)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _STRINGS = (bytes, str, bytearray, memoryview)
 _INTEGERS = (numbers.Integral, np.bool_)
+_OMIT_HINT = " (write_batch's on_null='omit' leaves out a null cell, but not a null inside a list)"
 
 
 def cannot_store(name: object, problem: str) -> SchemaError:
@@ -66,7 +67,7 @@ def as_array(name: str, value: Any) -> NDArray[Any] | None:
         or (nulls() if callable(nulls) else nulls)
         or _has_nested_nulls(value)
     ):
-        raise cannot_store(name, "it has missing values. Fill them in or leave them out")
+        raise cannot_store(name, f"it has missing values. Fill them in or leave them out{_OMIT_HINT}")
     try:
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -74,11 +75,42 @@ def as_array(name: str, value: Any) -> NDArray[Any] | None:
 
 
 def _has_nested_nulls(value: Any) -> bool:
-    """Return whether the lists of an Arrow array hold nulls."""
+    """Return whether the lists of an Arrow array, or of a pandas or Polars column, hold nulls."""
+    dtype = getattr(value, "dtype", None)
+    if hasattr(dtype, "inner"):  # Polars, which would explode an empty list to a null.
+        lists = value.arr.to_list() if hasattr(dtype, "size") else value
+        items = lists.filter(lists.list.len() > 0).explode()
+        return bool(items.null_count()) or _has_nested_nulls(items)
+    if hasattr(dtype, "pyarrow_dtype"):
+        value = getattr(value, "array", value).__arrow_array__()
     if not hasattr(getattr(value, "type", None), "value_field"):
         return False
     inner = [chunk.flatten() for chunk in getattr(value, "chunks", [value])]
     return any(part.null_count or _has_nested_nulls(part) for part in inner)
+
+
+def split_nulls(column: Any) -> tuple[Any, NDArray[np.bool_] | None]:
+    """Return a column without its null rows, and a mask of those, or None if it has none.
+
+    Nulls are dropped by the column's own library: NumPy would turn integers beside them into floats.
+    """
+    if any(view in str(getattr(column, "type", "")) for view in ("string_view", "binary_view")):
+        column = column.to_pylist()  # Arrow cannot filter these.
+    if hasattr(column, "is_null") and hasattr(column, "filter"):  # Arrow and Polars.
+        nulls = np.asarray(column.is_null(), bool)
+        return (column.filter(~nulls), nulls) if nulls.any() else (column, None)
+    if isinstance(column, np.ma.MaskedArray) and column.ndim and column.size:
+        nulls = np.asarray(np.ma.getmaskarray(column).reshape(len(column), -1).all(axis=1))
+    elif hasattr(column, "isna") and column.ndim == 1:
+        nulls = np.asarray(column.isna())
+    elif isinstance(column, np.ndarray) and column.dtype == object and column.ndim == 1:
+        nulls = np.array([row is None for row in column], bool)
+    elif isinstance(column, Sequence) and not isinstance(column, _STRINGS):
+        nulls = np.array([row is None for row in column], bool)
+        return ([row for row in column if row is not None], nulls) if nulls.any() else (column, None)
+    else:
+        return column, None
+    return (column[~nulls], nulls) if nulls.any() else (column, None)
 
 
 def flatten(name: str, value: Any) -> Values:
@@ -142,7 +174,9 @@ def from_scalars(name: str, items: Sequence[Any]) -> Values:
         return list(items)
     if wrong := sorted(kind.__name__ for kind in types if not is_scalar_type(kind)):
         if "NoneType" in wrong:
-            raise cannot_store(name, "None is not a value. Leave the feature out, or give an empty list")
+            raise cannot_store(
+                name, f"None is not a value. Give an empty list, or leave the feature out{_OMIT_HINT}"
+            )
         raise cannot_store(
             name, f"a feature holds integers, floats or bytes, not {wrong[0]}. Convert it first"
         )

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfd import _core
-from tfd._features.nested import Nested, Uniform, to_columns, uniform_levels, wrap_in_lists
+from tfd._features.nested import Nested, Uniform, to_columns, uniform_levels, with_nulls, wrap_in_lists
 from tfd._features.parser import Locate, Parser
 from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
 from tfd._features.schemaless import Schemaless
 from tfd._features.specs import VarLenFeature
 from tfd._tfds.choosing import is_under
-from tfd._tfds.leaf_decoding import SchemaMismatch, Stored, decode_leaf, stored_keys
+from tfd._tfds.leaf_decoding import SchemaMismatch, Stored, absent_records, decode_leaf, stored_keys
 from tfd._tfds.schema import Leaf, Path, Schema, empty_groups, leaves, numpy_dtype
 from tfd.errors import SchemaError
 
@@ -29,6 +29,13 @@ def nest(items: Iterable[tuple[Path, Any]]) -> dict[str, Any]:
     return tree
 
 
+class _Nullable(NamedTuple):
+    """A column on its way to Arrow, and the rows that are to be null there."""
+
+    column: Any
+    absent: Any
+
+
 class BatchDecoder:
     """Decodes batches by a schema; with None, it gives the stored features. Threads can share one."""
 
@@ -41,7 +48,8 @@ class BatchDecoder:
         # Values that are decoded further need no copy of their own.
         self._views = all(leaf.feature.dtype != "string" for leaf in self.leaves)
 
-    def columns(self, batch: _core.Batch, locate: Locate) -> dict[str, Any]:
+    def columns(self, batch: _core.Batch, locate: Locate, nulls: bool = False) -> dict[str, Any]:
+        """Decode a batch. With `nulls`, it is for `arrow`, where an optional feature's None is null."""
         if self.schema is None:
             return to_columns(Schemaless(None).parse(batch, locate))
         parsed = self._parser.parse(batch, locate, "views" if self._views else "bytes")
@@ -49,7 +57,11 @@ class BatchDecoder:
         columns = []
         for leaf, keys in zip(self.leaves, self._keys, strict=True):
             try:
-                column = self._column(leaf, keys, parsed) if keys else _as_stored(leaf, unknown, batch.count)
+                column = (
+                    self._column(leaf, keys, parsed, nulls)
+                    if keys
+                    else _as_stored(leaf, unknown, batch.count)
+                )
             except SchemaMismatch as mismatch:
                 record, why = mismatch.args
                 raise mismatch_error(locate(record), leaf, why) from None
@@ -57,9 +69,12 @@ class BatchDecoder:
         return nest(columns + [(path, {}) for path in self._empty])
 
     @staticmethod
-    def _column(leaf: Leaf, keys: list[tuple[str, str]], parsed: dict[str, Nested]) -> Any:
+    def _column(leaf: Leaf, keys: list[tuple[str, str]], parsed: dict[str, Nested], nulls: bool) -> Any:
         stored = [Stored(parsed[key].values, np.asarray(parsed[key].levels[0])) for key, _ in keys]
-        return decode_leaf(leaf.feature, [sequence.length for sequence in leaf.outer], stored)
+        column = decode_leaf(leaf.feature, [sequence.length for sequence in leaf.outer], stored)
+        if nulls and leaf.feature.optional and not leaf.outer:
+            return _Nullable(column, absent_records(leaf.feature, stored[0]))
+        return column
 
     def arrow(self, pa: Any, columns: dict[str, Any]) -> Any:
         """Convert columns to a RecordBatch. Its types depend only on the dataset's schema, if known."""
@@ -94,6 +109,8 @@ def _as_stored(leaf: Leaf, stored: dict[str, Any], count: int) -> Any:
 
 
 def _arrow_array(pa: Any, column: Any, leaf: Leaf | None) -> Any:
+    if isinstance(column, _Nullable):
+        return with_nulls(pa, _arrow_array(pa, column.column, leaf), column.absent)
     if isinstance(column, Ragged):
         return pa.ListArray.from_arrays(
             pa.array(column.offsets, pa.int32()), _arrow_array(pa, column.values, leaf)

@@ -78,6 +78,25 @@ def _missing_value(dtype: str) -> Any:
     return (np.finfo if "float" in dtype else np.iinfo)(numpy_dtype(dtype)).min
 
 
+def absent_records(feature: Feature, stored: Stored) -> NDArray[np.int64]:
+    """Return the records in which an optional feature, outside any sequence, is None."""
+    absent = np.diff(stored.bounds) == 0
+    if feature.encoding != "none":
+        absent[~absent] = [not len(data) for data in stored.values]
+    elif not item_size(feature):
+        absent[:] = False  # An empty value is stored as None is.
+    return np.flatnonzero(absent)
+
+
+def may_be_filled(feature: Feature, column: Any) -> bool:
+    """Return whether an optional feature's column holds the value that TensorFlow gives for None."""
+    return (
+        isinstance(column, np.ndarray)
+        and None not in feature.shape
+        and bool((column == _missing_value(feature.dtype)).any())
+    )
+
+
 def _resolve_shape(shape: Shape, count: int) -> tuple[int, ...]:
     """Fill in a shape's one unknown size, from the number of values."""
     known = math.prod(size for size in shape if size is not None)

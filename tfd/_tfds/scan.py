@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 import os
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,9 +22,10 @@ from tfd._tfds.choosing import by_path, only_skips, require_known, selected
 from tfd._tfds.dataset import chosen_schema
 from tfd._tfds.decoding import BatchDecoder
 from tfd._tfds.handover import Handover, no_rows
+from tfd._tfds.leaf_decoding import may_be_filled
 from tfd._tfds.locating import find_directory
 from tfd._tfds.prepared import Prepared, check_count
-from tfd._tfds.schema import Schema, class_names, leaves
+from tfd._tfds.schema import Leaf, Schema, class_names, leaves
 from tfd._tfds.video import checked_fps
 from tfd._util.checks import at_least
 from tfd._util.machine import cpu_count
@@ -40,6 +43,7 @@ class TFDSScan(Scan):
     _arranger: arranging.Arranger
     _handover: Handover | None
     class_names: dict[str, list[str]]
+    _nullable: tuple[Leaf, ...] = ()  # The optional features whose None is null in Arrow.
 
     @property
     def num_examples(self) -> int:
@@ -65,7 +69,7 @@ class TFDSScan(Scan):
         return super()._schema()
 
     def _render(self, batch: Unparsed, arrow: bool) -> Any:
-        columns = self._decoder.columns(batch.records, batch.describe)
+        columns = self._decoder.columns(batch.records, batch.describe, arrow and bool(self._nullable))
         where = batch.describe(0) if self._arranger.episodic and batch.pieces else ""
         return self._arranger.render(columns, arrow, where)
 
@@ -76,6 +80,8 @@ class TFDSScan(Scan):
         size = None if self._arranger.episodic else self._reader.batch_size
         for ranges in (ranges for shard in shards for ranges in shard.by_input()):
             for columns in self._handover.columns(ranges, self._decoder.schema or {}, size):
+                for leaf in self._nullable if arrow else ():
+                    _refuse_filled(leaf, columns)
                 yield self._arranger.render(columns, arrow, "An episode")
 
     def _tasks(self, count: int) -> list[Task]:
@@ -87,6 +93,14 @@ class TFDSScan(Scan):
 
     def __repr__(self) -> str:
         return f"<TFDSScan: {self.num_examples} examples in {len(self._shards)} shards>"
+
+
+def _refuse_filled(leaf: Leaf, columns: dict[str, Any]) -> None:
+    if may_be_filled(leaf.feature, functools.reduce(operator.getitem, leaf.path, columns)):
+        raise SchemaError(
+            f"Feature {leaf.key!r} is optional, and tensorflow_datasets gave a value that may mean None. "
+            "Leave out read_config and decoders to get nulls, or pass arrow_nulls=False to keep such values."
+        )
 
 
 def _shuffled(inputs: list[list[FileRange]], seed: int) -> list[list[FileRange]]:
@@ -121,6 +135,7 @@ def read_tfds(
     storage_options: Mapping[str, Any] | None = None,
     num_parallel_calls: int | None = None,
     verify: bool = True,
+    arrow_nulls: bool = True,
 ) -> TFDSScan:
     """Scan a prepared TFDS dataset in file order, without TensorFlow or an index.
 
@@ -156,6 +171,8 @@ def read_tfds(
         storage_options: What fsspec needs to open their URLs.
         num_parallel_calls: The threads that decode images and encoded tensors. By default all CPUs, up to 8.
         verify: Check each record's CRC.
+        arrow_nulls: In Arrow output, an optional feature that is None is null. False gives the value that
+            TFDS fills in, such as the dtype's minimum, as iterating does.
 
     Returns:
         A scan. Iterating it raises CorruptDataError if a file is damaged, or differs from its listed count.
@@ -199,13 +216,16 @@ def read_tfds(
             raise SchemaError(f"{first.directory} and {other.directory} differ in supervisedKeys.")
     schema, handover = schemas[0], None
     names = class_names(schema)
+    nullable = tuple(
+        leaf for leaf in leaves(schema or {}) if arrow_nulls and leaf.feature.optional and not leaf.outer
+    )
     if handed:
         handover, schema = _handed_over(inputs, schema, shards, read_config, decoders)
     elif schema is not None:
         schema = arranging.with_frames_encoded(chosen_schema(first, features, decoders) or schema, lifted)
     arranger = arranging.Arranger(schema, supervised, lifted, fps)
     reader = RangeReader(1 if arranger.episodic else batch_size, verify=verify)
-    return TFDSScan(shards, reader, threads, BatchDecoder(schema), arranger, handover, names)
+    return TFDSScan(shards, reader, threads, BatchDecoder(schema), arranger, handover, names, nullable)
 
 
 def _handed_over(

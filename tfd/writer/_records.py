@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from tfd._features.encoding import column_encoder, encode_example
+from tfd._util.checks import check_choice
 from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
         def SerializeToString(self) -> bytes: ...
 
     Record = ReadableBuffer | Mapping[str, Any] | Message
+
+OnNull = Literal["raise", "omit"]
 
 # Enough to make the system call's cost vanish, and little enough to stay in the processor's cache.
 DRAIN_BYTES = 256 * 1024
@@ -49,8 +52,11 @@ def payload_of(path: str, record: Any, feature_lists: Mapping[str, Any] | None) 
     return view.cast("B") if view.c_contiguous and view.nbytes else view.tobytes()
 
 
-def batch_of(path: str, columns: Any, feature_lists: Mapping[str, Any] | None) -> ColumnEncoder:
+def batch_of(
+    path: str, columns: Any, feature_lists: Mapping[str, Any] | None, on_null: OnNull
+) -> ColumnEncoder:
+    check_choice("on_null", on_null, "raise", "omit")
     try:
-        return column_encoder(columns, feature_lists)
+        return column_encoder(columns, feature_lists, on_null == "omit")
     except SchemaError as error:
         raise SchemaError(f"{path}: {error}") from None

@@ -12,7 +12,7 @@ from tfd._formats.tfrecord import OVERHEAD
 from tfd._storage.locate import PathLike, locate_output
 from tfd._util.resources import Publishing
 from tfd.errors import InputError
-from tfd.writer._records import DRAIN_BYTES, batch_of, payload_of
+from tfd.writer._records import DRAIN_BYTES, OnNull, batch_of, payload_of
 from tfd.writer._shard_set import ShardSet
 from tfd.writer._unclosed import settle_when_dropped
 
@@ -104,9 +104,11 @@ class ShardedWriter(Publishing):
                 raise shards.sink.refusal() from None
             self._added(1, size, held)
 
-    def write_batch(self, columns: Any, feature_lists: Mapping[str, Any] | None = None) -> None:
+    def write_batch(
+        self, columns: Any, feature_lists: Mapping[str, Any] | None = None, *, on_null: OnNull = "raise"
+    ) -> None:
         """Append one record for each row, as `TFRecordWriter.write_batch` does."""
-        batch, row = batch_of(self._prefix, columns, feature_lists), 0
+        batch, row = batch_of(self._prefix, columns, feature_lists, on_null), 0
         self._check_open()
         with self._lock:
             self._check_open()

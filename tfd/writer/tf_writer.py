@@ -10,7 +10,7 @@ from tfd._core import FrameBuffer, masked_crc32c
 from tfd._features.values import convert
 from tfd._storage.locate import locate_output
 from tfd._util.resources import Publishing
-from tfd.writer._records import DRAIN_BYTES, batch_of, payload_of
+from tfd.writer._records import DRAIN_BYTES, OnNull, batch_of, payload_of
 from tfd.writer._sink import Sink
 from tfd.writer._unclosed import settle_when_dropped
 
@@ -95,13 +95,16 @@ class TFRecordWriter(Publishing):
         if held >= DRAIN_BYTES:
             self._sink.drain()
 
-    def write_batch(self, columns: Any, feature_lists: Mapping[str, Any] | None = None) -> None:
+    def write_batch(
+        self, columns: Any, feature_lists: Mapping[str, Any] | None = None, *, on_null: OnNull = "raise"
+    ) -> None:
         """Append one record for each row of `columns`: a DataFrame, or a dict of arrays, lists or `Ragged`.
 
         The columns in `feature_lists`, and nested `Ragged` ones, have steps as their second axis and make the
         records SequenceExamples. A value that cannot be stored raises `SchemaError`, and no row is written.
+        So does a null, unless `on_null="omit"`, which leaves that feature out of that record.
         """
-        batch, row = batch_of(self._sink.path, columns, feature_lists), 0
+        batch, row = batch_of(self._sink.path, columns, feature_lists, on_null), 0
         while True:
             frames, row = batch.frames(row, batch.count, DRAIN_BYTES, True)
             try:

@@ -9,6 +9,7 @@ ctypedef struct SourceColumn:
     const uint8_t* values       # int64, float32 or Span items.
     const int64_t* rows         # Where each row starts in the values or, in a feature list, in the steps.
     const int64_t* steps        # Where each step starts in the values. NULL in a plain feature.
+    const uint8_t* absent       # For each row, whether its record leaves the column out. NULL if none does.
 
 # A column's entry in the current row. Its head, all but the data, is reused until the data's size changes.
 ctypedef struct RowEntry:
@@ -45,6 +46,8 @@ cdef int draft_row(Draft* draft, Vec* columns, size_t row) except -1 nogil:
     draft_clear(draft)
     for i in range(columns.n // sizeof(SourceColumn)):
         column = <SourceColumn*>columns.p + i
+        if column.absent != NULL and column.absent[row]:
+            continue
         if column.steps == NULL:
             draft_slice(draft, column, column.rows + row, &value)
         else:
@@ -67,13 +70,16 @@ cdef int encode_head(RowEntry* entry, Span name) except -1 nogil:
 
 
 cdef inline int64_t plan_example(Draft* draft, Vec* columns, RowEntry* entries, size_t row) except -1 nogil:
-    """Fill in a row's entries, and return the size of its Features message."""
+    """Fill in a row's entries, and return the size of its Features message. An absent one has no head."""
     cdef SourceColumn* column
     cdef RowEntry* entry
     cdef size_t i, size = 0, key
     draft.scratch.n = 0
     for i in range(columns.n // sizeof(SourceColumn)):
         column, entry = <SourceColumn*>columns.p + i, entries + i
+        if column.absent != NULL and column.absent[row]:
+            entry.head.n = entry.head_key = 0
+            continue
         draft_slice(draft, column, column.rows + row, &entry.value)
         key = 2 * entry.value.n + entry.value.wrapped + 1
         if entry.head_key != key:
@@ -152,16 +158,16 @@ cdef class ColumnEncoder:
     cdef bint is_sequence
 
     def __cinit__(self, size_t count, columns, bint is_sequence):
-        """Each column is (name, values, row offsets, step offsets or None); values are as `convert` gives
-        them to `encode_record`, or Strings.
+        """Each column is (name, values, row offsets, step offsets or None, absent or None). Values are as
+        `convert` gives them to `encode_record`, or Strings. `absent` has a byte for each row: 1 omits it.
         """
         cdef Draft draft
         cdef size_t row
         self.held = []
         self.count = count
         self.is_sequence = is_sequence
-        for name, values, rows, steps in columns:
-            self.add(name, values, rows, steps)
+        for name, values, rows, steps, absent in columns:
+            self.add(name, values, rows, steps, absent)
         if self.size_bound > MESSAGE_LIMIT // 2:
             memset(&draft, 0, sizeof(draft))
             try:
@@ -174,7 +180,7 @@ cdef class ColumnEncoder:
     def __dealloc__(self):
         free(self.columns.p)
 
-    cdef int add(self, str name, values, rows, steps) except -1:
+    cdef int add(self, str name, values, rows, steps, bytes absent) except -1:
         if type(values) is list:
             items, values = tuple(values), Strings.__new__(Strings)
             (<Strings>values).fill(PySequence_Fast_ITEMS(items), len(items), True)
@@ -187,6 +193,12 @@ cdef class ColumnEncoder:
         self.size_bound += 64 + column.name.n + 10 * size
         column.values = NULL
         column.steps = NULL
+        column.absent = NULL
+        if absent is not None:
+            if <size_t>len(absent) != self.count:
+                raise ValueError("there must be one absence flag for each row")
+            self.held.append(absent)
+            column.absent = span_of_bytes(absent).p
         if values is None:
             column.kind = KIND_NONE
         elif type(values) is Strings:
@@ -256,8 +268,9 @@ cdef class ColumnEncoder:
                     else:
                         at = emit_head(at + FRAME_HEADER, TAG_1, features)
                         for i in range(width):
-                            at = emit_span(at, span_of_vec(&entries[i].head))
-                            at = emit_span(at, value_data(&draft, &entries[i].value))
+                            if entries[i].head.n:
+                                at = emit_span(at, span_of_vec(&entries[i].head))
+                                at = emit_span(at, value_data(&draft, &entries[i].value))
                     row += 1
                 add_frame_crcs(out.vec.p, out.vec.p + out.vec.n)
         finally:

@@ -29,6 +29,7 @@ ctypedef struct ColumnSpec:
     bint required
     bint has_default
     bint kindless_is_missing
+    bint notes_absence
     Span default            # In the column's own form: numbers, or Spans.
 
 # A column's values (int64, float32 or Span); where each feature's end, unless their count is fixed; and for
@@ -37,6 +38,7 @@ ctypedef struct Output:
     Vec values
     Vec ends
     Vec step_ends
+    Vec absent              # The numbers of the records that lack the feature, if the spec notes them.
     uint64_t count
     uint64_t steps
 
@@ -114,6 +116,8 @@ cdef inline int append_feature(
         failure.kind = values.kind
         return PROBLEM_KIND
     elif feature == NULL or spec.kindless_is_missing:
+        if spec.notes_absence and (feature == NULL or spec.has_default):
+            vec_append64(&out.absent, failure.record)
         if spec.has_default:
             vec_append(&out.values, spec.default)
             count = spec.count
@@ -142,6 +146,8 @@ cdef int append_steps(const ColumnSpec* spec, Output* out, Pieces* steps, Failur
     if steps != NULL:
         rest = steps[0]
         status = pieces_find(&rest, TAG_1, &body)
+    elif spec.notes_absence:
+        vec_append64(&out.absent, failure.record)
     while status == FOUND:
         failure.step += 1
         feature = pieces_of(body)
@@ -171,6 +177,7 @@ cdef class Parsed:
             free(self.outputs[i].values.p)
             free(self.outputs[i].ends.p)
             free(self.outputs[i].step_ends.p)
+            free(self.outputs[i].absent.p)
         free(self.outputs)
 
     @property
@@ -184,6 +191,13 @@ cdef class Parsed:
             return None
         cdef Failure* f = &self.stop
         return PROBLEMS[<int>f.problem], f.record, f.column, f.step, KIND_NAMES[<int>f.kind], f.count
+
+    def take_absent(self, size_t column):
+        """Return the numbers of the records that lack a column's feature, or None if none were noted."""
+        if column >= self.width:
+            raise ValueError("there is no such column")
+        cdef Vec* absent = &self.outputs[column].absent
+        return take_buffer(absent).array(INT64) if absent.n else None
 
     def take(self, size_t column, str bytes_as not None):
         """Return a column's (values, offsets, step offsets). Offsets that it does not need are None.
@@ -216,7 +230,7 @@ cdef class Parser:
 
     A default is None, the numbers' bytes, or a tuple of bytes. A parser never changes, so threads share it.
     A `strict` one fails, instead of finding a name absent, if the name is in the record's other map or the
-    record is another kind of message.
+    record is another kind of message. `notes_absence` is for `Parsed.take_absent`.
     """
 
     cdef ColumnSpec* specs
@@ -227,7 +241,7 @@ cdef class Parser:
     cdef bint has_lists, strict
     cdef list kept
 
-    def __cinit__(self, list columns not None, bint strict=False):
+    def __cinit__(self, list columns not None, bint strict=False, bint notes_absence=False):
         cdef ColumnSpec* spec
         cdef Buffer spans
         cdef uint32_t map
@@ -252,6 +266,7 @@ cdef class Parser:
             spec.kind = kind_named(kind)
             spec.count = count
             spec.required = required
+            spec.notes_absence = notes_absence
             spec.kindless_is_missing = kindless_is_missing
             spec.has_default = default is not None
             if default is None:

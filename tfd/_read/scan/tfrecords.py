@@ -45,6 +45,7 @@ class TFRecordScan(Scan):
     _copy: bool
     _on_corrupt: OnCorrupt
     skipped: Skipped = field(default_factory=Skipped)
+    _arrow_nulls: bool = False
 
     def _parser_for(self, arrow: bool) -> Parser:
         return self._arrow_parser if arrow else self._parser
@@ -53,6 +54,8 @@ class TFRecordScan(Scan):
     def _arrow_parser(self) -> Parser:
         """Arrow batches have one schema, so the first batch decides which names are feature lists."""
         parser = self._parser
+        if self._arrow_nulls:
+            parser = Parser(parser.specs, listed=frozenset(), nulls=True)
         if all(isinstance(spec, FixedLenFeature) for spec in parser.specs.values()):
             return parser
         reader = self._reader._replace(verify=True, on_damage=lambda _: None)
@@ -143,6 +146,7 @@ def read_tfrecords(
     copy: bool = True,
     verify: bool = True,
     on_corrupt: OnCorrupt = "raise",
+    arrow_nulls: bool = False,
 ) -> TFRecordScan:
     """Scan TFRecord files in order, as batches of columns. Threads never change the order.
 
@@ -162,6 +166,7 @@ def read_tfrecords(
         copy: False gives bytes values as read-only memoryviews.
         verify: Check each record's CRC.
         on_corrupt: "skip" passes over damage with a warning, and counts it in `.skipped`.
+        arrow_nulls: In Arrow output, a feature that a record lacks is null, whatever its spec or default.
 
     Returns:
         A scan. Iterating it gives dicts of columns, and raises CorruptDataError at a damaged record, or
@@ -188,7 +193,9 @@ def read_tfrecords(
     shards = plan_by_size(files.paths, target, count, index if split_files else None)
     reader = RangeReader(batch_size, compression, verify=verify)
     path_column = None if file_path_column in parser.specs else file_path_column
-    return TFRecordScan(shards, reader, threads, parser, ahead, path_column, copy, on_corrupt)
+    return TFRecordScan(
+        shards, reader, threads, parser, ahead, path_column, copy, on_corrupt, _arrow_nulls=arrow_nulls
+    )
 
 
 def infer_features(
@@ -199,11 +206,13 @@ def infer_features(
     fs: Any = None,
     storage_options: Mapping[str, Any] | None = None,
     on_corrupt: OnCorrupt = "raise",
+    arrow_nulls: bool = False,
 ) -> dict[str, Spec]:
     """Return a spec for `features=`, from about `records` records at the starts of a few files.
 
     A feature with the same number of values in all of them is a FixedLenFeature, and any other a
     VarLenFeature. With `feature_lists`, the spec is for a SequenceExample's `sequence_features=`.
+    With `arrow_nulls`, it is for a scan with that option: records that lack a feature do not count.
     The other arguments, and the errors, are those of `read_tfrecords`.
     """
     check_choice("on_corrupt", on_corrupt, "raise", "skip")
@@ -222,4 +231,4 @@ def infer_features(
                 pieces += batch.pieces
                 wanted, left, size = wanted - 1, left - 1, size + batch.records.size
     sample = Unparsed.of(pieces)
-    return infer(sample.records, feature_lists, sample.describe)
+    return infer(sample.records, feature_lists, sample.describe, arrow_nulls)
