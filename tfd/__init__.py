@@ -22,6 +22,7 @@ if _typing.TYPE_CHECKING:
     )
     from tfd._features.ragged import Ragged
     from tfd._features.specs import FixedLenFeature, FixedLenSequenceFeature, RaggedFeature, VarLenFeature
+    from tfd._prebuild import Prebuilt, prebuild
     from tfd._read.scan.base import Scan
     from tfd._read.scan.planning import Shard
     from tfd._read.scan.records import RecordIterator, read_records
@@ -53,6 +54,7 @@ __all__ = [
     "FixedLenSequenceFeature",
     "InputError",
     "Loader",
+    "Prebuilt",
     "Problem",
     "Ragged",
     "RaggedFeature",
@@ -88,6 +90,7 @@ __all__ = [
     "parse_sequence_example",
     "parse_single_example",
     "parse_single_sequence_example",
+    "prebuild",
     "read_records",
     "read_tfds",
     "read_tfrecords",
@@ -103,6 +106,7 @@ _MODULES = {
     ),
     "_features.ragged": "Ragged",
     "_features.specs": "FixedLenFeature FixedLenSequenceFeature RaggedFeature VarLenFeature",
+    "_prebuild": "Prebuilt prebuild",
     "_read.scan.base": "Scan",
     "_read.scan.planning": "Shard",
     "_read.scan.records": "RecordIterator read_records",

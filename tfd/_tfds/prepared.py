@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tfd._formats.sniff import open_window
 from tfd._formats.tfrecord import OVERHEAD
 from tfd._read.scan.reader import miscount, missing_shard
+from tfd._storage.locate import locate_absolute
 from tfd._storage.store import Location
 from tfd._storage.window import FileStream, Window
 from tfd._tfds.schema import Feature, Path, Schema, json_field, json_integer, parse_node, rewritten
@@ -181,3 +183,18 @@ def check_count(path: Location, listed: int) -> None:
     most = path.stat().size * (_MAX_COMPRESSION_RATIO if compressed else 1) // OVERHEAD
     if listed > most:
         raise miscount(path, f"at most {most}", listed)
+
+
+def _is_prepared(word: Location) -> bool:
+    if word.store.is_mounted:
+        return word.child(INFO_FILE).is_file()
+    if any(mark in word.name for mark in ("*", "{", "@", ".tfrec", ".tar")):
+        return False
+    with contextlib.suppress(OSError, InputError):  # Reading it as data gives the better error.
+        return read_text(inside(locate_absolute(word), INFO_FILE)) is not None
+    return False
+
+
+def prepared_in(words: Sequence[Location]) -> list[Prepared]:
+    """Return the directories if every path is a prepared one, and otherwise none."""
+    return [Prepared(locate_absolute(word)) for word in words] if all(map(_is_prepared, words)) else []

@@ -19,6 +19,7 @@ _FLAGS = (
     (r'\b(on_corrupt|key_rule)=["\'](\w+)["\']', lambda found: f"--{found[1].replace('_', '-')} {found[2]}"),
     (r"\b\w+= or (--[a-z-]+)", lambda found: found[1]),
     (r"(?<= )(index_file|key_rule)=(?![\w\"'])", lambda found: f"--{found[1].replace('_', '-')}"),
+    (r"^key= and on_corrupt=", lambda found: "--key and --on-corrupt"),
     (r"(?<= )storage_options\b=?", lambda found: "--storage-options"),
     (r"(?<= )(?:\w+\.)?rebuild_index\(\)", lambda found: "`tfd prebuild --force`"),
 )

@@ -63,6 +63,14 @@ def _count(*names: str, help: str, least: int = 1, default: int | None = None) -
     return Argument(*names, type=convert, default=default, metavar="N", help=help)
 
 
+def _position_or_range(text: str) -> int | slice:
+    if not re.fullmatch(r"-?\d{1,18}|(-?\d{1,18})?:(-?\d{1,18})?", text):
+        raise argparse.ArgumentTypeError(
+            f"expected a position such as 7 or a range such as 7:10, got {text!r}"
+        )
+    return slice(*(int(end) if end else None for end in text.split(":"))) if ":" in text else int(text)
+
+
 def _json_object(text: str) -> dict[str, Any]:
     """Parse a JSON object. The text may hold a credential, so no message repeats it."""
     try:
@@ -86,6 +94,9 @@ _PATHS = Argument(
     nargs="+",
     metavar="PATH",
     help="a data file, directory or URL, a glob, a brace range such as s-{00..15}.tfrecord, or name@N",
+)
+_PATHS_OR_STDIN = Argument(
+    "paths", **{**_PATHS.options, "help": _PATHS.options["help"] + "; or - for TFRecord on standard input"}
 )
 _KEY_FEATURE = Argument(
     "--key",
@@ -132,7 +143,7 @@ COMMANDS = {
         operands="PATH...",
         description="Print the name and type of each feature in the first record. "
         "Builds no index. Reads only that record and, for tar, the headers of its archive.",
-        arguments=[_PATHS, _KEY_FEATURE, _KEY_RULE, _ON_CORRUPT],
+        arguments=[_PATHS_OR_STDIN, _KEY_FEATURE, _KEY_RULE, _ON_CORRUPT],
         examples={"See what a dataset holds": "tfd list train/"},
     ),
     "extract": Subcommand(
@@ -209,19 +220,21 @@ COMMANDS = {
         },
     ),
     "convert": Subcommand(
-        summary="convert tar or compressed TFRecord files to plain TFRecord",
+        summary="convert tar to TFRecord, or compress, decompress or reshard TFRecord",
         operands="INPUT...",
         description="Write foo.tfrecord for each foo.tar or foo.tar.gz, with one record for each sample: a "
-        "feature named key, and a bytes feature for each extension. A compressed TFRecord file, such as "
-        "foo.tfrecord.gz, is written out uncompressed, record for record. An output appears only when it is "
+        "feature named key, and a bytes feature for each extension. A TFRecord file is copied "
+        "record for record, plain or with --compression. An output appears only when it is "
         "complete. One that already holds its archive's samples is skipped, and any other file of that name "
-        "is replaced. A bad archive does not stop the others, but makes the exit status 1.",
+        "is replaced. A bad archive does not stop the others, but makes the exit status 1. "
+        "With --shards or --shuffle, all the inputs become one set of shards in DIR, "
+        "and no file is replaced.",
         arguments=[
             Argument(
                 "paths",
                 nargs="+",
                 metavar="INPUT",
-                help="a tar archive or compressed TFRecord file, a directory or URL, a glob, "
+                help="a tar archive or TFRecord file, a directory or URL, a glob, "
                 "or a brace range such as s-{00..15}.tar",
             ),
             Argument(
@@ -242,12 +255,25 @@ COMMANDS = {
                 "--workers",
                 help="archives to convert at once (default: one for each CPU, from 2 to 16)",
             ),
+            Argument(
+                "--compression",
+                choices=["none", "gzip", "zlib", "zstd", "bzip2", "xz"],
+                default="none",
+                help="how to compress the outputs; TensorFlow reads only gzip and zlib (default: none)",
+            ),
+            _count("--shards", help="write N shards with equal numbers of records, give or take one"),
+            _flag(
+                "--shuffle", help="shuffle the records of all inputs; without --shards, into as many files"
+            ),
+            _count("--seed", least=0, help="the seed of --shuffle (default: 0)"),
+            Argument("--name", help="name the shards NAME-00000-of-00008.tfrecord and so on (default: data)"),
             _RAY,
             _KEY_RULE,
         ],
         examples={
             "Convert a directory of archives": "tfd convert shards/ -o records/",
             "Decompress a TFRecord file for fast random access": "tfd convert a.tfrecord.gz",
+            "Shuffle a dataset into 64 shards": "tfd convert train/ -o mixed/ --shards 64 --shuffle",
             "Replace WebDataset shards": "tfd convert 'shards/*.tar.gz' --key-rule first_dot --delete",
         },
     ),
@@ -278,10 +304,14 @@ COMMANDS = {
         arguments=[
             _PATHS,
             _flag("-0", "--null", help="end each key with a NUL byte, for keys that contain line breaks"),
+            _flag("--duplicates", help="print only the keys that more than one record has"),
             *_INDEX_OPTIONS,
             _KEY_RULE,
         ],
-        examples={"See the first few keys": "tfd keys train/ | head"},
+        examples={
+            "See the first few keys": "tfd keys train/ | head",
+            "Count the repeated ones": "tfd keys train/ --duplicates | wc -l",
+        },
     ),
     "cat": Subcommand(
         summary="print records as JSON Lines",
@@ -290,15 +320,31 @@ COMMANDS = {
         'values. Bytes that are not UTF-8 become {"base64": "..."}; NaN and the infinities become '
         '{"float": "NaN"}, "Infinity" and "-Infinity". The feature lists of a SequenceExample are under '
         "__feature_lists__, and a record of any other type is under __raw__. A tar sample has its key "
-        "under __key__. Builds no index.",
+        "under __key__. Builds no index, except for --at.",
         arguments=[
-            _PATHS,
+            _PATHS_OR_STDIN,
             _count("-n", "--limit", least=0, help="stop after N records"),
+            Argument(
+                "--at",
+                type=_position_or_range,
+                metavar="N[:M]",
+                help="print the record at position N, counted from 0, or those from N up to but not "
+                "including M; either end may be left out, and --at=-3: gives the last three",
+            ),
+            Argument(
+                "--features",
+                type=lambda text: text.split(","),
+                action="extend",
+                metavar="NAME,...",
+                help="print only these features, feature lists or tar fields",
+            ),
+            *_INDEX_OPTIONS,
             _KEY_RULE,
-            _ON_CORRUPT,
         ],
         examples={
             "Print three records": "tfd cat train/ -n 3",
+            "Print two features of ten records": "tfd cat train/ --at 5000:5010 --features key,label",
+            "Read standard input": "tfd cat - -n 1 < train.tfrecord.gz",
             "Count the labels": "tfd cat train/ | jq '.label[0]' | sort | uniq -c",
         },
     ),
@@ -309,7 +355,7 @@ COMMANDS = {
         "TFDS dataset: thumbnails, text, numbers and the schema. Long values are cut short. The page has no "
         "scripts and loads nothing. Without Pillow, only small images are shown. Builds no index.",
         arguments=[
-            _PATHS,
+            _PATHS_OR_STDIN,
             _count("-n", "--limit", default=20, help="the number of samples (default: 20)"),
             Argument(
                 "-o",
@@ -360,6 +406,17 @@ COMMANDS = {
         ],
         examples={"Save what is left of a shard": "tfd repair train-00003.tfrecord -o saved.tfrecord"},
     ),
+    "completion": Subcommand(
+        summary="print a completion script for bash or zsh",
+        operands="SHELL",
+        description="Print a script with which the shell completes subcommands, options and their values. "
+        "Load it from the shell's start-up file; in zsh, after compinit.",
+        arguments=[Argument("shell", choices=["bash", "zsh"], metavar="SHELL", help="bash or zsh")],
+        examples={
+            "Install it for bash": "tfd completion bash > ~/.local/share/bash-completion/completions/tfd",
+            "Install it for zsh, with ~/.zfunc in $fpath": "tfd completion zsh > ~/.zfunc/_tfd",
+        },
+    ),
     "install-skill": Subcommand(
         summary="install the usage guide for coding assistants",
         operands="",
@@ -408,7 +465,7 @@ def command_parser(name: str) -> argparse.ArgumentParser:
         epilog=f"examples:{examples}",
         formatter_class=_Formatter,
     )
-    shared = [_STORAGE_OPTIONS] if command.operands else []
+    shared = [_STORAGE_OPTIONS] if "PATH" in command.operands or "INPUT" in command.operands else []
     for argument in (*command.arguments, *shared):
         parser.add_argument(*argument.names, **argument.options)
     parser.set_defaults(command=name, storage_options=None, key_feature=None, key_rule=None)
@@ -434,6 +491,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     """Parse a command line. The result's `command` names the subcommand."""
     if not argv:
         main_parser().error(f"name a command: {', '.join(COMMANDS)}")
+    if argv[0] not in COMMANDS and not argv[0].startswith("-"):
+        import difflib  # Only for a mistake, since start-up should be quick.
+
+        if close := difflib.get_close_matches(argv[0].lower(), COMMANDS, n=1):
+            main_parser().error(f"{argv[0]!r} is not a command. Did you mean '{close[0]}'?")
     parser = command_parser(main_parser().parse_args(argv[:1]).command)
     # Intermixed parsing lets options stand among the paths. It rules out argparse's own subparsers, and
     # older Pythons lose a "--" in it.

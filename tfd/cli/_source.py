@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
+import itertools
+import os
+import types
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import tfd
-from tfd._formats.sniff import sniff
+from tfd import _core
+from tfd._formats.sniff import HEAD_BYTES, identify, open_window, sniff
 from tfd._formats.tar.listing import KeyRule
 from tfd._inputs.resolve import Files, resolve
 from tfd._inputs.selection import is_data, leftovers
+from tfd._read.scan.reader import read_pieces
 from tfd._storage.damage import Skipped
 from tfd._storage.locate import locate_all, locate_output
 from tfd._storage.store import Location
+from tfd._storage.streams import borrowed
 from tfd.cli import _console as console
 from tfd.cli._records import TAR_KEY, Record, from_payload, from_sample
 from tfd.errors import InputError
@@ -25,6 +32,8 @@ if TYPE_CHECKING:
     Reader = tfd.TarRandomAccess | tfd.TFRecordRandomAccess
 
 FORMAT_NAMES = {"tfrecord": "TFRecord", "tar": "tar"}
+# Unbuffered, so that a record is shown as soon as it arrives.
+STDIN = borrowed("<stdin>", types.SimpleNamespace(read=functools.partial(os.read, 0)))
 
 
 def _connect(path: Location) -> Location:
@@ -39,10 +48,26 @@ def _connect(path: Location) -> Location:
     return path
 
 
+def _standard_input(args: argparse.Namespace, words: list[str]) -> Location:
+    if args.command not in ("cat", "list", "show"):
+        raise console.UsageFailure(
+            f"tfd {args.command} needs files, and cannot read standard input (-). Save the data to a file "
+            "first; only cat, list and show read a pipe."
+        )
+    if len(words) > 1:
+        raise console.UsageFailure("Standard input (-) must be the only path. For a file named -, write ./-")
+    if os.isatty(0):
+        raise console.UsageFailure("Standard input (-) is a terminal. Pipe a TFRecord file in, or name one.")
+    return STDIN
+
+
 def locate_inputs(args: argparse.Namespace, words: list[str]) -> list[Location]:
     """Locate `words` with --storage-options, and the outputs in `args` with the inputs' credentials."""
-    paths = list(map(_connect, locate_all(words, options=args.storage_options)))
-    remote = next((path for path in paths if not path.store.is_mounted), None)
+    if "-" in words:
+        paths, remote = [_standard_input(args, words)], None
+    else:
+        paths = list(map(_connect, locate_all(words, options=args.storage_options)))
+        remote = next((path for path in paths if not path.store.is_mounted), None)
     for name in ("index_file", "output_dir", "output"):
         if output := getattr(args, name, None):
             setattr(args, name, _connect(locate_output(output, None, args.storage_options, remote)))
@@ -96,7 +121,7 @@ def files_to_read(words: Sequence[Location], args: argparse.Namespace) -> Files:
     """Return the files to read. A folder that `tfd convert` wrote into gives its TFRecord files."""
     paths = data_paths(words)
     try:
-        files = resolve(paths)
+        files = Files(paths, "tfrecord") if paths[0] is STDIN else resolve(paths)
     except InputError as refusal:
         try:
             files, tars = resolve(paths, "tfrecord"), resolve(paths, "tar")
@@ -114,8 +139,22 @@ def index_options(args: argparse.Namespace) -> dict[str, Any]:
     return {"key": index_key(args), "index_file": args.index_file, "on_corrupt": args.on_corrupt}
 
 
+def _piped(args: argparse.Namespace) -> Iterator[bytes]:
+    with open_window(STDIN, None) as window:
+        if identify(bytes(window.data[:HEAD_BYTES])).format == "tar":
+            raise InputError(
+                "Standard input is a tar archive, which is read twice: the members of a sample may lie "
+                "anywhere in it. Save it to a file first."
+            )
+        for piece in read_pieces(window, Skipped().count if args.on_corrupt == "skip" else None, True):
+            yield from _core.copy_spans(piece.data, piece.spans)
+
+
 def in_order(files: Files, args: argparse.Namespace) -> Iterator[Record]:
     """Yield every record, without an index."""
+    if files.paths[0] is STDIN:
+        yield from map(from_payload, _piped(args))
+        return
     if files.format == "tfrecord":
         yield from map(from_payload, tfd.read_records(files.paths, on_corrupt=args.on_corrupt))
         return
@@ -130,10 +169,41 @@ def in_order(files: Files, args: argparse.Namespace) -> Iterator[Record]:
             yield from_sample(key, fields)
 
 
-def keyed_reader(paths: Sequence[Location], args: argparse.Namespace) -> Reader:
+def at_positions(files: Files, args: argparse.Namespace, at: int | slice) -> Iterator[Record]:
+    """Yield the record at a position, or those in a range, through the index."""
+    if files.paths[0] is STDIN or any(path.is_pipe() for path in files.paths):
+        yield from _counted_off(in_order(files, args), at)
+        return
+    rule = key_rule(args) if files.format == "tar" else None
+    with tfd.Dataset(files.paths, key_rule=rule, on_duplicate="last", **index_options(args)) as dataset:
+        positions = range(len(dataset))
+        if isinstance(at, int) and not -len(dataset) <= at < len(dataset):
+            raise console.Failure(f"There is no record {at}: the data has {len(dataset):,}, counted from 0.")
+        for position in [at] if isinstance(at, int) else positions[at]:
+            if files.format == "tar":
+                fields = {name: value for name, value in dataset[position].items() if type(value) is bytes}
+                yield from_sample(dataset.key(position), fields)
+            else:
+                yield from_payload(dataset.raw(position))
+
+
+def _counted_off(records: Iterator[Record], at: int | slice) -> Iterator[Record]:
+    start, stop = (at, at + 1) if isinstance(at, int) else (at.start or 0, at.stop)
+    if start < 0 or (stop or 0) < 0:
+        raise console.UsageFailure("--at cannot count from the end of a pipe. Save the data to a file first.")
+    chosen = itertools.islice(records, start, stop)
+    if isinstance(at, slice):
+        yield from chosen
+    elif record := next(chosen, None):
+        yield record
+    else:
+        raise console.Failure(f"There is no record {at}: the input ends before it.")
+
+
+def keyed_reader(paths: Sequence[Location], args: argparse.Namespace, **options: Any) -> Reader:
     """Open the data for lookups by key, building its index if need be."""
     files = files_to_read(paths, args)
-    options = {"index_file": args.index_file, "on_corrupt": args.on_corrupt}
+    options |= {"index_file": args.index_file, "on_corrupt": args.on_corrupt}
     if files.format == "tar":
         return tfd.TarRandomAccess(files.paths, key_rule=key_rule(args), **options)
     return tfd.TFRecordRandomAccess(files.paths, key_name(files, args), **options)

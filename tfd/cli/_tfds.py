@@ -8,28 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from tfd._inputs.resolve import resolve
-from tfd._storage.locate import locate_absolute
 from tfd._storage.store import Location
-from tfd._tfds.prepared import INFO_FILE, Prepared, inside, read_text
+from tfd._tfds.prepared import INFO_FILE, Prepared, prepared_in
 from tfd._tfds.schema import Leaf, describe, leaves, steps_name
 from tfd._tools.report import Problem
 from tfd.cli import _console as console
 from tfd.errors import Error, InputError
-
-
-def _is_prepared(word: Location) -> bool:
-    if word.store.is_mounted:
-        return word.child(INFO_FILE).is_file()
-    if any(mark in word.name for mark in ("*", "{", "@", ".tfrec", ".tar")):
-        return False
-    with contextlib.suppress(OSError, InputError):  # Reading it as data gives the better error.
-        return read_text(inside(locate_absolute(word), INFO_FILE)) is not None
-    return False
-
-
-def prepared_in(words: Sequence[Location]) -> list[Prepared]:
-    """Return the directories if every path is a prepared one, and otherwise none."""
-    return [Prepared(locate_absolute(word)) for word in words] if all(map(_is_prepared, words)) else []
 
 
 def check_options(args: argparse.Namespace) -> None:

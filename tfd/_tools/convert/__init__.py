@@ -1,4 +1,4 @@
-"""Converts tar archives to TFRecord files."""
+"""Converts tar archives to TFRecord files, and compresses, decompresses or reshards those."""
 
 from tfd._tools.convert.archive import Converted
 from tfd._tools.convert.batch import convert

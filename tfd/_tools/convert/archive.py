@@ -11,12 +11,13 @@ import contextlib
 import itertools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tfd._core import FrameBuffer
 from tfd._features.encoding import encode_example
+from tfd._formats.sniff import sniff
 from tfd._formats.tar.archive import OnProgress
 from tfd._formats.tar.listing import KeyRule
 from tfd._read.scan.records import read_records
@@ -25,12 +26,14 @@ from tfd._storage.atomic import AtomicFile, require_rename, sync_path
 from tfd._storage.remote.objects import version_of
 from tfd._storage.store import Location
 from tfd._tools.convert import receipt
-from tfd._tools.convert.records import Contents, InflatedRecords, holds, is_compressed_tfrecord
+from tfd._tools.convert.records import Contents, StoredRecords, contents_of, holds
 from tfd.errors import CorruptDataError, Error, InputError
 from tfd.writer._records import DRAIN_BYTES
+from tfd.writer._sink import new_compressor
 
 # File times can be this coarse, so a younger file may change again and keep its time.
 _SETTLED_NS = 2 * 10**9
+MAYBE_ITSELF = "an output that was there already may be this very file under another path"
 
 
 class Job(NamedTuple):
@@ -38,6 +41,7 @@ class Job(NamedTuple):
     output: Location
     key_rule: KeyRule = "last_dot"
     delete: bool = False
+    compression: str | None = None
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class Converted:
     backup: str | None = None  # Where the replaced file is now, unless it was an earlier output of tfd's.
 
 
-class _State(NamedTuple):
+class State(NamedTuple):
     """What shows whether an input has changed."""
 
     size: int
@@ -64,7 +68,7 @@ class _State(NamedTuple):
     changed: int
 
     @classmethod
-    def of(cls, path: Location) -> _State:
+    def of(cls, path: Location) -> State:
         size, version, _, ctime = path.stat()
         if path.store.exact_versions:  # Equal ETags of two objects must not pass for one object.
             version = version and version_of(f"{path} {version}")
@@ -75,7 +79,7 @@ class _State(NamedTuple):
             raise Error(f"{path} changed while it was being converted. Run again when it is complete.")
 
 
-def _version(output: Location) -> tuple[int, ...] | None:
+def version_of_file(output: Location) -> tuple[int, ...] | None:
     """Return what tells one file of this name from the next, or None if there is none."""
     return output.stat()[:3] if output.is_file() else None  # Not the ctime, which a receipt changes.
 
@@ -91,9 +95,23 @@ def _conflict(job: Job) -> Error:
 def _locked_output(job: Job, version: tuple[int, ...] | None) -> Iterator[receipt.Receipt | None]:
     """Lock the output, check that it is still `version`, and give its current receipt."""
     with outputs.locked(job.output):
-        if _version(job.output) != version:
+        if version_of_file(job.output) != version:
             raise _conflict(job)
         yield receipt.read(job.output)
+
+
+def name_and_size(path: Location) -> tuple[str, int]:
+    """Return what a file keeps under a link, another URL or another mount."""
+    return path.resolved().name, path.stat().size
+
+
+@contextlib.contextmanager
+def locked_folders(paths: Iterable[Location]) -> Iterator[None]:
+    """Lock these files' folders, or two jobs in opposite directions could each delete the other's copy."""
+    with contextlib.ExitStack() as stack:
+        for folder in sorted({path.resolved().sibling("") for path in paths}):
+            stack.enter_context(outputs.locked(folder))
+        yield
 
 
 def _check_replaceable(job: Job, earlier: receipt.Receipt | None) -> None:
@@ -107,12 +125,12 @@ def _check_replaceable(job: Job, earlier: receipt.Receipt | None) -> None:
 def convert_archive(job: Job, progress: OnProgress = None) -> Converted:
     """Convert an archive, unless its output is finished. `progress` gets the bytes read, and may raise."""
     source, output = job.source, job.output
-    state = _State.of(source)
-    origin = f"{job.key_rule} {state.size} {state.modified} {state.changed}"
+    state = State.of(source)
+    origin = f"{job.key_rule} {state.size} {state.modified} {state.changed} {job.compression or ''}".rstrip()
     settled = time.time_ns() - state.changed > _SETTLED_NS
     if source.store.exact_versions:
         settled = state.modified != 0  # The server tells its versions apart.
-    version = _version(output)
+    version = version_of_file(output)
     existed = version is not None
     if existed and source.is_same_file(output):
         raise InputError(
@@ -122,32 +140,34 @@ def convert_archive(job: Job, progress: OnProgress = None) -> Converted:
     if earlier and earlier.source == origin and not job.delete:
         return Converted(source.text, output.text, earlier.records, skipped=True, losses=earlier.losses)
 
-    inflating = is_compressed_tfrecord(source)
-    contents = InflatedRecords(source, progress) if inflating else Contents(source, job.key_rule, progress)
+    contents = contents_of(source, job.key_rule, progress)
     losses = contents.reasons_to_keep() if job.delete else contents.losses
+    if job.delete and existed and name_and_size(source) == name_and_size(output):
+        losses += (MAYBE_ITSELF,)
     delete = job.delete and not losses
-    records = _compare(contents, output, delete) if existed else None
+    records = _compare(contents, job, delete) if existed else None
     skipped, backup = records is not None, None
     if records is None:
         _check_replaceable(job, earlier)
         try:
             records, backup = _write(contents, job, state, version)
         except FileExistsError:
-            version = _version(output)
+            version = version_of_file(output)
             if version is None:  # It is the output's folder that could not be made.
                 raise
             # The other process may have converted the same data.
-            if (records := _compare(contents, output, delete)) is None:
+            if (records := _compare(contents, job, delete)) is None:
                 raise _conflict(job) from None
             skipped = True
         else:
-            version = _version(output)
-            if delete and _compare(contents, output, from_disk=True) != records:
+            version = version_of_file(output)
+            if delete and _compare(contents, job, from_disk=True) != records:
                 raise Error(
                     f"{output} does not read back as it was written, so {source} is kept. "
                     "Check the disk, and that no other process writes that file."
                 )
-    with _locked_output(job, version) as current:
+    reversible = delete and isinstance(contents, StoredRecords)
+    with locked_folders([source, output] if reversible else []), _locked_output(job, version) as current:
         state.confirm(source)
         only_copy = skipped and current is not None and current.only_copy
         note = receipt.Receipt(origin if settled else "", records, contents.losses, only_copy)
@@ -161,11 +181,11 @@ def convert_archive(job: Job, progress: OnProgress = None) -> Converted:
     )
 
 
-def _delete_source(job: Job, state: _State, version: tuple[int, ...] | None, note: receipt.Receipt) -> None:
+def _delete_source(job: Job, state: State, version: tuple[int, ...] | None, note: receipt.Receipt) -> None:
     """Delete the input, if it and the output are still the two files that were compared."""
     # First, so that a kill cannot leave the output unmarked.
     receipt.write(job.output, note._replace(only_copy=True))
-    if _version(job.output) != version:  # A remote file has no lock, and other programs take none.
+    if version_of_file(job.output) != version:  # A remote file has no lock, and other programs take none.
         raise _conflict(job)
     try:
         state.confirm(job.source)
@@ -181,22 +201,29 @@ def _scratch(output: Location) -> str | None:
 
 
 def _write(
-    contents: Contents | InflatedRecords, job: Job, state: _State, replacing: tuple[int, ...] | None
+    contents: Contents | StoredRecords, job: Job, state: State, replacing: tuple[int, ...] | None
 ) -> tuple[int, str | None]:
     """Write and publish the output. Return its number of records, and the backup of what it replaced."""
     if folder := _scratch(job.output):
         os.makedirs(folder, exist_ok=True)
     require_rename(job.output)
     count, backup, frames = 0, None, FrameBuffer()
+    compressor = new_compressor(job.compression)
+
+    def stored() -> bytes | memoryview:
+        return compressor.compress(frames.take()) if compressor else frames.take()
+
     with (
         AtomicFile(job.output, sync=job.delete, replace=False) as output,
         contextlib.closing(contents.records(folder)) as records,
     ):
         for record in records:
             if frames.add(record if isinstance(record, bytes) else encode_example(record)) >= DRAIN_BYTES:
-                output.file.write(frames.take())
+                output.file.write(stored())
             count += 1
-        output.file.write(frames.take())
+        output.file.write(stored())
+        if compressor:
+            output.file.write(compressor.flush())
         state.confirm(job.source)
         if replacing is not None:
             output.file.flush()
@@ -211,10 +238,13 @@ def _write(
     return count, backup
 
 
-def _compare(contents: Contents | InflatedRecords, output: Location, from_disk: bool) -> int | None:
-    """Return the number of records, if `output` holds exactly the archive's. Otherwise None."""
+def _compare(contents: Contents | StoredRecords, job: Job, from_disk: bool) -> int | None:
+    """Return the number of records, if the output holds exactly the archive's. Otherwise None."""
+    output = job.output
+    if job.compression and sniff(output).compression != job.compression:
+        return None
     if from_disk and output.local_path:
-        _flush(output.local_path)
+        flush(output.local_path)
     count = 0
     try:
         with (
@@ -234,7 +264,7 @@ def _compare(contents: Contents | InflatedRecords, output: Location, from_disk: 
     return count
 
 
-def _flush(path: str) -> None:
+def flush(path: str) -> None:
     """Put a file and the folders above it on the disk, and have the next read come from there."""
     path = os.path.realpath(path)
     sync_path(path)

@@ -9,16 +9,17 @@ import sys
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any
 
-from tfd._compression.codecs import SUFFIXES, TAR_SUFFIXES
+from tfd._compression.codecs import CODECS, SUFFIXES, TAR_SUFFIXES, compression_name
 from tfd._formats.tar.listing import KEY_RULES, KeyRule
 from tfd._inputs.names import SHARD_NUMBER, format_by_name
 from tfd._inputs.resolve import Inputs, as_list, resolve
 from tfd._storage.locate import PathLike, locate_output
 from tfd._storage.store import Location, executor_for
 from tfd._tools.convert.archive import Converted, Job
-from tfd._tools.convert.records import is_compressed_tfrecord
+from tfd._tools.convert.records import suffix_for, tfrecord_kind
+from tfd._tools.convert.reshard import Resharding, reshard
 from tfd._tools.convert.workers import Workers
-from tfd._util.checks import check_choice
+from tfd._util.checks import at_least, check_choice
 from tfd._util.machine import cpu_count
 from tfd._util.messages import warn
 from tfd._util.progress import Progress
@@ -42,26 +43,46 @@ def _without(suffix: str, name: str) -> str:
 def output_name(source: Location) -> str:
     """Return `a.tfrecord` for `a.tar`, `a.tar.gz`, `a.tgz` or `a.tfrecord.gz`. A shard number is kept."""
     name = source.name
-    if format_by_name(name) == "tfrecord" and is_compressed_tfrecord(source):
+    if format_by_name(name) == "tfrecord" and tfrecord_kind(source):
         return _without(_COMPRESSED, name)
     return _without(_TAR, re.sub(rf"{_COMPRESSED}\Z", "", name, flags=re.IGNORECASE)) + ".tfrecord"
 
 
+def is_finished(path: Location, output_dir: PathLike | None, compression: str | None) -> bool:
+    """Return whether this is a TFRecord file that may be an earlier run's output, and so is no input."""
+    if compression and output_dir:  # The new folder must have every record.
+        return False
+    kind = tfrecord_kind(path)
+    return kind is not None and kind.compression == compression
+
+
 def find_sources(
-    inputs: Inputs, fs: Any = None, storage_options: Mapping[str, Any] | None = None
+    inputs: Inputs,
+    output_dir: PathLike | None = None,
+    compression: str | None = None,
+    fs: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> list[Location]:
-    """Return the files to convert. A folder or glob gives its archives, or else compressed TFRecords."""
+    """Return the files to convert. A folder or glob gives its archives, or else its TFRecord files."""
     items = as_list(inputs)
     try:
         return resolve(items, "tar", fs=fs, storage_options=storage_options).paths
     except InputError:
+        found = []
         with contextlib.suppress(InputError):
             found = resolve(items, mixed=True, quiet=True, fs=fs, storage_options=storage_options).paths
-            if not any(format_by_name(path.name) == "tar" for path in found) and (
-                paths := list(filter(is_compressed_tfrecord, found))
-            ):
-                return paths
-        raise
+        if any(format_by_name(path.name) == "tar" for path in found) or not any(map(tfrecord_kind, found)):
+            raise
+    if paths := [path for path in found if not is_finished(path, output_dir, compression)]:
+        return paths
+    raise _nothing_to_do(found[0], compression)
+
+
+def _nothing_to_do(path: Location, compression: str | None) -> InputError:
+    return InputError(
+        f"No tar files found, and {path} is {compression or 'plain'} TFRecord already. Ask for another "
+        "compression with compression= or --compression, or for new shards with shards= or --shards."
+    )
 
 
 def _identity(path: Location) -> str:
@@ -69,23 +90,45 @@ def _identity(path: Location) -> str:
     return real.casefold() if sys.platform == "darwin" and path.store.is_mounted else real
 
 
-def job_for(source: PathLike, output: PathLike, key_rule: KeyRule, delete: bool = False) -> Job:
+def job_for(
+    source: PathLike,
+    output: PathLike,
+    key_rule: KeyRule,
+    delete: bool = False,
+    compression: str | None = None,
+) -> Job:
     check_choice("key_rule", key_rule, *KEY_RULES)
     source = locate_output(source)
-    return Job(source.absolute(), locate_output(output, credentials_from=source).absolute(), key_rule, delete)
+    return Job(
+        source.absolute(),
+        locate_output(output, credentials_from=source).absolute(),
+        key_rule,
+        delete,
+        compression,
+    )
+
+
+def _folder(output_dir: PathLike) -> Location:
+    folder = locate_output(output_dir)
+    return folder.with_path(os.path.expanduser(folder.path)) if folder.store.is_mounted else folder
 
 
 def plan(
-    sources: Iterable[PathLike], output_dir: PathLike | None, delete: bool, key_rule: KeyRule
+    sources: Iterable[PathLike],
+    output_dir: PathLike | None,
+    delete: bool,
+    key_rule: KeyRule,
+    compression: str | None = None,
 ) -> list[Job]:
     """Return a job for each archive. Refuse outputs that would replace an input or each other."""
-    folder = locate_output(output_dir) if output_dir else None
-    if folder and folder.store.is_mounted:
-        folder = folder.with_path(os.path.expanduser(folder.path))
+    folder = _folder(output_dir) if output_dir else None
     jobs = []
     for source in dict.fromkeys(map(locate_output, sources)):
-        name = output_name(source)
-        jobs.append(job_for(source, folder.child(name) if folder else source.sibling(name), key_rule, delete))
+        name = output_name(source) + suffix_for(compression)
+        output_path = folder.child(name) if folder else source.sibling(name)
+        if output_path == source and is_finished(source, None, compression):
+            raise _nothing_to_do(source, compression)
+        jobs.append(job_for(source, output_path, key_rule, delete, compression))
     inputs = {_identity(job.source): job.source for job in jobs}
     taken: dict[str, Job] = {}
     for job in jobs:
@@ -152,14 +195,14 @@ def run(
         yield from ordered_map(attempt, jobs, workers if workers > 1 else 0)
 
 
-def warnings_about(job: Job, result: Converted, hints: list[str]) -> list[str]:
+def warnings_about(job: Job | Resharding, result: Converted, hints: list[str]) -> list[str]:
     """Return a result's warnings. `hints` collects those given, since one is enough for a run."""
     messages = []
     if result.replaced:
         kept = f" The old file is now {result.backup}." if result.backup else ""
-        messages.append(f"{result.output} did not match {job.source}, and was replaced.{kept}")
+        messages.append(f"{result.output} did not match {result.source}, and was replaced.{kept}")
     if result.losses:
-        start = f"{job.source} is kept, not deleted, because" if job.delete else f"{job.source}:"
+        start = f"{result.source} is kept, not deleted, because" if job.delete else f"{result.source}:"
         messages.append(f"{start} {' and '.join(result.losses)}.")
     if result.hint and not hints:
         hints.append(result.hint)
@@ -174,12 +217,18 @@ def convert(
     workers: int | None = None,
     *,
     key_rule: KeyRule = "last_dot",
+    compression: str | None = None,
+    shards: int | None = None,
+    shuffle: bool = False,
+    seed: int = 0,
+    name: str = "data",
     fs: Any = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> list[Converted]:
     """Convert each tar archive to a TFRecord file, with a `key` feature and a bytes feature per extension.
 
-    A compressed TFRecord file is converted to a plain one. Finished outputs are skipped.
+    A TFRecord file is copied record for record. Finished outputs are skipped. With `shards` or `shuffle`, all
+    the inputs become one set of shards in `output_dir`, and no file is replaced.
 
     Args:
         inputs: A file, folder, pattern, URL, or a list of them.
@@ -187,22 +236,50 @@ def convert(
         delete: Remove each archive once its output is synced, read back and compared, if nothing is lost.
         workers: How many archives to convert at once. By default one for each CPU, from 2 to 16.
         key_rule: Split a member's name into key and extension at its "last_dot" or its "first_dot".
+        compression: Of the outputs: None, "gzip", "zlib", "zstd", "bzip2" or "xz".
+        shards: How many files to write, with equal numbers of records, give or take one.
+        shuffle: Shuffle the records of all inputs. Without `shards`, there are as many files as inputs.
+        seed: The seed of `shuffle`.
+        name: The start of the shards' names, as in `data-00000-of-00008.tfrecord`.
         fs: An fsspec file system that holds the inputs, and `output_dir` too unless that is another's URL.
         storage_options: What fsspec needs to open the inputs' URLs or, if they are local, the output's.
 
     Returns:
-        What became of each input, in order.
+        What became of each input, in order. For a set of shards, each `output` is a glob for the set.
 
     Raises:
         Error, OSError: The first failure, once every input has been tried. Later ones are warnings.
     """
-    paths = find_sources(inputs, fs, storage_options)
+    compression = compression_name(compression)
+    check_choice(
+        "compression", compression, None, *(key for key, codec in CODECS.items() if codec.compressor)
+    )
+    check_choice("key_rule", key_rule, *KEY_RULES)
+    if as_set := shards is not None or shuffle:
+        paths = resolve(inputs, fs=fs, storage_options=storage_options).paths
+    else:
+        paths = find_sources(inputs, output_dir, compression, fs, storage_options)
     if output_dir:
         remote = next((path for path in paths if not path.store.is_mounted), None)
         output_dir = locate_output(output_dir, fs, storage_options, remote)
-    jobs = plan(paths, output_dir, delete, key_rule)
     results: list[Converted] = []
     hints: list[str] = []
+    if as_set:
+        if not output_dir:
+            raise InputError(
+                "New shards need a directory of their own. Give one with output_dir= or --output-dir."
+            )
+        count = None if shards is None else at_least("shards", shards, 1)
+        order = at_least("seed", seed, 0) if shuffle else None
+        whole = Resharding(
+            paths, _folder(output_dir).absolute(), name, count, compression, order, key_rule, delete
+        )
+        results = reshard(whole)
+        for result in results:
+            for message in warnings_about(whole, result, hints):
+                warn(message)
+        return results
+    jobs = plan(paths, output_dir, delete, key_rule, compression)
     failure = None
     with contextlib.closing(run(jobs, worker_count(workers, len(jobs)))) as outcomes:
         for job, outcome in zip(jobs, outcomes, strict=True):

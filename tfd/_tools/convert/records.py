@@ -1,4 +1,4 @@
-"""The records that a tar archive or a compressed TFRecord file converts to, and what they leave out."""
+"""The records that a tar archive or a TFRecord file converts to, and what they leave out."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections.abc import Generator, Mapping
 from typing import Any, NoReturn
 
 from tfd import _core
-from tfd._formats.sniff import open_window, sniff
+from tfd._compression.codecs import CODECS
+from tfd._formats.sniff import Kind, open_window, sniff
 from tfd._formats.tar.archive import Archive, OnProgress
 from tfd._formats.tar.listing import KeyRule, decode_name
 from tfd._formats.tfrecord import read_chunks
@@ -54,16 +55,24 @@ def _refuse(damage: Damage) -> NoReturn:
     )
 
 
-def is_compressed_tfrecord(path: Location) -> bool:
-    """Return whether a file is compressed TFRecord: by its content or, if that tells nothing, by its name."""
+def tfrecord_kind(path: Location) -> Kind | None:
+    """Identify a TFRecord file: by its content or, if that tells nothing, by its name. None for any other."""
     if path.store.is_mounted and not path.is_file():  # Reading a pipe would use it up.
-        return False
+        return None
     kind = sniff(path)
-    return kind.compression is not None and (kind.format or format_by_name(path.name)) == "tfrecord"
+    return kind if (kind.format or format_by_name(path.name)) == "tfrecord" else None
 
 
-class InflatedRecords:
-    """The records of a compressed TFRecord file."""
+def suffix_for(compression: str | None) -> str:
+    return CODECS[compression].suffixes[0] if compression else ""
+
+
+def contents_of(path: Location, key_rule: KeyRule, progress: OnProgress) -> Contents | StoredRecords:
+    return StoredRecords(path, progress) if tfrecord_kind(path) else Contents(path, key_rule, progress)
+
+
+class StoredRecords:
+    """The records of a TFRecord file."""
 
     losses: tuple[str, ...] = ()
     hint = None
@@ -73,7 +82,9 @@ class InflatedRecords:
         self._progress = progress
 
     def reasons_to_keep(self) -> tuple[str, ...]:
-        """Return why the file must not be deleted. Damage raises, so only its index can give a reason."""
+        """Return why the file must not be deleted. Damage is no reason: it raises."""
+        if not self.path.stat().size:
+            return ("it is empty, as a download that never started is",)
         indexed = indexed_extents(self.path, "tfrecord")
         if indexed is not None and len(indexed.starts) > sum(1 for _ in self.records(None)):
             return ("it has fewer records than its index, so it may be truncated",)

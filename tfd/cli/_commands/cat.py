@@ -9,8 +9,10 @@ import json
 import math
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any
 
+from tfd.cli import _console as console
 from tfd.cli import _source as source
 from tfd.cli._records import Feature, Record, as_text
 
@@ -21,9 +23,25 @@ _UNSAFE = re.compile(r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 def run(args: argparse.Namespace) -> None:
     files = source.files_to_read(args.paths, args)
-    for record in itertools.islice(source.in_order(files, args), args.limit):
+    records = source.in_order(files, args) if args.at is None else source.at_positions(files, args, args.at)
+    records = itertools.islice(records, args.limit)
+    for record in records if args.features is None else _with_only(args.features, records):
         line = _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", _encode(_record(record)))
         sys.stdout.write(line + "\n")
+
+
+def _with_only(names: list[str], records: Iterator[Record]) -> Iterator[Record]:
+    """Keep these features and feature lists. At the end, warn of those that no record had."""
+    seen: set[str] = set()
+    count = 0
+    for record in records:
+        features = {name: record.features[name] for name in names if name in record.features}
+        lists = {name: record.feature_lists[name] for name in names if name in record.feature_lists}
+        seen.update(features, lists)
+        count += 1
+        yield Record(features, lists)
+    if count and (missing := [repr(name) for name in dict.fromkeys(names) if name not in seen]):
+        console.warn(f"no record printed has {', '.join(missing)}; 'tfd list' shows the features")
 
 
 def _record(record: Record) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from tfd._inputs.resolve import Files, resolve
 from tfd._read.notices import missing_key_error
 from tfd._read.table import Access
 from tfd._read.tables import RecordTable, TarTable
+from tfd._tfds.prepared import prepared_in
 from tfd.cli import _console as console
 from tfd.cli import _source as source
 from tfd.cli import _tfds as tfds
@@ -27,7 +28,7 @@ _TAR_SAMPLES = 100
 
 
 def run(args: argparse.Namespace) -> None:
-    if len(args.paths) == 1 and (directories := tfds.prepared_in(args.paths)):
+    if len(args.paths) == 1 and (directories := prepared_in(args.paths)):
         directories[0].check()
         facts, rows = tfds.facts(directories[0]), _tfds_rows
     else:

@@ -11,6 +11,7 @@ from tfd._storage.atomic import is_stream
 from tfd._storage.local import local
 from tfd._storage.outputs import writing
 from tfd._storage.store import Location
+from tfd._tfds.prepared import prepared_in
 from tfd.cli import _console as console
 from tfd.cli import _source as source
 from tfd.cli import _tfds as tfds
@@ -45,7 +46,11 @@ def _holds_data(path: Location) -> bool:
 
 
 def _contents(args: argparse.Namespace) -> contents.PageContents:
-    if len(args.paths) == 1 and (directories := tfds.prepared_in(args.paths)):
+    if (
+        len(args.paths) == 1
+        and args.paths[0] is not source.STDIN
+        and (directories := prepared_in(args.paths))
+    ):
         tfds.check_options(args)
         return contents.of_tfds(directories[0], args.split)
     if args.split is not None:

@@ -1,0 +1,143 @@
+"""Builds the indexes of a dataset, or of prepared TFDS directories, ahead of their readers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tfd import _index as index
+from tfd._inputs.resolve import Files, Inputs, as_list, resolve
+from tfd._read.scan.reader import missing_shard
+from tfd._read.table import Access
+from tfd._storage.damage import OnCorrupt
+from tfd._storage.locate import PathLike, locate_all, locate_output
+from tfd._tfds.dataset import open_split
+from tfd._tfds.prepared import Prepared, prepared_in
+from tfd._tfds.schema import leaves, steps_name
+from tfd._tfds.step_index import StepIndex, is_addressable
+from tfd._util.checks import at_least
+from tfd._util.imports import import_late
+from tfd._util.messages import warn
+from tfd.errors import InputError
+
+
+class OptionError(InputError):
+    """An option does not go with another, or with the inputs. The command reports it as wrong usage."""
+
+
+@dataclass(frozen=True)
+class Prebuilt:
+    """One index that is ready."""
+
+    index_file: str
+    paths: tuple[str, ...]
+    records: int
+    key: str | None  # The key feature, "__key__" for tar, or None if no record has it.
+    built: bool  # False if the index was up to date.
+    skipped_bytes: int  # The damage that `on_corrupt="skip"` passed over.
+    pruned: tuple[str, ...]  # The files that `prune` removed.
+    split: str | None = None  # For TFDS.
+    steps: int | None = None  # For RLDS.
+
+
+def prebuild(
+    inputs: Inputs | Files,
+    *,
+    key: str | None = "auto",
+    index_file: PathLike | None = None,
+    workers: int | None = None,
+    force: bool = False,
+    prune: bool = False,
+    on_corrupt: OnCorrupt = "raise",
+    ray: bool | str = False,
+    fs: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> list[Prebuilt]:
+    """Build the index ahead of training, as `tfd prebuild` does. One that is up to date is left alone.
+
+    Args:
+        inputs: A file, folder, pattern, URL, or a list of them; or prepared TFDS directories.
+        key: The feature that holds the keys. "auto" is "key", for the records that have it.
+        index_file: Where the index goes. By default it lies beside the data.
+        workers: The threads to scan with or, with `ray`, the tasks in flight.
+        force: Rebuild even if the index is up to date.
+        prune: Then remove the indexes of earlier versions of this dataset, and those of deleted files.
+        on_corrupt: "skip" leaves damaged records out of the index, with a warning.
+        ray: Scan each file as a Ray task: on the cluster at this address or, for True, as `ray.init()` does.
+        fs: An fsspec file system that the inputs are on.
+        storage_options: What fsspec needs to open the inputs' URLs or, if they are local, `index_file`.
+
+    Returns:
+        One entry for the dataset, or one for each split of each TFDS directory.
+
+    Raises:
+        InputError: An option is invalid, or the inputs are not shards of one format.
+        CorruptDataError: A file is damaged.
+        OSError: An input is missing, or the index cannot be written.
+    """
+    if workers is not None:
+        at_least("workers", workers, 1)
+    if prune and index_file is not None:
+        raise OptionError("Pruning keeps the index that lies beside the data; leave out index_file=")
+    paths = inputs.paths if isinstance(inputs, Files) else locate_all(as_list(inputs), fs, storage_options)
+    if index_file is not None:
+        remote = next((path for path in paths if not path.store.is_mounted), None)
+        index_file = locate_output(index_file, fs, storage_options, remote)
+    directories = [] if isinstance(inputs, Files) else prepared_in(paths)
+    for prepared in directories:
+        prepared.check()
+    if directories and (key != "auto" or on_corrupt != "raise"):
+        raise OptionError(
+            "key= and on_corrupt= do not apply to a TFDS directory; name one split's files with a glob"
+        )
+    if index_file is not None and (splits := sum(len(each.splits) for each in directories)) > 1:
+        raise OptionError(f"One index file cannot serve {splits} TFDS splits; leave out index_file=")
+
+    options = {"index_file": index_file, "workers": workers, "force": force, "prune": prune}
+    with contextlib.ExitStack() as stack:
+        if ray:
+            cluster = import_late("tfd._ray").Cluster(None if ray is True else ray, workers)
+            options["scanner"] = stack.enter_context(cluster).scan
+        if directories:
+            return [result for prepared in directories for result in _splits(prepared, options)]
+        files = inputs if isinstance(inputs, Files) else resolve(paths)
+        return [_dataset(files, key, on_corrupt, options)]
+
+
+def _result(summary: index.Summary, split: str | None = None, steps: int | None = None) -> Prebuilt:
+    return Prebuilt(
+        str(summary.index_file),
+        tuple(path.text for path in summary.paths),
+        summary.records,
+        summary.key,
+        summary.built,
+        summary.skipped_bytes,
+        summary.pruned,
+        split,
+        steps,
+    )
+
+
+def _dataset(files: Files, key: str | None, on_corrupt: OnCorrupt, options: dict[str, Any]) -> Prebuilt:
+    summary = index.prebuild(files, key=key, on_corrupt=on_corrupt, **options)
+    if key not in (None, "auto") and summary.key is None and summary.records:
+        warn(
+            f"no record has the feature '{key}', so this index serves reads by position only; "
+            "'tfd list' shows the features"
+        )
+    return _result(summary)
+
+
+def _splits(prepared: Prepared, options: dict[str, Any]) -> Iterator[Prebuilt]:
+    name, schema = steps_name(prepared.schema), prepared.schema or {}
+    stepped = any(leaf.path[:1] == (name,) and is_addressable(leaf) for leaf in leaves(schema))
+    for split in prepared.splits.values():
+        for path in split.paths:
+            if path.store.is_mounted and path.kind() is None:
+                raise missing_shard(path)
+        summary = index.prebuild(split.paths, **options)
+        records = open_split(split, Access(), index_file=options["index_file"], workers=options["workers"])
+        steps = int(StepIndex(records, schema, name).starts[-1]) if name is not None and stepped else None
+        yield _result(summary, split.name, steps)
