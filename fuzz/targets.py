@@ -243,6 +243,8 @@ def _use_index(index, prefix):
     for use in (
         lambda: [table.find(key) for key in [*table.distinct_keys(0, 100), "absent"]],
         lambda: table.keys(positions),
+        lambda: table.find_all(["ant", "absent"] * 10),
+        lambda: samples.sample_at(0, {"txt": [b"txt"]}),
         lambda: records.feature("ant", "key"),
         lambda: records.gather(positions),
         lambda: samples.places(1),

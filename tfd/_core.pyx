@@ -50,6 +50,7 @@ include "_native/example/features.pyx"
 include "_native/example/batch.pyx"
 include "_native/example/layouts.pyx"
 include "_native/example/parser.pyx"
+include "_native/example/prepared.pyx"
 include "_native/example/survey.pyx"
 
 include "_native/encoding/draft.pyx"

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast
+import itertools
+from collections.abc import Iterator, KeysView, Mapping
+from dataclasses import replace
+from typing import Any, Generic, Literal, TypeVar, cast
 
 import numpy as np
 
 from tfd._features.schemaless import Features
+from tfd._inputs.resolve import Source
+from tfd._read.keys import OnMissing, flatten_keys, in_shape, with_absent_rows
 from tfd._read.notices import report_repeats
 from tfd._read.tables import RecordTable, TarTable
 from tfd._read.views.batches import batches_for
 from tfd._storage.damage import Skipped
 from tfd._util.checks import check_choice
 from tfd._util.resources import Closing
-from tfd.errors import SchemaError
-
-if TYPE_CHECKING:
-    from tfd._read.views.node import Positions
 
 Key = str | bytes | int | float
 OnDuplicate = Literal["last", "error"]
@@ -39,28 +39,25 @@ def duplicate_policy(on_duplicate: OnDuplicate) -> str:
     return "warn" if isinstance(on_duplicate, _Default) else on_duplicate
 
 
-def find_every(keys: Iterable[Key], find: Callable[[list[Key]], Positions]) -> Positions:
-    """Return the keys' positions. KeyError names the first that is missing."""
-    if isinstance(keys, (str, bytes)):
-        raise TypeError(f"expected a list of keys: write [{keys!r}]")
-    listed = keys.tolist() if isinstance(keys, np.ndarray) else list(keys)
-    found = find(listed)
-    if len(found) and found.min() < 0:
-        raise KeyError(listed[int(found.argmin())])
-    return found
-
-
 class KeyedReader(Closing, Generic[_Record]):
-    """Reads records by key. Safe in many threads and across `fork`, and picklable."""
+    """Reads records by key. Safe in many threads and across `fork`, and picklable.
 
-    def __init__(self, table: RecordTable | TarTable, on_duplicate: OnDuplicate) -> None:
-        self._on_duplicate = duplicate_policy(on_duplicate)
+    `refresh` replaces `_table`, so a method reads that once, and holds on to it while it uses its reader.
+    """
+
+    _table: RecordTable | TarTable
+
+    def __init__(
+        self, source: Source, table: RecordTable | TarTable, sort: bool, on_duplicate: OnDuplicate
+    ) -> None:
+        self._source, self._sort, self._on_duplicate = source, sort, duplicate_policy(on_duplicate)
+        self._adopt(table)
         self._table = table
-        self._check_keys()
 
-    def _check_keys(self) -> None:
+    def _adopt(self, table: Any) -> None:
+        """Check a new table, and make it ready for use."""
         if self._on_duplicate != "last":
-            report_repeats(self._table, self._on_duplicate)
+            report_repeats(table, self._on_duplicate)
 
     def get_record(self, key: Key) -> _Record | None:
         raise NotImplementedError
@@ -82,19 +79,22 @@ class KeyedReader(Closing, Generic[_Record]):
 
     def contains_key(self, key: Key) -> bool:
         """Return whether a record has this key. Reads only the index."""
-        return self._table.reader.find(key) >= 0
+        table = self._table
+        return table.reader.find(key) >= 0
 
     __contains__ = contains_key
 
     def get_batch(
-        self, keys: Iterable[Key], features: Features = None, *, copy: bool = True
+        self, keys: Any, features: Features = None, *, copy: bool = True, on_missing: OnMissing = "raise"
     ) -> dict[str, Any]:
-        """Read some records together, as a dict of columns in the order of `keys`.
+        """Read some records together, as a dict of columns whose first dimensions are those of `keys`.
 
         Args:
-            keys: A list or array of keys.
+            keys: A list, nested lists, an array, a tensor or an Arrow array.
             features: A dict of specs; or a list of the names to read; or None for every feature.
             copy: False gives bytes values as read-only memoryviews.
+            on_missing: "mask" adds the column "__mask__", which is false for a key that is absent. Its row
+                has the spec's defaults, or else zeros, `b""` or no values.
 
         Raises:
             KeyError: A key is missing.
@@ -102,18 +102,18 @@ class KeyedReader(Closing, Generic[_Record]):
         """
         table = self._table
         batches = batches_for(table, features, copy)
-        listed = keys if isinstance(keys, (str, bytes, np.ndarray)) else list(keys)
-        while True:
-            content = table.content
-            positions = find_every(listed, table.find_all)
-            try:
-                columns = batches.columns(positions)
-            except (IndexError, SchemaError):
-                if table.content == content:
-                    raise
-            # Otherwise the index was rebuilt for changed files meanwhile, and the positions meant others.
-            if table.content == content:
-                return columns
+        listed, shape = flatten_keys(keys)
+        if on_missing == "raise":
+            columns = batches.columns(listed)
+        else:
+            check_choice("on_missing", on_missing, "raise", "mask")
+            found = table.find_all(listed) >= 0
+            if found.any() or isinstance(features, Mapping) or not len(table):
+                columns = batches.columns(list(itertools.compress(listed, found.tolist())))
+            else:  # Without a spec, only a record can tell the columns' names and types.
+                columns = {name: rows[:0] for name, rows in batches.columns(np.zeros(1, np.int64)).items()}
+            columns = with_absent_rows(columns, found, batches.defaults(), batches.paddings())
+        return columns if len(shape) == 1 else {name: in_shape(rows, shape) for name, rows in columns.items()}
 
     def __getitem__(self, key: Key) -> _Record:
         record = self.get_record(key)
@@ -125,8 +125,9 @@ class KeyedReader(Closing, Generic[_Record]):
         return self._table.counts["distinct"]
 
     def __iter__(self) -> Iterator[str]:
-        for start in range(0, len(self._table), _KEYS_AT_ONCE):
-            yield from self._table.distinct_keys(start, start + _KEYS_AT_ONCE)
+        table = self._table
+        for start in range(0, len(table), _KEYS_AT_ONCE):
+            yield from table.distinct_keys(start, start + _KEYS_AT_ONCE)
 
     def keys(self) -> KeysView[str]:
         """Return a lazy view of the keys, in order of first appearance."""
@@ -138,22 +139,44 @@ class KeyedReader(Closing, Generic[_Record]):
 
     def get_stats(self) -> dict[str, Any]:
         """Return the counts of keys and files, the keys by file name, and the index's path."""
-        per_file: dict[str, int] = {}
-        for path, count in zip(self._table.request.paths, self._table.keys_per_file(), strict=True):
+        table, per_file = self._table, dict[str, int]()
+        for path, count in zip(table.request.paths, table.keys_per_file(), strict=True):
             if count:
                 name = path.name
                 per_file[name] = per_file.get(name, 0) + count
         return {
-            "total_records": len(self),
-            "total_files": len(self._table.request.paths),
+            "total_records": table.counts["distinct"],
+            "total_files": len(table.request.paths),
             "records_per_file": per_file,
-            "index_file": self.index_file,
+            "index_file": table.index_file,
         }
 
+    def refresh(self) -> bool:
+        """List the inputs again, index the new and changed files, and return whether anything changed.
+
+        Other threads can read meanwhile: each call sees the old version or the new one, whole. Another
+        process's copy of this reader keeps its version until it is refreshed there. After an error, which
+        is one that opening would give, the old version stays.
+        """
+        return self._reopen(force=False)
+
     def rebuild_index(self) -> None:
-        """Scan every file again, and replace the index."""
-        self._table.open(force=True)
-        self._check_keys()
+        """List the inputs again, scan every file, and replace the index."""
+        self._reopen(force=True)
+
+    def _reopen(self, force: bool) -> bool:
+        first = old = self._table
+        while True:
+            request = old.request.for_files(self._source.resolve(check_content=True), self._sort)
+            new = type(old)(replace(request, check_fresh=True), old.access, force=force)
+            new.request = request
+            if not force and (new.content, request.paths) == (old.content, old.request.paths):
+                return old is not first
+            self._adopt(new)
+            if self._table is old:
+                self._table = new
+                return True
+            old = self._table  # Another thread was quicker, and may have listed the inputs later.
 
     def close(self) -> None:
         """Release all files and mappings. Reads under way finish first; a later read opens them again."""

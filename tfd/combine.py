@@ -12,7 +12,7 @@ import numpy as np
 
 from tfd._read.views.combining import Joined, Mixed
 from tfd._read.views.flattening import concatenated, picked
-from tfd._read.views.node import Node
+from tfd._read.views.node import Node, in_chunks
 from tfd._util.checks import at_least, check_choice
 from tfd._util.messages import warn
 from tfd.dataset import Dataset
@@ -20,7 +20,6 @@ from tfd.errors import InputError
 
 __all__ = ["concat", "join", "mix"]
 
-_KEYS_AT_ONCE = 1 << 14
 _KEYS_CHECKED = 1 << 17
 
 
@@ -71,8 +70,7 @@ def join(a: Dataset, b: Dataset, *, on_missing: Literal["raise", "skip"] = "rais
 def _matched(node: Node, other: Node) -> Node:
     """Return `node` without the samples whose keys `other` lacks, with a warning if there are any."""
     present = np.empty(node.length, bool)
-    for start in range(0, node.length, _KEYS_AT_ONCE):
-        positions = np.arange(start, min(node.length, start + _KEYS_AT_ONCE), dtype=np.int64)
+    for positions in in_chunks(node.length):
         present[positions] = other.find(node.keys(positions)) >= 0
     if present.all():
         return node

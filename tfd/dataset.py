@@ -14,17 +14,19 @@ from tfd._features.schemaless import Features
 from tfd._formats.tar.listing import KeyRule
 from tfd._index.request import Build, Request
 from tfd._inputs.resolve import Inputs, resolve
-from tfd._keyed import DEFAULT_ON_DUPLICATE, Key, OnDuplicate, duplicate_policy, find_every
+from tfd._keyed import DEFAULT_ON_DUPLICATE, OnDuplicate, duplicate_policy
 from tfd._order import frameworks
+from tfd._read.keys import OnMissing, flatten_keys
 from tfd._read.table import Access, IoMode
 from tfd._read.tables import TarTable, open_table
 from tfd._read.views.files import FileNode, TarNode, in_order_of
 from tfd._read.views.flattening import picked, sliced
+from tfd._read.views.keys import unique
 from tfd._read.views.mapping import Mapped
 from tfd._read.views.node import EpochSeed, Node, iterate
 from tfd._storage.damage import OnCorrupt, Skipped
 from tfd._storage.locate import PathLike
-from tfd._util.checks import at_least
+from tfd._util.checks import at_least, check_choice
 from tfd._util.imports import import_late
 from tfd._util.messages import warn
 from tfd._util.resources import Closing
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Dataset"]
 
+_FEW_POSITIONS = 64  # Up to so many, Python's `min` and `max` are quicker than NumPy's.
 _KEY_TYPES = (str, bytes, int, float, np.number)
 
 
@@ -137,9 +140,11 @@ class Dataset(Closing):
             raise TypeError(f"positions are a list of integers, not {array.dtype} of shape {array.shape}")
         if not len(array):
             return np.empty(0, np.int64)
-        lowest = int(array.min())
-        self._position(lowest)
-        self._position(int(array.max()))
+        ends = array.tolist() if len(array) <= _FEW_POSITIONS else [int(array.min()), int(array.max())]
+        lowest, highest = min(ends), max(ends)
+        if lowest < 0 or highest >= length:
+            self._position(lowest)
+            self._position(highest)
         array = np.ascontiguousarray(array, np.int64)
         return np.where(array < 0, array + length, array) if lowest < 0 else array
 
@@ -154,6 +159,8 @@ class Dataset(Closing):
     @overload
     def __getitem__(self, item: SupportsIndex) -> Any: ...
     def __getitem__(self, item: Any) -> Any:
+        if type(item) is int and 0 <= item < self._node.length:
+            return self._node.sample(item, self._epoch_seed)
         if isinstance(item, slice):
             return self._of(sliced(self._node, range(len(self))[item]))
         if isinstance(item, (str, list)) or getattr(item, "ndim", 0) > 0:
@@ -219,6 +226,14 @@ class Dataset(Closing):
             chosen = np.flatnonzero(chosen)
         return self._of(picked(self._node, self._positions(chosen).copy()))
 
+    def unique(self) -> Dataset:
+        """Return a view with one sample for each key: the one that `positions` finds. It reads no shard.
+
+        Raises:
+            SchemaError: A sample has no key.
+        """
+        return self._of(unique(self._node))
+
     def map(self, fn: Callable[[Any], Any], *, ragged: Iterable[str | int] = ()) -> Dataset:
         """Return a view whose samples are `fn(sample)`, computed at each read.
 
@@ -272,9 +287,29 @@ class Dataset(Closing):
         """Return the key of the sample at a position. SchemaError means that it has none."""
         return self._node.key(self._position(position))
 
-    def positions(self, keys: Iterable[Key]) -> Positions:
-        """Return the positions of these keys, as an int64 array. KeyError names the first that is missing."""
-        return find_every(keys, self._node.find)
+    def positions(self, keys: Any, *, on_missing: OnMissing = "raise") -> Positions:
+        """Return the positions of these keys, as an int64 array of the same shape.
+
+        Args:
+            keys: A list, nested lists, an array, a tensor or an Arrow array.
+            on_missing: "mask" gives -1 for a key that is absent. Take those out before you read: as a
+                position, -1 is the last sample.
+
+        Raises:
+            KeyError: A key is missing.
+        """
+        check_choice("on_missing", on_missing, "raise", "mask")
+        listed, shape = flatten_keys(keys)
+        found = self._node.find(listed)
+        if on_missing == "raise" and len(found) and found[first := int(found.argmin())] < 0:
+            raise KeyError(listed[first])
+        return found.reshape(shape)
+
+    @property
+    def files(self) -> list[str]:
+        """The files underneath, in order. `Dataset(files)` opens the same data after shards were added."""
+        requests = [table.request for table in self._node.tables()]
+        return list(dict.fromkeys(path for request in requests for path in request.listed or request.texts))
 
     @property
     def index_file(self) -> str:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tfd._features.arrays import from_npy, from_raw
 from tfd._formats.tar.listing import KeyRule
 from tfd._index.request import Build, Request
-from tfd._inputs.resolve import Inputs, resolve
+from tfd._inputs.resolve import Inputs, Source
 from tfd._keyed import DEFAULT_ON_DUPLICATE, Key, KeyedReader, OnDuplicate
-from tfd._read.notices import report_tar_notes
+from tfd._read.notices import array_error, report_tar_notes
 from tfd._read.table import Access, IoMode
 from tfd._read.tables import TarTable
 from tfd._storage.damage import OnCorrupt
 from tfd._storage.locate import PathLike
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
 
 __all__ = ["TarRandomAccess"]
 
@@ -24,7 +28,7 @@ class TarRandomAccess(KeyedReader[dict[str, bytes]]):
     Tar has no checksum on its data. Each read checks the member's headers, whatever `verify` is.
 
     Args:
-        tar_path: A file, folder, pattern, or a list of them. The files are sorted.
+        tar_path: A file, folder, pattern, or a list of them.
         key_rule: Whether a name splits at its "last_dot", or at its base name's "first_dot".
 
     The other arguments are those of `TFRecordRandomAccess`.
@@ -48,41 +52,68 @@ class TarRandomAccess(KeyedReader[dict[str, bytes]]):
         check_fresh: bool = True,
         on_corrupt: OnCorrupt = "raise",
         on_duplicate: OnDuplicate = DEFAULT_ON_DUPLICATE,
+        sort: bool = True,
         fs: Any = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self.progress_interval = progress_interval
         self.max_workers = max_workers
         self.use_multiprocessing = use_multiprocessing
+        source = Source(tar_path, "tar", fs, storage_options)
         request = Request.of(
-            resolve(tar_path, "tar", check_content=check_fresh, fs=fs, storage_options=storage_options),
+            source.resolve(check_fresh),
             index_file=index_file,
+            sort=sort,
             build=build,
             check_fresh=check_fresh,
             on_corrupt=on_corrupt,
             workers=max_workers if use_multiprocessing else 1,
         )
         access = Access(io, verify, file_pool_size, pinned=False, key_rule=key_rule or "last_dot")
-        super().__init__(TarTable(request, access), on_duplicate)
+        super().__init__(source, TarTable(request, access), sort, on_duplicate)
 
-    def _check_keys(self) -> None:
-        report_tar_notes(self._table, self._on_duplicate)
-        super()._check_keys()
+    def _adopt(self, table: TarTable) -> None:
+        report_tar_notes(table, self._on_duplicate)
+        super()._adopt(table)
 
     @property
     def tar_files(self) -> list[str]:
-        """The files, sorted, as absolute paths."""
+        """The files in the order of the index, as absolute paths."""
         return list(self._table.request.texts)
 
     def get_record(self, key: Key) -> dict[str, bytes] | None:
         """Return the sample as {extension: bytes}, or None if there is no such key."""
-        return self._table.reader.sample(key)
+        table = self._table
+        return table.reader.sample(key)
 
     def get_feature(self, key: Key, feature_name: str) -> bytes | None:
         """One member's bytes, or None if the key or the extension is absent."""
-        return self._table.reader.feature(key, feature_name)
+        table = self._table
+        return table.reader.feature(key, feature_name)
 
     def get_feature_list(self, key: Key, feature_name: str) -> list[bytes] | None:
         """`get_feature` as a list of one."""
         value = self.get_feature(key, feature_name)
         return None if value is None else [value]
+
+    def get_array(self, key: Key, feature_name: str, dtype: DTypeLike | None = None) -> NDArray[Any] | None:
+        """Return a member as an array, or None if the key or the extension is absent.
+
+        Args:
+            key: The sample's key.
+            feature_name: The member's extension. One that ends in "npy" is loaded as NumPy saved it.
+            dtype: A `.npy` array is cast to this. Other bytes are read as values of it, by default uint8.
+
+        Raises:
+            SchemaError: The member is not such an array.
+        """
+        table = self._table
+        if (data := table.reader.feature(key, feature_name)) is None:
+            return None
+        try:
+            if feature_name[-3:] != "npy":
+                return from_raw(data, "u1" if dtype is None else dtype)
+            array = from_npy(data)
+        except ValueError as error:
+            raise array_error(table, key, feature_name, error) from None
+        return array if dtype is None else array.astype(dtype, copy=False)

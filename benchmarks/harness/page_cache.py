@@ -36,11 +36,6 @@ def evict(paths: Iterable[Path]) -> None:
                 raise Unavailable(f"{path} stays in the page cache: it is mapped, or not on a disk")
 
 
-def is_resident(path: Path) -> bool:
-    with open(path, "rb") as file:
-        return _resident_share(file.fileno()) == 1
-
-
 def _resident_share(descriptor: int) -> float:
     mincore = ctypes.CDLL(None, use_errno=True).mincore
     mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)

@@ -1,5 +1,6 @@
 """The peers at their best settings, each over a cached index or a cached copy in its own format."""
 
+import array
 import hashlib
 import importlib
 import sys
@@ -12,6 +13,7 @@ from benchmarks.harness.archives import Archives
 from benchmarks.harness.cache import cached
 from benchmarks.harness.datasets import Shards, key
 from benchmarks.harness.processes import silenced
+from tfd.pb2 import Example
 
 # tfd-utils has a folder of its own, since it pins protobuf and installs another `tfd` command. So has
 # LitData, which would bring in a torchvision that it does not need here. DALI and turboloader share one.
@@ -55,8 +57,11 @@ def open_itar(data: Archives, buffered: bool) -> Any:
     return index.open(path, data.files, buffered_file_reader=buffered)
 
 
-def open_lmdb(data: Shards) -> Any:
-    """A read transaction, to keep for all lookups, on a tightly packed database that takes no locks."""
+def open_lmdb(data: Shards, floats: str | None = None) -> Any:
+    """A read transaction, to keep for all lookups, on a tightly packed database that takes no locks.
+
+    Its values are the records, or only the raw values of the feature `floats`.
+    """
     lmdb = load("lmdb")
 
     def write(path: Path) -> None:
@@ -64,9 +69,12 @@ def open_lmdb(data: Shards) -> Any:
         environment = lmdb.open(str(path), map_size=room, subdir=False, lock=False)
         with environment, environment.begin(write=True) as transaction:
             for position, record in enumerate(data.records()):
+                if floats:
+                    values = Example.FromString(record).features.feature[floats].float_list.value
+                    record = array.array("f", values).tobytes()
                 transaction.put(key(position).encode(), record, append=True)
 
-    path = cached(data.folder / "copy.lmdb", write)
+    path = cached(data.folder / f"{floats or 'copy'}.lmdb", write)
     page_cache.warm([path])
     return lmdb.open(str(path), subdir=False, readonly=True, lock=False).begin()
 

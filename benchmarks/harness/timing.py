@@ -84,7 +84,7 @@ class Lookup:
 
     call: Callable[..., Any]
     argument: Callable[[int], Any] = int  # position -> first argument, made before the clock starts
-    feature: str | None = None  # second argument
+    feature: Any = None  # second argument
     unwrap: Callable[[Any], Any] | None = None  # result -> the value to compare, never timed
 
     def value(self, position: int) -> Any:
@@ -132,14 +132,21 @@ def check_lookups(sides: Mapping[str, Lookup], positions: Sequence[int]) -> None
         check_same(f"{what}: record {position}", *values)
 
 
-def compare_lookups(sides: Mapping[str, Lookup], records: int, calls: int) -> dict[str, Latency]:
+def compare_lookups(
+    sides: Mapping[str, Lookup], records: int, calls: int, check: bool = True
+) -> dict[str, Latency]:
     """Warm latency of random reads, in many short rounds, so that a drift in speed reaches all sides alike.
 
     A side's turn is `calls` untimed lookups, which win back the CPU's caches from the side before, and then
     `calls` timed ones. Both draw new positions, so no record is in those caches because it was just read.
     """
     rng = np.random.default_rng(0)
-    check_lookups(sides, rng.permutation(records)[:50_000].tolist())
+    first = rng.permutation(records)[:50_000].tolist()
+    if check:
+        check_lookups(sides, first)
+    else:
+        for side in sides.values():
+            side.mean(first)
 
     def warm_up_and_draw(side: Lookup) -> list[int]:
         side.mean(rng.integers(records, size=calls).tolist())

@@ -17,7 +17,7 @@ from benchmarks.harness.processes import in_forked_process, in_fresh_process, pr
 from benchmarks.harness.rows import Row
 from benchmarks.harness.suite import Context, Suite, check_same
 from benchmarks.harness.timing import Latency, Lookup, alternate, check_lookups, compare_lookups, stopwatch
-from tfd import Dataset, TFRecordRandomAccess, TFRecordWriter
+from tfd import Dataset, TFRecordRandomAccess, TFRecordWriter, concat
 from tfd._util.machine import cpu_count
 
 suite = Suite(
@@ -25,6 +25,7 @@ suite = Suite(
 )
 
 SMALL_CALLS, IMAGE_CALLS = 3_000, 200  # in one round of warm lookups
+BATCH = 8
 
 
 @suite.measure
@@ -57,6 +58,89 @@ def position_small(context: Context) -> Iterator[Row]:
     times = compare_lookups(sides, data.count, context.scaled(SMALL_CALLS))
     for peer in ("bagz", "ArrayRecord"):
         yield from _latency_rows("`Dataset.raw`, small", times, peer)
+
+
+@suite.measure
+def numpy_small(context: Context) -> Iterator[Row]:
+    """The lookups of a training loop, against `get_feature`."""
+    data = _warm(datasets.small(context))
+    reader, ds, spec, calls = _open(data), data.tfd_dataset(), data.tfd_spec(), context.scaled(SMALL_CALLS)
+    half, vectors = data.count // 2, peers.open_lmdb(data, "vec")
+    parts = concat([ds[:half], ds.select(np.arange(half, data.count))])
+
+    def batch_at(position: int) -> list[int]:
+        return [(position + step * 104_729) % data.count for step in range(BATCH)]
+
+    def lmdb_array(name: bytes) -> Any:
+        return np.frombuffer(vectors.get(name), np.float32)
+
+    def of_sample(sample: Any) -> bytes:
+        return bytes(sample["vec"].ravel()[:16])
+
+    sides = {
+        "get_feature": Lookup(reader.get_feature, key, "data"),
+        "`ds[i]`, four features": Lookup(ds.__getitem__, unwrap=of_sample),
+        "the same through a slice, `select` and `concat`": Lookup(parts.__getitem__, unwrap=of_sample),
+        "`get_array`, 16 floats": Lookup(reader.get_array, key, "vec", bytes),
+        "LMDB": Lookup(lmdb_array, lambda position: key(position).encode(), unwrap=bytes),
+        "keys": Lookup(reader.get_batch, lambda at: list(map(key, batch_at(at))), spec, of_sample),
+        "positions": Lookup(ds.get_batch, batch_at, unwrap=of_sample),
+        "parts": Lookup(parts.get_batch, batch_at, unwrap=of_sample),
+    }
+    check_lookups(dict(list(sides.items())[1:]), range(0, data.count, max(1, data.count // 1000)))
+    times = {name: time.mean for name, time in compare_lookups(sides, data.count, calls, check=False).items()}
+    base = "`get_feature`", times["get_feature"]
+    for label, most in zip(list(sides)[1:4], (4, 4, 1.7), strict=True):
+        yield Row(label, "s", times[label], *base, max_factor=most)
+    yield Row(label, "s", times[label], "LMDB and `np.frombuffer`", times["LMDB"], min_ratio=1)
+    for name, label in (
+        ("keys", "keys"),
+        ("positions", "positions"),
+        ("parts", "positions of that `concat`"),
+    ):
+        yield Row(
+            f"`get_batch` of {BATCH} {label}, for each", "s", times[name] / BATCH, *base, max_factor=2.5
+        )
+
+
+@suite.measure
+def index_pages(context: Context) -> Iterator[Row]:
+    """An index that was read back from disk, as in all other measures, against one just built."""
+    data = _warm(datasets.small(context))
+    with context.scratch() as folder:
+        built = TFRecordRandomAccess(data.files, index_file=folder / "built.index")
+        sides = {"read": _open(data), "built": built}
+        lookups = {name: Lookup(reader.get_feature, key, "data") for name, reader in sides.items()}
+        times = compare_lookups(lookups, data.count, context.scaled(SMALL_CALLS))
+    label = "`get_feature`, index read back from disk"
+    yield Row(label, "s", times["read"].mean, "just built", times["built"].mean, max_factor=1.1)
+
+
+@suite.measure
+def refresh(context: Context) -> Iterator[Row]:
+    """`refresh` with nothing changed, and with an eighth shard added."""
+    data = _warm(datasets.small(context))
+
+    def timed(call: Callable[[], Any]) -> float:
+        with stopwatch() as watch:
+            call()
+        return watch.seconds
+
+    with context.scratch() as folder:
+        for path in data.paths[:-1]:
+            (folder / f"{path.name[:10]}.tfrecord").hardlink_to(path)
+        reader = TFRecordRandomAccess(folder)
+        sides = {"refresh": reader.refresh, "open": partial(TFRecordRandomAccess, folder)}
+        times = alternate({name: partial(timed, call) for name, call in sides.items()}, context.rounds(51))
+        yield Row(
+            "`refresh`, nothing changed", "s", times["refresh"], "an open", times["open"], max_factor=1.1
+        )
+        (folder / "part-new.tfrecord").hardlink_to(data.paths[-1])
+        seconds = timed(reader.refresh)
+        check_same("records after the refresh", data.count, len(reader))
+        yield Row(
+            "`refresh`, a shard added to 7", "s", seconds, "`rebuild_index`", timed(reader.rebuild_index)
+        )
 
 
 @suite.measure

@@ -12,6 +12,7 @@ import numpy as np
 from tfd import _core
 from tfd._features import partitions
 from tfd._features.nested import Nested, Uniform, uniform_levels
+from tfd._features.ragged import unchecked_ragged
 from tfd._features.specs import (
     KINDS,
     FixedLenFeature,
@@ -19,6 +20,7 @@ from tfd._features.specs import (
     RaggedFeature,
     Spec,
     UniformRowLength,
+    VarLenFeature,
     default_values,
     normalize_specs,
 )
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 Locate = Callable[[int], str]
 
 DTYPES = {kind: dtype for dtype, kind in KINDS.items()}
+_PLAIN = FixedLenFeature, VarLenFeature
 
 # Every reader of batches, by position or in order, imports this module. This affects the whole process.
 if os.environ.get("TFD_TUNE_MALLOC") != "0":
@@ -91,6 +94,15 @@ class Parser:
                 except SchemaError as error:
                     raise SchemaError(f"Feature {name!r}: {error}") from None
         self.kernel = _core.Parser(list(self._columns), listed is not None, nulls)
+        self.prepared = self._prepare()
+
+    def _prepare(self) -> _core.Prepared | None:
+        """Return the kernel's form of specs whose results need no padding, partitions or feature lists."""
+        specs = [field.spec for field in self._fields if not field.in_lists]
+        if len(specs) < len(self._fields) or not all(isinstance(spec, _PLAIN) for spec in specs):
+            return None
+        shapes = tuple(tuple(spec.shape) if isinstance(spec, FixedLenFeature) else None for spec in specs)
+        return _core.Prepared(self.kernel, tuple(self.specs), shapes, unchecked_ragged)
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self.specs, self.list_specs, self._sequence, self._required, self._listed, self._nulls
@@ -317,11 +329,12 @@ def cached_parser(
     """Return a Parser, cached by the identity of the specs, which a loop passes again and again."""
     if not features and not lists:
         raise SchemaError("The spec is empty. Name at least one feature.")
-    if not all(isinstance(specs, Mapping) for specs in (features or {}, lists or {})):
+    features, lists = features or {}, lists or {}
+    if not isinstance(features, (dict, Mapping)) or not isinstance(lists, (dict, Mapping)):
         return Parser(features, lists)  # Raises the error for a wrong type.
     # The entry keeps the specs alive, so that no other object can take their ids.
-    held = tuple((features or {}).items()), tuple((lists or {}).items())
-    identity = sequence, listed, *(tuple([(name, id(spec)) for name, spec in items]) for items in held)
+    held = (*features.values(), *lists.values())
+    identity = (sequence, listed, len(features), *features, *lists, *map(id, held))
     found = _parsers.get(identity)
     if found is None:
         if len(_parsers) >= _MAX_CACHED_PARSERS:

@@ -59,6 +59,8 @@ def feature_names(features: Sequence[str]) -> list[str]:
 class Schemaless:
     """Reads each feature as values of any number: all features, or the named ones, which must be present."""
 
+    prepared = None
+
     def __init__(self, names: Sequence[str] | None) -> None:
         self.names = None if names is None else feature_names(names)
 
@@ -109,7 +111,7 @@ class Schemaless:
 
 def parser_for(features: Features) -> Parser | Schemaless:
     """Return the parser for a reader's `features` argument."""
-    if not isinstance(features, Mapping):
+    if not isinstance(features, (dict, Mapping)):  # A dict is the quicker test.
         return Schemaless(features)
     if not features:
         raise SchemaError("features is empty. Name at least one feature, or pass None for all of them.")

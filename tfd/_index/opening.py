@@ -196,14 +196,14 @@ def _require_rewrite_and_rename(folder: str) -> None:
 
 
 def _without_building(request: Request, found: dict[str, _Found], verify: bool) -> Index | Request:
-    """Find an index under another name, or a superseded one to make again without a scan. Otherwise raise."""
+    """Find an index under another name, or a request that others can serve without a scan. Or raise."""
     # An index for another key has a name of its own if the usual one was taken.
     for index, covered in naming.open_each(request, naming.relatives(request)):
         if index.path not in found and tuple(covered) == request.texts:
             found[index.path] = _inspect(request, index.path, verify)
             if usable := found[index.path].usable:
                 return usable
-    earlier = retention.as_superseded(request)
+    earlier = retention.as_superseded(request) if request.is_sorted else request
     if earlier is not None and len(reused_parts(earlier)) == len(earlier.paths):
         return replace(earlier, build="auto")
     problem = max(found.values(), key=lambda each: each.flaw).problem

@@ -9,7 +9,7 @@ import operator
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 from tfd._formats.sniff import Format
@@ -49,7 +49,7 @@ def shared_end(texts: Sequence[str]) -> str:
 
 @dataclass(frozen=True)
 class Request:
-    """The files and options of an index. `paths` are sorted, so one index serves every order of them."""
+    """The files and options of an index. `paths` are usually sorted, so that one index serves every order."""
 
     paths: tuple[Location, ...]
     format: Format
@@ -61,10 +61,17 @@ class Request:
     workers: int | None = None
     published: Location | None = None  # A remote `index_file`. That field then names its cached copy.
     trusted: str | None = None  # The content digest of an index that another process has found fresh.
+    listed: tuple[str, ...] | None = None  # The paths in the order of the inputs, if that is another.
 
     @classmethod
     def of(
-        cls, files: Files, key: str | None = "auto", index_file: PathLike | None = None, **options: Any
+        cls,
+        files: Files,
+        key: str | None = "auto",
+        index_file: PathLike | None = None,
+        *,
+        sort: bool = True,
+        **options: Any,
     ) -> Request:
         """Check a reader's arguments. `key="auto"` is the feature "key", for the records that have it."""
         if not isinstance(key, (str, type(None))):
@@ -76,12 +83,16 @@ class Request:
                 raise InputError(f"{path} is one of the data files. Give another index_file.")
             options["index_file"] = path.local_path or cached_copy(path)
             options["published"] = None if path.local_path else path
-        request = cls(
-            tuple(sorted(files.paths, key=operator.attrgetter("text"))), files.format, key, **options
-        )
+        request = cls((), files.format, key, **options).for_files(files, sort)
         check_choice("build", request.build, "auto", "never")
         check_choice("on_corrupt", request.on_corrupt, "raise", "skip")
         return request
+
+    def for_files(self, files: Files, sort: bool) -> Request:
+        """Return the same request for other files. Without `sort`, their order gets an index of its own."""
+        paths = sorted(files.paths, key=operator.attrgetter("text")) if sort else files.paths
+        listed = None if paths == files.paths else tuple([path.text for path in files.paths])
+        return replace(self, paths=tuple(paths), listed=listed)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
@@ -90,6 +101,10 @@ class Request:
     def texts(self) -> tuple[str, ...]:
         """The paths as users see them."""
         return tuple([path.text for path in self.paths])
+
+    @property
+    def is_sorted(self) -> bool:
+        return list(self.texts) == sorted(self.texts)
 
     @functools.cached_property
     def root(self) -> str:
@@ -121,6 +136,6 @@ class Request:
         for pattern in (self.root, f"{start}*{end}"):
             with contextlib.suppress(Error, OSError):
                 location = locate_absolute(pattern, credentials_from=self.paths[0])
-                if tuple(resolve(location, check_content=False, quiet=True).paths) == self.paths:
+                if resolve(location, check_content=False, quiet=True).paths == sorted(self.paths):
                     return [pattern]
         return self.texts

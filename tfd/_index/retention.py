@@ -103,7 +103,9 @@ def _supersedes(request: Request, old: _Older) -> bool:
         return False
     if theirs.paths == request.paths:
         return True
-    if not old.pattern:
+    common = set(request.texts) & set(theirs.texts)
+    ours, others = ([text for text in each.texts if text in common] for each in (request, theirs))
+    if not old.pattern or ours != others:
         return False
     start, end = theirs.root + old.pattern[0], old.pattern[1]
     all_match = all(path.startswith(start) and path.endswith(end) for path in request.texts)

@@ -253,3 +253,27 @@ def resolve(
     if not quiet and (message := " ".join(resolver.concerns(paths, as_dataset=not mixed))):
         warn(message)
     return files
+
+
+class Source:
+    """Inputs that can be listed again later, also from another working directory or process."""
+
+    def __init__(
+        self, inputs: Inputs, format: Format, fs: Any, storage_options: Mapping[str, Any] | None
+    ) -> None:
+        self._given, self._format = locate_all(as_list(inputs), fs, storage_options), format
+        self._folder = os.getcwd() if any(map(_is_relative, self._given)) else None
+
+    def resolve(self, check_content: bool) -> Files:
+        # New locations, since each remembers its file's size and version.
+        given = [each.with_path(each.path) for each in self._given]
+        if self._folder is not None and self._folder != os.getcwd():
+            given = [
+                each.with_path(f"{self._folder}/{each.path}") if _is_relative(each) else each
+                for each in given
+            ]
+        return resolve(given, self._format, check_content=check_content)
+
+
+def _is_relative(location: Location) -> bool:
+    return location.store.is_mounted and not location.path.startswith(("/", "~"))

@@ -241,9 +241,13 @@ class Resumable:
             facts = "; ".join(
                 f"{name} is {state[name]!r} there and {identity[name]!r} here" for name in differing
             )
-            raise InputError(
-                f"The state is for another order: {facts}. Use the same data and settings, or start anew."
-            )
+            advice = "Use the same data and settings, or start anew."
+            if {"length", "dataset"} & set(differing):
+                advice += (
+                    " If shards were added since, open only those that the run began with: save `ds.files` "
+                    "with the checkpoint, and pass that list to tfd.Dataset."
+                )
+            raise InputError(f"The state is for another order: {facts}. {advice}")
         progress = ReadPosition(
             *(at_least(f"the state's {name}", state[name], 0) for name in ReadPosition._fields)
         )

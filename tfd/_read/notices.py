@@ -88,3 +88,8 @@ def report_repeats(table: Table, on_duplicate: str) -> None:
     if on_duplicate == "error":
         raise SchemaError(f"{fact}. {_DUPLICATE_ADVICE}")
     warn(f"{fact}. The last record of a key wins; tfd.Dataset reads them all by position.")
+
+
+def array_error(table: Table, key: object, name: str, error: ValueError) -> SchemaError:
+    where = table.describe(table.reader.find(key))
+    return SchemaError(f"{where}: {name!r} is no such array: {error}. Read its bytes with get_feature.")

@@ -98,7 +98,12 @@ class Table:
     _SIZES: tuple[str, str]  # The section and field that have the size of each thing that is read whole.
 
     def __init__(
-        self, request: Request, access: Access, content: str | None = None, versions: Versions | None = None
+        self,
+        request: Request,
+        access: Access,
+        content: str | None = None,
+        versions: Versions | None = None,
+        force: bool = False,
     ) -> None:
         check_choice("io", access.io, "auto", "mmap", "pread")
         self.request = request
@@ -108,15 +113,13 @@ class Table:
         self.skipped = Skipped()
         self._versions = versions
         self._recoveries = 0
-        self.open()
+        self.open(force)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (type(self), self.request, self.access, self.content, self._versions, self.skipped)
 
     def open(self, force: bool = False, verify: bool = False) -> dict[str, Any]:
         """Open or build the index, and return the attributes that `close` drops."""
-        if force:
-            self._versions = None
         try:
             return self._use(open_index(self.request, force=force, verify=verify)[0])
         except _core.IndexFault:
@@ -265,6 +268,10 @@ class Table:
     def find_all(self, keys: list[Any]) -> Positions:
         """Return each key's position, or -1."""
         return self.key_table.find_all(keys)
+
+    def position_in(self, target: Positions | list[Any], row: int) -> int:
+        """Return the position that a row of an array of positions, or of a list of keys, stands for."""
+        return self.reader.find(target[row]) if isinstance(target, list) else int(target[row])
 
     @recovering
     def keys(self, positions: Positions) -> list[str | None]:

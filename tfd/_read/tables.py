@@ -80,10 +80,9 @@ class RecordTable(Table):
         numbers = numbers[(numbers > 0) & (numbers < len(starts))]
         return numbers.tolist(), starts[numbers].tolist()
 
-    def batch(self, positions: NDArray[np.int64]) -> tuple[_core.Batch, Callable[[int], str]]:
-        """Read records for a parser. Also returns a function that says where each of them is."""
-        records = _core.Batch([self.reader.gather(positions)], True)
-        return records, lambda record: self.describe(int(positions[record]))
+    def batch(self, target: NDArray[np.int64] | list[Any]) -> tuple[_core.Batch, Callable[[int], str]]:
+        """Read positions, or a list of keys, for a parser. The function says where each record is."""
+        return self.reader.gather(target), lambda row: self.describe(self.position_in(target, row))
 
 
 class TarTable(Table):

@@ -41,6 +41,8 @@ class ExampleNode(FileNode):
     def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
         return self.decoder.columns(*self.table.batch(positions))
 
+    sample = Node.sample
+
     def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
         return split_rows(self.batch(positions, epoch_seed), len(positions))
 

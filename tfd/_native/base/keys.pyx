@@ -78,6 +78,18 @@ def hash_key(bytes key not None):
     return key_hash(span_of_bytes(key))
 
 
+def hash_keys(list keys not None):
+    """Return an array with the index's hash of each key."""
+    cdef Buffer hashes = Buffer()
+    cdef Span text
+    for key in keys:
+        owner = key_text(key, &text)
+        if owner is None:
+            raise TypeError(f"{key!r} is not a key")
+        vec_append64(&hashes.vec, key_hash(text))
+    return hashes.array(np.uint64)
+
+
 @cython.final
 @cython.internal
 cdef class Interner:

@@ -27,7 +27,7 @@ ctypedef struct Vec:
     size_t capacity
 
 
-cdef object INT64 = np.dtype(np.int64), FLOAT32 = np.dtype(np.float32)
+cdef object INT64 = np.dtype(np.int64), FLOAT32 = np.dtype(np.float32), ndarray = np.ndarray
 
 
 cdef inline Span span_at(const uint8_t* p, size_t n) noexcept nogil:

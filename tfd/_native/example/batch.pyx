@@ -43,6 +43,16 @@ cdef class Batch:
         return (<Span*>self.spans.p)[i]
 
 
+cdef inline bytes copy_out(Span data):
+    if data.n < NOGIL_BYTES:
+        return span_to_bytes(data)
+    cdef bytes copy = PyBytes_FromStringAndSize(NULL, data.n)
+    cdef char* out = PyBytes_AS_STRING(copy)
+    with nogil:
+        memcpy(out, data.p, data.n)
+    return copy
+
+
 cdef object spans_to_objects(const Span* spans, size_t count, list owners):
     """Return an object array of bytes, or of read-only views if given the spans' Borrowed `owners`."""
     array = np.empty(count, object)

@@ -441,7 +441,7 @@ cdef class Parser:
                 break
         return 0
 
-    def parse(self, list batches not None):
+    cpdef list parse(self, list batches):
         """Parse each Batch, and return a Parsed for each."""
         cdef Buffer scratch = Buffer(), pointers = Buffer()
         cdef size_t match_count = (1 + TEMPLATES) * self.name_count
@@ -449,7 +449,7 @@ cdef class Parser:
         cdef Parsed parsed
         cdef size_t i, size = 0
         cdef list results = []
-        for batch in batches:
+        for batch in <list?>batches:
             parsed = Parsed.__new__(Parsed)
             parsed.parser, parsed.batch = self, <Batch?>batch
             parsed.outputs = <Output*>allocate_zeros(self.width, sizeof(Output))

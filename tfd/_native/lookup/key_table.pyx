@@ -25,6 +25,7 @@ ctypedef struct Probe:
 
 cdef enum:
     LOW_BITS = 40
+    KEY_GROUP = 16
 
 cdef uint64_t LOW_MASK = (1ULL << 40) - 1
 
@@ -178,6 +179,34 @@ cdef class KeyTable:
         guard_arm()
         return -1 if owner is None else self.locate(text, shards)
 
+    cdef Buffer positions_of(self, list keys, Shards shards):
+        """Find keys in groups, whose slots, and then whose rows, are fetched from memory side by side."""
+        cdef Buffer positions = Buffer()
+        cdef Span texts[KEY_GROUP]
+        cdef Probe probes[KEY_GROUP]
+        cdef uint64_t location
+        cdef int64_t position
+        cdef Py_ssize_t start, i
+        cdef list owners
+        for start in range(0, len(keys), KEY_GROUP):
+            owners = keys[start:start + KEY_GROUP]
+            for i in range(len(owners)):
+                owners[i] = key_text(owners[i], &texts[i])
+            guard_arm()
+            for i in range(len(owners)):
+                probes[i].left = 0
+                if owners[i] is not None:
+                    self.probe_start(&probes[i], texts[i])
+            for i in range(len(owners)):
+                position = self.probe_next(&probes[i], &location)
+                if position >= 0:
+                    self.prefetch_key(position)
+                    if shards is not None and start == 0:
+                        shards.prefetch(location >> LOW_BITS, location & LOW_MASK, 256)
+            for i in range(len(owners)):
+                vec_append64(&positions.vec, -1 if owners[i] is None else self.locate(texts[i], None))
+        return positions
+
     cdef inline int require(self, int64_t position) except -1 nogil:
         if <uint64_t>position >= self.rows.count:
             with gil:
@@ -190,10 +219,7 @@ cdef class KeyTable:
 
     def find_all(self, list keys not None):
         """Return an array with the result of `find` for each key."""
-        cdef Buffer positions = Buffer()
-        for key in keys:
-            vec_append64(&positions.vec, self.position_of(key, None))
-        return positions.array(np.int64)
+        return self.positions_of(keys, None).array(INT64)
 
     def place(self, int64_t position):
         """Return a row's (file, offset, length, crc)."""

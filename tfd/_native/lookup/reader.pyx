@@ -20,19 +20,10 @@ cdef enum Method:
     GET
     FEATURE
     FEATURE_LIST
+    ARRAY
     EXTENTS
     GATHER
     PLACES
-
-
-cdef inline bytes copy_out(Span data):
-    if data.n < NOGIL_BYTES:
-        return span_to_bytes(data)
-    cdef bytes copy = PyBytes_FromStringAndSize(NULL, data.n)
-    cdef char* out = PyBytes_AS_STRING(copy)
-    with nogil:
-        memcpy(out, data.p, data.n)
-    return copy
 
 
 cdef inline object feature_name(name, Span* text):
@@ -96,6 +87,23 @@ cdef class Reader:
         """Append the parts of a file that a row covers: for tar, those of some fields' Spans, or of all."""
         with gil:
             raise NotImplementedError
+
+    cdef Borrowed positions_of(self, target):
+        """Return the int64 positions of an array of them, or of a list of keys. KeyError if one is absent."""
+        cdef Borrowed held
+        cdef size_t i
+        if type(target) is not list:
+            held = borrow(target, PyBUF_RECORDS_RO)
+            if held.view.itemsize != 8 or held.view.format[0] not in b"lq" or held.view.ndim != 1:
+                raise ValueError("positions are a flat array of int64")
+            if not PyBuffer_IsContiguous(&held.view, b"C"):
+                raise ValueError("positions must be contiguous")
+            return held
+        held = borrow(self.table.positions_of(target, self.shards))
+        for i in range(held.span.n // 8):
+            if <int64_t>load64(held.span.p + 8 * i) < 0:
+                raise KeyError((<object>target).__getitem__(i))
+        return held
 
     cdef list_extents(self, const int64_t[::1] positions, const int64_t[::1] steps, list wanted):
         cdef Buffer extents = Buffer(), spans = Buffer()

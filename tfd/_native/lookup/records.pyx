@@ -5,6 +5,7 @@ cdef enum Want:
     WANT_PAYLOAD
     WANT_FIRST
     WANT_ALL
+    WANT_ARRAY
 
 cdef enum:
     STACK_FRAME = 2048
@@ -40,6 +41,8 @@ cdef inline object extract(Span payload, Want want, Span name):
         return IN_LISTS if example_find(payload, MAP_FEATURE_LISTS, name, &steps) == FOUND else None
     if want == WANT_ALL:
         return values_to_list(&values) or None
+    if want == WANT_ARRAY:
+        return values_to_array(&values)
     if not is_found(values_run(&values, &run)):
         return None
     return copy_out(run) if values.kind == KIND_BYTES else run_pop(values.kind, &run)
@@ -143,21 +146,24 @@ cdef class Records(Reader):
             raise InFeatureLists(position)
         return value
 
-    cdef tuple fetch_many(self, const int64_t[::1] positions):
-        cdef size_t count = positions.shape[0], i
-        cdef Buffer row_buffer = Buffer(), range_buffer = Buffer(), span_buffer = Buffer()
+    cdef Batch fetch_many(self, Borrowed held):
+        cdef const int64_t* positions = <const int64_t*>held.span.p
+        cdef size_t count = held.span.n // 8, i
+        cdef Buffer row_buffer = Buffer(), range_buffer = Buffer()
         cdef Row* rows = <Row*>vec_extend(&row_buffer.vec, count * sizeof(Row))
         cdef Range* ranges = <Range*>vec_extend(&range_buffer.vec, count * sizeof(Range))
-        cdef int64_t* spans = <int64_t*>vec_extend(&span_buffer.vec, count * 16)
         cdef const uint8_t* frame
         guard_arm()
         with nogil:
-            gather_rows(self.table, &positions[0], count, rows)
+            gather_rows(self.table, positions, count, rows)
             for i in range(count):
                 ranges[i].file, ranges[i].offset = rows[i].file, rows[i].offset
                 ranges[i].size = <uint64_t>rows[i].length + FRAME_OVERHEAD
                 ranges[i].crc_start = FRAME_HEADER if self.verify else 0
         cdef Buffer data = gather_ranges(self.shards, ranges, count)
+        cdef Batch batch = Batch([])
+        batch.held.append(borrow(data))
+        cdef Span* spans = <Span*>vec_extend(&batch.spans, count * sizeof(Span))
         for i in range(count):
             frame = data.vec.p + ranges[i].at
             if not ranges[i].complete or not (
@@ -165,8 +171,10 @@ cdef class Records(Reader):
                 else frame_matches(frame, &rows[i], False)
             ):
                 raise ReadFault(positions[i])
-            spans[2 * i], spans[2 * i + 1] = ranges[i].at + FRAME_HEADER, rows[i].length
-        return data.array(np.uint8), span_buffer.array(np.int64).reshape(-1, 2)
+            spans[i] = span_at(frame + FRAME_HEADER, rows[i].length)
+            batch.size += rows[i].length
+        batch.count = count
+        return batch
 
     cdef int append_extents(self, const Row* row, uint32_t step, Vec* fields, Vec* extents) except -1 nogil:
         return append_extent(extents, row.file, step, row.offset, <uint64_t>row.length + FRAME_OVERHEAD)
@@ -175,7 +183,7 @@ cdef class Records(Reader):
         cdef Span name = span_at(NULL, 0)
         cdef int64_t position
         if method == GATHER:
-            return self.fetch_many(target)
+            return self.fetch_many(self.positions_of(target))
         if method == GET_AT:
             position = target
             self.table.require(position)
@@ -188,7 +196,9 @@ cdef class Records(Reader):
         position = self.table.position_of(target, self.shards)
         if position < 0 or owner is None:
             return None
-        return self.fetch(position, WANT_FIRST if method == FEATURE else WANT_ALL, name)
+        if method == FEATURE:
+            return self.fetch(position, WANT_FIRST, name)
+        return self.fetch(position, WANT_ARRAY if method == ARRAY else WANT_ALL, name)
 
     def raw_at(self, position, /):
         """Return the payload at a position."""
@@ -202,9 +212,22 @@ cdef class Records(Reader):
         """Return the values of a feature, or None if it has none."""
         return self.call(FEATURE_LIST, key, name)
 
-    def gather(self, object positions not None, /):
-        """Read many records into one buffer. Returns it, and each payload's start and size."""
-        return self.call(GATHER, positions)
+    def array(self, key, name, /):
+        """Return the values of a feature as an array, or None if it is absent."""
+        return self.call(ARRAY, key, name)
+
+    def sample_at(self, position, Prepared spec, bint copy, /):
+        """Return the parsed record at a position, with no `spec` all of it. None if it is unusual."""
+        payload = self.call(GET_AT, position)
+        return unspecified_sample(span_of_bytes(payload)) if spec is None else spec.sample_of(payload, copy)
+
+    def gather(self, object target not None, /):
+        """Read the records at an array of positions, or under a list of keys, into one Batch."""
+        return self.call(GATHER, target)
+
+    def columns(self, object target not None, Prepared spec not None, bint copy, /):
+        """Do `gather`, and then `spec.columns`."""
+        return spec.columns(self.call(GATHER, target), copy)
 
     def itself(self):
         """Return this reader, for callers that may hold a proxy for it."""

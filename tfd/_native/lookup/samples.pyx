@@ -27,8 +27,8 @@ cdef object member_content(const uint8_t* entry, const Member* member):
 
 
 cdef object member_values(
-    Shards shards, const Member* members, size_t count, const Row* rows, const int64_t[::1] owners,
-    const int64_t[::1] positions, bint copy,
+    Shards shards, const Member* members, size_t count, const Row* rows, const int64_t* owners,
+    const int64_t* positions, bint copy,
 ):
     cdef Buffer range_buffer = Buffer(), span_buffer = Buffer()
     cdef Range* ranges = <Range*>vec_extend(&range_buffer.vec, count * sizeof(Range))
@@ -100,6 +100,14 @@ cdef class Samples(Reader):
                 return i
         return -1
 
+    cdef inline int64_t find_first(self, const Row* row, const Member* members, list names) except -2:
+        cdef int64_t found = -1
+        for name in names:
+            found = self.find_field(row, members, span_of_bytes(<bytes?>name))
+            if found >= 0:
+                break
+        return found
+
     cdef object read_mapped(self, uint32_t file, const Member* member):
         cdef Shard* shard = self.shards.get(file)
         cdef uint64_t size = member_extent(member), began = 0, page
@@ -165,6 +173,18 @@ cdef class Samples(Reader):
         self.table.index.check_unchanged()
         return sample
 
+    cdef dict fetch_fields(self, int64_t position, dict wanted):
+        sample = {"__key__": self.table.key(position)}
+        cdef Row row = self.table.row(position)[0]
+        cdef const Member* members = self.members_of(&row)
+        cdef int64_t found
+        for name, choices in wanted.items():
+            found = self.find_first(&row, members, choices)
+            if found < 0:
+                return None
+            sample[name] = self.content(position, row.file, members[found])
+        return sample
+
     cdef object fetch_field(self, key, name):
         cdef Span text
         owner = feature_name(name, &text)
@@ -194,8 +214,9 @@ cdef class Samples(Reader):
         self.table.index.check_unchanged()
         return locations
 
-    cdef tuple fetch_many(self, const int64_t[::1] positions, list wanted, bint copy):
-        cdef size_t count = positions.shape[0], i, total = 0
+    cdef tuple fetch_many(self, Borrowed held, list wanted, bint copy):
+        cdef const int64_t* positions = <const int64_t*>held.span.p
+        cdef size_t count = held.span.n // 8, i, total = 0
         cdef Buffer row_buffer = Buffer(), chosen = Buffer(), owners = Buffer(), columns = Buffer()
         cdef Row* rows = <Row*>vec_extend(&row_buffer.vec, count * sizeof(Row))
         cdef const Member* members
@@ -204,7 +225,7 @@ cdef class Samples(Reader):
         cdef dict names = {}
         guard_arm()
         with nogil:
-            gather_rows(self.table, &positions[0], count, rows)
+            gather_rows(self.table, positions, count, rows)
             for i in range(count):
                 self.table.prefetch_key(positions[i])
         for i in range(count):
@@ -215,22 +236,22 @@ cdef class Samples(Reader):
                     self.field_of(&rows[i], &members[j], &field)
                     column = names.setdefault(span_to_str(field), len(names))
                 else:
-                    j = -1
-                    for name in wanted[column]:
-                        j = self.find_field(&rows[i], members, span_of_bytes(<bytes?>name))
-                        if j >= 0:
-                            break
+                    j = self.find_first(&rows[i], members, wanted[column])
                 if j >= 0:
                     vec_append(&chosen.vec, span_at(<const uint8_t*>&members[j], sizeof(Member)))
                     vec_append64(&owners.vec, i)
                     vec_append64(&columns.vec, column)
                     total += 1
-        keys = self.table.keys(positions)
-        owner_array = owners.array(np.int64)
+        keys = [span_to_str(field) for i in range(count) if self.table.key_at(positions[i], &field)]
+        if <size_t>len(keys) != count:
+            index_fault()
+        self.table.index.check_unchanged()
         values = member_values(
-            self.shards, <const Member*>chosen.vec.p, total, rows, owner_array, positions, copy
+            self.shards, <Member*>chosen.vec.p, total, rows, <int64_t*>owners.vec.p, positions, copy
         )
-        return keys, list(names), owner_array, columns.array(np.int64), values
+        if wanted is not None and total == count * len(wanted):
+            return keys, None, None, None, values
+        return keys, list(names), owners.array(INT64), columns.array(INT64), values
 
     cdef int append_extents(self, const Row* row, uint32_t step, Vec* fields, Vec* extents) except -1 nogil:
         cdef const Member* members = self.members_of(row)
@@ -254,27 +275,33 @@ cdef class Samples(Reader):
         if method == GET:
             position = self.table.position_of(target, self.shards)
             return None if position < 0 else self.fetch(position, {})
+        if method == GET_AT and argument is not None:
+            return self.fetch_fields(target, argument)
         if method == GET_AT:
             return self.fetch(target, {"__key__": self.table.key(target)})
         if method == GATHER:
-            return self.fetch_many(target, argument[0], argument[1])
+            return self.fetch_many(self.positions_of(target), argument[0], argument[1])
         return self.locate_members(target)
 
-    def sample_at(self, position, /):
-        """Return {"__key__": key, field: content} for a position."""
-        return self.call(GET_AT, position)
+    def sample_at(self, position, dict wanted=None, /):
+        """Return {"__key__": key, field: content} for a position, or None if a wanted field is absent.
+
+        `wanted` gives each name to return the fields to try in order, as bytes.
+        """
+        return self.call(GET_AT, position, wanted)
 
     def sample(self, key, /):
         """Return {field: content} for a key, or None."""
         return self.call(GET, key)
 
-    def gather(self, object positions not None, list wanted, bint copy):
-        """Read many samples. `wanted` is None, or for each column the fields to try in order, as bytes.
+    def gather(self, object target not None, list wanted, bint copy):
+        """Read the samples at an array of positions, or under a list of keys.
 
-        Returns (keys, fields, samples, columns, values). The last three have an item for each member read.
-        Without `wanted`, the columns are numbered as `fields` lists them.
+        `wanted` is None, or for each column the fields to try in order, as bytes. Returns (keys, fields,
+        samples, columns, values). The last three have an item for each member read. Without `wanted`, the
+        columns are numbered as `fields` lists them. If no wanted field is absent, the middle three are None.
         """
-        return self.call(GATHER, positions, (wanted, copy))
+        return self.call(GATHER, target, (wanted, copy))
 
     def places(self, position, /):
         """Return {field: (header offset, header size, header CRC, stored size, size)} for a position."""

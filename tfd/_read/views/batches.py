@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +27,7 @@ class RecordBatches:
 
     def __init__(self, table: RecordTable, features: Features, copy: bool) -> None:
         self.parser = parser_for(features)
-        self.table, self.bytes_as = table, "bytes" if copy else "views"
+        self.table, self.copy, self._reads_all = table, copy, features is None
 
     def paddings(self) -> dict[str, Any]:
         return self.parser.paddings() if isinstance(self.parser, Parser) else {}
@@ -35,11 +36,30 @@ class RecordBatches:
         spec = self.parser.specs.get(name) if isinstance(self.parser, Parser) else None
         return spec is not None and (not isinstance(spec, FixedLenFeature) or bool(spec.shape))
 
-    def parse(self, positions: Positions) -> dict[str, Nested]:
-        return self.parser.parse(*self.table.batch(positions), self.bytes_as)
+    def parse(self, target: Positions | list[Any]) -> dict[str, Nested]:
+        return self.parser.parse(*self.table.batch(target), "bytes" if self.copy else "views")
 
-    def columns(self, positions: Positions) -> dict[str, Any]:
-        return to_columns(self.parse(positions))
+    def defaults(self) -> dict[str, Any]:
+        """Return the flat default values of the features that have some."""
+        specs = self.parser.specs if isinstance(self.parser, Parser) else {}
+        return {
+            name: default_values(spec.default_value, spec.dtype, math.prod(spec.shape))
+            for name, spec in specs.items()
+            if isinstance(spec, FixedLenFeature) and spec.default_value is not None
+        }
+
+    def columns(self, target: Positions | list[Any]) -> dict[str, Any]:
+        """Read an array of positions, or a list of keys."""
+        table, spec = self.table, self.parser.prepared
+        if spec is not None and (columns := table.reader.columns(target, spec, self.copy)) is not None:
+            return columns
+        return to_columns(self.parse(target))
+
+    def sample(self, position: int) -> dict[str, Any]:
+        parser, sample = self.parser, None
+        if parser.prepared is not None or (self.copy and self._reads_all):
+            sample = self.table.reader.sample_at(position, parser.prepared, self.copy)
+        return sample or self.samples(np.array([position], np.int64))[0]
 
     def samples(self, positions: Positions) -> list[dict[str, Any]]:
         if len(positions) < 2 or not isinstance(self.parser, Schemaless):
@@ -47,7 +67,9 @@ class RecordBatches:
         # Without a spec, a sample must not depend on its neighbours: they may hold other kinds, and
         # a batch cannot tell an empty list from an absent one.
         try:
-            features = self.parser.parse_if_dense(*self.table.batch(positions), self.bytes_as)
+            features = self.parser.parse_if_dense(
+                *self.table.batch(positions), "bytes" if self.copy else "views"
+            )
         except SchemaError:
             features = None
         if features is None:
@@ -66,7 +88,7 @@ class TarBatches:
 
     def __init__(self, table: TarTable, features: Features, copy: bool) -> None:
         self.table, self.copy = table, copy
-        self.defaults: dict[str, bytes] = {}
+        self._defaults: dict[str, bytes] = {}
         for name, spec in normalize_specs(features).items() if isinstance(features, Mapping) else ():
             if not isinstance(spec, FixedLenFeature) or spec.shape or spec.dtype != "string":
                 raise SchemaError(
@@ -74,28 +96,39 @@ class TarBatches:
                     "and decode them with ds.map."
                 )
             if spec.default_value is not None:
-                self.defaults[name] = default_values(spec.default_value, "string", 1)[0]
+                self._defaults[name] = default_values(spec.default_value, "string", 1)[0]
         self.wanted: list[str] | None = None
         self.choices: list[list[bytes]] | None = None
+        self._named: dict[str, list[bytes]] | None = None
         if features is not None:
             names = feature_names(list(features) if isinstance(features, Mapping) else features)
             self.wanted = [name for name in names if name != KEY_COLUMN]
             self.choices = [name.encode("utf-8", "surrogateescape").split(b";") for name in self.wanted]
+            self._firsts = [name.partition(";")[0] for name in self.wanted]
+            self._named = dict(zip(self._firsts, self.choices, strict=True))
 
-    def columns(self, positions: Positions) -> dict[str, Any]:
-        keys, found, rows, numbers, values = self.table.reader.gather(positions, self.choices, self.copy)
-        names = found if self.wanted is None else self.wanted
-        table = np.empty((len(names), len(positions)), object)
+    def defaults(self) -> dict[str, Any]:
+        return {name.partition(";")[0]: object_array([value]) for name, value in self._defaults.items()}
+
+    def sample(self, position: int) -> dict[str, Any]:
+        sample = self.table.reader.sample_at(position, self._named) if self.copy else None
+        return sample or self.samples(np.array([position], np.int64))[0]
+
+    def columns(self, target: Positions | list[Any]) -> dict[str, Any]:
+        """Read an array of positions, or a list of keys."""
+        keys, found, rows, numbers, values = self.table.reader.gather(target, self.choices, self.copy)
+        names = found if self.wanted is None else self._firsts
+        if rows is None:
+            columns = [values[number :: len(names)].copy() for number in range(len(names))]
+            return {KEY_COLUMN: object_array(keys), **dict(zip(names, columns, strict=True))}
+        table = np.empty((len(names), len(keys)), object)
         table[numbers, rows] = values
-        if self.wanted is None:
-            return {KEY_COLUMN: object_array(keys), **dict(zip(names, table, strict=True))}
-        if len(values) < table.size:
+        if self.wanted is not None:
             absent = np.ones(table.shape, bool)
             absent[numbers, rows] = False
             for row, column in np.argwhere(absent.T).tolist():
-                table[column, row] = self._default(int(positions[row]), names[column])
-        firsts = [name.partition(";")[0] for name in names]
-        return {KEY_COLUMN: object_array(keys), **dict(zip(firsts, table, strict=True))}
+                table[column, row] = self._default(target, row, self.wanted[column])
+        return {KEY_COLUMN: object_array(keys), **dict(zip(names, table, strict=True))}
 
     def paddings(self) -> dict[str, Any]:
         return {}
@@ -103,9 +136,10 @@ class TarBatches:
     def holds_list(self, name: str) -> bool:
         return False
 
-    def _default(self, position: int, name: str) -> bytes:
-        if name in self.defaults:
-            return self.defaults[name]
+    def _default(self, target: Positions | list[Any], row: int, name: str) -> bytes:
+        if name in self._defaults:
+            return self._defaults[name]
+        position = self.table.position_in(target, row)
         place, fields = (self.table.describe(position), self.table.reader.places(position))
         raise SchemaError(
             f"{place}: the field {name!r} is missing. Its fields are: {', '.join(fields)}. "

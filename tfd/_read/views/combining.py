@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from tfd import _core
 from tfd._features.collate import merge
+from tfd._features.parser import Parser
 from tfd._features.ragged import offsets_of
 from tfd._order.shuffles import derive
 from tfd._read.table import Table
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from tfd._read.views.node import Positions
 
 _KEYS_AT_ONCE = 1 << 12
+_FEW_SAMPLES = 24  # Up to so many, reading one by one is quicker than splitting a batch and merging it again.
 
 
 def _grouped(labels: Positions, positions: Positions) -> tuple[list[tuple[int, Positions]], Positions]:
@@ -100,6 +103,24 @@ class Concatenated(Union):
         super().__init__(children, int(self.starts[-1]), identity)
         self.has_selections = any(isinstance(child, (Sliced, Picked)) for child in children)
         self._overlap_found = False
+        self._bounds: list[int] = self.starts.tolist()
+        parsers = {child.shared_parser() for child in children}
+        self._parser = parsers.pop() if len(parsers) == 1 else None
+
+    def _one(self, position: int) -> tuple[Node, int]:
+        child = bisect.bisect_right(self._bounds, position) - 1
+        return self.children[child], position - self._bounds[child]
+
+    def shared_parser(self) -> Parser | None:
+        return self._parser
+
+    def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
+        spec = self._parser and self._parser.prepared
+        if spec and len(positions) <= _FEW_SAMPLES and _core.batch_reads.get() is None:
+            columns = spec.columns(_core.Batch(list(map(self.raw, positions.tolist()))), True)
+            if columns is not None:
+                return columns
+        return super().batch(positions, epoch_seed)
 
     def route(self, positions: Positions) -> tuple[Positions, Positions]:
         children = np.searchsorted(self.starts, positions, "right") - 1

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tfd._features.parser import Parser
 from tfd._features.schemaless import Features
 from tfd._read.notices import missing_key_error, report_repeats, report_tar_notes
 from tfd._read.table import Table
 from tfd._read.tables import RecordTable, TarTable
-from tfd._read.views.batches import batches_for
-from tfd._read.views.node import STEP_BITS, EpochSeed, Node, digest
+from tfd._read.views.batches import RecordBatches, batches_for
+from tfd._read.views.node import STEP_BITS, EpochSeed, Node, digest, in_chunks
 from tfd._read.views.selection import Runs
 from tfd._storage.store import Location
 from tfd.errors import InputError, SchemaError
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from tfd._read.views.node import Positions
 
 _NAME_A_KEY = "Name the key feature with key=."
-_KEYS_AT_ONCE = 1 << 14
 
 
 class FileNode(Node):
@@ -40,7 +40,7 @@ class FileNode(Node):
         self.batches = batches_for(table, features, copy)
         self.length = len(table)
         self._keyed = key is not None
-        self._repeats_reported = on_duplicate != "warn"
+        self.repeats_reported = on_duplicate != "warn"
         if on_duplicate == "error":
             report_repeats(table, on_duplicate)
         if key is not None and self.length and table.key(0) is None:
@@ -48,6 +48,9 @@ class FileNode(Node):
                 self._keyed = False
             elif not table.counts["keyed"]:
                 raise self._keyless(0, _NAME_A_KEY)
+
+    def sample(self, position: int, epoch_seed: EpochSeed) -> Any:
+        return self.batches.sample(position)
 
     def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
         return self.batches.samples(positions)
@@ -57,6 +60,12 @@ class FileNode(Node):
 
     def raw(self, position: int) -> bytes:
         return self.table.reader.raw_at(position)  # type: ignore[union-attr]
+
+    def shared_parser(self) -> Parser | None:
+        batches = self.batches
+        if isinstance(batches, RecordBatches) and isinstance(batches.parser, Parser):
+            return batches.parser if batches.copy and self.table.is_direct else None
+        return None
 
     def _keyless(self, position: int, advice: str) -> SchemaError:
         assert isinstance(self.table, RecordTable)  # A tar sample always has a key.
@@ -104,8 +113,8 @@ class FileNode(Node):
 
     def find(self, keys: list[Any]) -> Positions:
         self._require_keys()
-        if not self._repeats_reported:
-            self._repeats_reported = True
+        if not self.repeats_reported:
+            self.repeats_reported = True
             report_repeats(self.table, "warn")
         return self.table.find_all(keys)
 
@@ -118,14 +127,10 @@ class TarNode(FileNode):
 
     def __init__(self, table: TarTable, features: Features, copy: bool, on_duplicate: str) -> None:
         super().__init__(table, "auto", features, copy, on_duplicate)
-        self._plain = features is None and copy
         report_tar_notes(table, on_duplicate)
 
     def raw(self, position: int) -> bytes:
         raise InputError("raw() reads TFRecord files. A tar sample is several files: read it with ds[i].")
-
-    def sample(self, position: int, epoch_seed: EpochSeed) -> Any:
-        return self.table.reader.sample_at(position) if self._plain else super().sample(position, epoch_seed)
 
 
 class _Reordered(Runs):
@@ -148,8 +153,7 @@ class _Reordered(Runs):
     def _find_winners(self) -> Positions:
         """For each record that the index hides, in columns and sorted: the row it gives, and our position."""
         table, pairs = self.parent.table, []
-        for start in range(0, self.parent.length, _KEYS_AT_ONCE):
-            rows = np.arange(start, min(self.parent.length, start + _KEYS_AT_ONCE), dtype=np.int64)
+        for rows in in_chunks(self.parent.length):
             keys = table.keys(rows)
             rows = rows[[key is not None for key in keys]]
             found = table.find_all([key for key in keys if key is not None])

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tfd._features.collate import collate
+from tfd._features.parser import Parser
 from tfd._read.table import Table
 from tfd._storage.damage import damage_of
 from tfd.errors import CorruptDataError, Error
@@ -79,6 +80,10 @@ class Node:
 
     def raw(self, position: int) -> bytes:
         raise NotImplementedError
+
+    def shared_parser(self) -> Parser | None:
+        """Return the parser whose columns of `raw` are a batch, if there is one and the files are local."""
+        return None
 
     def extents(self, positions: Positions, steps: Positions) -> Iterator[tuple[Table, Extents]]:
         """Yield the byte ranges of these samples, each with its sample's step, which fits in STEP_BITS."""
@@ -231,16 +236,24 @@ class _Search:
         return self._found[node]
 
 
-def may_repeat_keys(node: Node) -> bool:
-    """Return whether a key may be at more positions than the one that `find` gives."""
+def walk(node: Node) -> Iterator[Node]:
+    """Yield a node and all that its keys come from, each once."""
     waiting, seen = [node], {node}
     while waiting:
-        node = waiting.pop()
-        if node.repeats_keys():
-            return True
+        yield (node := waiting.pop())
         waiting += set(node.children) - seen
         seen.update(node.children)
-    return False
+
+
+def may_repeat_keys(node: Node) -> bool:
+    """Return whether a key may be at more positions than the one that `find` gives."""
+    return any(each.repeats_keys() for each in walk(node))
+
+
+def in_chunks(length: int, size: int = 1 << 14) -> Iterator[Positions]:
+    """Yield all the positions of a node, some at a time."""
+    for start in range(0, length, size):
+        yield np.arange(start, min(length, start + size), dtype=np.int64)
 
 
 class Wrapper(View):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfd import _core
+from tfd._features.parser import Parser
 from tfd._read.table import Table
 from tfd._read.views.node import EpochSeed, Node, View, digest, may_repeat_keys
 from tfd.errors import SchemaError
@@ -47,6 +48,9 @@ class Selection(View):
 
     def raw(self, position: int) -> bytes:
         return self.parent.raw(self.one(position))
+
+    def shared_parser(self) -> Parser | None:
+        return self.parent.shared_parser()
 
     def key(self, position: int) -> str:
         return self.parent.key(self.one(position))
@@ -88,7 +92,8 @@ class Sliced(Selection):
         return self.chosen[position]
 
     def many(self, positions: Positions) -> Positions:
-        return self.chosen.start + self.chosen.step * positions
+        start, step = self.chosen.start, self.chosen.step
+        return (positions if step == 1 else positions * step) + start
 
     def inverse(self, positions: Positions) -> Positions:
         steps, rest = np.divmod(positions - self.chosen.start, self.chosen.step)
@@ -106,7 +111,7 @@ class Runs(Selection):
 
     def one(self, position: int) -> int:
         run = bisect.bisect_right(self.starts.data, position) - 1
-        return int(self.firsts[run]) + position - int(self.starts[run])
+        return self.firsts.item(run) + position - self.starts.item(run)
 
     def many(self, positions: Positions) -> Positions:
         runs = np.searchsorted(self.starts, positions, "right") - 1
@@ -130,7 +135,7 @@ class Picked(Selection):
         self._repeats: bool | None = None
 
     def one(self, position: int) -> int:
-        return int(self.picked[position])
+        return self.picked.item(position)
 
     def many(self, positions: Positions) -> Positions:
         return self.picked[positions]

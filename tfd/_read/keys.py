@@ -1,0 +1,88 @@
+"""Keys in any shape and form, and columns in the shape of their keys."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
+from tfd.errors import InputError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+OnMissing = Literal["raise", "mask"]
+
+MASK_COLUMN = "__mask__"
+
+
+def _as_python(keys: Any) -> Any:
+    """Turn an array, a tensor or an Arrow value into lists. Anything else is returned as it is."""
+    if isinstance(keys, (str, bytes, int, list, memoryview)):
+        return keys
+    for method in ("to_pylist", "tolist", "to_list", "as_py"):
+        if hasattr(keys, method):
+            return getattr(keys, method)()
+    return np.asarray(keys).tolist() if hasattr(keys, "__array__") else keys
+
+
+def flatten_keys(keys: Any) -> tuple[list[Any], tuple[int, ...]]:
+    """Return the keys as one list, and their shape."""
+    if type(keys) is list and keys and type(keys[0]) in (str, bytes, int):
+        return keys, (len(keys),)
+    if isinstance(keys, (str, bytes)):
+        raise TypeError(f"expected a list of keys: write [{keys!r}]")
+    shape = tuple(getattr(keys, "shape", [-1]))
+    if not shape or not all(shape):
+        return [] if shape else [_as_python(keys)], shape
+    flat = list(_as_python(keys))
+    shape = (len(flat),)
+    while flat and type(flat[0]) not in (str, bytes, int):
+        flat = list(map(_as_python, flat))
+        sizes = {len(row) if isinstance(row, (list, tuple)) else -1 for row in flat}
+        if sizes == {-1}:
+            break
+        if len(sizes) > 1:
+            raise InputError('The rows of keys differ in length. Pad them, and pass on_missing="mask".')
+        shape, flat = (*shape, *sizes), list(itertools.chain.from_iterable(flat))
+    return flat, shape
+
+
+def with_absent_rows(
+    columns: dict[str, Any],
+    found: NDArray[np.bool_],
+    defaults: Mapping[str, Any],
+    paddings: Mapping[str, Any],
+) -> dict[str, Any]:
+    """Spread columns over the rows where `found` is true, and add it as the mask.
+
+    The other rows get the feature's default or padding, or else zeros, `b""` or no values.
+    """
+    if MASK_COLUMN in columns:
+        raise InputError(f"A feature is named {MASK_COLUMN!r}, as the mask is. Leave it out with features=.")
+    spread: dict[str, Any] = {}
+    for name, column in columns.items():
+        if isinstance(column, Ragged):
+            lengths = np.zeros(len(found), np.int64)
+            lengths[found] = column.lengths
+            spread[name] = unchecked_ragged(column.values, offsets_of(lengths).astype(column.offsets.dtype))
+            continue
+        rows = spread[name] = np.empty((len(found), *column.shape[1:]), column.dtype)
+        rows.fill(paddings.get(name, 0 if column.dtype != object else "" if name == "__key__" else b""))
+        if name in defaults:
+            rows[...] = defaults[name].reshape(column.shape[1:])
+        rows[found] = column
+    return spread | {MASK_COLUMN: found}
+
+
+def in_shape(column: Any, shape: tuple[int, ...]) -> Any:
+    """Give a column's rows a shape. A Ragged gets a level for each further dimension."""
+    if not isinstance(column, Ragged):
+        return column.reshape(shape + column.shape[1:])
+    for depth in range(len(shape) - 1, 0, -1):
+        column = unchecked_ragged(column, np.arange(math.prod(shape[:depth]) + 1) * shape[depth])
+    return column if shape else column[0]
