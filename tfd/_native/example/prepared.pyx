@@ -40,9 +40,6 @@ cdef dict unspecified_sample(Span record):
     return sample or None
 
 
-cdef object int64_scalar = np.int64
-
-
 @cython.final
 cdef class Prepared:
     """A parser with a name and a shape for each column. The shape None is any number of values.
@@ -52,12 +49,16 @@ cdef class Prepared:
 
     cdef Parser parser
     cdef tuple names, shapes
-    cdef object ragged
+    cdef object ragged, one_int, one_float  # Indexing an array is the quickest way to a NumPy scalar.
+    cdef Buffer scalar
 
     def __cinit__(self, Parser parser not None, tuple names not None, tuple shapes not None, ragged):
         if parser.has_lists or not <size_t>len(names) == <size_t>len(shapes) == parser.width:
             raise ValueError("there must be a name and a shape for each column, and no feature list")
         self.parser, self.names, self.shapes, self.ragged = parser, names, shapes, ragged
+        self.scalar = Buffer()
+        vec_append64(&self.scalar.vec, 0)
+        self.one_int, self.one_float = self.scalar.array(INT64), self.scalar.array(FLOAT32)
 
     cdef dict sample_of(self, payload, bint copy):
         cdef Parsed parsed = self.parser.parse([Batch([payload])])[0]
@@ -70,11 +71,12 @@ cdef class Prepared:
         for i in range(parsed.width):
             values, kind, shape = &parsed.outputs[i].values, self.parser.specs[i].kind, self.shapes[i]
             is_scalar = shape is not None and not shape and values.n == item_size(kind)
-            if is_scalar and kind == KIND_INT64:
-                value = int64_scalar(<int64_t>load64(values.p))
+            if is_scalar and kind != KIND_BYTES:
+                with cython.critical_section(self):
+                    memcpy(self.scalar.vec.p, values.p, values.n)
+                    value = self.one_int[0] if kind == KIND_INT64 else self.one_float[0]
             elif kind != KIND_BYTES:
                 value = shaped(kind, values, shape)
-                value = value[()] if is_scalar else value
             elif is_scalar and copy:
                 value = copy_out((<Span*>values.p)[0])
             else:

@@ -31,7 +31,7 @@ cdef inline bint frame_matches_crc(const uint8_t* frame, const Row* row, uint32_
     return crc_mask(crc) == row.crc and frame_matches(frame, row, False) and frame_header_ok(frame)
 
 
-cdef inline object extract(Span payload, Want want, Span name):
+cdef inline object wanted_value(Span payload, Want want, Span name):
     cdef Values values
     cdef Span run
     cdef Pieces steps
@@ -96,7 +96,7 @@ cdef class Records(Reader):
         if self.verify and row.length >= NOGIL_BYTES and wanted_bytes(payload, want, name, &part):
             return copy_verified(frame, row, part)
         try:
-            value = extract(payload, want, name)
+            value = wanted_value(payload, want, name)
         except MalformedMessage:
             return NOT_AN_EXAMPLE if frame_matches(frame, row, True) else MISMATCH
         if self.verify and row.length >= NOGIL_BYTES:

@@ -1,0 +1,168 @@
+# Packs documents into rows. What it gives is a stored format: never change it.
+
+cdef extern from *:
+    int leading_zeros "__builtin_clzll"(uint64_t word) nogil
+
+cdef enum:
+    LONGEST_ROW = 1 << 24
+
+# Some consecutive tokens of one document.
+ctypedef struct Piece:
+    int64_t document
+    uint32_t start
+    uint32_t size
+
+PIECE = np.dtype([("document", "<i8"), ("start", "<u4"), ("size", "<u4")])
+
+
+@cython.final
+@cython.internal
+cdef class Packer:
+    """The rows so far, and the documents that wait for one, in a queue for each size."""
+
+    cdef Buffer pieces, ends
+    cdef uint32_t* firsts   # For each size: a document's number + 1, or 0.
+    cdef uint32_t* lasts
+    cdef uint32_t* nexts    # For each document, likewise.
+    cdef uint64_t* waiting  # One bit for each size.
+    cdef int64_t largest    # No size above this is waiting.
+
+    def __cinit__(self, const int64_t[::1] documents not None, const int64_t[::1] sizes not None, length):
+        cdef Py_ssize_t i
+        if not 0 < length <= LONGEST_ROW or documents.shape[0] != sizes.shape[0] or sizes.shape[0] >= 1 << 30:
+            raise ValueError("a row has 1 to 2**24 tokens, and each document needs a size")
+        for i in range(sizes.shape[0]):
+            if <uint64_t>sizes[i] >> 32:
+                raise ValueError("a document has 0 to 2**32 - 1 tokens")
+        self.pieces, self.ends = Buffer(), Buffer()
+        self.firsts = <uint32_t*>allocate_zeros(length, 4)
+        self.lasts = <uint32_t*>allocate_zeros(length, 4)
+        self.nexts = <uint32_t*>allocate_zeros(sizes.shape[0], 4)
+        self.waiting = <uint64_t*>allocate_zeros(length // 64 + 1, 8)
+
+    def __dealloc__(self):
+        free(self.firsts)
+        free(self.lasts)
+        free(self.nexts)
+        free(self.waiting)
+
+    cdef inline int add(self, int64_t document, int64_t start, int64_t size) except -1 nogil:
+        cdef Piece* piece = <Piece*>vec_extend(&self.pieces.vec, sizeof(Piece))
+        piece.document, piece.start, piece.size = document, <uint32_t>start, <uint32_t>size
+        return 0
+
+    cdef inline int end_row(self) except -1 nogil:
+        return vec_append64(&self.ends.vec, self.pieces.vec.n // sizeof(Piece))
+
+    cdef inline void push(self, uint32_t number, int64_t size) noexcept nogil:
+        if self.firsts[size]:
+            self.nexts[self.lasts[size] - 1] = number + 1
+        else:
+            self.firsts[size] = number + 1
+        self.lasts[size] = number + 1
+        self.waiting[size >> 6] |= 1ULL << (size & 63)
+        self.largest = max(self.largest, size)
+
+    cdef inline uint32_t pop(self, int64_t size) noexcept nogil:
+        cdef uint32_t number = self.firsts[size] - 1
+        self.firsts[size] = self.nexts[number]
+        if not self.firsts[size]:
+            self.waiting[size >> 6] &= ~(1ULL << (size & 63))
+        return number
+
+    cdef inline int64_t best_fit(self, int64_t room) noexcept nogil:
+        """Return the largest waiting size that fits, or 0."""
+        cdef int64_t most = min(room, self.largest), at = most >> 6, size
+        cdef uint64_t word = self.waiting[at] & (~0ULL >> (63 - (most & 63)))
+        while not word and at:
+            at -= 1
+            word = self.waiting[at]
+        size = 64 * at + 63 - leading_zeros(word) if word else 0
+        if most == self.largest:
+            self.largest = size
+        return size
+
+
+def pack_whole(const int64_t[::1] documents, const int64_t[::1] sizes, int64_t length, int64_t reach):
+    """Return the pieces of all rows, and where each row's pieces end.
+
+    A long document's first pieces are rows of their own. Any other row starts with the earliest document
+    that is left, and then takes the largest that fit, among those that start within `reach` tokens of it.
+    """
+    cdef Packer packer = Packer(documents, sizes, length)
+    cdef Py_ssize_t i, entered = 0, number
+    cdef int64_t ahead = 0, start, size, room
+    with nogil:
+        for i in range(sizes.shape[0]):
+            while entered < sizes.shape[0] and (entered <= i or ahead < reach):
+                if <uint64_t>sizes[entered] % length:
+                    packer.push(<uint32_t>entered, <uint64_t>sizes[entered] % length)
+                ahead += sizes[entered]
+                entered += 1
+            ahead -= sizes[i]
+            start, size, room = 0, <uint32_t>sizes[i], length
+            while size >= length:
+                packer.add(documents[i], start, length)
+                packer.end_row()
+                start, size = start + length, size - length
+            if packer.firsts[size] != i + 1:
+                continue
+            while size:
+                number = packer.pop(size)
+                packer.add(documents[number], sizes[number] - size, size)
+                room -= size
+                size = packer.best_fit(room)
+            packer.end_row()
+    return packer.pieces.array(PIECE), packer.ends.array(INT64)
+
+
+def pack_joined(const int64_t[::1] documents, const int64_t[::1] sizes, int64_t length, int64_t used):
+    """As `pack_whole`, but join the documents and cut them. `used` tokens are in the first row already.
+
+    A last row that is not full is left open.
+    """
+    cdef Packer packer = Packer(documents, sizes, length)
+    cdef Py_ssize_t i
+    cdef int64_t start, size
+    if not 0 <= used < length:
+        raise ValueError("the first row has no room")
+    with nogil:
+        for i in range(sizes.shape[0]):
+            start = 0
+            while start < sizes[i]:
+                size = min(sizes[i] - start, length - used)
+                packer.add(documents[i], start, size)
+                start, used = start + size, (used + size) % length
+                if not used:
+                    packer.end_row()
+    return packer.pieces.array(PIECE), packer.ends.array(INT64)
+
+
+def copy_runs(source, target, const int64_t[:, ::1] runs not None):
+    """Copy bytes. Each run is a row of its offset in the source, its offset in the target, and its size."""
+    cdef Borrowed held = borrow(source), out = borrow(target, PyBUF_WRITABLE)
+    cdef Span run, place
+    cdef Py_ssize_t i
+    if runs.shape[1] != 3:
+        raise ValueError("a run is three numbers")
+    with nogil:
+        for i in range(runs.shape[0]):
+            span_within(held.span, runs[i, 0], runs[i, 2], &run)
+            span_within(out.span, runs[i, 1], run.n, &place)
+            if run.n:
+                memmove(<uint8_t*>place.p, run.p, run.n)
+
+
+def fill_runs(int32_t[::1] target not None, const int64_t[:, ::1] runs not None):
+    """Each run is a row of a value, where it starts in the target, and how often it is repeated."""
+    cdef Py_ssize_t i
+    cdef int64_t at, start, count
+    cdef int32_t value
+    if runs.shape[1] != 3:
+        raise ValueError("a run is three numbers")
+    for i in range(runs.shape[0]):
+        value, start, count = <int32_t>runs[i, 0], runs[i, 1], runs[i, 2]
+        if not range_inside(start, count, target.shape[0]):
+            raise ValueError("a run lies outside its array")
+        for at in range(start, start + count):
+            target[at] = value
