@@ -305,7 +305,7 @@ def stream_order(
 ) -> NDArray[np.int64]: ...
 def copy_mirrored(pixels: _Bytes, out: _Bytes, width: int) -> None: ...
 
-PIECE: Final[np.dtype[np.void]]
+SEGMENT: Final[np.dtype[np.void]]
 
 def pack_whole(
     documents: NDArray[np.int64], sizes: NDArray[np.int64], length: int, reach: int

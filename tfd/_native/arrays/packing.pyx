@@ -1,18 +1,15 @@
 # Packs documents into rows. What it gives is a stored format: never change it.
 
-cdef extern from *:
-    int leading_zeros "__builtin_clzll"(uint64_t word) nogil
-
 cdef enum:
     LONGEST_ROW = 1 << 24
 
 # Some consecutive tokens of one document.
-ctypedef struct Piece:
+ctypedef struct Segment:
     int64_t document
     uint32_t start
     uint32_t size
 
-PIECE = np.dtype([("document", "<i8"), ("start", "<u4"), ("size", "<u4")])
+SEGMENT = np.dtype([("document", "<i8"), ("start", "<u4"), ("size", "<u4")])
 
 
 @cython.final
@@ -20,7 +17,7 @@ PIECE = np.dtype([("document", "<i8"), ("start", "<u4"), ("size", "<u4")])
 cdef class Packer:
     """The rows so far, and the documents that wait for one, in a queue for each size."""
 
-    cdef Buffer pieces, ends
+    cdef Buffer segments, ends
     cdef uint32_t* firsts   # For each size: a document's number + 1, or 0.
     cdef uint32_t* lasts
     cdef uint32_t* nexts    # For each document, likewise.
@@ -34,7 +31,7 @@ cdef class Packer:
         for i in range(sizes.shape[0]):
             if <uint64_t>sizes[i] >> 32:
                 raise ValueError("a document has 0 to 2**32 - 1 tokens")
-        self.pieces, self.ends = Buffer(), Buffer()
+        self.segments, self.ends = Buffer(), Buffer()
         self.firsts = <uint32_t*>allocate_zeros(length, 4)
         self.lasts = <uint32_t*>allocate_zeros(length, 4)
         self.nexts = <uint32_t*>allocate_zeros(sizes.shape[0], 4)
@@ -47,12 +44,12 @@ cdef class Packer:
         free(self.waiting)
 
     cdef inline int add(self, int64_t document, int64_t start, int64_t size) except -1 nogil:
-        cdef Piece* piece = <Piece*>vec_extend(&self.pieces.vec, sizeof(Piece))
-        piece.document, piece.start, piece.size = document, <uint32_t>start, <uint32_t>size
+        cdef Segment* segment = <Segment*>vec_extend(&self.segments.vec, sizeof(Segment))
+        segment.document, segment.start, segment.size = document, <uint32_t>start, <uint32_t>size
         return 0
 
     cdef inline int end_row(self) except -1 nogil:
-        return vec_append64(&self.ends.vec, self.pieces.vec.n // sizeof(Piece))
+        return vec_append64(&self.ends.vec, self.segments.vec.n // sizeof(Segment))
 
     cdef inline void push(self, uint32_t number, int64_t size) noexcept nogil:
         if self.firsts[size]:
@@ -84,9 +81,9 @@ cdef class Packer:
 
 
 def pack_whole(const int64_t[::1] documents, const int64_t[::1] sizes, int64_t length, int64_t reach):
-    """Return the pieces of all rows, and where each row's pieces end.
+    """Return the segments of all rows, and where each row's end.
 
-    A long document's first pieces are rows of their own. Any other row starts with the earliest document
+    A long document's first segments are rows of their own. Any other row starts with the earliest document
     that is left, and then takes the largest that fit, among those that start within `reach` tokens of it.
     """
     cdef Packer packer = Packer(documents, sizes, length)
@@ -113,7 +110,7 @@ def pack_whole(const int64_t[::1] documents, const int64_t[::1] sizes, int64_t l
                 room -= size
                 size = packer.best_fit(room)
             packer.end_row()
-    return packer.pieces.array(PIECE), packer.ends.array(INT64)
+    return packer.segments.array(SEGMENT), packer.ends.array(INT64)
 
 
 def pack_joined(const int64_t[::1] documents, const int64_t[::1] sizes, int64_t length, int64_t used):
@@ -135,7 +132,7 @@ def pack_joined(const int64_t[::1] documents, const int64_t[::1] sizes, int64_t 
                 start, used = start + size, (used + size) % length
                 if not used:
                     packer.end_row()
-    return packer.pieces.array(PIECE), packer.ends.array(INT64)
+    return packer.segments.array(SEGMENT), packer.ends.array(INT64)
 
 
 def copy_runs(source, target, const int64_t[:, ::1] runs not None):

@@ -14,6 +14,7 @@ cdef extern from "base/platform.h" nogil:
     void store_release(int* p, int value)
     bint bit_test(const uint8_t* bits, uint64_t i)
     void bit_set(uint8_t* bits, uint64_t i)
+    int leading_zeros "__builtin_clzll"(uint64_t word)
     uint64_t now_ns()
     void file_will_need(int fd, uint64_t offset, uint64_t size)
 

@@ -107,9 +107,13 @@ class Concatenated(Union):
         parsers = {child.shared_parser() for child in children}
         self._parser = parsers.pop() if len(parsers) == 1 else None
 
-    def _one(self, position: int) -> tuple[Node, int]:
+    def sample(self, position: int, epoch_seed: EpochSeed) -> Any:
         child = bisect.bisect_right(self._bounds, position) - 1
-        return self.children[child], position - self._bounds[child]
+        return self.children[child].sample(position - self._bounds[child], epoch_seed)
+
+    def raw(self, position: int) -> bytes:
+        child = bisect.bisect_right(self._bounds, position) - 1
+        return self.children[child].raw(position - self._bounds[child])
 
     def shared_parser(self) -> Parser | None:
         return self._parser
