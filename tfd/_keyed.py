@@ -18,6 +18,7 @@ from tfd._read.views.batches import batches_for
 from tfd._storage.damage import Skipped
 from tfd._util.checks import check_choice
 from tfd._util.resources import Closing
+from tfd.errors import SchemaError
 
 Key = str | bytes | int | float
 OnDuplicate = Literal["last", "error"]
@@ -39,6 +40,10 @@ def duplicate_policy(on_duplicate: OnDuplicate) -> str:
     return "warn" if isinstance(on_duplicate, _Default) else on_duplicate
 
 
+def _versions(table: RecordTable | TarTable) -> dict[str, int]:
+    return {path.text: path.info.version for path in table.request.paths if path.info}
+
+
 class KeyedReader(Closing, Generic[_Record]):
     """Reads records by key. Safe in many threads and across `fork`, and picklable.
 
@@ -52,7 +57,7 @@ class KeyedReader(Closing, Generic[_Record]):
     ) -> None:
         self._source, self._sort, self._on_duplicate = source, sort, duplicate_policy(on_duplicate)
         self._adopt(table)
-        self._table = table
+        self._table, self._seen = table, _versions(table)
 
     def _adopt(self, table: Any) -> None:
         """Check a new table, and make it ready for use."""
@@ -111,7 +116,12 @@ class KeyedReader(Closing, Generic[_Record]):
             if found.any() or isinstance(features, Mapping) or not len(table):
                 columns = batches.columns(list(itertools.compress(listed, found.tolist())))
             else:  # Without a spec, only a record can tell the columns' names and types.
-                columns = {name: rows[:0] for name, rows in batches.columns(np.zeros(1, np.int64)).items()}
+                try:
+                    columns = {
+                        name: rows[:0] for name, rows in batches.columns(np.zeros(1, np.int64)).items()
+                    }
+                except SchemaError:  # It lacks one of them, but nobody asked for it.
+                    columns = batches.columns([])
             columns = with_absent_rows(columns, found, batches.defaults(), batches.paddings())
         return columns if len(shape) == 1 else {name: in_shape(rows, shape) for name, rows in columns.items()}
 
@@ -168,13 +178,18 @@ class KeyedReader(Closing, Generic[_Record]):
         first = old = self._table
         while True:
             request = old.request.for_files(self._source.resolve(check_content=True), self._sort)
-            new = type(old)(replace(request, check_fresh=True), old.access, force=force)
-            new.request = request
-            if not force and (new.content, request.paths) == (old.content, old.request.paths):
+            # A rewritten file may keep its size, head and tail, which is all that an open checks.
+            seen = self._seen
+            checked = replace(request, check_fresh=True, seen=seen if request.build == "auto" else None)
+            new = type(old)(checked, old.access, force=force)
+            new.request, versions = request, _versions(new)
+            is_same = (new.content, request.paths) == (old.content, old.request.paths)
+            if not force and is_same and versions == versions | seen:
+                self._seen = versions
                 return old is not first
             self._adopt(new)
             if self._table is old:
-                self._table = new
+                self._table, self._seen = new, versions
                 return True
             old = self._table  # Another thread was quicker, and may have listed the inputs later.
 

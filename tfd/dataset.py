@@ -16,7 +16,7 @@ from tfd._index.request import Build, Request
 from tfd._inputs.resolve import Inputs, resolve
 from tfd._keyed import DEFAULT_ON_DUPLICATE, OnDuplicate, duplicate_policy
 from tfd._order import frameworks
-from tfd._read.keys import OnMissing, flatten_keys
+from tfd._read.keys import OnMissing, as_python, flatten_keys
 from tfd._read.table import Access, IoMode
 from tfd._read.tables import TarTable, open_table
 from tfd._read.views.files import FileNode, TarNode, in_order_of
@@ -145,7 +145,7 @@ class Dataset(Closing):
         if lowest < 0 or highest >= length:
             self._position(lowest)
             self._position(highest)
-        array = np.ascontiguousarray(array, np.int64)
+        array = np.ascontiguousarray(array if array.flags.aligned else array.copy(), np.int64)
         return np.where(array < 0, array + length, array) if lowest < 0 else array
 
     def _epoch_seed_of(self, positions: Any) -> EpochSeed:
@@ -207,10 +207,12 @@ class Dataset(Closing):
 
     def __contains__(self, item: object) -> bool:
         """Return whether a sample has this key, or if mapped samples are text or numbers, this value."""
+        if getattr(item, "shape", None) == () or hasattr(item, "as_py"):
+            item = as_python(item)
         if isinstance(item, _KEY_TYPES) and not (
             self._node.is_mapped() and len(self) and isinstance(self[0], _KEY_TYPES)
         ):
-            return bool(self._node.find([item.item() if isinstance(item, np.number) else item])[0] >= 0)
+            return bool(self._node.find([item])[0] >= 0)
         return item in iter(self)
 
     def select(self, positions: ArrayLike) -> Dataset:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import tfd
+from tests.support import example, write_records
 from tests.support.columns import row_columns, row_spec, write_rows, write_samples
 
 
@@ -98,3 +99,17 @@ def test_a_null_inside_a_polars_list_is_refused(tmp_path, dtype):
         {"a": [1, 2], "b": []},
         {"b": [3]},
     ]
+
+
+@pytest.mark.parametrize("maker", ["torch.tensor", "jax.numpy.array", "pandas.DataFrame", "polars.Series"])
+def test_tensors_and_frames_as_keys(tmp_path, maker):
+    module, _, name = maker.rpartition(".")
+    make = getattr(pytest.importorskip(module), name)
+    path = write_records(tmp_path / "a.tfrecord", [example(key=n, v=n * 2) for n in range(1, 5)])
+    keys, ds = make([[4, 9], [1, 2]]), tfd.Dataset(path)
+    spec = {"v": tfd.FixedLenFeature([], "int64", -1)}
+    batch = tfd.TFRecordRandomAccess(path).get_batch(keys, spec, on_missing="mask")
+    assert (batch["v"].tolist(), batch["__mask__"].tolist()) == ([[8, -1], [2, 4]], [[1, 0], [1, 1]])
+    assert ds.positions(keys, on_missing="mask").tolist() == [[3, -1], [0, 1]]
+    if name in ("tensor", "array"):
+        assert [key in ds for key in keys[0]] == [True, False]

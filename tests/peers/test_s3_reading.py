@@ -231,3 +231,18 @@ def test_tls(bucket, tmp_path, monkeypatch, trust):
             secure.drops = [200_000]
             assert list(tfd.read_records(location.text, storage_options=options)) == noise()
             assert all(signed(r) for r in secure.requests if r[:2] == ("GET", "a.tfrecord"))
+
+
+@pytest.mark.parametrize("suffix", ["tfrecord", "tar"])
+def test_refresh(bucket, suffix):
+    is_tar = suffix == "tar"
+    open_reader, make = (tfd.TarRandomAccess, remote.archive) if is_tar else (tfd.TFRecordRandomAccess, shard)
+    bucket.put(f"d/0.{suffix}", make(["a"]))
+    reader = open_reader(bucket.url("d"), fs=own(bucket))
+    assert not reader.refresh()
+    bucket.put(f"d/1.{suffix}", make(["b"]))
+    bucket.requests.clear()
+    assert reader.refresh() and list(reader) == ["a", "b"]
+    assert not [request for request in bucket.requests if request.path.endswith(f"d/0.{suffix}")]
+    bucket.put(f"d/0.{suffix}", make(["c"]))
+    assert reader.refresh() and list(reader) == ["c", "b"] and reader["c"]

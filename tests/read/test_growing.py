@@ -11,6 +11,7 @@ import pytest
 
 import tfd
 from tests.support import example, flip, write_records
+from tests.support.servers import Server
 from tests.support.tar import member, store
 
 
@@ -193,3 +194,57 @@ def test_a_run_resumes_on_the_files_that_it_began_with(kind, tmp_path):
     assert [again.key(i) for batch in resumed for i in batch] == [
         ds.key(i) for batch in batches for i in batch
     ]
+
+
+def around(value):
+    """A shard's content, with this value beyond the ends that an open checks."""
+    return {"a": bytes(40_000), "b": value, "c": bytes(40_000)}
+
+
+@pytest.mark.parametrize("grows", [False, True])
+def test_refresh_sees_a_shard_that_changed_only_in_its_middle(kind, tmp_path, grows):
+    open_reader, write = kind
+    path = write(tmp_path / "data/s0", around(b"old"))
+    os.utime(path, (1, 1))
+    reader, closed = open_reader(path.parent), open_reader(path.parent)
+    assert reader.get_feature("b", "txt") == b"old"
+    closed.close()
+    readers = [reader, closed, pickle.loads(pickle.dumps(reader))]
+    os.replace(write(tmp_path / "s0", around(b"new")), path)
+    if grows:
+        write(tmp_path / "data/s1", {"d": b""})
+    for each in readers:
+        assert (each.refresh(), each.get_feature("b", "txt"), each.refresh()) == (True, b"new", False)
+
+
+def test_refresh_over_http(kind, tmp_path):
+    open_reader, write = kind
+    path = write(tmp_path / "s0", around(b"old"))
+    with Server() as server:
+        reader = open_reader(server.add(path.name, path.read_bytes()))
+        assert (reader.get_feature("b", "txt"), reader.refresh()) == (b"old", False)
+        server.add(path.name, write(tmp_path / "s0", around(b"new")).read_bytes())
+        assert (reader.refresh(), reader.get_feature("b", "txt")) == (True, b"new")
+
+
+def test_a_half_written_shard_is_taken_once_it_is_whole(kind, tmp_path):
+    open_reader, write = kind
+    write(tmp_path / "s0", {"z": b"1"})
+    reader, path = open_reader(tmp_path), write(tmp_path / "s1", around(b"2"))
+    os.truncate(path, 60_000)
+    with pytest.raises(tfd.CorruptDataError, match="truncated"):
+        reader.refresh()
+    assert content(reader) == {"z": b"1"}
+    write(tmp_path / "s1", around(b"2"))
+    assert reader.refresh() and list(reader) == ["z", "a", "b", "c"]
+
+
+@pytest.mark.parametrize("folder", ["run[1]", "run{1,2}"])
+@pytest.mark.parametrize("inputs", ["d", "d/*", "d/s{0..0}.tfrecord"])
+def test_the_first_working_directory_is_no_pattern(tmp_path, monkeypatch, folder, inputs):
+    write_tfrecord(tmp_path / folder / "d/s0", {"ours": b""})
+    write_tfrecord(tmp_path / "run1/d/s0", {"theirs": b""})
+    monkeypatch.chdir(tmp_path / folder)
+    reader = tfd.TFRecordRandomAccess(inputs)
+    monkeypatch.chdir("/")
+    assert not reader.refresh() and list(reader) == ["ours"]

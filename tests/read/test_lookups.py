@@ -9,6 +9,7 @@ import pytest
 
 import tfd
 from tests.support import entry, example, feature, field, flip, write_records
+from tests.support.example_encodings import RandomEncoder
 from tests.support.tar import member, store
 from tfd import FixedLenFeature, VarLenFeature
 
@@ -218,3 +219,38 @@ def test_absent_keys_are_masked(paths, reader):
         reader.get_batch(["5", "no", "nor"], SPEC)
     with pytest.raises(tfd.InputError, match="on_missing"):
         reader.get_batch(keys, on_missing="skip")
+
+
+def test_an_arrow_scalar_is_one_key(paths, reader):
+    pa, ds = pytest.importorskip("pyarrow"), tfd.Dataset(paths)
+    for key in map(pa.scalar, ("12", b"12", 12)):
+        assert key in reader and key in ds and reader.get_feature(key, "score") == 3
+        assert (ds.positions(key).tolist(), ds.positions(["1", key]).tolist()) == (12, [1, 12])
+    with pytest.raises(TypeError, match="list of keys"):
+        ds.positions(bytearray(b"12"), on_missing="mask")
+
+
+def test_a_mask_of_absent_keys_does_not_depend_on_the_first_record(tmp_path):
+    path = write_records(tmp_path / "a.tfrecord", [example(key="a"), example(key="b", v=[1])])
+    batch = tfd.TFRecordRandomAccess(path).get_batch(["no"], ["v"], on_missing="mask")
+    assert (batch["v"].to_list(), batch["__mask__"].tolist()) == ([[]], [False])
+
+
+def test_unaligned_positions(paths):
+    positions = np.frombuffer(b"\0" + np.arange(2).tobytes(), np.int64, offset=1)
+    assert tfd.Dataset(paths, SPEC).get_batch(positions)["key"].tolist() == [b"0", b"1"]
+
+
+@pytest.mark.parametrize("features", [None, {"a": VarLenFeature("int64"), "b": VarLenFeature("string")}])
+def test_unusual_encodings_read_alike_on_both_paths(tmp_path, features):
+    def outcome(read, position):
+        try:
+            return dict(described(read(position)))
+        except tfd.SchemaError as error:
+            return str(error)
+
+    encoder = RandomEncoder(random.Random(0))
+    path = write_records(tmp_path / "a.tfrecord", [encoder.example() for _ in range(300)])
+    ds = tfd.Dataset(path, features, key=None)
+    for position in range(len(ds)):
+        assert outcome(ds.__getitem__, position) == outcome(lambda at: ds.__getitems__([at])[0], position)

@@ -247,3 +247,10 @@ def test_the_input_on_another_mount_is_no_copy(data, out, monkeypatch):
     job = archive.Job(local(data / "a.tfrecord"), local(out / "a.tfrecord"), delete=True)
     assert archive.convert_archive(job).losses == (archive.MAYBE_ITSELF,)
     assert records_in(data) == PAYLOADS
+
+
+def test_plain_files_that_a_new_folder_will_lack_are_named(run, data, out):
+    tfd.convert(data / "a.tfrecord", delete=True, compression="gzip")
+    with pytest.warns(tfd.DataWarning, match=r"Left out .*b\.tfrecord"):
+        tfd.convert(data, out)
+    assert "b.tfrecord" in run("convert", *sorted(data.glob("[!.]*")), "-o", out).err

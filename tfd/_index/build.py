@@ -84,7 +84,7 @@ def reused_parts(request: Request) -> dict[Location, Part]:
         with contextlib.suppress(OSError, _core.IndexFault):
             for shard in old.damaged_shards() if request.on_corrupt == "raise" else old.partial_shards():
                 shared.pop(shard, None)
-            for shard, version in unchanged_shards(old, shared).items():
+            for shard, version in unchanged_shards(old, shared, seen=request.seen).items():
                 part = old.part(shard)
                 parts[missing.pop(shared[shard].text)] = Part(
                     part.shard._replace(version=version), part.pieces

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tfd import _core
@@ -44,16 +44,21 @@ def is_unchanged(path: Location, shard: Sequence[Any], reread: bool, info: FileI
     return bool(_checksums(path.store.read_ranges(path, _ends(info.size))) == shard[2])
 
 
-def unchanged_shards(index: Index, paths: dict[int, Location], strict: bool = False) -> dict[int, int]:
+def unchanged_shards(
+    index: Index, paths: dict[int, Location], strict: bool = False, seen: Mapping[str, int] | None = None
+) -> dict[int, int]:
     """Return the present version of each of these shards that `index` still describes.
 
     A damaged shard may have been repaired in its middle, which only its version would show. With `strict`,
-    where the damage would be an error, that counts as a change.
+    where the damage would be an error, that counts as a change. It does too for a file that no longer has
+    its version in `seen`.
     """
-    rows, damaged = index.shards.tolist(), set(index.damaged_shards() if strict else ())
+    rows, suspect = index.shards.tolist(), set(index.damaged_shards() if strict else ())
     locations, reread = list(paths.values()), len(paths) <= _ALWAYS_REREAD
     infos = dict(zip(paths, stat_many(locations), strict=True))
-    changed = {shard for shard in damaged & paths.keys() if infos[shard].version != rows[shard][1]}
+    if seen:
+        suspect |= {n for n, info in infos.items() if seen.get(paths[n].text, info.version) != info.version}
+    changed = {shard for shard in suspect & paths.keys() if infos[shard].version != rows[shard][1]}
     # Most shards are settled by size and version, and need neither a call nor a thread.
     unsure = [
         shard for shard, info in infos.items() if reread or not info.version or info[:2] != rows[shard][:2]

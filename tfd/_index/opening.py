@@ -66,7 +66,8 @@ def _inspect(request: Request, path: str, verify: bool) -> _Found:
             return _Found(None, _Flaw.DAMAGED, f"{path} is damaged")
         if request.check_fresh and index.content != request.trusted:
             paths = dict(enumerate(request.paths))
-            if changed := paths.keys() - unchanged_shards(index, paths, request.on_corrupt == "raise").keys():
+            unchanged = unchanged_shards(index, paths, request.on_corrupt == "raise", request.seen)
+            if changed := paths.keys() - unchanged.keys():
                 return _Found(None, _Flaw.STALE, f"{paths[min(changed)]} has changed since {path} was built")
         if request.check_fresh and request.on_corrupt == "skip" and index.partial_shards():
             return _Found(None, _Flaw.STALE, f'{path} was built without on_corrupt="skip"')

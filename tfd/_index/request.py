@@ -8,8 +8,8 @@ import hashlib
 import operator
 import os
 import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from tfd._formats.sniff import Format
@@ -62,6 +62,8 @@ class Request:
     published: Location | None = None  # A remote `index_file`. That field then names its cached copy.
     trusted: str | None = None  # The content digest of an index that another process has found fresh.
     listed: tuple[str, ...] | None = None  # The paths in the order of the inputs, if that is another.
+    # The version of each file when a live reader opened it. One that has another by now was written again.
+    seen: Mapping[str, int] | None = field(default=None, compare=False)
 
     @classmethod
     def of(
@@ -95,7 +97,7 @@ class Request:
         return replace(self, paths=tuple(paths), listed=listed)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(getattr(self, field.name) for field in fields(self))
+        return type(self), tuple(getattr(self, each.name) for each in fields(self))
 
     @functools.cached_property
     def texts(self) -> tuple[str, ...]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import fnmatch
+import glob
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Union
@@ -268,11 +270,15 @@ class Source:
         # New locations, since each remembers its file's size and version.
         given = [each.with_path(each.path) for each in self._given]
         if self._folder is not None and self._folder != os.getcwd():
-            given = [
-                each.with_path(f"{self._folder}/{each.path}") if _is_relative(each) else each
-                for each in given
-            ]
+            given = [_within(self._folder, each) if _is_relative(each) else each for each in given]
         return resolve(given, self._format, check_content=check_content)
+
+
+def _within(folder: str, relative: Location) -> Location:
+    """Join two paths, so that the folder's name is not taken for a part of a pattern."""
+    if not os.path.lexists(f"{folder}/{relative.path}"):
+        folder = re.sub("[{}]", r"\\\g<0>", glob.escape(folder) if relative.is_pattern else folder)
+    return relative.with_path(f"{folder}/{relative.path}")
 
 
 def _is_relative(location: Location) -> bool:

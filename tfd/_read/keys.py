@@ -20,7 +20,7 @@ OnMissing = Literal["raise", "mask"]
 MASK_COLUMN = "__mask__"
 
 
-def _as_python(keys: Any) -> Any:
+def as_python(keys: Any) -> Any:
     """Turn an array, a tensor or an Arrow value into lists. Anything else is returned as it is."""
     if isinstance(keys, (str, bytes, int, list, memoryview)):
         return keys
@@ -34,15 +34,18 @@ def flatten_keys(keys: Any) -> tuple[list[Any], tuple[int, ...]]:
     """Return the keys as one list, and their shape."""
     if type(keys) is list and keys and type(keys[0]) in (str, bytes, int):
         return keys, (len(keys),)
-    if isinstance(keys, (str, bytes)):
+    if hasattr(keys, "as_py"):  # An Arrow scalar: one key, or one list of them.
+        value = keys.as_py()
+        return flatten_keys(value) if isinstance(value, list) else ([value], ())
+    if isinstance(keys, (str, bytes, bytearray)):
         raise TypeError(f"expected a list of keys: write [{keys!r}]")
     shape = tuple(getattr(keys, "shape", [-1]))
     if not shape or not all(shape):
-        return [] if shape else [_as_python(keys)], shape
-    flat = list(_as_python(keys))
+        return [] if shape else [as_python(keys)], shape
+    flat = list(as_python(keys))
     shape = (len(flat),)
     while flat and type(flat[0]) not in (str, bytes, int):
-        flat = list(map(_as_python, flat))
+        flat = list(map(as_python, flat))
         sizes = {len(row) if isinstance(row, (list, tuple)) else -1 for row in flat}
         if sizes == {-1}:
             break

@@ -51,6 +51,8 @@ cdef object other_key_text(key):
         return b"%d" % operator.index(key)
     if isinstance(key, numbers.Real):
         return float_key(key)
+    if hasattr(key, "as_py"):   # An Arrow scalar.
+        return other_key_text(key.as_py())
     hash(key)   # As with a dict, a list is a mistake, and None is merely absent.
     return None
 

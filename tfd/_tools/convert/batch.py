@@ -74,8 +74,24 @@ def find_sources(
         if any(format_by_name(path.name) == "tar" for path in found) or not any(map(tfrecord_kind, found)):
             raise
     if paths := [path for path in found if not is_finished(path, output_dir, compression)]:
+        warn_of_left_out(found, paths, output_dir)
         return paths
     raise _nothing_to_do(found[0], compression)
+
+
+def warn_of_left_out(
+    found: Iterable[Location], sources: Sequence[Location], output_dir: PathLike | None
+) -> None:
+    """Warn if the output folder will lack records, because only some of the TFRecord files are converted."""
+    if not output_dir or any(format_by_name(path.name) == "tar" for path in sources):
+        return
+    folder, names = _identity(_folder(output_dir)).rstrip("/"), set(map(output_name, sources))
+    left = [path for path in set(found) - set(sources) if output_name(path) not in names]
+    if left := [path for path in left if _identity(path.sibling("")).rstrip("/") != folder]:
+        more = f" and {len(left) - 1:,} more" if len(left) > 1 else ""
+        warn(
+            f"Left out as plain TFRecord already: {min(left)}{more}. Copy those to the output directory too."
+        )
 
 
 def _nothing_to_do(path: Location, compression: str | None) -> InputError:

@@ -8,7 +8,14 @@ import sys
 
 from tfd._inputs.names import format_by_name
 from tfd._storage.store import Location
-from tfd._tools.convert.batch import convert, find_sources, is_finished, plan, run_and_report
+from tfd._tools.convert.batch import (
+    convert,
+    find_sources,
+    is_finished,
+    plan,
+    run_and_report,
+    warn_of_left_out,
+)
 from tfd.cli import _console as console
 from tfd.cli import _source as source
 
@@ -29,6 +36,7 @@ def run(args: argparse.Namespace) -> None:
         word for word in words if word not in shards or not is_finished(word, args.output_dir, compression)
     ]
     paths = find_sources(left or words, args.output_dir, compression)
+    warn_of_left_out(shards, paths, args.output_dir)
     jobs = plan(paths, args.output_dir, args.delete, source.key_rule(args), compression)
     kind = "" if any(format_by_name(path.name) == "tfrecord" for path in paths) else "tar "
     _say(f"Found {len(jobs)} {kind}file(s) to convert.")
