@@ -22,6 +22,7 @@ if _typing.TYPE_CHECKING:
     )
     from tfd._features.ragged import Ragged
     from tfd._features.specs import FixedLenFeature, FixedLenSequenceFeature, RaggedFeature, VarLenFeature
+    from tfd._pack import pack
     from tfd._prebuild import Prebuilt, prebuild
     from tfd._read.scan.base import Scan
     from tfd._read.scan.planning import Shard
@@ -86,6 +87,7 @@ __all__ = [
     "make_float_feature",
     "make_int_feature",
     "mix",
+    "pack",
     "parse_example",
     "parse_sequence_example",
     "parse_single_example",
@@ -107,6 +109,7 @@ _MODULES = {
     "_features.ragged": "Ragged",
     "_features.specs": "FixedLenFeature FixedLenSequenceFeature RaggedFeature VarLenFeature",
     "_prebuild": "Prebuilt prebuild",
+    "_pack": "pack",
     "_read.scan.base": "Scan",
     "_read.scan.planning": "Shard",
     "_read.scan.records": "RecordIterator read_records",

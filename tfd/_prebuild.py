@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tfd import _index as index
+from tfd._features.schemaless import feature_names
+from tfd._index.request import Request
 from tfd._inputs.resolve import Files, Inputs, as_list, resolve
+from tfd._read.columns.reading import Query
+from tfd._read.columns.stored import open_column
 from tfd._read.scan.reader import missing_shard
-from tfd._read.table import Access
+from tfd._read.table import Access, Table
+from tfd._read.tables import open_table
 from tfd._storage.damage import OnCorrupt
 from tfd._storage.locate import PathLike, locate_all, locate_output
 from tfd._tfds.dataset import open_split
@@ -51,6 +56,8 @@ def prebuild(
     force: bool = False,
     prune: bool = False,
     on_corrupt: OnCorrupt = "raise",
+    columns: Sequence[str] = (),
+    lengths: Sequence[str] = (),
     ray: bool | str = False,
     fs: Any = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -65,6 +72,8 @@ def prebuild(
         force: Rebuild even if the index is up to date.
         prune: Then remove the indexes of earlier versions of this dataset, and those of deleted files.
         on_corrupt: "skip" leaves damaged records out of the index, with a warning.
+        columns: Features to cache for `Dataset.column`. "json:a.b" is the item `["a", "b"]` of "json".
+        lengths: Features to cache for `Dataset.lengths` and `pack`.
         ray: Scan each file as a Ray task: on the cluster at this address or, for True, as `ray.init()` does.
         fs: An fsspec file system that the inputs are on.
         storage_options: What fsspec needs to open the inputs' URLs or, if they are local, `index_file`.
@@ -96,14 +105,30 @@ def prebuild(
         raise OptionError(f"One index file cannot serve {splits} TFDS splits; leave out index_file=")
 
     options = {"index_file": index_file, "workers": workers, "force": force, "prune": prune}
+    queries = [
+        *map(_column, feature_names(columns)),
+        *(Query(name, "lengths") for name in feature_names(lengths)),
+    ]
     with contextlib.ExitStack() as stack:
         if ray:
             cluster = import_late("tfd._ray").Cluster(None if ray is True else ray, workers)
             options["scanner"] = stack.enter_context(cluster).scan
         if directories:
-            return [result for prepared in directories for result in _splits(prepared, options)]
+            return [result for prepared in directories for result in _splits(prepared, options, queries)]
         files = inputs if isinstance(inputs, Files) else resolve(paths)
-        return [_dataset(files, key, on_corrupt, options)]
+        return [_dataset(files, key, on_corrupt, options, queries)]
+
+
+def _column(text: str) -> Query:
+    name, _, item = text.partition(":")
+    return Query(name, item=tuple(item.split(".")) if item else ())
+
+
+def _cache(table: Table, queries: list[Query]) -> None:
+    for query in queries:
+        if len(open_column(table, query, publish=True).absent) == len(table):
+            name = ":".join(map(str, [query.name, *query.item]))
+            warn(f"no record has '{name}'; 'tfd list' shows the features")
 
 
 def _result(summary: index.Summary, split: str | None = None, steps: int | None = None) -> Prebuilt:
@@ -120,17 +145,24 @@ def _result(summary: index.Summary, split: str | None = None, steps: int | None 
     )
 
 
-def _dataset(files: Files, key: str | None, on_corrupt: OnCorrupt, options: dict[str, Any]) -> Prebuilt:
+def _dataset(
+    files: Files, key: str | None, on_corrupt: OnCorrupt, options: dict[str, Any], queries: list[Query]
+) -> Prebuilt:
     summary = index.prebuild(files, key=key, on_corrupt=on_corrupt, **options)
     if key not in (None, "auto") and summary.key is None and summary.records:
         warn(
             f"no record has the feature '{key}', so this index serves reads by position only; "
             "'tfd list' shows the features"
         )
+    if queries:
+        request = Request.of(
+            files, key, options["index_file"], on_corrupt=on_corrupt, workers=options["workers"]
+        )
+        _cache(open_table(request, Access()), queries)
     return _result(summary)
 
 
-def _splits(prepared: Prepared, options: dict[str, Any]) -> Iterator[Prebuilt]:
+def _splits(prepared: Prepared, options: dict[str, Any], queries: list[Query]) -> Iterator[Prebuilt]:
     name, schema = steps_name(prepared.schema), prepared.schema or {}
     stepped = any(leaf.path[:1] == (name,) and is_addressable(leaf) for leaf in leaves(schema))
     for split in prepared.splits.values():
@@ -139,5 +171,6 @@ def _splits(prepared: Prepared, options: dict[str, Any]) -> Iterator[Prebuilt]:
                 raise missing_shard(path)
         summary = index.prebuild(split.paths, **options)
         records = open_split(split, Access(), index_file=options["index_file"], workers=options["workers"])
+        _cache(records, queries)
         steps = int(StepIndex(records, schema, name).starts[-1]) if name is not None and stepped else None
         yield _result(summary, split.name, steps)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, SupportsIndex, overload
 
@@ -16,6 +16,7 @@ from tfd._index.request import Build, Request
 from tfd._inputs.resolve import Inputs, resolve
 from tfd._keyed import DEFAULT_ON_DUPLICATE, OnDuplicate, duplicate_policy
 from tfd._order import frameworks
+from tfd._read.columns.reading import Query
 from tfd._read.keys import OnMissing, as_python, flatten_keys
 from tfd._read.table import Access, IoMode
 from tfd._read.tables import TarTable, open_table
@@ -228,11 +229,34 @@ class Dataset(Closing):
             chosen = np.flatnonzero(chosen)
         return self._of(picked(self._node, self._positions(chosen).copy()))
 
+    def column(self, name: str, *, item: str | Sequence[str | int] = (), default: Any = None) -> Any:
+        """Return one stored feature of every sample. The first call scans the files, and caches the result.
+
+        Args:
+            name: A feature or a tar field, whether or not it is among the dataset's `features`.
+            item: The feature is JSON, and this key of it is wanted. A list of keys goes deeper.
+            default: Stands for an absent value, in place of the spec's default.
+
+        Returns:
+            An array, which may be read-only, with a row for each sample. It has the shape of the spec or,
+            without one, that of the values. If their number varies, it is a `Ragged`.
+
+        Raises:
+            SchemaError: A sample lacks the feature and there is no default, or does not fit the spec.
+            InputError: The samples come from a function.
+        """
+        path = (item,) if isinstance(item, (str, int)) else tuple(item)
+        return self._node.column(Query(name, "values", path, default=default), None)
+
+    def lengths(self, name: str, *, default: int | None = None) -> Positions:
+        """Return how many values of a feature each sample has, or for tar how many bytes. See `column`."""
+        return np.asarray(self._node.column(Query(name, "lengths", default=default), None))
+
     def unique(self) -> Dataset:
         """Return a view with one sample for each key: the one that `positions` finds. It reads no shard.
 
         Raises:
-            SchemaError: A sample has no key.
+            SchemaError: Keys repeat, and some sample has none.
         """
         return self._of(unique(self._node))
 

@@ -65,7 +65,7 @@ def build_index(request: Request, path: str, reuse: bool = True, scanner: Scanne
             advice = "Free some space, or name another path with index_file= or --index-file"
             raise OSError(error.errno, f"{error.strerror}, so no index was written. {advice}", path) from None
         journal.remove()
-    retention.remove(superseded)
+    retention.remove(superseded, request, path)
 
 
 def reused_parts(request: Request) -> dict[Location, Part]:

@@ -159,3 +159,9 @@ def open_each(request: Request, found: Iterable[tuple[str, str | None]]) -> Iter
 def companion_stem(index_path: str) -> str:
     """Return how the names of an index's companions start."""
     return os.path.basename(index_path).removesuffix(".index")[:180]
+
+
+def companion_prefix(request: Request, index_path: str) -> str:
+    """Return how the names that an index's companions are written under start."""
+    stem = companion_stem(index_path)
+    return stem if stem.startswith("_") else prefix(request) + stem

@@ -26,6 +26,7 @@ from tfd._index.request import Request, cache_of, shared_end, shared_start, shor
 from tfd._storage.store import Location
 
 SECTION = "lineage"
+PARTS = "parts"  # A companion with this section can be reused shard by shard.
 
 _REMEMBERED = 4096
 _COMPANION = re.compile(r"(.*)\.[a-z]+-[0-9a-f]{8}\.index", re.DOTALL)
@@ -148,25 +149,34 @@ def plan(request: Request, path: str) -> tuple[bytes | None, list[_Older]]:
     return lineage, [old for old in going if old.path != path]
 
 
-def _companions(folder: str) -> Iterator[tuple[str, str]]:
+def _companions(folder: str) -> Iterator[tuple[Container, str]]:
     """List a folder's companions, each with the stem of its index."""
     with contextlib.suppress(OSError):
         for match in filter(None, map(_COMPANION.fullmatch, os.listdir(folder))):
-            path = os.path.join(folder, match[0])
             with contextlib.suppress(OSError, ForeignFile, _core.IndexFault):
-                if "recipe" in Container(path).sections:
-                    yield path, match[1]
+                if "recipe" in (file := Container(os.path.join(folder, match[0]))).sections:
+                    yield file, match[1]
 
 
-def remove(indexes: Sequence[_Older]) -> list[str]:
-    """Remove indexes and their companions where that is permitted, and return the paths that went."""
+def remove(indexes: Sequence[_Older], request: Request, successor: str) -> list[str]:
+    """Remove indexes and their companions where that is permitted, and return the paths that went.
+
+    The index at `successor` inherits the companions that it can reuse.
+    """
     paths, stems = [], dict[str, set[str]]()
     for old in indexes:
         paths += [old.path, old.path + NOTE_SUFFIX] if old.path.startswith(old.cache) else [old.path]
         stem = naming.companion_stem(old.path)
         for folder in (os.path.dirname(old.path), os.path.dirname(old.cache)):
             stems.setdefault(folder, set()).update([stem, naming.prefix(old.request) + stem])
-    paths += [path for folder, own in stems.items() for path, stem in _companions(folder) if stem in own]
+    for folder, own in stems.items():
+        for file, stem in _companions(folder):
+            if stem in own:
+                name = naming.companion_prefix(request, successor) + os.path.basename(file.path)[len(stem) :]
+                if PARTS in file.sections and not os.path.lexists(heir := os.path.join(folder, name)):
+                    with contextlib.suppress(OSError):
+                        os.rename(file.path, heir)
+                paths += [file.path, file.path + NOTE_SUFFIX]
     removed = []
     for path in paths:
         with contextlib.suppress(OSError):
@@ -180,12 +190,11 @@ def remove_older_copies(request: Request, path: str) -> None:
     """Remove the cached copies of published indexes that the one just fetched to `path` supersedes."""
     if len(request.paths) > 1:
         copies = [old for old in _of_several(request) if os.path.exists(old.path + NOTE_SUFFIX)]
-        remove([old for old in copies if old.path != path and _supersedes(request, old)])
+        remove([old for old in copies if old.path != path and _supersedes(request, old)], request, path)
 
 
 def prune(request: Request, path: str) -> list[str]:
     """Remove the indexes that the one at `path` supersedes and those that lack a file. Returns what went."""
     others = (old for old in _older(request, naming.indexes_near(request), guess=True) if old.path != path)
-    return remove(
-        [old for old in others if _supersedes(request, old) or any(map(_is_gone, old.request.paths))]
-    )
+    going = [old for old in others if _supersedes(request, old) or any(map(_is_gone, old.request.paths))]
+    return remove(going, request, path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shlex
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ from tfd import _core
 from tfd._features.parser import Parser
 from tfd._features.ragged import offsets_of
 from tfd._features.specs import KINDS, VarLenFeature
-from tfd._index.companion import open_companion
+from tfd._index.companion import Companion
 from tfd._index.container import ContainerWriter
 from tfd._read.table import recovering
 from tfd._read.tables import RecordTable
@@ -59,9 +60,11 @@ class StepIndex:
     def _open(self, verify: bool = False) -> None:
         sizes = [(leaf.key, item_size(leaf.feature), len(leaf.outer)) for leaf in self._leaves]
         recipe = json.dumps([VERSION, list(self._dtypes.items()), sizes])
+        request = self.table.request
+        advice = f"Build it with: tfd prebuild {shlex.quote(request.root)}"
         try:
-            self._file = open_companion(
-                self.table.request, self.table.index, "steps", recipe, self._write, verify
+            self._file = Companion(request, self.table.index, "steps", recipe, advice).open(
+                self._write, verify
             )
             self._frames = _core.Frames(self._file.map, self._file.span("frames"), len(self._columns))
             # Where each episode's steps start, then the total.

@@ -205,6 +205,19 @@ COMMANDS = {
                 help="threads to scan with (default: chosen from the number of CPUs, and printed)",
             ),
             *_INDEX_OPTIONS,
+            Argument(
+                "--column",
+                action="append",
+                metavar="NAME",
+                help="also cache this feature for Dataset.column; json:KEY takes a key of a JSON field; "
+                "may be repeated",
+            ),
+            Argument(
+                "--lengths",
+                action="append",
+                metavar="NAME",
+                help="also cache this feature's lengths for Dataset.lengths and pack; may be repeated",
+            ),
             _flag("--force", help="rebuild even if the index is up to date"),
             _flag(
                 "--prune",

@@ -14,6 +14,8 @@ from tfd._features.collate import merge
 from tfd._features.parser import Parser
 from tfd._features.ragged import offsets_of
 from tfd._order.shuffles import derive
+from tfd._read.columns.reading import Query
+from tfd._read.columns.shaping import end_to_end
 from tfd._read.table import Table
 from tfd._read.views.node import EpochSeed, Node, View, Wrapper, digest, traits_of
 from tfd._read.views.selection import Picked, Sliced
@@ -74,6 +76,11 @@ class Union(View):
         batches = [child.batch(share, epoch_seed) for child, share in groups]
         return merge(batches, [len(share) for _, share in groups], slots, self.paddings())
 
+    def column(self, query: Query, positions: Positions | None) -> Any:
+        groups, slots = self.groups(np.arange(self.length) if positions is None else positions)
+        columns = [child.column(query, share) for child, share in groups or [(self.children[0], slots)]]
+        return end_to_end(columns, query.name)[slots]
+
     def extents(self, positions: Positions, steps: Positions) -> Iterator[tuple[Table, Extents]]:
         groups, slots = self.groups(positions)
         grouped, start = np.empty_like(steps), 0
@@ -114,6 +121,11 @@ class Concatenated(Union):
     def raw(self, position: int) -> bytes:
         child = bisect.bisect_right(self._bounds, position) - 1
         return self.children[child].raw(position - self._bounds[child])
+
+    def column(self, query: Query, positions: Positions | None) -> Any:
+        if positions is not None:
+            return super().column(query, positions)
+        return end_to_end([child.column(query, None) for child in self.children], query.name)
 
     def shared_parser(self) -> Parser | None:
         return self._parser
@@ -234,8 +246,20 @@ class Joined(Wrapper):
 
     def extents(self, positions: Positions, steps: Positions) -> Iterator[tuple[Table, Extents]]:
         yield from self.parent.extents(positions, steps)
+        yield from self.other.extents(self._all_matches(positions), steps)
+
+    def _all_matches(self, positions: Positions) -> Positions:
         parts = np.array_split(positions, len(positions) // _KEYS_AT_ONCE + 1)
-        yield from self.other.extents(np.concatenate([self.matches(part) for part in parts]), steps)
+        return np.concatenate([self.matches(part) for part in parts])
+
+    def stores(self, name: str) -> bool:
+        return self.other.stores(name) or self.parent.stores(name)
+
+    def column(self, query: Query, positions: Positions | None) -> Any:
+        if not self.other.stores(query.name):
+            return self.parent.column(query, positions)
+        chosen = np.arange(self.length) if positions is None else positions
+        return self.other.column(query, self._all_matches(chosen))
 
     def origins(self, position: int) -> list[tuple[str, str]]:
         match = int(self.matches(np.array([position], np.int64))[0])

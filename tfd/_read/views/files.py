@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tfd._features.parser import Parser
-from tfd._features.schemaless import Features
+from tfd._features.schemaless import Features, feature_names
+from tfd._features.specs import RaggedFeature, normalize_specs
+from tfd._read.columns.reading import Query, read_rows
+from tfd._read.columns.shaping import from_rows, from_stored
+from tfd._read.columns.stored import open_column
 from tfd._read.notices import missing_key_error, report_repeats, report_tar_notes
 from tfd._read.table import Table
 from tfd._read.tables import RecordTable, TarTable
@@ -39,6 +43,9 @@ class FileNode(Node):
         self.table = table
         self.batches = batches_for(table, features, copy)
         self.length = len(table)
+        self._specs = normalize_specs(features) if isinstance(features, Mapping) else {}
+        self._names = None if features is None else feature_names(list(self._specs) or features)  # type: ignore[arg-type]
+        self._stored: dict[str, bool] = {}
         self._keyed = key is not None
         self.repeats_reported = on_duplicate != "warn"
         if on_duplicate == "error":
@@ -60,6 +67,28 @@ class FileNode(Node):
 
     def raw(self, position: int) -> bytes:
         return self.table.reader.raw_at(position)  # type: ignore[union-attr]
+
+    def column(self, query: Query, positions: Positions | None) -> Any:
+        spec = None if query.item or query.dtype else self._specs.get(query.name)
+        if isinstance(spec, RaggedFeature) and spec.value_key:
+            query = query._replace(name=spec.value_key)
+        if spec is not None and isinstance(self.table, TarTable) and query.measure == "lengths":
+            default = self.batches.defaults().get(query.name.partition(";")[0])
+            spec, query = None, query if default is None else query._replace(default=len(default[0]))
+
+        def describe(row: int) -> str:
+            return self.table.describe(row if positions is None else int(positions[row]))
+
+        if positions is not None and not query.cached:
+            return from_rows(read_rows(self.table, query, positions), query, spec, None, describe)
+        return from_stored(open_column(self.table, query), query, spec, positions, describe)
+
+    def stores(self, name: str) -> bool:
+        if self._names is not None:
+            return name in self._names
+        if name not in self._stored:
+            self._stored[name] = len(open_column(self.table, Query(name, "lengths")).absent) < self.length
+        return self._stored[name]
 
     def shared_parser(self) -> Parser | None:
         batches = self.batches

@@ -54,6 +54,11 @@ class Mapped(Wrapper):
         self.traits = self.traits._replace(mapped=True, random_layers=layers, paddings={}, ragged=ragged)
         self._random = [step.randomness for step in self.steps if step.randomness]
 
+    column = Node.column
+
+    def stores(self, name: str) -> bool:
+        return True
+
     def _seeds(self, epoch_seed: EpochSeed) -> dict[tuple[int, int], int]:
         return {
             randomness: derive("random_map", *randomness, *epoch_seed) << 64 for randomness in self._random

@@ -10,9 +10,10 @@ import numpy as np
 
 from tfd._features.collate import collate
 from tfd._features.parser import Parser
+from tfd._read.columns.reading import Query
 from tfd._read.table import Table
 from tfd._storage.damage import damage_of
-from tfd.errors import CorruptDataError, Error
+from tfd.errors import CorruptDataError, Error, InputError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -80,6 +81,17 @@ class Node:
 
     def raw(self, position: int) -> bytes:
         raise NotImplementedError
+
+    def column(self, query: Query, positions: Positions | None) -> Any:
+        """Return one stored feature of some samples or of all, as an array or a Ragged."""
+        raise InputError(
+            f"Cannot take {query.name!r} from this view: its samples are computed, not stored. Ask the "
+            "dataset underneath, and apply the map or the view afterwards."
+        )
+
+    def stores(self, name: str) -> bool:
+        """Return whether the samples have this feature."""
+        return any(child.stores(name) for child in self.children) or not self.children
 
     def shared_parser(self) -> Parser | None:
         """Return the parser whose columns of `raw` are a batch, if there is one and the files are local."""
@@ -268,6 +280,9 @@ class Wrapper(View):
 
     def raw(self, position: int) -> bytes:
         return self.parent.raw(position)
+
+    def column(self, query: Query, positions: Positions | None) -> Any:
+        return self.parent.column(query, positions)
 
     def keys(self, positions: Positions) -> list[str]:
         return self.parent.keys(positions)

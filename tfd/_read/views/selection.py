@@ -11,6 +11,7 @@ import numpy as np
 
 from tfd import _core
 from tfd._features.parser import Parser
+from tfd._read.columns.reading import Query
 from tfd._read.table import Table
 from tfd._read.views.node import EpochSeed, Node, View, digest, may_repeat_keys
 from tfd.errors import SchemaError
@@ -48,6 +49,11 @@ class Selection(View):
 
     def raw(self, position: int) -> bytes:
         return self.parent.raw(self.one(position))
+
+    def column(self, query: Query, positions: Positions | None) -> Any:
+        return self.parent.column(
+            query, self.many(np.arange(self.length) if positions is None else positions)
+        )
 
     def shared_parser(self) -> Parser | None:
         return self.parent.shared_parser()

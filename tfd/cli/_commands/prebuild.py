@@ -22,6 +22,7 @@ def _build(inputs: Inputs | Files, args: argparse.Namespace) -> list[Prebuilt]:
     sys.stdout.flush()
     ray = args.ray is not None and (args.ray or True)
     options = source.index_options(args)
+    options.update(columns=args.column or (), lengths=args.lengths or ())
     try:
         return prebuild(inputs, workers=args.workers, force=args.force, prune=args.prune, ray=ray, **options)
     except OptionError as error:

@@ -1,0 +1,80 @@
+"""Packing documents into rows of one length."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from tfd._features.schemaless import feature_names
+from tfd._read.columns.reading import Query
+from tfd._read.views.packing import Packed, Packing
+from tfd._util.checks import at_least, check_choice
+from tfd.dataset import Dataset
+from tfd.errors import InputError
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+_LONGEST_ROW = 1 << 24
+
+
+def pack(
+    ds: Dataset,
+    features: str | Sequence[str],
+    length: int,
+    *,
+    mode: Literal["fit", "split"] = "fit",
+    eos: float | Mapping[str, float] | None = None,
+    pad: float | Mapping[str, float] = 0,
+    seed: int | None = 0,
+    dtype: DTypeLike | Mapping[str, DTypeLike] | None = None,
+) -> Dataset:
+    """Return a view whose samples are rows of `length` tokens, filled with neighbouring documents.
+
+    A row has the packed features, `segment_ids` (from 1; 0 is padding) and `positions` (from 0 in each
+    segment). No token is lost or repeated. The rows are planned once, from `ds.lengths`, and cached.
+
+    Args:
+        ds: The documents. Their tokens must be stored, not computed by a `map`.
+        features: The feature to pack, or several that have equal lengths in each document.
+        length: The tokens in a row.
+        mode: "fit" keeps documents whole, and cuts only those longer than a row. "split" joins the documents
+            and cuts them wherever a row ends, so that only the last row has padding.
+        eos: Added after each document. With several features, the first gets it and the others their `pad`,
+            unless this is a dict by name.
+        pad: Fills the rest of a row. It too can be a dict by name.
+        seed: Shuffles nearby documents before they are packed. None keeps their order.
+        dtype: For tokens that are stored as raw bytes, their type; or a dict of such. Tar fields that end
+            in "npy" need none.
+
+    Raises:
+        SchemaError: A document lacks a feature, or its features differ in length.
+        InputError: An argument is invalid, or there are no tokens.
+    """
+    if not isinstance(ds, Dataset):
+        raise TypeError(f"pack takes a tfd.Dataset, not {type(ds).__name__}")
+    check_choice("mode", mode, "fit", "split")
+    if not (names := feature_names(features)) or at_least("length", length, 1) > _LONGEST_ROW:
+        raise InputError(f"pack needs a feature's name, and a length of at most {_LONGEST_ROW:,}.")
+    pads = _by_name("pad", pad, names, [0] * len(names))
+    ends = _by_name("eos", eos if isinstance(eos, Mapping) else {names[0]: eos}, names, pads)
+    is_tar = all(table.request.format == "tar" for table in ds._node.tables())
+    usual = ["npy" if is_tar and name.endswith("npy") else None for name in names]
+    kinds = _by_name("dtype", dtype, names, [None] * len(names))
+    queries = [
+        Query(name, dtype=own or (None if kind is None else np.dtype(kind).str), cached=False)
+        for name, own, kind in zip(names, usual, kinds, strict=True)
+    ]
+    seed = None if seed is None else operator.index(seed)
+    packing = Packing(tuple(queries), operator.index(length), mode, None if eos is None else ends, pads, seed)
+    return ds._of(Packed(ds._node, packing))
+
+
+def _by_name(option: str, value: Any, names: list[str], defaults: Sequence[Any]) -> tuple[Any, ...]:
+    given = value if isinstance(value, Mapping) else dict.fromkeys(names, value)
+    if unknown := given.keys() - names:
+        raise InputError(f"{option} names {min(unknown)!r}, which is not among the packed features {names}.")
+    return tuple(given.get(name, default) for name, default in zip(names, defaults, strict=True))
