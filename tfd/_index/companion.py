@@ -72,7 +72,7 @@ class Companion:
                 write(out)
                 out.add("recipe", [self._meta])
                 out.finish()
-            return usable(path)  # Another process may have replaced it already.
+            return Container(path)
 
         while not (table := next(filter(None, map(usable, dict.fromkeys(paths + read_only))), None)):
             if fetch and self._url is not None:

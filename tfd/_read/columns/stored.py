@@ -66,7 +66,7 @@ class StoredColumn:
 
 def open_column(table: Table, query: Query, publish: bool = False) -> StoredColumn:
     """Open the column, or build it. `publish` uploads it to where a remote index is published."""
-    request, versions = table.request, _versions(table)
+    request = table.request
     option = "--lengths" if query.measure == "lengths" else "--column"
     name = ":".join([query.name, ".".join(map(str, query.item))]) if query.item else query.name
     companion = Companion(
@@ -81,10 +81,12 @@ def open_column(table: Table, query: Query, publish: bool = False) -> StoredColu
 
     def is_fresh(file: Container) -> bool:
         # A shard's middle can change without the index knowing, so its version must be the same too.
-        return not request.check_fresh or np.array_equal(file.array(PARTS, _PART)["version"], versions)
+        versions = file.array(PARTS, _PART)["version"].tolist()
+        seen = [path.info and path.info.version for path in request.paths]
+        return not request.check_fresh or versions == seen or versions == _versions(table)
 
     def write(out: ContainerWriter) -> None:
-        parts = _parts(table, versions)
+        parts = _parts(table, _versions(table))
         rows: Iterable[Rows] = _gathered(table, query, parts, companion.relatives())
         _write(out, _promoted(list(rows)) if query.item else rows, table, query.name)
         out.add(PARTS, [parts])
@@ -95,16 +97,13 @@ def open_column(table: Table, query: Query, publish: bool = False) -> StoredColu
     return StoredColumn(file)
 
 
-def _versions(table: Table) -> Positions:
-    paths = table.request.paths
-    if not table.request.check_fresh:
-        return table.index.shards["version"]
-    stat_many([path for path in paths if path.info is None])
-    return np.array([path.info.version for path in paths if path.info], np.int64)
+def _versions(table: Table) -> list[int]:
+    """Ask for each shard's version. Some stores give another in a listing."""
+    return [info.version for info in stat_many([path.with_path(path.path) for path in table.request.paths])]
 
 
 @recovering
-def _parts(table: Table, versions: Positions) -> NDArray[Any]:
+def _parts(table: Table, versions: list[int]) -> NDArray[Any]:
     parts = np.empty(len(versions), _PART)
     parts["version"], parts["start"] = versions, table.starts()[:-1]
     for file, (size, _, fingerprint, *_) in enumerate(table.index.shards.tolist()):
