@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from fractions import Fraction
 from typing import Literal
 
@@ -15,7 +15,7 @@ from tfd._read.views.flattening import concatenated, picked
 from tfd._read.views.node import Node, in_chunks
 from tfd._util.checks import at_least, check_choice
 from tfd._util.messages import warn
-from tfd.dataset import Dataset
+from tfd.dataset import Dataset, as_dataset
 from tfd.errors import InputError
 
 __all__ = ["concat", "join", "mix"]
@@ -23,23 +23,22 @@ __all__ = ["concat", "join", "mix"]
 _KEYS_CHECKED = 1 << 17
 
 
-def _checked_list(datasets: Iterable[Dataset], caller: str) -> list[Dataset]:
-    listed = None if isinstance(datasets, Dataset) else list(datasets)
-    if listed is None or not all(isinstance(dataset, Dataset) for dataset in listed):
+def _checked_list(datasets: Iterable[Dataset | Sized], caller: str) -> list[Dataset]:
+    if isinstance(datasets, Dataset):
         raise TypeError(f"{caller} takes a list of tfd.Dataset objects")
-    if not listed:
+    if not (listed := [as_dataset(dataset, caller) for dataset in datasets]):
         raise InputError(f"{caller} needs at least one dataset")
     return listed
 
 
-def concat(datasets: Iterable[Dataset]) -> Dataset:
+def concat(datasets: Iterable[Dataset | Sized]) -> Dataset:
     """Return a view of the datasets, one after another.
 
     Args:
-        datasets: One or more `Dataset` objects.
+        datasets: `Dataset` objects, or any with `__len__` and either `get_batch` or `__getitem__`.
 
     Raises:
-        TypeError: An item is not a Dataset.
+        TypeError: An item is neither.
         InputError: There are none.
     """
     listed = _checked_list(datasets, "concat")
@@ -59,7 +58,8 @@ def join(a: Dataset, b: Dataset, *, on_missing: Literal["raise", "skip"] = "rais
         SchemaError: With "raise", `b` lacks a key. Up to 131,072 keys spread over `a` are checked now, and
             the others when they are read.
     """
-    _checked_list([a, b], "join")
+    if not isinstance(a, Dataset) or not isinstance(b, Dataset):
+        raise TypeError("join takes two tfd.Dataset objects")
     check_choice("on_missing", on_missing, "raise", "skip")
     joined = Joined(a._node if on_missing == "raise" else _matched(a._node, b._node), b._node)
     if on_missing == "raise":
@@ -80,7 +80,7 @@ def _matched(node: Node, other: Node) -> Node:
 
 
 def mix(
-    datasets: Iterable[Dataset],
+    datasets: Iterable[Dataset | Sized],
     weights: Sequence[float] | None = None,
     length: int | None = None,
     seed: int = 0,
@@ -91,7 +91,7 @@ def mix(
     the same in every epoch, so give it the length of the whole run if a dataset is too large for its share.
 
     Args:
-        datasets: One or more `Dataset` objects.
+        datasets: `Dataset` objects, or any with `__len__` and either `get_batch` or `__getitem__`.
         weights: Each dataset's share, in any unit. By default they are equal.
         length: The number of samples. By default, the sum of the datasets' lengths.
         seed: Selects the permutations.

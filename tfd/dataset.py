@@ -25,13 +25,14 @@ from tfd._read.views.flattening import picked, sliced
 from tfd._read.views.keys import unique
 from tfd._read.views.mapping import Mapped
 from tfd._read.views.node import EpochSeed, Node, iterate
+from tfd._read.views.sources import Source
 from tfd._storage.damage import OnCorrupt, Skipped
 from tfd._storage.locate import PathLike
 from tfd._util.checks import at_least, check_choice
 from tfd._util.imports import import_late
 from tfd._util.messages import warn
 from tfd._util.resources import Closing
-from tfd.errors import StaleIndexError
+from tfd.errors import InputError, StaleIndexError
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -340,7 +341,9 @@ class Dataset(Closing):
     @property
     def index_file(self) -> str:
         """Where the index in use is. For a view of several datasets, the first one's."""
-        return self._node.tables()[0].index_file
+        if not (tables := self._node.tables()):
+            raise InputError("This view has no index, since none of its samples come from files.")
+        return tables[0].index_file
 
     @property
     def skipped(self) -> Skipped:
@@ -355,3 +358,12 @@ class Dataset(Closing):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {len(self)} samples, {self._node.identity()}>"
+
+
+def as_dataset(source: Any, caller: str) -> Dataset:
+    """Return a Dataset as it is, and a user's own source as a view."""
+    if isinstance(source, Dataset):
+        return source
+    view = Dataset.__new__(Dataset)
+    view._node = Source(source, caller)
+    return view

@@ -8,7 +8,7 @@ import itertools
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sized
 from typing import Any, Literal, NoReturn, TypeVar
 
 from tfd import _core
@@ -28,7 +28,7 @@ from tfd._util.messages import add_note, warn
 from tfd._util.processes import CALLS_PER_WORKER, WorkerPool
 from tfd._util.resources import Closing
 from tfd._util.threads import ordered_map
-from tfd.dataset import Dataset
+from tfd.dataset import Dataset, as_dataset
 
 __all__ = ["Loader"]
 
@@ -57,6 +57,7 @@ class Loader(Resumable, Closing):
     """Iterates over this rank's batches of a dataset, as columns, in the order of a `Sampler`.
 
     Args:
+        ds: A `Dataset`, or any object with `__len__` and either `get_batch` or `__getitem__`.
         transform: Applied to each batch, on the threads or in the workers.
         threads: By default one for each CPU, up to 4, and none for small batches that take under 0.3 ms and
             run no function of yours. With 0, batches are made in the caller.
@@ -81,7 +82,7 @@ class Loader(Resumable, Closing):
 
     def __init__(
         self,
-        ds: Dataset,
+        ds: Dataset | Sized,
         batch_size: int,
         *,
         shuffle: Shuffle = True,
@@ -104,8 +105,7 @@ class Loader(Resumable, Closing):
         start_method: Literal["fork", "spawn", "forkserver"] | None = None,
         restart: bool = False,
     ) -> None:
-        if not isinstance(ds, Dataset):
-            raise TypeError(f"Loader reads a tfd.Dataset, not {type(ds).__name__}. Sampler takes any length.")
+        ds = as_dataset(ds, "Loader")
         check_choice("on_corrupt", on_corrupt, "raise", "skip")
         check_choice("on_error", on_error, "raise", "skip")
         check_choice("start_method", start_method, None, *multiprocessing.get_all_start_methods())
@@ -260,6 +260,7 @@ class Loader(Resumable, Closing):
             if self._pool is None:
                 made = maker.make(step, reads)
             else:
-                made = self._pool.call((step, planner and Parcel.of(maker.node, step.positions, reads)))
+                parcel = planner and Parcel.of(maker.node, step.positions, progress.epoch, reads)
+                made = self._pool.call((step, parcel))
         self._io.add(made.io.requests, made.io.bytes, made.io.used)
         return progress, made

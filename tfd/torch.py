@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import TYPE_CHECKING, Any
 
 from tfd._util.imports import require_extra
@@ -17,7 +17,7 @@ from tfd._storage.damage import Skipped
 from tfd._torch.feed import Feed, running_accelerate
 from tfd._torch.samplers import FeedBatchSampler, FeedSampler, finished_batch
 from tfd._util.resources import Closing
-from tfd.dataset import Dataset
+from tfd.dataset import Dataset, as_dataset
 from tfd.errors import InputError
 
 __all__ = ["DataLoader"]
@@ -29,7 +29,7 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
     It shards itself among the ranks that are running when a loop begins, and each loop is a new epoch.
 
     Args:
-        dataset: A `tfd.Dataset`.
+        dataset: A `tfd.Dataset`, or a source of your own, as for `tfd.Loader`.
         batch_size: The batch size of one rank.
         shuffle: False, True or "stream".
         num_workers: Processes that make the batches. With 0, threads do.
@@ -59,7 +59,7 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
 
     def __init__(
         self,
-        dataset: Dataset,
+        dataset: Dataset | Sized,
         batch_size: int = 1,
         shuffle: Shuffle | None = False,
         *,
@@ -73,8 +73,7 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
         persistent_workers: bool = True,
         **options: Any,
     ) -> None:
-        if not isinstance(dataset, Dataset):
-            raise TypeError(f"tfd.torch.DataLoader reads a tfd.Dataset, not {type(dataset).__name__}.")
+        dataset = as_dataset(dataset, "tfd.torch.DataLoader")
         if any(options.pop(name, None) is not None for name in ("sampler", "batch_sampler", "generator")):
             raise InputError("tfd.torch.DataLoader samples and shards by itself. Pass shuffle= and seed=.")
         if drop_last and options.get("remainder", "drop") != "drop":

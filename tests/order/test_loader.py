@@ -227,5 +227,5 @@ def test_bad_options_are_named(ds, options):
 
 
 def test_a_loader_needs_a_dataset():
-    with pytest.raises(TypeError, match="not list"):
-        tfd.Loader([1, 2], 1)
+    with pytest.raises(TypeError, match="not str"):
+        tfd.Loader("a.tfrecord", 1)

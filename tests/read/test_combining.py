@@ -226,7 +226,7 @@ def test_a_list_of_datasets_is_needed(a, combine):
     with pytest.raises(tfd.InputError, match="at least one"):
         combine([])
     for wrong in (a, [a, "b.tfrecord"]):
-        with pytest.raises(TypeError, match=r"list of tfd\.Dataset"):
+        with pytest.raises(TypeError, match=r"tfd\.Dataset"):
             combine(wrong)
 
 

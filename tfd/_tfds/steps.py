@@ -137,7 +137,7 @@ class StepNode(Node):
             raise mismatch_error(f"{table.describe(episode)}, step {step}", leaf, mismatch.args[1]) from None
         return column if repeats is None else column[repeats]
 
-    def extents(self, positions: Positions, steps: Positions) -> Iterator[tuple[Table, Extents]]:
+    def extents(self, positions: Positions, steps: Positions, epoch: int) -> Iterator[tuple[Table, Extents]]:
         own = positions + self.base
         episodes = self._episodes(own)
         first, last = self.index.starts[episodes], self.index.starts[episodes + 1] - 1

@@ -81,12 +81,12 @@ class Union(View):
         columns = [child.column(query, share) for child, share in groups or [(self.children[0], slots)]]
         return end_to_end(columns, query.name)[slots]
 
-    def extents(self, positions: Positions, steps: Positions) -> Iterator[tuple[Table, Extents]]:
+    def extents(self, positions: Positions, steps: Positions, epoch: int) -> Iterator[tuple[Table, Extents]]:
         groups, slots = self.groups(positions)
         grouped, start = np.empty_like(steps), 0
         grouped[slots] = steps
         for child, share in groups:
-            yield from child.extents(share, grouped[start : start + len(share)])
+            yield from child.extents(share, grouped[start : start + len(share)], epoch)
             start += len(share)
 
     def raw(self, position: int) -> bytes:
@@ -244,9 +244,9 @@ class Joined(Wrapper):
             self.parent.batch(positions, epoch_seed), self.other.batch(self.matches(positions), epoch_seed)
         )
 
-    def extents(self, positions: Positions, steps: Positions) -> Iterator[tuple[Table, Extents]]:
-        yield from self.parent.extents(positions, steps)
-        yield from self.other.extents(self._all_matches(positions), steps)
+    def extents(self, positions: Positions, steps: Positions, epoch: int) -> Iterator[tuple[Table, Extents]]:
+        yield from self.parent.extents(positions, steps, epoch)
+        yield from self.other.extents(self._all_matches(positions), steps, epoch)
 
     def _all_matches(self, positions: Positions) -> Positions:
         parts = np.array_split(positions, len(positions) // _KEYS_AT_ONCE + 1)
