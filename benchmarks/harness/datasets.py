@@ -27,6 +27,7 @@ _COMMON: Features = {"key": ((), "string"), "label": ((), "int64")}
 _FEATURES: dict[str, Features] = {
     "small": {**_COMMON, "vec": ((16,), "float32"), "data": ((), "string")},
     "image": {**_COMMON, "image": ((), "string")},
+    "documents": _COMMON,
 }
 
 
@@ -109,6 +110,11 @@ def image(context: Context, count: int = 10_000, shards: int = 8) -> Shards:
     return _dataset(context, "image", context.scaled(count), shards, _image_records)
 
 
+def documents(context: Context, count: int = 250_000, shards: int = 8) -> Shards:
+    """Records of `key`, `label` and `tokens`, of which there are log-normally many (μ = 6, σ = 1.1)."""
+    return _dataset(context, "documents", context.scaled(count), shards, _document_records)
+
+
 def _dataset(
     context: Context, name: str, count: int, shards: int, generate: Callable[[range], Iterator[bytes]]
 ) -> Shards:
@@ -139,6 +145,18 @@ def _image_records(positions: range) -> Iterator[bytes]:
     image_head = _feature_head("image", _BYTES_LIST, IMAGE_BYTES)
     for start in _keys_and_labels(positions, rng):
         body = start + image_head + rng.bytes(IMAGE_BYTES)
+        yield _field_head(1, len(body)) + body
+
+
+def _document_records(positions: range) -> Iterator[bytes]:
+    rng = np.random.default_rng([3, positions.start])
+    words = [_varint(token) for token in rng.integers(1, 50_000, 1 << 19).tolist()]
+    text, ends = b"".join(words), np.cumsum([0, *map(len, words)]).tolist()
+    sizes = rng.lognormal(6, 1.1, len(positions)).clip(1, len(words) // 2).astype(int).tolist()
+    firsts = rng.integers(len(words) // 2, size=len(positions)).tolist()
+    for first, size, start in zip(firsts, sizes, _keys_and_labels(positions, rng), strict=True):
+        tokens = text[ends[first] : ends[first + size]]
+        body = start + _feature_head("tokens", _INT64_LIST, len(tokens)) + tokens
         yield _field_head(1, len(body)) + body
 
 
