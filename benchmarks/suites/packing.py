@@ -130,7 +130,7 @@ def pack_plan(context: Context) -> Iterator[Row]:
     scan = _timed(lambda: sum(1 for _ in tfd.read_records(ds.files)))
     for label, seconds, most in (
         (f"planning a pack of {len(ds):,} documents", _timed(pack, ds, "pack"), 0.25),
-        ("opening that plan again", _timed(pack), None),
+        ("opening that plan again", _timed(pack), 0.25),
     ):
         yield Row(label, "s", seconds, "`read_records`", scan, max_factor=most)
 

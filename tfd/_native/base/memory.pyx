@@ -15,6 +15,7 @@ cdef extern from "base/platform.h" nogil:
     bint bit_test(const uint8_t* bits, uint64_t i)
     void bit_set(uint8_t* bits, uint64_t i)
     int leading_zeros "__builtin_clzll"(uint64_t word)
+    int trailing_zeros "__builtin_ctzll"(uint64_t word)
     uint64_t now_ns()
     void file_will_need(int fd, uint64_t offset, uint64_t size)
 

@@ -184,7 +184,7 @@ cdef inline int64_t append_ints(Vec* out, Span run) except -2 nogil:
             numbers[i] = run.p[i]
         return count
     for i in range(count):
-        if not wire_varint(&run, &numbers[i]):
+        if not short_varint(&run, &numbers[i]) and not wire_varint(&run, &numbers[i]):
             return -1
     return -1 if run.n else <int64_t>count
 

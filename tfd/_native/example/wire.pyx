@@ -31,6 +31,19 @@ cdef inline bint wire_varint(Span* cursor, uint64_t* value) noexcept nogil:
     return False
 
 
+cdef inline bint short_varint(Span* cursor, uint64_t* value) noexcept nogil:
+    """Read a varint of up to 4 bytes with no branch on its size, which for tokens is hard to predict."""
+    if cursor.n < 4:
+        return False
+    cdef uint64_t word = load32(cursor.p), stops = ~word & 0x80808080U
+    if not stops:
+        return False
+    word &= stops ^ (stops - 1)
+    value[0] = word & 0x7f | word >> 1 & 0x3f80 | word >> 2 & 0x1fc000 | word >> 3 & 0xfe00000
+    cursor[0] = span_after(cursor[0], trailing_zeros(stops) + 1 >> 3)
+    return True
+
+
 cdef Status wire_any_field(Span* cursor, uint32_t* tag, Span* body, int depth) noexcept nogil:
     cdef uint64_t value
     cdef uint32_t inner
