@@ -395,3 +395,12 @@ def test_infer_feature_lists(tmp_path):
 def test_records_that_no_spec_fits(tmp_path, records):
     with pytest.raises(tfd.SchemaError, match="a.tfrecord"):
         tfd.infer_features(write_records(tmp_path / "a.tfrecord", records))
+
+
+@pytest.mark.parametrize("bits", [7, 14, 17, 28, 29, 63])
+def test_long_lists_of_integers(bits):
+    rng = np.random.default_rng(bits)
+    rows = [(rng.integers(0, 2**bits, size) >> rng.integers(0, 9, size)).tolist() for size in range(1, 120)]
+    rows.append([*rows[-1], -1, *rows[-1]])
+    parsed = tfd.parse_example([example(x=row) for row in rows], {"x": tfd.VarLenFeature("int64")})
+    assert parsed["x"].to_list() == rows

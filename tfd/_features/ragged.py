@@ -60,7 +60,7 @@ class Ragged:
     @property
     def lengths(self) -> NDArray[Any]:
         """Each row's length."""
-        return np.diff(self.offsets)
+        return self.offsets[1:] - self.offsets[:-1]
 
     @property
     def dtype(self) -> np.dtype[Any]:

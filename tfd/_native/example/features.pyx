@@ -176,15 +176,17 @@ cdef inline int64_t append_ints(Vec* out, Span run) except -2 nogil:
             vec_append64(out, number)
             count += 1
         return count
-    for i in range(run.n):
+    for i in range(run.n // 8):
+        count += (~load64(run.p + 8 * i) >> 7 & 0x0101010101010101ULL) * 0x0101010101010101ULL >> 56
+    for i in range(run.n // 8 * 8, run.n):
         count += run.p[i] < 0x80
     cdef uint64_t* numbers = <uint64_t*>vec_extend(out, 8 * count)
     if count == run.n:
         for i in range(count):
             numbers[i] = run.p[i]
         return count
-    for i in range(count):
-        if not short_varint(&run, &numbers[i]) and not wire_varint(&run, &numbers[i]):
+    for i in range(short_varints(&run, numbers, count), count):
+        if not wire_varint(&run, &numbers[i]):
             return -1
     return -1 if run.n else <int64_t>count
 

@@ -31,17 +31,28 @@ cdef inline bint wire_varint(Span* cursor, uint64_t* value) noexcept nogil:
     return False
 
 
-cdef inline bint short_varint(Span* cursor, uint64_t* value) noexcept nogil:
-    """Read a varint of up to 4 bytes with no branch on its size, which for tokens is hard to predict."""
-    if cursor.n < 4:
-        return False
-    cdef uint64_t word = load32(cursor.p), stops = ~word & 0x80808080U
-    if not stops:
-        return False
-    word &= stops ^ (stops - 1)
-    value[0] = word & 0x7f | word >> 1 & 0x3f80 | word >> 2 & 0x1fc000 | word >> 3 & 0xfe00000
-    cursor[0] = span_after(cursor[0], trailing_zeros(stops) + 1 >> 3)
-    return True
+cdef inline size_t short_varints(Span* cursor, uint64_t* values, size_t most) noexcept nogil:
+    """Read varints for as long as they have up to 4 bytes and the end is not near. Returns how many.
+
+    The ends of all those in 64 bytes are found first, so that none waits for the one before, and no branch
+    depends on their sizes, which for tokens are hard to predict.
+    """
+    cdef const uint8_t* p
+    cdef uint64_t ends, word
+    cdef size_t count = 0, start = 1, size, i
+    while cursor.n >= 68 and start:
+        p, ends, start = cursor.p, 0, 0
+        for i in range(8):
+            ends |= (~load64(p + 8 * i) & 0x8080808080808080ULL) * 0x0002040810204081ULL >> 56 << 8 * i
+        while ends and count < most:
+            size = trailing_zeros(ends) + 1 - start
+            if size > 4:
+                break
+            word = load32(p + start) & (1ULL << 8 * size) - 1
+            values[count] = word & 0x7f | word >> 1 & 0x3f80 | word >> 2 & 0x1fc000 | word >> 3 & 0xfe00000
+            ends, start, count = ends & ends - 1, start + size, count + 1
+        cursor[0] = span_after(cursor[0], start)
+    return count
 
 
 cdef Status wire_any_field(Span* cursor, uint32_t* tag, Span* body, int depth) noexcept nogil:

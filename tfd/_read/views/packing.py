@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tfd import _core
-from tfd._features.ragged import Ragged, unchecked_ragged
+from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
 from tfd._index.companion import Companion
 from tfd._index.container import ContainerWriter
 from tfd._order.shuffles import derive
@@ -123,9 +123,9 @@ class Packed(View):
     def _segments_of(self, positions: Positions) -> Ragged:
         starts = self._ends[positions]
         counts = self._ends[positions + 1] - starts
-        offsets = np.concatenate([[0], np.cumsum(counts)])
-        taken = np.repeat(starts - offsets[:-1], counts) + np.arange(offsets[-1])
-        return unchecked_ragged(self._segments[taken], offsets)
+        offsets = offsets_of(counts)
+        taken = (starts - offsets[:-1]).repeat(counts) + np.arange(offsets[-1])
+        return unchecked_ragged(self._segments.take(taken), offsets)
 
     def _documents(self, query: Query, documents: Positions) -> Ragged:
         column = self.parent.column(query, documents)
