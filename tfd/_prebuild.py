@@ -18,7 +18,7 @@ from tfd._read.table import Access, Table
 from tfd._read.tables import open_table
 from tfd._storage.damage import OnCorrupt
 from tfd._storage.locate import PathLike, locate_all, locate_output
-from tfd._tfds.dataset import open_split
+from tfd._tfds.opening import open_split
 from tfd._tfds.prepared import Prepared, prepared_in
 from tfd._tfds.schema import leaves, steps_name
 from tfd._tfds.step_index import StepIndex, is_addressable

@@ -196,7 +196,7 @@ class Resumable:
         blocks = isinstance(order, Order) and order.shuffle and order.block_size
         return {
             "length": order.length,
-            "dataset": self._dataset,
+            "dataset": self._dataset and str(self._dataset),
             "shuffle": order.shuffle if isinstance(order, Order) else "stream",
             "seed": order.seed,
             "block_size": blocks or None,
@@ -237,6 +237,10 @@ class Resumable:
             raise InputError(f"The state lacks {', '.join(missing)}. Pass all that state_dict returned.")
         if None in (state["dataset"], self._dataset):
             del identity["dataset"]  # One side was given only a length.
+        elif state["dataset"] != self._dataset and state["length"] == identity["length"]:
+            former = getattr(self._dataset, "former", None)  # See `Renamed`.
+            if former is not None and state["dataset"] == former():
+                del identity["dataset"]
         if differing := [name for name, value in identity.items() if state[name] != value]:
             facts = "; ".join(
                 f"{name} is {state[name]!r} there and {identity[name]!r} here" for name in differing

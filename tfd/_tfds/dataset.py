@@ -7,22 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfd._index.request import Build, Request
-from tfd._inputs.resolve import Files
-from tfd._read.scan.reader import miscount, missing_shard
+from tfd._index.request import Build
 from tfd._read.table import Access, IoMode
-from tfd._read.tables import RecordTable
 from tfd._read.views.combining import Concatenated
-from tfd._read.views.files import FileNode
-from tfd._read.views.node import EpochSeed, Node
-from tfd._read.views.selection import Sliced
+from tfd._read.views.node import Node, digest, walk
+from tfd._read.views.selection import Runs, Selection, Sliced
 from tfd._storage.locate import PathLike, locate_absolute
-from tfd._tfds.choosing import as_image_file, selected, undecoded
-from tfd._tfds.decoding import BatchDecoder, split_rows
+from tfd._tfds.choosing import selected, undecoded
+from tfd._tfds.decoding import BatchDecoder
+from tfd._tfds.examples import ExampleNode
+from tfd._tfds.goals import Goal
+from tfd._tfds.opening import Slices
 from tfd._tfds.prepared import Prepared
-from tfd._tfds.schema import Schema, class_names, rewritten
-from tfd._tfds.splits import Slice, Split
-from tfd._tfds.step_index import StepIndex
+from tfd._tfds.schema import Schema, class_names
 from tfd._tfds.steps import StepNode, Windows
 from tfd.dataset import Dataset
 from tfd.errors import SchemaError
@@ -31,50 +28,20 @@ if TYPE_CHECKING:
     from tfd._read.views.node import Positions
 
 
-class ExampleNode(FileNode):
-    table: RecordTable
-
-    def __init__(self, table: RecordTable, decoder: BatchDecoder) -> None:
-        super().__init__(table, "auto", None, True)
-        self.decoder = decoder
-
-    def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
-        return self.decoder.columns(*self.table.batch(positions))
-
-    sample = Node.sample
-
-    def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
-        return split_rows(self.batch(positions, epoch_seed), len(positions))
-
-    def holds_list(self, name: str) -> bool:
-        return any(leaf.key == name and leaf.outer for leaf in self.decoder.leaves)
-
-    def undecoded(self, names: set[str]) -> Node:
-        if self.decoder.schema is None:
-            return self
-        schema = rewritten(
-            self.decoder.schema, lambda path, f: as_image_file(f) if "/".join(path) in names else f
-        )
-        return ExampleNode(self.table, BatchDecoder(schema))
-
-
-def open_split(split: Split, access: Access, **options: Any) -> RecordTable:
-    """Open a split's index, and check that its files hold what the metadata says."""
-    try:
-        table = RecordTable(Request.of(Files(split.paths, "tfrecord"), **options), access)
-    except FileNotFoundError as error:
-        if error.filename not in map(str, split.paths):
-            raise
-        raise missing_shard(error.filename) from None
-    counts = dict(zip(table.request.paths, np.diff(table.starts()), strict=True))
-    for path, listed in zip(split.paths, split.lengths, strict=True):
-        if counts[path] != listed:
-            raise miscount(path, int(counts[path]), listed)
-    return table
-
-
-def _joined(nodes: list[Node]) -> Node:
-    return nodes[0] if len(nodes) == 1 else Concatenated(nodes)
+def _sources(node: Node, positions: Positions) -> tuple[list[Node], Positions, Positions]:
+    """Return the nodes under slices and concatenations, and which of them each sample is from, and where."""
+    if isinstance(node, Selection):
+        return _sources(node.parent, node.many(positions))
+    if not isinstance(node, Concatenated):
+        return [node], np.zeros_like(positions), positions
+    children, rows = node.route(positions)
+    found: dict[Node, int] = {}
+    owners = np.empty_like(positions)
+    for number in np.unique(children).tolist() or [0]:
+        at = np.flatnonzero(children == number)
+        nodes, which, rows[at] = _sources(node.children[number], rows[at])
+        owners[at] = np.array([found.setdefault(each, len(found)) for each in nodes])[which]
+    return list(found), owners, rows
 
 
 class TFDSDataset(Dataset):
@@ -86,7 +53,11 @@ class TFDSDataset(Dataset):
         features: The paths to read, such as ["image", "steps/action"]. By default, all.
         decoders: `SkipDecoding()` for the features to give as stored, by path or nested as the schema is.
 
-    The other arguments are those of `Dataset`. `index_file` suits a selection from one split only.
+    The other arguments are those of `Dataset`. `index_file` suits a selection from one split only, and
+    always covers that whole split. Otherwise a slice needs only the shards that it touches.
+
+    Slices, `select` and `split` give a TFDSDataset again. `column` gives decoded values, and `lengths` the
+    size of their first axis: `lengths("steps")` is the length of each RLDS episode.
 
     Raises:
         InputError: The directory is not a prepared dataset, or lacks the split or one of its files.
@@ -111,7 +82,6 @@ class TFDSDataset(Dataset):
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         prepared = Prepared(locate_absolute(directory, fs, storage_options))
-        self._stored_schema = prepared.schema
         self._schema = chosen_schema(prepared, features, decoders)
         slices = prepared.select(split)
         splits = {part.split.name: part.split for part in slices}
@@ -126,18 +96,43 @@ class TFDSDataset(Dataset):
             "check_fresh": check_fresh,
             "workers": max_workers,
         }
-        tables = {name: open_split(split, Access(io, verify), **options) for name, split in splits.items()}
-        pieces = [(tables[piece.split.name], piece) for piece in slices]
-        self._parts = [(table, rows) for table, piece in pieces for rows in _row_ranges(table, piece)]
-        decoder = BatchDecoder(self._schema)
-        self._node = _joined([Sliced(ExampleNode(table, decoder), rows) for table, rows in self._parts])
+        chosen = Slices(slices, Access(io, verify), options)
+        parts = chosen.open()
+        self._decoder = decoder = BatchDecoder(self._schema)
+        stored = prepared.schema
+        known = None if stored is None else undecoded(stored, decoders)
+        nodes = {part.table: ExampleNode(part.table, part.files, decoder, known, stored) for part in parts}
+        views = [Sliced(nodes[part.table], part.rows) for part in parts]
+        self._node = node = views[0] if len(views) == 1 else Concatenated(views)
+        node._identity, self._steps_identity = chosen.identities(parts)
+
+    def _of(self, node: Node) -> Dataset:
+        """A view that only chooses among these examples is a TFDSDataset too."""
+        for each in walk(node):
+            is_ours = isinstance(each, ExampleNode) and each.decoder is self._decoder
+            if not is_ours and not isinstance(each, (Selection, Concatenated)):
+                return super()._of(node)
+        view = TFDSDataset.__new__(TFDSDataset)
+        view._node, view._epoch_seed = node, self._epoch_seed
+        view._schema, view._decoder = self._schema, self._decoder
+        is_same = node.identity() == self._node.identity()
+        view._steps_identity = self._steps_identity if is_same else digest("steps of", node.identity())
+        return view
 
     @property
     def class_names(self) -> dict[str, list[str]]:
         """For the path of each ClassLabel whose names were saved, the names in order of label."""
         return class_names(self._schema)
 
-    def steps(self, offsets: Mapping[str, int | Iterable[int]] | None = None) -> Dataset:
+    def steps(
+        self,
+        offsets: Mapping[str, int | Iterable[int]] | None = None,
+        *,
+        metadata: str | Iterable[str] = (),
+        goal: str | Iterable[str] = (),
+        goal_within: int | None = None,
+        seed: int = 0,
+    ) -> Dataset:
         """Return a Dataset with a sample for each RLDS step, which reads and decodes only what it needs.
 
         `offsets` maps a path within the steps to the steps to take, counted from the sample's own: a list
@@ -145,19 +140,39 @@ class TFDSDataset(Dataset):
         edge is repeated, and `sample["__valid__"][path]` is false there. `sample["__episode__"]` is the
         episode's position in this dataset, and `sample["__step__"]` the step's in its episode.
 
+        `metadata` names features of the episode to add to each of its steps, under their own paths. They are
+        read as `column` reads them.
+
+        `goal` names features to take from one later step of the episode, as `sample["__goal__"]`. That step,
+        `sample["__goal_step__"]`, is drawn uniformly, at most `goal_within` steps ahead, and is seeded as
+        `random_map` is. An episode's last step is its own goal.
+
+        The result's `column` has one value for each step, whatever the offsets are.
+
         The first call scans the split once for where each step's values are, and keeps that by the index.
         Raises SchemaError if the dataset has no steps, or `offsets` names no feature of them.
         """
-        if self._stored_schema is None or self._schema is None:
+        if self._schema is None:
             raise SchemaError("Steps cannot be told apart without features.json. Restore that file.")
         windows = Windows(self._schema, offsets)
-        indexes = {table: StepIndex(table, self._stored_schema, windows.name) for table in dict(self._parts)}
-        nodes: list[Node] = []
-        first = 0
-        for table, rows in self._parts:
-            nodes.append(StepNode(indexes[table], windows, rows, first))
-            first += len(rows)
-        return self._of(_joined(nodes))
+        drawn = Goal.of(goal, goal_within, seed)
+        if drawn is not None:
+            windows.add_goal(drawn.paths)
+        paths = [metadata] if isinstance(metadata, str) else list(metadata)
+        sources, owners, rows = _sources(self._node, np.arange(len(self)))
+        nodes: list[StepNode] = []
+        firsts, lengths, total = np.empty_like(rows), np.empty_like(rows), 0
+        for number, source in enumerate(sources):
+            assert isinstance(source, ExampleNode)
+            at = np.flatnonzero(owners == number)
+            nodes.append(StepNode(source, rows[at], at, windows, paths, drawn, self._steps_identity))
+            firsts[at], lengths[at] = total + nodes[-1].starts[:-1], np.diff(nodes[-1].starts)
+            total += nodes[-1].length
+        if len(nodes) == 1:
+            return Dataset._of(self, nodes[0])
+        node = Runs(Concatenated(nodes), firsts, lengths)
+        node._identity = self._steps_identity
+        return Dataset._of(self, node)
 
 
 def chosen_schema(prepared: Prepared, features: Any, decoders: Any) -> Schema | None:
@@ -168,12 +183,3 @@ def chosen_schema(prepared: Prepared, features: Any, decoders: Any) -> Schema | 
             f"{prepared.directory} has no features.json to choose from. Read it with tfd.Dataset."
         )
     return None
-
-
-def _row_ranges(table: RecordTable, piece: Slice) -> list[range]:
-    """Return a slice's rows. The index sorts files by name, which need not be the order of their numbers."""
-    if tuple(piece.split.paths) == table.request.paths or piece.start == piece.stop:
-        return [range(piece.start, piece.stop)]
-    firsts = dict(zip(table.request.paths, table.starts().tolist(), strict=False))
-    starts = [(firsts[part.path] + part.first, part.weight) for part in piece.ranges()]
-    return [range(start, start + count) for start, count in starts if count]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -10,18 +11,24 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from tfd._features.ragged import Ragged, offsets_of
+from tfd._read.columns.reading import Query
 from tfd._read.table import Table
-from tfd._read.views.node import EpochSeed, Node, digest
+from tfd._read.views.node import EpochSeed, Node
 from tfd._tfds.choosing import as_image_file, is_under
 from tfd._tfds.decoding import mismatch_error, nest, split_rows
+from tfd._tfds.examples import ExampleNode, check_packable, first_sizes, shape_of
+from tfd._tfds.goals import Goal
 from tfd._tfds.leaf_decoding import SchemaMismatch, decode_leaf, grouped, stored_keys
 from tfd._tfds.schema import Leaf, Schema, leaves, steps_name
-from tfd._tfds.step_index import StepIndex, is_addressable
+from tfd._tfds.step_index import is_addressable
 from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
     from tfd._read.requests import Extents
     from tfd._read.views.node import Positions
+
+_GOAL = "__goal__"
 
 
 class _Window(NamedTuple):
@@ -39,32 +46,37 @@ class Windows:
         if name is None:
             raise SchemaError("The dataset has no steps: none of its features is a Dataset, as in RLDS.")
         self.name = name
-        known = {_name_of(leaf): leaf for leaf in leaves(schema) if leaf.path[0] == name}
+        self._known = {_name_of(leaf): leaf for leaf in leaves(schema) if leaf.path[0] == name}
+        self.goal: list[Leaf] = []
         if offsets is None:
-            offsets = {key: 0 for key, leaf in known.items() if is_addressable(leaf)}
+            offsets = {key: 0 for key, leaf in self._known.items() if is_addressable(leaf)}
         if (
             not isinstance(offsets, Mapping)
             or not offsets
             or not all(isinstance(path, str) for path in offsets)
         ):
             raise SchemaError(f'offsets is a dict such as {{"action": range(16)}}, not {offsets!r}')
-        owners: dict[str, str] = {}
-        for path in sorted(offsets, key=len):
-            keys = [key for key in known if is_under(key, path)] or [
-                key for key, leaf in known.items() if is_under(leaf.key, path)
-            ]
-            if not keys:
-                raise SchemaError(
-                    f"The steps have no feature {path!r}. Their features are: {', '.join(known)}."
-                )
-            owners.update(dict.fromkeys(keys, path))
-        for key in owners:
-            if not is_addressable(known[key]):
-                raise SchemaError(f"TFDS does not store where one step's {key!r} ends. Read whole episodes.")
+        owners = {key: path for path in sorted(offsets, key=len) for key in _under(self._known, path)}
         self.windows = [
-            _window(path, wanted, [known[key] for key, owner in owners.items() if owner == path])
+            _window(path, wanted, [self._known[key] for key, owner in owners.items() if owner == path])
             for path, wanted in offsets.items()
         ]
+
+    def add_goal(self, paths: list[str]) -> None:
+        self.goal = list({key: self._known[key] for path in paths for key in _under(self._known, path)}.values())
+
+
+def _under(known: dict[str, Leaf], path: str) -> list[str]:
+    """Return the steps' features that a path covers. It may start with the steps' own name."""
+    found = [key for key in known if is_under(key, path)] or [
+        key for key, leaf in known.items() if is_under(leaf.key, path)
+    ]
+    if not found:
+        raise SchemaError(f"The steps have no feature {path!r}. Their features are: {', '.join(known)}.")
+    for key in found:
+        if not is_addressable(known[key]):
+            raise SchemaError(f"TFDS does not store where one step's {key!r} ends. Read whole episodes.")
+    return found
 
 
 def _window(name: str, wanted: Any, chosen: list[Leaf]) -> _Window:
@@ -91,21 +103,67 @@ def _keys_of(leaf: Leaf) -> list[str]:
     return keys[:1] + keys[2:] if len(leaf.outer) > 1 else keys
 
 
-class StepNode(Node):
-    """The steps of the episodes in `rows`, the first of which is the dataset's episode `first`."""
+class _Places(NamedTuple):
+    """Where some samples are. Steps are numbered through all the episodes of the table."""
 
-    def __init__(self, index: StepIndex, windows: Windows, rows: range, first: int) -> None:
-        self.index, self.windows, self.rows, self.first = index, windows.windows, rows, first
-        self.base = int(index.starts[rows.start])
-        self.length = int(index.starts[rows.stop]) - self.base
+    episodes: Positions  # Among the node's own.
+    steps: Positions
+    first: Positions
+    last: Positions
+
+
+class StepNode(Node):
+    """The steps of the episodes in `rows` of `source`. `numbers` are their positions in the dataset."""
+
+    def __init__(
+        self,
+        source: ExampleNode,
+        rows: Positions,
+        numbers: Positions,
+        windows: Windows,
+        metadata: list[str],
+        goal: Goal | None,
+        identity: str,
+    ) -> None:
+        self.source, self.rows, self.numbers, self._identity = source, rows, numbers, identity
+        self.windows, self.goal, self.goal_leaves = windows.windows, goal, windows.goal
+        self._known = {_name_of(leaf): leaf for leaf in source.leaves.values() if leaf.path[0] == windows.name}
+        self._outside = {key: leaf for key, leaf in source.leaves.items() if leaf.path[0] != windows.name}
+        chosen = [leaf for path in metadata for leaf in self._metadata_under(path)]
+        self.index = source.step_index()
+        self.starts = offsets_of(np.diff(self.index.starts)[rows])
+        self.length = int(self.starts[-1])
+        self._metadata = {leaf.path: source.values(leaf, rows) for leaf in chosen}
+        steps = np.diff(self.index.starts[source.table.starts()])[source.files].sum()
+        self._sample_bytes = max(1, source.stored_bytes // max(1, int(steps)))
+
+    def _metadata_under(self, path: str) -> list[Leaf]:
+        usable = {key: leaf for key, leaf in self._outside.items() if leaf.feature.encoding != "stored"}
+        found = [leaf for key, leaf in usable.items() if isinstance(path, str) and is_under(key, path)]
+        if not found:
+            raise SchemaError(f"The episodes have no metadata {path!r}. They have: {', '.join(usable) or 'none'}.")
+        taken = [_name_of(leaf) for window in self.windows for leaf in window.leaves]
+        for leaf, name in itertools.product(found, taken):
+            if is_under(leaf.key, name) or is_under(name, leaf.key):
+                raise SchemaError(f"Both the episodes and their steps have {leaf.key!r}. Leave one of them out.")
+        return found
+
+    def _places(self, positions: Positions) -> _Places:
+        episodes = np.searchsorted(self.starts, positions, "right") - 1
+        rows = self.rows[episodes]
+        first = self.index.starts[rows]
+        return _Places(episodes, first + positions - self.starts[episodes], first, self.index.starts[rows + 1] - 1)
 
     def _episodes(self, steps: Positions) -> Positions:
         return np.searchsorted(self.index.starts, steps, "right") - 1
 
+    def _goals(self, places: _Places, epoch_seed: EpochSeed) -> Positions:
+        assert self.goal is not None
+        episodes, steps, first, last = places
+        return steps + self.goal.distances(self.numbers[episodes], steps - first, last - steps, epoch_seed)
+
     def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
-        steps = positions + self.base
-        episodes = self._episodes(steps)
-        first, last = self.index.starts[episodes], self.index.starts[episodes + 1] - 1
+        episodes, steps, first, last = places = self._places(positions)
         columns, valid = [], {}
         for window in self.windows:
             wanted = steps[:, None] + window.offsets
@@ -118,8 +176,44 @@ class StepNode(Node):
                     size = len(window.offsets)
                     column = grouped(column, np.arange(len(steps) + 1) * size, size)
                 columns.append((leaf.path[1:] or leaf.path, column))
-        numbers = {"__episode__": episodes - self.rows.start + self.first, "__step__": steps - first}
+        columns += [(path, column[episodes]) for path, column in self._metadata.items()]
+        if self.goal is not None:
+            goals = self._goals(places, epoch_seed)
+            columns += [((_GOAL, *(leaf.path[1:] or leaf.path)), self._read(leaf, goals)) for leaf in self.goal_leaves]
+            columns.append((("__goal_step__",), goals - first))
+        numbers = {"__episode__": self.numbers[episodes], "__step__": steps - first}
         return nest(columns) | numbers | ({"__valid__": valid} if valid else {})
+
+    def stores(self, name: str) -> bool:
+        read = [_name_of(leaf) for window in self.windows for leaf in window.leaves]
+        return name in ("__episode__", "__step__", *read, *map("/".join, self._metadata))
+
+    def column(self, query: Query, positions: Positions | None) -> Any:
+        episodes, steps, first, _ = self._places(np.arange(self.length) if positions is None else positions)
+        name, is_values = query.name, query.measure == "values"
+        if name in ("__episode__", "__step__"):
+            numbers = steps - first if name == "__step__" else self.numbers[episodes]
+            return numbers if is_values else np.ones_like(numbers)
+        rows, owners = np.unique(self.rows[episodes], return_inverse=True)
+        leaf = self._known.get(name) or next((leaf for leaf in self._known.values() if leaf.key == name), None)
+        if leaf is None and name in self._outside:
+            return self.source.column(query, rows)[owners]
+        if leaf is None:
+            names = ", ".join([*self._known, *self._outside])
+            raise SchemaError(f"The steps have no single feature {name!r}. Name one of: {names}.")
+        _under(self._known, _name_of(leaf))
+        if query.item or query.dtype:
+            raise SchemaError(f"A step's {name!r} is decoded by its schema. Leave out item= and dtype=.")
+        shape = shape_of(leaf)[1:]
+        if not is_values and (not shape or shape[0] is not None):
+            return np.full(len(steps), shape[0] if shape else 1, np.int64)
+        if not query.cached:
+            check_packable(replace(leaf, outer=leaf.outer[1:]), query)
+            return self._read(leaf, steps)
+        whole = self.source.values(leaf, rows)
+        items = whole.values if isinstance(whole, Ragged) else whole.reshape(-1, *whole.shape[2:])
+        column = items[offsets_of(np.diff(self.index.starts)[rows])[owners] + steps - first]
+        return column if is_values else first_sizes(column)
 
     def _read(self, leaf: Leaf, steps: Positions) -> Any:
         feature, repeats = leaf.feature, None
@@ -137,41 +231,52 @@ class StepNode(Node):
             raise mismatch_error(f"{table.describe(episode)}, step {step}", leaf, mismatch.args[1]) from None
         return column if repeats is None else column[repeats]
 
-    def extents(self, positions: Positions, steps: Positions, epoch: int) -> Iterator[tuple[Table, Extents]]:
-        own = positions + self.base
-        episodes = self._episodes(own)
-        first, last = self.index.starts[episodes], self.index.starts[episodes + 1] - 1
-        for window in self.windows:
-            taken = np.clip(own[:, None] + window.offsets, first[:, None], last[:, None])
+    def extents(self, positions: Positions, steps: Positions) -> Iterator[tuple[Table, Extents]]:
+        episodes, own, first, last = places = self._places(positions)
+        reads = [(np.clip(own[:, None] + w.offsets, first[:, None], last[:, None]), w.leaves) for w in self.windows]
+        if self.goal is not None:
+            reads.append((self._goals(places, EpochSeed())[:, None], self.goal_leaves))
+        for taken, chosen in reads:
             distinct, seen_at = np.unique(taken, return_index=True)
-            owners = seen_at // max(1, len(window.offsets))
-            for key in (key for leaf in window.leaves for key in _keys_of(leaf)):
-                extents = self.index.extents(key, episodes[owners], distinct)
+            owners = seen_at // max(1, taken.shape[1])
+            for key in (key for leaf in chosen for key in _keys_of(leaf)):
+                extents = self.index.extents(key, self.rows[episodes[owners]], distinct)
                 extents["step"] = steps[owners]
                 yield self.index.table, extents
 
     def origins(self, position: int) -> list[tuple[str, str]]:
-        episode = int(self._episodes(np.array([position + self.base]))[0])
-        path, record = self.index.table.origin(episode)
-        return [(path, f"step {position + self.base - self.index.starts[episode]} of {record}")]
+        episodes, steps, first, _ = self._places(np.array([position]))
+        path, record = self.index.table.origin(int(self.rows[episodes[0]]))
+        return [(path, f"step {steps[0] - first[0]} of {record}")]
+
+    def random_layers(self) -> int:
+        return int(self.goal is not None)
 
     def holds_list(self, name: str) -> bool:
         return any(
             _name_of(leaf) == name and (window.has_axis or len(leaf.outer) > 1)
             for window in self.windows
             for leaf in window.leaves
-        )
+        ) or any(f"{_GOAL}/{_name_of(leaf)}" == name and len(leaf.outer) > 1 for leaf in self.goal_leaves)
 
     def undecoded(self, names: set[str]) -> Node:
-        def stored(leaf: Leaf) -> Leaf:
-            return replace(leaf, feature=as_image_file(leaf.feature)) if _name_of(leaf) in names else leaf
+        def stored(leaf: Leaf, group: str = "") -> Leaf:
+            is_named = group + _name_of(leaf) in names
+            return replace(leaf, feature=as_image_file(leaf.feature)) if is_named else leaf
 
         node = copy.copy(self)
         node.windows = [window._replace(leaves=list(map(stored, window.leaves))) for window in self.windows]
+        node.goal_leaves = [stored(leaf, f"{_GOAL}/") for leaf in self.goal_leaves]
+        node._metadata = {
+            path: self.source.values(replace(leaf, feature=as_image_file(leaf.feature)), self.rows)
+            if (leaf := self._outside["/".join(path)]).key in names
+            else column
+            for path, column in self._metadata.items()
+        }
         return node
 
     def sample_bytes(self) -> int:
-        return max(1, self.index.table.stored_bytes // max(1, int(self.index.starts[-1])))
+        return self._sample_bytes
 
     def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
         return split_rows(self.batch(positions, epoch_seed), len(positions))
@@ -189,4 +294,4 @@ class StepNode(Node):
         return [self.index.table]
 
     def identity(self) -> str:
-        return digest("steps", self.index.table.content, self.rows.start, self.rows.stop)
+        return self._identity

@@ -109,6 +109,9 @@ def from_rows(
 def end_to_end(columns: Sequence[Any], name: str) -> Any:
     """Concatenate columns: as a Ragged, unless their rows all have one shape."""
     columns = [column for column in columns if len(column)] or columns[:1]
+    if all(isinstance(column, Ragged) for column in columns):
+        offsets = offsets_of(np.concatenate([column.lengths for column in columns]))
+        return unchecked_ragged(end_to_end([column.values for column in columns], name), offsets)
     flat = [column.values if isinstance(column, Ragged) else column.reshape(-1) for column in columns]
     if len({values.dtype == object for values in flat if len(values)}) > 1:
         raise SchemaError(f"The combined datasets disagree on the type of {name!r}. Ask each of them apart.")

@@ -1,0 +1,167 @@
+"""A table's records decoded by a TFDS schema, as samples and as columns."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfd._features.ragged import Ragged, object_array
+from tfd._read.columns.reading import Query, read_rows
+from tfd._read.columns.stored import open_column
+from tfd._read.tables import RecordTable
+from tfd._read.views.files import FileNode
+from tfd._read.views.node import EpochSeed, Node
+from tfd._tfds.choosing import as_image_file, is_under
+from tfd._tfds.decoding import BatchDecoder, mismatch_error, split_rows
+from tfd._tfds.leaf_decoding import (
+    SchemaMismatch,
+    Stored,
+    absent_records,
+    decode_leaf,
+    item_size,
+    stored_keys,
+)
+from tfd._tfds.schema import Leaf, Schema, leaves, rewritten, steps_name
+from tfd._tfds.step_index import StepIndex
+from tfd.errors import SchemaError
+
+if TYPE_CHECKING:
+    from tfd._read.views.node import Positions
+
+
+def shape_of(leaf: Leaf) -> tuple[int | None, ...]:
+    return (*(sequence.length for sequence in leaf.outer), *leaf.feature.shape)
+
+
+def first_sizes(column: Any) -> Positions:
+    """Return the size of each row's first axis, for a column whose rows differ in it."""
+    return column.lengths if isinstance(column, Ragged) else np.array(list(map(len, column)), np.int64)
+
+
+def check_packable(leaf: Leaf, query: Query) -> None:
+    """`pack` takes flat values, which would not match the lengths."""
+    if not query.cached and len(shape_of(leaf)) > 1:
+        raise SchemaError(f"{query.name!r} has the shape {shape_of(leaf)}. pack takes features of one axis.")
+
+
+class ExampleNode(FileNode):
+    """`known` has every feature, as it would be decoded. `stored` is the directory's own schema.
+
+    The dataset reads only the table's `files`. Its order must not depend on the others.
+    """
+
+    table: RecordTable
+
+    def __init__(
+        self,
+        table: RecordTable,
+        files: list[int],
+        decoder: BatchDecoder,
+        known: Schema | None,
+        stored: Schema | None,
+    ) -> None:
+        super().__init__(table, "auto", None, True)
+        self.files, self.decoder, self._schema = files, decoder, stored
+        self.leaves = {leaf.key: leaf for leaf in leaves(known or {})}
+        self.stored_bytes = int(table.index.shards["inflated"][files].sum())
+        self._count = int(np.diff(table.starts())[files].sum())
+
+    def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
+        return self.decoder.columns(*self.table.batch(positions))
+
+    sample = Node.sample
+
+    def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
+        return split_rows(self.batch(positions, epoch_seed), len(positions))
+
+    def sample_bytes(self) -> int:
+        return max(1, self.stored_bytes // max(1, self._count))
+
+    def step_index(self) -> StepIndex:
+        name = steps_name(self._schema)
+        assert self._schema is not None and name is not None
+        return StepIndex(self.table, self._schema, name)
+
+    def stores(self, name: str) -> bool:
+        if self.decoder.schema is None:
+            return super().stores(name)
+        return any(leaf.key == name for leaf in self.decoder.leaves)
+
+    def column(self, query: Query, positions: Positions | None) -> Any:
+        if self._schema is None or query.item or query.dtype:
+            return super().column(query, positions)
+        rows = np.arange(self.length) if positions is None else positions
+        if query.measure == "lengths" and query.name == steps_name(self._schema):
+            return np.diff(self.step_index().starts)[rows]
+        unknown = [key for key, leaf in self.leaves.items() if leaf.feature.encoding == "stored"]
+        if any(is_under(query.name, key) for key in unknown):
+            return super().column(query, positions)
+        if (leaf := self.leaves.get(query.name)) is None:
+            raise SchemaError(
+                f"The dataset has no single feature {query.name!r}. Name one of: {', '.join(self.leaves)}."
+            )
+        if query.measure == "lengths":
+            return self._lengths(leaf, rows)
+        check_packable(leaf, query)
+        return self.values(leaf, rows, query.cached, query.default)
+
+    def _lengths(self, leaf: Leaf, rows: Positions) -> Positions:
+        shape, feature = shape_of(leaf), leaf.feature
+        if not shape or shape[0] is not None:
+            return np.full(len(rows), shape[0] if shape else 1, np.int64)
+        if len(leaf.outer) > 1:
+            key, size = stored_keys(leaf)[1][0], 1
+        elif leaf.outer:
+            key, size = stored_keys(leaf)[0][0], item_size(feature) or 0
+        else:
+            key, size = leaf.key, math.prod(n or 0 for n in shape[1:]) * (feature.encoding == "none")
+        if size:
+            counts = super().column(Query(key, "lengths", default=0), rows)
+            if not (counts % size).any():
+                return np.asarray(counts // size)
+        return first_sizes(self.values(leaf, rows))
+
+    def values(self, leaf: Leaf, rows: Positions, cached: bool = True, default: Any = None) -> Any:
+        """Decode one feature of some records. `default` stands for a value of fixed shape that is None."""
+        feature, fills = leaf.feature, default is not None and not leaf.outer and None not in shape_of(leaf)
+        feature = replace(feature, optional=True) if fills and feature.encoding != "image" else feature
+        try:
+            stored = [self._read(key, dtype, rows, cached) for key, dtype in stored_keys(leaf)]
+            column = decode_leaf(feature, [sequence.length for sequence in leaf.outer], stored)
+        except SchemaMismatch as mismatch:
+            row, why = mismatch.args
+            raise mismatch_error(self.table.describe(int(rows[row])), leaf, why) from None
+        if fills and len(absent := absent_records(feature, stored[0])):
+            try:
+                column = column.copy()
+                column[absent] = default
+            except (ValueError, TypeError, OverflowError):
+                raise SchemaError(f"The default {default!r} does not fit {leaf.key!r}.") from None
+        return column
+
+    def _read(self, key: str, dtype: str, rows: Positions, cached: bool) -> Stored:
+        query = Query(key)
+        found = open_column(self.table, query).rows(rows) if cached else read_rows(self.table, query, rows)
+        values, wanted = found.ragged.values, np.dtype(object if dtype == "string" else dtype)
+        if isinstance(values, Ragged):
+            values = object_array([value.tobytes() for value in values])
+        if len(values) and values.dtype != wanted:
+            raise SchemaMismatch(int((found.ragged.lengths > 0).argmax()), f"it is not stored as {dtype}")
+        return Stored(values.astype(wanted, copy=False), found.ragged.offsets)
+
+    def holds_list(self, name: str) -> bool:
+        return any(leaf.key == name and leaf.outer for leaf in self.decoder.leaves)
+
+    def undecoded(self, names: set[str]) -> Node:
+        if self.decoder.schema is None:
+            return self
+        node = copy.copy(self)
+        node.decoder = BatchDecoder(
+            rewritten(self.decoder.schema, lambda path, f: as_image_file(f) if "/".join(path) in names else f)
+        )
+        return node
