@@ -281,6 +281,18 @@ def test_steps(builder, reference):
             assert_same(value, episode[key][number], key)
 
 
+def test_columns(builder, reference):
+    dataset = tfd.TFDSDataset(builder.data_dir)
+    for key, batch in flat(dataset.get_batch(range(COUNT))).items():
+        column = dataset.column(key)
+        assert column.dtype == batch.dtype, key
+        assert plain(column) == [plain(example[key]) for example in reference], key
+        assert dataset.lengths(key).tolist() == [len(x) if type(x) is list else 1 for x in plain(column)], key
+    assert dataset.lengths("steps").tolist() == [len(episode["steps/action"]) for episode in reference]
+    for key in (key for key in reference[0] if key.startswith("steps/")):
+        assert plain(dataset.steps().column(key)) == [x for episode in reference for x in plain(episode[key])]
+
+
 def test_an_empty_group_is_kept(builder):
     assert (
         builder.info.features.deserialize_example(tfd.TFDSDataset(builder.data_dir).raw(0))["nothing"] == {}

@@ -82,7 +82,7 @@ def test_goals_are_frozen(robot):
     for epoch in (0, 1):
         steps.set_epoch(epoch)
         drawn.append([int(step["__goal_step__"]) for step in steps])
-    assert drawn == GOLDEN
+    assert drawn == [[1, 3, 3, 4, 4, 0, 1, 2, 2, 1, 2, 3, 3], [1, 2, 4, 4, 4, 0, 2, 2, 2, 3, 2, 3, 3]]
 
 
 def goals_of(batches):
@@ -130,6 +130,13 @@ def test_a_slice_needs_only_its_shards(robot, tmp_path, build):
         tfd.TFDSDataset(robot, "train[3:]", build=build)
 
 
+FORMER = """
+    237716ed8bb904d9 379273476d1ea961 6d8a0ddd7826e994 c23089d0eb8052ae 09377f9e269c42f0
+    d0853819729a6f14 5b35c71e27db7b0a 94214817fdba164d 84d9f70bbe3b31ae b5da1f03865ecdf9
+    a0ae359e5e3c4b8e c926574ff84e2c1a 8c6f2665b3f7c99d 1f3d619a2da2caa9 e8bd85646a621ee8
+"""
+
+
 def named_views(folder):
     for split in ("train", "train[5:]", "test+train[:2]+train[:0]", "train[1:6]", "train[:0]+test"):
         episodes = tfd.TFDSDataset(folder, split)
@@ -138,7 +145,7 @@ def named_views(folder):
 
 def test_states_that_name_the_whole_split_still_load(tmp_path):
     folder = robot_at(tmp_path)
-    for view, name in zip(named_views(folder), FORMER, strict=True):
+    for view, name in zip(named_views(folder), FORMER.split(), strict=True):
         sampler = tfd.Sampler(pickle.loads(pickle.dumps(view)), 1)
         sampler.load_state_dict(sampler.state_dict() | {"dataset": name, "position": 1})
         assert sampler.state_dict()["position"] == 1

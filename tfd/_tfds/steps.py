@@ -231,11 +231,11 @@ class StepNode(Node):
             raise mismatch_error(f"{table.describe(episode)}, step {step}", leaf, mismatch.args[1]) from None
         return column if repeats is None else column[repeats]
 
-    def extents(self, positions: Positions, steps: Positions) -> Iterator[tuple[Table, Extents]]:
+    def extents(self, positions: Positions, steps: Positions, epoch_seed: EpochSeed) -> Iterator[tuple[Table, Extents]]:
         episodes, own, first, last = places = self._places(positions)
         reads = [(np.clip(own[:, None] + w.offsets, first[:, None], last[:, None]), w.leaves) for w in self.windows]
         if self.goal is not None:
-            reads.append((self._goals(places, EpochSeed())[:, None], self.goal_leaves))
+            reads.append((self._goals(places, epoch_seed)[:, None], self.goal_leaves))
         for taken, chosen in reads:
             distinct, seen_at = np.unique(taken, return_index=True)
             owners = seen_at // max(1, taken.shape[1])
