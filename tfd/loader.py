@@ -260,7 +260,7 @@ class Loader(Resumable, Closing):
             if self._pool is None:
                 made = maker.make(step, reads)
             else:
-                parcel = planner and Parcel.of(maker.node, step.positions, progress.epoch, reads)
+                parcel = planner and Parcel.of(maker.node, step.positions, step.epoch_seed, reads)
                 made = self._pool.call((step, parcel))
         self._io.add(made.io.requests, made.io.bytes, made.io.used)
         return progress, made

@@ -281,7 +281,7 @@ def test_steps(builder, reference):
             assert_same(value, episode[key][number], key)
 
 
-def test_columns(builder, reference):
+def test_cached_columns(builder, reference):
     dataset = tfd.TFDSDataset(builder.data_dir)
     for key, batch in flat(dataset.get_batch(range(COUNT))).items():
         column = dataset.column(key)

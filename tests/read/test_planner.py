@@ -15,8 +15,9 @@ import tfd
 from tests.support import example, frame, offsets, run_python
 from tests.support import tar as tars
 from tests.support.orders import alone, restored, saved  # noqa: F401
-from tests.support.rlds import robot_at
+from tests.support.rlds import FEATURES, episode, robot_at
 from tests.support.servers import Server
+from tests.support.tfds_metadata import prepare
 from tfd import _core
 from tfd._read import windows
 from tfd._read.requests import Costs, Requests
@@ -178,6 +179,22 @@ def test_steps_are_read_ahead(tmp_path, server):
     server.requests = []
     assert repr(list(tfd.Loader(steps, 2, shuffle="stream"))) == repr(list(want))
     assert len(server.requests) < len(steps) / 2
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_goals_are_read_ahead(tmp_path, server, mixed):
+    episodes = [episode(0, 25)]
+    for path in prepare(tmp_path, FEATURES, {"train": [episodes]}).iterdir():
+        server.add(f"robot/{path.name}", path.read_bytes())
+
+    def loader(folder):
+        steps = tfd.TFDSDataset(folder).steps({"action": 0}, goal="seen/image")[::3]
+        return tfd.Loader(tfd.mix([steps, steps[:2]], [1, 1]) if mixed else steps, 9, seed=5, epochs=3)
+
+    ours = loader(server.url("robot/"))
+    server.requests = []
+    assert repr(list(ours)) == repr(list(loader(tmp_path)))
+    assert len(server.requests) == ours.stats()["requests"] <= 6
 
 
 def test_resuming_reads_only_what_is_left(remote, server, files):

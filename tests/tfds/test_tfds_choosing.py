@@ -37,7 +37,9 @@ def test_columns_equal_batches(robot, split):
         for name, want in flat(view.get_batch(range(len(view)))).items():
             column = view.column(name)
             assert (type(column), column.dtype, plain(column)) == (type(want), want.dtype, plain(want)), name
-            assert view.lengths(name).tolist() == [len(x) if type(x) is list else 1 for x in plain(want)], name
+            assert view.lengths(name).tolist() == [len(x) if type(x) is list else 1 for x in plain(want)], (
+                name
+            )
     assert [step["id"] for step in steps] == episodes.column("id")[steps.column("__episode__")].tolist()
 
 
@@ -64,7 +66,9 @@ def test_bad_arguments(robot):
 
 
 def test_a_real_episode(samples, tmp_path):
-    episodes = tfd.TFDSDataset(shutil.copytree(samples / "tfds/bridge_dataset/1.0.0", tmp_path / "copy"), "all")
+    episodes = tfd.TFDSDataset(
+        shutil.copytree(samples / "tfds/bridge_dataset/1.0.0", tmp_path / "copy"), "all"
+    )
     steps = episodes.steps({"action": [0, 1]}, metadata="episode_metadata", goal="observation/image_0")
     whole = list(episodes)
     for name in ("action", "is_last"):
@@ -87,7 +91,9 @@ def test_goals_are_frozen(robot):
 
 def goals_of(batches):
     names = ("__episode__", "__step__", "__goal_step__")
-    return sorted(row for batch in batches for row in zip(*(batch[name].tolist() for name in names), strict=True))
+    return sorted(
+        row for batch in batches for row in zip(*(batch[name].tolist() for name in names), strict=True)
+    )
 
 
 @pytest.mark.parametrize("within", [None, 2])

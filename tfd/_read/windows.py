@@ -18,7 +18,7 @@ from tfd._order.shuffles import Order
 from tfd._order.stream import StreamOrder
 from tfd._read.requests import Costs, Requests, unmerged
 from tfd._read.table import Table
-from tfd._read.views.node import Node
+from tfd._read.views.node import EpochSeed, Node
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -47,7 +47,9 @@ def is_cached(node: Node, order: Order | StreamOrder, epoch: int, start: int, st
     with contextlib.suppress(Exception):
         hits = [
             table.shards.is_cached(file, offset)
-            for table, extents in node.extents(order.at(epoch, indices), np.zeros(_PROBES, np.int64), epoch)
+            for table, extents in node.extents(
+                order.at(epoch, indices), np.zeros(_PROBES, np.int64), EpochSeed(order.seed, epoch)
+            )
             for file, _, offset, _ in extents[:: len(extents) // _PROBES or 1].tolist()
         ]
         return 4 * sum(hits) > 3 * len(hits)
@@ -61,9 +63,9 @@ def _first_files(node: Node) -> dict[Table, int]:
     return dict(zip(tables, starts, strict=False))
 
 
-def _extents_of(node: Node, positions: Positions, steps: Positions, epoch: int) -> Extents:
+def _extents_of(node: Node, positions: Positions, steps: Positions, epoch_seed: EpochSeed) -> Extents:
     first_files, parts = _first_files(node), []
-    for table, extents in node.extents(positions, steps, epoch):
+    for table, extents in node.extents(positions, steps, epoch_seed):
         extents["file"] += first_files[table]
         parts.append(extents)
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
@@ -76,9 +78,9 @@ class Parcel(NamedTuple):
     data: NDArray[np.uint8]
 
     @staticmethod
-    def of(node: Node, positions: Positions, epoch: int, reads: _core.BatchReads) -> Parcel | None:
+    def of(node: Node, positions: Positions, epoch_seed: EpochSeed, reads: _core.BatchReads) -> Parcel | None:
         with contextlib.suppress(Exception):  # The batch will meet the same error.
-            extents = _extents_of(node, positions, positions & 0, epoch)
+            extents = _extents_of(node, positions, positions & 0, epoch_seed)
             return Parcel(*reads.extract(unmerged(extents).requests))
         return None
 
@@ -186,7 +188,8 @@ class Windows:
         steps = np.repeat(np.arange(len(starts)), inside.sum(axis=1))
         positions = schedule.order.at(window.epoch, indices[inside])
         del indices
-        return _extents_of(self._node, positions, steps, window.epoch), len(positions)
+        epoch_seed = EpochSeed(schedule.order.seed, window.epoch)
+        return _extents_of(self._node, positions, steps, epoch_seed), len(positions)
 
     def _allocate(self, size: int) -> memoryview:
         """Return an earlier window's memory if nothing uses it any more: new pages cost more than a copy."""

@@ -33,7 +33,9 @@ class Goal(NamedTuple):
         within = None if within is None else min(at_least("goal_within", within, 1), 1 << 31)
         return cls(listed, within, operator.index(seed)) if listed else None
 
-    def distances(self, episodes: Positions, steps: Positions, left: Positions, epoch_seed: EpochSeed) -> Positions:
+    def distances(
+        self, episodes: Positions, steps: Positions, left: Positions, epoch_seed: EpochSeed
+    ) -> Positions:
         """Return how far ahead each goal is, given the steps `left`. A stored format: never change it."""
         key = derive("goal", self.seed, epoch_seed.seed, epoch_seed.epoch)
         draws: Positions = _core.permute(episodes << 31 | steps, 1 << 62, key)

@@ -137,7 +137,9 @@ def _whole_identity(parts: list[Part], steps: bool) -> str:
 def _rows(table: RecordTable, piece: Slice) -> list[range]:
     """Return a slice's rows. The index sorts files by name, which need not be the order of their numbers."""
     paths = table.request.paths
-    if tuple(piece.split.paths) == paths or (piece.start == piece.stop and len(paths) == len(piece.split.paths)):
+    if tuple(piece.split.paths) == paths or (
+        piece.start == piece.stop and len(paths) == len(piece.split.paths)
+    ):
         return [range(piece.start, piece.stop)]
     firsts = dict(zip(paths, table.starts().tolist(), strict=False))
     starts = [(firsts[part.path] + part.first, part.weight) for part in piece.ranges()]

@@ -63,7 +63,9 @@ class Windows:
         ]
 
     def add_goal(self, paths: list[str]) -> None:
-        self.goal = list({key: self._known[key] for path in paths for key in _under(self._known, path)}.values())
+        self.goal = list(
+            {key: self._known[key] for path in paths for key in _under(self._known, path)}.values()
+        )
 
 
 def _under(known: dict[str, Leaf], path: str) -> list[str]:
@@ -127,7 +129,9 @@ class StepNode(Node):
     ) -> None:
         self.source, self.rows, self.numbers, self._identity = source, rows, numbers, identity
         self.windows, self.goal, self.goal_leaves = windows.windows, goal, windows.goal
-        self._known = {_name_of(leaf): leaf for leaf in source.leaves.values() if leaf.path[0] == windows.name}
+        self._known = {
+            _name_of(leaf): leaf for leaf in source.leaves.values() if leaf.path[0] == windows.name
+        }
         self._outside = {key: leaf for key, leaf in source.leaves.items() if leaf.path[0] != windows.name}
         chosen = [leaf for path in metadata for leaf in self._metadata_under(path)]
         self.index = source.step_index()
@@ -141,18 +145,24 @@ class StepNode(Node):
         usable = {key: leaf for key, leaf in self._outside.items() if leaf.feature.encoding != "stored"}
         found = [leaf for key, leaf in usable.items() if isinstance(path, str) and is_under(key, path)]
         if not found:
-            raise SchemaError(f"The episodes have no metadata {path!r}. They have: {', '.join(usable) or 'none'}.")
+            raise SchemaError(
+                f"The episodes have no metadata {path!r}. They have: {', '.join(usable) or 'none'}."
+            )
         taken = [_name_of(leaf) for window in self.windows for leaf in window.leaves]
         for leaf, name in itertools.product(found, taken):
             if is_under(leaf.key, name) or is_under(name, leaf.key):
-                raise SchemaError(f"Both the episodes and their steps have {leaf.key!r}. Leave one of them out.")
+                raise SchemaError(
+                    f"Both the episodes and their steps have {leaf.key!r}. Leave one of them out."
+                )
         return found
 
     def _places(self, positions: Positions) -> _Places:
         episodes = np.searchsorted(self.starts, positions, "right") - 1
         rows = self.rows[episodes]
         first = self.index.starts[rows]
-        return _Places(episodes, first + positions - self.starts[episodes], first, self.index.starts[rows + 1] - 1)
+        return _Places(
+            episodes, first + positions - self.starts[episodes], first, self.index.starts[rows + 1] - 1
+        )
 
     def _episodes(self, steps: Positions) -> Positions:
         return np.searchsorted(self.index.starts, steps, "right") - 1
@@ -179,7 +189,9 @@ class StepNode(Node):
         columns += [(path, column[episodes]) for path, column in self._metadata.items()]
         if self.goal is not None:
             goals = self._goals(places, epoch_seed)
-            columns += [((_GOAL, *(leaf.path[1:] or leaf.path)), self._read(leaf, goals)) for leaf in self.goal_leaves]
+            columns += [
+                ((_GOAL, *(leaf.path[1:] or leaf.path)), self._read(leaf, goals)) for leaf in self.goal_leaves
+            ]
             columns.append((("__goal_step__",), goals - first))
         numbers = {"__episode__": self.numbers[episodes], "__step__": steps - first}
         return nest(columns) | numbers | ({"__valid__": valid} if valid else {})
@@ -195,7 +207,9 @@ class StepNode(Node):
             numbers = steps - first if name == "__step__" else self.numbers[episodes]
             return numbers if is_values else np.ones_like(numbers)
         rows, owners = np.unique(self.rows[episodes], return_inverse=True)
-        leaf = self._known.get(name) or next((leaf for leaf in self._known.values() if leaf.key == name), None)
+        leaf = self._known.get(name) or next(
+            (leaf for leaf in self._known.values() if leaf.key == name), None
+        )
         if leaf is None and name in self._outside:
             return self.source.column(query, rows)[owners]
         if leaf is None:
@@ -231,9 +245,13 @@ class StepNode(Node):
             raise mismatch_error(f"{table.describe(episode)}, step {step}", leaf, mismatch.args[1]) from None
         return column if repeats is None else column[repeats]
 
-    def extents(self, positions: Positions, steps: Positions, epoch_seed: EpochSeed) -> Iterator[tuple[Table, Extents]]:
+    def extents(
+        self, positions: Positions, steps: Positions, epoch_seed: EpochSeed
+    ) -> Iterator[tuple[Table, Extents]]:
         episodes, own, first, last = places = self._places(positions)
-        reads = [(np.clip(own[:, None] + w.offsets, first[:, None], last[:, None]), w.leaves) for w in self.windows]
+        reads = [
+            (np.clip(own[:, None] + w.offsets, first[:, None], last[:, None]), w.leaves) for w in self.windows
+        ]
         if self.goal is not None:
             reads.append((self._goals(places, epoch_seed)[:, None], self.goal_leaves))
         for taken, chosen in reads:

@@ -81,12 +81,14 @@ class Union(View):
         columns = [child.column(query, share) for child, share in groups or [(self.children[0], slots)]]
         return end_to_end(columns, query.name)[slots]
 
-    def extents(self, positions: Positions, steps: Positions, epoch: int) -> Iterator[tuple[Table, Extents]]:
+    def extents(
+        self, positions: Positions, steps: Positions, epoch_seed: EpochSeed
+    ) -> Iterator[tuple[Table, Extents]]:
         groups, slots = self.groups(positions)
         grouped, start = np.empty_like(steps), 0
         grouped[slots] = steps
         for child, share in groups:
-            yield from child.extents(share, grouped[start : start + len(share)], epoch)
+            yield from child.extents(share, grouped[start : start + len(share)], epoch_seed)
             start += len(share)
 
     def raw(self, position: int) -> bytes:
@@ -193,6 +195,17 @@ class Mixed(Union):
             return batches[0]
         return merge(batches, [len(share) for share, _ in passes], slots, self.paddings())
 
+    def extents(
+        self, positions: Positions, steps: Positions, epoch_seed: EpochSeed
+    ) -> Iterator[tuple[Table, Extents]]:
+        if not self._random:
+            yield from super().extents(positions, steps, epoch_seed)
+            return
+        passes, slots = self._passes(positions, epoch_seed)
+        grouped = np.split(steps[np.argsort(slots)], np.cumsum([len(share) for share, _ in passes]))
+        for (share, own), own_steps in zip(passes, grouped, strict=False):
+            yield from super().extents(share, own_steps, own)
+
     def _passes(
         self, positions: Positions, epoch_seed: EpochSeed
     ) -> tuple[list[tuple[Positions, EpochSeed]], Positions]:
@@ -244,9 +257,11 @@ class Joined(Wrapper):
             self.parent.batch(positions, epoch_seed), self.other.batch(self.matches(positions), epoch_seed)
         )
 
-    def extents(self, positions: Positions, steps: Positions, epoch: int) -> Iterator[tuple[Table, Extents]]:
-        yield from self.parent.extents(positions, steps, epoch)
-        yield from self.other.extents(self._all_matches(positions), steps, epoch)
+    def extents(
+        self, positions: Positions, steps: Positions, epoch_seed: EpochSeed
+    ) -> Iterator[tuple[Table, Extents]]:
+        yield from self.parent.extents(positions, steps, epoch_seed)
+        yield from self.other.extents(self._all_matches(positions), steps, epoch_seed)
 
     def _all_matches(self, positions: Positions) -> Positions:
         parts = np.array_split(positions, len(positions) // _KEYS_AT_ONCE + 1)

@@ -123,7 +123,9 @@ class FileNode(Node):
     def origins(self, position: int) -> list[tuple[str, str]]:
         return [self.table.origin(position)]
 
-    def extents(self, positions: Positions, steps: Positions, epoch: int) -> Iterator[tuple[Table, Extents]]:
+    def extents(
+        self, positions: Positions, steps: Positions, epoch_seed: EpochSeed
+    ) -> Iterator[tuple[Table, Extents]]:
         # Sorted rows are read from the index in order, and give sorted extents. This sort is the fastest.
         packed = positions << STEP_BITS | steps
         packed.sort()

@@ -116,7 +116,9 @@ class Node:
         """Return the parser whose columns of `raw` are a batch, if there is one and the files are local."""
         return None
 
-    def extents(self, positions: Positions, steps: Positions, epoch: int) -> Iterator[tuple[Table, Extents]]:
+    def extents(
+        self, positions: Positions, steps: Positions, epoch_seed: EpochSeed
+    ) -> Iterator[tuple[Table, Extents]]:
         """Yield the byte ranges of these samples, each with its sample's step, which fits in STEP_BITS."""
         raise NotImplementedError
 
@@ -294,8 +296,10 @@ class Wrapper(View):
         self.parent = parent  # First, so that pickling a long chain of views recurses less deeply.
         super().__init__([parent], parent.length, parent.identity())
 
-    def extents(self, positions: Positions, steps: Positions, epoch: int) -> Iterator[tuple[Table, Extents]]:
-        return self.parent.extents(positions, steps, epoch)
+    def extents(
+        self, positions: Positions, steps: Positions, epoch_seed: EpochSeed
+    ) -> Iterator[tuple[Table, Extents]]:
+        return self.parent.extents(positions, steps, epoch_seed)
 
     def raw(self, position: int) -> bytes:
         return self.parent.raw(position)

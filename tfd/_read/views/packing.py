@@ -169,9 +169,11 @@ class Packed(View):
         batch = self.batch(positions, epoch_seed)
         return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
 
-    def extents(self, positions: Positions, steps: Positions, epoch: int) -> Iterator[tuple[Table, Extents]]:
+    def extents(
+        self, positions: Positions, steps: Positions, epoch_seed: EpochSeed
+    ) -> Iterator[tuple[Table, Extents]]:
         rows = self._segments_of(positions)
-        return self.parent.extents(rows.values["document"].copy(), np.repeat(steps, rows.lengths), epoch)
+        return self.parent.extents(rows.values["document"].copy(), np.repeat(steps, rows.lengths), epoch_seed)
 
     def origins(self, position: int) -> list[tuple[str, str]]:
         documents = self._segments["document"][self._ends[position] : self._ends[position + 1]]

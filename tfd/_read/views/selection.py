@@ -82,8 +82,10 @@ class Selection(View):
     def keys(self, positions: Positions) -> list[str]:
         return self.parent.keys(self.many(positions))
 
-    def extents(self, positions: Positions, steps: Positions, epoch: int) -> Iterator[tuple[Table, Extents]]:
-        return self.parent.extents(self.many(positions), steps, epoch)
+    def extents(
+        self, positions: Positions, steps: Positions, epoch_seed: EpochSeed
+    ) -> Iterator[tuple[Table, Extents]]:
+        return self.parent.extents(self.many(positions), steps, epoch_seed)
 
 
 class Sliced(Selection):

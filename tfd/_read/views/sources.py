@@ -86,7 +86,9 @@ class Source(Node):
                 )
         return batch
 
-    def extents(self, positions: Positions, steps: Positions, epoch: int) -> Iterator[tuple[Table, Extents]]:
+    def extents(
+        self, positions: Positions, steps: Positions, epoch_seed: EpochSeed
+    ) -> Iterator[tuple[Table, Extents]]:
         return iter(())
 
     def sample_bytes(self) -> int:
