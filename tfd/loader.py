@@ -9,7 +9,7 @@ import multiprocessing
 import os
 import time
 from collections.abc import Callable, Generator, Iterator, Sized
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
 from tfd import _core
 from tfd._order import frameworks
@@ -29,6 +29,9 @@ from tfd._util.processes import CALLS_PER_WORKER, WorkerPool
 from tfd._util.resources import Closing
 from tfd._util.threads import ordered_map
 from tfd.dataset import Dataset, as_dataset
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
 
 __all__ = ["Loader"]
 
@@ -95,6 +98,8 @@ class Loader(Resumable, Closing):
         lanes: int | None = None,
         run_length: int | None = None,
         epochs: int | None = 1,
+        weights: ArrayLike | None = None,
+        buckets: ArrayLike | None = None,
         transform: Callable[[Any], Any] | None = None,
         threads: int | None = None,
         prefetch: int = 2,
@@ -123,6 +128,8 @@ class Loader(Resumable, Closing):
             lanes=lanes,
             run_length=run_length,
             epochs=epochs,
+            weights=weights,
+            buckets=buckets,
         )
         super().__init__(schedule, ds._node.identity(), restart)
         self.dataset = ds
@@ -207,7 +214,7 @@ class Loader(Resumable, Closing):
 
     def _refuse_many(self, count: int, failures: list[Failure]) -> None:
         samples, failed = self._recent_samples + count, self._recent_failures + len(failures)
-        share = self._schedule.order.length // self.world_size
+        share = min(len(self.dataset), self._schedule.order.length) // self.world_size
         is_enough = samples >= min(_FAILURE_SPAN, share, self._schedule.steps_left(0) * self.batch_size)
         self._recent_samples, self._recent_failures = (0, 0) if is_enough else (samples, failed)
         if is_enough and failures and failed > _MOST_FAILURES * samples:
@@ -235,7 +242,7 @@ class Loader(Resumable, Closing):
 
     def _start_planner(self, start: ReadPosition) -> Planner | None:
         node, order = self.dataset._node, self._schedule.order
-        if is_cached(node, order, start.epoch, 0, order.length):
+        if is_cached(node, self._schedule, start.epoch, 0, order.length):
             return None
         if not self._advised:
             self._advised = True
@@ -249,7 +256,7 @@ class Loader(Resumable, Closing):
         step = Step(
             schedule.positions(progress),
             schedule.mask(progress) if is_masked else None,
-            EpochSeed(schedule.order.seed, progress.epoch),
+            EpochSeed(schedule.order.seed, progress.epoch, schedule.draws(progress)),
             progress.position + schedule.rank * schedule.batch_size,
         )
         with (

@@ -16,7 +16,7 @@ from tfd.dataset import Dataset
 from tfd.errors import InputError
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
+    from numpy.typing import ArrayLike, NDArray
 
 __all__ = ["Sampler"]
 
@@ -24,9 +24,9 @@ __all__ = ["Sampler"]
 class Sampler(Resumable):
     """Iterates over this rank's batches of positions, as int64 arrays. Fits `DataLoader(batch_sampler=...)`.
 
-    The order depends only on the seed and the epoch, and takes no memory. Each step takes its next
-    `batch_size * world_size` positions and divides them among the ranks. Iterating again continues where
-    the last iteration ended.
+    The order depends only on the seed and the epoch, and takes no memory but for `weights` and `buckets`.
+    Each step takes its next `batch_size * world_size` positions and divides them among the ranks. Iterating
+    again continues where the last iteration ended.
 
     Args:
         ds_or_length: A dataset, or its length.
@@ -45,6 +45,10 @@ class Sampler(Resumable):
         run_length: For "stream": how many consecutive samples a lane takes before it moves. By default
             about 1 MiB of them.
         epochs: How many epochs one iteration gives. None is endless.
+        weights: A number for each sample. Each epoch draws as many samples as the dataset has, with
+            replacement and in proportion to these. Each draw gets its own random numbers.
+        buckets: A whole number or a string for each sample. In each step, all ranks' batches come from
+            one bucket. `remainder` applies to each bucket, and "spread" evens out its last two steps.
 
     Raises:
         InputError: An argument is out of range, or the dataset is too small to give every rank a batch.
@@ -65,6 +69,8 @@ class Sampler(Resumable):
         lanes: int | None = None,
         run_length: int | None = None,
         epochs: int | None = 1,
+        weights: ArrayLike | None = None,
+        buckets: ArrayLike | None = None,
     ) -> None:
         node = ds_or_length._node if isinstance(ds_or_length, Dataset) else None
         length = len(ds_or_length) if isinstance(ds_or_length, Sized) else at_least("length", ds_or_length, 0)
@@ -82,6 +88,8 @@ class Sampler(Resumable):
             lanes=lanes,
             run_length=run_length,
             epochs=epochs,
+            weights=weights,
+            buckets=buckets,
         )
         super().__init__(schedule, None if node is None else node.identity())
 
@@ -100,7 +108,7 @@ class Sampler(Resumable):
         self, steps: Iterator[ReadPosition]
     ) -> Generator[tuple[ReadPosition, NDArray[np.int64]], None, None]:
         for progress in steps:
-            epoch_seed = EpochSeed(self._schedule.order.seed, progress.epoch)
+            epoch_seed = EpochSeed(self._schedule.order.seed, progress.epoch, self._schedule.draws(progress))
             yield progress, with_epoch_seed(self._schedule.positions(progress), epoch_seed)
 
     def _before(self, step: int) -> ReadPosition:

@@ -31,7 +31,7 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
     Args:
         dataset: A `tfd.Dataset`, or a source of your own, as for `tfd.Loader`.
         batch_size: The batch size of one rank.
-        shuffle: False, True or "stream".
+        shuffle: False, True or "stream". By default False, or with `weights`, True.
         num_workers: Processes that make the batches. With 0, threads do.
         collate_fn: Makes a batch from a list of samples, in place of the dataset's columns.
         pin_memory: Put the tensors in pinned memory, if there is a GPU.
@@ -41,7 +41,7 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
         multiprocessing_context: How workers start, by name or as a context.
         prefetch_factor: As `prefetch` of Loader.
         persistent_workers: Has no effect: workers always persist.
-        **options: The other options of `tfd.Loader`.
+        **options: The other options of `tfd.Loader`, such as `weights` and `buckets`.
 
     Raises:
         InputError: An option is invalid, or is a sampler.
@@ -61,7 +61,7 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
         self,
         dataset: Dataset | Sized,
         batch_size: int = 1,
-        shuffle: Shuffle | None = False,
+        shuffle: Shuffle | None = None,
         *,
         num_workers: int = 0,
         collate_fn: Callable[[list[Any]], Any] | None = None,
@@ -75,13 +75,15 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
     ) -> None:
         dataset = as_dataset(dataset, "tfd.torch.DataLoader")
         if any(options.pop(name, None) is not None for name in ("sampler", "batch_sampler", "generator")):
-            raise InputError("tfd.torch.DataLoader samples and shards by itself. Pass shuffle= and seed=.")
+            raise InputError(
+                "tfd.torch.DataLoader samples and shards by itself. Pass shuffle=, seed= or weights=."
+            )
         if drop_last and options.get("remainder", "drop") != "drop":
             raise InputError("drop_last and remainder disagree. Pass only one of them.")
         if hasattr(multiprocessing_context, "get_start_method"):
             multiprocessing_context = multiprocessing_context.get_start_method()
         defaults = {
-            "shuffle": shuffle or False,
+            "shuffle": options.get("weights") is not None if shuffle is None else shuffle or False,
             "remainder": "drop" if drop_last else None,
             "workers": num_workers,
             "start_method": multiprocessing_context,

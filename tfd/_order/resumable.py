@@ -5,18 +5,24 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from tfd._order import frameworks, ranks
+from tfd._order.buckets import BucketOrder
 from tfd._order.schedule import ReadPosition, Remainder, Schedule
 from tfd._order.shuffles import Order
 from tfd._order.stream import StreamOrder, default_lanes, default_run_length
+from tfd._order.weights import Weights
 from tfd._util.checks import at_least, check_choice
 from tfd._util.messages import warn
 from tfd.errors import InputError
 
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
 STATE_VERSION = 1
 STREAM_STATE_VERSION = 2
+CHOICE_STATE_VERSION = 3  # With weights or buckets.
 DEFAULT_WINDOW = 64
 
 Shuffle = bool | Literal["stream"]
@@ -47,6 +53,8 @@ def make_schedule(
     lanes: int | None,
     run_length: int | None,
     epochs: int | None,
+    weights: ArrayLike | None,
+    buckets: ArrayLike | None,
 ) -> Schedule:
     """Check the arguments of a Sampler or Loader, and build its schedule."""
     check_choice("remainder", remainder, "drop", "pad", "keep", "spread")
@@ -55,7 +63,16 @@ def make_schedule(
     count = None if epochs is None else at_least("epochs", epochs, 1)
     size, seed = at_least("batch_size", batch_size, 1), operator.index(seed)
     rank, world_size = ranks.resolve(rank, world_size)
-    order: Order | StreamOrder
+    if weights is not None and not shuffle:
+        raise InputError(
+            'weights draws samples at random, so it cannot keep their order. Pass shuffle=True or "stream".'
+        )
+    if buckets is not None and (shuffle == "stream" or block_size is not None):
+        raise InputError(
+            'buckets cannot be used with shuffle="stream" or block_size: those read runs of neighbours, and '
+            "a bucket's samples may lie anywhere. Pass shuffle=True or False, without block_size."
+        )
+    order: Order | StreamOrder | BucketOrder
     if isinstance(shuffle, str):
         check_choice("shuffle", shuffle, True, False, "stream")
         if block_size is not None:
@@ -74,10 +91,24 @@ def make_schedule(
     else:
         blocks = None if block_size is None else at_least("block_size", block_size, 1)
         order = Order(length, bool(shuffle), seed, blocks, at_least("window", window, 1))
-    schedule = Schedule(order, size, rank, world_size, remainder, count)
     if length == 0:
         raise InputError("The dataset is empty, so there is nothing to sample. Check its inputs.")
-    if remainder in ("keep", "spread") and length < schedule.world_size:
+    if buckets is None:
+        drawn = None if weights is None else Weights(weights, length)
+    else:
+        order = BucketOrder(
+            buckets,
+            weights,
+            length,
+            shuffle=bool(shuffle),
+            seed=seed,
+            batch_size=size,
+            world_size=world_size,
+            remainder=remainder,
+        )
+        drawn = order.weights
+    schedule = Schedule(order, size, rank, world_size, remainder, count, drawn)
+    if remainder in ("keep", "spread") and order.length < schedule.world_size:
         raise InputError(
             f"The dataset has {length} samples for {schedule.world_size} ranks, so every epoch would be "
             'empty on some. Use remainder="pad".'
@@ -89,6 +120,24 @@ def make_schedule(
             'Use a smaller batch_size, or remainder="pad" or "keep".'
         )
     return schedule
+
+
+def _place_among(order: BucketOrder, state: Mapping[str, Any], position: int) -> int:
+    """Return where a state's position is in this order, whose buckets may be cut into other steps."""
+    size, steps = (at_least(f"the state's {name}", state[name], 1) for name in ("global_batch_size", "steps"))
+    if position % size or position > size * steps:
+        raise InputError(f"The state is damaged: {dict(state)}")
+    if position in (0, size * steps):
+        return order.length if position else 0
+    if (size, steps, state["remainder"]) != (order.step_size, order.steps, order.remainder):
+        raise InputError(
+            f"The state is from the middle of an epoch whose buckets were cut into {steps} steps, by a "
+            f"global batch of {size} and remainder={state['remainder']!r}. Here they make {order.steps}, by "
+            f"{order.step_size} and {order.remainder!r}, so samples would be lost or repeated. Keep "
+            'batch_size × world_size and remainder (under "spread", batch_size must not change to or from '
+            "1), or resume from the end of an epoch."
+        )
+    return position
 
 
 class Resumable:
@@ -195,12 +244,20 @@ class Resumable:
         order = self._schedule.order
         blocks = isinstance(order, Order) and order.shuffle and order.block_size
         return {
-            "length": order.length,
+            "length": order.samples if isinstance(order, BucketOrder) else order.length,
             "dataset": self._dataset and str(self._dataset),
-            "shuffle": order.shuffle if isinstance(order, Order) else "stream",
+            "shuffle": "stream" if isinstance(order, StreamOrder) else order.shuffle,
             "seed": order.seed,
             "block_size": blocks or None,
             "window": order.window if isinstance(order, Order) and blocks else None,
+        }
+
+    def _choices(self) -> dict[str, str | None]:
+        """Return the fingerprints of the weights and the buckets, which only version 3 of the state has."""
+        order, weights = self._schedule.order, self._schedule.weights
+        return {
+            "weights": None if weights is None else weights.fingerprint,
+            "buckets": order.fingerprint if isinstance(order, BucketOrder) else None,
         }
 
     def _state(self, progress: ReadPosition) -> dict[str, Any]:
@@ -208,6 +265,10 @@ class Resumable:
         if isinstance(order := self._schedule.order, StreamOrder):
             lanes, run_length = order.shape(progress.epoch)
             state.update(version=STREAM_STATE_VERSION, lanes=lanes, run_length=run_length)
+        if any((choices := self._choices()).values()):
+            state.update(choices, version=CHOICE_STATE_VERSION)
+        if isinstance(order, BucketOrder):
+            state.update(global_batch_size=order.step_size, remainder=order.remainder, steps=order.steps)
         return state
 
     def state_dict(self) -> dict[str, Any]:
@@ -217,11 +278,13 @@ class Resumable:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from a saved state. The batch size and the number of ranks may have changed.
 
+        With `buckets`, their product and `remainder` can change only between epochs.
+
         Args:
             state: What `state_dict` of a Sampler or Loader returned.
 
         Raises:
-            InputError: The state is damaged, has another version, or is for other data or shuffle settings.
+            InputError: The state is damaged, has another version, or is for other data or another order.
         """
         identity = self._identity()
         if not isinstance(state, Mapping) or "version" not in state:
@@ -229,6 +292,10 @@ class Resumable:
         version, fields = STATE_VERSION, [*ReadPosition._fields, *identity]
         if state.get("shuffle") == "stream":
             version, fields = STREAM_STATE_VERSION, [*fields, "lanes", "run_length"]
+        if state["version"] == CHOICE_STATE_VERSION and not state.keys().isdisjoint(self._choices()):
+            version, fields = CHOICE_STATE_VERSION, [*fields, *self._choices()]
+            if state.get("buckets"):
+                fields += ["global_batch_size", "remainder", "steps"]
         if state["version"] != version:
             raise InputError(
                 f"The state has version {state['version']!r}; this tfd reads {version}. Upgrade tfd."
@@ -241,9 +308,10 @@ class Resumable:
             former = getattr(self._dataset, "former", None)  # See `Renamed`.
             if former is not None and state["dataset"] == former():
                 del identity["dataset"]
-        if differing := [name for name, value in identity.items() if state[name] != value]:
+        identity.update(self._choices())
+        if differing := [name for name, value in identity.items() if state.get(name) != value]:
             facts = "; ".join(
-                f"{name} is {state[name]!r} there and {identity[name]!r} here" for name in differing
+                f"{name} is {state.get(name)!r} there and {identity[name]!r} here" for name in differing
             )
             advice = "Use the same data and settings, or start anew."
             if {"length", "dataset"} & set(differing):
@@ -255,7 +323,9 @@ class Resumable:
         progress = ReadPosition(
             *(at_least(f"the state's {name}", state[name], 0) for name in ReadPosition._fields)
         )
-        if progress.position > identity["length"] or progress.first_epoch > progress.epoch:
+        if isinstance(self._own_order, BucketOrder):
+            progress = progress._replace(position=_place_among(self._own_order, state, progress.position))
+        if progress.position > self._own_order.length or progress.first_epoch > progress.epoch:
             raise InputError(f"The state is damaged: {dict(state)}")
         epochs = self._schedule.epochs
         if epochs is not None and progress.epoch >= progress.first_epoch + epochs:

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from tfd._order.shuffles import Order
+from tfd._order.buckets import BucketOrder, Share
+from tfd._order.shuffles import Order, derive
 from tfd._order.stream import StreamOrder
+from tfd._order.weights import Weights
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -30,12 +32,13 @@ class ReadPosition(NamedTuple):
 class Schedule(NamedTuple):
     """One rank's batches over a run of `epochs` epochs. None means that the run never ends."""
 
-    order: Order | StreamOrder
+    order: Order | StreamOrder | BucketOrder
     batch_size: int
     rank: int
     world_size: int
     remainder: Remainder
     epochs: int | None
+    weights: Weights | None = None  # With them, the order is one of draws, and not of samples.
 
     @property
     def global_batch_size(self) -> int:
@@ -115,13 +118,56 @@ class Schedule(NamedTuple):
                 size += 1
         return np.arange(start, start + size, dtype=np.int64)
 
+    def at(self, epoch: int, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Return the dataset positions at these indices of an epoch's order."""
+        order, found = self.order, self.order.at(epoch, indices)
+        if self.weights is None or isinstance(order, BucketOrder):
+            return found
+        has_runs = isinstance(order, StreamOrder) or order.block_size is not None
+        draw = self.weights.in_sequence if has_runs else self.weights.anywhere
+        return draw(found, derive("weights", order.seed, epoch))
+
+    def _share(self, epoch: int, start: int, stop: int) -> Share | None:
+        """Return this rank's part of the steps between two indices, if buckets make those differ in size."""
+        if not isinstance(self.order, BucketOrder) or self.weights is not None:
+            return None
+        size = self.global_batch_size
+        return self.order.share(epoch, np.arange(start // size, -(-stop // size)), self.rank)
+
+    def stretch(
+        self, epoch: int, origin: int, start: int, stop: int
+    ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64] | None]:
+        """Return this rank's positions between two indices, their steps from `origin`, and their draws."""
+        if share := self._share(epoch, start, stop):
+            return share.positions, share.steps - origin // self.global_batch_size, None
+        starts = np.arange(0, stop - origin, self.global_batch_size)
+        indices = starts[:, None] + self.indices(ReadPosition(epoch, origin))
+        inside = (indices >= start) & (indices < stop)
+        indices, steps = indices[inside], np.repeat(np.arange(len(starts)), inside.sum(axis=1))
+        return self.at(epoch, indices), steps, None if self.weights is None else indices + 1
+
+    def samples_per_epoch(self) -> int:
+        """Count what this rank's batches hold in a whole epoch, with any padding."""
+        if isinstance(self.order, BucketOrder) and self.weights is None:
+            return self.order.count(self.rank)
+        steps = self.steps_left(0) - 1
+        return steps * self.batch_size + len(self.indices(self.after(ReadPosition(), steps)))
+
+    def draws(self, progress: ReadPosition) -> NDArray[np.int64] | None:
+        """Under weights, number the draws of this rank's batch from 1, among all of the epoch's."""
+        return None if self.weights is None else self.indices(progress) + 1
+
     def positions(self, progress: ReadPosition) -> NDArray[np.int64]:
         """Return the dataset positions of this rank's batch for one step."""
+        if share := self._share(progress.epoch, progress.position, progress.position + 1):
+            return share.positions
         indices = self.indices(progress)
         if indices[-1] >= self.order.length:
             indices %= self.order.length  # Padding repeats the start of the epoch.
-        return self.order.at(progress.epoch, indices)
+        return self.at(progress.epoch, indices)
 
     def mask(self, progress: ReadPosition) -> NDArray[np.bool_]:
         """Return a mask of that batch, false for padding."""
+        if share := self._share(progress.epoch, progress.position, progress.position + 1):
+            return share.mask
         return self.indices(progress) < self.order.length

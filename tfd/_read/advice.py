@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tfd._order.buckets import BucketOrder
 from tfd._order.schedule import Schedule
 from tfd._order.shuffles import Order
 from tfd._order.stream import RUN_BYTES, StreamOrder
@@ -15,7 +16,7 @@ _NEGLIGIBLE_BYTES = 32 << 20
 def slow_order_advice(node: Node, schedule: Schedule, buffer_bytes: int) -> str | None:
     """Return a warning if this order is many times slower than the stream order, for uncached data."""
     order, tables, size = schedule.order, node.tables(), node.sample_bytes()
-    if isinstance(order, Order) and not order.shuffle:
+    if isinstance(order, BucketOrder) or (isinstance(order, Order) and not order.shuffle):
         return None
     if (
         all(table.is_direct for table in tables)

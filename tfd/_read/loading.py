@@ -41,6 +41,10 @@ class Step(NamedTuple):
     epoch_seed: EpochSeed
     start: int
 
+    def alone(self, row: int) -> Step:
+        """Return a step of only one of the samples."""
+        return Step(self.positions[[row]], np.ones(1, bool), self.epoch_seed.take([row]), self.start)
+
 
 class Failure(NamedTuple):
     """A sample on which a decoder or a function has raised an exception."""
@@ -90,7 +94,7 @@ class BatchMaker:
     def make_in_worker(self, job: tuple[Step, Parcel | None]) -> Made:
         """Seed the global generators by the step, or every forked worker would draw the same numbers."""
         step, parcel = job
-        seed = derive("worker", *step.epoch_seed, step.start)
+        seed = derive("worker", step.epoch_seed.seed, step.epoch_seed.epoch, step.start)
         random.seed(seed)
         np.random.seed(seed >> 32)
         if torch := sys.modules.get("torch"):
@@ -120,15 +124,15 @@ class BatchMaker:
             except Exception as error:
                 if step.mask is None or not self._skips(error):
                     raise
-                found = [self._loss_at(position, step, whole) for position in step.positions.tolist()]
+                found = [self._loss_at(step.alone(row), whole) for row in range(len(step.positions))]
                 intact = np.array([loss is None for loss in found])
                 substitute = int(step.positions[intact][0]) if intact.any() else self._any_intact(step, whole)
                 if substitute is None:
                     raise
             losses += [loss for loss, real in zip(found, step.mask, strict=True) if loss and real]
-            step = step._replace(
-                positions=np.where(intact, step.positions, substitute), mask=step.mask & intact
-            )
+            # A substitute keeps the draw with which it has been seen to work.
+            seed = step.epoch_seed.take(np.where(intact, np.arange(len(intact)), intact.argmax()))
+            step = Step(np.where(intact, step.positions, substitute), step.mask & intact, seed, step.start)
         batch, warning = self._batch(step)
         return batch, losses, warning
 
@@ -138,10 +142,11 @@ class BatchMaker:
         is_covered = is_blamed(error) or isinstance(error, SchemaError)
         return self.skips_errors and is_covered and not isinstance(error, MemoryError)
 
-    def _loss_at(self, position: int, step: Step, whole: bool) -> Damage | Failure | None:
+    def _loss_at(self, step: Step, whole: bool) -> Damage | Failure | None:
+        position = int(step.positions[0])
         try:
             if whole:
-                self._batch(step._replace(positions=np.array([position], np.int64), mask=np.ones(1, bool)))
+                self._batch(step)
             else:
                 self.node.sample(position, step.epoch_seed)
         except Exception as error:
@@ -156,7 +161,8 @@ class BatchMaker:
         """Find an intact sample anywhere, for a batch that has none."""
         length = self.node.length
         spread = range(step.start, step.start + length, -(-length // _SUBSTITUTE_TRIES))
-        return next((at % length for at in spread if self._loss_at(at % length, step, whole) is None), None)
+        tries = (step.alone(0)._replace(positions=np.array([at % length], np.int64)) for at in spread)
+        return next((int(one.positions[0]) for one in tries if self._loss_at(one, whole) is None), None)
 
     def _batch(self, step: Step) -> tuple[Any, str | None]:
         if self.collate is None:

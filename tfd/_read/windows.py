@@ -14,8 +14,6 @@ import numpy as np
 
 from tfd import _core
 from tfd._order.schedule import ReadPosition, Schedule
-from tfd._order.shuffles import Order
-from tfd._order.stream import StreamOrder
 from tfd._read.requests import Costs, Requests, unmerged
 from tfd._read.table import Table
 from tfd._read.views.node import EpochSeed, Node
@@ -35,7 +33,7 @@ _GROWTH = 8
 _LOCAL_REQUEST_BYTES, _LOCAL_RECORD_BYTES = 16 << 10, 8 << 10
 
 
-def is_cached(node: Node, order: Order | StreamOrder, epoch: int, start: int, stop: int) -> bool:
+def is_cached(node: Node, schedule: Schedule, epoch: int, start: int, stop: int) -> bool:
     """Guess from a few samples whether a stretch of the order is in plain files in the page cache."""
     tables = node.tables()
     if not all(table.is_direct for table in tables):
@@ -45,11 +43,10 @@ def is_cached(node: Node, order: Order | StreamOrder, epoch: int, start: int, st
     # New ones each time, since a probe brings its page into the cache.
     indices = np.random.default_rng().integers(start, stop, _PROBES)
     with contextlib.suppress(Exception):
+        positions, epoch_seed = schedule.at(epoch, indices), EpochSeed(schedule.order.seed, epoch)
         hits = [
             table.shards.is_cached(file, offset)
-            for table, extents in node.extents(
-                order.at(epoch, indices), np.zeros(_PROBES, np.int64), EpochSeed(order.seed, epoch)
-            )
+            for table, extents in node.extents(positions, np.zeros(_PROBES, np.int64), epoch_seed)
             for file, _, offset, _ in extents[:: len(extents) // _PROBES or 1].tolist()
         ]
         return 4 * sum(hits) > 3 * len(hits)
@@ -153,7 +150,7 @@ class Windows:
         schedule = self._schedule
         self._shorten(window, min(self._ramp, self._samples_per_window * schedule.world_size))
         self._ramp = max(self._ramp, schedule.order.period, _GROWTH * (window.stop - window.start))
-        if is_cached(self._node, schedule.order, window.epoch, window.start, window.stop):
+        if is_cached(self._node, schedule, window.epoch, window.start, window.stop):
             return
         with contextlib.suppress(Exception):
             while True:
@@ -182,13 +179,8 @@ class Windows:
     def _extents(self, window: Window) -> tuple[Extents, int]:
         """Return what this rank reads in a window, and for how many samples."""
         schedule = self._schedule
-        starts = np.arange(0, window.stop - window.origin, schedule.global_batch_size)
-        indices = starts[:, None] + schedule.indices(ReadPosition(window.epoch, window.origin))
-        inside = (indices >= window.start) & (indices < window.stop)
-        steps = np.repeat(np.arange(len(starts)), inside.sum(axis=1))
-        positions = schedule.order.at(window.epoch, indices[inside])
-        del indices
-        epoch_seed = EpochSeed(schedule.order.seed, window.epoch)
+        positions, steps, draws = schedule.stretch(window.epoch, window.origin, window.start, window.stop)
+        epoch_seed = EpochSeed(schedule.order.seed, window.epoch, draws)
         return _extents_of(self._node, positions, steps, epoch_seed), len(positions)
 
     def _allocate(self, size: int) -> memoryview:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from tfd._order import ranks
+from tfd._order.buckets import BucketOrder
 from tfd._order.schedule import ReadPosition
 from tfd._order.stream import StreamOrder
 from tfd._read.loading import Made
@@ -96,6 +97,11 @@ class Feed:
             self._loader.skipped = old.skipped
             if self._state is not None:
                 self._loader.load_state_dict(self._state)
+            elif self._epoch is None and isinstance(old._schedule.order, BucketOrder):
+                start = old._next_start()  # The new ranks may cut the buckets into other steps.
+                self._loader._seek(start._replace(position=0))
+                if start.position:
+                    self._loader.load_state_dict(old.state_dict())
             elif self._epoch is None:
                 self._loader._seek(old._progress)
                 if old._progress.position and isinstance(order := old._schedule.order, StreamOrder):

@@ -29,9 +29,7 @@ class FeedSampler(DistributedSampler):  # type: ignore[misc]
 
     def __len__(self) -> int:
         schedule = self.feed.loader()._schedule
-        steps = schedule.steps_left(0) - 1
-        last = schedule.indices(schedule.after(ReadPosition(), steps))
-        return (steps * schedule.batch_size + len(last)) * (schedule.epochs or 1)
+        return schedule.samples_per_epoch() * (schedule.epochs or 1)
 
 
 class FeedBatchSampler:
@@ -76,7 +74,7 @@ class FeedBatchSampler:
 
         with contextlib.ExitStack() as loops:
             for number, progress in enumerate(schedule.steps(ReadPosition(first, 0, first))):
-                seed = EpochSeed(schedule.order.seed, progress.epoch)
+                seed = EpochSeed(schedule.order.seed, progress.epoch, schedule.draws(progress))
                 positions: Any = with_epoch_seed(schedule.positions(progress), seed)
                 positions.load = functools.partial(load, number, progress)
                 yield positions

@@ -68,7 +68,7 @@ class Decoded(Wrapper):
 
     def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
         pairs = zip(self.parent.samples(positions, epoch_seed), positions.tolist(), strict=True)
-        return (self._decode_sample(sample, at, epoch_seed) for sample, at in pairs)
+        return (self._decode_sample(*pair, epoch_seed.take([row])) for row, pair in enumerate(pairs))
 
     def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
         places = positions.tolist()
@@ -113,7 +113,9 @@ class Decoded(Wrapper):
         self, field: _Field, values: Rows, stored: Any, positions: list[int], epoch_seed: EpochSeed
     ) -> Any:
         """Decode the first value that each row has, into a column of the same form as `stored`."""
-        key = derive("decode_images", self.random_layers(), self.seed, *epoch_seed, field.names[0])
+        seed, epoch, _ = epoch_seed
+        key = derive("decode_images", self.random_layers(), self.seed, seed, epoch, field.names[0])
+        keys = [derive(key, draw) if draw else key for draw in epoch_seed.each_draw(len(positions))]
         rows = [self._images(field, *pair) for pair in zip(values, positions, strict=True)]
         shape = rows[0][1] if rows else getattr(stored, "shape", ())[1:] if field.is_list else ()
         # The rows of one image's pixels may be ragged too.
@@ -127,8 +129,10 @@ class Decoded(Wrapper):
         counts, size = [len(images) for images, _ in rows], field.op.size
         offsets = offsets_of(counts)
         out = np.empty(sum(counts), object) if size is None else np.empty((sum(counts), *size, 3), np.uint8)
-        for (images, _), position, start in zip(rows, positions, offsets.tolist(), strict=False):
-            self._render(field, images, position, key, out[start : start + len(images)])
+        for (images, _), position, own_key, start in zip(
+            rows, positions, keys, offsets[:-1].tolist(), strict=True
+        ):
+            self._render(field, images, position, own_key, out[start : start + len(images)])
         return unchecked_ragged(out, offsets) if is_ragged else out.reshape(len(rows), *shape, *out.shape[1:])
 
     def _images(self, field: _Field, values: Sequence[Any], position: int) -> tuple[list[Any], Shape]:

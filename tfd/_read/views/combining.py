@@ -62,8 +62,9 @@ class Union(View):
 
     def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
         groups, slots = self.groups(positions)
-        readers = [iter(child.samples(share, epoch_seed)) for child, share in groups]
-        return _interleaved(readers, [len(share) for _, share in groups], slots)
+        sizes = [len(share) for _, share in groups]
+        pairs = zip(groups, epoch_seed.split(sizes, slots), strict=True)
+        return _interleaved([iter(child.samples(share, own)) for (child, share), own in pairs], sizes, slots)
 
     def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
         if self.traits.mapped:
@@ -73,8 +74,11 @@ class Union(View):
         if len(groups) <= 1:
             child, share = groups[0] if groups else (self.children[0], positions)
             return child.batch(share, epoch_seed)
-        batches = [child.batch(share, epoch_seed) for child, share in groups]
-        return merge(batches, [len(share) for _, share in groups], slots, self.paddings())
+        sizes = [len(share) for _, share in groups]
+        pairs = zip(groups, epoch_seed.split(sizes, slots), strict=True)
+        return merge(
+            [child.batch(share, own) for (child, share), own in pairs], sizes, slots, self.paddings()
+        )
 
     def column(self, query: Query, positions: Positions | None) -> Any:
         groups, slots = self.groups(np.arange(self.length) if positions is None else positions)
@@ -87,8 +91,9 @@ class Union(View):
         groups, slots = self.groups(positions)
         grouped, start = np.empty_like(steps), 0
         grouped[slots] = steps
-        for child, share in groups:
-            yield from child.extents(share, grouped[start : start + len(share)], epoch_seed)
+        seeds = epoch_seed.split([len(share) for _, share in groups], slots)
+        for (child, share), own in zip(groups, seeds, strict=True):
+            yield from child.extents(share, grouped[start : start + len(share)], own)
             start += len(share)
 
     def raw(self, position: int) -> bytes:
@@ -216,9 +221,10 @@ class Mixed(Union):
         children, indices = _core.interleave(positions, self.counts)
         numbers = indices // np.array([child.length for child in self.children])[children]
         shares, slots = _grouped(numbers, positions)
+        seeds = epoch_seed.split([len(share) for _, share in shares], slots)
         return [
-            (share, epoch_seed._replace(seed=derive("pass", epoch_seed.seed, number)))
-            for number, share in shares
+            (share, own._replace(seed=derive("pass", own.seed, number)))
+            for (number, share), own in zip(shares, seeds, strict=True)
         ], slots
 
     def locate(self, find_in: Callable[[Node], Positions]) -> Positions:

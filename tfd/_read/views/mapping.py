@@ -60,18 +60,17 @@ class Mapped(Wrapper):
         return True
 
     def _seeds(self, epoch_seed: EpochSeed) -> dict[tuple[int, int], int]:
-        return {
-            randomness: derive("random_map", *randomness, *epoch_seed) << 64 for randomness in self._random
-        }
+        seed, epoch, _ = epoch_seed
+        return {each: derive("random_map", *each, seed, epoch) << 64 for each in self._random}
 
-    def _apply(self, sample: Any, position: int, seeds: dict[tuple[int, int], int]) -> Any:
+    def _apply(self, sample: Any, position: int, draw: int, seeds: dict[tuple[int, int], int]) -> Any:
         check_cancelled()
         try:
             for function, randomness, ragged in self.steps:
                 if randomness is None:
                     sample = function(sample)
                 else:
-                    rng = np.random.Generator(np.random.PCG64(seeds[randomness] | position))
+                    rng = np.random.Generator(np.random.PCG64(draw << 128 | seeds[randomness] | position))
                     sample = function(sample, rng)
                 if ragged and (absent := ragged - _fields(sample)):
                     raise SchemaError(f"ragged names {min(absent)!r}, which the function has not returned.")
@@ -84,10 +83,12 @@ class Mapped(Wrapper):
         return sample
 
     def sample(self, position: int, epoch_seed: EpochSeed) -> Any:
-        return self._apply(self.parent.sample(position, epoch_seed), position, self._seeds(epoch_seed))
+        (draw,) = epoch_seed.each_draw(1)
+        return self._apply(self.parent.sample(position, epoch_seed), position, draw, self._seeds(epoch_seed))
 
     def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
-        pairs = zip(self.parent.samples(positions, epoch_seed), positions.tolist(), strict=True)
+        draws = epoch_seed.each_draw(len(positions))
+        rows = zip(self.parent.samples(positions, epoch_seed), positions.tolist(), draws, strict=True)
         seeds = self._seeds(epoch_seed)
         # Not `map`, which would take a StopIteration from the function for the end of the batch.
-        return (self._apply(sample, at, seeds) for sample, at in pairs)
+        return (self._apply(sample, at, draw, seeds) for sample, at, draw in rows)

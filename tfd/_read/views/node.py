@@ -26,10 +26,29 @@ STEP_BITS = 22
 
 
 class EpochSeed(NamedTuple):
-    """What a read's randomness depends on, beside the position."""
+    """What a read's randomness depends on, beside the position.
+
+    Under weights, `draws` has a number for each of the positions that are read, which tells the draws of one
+    sample apart. A node that passes on only some of its positions, or reorders them, does the same to these.
+    """
 
     seed: int = 0
     epoch: int = 0
+    draws: Positions | None = None
+
+    def take(self, chosen: Any) -> EpochSeed:
+        """Return the seed for `positions[chosen]`."""
+        return self if self.draws is None else self._replace(draws=self.draws[chosen])
+
+    def split(self, sizes: Sequence[int], slots: Positions) -> list[EpochSeed]:
+        """Return a seed for each group of positions. `slots` is where each is, with the groups end to end."""
+        if self.draws is None or not sizes:
+            return [self] * len(sizes)
+        return [self.take(chosen) for chosen in np.split(np.argsort(slots), np.cumsum(sizes)[:-1])]
+
+    def each_draw(self, count: int) -> list[int]:
+        """Return the draws of so many positions, which are 0 without weights."""
+        return [0] * count if self.draws is None else self.draws.tolist()
 
 
 class SeededPositions(np.ndarray[Any, np.dtype[np.int64]]):
@@ -53,8 +72,25 @@ class SeededPositions(np.ndarray[Any, np.dtype[np.int64]]):
         return repr(self.view(np.ndarray))
 
 
+class _DrawnPositions(SeededPositions):
+    """Positions of which any part keeps its own draws."""
+
+    def __array_finalize__(self, origin: Any) -> None:
+        seed = getattr(origin, "epoch_seed", None)
+        if seed is not None and seed.draws.shape != self.shape:
+            seed = seed._replace(draws=np.resize(seed.draws, self.shape))
+        self.epoch_seed = seed
+
+    def __getitem__(self, item: Any) -> Any:
+        part = super().__getitem__(item)
+        if isinstance(part, SeededPositions) and self.epoch_seed is not None:
+            part.epoch_seed = self.epoch_seed.take(item)
+        return part
+
+
 def with_epoch_seed(positions: Positions, epoch_seed: EpochSeed | None) -> Positions:
-    drawn = positions.view(SeededPositions)
+    is_drawn = epoch_seed is not None and epoch_seed.draws is not None
+    drawn = positions.view(_DrawnPositions if is_drawn else SeededPositions)
     drawn.epoch_seed = epoch_seed
     return drawn
 

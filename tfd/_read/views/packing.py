@@ -173,7 +173,8 @@ class Packed(View):
         self, positions: Positions, steps: Positions, epoch_seed: EpochSeed
     ) -> Iterator[tuple[Table, Extents]]:
         rows = self._segments_of(positions)
-        return self.parent.extents(rows.values["document"].copy(), np.repeat(steps, rows.lengths), epoch_seed)
+        documents, own = rows.values["document"].copy(), epoch_seed._replace(draws=None)
+        return self.parent.extents(documents, np.repeat(steps, rows.lengths), own)
 
     def origins(self, position: int) -> list[tuple[str, str]]:
         documents = self._segments["document"][self._ends[position] : self._ends[position + 1]]
