@@ -181,20 +181,25 @@ def test_steps_are_read_ahead(tmp_path, server):
     assert len(server.requests) < len(steps) / 2
 
 
+@pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("mixed", [False, True])
-def test_goals_are_read_ahead(tmp_path, server, mixed):
+def test_goals_are_read_ahead(tmp_path, server, mixed, weighted):
     episodes = [episode(0, 25)]
     for path in prepare(tmp_path, FEATURES, {"train": [episodes]}).iterdir():
         server.add(f"robot/{path.name}", path.read_bytes())
 
     def loader(folder):
         steps = tfd.TFDSDataset(folder).steps({"action": 0}, goal="seen/image")[::3]
-        return tfd.Loader(tfd.mix([steps, steps[:2]], [1, 1]) if mixed else steps, 9, seed=5, epochs=3)
+        ds = tfd.mix([steps, steps[:2]], [1, 1]) if mixed else steps
+        return tfd.Loader(ds, 9, seed=5, epochs=3, weights=np.arange(len(ds)) < 2 if weighted else None)
 
     ours = loader(server.url("robot/"))
     server.requests = []
     assert repr(list(ours)) == repr(list(loader(tmp_path)))
     assert len(server.requests) == ours.stats()["requests"] <= 6
+    if weighted:
+        batch = next(iter(loader(tmp_path)))
+        assert len(set(batch["__goal_step__"].tolist())) > 2
 
 
 def test_resuming_reads_only_what_is_left(remote, server, files):

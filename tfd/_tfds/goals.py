@@ -38,6 +38,6 @@ class Goal(NamedTuple):
     ) -> Positions:
         """Return how far ahead each goal is, given the steps `left`. A stored format: never change it."""
         key = derive("goal", self.seed, epoch_seed.seed, epoch_seed.epoch)
-        draws: Positions = _core.permute(episodes << 31 | steps, 1 << 62, key)
+        draws: Positions = _core.permute(episodes << 31 | steps, 1 << 62, key, epoch_seed.draws)
         choices = left if self.within is None else np.minimum(left, self.within)
         return np.where(choices > 0, 1 + draws % np.maximum(choices, 1), 0)
