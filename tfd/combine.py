@@ -6,13 +6,15 @@ import math
 import operator
 from collections.abc import Iterable, Sequence, Sized
 from fractions import Fraction
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from tfd._read.views.combining import Joined, Mixed
 from tfd._read.views.flattening import concatenated, picked
+from tfd._read.views.joining import Joined
+from tfd._read.views.mixing import Labelled, Mixed, Resampled, row_lengths
 from tfd._read.views.node import Node, in_chunks
+from tfd._read.views.tabular import Tabular
 from tfd._util.checks import at_least, check_choice
 from tfd._util.messages import warn
 from tfd.dataset import Dataset, as_dataset
@@ -45,26 +47,39 @@ def concat(datasets: Iterable[Dataset | Sized]) -> Dataset:
     return listed[0]._of(concatenated([dataset._node for dataset in listed]))
 
 
-def join(a: Dataset, b: Dataset, *, on_missing: Literal["raise", "skip"] = "raise") -> Dataset:
+def join(
+    a: Dataset, b: Any, *, on: str = "key", on_missing: Literal["raise", "skip", "keep"] = "raise"
+) -> Dataset:
     """Return a view of `a` in which each sample also has the features of `b`'s sample with the same key.
 
     Args:
         a: Gives the keys and their order.
-        b: Gives more features. Where both have a feature, this one's is used.
+        b: Gives more features. Where both have a feature, this one's is used. It is a Dataset, or a table:
+            a dict of columns, an Arrow table, or anything that gives an Arrow stream. A table's text becomes
+            bytes, its lists a `Ragged`, and its nulls NaN, None or empty lists.
+        on: The table's column that holds the keys of `a`, as text or integers.
         on_missing: For keys that `b` lacks. "skip" looks up every key now, and leaves those samples out
-            with a warning.
+            with a warning. "keep" leaves them, and those with a null, their own values; a feature that `a`
+            does not have is then null.
 
     Raises:
         SchemaError: With "raise", `b` lacks a key. Up to 131,072 keys spread over `a` are checked now, and
-            the others when they are read.
+            the others when they are read. Or an integer or a boolean would have to be null.
+        InputError: The table lacks the column `on`, or has a column of a type that cannot be used.
     """
-    if not isinstance(a, Dataset) or not isinstance(b, Dataset):
-        raise TypeError("join takes two tfd.Dataset objects")
-    check_choice("on_missing", on_missing, "raise", "skip")
-    joined = Joined(a._node if on_missing == "raise" else _matched(a._node, b._node), b._node)
-    if on_missing == "raise":
-        joined.matches(np.arange(0, len(a), -(-len(a) // _KEYS_CHECKED) or 1, dtype=np.int64))
-    return a._of(joined)
+    if not isinstance(a, Dataset):
+        raise TypeError(f"join takes a tfd.Dataset first, not {type(a).__name__}")
+    check_choice("on_missing", on_missing, "raise", "skip", "keep")
+    if isinstance(b, Dataset) and on != "key":
+        raise InputError(f"on= names a table's column. Open the Dataset with key={on!r} instead.")
+    other = b._node if isinstance(b, Dataset) else Tabular(b, on)
+    keeps = on_missing == "keep"
+    joined = Joined(_matched(a._node, other) if on_missing == "skip" else a._node, other, keeps)
+    if on_missing != "skip":
+        found = joined.matches(np.arange(0, len(a), -(-len(a) // _KEYS_CHECKED) or 1, dtype=np.int64))
+        if len(found) and found.max() < 0:
+            warn(f"The join finds none of the {len(found):,} keys that it has tried, such as {a.key(0)!r}")
+    return a._of(joined if other.length or not keeps else a._node)
 
 
 def _matched(node: Node, other: Node) -> Node:
@@ -84,20 +99,27 @@ def mix(
     weights: Sequence[float] | None = None,
     length: int | None = None,
     seed: int = 0,
+    *,
+    resample: bool = False,
+    source_column: str | None = None,
 ) -> Dataset:
     """Return a view that interleaves the datasets in exact, evenly spread proportions.
 
-    Each dataset is sampled without replacement, and starts a new permutation when it runs out. The view is
-    the same in every epoch, so give it the length of the whole run if a dataset is too large for its share.
+    Each dataset is sampled without replacement, and starts a new permutation when it runs out. Packed and
+    resampled mixes permute blocks of neighbouring samples, to keep reads long: shuffle them in the Loader.
 
     Args:
         datasets: `Dataset` objects, or any with `__len__` and either `get_batch` or `__getitem__`.
         weights: Each dataset's share, in any unit. By default they are equal.
         length: The number of samples. By default, the sum of the datasets' lengths.
         seed: Selects the permutations.
+        resample: Each epoch draws on where the last one stopped. Such a view has no keys and no `column`.
+            Without it every epoch has the same samples, with a warning if some are left out.
+        source_column: Adds a feature of this name: the number of the sample's dataset, from 0.
 
     Raises:
-        InputError: The weights are invalid, or an empty dataset has a weight above 0.
+        InputError: The weights are invalid, an empty dataset has a weight above 0, or packed rows differ
+            in length.
     """
     listed = _checked_list(datasets, "mix")
     shares = [1.0] * len(listed) if weights is None else [float(weight) for weight in weights]
@@ -109,8 +131,25 @@ def mix(
         if share and not len(dataset):
             raise InputError(f"Dataset {number} of the mix is empty. Check its inputs, or give it weight 0.")
     total = sum(map(len, listed)) if length is None else at_least("length", length, 0)
-    mixed = Mixed([dataset._node for dataset in listed], _apportion(total, shares), operator.index(seed))
-    return listed[0]._of(mixed)
+    nodes, counts = [dataset._node for dataset in listed], _apportion(total, shares)
+    if len(widths := row_lengths([node for node, share in zip(nodes, shares, strict=True) if share])) > 1:
+        raise InputError(
+            f"The mix has packed rows of {min(widths)} and of {max(widths)} tokens, so its weights would not "
+            "be shares of tokens. Pack all of its datasets to one length."
+        )
+    if source_column is not None:
+        if not isinstance(source_column, str):
+            raise TypeError(f"source_column is the name of a new feature, not {source_column!r}")
+        nodes = [Labelled(node, source_column, number) for number, node in enumerate(nodes)]
+    left_out = [
+        f"{node.length - count:,} of the {node.length:,} samples of dataset {number}"
+        for number, (node, share, count) in enumerate(zip(nodes, shares, counts, strict=True))
+        if share and count < (1 if resample else node.length)
+    ]
+    if left_out:
+        advice = "Give it" if resample else "Pass resample=True to draw others in each epoch, or give it"
+        warn(f"Every epoch of this mix leaves out the same {', '.join(left_out)}. {advice} a greater length.")
+    return listed[0]._of((Resampled if resample else Mixed)(nodes, counts, operator.index(seed)))
 
 
 def _apportion(total: int, shares: list[float]) -> list[int]:

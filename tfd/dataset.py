@@ -22,7 +22,7 @@ from tfd._read.table import Access, IoMode
 from tfd._read.tables import TarTable, open_table
 from tfd._read.views.files import FileNode, TarNode, in_order_of
 from tfd._read.views.flattening import picked, sliced
-from tfd._read.views.keys import unique
+from tfd._read.views.keys import split, unique
 from tfd._read.views.mapping import Mapped
 from tfd._read.views.node import EpochSeed, Node, iterate
 from tfd._read.views.sources import Source
@@ -261,6 +261,31 @@ class Dataset(Closing):
         """
         return self._of(unique(self._node))
 
+    def split(self, fractions: Mapping[str, float], seed: int = 0) -> dict[str, Dataset]:
+        """Divide the samples into views by a hash of their keys, without reading a shard.
+
+        A key stays in its part when samples are added, removed or reordered, so the sizes are approximate.
+
+        Args:
+            fractions: Each part's name and share, such as {"train": 0.98, "val": 0.02}. They add up to 1.
+            seed: Selects the hash. To split a part again, use another one.
+
+        Raises:
+            SchemaError: A sample has no key.
+            InputError: The fractions are invalid.
+        """
+        names = sorted(fractions) if isinstance(fractions, Mapping) else []
+        shares = [float(fractions[name]) for name in names]
+        if not math.isclose(sum(shares), 1, abs_tol=1e-6) or min(shares) < 0:
+            raise InputError(f"split takes a dict of fractions from 0 that add up to 1, not {fractions!r}")
+        parts = dict(zip(names, split(self._node, shares, operator.index(seed)), strict=True))
+        if empty := [name for name in names if fractions[name] and not parts[name].length]:
+            warn(
+                f"The part {empty[0]!r} gets none of the {len(self):,} samples. Give it a larger fraction "
+                "or, if this dataset is itself a part of a split, pass another seed."
+            )
+        return {name: self._of(parts[name]) for name in fractions}
+
     def map(self, fn: Callable[[Any], Any], *, ragged: Iterable[str | int] = ()) -> Dataset:
         """Return a view whose samples are `fn(sample)`, computed at each read.
 
@@ -300,7 +325,7 @@ class Dataset(Closing):
         return self._of(import_late("tfd.image._view").Decoded(self._node, ops, operator.index(seed)))
 
     def set_epoch(self, epoch: int) -> None:
-        """Set the epoch for random views when this dataset is read without a Loader or Sampler."""
+        """Set the epoch for random views and resampled mixes, when read without a Loader or Sampler."""
         self._epoch_seed, self._reads_in_epoch = EpochSeed(epoch=at_least("epoch", epoch, 0)), 0
 
     def raw(self, position: int) -> bytes:

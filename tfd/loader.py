@@ -18,7 +18,7 @@ from tfd._order.schedule import ReadPosition, Remainder
 from tfd._read.advice import slow_order_advice
 from tfd._read.loading import BatchMaker, Failure, Made, Step
 from tfd._read.planner import Planner
-from tfd._read.views.node import EpochSeed
+from tfd._read.views.node import EpochSeed, stream_sample_bytes
 from tfd._read.windows import Parcel, is_cached
 from tfd._storage.damage import OnCorrupt, Skipped
 from tfd._storage.store import IoCounter
@@ -117,7 +117,7 @@ class Loader(Resumable, Closing):
         schedule = make_schedule(
             len(ds),
             batch_size,
-            sample_bytes=ds._node.sample_bytes(),
+            sample_bytes=stream_sample_bytes(ds._node),
             shuffle=shuffle,
             seed=seed,
             rank=rank,

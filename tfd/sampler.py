@@ -10,7 +10,7 @@ import numpy as np
 from tfd._order import frameworks, ranks
 from tfd._order.resumable import DEFAULT_WINDOW, Resumable, Shuffle, make_schedule
 from tfd._order.schedule import ReadPosition, Remainder
-from tfd._read.views.node import EpochSeed, with_epoch_seed
+from tfd._read.views.node import EpochSeed, stream_sample_bytes, with_epoch_seed
 from tfd._util.checks import at_least
 from tfd.dataset import Dataset
 from tfd.errors import InputError
@@ -43,7 +43,7 @@ class Sampler(Resumable):
         lanes: For "stream": how many places in the data are read in turn. By default about one for each
             sample of a global batch, and a multiple of the world size.
         run_length: For "stream": how many consecutive samples a lane takes before it moves. By default
-            about 1 MiB of them.
+            about 1 MiB of them, and at least 256 packed rows.
         epochs: How many epochs one iteration gives. None is endless.
         weights: A number for each sample. Each epoch draws as many samples as the dataset has, with
             replacement and in proportion to these. Each draw gets its own random numbers.
@@ -77,7 +77,7 @@ class Sampler(Resumable):
         schedule = make_schedule(
             length,
             batch_size,
-            sample_bytes=None if node is None else node.sample_bytes(),
+            sample_bytes=None if node is None else stream_sample_bytes(node),
             shuffle=shuffle,
             seed=seed,
             rank=rank,

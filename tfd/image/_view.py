@@ -13,8 +13,9 @@ import numpy as np
 from tfd._features.collate import collate
 from tfd._features.ragged import Ragged, object_array, offsets_of, unchecked_ragged
 from tfd._order.shuffles import derive
-from tfd._read.views.combining import Joined, Union
+from tfd._read.views.combining import Union
 from tfd._read.views.failures import blame, describe
+from tfd._read.views.joining import Joined
 from tfd._read.views.mapping import Mapped
 from tfd._read.views.node import EpochSeed, Node, Wrapper
 from tfd._read.views.selection import Selection

@@ -13,23 +13,22 @@ from tfd import _core
 from tfd._features.collate import merge
 from tfd._features.parser import Parser
 from tfd._features.ragged import offsets_of
-from tfd._order.shuffles import derive
 from tfd._read.columns.reading import Query
 from tfd._read.columns.shaping import end_to_end
 from tfd._read.table import Table
-from tfd._read.views.node import EpochSeed, Node, View, Wrapper, digest, traits_of
+from tfd._read.views.node import EpochSeed, Node, View, digest
 from tfd._read.views.selection import Picked, Sliced
-from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
     from tfd._read.requests import Extents
     from tfd._read.views.node import Positions
 
-_KEYS_AT_ONCE = 1 << 12
+    Read = tuple[Node, Positions, EpochSeed]
+
 _FEW_SAMPLES = 24  # Up to so many, reading one by one is quicker than splitting a batch and merging it again.
 
 
-def _grouped(labels: Positions, positions: Positions) -> tuple[list[tuple[int, Positions]], Positions]:
+def grouped(labels: Positions, positions: Positions) -> tuple[list[tuple[int, Positions]], Positions]:
     """Return each label's positions, and where each position is when those are put end to end."""
     order = np.argsort(labels, kind="stable")
     used, starts = np.unique(labels[order], return_index=True)
@@ -53,32 +52,30 @@ class Union(View):
 
     def groups(self, positions: Positions) -> tuple[list[tuple[Node, Positions]], Positions]:
         """Return each child's share, and where each position is when the shares are put end to end."""
-        shares, slots = _grouped(*self.route(positions))
+        shares, slots = grouped(*self.route(positions))
         return [(self.children[child], share) for child, share in shares], slots
 
-    def sample(self, position: int, epoch_seed: EpochSeed) -> Any:
-        child, inner = self._one(position)
-        return child.sample(inner, epoch_seed)
+    def reads(self, positions: Positions, epoch_seed: EpochSeed) -> tuple[list[Read], Positions]:
+        """As `groups`, with the seed and epoch that each share is read under."""
+        groups, slots = self.groups(positions)
+        seeds = epoch_seed.split([len(share) for _, share in groups], slots)
+        return [(*group, own) for group, own in zip(groups, seeds, strict=True)], slots
 
     def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
-        groups, slots = self.groups(positions)
-        sizes = [len(share) for _, share in groups]
-        pairs = zip(groups, epoch_seed.split(sizes, slots), strict=True)
-        return _interleaved([iter(child.samples(share, own)) for (child, share), own in pairs], sizes, slots)
+        reads, slots = self.reads(positions, epoch_seed)
+        readers = [iter(child.samples(share, own)) for child, share, own in reads]
+        return _interleaved(readers, [len(share) for _, share, _ in reads], slots)
 
     def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
         if self.traits.mapped:
             # Parsed and collated columns differ in form, so all of the samples are collated.
             return super().batch(positions, epoch_seed)
-        groups, slots = self.groups(positions)
-        if len(groups) <= 1:
-            child, share = groups[0] if groups else (self.children[0], positions)
-            return child.batch(share, epoch_seed)
-        sizes = [len(share) for _, share in groups]
-        pairs = zip(groups, epoch_seed.split(sizes, slots), strict=True)
-        return merge(
-            [child.batch(share, own) for (child, share), own in pairs], sizes, slots, self.paddings()
-        )
+        reads, slots = self.reads(positions, epoch_seed)
+        if len(reads) <= 1:
+            child, share, own = reads[0] if reads else (self.children[0], positions, epoch_seed)
+            return child.batch(share, own)
+        batches = [child.batch(share, own) for child, share, own in reads]
+        return merge(batches, [len(share) for _, share, _ in reads], slots, self.paddings())
 
     def column(self, query: Query, positions: Positions | None) -> Any:
         groups, slots = self.groups(np.arange(self.length) if positions is None else positions)
@@ -88,12 +85,11 @@ class Union(View):
     def extents(
         self, positions: Positions, steps: Positions, epoch_seed: EpochSeed
     ) -> Iterator[tuple[Table, Extents]]:
-        groups, slots = self.groups(positions)
-        grouped, start = np.empty_like(steps), 0
-        grouped[slots] = steps
-        seeds = epoch_seed.split([len(share) for _, share in groups], slots)
-        for (child, share), own in zip(groups, seeds, strict=True):
-            yield from child.extents(share, grouped[start : start + len(share)], own)
+        reads, slots = self.reads(positions, epoch_seed)
+        ordered, start = np.empty_like(steps), 0
+        ordered[slots] = steps
+        for child, share, own in reads:
+            yield from child.extents(share, ordered[start : start + len(share)], own)
             start += len(share)
 
     def raw(self, position: int) -> bytes:
@@ -161,136 +157,3 @@ class Concatenated(Union):
     def repeats_keys(self) -> bool:
         """Known for the keys that `find` has been given."""
         return self._overlap_found
-
-
-class Mixed(Union):
-    """The children take turns, `counts` in all, and each runs through one permutation after another."""
-
-    def __init__(self, children: Sequence[Node], counts: Sequence[int], seed: int) -> None:
-        self.counts = np.array(counts, np.int64)
-        identity = digest("mix", seed, self.counts.tolist(), *(child.identity() for child in children))
-        super().__init__(children, sum(counts), identity)
-        self.seed = seed
-        self._random = self.random_layers() > 0
-
-    def route(self, positions: Positions) -> tuple[Positions, Positions]:
-        children, indices = _core.interleave(positions, self.counts)
-        for number in np.unique(children).tolist():
-            chosen, size = children == number, self.children[number].length
-            passes, within = np.divmod(indices[chosen], size)
-            indices[chosen] = _core.permute(within, size, derive("mix", self.seed, number), passes)
-        return children, indices
-
-    def sample(self, position: int, epoch_seed: EpochSeed) -> Any:
-        return next(iter(self.samples(np.array([position], np.int64), epoch_seed)))
-
-    def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
-        if not self._random:
-            return super().samples(positions, epoch_seed)
-        passes, slots = self._passes(positions, epoch_seed)
-        readers = [iter(Union.samples(self, share, own)) for share, own in passes]
-        return _interleaved(readers, [len(share) for share, _ in passes], slots)
-
-    def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
-        if not self._random or self.traits.mapped or not len(positions):
-            return super().batch(positions, epoch_seed)
-        passes, slots = self._passes(positions, epoch_seed)
-        batches = [Union.batch(self, share, own) for share, own in passes]
-        if len(batches) == 1:
-            return batches[0]
-        return merge(batches, [len(share) for share, _ in passes], slots, self.paddings())
-
-    def extents(
-        self, positions: Positions, steps: Positions, epoch_seed: EpochSeed
-    ) -> Iterator[tuple[Table, Extents]]:
-        if not self._random:
-            yield from super().extents(positions, steps, epoch_seed)
-            return
-        passes, slots = self._passes(positions, epoch_seed)
-        grouped = np.split(steps[np.argsort(slots)], np.cumsum([len(share) for share, _ in passes]))
-        for (share, own), own_steps in zip(passes, grouped, strict=False):
-            yield from super().extents(share, own_steps, own)
-
-    def _passes(
-        self, positions: Positions, epoch_seed: EpochSeed
-    ) -> tuple[list[tuple[Positions, EpochSeed]], Positions]:
-        """Group positions as `groups` does, but by the pass over their child.
-
-        Each pass has a seed of its own, or a sample would be augmented alike every time.
-        """
-        children, indices = _core.interleave(positions, self.counts)
-        numbers = indices // np.array([child.length for child in self.children])[children]
-        shares, slots = _grouped(numbers, positions)
-        seeds = epoch_seed.split([len(share) for _, share in shares], slots)
-        return [
-            (share, own._replace(seed=derive("pass", own.seed, number)))
-            for (number, share), own in zip(shares, seeds, strict=True)
-        ], slots
-
-    def locate(self, find_in: Callable[[Node], Positions]) -> Positions:
-        raise SchemaError(
-            "A mix has a sample any number of times. Look keys up in the datasets that it mixes."
-        )
-
-
-class Joined(Wrapper):
-    """The parent's samples, each with the features of `other`'s sample of the same key, which win."""
-
-    def __init__(self, parent: Node, other: Node) -> None:
-        super().__init__(parent)
-        self.other = other
-        self.traits = traits_of([parent, other])
-        self._identity = digest("join", parent.identity(), other.identity())
-
-    def matches(self, positions: Positions) -> Positions:
-        keys = self.parent.keys(positions)
-        found = self.other.find(keys)
-        if len(found) and found.min() < 0:
-            raise SchemaError(
-                f"The key {keys[int(found.argmin())]!r} is in the first dataset of a join, but not in the "
-                'second. To leave such samples out, pass on_missing="skip".'
-            )
-        return found
-
-    def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterator[Any]:
-        theirs = self.other.samples(self.matches(positions), epoch_seed)
-        return (
-            _united(*pair) for pair in zip(self.parent.samples(positions, epoch_seed), theirs, strict=True)
-        )
-
-    def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
-        return _united(
-            self.parent.batch(positions, epoch_seed), self.other.batch(self.matches(positions), epoch_seed)
-        )
-
-    def extents(
-        self, positions: Positions, steps: Positions, epoch_seed: EpochSeed
-    ) -> Iterator[tuple[Table, Extents]]:
-        yield from self.parent.extents(positions, steps, epoch_seed)
-        yield from self.other.extents(self._all_matches(positions), steps, epoch_seed)
-
-    def _all_matches(self, positions: Positions) -> Positions:
-        parts = np.array_split(positions, len(positions) // _KEYS_AT_ONCE + 1)
-        return np.concatenate([self.matches(part) for part in parts])
-
-    def stores(self, name: str) -> bool:
-        return self.other.stores(name) or self.parent.stores(name)
-
-    def column(self, query: Query, positions: Positions | None) -> Any:
-        if not self.other.stores(query.name):
-            return self.parent.column(query, positions)
-        chosen = np.arange(self.length) if positions is None else positions
-        return self.other.column(query, self._all_matches(chosen))
-
-    def origins(self, position: int) -> list[tuple[str, str]]:
-        match = int(self.matches(np.array([position], np.int64))[0])
-        return self.parent.origins(position) + self.other.origins(match)
-
-    def raw(self, position: int) -> bytes:
-        raise SchemaError("A joined sample is two records. Read their bytes from the datasets that it joins.")
-
-
-def _united(first: Any, second: Any) -> dict[str, Any]:
-    if not isinstance(first, dict) or not isinstance(second, dict):
-        raise SchemaError("join needs samples that are dicts. Apply map after the join.")
-    return first | second

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tfd import _core
+from tfd._order.shuffles import derive
 from tfd._read.views.files import FileNode
 from tfd._read.views.flattening import picked
 from tfd._read.views.node import Node, in_chunks, walk
+from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -36,3 +39,18 @@ def unique(node: Node) -> Node:
     kept = np.ones(node.length, bool)
     kept[doubtful] = node.find(node.keys(doubtful)) == doubtful
     return node if kept.all() else picked(node, np.flatnonzero(kept))
+
+
+def split(node: Node, shares: Sequence[float], seed: int) -> list[Node]:
+    """Divide a node by its keys. Which part a key and a seed give is a stored format: never change it."""
+    try:
+        hashes = key_hashes(node)
+    except SchemaError as error:
+        raise SchemaError(f"split needs a key for each sample. {error}") from None
+    hashes ^= np.uint64(derive("split", seed))
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):  # From SplitMix64.
+        hashes ^= hashes >> np.uint64(shift)
+        hashes *= np.uint64(factor)
+    ends = np.cumsum(shares)
+    parts = np.searchsorted(ends / ends[-1], (hashes >> np.uint64(11)) / 2.0**53, "right")
+    return [picked(node, np.flatnonzero(parts == number)) for number in range(len(shares))]

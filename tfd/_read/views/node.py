@@ -10,6 +10,7 @@ import numpy as np
 
 from tfd._features.collate import collate
 from tfd._features.parser import Parser
+from tfd._order.stream import RUN_BYTES
 from tfd._read.columns.reading import Query
 from tfd._read.table import Table
 from tfd._storage.damage import damage_of
@@ -123,6 +124,7 @@ class Node:
 
     length: int
     children: Sequence[Node] = ()  # The nodes that its keys come from.
+    shortest_run = 1  # Shorter runs of its samples read much that they do not use.
 
     def sample(self, position: int, epoch_seed: EpochSeed) -> Any:
         return next(iter(self.samples(np.array([position], np.int64), epoch_seed)))
@@ -312,6 +314,11 @@ def walk(node: Node) -> Iterator[Node]:
         yield (node := waiting.pop())
         waiting += set(node.children) - seen
         seen.update(node.children)
+
+
+def stream_sample_bytes(node: Node) -> int:
+    """Return the size of a sample by which the stream order chooses its run length."""
+    return min(node.sample_bytes(), RUN_BYTES // max(each.shortest_run for each in walk(node)))
 
 
 def may_repeat_keys(node: Node) -> bool:

@@ -54,6 +54,8 @@ class Packing(NamedTuple):
 class Packed(View):
     """Its plan lists the segments of each row. That is a companion file, which all processes map."""
 
+    shortest_run = 256  # A run of each source in a mix costs up to _REACH rows more than it uses.
+
     def __init__(self, parent: Node, packing: Packing) -> None:
         self.parent, self.packing = parent, packing
         if taken := {query.name for query in packing.queries} & set(_ADDED):
