@@ -194,3 +194,10 @@ def test_the_manual_s_samples_run(tmp_path, monkeypatch):
     for code in re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs" / "pytorch.md").read_text()):
         exec(code, names)
     assert names["loader"].epoch == 2
+
+
+def test_a_source_of_your_own():
+    source = torch.utils.data.TensorDataset(torch.arange(6), torch.ones(6, 2))
+    batches = list(tfd.torch.DataLoader(source, 4))
+    assert [numbers.tolist() for numbers, _ in batches] == [[0, 1, 2, 3], [4, 5]]
+    assert batches[0][1].shape == (4, 2)
