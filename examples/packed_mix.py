@@ -1,6 +1,6 @@
 """Mix two corpora 3:1 by tokens, in packed rows. Stop it, and resume on any number of ranks.
 
-torchrun --nproc-per-node 4 examples/packed_mix.py 'web/*' 'code/*' state.json [STEPS]
+RANK=0 WORLD_SIZE=4 python examples/packed_mix.py 'web/*' 'code/*' state.json [STEPS]
 """
 
 import itertools
@@ -24,5 +24,5 @@ for batch in itertools.islice(loader, steps):
     # A model would attend within each segment, at batch["positions"], and learn where is_token is true.
     print(json.dumps({"sources": batch["source"].tolist(), "tokens": batch["tokens"][is_token].tolist()}))
 
-if loader.rank == 0:  # Every rank has the same state. In a real job, all are past a barrier by now.
+if loader.rank == 0:  # Every rank has the same state. A real job saves it with the model, after a barrier.
     checkpoint.write_text(json.dumps(loader.state_dict()))

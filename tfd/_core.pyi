@@ -313,8 +313,16 @@ def pack_whole(
 def pack_joined(
     documents: NDArray[np.int64], sizes: NDArray[np.int64], length: int, used: int
 ) -> tuple[NDArray[Any], NDArray[np.int64]]: ...
-def copy_runs(source: NDArray[Any], target: NDArray[Any], runs: NDArray[np.int64]) -> None: ...
-def fill_runs(target: NDArray[np.int32], runs: NDArray[np.int64]) -> None: ...
+def fill_rows(
+    segments: NDArray[Any],
+    ends: NDArray[np.int64],
+    length: int,
+    tokens: NDArray[Any],
+    offsets: NDArray[np.int64],
+    owners: NDArray[np.int64],
+    pad: bytes,
+    eos: bytes,
+) -> tuple[NDArray[np.uint8], NDArray[np.int32], NDArray[np.int32]] | None: ...
 
 FRAME: Final[np.dtype[np.void]]
 

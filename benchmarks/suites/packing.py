@@ -184,7 +184,7 @@ def pack_bucket(context: Context) -> Iterator[Row]:
             tfd.Dataset(part, SPEC, index_file=scratch / f"{len(part)}.index", **options)
             for part in (urls[:cut], urls[cut:])
         ]
-        mixed = tfd.mix([tfd.pack(ds, "tokens", LENGTH) for ds in corpora], [3, 1])
+        mixed = tfd.mix([tfd.pack(ds, "tokens", LENGTH) for ds in corpora], [3, 1], resample=True)
 
         def epoch(ds: tfd.Dataset, size: int, count: Callable[[Any], int]) -> tuple[float, int]:
             before, began = server.traffic(), time.perf_counter()
@@ -192,7 +192,8 @@ def pack_bucket(context: Context) -> Iterator[Row]:
             return tokens / (time.perf_counter() - began), (server.traffic() - before).bytes
 
         rate, read = epoch(mixed, ROWS, partial(_tokens, ids="segment_ids"))
-        unpacked, _ = epoch(tfd.concat(corpora), 256, lambda batch: len(batch["tokens"].values))
+        as_many = ROWS * sum(map(len, corpora)) // len(mixed)  # Documents for the same tokens a step.
+        unpacked, _ = epoch(tfd.concat(corpora), as_many, lambda batch: len(batch["tokens"].values))
     size = sum(path.stat().st_size for path in files)
     yield Row("packed mix, `s3://`, stream order: bytes", "B", read, "the data", size, max_factor=1.5)
     yield Row("the same: tokens", "/s", rate, "unpacked", unpacked, min_ratio=0.5)

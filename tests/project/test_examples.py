@@ -1,8 +1,10 @@
 import ast
+import itertools
+import json
 import re
 from pathlib import Path
 
-from tests.support import run_example
+from tests.support import entry, feature, field, run_example, write_records
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -28,3 +30,28 @@ def test_text_and_image_come_back(tmp_path):
         "Image: PNG, 64 by 48 pixels",
     ]
     assert not list(tmp_path.iterdir())
+
+
+def test_a_packed_mix_stops_on_four_ranks_and_resumes_on_three(tmp_path, monkeypatch):
+    # Each token is another number. The sizes give 60 and 20 full rows, so an epoch is all of both corpora.
+    numbers = itertools.count(1)
+    for name, repeats in (("web", 12), ("code", 4)):
+        sizes = [99, 155, 0, 254, 600, 166] * repeats
+        write_records(
+            tmp_path / f"{name}.tfrecord", [tokens(list(itertools.islice(numbers, n))) for n in sizes]
+        )
+    seen = []
+    for world_size, steps in ((4, ["2"]), (3, [])):
+        for rank in reversed(range(world_size)):  # Rank 0 saves the state, so it goes last.
+            monkeypatch.setenv("RANK", str(rank))
+            monkeypatch.setenv("WORLD_SIZE", str(world_size))
+            output = run_example(
+                "packed_mix.py", tmp_path, "web.tfrecord", "code.tfrecord", "state.json", *steps
+            )
+            assert len(output.splitlines()) == (2 if steps else 4)
+            seen += [token for line in output.splitlines() for token in json.loads(line)["tokens"]]
+    assert sorted(seen) == [0] * 6 * 16 + list(range(1, next(numbers)))
+
+
+def tokens(values):
+    return field(1, entry("tokens", feature(values) or field(3, b"")))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Container, Iterable, Mapping, Sequence
 from contextvars import ContextVar
@@ -97,7 +98,9 @@ def _is_array(item: Any) -> bool:
 
 
 def merge(batches: Sequence[Any], sizes: Sequence[int], order: Any, paddings: Mapping[str, Any]) -> Any:
-    """Concatenate batches of these `sizes`, and return their rows in `order`."""
+    """Concatenate batches of these `sizes`, and return their rows in `order`, a permutation."""
+    slots = order.argsort()
+    places = [slots[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
 
     def merged(parts: Sequence[Any], name: Any) -> Any:
         present = [part for part in parts if part is not None]
@@ -115,7 +118,13 @@ def merge(batches: Sequence[Any], sizes: Sequence[int], order: Any, paddings: Ma
         if name in paddings and all(isinstance(part, np.ndarray) and part.ndim > 1 for part in parts):
             width = max(part.shape[1] for part in parts)
             parts = [_pad_rows(part, width, paddings[name]) for part in parts]
-        return _concatenate(parts, name)[order]
+        forms = {(part.dtype, part.shape[1:]) if isinstance(part, np.ndarray) else None for part in parts}
+        if len(forms) > 1 or None in forms or parts[0].ndim < 2:
+            return _concatenate(parts, name)[order]
+        whole = np.empty((len(order), *parts[0].shape[1:]), parts[0].dtype)  # Long rows are copied once.
+        for part, rows in zip(parts, places, strict=True):
+            whole[rows] = part
+        return whole
 
     return merged(batches, None)
 

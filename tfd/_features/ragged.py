@@ -60,7 +60,8 @@ class Ragged:
     @property
     def lengths(self) -> NDArray[Any]:
         """Each row's length."""
-        return self.offsets[1:] - self.offsets[:-1]
+        lengths: NDArray[Any] = self.offsets[1:] - self.offsets[:-1]
+        return lengths
 
     @property
     def dtype(self) -> np.dtype[Any]:

@@ -135,31 +135,49 @@ def pack_joined(const int64_t[::1] documents, const int64_t[::1] sizes, int64_t 
     return packer.segments.array(SEGMENT), packer.ends.array(INT64)
 
 
-def copy_runs(source, target, const int64_t[:, ::1] runs not None):
-    """Copy bytes. Each run is a row of its offset in the source, its offset in the target, and its size."""
-    cdef Borrowed held = borrow(source), out = borrow(target, PyBUF_WRITABLE)
-    cdef Span run, place
-    cdef Py_ssize_t i
-    if runs.shape[1] != 3:
-        raise ValueError("a run is three numbers")
-    with nogil:
-        for i in range(runs.shape[0]):
-            span_within(held.span, runs[i, 0], runs[i, 2], &run)
-            span_within(out.span, runs[i, 1], run.n, &place)
-            if run.n:
-                memmove(<uint8_t*>place.p, run.p, run.n)
+def fill_rows(
+    segments, const int64_t[::1] ends not None, size_t length, tokens, const int64_t[::1] offsets not None,
+    const int64_t[::1] owners not None, bytes pad not None, bytes eos not None,
+):
+    """Return the bytes of some rows, with their segment ids and positions. None if a document is too short.
 
-
-def fill_runs(int32_t[::1] target not None, const int64_t[:, ::1] runs not None):
-    """Each run is a row of a value, where it starts in the target, and how often it is repeated."""
-    cdef Py_ssize_t i
-    cdef int64_t at, start, count
-    cdef int32_t value
-    if runs.shape[1] != 3:
-        raise ValueError("a run is three numbers")
-    for i in range(runs.shape[0]):
-        value, start, count = <int32_t>runs[i, 0], runs[i, 1], runs[i, 2]
-        if not range_inside(start, count, target.shape[0]):
-            raise ValueError("a run lies outside its array")
-        for at in range(start, start + count):
-            target[at] = value
+    Row `i` has the segments from `ends[i]` to `ends[i + 1]`. Segment `j` is of the document that has the
+    `tokens` from `offsets[owners[j]]` on. `pad` is one token, and `eos` one or none.
+    """
+    cdef Borrowed held = borrow(segments), source = borrow(tokens)
+    cdef size_t item = len(pad), rows = max(ends.shape[0] - 1, 0), row, used, j, at, size
+    cdef Span eos_token = span_of_bytes(eos), pad_token = span_of_bytes(pad), document
+    cdef size_t count = held.span.n // sizeof(Segment), documents = max(offsets.shape[0] - 1, 0)
+    if not 0 < item <= 16 or eos_token.n not in (0, item) or length > LONGEST_ROW or rows >> 32:
+        raise ValueError("a token has 1 to 16 bytes, and a row up to 2**24 tokens")
+    cdef Buffer values = Buffer(), ids = Buffer(), positions = Buffer()
+    cdef uint8_t* out = vec_extend(&values.vec, rows * length * item)
+    cdef int32_t* id_out = <int32_t*>vec_extend(&ids.vec, rows * length * 4)
+    cdef int32_t* position_out = <int32_t*>vec_extend(&positions.vec, rows * length * 4)
+    cdef Segment segment
+    cdef int32_t number
+    for row in range(rows):
+        used = 0
+        for j in range(<size_t>ends[row], <size_t>ends[row + 1]):
+            if j >= min(count, <size_t>owners.shape[0]) or <size_t>owners[j] >= documents:
+                raise ValueError("a row has a segment or a document that is not there")
+            memcpy(&segment, held.span.p + j * sizeof(Segment), sizeof(Segment))
+            at = offsets[owners[j]]
+            span_within(source.span, at * item, (offsets[owners[j] + 1] - at) * item, &document)
+            at, size = segment.start * item, segment.size * item
+            if segment.size > length - used or at > document.n or at + size > document.n + eos_token.n:
+                return None
+            if at + size > document.n:
+                size -= item
+                memcpy(out + used * item + size, eos_token.p, item)
+            if size:
+                memcpy(out + used * item, document.p + at, size)
+            number = <int32_t>(j - ends[row] + 1)
+            for at in range(segment.size):
+                id_out[used + at], position_out[used + at] = number, <int32_t>at
+            used += segment.size
+        for at in range(used, length):
+            memcpy(out + at * item, pad_token.p, item)
+            id_out[at] = position_out[at] = 0
+        out, id_out, position_out = out + length * item, id_out + length, position_out + length
+    return values.array(np.uint8), ids.array(np.int32), positions.array(np.int32)

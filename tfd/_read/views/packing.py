@@ -72,8 +72,7 @@ class Packed(View):
         self.traits = self.traits._replace(paddings={}, random_layers=0, sample_bytes=row_bytes)
         # A batch of empty documents cannot tell the types.
         first = np.array([(sizes > 0).argmax()])
-        self._dtypes = [self._documents(query, first).dtype for query in packing.queries]
-        self._check_values()
+        self._fillers = [self._fillers_of(number, first) for number in range(len(packing.queries))]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_segments", "_ends")}
@@ -93,18 +92,17 @@ class Packed(View):
                 )
         return sizes
 
-    def _check_values(self) -> None:
+    def _fillers_of(self, number: int, document: Positions) -> tuple[NDArray[Any], bytes]:
+        """Return a feature's padding, in the dtype that it has in a document, and the bytes of its eos."""
         queries, _, _, eos, pad, _ = self.packing
-        for number, (query, dtype) in enumerate(zip(queries, self._dtypes, strict=True)):
-            if dtype.kind not in "biuf":
-                raise SchemaError(
-                    f'{query.name!r} holds bytes. Say which numbers they are, as in dtype="uint16".'
-                )
-            for value in (pad[number], *(eos or pad)[number : number + 1]):
-                if dtype.kind != "f" and np.array(value).astype(dtype) != value:
-                    raise InputError(
-                        f"{query.name!r} is {dtype}, which cannot hold the eos or pad {value!r}."
-                    )
+        name, dtype = queries[number].name, self._documents(queries[number], document).dtype
+        if dtype.kind not in "biuf":
+            raise SchemaError(f'{name!r} holds bytes. Say which numbers they are, as in dtype="uint16".')
+        values = [pad[number], *([eos[number]] if eos else [])]
+        fillers = np.array(values).astype(dtype)
+        if dtype.kind != "f" and fillers.tolist() != values:
+            raise InputError(f"{name!r} is {dtype}, which cannot hold the pad and eos {values}.")
+        return fillers[:1], fillers[1:].tobytes()
 
     def _open(self) -> None:
         table = self.parent.tables()[0]
@@ -136,36 +134,32 @@ class Packed(View):
         return unchecked_ragged(column.reshape(-1), np.arange(len(column) + 1) * math.prod(column.shape[1:]))
 
     def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
-        queries, length, _, eos, pad, _ = self.packing
-        rows = self._segments_of(positions)
-        starts, sizes = (rows.values[field].astype(np.int64) for field in ("start", "size"))
+        rows, length, batch = self._segments_of(positions), self.packing.length, {}
         documents, owners = np.unique(rows.values["document"], return_inverse=True)
-        counts, before = rows.lengths, np.cumsum(sizes) - sizes
-        firsts = np.repeat(rows.offsets[:-1], counts)
-        places = np.repeat(np.arange(len(positions)) * length, counts) + before - before[firsts]
-        batch = {}
-        for number, (query, dtype) in enumerate(zip(queries, self._dtypes, strict=True)):
+        for query, (pad, eos) in zip(self.packing.queries, self._fillers, strict=True):
             tokens = self._documents(query, documents)
-            left = tokens.lengths[owners] - starts
-            if (left + (eos is not None) < sizes).any() or (len(tokens.values) and tokens.dtype != dtype):
+            filled = (
+                _core.fill_rows(
+                    rows.values,
+                    rows.offsets,
+                    length,
+                    tokens.values,
+                    tokens.offsets,
+                    owners,
+                    pad.tobytes(),
+                    eos,
+                )
+                if tokens.dtype == pad.dtype or not len(tokens.values)
+                else None
+            )
+            if filled is None:
                 raise SchemaError(
                     f"{query.name!r} has another type or length than was planned for, in the batch of "
                     f"{describe(self.parent, int(documents[0]))}. Give all samples one type, and pack again."
                 )
-            out = np.full(len(positions) * length, pad[number], dtype)
-            runs = np.stack([tokens.offsets[owners] + starts, places, np.minimum(sizes, left)], axis=1)
-            _core.copy_runs(tokens.values, out, runs * dtype.itemsize)
-            if eos is not None:
-                out[(places + left)[left < sizes]] = eos[number]
-            batch[query.name] = out
-        ids, numbers = (
-            batch.setdefault(name, np.zeros(len(positions) * length, np.int32)) for name in _ADDED
-        )
-        _core.fill_runs(ids, np.stack([np.arange(len(sizes)) - firsts + 1, places, sizes], axis=1))
-        _core.copy_runs(
-            np.arange(length, dtype=np.int32), numbers, np.stack([0 * sizes, places, sizes], 1) * 4
-        )
-        return {name: column.reshape(len(positions), length) for name, column in batch.items()}
+            batch[query.name] = filled[0].view(pad.dtype)
+            added = dict(zip(_ADDED, filled[1:], strict=True))
+        return {name: column.reshape(len(positions), length) for name, column in (batch | added).items()}
 
     def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
         batch = self.batch(positions, epoch_seed)
@@ -175,8 +169,10 @@ class Packed(View):
         self, positions: Positions, steps: Positions, epoch_seed: EpochSeed
     ) -> Iterator[tuple[Table, Extents]]:
         rows = self._segments_of(positions)
-        documents, own = rows.values["document"].copy(), epoch_seed._replace(draws=None)
-        return self.parent.extents(documents, np.repeat(steps, rows.lengths), own)
+        steps = steps.repeat(rows.lengths)
+        order = steps.argsort(kind="stable")  # A long document is kept once, from its first step on.
+        documents, firsts = np.unique(rows.values["document"][order], return_index=True)
+        return self.parent.extents(documents, steps[order[firsts]], epoch_seed._replace(draws=None))
 
     def origins(self, position: int) -> list[tuple[str, str]]:
         documents = self._segments["document"][self._ends[position] : self._ends[position + 1]]
