@@ -261,7 +261,9 @@ class Dataset(Closing):
         """
         return self._of(unique(self._node))
 
-    def split(self, fractions: Mapping[str, float], seed: int = 0) -> dict[str, Dataset]:
+    def split(
+        self, fractions: Mapping[str, float], seed: int = 0, *, on: str | None = None
+    ) -> dict[str, Dataset]:
         """Divide the samples into views by a hash of their keys, without reading a shard.
 
         A key stays in its part when samples are added, removed or reordered, so the sizes are approximate.
@@ -269,16 +271,18 @@ class Dataset(Closing):
         Args:
             fractions: Each part's name and share, such as {"train": 0.98, "val": 0.02}. They add up to 1.
             seed: Selects the hash. To split a part again, use another one.
+            on: A feature of one text or integer, read as by `column`, to hash in place of the key. Samples
+                with the same value stay together.
 
         Raises:
-            SchemaError: A sample has no key.
+            SchemaError: A sample has no key, or no single value of `on`.
             InputError: The fractions are invalid.
         """
         names = sorted(fractions) if isinstance(fractions, Mapping) else []
         shares = [float(fractions[name]) for name in names]
         if not math.isclose(sum(shares), 1, abs_tol=1e-6) or min(shares) < 0:
             raise InputError(f"split takes a dict of fractions from 0 that add up to 1, not {fractions!r}")
-        parts = dict(zip(names, split(self._node, shares, operator.index(seed)), strict=True))
+        parts = dict(zip(names, split(self._node, shares, operator.index(seed), on), strict=True))
         if empty := [name for name in names if fractions[name] and not parts[name].length]:
             warn(
                 f"The part {empty[0]!r} gets none of the {len(self):,} samples. Give it a larger fraction "

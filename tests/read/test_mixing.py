@@ -164,3 +164,15 @@ def test_split_refuses_and_warns(tmp_path):
         ds.split({"a": 0.5, "b": 0.5})["a"].split({"a": 0.5, "b": 0.5})
     with pytest.raises(tfd.SchemaError, match="split needs a key"):
         corpus(tmp_path, "b", 3).split({"a": 1})
+
+
+def test_split_on_a_feature(tmp_path):
+    payloads = [example(key=str(n), id=n, user=n % 9, score=0.5, pair=[n, n]) for n in range(90)]
+    ds, halves = tfd.Dataset(write_records(tmp_path / "a.tfrecord", payloads)), {"a": 0.5, "b": 0.5}
+    for name in "key", "id":
+        assert keys_of(ds.split(halves, on=name)) == keys_of(ds.split(halves))
+    a, b = (set(part.column("user").tolist()) for part in ds.split(halves, on="user").values())
+    assert a and b and sorted([*a, *b]) == list(range(9))
+    for name in "score", "pair", "absent":
+        with pytest.raises(tfd.SchemaError, match=name):
+            ds.split(halves, on=name)

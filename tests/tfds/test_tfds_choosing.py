@@ -55,6 +55,16 @@ def test_optional_values_and_wrong_schemas(tmp_path):
         tfd.TFDSDataset(tmp_path).column("ok")
 
 
+def test_split_on_a_feature(robot):
+    episodes, halves = tfd.TFDSDataset(robot, "train+test"), {"a": 0.5, "b": 0.5}
+    with pytest.raises(tfd.SchemaError, match="on="):
+        episodes.split(halves)
+    parts = episodes.split(halves, on="id")
+    assert sorted(n for part in parts.values() for n in part.column("id")) == sorted(episodes.column("id"))
+    for name, steps in episodes.steps().split(halves, on="id").items():
+        assert len(steps) == len(parts[name].steps())
+
+
 def test_bad_arguments(robot):
     episodes = tfd.TFDSDataset(robot)
     for options in ({"metadata": "x"}, {"goal": "x"}, {"goal": {"code": 1}}, {"goal_within": 2}):

@@ -9,6 +9,7 @@ import numpy as np
 
 from tfd import _core
 from tfd._order.shuffles import derive
+from tfd._read.columns.reading import Query
 from tfd._read.views.files import FileNode
 from tfd._read.views.flattening import picked
 from tfd._read.views.node import Node, in_chunks, walk
@@ -41,12 +42,31 @@ def unique(node: Node) -> Node:
     return node if kept.all() else picked(node, np.flatnonzero(kept))
 
 
-def split(node: Node, shares: Sequence[float], seed: int) -> list[Node]:
+def _value_hashes(node: Node, name: str) -> NDArray[np.uint64]:
+    """Hash a feature's values as if they were keys."""
+    column = node.column(Query(name), None)
+    if not node.length:
+        return np.empty(0, np.uint64)
+    values = column.reshape(-1) if isinstance(column, np.ndarray) else np.empty(0)
+    if len(values) != node.length or not isinstance(values[0], (bytes, str, np.integer)):
+        raise SchemaError(f"split needs one text or integer in each sample's {name!r}. Name another feature.")
+    chunks = (values[positions].tolist() for positions in in_chunks(node.length))
+    return np.concatenate(
+        [_core.hash_keys(c if values.dtype == object else list(map(str, c))) for c in chunks]
+    )
+
+
+def split(node: Node, shares: Sequence[float], seed: int, on: str | None) -> list[Node]:
     """Divide a node by its keys. Which part a key and a seed give is a stored format: never change it."""
     try:
-        hashes = key_hashes(node)
+        hashes = key_hashes(node) if on is None else _value_hashes(node, on)
     except SchemaError as error:
-        raise SchemaError(f"split needs a key for each sample. {error}") from None
+        if on is not None:
+            raise
+        raise SchemaError(
+            "split needs a key for each sample, or on= with a stored feature that identifies it, such as an "
+            f"id or a file name. Without either, take slices. {error}"
+        ) from None
     hashes ^= np.uint64(derive("split", seed))
     for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):  # From SplitMix64.
         hashes ^= hashes >> np.uint64(shift)
