@@ -1,5 +1,6 @@
 """Whole columns and lengths, and the files that cache them."""
 
+import contextlib
 import json
 import os
 import pickle
@@ -61,6 +62,7 @@ def listed(column):
     return column.dtype, column.to_list() if isinstance(column, tfd.Ragged) else column.tolist()
 
 
+@pytest.mark.filterwarnings("ignore:Every epoch of this mix")
 def test_a_column_of_any_view_is_that_of_its_batch(paths):
     rng = random.Random(0)
     views = [tfd.Dataset(paths, SPEC), tfd.Dataset(paths[::-1], SPEC), tfd.Dataset(paths[1], SPEC)]
@@ -221,3 +223,17 @@ def test_version_1_opens(tmp_path):
     ds = tfd.Dataset(folder, SPEC, build="never", check_fresh=False)
     assert ds.column("key").tolist() == [b"k%d" % number for number in range(10)]
     assert ds.lengths("tokens").tolist() == [0, 1, 2, 3, 4] * 2
+
+
+def test_a_replaced_shard_that_is_still_open_is_not_cached_as_the_new_one(tmp_path):
+    def write(name, label):
+        payloads = [example(label=label if n == 150 else 0, filler=bytes(1000)) for n in range(300)]
+        return write_records(tmp_path / name, payloads)
+
+    ds = tfd.Dataset(path := write("a.tfrecord", 1))
+    assert ds[150]["label"] == 1
+    os.utime(other := write("new", 2), (1, 1))
+    os.replace(other, path)
+    for opened in ds, tfd.Dataset(path):
+        with contextlib.suppress(tfd.StaleIndexError):
+            assert opened.column("label")[150] == 2

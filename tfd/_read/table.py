@@ -302,6 +302,12 @@ class Table:
         return self.index.starts(self.prefix + "rows")
 
     @recovering
+    def shard_facts(self, file: int) -> tuple[int, int, int]:
+        """Return a file's size, fingerprint and CRC of its rows' CRCs, which are the same in any index."""
+        size, _, fingerprint, *_ = self.index.shards[file].item()
+        return size, fingerprint, _core.crc32c(self.index.piece(self.prefix + "rows", file)["crc"].tobytes())
+
+    @recovering
     def keys_per_file(self) -> list[int]:
         """Count in each file the keys whose winning record it has."""
         counts = np.diff(self.starts())

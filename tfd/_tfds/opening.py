@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfd import _core
 from tfd._index.freshness import unchanged_shards
 from tfd._index.request import Request
 from tfd._inputs.resolve import Files
 from tfd._read.scan.reader import miscount, missing_shard
-from tfd._read.table import Access, recovering
+from tfd._read.table import Access
 from tfd._read.tables import RecordTable
 from tfd._read.views.node import digest
 from tfd._storage.store import Location
@@ -97,7 +96,7 @@ class Slices(NamedTuple):
         if all(len(paths) == len(split.paths) for split, paths in needed):
             return _whole_identity(parts, False), _whole_identity(parts, True)
         files = {part.table: part.files for part in parts}
-        shards = [_shard_facts(table, file) for table in files for file in files[table]]
+        shards = [table.shard_facts(file) for table in files for file in files[table]]
         ranges = [(piece.split.name, piece.start, piece.stop) for piece in self.slices]
         return (
             digest("shards", shards, ranges, former=functools.partial(self._former, False)),
@@ -113,12 +112,6 @@ class Slices(NamedTuple):
                 "The state is for other data, or from a version of tfd that needed the whole split to tell, "
                 f"and that cannot be opened: {error}"
             ) from None
-
-
-@recovering
-def _shard_facts(table: RecordTable, file: int) -> tuple[int, int, int]:
-    size, _, fingerprint, *_ = table.index.shards[file].item()
-    return size, fingerprint, _core.crc32c(table.index.piece("rows", file)["crc"].tobytes())
 
 
 def _whole_identity(parts: list[Part], steps: bool) -> str:

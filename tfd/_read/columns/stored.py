@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import hashlib
 import json
 import shlex
@@ -18,7 +19,7 @@ from tfd._index.container import Container, ContainerWriter
 from tfd._index.retention import PARTS
 from tfd._read.columns.reading import Query, Rows, read_rows
 from tfd._read.requests import Requests
-from tfd._read.table import Table, recovering
+from tfd._read.table import Table
 from tfd._storage.store import stat_many
 from tfd._util.machine import cpu_count
 from tfd._util.progress import Progress
@@ -79,15 +80,18 @@ def open_column(table: Table, query: Query, publish: bool = False) -> StoredColu
         else 'Call pack once with build="auto"',
     )
 
+    seen = [path.info and path.info.version for path in request.paths]
+
     def is_fresh(file: Container) -> bool:
         # A shard's middle can change without the index knowing, so its version must be the same too.
         versions = file.array(PARTS, _PART)["version"].tolist()
-        seen = [path.info and path.info.version for path in request.paths]
         return not request.check_fresh or versions == seen or versions == _versions(table)
 
     def write(out: ContainerWriter) -> None:
-        parts = _parts(table, _versions(table))
-        rows: Iterable[Rows] = _gathered(table, query, parts, companion.relatives())
+        parts = _parts(table, versions := _versions(table))
+        # The table may hold a file open that has been replaced, and its values are not those of this version.
+        current = table if versions == seen else copy.copy(table)
+        rows: Iterable[Rows] = _gathered(current, query, parts, companion.relatives())
         _write(out, _promoted(list(rows)) if query.item else rows, table, query.name)
         out.add(PARTS, [parts])
 
@@ -102,13 +106,12 @@ def _versions(table: Table) -> list[int]:
     return [info.version for info in stat_many([path.with_path(path.path) for path in table.request.paths])]
 
 
-@recovering
 def _parts(table: Table, versions: list[int]) -> NDArray[Any]:
     parts = np.empty(len(versions), _PART)
     parts["version"], parts["start"] = versions, table.starts()[:-1]
-    for file, (size, _, fingerprint, *_) in enumerate(table.index.shards.tolist()):
-        crcs = table.index.piece(table.prefix + "rows", file)["crc"]
-        facts = f"{size} {fingerprint} {len(crcs)} {_core.crc32c(crcs.tobytes())}"
+    for file, count in enumerate(np.diff(table.starts()).tolist()):
+        size, fingerprint, crc = table.shard_facts(file)
+        facts = f"{size} {fingerprint} {count} {crc}"
         parts["digest"][file] = int.from_bytes(
             hashlib.blake2b(facts.encode(), digest_size=8).digest(), "little"
         )
