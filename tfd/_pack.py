@@ -47,8 +47,8 @@ def pack(
             unless this is a dict by name.
         pad: Fills the rest of a row. It too can be a dict by name.
         seed: Shuffles nearby documents before they are packed. None keeps their order.
-        dtype: For tokens that are stored as raw bytes, their type; or a dict of such. Tar fields that end
-            in "npy" need none.
+        dtype: For tokens that are stored as raw bytes, their type; or a dict of such. Names that end in
+            ".npy" need none.
 
     Raises:
         SchemaError: A document lacks a feature, or its features differ in length.
@@ -62,7 +62,8 @@ def pack(
     pads = _by_name("pad", pad, names, [0] * len(names))
     ends = _by_name("eos", eos if isinstance(eos, Mapping) else {names[0]: eos}, names, pads)
     is_tar = all(table.request.format == "tar" for table in ds._node.tables())
-    usual = ["npy" if is_tar and name.endswith("npy") else None for name in names]
+    # A converted or joined tar's fields are .npy files too. As raw values, their headers would be tokens.
+    usual = ["npy" if f".{name}".endswith("npy" if is_tar else ".npy") else None for name in names]
     kinds = _by_name("dtype", dtype, names, [None] * len(names))
     queries = [
         Query(name, dtype=own or (None if kind is None else np.dtype(kind).str), cached=False)

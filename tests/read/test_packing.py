@@ -148,3 +148,27 @@ def test_a_loader_reads_packed_views_of_compressed_shards(tmp_path, options):
     with tfd.Loader(packed, 8, remainder="keep", **options) as loader:
         tokens = np.concatenate([batch["tokens"][batch["segment_ids"] > 0] for batch in loader])
     assert sorted(tokens.tolist()) == [token for doc in docs for token in doc]
+
+
+def test_npy_files_in_records_lose_their_headers(tmp_path):
+    np.save(file := io.BytesIO(), np.array([1, 2, 3], "u2"))
+    payloads = [example({"ids.npy": file.getvalue(), "plain.npy": [4, 5]})]
+    ds = tfd.Dataset(write_records(tmp_path / "a.tfrecord", payloads))
+    for dtype in None, "uint16":
+        assert segments(tfd.pack(ds, "ids.npy", 4, dtype=dtype), "ids.npy") == [[[1, 2, 3]]]
+    assert segments(tfd.pack(ds, "plain.npy", 4), "plain.npy") == [[[4, 5]]]
+
+
+@pytest.mark.parametrize("spec", [SPEC, {"tokens": tfd.FixedLenSequenceFeature([], "int64", True)}])
+def test_a_join_may_have_tokens_of_another_width(tmp_path, spec):
+    payloads = [example(key=f"k{n}", tokens=[token] * 2) for n, token in enumerate([1, 2, 2**40])]
+    ds = tfd.Dataset(write_records(tmp_path / "a.tfrecord", payloads), spec)
+
+    def packed(key):
+        table = {"key": [key], "tokens": [np.array([7, 8], "i4")]}
+        return tfd.pack(tfd.join(ds, table, on_missing="keep"), "tokens", 2, seed=None)
+
+    assert [packed("k1")[row]["tokens"].tolist() for row in range(3)] == [[1, 1], [7, 8], [2**40] * 2]
+    assert packed("k0")[1]["tokens"].dtype == "i4"
+    with pytest.raises(tfd.SchemaError, match="another type"):
+        packed("k0")[2]

@@ -128,6 +128,8 @@ def _decoded(rows: Rows, query: Query, fail: _Fail) -> Rows:
     if not len(values):
         return Rows(rows.ragged, np.arange(len(rows.ragged)) if query.item else rows.absent)
     if not isinstance(values, Ragged):
+        if query.dtype == "npy":
+            return rows
         raise fail(int(rows.ragged.lengths.argmax()), "holds numbers, not bytes. Leave out item= and dtype=")
     absent, decoded = np.zeros(len(rows.ragged), bool), []
     absent[rows.absent] = True

@@ -101,10 +101,10 @@ class Joined(Wrapper):
             batch[name] = column
         return batch
 
-    def _rows_of(self, name: str, columns: list[Any], order: Positions) -> Any:
+    def _rows_of(self, name: str, columns: list[Any], order: Positions, pads: bool = True) -> Any:
         """Put two columns end to end, and take some rows."""
         is_nested = any(isinstance(c, dict) or isinstance(getattr(c, "values", 0), Ragged) for c in columns)
-        if is_nested or name in self.paddings():
+        if is_nested or (pads and name in self.paddings()):
             return merge([{name: c} for c in columns], list(map(len, columns)), order, self.paddings())[name]
         return end_to_end(columns, name)[order]
 
@@ -136,7 +136,8 @@ class Joined(Wrapper):
             rest = np.zeros(1, np.int64)
         else:
             rest = self._null(name, column, int(chosen[has.argmin()]))
-        return self._rows_of(name, [rest, column], np.where(has, len(rest) + np.cumsum(rows >= 0) - 1, gaps))
+        order = np.where(has, len(rest) + np.cumsum(rows >= 0) - 1, gaps)
+        return self._rows_of(name, [rest, column], order, pads=False)  # A stored column is never padded.
 
     def origins(self, position: int) -> list[tuple[str, str]]:
         match = int(self.matches(np.array([position], np.int64))[0])

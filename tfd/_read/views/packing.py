@@ -138,20 +138,11 @@ class Packed(View):
         documents, owners = np.unique(rows.values["document"], return_inverse=True)
         for query, (pad, eos) in zip(self.packing.queries, self._fillers, strict=True):
             tokens = self._documents(query, documents)
-            filled = (
-                _core.fill_rows(
-                    rows.values,
-                    rows.offsets,
-                    length,
-                    tokens.values,
-                    tokens.offsets,
-                    owners,
-                    pad.tobytes(),
-                    eos,
+            values, filled = _as_dtype(tokens.values, pad.dtype), None
+            if values is not None:
+                filled = _core.fill_rows(
+                    rows.values, rows.offsets, length, values, tokens.offsets, owners, pad.tobytes(), eos
                 )
-                if tokens.dtype == pad.dtype or not len(tokens.values)
-                else None
-            )
             if filled is None:
                 raise SchemaError(
                     f"{query.name!r} has another type or length than was planned for, in the batch of "
@@ -191,6 +182,14 @@ class Packed(View):
 
     def locate(self, find_in: Any) -> Positions:
         raise SchemaError("Packed rows have no keys. Use the keys before you pack.")
+
+
+def _as_dtype(tokens: Any, dtype: np.dtype[Any]) -> NDArray[Any] | None:
+    """Convert tokens from a source of another width, as in a join or a concat. None if any would change."""
+    if tokens.dtype != dtype and len(tokens) and not {tokens.dtype.kind, dtype.kind} <= set("iu"):
+        return None
+    converted: NDArray[Any] = tokens.astype(dtype, copy=False)
+    return converted if converted is tokens or np.array_equal(converted, tokens) else None
 
 
 def _plan(sizes: Positions, packing: Packing, ends: list[Positions]) -> Iterator[NDArray[Any]]:

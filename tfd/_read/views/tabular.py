@@ -110,7 +110,7 @@ class Tabular(Node):
         return name in self._columns
 
     def column(self, query: Query, positions: Positions | None) -> Any:
-        if query.item or query.dtype:
+        if query.item or query.dtype not in (None, "npy"):  # `pack` guesses that from the name.
             raise InputError(f"{query.name!r} comes from a table, where item= and dtype= do not apply.")
         column = self._columns[query.name].take(np.arange(self.length) if positions is None else positions)
         if query.measure == "values":
