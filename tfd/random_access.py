@@ -98,7 +98,6 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
         self.key_feature_name = key_feature_name
         self.progress_interval = progress_interval
         self.max_workers = max_workers
-        self.use_multiprocessing = use_multiprocessing
         self.use_pread = use_pread
         source = Source(tfrecord_path, "tfrecord", fs, storage_options)
         self._eager_open_workers = eager_open_workers
@@ -111,6 +110,7 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
             on_corrupt=on_corrupt,
             workers=max_workers if use_multiprocessing else 1,
         )
+        self.use_multiprocessing = use_multiprocessing and len(request.paths) > 1
         io = "pread" if use_pread and io == "auto" else io
         access = Access(io, verify, None if use_pread else file_pool_size, pinned=False)
         table = RecordTable(replace(request, key=key_feature_name), access)

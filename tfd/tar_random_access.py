@@ -58,7 +58,6 @@ class TarRandomAccess(KeyedReader[dict[str, bytes]]):
     ) -> None:
         self.progress_interval = progress_interval
         self.max_workers = max_workers
-        self.use_multiprocessing = use_multiprocessing
         source = Source(tar_path, "tar", fs, storage_options)
         request = Request.of(
             source.resolve(check_fresh),
@@ -69,6 +68,7 @@ class TarRandomAccess(KeyedReader[dict[str, bytes]]):
             on_corrupt=on_corrupt,
             workers=max_workers if use_multiprocessing else 1,
         )
+        self.use_multiprocessing = use_multiprocessing and len(request.paths) > 1
         access = Access(io, verify, file_pool_size, pinned=False, key_rule=key_rule or "last_dot")
         super().__init__(source, TarTable(request, access), sort, on_duplicate)
 

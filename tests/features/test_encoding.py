@@ -284,6 +284,13 @@ def test_an_empty_shape_is_one_value(shape):
 
 
 def test_feature_helpers():
+    assert (
+        tfd.make_int_feature(n for n in (1, 2))
+        == tfd.make_int_feature({1: 0, 2: 0})
+        == feature("int", [1, 2])
+    )
+    assert tfd.make_float_feature({0.5}) == feature("float", [0.5])
+    assert tfd.make_bytes_feature(map(str, [1])) == feature("bytes", [b"1"])
     assert tfd.make_int_feature(3) == feature("int", [3])
     assert tfd.make_int_feature([]) == feature("int", [])
     assert tfd.make_float_feature(GRID) == feature("float", range(6))

@@ -114,3 +114,9 @@ def test_other_producers_files(Theirs, samples, tmp_path, name):
     assert ours.get_keys() == theirs.get_keys() + links
     if "sparse" not in name:  # tfd-utils does not fill the holes
         assert all(ours[key] == theirs[key] for key in theirs.get_keys())
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_use_multiprocessing_reads_as_in_tfd_utils(Theirs, tmp_path, count):
+    paths = [write_names(tmp_path / f"{n}.tar", [f"{n}.jpg"]) for n in range(count)]
+    assert tfd.TarRandomAccess(paths).use_multiprocessing is Theirs(paths).use_multiprocessing

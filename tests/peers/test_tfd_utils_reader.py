@@ -108,3 +108,14 @@ def test_their_index_is_left_working(Theirs, tmp_path):
     assert_holds(tfd.TFRecordRandomAccess(path), "xy")
     assert index.read_bytes() == before
     assert Theirs(path).get_keys() == ["x", "y"]
+
+
+def test_a_missing_path_and_a_single_file(Theirs, tmp_path):
+    for reader in (Theirs, tfd.TFRecordRandomAccess):
+        with pytest.raises(ValueError, match="No TFRecord files found"):
+            reader(str(tmp_path / "absent.tfrecord"))
+    with tfd.TFRecordWriter(tmp_path / "a.tfrecord") as writer:
+        writer.write({"key": "a"})
+    assert (
+        tfd.TFRecordRandomAccess(writer.path).use_multiprocessing is Theirs(writer.path).use_multiprocessing
+    )

@@ -457,3 +457,29 @@ def test_bmp():
     np.testing.assert_array_equal(
         decode_pixels(data, "uint8", 3), tf.image.decode_image(data, 3), strict=True
     )
+
+
+def test_split_objects(tmp_path):
+    splits = {"train": [{"n": n} for n in range(10)], "test": [{"n": n} for n in range(100, 117)]}
+    builder = generate(tmp_path, F.FeaturesDict({"n": np.int64}), splits, 3)
+    objects = [*tfds.even_splits("train", 3), *tfds.even_splits("all", 2, drop_remainder=True)]
+    objects += [*tfds.even_splits("train[:2shard]+test[25%:]", 2), objects[0] + objects[2]]
+    objects.append(tfds.core.ReadInstruction("test", from_=-4))
+    config = tfds.ReadConfig(interleave_cycle_length=1)
+    for split in objects:
+        wanted = [row["n"] for row in builder.as_dataset(split, read_config=config).as_numpy_iterator()]
+        assert [row["n"] for row in tfd.TFDSDataset(builder.data_dir, split)] == wanted
+        assert [n for batch in tfd.read_tfds(builder.data_dir, split=split) for n in batch["n"]] == wanted
+    for split in (tfds.even_splits("val", 2)[0], tfds.even_splits("train", 11)[-1]):
+        with pytest.raises(tfd.InputError):
+            tfd.TFDSDataset(builder.data_dir, split)
+
+
+def test_text_with_an_encoder_gives_its_ids(tmp_path):
+    encoder, texts = tfds.deprecated.text.ByteTextEncoder(), ["cat", "", "é"]
+    features = F.FeaturesDict({"text": F.Text(encoder=encoder)})
+    with pytest.raises(ValueError, match="Deprecated encoder"):  # TFDS writes it, but cannot open it again.
+        generate(tmp_path, features, {"train": [{"text": text} for text in texts]}, 1)
+    ours = [row["text"] for row in tfd.TFDSDataset(tmp_path / "made/1.0.0")]
+    assert sorted(ids.tolist() for ids in ours) == sorted(map(encoder.encode, texts))
+    assert {ids.dtype for ids in ours} == {np.dtype(np.int64)}

@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 from google.protobuf.wrappers_pb2 import StringValue
 
+import tfd
 from tests.support import ROOT, frame, unframe
 from tfd.errors import InputError, SchemaError
 from tfd.pb2 import Example
@@ -196,6 +197,23 @@ def test_in_place_flush_is_readable_and_survives_an_exception(path, compression)
         raise KeyError
     assert (zlib.decompressobj(47).decompress(seen) if compression else seen) == framed(b"a")
     assert INFLATE[compression](content(path)) == framed(b"a", b"b")
+
+
+@pytest.mark.parametrize("compression", ["gzip", "zlib"])
+@pytest.mark.parametrize("size", [1, 100_000])
+def test_an_open_compressed_file_is_truncated_but_has_every_flushed_record(path, compression, size):
+    records = [random.Random(n).randbytes(size) for n in range(3)]
+    with TFRecordWriter(path, compression, atomic=False) as writer:
+        for count, record in enumerate(records, 1):
+            writer.write(record)
+            writer.flush()
+            with pytest.raises(tfd.CorruptDataError, match="truncated"):
+                list(tfd.read_records(path))
+            with pytest.warns(tfd.DataWarning):
+                assert list(tfd.read_records(path, on_corrupt="skip")) == records[:count]
+            with pytest.warns(tfd.DataWarning):
+                ds = tfd.Dataset(path, on_corrupt="skip")
+                assert [ds.raw(n) for n in range(len(ds))] == records[:count]
 
 
 @pytest.mark.parametrize("atomic", [True, False])

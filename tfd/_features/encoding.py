@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -88,7 +88,7 @@ def make_int_feature(value: Any) -> Feature:
     """Return a Feature message with an int64 list.
 
     Args:
-        value: One whole number, or a list or array of them.
+        value: One whole number, or any iterable of them.
 
     Raises:
         SchemaError: A value is not a whole number that fits int64.
@@ -100,7 +100,7 @@ def make_float_feature(value: Any) -> Feature:
     """Return a Feature message with a float list.
 
     Args:
-        value: One number, or a list or array of them.
+        value: One number, or any iterable of them.
 
     Raises:
         SchemaError: A value is not a number.
@@ -112,7 +112,7 @@ def make_bytes_feature(value: Any, value_type: str = "bytes") -> Feature:
     """Return a Feature message with a bytes list.
 
     Args:
-        value: Bytes or text, or a list of them. Text is stored as UTF-8.
+        value: Bytes or text, or any iterable of them. Text is stored as UTF-8.
         value_type: "string" or "bytes". The result is the same.
 
     Raises:
@@ -124,6 +124,8 @@ def make_bytes_feature(value: Any, value_type: str = "bytes") -> Feature:
 
 
 def _make_feature(value: Any, kind: str) -> Feature:
+    if isinstance(value, Iterable) and not isinstance(value, Sequence) and not hasattr(value, "__array__"):
+        value = list(value)
     feature: Feature = dict_to_example({"value": value}, {"value": {"type": kind}}).features.feature["value"]
     return feature
 

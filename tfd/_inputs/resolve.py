@@ -90,10 +90,14 @@ class _Resolver:
             self.globs.add(glob)
         return chosen.shards
 
-    def nothing_in(self, text: Location, hint: str = "") -> InputError:
+    @property
+    def none_found(self) -> str:
         what = {"tfrecord": "TFRecord", "tar": "tar", None: "TFRecord or tar"}[self.wanted]
+        return f"No {what} files found"
+
+    def nothing_in(self, text: Location, hint: str = "") -> InputError:
         return InputError(
-            " ".join([f"No {what} files found for {text}. Check the path{hint}.", *self.left_out()])
+            " ".join([f"{self.none_found} for {text}. Check the path{hint}.", *self.left_out()])
         )
 
     def in_folder(self, folder: Location) -> list[Location]:
@@ -151,9 +155,9 @@ class _Resolver:
                 yield from self.matching(each)
             elif each.store.is_mounted:
                 within = "" if each == given else f" (from {given})"
-                raise MissingInput(f"{each}{within} does not exist. Check the path.")
+                raise MissingInput(f"{each}{within} does not exist. {self.none_found} there. Check the path.")
             else:
-                raise MissingInput(f"{each} does not exist (404). Check the URL.")
+                raise MissingInput(f"{each} does not exist (404). {self.none_found} there. Check the URL.")
 
     def left_out(self) -> Iterator[str]:
         """Yield a message for each kind of thing that may hold data and is not read."""

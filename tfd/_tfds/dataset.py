@@ -20,6 +20,7 @@ from tfd._tfds.goals import Goal
 from tfd._tfds.opening import Slices
 from tfd._tfds.prepared import Prepared
 from tfd._tfds.schema import Schema, class_names
+from tfd._tfds.splits import Instruction
 from tfd._tfds.steps import StepNode, Windows
 from tfd.dataset import Dataset
 from tfd.errors import SchemaError
@@ -49,7 +50,8 @@ class TFDSDataset(Dataset):
 
     Args:
         directory: The folder of one version, with its dataset_info.json; a path or a URL.
-        split: A name, or slices such as "train[:10%]+test". Each split has an index of its own.
+        split: A name, slices such as "train[:10%]+test", or one of `tfds.even_splits`.
+            Each split has an index of its own.
         features: The paths to read, such as ["image", "steps/action"]. By default, all.
         decoders: `SkipDecoding()` for the features to give as stored, by path or nested as the schema is.
 
@@ -68,7 +70,7 @@ class TFDSDataset(Dataset):
     def __init__(
         self,
         directory: PathLike,
-        split: str = "train",
+        split: str | Instruction = "train",
         features: Any = None,
         decoders: Any = None,
         *,

@@ -17,7 +17,7 @@ from tfd._storage.locate import locate_absolute
 from tfd._storage.store import Location
 from tfd._storage.window import FileStream, Window
 from tfd._tfds.schema import Feature, Path, Schema, json_field, json_integer, parse_node, rewritten
-from tfd._tfds.splits import Slice, Split, select
+from tfd._tfds.splits import Instruction, Slice, Split, select
 from tfd._util.messages import warn
 from tfd.errors import InputError, SchemaError
 
@@ -144,7 +144,7 @@ class Prepared:
         names = tuple(name for line in text.split("\n") if (name := line.strip()))
         return replace(feature, names=names, num_classes=len(names)) if names else feature
 
-    def select(self, split: str) -> list[Slice]:
+    def select(self, split: str | Instruction) -> list[Slice]:
         slices = select(split, self.splits, self.directory.text)
         if not slices:
             raise InputError(

@@ -26,6 +26,7 @@ from tfd._tfds.leaf_decoding import may_be_filled
 from tfd._tfds.locating import find_directory
 from tfd._tfds.prepared import Prepared, check_count
 from tfd._tfds.schema import Leaf, Schema, class_names, leaves
+from tfd._tfds.splits import Instruction
 from tfd._tfds.video import checked_fps
 from tfd._util.checks import at_least
 from tfd._util.machine import cpu_count
@@ -117,7 +118,7 @@ def read_tfds(
     input: PathLike | Sequence[PathLike],
     *,
     config: str | None = None,
-    split: str = "train",
+    split: str | Instruction = "train",
     data_dir: PathLike | None = None,
     download: bool = False,
     batch_size: int = 1024,
@@ -149,7 +150,8 @@ def read_tfds(
             version may hold `*` and the highest that fits is taken; or a list of these, which must agree
             on the features read.
         config: For a name. By default the one in `.config/metadata.json`, or the only one there is.
-        split: A name, or slices such as "train[:10%]+test". It applies to each input.
+        split: A name, slices such as "train[:10%]+test", or one of `tfds.even_splits`.
+            It applies to each input.
         data_dir: Where names are looked up. By default $TFDS_DATA_DIR, or ~/tensorflow_datasets.
         download: Have tensorflow_datasets prepare a name that is not there yet.
         batch_size: A batch may span files, but not shards or inputs. Episodes are not batched.

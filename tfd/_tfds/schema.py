@@ -198,8 +198,8 @@ def _node(node: Mapping[str, Any], path: Path) -> Schema:
 def _leaf_node(kind: str, body: Mapping[str, Any]) -> Schema:
     if kind in ("Tensor", "Scalar"):
         return _tensor(kind, body)
-    if kind == "Text":
-        return Feature(kind)
+    if kind == "Text":  # With an encoder, what is stored is the ids of the tokens.
+        return Feature(kind, "int64", (None,)) if json_field(body, "useEncoder") else Feature(kind)
     if kind == "ClassLabel":
         return Feature(kind, "int64", num_classes=_size(json_field(body, "numClasses")))
     if kind in ("Image", "LabeledImage"):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Protocol
 
 from tfd._read.scan.planning import FileRange
 from tfd._storage.store import Location
@@ -12,6 +13,12 @@ from tfd.errors import InputError
 
 _BOUND = r"(?:(-?\d+(?:_\d+)*(?:\.\d+)?)(%|shard)?)?"
 _SLICE = re.compile(rf"([\w.-]+)(?:\[{_BOUND}(:)?{_BOUND}\])?")
+
+
+class Instruction(Protocol):
+    """A split object of tensorflow_datasets, such as a `ReadInstruction` or one of `even_splits`."""
+
+    def to_absolute(self, split_infos: Any) -> Any: ...
 
 
 class Split(NamedTuple):
@@ -43,8 +50,29 @@ class Slice(NamedTuple):
             before += listed
 
 
-def select(text: str, splits: Mapping[str, Split], where: str) -> list[Slice]:
+def _as_text(instruction: Instruction, splits: Mapping[str, Split], where: str) -> str:
+    """Let the object work out its own ranges, so that they are those of its version of TFDS."""
+    infos = {
+        name: SimpleNamespace(
+            name=name, num_examples=split.examples, shard_lengths=split.lengths, num_shards=len(split.lengths)
+        )
+        for name, split in splits.items()
+    }
+    try:
+        parts = instruction.to_absolute(infos)
+    except (AssertionError, KeyError, ValueError) as error:
+        raise InputError(
+            f"The split {instruction!r} does not fit {where} ({error}). Its splits are: {', '.join(splits)}."
+        ) from None
+    return "+".join(
+        f"{part.splitname}[{part.from_ or 0}:{'' if part.to is None else part.to}]" for part in parts
+    )
+
+
+def select(text: str | Instruction, splits: Mapping[str, Split], where: str) -> list[Slice]:
     """Parse a selection of splits. `where` names the dataset in error messages."""
+    if hasattr(text, "to_absolute") and not isinstance(text, str):
+        text = _as_text(text, splits, where)
     if not isinstance(text, str):
         raise InputError(f"split is a str such as 'train[:10%]+test', not {text!r}")
     slices = []

@@ -117,7 +117,10 @@ class TFRecordWriter(Publishing):
                 return
 
     def flush(self) -> None:
-        """Hand the records so far to the operating system. Readers see them only with `atomic=False`."""
+        """Hand the records so far to the operating system. Readers see them only with `atomic=False`.
+
+        A gzip or zlib file has no end until `close()`, so they need `on_corrupt="skip"` to read it.
+        """
         self._sink.flush()
 
     def close(self) -> None:
