@@ -7,7 +7,14 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(
-    include=["tfd._storage", "tfd._formats", "tfd._compression", "tfd._index", "tfd.wds._ten"]
+    include=[
+        "tfd._storage",
+        "tfd._formats",
+        "tfd._compression",
+        "tfd._index",
+        "tfd.wds._ten",
+        "tfd._features.tensors",
+    ]
 ):
     from fuzz.seeds import seeds
     from fuzz.targets import TARGETS

@@ -69,5 +69,10 @@ def seeds():
         "example": examples,
         "tar": [_unsummed(archive) for archive in _archives()],
         "index": [index[: struct.unpack_from("<Q", index, 24)[0]] for index in indexes],
+        "tensor": [
+            *map(tfd.io.serialize_tensor, (np.eye(2, dtype="f2"), [[b"a"], [b""]], True)),
+            bytes.fromhex("080712041202080222050102616263"),  # Strings in tensor_content.
+            bytes.fromhex("08031204120208053a020102"),  # Two values for a shape of five.
+        ],
         "ten": [ten.encode_buffer([np.arange(6, dtype="u1").reshape(2, 3), np.ones(2, "f4")])],
     }

@@ -283,4 +283,14 @@ def ten(data):
     ]
 
 
-TARGETS = {target.__name__: target for target in (framing, example, tar, index, ten)}
+def tensor(data):
+    try:
+        array = tfd.io.parse_tensor(data)
+    except (tfd.SchemaError, ImportError, MemoryError):  # The sanitizer allows less memory than tfd does.
+        return
+    if np.size(array) <= _ROOM:
+        serialized = tfd.io.serialize_tensor(array)
+        assert tfd.io.serialize_tensor(tfd.io.parse_tensor(serialized)) == serialized
+
+
+TARGETS = {target.__name__: target for target in (framing, example, tar, index, ten, tensor)}

@@ -8,6 +8,8 @@ from tfd._version import __version__
 from tfd.errors import CorruptDataError, DataWarning, Error, InputError, SchemaError, StaleIndexError
 
 if _typing.TYPE_CHECKING:
+    from tfd import io as io
+    from tfd import train as train
     from tfd._features.encoding import (
         dict_to_example,
         make_bytes_feature,
@@ -21,7 +23,17 @@ if _typing.TYPE_CHECKING:
         parse_single_sequence_example,
     )
     from tfd._features.ragged import Ragged
-    from tfd._features.specs import FixedLenFeature, FixedLenSequenceFeature, RaggedFeature, VarLenFeature
+    from tfd._features.sparse import Sparse
+    from tfd._features.specs import (
+        FixedLenFeature,
+        FixedLenSequenceFeature,
+        RaggedFeature,
+        SparseFeature,
+        VarLenFeature,
+        float32,
+        int64,
+        string,
+    )
     from tfd._pack import pack
     from tfd._prebuild import Prebuilt, prebuild
     from tfd._read.scan.base import Scan
@@ -68,6 +80,8 @@ __all__ = [
     "ShardedWriter",
     "SkipDecoding",
     "Skipped",
+    "Sparse",
+    "SparseFeature",
     "StaleIndexError",
     "TFDSDataset",
     "TFDSScan",
@@ -81,7 +95,9 @@ __all__ = [
     "concat",
     "convert",
     "dict_to_example",
+    "float32",
     "infer_features",
+    "int64",
     "join",
     "make_bytes_feature",
     "make_float_feature",
@@ -97,6 +113,7 @@ __all__ = [
     "read_tfds",
     "read_tfrecords",
     "repair",
+    "string",
     "verify",
 ]
 
@@ -107,7 +124,11 @@ _MODULES = {
         "parse_example parse_sequence_example parse_single_example parse_single_sequence_example"
     ),
     "_features.ragged": "Ragged",
-    "_features.specs": "FixedLenFeature FixedLenSequenceFeature RaggedFeature VarLenFeature",
+    "_features.specs": (
+        "FixedLenFeature FixedLenSequenceFeature RaggedFeature SparseFeature VarLenFeature "
+        "float32 int64 string"
+    ),
+    "_features.sparse": "Sparse",
     "_prebuild": "Prebuilt prebuild",
     "_pack": "pack",
     "_read.scan.base": "Scan",
@@ -132,7 +153,17 @@ _MODULES = {
     "writer": "ShardedWriter TFRecordWriter",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
-_PUBLIC_MODULES = ("image", "pb2", "random_access", "tar_converter", "tar_random_access", "wds", "writer")
+_PUBLIC_MODULES = (
+    "image",
+    "io",
+    "pb2",
+    "random_access",
+    "tar_converter",
+    "tar_random_access",
+    "train",
+    "wds",
+    "writer",
+)
 
 if not _typing.TYPE_CHECKING:
 

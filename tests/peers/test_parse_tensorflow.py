@@ -5,6 +5,7 @@ import itertools
 import math
 import random
 
+import ml_dtypes
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -286,3 +287,100 @@ def test_samples(samples, expected, tmp_path, name):
         wanted = tf.io.parse_sequence_example(records, as_tensorflow(inferred), as_tensorflow(lists))
         for ours, reference in zip(tfd.parse_sequence_example(records, inferred, lists), wanted, strict=True):
             assert_same(ours, reference, name)
+
+
+@pytest.mark.parametrize("kind", VALUES)
+@pytest.mark.parametrize("size", [[50], [4, 3], [2, 2, 9]])
+@pytest.mark.parametrize("already_sorted", [False, True])
+def test_sparse_features(kind, size, already_sorted):
+    maker, keys = Maker(f"{kind} {size}"), [f"i{axis}" for axis in range(len(size))]
+    places = list(itertools.product(*(range(length + 1) for length in size)))  # Neither checks the size.
+    records = [b""]
+    for count in (3, 0, 7, 1):
+        chosen = maker.rng.sample(places, count)
+        features = {key: typed("int64", [at[axis] for at in chosen]) for axis, key in enumerate(keys)}
+        records.insert(0, encoded_example(features | {"v": typed(kind, maker.values(kind, count))}))
+    arguments = (keys, size) if len(size) > 1 else (keys[0], size[0])
+    spec = {
+        "a": tf.io.SparseFeature(arguments[0], "v", tf.as_dtype(DTYPES[kind]), arguments[1], already_sorted)
+    }
+    for serialized in (records, records[1], b"", [b""]):
+        ours, wanted = (tool.io.parse_example(serialized, spec)["a"] for tool in (tfd, tf))
+        for field in ("indices", "values", "dense_shape"):
+            assert_same_array(getattr(ours, field), getattr(wanted, field))
+
+
+def assert_same_array(ours, tensor):
+    wanted = tensor.numpy()
+    assert type(ours) is type(wanted)
+    if isinstance(wanted, bytes):
+        assert ours == wanted
+        return
+    assert (ours.dtype, ours.shape) == (wanted.dtype, wanted.shape)
+    assert ours.tolist() == wanted.tolist() if ours.dtype == object else ours.tobytes() == wanted.tobytes()
+
+
+NUMBERS = [*map(np.dtype, "?bBhHiIlLefdFD"), np.dtype(ml_dtypes.bfloat16)]
+
+
+def noise(dtype, shape):
+    numbers = np.random.default_rng(0).integers(-100, 100, shape)
+    if dtype.kind in "OSU":
+        return np.array([b"\0a" * abs(n) for n in numbers.ravel()], object).reshape(shape).astype(dtype)
+    return np.asarray(numbers * (0.3 + 1j if dtype.kind == "c" else 1)).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", [*NUMBERS, *map(np.dtype, "OSU")], ids=str)
+def test_tensors(dtype):
+    for shape in [(), (0,), (1,), (2, 0, 3), (200,), (2, 3, 4)]:
+        array = noise(dtype, shape).T
+        tensor = tf.constant(array, tf.string if dtype.kind in "OSU" else None)
+        serialized = tf.io.serialize_tensor(tensor)
+        assert tfd.io.serialize_tensor(array) == tfd.io.serialize_tensor(tensor) == serialized.numpy()
+        assert_same_array(tfd.io.parse_tensor(serialized), tensor)
+        assert_same_array(tfd.io.parse_tensor(serialized.numpy(), tensor.dtype), tensor)
+
+
+PLAIN = [1, 2**40, 0.1, True, 1j, "é", b"a\0", [], [[]], [1, 2.5], [[1], [-(2**35)]], ["a", b"\0"], (1, 2)]
+TYPED = [np.dtype(code).type(1) for code in "?bBlLefd"]
+LISTED = [*([value] for value in TYPED), *([np.full(2, value)] * 2 for value in TYPED)]
+
+
+@pytest.mark.parametrize("value", PLAIN + TYPED + LISTED, ids=repr)
+def test_python_values_get_tensorflows_dtypes(value):
+    assert tfd.io.serialize_tensor(value) == tf.io.serialize_tensor(value).numpy()
+
+
+@pytest.mark.parametrize("dtype", [*NUMBERS, np.dtype(object)], ids=str)
+def test_tensors_with_typed_values(dtype):
+    parts = [tf.make_tensor_proto(value) for value in noise(dtype, (3, 1))]
+    assert not any(part.tensor_content for part in parts)
+    for listed, size in itertools.product(range(4), (0, 2, 3, 5)):
+        proto = type(parts[0])(dtype=parts[0].dtype)
+        for part in parts[:listed]:
+            proto.MergeFrom(part)
+        proto.tensor_shape.CopyFrom(tf.TensorShape([size]).as_proto())
+        data = proto.SerializeToString()
+        assert_same_array(tfd.io.parse_tensor(data), tf.io.parse_tensor(data, tf.as_dtype(proto.dtype)))
+
+
+def test_strings_in_tensor_content():
+    proto = tf.make_tensor_proto([b""] * 3)
+    proto.ClearField("string_val")
+    proto.tensor_content = b"\x01\x00\x82\x01" + b"a" + bytes(130)
+    data = proto.SerializeToString()
+    assert_same_array(tfd.io.parse_tensor(data), tf.io.parse_tensor(data, tf.string))
+
+
+@pytest.mark.parametrize(
+    "dtype", [tf.uint8, tf.int16, tf.int64, tf.float32, tf.complex64, tf.bfloat16], ids=str
+)
+@pytest.mark.parametrize("little_endian", [True, False])
+def test_decode_raw(dtype, little_endian):
+    data = bytes(range(16))
+    for value in (data, b"", [[data], [data[::-1]]]):
+        ours, wanted = (tool.io.decode_raw(value, dtype, little_endian) for tool in (tfd, tf))
+        assert_same_array(ours, wanted)
+    if not dtype.is_complex:
+        ours, wanted = (tool.io.decode_raw([data, data[:4]], dtype, fixed_length=8) for tool in (tfd, tf))
+        assert_same_array(ours, wanted)

@@ -201,3 +201,12 @@ def test_a_source_of_your_own():
     batches = list(tfd.torch.DataLoader(source, 4))
     assert [numbers.tolist() for numbers, _ in batches] == [[0, 1, 2, 3], [4, 5]]
     assert batches[0][1].shape == (4, 2)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_sparse_feature_is_a_sparse_tensor(tmp_path, workers):
+    with tfd.TFRecordWriter(tmp_path / "a.tfrecord") as writer:
+        writer.write_batch({"i": [[2, 0], []], "v": [[5, 7], []]})
+    ds = tfd.Dataset(writer.path, {"a": tfd.SparseFeature("i", "v", "int64", 3)})
+    (batch,) = DataLoader(ds, 2, num_workers=workers)
+    assert batch["a"].is_sparse and batch["a"].to_dense().tolist() == [[7, 0, 5], [0, 0, 0]]

@@ -1,8 +1,10 @@
+import inspect
 import random
 
 import pytest
 import tensorflow as tf
 
+import tfd
 from tfd import pb2
 from tfd.writer import TFRecordWriter
 
@@ -46,3 +48,44 @@ def test_messages_of_both_libraries_parse_in_tensorflow(tmp_path):
     records = list(tf.data.TFRecordDataset(str(tmp_path / "a")))
     parsed = tf.io.parse_example(records, {"label": tf.io.FixedLenFeature([], tf.int64)})
     assert parsed["label"].numpy().tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("name", tfd.io.__all__)
+def test_tfd_io_has_tensorflows_arguments(name):
+    ours, theirs = (list(inspect.signature(getattr(tool.io, name)).parameters) for tool in (tfd, tf))
+    assert ours[: len(theirs)] == theirs
+
+
+@pytest.mark.parametrize("compression", [None, "", "GZIP", "ZLIB"])
+def test_the_same_program_runs_on_both(tmp_path, compression):
+    def program(tf, path, options):
+        with tf.io.TFRecordWriter(path, options) as writer:
+            for n in range(3):
+                feature = {
+                    "n": tf.train.Feature(int64_list=tf.train.Int64List(value=[n])),
+                    "x": tf.train.Feature(float_list=tf.train.FloatList(value=[n / 3])),
+                    "s": tf.train.Feature(bytes_list=tf.train.BytesList(value=[b"goat" * n])),
+                }
+                writer.write(
+                    tf.train.Example(features=tf.train.Features(feature=feature)).SerializeToString()
+                )
+        spec = {
+            "n": tf.io.FixedLenFeature([], tf.int64, default_value=0),
+            "x": tf.io.FixedLenFeature([], tf.float32, default_value=0.0),
+            "s": tf.io.FixedLenFeature([], tf.string, default_value=""),
+        }
+        return [tf.io.parse_single_example(serialized=record, features=spec) for record in read(path)]
+
+    def read(path):
+        return tf.data.TFRecordDataset(path, compression).as_numpy_iterator()
+
+    wanted = tf.nest.map_structure(lambda x: x.numpy(), program(tf, str(tmp_path / "tf.gz"), compression))
+    given = [tool.io.TFRecordOptions(compression, compression_level=1) for tool in (tf, tfd)]
+    for options in (compression, *given):
+        assert program(tfd, str(tmp_path / "ours.gz"), options) == wanted
+
+
+def test_an_unknown_compression_is_refused(tmp_path):
+    for tool in (tf, tfd):
+        with pytest.raises(ValueError):
+            tool.io.TFRecordWriter(str(tmp_path / "a"), "BZ2")

@@ -47,7 +47,9 @@ def arguments(line):
         yield from (f" {word}" in line and sorted(glob.glob(word))) or [word]
 
 
-@pytest.mark.parametrize("name", ["tfd/skill/SKILL.md", "README.md", "docs/choosing.md"])
+@pytest.mark.parametrize(
+    "name", ["tfd/skill/SKILL.md", "README.md", "docs/choosing.md", "docs/from-tf-data.md"]
+)
 def test_samples_run_in_order(name):
     blocks = re.findall(r"^```(python|sh)\n(.*?)^```", (ROOT / name).read_text(), re.DOTALL | re.MULTILINE)
     namespace, commands = {"__name__": "__main__"}, 0
@@ -61,4 +63,4 @@ def test_samples_run_in_order(name):
             if program == ["tfd"]:
                 assert main(list(arguments(line))) == 0, line
                 commands += 1
-    assert "tfd" in namespace and (commands or name.startswith("docs/"))
+    assert any(value is tfd for value in namespace.values()) and (commands or name.startswith("docs/"))

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from tfd._features import sparse
 from tfd._features.ragged import Ragged, TensorRagged, as_array, object_array, offsets_of, unchecked_ragged
+from tfd._features.sparse import Sparse
 from tfd.errors import SchemaError
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
@@ -56,6 +58,10 @@ def _column(items: Sequence[Any], name: Any, ragged: Container[Any]) -> Any:
     if all(_is_array(item) and item.shape == first.shape for item in items):
         torch = _torch_of(items)
         return torch.stack(items) if torch else np.stack([np.asarray(item) for item in items])
+    if all(
+        isinstance(item, Sparse) and (item.shape, item.dtype) == (first.shape, first.dtype) for item in items
+    ):
+        return sparse.stack(items)
     if all(isinstance(item, dict) and item.keys() == first.keys() for item in items):
         return collate(items, ragged)
     return _objects(items, name)
@@ -136,7 +142,9 @@ def _mismatch(name: Any) -> SchemaError:
 
 
 def _empty_column(template: Any, size: int, name: Any) -> Any:
-    """Make a column for samples that lack it. Only ragged and object columns can express that."""
+    """Make a column for samples that lack it. Only ragged, sparse and object columns can express that."""
+    if isinstance(template, Sparse):
+        return sparse.spread(template[:0], np.zeros(size, bool))
     if isinstance(template, Ragged):
         return unchecked_ragged(template.values[:0], np.zeros(size + 1, template.offsets.dtype))
     if isinstance(template, np.ndarray) and template.dtype == object and template.ndim == 1:
@@ -157,6 +165,8 @@ def _concatenate(parts: Sequence[Any], name: Any) -> Any:
         offsets = offsets_of(np.concatenate([part.lengths for part in parts]))
         kept = offsets if offsets[-1] >= 2**31 else offsets.astype(parts[0].offsets.dtype)
         return unchecked_ragged(_concatenate([part.values for part in parts], name), kept)
+    if all(isinstance(part, Sparse) for part in parts) and len({(p.shape[1:], p.dtype) for p in parts}) == 1:
+        return sparse.concatenate(parts)
     if not all(isinstance(part, np.ndarray) and part.dtype == parts[0].dtype for part in parts):
         raise _mismatch(name)
     if len({part.shape[1:] for part in parts}) == 1:

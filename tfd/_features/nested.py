@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tfd._features.ragged import Ragged, unchecked_ragged
+from tfd._features.sparse import Sparse, from_rows
 from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
@@ -20,6 +21,14 @@ class Uniform(NamedTuple):
     length: int
 
 
+class Coordinates(NamedTuple):
+    """Where each value of a SparseFeature lies within its record."""
+
+    indices: NDArray[np.int64]  # Of shape [values, axes].
+    size: tuple[int, ...]
+    order: NDArray[np.int64]  # The stored value that belongs to each row of `indices`.
+
+
 class Nested(NamedTuple):
     """Flat values, and the levels that group them, innermost first. A level is Uniform, or is offsets.
 
@@ -30,6 +39,10 @@ class Nested(NamedTuple):
     levels: list[Uniform | NDArray[Any]]
     padding: Any = None  # What to pad the records' rows with in a column, if they are to be padded.
     absent: NDArray[np.int64] | None = None  # The records that are null in Arrow.
+    coordinates: Coordinates | None = None
+
+    def _sparse(self, at: Coordinates) -> Sparse:
+        return from_rows(np.diff(self.levels[0]), at.indices, self.values[at.order], at.size)
 
     def _unpadded(self) -> Any:
         grouped = self.values
@@ -45,12 +58,16 @@ class Nested(NamedTuple):
         return grouped
 
     def column(self) -> Any:
-        """Return an array or a Ragged with a row for each record."""
+        """Return an array, a Ragged or a Sparse with a row for each record."""
+        if self.coordinates:
+            return self._sparse(self.coordinates)
         grouped = self._unpadded()
         return grouped if self.padding is None else grouped.to_padded(value=self.padding)
 
     def samples(self) -> list[Any]:
         """Return each record's value. Bytes come in lists, as PyTorch cannot collate object arrays."""
+        if self.coordinates:
+            return list(self._sparse(self.coordinates))
         grouped = self._unpadded()
         if self.values.dtype != object:
             return list(grouped)
@@ -65,6 +82,12 @@ class Nested(NamedTuple):
         else:
             kind = pa.from_numpy_dtype(self.values.dtype)
             array = pa.Array.from_buffers(kind, len(self.values), [None, pa.py_buffer(self.values)])
+        if at := self.coordinates:
+            levels = [Uniform(*at.indices.shape), *self.levels]
+            indices = Nested(at.indices.ravel(), levels).arrow(pa)
+            values = wrap_in_lists(pa, array.take(at.order), self.levels)
+            mask = None if self.absent is None else pa.array(np.isin(np.arange(len(values)), self.absent))
+            return pa.StructArray.from_arrays([indices, values], ["indices", "values"], mask=mask)
         return with_nulls(pa, wrap_in_lists(pa, array, self.levels), self.absent)
 
 

@@ -11,13 +11,14 @@ import numpy as np
 
 from tfd import _core
 from tfd._features import partitions
-from tfd._features.nested import Nested, Uniform, uniform_levels
+from tfd._features.nested import Coordinates, Nested, Uniform, uniform_levels
 from tfd._features.ragged import unchecked_ragged
 from tfd._features.specs import (
     KINDS,
     FixedLenFeature,
     FixedLenSequenceFeature,
     RaggedFeature,
+    SparseFeature,
     Spec,
     UniformRowLength,
     VarLenFeature,
@@ -56,7 +57,7 @@ class _Field(NamedTuple):
     name: str
     spec: Spec
     in_lists: bool
-    column: int  # The column of its values. The columns of its keyed partitions follow.
+    column: int  # The column of its values. The columns of its keyed partitions or coordinates follow.
     padding: Any
 
 
@@ -123,7 +124,9 @@ class Parser:
         return self._listed is not None and (only_for_lists or name in self._listed)
 
     def _add(self, name: str, spec: Spec, in_lists: bool) -> None:
-        stored = spec.value_key if isinstance(spec, RaggedFeature) and spec.value_key else name
+        stored = (
+            spec.value_key if isinstance(spec, (RaggedFeature, SparseFeature)) and spec.value_key else name
+        )
         column = _Column(_encode(stored), in_lists, KINDS[spec.dtype], required=name in self._required)
         padding = None
         if isinstance(spec, FixedLenFeature):
@@ -156,6 +159,10 @@ class Parser:
                 padding = default_values(spec.default_value, spec.dtype, 1)[0]
         self._fields.append(_Field(name, spec, in_lists, len(self._columns), padding))
         self._columns.append(column)
+        if isinstance(spec, SparseFeature):
+            if in_lists:
+                raise SchemaError("a feature list takes VarLenFeature or RaggedFeature, not SparseFeature")
+            self._columns += [_Column(_encode(key), False, "int64") for key in spec.index_key]
         for partition in spec.partitions if isinstance(spec, RaggedFeature) else ():
             if not isinstance(partition, UniformRowLength):
                 self._columns.append(_Column(_encode(partition.key), in_lists, "int64"))
@@ -175,7 +182,7 @@ class Parser:
         parser = self
         while (failure := parsed.failure) is not None and failure[0] == "other map":
             field = parser._field_of(failure[2])
-            if field.in_lists or isinstance(field.spec, FixedLenFeature):
+            if field.in_lists or isinstance(field.spec, (FixedLenFeature, SparseFeature)):
                 break
             if field.name not in parser._variants:
                 listed = frozenset([*(parser._listed or ()), field.name])
@@ -218,6 +225,8 @@ class Parser:
                         f"{math.prod(shape)} values for steps of shape {shape}, found {bad.args[1]}"
                     ) from None
             return Nested(values, [*uniform_levels(int(steps[-1]), shape), steps], field.padding)
+        if isinstance(spec, SparseFeature):
+            return Nested(values, [ends], coordinates=_coordinates(field, spec, parsed, ends, locate))
         if not isinstance(spec, RaggedFeature):
             return Nested(values, [ends] if steps is None else [ends, steps])
         levels = self._partitioned(field, spec, parsed, ends, steps, locate)
@@ -291,8 +300,27 @@ class Parser:
         )
 
 
+def _coordinates(
+    field: _Field, spec: SparseFeature, parsed: _core.Parsed, ends: Any, locate: Locate
+) -> Coordinates:
+    axes, counts = [], np.diff(ends)
+    for column, key in enumerate(spec.index_key, field.column + 1):
+        numbers, own_ends, _ = parsed.take(column, "bytes")
+        if (differs := np.diff(own_ends) != counts).any():
+            record = int(differs.argmax())
+            raise SchemaError(
+                f"{locate(record)}: feature {field.name!r}: expected an index in {key!r} for each of the "
+                f"{counts[record]} values in {spec.value_key!r}, found {np.diff(own_ends)[record]}. "
+                "Check the keys, or read both with VarLenFeature."
+            )
+        axes.append(numbers)
+    records = np.repeat(np.arange(len(counts)), counts)
+    order = np.arange(len(records)) if spec.already_sorted else np.lexsort([*axes[::-1], records])
+    return Coordinates(np.column_stack(axes)[order], tuple(np.ravel(spec.size).tolist()), order)
+
+
 def _in_other_map(what: str, spec: Spec, wanted_list: bool) -> SchemaError:
-    if isinstance(spec, FixedLenFeature):
+    if isinstance(spec, (FixedLenFeature, SparseFeature)):
         return SchemaError(f"{what} is a feature list. Use FixedLenSequenceFeature or VarLenFeature for it.")
     if wanted_list and isinstance(spec, FixedLenSequenceFeature) and not spec.allow_missing:
         return SchemaError(

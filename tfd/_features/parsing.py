@@ -17,7 +17,7 @@ Specs = Mapping[str, Any]
 Values = dict[str, Any]
 
 
-def _from_tensor(records: Any) -> Any:
+def from_tensor(records: Any) -> Any:
     return records.numpy() if hasattr(records, "numpy") else records
 
 
@@ -41,7 +41,7 @@ def parse_single_example(record: Record, features: Specs) -> Values:
     Raises:
         SchemaError: A spec is invalid, or the record is malformed or does not match it.
     """
-    return to_samples(_parse([_from_tensor(record)], cached_parser(features, None, False))[0], 1)[0]
+    return to_samples(_parse([from_tensor(record)], cached_parser(features, None, False))[0], 1)[0]
 
 
 def parse_example(records: Iterable[Record] | Record, features: Specs) -> Values:
@@ -57,7 +57,7 @@ def parse_example(records: Iterable[Record] | Record, features: Specs) -> Values
     Raises:
         SchemaError: A spec is invalid, or a record is malformed or does not match it.
     """
-    records = _from_tensor(records)
+    records = from_tensor(records)
     if isinstance(records, Record):
         return parse_single_example(records, features)
     return to_columns(_parse(records, cached_parser(features, None, False))[0])
@@ -78,7 +78,7 @@ def parse_single_sequence_example(
     Raises:
         SchemaError: A spec is invalid, or the record is malformed or does not match it.
     """
-    context, lists = _parse([_from_tensor(record)], cached_parser(context_features, sequence_features, True))
+    context, lists = _parse([from_tensor(record)], cached_parser(context_features, sequence_features, True))
     return to_samples(context, 1)[0], to_samples(lists, 1)[0]
 
 
@@ -99,7 +99,7 @@ def parse_sequence_example(
     Raises:
         SchemaError: A spec is invalid, or a record is malformed or does not match it.
     """
-    records, parser = _from_tensor(records), cached_parser(context_features, sequence_features, True)
+    records, parser = from_tensor(records), cached_parser(context_features, sequence_features, True)
     context, lists = _parse([records] if isinstance(records, Record) else records, parser)
     padded = [name for name, spec in parser.list_specs.items() if isinstance(spec, FixedLenSequenceFeature)]
     lengths = {name: np.diff(lists[name].levels[-1]) for name in padded}

@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, get_args
 
 import numpy as np
 
@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
 _DTYPES = {"int64": "int64", "int": "int64", "float32": "float32", "float": "float32"}
 _DTYPES |= dict.fromkeys(("string", "bytes", "str", "object", "bytes_", "str_", "object_"), "string")
+
+# The dtypes of an Example under TensorFlow's names, for code that says `tf.int64`.
+int64, float32, string = np.dtype(np.int64), np.dtype(np.float32), np.dtype(object)
 
 # The wire format's name for each dtype.
 KINDS = {"int64": "int64", "float32": "float", "string": "bytes"}
@@ -199,11 +202,40 @@ class RaggedFeature:
         vars(self).update(dtype=dtype_name(self.dtype), partitions=partitions, row_splits_dtype=splits)
 
 
-Spec = FixedLenFeature | VarLenFeature | FixedLenSequenceFeature | RaggedFeature
+@dataclass(frozen=True)
+class SparseFeature:
+    """A sparse array whose coordinates and values are stored as separate features, read as a Sparse.
 
-_SPECS: dict[str, Any] = {
-    cls.__name__: cls for cls in (FixedLenFeature, VarLenFeature, FixedLenSequenceFeature, RaggedFeature)
-}
+    Args:
+        index_key: The int64 feature that holds the coordinates, or a list with one for each axis.
+        value_key: The feature that holds the values.
+        dtype: "int64", "float32" or "string", or the NumPy or TensorFlow dtype.
+        size: The size of each axis.
+        already_sorted: Keep each record's values in their stored order, rather than sort them by index.
+
+    Raises:
+        SchemaError: A key, the dtype or the size is invalid.
+    """
+
+    index_key: str | Sequence[str]
+    value_key: str
+    dtype: Any
+    size: int | Sequence[int]
+    already_sorted: bool = False
+
+    def __post_init__(self) -> None:
+        keys = tuple(self.index_key) if isinstance(self.index_key, (list, tuple)) else (self.index_key,)
+        if not keys or not all(key and isinstance(key, str) for key in (*keys, self.value_key)):
+            raise SchemaError(f"index_key and value_key must name features, in {self}")
+        sizes = np.atleast_1d(np.asarray(self.size))
+        if sizes.dtype.kind not in "iu" or sizes.shape != (len(keys),) or (sizes.astype(np.int64) < 0).any():
+            raise SchemaError(f"size must have a whole number for each index_key, in {self}")
+        vars(self).update(index_key=keys, dtype=dtype_name(self.dtype), size=tuple(sizes.tolist()))
+
+
+Spec = FixedLenFeature | VarLenFeature | FixedLenSequenceFeature | RaggedFeature | SparseFeature
+
+_SPECS: dict[str, Any] = {cls.__name__: cls for cls in get_args(Spec)}
 
 
 def _normalize_spec(name: str, spec: Any) -> Spec:

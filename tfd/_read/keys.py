@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from tfd._features import sparse
 from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
 from tfd.errors import InputError
 
@@ -74,6 +75,9 @@ def with_absent_rows(
             lengths[found] = column.lengths
             spread[name] = unchecked_ragged(column.values, offsets_of(lengths).astype(column.offsets.dtype))
             continue
+        if isinstance(column, sparse.Sparse):
+            spread[name] = sparse.spread(column, found)
+            continue
         rows = spread[name] = np.empty((len(found), *column.shape[1:]), column.dtype)
         rows.fill(paddings.get(name, 0 if column.dtype != object else "" if name == "__key__" else b""))
         if name in defaults:
@@ -84,6 +88,8 @@ def with_absent_rows(
 
 def in_shape(column: Any, shape: tuple[int, ...]) -> Any:
     """Give a column's rows a shape. A Ragged gets a level for each further dimension."""
+    if isinstance(column, sparse.Sparse):
+        return sparse.unflatten(column, shape)
     if not isinstance(column, Ragged):
         return column.reshape(shape + column.shape[1:])
     for depth in range(len(shape) - 1, 0, -1):

@@ -11,6 +11,7 @@ import torch
 
 from tfd._features.collate import tuple_like
 from tfd._features.ragged import Ragged, TensorRagged, unchecked_ragged
+from tfd._features.sparse import Sparse
 
 
 def to_tensors(column: Any, pin: bool) -> Any:
@@ -23,6 +24,9 @@ def to_tensors(column: Any, pin: bool) -> Any:
         if column.dtype == object:
             return column.to_list()
         return unchecked_ragged(to_tensors(column.values, pin), column.offsets, TensorRagged)
+    elif isinstance(column, Sparse) and column.dtype != object:
+        indices, values = to_tensors(column.indices.T, pin), to_tensors(column.values, pin)
+        return torch.sparse_coo_tensor(indices, values, column.shape, check_invariants=True)
     elif isinstance(column, MutableMapping):
         converted = copy(column)
         converted.update({name: to_tensors(item, pin) for name, item in column.items()})

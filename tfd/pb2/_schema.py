@@ -15,6 +15,11 @@ from google.protobuf.internal import builder
 
 _PACKAGE = "tfd"
 _SCALARS = {
+    "bool": FieldDescriptorProto.TYPE_BOOL,
+    "double": FieldDescriptorProto.TYPE_DOUBLE,
+    "int32": FieldDescriptorProto.TYPE_INT32,
+    "uint32": FieldDescriptorProto.TYPE_UINT32,
+    "uint64": FieldDescriptorProto.TYPE_UINT64,
     "bytes": FieldDescriptorProto.TYPE_BYTES,
     "float": FieldDescriptorProto.TYPE_FLOAT,
     "int64": FieldDescriptorProto.TYPE_INT64,

@@ -9,7 +9,7 @@ import numpy as np
 
 from tfd._features.parser import Parser
 from tfd._features.schemaless import Features, feature_names
-from tfd._features.specs import RaggedFeature, normalize_specs
+from tfd._features.specs import RaggedFeature, SparseFeature, VarLenFeature, normalize_specs
 from tfd._read.columns.reading import Query, read_rows
 from tfd._read.columns.shaping import from_rows, from_stored
 from tfd._read.columns.stored import open_column
@@ -70,6 +70,10 @@ class FileNode(Node):
 
     def column(self, query: Query, positions: Positions | None) -> Any:
         spec = None if query.item or query.dtype else self._specs.get(query.name)
+        if isinstance(spec, SparseFeature):
+            if query.measure != "lengths":
+                raise SchemaError(f"{query.name!r} is a SparseFeature, not a column. Read it with get_batch.")
+            query, spec = query._replace(name=spec.value_key), VarLenFeature(spec.dtype)
         if isinstance(spec, RaggedFeature) and spec.value_key:
             query = query._replace(name=spec.value_key)
         if spec is not None and isinstance(self.table, TarTable) and query.measure == "lengths":

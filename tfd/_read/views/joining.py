@@ -9,6 +9,7 @@ import numpy as np
 
 from tfd._features.collate import merge
 from tfd._features.ragged import Ragged, as_array, unchecked_ragged
+from tfd._features.sparse import Sparse, spread
 from tfd._read.columns.reading import Query
 from tfd._read.columns.shaping import end_to_end
 from tfd._read.table import Table
@@ -59,6 +60,8 @@ class Joined(Wrapper):
         """Return a column like this one, of one row that stands for no value."""
         if isinstance(like, Ragged):
             return unchecked_ragged(like.values[:0], np.zeros(2, like.offsets.dtype))
+        if isinstance(like, Sparse):
+            return spread(like[:0], np.zeros(1, bool))
         if isinstance(like, np.ndarray) and like.dtype.kind in "fcmMO":
             return np.full((1, *like.shape[1:]), None, like.dtype)  # NaN, NaT or None.
         raise SchemaError(
@@ -103,7 +106,9 @@ class Joined(Wrapper):
 
     def _rows_of(self, name: str, columns: list[Any], order: Positions, pads: bool = True) -> Any:
         """Put two columns end to end, and take some rows."""
-        is_nested = any(isinstance(c, dict) or isinstance(getattr(c, "values", 0), Ragged) for c in columns)
+        is_nested = any(
+            isinstance(c, (dict, Sparse)) or isinstance(getattr(c, "values", 0), Ragged) for c in columns
+        )
         if is_nested or (pads and name in self.paddings()):
             return merge([{name: c} for c in columns], list(map(len, columns)), order, self.paddings())[name]
         return end_to_end(columns, name)[order]
