@@ -12,7 +12,7 @@ with atheris.instrument_imports(
         "tfd._formats",
         "tfd._compression",
         "tfd._index",
-        "tfd.wds._ten",
+        "tfd.wds.tenbin",
         "tfd._features.tensors",
     ]
 ):

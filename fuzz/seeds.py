@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import tfd
-from tfd.wds import _ten as ten
+from tfd.wds import tenbin as ten
 
 
 def _examples(folder):

@@ -25,7 +25,7 @@ from tfd._index.container import ForeignFile
 from tfd._index.layout import SAMPLE_SECTIONS, Index
 from tfd._storage.window import Stream, Window
 from tfd.pb2 import SequenceExample
-from tfd.wds import _ten as ten_format
+from tfd.wds import tenbin as ten_format
 
 _ROOM = 1 << 16  # More than any input. Also for a sparse member's content.
 _PROCESS = ctypes.CDLL(None)

@@ -39,6 +39,18 @@ def stream_gzip(context: Context) -> Iterator[Row]:
 
 
 @suite.measure
+def own_pipeline(context: Context) -> Iterator[Row]:
+    """The same samples through `url_opener`, `tar_file_expander` and a grouping function in Python."""
+
+    def build(module: Any, files: list[str]) -> Any:
+        tar = module.tariterators
+        stages = tar.url_opener, tar.tar_file_expander, partial(_grouped, tar)
+        return module.DataPipeline(module.SimpleShardList(files), *stages)
+
+    yield _stream_row("undecoded samples, own grouping", context, archives.photos(context, 10_000), 10, build)
+
+
+@suite.measure
 def decode(context: Context) -> Iterator[Row]:
     """JPEGs decoded to `rgb8` and batched, on all cores."""
     data = photographs.jpegs(context)
@@ -94,10 +106,39 @@ def tar_writer(context: Context) -> Iterator[Row]:
     yield Row("`TarWriter`", "/s", rates["tfd"], "webdataset", rates["webdataset"], min_ratio=5)
 
 
-def _stream_row(label: str, context: Context, data: Archives, min_ratio: float | None = None) -> Row:
+def _grouped(tar: Any, members: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Group as training code does that starts a new sample at a repeated field, instead of failing."""
+    split, is_valid, sample = tar.base_plus_ext, tar.valid_sample, None
+    for member in members:
+        if not member:
+            continue
+        name, field = split(member["fname"])
+        if name is None:
+            continue
+        field = field.lower()
+        if sample is None or name != sample["__key__"] or field in sample:
+            if is_valid(sample):
+                yield sample
+            sample = {"__key__": name, "__url__": member["__url__"]}
+        sample[field] = member["data"]
+    if is_valid(sample):
+        yield sample
+
+
+def _standard(module: Any, files: list[str]) -> Any:
+    return module.WebDataset(files, shardshuffle=False)
+
+
+def _stream_row(
+    label: str,
+    context: Context,
+    data: Archives,
+    min_ratio: float | None = None,
+    build: Callable[..., Any] = _standard,
+) -> Row:
     page_cache.warm(data.paths)
     modules = {"tfd": wds, "webdataset": peers.load("webdataset")}
-    pipelines = {name: module.WebDataset(data.files, shardshuffle=False) for name, module in modules.items()}
+    pipelines = {name: build(module, data.files) for name, module in modules.items()}
     for samples in zip(*pipelines.values(), strict=True):
         check_same(label, *samples)
     rates = _rates(context, data, pipelines, lambda pipeline: sum(1 for _ in pipeline))

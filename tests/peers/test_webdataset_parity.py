@@ -11,7 +11,7 @@ import webdataset
 from PIL import Image
 
 from tfd import wds
-from tfd.wds._decoding import IMAGE_EXTENSIONS, IMAGESPECS
+from tfd.wds.autodecode import IMAGE_EXTENSIONS, imagespecs
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::tfd.errors.DataWarning")
 
@@ -48,7 +48,7 @@ def count_equal_fields(ours, theirs):
 
 
 def test_the_same_imagespecs_and_extensions():
-    assert set(IMAGESPECS) == set(webdataset.autodecode.imagespecs)
+    assert set(imagespecs) == set(webdataset.autodecode.imagespecs)
     assert set(IMAGE_EXTENSIONS) == set(webdataset.autodecode.IMAGE_EXTENSIONS)
 
 
@@ -60,7 +60,7 @@ def test_every_sample_shard_under_every_imagespec(samples):
             link = ours.pop()
             assert (link["__key__"], link["txt"]) == ("hard", ours[0]["txt"])
         count += count_equal_fields(ours, theirs)
-        for spec in IMAGESPECS:
+        for spec in imagespecs:
             count += count_equal_fields(
                 map(wds.Decoder(spec), ours), map(webdataset.Decoder([webdataset.imagehandler(spec)]), theirs)
             )
@@ -100,7 +100,7 @@ def test_each_reads_what_the_other_writes(tmp_path, suffix):
     write(wds, ours, everything())
     write(webdataset, theirs, everything())
     fields = sum(len(sample) - 1 for sample in everything())
-    for spec in IMAGESPECS if suffix == "tar" else ["rgb8"]:
+    for spec in imagespecs if suffix == "tar" else ["rgb8"]:
         pipelines = read(wds, theirs).decode(spec, allow_pickle=True), read(webdataset, ours).decode(spec)
         placeless = [[{**s, "__url__": "", "__local_path__": ""} for s in samples] for samples in pipelines]
         assert count_equal_fields(*placeless) == fields

@@ -13,8 +13,7 @@ from PIL import Image
 import tfd
 from tfd import wds
 from tfd.image import _pillow as images
-from tfd.wds import _codecs as codecs
-from tfd.wds import _ten as ten
+from tfd.wds import tenbin as ten
 
 
 def picture(kind="JPEG", mode="RGB", size=(33, 21), seed=0, **options):
@@ -83,7 +82,7 @@ def test_whatever_forbids_commands_forbids_pickles(monkeypatch, value, field):
 
 def test_inflation_is_bounded():
     assert decoded("gz", gzip.compress(bytes(100)), max_inflated_bytes=100) == bytes(100)
-    bombs = {"gz": gzip.compress(bytes(101)), "npz": codecs.numpy_npz_dumps({"a": np.zeros(99)})}
+    bombs = {"gz": gzip.compress(bytes(101)), "npz": wds.writer.numpy_npz_dumps({"a": np.zeros(99)})}
     for field, data in bombs.items():
         with pytest.raises(wds.DecodingError, match="max_inflated_bytes"):
             decoded(field, data, max_inflated_bytes=100)

@@ -27,6 +27,7 @@ from tests.support.tar import (
     write_tars,
 )
 from tfd.errors import DataWarning
+from tfd.wds.tariterators import CorruptShardError
 
 KEYS = "abcde"
 FIVE = members(*(f"{key}.{field}" for key in KEYS for field in "xy"))  # Each member takes 1024 bytes.
@@ -122,7 +123,7 @@ def test_a_cut_anywhere_is_reported_and_leaves_whole_samples(tmp_path, read):
             found = read(store(tmp_path / "0.tar", FIVE[:cut]), handler=noting(errors))
         assert found == [sample(key, *"xy") for key in KEYS[: len(found)]], cut
         assert len(found) >= (cut - 512) // 2048
-        assert [type(error) for error in errors] == [tfd.CorruptDataError] or (warned and cut % 2048 == 0)
+        assert [type(error) for error in errors] == [CorruptShardError] or (warned and cut % 2048 == 0)
 
 
 def test_missing_end_blocks_are_a_warning_if_the_last_sample_looks_whole(tmp_path, read):

@@ -25,7 +25,7 @@ from tests.support.wds import wait_until
 from tfd._storage import commands
 from tfd._storage.remote import retry
 from tfd._storage.urls import masked
-from tfd.wds import _opening as opening
+from tfd.wds.gopen import sample_url
 
 PAYLOADS = [random.Random(n).randbytes(10_000) for n in range(20)]
 SHARD = b"".join(member(f"{n}.x", data) for n, data in enumerate(PAYLOADS)) + END
@@ -299,7 +299,7 @@ def test_an_upload_that_fails_publishes_nothing_and_hides_credentials(monkeypatc
 
 @needs_curl
 def test_the_real_curl_resumes_or_fails(server, monkeypatch):
-    monkeypatch.setattr(opening, "_CURL_SCHEMES", ("http",))
+    monkeypatch.setattr(sys.modules["tfd.wds.gopen"], "_CURL_SCHEMES", ("http",))
     server.drops = [100_000, 150_000]
     assert payloads(server.url("0.tar")) == PAYLOADS
     assert [r.start for r in server.requests] == [0, 100_000 - commands._OVERLAP, 150_000 - commands._OVERLAP]
@@ -530,7 +530,7 @@ def test_samples_and_errors_hold_no_credentials(server, tmp_path, cache, source,
     ],
 )
 def test_credentials_in_a_command_are_masked(command):
-    for text in (masked(f"pipe:{command}"), opening.sample_url(f"pipe:{command}")):
+    for text in (masked(f"pipe:{command}"), sample_url(f"pipe:{command}")):
         assert "hunter2" not in text and "host/0.tar" in text
 
 
@@ -548,7 +548,7 @@ def test_credentials_in_a_command_are_masked(command):
     ],
 )
 def test_a_url_without_credentials_is_a_sample_s_url(url):
-    assert opening.sample_url(url) == url
+    assert sample_url(url) == url
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,8 @@
 """The pipeline API of the `webdataset` package: `import tfd.wds as wds`."""
 
+from tfd.wds import tenbin
 from tfd.wds._asynchronous import AsyncWebDataset
-from tfd.wds._base import PipelineStage
-from tfd.wds._codecs import numpy_dumps, torch_dumps, torch_loads
-from tfd.wds._dataset import WebDataset
-from tfd.wds._decoding import (
+from tfd.wds.autodecode import (
     Continue,
     Decoder,
     DecodingError,
@@ -12,34 +10,43 @@ from tfd.wds._decoding import (
     gzfilter,
     handle_extension,
     imagehandler,
+    pytorch_weights_only,
+    torch_audio,
+    torch_loads,
+    torch_video,
 )
-from tfd.wds._loader import WebLoader
-from tfd.wds._opening import gopen, gopen_schemes
-from tfd.wds._reading import tarfile_samples
-from tfd.wds._writing import ShardWriter, TarWriter
+from tfd.wds.cache import LRUCleanup, pipe_cleaner
+from tfd.wds.compat import FluidWrapper, WebDataset, WebLoader
+from tfd.wds.extradatasets import MockDataset, with_epoch, with_length
 from tfd.wds.filters import (
+    Cached,
+    LMDBCached,
     associate,
     batched,
     decode,
     default_collation_fn,
     detshuffle,
+    extract_keys,
     getfirst,
+    info,
     listed,
     map,
     map_dict,
     map_tuple,
     pipelinefilter,
     rename,
+    rename_keys,
     rsample,
     select,
     shuffle,
     slice,
-    tarfile_to_samples,
     to_tuple,
     transform_with,
     unbatched,
     unlisted,
+    xdecode,
 )
+from tfd.wds.gopen import gopen, gopen_schemes
 from tfd.wds.handlers import (
     ignore_and_continue,
     ignore_and_stop,
@@ -48,7 +55,7 @@ from tfd.wds.handlers import (
     warn_and_stop,
 )
 from tfd.wds.mix import RandomMix, RoundRobin
-from tfd.wds.pipeline import DataPipeline, FluidInterface, FluidWrapper, repeatedly, with_epoch, with_length
+from tfd.wds.pipeline import DataPipeline, FluidInterface
 from tfd.wds.shardlists import (
     MultiShardSample,
     ResampledShards,
@@ -60,15 +67,22 @@ from tfd.wds.shardlists import (
     split_by_node,
     split_by_worker,
 )
+from tfd.wds.tariterators import tarfile_samples, tarfile_to_samples
+from tfd.wds.utils import PipelineStage, repeatedly
+from tfd.wds.writer import ShardWriter, TarWriter, numpy_dumps, torch_dumps
 
 __all__ = [
     "AsyncWebDataset",
+    "Cached",
     "Continue",
     "DataPipeline",
     "Decoder",
     "DecodingError",
     "FluidInterface",
     "FluidWrapper",
+    "LMDBCached",
+    "LRUCleanup",
+    "MockDataset",
     "MultiShardSample",
     "PipelineStage",
     "RandomMix",
@@ -85,6 +99,7 @@ __all__ = [
     "decode",
     "default_collation_fn",
     "detshuffle",
+    "extract_keys",
     "getfirst",
     "gopen",
     "gopen_schemes",
@@ -93,14 +108,18 @@ __all__ = [
     "ignore_and_continue",
     "ignore_and_stop",
     "imagehandler",
+    "info",
     "listed",
     "map",
     "map_dict",
     "map_tuple",
     "non_empty",
     "numpy_dumps",
+    "pipe_cleaner",
     "pipelinefilter",
+    "pytorch_weights_only",
     "rename",
+    "rename_keys",
     "repeatedly",
     "reraise_exception",
     "resampled",
@@ -114,9 +133,12 @@ __all__ = [
     "split_by_worker",
     "tarfile_samples",
     "tarfile_to_samples",
+    "tenbin",
     "to_tuple",
+    "torch_audio",
     "torch_dumps",
     "torch_loads",
+    "torch_video",
     "transform_with",
     "unbatched",
     "unlisted",
@@ -124,4 +146,5 @@ __all__ = [
     "warn_and_stop",
     "with_epoch",
     "with_length",
+    "xdecode",
 ]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tfd.wds._epochs import EpochPass, Epochs
@@ -25,10 +26,32 @@ class EpochStage(PipelineStage):
     def _apply(self, src: Iterable[Any], epoch_pass: EpochPass) -> Iterator[Any]:
         raise NotImplementedError
 
+    def _apply_within(self, src: Iterable[Any], epoch_pass: EpochPass) -> Iterator[Any]:
+        """Run in a pipeline's epoch."""
+        if isinstance(self, EpochAttribute) and not epoch_pass.repetition:
+            self._epochs.set(epoch_pass.epoch + 1)
+        return self._apply(src, epoch_pass)
+
     def run(self, src: Iterable[Any]) -> Iterator[Any]:
         return self._apply(src, self._epochs.begin())
 
     __call__ = run
+
+
+class EpochAttribute:
+    """Gives a source or stage an `epoch`. Setting it shifts this object's epochs, and no other's."""
+
+    _epochs: Epochs
+    _shift = 0
+
+    @property
+    def epoch(self) -> int:
+        """The latest epoch, or -1 before the first. The next iteration is one more."""
+        return self._shift + self._epochs.upcoming() - 1
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._shift += epoch - self.epoch
 
 
 class EpochIterable:
@@ -61,3 +84,17 @@ def iterate(source: Iterable[Any], epoch_pass: EpochPass) -> Iterator[Any]:
     if isinstance(source, EpochIterable) and type(source).__iter__ is EpochIterable.__iter__:
         return source._iterate(epoch_pass)
     return iter(source)
+
+
+def repeated(
+    start: Callable[[EpochPass], Iterator[Any]], epoch_pass: EpochPass, count: int | None
+) -> Iterator[Any]:
+    """Chain `count` passes (None: no limit) within one epoch. An empty pass ends them."""
+    end = object()
+    for repetition in itertools.islice(itertools.count(), count):
+        items = start(epoch_pass.repeated(repetition))
+        if (first := next(items, end)) is end:
+            return
+        yield first
+        del first
+        yield from items

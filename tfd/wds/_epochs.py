@@ -147,6 +147,11 @@ class Epochs:
             counter.unjoined = [entry for entry in counter.unjoined if entry[2]][-_MAX_UNJOINED_EPOCHS:]
             return EpochPass(joined[1])
 
+    def upcoming(self) -> int:
+        """Return the epoch that the next iteration will be."""
+        with self._table.edit() as counters:
+            return self._upcoming(counters)[1]
+
     def set(self, epoch: int) -> None:
         epoch = at_least("epoch", epoch, 0)
         with self._table.edit() as counters:
@@ -157,5 +162,4 @@ class Epochs:
         context = sys.modules.get("multiprocessing.context")
         if context is not None and context.get_spawning_popen() is not None:
             return Epochs, (0, self._name, self._table), {"_next": self._next}
-        with self._table.edit() as counters:
-            return Epochs, (self._upcoming(counters)[1],)
+        return Epochs, (self.upcoming(),)

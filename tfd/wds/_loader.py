@@ -19,10 +19,11 @@ from tfd.errors import Error, InputError
 from tfd.wds._base import EpochIterable, iterate
 from tfd.wds._epochs import EpochPass, Epochs
 from tfd.wds._workers import Worker, set_current_worker
-from tfd.wds.filters import Function, Stage, _batched, _select, default_collation_fn
+from tfd.wds.filters import FilterFunction, Function, _batched, _select, default_collation_fn
 from tfd.wds.mix import RandomMix, RoundRobin
 from tfd.wds.pipeline import DataPipeline
 from tfd.wds.shardlists import ResampledShards, split_by_worker
+from tfd.wds.utils import identity
 
 _BURST_ITEMS = 256
 
@@ -101,10 +102,6 @@ def _has_torch() -> bool:
     return sys.modules.get("torch") is not None or importlib.util.find_spec("torch") is not None
 
 
-def _unchanged(item: Any) -> Any:
-    return item
-
-
 def _may_split_itself(step: Any) -> bool:
     """Tell whether only the user's code can divide this source or stage among workers.
 
@@ -118,8 +115,8 @@ def _may_split_itself(step: Any) -> bool:
         return any(map(_may_split_itself, step.datasets))
     if isinstance(step, ResampledShards):
         return step.worker_seed is not None
-    if isinstance(step, Stage):
-        return step.function is _select or _may_split_itself(step.function)
+    if isinstance(step, FilterFunction):
+        return step.f is _select or _may_split_itself(step.f)
     module = getattr(step, "__module__", None) or type(step).__module__
     return not isinstance(step, EpochIterable) and module.partition(".")[0] not in (
         "tfd",
@@ -201,7 +198,7 @@ class WebLoader(DataPipeline):
             raise InputError("tensors=False needs threads. With a DataLoader, pass collate_fn instead.")
         if processes or (num_workers and not shuffle and _may_split_itself(dataset) and _has_torch()):
             if tensors is False and collate_fn is None:
-                collate_fn = _unchanged if batch_size is None else default_collation_fn
+                collate_fn = identity if batch_size is None else default_collation_fn
             loader = _torch_data("A WebLoader with processes").DataLoader(
                 dataset,
                 batch_size,

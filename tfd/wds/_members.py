@@ -12,7 +12,6 @@ from zlib import adler32
 from tfd._core import split_name
 from tfd._util.imports import MissingExtra
 from tfd.errors import InputError, SchemaError
-from tfd.wds import _codecs as codecs
 
 Encoder = bool | Mapping[str, Callable[[Any], Any]] | Callable[[Any], Mapping[str, Any]] | None
 
@@ -27,6 +26,21 @@ _CACHED_LAYOUTS = 1024
 _Layout = list[tuple[str, bytes, bool]]
 
 
+def encode_value(
+    value: Any, field: str, gzipped: bool, encoders: Mapping[str, Callable[[Any], Any]]
+) -> bytes:
+    """Return a field's bytes. A value that is not bytes or text is encoded by the field's extension."""
+    if not isinstance(value, (str, bytes, bytearray, memoryview)):
+        extension = (field[:-3] if gzipped else field).rpartition(".")[2].lower()
+        encode = encoders.get(extension)
+        if encode is None:
+            raise ValueError(f"no encoder turns {type(value).__name__} into .{extension}; pass bytes")
+        value = encode(value)
+    if type(value) is not bytes:
+        value = value.encode() if isinstance(value, str) else memoryview(value).tobytes()
+    return gzip.compress(value, mtime=0) if gzipped else value
+
+
 class MemberEncoder:
     """Encodes the samples of one shard, in their order. `where` names the shard in errors."""
 
@@ -35,9 +49,7 @@ class MemberEncoder:
             raise InputError(f"{where}: encoder is True, False, a function or a dict, not {encoder!r}")
         self._where = where
         self._prepare = encoder if callable(encoder) else None
-        self._by_extension = (
-            codecs.ENCODERS if encoder is True else encoder if isinstance(encoder, Mapping) else None
-        )
+        self._by_extension = encoder if isinstance(encoder, Mapping) else None
         self._keep_meta = keep_meta
         self._owner = owner
         self._format: Any = tarfile.PAX_FORMAT if format is None else format
@@ -124,15 +136,7 @@ class MemberEncoder:
 
     def _payload(self, key: str, field: str, value: Any, gzipped: bool) -> bytes:
         try:
-            if not isinstance(value, (str, bytes, bytearray, memoryview)):
-                extension = (field[:-3] if gzipped else field).rpartition(".")[2].lower()
-                encode = self._by_extension.get(extension) if self._by_extension else None
-                if encode is None:
-                    raise ValueError(f"no encoder turns {type(value).__name__} into .{extension}; pass bytes")
-                value = encode(value)
-            if type(value) is not bytes:
-                value = value.encode() if isinstance(value, str) else memoryview(value).tobytes()
-            return gzip.compress(value, mtime=0) if gzipped else value
+            return encode_value(value, field, gzipped, self._by_extension or {})
         except MissingExtra:
             raise
         except Exception as error:

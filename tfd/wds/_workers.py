@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tfd._order import ranks
 from tfd.errors import InputError
@@ -49,8 +49,11 @@ def inherit_rank(rank_and_size: tuple[int, int]) -> None:
     _parent_rank_and_size = rank_and_size
 
 
-def rank_and_world_size() -> tuple[int, int]:
-    """Return the caller's rank and the number of ranks."""
+def rank_and_world_size(group: Any = None) -> tuple[int, int]:
+    """Return the caller's rank and the number of ranks, in the job or in a `torch.distributed` group."""
+    if group is not None:
+        distributed = sys.modules["torch.distributed"]
+        return distributed.get_rank(group), distributed.get_world_size(group)
     rank_and_size = ranks.resolve(None, None)
     return (
         _parent_rank_and_size

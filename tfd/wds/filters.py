@@ -8,41 +8,63 @@ from __future__ import annotations
 
 import builtins
 import functools
+import io
 import itertools
+import os
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from fnmatch import fnmatchcase
+from typing import Any, BinaryIO, TextIO
 
 import numpy as np
 
 from tfd._util.checks import at_least
 from tfd.errors import InputError, SchemaError
-from tfd.wds._base import EpochStage
-from tfd.wds._decoding import Decoder
+from tfd.wds._base import EpochAttribute, EpochStage
 from tfd.wds._epochs import EpochPass
-from tfd.wds._reading import tarfile_samples
-from tfd.wds.handlers import Handler, reraise_exception
+from tfd.wds._memo import Cached as Cached
+from tfd.wds._memo import LMDBCached as LMDBCached
+from tfd.wds._workers import current_worker, rank_and_world_size
+from tfd.wds.autodecode import Decoder
+from tfd.wds.handlers import Handler
+from tfd.wds.handlers import reraise_exception as reraise_exception
+from tfd.wds.utils import identity as identity
 
 Function = Callable[[Any], Any]
 
 
-class Stage:
+class FilterFunction:
     """A function of an iterator, with its other arguments filled in."""
 
-    def __init__(self, function: Callable[..., Iterator[Any]], /, *args: Any, **kw: Any) -> None:
-        self.function, self.args, self.kw = function, args, kw
+    def __init__(self, f: Callable[..., Iterator[Any]], /, *args: Any, **kw: Any) -> None:
+        self.f, self.args, self.kw = f, args, kw
 
     def __call__(self, data: Iterable[Any]) -> Iterator[Any]:
-        return self.function(data, *self.args, **self.kw)
+        return self.f(data, *self.args, **self.kw)
 
     def __repr__(self) -> str:
-        return f"<stage {getattr(self.function, '__name__', self.function)}>"
+        return f"<stage {getattr(self.f, '__name__', self.f)}>"
 
 
-def pipelinefilter(f: Callable[..., Iterator[Any]]) -> Callable[..., Stage]:
+def pipelinefilter(f: Callable[..., Iterator[Any]]) -> Callable[..., FilterFunction]:
     """Turn `f(data, *args)` into a stage factory, for use as `pipelinefilter(f)(*args)`."""
-    return functools.update_wrapper(functools.partial(Stage, f), f)
+    return functools.update_wrapper(functools.partial(FilterFunction, f), f)
+
+
+def compose2(f: Function, g: Function) -> Function:
+    """Return the function that applies `f`, then `g`."""
+    return compose(f, g)
+
+
+def compose(*args: Function) -> Function:
+    """Return the function that applies all of these, from left to right."""
+    return lambda value: pipeline(value, *args)
+
+
+def pipeline(source: Any, *args: Function) -> Any:
+    """Pass `source` through the functions, from left to right."""
+    return functools.reduce(lambda value, function: function(value), args, source)
 
 
 def _check_callable(stage: str, *functions: object) -> None:
@@ -55,12 +77,28 @@ def _alternatives(spec: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(spec.split(";") if isinstance(spec, str) else spec)
 
 
-def _missing_field(sample: Mapping[str, Any], names: Sequence[str], what: str = "no field") -> SchemaError:
+def parse_field_spec(fields: str | Iterable[str]) -> list[list[str]]:
+    """Split "jpg;png cls" into `[["jpg", "png"], ["cls"]]`."""
+    return [list(_alternatives(spec)) for spec in (fields.split() if isinstance(fields, str) else fields)]
+
+
+class MissingFieldError(SchemaError, KeyError):
+    """A sample lacks a field that a stage needs."""
+
+    __str__ = Exception.__str__  # KeyError's would quote the message.
+
+
+def _missing_field(
+    sample: Mapping[str, Any],
+    names: Sequence[str],
+    what: str = "no field",
+    advice: str = "Filter with select(), or pass handler=wds.warn_and_continue.",
+) -> SchemaError:
     if not isinstance(sample, Mapping):
         return SchemaError(f"Field {';'.join(names)!r} was asked of a {type(sample).__name__}, not a dict.")
-    return SchemaError(
+    return MissingFieldError(
         f"Sample {sample.get('__key__')!r} of {sample.get('__url__')} has {what} {';'.join(names)!r}. Its "
-        f"fields are {list(sample)}. Filter with select(), or pass handler=wds.warn_and_continue."
+        f"fields are {list(sample)}. {advice}"
     )
 
 
@@ -90,22 +128,24 @@ def transform_with(sample: Sequence[Any], transformers: Sequence[Function | None
     return values
 
 
-def tarfile_to_samples(
-    handler: Handler = reraise_exception,
-    select_files: Callable[[str], bool] | None = None,
-    rename_files: Callable[[str], str] | None = None,
-    **options: Any,
-) -> Stage:
-    """Read the samples of each shard. The arguments are those of `tarfile_samples`, such as `cache_dir`."""
-    return Stage(tarfile_samples, handler, select_files, rename_files, **options)
+def pick(buf: list[Any], rng: random.Random) -> Any:
+    """Remove a random item from a list, and return it."""
+    at = rng.randrange(len(buf))
+    buf[at], buf[-1] = buf[-1], buf[at]
+    return buf.pop()
 
 
 def _shuffle(
-    data: Iterable[Any], size: int, initial: int, rng: random.Random | None, seed: int | None = None
+    data: Iterable[Any],
+    bufsize: int = 1000,
+    initial: int = 100,
+    rng: random.Random | None = None,
+    seed: int | None = None,
+    handler: Handler | None = None,
 ) -> Iterator[Any]:
     """Shuffle through a buffer, which grows by one item for each that leaves it until it is full."""
     data, end = iter(data), object()
-    if size < 1:
+    if bufsize < 1:
         yield from data
         return
     rng = rng if seed is None else random.Random(seed)
@@ -113,10 +153,10 @@ def _shuffle(
     uniform = random.Random().random
     random_below: Callable[[int], int] = rng.randrange if rng else lambda count: int(uniform() * count)
     buffer: list[Any] = []
-    initial = min(initial, size)
+    initial = min(initial, bufsize)
     for item in data:
         buffer.append(item)
-        if len(buffer) < size and (item := next(data, end)) is not end:
+        if len(buffer) < bufsize and (item := next(data, end)) is not end:
             buffer.append(item)
         if len(buffer) >= initial:
             at = random_below(len(buffer))
@@ -134,7 +174,7 @@ def shuffle(
     rng: random.Random | None = None,
     seed: int | None = None,
     handler: Handler | None = None,
-) -> Stage:
+) -> FilterFunction:
     """Shuffle through a buffer.
 
     Args:
@@ -144,10 +184,10 @@ def shuffle(
         seed: Gives every epoch the same order. For a new one each epoch, see `detshuffle`.
         handler: Ignored.
     """
-    return Stage(_shuffle, bufsize, initial, rng, seed)
+    return FilterFunction(_shuffle, bufsize, initial, rng, seed)
 
 
-class detshuffle(EpochStage):
+class detshuffle(EpochStage, EpochAttribute):
     """Shuffle like `shuffle`, in an order that depends only on `seed` and the epoch.
 
     `epoch` is the number of the epoch before the first.
@@ -156,10 +196,10 @@ class detshuffle(EpochStage):
     def __init__(self, bufsize: int = 1000, initial: int = 100, seed: int = 0, epoch: int = -1) -> None:
         super().__init__()
         self.bufsize, self.initial, self.seed = bufsize, initial, seed
-        self._first = epoch + 1
+        self._shift = epoch + 1
 
     def _apply(self, src: Iterable[Any], epoch_pass: EpochPass) -> Iterator[Any]:
-        return _shuffle(src, self.bufsize, self.initial, epoch_pass.rng(self.seed + self._first))
+        return _shuffle(src, self.bufsize, self.initial, epoch_pass.rng(self.seed + self._shift))
 
 
 def _apply_each(data: Iterable[Any], function: Function, handler: Handler) -> Iterator[Any]:
@@ -173,15 +213,21 @@ def _apply_each(data: Iterable[Any], function: Function, handler: Handler) -> It
         yield result
 
 
-def decode(*args: Any, handler: Handler = reraise_exception, **kw: Any) -> Stage:
+def _decode(
+    data: Iterable[Any], *args: Any, handler: Handler = reraise_exception, **kw: Any
+) -> Iterator[Any]:
+    return decode(*args, handler=handler, **kw)(data)
+
+
+def decode(*args: Any, handler: Handler = reraise_exception, **kw: Any) -> FilterFunction:
     """Decode fields by their extensions. The other arguments are `Decoder`'s."""
-    return Stage(_apply_each, Decoder(list(args), **kw), handler)
+    return FilterFunction(_apply_each, Decoder(list(args), **kw), handler)
 
 
-def _map(data: Iterable[Any], function: Function, handler: Handler) -> Iterator[Any]:
+def _map(data: Iterable[Any], f: Function, handler: Handler = reraise_exception) -> Iterator[Any]:
     for sample in data:
         try:
-            result = function(sample)
+            result = f(sample)
         except Exception as error:
             if handler(error):
                 continue
@@ -192,15 +238,15 @@ def _map(data: Iterable[Any], function: Function, handler: Handler) -> Iterator[
             yield result
 
 
-def map(f: Function, handler: Handler = reraise_exception) -> Stage:
+def map(f: Function, handler: Handler = reraise_exception) -> FilterFunction:
     """Apply `f` to each sample. A result of None drops the sample, and a dict keeps its `__key__`."""
     _check_callable("map", f)
-    return Stage(_map, f, handler)
+    return FilterFunction(_map, f, handler)
 
 
-def _map_dict(data: Iterable[Any], functions: Mapping[str, Function], handler: Handler) -> Iterator[Any]:
+def _map_dict(data: Iterable[Any], /, handler: Handler = reraise_exception, **kw: Function) -> Iterator[Any]:
     def change(sample: Any) -> Any:
-        for name, function in functions.items():
+        for name, function in kw.items():
             if name not in sample:
                 raise _missing_field(sample, [name])
             sample[name] = function(sample[name])
@@ -209,35 +255,40 @@ def _map_dict(data: Iterable[Any], functions: Mapping[str, Function], handler: H
     return _apply_each(data, change, handler)
 
 
-def map_dict(handler: Handler = reraise_exception, **kw: Function) -> Stage:
+def map_dict(handler: Handler = reraise_exception, **kw: Function) -> FilterFunction:
     """Apply a function to each named field: `map_dict(cls=int)`. A missing field is a SchemaError."""
     _check_callable("map_dict", *kw.values())
-    return Stage(_map_dict, kw, handler)
+    return FilterFunction(_map_dict, handler, **kw)
 
 
-def _map_tuple(data: Iterable[Any], functions: Sequence[Function | None], handler: Handler) -> Iterator[Any]:
+def _map_tuple(
+    data: Iterable[Any], *args: Function | None, handler: Handler = reraise_exception
+) -> Iterator[Any]:
     def change(sample: Any) -> tuple[Any, ...]:
         if isinstance(sample, dict):
             raise SchemaError("map_tuple() was given a dict. Put to_tuple() before it, or use map_dict().")
-        return tuple(transform_with(sample, functions))
+        return tuple(transform_with(sample, args))
 
     return _apply_each(data, change, handler)
 
 
-def map_tuple(*args: Function | None, handler: Handler = reraise_exception) -> Stage:
+def map_tuple(*args: Function | None, handler: Handler = reraise_exception) -> FilterFunction:
     """Apply a function to each position. None leaves one as it is."""
     _check_callable("map_tuple", *(function for function in args if function is not None))
-    return Stage(_map_tuple, args, handler)
+    return FilterFunction(_map_tuple, *args, handler=handler)
 
 
 def _to_tuple(
     data: Iterable[Any],
-    fields: Sequence[Sequence[str]],
-    handler: Handler,
-    missing_is_error: bool,
-    none_is_error: bool,
+    *args: Any,
+    handler: Handler = reraise_exception,
+    missing_is_error: bool = True,
+    none_is_error: bool | None = None,
 ) -> Iterator[Any]:
-    def pick(sample: Any) -> tuple[Any, ...]:
+    fields = parse_field_spec(args[0] if len(args) == 1 and isinstance(args[0], str) else args)
+    none_is_error = missing_is_error if none_is_error is None else none_is_error
+
+    def convert(sample: Any) -> tuple[Any, ...]:
         values = []
         for names in fields:
             for name in names:
@@ -253,7 +304,7 @@ def _to_tuple(
             values.append(value)
         return tuple(values)
 
-    return _apply_each(data, pick, handler)
+    return _apply_each(data, convert, handler)
 
 
 def to_tuple(
@@ -261,22 +312,22 @@ def to_tuple(
     handler: Handler = reraise_exception,
     missing_is_error: bool = True,
     none_is_error: bool | None = None,
-) -> Stage:
+) -> FilterFunction:
     """Pick fields as a tuple: `to_tuple("jpg;png", "cls")` or `to_tuple("jpg;png cls")`.
 
     Args:
         missing_is_error: Whether a missing field is a SchemaError. Otherwise its value is None.
         none_is_error: Whether a value of None is a SchemaError. Defaults to `missing_is_error`.
     """
-    specs = args[0].split() if len(args) == 1 and isinstance(args[0], str) else args
-    none_is_error = missing_is_error if none_is_error is None else none_is_error
-    fields = [_alternatives(spec) for spec in specs]
-    return Stage(_to_tuple, fields, handler, missing_is_error, none_is_error)
+    return FilterFunction(
+        _to_tuple, *args, handler=handler, missing_is_error=missing_is_error, none_is_error=none_is_error
+    )
 
 
 def _rename(
-    data: Iterable[Any], fields: Mapping[str, Sequence[str]], keep: bool, handler: Handler
+    data: Iterable[Any], /, handler: Handler = reraise_exception, keep: bool = True, **kw: str | Iterable[str]
 ) -> Iterator[Any]:
+    fields = {new: _alternatives(old) for new, old in kw.items()}
     old = {name for names in fields.values() for name in names}
 
     def change(sample: Any) -> dict[str, Any]:
@@ -293,35 +344,37 @@ def _rename(
     return _apply_each(data, change, handler)
 
 
-def rename(handler: Handler = reraise_exception, keep: bool = True, **kw: str | Iterable[str]) -> Stage:
+def rename(
+    handler: Handler = reraise_exception, keep: bool = True, **kw: str | Iterable[str]
+) -> FilterFunction:
     """Rename fields: `rename(image="jpg;png")`. `keep=False` drops all other fields."""
-    return Stage(_rename, {new: _alternatives(old) for new, old in kw.items()}, keep, handler)
+    return FilterFunction(_rename, handler, keep, **{new: _alternatives(old) for new, old in kw.items()})
 
 
 def _select(data: Iterable[Any], predicate: Function) -> Iterator[Any]:
     return (sample for sample in data if predicate(sample))
 
 
-def select(predicate: Function) -> Stage:
+def select(predicate: Function) -> FilterFunction:
     """Keep the samples for which `predicate` is true."""
     _check_callable("select", predicate)
-    return Stage(_select, predicate)
+    return FilterFunction(_select, predicate)
 
 
-def slice(*args: int | None) -> Stage:
+def slice(*args: int | None) -> FilterFunction:
     """Keep the items that `itertools.islice` would."""
-    return Stage(itertools.islice, *args)
+    return FilterFunction(itertools.islice, *args)
 
 
-def _rsample(data: Iterable[Any], p: float) -> Iterator[Any]:
+def _rsample(data: Iterable[Any], p: float = 0.5) -> Iterator[Any]:
     return (sample for sample in data if random.random() < p)
 
 
-def rsample(p: float = 0.5) -> Stage:
+def rsample(p: float = 0.5) -> FilterFunction:
     """Keep each item with probability `p`."""
     if not 0 <= p <= 1:
         raise InputError(f"rsample() takes a probability from 0 to 1, not {p!r}.")
-    return Stage(_rsample, p)
+    return FilterFunction(_rsample, p)
 
 
 def _associate(data: Iterable[Any], associator: Function | Mapping[str, Any]) -> Iterator[Any]:
@@ -331,9 +384,9 @@ def _associate(data: Iterable[Any], associator: Function | Mapping[str, Any]) ->
         yield sample
 
 
-def associate(associator: Function | Mapping[str, Any]) -> Stage:
+def associate(associator: Function | Mapping[str, Any]) -> FilterFunction:
     """Add the fields that a function or a mapping gives for the sample's key."""
-    return Stage(_associate, associator)
+    return FilterFunction(_associate, associator)
 
 
 def _column(values: Sequence[Any], name: object, combine_tensors: bool, combine_scalars: bool) -> Any:
@@ -383,7 +436,10 @@ def default_collation_fn(
 
 
 def _batched(
-    data: Iterable[Any], batchsize: int, collation_fn: Callable[[list[Any]], Any] | None, partial: bool
+    data: Iterable[Any],
+    batchsize: int = 20,
+    collation_fn: Function | None = default_collation_fn,
+    partial: bool = True,
 ) -> Iterator[Any]:
     data = iter(data)
     while (batch := list(itertools.islice(data, batchsize))) and (partial or len(batch) == batchsize):
@@ -392,9 +448,9 @@ def _batched(
 
 def batched(
     batchsize: int = 20, collation_fn: Function | None = default_collation_fn, partial: bool = True
-) -> Stage:
+) -> FilterFunction:
     """Pass every `batchsize` samples to `collation_fn`. `partial=False` drops a short last batch."""
-    return Stage(_batched, at_least("batchsize", batchsize, 1), collation_fn, partial)
+    return FilterFunction(_batched, at_least("batchsize", batchsize, 1), collation_fn, partial)
 
 
 def _unbatched(data: Iterable[Any]) -> Iterator[Any]:
@@ -411,12 +467,12 @@ def _unbatched(data: Iterable[Any]) -> Iterator[Any]:
         yield from (dict(zip(batch, row, strict=True)) for row in rows) if isinstance(batch, dict) else rows
 
 
-def unbatched() -> Stage:
+def unbatched() -> FilterFunction:
     """Split each tuple or dict of columns into samples."""
-    return Stage(_unbatched)
+    return FilterFunction(_unbatched)
 
 
-def listed(batchsize: int = 20, partial: bool = True) -> Stage:
+def listed(batchsize: int = 20, partial: bool = True) -> FilterFunction:
     """Gather every `batchsize` samples in a list."""
     return batched(batchsize, None, partial)
 
@@ -426,6 +482,140 @@ def _unlisted(data: Iterable[Any]) -> Iterator[Any]:
         yield from items
 
 
-def unlisted() -> Stage:
+def unlisted() -> FilterFunction:
     """Yield the items of each list."""
-    return Stage(_unlisted)
+    return FilterFunction(_unlisted)
+
+
+def _ambiguous(sample: Mapping[str, Any], pattern: str) -> SchemaError:
+    return SchemaError(
+        f"Sample {sample.get('__key__')!r} of {sample.get('__url__')} has several fields for {pattern!r}, "
+        f"among {list(sample)}. Narrow the pattern, or pass duplicate_is_error=False."
+    )
+
+
+def _extract_keys(
+    source: Iterable[Any],
+    *patterns: str | Iterable[str],
+    duplicate_is_error: bool = True,
+    ignore_missing: bool = False,
+) -> Iterator[Any]:
+    """Pick a tuple by globs: `extract_keys("*.jpg;*.png", "*.cls")`. "*.cls" also matches "cls"."""
+    choices = [_alternatives(pattern) for pattern in patterns]
+    for sample in source:
+        values = []
+        for globs in choices:
+            names = [n for n in sample if any(fnmatchcase(f".{n}", g) or fnmatchcase(n, g) for g in globs)]
+            if len(names) > 1 and duplicate_is_error:
+                raise _ambiguous(sample, ";".join(globs))
+            if names:
+                values.append(sample[names[0]])
+            elif not ignore_missing:
+                raise _missing_field(sample, globs, advice="Pass ignore_missing=True to allow that.")
+        yield tuple(values)
+
+
+def _rename_keys(
+    source: Iterable[Any],
+    *args: tuple[str, str],
+    keep_unselected: bool = False,
+    must_match: bool = True,
+    duplicate_is_error: bool = True,
+    **kw: str,
+) -> Iterator[Any]:
+    """Rename fields by globs, given as `new="glob"` or `(new, glob)`. The last glob that matches wins."""
+    rules = [*args, *kw.items()][::-1]
+    for sample in source:
+        result, unused = {}, {glob for _, glob in rules}
+        for name, value in sample.items():
+            last_part = name.rpartition("/")[2].lower()
+            new, glob = next((rule for rule in rules if fnmatchcase(last_part, rule[1])), (name, ""))
+            unused.discard(glob)
+            if glob and new in result and duplicate_is_error:
+                raise _ambiguous(sample, glob)
+            if glob or keep_unselected:
+                result[new] = value
+        if unused and must_match:
+            raise _missing_field(sample, sorted(unused), advice="Pass must_match=False to allow that.")
+        yield result
+
+
+def decode_bin(stream: BinaryIO) -> bytes:
+    return stream.read()
+
+
+def decode_text(stream: BinaryIO) -> str:
+    return stream.read().decode()
+
+
+default_decoders: list[tuple[str, Function]] = [("*.bin", decode_bin), ("*.txt", decode_text)]
+
+
+def find_decoder(decoders: Sequence[tuple[str, Function]], path: str) -> Function | None:
+    """Return the function of the last (glob, function) that matches a field. `__key__` and its like stay."""
+    name = path.rpartition("/")[2].lower()
+    if name.startswith("__"):
+        return identity
+    return next(
+        (f for glob, f in reversed(decoders) if fnmatchcase(name, glob) or fnmatchcase(f".{name}", glob)),
+        None,
+    )
+
+
+def _xdecode(
+    source: Iterable[Any],
+    *args: tuple[str, Function],
+    must_decode: bool = True,
+    defaults: Iterable[tuple[str, Function]] = default_decoders,
+    **kw: Function,
+) -> Iterator[Any]:
+    """Decode fields with functions of a binary stream, given as `(glob, f)` or `extension=f`."""
+    decoders = [*defaults, *args, *((f"*.{extension}", f) for extension, f in kw.items())]
+    for sample in source:
+        result = dict(sample)
+        for name, value in sample.items():
+            if (function := find_decoder(decoders, name)) is None:
+                if must_decode:
+                    raise _missing_field(
+                        sample, [name], "no decoder for", "Add one, or pass must_decode=False."
+                    )
+            elif function is not identity:
+                result[name] = function(io.BytesIO(value) if isinstance(value, bytes) else value)
+        yield result
+
+
+def _info(
+    data: Iterable[Any],
+    fmt: str | None = None,
+    n: int = 3,
+    every: int = -1,
+    width: int = 50,
+    stream: TextIO | None = None,
+    name: str = "",
+) -> Iterator[Any]:
+    """Print the first `n` samples, and each `every`th, to `stream` or standard error."""
+    for number, sample in enumerate(data, 1):
+        if number <= n or (every > 0 and number % every == 0):
+            lines = (f"{field} {value!r:.{width}}" for field, value in sample.items())
+            text = "\n".join([f"--- {name}", *lines]) if fmt is None else fmt.format(**sample)
+            print(text, file=stream or sys.stderr)
+        yield sample
+
+
+def _log_keys(data: Iterable[Any], logfile: str | os.PathLike[str] | None = None) -> Iterator[Any]:
+    """Append each sample's number, worker, rank and key to `logfile`, separated by tabs."""
+    if not logfile:
+        yield from data
+        return
+    with open(logfile, "ab", buffering=0) as file:  # One write a line, so that workers' lines stay whole.
+        reader = f"{current_worker().number}\t{rank_and_world_size()[0]}"
+        for number, sample in enumerate(data):
+            file.write(os.fsencode(f"{number}\t{reader}\t{sample.get('__key__')}\n"))
+            yield sample
+
+
+extract_keys = pipelinefilter(_extract_keys)
+rename_keys = pipelinefilter(_rename_keys)
+xdecode = pipelinefilter(_xdecode)
+info = pipelinefilter(_info)
+log_keys = pipelinefilter(_log_keys)

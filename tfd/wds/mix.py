@@ -85,3 +85,20 @@ class RandomMix(_Mix):
             if not self.longest:
                 return
             del live[at]
+
+
+def round_robin_shortest(*sources: Iterable[Any]) -> Iterator[Any]:
+    """Take one item from each source in turn, until one ends."""
+    return iter(RoundRobin(map(iter, sources)))
+
+
+def round_robin_longest(*sources: Iterable[Any]) -> Iterator[Any]:
+    """Take one item from each source in turn, until all have ended."""
+    return iter(RoundRobin(map(iter, sources), longest=True))
+
+
+def random_samples(
+    sources: Iterable[Iterable[Any]], probs: Iterable[float] | None = None, longest: bool = False
+) -> Iterator[Any]:
+    """Iterate over a `RandomMix` of the sources."""
+    return iter(RandomMix(map(iter, sources), probs, longest))

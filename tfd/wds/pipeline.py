@@ -11,7 +11,7 @@ from tfd._storage.urls import masked
 from tfd._util.checks import at_least
 from tfd.errors import InputError
 from tfd.wds import filters
-from tfd.wds._base import EpochIterable, EpochStage, iterate
+from tfd.wds._base import EpochIterable, EpochStage, iterate, repeated
 from tfd.wds._epochs import EpochPass
 from tfd.wds.filters import Function, default_collation_fn
 from tfd.wds.handlers import Handler, reraise_exception
@@ -69,6 +69,24 @@ class FluidInterface:
         partial: bool = True,
     ) -> _Self:
         return self.compose(filters.batched(batchsize, collation_fn, partial))
+
+    def extract_keys(self: _Self, *args: str, **kw: Any) -> _Self:
+        return self.compose(filters.extract_keys(*args, **kw))
+
+    def rename_keys(self: _Self, *args: Any, **kw: Any) -> _Self:
+        return self.compose(filters.rename_keys(*args, **kw))
+
+    def xdecode(self: _Self, *args: Any, **kw: Any) -> _Self:
+        return self.compose(filters.xdecode(*args, **kw))
+
+    def log_keys(self: _Self, logfile: str | None = None) -> _Self:
+        return self.compose(filters.log_keys(logfile))
+
+    def mcached(self: _Self) -> _Self:
+        return self.compose(filters.Cached())
+
+    def lmdb_cached(self: _Self, *args: Any, **kw: Any) -> _Self:
+        return self.compose(filters.LMDBCached(*args, **kw))
 
     def unbatched(self: _Self) -> _Self:
         return self.compose(filters.unbatched())
@@ -142,23 +160,21 @@ class DataPipeline(EpochIterable, FluidInterface):
         items = iterate(source, epoch_pass)
         for stage in stages:
             if isinstance(stage, EpochStage) and type(stage).run is EpochStage.run:
-                items = stage._apply(items, epoch_pass)
+                items = stage._apply_within(items, epoch_pass)
             else:
                 items = iter(getattr(stage, "run", stage)(items))
         return items
 
-    def _repeated(self, epoch_pass: EpochPass) -> Iterator[Any]:
-        end = object()
-        for repetition in itertools.islice(itertools.count(), self.repetitions):
-            items = self._one_pass(epoch_pass.repeated(repetition))
-            if (first := next(items, end)) is end:
-                return
-            yield first
-            del first
-            yield from items
-
     def _iterate(self, epoch_pass: EpochPass) -> Iterator[Any]:
-        yield from itertools.islice(self._repeated(epoch_pass), self.nsamples)
+        yield from itertools.islice(repeated(self._one_pass, epoch_pass, self.repetitions), self.nsamples)
+
+    def iterator(self) -> Iterator[Any]:
+        """Iterate over the next epoch. For a subclass's own `__iter__`."""
+        return self._iterate(self._epochs.begin())
+
+    def iterator1(self) -> Iterator[Any]:
+        """Run the stages once, whatever `repeat` and `with_epoch` say."""
+        return self._one_pass(self._epochs.begin())
 
     def repeat(self: _Pipeline, nepochs: int = -1, nbatches: int = -1) -> _Pipeline:
         """Rerun the pipeline `nepochs` times, for at most `nbatches` items (-1: no limit). Returns self."""
@@ -194,28 +210,3 @@ class DataPipeline(EpochIterable, FluidInterface):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-class FluidWrapper(DataPipeline):
-    """Gives any iterable the stage methods."""
-
-    def __init__(self, initial: Iterable[Any]) -> None:
-        super().__init__()
-        self.append(initial)
-
-
-def with_epoch(dataset: Iterable[Any], length: int) -> DataPipeline:
-    """Return a pipeline that cuts or repeats `dataset` to `length` items."""
-    return FluidWrapper(dataset).with_epoch(length)
-
-
-def with_length(dataset: Iterable[Any], length: int) -> DataPipeline:
-    """Return a pipeline over `dataset` whose `len` is `length`."""
-    return FluidWrapper(dataset).with_length(length)
-
-
-def repeatedly(
-    source: Iterable[Any], nepochs: int | None = None, nbatches: int | None = None
-) -> Iterator[Any]:
-    """Iterate over `source` `nepochs` times, for at most `nbatches` items (None: no limit)."""
-    return iter(FluidWrapper(source).repeat(nepochs or -1, nbatches or -1))

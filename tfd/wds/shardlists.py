@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import glob
 import hashlib
 import itertools
 import os
@@ -10,28 +12,42 @@ import posixpath
 import random
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tfd._inputs.patterns import iter_braces
 from tfd._order.shuffles import derive
 from tfd._storage.urls import masked
+from tfd._util.cancel import check_cancelled
+from tfd._util.checks import check_choice
 from tfd._util.imports import require_extra
 from tfd._util.messages import warn
 from tfd.errors import InputError
-from tfd.wds._base import EpochIterable, EpochStage
+from tfd.wds._base import EpochAttribute, EpochIterable, EpochStage
 from tfd.wds._epochs import EpochPass
 from tfd.wds._workers import current_worker, rank_and_world_size
-from tfd.wds.filters import Stage
+from tfd.wds.filters import FilterFunction
 
 Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | dict[str, str]]
 
 
-def _substitute(match: re.Match[str]) -> str:
-    name = f"WDS_{match[1]}"
+def envlookup(m: re.Match[str]) -> str:
+    """Return `$WDS_X` for a match whose first group is X."""
+    name = f"WDS_{m[1]}"
     if name not in os.environ:
-        raise InputError(f"{masked(match.string)!r} uses {match[0]}. Set the environment variable {name}.")
+        raise InputError(f"{masked(m.string)!r} uses {m[0]}. Set the environment variable {name}.")
     return os.environ[name]
+
+
+def envsubst(s: str) -> str:
+    """Replace each `${X}` by `$WDS_X`."""
+    return re.sub(r"\$\{(\w+)\}", envlookup, s)
+
+
+def expand(s: str) -> str:
+    """Expand environment variables and `~`."""
+    return os.path.expanduser(os.path.expandvars(s))
 
 
 def expanded(pattern: str) -> Iterator[str]:
@@ -47,7 +63,7 @@ def _patterns(urls: Urls) -> list[str] | None:
     if not isinstance(urls, (str, os.PathLike)) or os.path.isfile(urls):
         return None
     parts = re.split(r"::(?![0-9A-Fa-f:.]*\])", os.fspath(urls))  # Not within an IPv6 address.
-    return [re.sub(r"\$\{(\w+)\}", _substitute, part) for part in parts if part]
+    return [envsubst(part) for part in parts if part]
 
 
 def _expand_all(patterns: list[str]) -> Iterator[str]:
@@ -60,6 +76,12 @@ def expand_urls(urls: Urls) -> list[str]:
         return list(_expand_all(patterns))
     items = [urls] if isinstance(urls, (str, os.PathLike)) else urls
     return [os.fspath(url["url"] if isinstance(url, dict) else url) for url in items]
+
+
+def expand_source(source: Urls, max_urls: int = 1_000_000_000) -> list[str]:
+    """Do as `expand_urls` does, but take only the first `max_urls` of an iterator."""
+    finite = isinstance(source, (str, os.PathLike, list, tuple))
+    return expand_urls(source if finite else itertools.islice(source, max_urls))  # type: ignore[arg-type]
 
 
 class SimpleShardList(EpochIterable):
@@ -95,7 +117,7 @@ class SimpleShardList(EpochIterable):
         return ({"url": url} for url in urls)
 
 
-class ResampledShards(EpochIterable):
+class ResampledShards(EpochIterable, EpochAttribute):
     """Yields `nshards` random shards, with replacement, independently in each rank and worker.
 
     Args:
@@ -116,15 +138,14 @@ class ResampledShards(EpochIterable):
         empty_check: bool = True,
     ) -> None:
         super().__init__()
-        if not isinstance(urls, (str, os.PathLike, list, tuple)):
-            urls = itertools.islice(urls, max_urls)
-        self.urls = expand_urls(urls)
+        self.urls = expand_source(urls, max_urls)
         if empty_check and not self.urls:
             raise InputError("There are no shards to draw from. Check the list of URLs.")
         self.nshards, self.seed = nshards, seed
         self.worker_seed, self.deterministic = worker_seed, deterministic
 
     def _iterate(self, epoch_pass: EpochPass) -> Iterator[Any]:
+        epoch_pass = epoch_pass._replace(epoch=epoch_pass.epoch + self._shift)
         identity = (
             (self.worker_seed(),) if self.worker_seed else (rank_and_world_size()[0], current_worker().number)
         )
@@ -134,12 +155,108 @@ class ResampledShards(EpochIterable):
         return ({"url": rng.choice(self.urls)} for _ in range(self.nshards if self.urls else 0))
 
 
+ResampledShardList = ResampledShards
+
+
+class DirectoryShardList(EpochIterable):
+    """Yields the shards of a local folder as they appear, each to one reader on this machine.
+
+    A shard is claimed by renaming it to `<name>._<pid>_`, and released when the next is asked for. So no
+    stage that buffers or splits shards may follow. The claims of processes that have ended are undone.
+
+    Args:
+        poll: Seconds between looks at an empty folder. With None, an empty folder ends the iteration.
+        timeout: The iteration ends after this many seconds without a shard.
+        mode: What becomes of a used shard: "resample" puts it back, "keep" renames it to `<name>._done_`,
+            and "unlink" deletes it.
+        select: "random" or "oldest".
+        fate: Ignored.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        pattern: str = "*.{tar,tgz,tar.tgz}",
+        poll: float | None = 1,
+        timeout: float = 1e12,
+        mode: str = "resample",
+        select: str = "random",
+        fate: Any = None,
+    ) -> None:
+        super().__init__()
+        check_choice("mode", mode, "resample", "keep", "unlink")
+        check_choice("select", select, "random", "oldest")
+        if not os.path.isdir(path):
+            raise InputError(f"{path} is not a folder. Create it, or check the path.")
+        self.path, self.pattern, self.poll, self.timeout = os.fspath(path), pattern, poll, timeout
+        self.mode, self.select = mode, select
+
+    def recycle(self, activename: str) -> None:
+        """Release a claimed shard, as `mode` says."""
+        if self.mode == "unlink":
+            os.unlink(activename)
+        else:
+            os.rename(activename, activename.rpartition(".")[0] + ("._done_" if self.mode == "keep" else ""))
+
+    def cleanup_files_without_processes(self) -> None:
+        """Put back the shards that were claimed by processes that have ended."""
+        for name in os.listdir(self.path):
+            if (claim := re.fullmatch(r"(.+)\._(\d{1,9})_", name)) and not check_pid_is_running(
+                int(claim[2])
+            ):
+                with contextlib.suppress(FileNotFoundError):  # Another reader was first.
+                    os.rename(os.path.join(self.path, name), os.path.join(self.path, claim[1]))
+
+    def _claim(self) -> str | None:
+        while True:
+            found = [
+                os.path.join(self.path, name)
+                for pattern in expanded(self.pattern)
+                for name in glob.glob(pattern, root_dir=self.path)
+                if not re.search(r"\._(\d+|done)_\Z", name)
+            ]
+            if not found:
+                return None
+            with contextlib.suppress(FileNotFoundError):  # Another reader was first.
+                oldest = self.select == "oldest"
+                path = (
+                    min(sorted(found), key=lambda p: os.lstat(p).st_mtime) if oldest else random.choice(found)
+                )
+                os.rename(path, claimed := f"{path}._{os.getpid()}_")
+                return claimed
+
+    def _iterate(self, epoch_pass: EpochPass) -> Iterator[Any]:
+        idle_since = time.monotonic()
+        while True:
+            check_cancelled()
+            self.cleanup_files_without_processes()
+            if claimed := self._claim():
+                yield {"url": claimed}
+                self.recycle(claimed)
+                idle_since = time.monotonic()
+            elif self.poll is None or time.monotonic() - idle_since >= self.timeout:
+                return
+            else:
+                time.sleep(self.poll)
+
+
+def check_pid_is_running(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
 class ShardShuffle(EpochStage):
     """Sorts by a hash of seed, epoch and URL, so every rank has the same order, whichever shards it holds."""
 
     def __init__(self, seed: int) -> None:
         super().__init__()
         self.seed = seed
+
+    def __repr__(self) -> str:
+        return f"<stage shardshuffle, seed {self.seed}>"
 
     def _apply(self, src: Iterable[Any], epoch_pass: EpochPass) -> Iterator[Any]:
         key = derive("shards", self.seed, *epoch_pass).to_bytes(8, "little")
@@ -153,22 +270,15 @@ class ShardShuffle(EpochStage):
         yield from sorted(src, key=sort_key)
 
 
-def _resample(src: Iterable[Any], n: int) -> Iterator[Any]:
+def resampled_(src: Iterable[Any], n: int = sys.maxsize) -> Iterator[Any]:
     items, rng = list(src), random.Random()
     for _ in range(n if items else 0):
         yield rng.choice(items)
 
 
-def resampled(n: int = sys.maxsize) -> Stage:
+def resampled(n: int = sys.maxsize) -> FilterFunction:
     """Make a stage that gathers its input and yields `n` random items of it, with replacement."""
-    return Stage(_resample, n)
-
-
-def _rank_and_size(group: Any) -> tuple[int, int]:
-    if group is None:
-        return rank_and_world_size()
-    distributed = sys.modules["torch.distributed"]
-    return distributed.get_rank(group), distributed.get_world_size(group)
+    return FilterFunction(resampled_, n)
 
 
 def split_by_node(src: Iterable[Any], group: Any = None) -> Iterator[Any]:
@@ -177,7 +287,7 @@ def split_by_node(src: Iterable[Any], group: Any = None) -> Iterator[Any]:
     Raises:
         InputError: There are fewer shards than ranks. Every rank raises it, so that none hangs.
     """
-    rank, size = _rank_and_size(group)
+    rank, size = rank_and_world_size(group)
     src = iter(src)
     head = list(itertools.islice(src, size))
     if size > 1 and len(head) < size:
@@ -190,7 +300,7 @@ def split_by_node(src: Iterable[Any], group: Any = None) -> Iterator[Any]:
 
 def single_node_only(src: Iterable[Any], group: Any = None) -> Iterator[Any]:
     """Pass the shards on, but raise InputError if there are several ranks, which would all read them."""
-    if (size := _rank_and_size(group)[1]) > 1:
+    if (size := rank_and_world_size(group)[1]) > 1:
         raise InputError(
             f"This job has {size} ranks, and each would read every shard. Pass "
             "nodesplitter=wds.split_by_node to divide the shards (or None not to), or use tfd.Loader."
@@ -284,7 +394,7 @@ def _strings(value: Any, where: str, limit: int | None = None) -> list[str]:
         )
     if limit is not None and len(values) > limit:
         raise InputError(f"{where} takes one value, but has {len(values)}.")
-    texts = [os.path.expanduser(os.path.expandvars(os.fspath(text).rstrip("\n"))) for text in values]
+    texts = [expand(os.fspath(text).rstrip("\n")) for text in values]
     for text in texts:
         if unset := re.search(r"\$\{(\w+)\}", text):
             raise InputError(f"{where} uses {unset[0]}. Set the environment variable {unset[1]}.")

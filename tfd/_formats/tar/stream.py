@@ -1,10 +1,12 @@
-"""Samples from the adjacent members of a tar stream, in one pass and never in part."""
+"""The samples of a tar stream, or their members, in one pass and never in part."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import operator
-from collections.abc import Callable, Generator, Iterator
+import re
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from tfd import _core
 from tfd._formats.sniff import window_over
 from tfd._formats.tar import walk as tar
 from tfd._formats.tar.archive import SequentialEntries
-from tfd._formats.tar.listing import SPARSE, SYMLINK, ArchiveListing, decode_name
+from tfd._formats.tar.listing import FILE, SPARSE, SYMLINK, ArchiveListing, decode_name
 from tfd._storage.damage import Damage
 from tfd._storage.store import File
 from tfd._storage.window import Window, out_of_memory
@@ -27,6 +29,8 @@ Event = list[Sample] | Exception
 # The first samples of an archive are remembered, to notice members of theirs that come later.
 _REMEMBERED = 1024
 _key_of = operator.itemgetter("__key__")
+
+META = re.compile(r"__[^/]*__($|/)")  # The members that describe an archive, and are no sample's.
 
 
 class SampleStream:
@@ -62,17 +66,7 @@ class SampleStream:
             for members, text in walk:
                 check_cancelled()
                 yield from self._report_damage()
-                done = 0
-                while done < len(members):
-                    if self._choose is None and not self._dropping:
-                        done = _core.extend_samples(
-                            members, text, done, window.data, window.offset, self._blank, self._samples
-                        )
-                    if len(self._samples) > 1:
-                        yield self._release(len(self._samples) - 1)
-                    if done < len(members):
-                        yield from self._take(members[done].item(), text)
-                        done += 1
+                yield from self._take_all(members, text)
         yield from self._report_damage()
         if window.offset == 0 and not window.data and window.failure is None:
             yield self._error(Damage(window.path, 0, 0, "the shard is empty"))
@@ -81,12 +75,28 @@ class SampleStream:
         else:
             yield from self._close_sample()
 
+    def _take_all(self, members: Any, text: bytes) -> Iterator[Event]:
+        window, done = self._window, 0
+        while done < len(members):
+            if self._choose is None and not self._dropping:
+                done = _core.extend_samples(
+                    members, text, done, window.data, window.offset, self._blank, self._samples
+                )
+            if len(self._samples) > 1:
+                yield self._release(len(self._samples) - 1)
+            if done < len(members):
+                yield from self._take(members[done].item(), text)
+                done += 1
+
     def _release(self, count: int) -> list[Sample]:
         whole, self._samples = self._samples[:count], self._samples[count:]
-        self._usual_fields = set(whole[-1])
+        self._usual_fields = self._last_fields(whole)
         if "scattered" not in self._warned:
             self._warn_if_scattered(whole)
         return whole
+
+    def _last_fields(self, samples: list[Sample]) -> set[str]:
+        return set(samples[-1])
 
     def _warn_if_scattered(self, samples: list[Sample]) -> None:
         """Warn if a key comes back with none of its earlier fields: that is one sample in parts."""
@@ -110,10 +120,10 @@ class SampleStream:
         if self._samples and self._dropping:
             self._samples, self._dropping = [], False
         elif self._samples:
-            yield self._release(1)
+            yield self._release(len(self._samples))
 
     def _take(self, row: tuple[int, ...], text: bytes) -> Iterator[Event]:
-        header, _, _, _, _, at, name_size, kind, starts_archive = row
+        *_, at, name_size, kind, starts_archive = row
         if starts_archive:
             yield from self._close_sample()
             self._first_fields.clear()
@@ -126,19 +136,29 @@ class SampleStream:
             self._samples, self._dropping = [], True  # Nobody can tell which sample the member was for.
             yield error
             return
-        if chosen is None or (split := _core.split_name(chosen, True)) is None:
+        if chosen is not None:
+            yield from self._place(row, name, chosen)
+
+    def _place(self, row: tuple[int, ...], name: str, chosen: str) -> Iterator[Event]:
+        if (split := _core.split_name(chosen, True)) is None:
             return
         key, field = split
         if not self._samples or self._samples[0]["__key__"] != key:
             yield from self._close_sample()
             self._samples.append({**self._blank, "__key__": key})
-        sample, path = self._samples[0], self._window.path
+        sample, path, header = self._samples[0], self._window.path, row[0]
         if field in sample:
             yield InputError(
                 f"{path}, offset {header}: the sample {key!r} has the field {field!r} twice (duplicate file "
                 f"name {name!r}). Give each member a name of its own, or leave one out with select_files."
             )
-        elif kind <= SPARSE:
+        else:
+            yield from self._fill(sample, field, row, name)
+
+    def _fill(self, sample: Sample, field: str, row: tuple[int, ...], name: str) -> Iterator[Event]:
+        """Set `sample[field]` to a member's content, or drop the open sample."""
+        path, header, kind = self._window.path, row[0], row[-2]
+        if kind <= SPARSE:
             sample[field] = tar.read_content(self._window, row, self._damages.append)
             self._dropping |= sample[field] is None
             yield from self._report_damage()
@@ -189,7 +209,7 @@ class SampleStream:
     def _end_unterminated(self) -> Iterator[Event]:
         """Accept a missing end marker only if the last sample has the fields of the one before."""
         window, what = self._window, "the archive has no end-of-archive blocks, so it may be truncated"
-        if self._samples and self._usual_fields and self._usual_fields <= self._samples[0].keys():
+        if self._samples and self._usual_fields and self._usual_fields <= self._last_fields(self._samples):
             warn(f"{window.path}: {what}")
             yield from self._close_sample()
         else:
@@ -205,3 +225,77 @@ class SampleStream:
             damage.path,
             damage.offset,
         )
+
+
+def _key_and_field(member: Sample) -> tuple[str, str]:
+    return _core.split_name(member["fname"], True) or (member["fname"], "")
+
+
+def _leading(members: Iterable[Sample], like: Sample) -> list[Sample]:
+    """Return the first members, as long as they have the key of `like`."""
+    key = _key_and_field(like)[0]
+    return list(itertools.takewhile(lambda member: _key_and_field(member)[0] == key, members))
+
+
+class MemberStream(SampleStream):
+    """Yields lists of members, each `blank` with `fname` and `data`, for a reader that groups them itself.
+
+    The members of one sample are held back, and dropped, together: `_samples` is those of the open one.
+    Names that `skip` matches are left out.
+    """
+
+    def __init__(
+        self,
+        window: Window,
+        blank: Sample,
+        choose: Callable[[str], str | None] | None,
+        reopen: Callable[[], File] | None,
+        skip: re.Pattern[str] | None,
+    ) -> None:
+        super().__init__(window, blank, choose, reopen, warned={"scattered"})  # The reader may join them.
+        self._skip = skip
+
+    def _take_all(self, members: Any, text: bytes) -> Iterator[Event]:
+        data, blank, skip = self._window.data, self._blank, self._skip
+        starts = (members["header"] + members["header_size"]).astype(np.int64) - self._window.offset
+        ends = starts + members["size"].astype(np.int64)
+        unusual = (members["kind"] != FILE) | (members["starts_archive"] != 0) | (ends > len(data))
+        unusual |= (members["size"] > len(data)) | (starts < 0) | (self._choose is not None)
+        spans = zip(members["text"].tolist(), (members["text"] + members["text_size"]).tolist(), strict=True)
+        if text.isascii():
+            joined = text.decode()
+            names = [joined[start:end] for start, end in spans]
+        else:
+            names = [decode_name(text[start:end]) for start, end in spans]
+        rows, done = zip(names, starts.tolist(), ends.tolist(), strict=True), 0
+        for stop in [*np.flatnonzero(unusual).tolist(), len(members)]:
+            plain = [
+                {**blank, "fname": name, "data": data[start:end].tobytes()}
+                for name, start, end in itertools.islice(rows, stop - done)
+            ]
+            if skip is not None and (skip is not META or b"__" in text):
+                plain = [member for member in plain if not skip.match(member["fname"])]
+            if plain:
+                yield from self._add(plain)
+            if next(rows, None):
+                yield from self._take(members[stop].item(), text)
+            done = stop + 1
+
+    def _place(self, row: tuple[int, ...], name: str, chosen: str) -> Iterator[Event]:
+        if self._skip is None or not self._skip.match(name):
+            member = {**self._blank, "fname": chosen}
+            yield from self._add([member])
+            yield from self._fill(member, "data", row, name)
+
+    def _add(self, members: list[Sample]) -> Iterator[Event]:
+        """Add the members that continue the open sample, release the whole ones, and keep the last open."""
+        head = _leading(members, (self._samples or members)[0])
+        self._samples += head
+        if len(head) < len(members):
+            yield from self._close_sample()
+            self._samples, last = members[len(head) :], len(_leading(reversed(members), members[-1]))
+            if len(self._samples) > last:
+                yield self._release(len(self._samples) - last)
+
+    def _last_fields(self, samples: list[Sample]) -> set[str]:
+        return {_key_and_field(member)[1] for member in _leading(reversed(samples), samples[-1])}

@@ -7,9 +7,11 @@ Everything is in the machine's byte order.
 from __future__ import annotations
 
 import math
+import os
 import struct
+import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,9 +40,9 @@ def decode_buffer(buf: bytes | bytearray | memoryview, infos: bool = False) -> A
     return (arrays, names) if infos else arrays
 
 
-def encode_buffer(arrays: Sequence[NDArray[Any]], infos: Sequence[str] | None = None) -> bytes:
+def encode_buffer(l: Sequence[NDArray[Any]], infos: Sequence[str] | None = None) -> bytes:  # noqa: E741
     """Encode arrays as `.ten`. `infos` names each in up to 8 ASCII characters."""
-    if not isinstance(arrays, (list, tuple)):
+    if not isinstance(arrays := l, (list, tuple)):
         raise ValueError(f".ten holds a list of arrays, not a {type(arrays).__name__}")
     if infos is not None and len(infos) != len(arrays):
         raise ValueError(f"there are {len(arrays)} arrays, but {len(infos)} infos")
@@ -60,6 +62,49 @@ def encode_buffer(arrays: Sequence[NDArray[Any]], infos: Sequence[str] | None = 
         for payload in (header, array.astype(code, copy=False).tobytes()):
             parts += [_CHUNK.pack(_MAGIC, len(payload)), payload, bytes(-len(payload) % _ALIGNMENT)]
     return b"".join(parts)
+
+
+def write(stream: BinaryIO, l: Sequence[NDArray[Any]], infos: Sequence[str] | None = None) -> None:  # noqa: E741
+    """Write arrays to a stream."""
+    stream.write(encode_buffer(l, infos))
+
+
+def read(stream: BinaryIO, n: int = sys.maxsize, infos: bool = False) -> Any:
+    """Read up to `n` arrays, and leave the stream after them. `infos` is as for `decode_buffer`."""
+    data = bytearray()
+    for _ in range(2 * n):
+        data += (prefix := stream.read(_CHUNK.size))
+        if len(prefix) < _CHUNK.size or not prefix.startswith(_MAGIC):
+            break
+        left = -(-_CHUNK.unpack(prefix)[1] // _ALIGNMENT) * _ALIGNMENT
+        while left > 0 and (piece := stream.read(min(left, 1 << 24))):  # A damaged length may be huge.
+            data += piece
+            left -= len(piece)
+    return decode_buffer(data, infos)
+
+
+def save(
+    fname: str | os.PathLike[str],
+    *args: NDArray[Any],
+    infos: Sequence[str] | None = None,
+    nocheck: bool = False,
+) -> None:
+    """Write arrays to a file, whose name must end in `.ten` unless `nocheck` is set."""
+    data = encode_buffer(args, infos)
+    with open(_checked(fname, nocheck), "wb") as file:
+        file.write(data)
+
+
+def load(fname: str | os.PathLike[str], infos: bool = False, nocheck: bool = False) -> Any:
+    """Read the arrays of a file that `save` wrote."""
+    with open(_checked(fname, nocheck), "rb") as file:
+        return decode_buffer(file.read(), infos)
+
+
+def _checked(fname: str | os.PathLike[str], nocheck: bool) -> str:
+    if not (nocheck or os.fspath(fname).endswith(".ten")):
+        raise ValueError(f"{fname} does not end in .ten; rename it, or pass nocheck=True")
+    return os.fspath(fname)
 
 
 def _chunks(data: memoryview) -> Iterator[tuple[int, memoryview]]:

@@ -48,7 +48,7 @@ def _scheme(url: str) -> str:
     return found[1].lower() if found[1].lower() != "pipe" else found[1]
 
 
-def _rewritten(url: str) -> str:
+def rewrite_url(url: str) -> str:
     """Apply the first rule of GOPEN_REWRITE that matches."""
     for rule in filter(None, os.environ.get("GOPEN_REWRITE", "").split(";")):
         refuse_if_secure("GOPEN_REWRITE")
@@ -111,7 +111,7 @@ def locate_source(url: str, fs: Any, storage_options: dict[str, Any] | None) -> 
         return locate_absolute(url, fs)
     if url == "-":
         return borrowed("standard input", sys.stdin.buffer)
-    return _locate(_rewritten(url), storage_options, writing=False)
+    return _locate(rewrite_url(url), storage_options, writing=False)
 
 
 def locate_destination(target: Any, fs: Any, storage_options: dict[str, Any] | None) -> Location:
@@ -121,7 +121,7 @@ def locate_destination(target: Any, fs: Any, storage_options: dict[str, Any] | N
     if isinstance(target, str) and target.startswith("file:") and (path := _local_path(target)):
         return local(path)
     if isinstance(target, str) and re.match(r"pipe:|[A-Za-z][A-Za-z0-9+.-]+:/", target) and fs is None:
-        return _locate(_rewritten(target), storage_options, writing=True)
+        return _locate(rewrite_url(target), storage_options, writing=True)
     if isinstance(target, (str, os.PathLike)):
         return locate_output(target, fs, storage_options)
     if isinstance(target, io.TextIOBase) or not hasattr(target, "write"):
@@ -135,6 +135,7 @@ def gopen(
     bufsize: int = 8192,
     *,
     storage_options: dict[str, Any] | None = None,
+    **kw: Any,
 ) -> BinaryIO:
     """Open a path or URL as a binary stream.
 
@@ -143,6 +144,7 @@ def gopen(
         mode: "rb" or "wb".
         bufsize: The size of the read buffer.
         storage_options: What fsspec needs to open the URL.
+        **kw: Passed to an opener in `gopen_schemes`.
 
     Raises:
         OSError: If a command fails: from the read that meets its end, or from a write or `close`.
@@ -151,13 +153,39 @@ def gopen(
     url = os.fspath(url)
     if url == "-":
         return sys.stdin.buffer if mode == "rb" else sys.stdout.buffer
-    url = _rewritten(url)
+    url = rewrite_url(url)
     if opener := gopen_schemes.get(_scheme(url)):
-        return cast(BinaryIO, opener(url, mode, bufsize))
-    if (path := _local_path(url)) is not None:
-        refuse_if_secure("opening local files with gopen")
-        return cast(BinaryIO, open(path, mode))
-    location = _locate(url, storage_options, writing=mode == "wb")
+        return cast(BinaryIO, opener(url, mode, bufsize, **kw))
+    if _local_path(url) is not None:
+        return gopen_file(url, mode)
+    return _open(_locate(url, storage_options, writing=mode == "wb"), mode, bufsize)
+
+
+def reader(url: str | os.PathLike[str], **kw: Any) -> BinaryIO:
+    """Open a path or URL for reading."""
+    return gopen(url, "rb", **kw)
+
+
+def gopen_file(url: str, mode: str = "rb", bufsize: int = 8192) -> BinaryIO:
+    """Open a local path or a `file:` URL."""
+    refuse_if_secure("opening local files with gopen")
+    return cast(BinaryIO, open(_local_path(url) or url, mode))
+
+
+def gopen_pipe(url: str, mode: str = "rb", bufsize: int = 8192) -> BinaryIO:
+    """Open the output, or for "wb" the input, of `pipe:COMMAND`."""
+    if _scheme(url) != "pipe":
+        raise InputError(f"{masked(url)} does not start with pipe:. Open it with gopen.")
+    refuse_if_secure("pipe: URLs")
+    return _open(Location(CommandStore(shell(url.removeprefix("pipe:"))), masked(url)), mode, bufsize)
+
+
+def gopen_error(url: str, *args: Any, **kw: Any) -> BinaryIO:
+    """Refuse a URL. In `gopen_schemes`, this forbids a scheme."""
+    raise InputError(f"{masked(url)} has a scheme that gopen_schemes forbids.")
+
+
+def _open(location: Location, mode: str, bufsize: int) -> BinaryIO:
     if mode == "wb":
         return open_writer(location)
     return io.BufferedReader(FileReader(location.open()), max(bufsize, io.DEFAULT_BUFFER_SIZE))

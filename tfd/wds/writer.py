@@ -1,16 +1,22 @@
-"""`TarWriter` and `ShardWriter`."""
+"""`TarWriter`, `ShardWriter`, and the encoder of each extension."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import io
+import json
 import logging
 import os
+import pickle
 import re
 import tarfile
 import threading
-from collections.abc import Callable, Mapping
+import zipfile
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, BinaryIO
+
+import numpy as np
 
 from tfd._compression.codecs import compression_name
 from tfd._storage.streams import StreamStore, open_writer
@@ -18,8 +24,11 @@ from tfd._storage.urls import masked
 from tfd._util.messages import warn
 from tfd._util.resources import Publishing
 from tfd.errors import InputError
-from tfd.wds._members import Encoder, MemberEncoder
-from tfd.wds._opening import locate_destination
+from tfd.image._pillow import pillow
+from tfd.wds import tenbin
+from tfd.wds._members import Encoder, MemberEncoder, encode_value
+from tfd.wds.autodecode import _cached_extra
+from tfd.wds.gopen import locate_destination
 from tfd.writer._sink import Sink, resolve_compression
 from tfd.writer._unclosed import settle_when_dropped
 
@@ -30,6 +39,122 @@ _log = logging.getLogger("tfd")
 
 _DEFAULT_MTIME = 315_532_800  # 1980. Not 0, about which GNU tar warns for every member.
 _DRAIN_BYTES = 1 << 18  # small enough to be written while it is in the CPU's cache
+
+
+def numpy_dumps(data: Any) -> bytes:
+    """Encode an array as `.npy`."""
+    file = io.BytesIO()
+    np.lib.format.write_array(file, np.asanyarray(data), allow_pickle=False)
+    return file.getvalue()
+
+
+def numpy_npz_dumps(data: Mapping[str, Any]) -> bytes:
+    """Encode a dict of arrays as a compressed `.npz`, without timestamps."""
+    if not isinstance(data, Mapping):
+        raise ValueError(f"npz holds a dict of arrays, not a {type(data).__name__}")
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in data.items():
+            archive.writestr(zipfile.ZipInfo(f"{name}.npy"), numpy_dumps(array), zipfile.ZIP_DEFLATED)
+    return file.getvalue()
+
+
+def torch_dumps(data: Any) -> bytes:
+    """Encode a value with `torch.save`."""
+    file = io.BytesIO()
+    _cached_extra("torch", "Encoding .pth").save(data, file)
+    return file.getvalue()
+
+
+def imageencoder(image: Any, format: str = "PNG") -> bytes:
+    """Encode a Pillow image, or an array of `uint8` or of floats from 0 to 1."""
+    kind = {"JPG": "JPEG", "IMG": "JPEG", "IMAGE": "JPEG", "TIF": "TIFF"}.get(format.upper(), format.upper())
+    if isinstance(image, np.ndarray):
+        image = pillow().fromarray(_as_pixels(image))
+    if not isinstance(image, pillow().Image):
+        raise ValueError(f"an image is a NumPy array or a Pillow image, not a {type(image).__name__}")
+    file = io.BytesIO()
+    image.save(file, kind, **({"quality": 100} if kind == "JPEG" else {}))
+    return file.getvalue()
+
+
+def _as_pixels(array: Any) -> Any:
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    if array.ndim != 2 and array.shape[2:] not in ((3,), (4,)):
+        raise ValueError(f"an image has the shape (H, W) or (H, W, 1, 3 or 4), not {array.shape}")
+    if array.dtype.kind != "f":
+        return array
+    if not (array.min() > -0.001 and array.max() < 1.001):
+        raise ValueError(f"a float image lies within 0 to 1, not {array.min()} to {array.max()}")
+    return (array.clip(0, 1) * 255.0).astype(np.uint8)
+
+
+def bytestr(data: Any) -> bytes:
+    """Return bytes as they are, and the text of anything else."""
+    return data if isinstance(data, bytes) else str(data).encode()
+
+
+def tenbin_dumps(x: Any) -> bytes:
+    return tenbin.encode_buffer(x if isinstance(x, list) else [x])
+
+
+def mp_dumps(x: Any) -> Any:
+    return _cached_extra("msgpack", "Encoding MessagePack").packb(x)
+
+
+def cbor_dumps(x: Any) -> Any:
+    return _cached_extra("cbor2", "Encoding CBOR").dumps(x)
+
+
+_Handlers = dict[str, Callable[[Any], Any]]
+
+
+def add_handlers(d: _Handlers, keys: str | Iterable[str], value: Callable[[Any], Any]) -> None:
+    """Make `value` the encoder of the extensions `keys` ("jpg png", or a list) in `d`."""
+    d.update(dict.fromkeys(keys.split() if isinstance(keys, str) else keys, value))
+
+
+def make_handlers() -> _Handlers:
+    """Return a new dict of the standard extensions' encoders."""
+    handlers: _Handlers = {"pth": torch_dumps, "npy": numpy_dumps, "npz": numpy_npz_dumps, "cbor": cbor_dumps}
+    add_handlers(handlers, "cls cls2 class count index inx id", lambda value: str(value).encode("ascii"))
+    add_handlers(handlers, "json jsn", lambda value: json.dumps(value).encode())
+    add_handlers(handlers, "pyd pickle pkl", pickle.dumps)
+    add_handlers(handlers, "ten tb tenbin", tenbin_dumps)
+    add_handlers(handlers, "mp msg msgpack", mp_dumps)
+    for names, kind in (
+        ("jpg jpeg img image", "JPEG"),
+        ("png", "PNG"),
+        ("pbm pgm ppm", "PPM"),
+        ("tif tiff", "TIFF"),
+    ):
+        add_handlers(handlers, names, functools.partial(imageencoder, format=kind))
+    return handlers
+
+
+default_handlers = make_handlers()
+
+
+def encode_based_on_extension1(data: Any, tname: str, handlers: _Handlers) -> Any:
+    """Encode the value of the field `tname`. One whose name starts with "_" is left as it is."""
+    return data if tname[:1] == "_" else encode_value(data, tname, tname.lower().endswith(".gz"), handlers)
+
+
+def encode_based_on_extension(sample: Mapping[str, Any], handlers: _Handlers) -> dict[str, Any]:
+    """Encode every field of a sample."""
+    return {name: encode_based_on_extension1(value, name, handlers) for name, value in sample.items()}
+
+
+def make_encoder(spec: Encoder) -> Callable[[Any], Any]:
+    """Return the function of a sample that `TarWriter(encoder=spec)` stands for."""
+    if callable(spec):
+        return spec
+    if spec is None or spec is False:
+        return dict
+    return functools.partial(
+        encode_based_on_extension, handlers=default_handlers if spec is True else dict(spec)
+    )
 
 
 class TarWriter(Publishing):
@@ -71,6 +196,7 @@ class TarWriter(Publishing):
         owner = tarfile.TarInfo()
         owner.uname, owner.gname, owner.mode = user, group, mode
         owner.mtime = _DEFAULT_MTIME if mtime is None else int(mtime)
+        encoder = default_handlers if encoder is True else encoder
         self._encode = MemberEncoder(name, encoder, keep_meta, owner, format).encode
         self._buffer = _SampleBuffer()
         compression = _compression(name if isinstance(fileobj, (str, os.PathLike)) else "", compress)

@@ -1,4 +1,4 @@
-"""The standard pipeline from URLs to samples."""
+"""The ready-made pipelines: `WebDataset`, `WebLoader` and `FluidWrapper`."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tfd.errors import InputError
+from tfd.wds._loader import WebLoader as WebLoader
 from tfd.wds._workers import current_worker
-from tfd.wds.filters import tarfile_to_samples
 from tfd.wds.handlers import Handler, reraise_exception
 from tfd.wds.pipeline import DataPipeline
+from tfd.wds.pipeline import FluidInterface as FluidInterface
 from tfd.wds.shardlists import (
     MultiShardSample,
     ResampledShards,
@@ -21,13 +22,14 @@ from tfd.wds.shardlists import (
     single_node_only,
     split_by_worker,
 )
+from tfd.wds.tariterators import tarfile_to_samples
 
 Splitter = Callable[[Iterable[Any]], Iterable[Any]]
 
 
-def _check_empty(src: Iterable[Any]) -> Iterable[Any]:
-    # With fewer shards than workers, only the first worker is sure to get one.
-    return src if current_worker().number else non_empty(src)
+def check_empty(source: Iterable[Any]) -> Iterable[Any]:
+    """Raise InputError if the first worker gets nothing. The others may have been left without a shard."""
+    return source if current_worker().number else non_empty(source)
 
 
 class WebDataset(DataPipeline):
@@ -105,5 +107,13 @@ class WebDataset(DataPipeline):
                 storage_options=storage_options,
                 fs=fs,
             ),
-            _check_empty if empty_check else None,
+            check_empty if empty_check else None,
         )
+
+
+class FluidWrapper(DataPipeline):
+    """Gives any iterable the stage methods."""
+
+    def __init__(self, initial: Iterable[Any]) -> None:
+        super().__init__()
+        self.append(initial)

@@ -5,16 +5,25 @@ A handler takes `"." + field` and the bytes. It returns the value, or None to le
 
 from __future__ import annotations
 
+import functools
+import gzip
+import io
+import json
+import os
+import pickle
+import sys
+import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tfd._util.imports import MissingExtra
+from tfd._util.imports import MissingExtra, require_extra
 from tfd.errors import InputError, SampleError
 from tfd.image._pillow import decode_image, open_image
-from tfd.wds import _codecs as codecs
+from tfd.wds import tenbin
+from tfd.wds._secure import refuse_if_secure
 
 FieldHandler = Callable[[str, bytes], Any]
 
@@ -26,17 +35,99 @@ IMAGE_EXTENSIONS = (
     "vst", "webp", "wmf", "xbm", "xpm",
 )  # fmt: skip
 
-_MODES = ("L", "RGB", "RGBA")
-# Imagespec -> the library of the result, Pillow's mode, and whether the values are floats from 0 to 1.
-IMAGESPECS: dict[str, tuple[str, str, bool]] = {
-    **{f"{mode.lower()}8": ("numpy", mode, False) for mode in _MODES},
-    **{mode.lower(): ("numpy", mode, True) for mode in _MODES},
-    **{f"torch{mode.lower()}8": ("torch", mode, False) for mode in _MODES},
-    **{f"torch{mode.lower()}": ("torch", mode, True) for mode in _MODES},
-    **{f"pil{mode.lower()}": ("pil", mode, False) for mode in _MODES},
-    "torch": ("torch", "RGB", True),
-    "pil": ("pil", "RGB", False),
+_MODES = ("l", "rgb", "rgba")
+# Imagespec -> the library of the result, the type of its values, and the colour mode.
+imagespecs: dict[str, tuple[str, str | None, str]] = {
+    **{f"{mode}8": ("numpy", "uint8", mode) for mode in _MODES},
+    **{mode: ("numpy", "float", mode) for mode in _MODES},
+    **{f"torch{mode}8": ("torch", "uint8", mode) for mode in _MODES},
+    **{f"torch{mode}": ("torch", "float", mode) for mode in _MODES},
+    **{f"pil{mode}": ("pil", None, mode) for mode in _MODES},
+    "torch": ("torch", "float", "rgb"),
+    "pil": ("pil", None, "rgb"),
 }
+
+pytorch_weights_only = False
+MAX_INFLATED_BYTES = 1 << 30
+_INFLATE_STEP = 1 << 20
+
+
+@functools.cache
+def _cached_extra(name: str, purpose: str) -> Any:
+    """Import an optional package. Cached, since this is called for every value."""
+    return require_extra(name, name, purpose)
+
+
+def _inflate(data: bytes, limit: int) -> bytes:
+    """Decompress all gzip members of `data`. More than `limit` bytes are a ValueError."""
+    out = io.BytesIO()
+    with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
+        while piece := file.read(_INFLATE_STEP):
+            _check_inflated(out.tell() + len(piece), limit)
+            out.write(piece)
+    return out.getvalue()
+
+
+def _check_inflated(size: int, limit: int) -> None:
+    if size > limit:
+        raise ValueError(
+            f"it inflates to more than {limit} bytes; if that is right, raise max_inflated_bytes"
+        )
+
+
+def npy_loads(data: bytes) -> Any:
+    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+
+
+def npz_loads(data: bytes, limit: int = MAX_INFLATED_BYTES) -> dict[str, Any]:
+    with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as arrays:
+        assert arrays.zip is not None
+        _check_inflated(sum(member.file_size for member in arrays.zip.infolist()), limit)
+        return dict(arrays)
+
+
+def torch_loads(data: bytes) -> Any:
+    """Load a `.pth` value to the CPU.
+
+    This runs code from the data, unless `pytorch_weights_only` is set or `WDS_PYTORCH_WEIGHTS_ONLY=1`.
+    """
+    refuse_if_secure("unpickling")
+    flag = pytorch_weights_only or sys.modules["tfd.wds"].pytorch_weights_only  # Users set either.
+    weights_only = bool(flag) or os.environ.get("WDS_PYTORCH_WEIGHTS_ONLY") == "1"
+    return _cached_extra("torch", "Decoding .pth").load(
+        io.BytesIO(data), map_location="cpu", weights_only=weights_only
+    )
+
+
+def unpickle_loads(data: bytes) -> Any:
+    refuse_if_secure("unpickling")
+    return pickle.loads(data)
+
+
+def tenbin_loads(data: bytes) -> Any:
+    return tenbin.decode_buffer(data)
+
+
+def msgpack_loads(data: bytes) -> Any:
+    return _cached_extra("msgpack", "Decoding MessagePack").unpackb(data)
+
+
+def cbor_loads(data: bytes) -> Any:
+    return _cached_extra("cbor2", "Decoding CBOR").loads(data)
+
+
+# The standard extensions. Pickles are apart, since they are loaded only on request.
+decoders: dict[str, Any] = {
+    **dict.fromkeys(("txt", "text", "transcript"), bytes.decode),
+    **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), int),
+    **dict.fromkeys(("json", "jsn"), json.loads),
+    **dict.fromkeys(("ten", "tb"), tenbin_loads),
+    **dict.fromkeys(("mp", "msg"), msgpack_loads),
+    "npy": npy_loads,
+    "npz": npz_loads,
+    "cbor": cbor_loads,
+}
+_UNPICKLERS = {**dict.fromkeys(("pyd", "pickle", "pkl"), unpickle_loads), "pth": torch_loads}
 
 
 class DecodingError(SampleError):
@@ -70,6 +161,7 @@ class Decoder:
 
     Args:
         handlers: Functions of (key, data), or imagespecs such as "rgb8". Without one, images stay bytes.
+        *more: More handlers. If the first is a list or None: `pre`, `post`, `only` and `partial`, in order.
         pre: Replaces the step that inflates `.gz` fields.
         post: Replaces the handlers of the standard extensions.
         only: The fields to decode. By default all.
@@ -81,19 +173,27 @@ class Decoder:
     def __init__(
         self,
         handlers: FieldHandler | str | Iterable[FieldHandler | str] = (),
-        *more: FieldHandler | str,
+        *more: Any,
         pre: Iterable[FieldHandler | str] | None = None,
         post: Iterable[FieldHandler | str] | None = None,
         only: str | Iterable[str] | None = None,
         partial: bool = False,
         allow_pickle: bool = False,
-        max_inflated_bytes: int = codecs.MAX_INFLATED_BYTES,
+        max_inflated_bytes: int = MAX_INFLATED_BYTES,
     ) -> None:
+        if more and not (isinstance(more[0], str) or callable(more[0])):
+            rest: tuple[Any, ...] = (pre, post, only, partial)[len(more) :]
+            pre, post, only, partial = more + rest
+            more = ()
+        own: dict[int, FieldHandler] = {  # The default handlers, with this decoder's options.
+            id(gzfilter): _Gzip(max_inflated_bytes),
+            id(basichandlers): _Standard(allow_pickle, max_inflated_bytes),
+        }
         chain = [
-            *([_Gzip(max_inflated_bytes)] if pre is None else pre),
+            *([own.get(id(step), step) for step in default_pre_handlers] if pre is None else pre),
             *([handlers] if isinstance(handlers, str) or callable(handlers) else handlers),
             *more,
-            *([_Standard(allow_pickle, max_inflated_bytes)] if post is None else post),
+            *([own.get(id(step), step) for step in default_post_handlers] if post is None else post),
         ]
         self.handlers = [_as_handler(handler) for handler in chain]
         self.only = None if only is None else frozenset(_names(only))
@@ -145,24 +245,24 @@ class ImageHandler:
     """Decodes the fields with one of `extensions` to the type, mode and range that `imagespec` names."""
 
     def __init__(self, imagespec: str, extensions: Iterable[str] = IMAGE_EXTENSIONS) -> None:
-        if imagespec not in IMAGESPECS:
-            raise InputError(f"{imagespec!r} is not an imagespec; choose from {', '.join(IMAGESPECS)}")
+        if imagespec not in imagespecs:
+            raise InputError(f"{imagespec!r} is not an imagespec; choose from {', '.join(imagespecs)}")
         self.imagespec = imagespec
         self.extensions = frozenset(_names(extensions))
 
     def __call__(self, key: str, data: bytes) -> Any:
         if key.rpartition(".")[2].lower() not in self.extensions:
             return None
-        library, mode, floats = IMAGESPECS[self.imagespec]
+        library, values, mode = imagespecs[self.imagespec]
         if library == "pil":
-            return open_image(data, mode)
-        pixels = decode_image(data, mode)
+            return open_image(data, mode.upper())
+        pixels = decode_image(data, mode.upper())
         if library == "torch" and pixels.ndim == 3:
             pixels = np.ascontiguousarray(pixels.transpose(2, 0, 1))
-        if floats:
+        if values == "float":
             pixels = np.divide(pixels, np.float32(255), dtype=np.float32)
         if library == "torch":
-            return codecs.cached_extra("torch", "Decoding to tensors").from_numpy(pixels)
+            return _cached_extra("torch", "Decoding to tensors").from_numpy(pixels)
         return pixels
 
 
@@ -176,14 +276,45 @@ def handle_extension(extensions: str | Iterable[str], f: Callable[[bytes], Any])
     return _ByExtension(tuple("." + name.lower().lstrip(".") for name in _names(extensions)), f)
 
 
+def call_extension_handler(
+    key: str, data: bytes, f: Callable[[bytes], Any], extensions: Iterable[str]
+) -> Any:
+    """Return `f(data)` if `key` ends in one of `extensions`, and otherwise None."""
+    return handle_extension(extensions, f)(key, data)
+
+
+def torch_audio(key: str, data: bytes) -> Any:
+    """Decode an audio field to (waveform, sample rate), with torchaudio."""
+    extension = key.rpartition(".")[2].lower()
+    if extension not in ("flac", "m4a", "mp3", "ogg", "sox", "wav", "wma"):
+        return None
+    return _through_file(require_extra("torchaudio", "torchaudio", "Decoding audio").load, extension, data)
+
+
+def torch_video(key: str, data: bytes) -> Any:
+    """Decode a video field to (frames, audio, metadata), with torchvision."""
+    extension = key.rpartition(".")[2].lower()
+    if extension not in ("avi", "h264", "mjpeg", "mov", "mp4", "mpg", "ogv", "webm", "wmv"):
+        return None
+    read = require_extra("torchvision.io", "torchvision", "Decoding video").read_video
+    return _through_file(functools.partial(read, pts_unit="sec"), extension, data)
+
+
+def _through_file(load: Callable[[str], Any], extension: str, data: bytes) -> Any:
+    with tempfile.NamedTemporaryFile(suffix=f".{extension}") as file:
+        file.write(data)
+        file.flush()
+        return load(file.name)
+
+
 def gzfilter(key: str, data: bytes) -> Continue | None:
     """Inflate a `.gz` field, to be decoded by the rest of its name. The default `pre` handler."""
-    return _Gzip(codecs.MAX_INFLATED_BYTES)(key, data)
+    return _Gzip(MAX_INFLATED_BYTES)(key, data)
 
 
 def basichandlers(key: str, data: bytes) -> Any:
     """Decode text, numbers, JSON, arrays, MessagePack and CBOR. The default `post` handler."""
-    return _Standard(False, codecs.MAX_INFLATED_BYTES)(key, data)
+    return _Standard(False, MAX_INFLATED_BYTES)(key, data)
 
 
 @dataclass(frozen=True)
@@ -200,7 +331,7 @@ class _Gzip:
     limit: int
 
     def __call__(self, key: str, data: bytes) -> Continue | None:
-        return Continue(key[:-3], codecs.inflate(data, self.limit)) if key.endswith(".gz") else None
+        return Continue(key[:-3], _inflate(data, self.limit)) if key.endswith(".gz") else None
 
 
 @dataclass(frozen=True)
@@ -210,11 +341,11 @@ class _Standard:
 
     def __call__(self, key: str, data: bytes) -> Any:
         extension = key.rpartition(".")[2].lower()
-        if extension == "npz":
-            return codecs.npz_loads(data, self.limit)
-        decode = codecs.DECODERS.get(extension)
+        if extension == "npz" and decoders.get("npz") is npz_loads:
+            return npz_loads(data, self.limit)
+        decode = decoders.get(extension)
         if decode is None and self.allow_pickle:
-            decode = codecs.UNPICKLERS.get(extension)
+            decode = _UNPICKLERS.get(extension)
         return None if decode is None else decode(data)
 
 
@@ -235,3 +366,8 @@ def _text_if_possible(data: bytes) -> str | bytes:
         return data.decode()
     except UnicodeDecodeError:
         return data
+
+
+default_pre_handlers: list[FieldHandler] = [gzfilter]
+default_post_handlers: list[FieldHandler] = [basichandlers]
+default_decoder = Decoder()

@@ -1,0 +1,213 @@
+"""The submodules against webdataset's: names, signatures, and pipelines built from their parts."""
+
+import importlib
+import inspect
+import io
+import itertools
+import random
+
+import numpy as np
+import pytest
+import webdataset
+from torch.utils.data import DataLoader, IterableDataset
+
+import tfd.wds as wds
+from tests.support.wds import all_keys, keys, write_shards
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+MODULES = "autodecode cache compat extradatasets filters gopen handlers mix pipeline shardlists tariterators"
+MODULES += " tenbin utils writer"
+
+LEFT_OUT = {
+    "runs a shell": "Pipe set_options gopen_curl gopen_htgs gopen_hf gopen_gsutil gopen_ais get_filetype",
+    "runs code that a string names": "safe_eval lookup_sym",
+    "unpickles unasked": "decode_pickle",
+    "stands in for torch.utils.data": "pytorch",
+    "a step of a function that we have": """
+        RestCurried combine_values tuple2dict dict2tuple add_length_method magic_filetype MSSource
+        without_last_extension get_pid_from_filename deprecated obsolete ObsoleteException bytelen bytedata
+        check_acceptable_input_type str64 unstr64 check_infos encode_header decode_header encode_list
+        decode_list roundup encode_chunks decode_chunks write_chunk read_chunk""",
+}
+OTHER_SIGNATURE = {
+    "Decoder": "more handlers may follow the first; its positional options are tested below",
+    "extradatasets.repeatedly": "the function of utils, not a class",
+}
+
+
+def defined_in(module):
+    return {name: v for name, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__}
+
+
+def parameters(thing):
+    return inspect.signature(thing).parameters
+
+
+def test_every_top_level_name():
+    missing = {name for name in dir(webdataset) if name[0] != "_" and not hasattr(wds, name)}
+    assert missing <= {"pytorch", "multi", "typecheck"}
+
+
+@pytest.mark.parametrize("module", MODULES.split())
+def test_names_and_signatures(module):
+    theirs, ours = (importlib.import_module(f"{top}.{module}") for top in ("webdataset", "tfd.wds"))
+    left_out, faults = " ".join(LEFT_OUT.values()).split(), []
+    for name, thing in defined_in(theirs).items():
+        if hasattr(ours, name) == (name in left_out):
+            faults.append(f"{name} is missing, or listed in vain")
+        if (
+            not hasattr(ours, name)
+            or {name, f"{module}.{name}"} & OTHER_SIGNATURE.keys()
+            or not callable(thing)
+        ):
+            continue
+        expected, found = list(parameters(thing).values()), parameters(getattr(ours, name))
+        if isinstance(thing, webdataset.filters.RestCurried) and name not in ("slice",):
+            expected = list(parameters(thing.f).values())[1:]
+            found = dict(list(found.items())[hasattr(getattr(ours, name), "__wrapped__") :])
+        for at, wanted in enumerate(expected):
+            if wanted.kind in (wanted.VAR_POSITIONAL, wanted.VAR_KEYWORD):
+                continue
+            got = found.get(wanted.name)
+            in_place = got and (wanted.kind == wanted.KEYWORD_ONLY or list(found).index(wanted.name) == at)
+            is_plain = isinstance(wanted.default, (bool, int, float, str, type(None)))
+            if not in_place or (is_plain and got.default != wanted.default):
+                faults.append(f"{name}({wanted})")
+    assert faults == []
+
+
+def test_names_split_alike():
+    for size in range(7):
+        for name in map("".join, itertools.product("a./", repeat=size)):
+            assert wds.tariterators.base_plus_ext(name) == webdataset.tariterators.base_plus_ext(name), name
+
+
+def own_samples(w, shards, **options):
+    """Group without failing at a repeated field, and with no thought of end-of-shard markers."""
+    tar, sample = w.tariterators, None
+    for member in tar.tar_file_expander(tar.url_opener(shards), **options):
+        key, field = tar.base_plus_ext(member["fname"])
+        if key is not None:
+            if sample is None or key != sample["__key__"] or field in sample:
+                yield from [sample] * tar.valid_sample(sample)
+                sample = {"__key__": key, "__url__": member["__url__"]}
+            sample[field] = member["data"]
+    yield from [sample] * tar.valid_sample(sample)
+
+
+class OwnResampler(IterableDataset):
+    def __init__(self, w, pattern):
+        self.w, self.urls = w, w.shardlists.expand_urls(pattern)
+
+    def __iter__(self):
+        rng = random.Random(self.w.utils.pytorch_worker_seed())
+        return ({"url": rng.choice(self.urls)} for _ in itertools.count())
+
+
+def test_an_own_pipeline_with_resampled_shards_ranks_and_workers(tmp_path, monkeypatch):
+    pattern, by_rank = write_shards(tmp_path), []
+
+    def epoch(w, loader, **options):
+        ds = w.DataPipeline(
+            OwnResampler(w, pattern),
+            lambda shards: own_samples(w, shards, **options),
+            lambda samples: w.filters._shuffle(samples, 9, 4, rng=random.Random(1)),
+            w.decode(),
+        )
+        return list(loader(ds.with_epoch(30), batch_size=None, num_workers=2))
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        by_rank.append(epoch(webdataset, DataLoader, eof_value=None))
+        assert epoch(wds, wds.WebLoader) == by_rank[-1]
+        assert len(by_rank[-1]) == 60 and keys(by_rank[-1][::2]) != keys(by_rank[-1][1::2])
+    assert by_rank[0] != by_rank[1]
+
+
+def test_an_own_pipeline_over_our_resampled_shards(tmp_path, monkeypatch):
+    pattern, drawn = write_shards(tmp_path), []
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        ds = wds.DataPipeline(
+            wds.ResampledShards(pattern, 6, deterministic=True), lambda s: own_samples(wds, s)
+        )
+        found = list(wds.WebLoader(ds, batch_size=None, num_workers=2))
+        for samples in found[::2], found[1::2]:
+            drawn.append([{"url": sample["__url__"]} for sample in samples[::3]])
+            assert samples == list(own_samples(webdataset, drawn[-1], eof_value=None))
+    assert len(set(map(str, drawn))) == 4 and set(keys(found)) <= set(all_keys())
+
+
+SAMPLE = {"__key__": "k", "__url__": "u", "a.jpg": b"1", "txt": b"2", "b.bin": b"3"}
+
+
+def printed(w, **options):
+    list(w.info(stream=(out := io.StringIO()), **options)([SAMPLE] * 7))
+    return out.getvalue()
+
+
+def epochs(w):
+    stage = w.detshuffle(9, 4, seed=3)
+    ds, found = w.DataPipeline(lambda: iter(range(30)), stage), [stage.epoch]
+    for value in None, None, 7, None, 0:
+        if value is not None:
+            stage.epoch = value
+        found += [list(ds), stage.epoch]
+    shards = w.ResampledShards("a", 2)
+    return found, shards.epoch, list(shards), shards.epoch
+
+
+def members(w, pattern):
+    return w.tariterators.tar_file_expander(w.cache.StreamingOpen()(w.tariterators.shardlist(pattern)))
+
+
+def ten(w, path):
+    w.tenbin.save(path, np.arange(3), np.ones((2, 2), "f2"), infos=["a", "b"])
+    with open(path, "rb") as file:
+        return repr((w.tenbin.read(file, 1), w.tenbin.read(file), w.tenbin.load(path, infos=True)))
+
+
+CASES = {
+    "members": lambda w, p: list(members(w, p)),
+    "groups": lambda w, p: list(w.tariterators.group_by_keys(members(w, p), suffixes={"cls"})),
+    "extract_keys": lambda w, p: list(
+        w.extract_keys("*.jpg;*.png", ".txt", "q", ignore_missing=True)([SAMPLE])
+    ),
+    "rename_keys": lambda w, p: list(w.rename_keys(("i", "*.jpg"), t="txt", keep_unselected=True)([SAMPLE])),
+    "xdecode": lambda w, p: list(w.xdecode(("*.txt", lambda s: 7), jpg=lambda s: s.read() * 2)([SAMPLE])),
+    "info": lambda w, p: [printed(w, n=1, every=3, name="N"), printed(w, fmt="{txt}")],
+    "epoch": lambda w, p: epochs(w),
+    "Decoder": lambda w, p: [w.Decoder([], *more)(SAMPLE) for more in [([], []), (None, None, "txt", True)]],
+    "repeatedly": lambda w, p: list(w.repeatedly([([1, 2],)] * 2, nsamples=5)),
+    "seeds": lambda w, p: [w.utils.make_seed(5, -7, 2**40), w.utils.pytorch_worker_info()],
+    "encoder": lambda w, p: w.writer.make_encoder(True)({"__key__": "a", "cls": 1, "json": [1], "txt": "é"}),
+    "tenbin": lambda w, p: ten(w, p.rpartition("/")[0] + "/a.ten"),
+    "mix": lambda w, p: list(w.mix.round_robin_longest(iter("abc"), iter("d"))),
+    "cache names": lambda w, p: [
+        w.cache.url_to_cache_name(u, 1) for u in ("s3://b/k/l/m.tar", "pipe:cat a/b")
+    ],
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_equal_results(case, tmp_path):
+    pattern = write_shards(tmp_path, 2)
+    assert CASES[case](wds, pattern) == CASES[case](webdataset, pattern)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_lmdb_keeps_only_whole_passes(tmp_path, workers):
+    def loader():
+        return wds.WebLoader(
+            wds.WebDataset(pattern).lmdb_cached(tmp_path / "db", chunksize=2), None, num_workers=workers
+        )
+
+    pattern = write_shards(tmp_path)
+    assert len(list(itertools.islice(loader(), 5))) == 5
+    first = list(loader())
+    for path in tmp_path.glob("*.tar"):
+        path.unlink()
+    assert list(loader()) == first and sorted(keys(first)) == all_keys()

@@ -1,0 +1,292 @@
+"""From URLs to samples: in one stage, or in three that open shards, list their members and group those."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import os
+import random
+import re
+import tarfile
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping
+from typing import Any
+
+from tfd._formats.sniff import window_over
+from tfd._formats.tar.stream import META, Event, MemberStream, SampleStream
+from tfd._inputs.selection import refuse_parts
+from tfd._storage.cache import DownloadCache
+from tfd._storage.local import local
+from tfd._storage.readahead import read_ahead
+from tfd._storage.store import Location
+from tfd._storage.streams import borrowed
+from tfd._util.cancel import check_cancelled
+from tfd.errors import CorruptDataError, InputError
+from tfd.wds.cache import _cache_name, _is_complete_archive, _Opened
+from tfd.wds.filters import FilterFunction, _apply_each
+from tfd.wds.gopen import gopen, locate_source, sample_url
+from tfd.wds.handlers import Handler, reraise_exception
+from tfd.wds.shardlists import SimpleShardList, Urls
+
+
+class CorruptShardError(CorruptDataError, tarfile.ReadError):
+    """A shard is damaged or cut."""
+
+
+class _EndOfShard(dict[str, Any]):
+    """Equal to `{}`. To a grouping function that does not expect it, it is a member without a name."""
+
+    def __missing__(self, key: str) -> Any:
+        return {"fname": "", "data": b"", "__url__": ""}[key]
+
+
+_END_OF_SHARD = _EndOfShard()
+
+
+def tarfile_samples(
+    src: Iterable[Any],
+    handler: Handler = reraise_exception,
+    select_files: Callable[[str], bool] | None = None,
+    rename_files: Callable[[str], str] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int = -1,
+    url_to_name: Callable[[str], str] | None = None,
+    storage_options: dict[str, Any] | None = None,
+    fs: Any = None,
+) -> Generator[dict[str, Any], None, None]:
+    """Yield the samples of each shard in `src`.
+
+    Args:
+        src: Shards, each a URL, `{"url": url}`, or `{"url": name, "stream": file}`.
+        handler: Gets each failure. If it goes on, reading resumes at the next whole sample or shard.
+        select_files: Says whether to keep a member, by its name after `rename_files`.
+        rename_files: Gives a member's new name.
+        cache_dir: A folder that keeps the shards that are not local.
+        cache_size: The most bytes to keep there; -1 is no limit.
+        url_to_name: Gives a shard's name in `cache_dir`.
+        storage_options: What fsspec needs to open the URLs.
+        fs: An fsspec file system, on which every URL is then a path.
+    """
+
+    def events(url: str, stream: Any) -> Generator[Event, None, None]:
+        source = None
+        try:
+            blank = {"__key__": "", "__url__": sample_url(url)}
+            if stream is None:
+                source = locate_source(url, fs, storage_options)
+            else:
+                source = borrowed(blank["__url__"], stream)
+            single_use = stream is not None or url == "-" or source.is_pipe()
+            open_shard, path = source.open, source.local_path
+            if cache is not None and not single_use and path is None:
+                name = _cache_name(cache, url if fs is None else source.path, url_to_name)
+                open_shard = functools.partial(cache.open, name, source, _is_complete_archive)
+                path = str(cache.folder / name)
+            file = open_shard()
+            if file.path == path:  # A download that the cache did not keep has no path.
+                blank["__local_path__"] = path
+            with read_ahead(window_over(file, "tar"), threads=1) as window:
+                reopen = None if single_use else open_shard
+                for event in SampleStream(window, blank, chooser, reopen, warned).events():
+                    yield event if isinstance(event, list) else _explained(event, source)
+        except Exception as error:
+            yield _explained(error, source)
+
+    warned: set[str] = set()
+    chooser = _chooser(select_files, rename_files)
+    cache = DownloadCache(cache_dir, cache_size) if cache_dir and cache_size != 0 else None
+    for item in [src] if isinstance(src, str | os.PathLike) else src:
+        check_cancelled()
+        source = item if isinstance(item, Mapping) else {"url": item}
+        with contextlib.closing(events(os.fspath(source["url"]), source.get("stream"))) as shard_events:
+            for event in shard_events:
+                if isinstance(event, list):
+                    yield from event
+                elif not handler(event):
+                    return
+
+
+def tarfile_to_samples(
+    handler: Handler = reraise_exception,
+    select_files: Callable[[str], bool] | None = None,
+    rename_files: Callable[[str], str] | None = None,
+    **options: Any,
+) -> FilterFunction:
+    """Read the samples of each shard. The arguments are those of `tarfile_samples`, such as `cache_dir`."""
+    return FilterFunction(tarfile_samples, handler, select_files, rename_files, **options)
+
+
+def shardlist(urls: Urls, *, shuffle: bool = False) -> Iterator[dict[str, str]]:
+    """Yield `{"url": url}` for each shard."""
+    return iter(SimpleShardList(urls, random.getrandbits(64) if shuffle else None))
+
+
+def url_opener(
+    data: Iterable[Mapping[str, Any]], handler: Handler = reraise_exception, **kw: Any
+) -> Iterator[dict[str, Any]]:
+    """Add to each `{"url": url}` its open `stream`. `kw` goes to `gopen`."""
+    return _apply_each(data, lambda shard: _Opened(shard, stream=gopen(shard["url"], **kw)), handler)
+
+
+def tar_file_expander(
+    data: Iterable[Mapping[str, Any]],
+    handler: Handler = reraise_exception,
+    select_files: Callable[[str], bool] | None = None,
+    rename_files: Callable[[str], str] | None = None,
+    eof_value: Any = _END_OF_SHARD,
+) -> Iterator[dict[str, Any]]:
+    """Yield `{"fname", "data", "__url__"}` for each member of each `{"url", "stream"}`.
+
+    `eof_value` follows each shard, unless it is None. The other arguments are as for `tarfile_samples`. Next
+    to damage, all adjacent members with one key are left out, so that no sample is grouped from a part.
+    """
+    for shard in data:
+        check_cancelled()
+        blank = {"__url__": sample_url(os.fspath(shard["url"]))}
+        if shard.get("local_path") is not None:
+            blank["__local_path__"] = shard["local_path"]
+        events = _member_events(
+            shard["stream"], blank["__url__"], blank, _chooser(select_files, rename_files), META
+        )
+        is_ours = isinstance(shard, _Opened) and shard["url"] != "-"
+        with (
+            contextlib.closing(shard["stream"]) if is_ours else contextlib.nullcontext(),
+            contextlib.closing(events),
+        ):
+            for event in events:
+                if isinstance(event, list):
+                    yield from event
+                elif not handler(event):
+                    return
+        if eof_value is not None:
+            yield eof_value
+
+
+def tar_file_iterator(
+    fileobj: Any,
+    skip_meta: str | None = META.pattern,
+    handler: Handler = reraise_exception,
+    select_files: Callable[[str], bool] | None = None,
+    rename_files: Callable[[str], str] | None = None,
+) -> Iterator[dict[str, Any]]:
+    """Yield `{"fname", "data"}` for each member of a stream whose name `skip_meta` does not match."""
+    name, skip = (
+        str(getattr(fileobj, "name", "<stream>")),
+        None if skip_meta is None else re.compile(skip_meta),
+    )
+    with contextlib.closing(
+        _member_events(fileobj, name, {}, _chooser(select_files, rename_files), skip)
+    ) as events:
+        for event in events:
+            if isinstance(event, list):
+                yield from event
+            elif not handler(event):
+                return
+
+
+def base_plus_ext(path: str) -> tuple[str, str] | tuple[None, None]:
+    """Split a member's name at the first dot of its last part. (None, None) if it has no key or no dot."""
+    key, dot, field = path.partition(".")
+    if "/" not in field:
+        return (key, field) if key and dot else (None, None)
+    folder, _, name = path.rpartition("/")
+    stem, dot, field = name.partition(".")
+    if not dot or (not stem and "." in folder.rpartition("/")[2]):
+        return None, None
+    return f"{folder}/{stem}", field
+
+
+def valid_sample(sample: Any) -> bool:
+    """Return whether `sample` is a dict that is neither empty nor marked `__bad__`."""
+    return isinstance(sample, dict) and len(sample) > 0 and not sample.get("__bad__")
+
+
+def group_by_keys(
+    data: Iterable[Mapping[str, Any]],
+    keys: Callable[[str], tuple[Any, Any]] = base_plus_ext,
+    lcase: bool = True,
+    suffixes: Container[str] | None = None,
+    handler: Handler = reraise_exception,
+) -> Iterator[dict[str, Any]]:
+    """Join adjacent members with one key into samples. An empty dict, as at a shard's end, ends a sample.
+
+    Args:
+        keys: Splits a name into (key, field). A key of None leaves the member out.
+        lcase: Whether fields are put in lower case.
+        suffixes: The fields to keep. By default all.
+    """
+    sample: dict[str, Any] = {}
+    for member in data:
+        try:
+            key, field = keys(member["fname"]) if member else (None, "")
+            if member and key is None:
+                continue
+            field = field.lower() if lcase else field
+            if sample and key == sample["__key__"] and field in sample:
+                raise InputError(
+                    f"{sample['__url__']}: the sample {key!r} has the field {field!r} twice (duplicate file "
+                    f"name {member['fname']!r}). Rename one of the two, or leave it out with select_files."
+                )
+        except Exception as error:
+            if handler(error):
+                continue
+            return
+        if key != sample.get("__key__"):
+            if valid_sample(sample):
+                yield sample
+            sample = {"__key__": key, "__url__": member.get("__url__")} if member else {}
+            if "__local_path__" in member:
+                sample["__local_path__"] = member["__local_path__"]
+        if member and (suffixes is None or field in suffixes):
+            sample[field] = member["data"]
+    if valid_sample(sample):
+        yield sample
+
+
+_Chooser = Callable[[str], str | None] | None
+
+
+def _chooser(select: Callable[[str], bool] | None, rename: Callable[[str], str] | None) -> _Chooser:
+    def choose(name: str) -> str | None:
+        name = name if rename is None else rename(name)
+        return name if select is None or select(name) else None
+
+    return choose if select or rename else None
+
+
+def _local_file(stream: Any) -> Location | None:
+    """Locate the file of a stream that `open` has just made. By its path it can be read ahead, and twice."""
+    if type(stream) is io.BufferedReader and type(stream.raw) is io.FileIO and isinstance(stream.name, str):
+        with contextlib.suppress(OSError):
+            same = os.path.samestat(os.fstat(stream.fileno()), os.stat(stream.name))
+            if same and os.path.isfile(stream.name) and stream.tell() == 0:
+                return local(stream.name)
+    return None
+
+
+def _member_events(
+    stream: Any, name: str, blank: dict[str, Any], choose: _Chooser, skip: re.Pattern[str] | None
+) -> Generator[Event, None, None]:
+    source = None
+    try:
+        source = _local_file(stream)
+        with read_ahead(window_over((source or borrowed(name, stream)).open(), "tar"), threads=1) as window:
+            for event in MemberStream(window, blank, choose, source.open if source else None, skip).events():
+                yield event if isinstance(event, list) else _explained(event, source)
+    except Exception as error:
+        yield _explained(error, source)
+
+
+def _explained(error: Exception, source: Location | None) -> Exception:
+    """Return the error to report: for damage one that is `tarfile`'s too, and for a split archive advice."""
+    if isinstance(error, CorruptDataError | InputError) and source is not None and source.is_local_file():
+        try:
+            with contextlib.suppress(OSError):
+                refuse_parts([source])
+        except InputError as refusal:
+            return refusal
+    if type(error) is CorruptDataError:
+        both = CorruptShardError(str(error), error.path, error.offset)
+        both.__cause__ = error.__cause__
+        return both
+    return error
