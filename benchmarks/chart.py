@@ -6,36 +6,42 @@ from pathlib import Path
 from xml.sax.saxutils import escape
 
 from benchmarks.harness import results
-from benchmarks.harness.rows import Row, quantity
+from benchmarks.harness.rows import Row, quantity, rounded
 
-# What the chart calls it -> the suite and the measure. The bar is the measure's first figure with a
-# target, against the peer that does best on it.
+# What the chart calls a job -> its suite, and the measures that time it. The bar is each measure's first
+# figure, against the peer that does best on it.
 HEADLINES = {
-    "Lookup by key, small record": ("lookup", "feature-small"),
-    "Lookup by key, 110 KB image": ("lookup", "feature-image"),
-    "Lookup by key, tar": ("tar", "tar-feature"),
-    "Lookup by key, .tar.gz": ("tar", "gzip-feature"),
-    "Building the index": ("lookup", "build"),
+    "One feature by key": ("lookup", "feature-small"),
+    "A record by key": ("lookup", "raw-small"),
+    "A record by position": ("lookup", "position-small"),
+    "A 110 KB image by key": ("lookup", "feature-image"),
+    "A tar member by key": ("tar", "tar-feature"),
     "Opening a dataset": ("lookup", "open-index"),
+    "Indexing (the peer sleeps 1 s)": ("lookup", "build"),
     "Parsed batches in order": ("batches", "scan-small"),
+    "The same from gzip, with isal": ("batches", "scan-gzip"),
     "Shuffled batches": ("training", "loader-small"),
-    "Shuffled batches of images": ("training", "loader-image"),
+    "From a bucket: small records": ("streaming", "bucket-small"),
+    "From a bucket: images": ("streaming", "bucket-image"),
+    "From a bucket: tar": ("streaming", "bucket-tar"),
+    "JPEGs to random crops": ("images", "crops-native", "crops-pillow"),
+    "Packed tokens": ("packing", "pack-rate"),
     "WebDataset samples": ("webdataset", "stream"),
     "TFDS text in batches": ("tfds", "tfds-flat"),
     "Shuffled RLDS steps": ("tfds", "tfds-steps"),
 }
 
-_WIDTH, _LEFT, _DECADE, _TOP, _LINE = 860, 210, 130, 44, 26
+_WIDTH, _LEFT, _DECADE, _TOP, _LINE = 860, 230, 140, 44, 24
 
 
 def headlines(folder: Path = results.FOLDER) -> Iterator[tuple[str, Row]]:
-    for title, (suite, measure) in HEADLINES.items():
-        path = folder / f"{suite}.json"
-        result = results.load(path).get(measure) if path.exists() else None
-        if result is not None:
-            rows = [row for row in result.rows if row.min_ratio is not None]
-            rivals = [row for row in rows if (row.label, row.unit) == (rows[0].label, rows[0].unit)]
-            yield title, min(rivals, key=lambda row: row.ratio or 1)
+    for title, (suite, *measures) in HEADLINES.items():
+        saved = results.load(folder / f"{suite}.json")
+        rivals = []
+        for rows in (saved[name].rows for name in measures if name in saved):
+            rivals += [row for row in rows if (row.label, row.unit) == (rows[0].label, rows[0].unit)]
+        if rivals := [row for row in rivals if row.gain]:
+            yield title, min(rivals, key=lambda row: row.gain or 1)
 
 
 def _text(x: float, y: float, text: str, more: str = "") -> str:
@@ -49,17 +55,17 @@ def draw(rows: list[tuple[str, Row]]) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{bottom + 28}" '
         'font-family="sans-serif" font-size="13" fill="#222">',
         '<rect width="100%" height="100%" fill="#fff"/>',
-        _text(12, 24, "How many times faster tfd is than its peer (log scale)", ' font-weight="bold"'),
+        _text(12, 24, "How many times faster tfd is than its nearest rival (log scale)", ' font-weight="bold"'),
     ]
     for decade in range(4):
         x = _LEFT + _DECADE * decade
         parts.append(f'<path d="M{x} {_TOP - 6}V{bottom}" stroke="#ddd"/>')
         parts.append(_text(x, bottom + 17, f"{10**decade:,}×", ' text-anchor="middle" fill="#666"'))
     for line, (title, row) in enumerate(rows):
-        y, ratio = _TOP + _LINE * line, row.ratio or 1
+        y, ratio = _TOP + _LINE * line, row.gain or 1
         width = max(1.0, _DECADE * math.log10(ratio))
         peer = row.peer.replace("`", "").partition(",")[0]
-        label = f"{ratio:,.{int(ratio < 20)}f}× {peer} ({quantity(row.ours, row.unit)})"
+        label = f"{rounded(ratio)}× {peer} ({quantity(row.ours, row.unit)})"
         parts.append(_text(_LEFT - 8, y + 14, title, ' text-anchor="end"'))
         parts.append(f'<rect x="{_LEFT}" y="{y}" width="{width:.0f}" height="18" fill="#2b6cb0"/>')
         parts.append(_text(_LEFT + width + 6, y + 14, label))

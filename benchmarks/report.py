@@ -1,4 +1,4 @@
-"""Redo the tables in docs/benchmarks.md, and the chart, from the results: `python -m benchmarks.report`."""
+"""Redo the tables of the benchmarks page, and the chart, from the results: `python -m benchmarks.report`."""
 
 import argparse
 import re
@@ -7,38 +7,49 @@ from pathlib import Path
 
 from benchmarks import ROOT, chart
 from benchmarks.harness import results
-from benchmarks.harness.rows import COLUMNS
+from benchmarks.harness.rows import quantity, rounded
 
-PAGE = ROOT / "docs" / "benchmarks.md"
-CHART = ROOT / "docs" / "benchmarks.svg"
+PAGE = ROOT / "docs" / "reference" / "benchmarks.md"
+CHART = ROOT / "docs" / "reference" / "benchmarks.svg"
 
 
 def render(measures: Mapping[str, results.Result]) -> str:
-    """A suite's table, and under it the hardware and versions."""
-    lines = [_table_line(COLUMNS), "|---|--:|---|--:|---|---|"]
-    setups: dict[str, list[str]] = {}
-    for name, result in measures.items():
-        lines += [_table_line(row.cells()) for row in result.rows]
-        versions = ", ".join(f"{package} {version}" for package, version in result.versions.items())
-        setups.setdefault(f"{result.machine}. {versions}.", []).append(f"`{name}`")
-    for setup, names in setups.items():
-        subject = "Measured" if len(setups) == 1 else f"{', '.join(names)}: measured"
-        lines += ["", f"{subject} on {setup}"]
+    """A suite's table. A figure that stands against several peers is given once."""
+    lines, previous = [_table_line(["Measure", "tfd", "Against", "Ratio"]), "|---|--:|---|--:|"], None
+    for row in (row for result in measures.values() for row in result.rows if not row.detail):
+        ours = row.label, quantity(row.ours, row.unit)
+        theirs = "" if row.theirs is None else f"{row.peer}: {quantity(row.theirs, row.unit)}"
+        gain = "" if row.gain is None else f"{rounded(row.gain)}×"
+        lines.append(_table_line([*(("", "") if ours == previous else ours), theirs, gain]))
+        previous = ours
     return "\n".join(lines)
+
+
+def _setup(suites: Mapping[str, Mapping[str, results.Result]]) -> str:
+    """The machines and the versions of all results. Where the machines differ, each names its measures."""
+    machines: dict[str, list[str]] = {}
+    versions: dict[str, None] = {}
+    for name, result in (item for measures in suites.values() for item in measures.items()):
+        machines.setdefault(result.machine, []).append(f"`{name}`")
+        versions |= dict.fromkeys(f"{package} {version}" for package, version in result.versions.items())
+    usual = max(machines, key=lambda machine: len(machines[machine]))
+    others = [f"{', '.join(names)}: on {machine}." for machine, names in machines.items() if machine != usual]
+    return " ".join([f"Measured on {usual}.", *others, f"{', '.join(versions)}."])
 
 
 def rewrite(page: Path = PAGE, folder: Path = results.FOLDER) -> None:
     """Replace what stands between each suite's pair of markers, and nothing else."""
     text = page.read_text(encoding="utf-8")
-    saved = sorted(folder.glob("*.json"))
-    if not saved:
+    suites = {path.stem: results.load(path) for path in sorted(folder.glob("*.json"))}
+    if not suites:
         raise SystemExit(f"{folder} has no results: run `python -m benchmarks --save` first")
-    for path in saved:
-        begin, end = f"<!-- begin {path.stem} -->", f"<!-- end {path.stem} -->"
+    parts = {name: render(measures) for name, measures in suites.items()} | {"setup": _setup(suites)}
+    for name, part in parts.items():
+        begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
         found = re.search(f"{re.escape(begin)}(.*?){re.escape(end)}", text, re.DOTALL)
         if not found:
-            raise SystemExit(f"{page} has no place for {path.name}: add the lines {begin} and {end}")
-        text = f"{text[: found.start(1)]}\n\n{render(results.load(path))}\n\n{text[found.end(1) :]}"
+            raise SystemExit(f"{page} has no place for {name}: add the lines {begin} and {end}")
+        text = f"{text[: found.start(1)]}\n\n{part}\n\n{text[found.end(1) :]}"
     page.write_text(text, encoding="utf-8")
 
 

@@ -3,8 +3,6 @@
 import math
 from dataclasses import dataclass
 
-COLUMNS = ("Measure", "tfd", "Peer", "Ratio", "Target", "Result")
-
 # Base unit -> the units it is shown in, smallest first.
 _SCALES: dict[str, tuple[tuple[float, str], ...]] = {
     "s": ((1e-6, "µs"), (1e-3, "ms"), (1, "s")),
@@ -27,15 +25,20 @@ class Row:
     min_ratio: float | None = None  # target: tfd is at least this many times better
     max_factor: float | None = None  # target: tfd's figure is at most this multiple of the other
     max_value: float | None = None  # target: tfd's figure is at most this
+    detail: bool = False  # It is printed and saved, but left off the page.
+
+    @property
+    def gain(self) -> float | None:
+        """How many times better tfd is."""
+        if self.theirs is None:
+            return None
+        top, bottom = (self.theirs, self.ours) if self.unit in ("s", "B") else (self.ours, self.theirs)
+        return top / bottom if bottom > 0 else None
 
     @property
     def ratio(self) -> float | None:
-        """How many times better tfd is; under `max_factor`, tfd's figure over the other."""
-        if self.theirs is None:
-            return None
-        ours_on_top = self.unit in ("/s", "B/s", "") or self.max_factor is not None
-        top, bottom = (self.ours, self.theirs) if ours_on_top else (self.theirs, self.ours)
-        return top / bottom if bottom > 0 else None
+        """What the target is set on: `gain` or, under `max_factor`, tfd's figure over the other."""
+        return self.ours / self.theirs if self.max_factor is not None and self.theirs else self.gain
 
     def verdict(self) -> tuple[str, bool] | None:
         """The target in words, and whether it is met."""
@@ -45,28 +48,30 @@ class Row:
         if self.max_factor is not None:
             return f"≤ {self.max_factor:g}×", ratio is not None and ratio <= self.max_factor
         if self.max_value is not None:
-            return f"≤ {quantity(self.max_value, self.unit)}", self.ours <= self.max_value
+            return f"≤ {quantity(self.max_value, self.unit, 3)}", self.ours <= self.max_value
         return None
 
     def cells(self) -> tuple[str, ...]:
-        """The text under each of `COLUMNS`."""
+        """What a run prints: the label, both figures, the ratio, the target and the verdict."""
         verdict = self.verdict()
         return (
             self.label,
-            quantity(self.ours, self.unit),
-            "" if self.theirs is None else f"{self.peer}: {quantity(self.theirs, self.unit)}",
-            "" if self.ratio is None else f"{_three_digits(self.ratio)}×",
+            quantity(self.ours, self.unit, 3),
+            "" if self.theirs is None else f"{self.peer}: {quantity(self.theirs, self.unit, 3)}",
+            "" if self.ratio is None else f"{rounded(self.ratio, 3)}×",
             verdict[0] if verdict else "",
             ("met" if verdict[1] else "missed") if verdict else "",
         )
 
 
-def quantity(value: float, unit: str) -> str:
-    scales = _SCALES[unit]
+def quantity(value: float, unit: str, digits: int = 2) -> str:
+    scales, value = _SCALES[unit], float(f"{value:.{digits}g}")
     size, name = next((scale for scale in reversed(scales) if abs(value) >= scale[0]), scales[0])
-    return f"{_three_digits(value / size)} {name}".rstrip()
+    return f"{rounded(value / size, digits)} {name}".rstrip()
 
 
-def _three_digits(value: float) -> str:
-    whole_digits = math.floor(math.log10(abs(value))) + 1 if abs(value) >= 1 else 1
-    return f"{value:,.{max(0, 3 - whole_digits)}f}"
+def rounded(value: float, digits: int = 2) -> str:
+    """Write a number with this many significant digits."""
+    value = float(f"{value:.{digits}g}")
+    places = digits - 1 - math.floor(math.log10(abs(value))) if value else 0
+    return f"{value:,.{max(0, places)}f}"

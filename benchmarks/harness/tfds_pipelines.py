@@ -1,7 +1,7 @@
 """The TensorFlow Datasets pipelines that tfd is compared with. All are endless, and their batches tensors."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,19 @@ def _as_dataset(directory: Path, decoders: Any = None, ordered: bool = False, **
 def flat_batches(directory: Path, size: int, ordered: bool = False, **settings: Any) -> Iterator[Any]:
     """`batch`, since `as_dataset(batch_size=...)` pads, which these features do not need."""
     return iter(_as_dataset(directory, None, ordered, **settings).repeat().batch(size).prefetch(2))
+
+
+def parsed_batches(directory: Path, size: int, features: Mapping[str, Any], files: int) -> Iterator[Any]:
+    """Plain tf.data over the same shards, which parses a batch at once. `as_dataset` parses each example."""
+    tf = peers.load("tensorflow")
+    spec = {name: tf.io.FixedLenFeature(shape, kind) for name, (shape, kind) in features.items()}
+    names = tf.data.Dataset.from_tensor_slices(sorted(map(str, directory.glob("*.tfrecord-*")))).repeat()
+    serialized = names.interleave(
+        lambda name: tf.data.TFRecordDataset(name, buffer_size=1 << 20).batch(size),
+        files,
+        num_parallel_calls=tf.data.AUTOTUNE if files > 1 else None,
+    )
+    return iter(serialized.map(lambda batch: tf.io.parse_example(batch, spec), tf.data.AUTOTUNE).prefetch(2))
 
 
 def step_batches(directory: Path, size: int, buffer: int, decode_first: bool) -> Iterator[Any]:

@@ -60,7 +60,7 @@ def scan_gzip(context: Context) -> Iterator[Row]:
     """Inflate, check and parse small records in order."""
     data, plain = datasets.small_gzip(context), datasets.small(context)
     rates, peer = _rates(data, SMALL_BATCH, {"tfd": partial(_scan, data, SMALL_BATCH)}, plain.tfd_dataset())
-    yield Row("`read_tfrecords`, small, gzip", "/s", rates["tfd"], peer, rates[peer], min_ratio=3)
+    yield Row("`read_tfrecords`, small, gzip, with `isal`", "/s", rates["tfd"], peer, rates[peer], min_ratio=3)
 
 
 @suite.measure
@@ -127,7 +127,7 @@ def scan_memory(context: Context) -> Iterator[Row]:
     short, long = datasets.small(context), datasets.small(context, 10_000_000)
     (heap, resident), (long_heap, long_resident) = (in_fresh_process(_scan_peaks, d) for d in (short, long))
     peer, scan = f"tfd at {short.count:,}", f"a scan of {long.count:,} small records"
-    yield Row(f"peak heap of {scan}", "B", long_heap, peer, heap, max_factor=1.2)
+    yield Row(f"peak heap of {scan}", "B", long_heap, peer, heap, max_factor=1.2, detail=True)
     yield Row(f"peak resident size of {scan}", "B", long_resident, peer, resident, max_factor=1.2)
 
 

@@ -18,7 +18,6 @@ from benchmarks.harness.rows import Row
 from benchmarks.harness.suite import Context, Suite, check_same
 from benchmarks.harness.timing import Latency, Lookup, alternate, check_lookups, compare_lookups, stopwatch
 from tfd import Dataset, TFRecordRandomAccess, TFRecordWriter, concat
-from tfd._util.machine import cpu_count
 
 suite = Suite(
     ["numpy", "protobuf", "tfd-utils", "lmdb", "bagz", "array_record", "tensorflow", "tensorflow-cpu"]
@@ -57,7 +56,7 @@ def position_small(context: Context) -> Iterator[Row]:
     }
     times = compare_lookups(sides, data.count, context.scaled(SMALL_CALLS))
     for peer in ("bagz", "ArrayRecord"):
-        yield from _latency_rows("`Dataset.raw`, small", times, peer)
+        yield Row("`Dataset.raw`, small", "s", times["tfd"].mean, peer, times[peer].mean)
 
 
 @suite.measure
@@ -189,29 +188,7 @@ def build(context: Context) -> Iterator[Row]:
     ours()
     times = alternate({"tfd": ours, **modes}, context.rounds(5), warm_up=False, budget=2)
     peer = min(modes, key=times.__getitem__)
-    yield Row("index build, small", "s", times["tfd"], peer, times[peer], min_ratio=20)
-
-
-@suite.measure
-def build_workers(context: Context) -> Iterator[Row]:
-    """An index build over 64 shards with 32 workers, against one worker for each CPU."""
-    cpus = f"{cpu_count()} workers (the CPUs)"
-
-    def side(data: Shards, prepare: Callable[[list[Path]], None], workers: int) -> float:
-        prepare(data.paths)
-        return _time_build(
-            context, data, lambda path: TFRecordRandomAccess(data.files, index_file=path, max_workers=workers)
-        )
-
-    for data in (datasets.small(context, shards=64), datasets.image(context, shards=64)):
-        for state, prepare in (("cold", page_cache.evict), ("warm", page_cache.warm)):
-            sides = {
-                "32": partial(side, data, prepare, 32),
-                cpus: partial(side, data, prepare, cpu_count()),
-            }
-            times = alternate(sides, context.rounds(5), warm_up=False, budget=2)
-            label = f"index build, 32 workers, 64 {data.name} shards, {state}"
-            yield Row(label, "s", times["32"], cpus, times[cpus])
+    yield Row("index build, small", "s", times["tfd"], f"{peer}, with its 1 s sleep", times[peer], min_ratio=20)
 
 
 @suite.measure
@@ -328,8 +305,8 @@ def _latency_rows(
 ) -> Iterator[Row]:
     ours, theirs = times["tfd"], times[peer]
     yield Row(label, "s", ours.mean, peer, theirs.mean, min_ratio=min_ratio)
-    yield Row(f"{label}, p50", "s", ours.p50, peer, theirs.p50)
-    yield Row(f"{label}, p99", "s", ours.p99, peer, theirs.p99)
+    yield Row(f"{label}, p50", "s", ours.p50, peer, theirs.p50, detail=True)
+    yield Row(f"{label}, p99", "s", ours.p99, peer, theirs.p99, detail=label != "`get_feature`, small")
 
 
 def _cold_rows(data: Shards, feature: str, calls: int) -> Iterator[Row]:
@@ -365,8 +342,8 @@ def _cold_rows(data: Shards, feature: str, calls: int) -> Iterator[Row]:
     times = alternate(sides, warm_up=False, budget=2)
     peer, label = _faster_mode(times), f"`get_feature`, {data.name}, cold"
     yield Row(label, "s", times["tfd"], peer, times[peer], min_ratio=1)
-    yield Row(f'{label}, `io="pread"`', "s", times["pread"], peer, times[peer])
-    yield Row(f"{label}, tfd's index evicted too", "s", times["cold index"], peer, times[peer])
+    yield Row(f'{label}, `io="pread"`', "s", times["pread"], peer, times[peer], detail=True)
+    yield Row("the same, with tfd's index cold too", "s", times["cold index"], peer, times[peer])
 
 
 def _time_build(context: Context, data: Shards, make_reader: Callable[[Path], Any]) -> float:

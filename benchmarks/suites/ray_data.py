@@ -28,12 +28,12 @@ def to_ray(context: Context) -> Iterator[Row]:
         result = folder / "rates.json"
         loopback.run_python("-m", __name__, str(context.data), str(context.scale), str(result), timeout=1800)
         rates = json.loads(result.read_text())
-    yield Row("`to_ray()`, small set", "/s", rates["tfd"], PEER, rates[PEER], min_ratio=10)
+    yield Row("`to_ray()`, 200,000 small records", "/s", rates["tfd"], PEER, rates[PEER], min_ratio=10)
 
 
 def _rates(context: Context) -> dict[str, float]:
     ray_data = peers.load("ray.data")
-    data, tiny = datasets.small(context), datasets.small(context, 64)
+    data, tiny = datasets.small(context, 200_000), datasets.small(context, 64)
     page_cache.warm(data.paths)
     latest = {}
 

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -62,45 +62,43 @@ def _shards(context: Context) -> int:
 def bucket_image(context: Context) -> Iterator[Row]:
     """The stream order over image records on the server, against bare ranges and LitData."""
     data = _image(context)
-    with _served(context, data) as (server, sources):
+    with _served(context, data, SCHEMES) as (server, sources):
         link = _bare(context, server, data, *bare.LONG_RANGES)
         passes = [_isolated(context, _loader_pass, context, source, "stream") for source in sources]
         peer = _litdata(context, server, data, whole=True)  # It downloads gigabytes at a time.
     for source, done in zip(sources, passes, strict=True):
         label = f"stream order, {source.label}"
-        yield Row(label, "B/s", done.rate * source.sample_bytes, "bare", link, min_ratio=0.6)
-        if peer:
-            yield Row(label, "/s", done.rate, *peer, min_ratio=2)
-        yield _memory_row(f"private memory, {source.label}", done, BUFFER)
+        rows = [Row(label, "/s", done.rate, *peer, min_ratio=2)] if peer else []
+        rows.append(Row(label, "B/s", done.rate * source.sample_bytes, "bare", link, min_ratio=0.6))
+        yield from source.shown(*rows, _memory_row(f"private memory, {source.label}", done, BUFFER))
 
 
 @suite.measure
 def bucket_small(context: Context) -> Iterator[Row]:
     """The stream order over small records on the server, against LitData."""
     data = _small(context)
-    with _served(context, data) as (server, sources):
+    with _served(context, data, SCHEMES) as (server, sources):
         passes = [_isolated(context, _loader_pass, context, source, "stream") for source in sources]
         # LitData needs a quarter of an hour to convert the whole set, and its pass ends within a tenth of it.
         peer = _litdata(context, server, _small(context, 2_000_000), whole=False)
     for source, done in zip(sources, passes, strict=True):
         label = f"stream order, {source.label}"
-        yield Row(label, "/s", done.rate, *peer, min_ratio=6) if peer else Row(label, "/s", done.rate)
-        yield _memory_row(f"private memory, {source.label}", done, BUFFER)
+        row = Row(label, "/s", done.rate, *peer, min_ratio=6) if peer else Row(label, "/s", done.rate)
+        yield from source.shown(row, _memory_row(f"private memory, {source.label}", done, BUFFER))
 
 
 @suite.measure
 def bucket_tar(context: Context) -> Iterator[Row]:
     """The stream order over tars on the server, against webdataset on the same tars."""
     data = _photos(context)
-    with _served(context, data) as (server, sources):
+    with _served(context, data, SCHEMES) as (server, sources):
         passes = [_isolated(context, _loader_pass, context, source, "stream") for source in sources]
         rates = _peer_rates(context, server, data, remote_peers.webdataset_batches, WEBDATASET_WORKERS)
     best = max(rates, key=rates.__getitem__)
     for source, done in zip(sources, passes, strict=True):
         label = f"stream order, {source.label}"
-        yield Row(label, "/s", done.rate, f"webdataset, {best} workers", rates[best], min_ratio=10)
-        if best:
-            yield Row(label, "/s", done.rate, "webdataset, 0 workers", rates[0])
+        peer = f"webdataset, {best} workers", rates[best]
+        yield from source.shown(Row(label, "/s", done.rate, *peer, min_ratio=10))
 
 
 @suite.measure
@@ -113,8 +111,9 @@ def bucket_ranks(context: Context) -> Iterator[Row]:
                 check_same("records read by all ranks", data.count, _read_as_ranks(source, world_size))
                 used, size = server.traffic() - before, _size(data)
                 label = f"{world_size} ranks, {source.label}"
-                yield Row(f"{label}: bytes", "B", used.bytes, "the data", size, max_factor=1.1)
-                yield Row(f"{label}: requests a GB", "", used.requests / size * 1e9, max_value=2000)
+                requests, detail = used.requests / size * 1e9, world_size != 8
+                yield Row(f"{label}: bytes", "B", used.bytes, "the data", size, max_factor=1.1, detail=detail)
+                yield Row(f"{label}: requests a GB", "", requests, max_value=2000, detail=detail)
 
 
 @suite.measure
@@ -168,7 +167,7 @@ def bucket_memory(context: Context) -> Iterator[Row]:
                 passes.setdefault(source.label, []).append(done)
     for name, (short, long) in passes.items():
         label = f"private memory, 128 MiB buffer, {name}"
-        yield _memory_row(label, long, SMALL_BUFFER)
+        yield replace(_memory_row(label, long, SMALL_BUFFER), detail=True)
         yield Row(label, "B", long.memory, "a tenth of the records", short.memory, max_factor=1.2)
 
 
@@ -183,7 +182,7 @@ def stream_mixing(context: Context) -> Iterator[Row]:
         for batches, span, target in ((1, "a batch", 0.9), (100, "100 batches", None)):
             label = f"classes in {span} of {size:,}, {data.name}"
             counts = _distinct(ours, batches), "full shuffle", _distinct(full, batches)
-            yield Row(label, "", *counts, min_ratio=target)
+            yield Row(label, "", *counts, min_ratio=target, detail=size != BATCH or data.name == "image")
 
 
 @suite.measure
@@ -213,7 +212,7 @@ def stream_gzip_shards(context: Context) -> Iterator[Row]:
     page_cache.warm([*source.data.paths, source.index])
     scan = _scan_rate(context, source)
     rate = _isolated(context, _loader_pass, context, source, "stream").rate
-    yield Row("stream order, small, local gzip", "/s", rate, "in-order scan", scan, min_ratio=0.4)
+    yield Row("stream order, small, local gzip, with `isal`", "/s", rate, "in-order scan", scan, min_ratio=0.4)
 
 
 @suite.measure
@@ -227,7 +226,7 @@ def beyond_memory(context: Context) -> Iterator[Row]:
         scan = _isolated(context, _scan_rate, context, source)
         for name, shuffle, seconds, batch, target in (
             ("stream order", "stream", _SECONDS, BATCH, 0.5),
-            ("stream order in the scan's batches of 1,024", "stream", _SECONDS, 1024, 0.5),
+            ("stream order in batches of 1,024", "stream", _SECONDS, 1024, 0.5),
             ("full shuffle", True, _BURSTY_SECONDS, BATCH, 0.12),
         ):
             page_cache.evict(files)
@@ -259,6 +258,10 @@ class _Source:
         name = "local" if self.scheme == "file" else "served"
         return cached(self.data.folder / f"{name}-v{VERSION}.idx", lambda path: self.open(path).close())
 
+    def shown(self, *rows: Row) -> list[Row]:
+        """The page has only S3's rows."""
+        return [replace(row, detail=self.scheme == "http") for row in rows]
+
     def batch_size(self, size: int = BATCH) -> int:
         """Smaller only where `--scale` leaves too few records."""
         return min(size, self.data.count // 32)
@@ -274,11 +277,11 @@ def _local(data: Shards | Archives) -> _Source:
 
 
 @contextmanager
-def _served(context: Context, data: Shards | Archives) -> Iterator[tuple[Server, list[_Source]]]:
+def _served(context: Context, data: Shards | Archives, schemes: tuple[str, ...] = ("s3",)) -> Iterator[tuple[Server, list[_Source]]]:
     """Serve the data from the page cache, and give a source for each scheme, with its index built."""
     with serving(context.data) as server:
         sources = []
-        for scheme in SCHEMES:
+        for scheme in schemes:
             urls = [server.url(path, scheme) for path in data.paths]
             sources.append(_Source(data, scheme, urls, server.storage_options(scheme) or None))
         page_cache.warm([*data.paths, sources[0].index])

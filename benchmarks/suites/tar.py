@@ -46,8 +46,8 @@ def tar_feature(context: Context) -> Iterator[Row]:
     label = "`get_feature`, plain tar"
     yield Row(label, "s", mean["tfd"], faster, mean[faster], min_ratio=5)
     yield Row(label, "s", mean["tfd"], slower, mean[slower])
-    yield Row(f"{label}, p99", "s", times["tfd"].p99, faster, times[faster].p99)
-    yield Row(f'{label}, `io="pread"`', "s", mean["pread"], faster, mean[faster])
+    yield Row(f"{label}, p99", "s", times["tfd"].p99, faster, times[faster].p99, detail=True)
+    yield Row(f'{label}, `io="pread"`', "s", mean["pread"], faster, mean[faster], detail=True)
 
 
 @suite.measure
@@ -74,7 +74,7 @@ def tar_build(context: Context) -> Iterator[Row]:
     sides["tfd"]()
     times = alternate(sides, context.rounds(7), warm_up=False, budget=6)
     peer = "tfd-utils, two processes"
-    yield Row("index build, plain tar", "s", times["tfd"], peer, times["tfd-utils"], min_ratio=30)
+    yield Row("index build, plain tar", "s", times["tfd"], f"{peer}, with its 1 s sleep", times["tfd-utils"], min_ratio=30)
 
 
 @suite.measure
@@ -95,7 +95,7 @@ def gzip_feature(context: Context) -> Iterator[Row]:
         "tfd-utils": partial(one_round, theirs, 6),
     }
     times = alternate(sides, rounds=5, warm_up=False, budget=15)
-    yield Row("`get_feature`, `.tar.gz`", "s", times["tfd"], "tfd-utils", times["tfd-utils"], min_ratio=300)
+    yield Row("`get_feature`, `.tar.gz`, with `isal`", "s", times["tfd"], "tfd-utils", times["tfd-utils"], min_ratio=300)
 
 
 @suite.measure

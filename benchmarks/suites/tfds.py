@@ -73,8 +73,10 @@ def tfds_start(context: Context) -> Iterator[Row]:
 @suite.measure
 def tfds_flat(context: Context) -> Iterator[Row]:
     """Batches of a text dataset and of a numeric one."""
-    for data in (prepared.sentences(context), prepared.numbers(context)):
-        yield _flat_row(context, data)
+    label = {"label": ((), "int64")}
+    yield from _flat_rows(context, prepared.sentences(context), {"text": ((), "string"), **label})
+    numbers = {"id": ((), "int64"), "vec": ((16,), "float32"), **label}
+    yield from _flat_rows(context, prepared.numbers(context), numbers)
 
 
 @suite.measure
@@ -132,22 +134,28 @@ def _run_here(code: str, path: Path) -> tuple[float, bytes]:
     return watch.seconds, names["text"]
 
 
-def _flat_row(context: Context, data: Directory) -> Row:
+def _flat_rows(context: Context, data: Directory, features: Mapping[str, Any]) -> Iterator[Row]:
     data.warm()
     size = min(FLAT_BATCH, data.count // 10)
     scan = tfd.read_tfds(data.path, batch_size=size)
     in_order = tfds_pipelines.flat_batches(data.path, size, ordered=True, interleave_cycle_length=1)
+    parsed = partial(tfds_pipelines.parsed_batches, data.path, size, features)
     check_same("the first batch", as_lists(next(iter(scan))), as_lists(next(in_order)))
+    first = as_lists(next(parsed(1)))  # It ends with its shard, which under --scale comes sooner.
+    ours = as_lists(next(iter(scan)))
+    check_same("tf.data's first batch", {name: ours[name][: len(first[name])] for name in ours}, first)
     check_same("examples read", data.count, sum(len(batch["label"]) for batch in scan))
     streams = {"tfd": itertools.chain.from_iterable(itertools.repeat(scan))}
     for name, settings in tfds_pipelines.FLAT_SETTINGS.items():
         streams[name] = tfds_pipelines.flat_batches(data.path, size, **settings)
+    streams |= {f"tf.data, parsing batches, {files} files at once": parsed(files) for files in (2, 8)}
     turns = {
         name: partial(_turn, stream, "label", min(1, context.scale) / 2) for name, stream in streams.items()
     }
     rates = alternate(turns, context.rounds(3), warm_up=False)
-    ours, peer = rates.pop("tfd"), max(rates, key=rates.__getitem__)
-    return Row(f"`read_tfds`, {data.name}", "/s", ours, peer, rates[peer], min_ratio=10)
+    for library, target in (("TFDS", 10), ("tf.data", None)):
+        peer = max((name for name in rates if name.startswith(library)), key=rates.__getitem__)
+        yield Row(f"`read_tfds`, {data.name}", "/s", rates["tfd"], peer, rates[peer], min_ratio=target)
 
 
 def _our_steps(path: Path) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""Shuffled batches for a training loop: speed, resuming, memory, and what block mode gains and costs."""
+"""Shuffled batches for a training loop: speed, resuming, memory, and how well they mix."""
 
 import itertools
 import multiprocessing
@@ -24,7 +24,6 @@ suite = Suite(
 )
 
 SMALL_BATCH, IMAGE_BATCH = 1024, 64
-SMALL_BLOCKS, IMAGE_BLOCKS = (128, 1024), (16,)
 LARGE = 10_000_000
 CLASSES = 1000
 
@@ -117,7 +116,7 @@ def huge_order(context: Context) -> Iterator[Row]:
     runs = [in_fresh_process(_first_positions, 10**10) for _ in range(context.rounds(3))]
     seconds, memory = np.median(runs, axis=0).tolist()
     yield Row("first batch of 10¹⁰ positions", "s", seconds)
-    yield Row("memory for the first batch of 10¹⁰ positions", "B", memory, max_value=10e6)
+    yield Row("memory for the first batch of 10¹⁰ positions", "B", memory, max_value=10e6, detail=True)
 
 
 @suite.measure
@@ -134,32 +133,18 @@ def worker_memory(context: Context) -> Iterator[Row]:
 
 
 @suite.measure
-def block_cold(context: Context) -> Iterator[Row]:
-    """Block mode against the full shuffle, on records that are not in the page cache."""
-    yield from _cold_rows(context, datasets.small(context, LARGE), SMALL_BATCH, SMALL_BLOCKS, steps=128)
-    yield from _cold_rows(context, datasets.image(context), IMAGE_BATCH, IMAGE_BLOCKS, steps=32)
-
-
-@suite.measure
-def block_mixing(context: Context) -> Iterator[Row]:
+def mixing(context: Context) -> Iterator[Row]:
     """How many classes a batch holds when the data is sorted by class."""
     count, steps = context.scaled(LARGE, 200 * SMALL_BATCH), context.scaled(1000, 100)
 
-    def order(block_size: int | None) -> NDArray[np.int64]:
-        sampler = tfd.Sampler(count, SMALL_BATCH, block_size=block_size)
-        return np.concatenate(list(itertools.islice(sampler, steps)))
+    def classes(positions: Any) -> float:
+        batches = (np.array(positions) * CLASSES // count).reshape(-1, SMALL_BATCH)
+        return float(np.mean([len(np.unique(batch)) for batch in batches]))
 
-    def classes(positions: NDArray[np.int64], batches: int) -> float:
-        size = batches * SMALL_BATCH
-        groups = (positions[: len(positions) // size * size] * CLASSES // count).reshape(-1, size)
-        return float(np.mean([len(np.unique(group)) for group in groups]))
-
-    full, buffered = order(None), _buffer_order(count, steps * SMALL_BATCH)
-    orders = {"full shuffle": full} | {f"`block_size={size}`": order(size) for size in SMALL_BLOCKS}
-    for batches, span in ((1, "a batch"), (100, "100 batches")):
-        peer, theirs = "shuffle buffer", classes(buffered, batches)
-        for name, positions in orders.items():
-            yield Row(f"classes in {span}, {name}", "", classes(positions, batches), peer, theirs)
+    theirs = "a shuffle buffer", classes(_buffer_order(count, steps * SMALL_BATCH))
+    for name, options in (("full shuffle", {}), ("`block_size=1024`", {"block_size": 1024})):
+        order = itertools.islice(tfd.Sampler(count, SMALL_BATCH, **options), steps)
+        yield Row(f"classes in a batch, {name}", "", classes(list(order)), *theirs)
 
 
 def _batch_size(data: Shards, size: int) -> int:
@@ -226,30 +211,6 @@ def _worker_gain(data: Shards) -> int:
     check_same("records read", data.count, sum(loader))
     workers = [started.get() for _ in range(WORKERS)]
     return int(max(private_memory(pid) - before for pid, before in workers))
-
-
-def _cold_rows(
-    context: Context, data: Shards, size: int, block_sizes: tuple[int, ...], steps: int
-) -> Iterator[Row]:
-    size, seeds = _batch_size(data, size), itertools.count()
-    steps = min(steps, data.count // size)
-
-    def side(block_size: int | None) -> float:
-        page_cache.evict(data.paths)
-        # A new dataset every round: the kernel keeps the pages that an open one has mapped.
-        with data.tfd_dataset() as dataset:
-            with stopwatch() as watch:
-                batches = iter(tfd.Loader(dataset, size, seed=next(seeds), block_size=block_size))
-                keys = [batch["key"] for batch in itertools.islice(batches, steps)]
-            del batches
-        check_same("distinct records read", steps * size, len(set(np.concatenate(keys))))
-        return steps * size / watch.seconds
-
-    sides = {str(block_size): partial(side, block_size) for block_size in (None, *block_sizes)}
-    rates = alternate(sides, context.rounds(3), warm_up=False, budget=3)
-    for block_size in block_sizes:
-        label = f"`Loader`, {data.name}, cold, `block_size={block_size}`"
-        yield Row(label, "/s", rates[str(block_size)], "full shuffle", rates["None"])
 
 
 def _buffer_order(count: int, wanted: int, shards: int = 8) -> NDArray[np.int64]:

@@ -97,7 +97,7 @@ def test_sides_take_turns_and_the_warm_up_is_not_counted():
         (Row("", "s", 1e-6, "p", 12e-6, min_ratio=10), ("1.00 µs", "p: 12.0 µs", "12.0×", "≥ 10×", "met")),
         (Row("", "/s", 1e6, "p", 5e5, min_ratio=3), ("1.00 M/s", "p: 500 k/s", "2.00×", "≥ 3×", "missed")),
         (Row("", "s", 4, "p", 2, max_factor=1.5), ("4.00 s", "p: 2.00 s", "2.00×", "≤ 1.5×", "missed")),
-        (Row("", "B", 0, "p", 9e7, max_value=2e6), ("0.00 B", "p: 90.0 MB", "", "≤ 2.00 MB", "met")),
+        (Row("", "B", 0, "p", 9e7, max_value=2e6), ("0 B", "p: 90.0 MB", "", "≤ 2.00 MB", "met")),
         (Row("", "", 640, "p", 16), ("640", "p: 16.0", "40.0×", "", "")),
         (Row("", "B", 3e6, max_value=2e6), ("3.00 MB", "", "", "≤ 2.00 MB", "missed")),
     ],
@@ -111,12 +111,13 @@ def test_saving_one_measure_keeps_the_others_and_the_prose(tmp_path):
         return results.Result([Row(label, "s", 1.0)], machine, {"tfd": "1"})
 
     saved, page = tmp_path / "suite.json", tmp_path / "page.md"
-    page.write_text("before\n<!-- begin suite -->\nstale\n<!-- end suite -->\nafter\n")
+    setup = "<!-- begin setup --><!-- end setup -->"
+    page.write_text("before\n<!-- begin suite -->\nstale\n<!-- end suite -->\nafter\n" + setup)
     results.save(saved, {"a": result("old a"), "b": result("old b")}, ["a", "b"])
     results.save(saved, {"a": result("new a", "another machine")}, ["a", "b"])
     report.rewrite(page, tmp_path)
     text = page.read_text(encoding="utf-8")
     assert re.findall(r"before|stale|\w+ [ab]\b|after", text) == ["before", "new a", "old b", "after"]
-    assert "`a`: measured on another machine" in text
+    assert "Measured on another machine. `b`: on this machine. tfd 1." in text
     report.rewrite(page, tmp_path)
     assert page.read_text(encoding="utf-8") == text
