@@ -60,7 +60,9 @@ def scan_gzip(context: Context) -> Iterator[Row]:
     """Inflate, check and parse small records in order."""
     data, plain = datasets.small_gzip(context), datasets.small(context)
     rates, peer = _rates(data, SMALL_BATCH, {"tfd": partial(_scan, data, SMALL_BATCH)}, plain.tfd_dataset())
-    yield Row("`read_tfrecords`, small, gzip, with `isal`", "/s", rates["tfd"], peer, rates[peer], min_ratio=3)
+    yield Row(
+        "`read_tfrecords`, small, gzip, with `isal`", "/s", rates["tfd"], peer, rates[peer], min_ratio=3
+    )
 
 
 @suite.measure

@@ -188,7 +188,9 @@ def build(context: Context) -> Iterator[Row]:
     ours()
     times = alternate({"tfd": ours, **modes}, context.rounds(5), warm_up=False, budget=2)
     peer = min(modes, key=times.__getitem__)
-    yield Row("index build, small", "s", times["tfd"], f"{peer}, with its 1 s sleep", times[peer], min_ratio=20)
+    yield Row(
+        "index build, small", "s", times["tfd"], f"{peer}, with its 1 s sleep", times[peer], min_ratio=20
+    )
 
 
 @suite.measure

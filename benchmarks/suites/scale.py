@@ -177,6 +177,12 @@ def _with_few_descriptors(folder: Path, shards: int) -> list[Row]:
         check_same("records", shards * 10, len(reader))
     label = "open with `check_fresh=False`, shards emptied"
     return [
-        Row(f"{shards:,} shards, {DESCRIPTORS} descriptors: records not read", "", wrong, max_value=0, detail=True),
+        Row(
+            f"{shards:,} shards, {DESCRIPTORS} descriptors: records not read",
+            "",
+            wrong,
+            max_value=0,
+            detail=True,
+        ),
         Row(label, "s", unchecked.seconds, "default open", checked.seconds),
     ]

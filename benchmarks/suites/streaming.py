@@ -212,7 +212,9 @@ def stream_gzip_shards(context: Context) -> Iterator[Row]:
     page_cache.warm([*source.data.paths, source.index])
     scan = _scan_rate(context, source)
     rate = _isolated(context, _loader_pass, context, source, "stream").rate
-    yield Row("stream order, small, local gzip, with `isal`", "/s", rate, "in-order scan", scan, min_ratio=0.4)
+    yield Row(
+        "stream order, small, local gzip, with `isal`", "/s", rate, "in-order scan", scan, min_ratio=0.4
+    )
 
 
 @suite.measure
@@ -277,7 +279,9 @@ def _local(data: Shards | Archives) -> _Source:
 
 
 @contextmanager
-def _served(context: Context, data: Shards | Archives, schemes: tuple[str, ...] = ("s3",)) -> Iterator[tuple[Server, list[_Source]]]:
+def _served(
+    context: Context, data: Shards | Archives, schemes: tuple[str, ...] = ("s3",)
+) -> Iterator[tuple[Server, list[_Source]]]:
     """Serve the data from the page cache, and give a source for each scheme, with its index built."""
     with serving(context.data) as server:
         sources = []

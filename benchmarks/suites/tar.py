@@ -74,7 +74,14 @@ def tar_build(context: Context) -> Iterator[Row]:
     sides["tfd"]()
     times = alternate(sides, context.rounds(7), warm_up=False, budget=6)
     peer = "tfd-utils, two processes"
-    yield Row("index build, plain tar", "s", times["tfd"], f"{peer}, with its 1 s sleep", times["tfd-utils"], min_ratio=30)
+    yield Row(
+        "index build, plain tar",
+        "s",
+        times["tfd"],
+        f"{peer}, with its 1 s sleep",
+        times["tfd-utils"],
+        min_ratio=30,
+    )
 
 
 @suite.measure
@@ -95,7 +102,14 @@ def gzip_feature(context: Context) -> Iterator[Row]:
         "tfd-utils": partial(one_round, theirs, 6),
     }
     times = alternate(sides, rounds=5, warm_up=False, budget=15)
-    yield Row("`get_feature`, `.tar.gz`, with `isal`", "s", times["tfd"], "tfd-utils", times["tfd-utils"], min_ratio=300)
+    yield Row(
+        "`get_feature`, `.tar.gz`, with `isal`",
+        "s",
+        times["tfd"],
+        "tfd-utils",
+        times["tfd-utils"],
+        min_ratio=300,
+    )
 
 
 @suite.measure

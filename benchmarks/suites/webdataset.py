@@ -34,8 +34,10 @@ def stream(context: Context) -> Iterator[Row]:
 def stream_gzip(context: Context) -> Iterator[Row]:
     """The same samples from gzipped tars, and prose, which takes longer to inflate."""
     photos = archives.photos(context, 10_000, suffix=".tar.gz")
-    yield _stream_row("undecoded samples, `.tar.gz`", context, photos, min_ratio=4)
-    yield _stream_row("undecoded prose, `.tar.gz`", context, archives.texts(context, 5_000, shards=4))
+    yield _stream_row("undecoded samples, `.tar.gz`, with `isal`", context, photos, min_ratio=4)
+    yield _stream_row(
+        "undecoded prose, `.tar.gz`, with `isal`", context, archives.texts(context, 5_000, shards=4)
+    )
 
 
 @suite.measure

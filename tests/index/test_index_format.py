@@ -19,7 +19,10 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture(scope="module")
 def documented():
     names = {}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/index-format.md").read_text(), re.S)[1], names)
+    exec(
+        re.search(r"```python\n(.*?)```", (ROOT / "docs/internals/index-format.md").read_text(), re.S)[1],
+        names,
+    )
     return names
 
 

@@ -13,7 +13,9 @@ ROOT = Path(__file__).parents[2]
 
 def layers():
     """{name in tfd/: its height}, from the table in the architecture page."""
-    section = (ROOT / "docs/architecture.md").read_text().partition("## Layers")[2].partition("\n## ")[0]
+    section = (
+        (ROOT / "docs/internals/architecture.md").read_text().partition("## Layers")[2].partition("\n## ")[0]
+    )
     rows = [line.split("|")[2] for line in section.splitlines() if line.startswith("|")][2:]
     return {name: -depth for depth, row in enumerate(rows) for name in re.findall(r"`(\w+)[^`]*`", row)}
 
@@ -44,7 +46,7 @@ def test_imports_point_down():
 @pytest.mark.parametrize("name", tfd.__all__)
 def test_each_public_name_loads_and_is_in_the_reference(name):
     assert getattr(tfd, name) is not None
-    assert re.search(rf"`(tfd\.)?{name}\b", (ROOT / "docs/api.md").read_text())
+    assert re.search(rf"`(tfd\.)?{name}\b", (ROOT / "docs/reference/api.md").read_text())
 
 
 def test_nothing_else_looks_public():
@@ -55,7 +57,7 @@ def test_nothing_else_looks_public():
 
 
 def test_the_docs_link_to_pages_and_headings_that_exist():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
         for target, anchor in re.findall(
             r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", re.sub(r"(?s)```.*?```", "", page.read_text())
         ):

@@ -48,7 +48,7 @@ def arguments(line):
 
 
 @pytest.mark.parametrize(
-    "name", ["tfd/skill/SKILL.md", "README.md", "docs/choosing.md", "docs/from-tf-data.md"]
+    "name", ["tfd/skill/SKILL.md", "README.md", "docs/guides/choosing.md", "docs/start/from-tf-data.md"]
 )
 def test_samples_run_in_order(name):
     blocks = re.findall(r"^```(python|sh)\n(.*?)^```", (ROOT / name).read_text(), re.DOTALL | re.MULTILINE)

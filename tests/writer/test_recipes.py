@@ -1,4 +1,4 @@
-"""The recipes in docs/writing.md, run as they stand."""
+"""The recipes in docs/guides/writing.md, run as they stand."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from pyarrow import parquet
 
 import tfd
 
-PAGE = Path(__file__).parents[2] / "docs/writing.md"
+PAGE = Path(__file__).parents[2] / "docs/guides/writing.md"
 
 
 @pytest.fixture(autouse=True)
