@@ -14,6 +14,8 @@ with atheris.instrument_imports(
         "tfd._index",
         "tfd.wds.tenbin",
         "tfd._features.tensors",
+        "tfd._features.arrays",
+        "tfd.image._jpeg",
     ]
 ):
     from fuzz.seeds import seeds

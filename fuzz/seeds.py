@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 import tfd
 from tfd.wds import tenbin as ten
@@ -15,6 +16,7 @@ from tfd.wds import tenbin as ten
 def _examples(folder):
     with tfd.TFRecordWriter(folder / "a.tfrecord") as writer:
         writer.write({"key": "ant", "a": [1, 1], "b": [0.5, 2.0], "c": [b"x", b"yy"]})
+        writer.write({"key": "bee", "a": [7**n for n in range(12)] * 4})
         writer.write({"key": 7, "a": [-1, 300]})
         writer.write({"key": 1.5}, feature_lists={"a": [[0, 1], [0]], "b": [[1.0], []]})
     return list(tfd.read_records(folder / "a.tfrecord"))
@@ -54,6 +56,11 @@ def _unsummed(archive):
     return bytes(data)
 
 
+def _saved(save, value):
+    save(file := io.BytesIO(), value)
+    return file.getvalue()
+
+
 def seeds():
     """{target: inputs}."""
     with tempfile.TemporaryDirectory() as name:
@@ -74,5 +81,11 @@ def seeds():
             bytes.fromhex("080712041202080222050102616263"),  # Strings in tensor_content.
             bytes.fromhex("08031204120208053a020102"),  # Two values for a shape of five.
         ],
+        "npy": [_saved(np.save, np.eye(2, dtype="f2"))],
+        "jpeg": [
+            _saved(lambda file, image: image.save(file, "JPEG"), Image.radial_gradient("L").resize((24, 40)))
+        ],
+        "hadoop": [struct.pack(">II", 5, len(chunk)) + chunk for chunk in (b"\x05\x10hello", b"\x50hello")],
+        "packing": [bytes([15, 3, 0, 16, 40, 7, 9, 1])],
         "ten": [ten.encode_buffer([np.arange(6, dtype="u1").reshape(2, 3), np.ones(2, "f4")])],
     }

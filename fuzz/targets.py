@@ -8,6 +8,7 @@ import atexit
 import contextlib
 import ctypes
 import functools
+import io
 import mmap
 import os
 import struct
@@ -18,12 +19,16 @@ from google.protobuf.message import DecodeError
 
 import tfd
 from tfd import _core
+from tfd._compression import hadoop as hadoop_format
+from tfd._features.arrays import from_npy
+from tfd._features.ragged import offsets_of
 from tfd._formats.tar.listing import KEY_RULES
 from tfd._formats.tar.walk import list_archive, read_members
 from tfd._formats.tfrecord import read_chunks
 from tfd._index.container import ForeignFile
 from tfd._index.layout import SAMPLE_SECTIONS, Index
 from tfd._storage.window import Stream, Window
+from tfd.image import _jpeg
 from tfd.pb2 import SequenceExample
 from tfd.wds import tenbin as ten_format
 
@@ -127,6 +132,7 @@ _COLUMNS = [
     (b"c", False, "bytes", -1, False, None, True),
 ]
 _KERNEL = _core.Parser(_COLUMNS)
+_PREPARED = _core.Prepared(_KERNEL, ("key", "a", "b", "c"), ((), None, None, None), tfd.Ragged)
 
 
 def _as_protobuf_sees(feature):
@@ -151,8 +157,22 @@ def _check_remembered_shapes(data):
         assert _last_row([model, model, record]) in (None, _last_row([record]))
 
 
+def _quick_samples(data):
+    """The kernel's direct paths to a sample, through an index of this one record."""
+    frames = _core.FrameBuffer()
+    frames.add(data)
+    row = np.array([(0, len(data), _core.masked_crc32c(data), 0, 0)], _core.ROW)
+    table = _core.KeyTable(
+        _core.IndexMap(_file_of(row.tobytes() + bytes(8)).fileno(), 32), (0, 24), (0, 0), (24, 8)
+    )
+    records = _core.Records(table, _core.Shards([None], False, 1, _Shard(bytes(frames.take()))), True)
+    _PREPARED.columns(_core.Batch([exact(data)] * 2), False)
+    return [records.sample_at(0, spec, True) for spec in (None, _PREPARED)]
+
+
 def example(data):
     held = exact(data)
+    whole, _ = _quick_samples(data)
     if data:
         _check_remembered_shapes(data)
     for context, lists in [*(({n: s}, None) for n, s in _CONTEXT.items()), (None, _LISTS)]:
@@ -177,6 +197,8 @@ def example(data):
     lists = {name: [_as_protobuf_sees(step) for step in steps[name].feature] for name in steps}
     # Compared as text, since NaN is not equal to itself.
     assert ours is not None
+    for name, values in (whole or {}).items():
+        assert repr(values if isinstance(values, list) else values.tolist()) == repr(features[name][1])
     assert repr([sorted(part.items()) for part in ours]) == repr(
         [sorted(features.items()), sorted(lists.items())]
     )
@@ -211,7 +233,8 @@ def tar(data):
 class _Shard:
     """Stands for every data file of the fuzzed index."""
 
-    data = bytes(range(256)) * 16
+    def __init__(self, data=bytes(range(256)) * 16):
+        self.data = data
 
     def read(self, file, offset, size):
         return self.data[offset : offset + size]
@@ -293,4 +316,55 @@ def tensor(data):
         assert tfd.io.serialize_tensor(tfd.io.parse_tensor(serialized)) == serialized
 
 
-TARGETS = {target.__name__: target for target in (framing, example, tar, index, ten, tensor)}
+def npy(data):
+    try:
+        array = from_npy(data)
+    except ValueError:
+        return
+    assert np.load(io.BytesIO(data)).tobytes() == array.tobytes()
+
+
+def jpeg(data):
+    header = _jpeg.read_header(data)
+    if header and header.height * header.width <= _ROOM:
+        pixels = _jpeg.decode_top(data, header, 1, 1)
+        assert pixels is None or pixels.shape[1:] == (header.width, 3)
+
+
+def hadoop(data):
+    for name in ("snappy", "lz4"):
+        decoder, rest, out = (
+            hadoop_format.start(name, memoryview(data), True),
+            memoryview(data),
+            bytearray(99),
+        )
+        for _ in range(_ROOM // len(out)):
+            used, made = decoder.decode(rest[:61], memoryview(out), -1)
+            assert 0 <= used <= min(61, len(rest)) and made <= len(out)
+            rest = rest[used:]
+            if decoder.ended or decoder.error or not used + made:
+                break
+
+
+def packing(data):
+    """The bytes are a row's length and the documents' sizes. They are also read as a damaged plan."""
+    length, sizes = sum(data[:1]) + 1, np.frombuffer(data, np.uint8)[1:].astype(np.int64)
+    offsets, documents = offsets_of(sizes), np.arange(len(sizes))
+    tokens = np.arange(1, offsets[-1] + 1, dtype=np.int32)
+    segments, ends = _core.pack_whole(documents, sizes, length, 3 * length)
+
+    def fill(segments):
+        owners = segments["document"].copy()
+        return _core.fill_rows(segments, np.append(0, ends), length, tokens, offsets, owners, bytes(4), b"")
+
+    rows = fill(segments)[0].view(np.int32)
+    assert np.array_equal(np.sort(rows[rows > 0]), tokens)
+    segments.view(np.uint8)[:: len(data) % 13 + 3] ^= length & 0xFF
+    with contextlib.suppress(ValueError):
+        fill(segments)
+
+
+TARGETS = {
+    target.__name__: target
+    for target in (framing, example, tar, index, ten, tensor, npy, jpeg, hadoop, packing)
+}

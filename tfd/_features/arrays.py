@@ -29,10 +29,16 @@ def _npy_header(header: bytes) -> tuple[tuple[int, ...], np.dtype[Any], Literal[
 
 
 def from_npy(data: bytes) -> NDArray[Any]:
-    """Do `np.load`, but parse each distinct header once: that takes far longer than a lookup."""
+    """Do `np.load`, but parse each distinct header once, which takes far longer than a lookup.
+
+    Raises ValueError.
+    """
     start = 10 + int.from_bytes(data[8:10], "little")
-    if data.startswith(b"\x93NUMPY\x01"):
-        shape, dtype, order = _npy_header(data[:start])
-        if len(data) - start == math.prod(shape) * dtype.itemsize:
-            return np.ndarray(shape, dtype, bytearray(data), start, None, order)
-    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    try:
+        if data.startswith(b"\x93NUMPY\x01"):
+            shape, dtype, order = _npy_header(data[:start])
+            if len(data) - start == math.prod(shape) * dtype.itemsize:
+                return np.ndarray(shape, dtype, bytearray(data), start, None, order)
+        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    except Exception as error:  # NumPy parses the header as Python, and passes on whatever that raises.
+        raise ValueError(str(error)) from None

@@ -1,4 +1,4 @@
-"""The index: its file format, name, freshness, build and lock. Private; see docs/internals/index-format.md."""
+"""The index, which every format shares. docs/internals/index-format.md describes its file."""
 
 from tfd._index.prebuild import Summary, prebuild, summarize
 from tfd._index.scanning import default_workers

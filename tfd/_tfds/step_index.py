@@ -1,4 +1,4 @@
-"""Where each step's values lie in its episode's record, with their CRCs. See docs/internals/index-format.md."""
+"""Where each step's values lie in its episode's record, with CRCs. See docs/internals/index-format.md."""
 
 from __future__ import annotations
 
