@@ -38,7 +38,9 @@ VERSIONS ?= oldest newest free-threaded
 CONDA_oldest := python=3.10
 CONDA_newest := python-gil
 CONDA_free-threaded := python-freethreading
-PINS_oldest := "numpy==1.24.*" "protobuf==4.25.*" "tqdm==4.60.*"
+PINS_oldest := --constraint ../floors.txt
+# Prints each `name>=version` of tfd's dependencies and extras as `name==version`.
+FLOORS := sed -n '/^dependencies/,/^\[project.scripts/p' pyproject.toml | grep -oE '[a-z][a-z0-9.-]*>=[0-9.]+' | sed 's/>=/==/' | sort -u
 # Some packages that the tests import would switch the GIL back on. That tfd does not is checked first.
 ENV_free-threaded := PYTHON_GIL=0
 CHECK_free-threaded := python -c "import sys, tfd.pb2; assert not sys._is_gil_enabled()"
@@ -51,11 +53,12 @@ test-version-%:
 	tar -cf - --exclude '*.so' --exclude __pycache__ $(filter-out build dist %.egg-info,$(wildcard *)) | \
 		tar -xf - -C build/versions/$*/source
 	ln -s "$(CURDIR)/../shared" build/versions/$*/shared
+	$(FLOORS) > build/versions/$*/floors.txt
 	micromamba create --quiet --yes --prefix "$(CURDIR)/build/versions/$*/env" \
 		--override-channels --channel conda-forge $(CONDA_$*) "pip>=25.1"
 	cd build/versions/$*/source && export PATH="$(CURDIR)/build/versions/$*/env/bin:$$PATH" && \
 		$(INSTALL) --group test --editable . $(PINS_$*) && $(or $(CHECK_$*),true) && \
-		python -VV && python -m pip freeze | grep -E '^(numpy|protobuf|tqdm)==' && \
+		python -VV && python -m pip freeze --exclude-editable | xargs && \
 		$(ENV_$*) $(PYTEST) --ignore tests/peers -m "not slow" $(ARGS)
 
 # An instrumented copy of the package, apart from the one that is timed. $(1) is its folder, $(2) its flags.
