@@ -15,7 +15,7 @@ from tfd.wds.autodecode import IMAGE_EXTENSIONS, imagespecs
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::tfd.errors.DataWarning")
 
-PAGE = Path(__file__).parents[2] / "docs" / "webdataset.md"
+PAGE = Path(__file__).parents[2] / "docs/guides/webdataset.md"
 
 
 def read(module, path, **options):

@@ -1,4 +1,9 @@
-"""gzip and zlib."""
+"""gzip and zlib.
+
+The kernel calls the system's zlib, because it can stop at and resume from any deflate block. The Python
+modules of ISA-L and zlib-ng cannot. indexed_gzip and rapidgzip can, but load a file's seek points into each
+process, whereas ours stay in the mapped index that workers share.
+"""
 
 from __future__ import annotations
 

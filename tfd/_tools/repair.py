@@ -48,6 +48,9 @@ def repair(
 ) -> Report:
     """Copy every intact record or sample of one file to `output`, and report what was lost.
 
+    The lost keys come from the file's own index, or from that of a local dataset in its folder that includes
+    it. The input cannot be a pipe.
+
     Args:
         path: One TFRecord file or tar archive. It is never changed.
         output: The file to write, compressed if its suffix says so. It appears only when it is complete.

@@ -9,7 +9,11 @@ from tfd._storage.damage import Damage
 
 @dataclass(frozen=True)
 class Problem:
-    """A damaged region. In a compressed file, `offset` and `size` count inflated bytes."""
+    """A damaged region. In a compressed file, `offset` and `size` count inflated bytes.
+
+    They are None where they do not apply. `keys` are those of the lost records, if an index was built before
+    the damage.
+    """
 
     path: str
     offset: int | None
@@ -38,7 +42,12 @@ class Problem:
 
 @dataclass
 class Report:
-    """A result, true if there are no problems. `records` counts the intact records or samples."""
+    """A result, true if there are no problems. `records` counts the intact records or samples.
+
+    `files` and `bytes` count what was read. `index_files` lists the indexes that `verify` compared with the
+    data. `truncated` is set by `repair` if its input was cut short. The commands' `--json` prints the report
+    as one object.
+    """
 
     files: int = 0
     records: int = 0

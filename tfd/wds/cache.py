@@ -88,6 +88,10 @@ class StreamingOpen:
 class FileCache(StreamingOpen):
     """Opens shards as `StreamingOpen` does, but through the cache of `WebDataset(cache_dir=...)`.
 
+    A shard that is damaged or larger than the limit is read but not kept. Downloads in progress do not count
+    towards the limit. A file that the cache did not write is read if it has a shard's name, but is never
+    replaced or removed.
+
     Args:
         url_to_name: Gives a shard's name in the cache. By default that depends on the whole URL.
         validator: Given a path to a download, says whether to accept it. If not, that is an InputError.

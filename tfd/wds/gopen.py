@@ -139,6 +139,10 @@ def gopen(
 ) -> BinaryIO:
     """Open a path or URL as a binary stream.
 
+    Only `pipe:` uses a shell. Closing a stream early ends its command and the command's children. HTTP writes
+    are a PUT by `curl`. After a dropped connection, `ais://` and `scp://` start again and skip what was read,
+    while other remote URLs resume.
+
     Args:
         url: A path, a URL, `pipe:COMMAND`, or "-" for standard input or output.
         mode: "rb" or "wb".

@@ -28,6 +28,10 @@ class ShardedWriter(Publishing):
     They replace every older shard of that prefix, whatever its count or compression. An exception inside
     `with` or a failed write leaves those untouched. Threads may share a writer. Processes may not.
 
+    No records give one empty shard. If publishing fails, the older shards are moved back where possible. The
+    hidden folder then holds the new shards as `00000.tfd-tmp` and so on, and any remaining older one as `<its
+    name>.tfd-tmp`. If only the indexing fails, the shards stay published.
+
     Args:
         prefix: The folder, which is made if need be, and the start of each name. It may be a URL.
         max_bytes: The most that a shard holds before compression, unless one record is larger; or None.

@@ -26,6 +26,10 @@ class TFRecordWriter(Publishing):
     An exception inside `with`, a failed write or a kill leaves an older file of that name untouched.
     Threads may share a writer. Processes may not.
 
+    A symbolic link is written through, and a replaced file keeps its permissions. After a failed write, later
+    writes and `close()` raise the same error. In a forked child, an inherited writer is closed, and nothing
+    the child does reaches the parent's file.
+
     Args:
         path: The file or URL to write. `data_path` is another name for it.
         compression: `"gzip"`, `"zlib"`, None, or `"auto"` to go by the suffix (`.gz`, `.zlib`, `.zz`).
@@ -103,6 +107,9 @@ class TFRecordWriter(Publishing):
         The columns in `feature_lists`, and nested `Ragged` ones, have steps as their second axis and make the
         records SequenceExamples. A value that cannot be stored raises `SchemaError`, and no row is written.
         So does a null, unless `on_null="omit"`, which leaves that feature out of that record.
+
+        Each row is flattened. In a list or Series, rows may differ in length, and one float makes the whole
+        column float.
         """
         batch, row = batch_of(self._sink.path, columns, feature_lists, on_null), 0
         while True:

@@ -1,4 +1,7 @@
-"""Which remote failures are worth another try, and what the user is told of the others."""
+"""Which remote failures are worth another try, and what the user is told of the others.
+
+A file system may add tries of its own to each of ours: gcsfs makes 6.
+"""
 
 from __future__ import annotations
 

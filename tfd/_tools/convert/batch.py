@@ -246,6 +246,11 @@ def convert(
     A TFRecord file is copied record for record. Finished outputs are skipped. With `shards` or `shuffle`, all
     the inputs become one set of shards in `output_dir`, and no file is replaced.
 
+    From a folder or glob, TFRecord files that already have the wanted compression are left out, unless they
+    are to be compressed into another folder. Workers are forked processes on Linux. They are threads, which
+    are slower on small samples, on other systems, for remote data, or if the caller has other threads
+    running.
+
     Args:
         inputs: A file, folder, pattern, URL, or a list of them.
         output_dir: Where `foo.tfrecord` goes. By default it lies beside `foo.tar`.
