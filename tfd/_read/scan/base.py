@@ -84,6 +84,10 @@ class Scan:
         """Return a lazy `ray.data.Dataset` with the schema of `to_arrow()`.
 
         `options`, such as `override_num_blocks` and `concurrency`, go to `ray.data.read_datasource`.
+        Each task parses on one thread unless the scan has `num_parallel_calls`. For TFDS, `count()` comes
+        from the metadata, `steps` is a struct of lists, and a video is a list of its stored frames. With
+        `read_config` or TFDS's decoders, which must pickle, the nodes need tensorflow_datasets and
+        TensorFlow, and `count()` reads the data.
         """
         return import_late("tfd._ray").to_dataset(self._schema, self._tasks, options)
 
