@@ -54,3 +54,8 @@ def test_what_is_no_tensor_is_refused(value):
 def test_raw_bytes_must_fit(value):
     with pytest.raises(tfd.SchemaError, match="a multiple of 2 bytes"):
         tfd.io.decode_raw(value, np.int16)
+
+
+def test_a_bool_other_than_0_or_1_is_refused_as_in_tensorflow():
+    with pytest.raises(tfd.SchemaError, match="neither 0 nor 1"):
+        tfd.io.parse_tensor(tfd.io.serialize_tensor([True] * 3)[:-2] + b"\2\1")

@@ -6,11 +6,13 @@ import io
 import itertools
 import random
 
+import lmdb
 import numpy as np
 import pytest
 import webdataset
 from torch.utils.data import DataLoader, IterableDataset
 
+import tfd
 import tfd.wds as wds
 from tests.support.wds import all_keys, keys, write_shards
 
@@ -20,12 +22,12 @@ MODULES = "autodecode cache compat extradatasets filters gopen handlers mix pipe
 MODULES += " tenbin utils writer"
 
 LEFT_OUT = {
-    "runs a shell": "Pipe set_options gopen_curl gopen_htgs gopen_hf gopen_gsutil gopen_ais get_filetype",
+    "runs a shell unasked": "get_filetype",
+    "hides a command's failure": "set_options",
     "runs code that a string names": "safe_eval lookup_sym",
     "unpickles unasked": "decode_pickle",
-    "stands in for torch.utils.data": "pytorch",
     "a step of a function that we have": """
-        RestCurried combine_values tuple2dict dict2tuple add_length_method magic_filetype MSSource
+        tuple2dict dict2tuple add_length_method magic_filetype MSSource
         without_last_extension get_pid_from_filename deprecated obsolete ObsoleteException bytelen bytedata
         check_acceptable_input_type str64 unstr64 check_infos encode_header decode_header encode_list
         decode_list roundup encode_chunks decode_chunks write_chunk read_chunk""",
@@ -46,7 +48,10 @@ def parameters(thing):
 
 def test_every_top_level_name():
     missing = {name for name in dir(webdataset) if name[0] != "_" and not hasattr(wds, name)}
-    assert missing <= {"pytorch", "multi", "typecheck"}
+    assert missing <= {"multi", "typecheck"}
+    assert wds.__version__ == webdataset.__version__
+    for name in "IterableDataset", "DataLoader", "TorchTensor":
+        assert getattr(wds.pytorch, name) is getattr(webdataset.pytorch, name)
 
 
 @pytest.mark.parametrize("module", MODULES.split())
@@ -185,6 +190,8 @@ CASES = {
     "seeds": lambda w, p: [w.utils.make_seed(5, -7, 2**40), w.utils.pytorch_worker_info()],
     "encoder": lambda w, p: w.writer.make_encoder(True)({"__key__": "a", "cls": 1, "json": [1], "txt": "é"}),
     "tenbin": lambda w, p: ten(w, p.rpartition("/")[0] + "/a.ten"),
+    "combine_values": lambda w, p: [repr(w.filters.combine_values(b)) for b in ([1, 2], ["a"], [np.ones(2)])],
+    "RestCurried": lambda w, p: list(w.filters.RestCurried(itertools.islice)(2)("abc")),
     "mix": lambda w, p: list(w.mix.round_robin_longest(iter("abc"), iter("d"))),
     "cache names": lambda w, p: [
         w.cache.url_to_cache_name(u, 1) for u in ("s3://b/k/l/m.tar", "pipe:cat a/b")
@@ -211,3 +218,12 @@ def test_lmdb_keeps_only_whole_passes(tmp_path, workers):
     for path in tmp_path.glob("*.tar"):
         path.unlink()
     assert list(loader()) == first and sorted(keys(first)) == all_keys()
+
+
+def test_lmdb_leaves_another_database_alone(tmp_path):
+    with lmdb.open(str(tmp_path)) as database, database.begin(write=True) as writing:
+        writing.put(b"0", b"mine")
+    with pytest.raises(tfd.InputError, match="holds other data"):
+        list(wds.LMDBCached(tmp_path).run([1]))
+    with lmdb.open(str(tmp_path)) as database, database.begin() as reading:
+        assert list(reading.cursor()) == [(b"0", b"mine")]

@@ -15,7 +15,8 @@ import tfd
 from tests.support.tar import member
 from tests.support.wds import all_keys, keys, write_shards
 from tfd import wds
-from tfd.wds.cache import FileCache
+from tfd.wds.cache import FileCache, url_to_cache_name
+from tfd.wds.gopen import Pipe, gopen_ais, gopen_curl
 from tfd.wds.tariterators import group_by_keys, tar_file_expander, tar_file_iterator, url_opener
 
 
@@ -131,3 +132,63 @@ def test_enforce_security(monkeypatch):
     monkeypatch.setattr(wds.utils, "enforce_security", True)
     with pytest.raises(tfd.InputError, match="enforce_security"):
         wds.gopen("pipe:true")
+
+
+def test_cleanup_deletes_only_downloads(tmp_path):
+    write_shards(tmp_path, 2)
+    wds.LRUCleanup(tmp_path, 0).cleanup()
+    paths = sorted(FileCache(tmp_path).get_file(f"pipe:cat {tmp_path}/{n}.tar") for n in range(2))
+    wds.LRUCleanup(tmp_path, os.path.getsize(paths[1]), keyfn=str).cleanup()
+    assert set(map(str, tmp_path.glob("[!.]*"))) == {paths[1], f"{tmp_path}/0.tar", f"{tmp_path}/1.tar"}
+
+
+def test_cache_names_differ_where_urls_differ_only_in_secrets():
+    names = {url_to_cache_name(f"pipe:get {'a' * size} --token=secret{n}") for n in "12" for size in (1, 400)}
+    assert len(names) == 4 and all("secret" not in name and len(name) < 200 for name in names)
+
+
+def test_a_folder_of_shards_loses_none(tmp_path):
+    (tmp_path / "a.tar").write_text("old")
+    shards = iter(wds.shardlists.DirectoryShardList(tmp_path, poll=None, mode="keep"))
+    next(shards)
+    (tmp_path / "a.tar").write_text("new")
+    shards.close()
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a.tar": "new", "a-1.tar": "old"}
+
+
+@pytest.mark.parametrize("folder", ["", "d/"])
+def test_macos_members_split_no_sample(tmp_path, folder):
+    names = [f"{folder}{start}{key}.{field}" for key in "012" for field in "xy" for start in ("._", "")]
+    whole = b"".join(member(name, b"a") for name in names) + bytes(1024)
+    for size in range(600, len(whole) + 1024, 1024):
+        (tmp_path / "0.tar").write_bytes(whole[:size])
+        found = outcome(in_three_stages, tmp_path / "0.tar")[0]
+        assert all({"x", "y"} <= sample.keys() for sample in found)
+    assert keys(found) == [folder + key for key in "012"]
+
+
+def test_a_command_that_fails_after_a_whole_archive(tmp_path):
+    write_shards(tmp_path, 1)
+    [error] = outcome(in_three_stages, f"pipe:cat {tmp_path}/0.tar; false --token=secret")[1]
+    assert "secret" not in error
+
+
+def test_openers_run_a_shell_only_when_asked():
+    with Pipe(["echo", "$0; a"], mode="rb") as quoted, Pipe("echo a; echo b", mode="r", shell=True) as run:
+        assert (quoted.read(), run.read()) == (b"$0; a\n", b"a\nb\n")
+    for opener in gopen_curl, gopen_ais:
+        with pytest.raises(tfd.InputError, match="not a remote URL"):
+            opener("pipe:true")
+
+
+def test_an_own_opener_can_call_the_default_one(monkeypatch):
+    with wds.gopen("memory://own-opener", "wb") as file:
+        file.write(b"1")
+    monkeypatch.setitem(wds.gopen_schemes, "memory", gopen_curl)
+    with wds.gopen("memory://own-opener") as file:
+        assert file.read() == b"1"
+
+
+def test_the_pytorch_names_without_pytorch(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch.utils.data", None)
+    assert wds.pytorch.__getattr__.__wrapped__("IterableDataset").__module__ == "tfd.wds.pytorch"

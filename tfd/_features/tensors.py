@@ -158,6 +158,8 @@ def parse_tensor(serialized: Record, out_type: Any = None, name: str | None = No
         values = _split_strings(content, count)
     elif len(content) != count * dtype.itemsize:
         raise _not_a_tensor(f"{len(content):,} bytes do not make {kind} of shape {tuple(shape)}")
+    elif kind == "bool" and content.strip(b"\0\1"):
+        raise _not_a_tensor("a bool is neither 0 nor 1")
     else:
         values = _numbers(content, dtype)
     try:

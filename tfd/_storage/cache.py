@@ -9,6 +9,7 @@ import math
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from tfd._storage.atomic import AtomicFile
 from tfd._storage.local import LocalFile, local
@@ -105,7 +106,7 @@ class DownloadCache:
                         remove_leftovers(temp_files(str(copy)))
                     file = fill(copy, note, source, describe)
             if self._limit < math.inf:
-                self._evict(keep=copy)
+                self.evict(self._limit, keep=copy)
         return file
 
     def _owned(self, note: Path) -> tuple[Path, int] | None:
@@ -118,10 +119,14 @@ class DownloadCache:
                     return path, status.st_size
         return None
 
-    def _evict(self, keep: Path) -> None:
-        notes = (self.folder / _NOTES).iterdir()
-        files = [(note.stat().st_mtime_ns, *file, note) for note in notes if (file := self._owned(note))]
-        excess = sum(size for _, _, size, _ in files) - self._limit
+    def evict(self, limit: float, keep: Path | None = None, age: Callable[[str], Any] | None = None) -> None:
+        """Delete downloads, least `age(path)` or least recently used first, until `limit` bytes are left."""
+        files = []
+        for note in (self.folder / _NOTES).glob("*"):
+            with contextlib.suppress(FileNotFoundError):  # Another process may be evicting too.
+                if file := self._owned(note):
+                    files.append((age(str(file[0])) if age else note.stat().st_mtime_ns, *file, note))
+        excess = sum(size for _, _, size, _ in files) - limit
         for _, path, size, note in sorted(files):
             if excess > 0 and path != keep:
                 excess -= size

@@ -1,6 +1,6 @@
 """The pipeline API of the `webdataset` package: `import tfd.wds as wds`."""
 
-from tfd.wds import tenbin
+from tfd.wds import pytorch, tenbin
 from tfd.wds._asynchronous import AsyncWebDataset
 from tfd.wds.autodecode import (
     Continue,
@@ -71,6 +71,8 @@ from tfd.wds.tariterators import tarfile_samples, tarfile_to_samples
 from tfd.wds.utils import PipelineStage, repeatedly
 from tfd.wds.writer import ShardWriter, TarWriter, numpy_dumps, torch_dumps
 
+__version__ = "1.0.2"  # Of the API, for code that checks webdataset's.
+
 __all__ = [
     "AsyncWebDataset",
     "Cached",
@@ -117,6 +119,7 @@ __all__ = [
     "numpy_dumps",
     "pipe_cleaner",
     "pipelinefilter",
+    "pytorch",
     "pytorch_weights_only",
     "rename",
     "rename_keys",

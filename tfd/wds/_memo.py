@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tfd._util.imports import require_extra
+from tfd.errors import InputError
 from tfd.wds._base import PipelineStage
 from tfd.wds.utils import pytorch_worker_info
 
@@ -73,6 +74,9 @@ class LMDBCached(PipelineStage):
             rows.clear()
 
         with database.begin(write=True) as writing:
+            if writing.get(b"_tfd") is None and writing.cursor().first():
+                raise InputError(f"{database.path()} holds other data. Give LMDBCached a new name.")
+            writing.put(b"_tfd", b"1")
             number = 0
             while writing.delete(b"%d" % number):  # What an unfinished pass left.
                 number += 1

@@ -9,7 +9,6 @@ import shutil
 import time
 import urllib.parse
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from tfd._formats.sniff import window_over
@@ -50,7 +49,9 @@ def url_to_cache_name(url: str, ndir: int = 0) -> str:
     """Return a URL's file name with `ndir` folders before it, or the quoted URL if its scheme is unusual."""
     parts = urllib.parse.urlsplit(url)
     if parts.scheme and parts.scheme not in _SCHEMES:
-        return urllib.parse.quote(masked(url), safe="")
+        name = urllib.parse.quote(masked(url), safe="")[-128:]
+        # URLs may differ only in what was masked or cut off.
+        return name if urllib.parse.unquote(name) == url else f"{name_digest(url)}-{name}"
     return "/".join(parts.path.lstrip("/").split("/")[-1 - ndir :])
 
 
@@ -143,10 +144,12 @@ class FileCache(StreamingOpen):
 
 
 class LRUCleanup:
-    """Deletes a folder's oldest files, whoever wrote them, until `cache_size` bytes are left.
+    """Deletes the oldest downloads of `FileCache` or `cache_dir=`, until `cache_size` bytes are left.
+
+    Other files in the folder are neither counted nor deleted.
 
     Args:
-        keyfn: Gives a path's age. The least goes first. Hidden files and folders are passed over.
+        keyfn: Gives a path's age. The least goes first.
         interval: `cleanup` does nothing for this many seconds after it has run.
     """
 
@@ -167,16 +170,8 @@ class LRUCleanup:
     def cleanup(self) -> None:
         if not self.cache_dir or self.cache_size < 0 or time.monotonic() < self._not_before:
             return
-        self._not_before, files = time.monotonic() + (self.interval or 0), []
-        for folder, folders, names in os.walk(self.cache_dir):
-            folders[:] = [name for name in folders if name[0] != "."]
-            for path in (os.path.join(folder, name) for name in names if name[0] != "."):
-                with contextlib.suppress(FileNotFoundError):  # Another process may be cleaning too.
-                    files.append((self.keyfn(path), path, os.path.getsize(path)))
-        total = 0
-        for _, path, size in sorted(files, reverse=True):
-            if (total := total + size) > self.cache_size:
-                Path(path).unlink(missing_ok=True)
+        self._not_before = time.monotonic() + (self.interval or 0)
+        DownloadCache(self.cache_dir, -1).evict(self.cache_size, age=self.keyfn)
 
 
 def _cache_name(cache: DownloadCache, url: str, url_to_name: Callable[[str], str] | None) -> str:

@@ -22,6 +22,7 @@ import numpy as np
 from tfd._util.checks import at_least
 from tfd.errors import InputError, SchemaError
 from tfd.wds._base import EpochAttribute, EpochStage
+from tfd.wds._base import PipelineStage as PipelineStage
 from tfd.wds._epochs import EpochPass
 from tfd.wds._memo import Cached as Cached
 from tfd.wds._memo import LMDBCached as LMDBCached
@@ -50,6 +51,9 @@ class FilterFunction:
 def pipelinefilter(f: Callable[..., Iterator[Any]]) -> Callable[..., FilterFunction]:
     """Turn `f(data, *args)` into a stage factory, for use as `pipelinefilter(f)(*args)`."""
     return functools.update_wrapper(functools.partial(FilterFunction, f), f)
+
+
+RestCurried = pipelinefilter
 
 
 def compose2(f: Function, g: Function) -> Function:
@@ -404,6 +408,11 @@ def _column(values: Sequence[Any], name: object, combine_tensors: bool, combine_
             "Resize or pad before batched(), or use listed()."
         )
     return np.array(values) if isinstance(first, np.ndarray) else torch.stack(list(values))
+
+
+def combine_values(b: Sequence[Any], combine_tensors: bool = True, combine_scalars: bool = True) -> Any:
+    """Make one column of a batch, as `default_collation_fn` does."""
+    return _column(b, 0, combine_tensors, combine_scalars)
 
 
 def default_collation_fn(

@@ -9,7 +9,7 @@ import shlex
 import shutil
 import sys
 import urllib.parse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, BinaryIO, cast
 
 from tfd._storage.commands import (
@@ -74,6 +74,10 @@ def _local_path(url: str) -> str | None:
     return None if scheme else url
 
 
+def _ais(url: str, writing: bool) -> Command:
+    return Command(["ais", "put", "-", url] if writing else ["ais", "get", url, "-"], repeatable=True)
+
+
 def _command(url: str, writing: bool, storage_options: dict[str, Any] | None) -> Command | None:
     """Return the program that serves a URL, or None if fsspec does. No URL here looks like an option."""
     scheme = _scheme(url)
@@ -81,7 +85,7 @@ def _command(url: str, writing: bool, storage_options: dict[str, Any] | None) ->
         refuse_if_secure("pipe: URLs")
         return shell(url.removeprefix("pipe:"))
     if scheme == "ais" or scheme in os.environ.get("USE_AIS_FOR", "").split(":"):
-        return Command(["ais", "put", "-", url] if writing else ["ais", "get", url, "-"], repeatable=True)
+        return _ais(url, writing)
     if storage_options:
         return None
     if scheme == "gs" and shutil.which("gsutil"):
@@ -100,6 +104,10 @@ def _locate(url: str, storage_options: dict[str, Any] | None, writing: bool) -> 
         return Location(StreamStore(lambda mode: opener(url, mode, io.DEFAULT_BUFFER_SIZE)), masked(url))
     if (path := _local_path(url)) is not None:
         return locate_output(local(path)) if writing else local(path)
+    return _locate_remote(url, storage_options, writing)
+
+
+def _locate_remote(url: str, storage_options: dict[str, Any] | None, writing: bool) -> Location:
     if command := _command(url, writing, storage_options):
         return Location(CommandStore(command), masked(url))
     return locate(re.sub("^htgs://", "https://storage.googleapis.com/", url), options=storage_options)
@@ -180,8 +188,45 @@ def gopen_pipe(url: str, mode: str = "rb", bufsize: int = 8192) -> BinaryIO:
     """Open the output, or for "wb" the input, of `pipe:COMMAND`."""
     if _scheme(url) != "pipe":
         raise InputError(f"{masked(url)} does not start with pipe:. Open it with gopen.")
-    refuse_if_secure("pipe: URLs")
-    return _open(Location(CommandStore(shell(url.removeprefix("pipe:"))), masked(url)), mode, bufsize)
+    return _open(_locate_remote(url, None, mode == "wb"), mode, bufsize)
+
+
+def gopen_curl(url: str, mode: str = "rb", bufsize: int = 8192) -> BinaryIO:
+    """Open a remote URL as `gopen` does by default, so that an opener in `gopen_schemes` can call this."""
+    return _open(_locate_remote(_remote(url), None, mode == "wb"), mode, bufsize)
+
+
+gopen_gsutil = gopen_hf = gopen_htgs = gopen_curl
+
+
+def gopen_ais(url: str, mode: str = "rb", bufsize: int = 8192) -> BinaryIO:
+    """Open a URL of any scheme with the `ais` program."""
+    return _open(Location(CommandStore(_ais(_remote(url), mode == "wb")), masked(url)), mode, bufsize)
+
+
+def _remote(url: str) -> str:
+    if _scheme(url) in ("", "file", "pipe"):
+        raise InputError(f"{masked(url)} is not a remote URL. Open it with gopen.")
+    return url
+
+
+def Pipe(
+    args: str | Sequence[str],
+    *,
+    mode: str | None = None,
+    shell: bool = False,
+    bufsize: int = 8192,
+    timeout: float = 7200.0,
+    ignore_errors: bool = False,
+    ignore_status: Sequence[int] = (),
+) -> BinaryIO:
+    """Open the output, or for "wb" the input, of a program and its arguments, or with `shell` of a command.
+
+    The last three arguments are ignored: a failure is always an OSError, and closing early never is.
+    """
+    words = [args] if isinstance(args, str) else list(map(os.fspath, args))
+    command = words[0] if shell else shlex.join(words)
+    return gopen_pipe(f"pipe:{command}", (mode or "r").removesuffix("b") + "b", bufsize)
 
 
 def gopen_error(url: str, *args: Any, **kw: Any) -> BinaryIO:
@@ -190,6 +235,7 @@ def gopen_error(url: str, *args: Any, **kw: Any) -> BinaryIO:
 
 
 def _open(location: Location, mode: str, bufsize: int) -> BinaryIO:
+    check_choice("mode", mode, "rb", "wb")
     if mode == "wb":
         return open_writer(location)
     return io.BufferedReader(FileReader(location.open()), max(bufsize, io.DEFAULT_BUFFER_SIZE))

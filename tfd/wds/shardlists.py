@@ -163,6 +163,7 @@ class DirectoryShardList(EpochIterable):
 
     A shard is claimed by renaming it to `<name>._<pid>_`, and released when the next is asked for. So no
     stage that buffers or splits shards may follow. The claims of processes that have ended are undone.
+    If a shard's name has been taken meanwhile, it gets a number: `a-1.tar`.
 
     Args:
         poll: Seconds between looks at an empty folder. With None, an empty folder ends the iteration.
@@ -196,7 +197,7 @@ class DirectoryShardList(EpochIterable):
         if self.mode == "unlink":
             os.unlink(activename)
         else:
-            os.rename(activename, activename.rpartition(".")[0] + ("._done_" if self.mode == "keep" else ""))
+            _move(activename, activename.rpartition(".")[0] + ("._done_" if self.mode == "keep" else ""))
 
     def cleanup_files_without_processes(self) -> None:
         """Put back the shards that were claimed by processes that have ended."""
@@ -205,7 +206,7 @@ class DirectoryShardList(EpochIterable):
                 int(claim[2])
             ):
                 with contextlib.suppress(FileNotFoundError):  # Another reader was first.
-                    os.rename(os.path.join(self.path, name), os.path.join(self.path, claim[1]))
+                    _move(os.path.join(self.path, name), os.path.join(self.path, claim[1]))
 
     def _claim(self) -> str | None:
         while True:
@@ -222,8 +223,7 @@ class DirectoryShardList(EpochIterable):
                 path = (
                     min(sorted(found), key=lambda p: os.lstat(p).st_mtime) if oldest else random.choice(found)
                 )
-                os.rename(path, claimed := f"{path}._{os.getpid()}_")
-                return claimed
+                return _move(path, f"{path}._{os.getpid()}_")
 
     def _iterate(self, epoch_pass: EpochPass) -> Iterator[Any]:
         idle_since = time.monotonic()
@@ -231,13 +231,29 @@ class DirectoryShardList(EpochIterable):
             check_cancelled()
             self.cleanup_files_without_processes()
             if claimed := self._claim():
-                yield {"url": claimed}
+                try:
+                    yield {"url": claimed}
+                except GeneratorExit:  # It may not have been read to its end, so the next epoch gets it.
+                    with contextlib.suppress(FileNotFoundError):
+                        _move(claimed, claimed.rpartition(".")[0])
+                    raise
                 self.recycle(claimed)
                 idle_since = time.monotonic()
             elif self.poll is None or time.monotonic() - idle_since >= self.timeout:
                 return
             else:
                 time.sleep(self.poll)
+
+
+def _move(path: str, target: str) -> str:
+    """Rename a file to `target`, or to a numbered name if that exists. Return the name."""
+    folder, name = os.path.split(target)
+    stem, dot, rest = name.partition(".")
+    numbers = itertools.count(1)
+    while os.path.lexists(target):
+        target = os.path.join(folder, f"{stem}-{next(numbers)}{dot}{rest}")
+    os.rename(path, target)
+    return target
 
 
 def check_pid_is_running(pid: int) -> bool:

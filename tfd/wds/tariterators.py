@@ -12,6 +12,7 @@ import tarfile
 from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
+from tfd._core import split_name
 from tfd._formats.sniff import window_over
 from tfd._formats.tar.stream import META, Event, MemberStream, SampleStream
 from tfd._inputs.selection import refuse_parts
@@ -27,6 +28,8 @@ from tfd.wds.filters import FilterFunction, _apply_each
 from tfd.wds.gopen import gopen, locate_source, sample_url
 from tfd.wds.handlers import Handler, reraise_exception
 from tfd.wds.shardlists import SimpleShardList, Urls
+
+meta_prefix = meta_suffix = "__"  # Around the name of a member that describes the archive.
 
 
 class CorruptShardError(CorruptDataError, tarfile.ReadError):
@@ -170,10 +173,8 @@ def tar_file_iterator(
     rename_files: Callable[[str], str] | None = None,
 ) -> Iterator[dict[str, Any]]:
     """Yield `{"fname", "data"}` for each member of a stream whose name `skip_meta` does not match."""
-    name, skip = (
-        str(getattr(fileobj, "name", "<stream>")),
-        None if skip_meta is None else re.compile(skip_meta),
-    )
+    name = sample_url(str(getattr(fileobj, "name", "<stream>")))
+    skip = None if skip_meta is None else re.compile(skip_meta)
     with contextlib.closing(
         _member_events(fileobj, name, {}, _chooser(select_files, rename_files), skip)
     ) as events:
@@ -221,6 +222,8 @@ def group_by_keys(
             key, field = keys(member["fname"]) if member else (None, "")
             if member and key is None:
                 continue
+            if keys is base_plus_ext and key and key[-1] == "/" and not split_name(member["fname"], True):
+                continue  # Such as macOS's `d/._x.jpg`, which would split the sample `d/x`.
             field = field.lower() if lcase else field
             if sample and key == sample["__key__"] and field in sample:
                 raise InputError(

@@ -16,6 +16,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from tfd._storage.local import local
+from tfd._storage.streams import open_writer
+
 _MAGIC = b"~TenBin~"
 _CHUNK = struct.Struct("=8sq")
 _HEADER = struct.Struct("=8s8sq")  # type, info, rank; the dimensions follow
@@ -91,7 +94,7 @@ def save(
 ) -> None:
     """Write arrays to a file, whose name must end in `.ten` unless `nocheck` is set."""
     data = encode_buffer(args, infos)
-    with open(_checked(fname, nocheck), "wb") as file:
+    with open_writer(local(_checked(fname, nocheck))) as file:
         file.write(data)
 
 

@@ -228,7 +228,12 @@ class SampleStream:
 
 
 def _key_and_field(member: Sample) -> tuple[str, str]:
-    return _core.split_name(member["fname"], True) or (member["fname"], "")
+    """Split a member's name. macOS puts `._x.jpg` among the members of `x`, so it counts as one of them."""
+    name = member["fname"]
+    return _core.split_name(re.sub(r"(^|/)\._(?=[^/]*$)", r"\1", name) if "._" in name else name, True) or (
+        name,
+        "",
+    )
 
 
 def _leading(members: Iterable[Sample], like: Sample) -> list[Sample]:
@@ -298,4 +303,5 @@ class MemberStream(SampleStream):
                 yield self._release(len(self._samples) - last)
 
     def _last_fields(self, samples: list[Sample]) -> set[str]:
-        return {_key_and_field(member)[1] for member in _leading(reversed(samples), samples[-1])}
+        splits = (_core.split_name(m["fname"], True) for m in _leading(reversed(samples), samples[-1]))
+        return {split[1] if split else "" for split in splits}
