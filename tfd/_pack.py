@@ -35,7 +35,8 @@ def pack(
     """Return a view whose samples are rows of `length` tokens, filled with neighbouring documents.
 
     A row has the packed features, `segment_ids` (from 1; 0 is padding) and `positions` (from 0 in each
-    segment). No token is lost or repeated. The rows are planned once, from `ds.lengths`, and cached.
+    segment). No token is lost or repeated. The rows are planned once, from `ds.lengths`, and the
+    latest 16 plans are cached.
 
     Args:
         ds: The documents. Their tokens must be stored, not computed by a `map`.

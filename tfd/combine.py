@@ -52,6 +52,9 @@ def join(
 ) -> Dataset:
     """Return a view of `a` in which each sample also has the features of `b`'s sample with the same key.
 
+    If a table repeats a key, its last row wins, with a warning. Workers share the table. A loader's saved
+    state checks the table's keys, but not its values.
+
     Args:
         a: Gives the keys and their order.
         b: Gives more features. Where both have a feature, this one's is used. It is a Dataset, or a table:

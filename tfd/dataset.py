@@ -49,6 +49,9 @@ _KEY_TYPES = (str, bytes, int, float, np.number)
 class Dataset(Closing):
     """The records of a list of files, by position. Safe in many threads and across `fork`, and picklable.
 
+    Chains of slices, selections and `concat` collapse into one view, as do chains of maps. Views of different
+    kinds nest, and pickle fails at about 300 levels. A mapped view pickles if its function does.
+
     Args:
         inputs: A file, folder, pattern, or a list of them. A list keeps its order.
         features: A dict of specs; or a list of the names to read; or None for every feature.
@@ -56,8 +59,11 @@ class Dataset(Closing):
         key_rule: Whether a tar member's name splits at its "first_dot" (the default) or its "last_dot".
         copy: False gives bytes values as read-only memoryviews.
         index_file: Where the index is kept. By default it lies beside the data.
-        io: "mmap", "pread", or "auto" to choose by the data's size and place.
-        verify: Check both CRCs at every read.
+        io: "mmap", "pread" or "auto". "auto" maps up to 4,096 shards on a local disk if they fit in three
+            quarters of the memory and in 64 GiB; beyond that, each worker's page tables would grow large.
+            A process maps at most 12,288 shards, and reads any others with `pread`.
+        verify: Check both CRCs at every read. False still compares the record's length and stored CRC with
+            the index, and lets a mapped read touch only the features that it needs.
         build: "never" raises StaleIndexError instead of building an index.
         check_fresh: False does not check the files for changes when opening.
         on_corrupt: "skip" leaves damaged records out of the index, with a warning.

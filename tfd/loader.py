@@ -61,7 +61,8 @@ class Loader(Resumable, Closing):
 
     Args:
         ds: A `Dataset`, or any object with `__len__` and either `get_batch` or `__getitem__`.
-        transform: Applied to each batch, on the threads or in the workers.
+        transform: Applied to each batch, on the threads or in the workers. It is given `__mask__`, and a dict
+            that it returns keeps the mask. If it changes the number of rows, it must return its own.
         threads: By default one for each CPU, up to 4, and none for small batches that take under 0.3 ms and
             run no function of yours. With 0, batches are made in the caller.
         workers: Make the batches in this many processes instead, for functions that hold the GIL. They last
@@ -69,10 +70,11 @@ class Loader(Resumable, Closing):
         start_method: How workers start: "fork", "spawn" or "forkserver". By default, as in multiprocessing.
         prefetch: How many more batches to prepare than are being made.
         buffer_bytes: The most memory to read ahead into, when the data is not in the page cache. It never
-            changes the order.
+            changes the order. Half holds the batches in use, and half is filled with up to 2 million further
+            records. Under a full shuffle of data larger than this, batches can therefore come in bursts.
         on_corrupt: "skip" replaces a damaged record with another, warns, and counts it in `.skipped`.
         on_error: "skip" does the same for a sample on which a decoder or a function of yours raises an
-            exception, unless nearly all do.
+            exception, unless nearly all do. The batch's samples are retried one by one to find it.
         restart: Begin each loop with a new epoch, as PyTorch does, except just after `load_state_dict`. By
             default, a loop goes on where the last one stopped.
 

@@ -46,15 +46,18 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
 
     Args:
         tfrecord_path: A file, folder, pattern, or a list of them.
-        key_feature_name: The feature whose first value is a record's key.
+        key_feature_name: The feature whose first value is a record's key. Keys are returned as `str`. Bytes
+            that are not UTF-8 appear as lone surrogates, as in file names. A float key is the `repr` of the
+            stored float32, and passing the number finds it.
         index_file: Where the index is kept. By default it lies beside the data.
         progress_interval: Accepted for tfd-utils' sake. Progress is a bar on the terminal.
-        max_workers: The threads that build the index.
+        max_workers: The threads that build the index. By default one for each CPU on a local disk, and
+            elsewhere twice that and at least 32.
         use_multiprocessing: False builds the index on one thread.
         file_pool_size: The most descriptors to keep open.
         use_pread: Read by `pread`, and open the files now so that forked workers inherit them.
         eager_open_workers: The threads that open them.
-        io: "mmap", "pread", or "auto" to choose by the data's size and place.
+        io: "mmap", "pread" or "auto", as for `Dataset`.
         verify: Check both CRCs at every read.
         build: "never" raises StaleIndexError instead of building an index.
         check_fresh: False does not check the files for changes when opening.

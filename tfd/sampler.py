@@ -40,15 +40,19 @@ class Sampler(Resumable):
             keeps it too, but adds it to the step before if it has no sample for some rank.
         block_size, window: Shuffle blocks of this many consecutive samples, and then
             the samples within each `window` of blocks.
-        lanes: For "stream": how many places in the data are read in turn. By default about one for each
-            sample of a global batch, and a multiple of the world size.
+        lanes: For "stream": how many places in the data are read in turn. By default the least multiple
+            of both 240 and the world size that reaches 90% of the global batch, or 1,440 a rank if less.
         run_length: For "stream": how many consecutive samples a lane takes before it moves. By default
-            about 1 MiB of them, and at least 256 packed rows.
+            about 1 MiB of them, and at least 256 packed rows. It is 256 if only a length is given.
         epochs: How many epochs one iteration gives. None is endless.
         weights: A number for each sample. Each epoch draws as many samples as the dataset has, with
-            replacement and in proportion to these. Each draw gets its own random numbers.
+            replacement and in proportion to these. Each draw gets its own random numbers. With "stream" or
+            `block_size`, draws are spread evenly over the total weight, which keeps reads long.
         buckets: A whole number or a string for each sample. In each step, all ranks' batches come from
             one bucket. `remainder` applies to each bucket, and "spread" evens out its last two steps.
+            "drop" refuses a bucket smaller than a global batch, "keep" one whose last step leaves a rank
+            empty, and "spread" one with fewer samples than ranks. Global batches stay the same while
+            `batch_size * world_size` does, except under "spread" with a `batch_size` of 1.
 
     Raises:
         InputError: An argument is out of range, or the dataset is too small to give every rank a batch.

@@ -47,8 +47,11 @@ def arguments(line):
         yield from (f" {word}" in line and sorted(glob.glob(word))) or [word]
 
 
+GUIDES = [f"docs/guides/{name}.md" for name in ("reading", "batches", "training", "choosing", "streaming")]
+
+
 @pytest.mark.parametrize(
-    "name", ["tfd/skill/SKILL.md", "README.md", "docs/guides/choosing.md", "docs/start/from-tf-data.md"]
+    "name", ["tfd/skill/SKILL.md", "README.md", "docs/index.md", "docs/start/from-tf-data.md", *GUIDES]
 )
 def test_samples_run_in_order(name):
     blocks = re.findall(r"^```(python|sh)\n(.*?)^```", (ROOT / name).read_text(), re.DOTALL | re.MULTILINE)

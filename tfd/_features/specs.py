@@ -173,7 +173,8 @@ class RaggedFeature:
     Args:
         dtype: "int64", "float32" or "string", or the NumPy or TensorFlow dtype.
         value_key: The stored feature that holds the values. By default, the spec's own name.
-        partitions: How to split them, outermost first, such as `RaggedFeature.RowLengths(key)`.
+        partitions: How to split them, outermost first, such as `RaggedFeature.RowLengths(key)`. The others
+            are `RowSplits`, `RowStarts`, `RowLimits`, `ValueRowIds` and `UniformRowLength(length)`.
         row_splits_dtype: The dtype of the offsets, "int32" or "int64".
         validate: Ignored: partitions are always validated.
 

@@ -124,6 +124,9 @@ def _check_size(size: int) -> None:
 def parse_tensor(serialized: Record, out_type: Any = None, name: str | None = None) -> Any:
     """Parse what `serialize_tensor` gives, or any other serialized `TensorProto` of numbers or strings.
 
+    A tensor stored as one repeated value may expand to 256 MiB at most. bfloat16 needs `ml_dtypes`. Quantized
+    and float8 dtypes are refused.
+
     Args:
         serialized: The bytes.
         out_type: The NumPy or TensorFlow dtype that the tensor must have. Nothing is cast.

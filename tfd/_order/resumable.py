@@ -272,7 +272,17 @@ class Resumable:
         return state
 
     def state_dict(self) -> dict[str, Any]:
-        """Return what has been consumed, as plain JSON values. It is the same on every rank."""
+        """Return what has been consumed, as plain JSON values. It is the same on every rank.
+
+        A state saved after an epoch's last step resumes in the next epoch.
+
+        Returns:
+            A flat dict. `version` is 1, or 2 for the stream order, which adds `lanes` and `run_length`.
+            `position` counts the samples of `epoch` that all ranks together have consumed. `first_epoch` is
+            where the loop began. `length`, `shuffle`, `seed`, `block_size` and `window` define the order;
+            the last two are None without block shuffling. `dataset` is a digest of the files' content and
+            the views over them, or None for a Sampler that was given only a length.
+        """
         return self._state(self._progress)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
