@@ -191,7 +191,7 @@ def test_the_imagenet_example_skips_a_bad_file_and_resumes(tmp_path, monkeypatch
 def test_the_manual_s_samples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    for code in re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs" / "pytorch.md").read_text()):
+    for code in re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs/guides/pytorch.md").read_text()):
         exec(code, names)
     assert names["loader"].epoch == 2
 
