@@ -44,7 +44,7 @@ def test_invalid_tensors_are_refused(data):
         tfd.io.parse_tensor(data)
 
 
-@pytest.mark.parametrize("value", [None, [[1], [1, 2]], [1, "a"], np.zeros(1, "M8[s]"), 2**70])
+@pytest.mark.parametrize("value", [[2**63, -1], None, [[1], [1, 2]], [1, "a"], np.zeros(1, "M8[s]"), 2**70])
 def test_what_is_no_tensor_is_refused(value):
     with pytest.raises(tfd.SchemaError):
         tfd.io.serialize_tensor(value)

@@ -76,6 +76,8 @@ def _as_tensor(value: Any) -> NDArray[Any]:
     if hasattr(value, "dtype"):
         return array
     if array.dtype.kind == "f" and not _has_dtype(value):
+        if array.size and all(isinstance(item, int) for item in np.array(value, object).flat):
+            raise SchemaError("These integers fit neither int64 nor uint64. Serialize them apart.")
         with np.errstate(over="ignore"):
             return array.astype(np.float32)
     if array.dtype.kind in "iu" and (most := int(array.max(initial=0))) < 2**63:

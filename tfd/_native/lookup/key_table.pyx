@@ -1,4 +1,4 @@
-# The index's tables: position -> row, position -> key, and key -> position. See docs/index-format.md.
+# The index's tables: position -> row, position -> key, key -> position. See docs/internals/index-format.md.
 
 ctypedef struct Row:
     uint64_t offset
