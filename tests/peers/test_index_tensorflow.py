@@ -13,7 +13,7 @@ from tfd._index.lock import try_lock
     [
         ("part-r-{:05d}", "part-*"),
         ("train-{:05d}-of-00003", "train-*"),
-        ("mnist-train.tfrecord-{:05d}-of-00003", "mnist-train*"),
+        ("mnist-train.tfrecord-{:05d}-of-00003", "mnist-train.tfrecord*"),
         ("s-{}.tfrecord", "*.tfrecord"),
     ],
 )

@@ -86,7 +86,7 @@ class Bucket:
                 start_response(f"{status} Error", [("Content-Type", "application/xml")])
                 code = _CODES.get(status, "InvalidRequest")
                 detail = detail or f"<Code>{code}</Code><Message>{code}</Message>"
-                return [f"<Error>{detail}</Error>".encode()]
+                return [b"" if request.method == "HEAD" else f"<Error>{detail}</Error>".encode()]
             body = b"".join(self._app(environ, start_response))
             if request.method == "GET" and key:
                 for drop in self.drops:
