@@ -39,7 +39,7 @@ def to_dataset(
     get_schema: Callable[[], Any], get_tasks: Callable[[int], list[Task]], options: dict[str, Any]
 ) -> Any:
     """Make a Ray dataset of a scan, from its Arrow schema and a function that divides it into tasks."""
-    data = require_extra("ray.data", "'ray[data]'", "to_ray()")
+    data = require_extra("ray.data", "ray[data]", "to_ray()")
     schema = get_schema()  # First, so that the tasks carry what the scan learns from its first batch.
     (whole,) = get_tasks(1)
     try:
@@ -147,7 +147,7 @@ class Cluster(Closing):
     """
 
     def __init__(self, address: str | None = None, limit: int | None = None) -> None:
-        self._ray = ray = require_extra("ray", "ray", "--ray")
+        self._ray = ray = require_extra("ray", "ray[data]", "--ray")
         self._ours = not ray.is_initialized()
         if self._ours:
             address = address or os.environ.get("RAY_ADDRESS") or None

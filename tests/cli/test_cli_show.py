@@ -112,7 +112,7 @@ def test_without_pillow(monkeypatch):
     path = tar(("a.png", small), ("b.png", png(400, 400)))
     monkeypatch.setattr("tfd.cli._page.thumbnails.pillow", lambda: __import__("absent_pillow"))
     page = show(path)
-    assert page.images == [small] and "pip install pillow" in page.text
+    assert page.images == [small] and "pillow>=" in page.text
 
 
 def test_every_sample_file(samples, expected):

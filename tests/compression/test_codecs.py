@@ -144,7 +144,7 @@ def test_damaged_hadoop_blocks_never_give_wrong_or_fewer_records(tmp_path, name)
 
 def test_hadoop_blocks_name_the_package_that_they_need(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "cramjam", None)
-    with pytest.raises(ImportError, match="pip install cramjam"):
+    with pytest.raises(ImportError, match="pip install 'cramjam>="):
         list(tfd.read_records(store(tmp_path / "a.tfrecord.snappy", hadoop("snappy", FRAMED))))
 
 

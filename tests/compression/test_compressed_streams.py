@@ -209,5 +209,5 @@ def test_text_is_refused(tmp_path, data):
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     path = saved(tmp_path, COMPRESS["zstd"](frame(b"a")))
     monkeypatch.setitem(sys.modules, "zstandard", None)
-    with pytest.raises(ImportError, match="pip install zstandard"):
+    with pytest.raises(ImportError, match="pip install 'zstandard>="):
         list(tfd.read_records(path))

@@ -276,10 +276,10 @@ try:
 except ImportError as error:
     print(error)
 """
-    assert "pip install pillow" in run_python(code, tmp_path / "a.tfrecord").stdout
+    assert "pip install 'pillow>=" in run_python(code, tmp_path / "a.tfrecord").stdout
     monkeypatch.setitem(sys.modules, "cykooz_resizer", None)
     monkeypatch.setattr(_render, "_resizer", _render._resizer.__wrapped__)
-    with pytest.warns(tfd.DataWarning, match="pip install simplejpeg cykooz.resizer"):
+    with pytest.warns(tfd.DataWarning, match="pip install 'simplejpeg>=.*' 'cykooz.resizer>="):
         view = ds.decode_images({"image": WHOLE})
     assert distance(column(view), PIXELS) == 0
 

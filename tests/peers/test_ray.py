@@ -52,7 +52,7 @@ def test_only_to_ray_imports_ray(tmp_path):
         sys.modules["ray"] = None
         tfd.read_tfrecords(sys.argv[1], features=tfd.infer_features(sys.argv[1])).to_ray()
     """
-    assert "pip install 'ray[data]'" in support.run_python(code, tmp_path, check=False).stderr
+    assert "pip install 'ray[data]>=" in support.run_python(code, tmp_path, check=False).stderr
 
 
 @pytest.mark.parametrize("command", ["prebuild", "convert"])

@@ -160,7 +160,7 @@ def test_bad_options_fail_at_once(tmp_path, options):
 
 def test_without_pytorch_the_error_says_what_to_install():
     code = "import sys; sys.modules['torch'] = None; import tfd.torch"
-    assert "pip install torch" in run_python(code, check=False).stderr
+    assert "pip install 'torch>=" in run_python(code, check=False).stderr
 
 
 def test_the_imagenet_example_skips_a_bad_file_and_resumes(tmp_path, monkeypatch):

@@ -165,9 +165,9 @@ def test_a_missing_file_is_named(toy):
 def test_handing_over_names_the_package(toy, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)
     for options in {"read_config": object()}, {"decoders": {"id": object()}}:
-        with pytest.raises(ImportError, match="pip install tensorflow-datasets"):
+        with pytest.raises(ImportError, match="pip install 'tensorflow-datasets>="):
             tfd.read_tfds(toy, **options)
-    with pytest.raises(ImportError, match="pip install tensorflow-datasets"):
+    with pytest.raises(ImportError, match="pip install 'tensorflow-datasets>="):
         tfd.read_tfds("absent", data_dir=tmp_path, download=True)
 
 

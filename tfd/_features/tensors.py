@@ -58,7 +58,7 @@ def _name(dtype: Any) -> str:
 def _dtype(name: str) -> np.dtype[Any]:
     kind: Any = object if name == "string" else name
     if name == "bfloat16":
-        kind = require_extra("ml_dtypes", "ml_dtypes", "A bfloat16 tensor").bfloat16
+        kind = require_extra("ml_dtypes", "ml-dtypes", "A bfloat16 tensor").bfloat16
     dtype: np.dtype[Any] = np.dtype(kind)
     return dtype
 

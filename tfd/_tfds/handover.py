@@ -19,7 +19,7 @@ from tfd.errors import InputError
 
 
 def _tfds(purpose: str) -> Any:
-    return require_extra("tensorflow_datasets", "tensorflow-datasets", purpose)
+    return require_extra("tensorflow_datasets", "tensorflow-datasets tensorflow", purpose)
 
 
 def _location(directory: Location, purpose: str) -> str:

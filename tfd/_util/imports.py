@@ -8,6 +8,33 @@ from typing import Any
 from tfd._util.fork import FORK_BARRIER
 from tfd.errors import Error
 
+# The oldest version of each optional package, as the extras in pyproject.toml give it.
+FLOORS = {
+    "adlfs": "2024.12",
+    "aiohttp": "3.10",
+    "av": "14.0.1",
+    "cbor2": "5.6",
+    "cramjam": "2.11",
+    "cykooz.resizer": "4.0.1",
+    "fsspec": "2024.12",
+    "gcsfs": "2024.12",
+    "huggingface-hub": "1.0",
+    "lmdb": "1.4.1",
+    "ml-dtypes": "0.4",
+    "msgpack": "1.0.5",
+    "paramiko": "3.4",
+    "pillow": "10.3",
+    "pyarrow": "16.0",
+    "pyyaml": "6.0.1",
+    "ray[data]": "2.49",
+    "s3fs": "2024.12",
+    "simplejpeg": "1.9",
+    "tensorflow": "2.20",
+    "tensorflow-datasets": "4.9.10",
+    "torch": "2.13",
+    "zstandard": "0.22",
+}
+
 
 class MissingExtra(Error, ImportError):
     """An optional package is needed, and is not installed."""
@@ -27,14 +54,28 @@ def import_if_installed(module: str) -> Any:
         return None
 
 
-def require_extra(module: str, package: str, purpose: str) -> Any:
-    """Import `module`, which pip knows as `package`. `purpose` starts the error: "Reading zstd files"."""
+def install_command(packages: str) -> str:
+    """Return the command that installs `packages`, which spaces separate.
+
+    It does not name an extra: `pip install tfd[s3]` may fetch the unrelated tfd of PyPI.
+    """
+    specs = (f"'{name}>={FLOORS[name]}'" if name in FLOORS else name for name in packages.split())
+    return f"pip install {' '.join(specs)}"
+
+
+def missing_extra(module: str, packages: str, purpose: str) -> MissingExtra:
+    """Return the error for a `module` that could not be imported."""
+    names = packages.split()
+    noun, pronoun = ("packages", "them") if len(names) > 1 else ("package", "it")
+    needs = f"{purpose} needs the {noun} {' and '.join(names)}"
+    return MissingExtra(f"{needs}. Install {pronoun} with: {install_command(packages)}", name=module)
+
+
+def require_extra(module: str, packages: str, purpose: str) -> Any:
+    """Import `module`, which pip knows as `packages`. `purpose` starts the error: "Reading zstd files"."""
     try:
         return import_late(module)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise  # The package is there, but lacks something of its own.
-        noun, pronoun = ("packages", "them") if " " in package else ("package", "it")
-        names = package.replace(" ", " and ")
-        message = f"{purpose} needs the {noun} {names}. Install {pronoun} with: pip install {package}"
-        raise MissingExtra(message, name=module) from None
+        raise missing_extra(module, packages, purpose) from None

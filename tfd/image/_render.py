@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tfd import _core
-from tfd._util.imports import import_if_installed
+from tfd._util.imports import import_if_installed, install_command
 from tfd._util.messages import warn
 from tfd.image._jpeg import END_OF_IMAGE, START_OF_IMAGE, Encoded, Pixels, decode_top, read_header, simplejpeg
 from tfd.image._ops import Crop, Decode
@@ -43,7 +43,7 @@ def check_libraries() -> None:
     if simplejpeg() is None or _resizer() is None:
         warn(
             "decode_images is using only Pillow, which is slower. "
-            "Install the rest with: pip install simplejpeg cykooz.resizer"
+            f"Install the rest with: {install_command('simplejpeg cykooz.resizer')}"
         )
 
 

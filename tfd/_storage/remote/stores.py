@@ -41,12 +41,12 @@ from tfd._storage.store import (
 )
 from tfd._storage.urls import is_chained, path_of, protocol_of, redacted_chain, scrub, server_of, split_query
 from tfd._util.fork import leave_to_parent, reset_after_fork
-from tfd._util.imports import MissingExtra, require_extra
+from tfd._util.imports import missing_extra, require_extra
 from tfd._util.threads import Executor
 
 _T = TypeVar("_T")
 
-_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "huggingface_hub"}
+_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "huggingface-hub"}
 _PACKAGES |= {"http": "aiohttp", "https": "aiohttp", "az": "adlfs", "abfs": "adlfs", "sftp": "paramiko"}
 # These have no real folders, and show an upload only once it is whole.
 _OBJECT_STORES = {"s3", "gs", "gcs", "az", "abfs", "oss", "hf", "http", "https"}
@@ -127,7 +127,8 @@ class FsspecStore(Store):
     def _make_fs(self) -> Any:
         protocol = protocol_of(self._url)
         package = _PACKAGES.get(protocol, "")
-        core = require_extra("fsspec.core", f"fsspec {package}".strip(), f"Reading {protocol}:// URLs")
+        packages, purpose = f"fsspec {package}", f"Reading {protocol}:// URLs"
+        core = require_extra("fsspec.core", packages, purpose)
         options = self.fs_options()
         if package == "s3fs" and "::" not in self._url:
             options["config_kwargs"] = {
@@ -140,8 +141,7 @@ class FsspecStore(Store):
         except ImportError as error:
             if not package:
                 raise
-            message = f"Reading {protocol}:// URLs needs {package}. Install it with: pip install {package}"
-            raise MissingExtra(message, name=package) from error
+            raise missing_extra(package, package, purpose) from error
 
     @functools.cached_property
     def can_rename(self) -> bool:  # type: ignore[override]

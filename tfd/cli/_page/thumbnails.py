@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfd._util.imports import install_command
 from tfd.cli._records import image_format
 from tfd.image._pillow import pillow
 
@@ -31,7 +32,7 @@ def thumbnail(data: bytes) -> Thumbnail | None:
         library = pillow()
     except ImportError:
         if len(data) > _MOST_UNSHRUNK_BYTES or kind == "tiff":
-            return Thumbnail(f"{caption}; to see it, run: pip install pillow")
+            return Thumbnail(f"{caption}; to see it, run: {install_command('pillow')}")
         return Thumbnail(caption, kind, data)
     try:
         with warnings.catch_warnings():
