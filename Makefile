@@ -15,7 +15,7 @@ PEER_FOLDERS := .peers/tfd-utils/.stamp .peers/protobuf-4.25/.stamp
 
 RUN := env PATH="$(BIN):$$PATH"
 
-.PHONY: fuzz test-sanitized test-versions help build demo test test-peers lint format bench man clean missing
+.PHONY: fuzz test-sanitized test-versions help build demo test test-peers lint format bench man docs wheel clean missing
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -100,6 +100,17 @@ bench: build $(STAMPS)/group-bench .peers/tfd-utils/.stamp .peers/litdata/.stamp
 
 man: build $(STAMPS)/group-test ## Regenerate the man pages from the command's parser
 	$(RUN) python man/generate.py
+
+docs: $(STAMPS)/group-docs ## Build the manual into build/site; a broken link or docstring fails it
+	$(RUN) NO_MKDOCS_2_WARNING=1 mkdocs build --strict
+
+# auditwheel gives the oldest manylinux tag that the symbols of this machine's C library allow.
+# LDSHARED leaves out the library path that some Pythons link with, which would name a folder of this machine.
+wheel: $(STAMPS)/group-wheel ## Build the sdist, and from it a manylinux wheel, into dist (Linux)
+	rm -rf build/wheel
+	$(RUN) LDSHARED="$(CC) -shared" python -m build --no-isolation --outdir build/wheel
+	$(RUN) auditwheel repair --strip --wheel-dir dist build/wheel/*.whl
+	mv build/wheel/*.tar.gz dist
 
 clean: ## Remove what the build made, but not the installed packages
 	rm -rf build dist tfd.egg-info tfd/_core.*.so

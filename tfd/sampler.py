@@ -34,12 +34,12 @@ class Sampler(Resumable):
         shuffle: True shuffles fully, and False gives the dataset's own order. "stream" mixes nearly as well
             and is read in long runs: use it for buckets, compressed shards and data larger than memory.
         seed: Selects the order. It must be the same on every rank.
-        rank, world_size: By default from a running `torch.distributed` or distributed JAX, else from
-            `RANK` and `WORLD_SIZE`.
+        rank: By default from a running `torch.distributed` or distributed JAX, else from `RANK`.
+        world_size: By default from the same, else from `WORLD_SIZE`.
         remainder: What to do with a short last step: "drop" it, "pad" it, or "keep" it short. "spread"
             keeps it too, but adds it to the step before if it has no sample for some rank.
-        block_size, window: Shuffle blocks of this many consecutive samples, and then
-            the samples within each `window` of blocks.
+        block_size: Shuffle blocks of this many consecutive samples, then the samples within each window.
+        window: How many blocks make a window.
         lanes: For "stream": how many places in the data are read in turn. By default the least multiple
             of both 240 and the world size that reaches 90% of the global batch, or 1,440 a rank if less.
         run_length: For "stream": how many consecutive samples a lane takes before it moves. By default

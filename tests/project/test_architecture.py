@@ -1,12 +1,15 @@
-"""Imports follow the layers, and the API reference lists exactly what is public."""
+"""Imports follow the layers, the API reference lists exactly what is public, and errors match the extras."""
 
 import ast
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
 import tfd
+from tfd._storage.remote.stores import _PACKAGES
+from tfd._util.imports import FLOORS, install_command
 
 ROOT = Path(__file__).parents[2]
 
@@ -43,10 +46,39 @@ def test_imports_point_down():
     assert upward == []
 
 
-@pytest.mark.parametrize("name", tfd.__all__)
-def test_each_public_name_loads_and_is_in_the_reference(name):
-    assert getattr(tfd, name) is not None
-    assert re.search(rf"`(tfd\.)?{name}\b", (ROOT / "docs/reference/api.md").read_text())
+def test_the_reference_has_each_public_name_and_module():
+    assert all(getattr(tfd, name) is not None for name in tfd.__all__)
+    packages = [ROOT / "tfd" / name for name in tfd._PUBLIC_MODULES]
+    submodules = [
+        f"{path.parent.name}.{path.stem}" for folder in packages for path in folder.glob("[!_]*.py")
+    ]
+    listed = re.findall(r"(?m)^::: tfd\.(.*)", (ROOT / "docs/reference/api.md").read_text())
+    assert sorted(listed) == sorted([*tfd.__all__, *tfd._PUBLIC_MODULES, "torch", *submodules])
+
+
+def extras():
+    """{extra: its requirements, without markers}"""
+    project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())["project"]
+    listed = project["optional-dependencies"]
+    return {extra: [spec.partition(";")[0] for spec in specs] for extra, specs in listed.items()}
+
+
+def test_all_holds_every_extra_but_the_frameworks():
+    others = extras().keys() - {"all", "jax", "ray", "tensorflow", "torch"}
+    assert extras()["all"] == [f"tfd[{','.join(sorted(others))}]"]
+
+
+def test_errors_install_what_the_extras_do():
+    specs = {spec for extra, specs in extras().items() if extra != "all" for spec in specs}
+    assert all(">=" in spec for spec in specs)
+    named = set(_PACKAGES.values())
+    calls = r'(?:require_extra\("[^"]+", |_cached_extra\(|install_command\()["\']([^"\']+)'
+    for path in (ROOT / "tfd").rglob("*.py"):
+        named.update(" ".join(re.findall(calls, path.read_text())).split())
+    # Only webdataset's torch_audio and torch_video use these, whose versions must match the user's torch.
+    named -= {"torchaudio", "torchvision"}
+    assert named | {"fsspec"} == FLOORS.keys()
+    assert set(shlex.split(install_command(" ".join(FLOORS)))[2:]) <= specs
 
 
 def test_nothing_else_looks_public():

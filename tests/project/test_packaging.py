@@ -1,6 +1,7 @@
-"""Installs tfd the ways users do, into a new environment, and uses it away from the checkout."""
+"""Builds the packages with `make wheel`, and uses the wheel as a user would, away from the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,81 +13,65 @@ import pytest
 from tests.support import ROOT
 from tfd._version import __version__
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="auditwheel needs Linux")]
 
 
-USE = """
-import sys, tfd
-from tfd.pb2 import Example
-
-assert tfd.__file__.startswith(sys.prefix), tfd.__file__
-example = Example()
-example.features.feature["key"].bytes_list.value.append(b"first")
-with tfd.TFRecordWriter("data.tfrecord") as writer:
-    writer.write(example)
-assert tfd.TFRecordRandomAccess("data.tfrecord")["first"] == example
-print(tfd.__version__)
-"""
-
-
-def run(*command, cwd):
-    environment = {**os.environ, "TFD_BUILD_FLAGS": "-O0"}
-    environment.pop("PYTHONPATH", None)
+def run(*command, cwd, **variables):
+    environment = {**os.environ, **variables}
+    for name in "PYTHONPATH", "MAKEFLAGS":
+        environment.pop(name, None)
     return subprocess.check_output(command, cwd=cwd, env=environment, text=True)
 
 
-@pytest.fixture
-def source(tmp_path):
-    """A copy of the working tree, without what git ignores."""
+def copy_source(folder):
+    """Copy the working tree, without what git ignores, and return the names of the files."""
     if not (ROOT / ".git").exists():
         pytest.skip("not a git checkout")
-    names = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
-    for name in names.split("\0"):
-        if (ROOT / name).is_file():
-            copy = tmp_path / "source" / name
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, copy)
-    return tmp_path / "source"
+    listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
+    names = {name for name in listed.split("\0") if (ROOT / name).is_file()}
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, folder / name)
+    return names
 
 
-def install_and_use(requirement, folder):
-    prefix = folder / "environment"
-    venv.create(prefix, symlinks=True)
-    python = prefix / "bin" / "python"
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", requirement, cwd=folder)
+def check_sdist(sdist, source_names):
+    with tarfile.open(sdist) as archive:
+        names = {name.partition("/")[2] for name in archive.getnames()}
+    assert source_names - names == {".gitignore"}
+    assert not [name for name in names if name.endswith(("_core.c", ".so"))]
 
-    assert run(python, "-c", USE, cwd=folder).strip() == __version__
-    assert run(prefix / "bin" / "tfd", "keys", "data.tfrecord", cwd=folder) == "first\n"
 
-    pages = {page.name for page in (prefix / "share" / "man" / "man1").iterdir()}
+def check_installed_files(prefix):
+    pages = {page.name for page in (prefix / "share/man/man1").iterdir()}
     assert "tfd.1" in pages
     assert pages == {page.name for page in ROOT.glob("man/*.1")}
     (package,) = prefix.glob("lib/*/site-packages/tfd")
-    for pattern in ("py.typed", "*.pyi", "*.py"):
+    for pattern in ("py.typed", "*.pyi", "*.py", "*.md"):
         installed = {path.relative_to(package) for path in package.rglob(pattern)}
         assert installed == {path.relative_to(ROOT / "tfd") for path in (ROOT / "tfd").rglob(pattern)}
 
 
-def test_wheel_built_from_the_sdist(source, tmp_path):
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, cwd=source)
-    (sdist,) = tmp_path.glob("*.tar.gz")
-    with tarfile.open(sdist) as archive:
-        assert not [name for name in archive.getnames() if name.endswith(("_core.c", ".so"))]
-    (wheel,) = tmp_path.glob("*.whl")
-    install_and_use(wheel, tmp_path)
+# One test, because each process that needed the wheel would compile the kernel again.
+def test_the_wheel_runs_the_readme_without_a_compiler(tmp_path):
+    source, prefix = tmp_path / "source", tmp_path / "environment"
+    names = copy_source(source)
+    run("make", "wheel", f"PYTHON={sys.executable}", cwd=source, TFD_BUILD_FLAGS="-O0")
+    check_sdist(source / f"dist/tfd-{__version__}.tar.gz", names)
+    (wheel,) = source.glob(f"dist/tfd-{__version__}-*-manylinux*.whl")
 
+    def use(*command):
+        return run(*command, cwd=tmp_path, PATH=str(prefix / "bin"))
 
-def test_the_sdist_holds_all_that_the_makefile_needs(source, tmp_path):
-    files = {str(path.relative_to(source)) for path in source.rglob("*") if path.is_file()}
-    run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "--outdir", tmp_path, cwd=source)
-    (sdist,) = tmp_path.glob("*.tar.gz")
-    with tarfile.open(sdist) as archive:
-        assert files - {name.partition("/")[2] for name in archive.getnames()} == {".gitignore"}
+    venv.create(prefix, symlinks=True)
+    pip = sys.executable, "-m", "pip", "--python", prefix / "bin/python"
+    use(*pip, "install", "--no-compile", "--only-binary", ":all:", wheel)
+    check_installed_files(prefix)
+    assert use("tfd", "--version") == f"tfd {__version__}\n"
 
-
-def test_install_from_git(source, tmp_path):
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
-    run(*git, "init", "--quiet", cwd=source)
-    run(*git, "add", ".", cwd=source)
-    run(*git, "commit", "--quiet", "--message", "Snapshot", cwd=source)
-    install_and_use(f"git+{source.as_uri()}", tmp_path)
+    readme = (ROOT / "README.md").read_text()
+    examples = re.findall(r"(?ms)^```python\n(.*?)^```", readme)
+    commands = re.findall(r"(?m)^tfd .*", "".join(re.findall(r"(?ms)^```sh\n(.*?)^```", readme)))
+    assert examples and commands
+    use("python", "-c", "".join(examples))
+    use("/bin/sh", "-ec", "\n".join(commands))

@@ -70,7 +70,8 @@ def parse_single_sequence_example(
 
     Args:
         record: The serialized SequenceExample.
-        context_features, sequence_features: Specs by name, for the context and for the feature lists.
+        context_features: Specs by name, for the context.
+        sequence_features: Specs by name, for the feature lists.
 
     Returns:
         The context's values and the feature lists' values, each by name.
@@ -91,7 +92,8 @@ def parse_sequence_example(
 
     Args:
         records: Serialized SequenceExamples. One record's bytes give results without the batch axis.
-        context_features, sequence_features: Specs by name, for the context and for the feature lists.
+        context_features: Specs by name, for the context.
+        sequence_features: Specs by name, for the feature lists.
 
     Returns:
         The context's columns, the feature lists' columns, and the step counts of the padded lists.

@@ -19,7 +19,9 @@ _DTYPES = {"int64": "int64", "int": "int64", "float32": "float32", "float": "flo
 _DTYPES |= dict.fromkeys(("string", "bytes", "str", "object", "bytes_", "str_", "object_"), "string")
 
 # The dtypes of an Example under TensorFlow's names, for code that says `tf.int64`.
-int64, float32, string = np.dtype(np.int64), np.dtype(np.float32), np.dtype(object)
+int64 = np.dtype(np.int64)
+float32 = np.dtype(np.float32)
+string = np.dtype(object)
 
 # The wire format's name for each dtype.
 KINDS = {"int64": "int64", "float32": "float", "string": "bytes"}

@@ -146,7 +146,7 @@ def read_tfds(
     stored frames. Remote files are streamed, and only those that a shard needs are requested.
 
     Args:
-        input: The directory of one version, as a path or URL; or "name[/config][:version]", where the
+        input: The directory of one version, as a path or URL; or `name[/config][:version]`, where the
             version may hold `*` and the highest that fits is taken; or a list of these, which must agree
             on the features read.
         config: For a name. By default the one in `.config/metadata.json`, or the only one there is.

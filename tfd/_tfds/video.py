@@ -117,7 +117,8 @@ class VideoFrameSequence:
         """Return a view of the frames from floor(from * fps) up to ceil(to * fps).
 
         Args:
-            from_timestamp_s, to_timestamp_s: Seconds from this view's start. By default, its start and end.
+            from_timestamp_s: Where to begin, in seconds from this view's start. By default, at its start.
+            to_timestamp_s: Where to end, likewise. By default, at its end.
 
         Raises:
             InputError: The times are out of order, or outside the video.

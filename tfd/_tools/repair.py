@@ -55,7 +55,8 @@ def repair(
         path: One TFRecord file or tar archive. It is never changed.
         output: The file to write, compressed if its suffix says so. It appears only when it is complete.
         overwrite: Replace `output` if it exists.
-        fs, storage_options: An fsspec file system, or what fsspec needs to open the URLs.
+        fs: An fsspec file system to read through.
+        storage_options: What fsspec needs to open the URLs.
 
     Returns:
         A report of the losses, whose `records` counts what was saved.

@@ -48,9 +48,11 @@ def verify(
 
     Args:
         inputs: A file, folder, pattern, URL, or a list of them.
-        key, index_file: Which index to compare with, as for `Dataset`. None is ever built.
+        key: The key of the index to compare with, as for `Dataset`.
+        index_file: Where that index is, as for `Dataset`. None is ever built.
         workers: The threads that read.
-        fs, storage_options: An fsspec file system, or what fsspec needs to open the URLs.
+        fs: An fsspec file system to read through.
+        storage_options: What fsspec needs to open the URLs.
 
     Returns:
         A report that lists all damage, and is false if there is any.
