@@ -10,14 +10,14 @@ from tfd.errors import Error
 
 # The oldest version of each optional package, as the extras in pyproject.toml give it.
 FLOORS = {
-    "adlfs": "2024.12",
+    "adlfs": "2026.8",
     "aiohttp": "3.10",
     "av": "14.0.1",
     "cbor2": "5.6",
     "cramjam": "2.11",
     "cykooz.resizer": "4.0.1",
-    "fsspec": "2024.12",
-    "gcsfs": "2024.12",
+    "fsspec": "2025.9",
+    "gcsfs": "2025.9",
     "huggingface-hub": "1.0",
     "lmdb": "1.4.1",
     "ml-dtypes": "0.4",
@@ -27,7 +27,7 @@ FLOORS = {
     "pyarrow": "16.0",
     "pyyaml": "6.0.1",
     "ray[data]": "2.49",
-    "s3fs": "2024.12",
+    "s3fs": "2025.9",
     "simplejpeg": "1.9",
     "tensorflow": "2.20",
     "tensorflow-datasets": "4.9.10",
