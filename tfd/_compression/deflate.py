@@ -24,7 +24,9 @@ _HEADER_MARGIN = 10  # The header's CRC, and the bytes that LibraryDecoder holds
 @functools.cache
 def _isal() -> Any:
     try:
-        return import_late("isal.igzip_lib")
+        # Before 1.9 it frees a `zdict` that it does not own, which corrupts memory.
+        is_safe = tuple(map(int, import_late("isal").__version__.split(".")[:2])) >= (1, 9)
+        return import_late("isal.igzip_lib") if is_safe else None
     except ImportError:
         return None
 
