@@ -138,7 +138,7 @@ def test_truncated_files_fail_wherever_the_crop_is_unless_allowed(kind, monkeypa
     found = apply(Decode(allow_truncated=True), data), [apply(op, data, seed) for seed in range(20)]
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
     assert distance(found[0], opened(data)) == 0
-    assert distance(found[1], [cropped_by_pillow(op, opened(data), seed) for seed in range(20)]) <= 2
+    assert distance(found[1], [np.asarray(cropped_by_pillow(op, opened(data), n)) for n in range(20)]) <= 2
 
 
 def test_bytes_after_the_end_are_ignored():

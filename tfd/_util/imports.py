@@ -24,7 +24,7 @@ FLOORS = {
     "msgpack": "1.0.5",
     "paramiko": "3.4",
     "pillow": "10.3",
-    "pyarrow": "16.0",
+    "pyarrow": "20.0",
     "pyyaml": "6.0.1",
     "ray[data]": "2.49",
     "s3fs": "2025.9",

@@ -123,3 +123,11 @@ def cache_folder() -> str:
     chosen = os.environ.get("TFD_CACHE_DIR") or f"{os.environ.get('XDG_CACHE_HOME') or usual}/tfd"
     folder = os.path.expanduser(chosen)
     return _private_folder() if folder.startswith("~") else os.path.abspath(folder)
+
+
+def nameless_file() -> int:
+    """Return the descriptor of a file that processes can share and no kill can leave behind."""
+    if hasattr(os, "memfd_create"):  # macOS and conda's Python lack it.
+        return os.memfd_create("tfd")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

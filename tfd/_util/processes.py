@@ -14,7 +14,6 @@ import pickle
 import queue
 import signal
 import sys
-import tempfile
 import threading
 import traceback
 import weakref
@@ -26,6 +25,7 @@ from typing import Any
 import numpy as np
 
 from tfd._util.cancel import POLL_SECONDS, check_cancelled
+from tfd._util.machine import nameless_file
 from tfd.errors import Error
 
 CALLS_PER_WORKER = 2  # So that a worker has its next call at hand.
@@ -98,13 +98,6 @@ class _Channel:
                 part, offset = part[count:], offset + count
 
 
-def _shared_memory() -> int:
-    if sys.platform == "linux":
-        return os.memfd_create("tfd")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
-
-
 def _serve(
     function: Callable[[Any], Any], prepare: Callable[[int], object], number: int, pipes: list[Connection]
 ) -> None:
@@ -154,7 +147,7 @@ class WorkerPool:
             process.start()
             self._processes.append(process)
             for pipe, other in zip(ours, theirs, strict=True):
-                channels.append((process, _Channel(pipe, _shared_memory())))
+                channels.append((process, _Channel(pipe, nameless_file())))
                 send_handle(pipe, channels[-1][1].memory, process.pid)
                 other.close()
         for turn in range(CALLS_PER_WORKER):

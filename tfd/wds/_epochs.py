@@ -9,7 +9,6 @@ import os
 import pickle
 import random
 import sys
-import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ from typing import Any, NamedTuple
 from tfd._order.shuffles import derive
 from tfd._util.checks import at_least
 from tfd._util.fork import reset_after_fork
+from tfd._util.machine import nameless_file
 from tfd.wds._workers import current_worker, inherit_rank, rank_and_world_size
 
 
@@ -102,10 +102,7 @@ def _attach(handle: Any, rank_and_size: tuple[int, int]) -> _Table:
 
 @functools.cache
 def _own_table() -> _Table:
-    if hasattr(os, "memfd_create"):
-        return _Table(os.memfd_create("tfd-epochs"))
-    with tempfile.TemporaryFile() as file:
-        return _Table(os.dup(file.fileno()))
+    return _Table(nameless_file())
 
 
 class Epochs:
