@@ -1,5 +1,6 @@
 """A Loader's worker processes, `on_error`, `restart` and the "spread" remainder."""
 
+import functools
 import gc
 import itertools
 import multiprocessing
@@ -22,6 +23,9 @@ from tests.support.training import COUNT, SPEC, add_noise, epochs_of, noisy, row
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 
+# Most functions here are closures, which only a fork can pass on. It is not every Python's default.
+Loader = functools.partial(tfd.Loader, start_method="fork")
+
 
 def pid(sample):
     return os.getpid()
@@ -43,13 +47,13 @@ def real_ids(batches):
 @pytest.mark.parametrize("start_method", ["fork", "spawn", "forkserver"])
 def test_workers_give_the_same_batches(tmp_path, start_method):
     ds = noisy(tmp_path)
-    with tfd.Loader(ds, 4, workers=2, start_method=start_method) as loader:
+    with Loader(ds, 4, workers=2, start_method=start_method) as loader:
         assert [rows(loader) for _ in range(2)] == epochs_of(ds, 2)
         assert loader.stats()["bytes_used"] > 0
 
 
 def test_workers_persist_and_end_with_the_loader(tmp_path):
-    loader = tfd.Loader(tfrecords(tmp_path).map(pid), 2, workers=2, restart=True)
+    loader = Loader(tfrecords(tmp_path).map(pid), 2, workers=2, restart=True)
     next(iter(loader))
     epochs = [set(np.concatenate(list(loader)).tolist()) for _ in range(2)]
     assert epochs[0] == epochs[1] and len(epochs[0] - {os.getpid()}) == 2
@@ -66,7 +70,7 @@ def test_a_break_leaves_no_stale_answer(tmp_path):
         return batch
 
     ds = noisy(tmp_path)[:12]
-    with tfd.Loader(ds, 2, workers=2, transform=slowly) as loader:
+    with Loader(ds, 2, workers=2, transform=slowly) as loader:
         assert rows(next(iter(loader)) for _ in range(6)) == epochs_of(ds, 1, 2)[0]
 
 
@@ -78,7 +82,7 @@ def test_remote_data_is_read_once(shuffle):
         ds, sent = tfd.concat(parts).random_map(add_noise), {}
         for workers in (0, 2):
             server.sent = 0
-            with tfd.Loader(ds, 64, shuffle=shuffle, workers=workers, remainder="keep") as loader:
+            with Loader(ds, 64, shuffle=shuffle, workers=workers, remainder="keep") as loader:
                 sent[workers] = [batch["noise"].tolist() for batch in loader], server.sent
             assert loader.stats()["bytes_read"] == server.sent
     assert sent[0] == sent[2]
@@ -88,7 +92,7 @@ def test_views_and_large_arrays_come_back_whole(tmp_path):
     def large(sample):
         return {"view": memoryview(b"abc"), "array": np.full((300, 1000), sample["id"]).T}
 
-    with tfd.Loader(tfrecords(tmp_path)[:6].map(large), 2, shuffle=False, workers=1) as loader:
+    with Loader(tfrecords(tmp_path)[:6].map(large), 2, shuffle=False, workers=1) as loader:
         batches = list(loader)
     for n, batch in enumerate(batches):
         assert bytes(batch["view"][0]) == b"abc" and batch["array"].flags.writeable
@@ -97,7 +101,7 @@ def test_views_and_large_arrays_come_back_whole(tmp_path):
 
 def test_global_generators_differ_between_batches_but_not_with_the_workers(tmp_path):
     ds = tfrecords(tmp_path).map(lambda sample: random.random() + np.random.random())
-    one, two = (np.concatenate(list(tfd.Loader(ds, 4, workers=n, epochs=2))).tolist() for n in (1, 2))
+    one, two = (np.concatenate(list(Loader(ds, 4, workers=n, epochs=2))).tolist() for n in (1, 2))
     assert one == two and len(set(one)) == 80
 
 
@@ -112,7 +116,7 @@ def test_a_killed_worker_is_an_error_and_the_next_loop_goes_on(tmp_path, end, to
         return sample["id"]
 
     seen = []
-    with tfd.Loader(tfrecords(tmp_path).map(once), 1, shuffle=False, workers=2) as loader:
+    with Loader(tfrecords(tmp_path).map(once), 1, shuffle=False, workers=2) as loader:
         with pytest.raises(tfd.Error, match=told):
             seen += loader
         seen += loader
@@ -143,7 +147,7 @@ def test_killing_the_parent_leaves_nothing(tmp_path):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_an_exception_keeps_its_type_and_names_the_record(tmp_path, workers):
     with pytest.raises(ZeroDivisionError, match=r"key 'k33' of .*s-1.tfrecord") as raised:
-        list(tfd.Loader(tfrecords(tmp_path).map(failing_on({33})), 1, workers=workers))
+        list(Loader(tfrecords(tmp_path).map(failing_on({33})), 1, workers=workers))
     assert raised.value.args == ("no luck",) and (not workers or "in function" in str(raised.value.__cause__))
 
 
@@ -153,9 +157,9 @@ def test_what_cannot_be_pickled_is_an_error(tmp_path):
 
     ds = tfrecords(tmp_path)
     with pytest.raises(tfd.Error, match="raised ValueError"):
-        list(tfd.Loader(ds.map(stuck), 4, workers=1))
+        list(Loader(ds.map(stuck), 4, workers=1))
     with pytest.raises(TypeError, match="pickle"):
-        list(tfd.Loader(ds.map(lambda sample: threading.Lock()), 4, workers=1))
+        list(Loader(ds.map(lambda sample: threading.Lock()), 4, workers=1))
     gc.collect()
 
 
@@ -163,7 +167,7 @@ def test_what_cannot_be_pickled_is_an_error(tmp_path):
 @pytest.mark.parametrize("bad", [{5}, {0, 1, 2, 3, 42}])
 def test_skipped_samples_are_masked_named_and_counted(tmp_path, workers, bad):
     ds = tfrecords(tmp_path).map(failing_on(bad))
-    loader = tfd.Loader(ds, 4, shuffle=False, remainder="pad", on_error="skip", workers=workers)
+    loader = Loader(ds, 4, shuffle=False, remainder="pad", on_error="skip", workers=workers)
     with pytest.warns(tfd.DataWarning) as caught:
         assert real_ids(loader) == sorted(set(range(COUNT)) - bad)
     messages = [str(warning.message) for warning in caught if warning.category is tfd.DataWarning]
@@ -178,7 +182,7 @@ def test_a_sample_that_breaks_the_transform_is_skipped(tmp_path):
 
     ds = tfrecords(tmp_path).map(failing_on({6}))
     with pytest.warns(tfd.DataWarning, match="k[67]"):
-        seen = real_ids(tfd.Loader(ds, 4, shuffle=False, on_error="skip", transform=transform))
+        seen = real_ids(Loader(ds, 4, shuffle=False, on_error="skip", transform=transform))
     assert seen == [n for n in range(40) if n not in (6, 7)]
 
 
@@ -187,14 +191,14 @@ def test_a_sample_that_breaks_the_transform_is_skipped(tmp_path):
 def test_when_nearly_everything_fails_it_raises(tmp_path, good):
     ds = tfrecords(tmp_path).map(failing_on(set(range(COUNT)) - good))
     with pytest.raises(ZeroDivisionError):
-        list(tfd.Loader(ds, 4, on_error="skip"))
+        list(Loader(ds, 4, on_error="skip"))
 
 
 @pytest.mark.parametrize("remainder", ["pad", "spread"])
 def test_a_short_batch_does_not_dilute_the_failures(tmp_path, remainder):
     ds = tfrecords(tmp_path).map(failing_on(range(1, COUNT)))
     with pytest.raises(ZeroDivisionError, match="42 of 43"):
-        list(tfd.Loader(ds, 64, on_error="skip", remainder=remainder))
+        list(Loader(ds, 64, on_error="skip", remainder=remainder))
 
 
 def test_a_skipped_sample_without_a_key_is_named_once_by_its_place_in_its_file(tmp_path):
@@ -202,7 +206,7 @@ def test_a_skipped_sample_without_a_key_is_named_once_by_its_place_in_its_file(t
         (tmp_path / f"{n}.tfrecord").write_bytes(b"".join(frame(example(id=each)) for each in ids))
     ds = tfd.Dataset(tmp_path / "*.tfrecord", {"id": SPEC["id"]}).map(failing_on({4}))[1:]
     with pytest.warns(tfd.DataWarning) as caught:
-        assert real_ids(tfd.Loader(ds, 6, shuffle=False, on_error="skip")) == [1, 2, 3, 6]
+        assert real_ids(Loader(ds, 6, shuffle=False, on_error="skip")) == [1, 2, 3, 6]
     ours, parsers = (str(warning.message) for warning in caught)
     assert ours == f"Skipped record 1 of {tmp_path}/1.tfrecord: ZeroDivisionError: no luck"
     assert parsers.count("1.tfrecord") == parsers.count("record 2") == 1
@@ -213,12 +217,12 @@ def test_on_error_does_not_hide_damage(tmp_path):
     with open(tmp_path / "s-0.tfrecord", "r+b") as file:
         os.pwrite(file.fileno(), b"??", 200)
     with pytest.raises((tfd.CorruptDataError, tfd.StaleIndexError)):
-        list(tfd.Loader(ds.map(dict), 4, on_error="skip", remainder="keep"))
+        list(Loader(ds.map(dict), 4, on_error="skip", remainder="keep"))
 
 
 def test_restart_begins_an_epoch_except_after_a_restore(tmp_path):
     ds = noisy(tmp_path)
-    epochs, loader = epochs_of(ds, 4), tfd.Loader(ds, 4, restart=True)
+    epochs, loader = epochs_of(ds, 4), Loader(ds, 4, restart=True)
     assert [rows(itertools.islice(loader, 6)) for _ in range(2)] == [epochs[0][:6], epochs[1][:6]]
     loader.load_state_dict(loader.state_dict())
     assert [rows(loader), rows(loader)] == [epochs[1][6:], epochs[2]]

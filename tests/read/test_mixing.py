@@ -56,7 +56,10 @@ def test_loaders_pass_the_epoch_on_and_resume(tmp_path):
     n, x, source = (np.concatenate([batch[name] for batch in batches]) for name in ("n", "x", "source"))
     assert sorted(n[source == 0]) == list(range(30)) and (n[source == 1] >= 100).all()
     assert len(set(x)) == 60
-    first, second = tfd.Loader(mixed, 5, epochs=3), tfd.Loader(mixed, 5, epochs=3, workers=1)
+    first, second = (
+        tfd.Loader(mixed, 5, epochs=3),
+        tfd.Loader(mixed, 5, epochs=3, workers=1, start_method="fork"),
+    )
     for _ in zip(range(6), first, strict=False):
         pass
     second.load_state_dict(first.state_dict())

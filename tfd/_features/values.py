@@ -96,6 +96,8 @@ def split_nulls(column: Any) -> tuple[Any, NDArray[np.bool_] | None]:
     """
     if any(view in str(getattr(column, "type", "")) for view in ("string_view", "binary_view")):
         column = column.to_pylist()  # Arrow cannot filter these.
+    if str(getattr(column, "type", "")).startswith("dictionary"):  # A null may be one of its values.
+        column = column.cast(column.type.value_type)
     if hasattr(column, "is_null") and hasattr(column, "filter"):  # Arrow and Polars.
         nulls = np.asarray(column.is_null(), bool)
         return (column.filter(~nulls), nulls) if nulls.any() else (column, None)

@@ -113,7 +113,8 @@ class FileReader(io.RawIOBase):
         return got
 
     def close(self) -> None:
-        self._stream.close()
+        if "_stream" in vars(self):  # Python also closes an object whose constructor has failed.
+            self._stream.close()
         super().close()
 
 

@@ -105,7 +105,12 @@ class _Reader(io.RawIOBase):
         return True
 
     def makefile(self, mode: str) -> io.BufferedReader:
-        return io.BufferedReader(self, _BUFFER_BYTES)
+        return _Buffered(self, _BUFFER_BYTES)
+
+
+class _Buffered(io.BufferedReader):
+    def flush(self) -> None:
+        """A dropped response flushes its file, and would report an error if that had been collected first."""
 
 
 class Connection:
