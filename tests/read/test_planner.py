@@ -332,10 +332,9 @@ def test_the_buffer_is_freed_without_the_garbage_collector(remote, server, files
     try:
         for _ in range(3):
             checked(itertools.islice(tfd.Loader(ds, 50, **STREAM), 5))
-        deadline = time.monotonic() + 5  # Without the GIL, an idle thread's objects go when that thread ends.
-        while tracemalloc.get_traced_memory()[0] > 5 << 20 and time.monotonic() < deadline:
-            time.sleep(0.05)
-        assert tracemalloc.get_traced_memory()[0] < 5 << 20 < tracemalloc.get_traced_memory()[1]
+        arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
+        held = sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces([arrays]).traces)
+        assert held < 1 << 20 and tracemalloc.get_traced_memory()[1] > 5 << 20
     finally:
         tracemalloc.stop()
         gc.enable()
