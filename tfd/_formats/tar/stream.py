@@ -51,7 +51,7 @@ class SampleStream:
         warned: set[str],
     ) -> None:
         self._warned = warned
-        self._first_fields: dict[str, set[str]] = {}
+        self._first_fields: dict[str, tuple[str, ...]] = {}
         self._window, self._blank, self._choose, self._reopen = window, blank, choose, reopen
         self._samples: list[Sample] = []  # The last one is still open.
         self._dropping = False  # Whether the open sample is to be dropped. If there is none: the next one.
@@ -100,12 +100,14 @@ class SampleStream:
 
     def _warn_if_scattered(self, samples: list[Sample]) -> None:
         """Warn if a key comes back with none of its earlier fields: that is one sample in parts."""
-        first = self._first_fields
-        if len(first) == _REMEMBERED and first.keys().isdisjoint(map(_key_of, samples)):
+        first, keys = self._first_fields, set(map(_key_of, samples))
+        if len(keys) == len(samples) and first.keys().isdisjoint(keys):
+            remembered = samples[: _REMEMBERED - len(first)]
+            first.update(zip(map(_key_of, remembered), map(tuple, remembered), strict=True))
             return
         for sample in samples:
             key, fields = sample["__key__"], sample.keys() - self._blank.keys()
-            if key in first and first[key].isdisjoint(fields):
+            if key in first and fields.isdisjoint(first[key]):
                 self._warned.add("scattered")
                 warn(
                     f"{self._window.path}: the members of {key!r} are not adjacent, so they are read as "
@@ -114,7 +116,7 @@ class SampleStream:
                 )
                 return
             if len(first) < _REMEMBERED:
-                first[key] = fields
+                first[key] = tuple(fields)
 
     def _close_sample(self) -> Iterator[Event]:
         if self._samples and self._dropping:
