@@ -144,6 +144,8 @@ def test_get_array_of_tar(tmp_path):
         "cut_npy": npy(arrays[0])[:-1],
         "pickle_npy": npy(np.array([None])),
         "text_npy": b"",
+        "version_npy": npy(arrays[0]).replace(b"NUMPY\x01\x00", b"NUMPY\x01\x08"),
+        "sizeless_npy": npy(np.zeros(0, "V0")).replace(b"(0,), ", b"(-1,),"),
         "a_bin": b"abc",
     }
     reader = tfd.TarRandomAccess(tar_of(tmp_path / "a.tar", **good, **bad))
@@ -152,7 +154,7 @@ def test_get_array_of_tar(tmp_path):
     assert reader.get_array(0, "npy", "f4").dtype == "f4"
     assert described(reader.get_array("a", "bin")) == described(np.array([97, 98, 99], "u1"))
     assert reader.get_array("a", "npy") is None
-    for key in ("cut", "pickle", "text"):
+    for key in ("cut", "pickle", "text", "version", "sizeless"):
         with pytest.raises(tfd.SchemaError, match=f"a.tar, sample '{key}'"):
             reader.get_array(key, "npy")
 

@@ -23,8 +23,6 @@ def _npy_header(header: bytes) -> tuple[tuple[int, ...], np.dtype[Any], Literal[
     file = io.BytesIO(header)
     np.lib.format.read_magic(file)
     shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
-    if dtype.hasobject:
-        raise ValueError("it holds pickled objects")
     return shape, dtype, "F" if is_fortran else "C"
 
 
@@ -35,9 +33,10 @@ def from_npy(data: bytes) -> NDArray[Any]:
     """
     start = 10 + int.from_bytes(data[8:10], "little")
     try:
-        if data.startswith(b"\x93NUMPY\x01"):
+        if data.startswith(b"\x93NUMPY\x01\x00"):
             shape, dtype, order = _npy_header(data[:start])
-            if len(data) - start == math.prod(shape) * dtype.itemsize:
+            # Only numbers: `ndarray` would take objects' addresses on trust, and divide by an item size of 0.
+            if dtype.kind in "biufc" and len(data) - start == math.prod(shape) * dtype.itemsize:
                 return np.ndarray(shape, dtype, bytearray(data), start, None, order)
         return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
     except Exception as error:  # NumPy parses the header as Python, and passes on whatever that raises.
