@@ -31,6 +31,7 @@ HEADLINES = {
     "Shuffled RLDS steps": ("tfds", "tfds-steps"),
 }
 
+_TITLE = "How many times faster tfd is than its nearest rival (log scale; tfd's own figure in parentheses)"
 _WIDTH, _LEFT, _DECADE, _TOP, _LINE = 860, 230, 140, 44, 24
 
 
@@ -55,9 +56,7 @@ def draw(rows: list[tuple[str, Row]]) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{bottom + 28}" '
         'font-family="sans-serif" font-size="13" fill="#222">',
         '<rect width="100%" height="100%" fill="#fff"/>',
-        _text(
-            12, 24, "How many times faster tfd is than its nearest rival (log scale)", ' font-weight="bold"'
-        ),
+        _text(12, 24, _TITLE, ' font-weight="bold"'),
     ]
     for decade in range(4):
         x = _LEFT + _DECADE * decade
