@@ -108,7 +108,7 @@ class ArchiveListing:
 
         Archives were joined there, or members overwritten: only an earlier index can tell which.
         """
-        after = np.flatnonzero(np.append(self.members["starts_archive"], 1)).tolist()
+        after = np.flatnonzero(np.append(self.members["starts_archive"] != 0, True)).tolist()
         runs = []
         for member in after:
             start = int(self.offsets[member - 1] + self.extents[member - 1]) if member else 0

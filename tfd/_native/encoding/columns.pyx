@@ -139,7 +139,7 @@ def strings_of(items):
     cdef Py_buffer view
     if not (type(items) is np.ndarray and items.dtype == object):
         items = np.fromiter(items, object)
-    items = np.require(items, None, "CA") if not items.flags.carray else items
+    items = np.require(items, None, ["C", "A"]) if not items.flags.carray else items
     PyObject_GetBuffer(items, &view, PyBUF_SIMPLE)
     try:
         return strings if strings.fill(<PyObject**>view.buf, view.len // sizeof(PyObject*), False) else None
