@@ -351,7 +351,14 @@ def test_ctrl_c_and_exit_with_an_open_loop(tmp_path):
     write_parts(tmp_path, [200] * 2)
     code = """
         import signal, sys, threading, time, tfd
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        # Python drops an interrupt in a weak reference's callback, and one at `with lock` can leave it held.
+        unsafe = ("threading", "weakref", "_weakrefset", "concurrent.futures._base", "tfd._util.threads")
+        def interrupt(number, frame):
+            if frame.f_globals["__name__"] not in unsafe or frame.f_code.co_name == "wait":
+                raise KeyboardInterrupt
+            signal.setitimer(signal.ITIMER_REAL, 0.001)
+        signal.signal(signal.SIGINT, interrupt)
+        signal.signal(signal.SIGALRM, interrupt)
         spec = {"n": tfd.FixedLenFeature([], "int64")}
         scan = tfd.read_tfrecords(sys.argv[1], features=spec, batch_size=2, num_parallel_calls=3, prefetch=4)
         try:

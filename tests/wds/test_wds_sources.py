@@ -236,9 +236,8 @@ def test_a_dropped_connection_is_no_damage(server, compress, ranges, lengths):
 def test_a_dropped_connection_resumes_where_it_was(server):
     server.drops = [7_000_000]
     assert payloads(server.add("1.tar", 40 * SHARD)) == 40 * PAYLOADS
-    assert (
-        4_000_000 < server.requests[-1].start <= 7_000_000
-    )  # The HTTP library forgets what it had buffered.
+    assert not server.drops
+    assert server.sent < 40 * len(SHARD) + 3_000_000  # The HTTP library forgets what it had buffered.
 
 
 def test_statuses(server):
