@@ -351,8 +351,10 @@ def test_ctrl_c_and_exit_with_an_open_loop(tmp_path):
     write_parts(tmp_path, [200] * 2)
     code = """
         import signal, sys, threading, time, tfd
-        # Python drops an interrupt in a weak reference's callback, and one at `with lock` can leave it held.
-        unsafe = ("threading", "weakref", "_weakrefset", "concurrent.futures._base", "tfd._util.threads")
+        # Python drops an interrupt in a weak reference's callback, and its own thread code is not safe.
+        unsafe = ["threading", "weakref", "_weakrefset"]
+        if sys.version_info >= (3, 14):  # There, one at any `with lock` can leave the lock held.
+            unsafe += ["concurrent.futures._base", "tfd._util.threads"]
         def interrupt(number, frame):
             if frame.f_globals["__name__"] not in unsafe or frame.f_code.co_name == "wait":
                 raise KeyboardInterrupt

@@ -237,7 +237,9 @@ def test_a_dropped_connection_resumes_where_it_was(server):
     server.drops = [7_000_000]
     assert payloads(server.add("1.tar", 40 * SHARD)) == 40 * PAYLOADS
     assert not server.drops
-    assert server.sent < 40 * len(SHARD) + 3_000_000  # The HTTP library forgets what it had buffered.
+    # The HTTP library forgets what it had buffered. Later ranges may be in flight beside the resumed one.
+    assert any(4_000_000 < request.start <= 7_000_000 for request in server.requests)
+    assert server.sent < 40 * len(SHARD) + 3_000_000
 
 
 def test_statuses(server):
