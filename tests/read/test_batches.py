@@ -184,6 +184,22 @@ def test_a_cold_batch_asks_for_its_records_together(tmp_path, suffix):
     assert major_faults(lambda dataset: dataset.__getitems__(positions)) < 64
 
 
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="cannot empty the page cache")
+def test_a_long_cold_record_is_asked_for_whole(tmp_path):
+    """Linux cuts one long request short, and then faults on each page of the rest."""
+    path, value = tmp_path / "a.tfrecord", bytes(32 << 20)
+    with tfd.TFRecordWriter(path) as writer:
+        for _ in range(2):
+            writer.write({"bin": value})
+    spec = {"bin": tfd.FixedLenFeature([], "string")}
+    with tfd.Dataset(path, spec, io="mmap") as dataset, path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+        assert all(found == value for found in dataset.get_batch([0, 1])["bin"])
+        assert resource.getrusage(resource.RUSAGE_SELF).ru_majflt - before < 1000
+
+
 # Without a spec
 
 
