@@ -1,10 +1,12 @@
 """The submodules against webdataset's: names, signatures, and pipelines built from their parts."""
 
+import gzip
 import importlib
 import inspect
 import io
 import itertools
 import random
+from pathlib import Path
 
 import lmdb
 import numpy as np
@@ -26,13 +28,9 @@ LEFT_OUT = {
     "hides a command's failure": "set_options",
     "runs code that a string names": "safe_eval lookup_sym",
     "unpickles unasked": "decode_pickle",
-    "a step of a function that we have": """
-        tuple2dict dict2tuple add_length_method magic_filetype MSSource
-        without_last_extension get_pid_from_filename deprecated obsolete ObsoleteException bytelen bytedata
-        check_acceptable_input_type str64 unstr64 check_infos encode_header decode_header encode_list
-        decode_list roundup encode_chunks decode_chunks write_chunk read_chunk""",
 }
 OTHER_SIGNATURE = {
+    "ObsoleteException": "an exception, which has no signature",
     "Decoder": "more handlers may follow the first; its positional options are tested below",
     "extradatasets.repeatedly": "the function of utils, not a class",
 }
@@ -175,7 +173,42 @@ def ten(w, path):
         return repr((w.tenbin.read(file, 1), w.tenbin.read(file), w.tenbin.load(path, infos=True)))
 
 
+def ten_parts(t):
+    arrays, file = [np.arange(6, dtype="i2").reshape(2, 3), np.ones(40)], io.BytesIO()
+    payloads = t.encode_list(arrays, ["a", "b"])
+    t.write_chunk(file, b"ab")
+    file.seek(0)
+    shape, dtype, info = t.decode_header(t.encode_header(arrays[0], "name"))
+    return [
+        [bytes(payload) for payload in t.decode_chunks(t.encode_chunks(payloads))],
+        repr(t.decode_list(payloads, True)),
+        (list(shape), dtype, info, file.getvalue(), t.read_chunk(file), t.read_chunk(file)),
+        (t.magic, t.str64("ab"), t.unstr64(25185), t.roundup(65), t.roundup(5, 4), t.long_to_short["int8"]),
+        (t.bytelen(arrays[0]), bytes(t.bytedata(arrays[0])), t.check_infos(1, ["a"], True)),
+    ]
+
+
+def file_types(w, pattern):
+    folder = Path(pattern).parent
+    (folder / "a.gz").write_bytes(gzip.compress(b"a"))
+    (folder / "empty").touch()
+    return [w.cache.magic_filetype(str(path)) for path in sorted(folder.iterdir())]
+
+
+class Five:
+    size = 5
+
+
 CASES = {
+    "tenbin's parts": lambda w, p: ten_parts(w.tenbin),
+    "file types": file_types,
+    "tuples": lambda w, p: [w.filters.tuple2dict((5, 6)), w.filters.dict2tuple({1: "b", 0: "a"})],
+    "length": lambda w, p: len(importlib.import_module(f"{w.__name__}.pipeline").add_length_method(Five())),
+    "MSSource": lambda w, p: vars(w.shardlists.MSSource("a")),
+    "claims": lambda w, p: [
+        (w.shardlists.without_last_extension(name), w.shardlists.get_pid_from_filename(name))
+        for name in ("a.tar._12_", "a.tar.gz", "a", "a._x_", "a._5_.b")
+    ],
     "members": lambda w, p: list(members(w, p)),
     "groups": lambda w, p: list(w.tariterators.group_by_keys(members(w, p), suffixes={"cls"})),
     "extract_keys": lambda w, p: list(
@@ -203,6 +236,31 @@ CASES = {
 def test_equal_results(case, tmp_path):
     pattern = write_shards(tmp_path, 2)
     assert CASES[case](wds, pattern) == CASES[case](webdataset, pattern)
+
+
+@pytest.mark.parametrize("w", [wds, webdataset])
+def test_deprecated_and_obsolete(w, monkeypatch):
+    monkeypatch.delenv("ALLOW_OBSOLETE", raising=False)
+    for marked, text in (w.utils.deprecated(abs), "abs"), (w.utils.deprecated("why")(abs), "why"):
+        with pytest.warns(DeprecationWarning, match=text):
+            assert marked(-3) == 3
+    for marked, text in (w.utils.obsolete(abs), "abs"), (w.utils.obsolete(reason="why")(abs), "why"):
+        with pytest.raises(w.utils.ObsoleteException, match=text):
+            marked(-3)
+    monkeypatch.setenv("ALLOW_OBSOLETE", "1")
+    assert marked(-3) == 3
+
+
+def test_ten_checks_do_what_webdataset_documents():
+    """Its own refuse what they should accept."""
+    wds.tenbin.check_acceptable_input_type([np.ones(1, "i2")], False)
+    wds.tenbin.check_acceptable_input_type([np.ones(1, "f8")], True)
+    for dtype, allow64 in ("f8", False), ("?", True):
+        with pytest.raises(ValueError, match=np.dtype(dtype).name):
+            wds.tenbin.check_acceptable_input_type([np.ones(1, dtype)], allow64)
+    assert wds.tenbin.check_infos(1, ["a"], ("a",)) == 1
+    with pytest.raises(ValueError, match="infos"):
+        wds.tenbin.check_infos(1, ["a"], ["b"])
 
 
 @pytest.mark.parametrize("workers", [0, 2])

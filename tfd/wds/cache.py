@@ -11,7 +11,7 @@ import urllib.parse
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from tfd._formats.sniff import window_over
+from tfd._formats.sniff import HEAD_BYTES, compression_of, identify, window_over
 from tfd._formats.tar.walk import Walk, list_archive
 from tfd._storage.cache import DownloadCache, is_inside, name_digest
 from tfd._storage.local import LocalFile, local
@@ -60,6 +60,15 @@ def check_tar_format(fname: str) -> bool:
     with contextlib.suppress(CorruptDataError, InputError), window_over(LocalFile(fname), "tar") as window:
         return next(iter(Walk(window, None, headers_only=True)), None) is not None
     return False
+
+
+def magic_filetype(fname: str) -> str:
+    """Say whether a file is a tar archive or gzip data, as the `file` command words it."""
+    with open(fname, "rb") as file:
+        head = file.read(HEAD_BYTES)
+    if identify(head).format == "tar":
+        return f"{fname}: POSIX tar archive"
+    return f"{fname}: gzip compressed data" if compression_of(head) == "gzip" else f"{fname}: data"
 
 
 def download(

@@ -410,6 +410,16 @@ def _column(values: Sequence[Any], name: object, combine_tensors: bool, combine_
     return np.array(values) if isinstance(first, np.ndarray) else torch.stack(list(values))
 
 
+def tuple2dict(l: Any) -> dict[Any, Any]:  # noqa: E741
+    """Key a tuple's values by their positions. A dict is returned as it is."""
+    return l if isinstance(l, dict) else dict(enumerate(l))
+
+
+def dict2tuple(d: Mapping[int, Any]) -> tuple[Any, ...]:
+    """Undo `tuple2dict`."""
+    return tuple(d[at] for at in range(len(d)))
+
+
 def combine_values(b: Sequence[Any], combine_tensors: bool = True, combine_scalars: bool = True) -> Any:
     """Make one column of a batch, as `default_collation_fn` does."""
     return _column(b, 0, combine_tensors, combine_scalars)

@@ -210,3 +210,10 @@ class DataPipeline(EpochIterable, FluidInterface):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def add_length_method(obj: Any) -> Any:
+    """Make `len(obj)` give `obj.size`, and return `obj`. A `DataPipeline` has no need of this."""
+    kind = type(obj)
+    obj.__class__ = type(f"{kind.__name__}_Length", (kind,), {"__len__": lambda self: self.size})
+    return obj

@@ -14,7 +14,8 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from tfd._inputs.patterns import iter_braces
 from tfd._order.shuffles import derive
@@ -197,16 +198,15 @@ class DirectoryShardList(EpochIterable):
         if self.mode == "unlink":
             os.unlink(activename)
         else:
-            _move(activename, activename.rpartition(".")[0] + ("._done_" if self.mode == "keep" else ""))
+            _move(activename, without_last_extension(activename) + ("._done_" if self.mode == "keep" else ""))
 
     def cleanup_files_without_processes(self) -> None:
         """Put back the shards that were claimed by processes that have ended."""
         for name in os.listdir(self.path):
-            if (claim := re.fullmatch(r"(.+)\._(\d{1,9})_", name)) and not check_pid_is_running(
-                int(claim[2])
-            ):
+            pid, original = get_pid_from_filename(name), without_last_extension(name)
+            if original and pid is not None and not check_pid_is_running(pid):
                 with contextlib.suppress(FileNotFoundError):  # Another reader was first.
-                    _move(os.path.join(self.path, name), os.path.join(self.path, claim[1]))
+                    _move(os.path.join(self.path, name), os.path.join(self.path, original))
 
     def _claim(self) -> str | None:
         while True:
@@ -235,7 +235,7 @@ class DirectoryShardList(EpochIterable):
                     yield {"url": claimed}
                 except GeneratorExit:  # It may not have been read to its end, so the next epoch gets it.
                     with contextlib.suppress(FileNotFoundError):
-                        _move(claimed, claimed.rpartition(".")[0])
+                        _move(claimed, without_last_extension(claimed))
                     raise
                 self.recycle(claimed)
                 idle_since = time.monotonic()
@@ -254,6 +254,17 @@ def _move(path: str, target: str) -> str:
         target = os.path.join(folder, f"{stem}-{next(numbers)}{dot}{rest}")
     os.rename(path, target)
     return target
+
+
+def without_last_extension(fname: str) -> str:
+    """Return a name up to its last dot."""
+    return fname.rsplit(".", 1)[0]
+
+
+def get_pid_from_filename(fname: str) -> int | None:
+    """Return the process that has claimed a shard of a `DirectoryShardList`, if any."""
+    claim = re.search(r"\._(\d{1,9})_\Z", fname)
+    return int(claim[1]) if claim else None
 
 
 def check_pid_is_running(pid: int) -> bool:
@@ -352,10 +363,14 @@ def non_empty(src: Iterable[Any]) -> Iterator[Any]:
 _Spec = str | os.PathLike[str] | Mapping[str, Any]
 
 
-class _SpecEntry(NamedTuple):
-    urls: list[str]
-    choose: int | None
-    resample: int | None
+@dataclass
+class MSSource:
+    """One dataset of a spec: `perepoch` of its `urls` are drawn each epoch, or all with -1."""
+
+    name: str = ""
+    perepoch: int = -1
+    resample: bool = False
+    urls: list[str] = field(default_factory=list)
 
 
 def _is_spec(urls: object) -> bool:
@@ -425,7 +440,7 @@ def _shard_count(value: Any, where: str) -> int | None:
     return int(value)
 
 
-def _parse_entry(entry: Any, where: str, prefix: str, buckets: Any, allow_pipe: bool) -> _SpecEntry:
+def _parse_entry(entry: Any, where: str, prefix: str, buckets: Any, allow_pipe: bool) -> MSSource:
     entry = _check_keys(entry, where, "shards", "name", "buckets", "choose", "resample")
     bucket = "".join(_strings(entry.get("buckets", buckets), f"{where}: buckets", 1))
     patterns = _strings(entry["shards"], f"{where}: shards")
@@ -442,7 +457,7 @@ def _parse_entry(entry: Any, where: str, prefix: str, buckets: Any, allow_pipe: 
         raise InputError(f"{where} has both choose and resample. Keep one.")
     if choose and choose > len(urls):
         raise InputError(f"{where} cannot choose {choose} of {len(urls)} shards. Use resample.")
-    return _SpecEntry(urls, choose, resample)
+    return MSSource(str(entry.get("name", "")), resample or choose or -1, bool(resample), urls)
 
 
 class MultiShardSample(EpochIterable):
@@ -465,15 +480,16 @@ class MultiShardSample(EpochIterable):
             raise InputError(f"{where}: datasets must be a list. Start each entry with '- '.")
         prefix = "".join(_strings(spec.get("prefix"), f"{where}: prefix", 1))
         self.seed = seed
-        self._entries = [
+        self.sources = [
             _parse_entry(entry, f"{where}, dataset {number}", prefix, spec.get("buckets"), allow_pipe)
             for number, entry in enumerate(spec["datasets"], 1)
         ]
 
     def _iterate(self, epoch_pass: EpochPass) -> Iterator[Any]:
         rng, drawn = epoch_pass.rng(self.seed), []
-        for urls, choose, resample in self._entries:
-            drawn += rng.choices(urls, k=resample) if resample else rng.sample(urls, choose or len(urls))
+        for source in self.sources:
+            draw = rng.choices if source.resample else rng.sample
+            drawn += draw(source.urls, k=source.perepoch if source.perepoch > 0 else len(source.urls))
         rng.shuffle(drawn)
         return ({"url": url} for url in drawn)
 

@@ -6,7 +6,9 @@ import fnmatch
 import functools
 import glob
 import itertools
+import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -95,3 +97,40 @@ def repeatedly0(
 ) -> Iterator[Any]:
     """Yield the first `nbatches` items of `loader`, `nepochs` times."""
     return repeated(lambda _: itertools.islice(loader, nbatches), Epochs().begin(), nepochs)
+
+
+class ObsoleteException(Exception):
+    """A function that is marked `obsolete` was called."""
+
+
+def deprecated(arg: Callable[..., Any] | str | None = None) -> Any:
+    """Decorate a function so that its calls warn. `arg` is the function, or a reason."""
+
+    def complain(name: str) -> None:
+        reason = arg if isinstance(arg, str) else ""
+        warnings.warn(f"{name} is deprecated. {reason}".strip(), DeprecationWarning, stacklevel=3)
+
+    return _before_calls(complain, arg)
+
+
+def obsolete(func: Callable[..., Any] | None = None, *, reason: str | None = None) -> Any:
+    """Decorate a function so that its calls raise ObsoleteException, unless `ALLOW_OBSOLETE=1`."""
+
+    def complain(name: str) -> None:
+        if os.environ.get("ALLOW_OBSOLETE") != "1":
+            raise ObsoleteException(f"{name} is obsolete: it needs ALLOW_OBSOLETE=1. {reason or ''}".strip())
+
+    return _before_calls(complain, func)
+
+
+def _before_calls(complain: Callable[[str], None], function: Any) -> Any:
+    """Wrap a function. Given anything else, return the decorator that does."""
+    if not callable(function):
+        return functools.partial(_before_calls, complain)
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kw: Any) -> Any:
+        complain(function.__name__)
+        return function(*args, **kw)
+
+    return wrapper
