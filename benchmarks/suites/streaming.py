@@ -62,7 +62,7 @@ def _shards(context: Context) -> int:
 def bucket_image(context: Context) -> Iterator[Row]:
     """The stream order over image records on the server, against bare ranges and LitData."""
     data = _image(context)
-    with _served(context, data, SCHEMES) as (server, sources):
+    with _served(context, data) as (server, sources):
         link = _bare(context, server, data, *bare.LONG_RANGES)
         passes = [_isolated(context, _loader_pass, context, source, "stream") for source in sources]
         peer = _litdata(context, server, data, whole=True)  # It downloads gigabytes at a time.
@@ -77,7 +77,7 @@ def bucket_image(context: Context) -> Iterator[Row]:
 def bucket_small(context: Context) -> Iterator[Row]:
     """The stream order over small records on the server, against LitData."""
     data = _small(context)
-    with _served(context, data, SCHEMES) as (server, sources):
+    with _served(context, data) as (server, sources):
         passes = [_isolated(context, _loader_pass, context, source, "stream") for source in sources]
         # LitData needs a quarter of an hour to convert the whole set, and its pass ends within a tenth of it.
         peer = _litdata(context, server, _small(context, 2_000_000), whole=False)
@@ -91,7 +91,7 @@ def bucket_small(context: Context) -> Iterator[Row]:
 def bucket_tar(context: Context) -> Iterator[Row]:
     """The stream order over tars on the server, against webdataset on the same tars."""
     data = _photos(context)
-    with _served(context, data, SCHEMES) as (server, sources):
+    with _served(context, data) as (server, sources):
         passes = [_isolated(context, _loader_pass, context, source, "stream") for source in sources]
         rates = _peer_rates(context, server, data, remote_peers.webdataset_batches, WEBDATASET_WORKERS)
     best = max(rates, key=rates.__getitem__)
@@ -112,8 +112,10 @@ def bucket_ranks(context: Context) -> Iterator[Row]:
                 used, size = server.traffic() - before, _size(data)
                 label = f"{world_size} ranks, {source.label}"
                 requests, detail = used.requests / size * 1e9, world_size != 8
-                yield Row(f"{label}: bytes", "B", used.bytes, "the data", size, max_factor=1.1, detail=detail)
-                yield Row(f"{label}: requests a GB", "", requests, max_value=2000, detail=detail)
+                yield from source.shown(
+                    Row(f"{label}: bytes", "B", used.bytes, "the data", size, max_factor=1.1, detail=detail),
+                    Row(f"{label}: requests a GB", "", requests, max_value=2000, detail=detail),
+                )
 
 
 @suite.measure
@@ -128,7 +130,8 @@ def bucket_scan(context: Context) -> Iterator[Row]:
                     "tfd prebuild": _size(data) / _prebuild_seconds(context, source),
                 }
                 for name, rate in rates.items():
-                    yield Row(f"`{name}`, {source.label}", "B/s", rate, "bare", link, min_ratio=0.6)
+                    label = f"`{name}`, {source.label}"
+                    yield from source.shown(Row(label, "B/s", rate, "bare", link, min_ratio=0.6))
 
 
 @suite.measure
@@ -139,7 +142,8 @@ def bucket_shuffle(context: Context) -> Iterator[Row]:
         link = _bare(context, server, data, *bare.RECORD_RANGES) / bare.RECORD_RANGES[0]
         for source in sources:
             rate = _isolated(context, _loader_pass, context, source, True).rate
-            yield Row(f"full shuffle, {source.label}", "/s", rate, "bare, 110 KB", link, min_ratio=0.75)
+            label = f"full shuffle, {source.label}"
+            yield from source.shown(Row(label, "/s", rate, "bare, 110 KB", link, min_ratio=0.75))
 
 
 @suite.measure
@@ -153,7 +157,8 @@ def bucket_start(context: Context) -> Iterator[Row]:
                     "resumed": partial(_isolated, context, _first_batch_seconds, source, _late_state(source)),
                 }
                 for name, seconds in alternate(sides, context.rounds(3), warm_up=False, budget=2).items():
-                    yield Row(f"first batch, {name}, {source.label}", "s", seconds, max_value=1)
+                    label = f"first batch, {name}, {source.label}"
+                    yield from source.shown(Row(label, "s", seconds, max_value=1))
 
 
 @suite.measure
@@ -164,11 +169,13 @@ def bucket_memory(context: Context) -> Iterator[Row]:
         with _served(context, data) as (_, sources):
             for source in sources:
                 done = _isolated(context, _loader_pass, context, source, "stream", SMALL_BUFFER, math.inf)
-                passes.setdefault(source.label, []).append(done)
-    for name, (short, long) in passes.items():
-        label = f"private memory, 128 MiB buffer, {name}"
+                passes.setdefault(source.scheme, []).append(done)
+    for source in sources:
+        short, long = passes[source.scheme]
+        label = f"private memory, 128 MiB buffer, {source.label}"
         yield replace(_memory_row(label, long, SMALL_BUFFER), detail=True)
-        yield Row(label, "B", long.memory, "a tenth of the records", short.memory, max_factor=1.2)
+        row = Row(label, "B", long.memory, "a tenth of the records", short.memory, max_factor=1.2)
+        yield from source.shown(row)
 
 
 @suite.measure
@@ -262,7 +269,7 @@ class _Source:
 
     def shown(self, *rows: Row) -> list[Row]:
         """The page has only S3's rows."""
-        return [replace(row, detail=self.scheme == "http") for row in rows]
+        return [replace(row, detail=row.detail or self.scheme == "http") for row in rows]
 
     def batch_size(self, size: int = BATCH) -> int:
         """Smaller only where `--scale` leaves too few records."""
@@ -279,13 +286,11 @@ def _local(data: Shards | Archives) -> _Source:
 
 
 @contextmanager
-def _served(
-    context: Context, data: Shards | Archives, schemes: tuple[str, ...] = ("s3",)
-) -> Iterator[tuple[Server, list[_Source]]]:
+def _served(context: Context, data: Shards | Archives) -> Iterator[tuple[Server, list[_Source]]]:
     """Serve the data from the page cache, and give a source for each scheme, with its index built."""
     with serving(context.data) as server:
         sources = []
-        for scheme in schemes:
+        for scheme in SCHEMES:
             urls = [server.url(path, scheme) for path in data.paths]
             sources.append(_Source(data, scheme, urls, server.storage_options(scheme) or None))
         page_cache.warm([*data.paths, sources[0].index])
