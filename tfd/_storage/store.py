@@ -19,7 +19,8 @@ from tfd._util.threads import Executor, ordered_map
 WILDCARD = re.compile(r"[*?[]")
 
 # Every request that waits for a server runs here, whichever reader it is for. Its limit is the process's.
-IO_EXECUTOR = Executor(64)
+# More would speed up short requests further, but each holds a socket, and macOS allows 256 descriptors.
+IO_EXECUTOR = Executor(96)
 
 
 TEMP_SUFFIX = ".tfd-tmp"
