@@ -52,7 +52,7 @@ def resolve_input_paths(path_spec: str | os.PathLike[str]) -> list[str]:
     if os.path.isfile(text):
         return [text]
     try:
-        paths = sorted(map(str, resolve(text, "tar").paths))
+        paths = sorted(map(str, resolve(text, "tar", strict=False).paths))
     except InputError:
         return []
     return paths if os.path.isabs(os.path.expanduser(text)) else [os.path.relpath(path) for path in paths]

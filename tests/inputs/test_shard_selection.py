@@ -2,13 +2,16 @@
 
 import errno
 import gzip
+import lzma
 import os
 import random
+import shlex
 import shutil
 import subprocess
 import tracemalloc
 import uuid
 import warnings
+from functools import partial
 
 import fsspec
 import pytest
@@ -18,6 +21,7 @@ from tests.support import frame, keyed, run_python, write_keyed
 from tests.support.tar import END, members
 from tests.support.tfds_metadata import group, prepare, tensor
 from tfd._inputs.resolve import resolve
+from tfd.cli import main
 
 NOISE = b"\x89LZO\0\r\n\x1a\n" + bytes(range(200))
 
@@ -48,6 +52,17 @@ def opened(inputs, **options):
     said = [str(warning.message) for warning in caught if warning.category is tfd.DataWarning]
     assert len(said) <= 1
     return "".join(dataset.key(i) for i in range(len(dataset))), "".join(said)
+
+
+def refused(inputs, match):
+    """The error of every reader and of resharding, which all must say how to read the files anyway."""
+    readers = [tfd.Dataset, tfd.TFRecordRandomAccess, tfd.read_records, tfd.infer_features, tfd.prebuild]
+    readers.append(partial(tfd.read_tfrecords, features={"key": tfd.FixedLenFeature((), "string")}))
+    readers.append(partial(tfd.convert, output_dir="memory://never", shards=2, delete=True))
+    for read in readers:
+        if read is not tfd.prebuild or "splits" not in match:  # It indexes each split of a directory.
+            with pytest.raises(tfd.InputError, match=f"{match}.*list them"):
+                read(inputs)
 
 
 LEFTOVERS = [".spec", ".bak", "~", ".orig", "_.gstmp", "._COPYING_", ".6eF5b5da", ".filepart", ".tempstate12"]
@@ -82,8 +97,11 @@ def test_unfinished_output_is_read_only_when_it_is_spelled_out(folder, hidden):
 @pytest.mark.parametrize(
     ("good", "name", "content"),
     [
-        ("part-0.tfrecord", "part-1.tfrecord.lzo", NOISE),
-        ("part-00000", "part-00001.lzo", NOISE),
+        ("part-0.tfrecord", "part-1.tfrecord.gpg", NOISE),
+        ("a.tfrecord", "b.tfrecord.6EdA91b2", shard("z")),
+        ("a.tfrecord", "b.tfrecord.6eda91b2", shard("z")),
+        ("a.tfrecord", "b.tfrecord2837465123", shard("z")),
+        ("part-00000", "part-00001.6eda91b2", shard("z")),
         ("a.tfrecord", "b.tfrecord.part", shard("z")),
         ("a.tfrecord", "train.old", shard("z")),
     ],
@@ -100,9 +118,58 @@ def test_the_error_for_no_shards_names_what_was_left_out(folder):
         tfd.Dataset(folder({"a.tfrecord.gpg": NOISE}))
 
 
-def test_a_shard_beside_its_compressed_copy_is_named(folder):
-    keys, said = opened(folder({"a.tfrecord": shard("a"), "a.tfrecord.gz": gzip.compress(shard("b"))}))
-    assert keys == "ab" and "a.tfrecord.gz may repeat" in said
+@pytest.mark.parametrize("name", ["part-{}.tfrecord", "part-0000{}"])
+def test_a_shard_in_an_unread_compression_is_refused(folder, name):
+    refused(folder({name.format(0): shard("a"), name.format(1) + ".lzo": NOISE}), r"1\S*lzo. Decompress")
+
+
+def test_shards_may_be_named_by_their_hashes(folder):
+    assert opened(folder({"t.tfrecord.0badf00d": shard("a"), "t.tfrecord.1badf00d": shard("b")})) == (
+        "ab",
+        "",
+    )
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "a.tfrecord|a.tfrecord.gz",
+        "a.tfrecord.gz|a.tfrecord.xz",
+        "a.tfrecord-0-of-1|a.tfrecord.gz-0-of-1",
+        "a-0-of-1.gz|a-0-of-1.tfrecord",
+        "a.tfrecord|a.tfrecord.1",
+        "a (1).tfrecord|a.tfrecord",
+    ],
+)
+def test_a_shard_beside_its_copy_is_refused(folder, names):
+    names = names.split("|")
+    root = folder(
+        {
+            n: (gzip.compress if ".gz" in n else lzma.compress if ".xz" in n else bytes)(shard("a"))
+            for n in names
+        }
+    )
+    refused(root, "repeats the records")
+    assert opened([f"{root}/{name}" for name in names], on_duplicate="last") == ("aa", "")
+
+
+def test_an_archive_beside_its_compressed_copy_is_refused(folder):
+    data = members("a.txt") + END
+    root = folder({"a.tar": data, "a.tgz": gzip.compress(data)})
+    for read in (tfd.Dataset, tfd.TarRandomAccess):
+        with pytest.raises(tfd.InputError, match=r"a\.tgz repeats"):
+            read(root)
+    assert opened(f"{root}/*.tgz") == ("a", "")
+
+
+def test_a_folder_that_was_converted_in_place_is_refused(tmp_path):
+    (tmp_path / "a.tfrecord.gz").write_bytes(gzip.compress(shard("ab")))
+    tfd.convert(tmp_path)
+    refused(tmp_path, "repeats the records")
+
+
+def test_other_records_under_a_name_like_a_copys_are_read(folder):
+    assert opened(folder({"a.tfrecord": shard("a"), "a.tfrecord.1": shard("b")})) == ("ab", "")
 
 
 def test_a_file_counts_once_through_links(tmp_path):
@@ -129,12 +196,11 @@ def test_a_linked_folder_that_recursion_skips_is_named(tmp_path):
         resolve(tmp_path / "d", recursive=True)
 
 
-def test_missing_numbered_shards_are_named_unless_files_were_chosen(folder):
+def test_missing_numbered_shards_are_refused_unless_files_were_chosen(folder):
     names = [f"t-0000{i}-of-00004.tfrecord" for i in (0, 1, 3)]
     root = folder(dict(zip(names, map(shard, "abd"), strict=True)))
-    for inputs in (root, f"{root}/t-*"):
-        keys, said = opened(inputs)
-        assert keys == "abd" and "missing" in said and "t-00002-of-00004.tfrecord" in said
+    for inputs in (root, f"{root}/t-*", f"{root}/t-0000[12]*"):
+        refused(inputs, "missing.*t-00002-of-00004.tfrecord")
     assert opened([f"{root}/{name}" for name in names]) == ("abd", "")
     assert opened(f"{root}/{names[0]}") == ("a", "")
     assert opened(f"{root}/t-0000[01]*") == opened(f"{root}/t-0000{{0,1}}*") == ("ab", "")
@@ -148,9 +214,53 @@ def test_a_set_may_be_spread_over_folders(folder):
     assert opened([f"{root}/0", f"{root}/1"]) == ("ab", "")
 
 
-def test_two_runs_in_one_folder_are_named(folder):
+def test_a_glob_may_ask_for_the_end_of_a_gap(folder):
+    root = folder({"t-0-of-4.gz": gzip.compress(shard("a"))})
+    refused(f"{root}/t-[03]*", r"missing: \S*t-3-of-4.gz\.")
+
+
+@pytest.mark.parametrize(
+    "names", ["t-0-of-2.tfrecord t-1-of-2.tfrecord.gz", "w3-0-of-2 w7-1-of-2", "t-1-of-2 t-2-of-2"]
+)
+def test_whole_sets_with_uneven_names_open(folder, names):
+    files = {
+        n: (gzip.compress if ".gz" in n else bytes)(shard(k))
+        for n, k in zip(names.split(), "ab", strict=True)
+    }
+    assert opened(folder(files)) == ("ab", "")
+
+
+def test_two_runs_in_one_folder_are_refused(folder):
     root = folder({"t-0-of-1": shard("a"), "t-0-of-2": shard("b"), "t-1-of-2": shard("c")})
-    assert "sets of different sizes" in opened(root)[1]
+    refused(root, "sets of different sizes")
+    assert opened([f"{root}/*-of-1", f"{root}/*-of-2"]) == ("abc", "")
+
+
+def test_commands_refuse_a_bad_set_and_info_reports_it(tmp_path, capsys):
+    for number in (0, 2):
+        write_keyed(tmp_path / f"t-{number}-of-3.tfrecord", str(number))
+    for command in ("cat", "list", "keys", "prebuild", "show"):
+        assert main([command, str(tmp_path)]) == 1
+        assert "t-1-of-3.tfrecord" in capsys.readouterr().err
+    assert main(["get", f"{tmp_path}:0:key"]) == 1
+    assert "error: Shards are missing" in capsys.readouterr().err
+    assert main(["info", str(tmp_path)]) == 0
+    out, err = capsys.readouterr()
+    assert "Records:     2" in out and "warning: Shards are missing" in err
+
+
+def test_the_advised_command_builds_the_index_of_a_subset(tmp_path):
+    paths = [write_keyed(tmp_path / f"t-{number}-of-9.tfrecord", str(number)) for number in range(6)]
+    with pytest.raises(tfd.StaleIndexError) as caught:
+        tfd.Dataset(paths, build="never")
+    assert main(shlex.split(str(caught.value).rpartition("with: tfd ")[2])) == 0
+    assert len(tfd.Dataset(paths, build="never")) == 6
+
+
+def test_converting_archives_one_by_one_takes_a_part_of_a_set(tmp_path):
+    (tmp_path / "t-1-of-2.tar").write_bytes(members("a.txt") + END)
+    with pytest.warns(tfd.DataWarning, match="missing"):
+        assert [result.records for result in tfd.convert(tmp_path)] == [1]
 
 
 @pytest.mark.parametrize("glob", ["**/*", "*/*.tfrecord", "*"])
@@ -169,15 +279,31 @@ def test_an_unreadable_subfolder_is_named(tmp_path, monkeypatch, glob):
     assert keys == "a" and said.count("shut") == 1 and "Permission denied" in said
 
 
-def test_the_splits_of_a_tfds_directory_are_not_merged_silently(folder):
-    root = folder(
-        {"d-train.tfrecord-00000-of-00001": shard("a"), "d-val.tfrecord-00000-of-00001": shard("b")}
-    )
-    assert opened(root) == ("ab", "")
-    folder({"dataset_info.json": b"{}"})
+@pytest.mark.parametrize("splits", [("train", "val"), ("de-extra", "en-extra")])
+def test_the_splits_of_a_tfds_directory_are_refused(folder, splits):
+    files = {
+        f"d-{split}.tfrecord-00000-of-00001": shard(key) for split, key in zip(splits, "ab", strict=True)
+    }
+    root = folder(files | {"dataset_info.json": b"{}"})
     for inputs in (root, f"{root}/*.tfrecord*"):
-        assert "splits train, val" in opened(inputs)[1]
-    assert opened(f"{root}/*-val.tfrecord*") == ("b", "")
+        refused(inputs, "splits " + ", ".join(splits))
+    assert opened(f"{root}/*-{splits[1]}.tfrecord*") == ("b", "")
+    assert opened(f"{root}/*-{{{','.join(splits)}}}.tfrecord*") == ("ab", "")
+
+
+def test_a_shells_glob_of_a_tfds_directory_is_refused(tmp_path, monkeypatch, capsys):
+    prepare(tmp_path, group(x=tensor("int64")), {"train": [[{"x": 1}]], "val": [[{"x": 3}]]})
+    monkeypatch.chdir(tmp_path)
+    names = sorted(os.listdir())
+    assert main(["convert", *names, "--shards", "2", "--delete", "-o", "out"]) == 1
+    assert "splits train, val" in capsys.readouterr().err and sorted(os.listdir()) == names
+
+
+def test_numbered_sets_for_training_and_testing_are_refused(folder):
+    root = folder({"a/de-0-of-1": shard("a"), "a/en-0-of-1": shard("b")})
+    assert opened(f"{root}/a") == ("ab", "")
+    folder({"b/train-0-of-1": shard("a"), "b/validation-0-of-1": shard("b")})
+    refused(f"{root}/b", r"held-out shards 'validation-\*'")
 
 
 def test_info_names_the_missing_shards_of_a_tfds_directory(tmp_path):

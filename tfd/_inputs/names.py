@@ -18,6 +18,7 @@ _TFRECORD = re.compile(rf"\.(?:tfrecords?|tfrecs?|tfr|records?){_PACKED}{_SHARD}
 _TAR = re.compile(rf"\.(?:tar{_SHARD}{_PACKED}|{PACKED_TAR_SUFFIXES})\Z", re.IGNORECASE)
 _NUMBERED = re.compile(rf"\d[-_]of[-_]\d+{_PACKED}\Z", re.IGNORECASE)
 _COMPRESSED = re.compile(rf"\.(?:{PACKED_SUFFIXES})\Z", re.IGNORECASE)
+_PACKING = re.compile(rf"\.(?:({PACKED_TAR_SUFFIXES})|{PACKED_SUFFIXES})(?={_SHARD}\Z)", re.IGNORECASE)
 _USUAL: dict[str, Format] = {".tfrecord": "tfrecord", ".tar": "tar"}  # Quicker than the patterns.
 _ZEROS = str.maketrans("123456789", "0" * 9)
 
@@ -39,6 +40,11 @@ def is_numbered(path: str) -> bool:
 def has_data_name(path: str) -> bool:
     """Return whether the name alone marks a file as a shard."""
     return format_by_name(path) is not None or is_numbered(path)
+
+
+def uncompressed(path: str) -> str:
+    """Return the path that a file would have without its compression: `a.tar` for `a.tar.gz` or `a.tgz`."""
+    return _PACKING.sub(lambda found: ".tar" if found[1] else "", path)
 
 
 def family(path: str) -> str:

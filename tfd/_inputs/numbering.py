@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+from tfd._inputs.names import uncompressed
 from tfd._storage.store import Location
 
 _NUMBERED = re.compile(r"(|.*\D)(\d{1,9})([-_]of[-_](\d{1,9})(?:\.[A-Za-z]+\d?)*)", re.DOTALL | re.ASCII)
+_SPLIT = re.compile(
+    r"(?<![a-z])(?:(train(?:ing)?)|test(?:ing)?|val(?:id(?:ation)?)?|eval|dev)(?![a-z])", re.I
+)
+_TFDS_START = re.compile(r"[^-]+-(.+)\.tfrecord-")
+_NAMES_TRIED = 100_000  # Of one gap, against a glob.
 
 _Shards = list[tuple[str, Location]]  # Each one's number as it is written, and its path.
 _Sets = dict[tuple[str, str, int], _Shards]
 
 
 def sets_of(paths: list[Location]) -> _Sets:
-    """Group the shards by the text before their number, the text after it, and their total."""
+    """Group the shards by the text before their number, the uncompressed text after it, and their total."""
     sets: _Sets = {}
     before = after = "\0"  # The text around the latest number. Most paths share it, which spares a match.
     shards: _Shards = []
@@ -27,7 +33,7 @@ def sets_of(paths: list[Location]) -> _Sets:
             shards.append((number, path))
         elif found := _NUMBERED.fullmatch(path.name):
             before, after = path.folder + found[1], found[3]
-            shards = sets.setdefault((found[1], after, int(found[4])), [])
+            shards = sets.setdefault((found[1], uncompressed(after), int(found[4])), [])
             shards.append((found[2], path))
     return sets
 
@@ -42,44 +48,67 @@ def _absent(name: str, beside: Location) -> Location | None:
     return None
 
 
-def gaps(sets: _Sets, asked_for: Callable[[str], bool] | None = None) -> Iterator[tuple[Location, int]]:
+def gaps(sets: _Sets, asked_for: Callable[[str], bool] = bool) -> Iterator[tuple[Location, int]]:
     """Yield the first path and the length of each run of missing shards.
 
-    A run is not missing if its first file exists, or if `asked_for` rejects that file's name.
+    A run starts at the first name that `asked_for` accepts, and is not missing if that file exists.
     """
-    for (start, end, total), shards in sets.items():
+    for (start, _, total), shards in _joined(sets).items():
         for one_set in _by_folder(shards):
-            width = min(map(len, numbers := dict(one_set)))
-            for first, count in _runs(set(map(int, numbers)), total):
-                name = f"{start}{first:0{width}}{end}"
-                if (asked_for is None or asked_for(name)) and (path := _absent(name, one_set[0][1])):
-                    yield path, count
+            width, beside = min(map(len, numbers := dict(one_set))), one_set[0][1]
+            end = beside.name[len(start) + len(one_set[0][0]) :]
+            for run in _runs(set(map(int, numbers)), total):
+                names = ((n, f"{start}{n:0{width}}{end}") for n in run[:_NAMES_TRIED])
+                for first, name in itertools.islice((each for each in names if asked_for(each[1])), 1):
+                    if path := _absent(name, beside):
+                        yield path, run.stop - first
+
+
+def _joined(sets: _Sets) -> _Sets:
+    """Leave out the sets that complete each other, as when each name starts with its worker's."""
+    numbers: dict[tuple[str, int], list[int]] = {}
+    for (_, end, total), shards in sets.items() if len(sets) > 1 else ():
+        numbers.setdefault((end, total), []).extend(int(number) for number, _ in shards)
+    whole = {key for key, found in numbers.items() if len(found) == len(set(found)) == key[1]}
+    return {key: shards for key, shards in sets.items() if key[1:] not in whole}
 
 
 def mixtures(sets: _Sets) -> Iterator[str]:
     """Yield a message for each folder that holds sets which should be read apart."""
-    if len(sets) < 2:
-        return
-    totals: dict[tuple[str, str], dict[int, Location]] = {}
-    for (start, _, total), shards in sets.items():
+    folders: dict[str, dict[str, dict[int, Location]]] = {}
+    for (start, _, total), shards in sets.items() if len(sets) > 1 else ():
         for folder, path in {path.folder: path for _, path in reversed(shards)}.items():
-            totals.setdefault((folder, start), {})[total] = path
-    splits: dict[str, dict[str, Location]] = {}
-    for (folder, start), firsts in totals.items():
-        first, *others = firsts.values()
-        if others:
+            folders.setdefault(folder, {}).setdefault(start, {})[total] = path
+    for folder, starts in folders.items():
+        for first, *others in (totals.values() for totals in starts.values()):
+            if others:
+                yield (
+                    f"{first} and {others[0]} belong to sets of different sizes. Remove the older set, or "
+                    "choose one with a glob."
+                )
+        splits = {found[1]: start for start in starts if (found := _TFDS_START.fullmatch(start))}
+        if len(splits) > 1 and not _absent("dataset_info.json", first):
             yield (
-                f"{first} and {others[0]} belong to sets of different sizes, and both sets are read. "
-                "Remove the older set, or choose one with a glob."
+                f"{folder[:-1]} is a TFDS directory with the splits {', '.join(sorted(splits))}. Choose one "
+                f"with tfd.TFDSDataset or tfd.read_tfds, or a glob such as '{splits[min(splits)]}*'."
             )
-        if split := re.fullmatch(r".+-(.+)\.tfrecord-", start):
-            splits.setdefault(folder, {})[split[1]] = first
-    for folder, found in splits.items():
-        if len(found) > 1 and not _absent("dataset_info.json", next(iter(found.values()))):
+        elif pair := _train_and_held_out(starts):
             yield (
-                f"{folder[:-1]} is a TFDS directory, and its splits {', '.join(sorted(found))} are read as "
-                f"one dataset. Choose one with tfd.read_tfds, or a glob such as '*-{min(found)}.tfrecord*'."
+                f"{folder[:-1]} holds the training shards '{pair[0]}*' and the held-out shards '{pair[1]}*'. "
+                "Choose one set with its glob."
             )
+
+
+def _train_and_held_out(starts: Iterable[str]) -> tuple[str, str] | None:
+    """Find two names that differ only in that one says "train" where the other names a held-out split."""
+    alike: dict[tuple[str, str], dict[bool, str]] = {}
+    for start in starts:
+        for word in _SPLIT.finditer(start):
+            pair = alike.setdefault((start[: word.start()], start[word.end() :]), {})
+            pair[bool(word[1])] = start
+            if len(pair) == 2:
+                return pair[True], pair[False]
+    return None
 
 
 def _by_folder(shards: _Shards) -> list[_Shards]:
@@ -92,10 +121,10 @@ def _by_folder(shards: _Shards) -> list[_Shards]:
     return list(folders.values())
 
 
-def _runs(numbers: set[int], total: int) -> Iterator[tuple[int, int]]:
-    """Yield each gap's first number and length. Numbers start at 0, or at 1 if the last one is `total`."""
+def _runs(numbers: set[int], total: int) -> Iterator[range]:
+    """Yield the numbers of each gap. Numbers start at 0, or at 1 if the last one is `total`."""
     if max(numbers) <= total and (len(numbers) < total or {0, total} <= numbers):
         bounds = (0, total + 1) if total in numbers else (-1, total)
         for before, after in itertools.pairwise(sorted({*numbers, *bounds})):
             if after - before > 1:
-                yield before + 1, after - before - 1
+                yield range(before + 1, after)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Union
 
 from tfd._formats.sniff import FORMAT_NAMES, Format, require, sniff
-from tfd._inputs import numbering, patterns, selection
+from tfd._inputs import copies, numbering, patterns, selection
 from tfd._inputs.names import format_by_name, has_data_name
 from tfd._storage.locate import PathLike, locate_all
 from tfd._storage.store import Listing, Location
@@ -24,6 +24,7 @@ Inputs = Union[PathLike, Iterable[PathLike]]  # noqa: UP007
 
 # Where names are trusted to exist, one in this many is still checked, so that a mistyped range fails early.
 _CHECK_EVERY = 10_000
+_AS_THEY_ARE = "To read the files as they are, list them instead of their folder or glob."
 
 
 class MissingInput(InputError, FileNotFoundError):
@@ -62,19 +63,19 @@ def _kind(location: Location) -> str | None:
 
 @dataclass
 class _Resolver:
-    """Expands the inputs of one open, and collects what its warning must say."""
+    """Expands the inputs of one open, and collects what is wrong with them."""
 
     wanted: Format | None
     recursive: bool
     check_content: bool
     several: bool  # Whether there are several inputs.
-    listed: list[Location] = field(default_factory=list)  # The shards that were found rather than named.
+    groups: list[list[Location]] = field(default_factory=list)  # The shards of each folder and each glob.
     globs: set[str] = field(default_factory=set)  # What their names had to match.
     may_repeat: bool = False  # Whether links may lead to one of them twice.
     unread: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
     unread_folders: list[Location] = field(default_factory=list)
-    doubled: list[str] = field(default_factory=list)
+    packed: list[str] = field(default_factory=list)
 
     def select(self, found: Listing, glob: str) -> list[Location]:
         """Return the shards of a listing, whose files' names match `glob`."""
@@ -82,11 +83,11 @@ class _Resolver:
         files = found.files + [file for file in found.irregular if has_data_name(file.name)]
         chosen = selection.select(files, self.wanted, self.check_content, glob)
         self.unread += chosen.unread
-        self.doubled += chosen.doubled
+        self.packed += chosen.packed
         self.unreadable += found.unreadable
         if chosen.shards:
-            self.may_repeat |= found.has_links or bool(self.listed)
-            self.listed += chosen.shards
+            self.may_repeat |= found.has_links or bool(self.groups)
+            self.groups.append(chosen.shards)
             self.globs.add(glob)
         return chosen.shards
 
@@ -97,7 +98,9 @@ class _Resolver:
 
     def nothing_in(self, text: Location, hint: str = "") -> InputError:
         return InputError(
-            " ".join([f"{self.none_found} for {text}. Check the path{hint}.", *self.left_out()])
+            " ".join(
+                [f"{self.none_found} for {text}. Check the path{hint}.", *self.unpack(), *self.left_out()]
+            )
         )
 
     def in_folder(self, folder: Location) -> list[Location]:
@@ -169,25 +172,35 @@ class _Resolver:
                 "file; to read it as it is, name it in the inputs."
             )
 
-    def concerns(self, paths: list[Location], as_dataset: bool) -> Iterator[str]:
-        """Yield a message for each way in which `paths` may be more or less than the user meant."""
+    def unpack(self) -> Iterator[str]:
+        if self.packed:
+            yield f"tfd does not read the compression of {_some(self.packed)}. Decompress the data first."
+
+    def doubts(self, paths: list[Location]) -> Iterator[str]:
+        """Yield a message for each way in which `paths` may be less than the user meant."""
         yield from self.left_out()
         if self.unread_folders:
             read = {_real(path.sibling("")) for path in {path.folder: path for path in paths}.values()}
             others = [f for f in self.unread_folders if _real(f) not in read and _has_shards(f)]
             if others:
                 yield f"The shards in {_some(sorted(others))} are not read. Name the folder to read them."
-        if self.doubled:
-            yield (
-                f"{_some(self.doubled)} may repeat the shard that has the same name without the last suffix, "
-                "and both are read. Choose one with a glob."
-            )
-        if as_dataset:
-            sets = numbering.sets_of(self.listed)
-            runs = numbering.gaps(sets, lambda name: any(fnmatch.fnmatch(name, g) for g in self.globs))
-            if missing := [f"{path} (and the next {n - 1:,})" if n > 1 else path for path, n in runs]:
-                yield f"Shards are missing: {_some(missing)}. Copy the set again, or list the files to read."
-            yield from itertools.islice(numbering.mixtures(sets), 5)
+
+    def flaws(self, paths: list[Location]) -> Iterator[str]:
+        """Yield a message for each proof that the listed shards are incomplete, doubled or mixed.
+
+        Each folder and each glob is checked alone for doubles and mixtures: two inputs are two on purpose.
+        """
+        yield from self.unpack()
+        kept = {path.text for path in paths} if self.may_repeat else None
+        groups = [[p for p in group if kept is None or p.absolute().text in kept] for group in self.groups]
+        sets = numbering.sets_of(list(dict.fromkeys(itertools.chain(*groups))))
+        runs = numbering.gaps(sets, lambda name: any(fnmatch.fnmatch(name, glob) for glob in self.globs))
+        if missing := [f"{path} (and the next {n - 1:,})" if n > 1 else path for path, n in runs]:
+            yield f"Shards are missing: {_some(missing)}. Copy the set again."
+        for group in groups:
+            for first, second in itertools.islice(copies.doubles(group), 1):
+                yield f"{second} repeats the records of {first}. Remove the copies, or choose with a glob."
+            yield from numbering.mixtures(sets if len(groups) == 1 else numbering.sets_of(group))
 
 
 def _common_format(paths: list[Location], check_content: bool) -> Format:
@@ -226,6 +239,7 @@ def resolve(
     recursive: bool = False,
     check_content: bool = True,
     mixed: bool = False,
+    strict: bool = True,
     quiet: bool = False,
     fs: Any = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -236,8 +250,9 @@ def resolve(
     `mixed` leaves it to the caller to tell each file's.
     `check_content=False` believes every name that tells a format, to spare opening the files.
 
-    One warning names what looks like data and is left out, unless `quiet`. It also covers incomplete and
-    mixed sets, except with `mixed`, whose callers check files and do not read them as one dataset.
+    Folders and globs whose shards are known to be incomplete, doubled or mixed are refused. Without `strict`,
+    for callers that only describe the files or treat each alone, that is a warning. With `mixed` it is
+    left to the caller. The one warning also names what may be data and is left out, unless `quiet`.
     """
     given = locate_all(as_list(inputs), fs, storage_options)
     resolver = _Resolver(format, recursive, check_content, len(given) > 1)
@@ -250,13 +265,16 @@ def resolve(
     if not paths:
         raise InputError("The list of inputs is empty. Give at least one file, folder or pattern.")
     if resolver.may_repeat:
-        listed = dict.fromkeys(path.absolute().path for path in resolver.listed if path.store.is_mounted)
-        repeated = selection.repeats(list(listed))
+        local = (path for group in resolver.groups for path in group if path.store.is_mounted)
+        listed = dict.fromkeys(path.absolute().path for path in local)
+        repeated = copies.repeats(list(listed))
         paths = [path for path in paths if path.text not in repeated]
-        resolver.listed = [p for p in dict.fromkeys(resolver.listed) if p.absolute().text not in repeated]
     selection.refuse_parts(paths)
     files = Files(paths, format or ("tfrecord" if mixed else _common_format(paths, check_content)))
-    if not quiet and (message := " ".join(resolver.concerns(paths, as_dataset=not mixed))):
+    flaws = [] if mixed else list(itertools.islice(resolver.flaws(paths), 5))
+    if flaws and strict:
+        raise InputError(" ".join([*flaws, *resolver.left_out(), _AS_THEY_ARE]))
+    if not quiet and (message := " ".join([*flaws, *resolver.doubts(paths)])):
         warn(message)
     return files
 

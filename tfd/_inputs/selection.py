@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import bisect
-import contextlib
+import functools
 import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from tfd._compression.codecs import UNREAD_SUFFIXES, suffix_of
 from tfd._formats.sniff import FORMAT_NAMES, Format, sniff
 from tfd._inputs.names import family, format_by_name, has_data_name, is_numbered
 from tfd._storage.store import TEMP_SUFFIX, Location, executor_for
@@ -96,17 +97,17 @@ _NEVER_DATA = re.compile(
 # and the specs of TF-Agents.
 _LEFTOVER = re.compile(
     r"(?:\.(?:tmp\d*|temp(?:state)?\d*|part|(?:[0-9a-f]{8}\.)?partial|incomplete|inprogress|(?:cr)?download|"
-    r"filepart|_COPYING_|!qB|bak|backup|old|orig|spec|~\d+~)|_\.gstmp|~)\Z",
+    r"opdownload|crswap|part\.minio|filepart|_COPYING_|!qB|bak|backup|old|orig|spec|~\d+~)|_\.gstmp|~)\Z",
     re.IGNORECASE,
 )
-_AWS_DOWNLOAD = re.compile(r"\.[0-9A-Fa-f]{8}\Z")
-_N_OF_M = re.compile(r"\d[-_]of[-_]\d")
+# The random suffixes that the AWS tools and s5cmd give to a file while they download it.
+_DOWNLOAD = re.compile(r"\.[0-9A-Fa-f]{8}\Z|(?<=[a-z])\d{7,10}\Z")
 
 
 class SelectedShards(NamedTuple):
     shards: list[Location]
     unread: list[str]  # Files that look like data and are left out.
-    doubled: list[str]  # Shards that may be copies of other shards, as `a.tar.gz` of `a.tar`.
+    packed: list[str]  # Shards in a compression that tfd does not read.
 
 
 def _is_never_data(path: str) -> bool:
@@ -135,14 +136,28 @@ def _holds(path: Location, wanted: Format | None, check_content: bool) -> bool:
     return numbered if content is None else wanted in (None, content)
 
 
+def _kind_of_name(path: str) -> str:
+    return format_by_name(path) or family(path)
+
+
 def leftovers(paths: Iterable[str], present: Mapping[str, Location]) -> dict[str, str]:
     """Map each backup, unfinished copy, spec or joined part in `paths` to the file that it is named after."""
+
+    @functools.cache
+    def kinds() -> set[str]:
+        return set(map(_kind_of_name, present))
+
+    def download(path: str) -> re.Match[str] | None:
+        if not (match := _DOWNLOAD.search(path, len(path) - 11)) or has_data_name(path):
+            return None
+        # Shards may be named by their hashes, but then all are, and in one case.
+        is_mixed_case = match[0] not in (match[0].lower(), match[0].upper())
+        return match if is_mixed_case or _kind_of_name(path[: match.start()]) in kinds() else None
+
     found, rest = {}, []
     for path in paths:
-        if match := _LEFTOVER.search(path, path.rfind("/") + 1):
+        if match := _LEFTOVER.search(path, path.rfind("/") + 1) or download(path):
             found[path] = path[: match.start()]
-        elif path[:-9] in present and _AWS_DOWNLOAD.search(path) and not has_data_name(path):
-            found[path] = path[:-9]
         else:
             rest.append(present[path])
     return found | {part.text: whole for part, whole, _ in _parts_among(rest) if whole in present}
@@ -184,13 +199,13 @@ def select(
         elif not format_by_name(path) and is_shard_name(stem) and not _describes(stem, files):
             unread.append(path)  # Such as `part-1.tfrecord.lzo`.
     refuse_parts(present[path] for path in unread)
+    packed = [path for path in unread if suffix_of(path) in UNREAD_SUFFIXES]
     lone = {path: original for path, original in copies.items() if original not in present}
     unread += [
         path for path, of in lone.items() if is_shard_name(of) or _holds_data(present[path], of, wanted)
     ]
     ordered = [present[path] for path in files if path in shards]
-    doubled = sorted(path for path in extended & shards if path.rpartition(".")[0] in shards)
-    return SelectedShards(ordered, sorted(unread), doubled)
+    return SelectedShards(ordered, sorted(set(unread) - set(packed)), packed)
 
 
 def _describes(stem: str, files: list[str]) -> bool:
@@ -210,25 +225,3 @@ def _holds_data(path: Location, original: str, wanted: Format | None) -> bool:
         return not _is_never_data(original) and _holds(path, wanted, True)
     except OSError:  # The copy has just been renamed, or belongs to another user.
         return False
-
-
-def repeats(paths: list[str]) -> set[str]:
-    """Return those of the local `paths` that are another's file again, reached through a symbolic link."""
-    by_inode: dict[int, list[str]] = {}
-    for path in paths:
-        with contextlib.suppress(OSError):  # Reading it reports a broken link.
-            by_inode.setdefault(os.stat(path).st_ino, []).append(path)
-    repeated = set()
-    for group in (group for group in by_inode.values() if len(group) > 1):
-        real = {path: os.path.realpath(path) for path in group}  # Some mounts give all files one inode.
-        kept: dict[str, set[str]] = {}
-        # Of `v2/a.tar` and `latest/a.tar`, keep the one that stays valid when the link is changed.
-        for path in sorted(group, key=lambda path: (os.path.islink(path), path != real[path])):
-            name, names = os.path.basename(path), kept.setdefault(real[path], set())
-            # A cache that stores files by hash, as Hugging Face's does, links equal shards to one file.
-            is_other_shard = name not in names and all(map(_N_OF_M.search, (name, next(iter(names), name))))
-            if names and not is_other_shard:
-                repeated.add(path)
-            else:
-                names.add(name)
-    return repeated

@@ -77,6 +77,12 @@ def locate_inputs(args: argparse.Namespace, words: list[str]) -> list[Location]:
 
 def data_paths(words: Sequence[Location]) -> list[Location]:
     """Leave out what a shell's `data/*` takes in and a quoted glob does not: the index, a README."""
+    # With all of a TFDS directory's files, `data/*` is that directory, whose splits must not be merged.
+    folders = {word.folder: word.absolute().sibling("") for word in words if word.name == "dataset_info.json"}
+    for text, folder in folders.items():
+        names = {word.name for word in words if word.folder == text}
+        if folder.store.is_mounted and {file.name for file in folder.store.list(folder).files} <= names:
+            words = list(dict.fromkeys(folder if word.folder == text else word for word in words))
     strays = {
         word
         for word in words

@@ -57,7 +57,9 @@ def _feature(leaf: Leaf) -> dict[str, Any]:
 def _warn_of_missing(prepared: Prepared) -> None:
     present: set[Location] = set()
     with contextlib.suppress(InputError, OSError):
-        present.update(resolve(prepared.directory, "tfrecord", check_content=False, quiet=True).paths)
+        present.update(
+            resolve(prepared.directory, "tfrecord", check_content=False, mixed=True, quiet=True).paths
+        )
     unlisted = [path for split in prepared.splits.values() for path in split.paths if path not in present]
     # A web server may not list its folders, and a template may put the shards in a subfolder.
     with contextlib.suppress(OSError):

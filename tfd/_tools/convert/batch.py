@@ -66,7 +66,8 @@ def find_sources(
     """Return the files to convert. A folder or glob gives its archives, or else its TFRecord files."""
     items = as_list(inputs)
     try:
-        return resolve(items, "tar", fs=fs, storage_options=storage_options).paths
+        # Each archive is converted alone, and a run with `delete` that was stopped has left only some.
+        return resolve(items, "tar", strict=False, fs=fs, storage_options=storage_options).paths
     except InputError:
         found = []
         with contextlib.suppress(InputError):

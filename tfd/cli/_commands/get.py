@@ -61,7 +61,7 @@ def _split_path(spec: str, args: argparse.Namespace) -> tuple[str, str]:
 
 def _matches_data(pattern: Location) -> bool:
     try:
-        resolve(pattern, quiet=True)
+        resolve(pattern, strict=False, quiet=True)
     except (InputError, OSError):
         return False
     return True

@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
         directories[0].check()
         facts, rows = tfds.facts(directories[0]), _tfds_rows
     else:
-        files = resolve(source.data_paths(args.paths))
+        files = resolve(source.data_paths(args.paths), strict=False)
         source.check_options(files, args)
         summary = index.summarize(files.paths, key_rule=source.key_rule(args), **source.index_options(args))
         if args.key_feature not in (None, "auto") and summary.key is None and summary.records:
