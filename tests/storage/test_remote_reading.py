@@ -11,7 +11,7 @@ import pytest
 import tfd
 from tests.support import assert_holds, flip, keyed, offsets, remote, start_python
 from tests.support.remote import KEYS, framed, noise, shard
-from tests.support.servers import Server
+from tests.support.servers import QUIRKS, Server
 from tfd import wds
 from tfd._storage.locate import locate
 from tfd._storage.remote import http, retry
@@ -48,6 +48,73 @@ def test_readers(server, check, suffix, lacking):
         setattr(server, lacking, False)
     check(server.add, suffix, storage_options={"headers": {"X-Token": "sesame"}})
     assert {request.headers.get("x-token") for request in server.requests} == {"sesame"}
+
+
+def sized(count):
+    """Records of 128 bytes in the file, so that a cut at any round size leaves a valid one."""
+    return [b"%0112d" % number for number in range(count)]
+
+
+@pytest.mark.parametrize("lengths", [True, False])
+@pytest.mark.parametrize("quirk", QUIRKS)
+def test_a_server_that_mishandles_ranges_gives_every_record(server, quirk, lengths):
+    server.quirk, server.lengths = quirk, lengths
+    for count in (0, 3, 8, 100):
+        assert list(tfd.read_records(server.add(f"{count}.tfrecord", framed(sized(count))))) == sized(count)
+    url = server.add("a.tar", remote.archive(size=500))
+    samples = list(wds.WebDataset(url))
+    assert [sample["__key__"] for sample in samples] == KEYS
+    if lengths or quirk not in ("200 for a bare part", "200 for all"):
+        dataset = tfd.Dataset(url)
+        assert [dataset[n]["jpg"] for n in (0, 20, -1)] == [samples[n]["jpg"] for n in (0, 20, -1)]
+    else:
+        with pytest.raises(tfd.InputError, match="does not give its size"):
+            tfd.Dataset(url)
+
+
+@pytest.mark.parametrize("quirk", QUIRKS)
+def test_such_a_server_gives_every_record_or_an_error_through_fsspec(server, quirk):
+    server.quirk, server.ranges = quirk, quirk != "hangs up"
+    url = server.add("a.tfrecord", framed(sized(100)))
+    for name, options in [(url, {"allow_redirects": True}), (f"simplecache::{url}", None)]:
+        try:
+            assert list(tfd.read_records(name, storage_options=options)) == sized(100)
+        except (tfd.InputError, tfd.StaleIndexError):
+            assert quirk in ("capped", "hangs up")
+
+
+def test_a_response_without_a_length_is_not_taken_to_end_where_it_is_cut(server):
+    server.quirk, server.ranges, server.drops = "hangs up", False, [128 * n for n in (9000, 5000, 4000, 6000)]
+    assert list(tfd.read_records(server.add("a.tfrecord", framed(sized(10_000))))) == sized(10_000)
+    assert not server.drops
+
+
+def test_a_folder_whose_listing_fails_is_not_left_out(tmp_path, monkeypatch):
+    fs, failures = fsspec.filesystem("memory"), []
+    fs.pipe({f"{tmp_path}/{name}/x.tfrecord": shard(KEYS[:2]) for name in ("a", "b", "b/c")})
+    ls = type(fs).ls
+
+    def failing(fs, path, **options):
+        if path.rstrip("/").endswith("/b") and failures:
+            raise failures.pop()
+        return ls(fs, path, **options)
+
+    def keys(name):
+        return remote.keys_of(
+            tfd.read_tfrecords(f"{tmp_path}{name}", features=remote.SPEC, fs=fs, recursive=True)
+        )
+
+    monkeypatch.setattr(retry, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(type(fs), "ls", failing)
+    for name, count in [("", 6), ("/**/x.tfrecord", 6), ("/*/x.tfrecord", 4)]:
+        failures.append(ConnectionResetError())
+        assert len(keys(name)) == count and not failures
+        failures.append(PermissionError())
+        with pytest.raises(PermissionError):
+            keys(name)
+    failures.append(PermissionError())
+    assert len(keys("/[a]/*.tfrecord")) == 2
+    fs.rm(str(tmp_path), recursive=True)
 
 
 def test_tfds(server, tmp_path):

@@ -132,7 +132,7 @@ def test_cancelling_hangs_up(tmp_path, secure):
 
 def test_cut_headers_are_no_empty_file():
     def answer():
-        for text in (b"HTTP/1.1 200 OK\r\nServer: x\r\n", b"HTTP/1.1 200 OK\r\n\r\nabc"):
+        for text in (b"HTTP/1.1 200 OK\r\nServer: x\r\n", *[b"HTTP/1.1 200 OK\r\n\r\nabc"] * 4):
             with listener.accept()[0] as client:
                 client.recv(4096)
                 client.sendall(text)

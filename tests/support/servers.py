@@ -10,6 +10,8 @@ import urllib.parse
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
+QUIRKS = ("200 with a range", "200 for a bare part", "200 for all", "416 past the end", "capped", "hangs up")
+
 
 class Request(NamedTuple):
     method: str
@@ -35,6 +37,7 @@ class Server:
     stalls    offsets likewise; the response goes silent there until the client hangs up
     ranges    whether Range is honoured
     lengths   whether Content-Length is sent; if not, bodies are chunked
+    quirk     a way to be wrong about ranges or lengths: one of QUIRKS
     etags     whether ETag is sent, and If-Match and If-None-Match are honoured
     writable  whether PUT and DELETE are allowed
     requests  the log; `sent` counts the bytes of bodies, `connections` all so far, and `stalled` those now
@@ -58,7 +61,7 @@ class Server:
         self.files, self.statuses, self.drops = dict(files), list(statuses), list(drops)
         self.latency, self.ranges, self.lengths = latency, ranges, lengths
         self.etags, self.writable = etags, writable
-        self.requests, self.sent = [], 0
+        self.requests, self.sent, self.quirk = [], 0, None
         self.redirects, self.stalls, self.connections, self.stalled, self.tls = {}, [], 0, 0, tls
         self.lock = threading.Lock()
         self._listener = _Listener(("127.0.0.1", 0), _Handler)
@@ -180,11 +183,21 @@ class _Handler(BaseHTTPRequestHandler):
             if wanted := re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers.get("Range", "")):
                 start = int(wanted[1]) if wanted[1] else max(0, stop - int(wanted[2]))
                 stop = min(stop, int(wanted[2]) + 1) if wanted[1] and wanted[2] else stop
-                if start >= stop:
+                if start >= stop or (server.quirk == "416 past the end" and int(wanted[2] or 0) >= stop):
                     return self.answer(416, {"Content-Range": f"bytes */{len(data)}", "Content-Length": 0})
+                stop = min(stop, start + 3000) if server.quirk == "capped" else stop
                 status, headers["Content-Range"] = 206, f"bytes {start}-{stop - 1}/{len(data)}"
-        chunked = not server.lengths
-        headers.update({"Transfer-Encoding": "chunked"} if chunked else {"Content-Length": stop - start})
+        if (server.quirk or "").startswith("200"):
+            status = 200
+        if server.quirk == "200 for a bare part":
+            headers.pop("Content-Range", None)
+        if server.quirk == "200 for all":
+            start, stop, headers["Content-Range"] = 0, len(data), f"bytes 0-{len(data) - 1}/{len(data)}"
+        chunked = not server.lengths and server.quirk != "hangs up"
+        if server.quirk == "hangs up":
+            self.close_connection = True
+        else:
+            headers.update({"Transfer-Encoding": "chunked"} if chunked else {"Content-Length": stop - start})
         self.answer(status, headers)
         if self.command == "HEAD":
             return None

@@ -31,29 +31,40 @@ _CONTENT_RANGE = re.compile(r"\s*bytes (?:(\d+)-(\d+)|\*)/(\d+|\*)\s*")
 
 
 class _Response:
-    """One response. `offset` is the position in the file of its next byte, and `end` that of its end."""
+    """One response. `offset` is the position in the file of its next byte, and `end` that of its end.
+
+    It `is_ambiguous` if a server that mishandles ranges would answer so too, and the file would seem shorter.
+    """
 
     def __init__(self, links: Links, link: Link, start: int, stop: int | None, patience: float) -> None:
-        wanted = b"Range: bytes=%d-%s\r\n\r\n" % (start, b"" if stop is None else b"%d" % (stop - 1))
-        self._connection, self._body = POOL.send(link.route, link.request + wanted, links.timeout, patience)
-        self.status, headers = self._body.status, self._body.headers
+        asks_range = start > 0 or stop is not None
+        wanted = b"Range: bytes=%d-%s\r\n" % (start, b"" if stop is None else b"%d" % (stop - 1))
+        request = link.request + (wanted if asks_range else b"") + b"\r\n"
+        self._connection, self._body = POOL.send(link.route, request, links.timeout, patience)
+        self.status, headers, length = self._body.status, self._body.headers, self._body.length
         ranged = _CONTENT_RANGE.fullmatch(headers.get("content-range", ""))
         self.total = int(ranged[3]) if ranged and ranged[3] != "*" else None
         version = headers.get(links.version_header, "").removeprefix("W/") or headers.get("last-modified")
         self.version = version_of(version) or None
-        self.offset, self.end = 0, None
+        self.offset, self.end, self.is_ambiguous = 0, None, False
+        self.ends_by_hanging_up = length is None and not self._body.chunked
+        if self.status == 200 and ranged and ranged[1]:
+            size = int(ranged[2]) + 1 - int(ranged[1])
+            if size != self.total and length in (None, size):  # As `rclone serve s3` sends a range.
+                self.status = 206
         if self.status == 200:
-            self.total = self.end = self._body.length
+            self.total = self.end = length
+            self.is_ambiguous = asks_range and (stop is None or (length or 0) <= stop - start)
             self._connection.patience = None  # A repeat would have to start from the first byte.
         elif self.status == 206 and ranged and ranged[1] and int(ranged[1]) <= start <= int(ranged[2]):
             self.offset, self.end = int(ranged[1]), int(ranged[2]) + 1
-            if self._body.length not in (None, self.end - self.offset):
+            if length not in (None, self.end - self.offset):
                 self.close()
                 raise ConnectionError("the response's length is not that of its range")
-        elif self.status == 416:
+        elif self.status == 416 and asks_range:
             self._finish()
             self.offset = self.end = start
-            self.total, self.version = self.total if start else 0, None
+            self.version, self.is_ambiguous = None, start < (self.total or 1)
         else:
             raise HttpStatus(self.status, headers, self._finish())
 
@@ -126,6 +137,7 @@ class HttpFile(File):
         self._info: tuple[int | None, int] | None = None
         self._head = b""
         self._has_ranges = True
+        self._hung_up_at = -1  # The furthest that a response without a length has reached.
         self._stream: list[_Response] = []  # Where ranges are of no use, the one response that is read on.
         self._prefetcher: BlockPrefetcher | None = None
 
@@ -187,6 +199,9 @@ class HttpFile(File):
 
     def _open(self, start: int, stop: int | None, patience: float) -> _Response:
         response = self._request(start, stop, patience)
+        if response.is_ambiguous:
+            response.close()
+            response = self._request(0, None, patience)
         found = response.total, response.version
         known = self._seen = self._seen or found
         self.version_read = response.version or self.version_read
@@ -219,6 +234,8 @@ class HttpFile(File):
                     if not held:
                         held.append(self._open(at, offset + len(buffer) if bounded else None, patience))
                     got = held[0].read_into(buffer[done:], at)
+                    if not got and held[0].ends_by_hanging_up and held[0].status == 200:
+                        self._confirm_end(held[0].offset)
                 except BaseException as error:
                     if held:
                         held.pop().close()
@@ -232,6 +249,12 @@ class HttpFile(File):
             return done
 
         return retrying(self._location, request, lambda: done)
+
+    def _confirm_end(self, end: int) -> None:
+        """A server's hanging up looks like a lost connection, so it must do so twice at the same byte."""
+        if end != self._hung_up_at:
+            self._hung_up_at = max(end, self._hung_up_at)
+            raise ConnectionResetError("the response has no length, and may have ended early")
 
     def _read_through_fsspec(self, buffer: memoryview, offset: int) -> int:
         with ObjectFile(self._store, self._location) as file:

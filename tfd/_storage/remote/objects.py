@@ -60,6 +60,8 @@ class ObjectFile(File):
         entry = self._store.attempt(self._location, functools.partial(self._store.describe, self._location))
         if entry["type"] == "directory":
             raise IsADirectoryError(errno.EISDIR, "Is a folder", self.path)
+        if entry["size"] is None:
+            raise InputError(f"The server of {self.path} does not give its size. Download the file.")
         return self._store.file_info(entry)
 
     def _stat(self) -> FileInfo:

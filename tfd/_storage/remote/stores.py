@@ -10,6 +10,7 @@ import inspect
 import os
 import pickle
 import posixpath
+import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -41,7 +42,7 @@ from tfd._storage.store import (
 )
 from tfd._storage.urls import is_chained, path_of, protocol_of, redacted_chain, scrub, server_of, split_query
 from tfd._util.fork import leave_to_parent, reset_after_fork
-from tfd._util.imports import missing_extra, require_extra
+from tfd._util.imports import import_late, missing_extra, require_extra
 from tfd._util.threads import Executor
 
 _T = TypeVar("_T")
@@ -77,6 +78,27 @@ def _remade(fs: Any) -> Any:
     if has_connection(fs):  # A private key does not pickle.
         return type(fs)(*fs.storage_args, **fs.storage_options)
     return pickle.loads(pickle.dumps(fs))
+
+
+def _walk(fs: Any, root: str, pattern: str) -> dict[str, Any]:
+    """Match a glob below `root`, folder by folder. fsspec's own walk skips a folder whose listing fails."""
+    matches = re.compile(import_late("fsspec.utils").glob_translate(pattern)).match
+    parts = pattern.rstrip("/").split("/")
+    waiting, seen, found = [root], {root}, {}
+    while waiting:
+        for info in fs.ls(f"{waiting.pop()}/", detail=True):
+            name = info["name"].replace("/./", "/").rstrip("/")  # A page may link to a file as `./name`.
+            rest = name[len(root) :].lstrip("/")
+            if name in seen or is_hidden(last := posixpath.basename(name), parts):
+                continue
+            seen.add(name)
+            is_folder, depth = info["type"] == "directory", rest.count("/") + 1
+            if matches(rest) or (is_folder and matches(f"{rest}/")):
+                found[name] = info
+            on_the_way = depth < len(parts) and fnmatch.fnmatchcase(last, parts[depth - 1])
+            if is_folder and (on_the_way or "**" in parts[:depth]):
+                waiting.append(name)
+    return found
 
 
 class FsspecStore(Store):
@@ -234,8 +256,16 @@ class FsspecStore(Store):
             return "directory" if entry["type"] == "directory" else "file"
         return None
 
+    @property
+    def _lists_by_prefix(self) -> bool:
+        """Whether one listing has all the folders below, as in object storage."""
+        return self.can_list and not self.can_rename
+
     def list(self, folder: Location, recursive: bool = False) -> Listing:
         def request(fs: Any, path: str) -> Any:
+            if recursive and not self._lists_by_prefix:
+                found = _walk(fs, path.rstrip("/"), "**")
+                return {name: info for name, info in found.items() if info["type"] != "directory"}
             if recursive:
                 return fs.find(path, detail=True)
             return {info["name"]: info for info in fs.ls(path, detail=True)}
@@ -246,17 +276,9 @@ class FsspecStore(Store):
         fixed = WILDCARD.split(self.inner(pattern))[0].rpartition("/")[0]
 
         def request(fs: Any, path: str) -> Any:
-            last = path[len(fixed) + 1 :]
-            if self.can_list or "/" in last or "**" in last or split_query(path)[1]:
+            if self._lists_by_prefix or split_query(path)[1]:
                 return fs.glob(path, detail=True)
-            # On a page of links, fsspec's glob misses those that are written as `./name`.
-            links = {info["name"].rstrip("/"): info for info in fs.ls(f"{fixed}/", detail=True)}
-            return {
-                name: info
-                for name, info in links.items()
-                if posixpath.dirname(name) in (fixed, f"{fixed}/.")
-                and fnmatch.fnmatchcase(posixpath.basename(name), last)
-            }
+            return _walk(fs, fixed, path[len(fixed) :].lstrip("/"))
 
         try:
             return self._listing(pattern, fixed, self.call(pattern, request))

@@ -42,9 +42,10 @@ class HttpStore(FsspecStore):
         Its `info` reports every failure as a missing file, and lets an unknown size pass.
         """
         response = self._run(self._send("GET", location.path, Range="bytes=0-0"))
+        if response.status == 416 or "Content-Range" not in response.headers:
+            response = self._run(self._send("GET", location.path))  # That length may be the range's.
         headers = response.headers
-        size = headers.get("Content-Length" if response.status == 200 else "Content-Range", "")
-        size = "0" if response.status == 416 else size.rpartition("/")[2]
+        size = headers.get("Content-Range", headers.get("Content-Length", "")).rpartition("/")[2]
         if not size.isdecimal():
             raise InputError(
                 f"The server of {location} does not give its size, so these options for aiohttp cannot work. "
@@ -82,7 +83,7 @@ class HttpStore(FsspecStore):
             options.setdefault("timeout", aiohttp.ClientTimeout(sock_connect=connections.CONNECT_SECONDS))
         url = import_late("yarl").URL(path, encoded=_is_encoded(path))
         async with (await fs.set_session()).request(method, url, data=body, **options) as response:
-            if response.status >= 300 and response.status != 416:  # The answer for an empty file.
+            if response.status >= 300 and not (response.status == 416 and "Range" in headers):
                 raise HttpStatus(response.status, response.headers)
             return response
 
