@@ -48,7 +48,7 @@ def draw(rng, kind, least=0):
     if kind == "int":
         return [rng.randrange(-(2**bits), 2**bits) for bits in rng.choices([0, 7, 14, 35, 63], k=count)]
     if kind == "float":
-        return [rng.uniform(-1, 1) * 10 ** rng.randrange(-50, 50) for _ in range(count)]
+        return [rng.uniform(-1, 1) * 10 ** rng.randrange(-50, 39) for _ in range(count)]
     return [rng.randbytes(rng.choice([0, 1, 120, 127, 128, 300])) for _ in range(count)]
 
 
@@ -96,7 +96,7 @@ GRID = np.arange(6).reshape(2, 3)
     [
         (True, "int", [1]),
         (-(2**63), "int", [-(2**63)]),
-        (1e40, "float", [np.inf]),
+        (np.inf, "float", [np.inf]),
         ("é", "bytes", ["é".encode()]),
         (b"", "bytes", [b""]),
         (bytearray(b"ab"), "bytes", [b"ab"]),

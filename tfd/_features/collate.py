@@ -11,7 +11,16 @@ from typing import Any
 import numpy as np
 
 from tfd._features import sparse
-from tfd._features.ragged import Ragged, TensorRagged, as_array, object_array, offsets_of, unchecked_ragged
+from tfd._features.ragged import (
+    Ragged,
+    TensorRagged,
+    absent_rows,
+    as_array,
+    joined_missing,
+    object_array,
+    offsets_of,
+    unchecked_ragged,
+)
 from tfd._features.sparse import Sparse
 from tfd.errors import SchemaError
 
@@ -146,7 +155,7 @@ def _empty_column(template: Any, size: int, name: Any) -> Any:
     if isinstance(template, Sparse):
         return sparse.spread(template[:0], np.zeros(size, bool))
     if isinstance(template, Ragged):
-        return unchecked_ragged(template.values[:0], np.zeros(size + 1, template.offsets.dtype))
+        return absent_rows(template, size)
     if isinstance(template, np.ndarray) and template.dtype == object and template.ndim == 1:
         return np.empty(size, object)
     raise _mismatch(name)
@@ -164,7 +173,9 @@ def _concatenate(parts: Sequence[Any], name: Any) -> Any:
     if all(isinstance(part, Ragged) for part in parts):
         offsets = offsets_of(np.concatenate([part.lengths for part in parts]))
         kept = offsets if offsets[-1] >= 2**31 else offsets.astype(parts[0].offsets.dtype)
-        return unchecked_ragged(_concatenate([part.values for part in parts], name), kept)
+        return unchecked_ragged(
+            _concatenate([part.values for part in parts], name), kept, missing=joined_missing(parts)
+        )
     if all(isinstance(part, Sparse) for part in parts) and len({(p.shape[1:], p.dtype) for p in parts}) == 1:
         return sparse.concatenate(parts)
     if not all(isinstance(part, np.ndarray) and part.dtype == parts[0].dtype for part in parts):

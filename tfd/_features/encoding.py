@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tfd import _core
-from tfd._features.ragged import Ragged, offsets_of
+from tfd._features.ragged import ABSENT, Ragged, offsets_of
 from tfd._features.values import (
+    Inexact,
     as_dict,
+    as_float32,
     cannot_store,
+    check_pandas_integers,
     convert,
     flatten,
     flatten_steps,
@@ -103,7 +106,7 @@ def make_float_feature(value: Any) -> Feature:
         value: One number, or any iterable of them.
 
     Raises:
-        SchemaError: A value is not a number.
+        SchemaError: A value is not a number, is beyond float32, or is an integer that float32 would change.
     """
     return _make_feature(value, "float")
 
@@ -146,7 +149,12 @@ def _configured(name: str, value: Any, entry: Mapping[str, Any]) -> Values:
 
 
 def _cast(name: str, value: Any, kind: str) -> Values:
-    values = flatten(name, value)
+    try:
+        values = flatten(name, value)
+    except Inexact:
+        if kind != "int":
+            raise
+        return _as_integers(name, value)
     dtype = {"int": np.int64, "float": np.float32}.get(kind)
     if values is None or not len(values):
         return [] if dtype is None else np.empty(0, dtype)
@@ -158,9 +166,14 @@ def _cast(name: str, value: Any, kind: str) -> Values:
         raise cannot_store(
             name, f"expected {kind} values, found numbers. For an array's bytes, call tobytes()"
         )
-    if kind == "float" or values.dtype == np.int64:
-        return values.astype(dtype)
-    exact = np.array(value, object).ravel().tolist()  # `values` has been rounded to float32.
+    if kind == "float":
+        return as_float32(name, values)
+    return values if values.dtype == np.int64 else _as_integers(name, value)
+
+
+def _as_integers(name: str, value: Any) -> Values:
+    """Convert numbers among which are floats, without going through float32."""
+    exact = np.array(value, object).ravel().tolist()
     if not all(math.isfinite(number) and number == int(number) for number in exact):
         raise cannot_store(name, "expected int values, found fractions. Round them first")
     return flatten(name, [int(number) for number in exact])
@@ -174,7 +187,7 @@ class _Column(NamedTuple):
     values: Values | _core.Strings
     rows: NDArray[np.int64]  # Where each row starts: in `steps` if there are any, else in `values`.
     steps: NDArray[np.int64] | None = None
-    absent: bytes | None = None  # For each row, 1 if its record leaves the column out.
+    missing: bytes | None = None  # As in a Ragged.
 
 
 def column_encoder(columns: Any, feature_lists: Any, omit_nulls: bool) -> _core.ColumnEncoder:
@@ -204,11 +217,16 @@ def column_encoder(columns: Any, feature_lists: Any, omit_nulls: bool) -> _core.
 
 
 def _prepare(build: Callable[[str, Any], _Column], name: str, column: Any, omit_nulls: bool) -> _Column:
+    check_pandas_integers(name, column)
     present, nulls = split_nulls(column) if omit_nulls else (column, None)
     prepared = build(name, present)
+    if isinstance(column, Ragged) and column.missing is not None:
+        # A row that the caller has filled since is written.
+        return prepared._replace(missing=(column.missing * (column.lengths == 0)).tobytes())
     if nulls is None:
         return prepared
-    return prepared._replace(rows=prepared.rows[offsets_of(~nulls)], absent=nulls.tobytes())
+    missing = (nulls * np.uint8(ABSENT)).tobytes()
+    return prepared._replace(rows=prepared.rows[offsets_of(~nulls)], missing=missing)
 
 
 def _is_nested(column: Any) -> bool:

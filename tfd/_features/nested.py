@@ -40,6 +40,7 @@ class Nested(NamedTuple):
     padding: Any = None  # What to pad the records' rows with in a column, if they are to be padded.
     absent: NDArray[np.int64] | None = None  # The records that are null in Arrow.
     coordinates: Coordinates | None = None
+    missing: NDArray[np.uint8] | None = None  # For a Ragged column.
 
     def _sparse(self, at: Coordinates) -> Sparse:
         return from_rows(np.diff(self.levels[0]), at.indices, self.values[at.order], at.size)
@@ -62,6 +63,8 @@ class Nested(NamedTuple):
         if self.coordinates:
             return self._sparse(self.coordinates)
         grouped = self._unpadded()
+        if self.missing is not None:
+            grouped.missing = self.missing
         return grouped if self.padding is None else grouped.to_padded(value=self.padding)
 
     def samples(self) -> list[Any]:

@@ -227,13 +227,14 @@ class Parser:
             return Nested(values, [*uniform_levels(int(steps[-1]), shape), steps], field.padding)
         if isinstance(spec, SparseFeature):
             return Nested(values, [ends], coordinates=_coordinates(field, spec, parsed, ends, locate))
+        missing = parsed.take_missing(field.column)
         if not isinstance(spec, RaggedFeature):
-            return Nested(values, [ends] if steps is None else [ends, steps])
+            return Nested(values, [ends] if steps is None else [ends, steps], missing=missing)
         levels = self._partitioned(field, spec, parsed, ends, steps, locate)
         if max(level[-1] for level in levels if not isinstance(level, Uniform)) < 2**31:
             dtype = spec.row_splits_dtype
             levels = [level if isinstance(level, Uniform) else level.astype(dtype) for level in levels]
-        return Nested(values, levels)
+        return Nested(values, levels, missing=missing)
 
     def _partitioned(
         self,

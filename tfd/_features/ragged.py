@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 
+# In `Ragged.missing`, the record lacks the feature. The kernel also uses 2, for a feature with no type.
+ABSENT = 1
+
+
 class Ragged:
     """Rows of different lengths. Row `i` is `values[offsets[i]:offsets[i + 1]]`.
 
@@ -24,11 +28,13 @@ class Ragged:
         ValueError: The offsets do not fit the values.
     """
 
-    __slots__ = ("offsets", "values")
+    __slots__ = ("missing", "offsets", "values")
 
     def __init__(self, values: NDArray[Any] | Ragged | Sequence[Any], offsets: ArrayLike) -> None:
         self.values: Any = values if isinstance(values, (np.ndarray, Ragged)) else as_array(values)
         self.offsets: NDArray[Any] = np.asarray(offsets)
+        # Why each parsed row is empty, so that it is written back as it was. 0 is a stored list.
+        self.missing: NDArray[np.uint8] | None = None
         ends = self.offsets
         if ends.ndim != 1 or ends.dtype.kind not in "iu" or not len(ends):
             raise ValueError("offsets are a list of integers, one more than there are rows")
@@ -43,15 +49,20 @@ class Ragged:
         if isinstance(item, slice) and item.step in (None, 1):
             start, stop, _ = item.indices(len(self))
             offsets = self.offsets[start : max(start, stop) + 1]
-            return unchecked_ragged(self.values[offsets[0] : offsets[-1]], offsets - offsets[0], type(self))
+            return self._rows(item, self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
         if isinstance(item, slice) or np.ndim(item):
             rows = np.arange(len(self))[item if isinstance(item, slice) or len(item) else slice(0)]
             lengths = self.lengths[rows]
             offsets = offsets_of(lengths).astype(self.offsets.dtype)
             taken = np.repeat(self.offsets[rows] - offsets[:-1], lengths) + np.arange(offsets[-1])
-            return unchecked_ragged(self.values[taken], offsets, type(self))
+            return self._rows(rows, self.values[taken], offsets)
         row = range(len(self))[operator.index(item)]
         return self.values[self.offsets[row] : self.offsets[row + 1]]
+
+    def _rows(self, rows: Any, values: Any, offsets: NDArray[Any]) -> Ragged:
+        return unchecked_ragged(
+            values, offsets, type(self), None if self.missing is None else self.missing[rows]
+        )
 
     def __iter__(self) -> Iterator[Any]:
         values = self.values
@@ -102,7 +113,7 @@ class Ragged:
     __hash__ = None  # type: ignore[assignment]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Ragged, (self.values, self.offsets)
+        return Ragged, (self.values, self.offsets), (None, {"missing": self.missing})
 
     def __repr__(self) -> str:
         return f"<Ragged: {len(self)} rows, {len(self.values)} values of {self.dtype}>"
@@ -115,10 +126,12 @@ class TensorRagged(Ragged):
 
     def to(self, *arguments: Any, **options: Any) -> Ragged:
         """Move or convert the values, as `Tensor.to` does."""
-        return unchecked_ragged(self.values.to(*arguments, **options), self.offsets, TensorRagged)
+        return unchecked_ragged(
+            self.values.to(*arguments, **options), self.offsets, TensorRagged, self.missing
+        )
 
     def pin_memory(self) -> Ragged:
-        return unchecked_ragged(self.values.pin_memory(), self.offsets, TensorRagged)
+        return unchecked_ragged(self.values.pin_memory(), self.offsets, TensorRagged, self.missing)
 
     def to_padded(self, length: int | None = None, value: Any = 0, dtype: Any = None) -> Any:
         values: Any = self.values.to_padded(None, value) if isinstance(self.values, Ragged) else self.values
@@ -128,14 +141,29 @@ class TensorRagged(Ragged):
         return padded if dtype is None else padded.to(dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return unchecked_ragged, (self.values, self.offsets, TensorRagged)
+        return unchecked_ragged, (self.values, self.offsets, TensorRagged, self.missing)
 
 
-def unchecked_ragged(values: Any, offsets: NDArray[Any], kind: type[Ragged] = Ragged) -> Ragged:
+def unchecked_ragged(
+    values: Any, offsets: NDArray[Any], kind: type[Ragged] = Ragged, missing: NDArray[np.uint8] | None = None
+) -> Ragged:
     """Make a Ragged from offsets that are known to be valid, without checking them."""
     ragged = kind.__new__(kind)
-    ragged.values, ragged.offsets = values, offsets
+    ragged.values, ragged.offsets, ragged.missing = values, offsets, missing
     return ragged
+
+
+def absent_rows(template: Ragged, count: int) -> Ragged:
+    """Return a column of the template's type for records that lack the feature."""
+    offsets = np.zeros(count + 1, template.offsets.dtype)
+    return unchecked_ragged(template.values[:0], offsets, missing=np.full(count, ABSENT, np.uint8))
+
+
+def joined_missing(parts: Sequence[Ragged]) -> NDArray[np.uint8] | None:
+    """Return the `missing` of these columns' rows end to end."""
+    if all(part.missing is None for part in parts):
+        return None
+    return np.concatenate([np.zeros(len(p), np.uint8) if p.missing is None else p.missing for p in parts])
 
 
 def offsets_of(lengths: ArrayLike) -> NDArray[np.int64]:

@@ -11,6 +11,7 @@ import numpy as np
 from tfd._features.arrays import from_raw
 from tfd._features.parsing import Record, from_tensor
 from tfd._features.ragged import as_array, object_array
+from tfd._features.values import from_scalars
 from tfd._util.imports import import_late, require_extra
 from tfd.errors import SchemaError
 
@@ -76,10 +77,10 @@ def _as_tensor(value: Any) -> NDArray[Any]:
     if hasattr(value, "dtype"):
         return array
     if array.dtype.kind == "f" and not _has_dtype(value):
-        if array.size and all(isinstance(item, int) for item in np.array(value, object).flat):
+        items = np.array(value, object).ravel().tolist()
+        if items and all(isinstance(item, int) for item in items):
             raise SchemaError("These integers fit neither int64 nor uint64. Serialize them apart.")
-        with np.errstate(over="ignore"):
-            return array.astype(np.float32)
+        return np.array(from_scalars("tensor", items), np.float32).reshape(array.shape)
     if array.dtype.kind in "iu" and (most := int(array.max(initial=0))) < 2**63:
         return array.astype(np.int32 if array.min(initial=0) >= -(2**31) and most < 2**31 else np.int64)
     return array
@@ -101,7 +102,7 @@ def serialize_tensor(tensor: Any, name: str | None = None) -> bytes:
         name: Ignored.
 
     Raises:
-        SchemaError: TensorFlow has no such dtype, or the lists are uneven.
+        SchemaError: TensorFlow has no such dtype, the lists are uneven, or float32 cannot hold a number.
     """
     array = _as_tensor(from_tensor(tensor))
     kind = _name(array.dtype)

@@ -19,15 +19,42 @@ if TYPE_CHECKING:
 
 _STRINGS = (bytes, str, bytearray, memoryview)
 _INTEGERS = (numbers.Integral, np.bool_)
+_EXACT_BELOW = 2**24  # float32 holds every integer up to here.
+_AMONG_FLOATS = "Keep it in a feature of integers, or make it a float if it may be rounded"
 _OMIT_HINT = " (write_batch's on_null='omit' leaves out a null cell, but not a null inside a list)"
 
 
-def cannot_store(name: object, problem: str) -> SchemaError:
-    return SchemaError(f"Cannot store the feature {name!r}: {problem}.")
+class Inexact(SchemaError):
+    """A number would change as a float32 by more than the rounding of a fraction."""
+
+
+def cannot_store(name: object, problem: str, kind: type[SchemaError] = SchemaError) -> SchemaError:
+    return kind(f"Cannot store the feature {name!r}: {problem}.")
 
 
 def too_large(name: str) -> SchemaError:
     return cannot_store(name, "it takes the record past protobuf's limit of 2 GiB. Split the value")
+
+
+def as_float32(name: str, numbers: NDArray[Any], advice: str = _AMONG_FLOATS) -> NDArray[np.float32]:
+    """Round floats to float32, and convert integers exactly. `advice` is for an integer that would change."""
+    if numbers.dtype == np.float32:
+        return numbers
+    if numbers.dtype.kind in "iu":
+        floats = numbers.astype(np.float32)
+        if len(large := numbers[np.abs(floats) >= _EXACT_BELOW]):
+            halves = (large.astype(np.float32) / 2).astype(large.dtype)  # 2**63 itself would not fit.
+            changed = large[halves * 2 != large]
+            if len(changed):
+                problem = f"the integer {changed[0]} would become {int(np.float32(changed[0]))} as a float32"
+                raise cannot_store(name, f"{problem}. {advice}", Inexact)
+        return floats
+    try:
+        with np.errstate(over="raise"):
+            return numbers.astype(np.float32)
+    except FloatingPointError:
+        advice = "Scale or clip it, or store the bytes of a float64 array"
+        raise cannot_store(name, f"a value is beyond float32's limit of 3.4e38. {advice}", Inexact) from None
 
 
 def check_name(name: object) -> None:
@@ -69,9 +96,25 @@ def as_array(name: str, value: Any) -> NDArray[Any] | None:
     ):
         raise cannot_store(name, f"it has missing values. Fill them in or leave them out{_OMIT_HINT}")
     try:
-        return np.asarray(value)
+        array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise cannot_store(name, f"NumPy cannot read this {type(value).__name__} ({error})") from error
+    if array.dtype.kind == "f" and hasattr(value, "columns"):  # A table, whose integers are now floats.
+        for column in value.columns if hasattr(value, "column_names") else (value[c] for c in value.columns):
+            if (numbers := np.asarray(column)).dtype.kind in "iu":
+                as_float32(name, numbers)
+    return array
+
+
+def check_pandas_integers(name: str, column: Any) -> None:
+    """Refuse to round a column that looks like integers which pandas made floats, to hold a null."""
+    if hasattr(column, "isna") and getattr(column, "dtype", None) == np.float64:
+        numbers = np.asarray(column)
+        if (nulls := np.isnan(numbers)).any():
+            numbers = numbers[~nulls]
+            if (np.abs(numbers) < 2**63).all() and (numbers == np.trunc(numbers)).all():
+                advice = "Load the column as 'Int64', or cast it to 'float32' if it may be rounded"
+                as_float32(name, numbers.astype(np.int64), advice)
 
 
 def _has_nested_nulls(value: Any) -> bool:
@@ -132,8 +175,7 @@ def _flatten_array(name: str, array: NDArray[Any]) -> Values:
     if kind in "SUT":
         return [_as_bytes(name, item) for item in array.ravel().tolist()]
     if kind == "f" or array.dtype.name.startswith(("bfloat", "float8")):
-        with np.errstate(over="ignore"):  # Protobuf, too, rounds to infinity.
-            return np.require(array, np.float32, ["C", "A"]).ravel()
+        return np.require(as_float32(name, array), None, ["C", "A"]).ravel()
     if kind not in "biu":
         raise cannot_store(
             name, f"a feature holds integers, floats or bytes, not {array.dtype}. Convert it first"
@@ -195,7 +237,9 @@ def from_scalars(name: str, items: Sequence[Any]) -> Values:
             raise cannot_store(name, f"{shown} does not fit in int64")
     if integers == types:
         return np.array(whole, np.int64)
-    return _flatten_array(name, np.array(items, np.float64))
+    if whole and max(max(whole), -min(whole)) > _EXACT_BELOW:
+        as_float32(name, np.array(whole, np.int64))
+    return as_float32(name, np.array(items, np.longdouble if np.longdouble in types else np.float64))
 
 
 def _as_bytes(name: str, item: Any) -> bytes:
@@ -232,6 +276,8 @@ def unify(name: str, parts: Iterable[Values]) -> list[Values]:
     if len(arrays) < len(typed):
         raise cannot_store(name, "it mixes numbers with strings")
     dtype = np.float32 if any(part.dtype.kind == "f" for part in arrays) else np.int64
+    if dtype is np.float32 and (integers := [part for part in arrays if part.dtype.kind != "f"]):
+        as_float32(name, np.concatenate(integers))
     return [np.asarray(() if part is None else part, dtype) for part in parts]
 
 

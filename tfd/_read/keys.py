@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from tfd._features import sparse
-from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
+from tfd._features.ragged import ABSENT, Ragged, offsets_of, unchecked_ragged
 from tfd.errors import InputError
 
 if TYPE_CHECKING:
@@ -71,9 +71,10 @@ def with_absent_rows(
     spread: dict[str, Any] = {}
     for name, column in columns.items():
         if isinstance(column, Ragged):
-            lengths = np.zeros(len(found), np.int64)
-            lengths[found] = column.lengths
-            spread[name] = unchecked_ragged(column.values, offsets_of(lengths).astype(column.offsets.dtype))
+            lengths, missing = np.zeros(len(found), np.int64), np.full(len(found), ABSENT, np.uint8)
+            lengths[found], missing[found] = column.lengths, 0 if column.missing is None else column.missing
+            offsets = offsets_of(lengths).astype(column.offsets.dtype)
+            spread[name] = unchecked_ragged(column.values, offsets, missing=missing)
             continue
         if isinstance(column, sparse.Sparse):
             spread[name] = sparse.spread(column, found)

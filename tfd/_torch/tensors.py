@@ -23,7 +23,7 @@ def to_tensors(column: Any, pin: bool) -> Any:
     elif isinstance(column, Ragged):
         if column.dtype == object:
             return column.to_list()
-        return unchecked_ragged(to_tensors(column.values, pin), column.offsets, TensorRagged)
+        return unchecked_ragged(to_tensors(column.values, pin), column.offsets, TensorRagged, column.missing)
     elif isinstance(column, Sparse) and column.dtype != object:
         indices, values = to_tensors(column.indices.T, pin), to_tensors(column.values, pin)
         return torch.sparse_coo_tensor(indices, values, column.shape, check_invariants=True)

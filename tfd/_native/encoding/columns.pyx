@@ -9,7 +9,7 @@ ctypedef struct SourceColumn:
     const uint8_t* values       # int64, float32 or Span items.
     const int64_t* rows         # Where each row starts in the values or, in a feature list, in the steps.
     const int64_t* steps        # Where each step starts in the values. NULL in a plain feature.
-    const uint8_t* absent       # For each row, whether its record leaves the column out. NULL if none does.
+    const uint8_t* missing      # A Missing or 0 for each row. NULL if all are 0.
 
 # A column's entry in the current row. Its head, all but the data, is reused until the data's size changes.
 ctypedef struct RowEntry:
@@ -38,6 +38,10 @@ cdef inline int draft_slice(
     return 0
 
 
+cdef inline uint8_t missing_at(SourceColumn* column, size_t row) noexcept nogil:
+    return 0 if column.missing == NULL else column.missing[row]
+
+
 cdef int draft_row(Draft* draft, Vec* columns, size_t row) except -1 nogil:
     cdef SourceColumn* column
     cdef DraftValue value
@@ -46,9 +50,11 @@ cdef int draft_row(Draft* draft, Vec* columns, size_t row) except -1 nogil:
     draft_clear(draft)
     for i in range(columns.n // sizeof(SourceColumn)):
         column = <SourceColumn*>columns.p + i
-        if column.absent != NULL and column.absent[row]:
+        if missing_at(column, row) == MISSING_FEATURE:
             continue
-        if column.steps == NULL:
+        if missing_at(column, row) == MISSING_KIND:
+            value = value_since(draft, KIND_NONE, draft.scratch.n)
+        elif column.steps == NULL:
             draft_slice(draft, column, column.rows + row, &value)
         else:
             at = draft.scratch.n
@@ -77,8 +83,12 @@ cdef inline int64_t plan_example(Draft* draft, Vec* columns, RowEntry* entries, 
     draft.scratch.n = 0
     for i in range(columns.n // sizeof(SourceColumn)):
         column, entry = <SourceColumn*>columns.p + i, entries + i
-        if column.absent != NULL and column.absent[row]:
+        if missing_at(column, row):
             entry.head.n = entry.head_key = 0
+            if missing_at(column, row) == MISSING_KIND:
+                entry.value = value_since(draft, KIND_NONE, draft.scratch.n)
+                encode_head(entry, column.name)
+                size += entry.head.n
             continue
         draft_slice(draft, column, column.rows + row, &entry.value)
         key = 2 * entry.value.n + entry.value.wrapped + 1
@@ -158,16 +168,16 @@ cdef class ColumnEncoder:
     cdef bint is_sequence
 
     def __cinit__(self, size_t count, columns, bint is_sequence):
-        """Each column is (name, values, row offsets, step offsets or None, absent or None). Values are as
-        `convert` gives them to `encode_record`, or Strings. `absent` has a byte for each row: 1 omits it.
+        """Each column is (name, values, row offsets, step offsets or None, missing or None). Values are as
+        `convert` gives them to `encode_record`, or Strings. `missing` is `Ragged.missing` as bytes.
         """
         cdef Draft draft
         cdef size_t row
         self.held = []
         self.count = count
         self.is_sequence = is_sequence
-        for name, values, rows, steps, absent in columns:
-            self.add(name, values, rows, steps, absent)
+        for name, values, rows, steps, missing in columns:
+            self.add(name, values, rows, steps, missing)
         if self.size_bound > MESSAGE_LIMIT // 2:
             memset(&draft, 0, sizeof(draft))
             try:
@@ -180,7 +190,7 @@ cdef class ColumnEncoder:
     def __dealloc__(self):
         free(self.columns.p)
 
-    cdef int add(self, str name, values, rows, steps, bytes absent) except -1:
+    cdef int add(self, str name, values, rows, steps, bytes missing) except -1:
         if type(values) is list:
             items, values = tuple(values), Strings.__new__(Strings)
             (<Strings>values).fill(PySequence_Fast_ITEMS(items), len(items), True)
@@ -193,12 +203,12 @@ cdef class ColumnEncoder:
         self.size_bound += 64 + column.name.n + 10 * size
         column.values = NULL
         column.steps = NULL
-        column.absent = NULL
-        if absent is not None:
-            if <size_t>len(absent) != self.count:
+        column.missing = NULL
+        if missing is not None:
+            if <size_t>len(missing) != self.count:
                 raise ValueError("there must be one absence flag for each row")
-            self.held.append(absent)
-            column.absent = span_of_bytes(absent).p
+            self.held.append(missing)
+            column.missing = span_of_bytes(missing).p
         if values is None:
             column.kind = KIND_NONE
         elif type(values) is Strings:

@@ -61,11 +61,6 @@ cdef inline int append_varint(Vec* vec, int64_t value) except -1 nogil:
     return 0
 
 
-cdef inline int append_float(Vec* vec, float value) except -1 nogil:
-    memcpy(vec_extend(vec, 4), &value, 4)
-    return 0
-
-
 cdef inline int append_delimited(Vec* vec, Span data) except -1 nogil:
     emit_span(emit_head(vec_extend(vec, delimited_size(data.n)), TAG_1, data.n), data)
     return 0

@@ -23,6 +23,28 @@ cdef inline int append_varints(Vec* vec, const StoredInteger* values, size_t cou
     return 0
 
 
+cdef inline bint emit_float(uint8_t* out, double value) noexcept nogil:
+    """Round a number to float32 and write it. True if it overflows."""
+    cdef float number = <float>value
+    memcpy(out, &number, 4)
+    return fabsf(number) == INFINITY and number != value
+
+
+cdef inline bint emit_floats(uint8_t* out, const double* values, size_t count) noexcept nogil:
+    """Do `emit_float` for an array. The first loop has no branch, so that the compiler vectorizes it."""
+    cdef int infinite = 0
+    cdef float number
+    cdef size_t i
+    for i in range(count):
+        number = <float>values[i]
+        memcpy(out + 4 * i, &number, 4)
+        infinite |= fabsf(number) == <float>INFINITY
+    for i in range(count if infinite else 0):
+        if emit_float(out + 4 * i, values[i]):
+            return True
+    return False
+
+
 cdef int append_numbers(Vec* vec, Py_buffer* view) except -1:
     """Append a buffer's numbers and return their kind, or KIND_NONE if they need converting first."""
     cdef size_t i, count, width = view.itemsize
@@ -36,9 +58,7 @@ cdef int append_numbers(Vec* vec, Py_buffer* view) except -1:
         vec_append(vec, span_at(<uint8_t*>view.buf, view.len))
         return KIND_FLOAT
     if code == b"d":
-        for i in range(count):
-            append_float(vec, <float>(<double*>view.buf)[i])
-        return KIND_FLOAT
+        return KIND_NONE if emit_floats(vec_extend(vec, 4 * count), <double*>view.buf, count) else KIND_FLOAT
     if code in b"lq" and width == 8:
         append_varints(vec, <int64_t*>view.buf, count)
     elif code == b"i":
@@ -78,12 +98,11 @@ cdef inline bint text_span(value, Span* span) noexcept:
 
 
 cdef inline int append_scalar(Vec* vec, value) except -1:
-    """Append a Python number or string and return its kind, or KIND_NONE if it is neither."""
+    """Append a Python number or string and return its kind, or KIND_NONE if it needs converting first."""
     cdef int overflow = 0
     cdef Span text
     if type(value) is float:
-        append_float(vec, <float>PyFloat_AS_DOUBLE(value))
-        return KIND_FLOAT
+        return KIND_NONE if emit_float(vec_extend(vec, 4), PyFloat_AS_DOUBLE(value)) else KIND_FLOAT
     if isinstance(value, int):
         append_varint(vec, PyLong_AsLongLongAndOverflow(value, &overflow))
         return KIND_NONE if overflow else KIND_INT64
@@ -94,11 +113,10 @@ cdef inline int append_scalar(Vec* vec, value) except -1:
 
 
 cdef inline bint append_floats(Vec* vec, items) except -1:
-    """Append a list or tuple if it holds only floats. Nothing here waits, so its lock is never suspended."""
+    """Append a list or tuple of floats that all fit. Nothing here waits, so its lock is never suspended."""
     cdef PyObject** item
     cdef size_t i, count
     cdef uint8_t* out
-    cdef float number
     with cython.critical_section(items):
         item, count = PySequence_Fast_ITEMS(items), len(items)
         for i in range(count):
@@ -106,8 +124,9 @@ cdef inline bint append_floats(Vec* vec, items) except -1:
                 return False
         out = vec_extend(vec, 4 * count)
         for i in range(count):
-            number = <float>PyFloat_AS_DOUBLE(<object>item[i])
-            memcpy(out + 4 * i, &number, 4)
+            if emit_float(out + 4 * i, PyFloat_AS_DOUBLE(<object>item[i])):
+                vec.n -= 4 * count
+                return False
     return True
 
 

@@ -8,6 +8,11 @@ cdef enum Problem:
     PROBLEM_COUNT
     PROBLEM_OTHER_MAP
 
+# Why a record's row is empty, where it does not hold an empty list. `Ragged.missing` has these numbers.
+cdef enum Missing:
+    MISSING_FEATURE = 1
+    MISSING_KIND = 2
+
 cdef enum:
     RECORDS_AHEAD = 16
 
@@ -39,6 +44,7 @@ ctypedef struct Output:
     Vec ends
     Vec step_ends
     Vec absent              # The numbers of the records that lack the feature, if the spec notes them.
+    Vec missing             # A Missing or 0 for each record, up to the last that has one.
     uint64_t count
     uint64_t steps
 
@@ -98,6 +104,13 @@ cdef inline bint append_fixed(const ColumnSpec* spec, Output* out, Span run) noe
     return True
 
 
+cdef int note_missing(Output* out, size_t record, uint8_t missing) except -1 nogil:
+    cdef size_t count = record + 1 - out.missing.n
+    memset(vec_extend(&out.missing, count), 0, count)
+    out.missing.p[record] = missing
+    return 0
+
+
 cdef inline int append_feature(
     const ColumnSpec* spec, Output* out, Pieces* feature, bint is_step, Failure* failure
 ) except -1 nogil:
@@ -118,6 +131,8 @@ cdef inline int append_feature(
     elif feature == NULL or spec.kindless_is_missing:
         if spec.notes_absence and (feature == NULL or spec.has_default):
             vec_append64(&out.absent, failure.record)
+        if spec.count < 0 and not is_step:
+            note_missing(out, failure.record, MISSING_FEATURE if feature == NULL else MISSING_KIND)
         if spec.has_default:
             vec_append(&out.values, spec.default)
             count = spec.count
@@ -146,8 +161,10 @@ cdef int append_steps(const ColumnSpec* spec, Output* out, Pieces* steps, Failur
     if steps != NULL:
         rest = steps[0]
         status = pieces_find(&rest, TAG_1, &body)
-    elif spec.notes_absence:
-        vec_append64(&out.absent, failure.record)
+    else:
+        note_missing(out, failure.record, MISSING_FEATURE)
+        if spec.notes_absence:
+            vec_append64(&out.absent, failure.record)
     while status == FOUND:
         failure.step += 1
         feature = pieces_of(body)
@@ -178,6 +195,7 @@ cdef class Parsed:
             free(self.outputs[i].ends.p)
             free(self.outputs[i].step_ends.p)
             free(self.outputs[i].absent.p)
+            free(self.outputs[i].missing.p)
         free(self.outputs)
 
     @property
@@ -198,6 +216,17 @@ cdef class Parsed:
             raise ValueError("there is no such column")
         cdef Vec* absent = &self.outputs[column].absent
         return take_buffer(absent).array(INT64) if absent.n else None
+
+    cpdef take_missing(self, size_t column):
+        """Return a column's `Ragged.missing`."""
+        if column >= self.width:
+            raise ValueError("there is no such column")
+        cdef Output* out = &self.outputs[column]
+        if not out.missing.n:
+            return None
+        if out.missing.n < <size_t>self.batch.count:
+            note_missing(out, self.batch.count - 1, 0)
+        return take_buffer(&out.missing).array(np.uint8)
 
     def take(self, size_t column, str bytes_as not None):
         """Return a column's (values, offsets, step offsets). Offsets that it does not need are None.

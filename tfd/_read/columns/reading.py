@@ -96,7 +96,7 @@ def _feature(table: RecordTable, name: str, positions: Positions, fail: _Fail) -
     if (failure := parsed.failure) and failure[0] == "kind":
         raise fail(failure[1], "has another type here than in other records, and a column has one type")
     levels: list[Any]
-    values, levels, _, absent, _ = parser.finish(parsed, locate, "binary")[0][name]
+    values, levels, _, absent, *_ = parser.finish(parsed, locate, "binary")[0][name]
     offsets: Any = functools.reduce(np.take, levels)  # A feature list's steps are joined.
     values = unchecked_ragged(values[1], values[0]) if isinstance(values, tuple) else values
     return Rows(unchecked_ragged(values, offsets), np.empty(0, np.int64) if absent is None else absent)
