@@ -309,3 +309,16 @@ def test_samples(samples, expected, tmp_path, name):
         for record in records:
             feature = Example.FromString(record).features.feature[key_name]
             assert reader.get_raw(getattr(feature, feature.WhichOneof("kind")).value[0]) == record
+
+
+def test_an_open_dataset_is_silent_at_exit(tmp_path):
+    """If modules are kept alive, as TensorFlow keeps them, Python clears their globals at exit."""
+    (tmp_path / "a.tfrecord.gz").write_bytes(gzip.compress(framed([b"abc"])))
+    code = """
+import sys, tfd
+dataset = tfd.Dataset(sys.argv[1])
+print(dataset.raw(0))
+sys.kept = list(sys.modules.values())
+"""
+    result = run_python(code, tmp_path / "a.tfrecord.gz")
+    assert (result.stdout, result.stderr) == ("b'abc'\n", "")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import threading
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -144,10 +145,9 @@ def _put(cursor: _Cursor) -> None:
             _idle.cursors.pop(ticket, None)
 
 
-def forget(owners: set[object]) -> None:
-    """Drop the cursors of these `SeekableFile.token`s."""
+def _forget(owner: object) -> None:
     for ticket, cursor in _idle.cursors.copy().items():
-        if cursor.owner in owners:
+        if cursor.owner is owner:
             _idle.cursors.pop(ticket, None)
 
 
@@ -168,6 +168,8 @@ class SeekableFile:
         checks: Callable[[int, int], NDArray[Any]],
     ) -> None:
         self.token = object()
+        # Unlike `__del__`, this does not run at exit, when the module's globals may be gone.
+        weakref.finalize(self, _forget, self.token).atexit = False
         self._file = _CheckedFile(location, size, checks)
         self._codec, self._size, self._inflated = codec, size, inflated
         self._points, self._windows = points, windows

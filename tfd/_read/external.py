@@ -13,7 +13,7 @@ import numpy as np
 
 from tfd import _core
 from tfd._compression.codecs import CODECS
-from tfd._compression.ranges import Mismatch, SeekableFile, forget
+from tfd._compression.ranges import Mismatch, SeekableFile
 from tfd._index.freshness import is_unchanged
 from tfd._index.layout import Index, item_type
 from tfd._index.request import Request
@@ -94,12 +94,6 @@ class CompressedShards:
             f"{path} has too few {name} blocks to seek in, so a read out of order inflates up to "
             f"{span / 1e6:.0f} MB. {advice}."
         )
-
-    def __del__(self) -> None:
-        if self._files:
-            self._forget({file.token for file in self._files.values()})
-
-    _forget = staticmethod(forget)  # Module globals may be gone when the interpreter exits.
 
 
 def _no_windows(start: int, stop: int) -> NDArray[Any]:
