@@ -202,6 +202,20 @@ def test_a_redirect_is_remembered_until_it_expires_and_takes_no_credentials_away
         assert "sesame" not in repr(other.requests)
 
 
+@pytest.mark.parametrize("in_session", [False, True])
+def test_a_redirected_listing_or_upload_takes_no_credentials_away(server, tmp_path, in_session):
+    options = {"headers": {"X-Token": "sesame"}, "cookies": {"id": "sesame"}}
+    (tmp_path / "b").write_bytes(b"abc")
+    with Server({"d/": b'<a href="a">a</a>'}, writable=True) as other:
+        server.redirects = {"first/": "/d/", "d/": other.url("d/")}
+        folder = locate(server.url("first/"), options={"client_kwargs": options} if in_session else options)
+        folder.store.list(folder)
+        server.statuses = [(307, {"Location": other.url("b")})]
+        folder.store.put(str(tmp_path / "b"), folder.child("b"))
+        assert [request.headers["x-token"] for request in server.requests] == ["sesame"] * 3
+        assert other.files["b"] == b"abc" and "sesame" not in repr(other.requests)
+
+
 def test_a_cookie_follows_its_redirect(server):
     server.statuses = [(302, {"Location": "/a", "Set-Cookie": "id=7; Path=/"})]
     assert read(locate(server.url("login"))) == DATA[5:20_005]

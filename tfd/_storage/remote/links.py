@@ -6,6 +6,7 @@ arrived when a connection drops.
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import os
@@ -19,7 +20,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tfd._storage.remote.connections import TIMEOUT_SECONDS, Route, basic_auth, proxy_for, tls_context
 from tfd._storage.remote.retry import HttpStatus
 from tfd._storage.store import Location
-from tfd._util.imports import import_late
+from tfd._util.imports import import_late, require_extra
 from tfd.errors import Error
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 _MAX_LINKS = 1 << 15
 _URL_SIGNS = "%/:=&?~+!$,;'@()*[]"
 _PUBLIC_HEADERS = ("user-agent", "accept", "accept-encoding")  # Any other may hold a credential.
+_BODY_HEADERS = ("range", "content-length", "content-type")
 
 _log = logging.getLogger("tfd")
 
@@ -57,6 +59,26 @@ def _silence_limit(timeout: Any) -> float:
     if timeout is None or isinstance(timeout, (int, float)):
         return timeout or TIMEOUT_SECONDS
     return timeout.sock_read or timeout.total or math.inf
+
+
+def _is_same_server(old_url: str, new_url: str) -> bool:
+    old, new = urllib.parse.urlsplit(old_url), urllib.parse.urlsplit(new_url)
+    return (old.hostname, old.port) == (new.hostname, new.port) and new.scheme in (old.scheme, "https")
+
+
+@functools.cache
+def redirect_guard() -> Any:
+    """Return a trace for aiohttp, which would otherwise send the user's own headers to any server."""
+
+    async def on_redirect(session: Any, context: Any, sent: Any) -> None:
+        target = urllib.parse.urljoin(str(sent.url), sent.response.headers.get("Location", ""))
+        if not _is_same_server(str(sent.url), target):
+            for name in {name.lower() for name in sent.headers} - {*_PUBLIC_HEADERS, *_BODY_HEADERS}:
+                del sent.headers[name]
+
+    trace = require_extra("aiohttp", "fsspec aiohttp", "Reading from a web server").TraceConfig()
+    trace.on_request_redirect.append(on_redirect)
+    return trace
 
 
 class Links:
@@ -108,12 +130,11 @@ class Links:
     def redirect(self, location: Location, link: Link, target: str, cookies: list[str]) -> Link:
         """Follow a redirect, and remember it. Credentials go only to the server that they were meant for."""
         url = urllib.parse.urljoin(link.url, target)
-        old, new = urllib.parse.urlsplit(link.url), urllib.parse.urlsplit(url)
         headers = dict(link.headers)
         if cookies:
             pairs = [headers.get("cookie"), *(cookie.partition(";")[0] for cookie in cookies)]
             headers["cookie"] = "; ".join(filter(None, pairs))
-        if (old.hostname, old.port) != (new.hostname, new.port) or new.scheme not in (old.scheme, "https"):
+        if not _is_same_server(link.url, url):
             headers = {name: value for name, value in headers.items() if name in _PUBLIC_HEADERS}
         link = self._links[location.path] = self._link(url, headers, link.expires)._replace(is_redirect=True)
         return link
@@ -162,6 +183,8 @@ class WebLinks(Links):
     def __init__(self, fs: Any) -> None:
         super().__init__(fs)
         options = {name: value for name, value in (fs.client_kwargs | fs.kwargs).items() if value is not None}
+        if options.get("trace_configs") == [redirect_guard()]:
+            del options["trace_configs"]
         self._headers: dict[str, str] = {}
         cookies: dict[str, str] = {}
         for given in (fs.client_kwargs, fs.kwargs):  # The session's, then those of each request.

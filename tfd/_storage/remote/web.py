@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import IO, Any
 
 from tfd._storage.remote import connections
+from tfd._storage.remote.links import redirect_guard
 from tfd._storage.remote.retry import HttpStatus, retrying
 from tfd._storage.remote.stores import FsspecStore
 from tfd._storage.store import Location
@@ -28,9 +29,13 @@ class HttpStore(FsspecStore):
 
     def fs_options(self) -> dict[str, Any]:
         options = {"encoded": _is_encoded(self._url), **super().fs_options()}
-        session = options.get("client_kwargs") or {}
+        session = options["client_kwargs"] = dict(options.get("client_kwargs") or {})
         if (proxy := connections.proxy_for(self._url)) and "proxy" not in session:
             options.setdefault("proxy", proxy)
+        if options.get("headers") or session.get("headers"):
+            session["trace_configs"] = [*(session.get("trace_configs") or ()), redirect_guard()]
+        if cookies := session.pop("cookies", None):  # aiohttp sends a session's cookies to every server.
+            options["cookies"] = dict(cookies) | dict(options.get("cookies") or {})
         return options
 
     def kind(self, location: Location) -> str | None:
