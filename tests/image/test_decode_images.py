@@ -252,6 +252,19 @@ def test_a_bad_image_is_named_and_blamed(tmp_path, file, why):
         assert is_blamed(caught.value)
 
 
+def test_an_empty_list_is_named_with_a_step_that_helps(tmp_path):
+    path, ops = tmp_path / "a.tfrecord", {"image": WHOLE}
+    ds = dataset_of(path, [FILES[0], []])
+    lists = tfd.Dataset(path, {"image": tfd.VarLenFeature("string")})
+    for view, advice, advised in [
+        (ds, "VarLenFeature", lists),
+        (ds.map(dict), "ragged", ds.map(dict, ragged=["image"])),
+    ]:
+        with pytest.raises(tfd.SchemaError, match=f"'k1'.*holds no image.*{advice}"):
+            view.decode_images(ops).get_batch([0, 1])
+        assert advised.decode_images(ops).get_batch([0, 1])["image"].lengths.tolist() == [1, 0]
+
+
 def test_wrong_fields_and_arguments(ds, robot):
     for view, field, why in [
         (ds, "jpg", "only image, label"),

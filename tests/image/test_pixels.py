@@ -3,14 +3,15 @@
 import contextlib
 import io
 import itertools
+import struct
 import time
 
 import numpy as np
 import pytest
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 
 import tfd
-from tests.support.images import distance, opened, picture
+from tests.support.images import distance, gray, opened, picture
 from tfd import _core
 from tfd.image import CenterCrop, Decode, RandomResizedCrop, Resize, _jpeg, _render
 from tfd.image._view import draws_for
@@ -113,7 +114,7 @@ def test_exif_orientation(kind, orientation):
         pytest.skip("not a valid TIFF file")
     data = picture(exif=exif, **kind)
     upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
-    assert distance(apply(Decode(), data), opened(data)) == 0
+    assert distance(apply(Decode(), data), opened(picture(**kind))) == 0
     assert distance(apply(Decode(exif_rotate=True), data), upright) == 0
     op = RandomResizedCrop((9, 12), exif_rotate=True)
     assert distance(apply(op, data), cropped_by_pillow(op, upright)) <= 2
@@ -125,6 +126,15 @@ def test_damaged_exif_is_ignored(kind):
     for exif in (b"Exif\0\0nonsense", b"Exif\0\0MM\0*", b"Exif\0\0MM\0*\0\0\0\x08\0\x09"):
         data = picture(kind=kind, exif=exif)
         assert distance(apply(Decode(exif_rotate=True), data), opened(data)) == 0
+
+
+def test_unreadable_exif_text_is_ignored_but_a_cut_file_is_not():
+    text = PngImagePlugin.PngInfo()
+    text.add_text("Raw profile type exif", "\nexif\n4\nnot hex")
+    data = picture(kind="PNG", pnginfo=text)
+    assert distance(apply(Decode(exif_rotate=True), data), opened(data)) == 0
+    with pytest.raises(OSError, match="truncated"):
+        apply(Decode(exif_rotate=True), data[:-500])
 
 
 @pytest.mark.parametrize("kind", [{}, {"progressive": True}, {"mode": "CMYK"}], ids=str)
@@ -177,10 +187,32 @@ def test_a_huge_declared_size_is_refused_quickly():
         apply(Decode(max_pixels=1199), picture())
 
 
-def test_sixteen_bit_gray_keeps_its_high_byte():
-    file = io.BytesIO()
-    Image.fromarray(np.array([[0x1234, 0xFEDC]], np.uint16)).save(file, "PNG")
-    assert apply(Decode(), file.getvalue()).tolist() == [[[0x12] * 3, [0xFE] * 3]]
+def tiff(bits, data, photometric=1):
+    """A gray image of two pixels."""
+    tags = {256: 2, 257: 1, 258: bits, 259: 1, 262: photometric, 273: 98, 279: len(data)}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + data
+
+
+DEEP = {
+    **{kind: gray([0x1234, 0xFEDC], np.uint16, kind) for kind in ("PNG", "TIFF", "JPEG2000")},
+    "big-endian TIFF": gray([0x1234, 0xFEDC], ">u2", "TIFF"),
+    "12-bit TIFF": tiff(12, b"\x12\x3f\xed"),
+    "inverted TIFF": tiff(16, b"\xcb\xed\x23\x01", photometric=0),
+    "PGM": b"P5 2 1 65535 \x12\x34\xfe\xdc",
+    "10-bit PGM": b"P2 2 1 1023 73 1018 ",
+}
+
+
+@pytest.mark.parametrize("kind", DEEP)
+def test_deep_gray_keeps_its_high_byte(kind):
+    assert apply(Decode(), DEEP[kind]).tolist() == [[[0x12] * 3, [0xFE] * 3]]
+
+
+@pytest.mark.parametrize(("dtype", "kind"), [(np.int32, "TIFF"), (np.float32, "TIFF"), (np.float32, "PPM")])
+def test_values_without_a_known_range_are_refused(dtype, kind):
+    with pytest.raises(ValueError, match="no known range"):
+        apply(Decode(), gray([0, 1], dtype, kind))
 
 
 def test_mirroring_fills_exactly_its_buffer():

@@ -18,6 +18,12 @@ def picture(height=30, width=40, seed=0, kind="JPEG", mode="RGB", grain=1, **opt
     return file.getvalue()
 
 
+def gray(row, dtype, kind):
+    file = io.BytesIO()
+    Image.fromarray(np.array([row], dtype)).save(file, kind)
+    return file.getvalue()
+
+
 def opened(data):
     return Image.open(io.BytesIO(data)).convert("RGB")
 

@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 import tfd
+from tests.support.images import gray
 from tfd import wds
 from tfd.image import _pillow as images
 from tfd.wds import tenbin as ten
@@ -219,3 +220,12 @@ def test_a_failure_on_a_join_names_both_shards(tmp_path):
     joined = tfd.join(tfd.Dataset(tmp_path / "txt.tar"), tfd.Dataset(tmp_path / "cls.tar"))
     with pytest.raises(wds.DecodingError, match=r"txt\.tar joined with .*cls\.tar: cannot decode"):
         joined.map(wds.Decoder())[0]
+
+
+@pytest.mark.parametrize("imagespec", ["l8", "rgb", "pil"])
+def test_deep_images_are_not_clipped(imagespec):
+    decode = wds.Decoder(imagespec)
+    for row, dtype, kind in [([3, 4000], np.uint16, "png"), ([0.25, 0.5], np.float32, "tiff")]:
+        with pytest.raises(wds.DecodingError, match="do not fit in 8 bits.*handle_extension"):
+            decode({kind: gray(row, dtype, kind)})
+    assert wds.Decoder("l8")({"png": gray([3, 200], np.uint16, "PNG")})["png"].tolist() == [[3, 200]]

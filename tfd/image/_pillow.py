@@ -27,10 +27,20 @@ def identify(data: Encoded) -> Any:
         raise ValueError(f"not an image that Pillow knows; it starts with {bytes(data[:12])!r}") from None
 
 
+def is_deep(image: Any) -> bool:
+    """Return whether an image has values of more than 8 bits, which Pillow's `convert` clips to 255."""
+    return image.mode in ("I", "F") or str(image.mode).startswith("I;")
+
+
 def open_image(data: Encoded, mode: str | None = None) -> Any:
-    """Load a Pillow image, and convert it to `mode` if one is given."""
+    """Load a Pillow image, and convert it to `mode` if one is given and its values fit."""
     image = identify(data)
     image.load()
+    if mode is not None and is_deep(image) and not np.array_equal(image, image.convert("L")):
+        raise ValueError(
+            f"its values ({image.mode}) do not fit in 8 bits; decode this field with wds.handle_extension, "
+            "or leave it out with only="
+        )
     return image if mode is None or image.mode == mode else image.convert(mode)
 
 

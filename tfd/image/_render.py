@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,10 +14,10 @@ from tfd._util.imports import import_if_installed, install_command
 from tfd._util.messages import warn
 from tfd.image._jpeg import END_OF_IMAGE, START_OF_IMAGE, Encoded, Pixels, decode_top, read_header, simplejpeg
 from tfd.image._ops import Crop, Decode
-from tfd.image._pillow import identify, pillow
+from tfd.image._pillow import identify, is_deep, pillow
 
 _LARGE_SIDE = 512
-_ORIENTATION_TAG = 0x0112
+_BITS_TAG, _PHOTOMETRIC_TAG, _ORIENTATION_TAG = 0x0102, 0x0106, 0x0112
 # For each EXIF orientation: whether to swap the axes, and then the step through the rows and the columns.
 _UPRIGHT = (False, 1, 1)
 _TURNS = {
@@ -78,8 +77,8 @@ def _decode(data: bytes, op: Decode, draws: Sequence[float]) -> tuple[Pixels, Cr
     width, height = (header.width, header.height) if header else image.size
     if height * width > op.max_pixels:
         raise ValueError(f"it declares {width}×{height} pixels, and max_pixels is {op.max_pixels}")
-    turn = _turn_of(image) if op.exif_rotate else _UPRIGHT
     if header is not None:
+        turn = _turn_of(image) if op.exif_rotate else _UPRIGHT
         shrink = 1
         crop = op._crop(width, height, draws) if turn[0] else op._crop(height, width, draws)
         if op.scaled_decoding and min(height, width) >= _LARGE_SIDE:
@@ -92,16 +91,18 @@ def _decode(data: bytes, op: Decode, draws: Sequence[float]) -> tuple[Pixels, Cr
     image = image or identify(data)
     if image.format == "EPS":  # Pillow would have Ghostscript run it.
         raise ValueError("it is a PostScript program, not an image; convert it first")
-    pixels = _rgb(image)
-    if image.format != "TIFF":  # Pillow turns those itself.
-        pixels = _turned(pixels, turn)
+    if image.format == "TIFF":  # Pillow turns these as it loads them.
+        swap, down, across = _UPRIGHT if op.exif_rotate else _turn_of(image)
+        pixels = _turned(_rgb(image), (True, across, down) if swap else (False, down, across))
+    else:
+        pixels = _turned(_rgb(image), _turn_of(image) if op.exif_rotate else _UPRIGHT)
     return pixels, op._crop(pixels.shape[0], pixels.shape[1], draws), 1
 
 
 def _turn_of(image: Any) -> tuple[bool, int, int]:
     try:
         return _TURNS.get(image.getexif().get(_ORIENTATION_TAG), _UPRIGHT)
-    except (SyntaxError, struct.error):  # The EXIF block is damaged, which says nothing of the picture.
+    except Exception:  # The EXIF block is damaged, which says nothing of the picture.
         return _UPRIGHT
 
 
@@ -111,11 +112,26 @@ def _turned(pixels: Pixels, turn: tuple[bool, int, int]) -> Pixels:
 
 
 def _rgb(image: Any) -> Pixels:
-    if image.mode.startswith("I;16"):  # Pillow's conversion would clip nearly all of it to white.
-        image = pillow().fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if is_deep(image):
+        image = pillow().fromarray(_high_bytes(image))
     if image.mode == "P":  # Or Pillow warns that it drops the transparency.
         image = image.convert("RGBA")
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _high_bytes(image: Any) -> Pixels:
+    tags = getattr(image, "tag_v2", {})
+    if (
+        image.format not in ("PNG", "PPM", "JPEG2000", "TIFF")
+        or image.mode == "F"
+        or (tags and image.mode == "I")
+    ):
+        raise ValueError(
+            f"the values of this {image.format} file ({image.mode}) have no known range, so they cannot be "
+            "scaled to 8 bits; decode it yourself in a map"
+        )
+    pixels: Pixels = (np.asarray(image) >> (tags.get(_BITS_TAG, [16])[0] - 8)).astype(np.uint8)
+    return ~pixels if tags.get(_PHOTOMETRIC_TAG) == 0 else pixels  # There 0 is white.
 
 
 def _span(start: float, length: float, size: int, with_margin: bool, shrink: int) -> tuple[int, int]:

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 Rows = Iterable[Sequence[Any]]  # For each sample, its values under a field's names.
 
+_LIST_SPEC = 'give the spec VarLenFeature("string")'
 _WORDS = struct.Struct(f"<{DRAWS}I")
 
 
@@ -149,9 +150,13 @@ class Decoded(Wrapper):
             if len(images) == 1:
                 return images, ()
             if images:
-                why = f'it holds {len(images)} values; for lists, give the spec VarLenFeature("string")'
+                why = f"it holds {len(images)} values; for lists, {_LIST_SPEC}"
                 raise self._failure(field, position, why)
-        raise self._failure(field, position, 'the sample has no such field; name alternatives as "jpg;png"')
+        why = 'the sample has no such field; name alternatives as "jpg;png"'
+        if any(value is not None for value in values):
+            how = "name the field in `ragged` of the map" if self.is_mapped() else _LIST_SPEC
+            why = f"it holds no image; to allow empty lists, {how}"
+        raise self._failure(field, position, why)
 
     def _render(self, field: _Field, images: list[Any], position: int, key: int, out: Any) -> None:
         """Decode one sample's images, all with the same random numbers."""
