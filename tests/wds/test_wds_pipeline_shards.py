@@ -125,7 +125,7 @@ def test_a_spec_saved_on_windows(tmp_path, encoding):
         ("datasets:\n- shards: a\n  choose: 0", "above 0"),
         ("datasets:\n- shards: a\n  resample:", "whole number"),
         ("datasets:\n- shards: a\n  choose: 1\n  resample: 1", "both choose and resample"),
-        ("datasets:\n- shards: ${TFD_UNSET}/a", "Set the environment variable TFD_UNSET"),
+        ("datasets:\n- shards: ${TFD_UNSET}/a", "Set the environment variable WDS_TFD_UNSET"),
         ("datasets:\n\t- shards: a", "line 2.*no tabs"),
         ("datasets:\n- shards: pipe:true", "allow_pipe"),
         ("prefix: pi\ndatasets:\n- shards: '{a,pe}:true'", "allow_pipe"),
@@ -135,6 +135,20 @@ def test_bad_specs(tmp_path, text, message):
     (tmp_path / "spec.yml").write_text(text)
     with pytest.raises(tfd.InputError, match=f"(?s)spec.yml.*{message}"):
         wds.WebDataset(tmp_path / "spec.yml")
+
+
+def test_a_spec_sees_only_wds_variables(monkeypatch):
+    def shards(name, **spec):
+        return urls(wds.shardspec({"datasets": [{"shards": name}], **spec}))
+
+    for name, value in {"TOKEN": "secret", "WDS_ROOT": "d", "HOME": "/home/me"}.items():
+        monkeypatch.setenv(name, value)
+    assert shards("$ROOT/${ROOT}/$WDS_ROOT/${WDS_ROOT}/$1.tar") == ["d/d/d/d/$1.tar"]
+    assert shards("~/a.tar") + shards("~/a.tar", prefix="http://h/") == ["/home/me/a.tar", "http://h/~/a.tar"]
+    for text in ("http://h/$TOKEN/", "http://h/${TOKEN}/"):
+        for name, spec in [(text, {}), ("a.tar", {"prefix": text}), ("a.tar", {"buckets": text})]:
+            with pytest.raises(tfd.InputError, match="Set the environment variable WDS_TOKEN"):
+                shards(name, **spec)
 
 
 def test_a_spec_runs_commands_if_allowed(tmp_path):

@@ -22,6 +22,7 @@ import tfd.wds as wds
 from tests.support.servers import Server
 from tests.support.tar import END, member, members, store
 from tests.support.wds import wait_until
+from tfd._storage import cache as download_cache
 from tfd._storage import commands
 from tfd._storage.remote import retry
 from tfd._storage.urls import masked
@@ -37,6 +38,7 @@ STAND_IN = r"""#!/bin/sh
 cd "${0%/*}"
 echo "${0##*/} $*" >> log
 case " $* " in *" cp "* | *" put "* | *" --upload-file "*) exec cat > object ;; esac
+[ "$1" = stat ] && exec tail -c 2000 object
 start=0
 while [ $# -gt 0 ]; do
     case $1 in -r | --continue-at) [ -e no-ranges ] || start=${2%-} ;; esac
@@ -128,6 +130,34 @@ def test_leaving_early_ends_the_command_and_its_children(shard, tmp_path, leave)
     with pytest.raises(ChildProcessError):
         os.waitpid(shell, os.WNOHANG)
     assert any(not is_running(child) or time.sleep(0.02) for _ in range(100))
+
+
+@pytest.mark.parametrize("name", ["pipe:touch ran; cat a.tar", "a::pipe:touch ran", "file:a.tar"])
+def test_a_file_is_never_a_command(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    store(tmp_path / name, SHARD)
+    for given in (name, Path(name), [name], Path().glob("*"), [{"url": Path(name)}]):
+        assert [sample["x"] for sample in wds.WebDataset(given, cache_dir="cache")] == PAYLOADS
+    assert payloads(name, Path(name)) == 2 * PAYLOADS
+    streams = [shard["stream"] for shard in wds.cache.FileCache("cache")([name, Path(name)])]
+    for stream in [*streams, wds.gopen(name), wds.gopen(Path(name))]:
+        with stream:
+            assert stream.read() == SHARD
+    assert os.listdir() == [name]
+
+
+@pytest.mark.parametrize("name", ["pipe:touch ran", "a::pipe:touch ran", "{pipe,a}:touch ran"])
+def test_a_missing_path_is_never_a_command(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    path, errors = Path(name), []
+    spec = {"datasets": [{"shards": Path("pipe:touch ran")}]}
+    for given in (path, [path], spec):
+        options = {"handler": lambda error: errors.append(error) or True, "empty_check": False}
+        assert not list(wds.WebDataset(given, allow_pipe=True, **options))
+    assert {type(error) for error in errors} == {FileNotFoundError}
+    with pytest.raises(FileNotFoundError):
+        wds.gopen(path)
+    assert not os.listdir()
 
 
 def test_writing_to_a_command(tmp_path):
@@ -353,6 +383,76 @@ def test_a_cache_keeps_its_stored_format(cache):
     assert payloads("pipe:false", cache_dir=cache) == PAYLOADS
     assert payloads(f"pipe:cat {cache / name}", cache_dir=cache, cache_size=len(SHARD)) == PAYLOADS
     assert not (cache / name).exists()
+
+
+@pytest.fixture
+def restart(monkeypatch):
+    """Forgets what this process has learned of cached shards."""
+
+    def restart():
+        monkeypatch.setattr(download_cache, "_compared", set())
+        monkeypatch.setattr(download_cache, "_unreachable", set())
+
+    restart()
+    return restart
+
+
+def single(data):
+    return member("a.x", data) + END
+
+
+@pytest.mark.parametrize(("etags", "new"), [(True, b"new"), (False, b"new" * 999)], ids=["ETag", "size"])
+def test_a_replaced_shard_is_fetched_again(server, cache, restart, etags, new):
+    server.etags, url = etags, server.add("a.tar", single(b"old"))
+    assert payloads(url, cache_dir=cache) == [b"old"]
+    restart()
+    server.requests.clear()
+    assert payloads(url, url, cache_dir=cache) == [b"old"] * 2 and len(server.requests) == 1
+    restart()
+    server.add("a.tar", single(new))
+    assert payloads(url, cache_dir=cache) == [new]
+    wds.cache.LRUCleanup(cache, 0).cleanup()
+    assert kept(cache) == []
+
+
+def test_a_replaced_shard_is_fetched_again_by_gsutil(tools, cache, restart):
+    for data in (b"old", b"old", b"new"):
+        restart()
+        store(tools / "object", single(data))
+        assert payloads("gs://bucket/a.tar", cache_dir=cache) == [data]
+    assert calls(tools).count("gsutil cat gs://bucket/a.tar") == 2
+
+
+def test_a_note_without_a_version_gets_one(server, cache, restart):
+    url, server.etags = server.add("a.tar", single(b"old")), False
+    payloads(url, cache_dir=cache)
+    server.etags = True
+    for data in (b"old", b"new"):
+        restart()
+        assert payloads(server.add("a.tar", single(data)), cache_dir=cache) == [data]
+
+
+def test_shards_with_one_cache_name_are_not_confused(server, cache):
+    urls = [server.add(f"{split}/0.tar", single(split.encode())) for split in ("train", "val")]
+    assert payloads(*urls, *urls, **by_last_part(cache)) == [b"train", b"val"] * 2
+
+
+def test_a_user_s_file_that_differs_from_the_shard_is_refused(server, cache):
+    store(cache / "0.tar", single(b"mine"))
+    with pytest.raises(tfd.InputError, match="differs from http.*Move it away"):
+        payloads(server.url("0.tar"), **by_last_part(cache))
+    assert (cache / "0.tar").read_bytes() == single(b"mine")
+
+
+@pytest.mark.parametrize(("status", "requests"), [(503, retry.ATTEMPTS), (403, 2), (404, 2)])
+def test_the_cache_serves_when_the_source_cannot_be_asked(server, cache, restart, status, requests):
+    urls = [server.add(f"{n}.tar", SHARD) for n in range(2)]
+    payloads(*urls, cache_dir=cache)
+    restart()
+    server.statuses, server.requests = [status] * 99, []
+    with pytest.warns(tfd.DataWarning, match="may be out of date"):
+        assert payloads(*urls, *urls, cache_dir=cache) == 4 * PAYLOADS
+    assert len(server.requests) == requests
 
 
 def test_what_is_not_cached(server, shard, cache):

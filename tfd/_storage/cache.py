@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import functools
 import hashlib
 import logging
 import math
@@ -15,12 +17,18 @@ from tfd._storage.atomic import AtomicFile
 from tfd._storage.local import LocalFile, local
 from tfd._storage.outputs import download, locked, remove_leftovers, temp_files
 from tfd._storage.store import File, Location
+from tfd._storage.urls import server_of
+from tfd._util.messages import warn
+from tfd.errors import InputError
 
 # The folder of a DownloadCache's notes. Each holds a name, a NUL, and the identity of the downloaded file.
-# Only that very file may be evicted. The note is also the download's lock, and its mtime is the last use.
+# Only that very file may be evicted. Another NUL and the source's version may follow.
+# The note is also the download's lock, and its mtime is the last use.
 _NOTES = ".tfd-shards-v1"
 
 _log = logging.getLogger("tfd")
+_compared: set[tuple[str, bytes]] = set()  # The sources and copies that this process need not compare again.
+_unreachable: set[str] = set()  # Servers that are not waited for again.
 
 
 def name_digest(text: str) -> str:
@@ -72,6 +80,39 @@ def _identity(name: str, status: os.stat_result) -> bytes:
     return b"%b\0%d %d %d" % (os.fsencode(name), status.st_ino, status.st_size, status.st_mtime_ns)
 
 
+def _size_and_version(source: Location) -> tuple[int, int]:
+    """Ask the source. What it cannot tell, as a `pipe:` command cannot, is 0."""
+    try:
+        return source.stat()[:2]
+    except OSError as error:
+        if error.errno != errno.ESPIPE:
+            raise
+    return 0, 0
+
+
+def _is_current(name: str, copy: LocalFile, note: Path, source: Location) -> bool:
+    """Compare a copy with its source, once in a process. If the source cannot be asked, the copy is used."""
+    identity, server = _identity(name, os.fstat(copy.fileno())), server_of(source.text)
+    if (source.text, identity) in _compared or server in _unreachable:
+        return True
+    try:
+        size, version = _size_and_version(source)
+    except OSError as error:
+        if isinstance(error, ConnectionError):
+            _unreachable.add(server)
+        warn(f"Using the cached copy of {source}, which may be out of date: {error}")
+        size = version = 0
+    noted = read_note(note)
+    old_version = b"".join(noted.split(b"\0")[2:])
+    if size not in (0, copy.size) or (version and old_version not in (b"", b"%d" % version)):
+        return False
+    if version and noted == identity:
+        with contextlib.suppress(OSError):  # A full cache may be read-only.
+            note.write_bytes(b"%b\0%d" % (identity, version))
+    _compared.add((source.text, identity))
+    return True
+
+
 class DownloadCache:
     """Keeps at most `limit` bytes, if that is positive, by evicting the least recently used files."""
 
@@ -80,31 +121,48 @@ class DownloadCache:
         self._limit = limit if limit > 0 else math.inf
 
     def open(self, name: str, source: Location, is_valid: Callable[[File], bool]) -> LocalFile:
-        """Open the file `name`, downloading it first if it is missing.
+        """Open the file `name`, downloading it first if it is missing or its source has changed.
 
         A download is not kept if it is above the limit, fails `is_valid`, or finds its name taken.
         """
         copy, note = self.folder / name, self.folder / _NOTES / name_digest(name)
 
-        def describe(path: str) -> bytes | None:
+        def describe(version: int, path: str) -> bytes | None:
             status = os.stat(path)
             with LocalFile(path) as file:
                 file.path = source.text  # For errors.
                 keep = status.st_size <= self._limit and is_valid(file) and not os.path.lexists(copy)
-            return _identity(name, status) if keep else None
+            if not keep:
+                return None
+            _compared.add((source.text, identity := _identity(name, status)))
+            return b"%b\0%d" % (identity, version) if version else identity
+
+        def open_current() -> LocalFile | None:
+            if (file := _open_copy(copy, note)) is None or _is_current(name, file, note, source):
+                return file
+            file.close()
+            return None
 
         def on_wait() -> None:
             _log.info("waiting for another reader to download %s; it holds %s", source, note)
 
-        if (file := _open_copy(copy, note)) is None:
+        if (file := open_current()) is None:
             copy.parent.mkdir(parents=True, exist_ok=True)
             note.parent.mkdir(exist_ok=True)
             note.touch()
             with locked(local(note), math.inf, on_wait) as held:
-                if (file := _open_copy(copy, note)) is None:
+                if (file := open_current()) is None:
                     if held:
                         remove_leftovers(temp_files(str(copy)))
-                    file = fill(copy, note, source, describe)
+                    version = _size_and_version(source)[1]  # First, so that a later change is noticed.
+                    if self._owned(note):
+                        note.write_bytes(b"")
+                        copy.unlink(missing_ok=True)
+                    elif copy.exists():
+                        raise InputError(
+                            f"{copy} differs from {source}, and tfd did not download it. Move it away."
+                        )
+                    file = fill(copy, note, source, functools.partial(describe, version))
             if self._limit < math.inf:
                 self.evict(self._limit, keep=copy)
         return file
@@ -115,7 +173,7 @@ class DownloadCache:
         with contextlib.suppress(OSError):
             if is_inside(name := os.fsdecode(content.partition(b"\0")[0])):
                 path = self.folder / name
-                if content == _identity(name, status := path.lstat()):
+                if content.split(b"\0")[:2] == _identity(name, status := path.lstat()).split(b"\0"):
                     return path, status.st_size
         return None
 

@@ -17,9 +17,10 @@ import zlib
 from collections.abc import Callable, Container, Sequence
 from typing import IO, TYPE_CHECKING, BinaryIO, NamedTuple, cast
 
+from tfd._storage.remote.objects import version_of
 from tfd._storage.remote.retry import retrying
-from tfd._storage.store import File, Location
-from tfd._storage.streams import StreamStore
+from tfd._storage.store import File, FileInfo, Location
+from tfd._storage.streams import FileReader, StreamStore
 from tfd._storage.urls import scrub
 from tfd._util.cancel import POLL_SECONDS, check_cancelled
 from tfd._util.fork import require_process
@@ -45,6 +46,7 @@ class Command(NamedTuple):
     repeatable: bool = False  # Whether it is run again when it fails part way.
     transient: Container[int] = ()  # The statuses that are worth another try even before the first byte.
     argv_from: Callable[[int], Sequence[str]] | None = None  # The same, starting at a byte.
+    stat_argv: Sequence[str] | None = None  # Prints something that changes when the file does.
 
 
 def shell(line: str) -> Command:
@@ -72,6 +74,12 @@ class CommandStore(StreamStore):
 
     def open(self, location: Location) -> File:
         return _CommandFile(location, self._command)
+
+    def stat(self, location: Location) -> FileInfo:  # type: ignore[override]
+        if (argv := self._command.stat_argv) is None:
+            super().stat(location)
+        with FileReader(_CommandFile(location, Command(argv))) as output:
+            return FileInfo(0, version_of(output.readall()))
 
     def open_output(self, location: Location) -> BinaryIO:
         return cast(BinaryIO, _CommandWriter(location.text, self._command))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import os
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -79,7 +78,7 @@ class AsyncWebDataset(WebDataset):
         urls = [urls] if _is_reader(urls) else urls
         if isinstance(urls, list | tuple) and any(map(_is_reader, urls)):
             readers = {f"<reader {n}>": item for n, item in enumerate(urls) if _is_reader(item)}
-            urls = [f"<reader {n}>" if _is_reader(item) else os.fspath(item) for n, item in enumerate(urls)]
+            urls = [f"<reader {n}>" if _is_reader(item) else item for n, item in enumerate(urls)]
         super().__init__(urls, handler, **options)
         self.prefetch = at_least("prefetch", prefetch, 1)
         if readers or opener is not None:

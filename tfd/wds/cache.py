@@ -20,7 +20,7 @@ from tfd._storage.streams import open_writer
 from tfd._storage.urls import masked
 from tfd.errors import CorruptDataError, InputError
 from tfd.wds.filters import _apply_each
-from tfd.wds.gopen import _local_path, gopen, locate_source
+from tfd.wds.gopen import _local_path, as_url, gopen, locate_source
 from tfd.wds.handlers import Handler, reraise_exception
 
 default_cache_dir = os.environ.get("WDS_CACHE", "./_cache")
@@ -86,7 +86,7 @@ class StreamingOpen:
         self.handler = handler
 
     def __call__(self, urls: Iterable[Any]) -> Iterator[dict[str, Any]]:
-        texts = (os.fspath(url["url"] if isinstance(url, Mapping) else url) for url in urls)
+        texts = (as_url(url["url"] if isinstance(url, Mapping) else url) for url in urls)
         return _apply_each(texts, lambda url: _Opened(self._open(url)), self.handler)
 
     def _open(self, url: str) -> dict[str, Any]:
@@ -100,7 +100,7 @@ class FileCache(StreamingOpen):
 
     A shard that is damaged or larger than the limit is read but not kept. Downloads in progress do not count
     towards the limit. A file that the cache did not write is read if it has a shard's name, but is never
-    replaced or removed.
+    replaced or removed. Each process compares a cached shard with its source once.
 
     Args:
         url_to_name: Gives a shard's name in the cache. By default that depends on the whole URL.

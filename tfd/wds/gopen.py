@@ -34,6 +34,14 @@ gopen_schemes: dict[str, Callable[..., Any]] = {}
 _CURL_SCHEMES = ("sftp", "ftps", "scp")
 
 
+def as_url(name: str | os.PathLike[str]) -> str:
+    """Spell a `Path`, or a file that exists, so that it cannot be taken for a command."""
+    text = os.fspath(name)
+    if isinstance(name, str):
+        return f"./{text}" if text.startswith("pipe:") and not _scheme(text) else text
+    return f"./{text}" if text.startswith("pipe:") or text == "-" else text
+
+
 def sample_url(url: str) -> str:
     """Return a shard's `__url__`: no credentials, but any `?` or `@` that is part of an object's name."""
     is_custom = _scheme(url) in ("pipe", "htgs", *gopen_schemes)
@@ -44,6 +52,8 @@ def _scheme(url: str) -> str:
     """Return a URL's scheme, or nothing for a path, which may have a colon in it."""
     found = re.match(r"([a-zA-Z][a-zA-Z0-9+.-]*):(//|:\w+:)?", url)
     if found is None or not (found[2] or found[1] in ("pipe", "file", *gopen_schemes)):
+        return ""
+    if found[2] != "//" and os.path.lexists(url):
         return ""
     return found[1].lower() if found[1].lower() != "pipe" else found[1]
 
@@ -56,10 +66,10 @@ def rewrite_url(url: str) -> str:
         if not equals:
             raise InputError(f"GOPEN_REWRITE has the rule {masked(rule)!r}. Write it as PREFIX=REPLACEMENT.")
         if found := re.match(pattern, url):
-            rest = url[found.end() :]
-            if start.startswith("pipe:") and not url.startswith("pipe:"):
+            rest, is_command = url[found.end() :], _scheme(url) == "pipe"
+            if start.startswith("pipe:") and not is_command:
                 return start + shlex.quote(rest)
-            if (start + rest).startswith("pipe:") and not url.startswith("pipe:"):
+            if (start + rest).startswith("pipe:") and not is_command:
                 raise InputError(
                     f"GOPEN_REWRITE would turn {masked(url)} into a command. Change {masked(rule)!r}."
                 )
@@ -93,6 +103,7 @@ def _command(url: str, writing: bool, storage_options: dict[str, Any] | None) ->
             ["gsutil", "cp", "-", url] if writing else ["gsutil", "cat", url],
             repeatable=True,
             argv_from=lambda offset: ["gsutil", "cat", "-r", f"{offset}-", url],
+            stat_argv=["gsutil", "stat", url],
         )
     if writing and scheme in ("http", "https", *_CURL_SCHEMES):
         return curl_upload(url)
@@ -162,7 +173,7 @@ def gopen(
         OSError: If a command fails: from the read that meets its end, or from a write or `close`.
     """
     check_choice("mode", mode, "rb", "wb")
-    url = os.fspath(url)
+    url = as_url(url)
     if url == "-":
         return sys.stdin.buffer if mode == "rb" else sys.stdout.buffer
     url = rewrite_url(url)

@@ -29,6 +29,7 @@ from tfd.wds._base import EpochAttribute, EpochIterable, EpochStage
 from tfd.wds._epochs import EpochPass
 from tfd.wds._workers import current_worker, rank_and_world_size
 from tfd.wds.filters import FilterFunction
+from tfd.wds.gopen import as_url
 
 Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | dict[str, str]]
 
@@ -61,22 +62,23 @@ def expanded(pattern: str) -> Iterator[str]:
 
 def _patterns(urls: Urls) -> list[str] | None:
     """Split a string into brace patterns and fill in variables. None for a list or an existing file."""
-    if not isinstance(urls, (str, os.PathLike)) or os.path.isfile(urls):
+    if not isinstance(urls, (str, os.PathLike)) or os.path.lexists(urls):
         return None
     parts = re.split(r"::(?![0-9A-Fa-f:.]*\])", os.fspath(urls))  # Not within an IPv6 address.
     return [envsubst(part) for part in parts if part]
 
 
-def _expand_all(patterns: list[str]) -> Iterator[str]:
-    return itertools.chain(*map(expanded, patterns))
+def _expand_all(patterns: list[str], is_path: bool) -> Iterator[str]:
+    urls = itertools.chain(*map(expanded, patterns))
+    return (f"./{url}" if url.startswith("pipe:") else url for url in urls) if is_path else urls
 
 
 def expand_urls(urls: Urls) -> list[str]:
     """Split a string at `::`, replace `${X}` by `$WDS_X` and expand braces. A list is left as it is."""
     if (patterns := _patterns(urls)) is not None:
-        return list(_expand_all(patterns))
+        return list(_expand_all(patterns, isinstance(urls, os.PathLike)))
     items = [urls] if isinstance(urls, (str, os.PathLike)) else urls
-    return [os.fspath(url["url"] if isinstance(url, dict) else url) for url in items]
+    return [as_url(url["url"] if isinstance(url, dict) else url) for url in items]
 
 
 def expand_source(source: Urls, max_urls: int = 1_000_000_000) -> list[str]:
@@ -96,22 +98,23 @@ class SimpleShardList(EpochIterable):
     def __init__(self, urls: Urls, seed: int | None = None) -> None:
         super().__init__()
         self._patterns, self.seed = _patterns(urls) or [], seed
+        self._is_path = isinstance(urls, os.PathLike)
         if self._patterns:
-            _expand_all(self._patterns)  # Only to raise now if one is malformed.
+            _expand_all(self._patterns, self._is_path)  # Only to raise now if one is malformed.
         else:
             self.urls = expand_urls(urls)
 
     @functools.cached_property
     def urls(self) -> list[str]:
         """Every shard's URL. Reading in order does not need this list, so it is made on first use."""
-        return list(_expand_all(self._patterns))
+        return list(_expand_all(self._patterns, self._is_path))
 
     def __len__(self) -> int:
         return len(self.urls)
 
     def _iterate(self, epoch_pass: EpochPass) -> Iterator[Any]:
         if self.seed is None and "urls" not in vars(self):
-            return ({"url": url} for url in _expand_all(self._patterns))
+            return ({"url": url} for url in _expand_all(self._patterns, self._is_path))
         urls = list(self.urls)
         if self.seed is not None:
             epoch_pass.rng(self.seed).shuffle(urls)
@@ -375,7 +378,7 @@ class MSSource:
 
 def _is_spec(urls: object) -> bool:
     if isinstance(urls, (str, os.PathLike)):
-        name = os.fspath(urls).lower()
+        name = as_url(urls).lower()
         return name.endswith((".yaml", ".yml")) and not name.startswith("pipe:")
     return isinstance(urls, Mapping)
 
@@ -425,11 +428,19 @@ def _strings(value: Any, where: str, limit: int | None = None) -> list[str]:
         )
     if limit is not None and len(values) > limit:
         raise InputError(f"{where} takes one value, but has {len(values)}.")
-    texts = [expand(os.fspath(text).rstrip("\n")) for text in values]
-    for text in texts:
-        if unset := re.search(r"\$\{(\w+)\}", text):
-            raise InputError(f"{where} uses {unset[0]}. Set the environment variable {unset[1]}.")
-    return texts
+
+    def lookup(found: re.Match[str]) -> str:
+        """Give only `WDS_` variables: a spec may be a stranger's, and a URL sends the value away."""
+        name = found[1] or found[2]
+        if (own := f"WDS_{name.removeprefix('WDS_')}") in os.environ:
+            return os.environ[own]
+        if found[1] or (name in os.environ and not found.string.startswith("pipe:")):
+            raise InputError(
+                f"{where} uses {found[0]}. Set the environment variable {own}; a spec sees no others."
+            )
+        return found[0]
+
+    return [re.sub(r"\$\{(\w+)\}|\$(\w+)", lookup, as_url(text).rstrip("\n")) for text in values]
 
 
 def _shard_count(value: Any, where: str) -> int | None:
@@ -446,7 +457,8 @@ def _parse_entry(entry: Any, where: str, prefix: str, buckets: Any, allow_pipe: 
     patterns = _strings(entry["shards"], f"{where}: shards")
     if not all(patterns) or any("\n" in pattern for pattern in patterns):
         raise InputError(f"{where}: shards has an empty name, or one of several lines. Write a YAML list.")
-    urls = [prefix + posixpath.join(bucket, name) for text in patterns for name in expanded(text)]
+    names = (name for text in patterns for name in expanded(text))
+    urls = [os.path.expanduser(prefix + posixpath.join(bucket, name)) for name in names]
     # Check the finished URL: a prefix, a bucket, braces or a variable could each spell part of `pipe:`.
     if not allow_pipe and (command := next((u for u in urls if u.lstrip().lower().startswith("pipe:")), "")):
         raise InputError(

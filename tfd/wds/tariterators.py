@@ -25,7 +25,7 @@ from tfd._util.cancel import check_cancelled
 from tfd.errors import CorruptDataError, InputError
 from tfd.wds.cache import _cache_name, _is_complete_archive, _Opened
 from tfd.wds.filters import FilterFunction, _apply_each
-from tfd.wds.gopen import gopen, locate_source, sample_url
+from tfd.wds.gopen import as_url, gopen, locate_source, sample_url
 from tfd.wds.handlers import Handler, reraise_exception
 from tfd.wds.shardlists import SimpleShardList, Urls
 
@@ -101,7 +101,7 @@ def tarfile_samples(
     for item in [src] if isinstance(src, str | os.PathLike) else src:
         check_cancelled()
         source = item if isinstance(item, Mapping) else {"url": item}
-        with contextlib.closing(events(os.fspath(source["url"]), source.get("stream"))) as shard_events:
+        with contextlib.closing(events(as_url(source["url"]), source.get("stream"))) as shard_events:
             for event in shard_events:
                 if isinstance(event, list):
                     yield from event
