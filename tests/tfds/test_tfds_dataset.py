@@ -104,6 +104,28 @@ def test_spellings(toy, features):
     assert dataset.class_names == {"inner/label": ["cat", "big dog"]}
 
 
+def labelled(folder, content):
+    label = {
+        "pythonClassName": "tensorflow_datasets.core.features.ClassLabel",
+        "classLabel": {"numClasses": "3"},
+    }
+    folder = prepare(folder, group(y=label), {"train": [[{"y": [1]}]]})
+    (folder / "y.labels.txt").write_bytes(content)
+    return folder
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_labels_files_as_editors_save_them(tmp_path, end, encoding):
+    names = ["cat", "caf\xe9", "a\u2028b"]
+    assert tfd.TFDSDataset(labelled(tmp_path, end.join(names).encode(encoding))).class_names == {"y": names}
+
+
+def test_a_labels_file_must_name_every_class(tmp_path):
+    with pytest.raises(tfd.SchemaError, match=r"3 classes, and y\.labels\.txt names 2"):
+        tfd.TFDSDataset(labelled(tmp_path, b"cat\ndog\n"))
+
+
 def test_unknown_classes_are_stored_forms_and_nothing_is_imported(tmp_path):
     custom = {"pythonClassName": "this.Custom", "jsonFeature": {"json": "{}"}}
     features = group(one=custom, two={"type": "this.Other", "content": {}}, n=tensor("int32"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import json
 import os
@@ -51,7 +52,8 @@ def read_text(path: Location) -> str | None:
             data = bytes(window.data)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    encoding = json.detect_encoding(data) if path.name.endswith(".json") else "utf-8-sig"
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = json.detect_encoding(data) if is_utf16 or path.name.endswith(".json") else "utf-8-sig"
     return data.decode(encoding, "replace")
 
 
@@ -141,7 +143,12 @@ class Prepared:
         labels, text = inside(self.directory, f"{stem}.labels.txt"), ""
         with labels.optional():
             text = read_text(labels) or ""
-        names = tuple(name for line in text.split("\n") if (name := line.strip()))
+        names = tuple(name for line in re.split("[\r\n]", text) if (name := line.strip()))
+        if names and feature.num_classes not in (None, len(names)):
+            raise SchemaError(
+                f"it lists {feature.num_classes} classes, and {labels.name} names {len(names)}. Restore the "
+                "labels file, or remove it to read without class names."
+            )
         return replace(feature, names=names, num_classes=len(names)) if names else feature
 
     def select(self, split: str | Instruction) -> list[Slice]:
