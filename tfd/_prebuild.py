@@ -9,6 +9,7 @@ from typing import Any
 
 from tfd import _index as index
 from tfd._features.schemaless import feature_names
+from tfd._index import pruning
 from tfd._index.request import Request
 from tfd._inputs.resolve import Files, Inputs, as_list, resolve
 from tfd._read.columns.reading import Query
@@ -70,7 +71,7 @@ def prebuild(
         index_file: Where the index goes. By default it lies beside the data.
         workers: The threads to scan with or, with `ray`, the tasks in flight.
         force: Rebuild even if the index is up to date.
-        prune: Then remove the indexes of earlier versions of this dataset, and those of deleted files.
+        prune: Then remove superseded indexes, and the indexes and cached columns of data that is gone.
         on_corrupt: "skip" leaves damaged records out of the index, with a warning.
         columns: Features to cache for `Dataset.column`. "json:a.b" is the item `["a", "b"]` of "json".
         lengths: Features to cache for `Dataset.lengths` and `pack`.
@@ -104,7 +105,7 @@ def prebuild(
     if index_file is not None and (splits := sum(len(each.splits) for each in directories)) > 1:
         raise OptionError(f"One index file cannot serve {splits} TFDS splits; leave out index_file=")
 
-    options = {"index_file": index_file, "workers": workers, "force": force, "prune": prune}
+    options = {"index_file": index_file, "workers": workers, "force": force}
     queries = [
         *map(_column, feature_names(columns)),
         *(Query(name, "lengths") for name in feature_names(lengths)),
@@ -114,9 +115,11 @@ def prebuild(
             cluster = import_late("tfd._ray").Cluster(None if ray is True else ray, workers)
             options["scanner"] = stack.enter_context(cluster).scan
         if directories:
-            return [result for prepared in directories for result in _splits(prepared, options, queries)]
+            return [
+                result for prepared in directories for result in _splits(prepared, options, queries, prune)
+            ]
         files = inputs if isinstance(inputs, Files) else resolve(paths)
-        return [_dataset(files, key, on_corrupt, options, queries)]
+        return [_dataset(files, key, on_corrupt, options, queries, prune)]
 
 
 def _column(text: str) -> Query:
@@ -131,7 +134,10 @@ def _cache(table: Table, queries: list[Query]) -> None:
             warn(f"no record has '{name}'; 'tfd list' shows the features")
 
 
-def _result(summary: index.Summary, split: str | None = None, steps: int | None = None) -> Prebuilt:
+def _result(
+    summary: index.Summary, prune: bool, split: str | None = None, steps: int | None = None
+) -> Prebuilt:
+    """Pruning comes last, so that new columns can reuse what is still right in the old ones."""
     return Prebuilt(
         str(summary.index_file),
         tuple(path.text for path in summary.paths),
@@ -139,14 +145,19 @@ def _result(summary: index.Summary, split: str | None = None, steps: int | None 
         summary.key,
         summary.built,
         summary.skipped_bytes,
-        summary.pruned,
+        tuple(pruning.prune(summary.request, summary.local_index_file)) if prune else (),
         split,
         steps,
     )
 
 
 def _dataset(
-    files: Files, key: str | None, on_corrupt: OnCorrupt, options: dict[str, Any], queries: list[Query]
+    files: Files,
+    key: str | None,
+    on_corrupt: OnCorrupt,
+    options: dict[str, Any],
+    queries: list[Query],
+    prune: bool,
 ) -> Prebuilt:
     summary = index.prebuild(files, key=key, on_corrupt=on_corrupt, **options)
     if key not in (None, "auto") and summary.key is None and summary.records:
@@ -159,10 +170,12 @@ def _dataset(
             files, key, options["index_file"], on_corrupt=on_corrupt, workers=options["workers"]
         )
         _cache(open_table(request, Access()), queries)
-    return _result(summary)
+    return _result(summary, prune)
 
 
-def _splits(prepared: Prepared, options: dict[str, Any], queries: list[Query]) -> Iterator[Prebuilt]:
+def _splits(
+    prepared: Prepared, options: dict[str, Any], queries: list[Query], prune: bool
+) -> Iterator[Prebuilt]:
     name, schema = steps_name(prepared.schema), prepared.schema or {}
     stepped = any(leaf.path[:1] == (name,) and is_addressable(leaf) for leaf in leaves(schema))
     for split in prepared.splits.values():
@@ -173,4 +186,4 @@ def _splits(prepared: Prepared, options: dict[str, Any], queries: list[Query]) -
         records = open_split(split, Access(), index_file=options["index_file"], workers=options["workers"])
         _cache(records, queries)
         steps = int(StepIndex(records, schema, name).starts[-1]) if name is not None and stepped else None
-        yield _result(summary, split.name, steps)
+        yield _result(summary, prune, split.name, steps)

@@ -1,7 +1,9 @@
 """Archives that read as other samples than their maker meant, and what is said of them."""
 
 import gzip
+import json
 import random
+import re
 import warnings
 
 import pytest
@@ -11,6 +13,7 @@ from tests.support.tar import END, member, members, sample
 from tfd import wds
 from tfd._formats.tar.archive import Archive
 from tfd._storage.local import local
+from tfd.cli import main
 
 pytestmark = pytest.mark.filterwarnings("error::tfd.DataWarning")
 
@@ -69,11 +72,43 @@ def test_samples_that_the_first_dot_joins(tmp_path, keys, joined):
         "a.0.png a.0.json a.1.png a.1.json b.0.png b.0.json",
         "a.cls a.0.png a.0.json a.1.png a.1.json",
         "a.0.png a.1.png b.5.png b.6.png",
+        "a.nii.gz b.nii.gz c.json.gz",
+        "a.left.png a.left.json b.left.png b.left.json",
+        "a.JPG b.JPG",
     ],
 )
 def test_fields_with_dots_are_no_warning(tmp_path, names):
     dataset = tfd.Dataset(store(tmp_path, members(*names.split()) + END))
     assert len(dataset) == len({name[0] for name in names.split()})
+
+
+@pytest.mark.parametrize("fields", [["flac", "json"], ["flac"]])
+@pytest.mark.parametrize("keys", ["x_sp0.9", "x_sp0.9 y_sp0.9", "x x_sp0.9 x_sp1.1", "1700.25 1701.5"])
+def test_a_number_in_a_key_that_the_first_dot_cuts(tmp_path, keys, fields):
+    path = store(tmp_path, members(*(f"{key}.{x}" for key in keys.split() for x in fields)) + END)
+    one_warning('key_rule="last_dot"', lambda: tfd.Dataset(path))
+    assert all("flac" in each for each in tfd.Dataset(path, key_rule="last_dot"))
+
+
+def test_words_in_keys_that_the_first_dot_cuts(tmp_path):
+    path = store(tmp_path, members("j.doe.png", "j.doe.json", "k.poe.png", "k.poe.json") + END)
+    one_warning('key_rule="last_dot"', lambda: tfd.Dataset(path))
+
+
+def test_info_gives_both_counts_where_the_key_rules_differ(tmp_path, capsys):
+    path = store(tmp_path, members("k.0.jpg", "k.1.jpg", "k.json") + END)
+    assert main(["info", path]) == 0
+    assert re.search(r"3 records by last_dot.*\n +1 by first_dot", capsys.readouterr().out)
+    assert main(["info", path, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["records_by_key_rule"] == {"last_dot": 3, "first_dot": 1}
+    assert main(["info", store(tmp_path, members("k.jpg", "k.json") + END)]) == 0
+    assert "first_dot" not in capsys.readouterr().out
+
+
+def test_more_zeros_than_pad_an_archive_are_a_warning(tmp_path):
+    assert len(tfd.Dataset(store(tmp_path, members("0.a") + END + members("1.a") + END))) == 2
+    path = store(tmp_path, members("0.a") + bytes(1 << 16))
+    assert len(one_warning("zeros at offset 1024", lambda: tfd.Dataset(path))) == 1
 
 
 @pytest.mark.parametrize("count", [2, 1500])

@@ -296,8 +296,8 @@ def test_an_unchecked_open_touches_no_shard(tmp_path, monkeypatch, reader):
     with reader(tmp_path, check_fresh=False) as opened:
         assert len(opened) == len(keys)
     assert not set(touched) & set(map(str, paths))
-    with reader(tmp_path) as opened:
-        assert len(opened) == 0
+    with pytest.raises(tfd.CorruptDataError, match="is empty"):
+        reader(tmp_path)
     assert set(touched) >= set(map(str, paths))
 
 

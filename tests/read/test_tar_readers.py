@@ -220,8 +220,10 @@ def test_empty_shards_among_full_ones(tmp_path, suffix, read):
     for number, data in [(0, b""), (2, END), (3, bytes(10240)), (4, header("d/", type=b"5") + END)]:
         store(tmp_path / f"{number}{suffix}", data)
     (tmp_path / f"6{suffix}").touch()
+    with pytest.raises(tfd.CorruptDataError, match="is empty"):
+        read(tmp_path)
     with pytest.warns(tfd.DataWarning, match="is empty"):
-        assert read(tmp_path) == [sample("a", "txt"), sample("b", "txt")]
+        assert read(tmp_path, on_corrupt="skip") == [sample("a", "txt"), sample("b", "txt")]
     with pytest.warns(tfd.DataWarning, match="is empty"):
         assert [read(tmp_path / f"{number}{suffix}") for number in (0, 6)] == [[]] * 2
     assert [read(tmp_path / f"{number}{suffix}") for number in (2, 3, 4)] == [[]] * 3

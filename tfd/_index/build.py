@@ -17,10 +17,11 @@ import numpy as np
 from tfd import _core
 from tfd._index import naming, retention
 from tfd._index.container import ContainerWriter, replacement
+from tfd._index.emptied import emptied_shards
 from tfd._index.freshness import is_unchanged, unchanged_shards
 from tfd._index.hashing import add_slots
 from tfd._index.journal import Journal, load
-from tfd._index.layout import MAX_SHARDS, SHARD, Part
+from tfd._index.layout import DAMAGE, MAX_SHARDS, SHARD, Part
 from tfd._index.request import Request
 from tfd._index.scanning import Scanner, scan_on_threads
 from tfd._storage.store import Location, stat_many
@@ -52,6 +53,8 @@ def build_index(request: Request, path: str, reuse: bool = True, scanner: Scanne
             parts = reused_parts(request) if reuse and search else {}
             with replacement(path) as out:
                 parts |= _new_parts(request, [p for p in request.paths if p not in parts], journal, scanner)
+                if reuse:
+                    _mark_emptied(request, parts)
                 folder, ordered = os.path.dirname(out.temp_path), [parts[shard] for shard in request.paths]
                 _write(ContainerWriter(out.file), request, ordered, folder, lineage)
         except Error:
@@ -113,6 +116,14 @@ def _new_parts(
             for path, part in scanner(request, left, progress):
                 parts[path] = journal.finish(path.text, part)
     return parts
+
+
+def _mark_emptied(request: Request, parts: dict[Location, Part]) -> None:
+    """Raise for a shard that has lost all its records or, when skipping, have the index remember that."""
+    for loss in emptied_shards(request):
+        if request.on_corrupt == "raise":
+            raise loss.error()
+        parts[request.paths[0].with_path(loss.path)].pieces["damage"] = [np.array([loss[1:]], DAMAGE)]
 
 
 def _numbered(parts: list[Part], section: str, content: Any) -> Iterator[NDArray[Any]]:

@@ -10,10 +10,11 @@ import numpy as np
 
 from tfd import _core
 from tfd._compression.points import CHECK, POINT
+from tfd._formats.tar.endings import Endings
 from tfd._formats.tar.listing import KEY_RULES
 from tfd._index.container import Container
 from tfd._index.request import Request
-from tfd._storage.damage import Damage
+from tfd._storage.damage import Damage, Shortfall
 from tfd._util.checks import check_choice
 
 if TYPE_CHECKING:
@@ -117,12 +118,22 @@ class Index:
         known = [name for name in sections if name.rpartition("/")[2] in PER_SHARD]
         return Part(ShardRow(*self.shards[shard].item()), {name: [self.piece(name, shard)] for name in known})
 
-    def partial_shards(self) -> list[int]:
-        """List the tar files that end inside a sample, which an index built not to skip keeps."""
+    def shard_facts(self, prefix: str, shard: int) -> tuple[int, int, int]:
+        """Return a file's size, fingerprint and CRC of its rows' CRCs, which are the same in any index."""
+        size, _, fingerprint, *_ = self.shards[shard].item()
+        return size, fingerprint, _core.crc32c(self.piece(prefix + "rows", shard)["crc"].tobytes())
+
+    def _noted(self, *topics: bytes) -> list[int]:
+        """List the tar files that have a note on one of `topics`."""
         if self.format != "tar":
             return []
-        found = np.flatnonzero(self.file.array("notes", NOTE)["topic"] == b"partial")
+        noted = self.file.array("notes", NOTE)["topic"]
+        found = np.concatenate([np.flatnonzero(noted == topic) for topic in topics])
         return [int(shard) - 1 for shard in np.searchsorted(self.starts("notes"), found, "right")]
+
+    def partial_shards(self) -> list[int]:
+        """List the tar files that end inside a sample, which an index built not to skip keeps."""
+        return self._noted(b"partial")
 
     def damaged_shards(self) -> list[int]:
         if not self.file.span("damage")[1]:
@@ -130,9 +141,17 @@ class Index:
         return [int(shard) for shard in np.flatnonzero(np.diff(self.starts("damage")))]
 
     def damage(self, paths: tuple[str, ...]) -> list[Damage]:
-        """List what was skipped when the index was built."""
-        return [
-            Damage(paths[shard], offset, size, what.decode(errors="replace"))
-            for shard in self.damaged_shards()
-            for offset, size, what in self.piece("damage", shard).tolist()
+        """List what was skipped when the index was built, and the archives that were cut between members."""
+        damaged, sizes = self.damaged_shards(), self.shards["inflated"]
+        found = [
+            (Damage if self.shards["size"][shard] else Shortfall)(
+                paths[shard], at, size, what.decode(errors="replace")
+            )
+            for shard in damaged
+            for at, size, what in self.piece("damage", shard).tolist()
         ]
+        if open_ended := set(self._noted(b"unterminated", b"empty")):
+            endings = Endings()
+            for shard in sorted(set(range(len(paths))).difference(damaged)):
+                found += endings.add(paths[shard], int(sizes[shard]), shard not in open_ended)
+        return found

@@ -57,6 +57,13 @@ def _mismatch(request: Request, index: Index) -> _Found:
     return _Found(None, _Flaw.OTHER_KEY, f"{index.path} was built {built}, not for {request.key!r}", free)
 
 
+def _whole(request: Request, index: Index) -> Index:
+    """Return the index, or raise for a loss that it knows of and that is not to be skipped."""
+    if request.on_corrupt == "raise" and (damage := index.damage(request.texts)):
+        raise damage[0].error()
+    return index
+
+
 def _inspect(request: Request, path: str, verify: bool) -> _Found:
     try:
         index = Index(path)
@@ -71,9 +78,7 @@ def _inspect(request: Request, path: str, verify: bool) -> _Found:
                 return _Found(None, _Flaw.STALE, f"{paths[min(changed)]} has changed since {path} was built")
         if request.check_fresh and request.on_corrupt == "skip" and index.partial_shards():
             return _Found(None, _Flaw.STALE, f'{path} was built without on_corrupt="skip"')
-        if request.on_corrupt == "raise" and (damage := index.damage(request.texts)):
-            raise damage[0].error()
-        return _Found(index)
+        return _Found(_whole(request, index))
     except _core.IndexFault:
         return _Found(None, _Flaw.DAMAGED, f"{path} is damaged")
     except ForeignFile as error:
@@ -116,7 +121,7 @@ def open_index(
             if error.filename != path:
                 raise
             return None  # Another process has superseded it, or took its temporary file for a dead builder's.
-        return index if index.is_for(request) else None
+        return _whole(request, index) if index.is_for(request) else None
 
     while True:
         found: dict[str, _Found] = {}

@@ -10,7 +10,6 @@ import numpy as np
 
 from tfd import _core
 from tfd._formats.tar.listing import KeyRule
-from tfd._index import retention
 from tfd._index.layout import Index, table_prefix
 from tfd._index.opening import open_index, publish_index
 from tfd._index.request import Request
@@ -24,7 +23,9 @@ from tfd._storage.store import Location
 @dataclass(frozen=True)
 class Summary:
     format: str
+    request: Request
     index_file: str
+    local_index_file: str  # For a published index, its copy in the cache.
     index_bytes: int
     paths: list[Location]
     data_bytes: int
@@ -34,7 +35,7 @@ class Summary:
     distinct_keys: int
     built: bool  # False if the index was there and fresh.
     skipped_bytes: int
-    pruned: tuple[str, ...] = ()  # The files that `prune` removed.
+    records_by_key_rule: dict[str, int]  # For tar.
 
 
 def count_skipped(index: Index, request: Request) -> Skipped:
@@ -50,7 +51,9 @@ def _summary(request: Request, index: Index, built: bool, key_rule: KeyRule | No
     counts = index.tables[prefix]
     return Summary(
         format=index.format,
+        request=request,
         index_file=index.path,
+        local_index_file=index.path,
         index_bytes=index.file.size,
         paths=list(request.paths),
         data_bytes=int(index.shards["size"].sum()),
@@ -60,6 +63,7 @@ def _summary(request: Request, index: Index, built: bool, key_rule: KeyRule | No
         distinct_keys=counts["distinct"],
         built=built,
         skipped_bytes=count_skipped(index, request).bytes,
+        records_by_key_rule={name[:-1]: table["rows"] for name, table in index.tables.items() if name},
     )
 
 
@@ -70,20 +74,15 @@ def prebuild(
     index_file: PathLike | None = None,
     workers: int | None = None,
     force: bool = False,
-    prune: bool = False,
     on_corrupt: OnCorrupt = "raise",
     scanner: Scanner | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Summary:
-    """See that a whole, fresh index lies beside the data, or at `index_file`.
-
-    `prune` then removes the indexes of earlier versions of these files.
-    """
+    """See that a whole, fresh index lies beside the data, or at `index_file`."""
     files = inputs if isinstance(inputs, Files) else resolve(inputs, storage_options=storage_options)
     request = Request.of(files, key, index_file, on_corrupt=on_corrupt, workers=workers)
     index, built, where = publish_index(request, force, scanner)
-    pruned = tuple(retention.prune(request, index.path)) if prune else ()
-    return replace(_summary(request, index, built), index_file=where, pruned=pruned)
+    return replace(_summary(request, index, built), index_file=where)
 
 
 def summarize(

@@ -10,6 +10,7 @@ The newer index lists the ones that it superseded, so that a reader that may not
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
 import logging
 import os
@@ -17,6 +18,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from tfd import _core
 from tfd._index import naming
@@ -27,6 +30,7 @@ from tfd._storage.store import Location
 
 SECTION = "lineage"
 PARTS = "parts"  # A companion with this section can be reused shard by shard.
+PART = np.dtype([("digest", "<u8"), ("version", "<i8"), ("start", "<i8")])  # `start` is the first sample.
 
 _REMEMBERED = 4096
 _COMPANION = re.compile(r"(.*)\.[a-z]+-[0-9a-f]{8}\.index", re.DOTALL)
@@ -44,7 +48,7 @@ class _Older(NamedTuple):
     superseded: Sequence[str]  # Digests of file lists, oldest first.
 
 
-def _older(request: Request, found: Iterable[tuple[str, str]], guess: bool = False) -> Iterator[_Older]:
+def older(request: Request, found: Iterable[tuple[str, str]], guess: bool = False) -> Iterator[_Older]:
     """Read the indexes that tfd named. With `guess`, one without a lineage gets a pattern from its names."""
     for index, covered in naming.open_each(request, found):
         theirs = Request(tuple(map(request.paths[0].with_path, covered)), request.format, index.key)
@@ -88,7 +92,7 @@ def _pattern(request: Request) -> tuple[str, str] | None:
     return (start[:length], end) if length <= len(start) else None
 
 
-def _is_gone(shard: Location) -> bool:
+def is_gone(shard: Location) -> bool:
     """Return whether a local file was removed. A broken link is not, and remote files are not asked about."""
     try:
         if shard.local_path:
@@ -98,7 +102,7 @@ def _is_gone(shard: Location) -> bool:
     return False
 
 
-def _supersedes(request: Request, old: _Older) -> bool:
+def supersedes(request: Request, old: _Older) -> bool:
     theirs = old.request
     if theirs.key != request.key:
         return False
@@ -110,11 +114,11 @@ def _supersedes(request: Request, old: _Older) -> bool:
         return False
     start, end = theirs.root + old.pattern[0], old.pattern[1]
     all_match = all(path.startswith(start) and path.endswith(end) for path in request.texts)
-    return all_match and all(map(_is_gone, set(theirs.paths).difference(request.paths)))
+    return all_match and all(map(is_gone, set(theirs.paths).difference(request.paths)))
 
 
 def _of_several(request: Request) -> list[_Older]:
-    return [] if request.index_file else list(_older(request, naming.indexes_near(request, stems=())))
+    return [] if request.index_file else list(older(request, naming.indexes_near(request, stems=())))
 
 
 def _lists(old: _Older, request: Request) -> bool:
@@ -134,10 +138,10 @@ def plan(request: Request, path: str) -> tuple[bytes | None, list[_Older]]:
     beside, cached = naming.local_paths(request)
     several = len(request.paths) > 1
     own = [(at, request.root) for at in beside + cached]
-    near = _of_several(request) if several else list(_older(request, own))
+    near = _of_several(request) if several else list(older(request, own))
     # An index in one user's cache is no use to the others who read the folder.
     replaceable = [old for old in near if path in beside or old.path.startswith(old.cache)]
-    going = [old for old in replaceable if _supersedes(request, old)]
+    going = [old for old in replaceable if supersedes(request, old)]
     lineage = None
     if several:
         digests = [digest for old in reversed(going) for digest in old.superseded]
@@ -149,7 +153,14 @@ def plan(request: Request, path: str) -> tuple[bytes | None, list[_Older]]:
     return lineage, [old for old in going if old.path != path]
 
 
-def _companions(folder: str) -> Iterator[tuple[Container, str]]:
+def part_digest(facts: tuple[int, int, int], count: int) -> int:
+    """Return what names a shard in the section PARTS, from its `shard_facts` and its number of rows."""
+    size, fingerprint, crc = facts
+    digest = hashlib.blake2b(f"{size} {fingerprint} {count} {crc}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
+
+
+def companions(folder: str) -> Iterator[tuple[Container, str]]:
     """List a folder's companions, each with the stem of its index."""
     with contextlib.suppress(OSError):
         for match in filter(None, map(_COMPANION.fullmatch, os.listdir(folder))):
@@ -165,24 +176,31 @@ def remove(indexes: Sequence[_Older], request: Request, successor: str) -> list[
     """
     paths, stems = [], dict[str, set[str]]()
     for old in indexes:
-        paths += [old.path, old.path + NOTE_SUFFIX] if old.path.startswith(old.cache) else [old.path]
+        paths.append(old.path)
         stem = naming.companion_stem(old.path)
         for folder in (os.path.dirname(old.path), os.path.dirname(old.cache)):
             stems.setdefault(folder, set()).update([stem, naming.prefix(old.request) + stem])
     for folder, own in stems.items():
-        for file, stem in _companions(folder):
+        for file, stem in companions(folder):
             if stem in own:
                 name = naming.companion_prefix(request, successor) + os.path.basename(file.path)[len(stem) :]
                 if PARTS in file.sections and not os.path.lexists(heir := os.path.join(folder, name)):
                     with contextlib.suppress(OSError):
                         os.rename(file.path, heir)
-                paths += [file.path, file.path + NOTE_SUFFIX]
+                paths.append(file.path)
+    return unlink(paths)
+
+
+def unlink(paths: list[str]) -> list[str]:
+    """Remove files where that is permitted, each with its note of being fetched. Returns those that went."""
     removed = []
     for path in paths:
         with contextlib.suppress(OSError):
             os.unlink(path)
             _log.info("removed the superseded %s", path)
             removed.append(path)
+        with contextlib.suppress(OSError):
+            os.unlink(path + NOTE_SUFFIX)
     return removed
 
 
@@ -190,11 +208,4 @@ def remove_older_copies(request: Request, path: str) -> None:
     """Remove the cached copies of published indexes that the one just fetched to `path` supersedes."""
     if len(request.paths) > 1:
         copies = [old for old in _of_several(request) if os.path.exists(old.path + NOTE_SUFFIX)]
-        remove([old for old in copies if old.path != path and _supersedes(request, old)], request, path)
-
-
-def prune(request: Request, path: str) -> list[str]:
-    """Remove the indexes that the one at `path` supersedes and those that lack a file. Returns what went."""
-    others = (old for old in _older(request, naming.indexes_near(request), guess=True) if old.path != path)
-    going = [old for old in others if _supersedes(request, old) or any(map(_is_gone, old.request.paths))]
-    return remove(going, request, path)
+        remove([old for old in copies if old.path != path and supersedes(request, old)], request, path)

@@ -19,6 +19,14 @@ TAR_NOTES = {
         "{path}: splitting names at their first dot joins {name!r} with what look like other samples "
         '({count} such members in all). If the key runs to the last dot, pass key_rule="last_dot".'
     ),
+    "dotted": (
+        "{path}: splitting names at their first dot makes the end of the key of {name!r} a part of its field "
+        '({count} such members in all). If the key runs to the last dot, pass key_rule="last_dot".'
+    ),
+    "hole": (
+        "{path} has a long run of zeros at offset {name} ({count} such in all). Unless its writer pads so, "
+        "samples were lost there, as in an unfinished download. Compare the file with its source."
+    ),
     "dangling": "{path}: the link {name!r} leads to no file in it, and is left out ({count} in all).",
     "unterminated": "{path} ends after {name!r} without tar's end-of-archive blocks, so it may be truncated.",
     "split": (
@@ -38,6 +46,10 @@ def report_tar_notes(table: TarTable, on_duplicate: str = "warn") -> None:
         found = np.flatnonzero(mine & (notes["topic"] == topic.encode()))
         if len(found) and (topic, on_duplicate) != ("replaced", "last"):
             path = table.request.paths[np.searchsorted(table.index.starts("notes"), found[0], "right") - 1]
+            if topic in ("empty", "unterminated") and any(
+                loss.path == path.text for loss in table.index.damage(table.request.texts)
+            ):
+                continue  # Skipping it has given a warning.
             name = notes["name"][found[0]].decode(errors="replace")
             facts = {"path": path, "name": name, "count": notes["count"][found].sum()}
             if topic == "replaced" and on_duplicate == "error":

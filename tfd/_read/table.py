@@ -304,8 +304,7 @@ class Table:
     @recovering
     def shard_facts(self, file: int) -> tuple[int, int, int]:
         """Return a file's size, fingerprint and CRC of its rows' CRCs, which are the same in any index."""
-        size, _, fingerprint, *_ = self.index.shards[file].item()
-        return size, fingerprint, _core.crc32c(self.index.piece(self.prefix + "rows", file)["crc"].tobytes())
+        return self.index.shard_facts(self.prefix, file)
 
     @recovering
     def keys_per_file(self) -> list[int]:

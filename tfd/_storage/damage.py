@@ -31,7 +31,10 @@ class Skipped:
     def count(self, damage: Damage) -> None:
         self.records += 1
         self.bytes += damage.size
-        warn(f"Skipped {damage.size} bytes of {damage.path} at offset {damage.offset}: {damage.what}")
+        if isinstance(damage, Shortfall):
+            warn(f"Skipped what {damage.path} has lost: {damage.what}")
+        else:
+            warn(f"Skipped {damage.size} bytes of {damage.path} at offset {damage.offset}: {damage.what}")
 
 
 class Damage(NamedTuple):
@@ -51,6 +54,18 @@ class Damage(NamedTuple):
         )
         vars(error)["_damage"] = self
         return error
+
+
+class IncompleteError(CorruptDataError):
+    """The error for a `Shortfall`."""
+
+
+class Shortfall(Damage):
+    """The lost end of a file, all of whose remaining bytes are valid."""
+
+    def error(self) -> CorruptDataError:
+        message = f'{self.path}: {self.what}. Restore the file, or read what is left with on_corrupt="skip".'
+        return IncompleteError(message, self.path, self.offset)
 
 
 def damage_of(error: CorruptDataError) -> Damage:

@@ -10,6 +10,7 @@ import numpy as np
 
 from tfd import _core
 from tfd._formats.sniff import Format, open_window, sniff
+from tfd._formats.tar.endings import Endings
 from tfd._formats.tar.listing import SPARSE
 from tfd._formats.tar.walk import BLOCK, read_members
 from tfd._index.layout import Part, table_prefix
@@ -129,20 +130,28 @@ def _verify(request: Request, report: Report, progress: Progress) -> None:
     threads = min(request.workers or 1, count, _core.descriptor_limit())
     cpus = min(request.workers or 1, cpu_count()) // count
 
-    def check(shard: int) -> tuple[int, int, list[Problem]]:
+    endings = Endings()
+
+    def check(shard: int) -> tuple[Part | None, list[Problem]]:
         path = request.paths[shard]
         try:
             part = scan_shard(request, path, progress, cpus=cpus)
             problems = list(_problems_of(path, part, None if index is None else index.part(shard), prefix))
         except (Error, OSError) as error:
             message = getattr(error, "strerror", None) or str(error).removeprefix(path.text).lstrip(" ,:")
-            return 0, 0, [Problem(str(path), getattr(error, "offset", None), None, message)]
-        return len(section(part, prefix + "rows")), part.shard.size, problems
+            return None, [Problem(str(path), getattr(error, "offset", None), None, message)]
+        return part, problems
 
-    for records, size, problems in ordered_map(check, range(count), threads, 4 * threads):
-        report.records += records
-        report.bytes += size
+    results = ordered_map(check, range(count), threads, 4 * threads)
+    for path, (part, problems) in zip(request.texts, results, strict=True):
         report.problems += problems
+        if part is not None:
+            report.records += len(section(part, prefix + "rows"))
+            report.bytes += part.shard.size
+            if prefix and not problems:
+                is_open_ended = np.isin(section(part, "notes")["topic"], [b"unterminated", b"empty"]).any()
+                cuts = endings.add(path, part.shard.inflated, not is_open_ended)
+                report.problems += [Problem(cut.path, cut.offset, None, cut.what) for cut in cuts]
 
 
 def _problems_of(path: Location, found: Part, indexed: Part | None, prefix: str) -> Iterator[Problem]:
@@ -155,6 +164,9 @@ def _problems_of(path: Location, found: Part, indexed: Part | None, prefix: str)
     if indexed is None:
         yield from map(Problem.of, damage)
         return
+    if not found.shard.size and not indexed.shard.size:  # The index may know that it was not always empty.
+        losses = section(indexed, "damage")["what"]
+        yield from (Problem(path.text, 0, None, what.decode()) for what in losses)
     old, new = Extents.of(indexed, prefix), Extents.of(found, prefix)
     gone, added = old.missing_from(new), new.missing_from(old)
     for region in damage:

@@ -221,8 +221,8 @@ COMMANDS = {
             _flag("--force", help="rebuild even if the index is up to date"),
             _flag(
                 "--prune",
-                help="then remove the indexes of earlier versions of this dataset, and those of deleted "
-                "files, from its directories and the cache",
+                help="then remove superseded indexes, and the indexes and cached columns of deleted or "
+                "rewritten files, from the data's directories and the cache",
             ),
             _RAY,
         ],

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import tfd
 from tfd import _core
 from tfd._formats.sniff import HEAD_BYTES, identify, open_window, sniff
+from tfd._formats.tar.endings import Endings
 from tfd._formats.tar.listing import KeyRule
 from tfd._inputs.resolve import Files, resolve
 from tfd._inputs.selection import is_data, leftovers
@@ -168,9 +169,17 @@ def in_order(files: Files, args: argparse.Namespace) -> Iterator[Record]:
     from tfd._formats.tar.archive import Archive  # Here, so that the other paths start sooner.
 
     on_damage = Skipped().count if args.on_corrupt == "skip" else None
+    endings = Endings()
     for path in files.paths:
         archive = Archive(path, key_rule(args), on_damage)
-        if archive.listing.unterminated:
+        size, damaged = archive.listing.size, archive.listing.losses.offsets
+        is_open_ended = archive.listing.unterminated or not size
+        cuts = [] if damaged else endings.add(path.text, size, not is_open_ended)
+        for cut in cuts:
+            if on_damage is None:
+                raise cut.error()
+            on_damage(cut)
+        if is_open_ended and not cuts:
             console.warn(f"{path} has no end-of-archive blocks, so it may be truncated")
         for key, fields in archive.samples():
             yield from_sample(key, fields)

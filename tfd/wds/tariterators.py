@@ -14,7 +14,8 @@ from typing import Any
 
 from tfd._core import split_name
 from tfd._formats.sniff import window_over
-from tfd._formats.tar.stream import META, Event, MemberStream, SampleStream
+from tfd._formats.tar.endings import Endings
+from tfd._formats.tar.stream import META, Event, MemberStream, SampleStream, Seen
 from tfd._inputs.selection import refuse_parts
 from tfd._storage.cache import DownloadCache
 from tfd._storage.local import local
@@ -90,12 +91,12 @@ def tarfile_samples(
                 blank["__local_path__"] = path
             with read_ahead(window_over(file, "tar"), threads=1) as window:
                 reopen = None if single_use else open_shard
-                for event in SampleStream(window, blank, chooser, reopen, warned).events():
+                for event in SampleStream(window, blank, chooser, reopen, seen).events():
                     yield event if isinstance(event, list) else _explained(event, source)
         except Exception as error:
             yield _explained(error, source)
 
-    warned: set[str] = set()
+    seen = Seen()
     chooser = _chooser(select_files, rename_files)
     cache = DownloadCache(cache_dir, cache_size) if cache_dir and cache_size != 0 else None
     for item in [src] if isinstance(src, str | os.PathLike) else src:
@@ -143,13 +144,14 @@ def tar_file_expander(
     `eof_value` follows each shard, unless it is None. The other arguments are as for `tarfile_samples`. Next
     to damage, all adjacent members with one key are left out, so that no sample is grouped from a part.
     """
+    endings = Endings()
     for shard in data:
         check_cancelled()
         blank = {"__url__": sample_url(os.fspath(shard["url"]))}
         if shard.get("local_path") is not None:
             blank["__local_path__"] = shard["local_path"]
         events = _member_events(
-            shard["stream"], blank["__url__"], blank, _chooser(select_files, rename_files), META
+            shard["stream"], blank["__url__"], blank, _chooser(select_files, rename_files), META, endings
         )
         is_ours = isinstance(shard, _Opened) and shard["url"] != "-"
         with (
@@ -176,7 +178,7 @@ def tar_file_iterator(
     name = sample_url(str(getattr(fileobj, "name", "<stream>")))
     skip = None if skip_meta is None else re.compile(skip_meta)
     with contextlib.closing(
-        _member_events(fileobj, name, {}, _chooser(select_files, rename_files), skip)
+        _member_events(fileobj, name, {}, _chooser(select_files, rename_files), skip, Endings())
     ) as events:
         for event in events:
             if isinstance(event, list):
@@ -268,13 +270,19 @@ def _local_file(stream: Any) -> Location | None:
 
 
 def _member_events(
-    stream: Any, name: str, blank: dict[str, Any], choose: _Chooser, skip: re.Pattern[str] | None
+    stream: Any,
+    name: str,
+    blank: dict[str, Any],
+    choose: _Chooser,
+    skip: re.Pattern[str] | None,
+    endings: Endings,
 ) -> Generator[Event, None, None]:
     source = None
     try:
         source = _local_file(stream)
         with read_ahead(window_over((source or borrowed(name, stream)).open(), "tar"), threads=1) as window:
-            for event in MemberStream(window, blank, choose, source.open if source else None, skip).events():
+            reopen = source.open if source else None
+            for event in MemberStream(window, blank, choose, reopen, skip, endings).events():
                 yield event if isinstance(event, list) else _explained(event, source)
     except Exception as error:
         yield _explained(error, source)

@@ -20,7 +20,7 @@ KEY_RULES: tuple[KeyRule, ...] = ("last_dot", "first_dot")
 FILE, SPARSE, HARDLINK, SYMLINK, DIRECTORY, OTHER = range(6)
 
 _LINK_DEPTH = 40
-_USUAL_END = 21 * 512  # Two blocks of zeros, and the padding to a record of 20.
+USUAL_END = 21 * 512  # Two blocks of zeros, and the padding to a record of 20.
 _CONTENT = ("header", "size", "stored", "header_size", "crc", "kind")
 
 
@@ -115,7 +115,7 @@ class ArchiveListing:
             inside = member < len(self.members)
             stop = int(self.offsets[member]) if inside else self.size
             damaged = any(start <= offset < stop for offset in self.losses.offsets)
-            if not damaged and (inside or stop - start > _USUAL_END):
+            if not damaged and (inside or stop - start > USUAL_END):
                 runs.append((start, stop))
         return runs
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import operator
 import re
@@ -15,6 +16,7 @@ from tfd import _core
 from tfd._formats.sniff import window_over
 from tfd._formats.tar import walk as tar
 from tfd._formats.tar.archive import SequentialEntries
+from tfd._formats.tar.endings import Endings
 from tfd._formats.tar.listing import FILE, SPARSE, SYMLINK, ArchiveListing, decode_name
 from tfd._storage.damage import Damage
 from tfd._storage.store import File
@@ -33,13 +35,21 @@ _key_of = operator.itemgetter("__key__")
 META = re.compile(r"__[^/]*__($|/)")  # The members that describe an archive, and are no sample's.
 
 
+@dataclasses.dataclass
+class Seen:
+    """What the streams of one pass have learned about how their shards were made."""
+
+    endings: Endings = dataclasses.field(default_factory=Endings)
+    scattered: bool = False  # Whether a warning has said that members are not adjacent.
+
+
 class SampleStream:
     """Yields lists of whole samples, and between them the errors that the reader may choose to skip.
 
     Each sample starts as a copy of `blank`. `choose` gives a member's new name, or None to leave it out.
     `reopen` opens the archive again, to follow links. A sample is held back until the next one starts. One
     that touches damage, on either side, may have lost a member to it and is dropped. The streams of one pass
-    share `warned`, so that a warning about how the shards were made is given for one of them only.
+    share `seen`.
     """
 
     def __init__(
@@ -48,9 +58,9 @@ class SampleStream:
         blank: Sample,
         choose: Callable[[str], str | None] | None,
         reopen: Callable[[], File] | None,
-        warned: set[str],
+        seen: Seen,
     ) -> None:
-        self._warned = warned
+        self._seen = seen
         self._first_fields: dict[str, tuple[str, ...]] = {}
         self._window, self._blank, self._choose, self._reopen = window, blank, choose, reopen
         self._samples: list[Sample] = []  # The last one is still open.
@@ -73,7 +83,10 @@ class SampleStream:
         elif walk.unterminated:
             yield from self._end_unterminated()
         else:
+            is_whole = not self._dropping
             yield from self._close_sample()
+            if is_whole:
+                yield from map(self._error, self._seen.endings.add(window.path, window.offset, True))
 
     def _take_all(self, members: Any, text: bytes) -> Iterator[Event]:
         window, done = self._window, 0
@@ -91,7 +104,7 @@ class SampleStream:
     def _release(self, count: int) -> list[Sample]:
         whole, self._samples = self._samples[:count], self._samples[count:]
         self._usual_fields = self._last_fields(whole)
-        if "scattered" not in self._warned:
+        if not self._seen.scattered:
             self._warn_if_scattered(whole)
         return whole
 
@@ -108,7 +121,7 @@ class SampleStream:
         for sample in samples:
             key, fields = sample["__key__"], sample.keys() - self._blank.keys()
             if key in first and fields.isdisjoint(first[key]):
-                self._warned.add("scattered")
+                self._seen.scattered = True
                 warn(
                     f"{self._window.path}: the members of {key!r} are not adjacent, so they are read as "
                     "separate samples. Make the archive with `tar --sort=name`, or read it with tfd.Dataset, "
@@ -209,11 +222,13 @@ class SampleStream:
             yield self._error(self._damages.pop(0))
 
     def _end_unterminated(self) -> Iterator[Event]:
-        """Accept a missing end marker only if the last sample has the fields of the one before."""
+        """Accept a missing end marker if the last sample has the usual fields, and no other shard has one."""
         window, what = self._window, "the archive has no end-of-archive blocks, so it may be truncated"
         if self._samples and self._usual_fields and self._usual_fields <= self._last_fields(self._samples):
-            warn(f"{window.path}: {what}")
+            if not (cuts := self._seen.endings.add(window.path, window.offset, False)):
+                warn(f"{window.path}: {what}")
             yield from self._close_sample()
+            yield from map(self._error, cuts)
         else:
             yield self._error(
                 Damage(window.path, window.offset, 0, f"{what}, and its last sample may be incomplete")
@@ -258,8 +273,11 @@ class MemberStream(SampleStream):
         choose: Callable[[str], str | None] | None,
         reopen: Callable[[], File] | None,
         skip: re.Pattern[str] | None,
+        endings: Endings,
     ) -> None:
-        super().__init__(window, blank, choose, reopen, warned={"scattered"})  # The reader may join them.
+        super().__init__(
+            window, blank, choose, reopen, Seen(endings, scattered=True)
+        )  # The reader may join them.
         self._skip = skip
 
     def _take_all(self, members: Any, text: bytes) -> Iterator[Event]:

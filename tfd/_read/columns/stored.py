@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import hashlib
 import json
 import shlex
 from collections.abc import Iterable, Iterator
@@ -16,7 +15,7 @@ from tfd import _core
 from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
 from tfd._index.companion import Companion
 from tfd._index.container import Container, ContainerWriter
-from tfd._index.retention import PARTS
+from tfd._index.retention import PART, PARTS, part_digest
 from tfd._read.columns.reading import Query, Rows, read_rows
 from tfd._read.requests import Requests
 from tfd._read.table import Table
@@ -33,8 +32,6 @@ if TYPE_CHECKING:
 
 VERSION = 1
 
-# A row of the section PARTS: a digest of the shard's rows in the index, its version, and its first sample.
-_PART = np.dtype([("digest", "<u8"), ("version", "<i8"), ("start", "<i8")])
 _CHUNK_BYTES = 2 << 20
 _REMOTE_THREADS = 32
 
@@ -84,7 +81,7 @@ def open_column(table: Table, query: Query, publish: bool = False) -> StoredColu
 
     def is_fresh(file: Container) -> bool:
         # A shard's middle can change without the index knowing, so its version must be the same too.
-        versions = file.array(PARTS, _PART)["version"].tolist()
+        versions = file.array(PARTS, PART)["version"].tolist()
         return not request.check_fresh or versions == seen or versions == _versions(table)
 
     def write(out: ContainerWriter) -> None:
@@ -107,14 +104,10 @@ def _versions(table: Table) -> list[int]:
 
 
 def _parts(table: Table, versions: list[int]) -> NDArray[Any]:
-    parts = np.empty(len(versions), _PART)
+    parts = np.empty(len(versions), PART)
     parts["version"], parts["start"] = versions, table.starts()[:-1]
     for file, count in enumerate(np.diff(table.starts()).tolist()):
-        size, fingerprint, crc = table.shard_facts(file)
-        facts = f"{size} {fingerprint} {count} {crc}"
-        parts["digest"][file] = int.from_bytes(
-            hashlib.blake2b(facts.encode(), digest_size=8).digest(), "little"
-        )
+        parts["digest"][file] = part_digest(table.shard_facts(file), count)
     return parts
 
 
@@ -124,7 +117,7 @@ def _gathered(table: Table, query: Query, parts: NDArray[Any], others: Iterable[
     for other in others:
         with contextlib.suppress(_core.IndexFault):
             column = StoredColumn(other)
-            known |= {part[:2]: (column, part[2]) for part in other.array(PARTS, _PART).tolist()}
+            known |= {part[:2]: (column, part[2]) for part in other.array(PARTS, PART).tolist()}
     sizes, counts = table.index.shards["inflated"].tolist(), np.diff(table.starts()).tolist()
 
     def chunks() -> Iterator[tuple[int, int, int]]:

@@ -8,6 +8,8 @@ from typing import Any
 
 from tfd import _core
 from tfd._formats.sniff import window_over
+from tfd._index.emptied import emptied_shards
+from tfd._index.request import Request
 from tfd._inputs.resolve import Inputs, resolve
 from tfd._read.scan.reader import read_pieces
 from tfd._storage.damage import OnCorrupt, Skipped
@@ -20,9 +22,16 @@ from tfd._util.resources import Closing
 def _record_lists(
     paths: list[Location], verify: bool, skipped: Skipped | None
 ) -> Generator[list[bytes], None, None]:
+    checked = False
     with FileOpener(paths) as opener:
         for path in paths:
             with window_over(opener.open(path), "tfrecord") as window:
+                if window.stream.size == 0 and not checked:
+                    checked = True
+                    for loss in emptied_shards(Request(tuple(sorted(paths)), "tfrecord")):
+                        if skipped is None:
+                            raise loss.error()
+                        skipped.count(loss)
                 for piece in read_pieces(window, None if skipped is None else skipped.count, verify):
                     yield _core.copy_spans(piece.data, piece.spans)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ from tfd._features.nested import Nested, to_columns
 from tfd._features.parser import Parser
 from tfd._features.schemaless import infer
 from tfd._features.specs import FixedLenFeature, Spec
+from tfd._index.emptied import emptied_shards
 from tfd._index.request import Request
 from tfd._inputs.resolve import Inputs, resolve
 from tfd._read.scan.base import MAX_THREADS, Scan, checked_threads, pyarrow
@@ -24,7 +25,7 @@ from tfd._read.scan.planning import FileRange, Shard, plan_by_size
 from tfd._read.scan.reader import Piece, RangeReader, Unparsed
 from tfd._read.table import Access
 from tfd._read.tables import RecordTable
-from tfd._storage.damage import OnCorrupt, Skipped
+from tfd._storage.damage import OnCorrupt, Shortfall, Skipped
 from tfd._util.checks import at_least, check_choice
 from tfd._util.machine import cpu_count
 from tfd.errors import Error, SchemaError
@@ -46,6 +47,7 @@ class TFRecordScan(Scan):
     _on_corrupt: OnCorrupt
     skipped: Skipped = field(default_factory=Skipped)
     _arrow_nulls: bool = False
+    _emptied: Sequence[Shortfall] = ()
 
     def _parser_for(self, arrow: bool) -> Parser:
         return self._arrow_parser if arrow else self._parser
@@ -70,6 +72,8 @@ class TFRecordScan(Scan):
 
     def _start_pass(self) -> tuple[RangeReader, int, int]:
         self.skipped = Skipped()
+        for loss in self._emptied:
+            self.skipped.count(loss)
         on_damage = self.skipped.count if self._on_corrupt == "skip" else None
         # The caller's thread has work too: it makes the batches' Python objects.
         readers = parsers = self._threads or max(1, min(cpu_count() - 1, MAX_THREADS))
@@ -191,10 +195,22 @@ def read_tfrecords(
         return RecordTable(Request.of(files, on_corrupt=on_corrupt), Access())
 
     shards = plan_by_size(files.paths, target, count, index if split_files else None)
+    emptied = emptied_shards(Request.of(files))
+    if emptied and on_corrupt == "raise":
+        raise emptied[0].error()
     reader = RangeReader(batch_size, compression, verify=verify)
     path_column = None if file_path_column in parser.specs else file_path_column
     return TFRecordScan(
-        shards, reader, threads, parser, ahead, path_column, copy, on_corrupt, _arrow_nulls=arrow_nulls
+        shards,
+        reader,
+        threads,
+        parser,
+        ahead,
+        path_column,
+        copy,
+        on_corrupt,
+        _arrow_nulls=arrow_nulls,
+        _emptied=emptied,
     )
 
 

@@ -18,6 +18,7 @@ from tfd._inputs.resolve import Files, resolve
 from tfd._read.notices import missing_key_error
 from tfd._read.table import Access
 from tfd._read.tables import RecordTable, TarTable
+from tfd._storage.damage import IncompleteError
 from tfd._tfds.prepared import prepared_in
 from tfd.cli import _console as console
 from tfd.cli import _source as source
@@ -34,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         files = resolve(source.data_paths(args.paths), strict=False)
         source.check_options(files, args)
-        summary = index.summarize(files.paths, key_rule=source.key_rule(args), **source.index_options(args))
+        summary = _summary(files, args)
         if args.key_feature not in (None, "auto") and summary.key is None and summary.records:
             raise _missing_key(files, args)
         facts, rows = _facts(summary) | {"schema": _schema(files, args)}, _rows
@@ -45,10 +46,21 @@ def run(args: argparse.Namespace) -> None:
         console.line(f"{label and label + ':':<13}{value}")
 
 
+def _summary(files: Files, args: argparse.Namespace) -> index.Summary:
+    summarize = partial(index.summarize, files.paths, key_rule=source.key_rule(args))
+    try:
+        return summarize(**source.index_options(args))
+    except IncompleteError:  # Count what is left, with a warning. The index goes on refusing other readers.
+        args.on_corrupt = "skip"
+        return summarize(**source.index_options(args))
+
+
 def _facts(summary: index.Summary) -> dict[str, Any]:
+    by_rule = summary.records_by_key_rule
     return {
         "format": summary.format,
         "records": summary.records,
+        **({"records_by_key_rule": by_rule} if len(set(by_rule.values())) > 1 else {}),
         "data_bytes": summary.data_bytes,
         "skipped_bytes": summary.skipped_bytes,
         "key": summary.key,
@@ -71,6 +83,9 @@ def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Size", _size(facts["data_bytes"])
     spread = f" ({min(counts):,} to {max(counts):,} in a file)" if len(set(counts)) > 1 else ""
     yield "Records", f"{facts['records']:,}{spread}"
+    if by_rule := facts.get("records_by_key_rule"):
+        yield "Key rules", f"{by_rule['last_dot']:,} records by last_dot, as this command reads by default"
+        yield "", f"{by_rule['first_dot']:,} by first_dot, as tfd.Dataset and tfd.wds do"
     if facts["skipped_bytes"]:
         yield "Skipped", f"{_size(facts['skipped_bytes'])} of damaged data"
     if facts["format"] == "tar":
