@@ -146,3 +146,12 @@ def test_a_writer_may_add_no_end_blocks_at_all(root):
     archives(f"{root}/b", [END])
     with pytest.warns(tfd.DataWarning, match="may be truncated"):
         assert len(tfd.Dataset([f"{root}/a", f"{root}/b"])) == 6
+
+
+def test_resharding_does_not_hide_a_loss(root, tmp_path):
+    put(indexed(f"{root}/a")[1], b"")
+    archives(f"{root}/b", [b"", END])
+    for folder, message in (("a", "had records"), ("b", "end-of-archive")):
+        with pytest.raises(tfd.CorruptDataError, match=f"{message}.*leave it out"):
+            tfd.convert(f"{root}/{folder}", tmp_path / "out", shards=2)
+    assert not list(tmp_path.glob("out/*"))

@@ -172,14 +172,13 @@ def in_order(files: Files, args: argparse.Namespace) -> Iterator[Record]:
     endings = Endings()
     for path in files.paths:
         archive = Archive(path, key_rule(args), on_damage)
-        size, damaged = archive.listing.size, archive.listing.losses.offsets
-        is_open_ended = archive.listing.unterminated or not size
-        cuts = [] if damaged else endings.add(path.text, size, not is_open_ended)
+        listing = archive.listing
+        cuts = [] if listing.losses.offsets else endings.add(path.text, listing.size, listing.is_terminated)
         for cut in cuts:
             if on_damage is None:
                 raise cut.error()
             on_damage(cut)
-        if is_open_ended and not cuts:
+        if not listing.is_terminated and not cuts:
             console.warn(f"{path} has no end-of-archive blocks, so it may be truncated")
         for key, fields in archive.samples():
             yield from_sample(key, fields)

@@ -95,6 +95,10 @@ class ArchiveListing:
             for start, stop in zip([0, *cuts], [*cuts, end], strict=True):
                 self._resolve_links(range(start, stop))
 
+    @property
+    def is_terminated(self) -> bool:
+        return self.size > 0 and not self.unterminated
+
     def name(self, member: int) -> str:
         return name_of(self.members[member], self.text)
 

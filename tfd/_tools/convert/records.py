@@ -118,6 +118,7 @@ class Contents:
                 self._check(key, members)
                 left_out += [member for field, member in members if field in self._unnameable]
         self.losses = self._describe(sorted(left_out))
+        self.ending = archive.listing.size, archive.listing.is_terminated
         self.hint = self._hint() if key_rule == "last_dot" else None
 
     def _hint(self) -> str | None:

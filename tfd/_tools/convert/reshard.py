@@ -20,11 +20,15 @@ import numpy as np
 
 from tfd._features.encoding import encode_example
 from tfd._formats.sniff import sniff
+from tfd._formats.tar.endings import Endings
 from tfd._formats.tar.listing import KeyRule
+from tfd._index.emptied import emptied_shards
+from tfd._index.request import Request
 from tfd._order.shuffles import Order
 from tfd._read.scan.records import read_records
 from tfd._storage import outputs
 from tfd._storage.atomic import require_rename, sync_path
+from tfd._storage.damage import Shortfall
 from tfd._storage.store import TEMP_SUFFIX, Location
 from tfd._tools.convert import receipt
 from tfd._tools.convert.archive import (
@@ -36,7 +40,7 @@ from tfd._tools.convert.archive import (
     name_and_size,
     version_of_file,
 )
-from tfd._tools.convert.records import contents_of, suffix_for
+from tfd._tools.convert.records import Contents, contents_of, suffix_for
 from tfd._util.progress import Progress
 from tfd.dataset import Dataset
 from tfd.errors import CorruptDataError, Error, InputError
@@ -61,9 +65,14 @@ def reshard(job: Resharding) -> list[Converted]:
     """Write the shards, and return what became of each source. Its `output` is a glob for the whole set."""
     _check_places(job)
     states = [State.of(source) for source in job.sources]
+    for loss in emptied_shards(Request(tuple(sorted(job.sources)), "tfrecord")):
+        raise _incomplete(loss)
+    endings = Endings()
     passes = 3 if job.delete else 2
     with Progress("Converting", passes * sum(state.size for state in states)) as progress:
-        counts, losses, hints = zip(*(_survey(job, path, progress) for path in job.sources), strict=True)
+        counts, losses, hints = zip(
+            *(_survey(job, path, progress, endings) for path in job.sources), strict=True
+        )
         total = sum(counts)
         targets = _targets(job, total)
         order = Order(total, job.seed is not None, job.seed or 0, None, 1)
@@ -102,9 +111,20 @@ def _check_places(job: Resharding) -> None:
             )
 
 
-def _survey(job: Resharding, source: Location, progress: Progress) -> tuple[int, tuple[str, ...], str | None]:
+def _incomplete(loss: Shortfall) -> CorruptDataError:
+    """The new shards would look whole, and hide the loss."""
+    message = f"{loss.path}: {loss.what}. Restore the file, or leave it out of the inputs."
+    return CorruptDataError(message, loss.path, loss.offset)
+
+
+def _survey(
+    job: Resharding, source: Location, progress: Progress, endings: Endings
+) -> tuple[int, tuple[str, ...], str | None]:
     """Check and count a source's records before anything is written. Also return its losses and hint."""
     contents = contents_of(source, job.key_rule, progress.add)
+    if isinstance(contents, Contents):
+        for loss in endings.add(source.text, *contents.ending):
+            raise _incomplete(loss)
     losses = contents.reasons_to_keep() if job.delete else contents.losses
     return sum(1 for _ in contents.records(None)), losses, contents.hint
 
