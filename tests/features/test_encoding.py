@@ -36,6 +36,7 @@ def objects(items):
 @pytest.fixture
 def written(tmp_path):
     def write(method, *args, **options):
+        (tmp_path / "a.tfrecord").unlink(missing_ok=True)
         with tfd.TFRecordWriter(tmp_path / "a.tfrecord") as writer:
             getattr(writer, method)(*args, **options)
         return list(unframe((tmp_path / "a.tfrecord").read_bytes()))

@@ -142,10 +142,10 @@ def write_shards(pattern, count, **options):
 
 
 @pytest.mark.parametrize("root", ["", "memory:/"])
-def test_a_shorter_run_warns_of_the_shards_left(tmp_path, root):
+def test_a_shorter_run_with_a_start_warns_of_the_shards_left(tmp_path, root):
     pattern = f"{root}{tmp_path}/s-%d.tar"
     assert write_shards(pattern, 3) == write_shards(pattern, 3) == 3
-    one_warning("s-1.tar is left from an earlier run", lambda: write_shards(pattern, 1))
+    one_warning("s-1.tar follows this run's last", lambda: write_shards(pattern, 1, start_shard=0))
 
 
 def test_writers_that_share_a_pattern_do_not_warn(tmp_path):

@@ -63,19 +63,23 @@ def test_an_object_appears_only_when_complete(server, tmp_path):
         writer.write(os.urandom(1 << 20))
         writer.flush()
         raise KeyError
-    assert not server.requests and SECRET not in repr(writer)
-    server.statuses = [503]
-    fill(tfd.TFRecordWriter(url, storage_options={"headers": {"Authorization": "t"}}))
+    assert {request.method for request in server.requests} == {"GET"} and SECRET not in repr(writer)
+    with tfd.TFRecordWriter(url, storage_options={"headers": {"Authorization": "t"}}) as writer:
+        server.statuses = [403, 503]  # The look at the older object, and the upload.
+        fill(writer)
     fill(tfd.TFRecordWriter(tmp_path / "a.tfrecord.gz"))
     assert server.files["a.tfrecord.gz"] == (tmp_path / "a.tfrecord.gz").read_bytes()
     assert server.requests[-1].headers["authorization"] == "t"
 
 
-def test_a_refused_upload_is_an_error_without_the_credential(server):
-    server.statuses = [403]
+def test_a_refused_upload_is_an_error_without_the_credential(server, tmp_path):
+    server.statuses = [403] * 3
     with pytest.raises(PermissionError, match=r"a\.tfrecord") as caught:
         fill(tfd.TFRecordWriter(server.url("a.tfrecord?sig=" + SECRET)))
     assert SECRET not in str(caught.value) and not server.files
+    (kept,) = (tmp_path / "spool").iterdir()
+    assert str(kept) in str(caught.value) and len(list(tfd.read_records(kept))) == 3
+    kept.unlink()
 
 
 def test_outputs_that_cannot_work_are_refused():

@@ -379,19 +379,16 @@ else:
 
 
 @pytest.mark.parametrize("runner", ["thread", "threads", "processes", "Pool"])
-def test_an_unclosed_writer_of_a_failed_task_keeps_the_older_data(tmp_path, runner):
+def test_an_unclosed_writer_of_a_task_keeps_the_older_data(tmp_path, runner):
     cases = [(kind, fail) for kind in ("ShardedWriter", "TFRecordWriter") for fail in ("plain", "cycle", "")]
     for kind, fail in cases:
         (tmp_path / f"{kind}-{fail}").mkdir()
         with getattr(tfd, kind)(tmp_path / f"{kind}-{fail}" / "s.tfrecord") as writer:
             writer.write(b"old")
     stderr = support.run_python(UNCLOSED, tmp_path, runner).stderr
-    assert "older data kept" in stderr
     for kind, fail in cases:
         folder = tmp_path / f"{kind}-{fail}"
-        assert list(tfd.read_records(folder)) == [b"old" if fail else b"new"]
-        if not fail:
-            continue
+        assert list(tfd.read_records(folder)) == [b"old"]
         (kept,) = folder.glob(".s.*")
         assert str(kept) in stderr
         assert (kept / "00000.tfd-tmp" if kept.is_dir() else kept).read_bytes() == support.frame(b"new")

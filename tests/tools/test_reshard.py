@@ -249,8 +249,8 @@ def test_the_input_on_another_mount_is_no_copy(data, out, monkeypatch):
     assert records_in(data) == PAYLOADS
 
 
-def test_plain_files_that_a_new_folder_will_lack_are_named(run, data, out):
+def test_plain_files_that_a_new_folder_would_lack_are_copied(run, data, out):
     tfd.convert(data / "a.tfrecord", delete=True, compression="gzip")
-    with pytest.warns(tfd.DataWarning, match=r"Left out .*b\.tfrecord"):
-        tfd.convert(data, out)
-    assert "b.tfrecord" in run("convert", *sorted(data.glob("[!.]*")), "-o", out).err
+    tfd.convert(data, out / "folder")
+    run("convert", *sorted(data.glob("[!.]*")), "-o", out / "listed")
+    assert records_in(out / "folder") == records_in(out / "listed") == PAYLOADS

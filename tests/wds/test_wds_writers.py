@@ -139,10 +139,10 @@ def test_a_file_url_is_written_where_it_is_read(tmp_path, monkeypatch, url, name
         assert members(file.read()) == MEMBERS
 
 
-def test_an_unclosed_writer_publishes(tmp_path):
-    with pytest.warns(ResourceWarning, match="unclosed TarWriter"):
-        wds.TarWriter(tmp_path / "a.tar").write(SAMPLE)
-        gc.collect()
+def test_an_unclosed_writer_takes_a_free_name(tmp_path, capsys):
+    wds.TarWriter(tmp_path / "a.tar").write(SAMPLE)
+    gc.collect()
+    assert "unclosed TarWriter" in capsys.readouterr().err
     assert members((tmp_path / "a.tar").read_bytes()) == MEMBERS
 
 

@@ -21,7 +21,7 @@ def write_shards(bucket, records):
     ("denied", "older_set_is_whole"),
     [
         ("list-type", True),
-        (r"PUT d/\.t.*/t-00001", True),
+        (r"PUT d/\.t.*/old-1-t-00001", True),
         ("PUT d/t-00001-of-00003", True),
         ("DELETE d/t-", True),
         ("PUT d/t-", False),
@@ -46,8 +46,9 @@ def test_an_upload_at_exit_can_resolve_a_host_name(s3, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", s3.endpoint.replace("127.0.0.1", "localhost"))
     code = "import sys, tfd; w = tfd.ShardedWriter(sys.argv[1], max_records=1); w.write(b'a'); w.write(b'b')"
     code += "; v = tfd.TFRecordWriter(sys.argv[1]); v.write(b'c')"
-    assert run_python(code, s3.url("t")).stderr == ""
-    assert [s3.get(key) for key in s3.keys() if "index" not in key] == [frame(b) for b in (b"c", b"a", b"b")]  # noqa: SIM118
+    stderr, (first, *_, published) = run_python(code, s3.url("t")).stderr, (keys := s3.keys())
+    assert s3.url(os.path.dirname(first)) in stderr and published == "t"
+    assert [s3.get(key) for key in keys] == [frame(b) for b in (b"a", b"b", b"c")]
 
 
 @pytest.fixture

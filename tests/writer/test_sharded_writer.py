@@ -156,12 +156,13 @@ def test_threads_share_a_writer(tmp_path):
     assert len(tfd.TFRecordRandomAccess(tmp_path)) == 1000
 
 
-def test_unclosed_writer_publishes(tmp_path):
+def test_unclosed_writer_publishes_no_set(tmp_path, capsys):
     writer = tfd.ShardedWriter(tmp_path / "s")
     writer.write(b"a")
-    with pytest.warns(ResourceWarning, match="unclosed ShardedWriter"):
-        del writer
-    assert list(tfd.read_records(tmp_path)) == [b"a"]
+    del writer
+    (kept,) = tmp_path.iterdir()
+    assert kept.name.startswith(".") and str(kept) in capsys.readouterr().err
+    assert list(tfd.read_records(kept / "00000.tfd-tmp")) == [b"a"]
 
 
 @pytest.mark.parametrize(

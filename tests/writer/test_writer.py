@@ -10,7 +10,6 @@ import subprocess
 import sys
 import textwrap
 import types
-import warnings
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -74,6 +73,7 @@ def test_known_bytes(path):
 @pytest.mark.parametrize("compression", INFLATE)
 @pytest.mark.parametrize("count", [0, 60])
 def test_records_of_many_sizes(path, compression, count):
+    path.unlink()
     rng = random.Random(0)
     records = [rng.randbytes(rng.randrange(2 ** rng.randrange(21))) for _ in range(count)]
     assert INFLATE[compression](write(path, records, compression=compression)) == framed(*records)
@@ -173,13 +173,14 @@ def test_closed_writer_refuses(path):
     writer = TFRecordWriter(path)
     with pytest.raises(TypeError, match="cannot be pickled"):
         pickle.dumps(writer)
+    writer.write(b"a")
     writer.close()
     writer.close()
     assert writer.closed
     for action in (writer.flush, lambda: writer.write(b"a"), writer.flush):
         with pytest.raises(ValueError, match="data.tfrecord: the writer is closed"):
             action()
-    assert content(path) == b""
+    assert content(path) == framed(b"a")
 
 
 def test_missing_folder_is_named(tmp_path):
@@ -290,32 +291,29 @@ def test_kill_keeps_the_old_file(path):
     assert path.read_bytes() == b"old"
 
 
-def test_dropped_writer_publishes_with_a_warning(path):
+def test_dropped_writer_takes_a_free_name(path, capsys):
+    path.unlink()
     writer = TFRecordWriter(path)
     writer.write(b"a")
-    with pytest.warns(ResourceWarning, match="unclosed TFRecordWriter.*data.tfrecord"):
-        del writer
+    del writer
+    assert f"unclosed TFRecordWriter for {path}" in capsys.readouterr().err
     assert content(path) == framed(b"a")
 
 
-def test_closed_writer_is_dropped_in_silence(path):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        write(path, [b"a"])
-    assert caught == []
+def test_closed_writer_is_dropped_in_silence(path, capsys):
+    write(path, [b"a"])
+    assert capsys.readouterr().err == ""
 
 
-@pytest.mark.parametrize("scope", ["pass", "global writer"])
-@pytest.mark.parametrize(
-    ("ending", "published"), [("pass", True), ("sys.exit()", True), ("raise KeyboardInterrupt", False)]
-)
+@pytest.mark.parametrize("ending", ["pass", "sys.exit('bad input')", "raise KeyboardInterrupt"])
 @pytest.mark.parametrize("process", ["main", "fork", "spawn"])
-def test_unclosed_writer_publishes_unless_the_process_fails(path, scope, ending, published, process):
+def test_unclosed_writers_replace_nothing(path, ending, process):
     code = f"""
         import multiprocessing
         def work():
-            {scope}
-            writer = TFRecordWriter(path)
+            global lasting
+            lasting, writer = TFRecordWriter(path), TFRecordWriter(path)
+            lasting.write(b"a")
             writer.write(b"a")
             {ending}
         if {process == "main"}:
@@ -323,13 +321,17 @@ def test_unclosed_writer_publishes_unless_the_process_fails(path, scope, ending,
         elif __name__ == "__main__":
             multiprocessing.get_context({process!r}).Process(target=work).start()
     """
-    assert b"ResourceWarning: unclosed TFRecordWriter" in run(code, path).stderr
-    assert content(path) == (framed(b"a") if published else b"old")
+    stderr, kept = run(code, path, "-W", "ignore").stderr.decode(), list(path.parent.glob(".*"))
+    assert path.read_bytes() == b"old"
+    assert [(str(file) in stderr, file.read_bytes()) for file in kept] == [(True, framed(b"a"))] * 2
 
 
-def test_error_at_a_prompt_does_not_cost_the_file(path):
-    run("w = TFRecordWriter(path); w.write(b'a'); 1 / 0", path, "-i")
-    assert content(path) == framed(b"a")
+@pytest.mark.parametrize(("ending", "published"), [("pass", True), ("1 / 0", False)])
+def test_unclosed_writer_takes_a_free_name_unless_the_process_crashes(path, ending, published):
+    path.unlink()
+    stderr = run(f"w = TFRecordWriter(path); w.write(b'a'); {ending}", path).stderr.decode()
+    (file,) = path.parent.iterdir()
+    assert (file == path, str(file) in stderr, file.read_bytes()) == (published, True, framed(b"a"))
 
 
 @pytest.mark.parametrize("atomic", [True, False])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
 import io
 import os
 import re
@@ -152,6 +153,14 @@ class AtomicFile(Publishing):
         if not self._is_ours():
             return
         try:
+            self.finish()
+            self.publish()
+        finally:
+            self.discard()
+
+    def finish(self) -> Location:
+        """Complete the temporary file, and return it. Then `publish` or `keep` it, and at last `discard`."""
+        try:
             if self._raw.failure is not None:
                 raise self._raw.failure
             if not self.file.closed:
@@ -159,13 +168,22 @@ class AtomicFile(Publishing):
             if self._sync:
                 sync_path(self.temp_path)
             self.file.close()
+        except OSError as error:
+            raise _naming(self.path, error) from None
+        return local(self.temp_path)
+
+    def publish(self) -> None:
+        try:
             self.target.store.put(self.temp_path, self.target, self.replace)
             if self._sync:
                 sync_path(os.path.dirname(self.target.path))
         except OSError as error:
             raise _naming(self.path, error) from None
-        finally:
-            self.discard()
+
+    def keep(self) -> str:
+        """Leave the temporary file for the user, and return a sentence that says where it is."""
+        self._pending = False
+        return f"What was written is kept in {self.temp_path}."
 
     def discard(self) -> None:
         """Remove the temporary file and leave `path` as it was. Does nothing after a commit."""
@@ -208,9 +226,21 @@ def sync_path(path: str) -> None:
     except PermissionError:  # A folder may be writable without being readable.
         return
     try:
-        os.fsync(descriptor)
+        sync_descriptor(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):
             raise
     finally:
         os.close(descriptor)
+
+
+def sync_descriptor(descriptor: int) -> None:
+    """Force an open file to the disk. On macOS, `fsync` only reaches the drive's cache."""
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        try:
+            fcntl.fcntl(descriptor, full_sync)
+            return
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY):  # As on network mounts.
+                raise
+    os.fsync(descriptor)

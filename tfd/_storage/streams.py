@@ -11,6 +11,7 @@ from tfd._storage.atomic import AtomicFile
 from tfd._storage.store import File, Location, Store
 from tfd._storage.urls import scrub
 from tfd._storage.window import FileStream
+from tfd._util.messages import report_unclosed
 from tfd._util.resources import Publishing
 
 if TYPE_CHECKING:
@@ -135,3 +136,9 @@ class _Upload(Publishing, io.RawIOBase):
     def abort(self) -> None:
         self._target.discard()
         self.close()
+
+    def __del__(self) -> None:
+        """Keep the data. The inherited method would close the file, and so replace an older one."""
+        if not self._target.file.closed:
+            self._target.finish()
+            report_unclosed("file", self.name, self._target.keep())

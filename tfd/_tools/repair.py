@@ -26,6 +26,7 @@ from tfd._tools.report import Problem, Report
 from tfd._tools.verify import format_of, warn_empty, warn_of_zeros, warn_unterminated
 from tfd._util.progress import Progress
 from tfd.errors import InputError
+from tfd.writer._guard import holds_data
 from tfd.writer._sink import new_compressor, resolve_compression
 
 _Data = bytes | memoryview
@@ -63,6 +64,7 @@ def repair(
 
     Raises:
         InputError: `path` is several files, or `output` is the input, or exists without `overwrite`.
+            Or no record was saved to replace those of `output`.
     """
     paths = resolve(path, mixed=True, fs=fs, storage_options=storage_options).paths
     if len(paths) > 1:
@@ -87,6 +89,8 @@ def repair(
                 file.write(compressor.compress(data) if compressor else data)
             if compressor:
                 file.write(compressor.flush())
+            if overwrite and not report.records and not is_stream(target) and holds_data(target):
+                raise InputError(f"Nothing in {source} is intact, so {target} is not replaced.")
     except FileExistsError:  # Another process made it meanwhile.
         raise exists from None
     report.problems[:0] = _with_keys(source, found)

@@ -25,6 +25,12 @@ def warn(message: str) -> None:
     warnings.warn(message, DataWarning, stacklevel=level)
 
 
+def report_unclosed(kind: str, place: str, outcome: str) -> None:
+    """Say where an unclosed writer's data is. A warning could be filtered out, and the data never found."""
+    message = f"tfd: unclosed {kind} for {place}. {outcome} Use a `with` block or call close()."
+    print(escape(message), file=sys.stderr, flush=True)
+
+
 def add_note(error: BaseException, note: str) -> None:
     """`BaseException.add_note`, which Python 3.10 lacks."""
     vars(error).setdefault("__notes__", []).append(note)

@@ -135,6 +135,8 @@ def locate_source(url: str, fs: Any, storage_options: dict[str, Any] | None) -> 
 
 def locate_destination(target: Any, fs: Any, storage_options: dict[str, Any] | None) -> Location:
     """Locate a shard to write: a path, a URL or a binary stream."""
+    if isinstance(target, Location):
+        return target
     if target == "-":
         return borrowed("<stdout>", sys.stdout.buffer)
     if isinstance(target, str) and target.startswith("file:") and (path := _local_path(target)):

@@ -13,27 +13,26 @@ import re
 import tarfile
 import threading
 import zipfile
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, BinaryIO
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from tfd._compression.codecs import compression_name
+from tfd._storage.local import local
+from tfd._storage.store import Location
 from tfd._storage.streams import StreamStore, open_writer
 from tfd._storage.urls import masked
-from tfd._util.messages import warn
 from tfd._util.resources import Publishing
 from tfd.errors import InputError
 from tfd.image._pillow import pillow
 from tfd.wds import tenbin
 from tfd.wds._members import Encoder, MemberEncoder, encode_value
+from tfd.wds._shard_run import ShardRun
 from tfd.wds.autodecode import _cached_extra
 from tfd.wds.gopen import locate_destination
 from tfd.writer._sink import Sink, resolve_compression
 from tfd.writer._unclosed import settle_when_dropped
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 _log = logging.getLogger("tfd")
 
@@ -202,7 +201,7 @@ class TarWriter(Publishing):
         compression = _compression(name if isinstance(fileobj, (str, os.PathLike)) else "", compress)
         opener = functools.partial(open_writer, location) if isinstance(location.store, StreamStore) else None
         self._sink = Sink(location, self._buffer, compression=compression, opener=opener)
-        settle_when_dropped(self, self._sink)
+        self._settle = settle_when_dropped(self, self._sink)
 
     def write(self, obj: Mapping[str, Any]) -> int:
         """Write a sample as the members `<__key__>.<field>`, and return the size of their payloads.
@@ -226,19 +225,21 @@ class TarWriter(Publishing):
         self._sink.abort()
 
 
-class ShardWriter:
+class ShardWriter(Publishing):
     """Writes samples to the shards `pattern % number`. Other arguments are those of `TarWriter`.
 
-    An exception inside `with` discards only the unfinished shard. A run that overwrites an earlier, longer
-    one warns of the shards that remain.
+    Each shard appears when it is full, and an exception inside `with` discards only the unfinished one. But
+    if the first shard exists, the new ones stay hidden until `close()` replaces the whole earlier run.
 
     Args:
         maxcount: A shard ends at this many samples.
         maxsize: A shard ends at this many bytes of payload.
-        post: Called with each finished shard's name.
-        start_shard: The first shard's number.
+        post: Called with each shard's name, once it has appeared.
+        start_shard: The first shard's number, by default 0. Pass it if writers share the pattern: then only
+            the shards that are written again are replaced.
         verbose: Whether to log each new shard.
-        opener: Given a shard's name, returns its binary stream, which is closed with the shard.
+        opener: Given a shard's name, returns its binary stream, which is closed with the shard. The name
+            must be free.
     """
 
     def __init__(
@@ -247,14 +248,15 @@ class ShardWriter:
         maxcount: int = 100_000,
         maxsize: float = 3e9,
         post: Callable[[str], object] | None = None,
-        start_shard: int = 0,
+        start_shard: int | None = None,
         verbose: int = 1,
         opener: Callable[[str], BinaryIO] | None = None,
         **kw: Any,
     ) -> None:
         self.pattern = os.fsdecode(pattern)
+        self.shard = start_shard or 0  # the number of the next shard
         try:
-            self.fname: str = self.pattern % start_shard
+            self.fname: str = self.pattern % self.shard
         except (TypeError, ValueError):
             raise InputError(
                 f"{masked(self.pattern)}: the pattern needs one number, as in shard-%06d.tar"
@@ -263,15 +265,16 @@ class ShardWriter:
             raise InputError(f"{masked(self.pattern)}: maxcount and maxsize must be positive")
         self.maxcount, self.maxsize, self.post = maxcount, maxsize, post
         self.verbose, self.opener, self.kw = verbose, opener, kw
-        self.shard = start_shard  # the number of the next shard
         self.total = self.count = self.size = 0
         self.tarstream: TarWriter | None = None
         self._stream: BinaryIO | None = None
-        self._closed = False
+        self._unposted: list[str] = []
+        self._failure: Exception | None = None
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        # Otherwise a shard after the last may be another writer's, which was given a later `start_shard`.
-        self._overwrites = self._exists(self.fname)
+        locate = functools.partial(_locate_shard, self.pattern, opener is not None, kw)
+        self._run = ShardRun(locate, start_shard, opener is not None)
+        settle_when_dropped(self, self._run)
         self.next_stream()
 
     def write(self, obj: Mapping[str, Any]) -> None:
@@ -289,57 +292,78 @@ class ShardWriter:
         """Finish the current shard and start the next."""
         self._check_process()
         with self._lock:
-            if self._closed:
+            if self._run.closed:
                 raise ValueError(f"{masked(self.pattern)}: the writer is closed")
             self.finish()
             self.fname = self.pattern % self.shard
             if self.verbose:
                 _log.info("writing %s, after %d samples", masked(self.fname), self.total)
-            if self.opener is None:
-                self.tarstream = TarWriter(self.fname, **self.kw)
-            else:
-                compression = _compression(self.fname, self.kw.get("compress"))
-                self._stream = self.opener(self.fname)
-                self.tarstream = TarWriter(self._stream, **{**self.kw, "compress": compression or False})
+            with self._or_abort():
+                target: Any
+                name, target = self._run.add()
+                compression = _compression(name.text, self.kw.get("compress"))
+                if self.opener is not None:
+                    target = self._stream = self.opener(self.fname)
+                self.tarstream = TarWriter(target, **{**self.kw, "compress": compression or False})
+            self.tarstream._settle.detach()  # The run ends an unclosed shard.
+            self._run.sink = self.tarstream._sink
             self.shard += 1
             self.count = self.size = 0
 
     def finish(self) -> None:
         """Finish the current shard. The next `write` starts another."""
-        if self._end_shard(TarWriter.close) and self.post is not None:
-            self.post(self.fname)
+        if not self._run.closed:
+            with self._lock:
+                with self._or_abort():
+                    if self._end_shard(TarWriter.close):
+                        self._unposted.append(self.fname)
+                if self._run.staging is None:
+                    self._post()
 
     def close(self) -> None:
-        """Finish the last shard."""
-        self._closed = True
-        self.finish()
-        overwrote, self._overwrites = self._overwrites, False
-        if overwrote and self._pid == os.getpid() and self._exists(left := self.pattern % self.shard):
-            warn(
-                f"{masked(left)} is left from an earlier run, since this one ended at {masked(self.fname)}. "
-                "Delete it and the shards after it, or readers will mix the two runs."
-            )
+        """Finish the last shard, and replace an earlier run. Raises as `tfd.ShardedWriter.close` does."""
+        if not self._run.closed:
+            with self._lock:
+                self.finish()
+                if not self._run.closed:
+                    self._run.close()
+                    self._post()
+        if self._failure is not None:
+            raise self._failure
 
-    def _exists(self, name: str) -> bool:
-        """Return whether a shard's file exists; False if that is unknown, as for a command."""
-        if self.opener is not None:
-            return os.path.isfile(name)
-        location = locate_destination(name, self.kw.get("fs"), self.kw.get("storage_options"))
-        with contextlib.suppress(OSError):
-            return location.is_file()
-        return False
+    def abort(self) -> None:
+        """Close without publishing more, as an exception inside `with` does."""
+        if not self._run.closed:
+            with self._lock:
+                try:
+                    self._end_shard(TarWriter.abort)
+                finally:
+                    self._run.abort()
+
+    @contextlib.contextmanager
+    def _or_abort(self) -> Iterator[None]:
+        """Any exception in the block may have lost a shard, so it ends the run."""
+        try:
+            yield
+        except BaseException as error:
+            self._failure = error if isinstance(error, Exception) else None
+            self.abort()
+            raise
+
+    def _post(self) -> None:
+        names, self._unposted = self._unposted, []
+        if self.post is not None:
+            for name in names:
+                self.post(name)
 
     def _end_shard(self, end: Callable[[TarWriter], None]) -> bool:
-        if self._pid != os.getpid():
-            return False
-        with self._lock:
-            writer, stream, self.tarstream, self._stream = self.tarstream, self._stream, None, None
-            try:
-                if writer is not None:
-                    end(writer)
-            finally:
-                if stream is not None:
-                    stream.close()
+        writer, stream, self.tarstream, self._stream = self.tarstream, self._stream, None, None
+        try:
+            if writer is not None:
+                end(writer)
+        finally:
+            if stream is not None:
+                stream.close()
         return writer is not None
 
     def _check_process(self) -> None:
@@ -348,15 +372,14 @@ class ShardWriter:
                 f"{masked(self.pattern)}: this writer belongs to the parent process; open one per process"
             )
 
-    def __enter__(self) -> Self:
-        return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._closed = True
-        if kind is None:
-            self.close()
-        else:
-            self._end_shard(TarWriter.abort)
+def _locate_shard(pattern: str, by_opener: bool, options: dict[str, Any], number: int) -> Location:
+    name = pattern % number
+    return (
+        local(name)
+        if by_opener
+        else locate_destination(name, options.get("fs"), options.get("storage_options"))
+    )
 
 
 class _SampleBuffer:

@@ -12,10 +12,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, Protocol
 
 from tfd._compression.codecs import CODECS, UNREAD_SUFFIXES, codec_of, compression_name, suffix_of
-from tfd._storage.atomic import AtomicFile, is_stream, open_in_place, require_rename
+from tfd._inputs import numbering
+from tfd._storage.atomic import AtomicFile, is_stream, open_in_place, require_rename, sync_descriptor
+from tfd._storage.outputs import locked
 from tfd._storage.store import Location, temp_name
 from tfd._util.fork import reset_after_fork
 from tfd.errors import InputError
+from tfd.writer._guard import Guard, holds_data, with_sentence
 
 # The compressions that TensorFlow reads. Only they can be flushed in the middle of a member.
 _DEFLATE = ("gzip", "zlib")
@@ -39,6 +42,7 @@ class Sink:
     forked child. So a writer needs no check of its own; when the buffer refuses, it raises `refusal()`.
 
     With `opener`, the output is the stream that it returns, and `location` only names it in errors.
+    A `staged` file has a hidden name of its own, so it needs no `Guard`.
     """
 
     def __init__(
@@ -50,6 +54,7 @@ class Sink:
         compression_level: int = 6,
         atomic: bool = True,
         sync: bool = False,
+        staged: bool = False,
         opener: Callable[[], BinaryIO] | None = None,
     ) -> None:
         self.location, self.path = location, location.text
@@ -71,6 +76,7 @@ class Sink:
         if atomic:
             require_rename(location)
         self._atomic = AtomicFile(location, sync=sync) if atomic else None
+        self._guard = _guard_of(location, self._atomic) if self._atomic and not staged else None
         self._file: BinaryIO = (
             self._atomic.file if self._atomic else opener() if opener else open_in_place(self.path)
         )
@@ -108,7 +114,9 @@ class Sink:
                 self._write_buffer()
                 if self._compressor:
                     self._file.write(self._compressor.flush())
-                if self._atomic:
+                if self._atomic and self._guard:
+                    _publish(self._atomic, self._guard)
+                elif self._atomic:
                     self._atomic.commit()
                 else:
                     self._flush_file()
@@ -124,17 +132,21 @@ class Sink:
                 with contextlib.suppress(OSError):
                     self.close()
 
-    def would_replace(self) -> bool:
-        """Return whether closing would replace a file."""
-        return self._atomic is not None and self._atomic.target.is_file()
-
-    def set_aside(self) -> str:
-        """Finish the file under a hidden name, and return a sentence that says where."""
-        assert self._atomic is not None
+    def set_aside(self, may_publish: bool) -> str:
+        """End without replacing anything, and return a sentence that says where the data is."""
+        if self._atomic is None or self._guard is None:
+            self.abort()
+            return (
+                "Its command was cancelled." if hasattr(self._file, "discard") else "It was written in place."
+            )
         target = self._atomic.target
+        if may_publish and self._guard.was_free and not numbering.sets_of([self.location]):
+            self.close()
+            return "The file is published, and may be incomplete."
         self._atomic.target = target.sibling(temp_name(target.name, ".unclosed"))
+        self._guard = Guard(self.location, list)
         self.close()
-        return f"What it wrote is in {self._atomic.target}."
+        return f"Nothing was replaced. What was written is kept in {self._atomic.target}."
 
     def refusal(self) -> Exception:
         """Return the exception that says why nothing more can be written."""
@@ -177,7 +189,7 @@ class Sink:
     def _flush_file(self) -> None:
         self._file.flush()
         if self._sync and stat.S_ISREG(os.fstat(self._file.fileno()).st_mode):
-            os.fsync(self._file.fileno())
+            sync_descriptor(self._file.fileno())
 
     def _release(self) -> None:
         self._buffer.close()
@@ -193,6 +205,31 @@ class Sink:
         self._busy = False
         self.closed = True
         self._buffer.close()
+
+
+def _guard_of(location: Location, file: AtomicFile) -> Guard:
+    target = file.target
+    return Guard(location, lambda: [target])
+
+
+def _publish(file: AtomicFile, guard: Guard) -> None:
+    """Publish a writer's file if the guard allows it. If that fails, its records are kept."""
+    new = [file.finish()]
+    try:
+        try:
+            with locked(file.target):
+                file.replace = guard.check(new)
+                file.publish()
+        except FileExistsError:  # Another writer has just published, perhaps the same bytes.
+            guard.check(new)
+            file.replace = True
+            file.publish()
+    except (InputError, OSError) as error:
+        if not holds_data(new[0]):
+            raise
+        raise with_sentence(error, file.keep()) from None
+    finally:
+        file.discard()
 
 
 def _abandon(file: Any) -> None:

@@ -28,9 +28,9 @@ class ShardedWriter(Publishing):
     They replace every older shard of that prefix, whatever its count or compression. An exception inside
     `with` or a failed write leaves those untouched. Threads may share a writer. Processes may not.
 
-    No records give one empty shard. If publishing fails, the older shards are moved back where possible. The
-    hidden folder then holds the new shards as `00000.tfd-tmp` and so on, and any remaining older one as `<its
-    name>.tfd-tmp`. If only the indexing fails, the shards stay published.
+    If publishing fails, the older shards are moved back where possible. The hidden folder then holds the new
+    shards as `00000.tfd-tmp` and so on, and any remaining older one as `old-<number>-<its name>.tfd-tmp`.
+    If only the indexing fails, the shards stay published.
 
     Args:
         prefix: The folder, which is made if need be, and the start of each name. It may be a URL.
@@ -130,6 +130,7 @@ class ShardedWriter(Publishing):
         """Publish and index the shards.
 
         Raises:
+            InputError: No record would replace older ones, or another writer has published this prefix.
             OSError: A write failed. Or publishing did: the shards are then kept, and the message says where.
         """
         if not self.closed:

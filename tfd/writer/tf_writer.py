@@ -131,7 +131,12 @@ class TFRecordWriter(Publishing):
         self._sink.flush()
 
     def close(self) -> None:
-        """Finish the file and give it its name. Raises `OSError` if that, or an earlier write, failed."""
+        """Finish the file and give it its name.
+
+        Raises:
+            InputError: No record would replace older ones, or another writer has published this file.
+            OSError: A write failed. Or publishing did: the file is then kept, and the message says where.
+        """
         self._sink.close()
 
     def abort(self) -> None:

@@ -28,6 +28,7 @@ from tfd._storage.store import Location
 from tfd._tools.convert import receipt
 from tfd._tools.convert.records import Contents, StoredRecords, contents_of, holds
 from tfd.errors import CorruptDataError, Error, InputError
+from tfd.writer._guard import holds_data
 from tfd.writer._records import DRAIN_BYTES
 from tfd.writer._sink import new_compressor
 
@@ -119,6 +120,17 @@ def _check_replaceable(job: Job, earlier: receipt.Receipt | None) -> None:
         raise InputError(
             f"{job.source} differs from {job.output}, which is the only copy of an archive deleted after "
             "its conversion. Move or remove that file, or choose another output directory."
+        )
+
+
+def _check_not_shorter(contents: Contents | StoredRecords, job: Job, records: int) -> None:
+    """Refuse to replace an output's records with none, or with fewer from an input that may be incomplete."""
+    earlier = receipt.read(job.output)
+    doubts = contents.reasons_to_keep() if earlier and records < earlier.records else ()
+    if doubts or (not records and holds_data(job.output)):
+        raise InputError(
+            f"{job.source} has fewer records than {job.output}, which is not replaced"
+            f"{': ' + doubts[0] if doubts else ''}. Restore the input, or remove that file."
         )
 
 
@@ -227,6 +239,7 @@ def _write(
         state.confirm(job.source)
         if replacing is not None:
             output.file.flush()
+            _check_not_shorter(contents, job, count)
             if job.delete:
                 sync_path(output.temp_path)  # Before the lock, which must be brief.
             with _locked_output(job, replacing) as earlier:

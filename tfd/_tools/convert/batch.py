@@ -75,24 +75,30 @@ def find_sources(
         if any(format_by_name(path.name) == "tar" for path in found) or not any(map(tfrecord_kind, found)):
             raise
     if paths := [path for path in found if not is_finished(path, output_dir, compression)]:
-        warn_of_left_out(found, paths, output_dir)
-        return paths
+        return with_plain_files(found, paths, output_dir)
     raise _nothing_to_do(found[0], compression)
 
 
-def warn_of_left_out(
-    found: Iterable[Location], sources: Sequence[Location], output_dir: PathLike | None
-) -> None:
-    """Warn if the output folder will lack records, because only some of the TFRecord files are converted."""
+def with_plain_files(
+    found: Iterable[Location], sources: list[Location], output_dir: PathLike | None
+) -> list[Location]:
+    """Add the TFRecord files that need no converting, if the output folder would lack their records."""
     if not output_dir or any(format_by_name(path.name) == "tar" for path in sources):
-        return
+        return sources
     folder, names = _identity(_folder(output_dir)).rstrip("/"), set(map(output_name, sources))
     left = [path for path in set(found) - set(sources) if output_name(path) not in names]
-    if left := [path for path in left if _identity(path.sibling("")).rstrip("/") != folder]:
-        more = f" and {len(left) - 1:,} more" if len(left) > 1 else ""
-        warn(
-            f"Left out as plain TFRecord already: {min(left)}{more}. Copy those to the output directory too."
-        )
+    return sources + sorted(path for path in left if _identity(path.sibling("")).rstrip("/") != folder)
+
+
+def _refuse_to_delete_tfds(sources: Iterable[Location]) -> None:
+    """Raise for the shards of a TFDS directory, which cannot be read once they have other names."""
+    for shard in {path.folder: path for path in sources if ".tfrecord-" in path.name}.values():
+        with (info := shard.sibling("dataset_info.json")).optional():
+            if info.is_file():
+                raise InputError(
+                    f"{shard} belongs to a TFDS directory, which needs its shards as they are. "
+                    "Convert it without delete= or --delete."
+                )
 
 
 def _nothing_to_do(path: Location, compression: str | None) -> InputError:
@@ -140,7 +146,10 @@ def plan(
     """Return a job for each archive. Refuse outputs that would replace an input or each other."""
     folder = _folder(output_dir) if output_dir else None
     jobs = []
-    for source in dict.fromkeys(map(locate_output, sources)):
+    paths = dict.fromkeys(map(locate_output, sources))
+    if delete:
+        _refuse_to_delete_tfds(paths)
+    for source in paths:
         name = output_name(source) + suffix_for(compression)
         output_path = folder.child(name) if folder else source.sibling(name)
         if output_path == source and is_finished(source, None, compression):
@@ -248,7 +257,7 @@ def convert(
     the inputs become one set of shards in `output_dir`, and no file is replaced.
 
     From a folder or glob, TFRecord files that already have the wanted compression are left out, unless they
-    are to be compressed into another folder. Workers are forked processes on Linux. They are threads, which
+    are needed in `output_dir`. Workers are forked processes on Linux. They are threads, which
     are slower on small samples, on other systems, for remote data, or if the caller has other threads
     running.
 
@@ -291,6 +300,8 @@ def convert(
             raise InputError(
                 "New shards need a directory of their own. Give one with output_dir= or --output-dir."
             )
+        if delete:
+            _refuse_to_delete_tfds(paths)
         count = None if shards is None else at_least("shards", shards, 1)
         order = at_least("seed", seed, 0) if shuffle else None
         whole = Resharding(

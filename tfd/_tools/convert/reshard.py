@@ -24,6 +24,7 @@ from tfd._formats.tar.endings import Endings
 from tfd._formats.tar.listing import KeyRule
 from tfd._index.emptied import emptied_shards
 from tfd._index.request import Request
+from tfd._inputs import numbering
 from tfd._order.shuffles import Order
 from tfd._read.scan.records import read_records
 from tfd._storage import outputs
@@ -99,6 +100,9 @@ def reshard(job: Resharding) -> list[Converted]:
 def _check_places(job: Resharding) -> None:
     if not job.name or job.name.startswith(".") or re.search(r"[/\0]", job.name):
         raise InputError(f"{job.name!r} cannot start the name of a shard. Give a word such as 'train'.")
+    # Files that are listed, as by a shell's `data/*`, may be merged, but not for good.
+    for mixture in numbering.mixtures(numbering.sets_of(list(job.sources))) if job.delete else ():
+        raise InputError(f"{mixture} To merge them, leave out delete= or --delete.")
     for source in job.sources:
         if source.is_pipe():
             raise InputError(f"{source} is not a regular file. Save it to one: it is read twice.")

@@ -14,7 +14,7 @@ from tfd._tools.convert.batch import (
     is_finished,
     plan,
     run_and_report,
-    warn_of_left_out,
+    with_plain_files,
 )
 from tfd.cli import _console as console
 from tfd.cli import _source as source
@@ -35,8 +35,8 @@ def run(args: argparse.Namespace) -> None:
     left = [
         word for word in words if word not in shards or not is_finished(word, args.output_dir, compression)
     ]
-    paths = find_sources(left or words, args.output_dir, compression)
-    warn_of_left_out(shards, paths, args.output_dir)
+    found = find_sources(left or words, args.output_dir, compression)
+    paths = with_plain_files(shards, found, args.output_dir)
     jobs = plan(paths, args.output_dir, args.delete, source.key_rule(args), compression)
     kind = "" if any(format_by_name(path.name) == "tfrecord" for path in paths) else "tar "
     _say(f"Found {len(jobs)} {kind}file(s) to convert.")
