@@ -21,7 +21,7 @@ import tfd
 from tfd import _core
 from tfd._compression import hadoop as hadoop_format
 from tfd._features.arrays import from_npy
-from tfd._features.ragged import offsets_of, unchecked_ragged
+from tfd._features.ragged import offsets_of
 from tfd._formats.tar.listing import KEY_RULES
 from tfd._formats.tar.walk import list_archive, read_members
 from tfd._formats.tfrecord import read_chunks
@@ -132,7 +132,7 @@ _COLUMNS = [
     (b"c", False, "bytes", -1, False, None, True),
 ]
 _KERNEL = _core.Parser(_COLUMNS)
-_PREPARED = _core.Prepared(_KERNEL, ("key", "a", "b", "c"), ((), None, None, None), unchecked_ragged)
+_PREPARED = _core.Prepared(_KERNEL, ("key", "a", "b", "c"), ((), None, None, None), tfd.Ragged)
 
 
 def _as_protobuf_sees(feature):

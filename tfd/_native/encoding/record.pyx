@@ -27,7 +27,7 @@ cdef inline bint emit_float(uint8_t* out, double value) noexcept nogil:
     """Round a number to float32 and write it. True if it overflows."""
     cdef float number = <float>value
     memcpy(out, &number, 4)
-    return fabsf(number) == INFINITY and number != value
+    return fabsf(number) == <float>INFINITY and number != value
 
 
 cdef inline bint emit_floats(uint8_t* out, const double* values, size_t count) noexcept nogil:
@@ -119,12 +119,13 @@ cdef inline bint append_floats(Vec* vec, items) except -1:
     cdef uint8_t* out
     with cython.critical_section(items):
         item, count = PySequence_Fast_ITEMS(items), len(items)
-        for i in range(count):
-            if type(<object>item[i]) is not float:
-                return False
+        if count and type(<object>item[0]) is not float:
+            return False
         out = vec_extend(vec, 4 * count)
         for i in range(count):
-            if emit_float(out + 4 * i, PyFloat_AS_DOUBLE(<object>item[i])):
+            if type(<object>item[i]) is not float or emit_float(
+                out + 4 * i, PyFloat_AS_DOUBLE(<object>item[i])
+            ):
                 vec.n -= 4 * count
                 return False
     return True

@@ -44,7 +44,7 @@ cdef dict unspecified_sample(Span record):
 cdef class Prepared:
     """A parser with a name and a shape for each column. The shape None is any number of values.
 
-    `ragged(values, offsets, missing=)` makes the columns of that kind.
+    `ragged(values, offsets)` makes the columns of that kind.
     """
 
     cdef Parser parser
@@ -99,7 +99,9 @@ cdef class Prepared:
             else:
                 column, offsets, _ = parsed.take(i, "bytes" if copy else "views")
                 if shape is None:
-                    column = self.ragged(column, offsets, missing=parsed.take_missing(i))
+                    column = self.ragged(column, offsets)
+                    if parsed.outputs[i].missing.n:
+                        column.missing = parsed.take_missing(i)
                 elif shape:
                     column = column.reshape(batch.count, *shape)
             columns[self.names[i]] = column
