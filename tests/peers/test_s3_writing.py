@@ -73,7 +73,7 @@ def test_convert_then_look_up(bucket, capsys):
     assert run("get", bucket.url("out:b:2:txt"), "--raw") == (0, "b:2")
 
 
-def test_a_writer_left_open_publishes_at_exit(bucket):
+def test_writers_left_open_upload_at_exit(bucket):
     code = f"import tfd; w = tfd.ShardedWriter({bucket.url('t')!r}, index=False); w.write(b'x')"
     code += f"; v = tfd.TFRecordWriter({bucket.url('v')!r})"
     done = subprocess.run(
@@ -84,7 +84,8 @@ def test_a_writer_left_open_publishes_at_exit(bucket):
         timeout=60,
         check=False,
     )
-    assert bucket.keys() == ["t-00000-of-00001.tfrecord", "v"], done.stderr
+    hidden, published = bucket.keys()
+    assert published == "v" and hidden.startswith(".t.") and os.path.dirname(hidden) in done.stderr
 
 
 def test_a_failed_part_is_repeated_alone(bucket, tmp_path, monkeypatch):

@@ -32,6 +32,7 @@ LEFT_OUT = {
 OTHER_SIGNATURE = {
     "ObsoleteException": "an exception, which has no signature",
     "Decoder": "more handlers may follow the first; its positional options are tested below",
+    "ShardWriter": "start_shard is None, which also starts at 0, but says that no writer shares the pattern",
     "extradatasets.repeatedly": "the function of utils, not a class",
 }
 

@@ -247,6 +247,18 @@ def test_a_cut_download_does_not_replace_its_earlier_output(tmp_path, size):
     assert len(list(tfd.read_records(tmp_path / "a.tfrecord"))) == 2
 
 
+@pytest.mark.parametrize("delete", [False, True])
+@pytest.mark.parametrize(("cut", "size"), [(0, 1024), (1, 0), (2, 1024)])
+def test_a_cut_archive_among_whole_ones_gets_no_output(tmp_path, cut, size, delete):
+    data = tar_bytes({"a.txt": b"a", "b.txt": b"b"})
+    for n in range(3):
+        (tmp_path / f"{n}.tar").write_bytes(data[:size] if n == cut else data)
+    with pytest.raises(tfd.CorruptDataError, match=f"{cut}.tar.*truncated"):
+        tfd.convert(tmp_path, delete=delete, workers=1)
+    assert {int(path.stem) for path in tmp_path.glob("*.tfrecord")} == {0, 1, 2} - {cut}
+    assert (tmp_path / f"{cut}.tar").exists()
+
+
 def test_a_repair_that_saves_nothing_replaces_nothing(tmp_path):
     (tmp_path / "a.tfrecord").write_bytes(frame(keyed("a"))[:-1])
     good = write_keyed(tmp_path / "b.tfrecord", ["b"])

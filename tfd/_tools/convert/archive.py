@@ -8,6 +8,7 @@ was compared.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import time
@@ -17,9 +18,10 @@ from typing import NamedTuple
 
 from tfd._core import FrameBuffer
 from tfd._features.encoding import encode_example
-from tfd._formats.sniff import sniff
+from tfd._formats.sniff import open_window, sniff
 from tfd._formats.tar.archive import OnProgress
 from tfd._formats.tar.listing import KeyRule
+from tfd._formats.tar.walk import list_archive
 from tfd._read.scan.records import read_records
 from tfd._storage import outputs
 from tfd._storage.atomic import AtomicFile, require_rename, sync_path
@@ -43,6 +45,7 @@ class Job(NamedTuple):
     key_rule: KeyRule = "last_dot"
     delete: bool = False
     compression: str | None = None
+    neighbours: tuple[Location, ...] = ()  # A few inputs of the same folder.
 
 
 @dataclass(frozen=True)
@@ -134,6 +137,28 @@ def _check_not_shorter(contents: Contents | StoredRecords, job: Job, records: in
         )
 
 
+@functools.lru_cache(16)
+def _is_terminated(archive: Location, state: State) -> bool:
+    with open_window(archive, "tar") as window:
+        return list_archive(window).is_terminated
+
+
+def _check_not_cut(contents: Contents, job: Job) -> None:
+    """Refuse an archive that lacks the end blocks of its neighbours. Its output would look whole."""
+    size, is_terminated = contents.ending
+    for other in () if is_terminated else job.neighbours:
+        try:
+            is_whole = other != job.source and not other.is_pipe() and _is_terminated(other, State.of(other))
+        except FileNotFoundError:
+            is_whole = job.delete  # Only whole archives are deleted.
+        except (Error, OSError, ImportError):  # Its own job reports that.
+            continue
+        if is_whole:
+            what = "lacks the end-of-archive blocks that others in its folder have" if size else "is empty"
+            message = f"{job.source} {what}, so it is truncated. Restore it, or convert it on its own."
+            raise CorruptDataError(message, job.source.text, size)
+
+
 def convert_archive(job: Job, progress: OnProgress = None) -> Converted:
     """Convert an archive, unless its output is finished. `progress` gets the bytes read, and may raise."""
     source, output = job.source, job.output
@@ -153,6 +178,8 @@ def convert_archive(job: Job, progress: OnProgress = None) -> Converted:
         return Converted(source.text, output.text, earlier.records, skipped=True, losses=earlier.losses)
 
     contents = contents_of(source, job.key_rule, progress)
+    if isinstance(contents, Contents):
+        _check_not_cut(contents, job)
     losses = contents.reasons_to_keep() if job.delete else contents.losses
     if job.delete and existed and name_and_size(source) == name_and_size(output):
         losses += (MAYBE_ITSELF,)

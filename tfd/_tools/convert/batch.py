@@ -169,7 +169,11 @@ def plan(
                 f"The output of {job.source} would replace the input {inputs[output]}. "
                 "Leave that input out, or choose another output directory."
             )
-    return jobs
+    folders: dict[str, list[Location]] = {}
+    for job in jobs:
+        folders.setdefault(job.source.folder, []).append(job.source)
+    few = {name: (found[0], found[len(found) // 2], found[-1]) for name, found in folders.items()}
+    return [job._replace(neighbours=few[job.source.folder]) for job in jobs]
 
 
 def worker_count(workers: int | None, jobs: int) -> int:
