@@ -10,6 +10,7 @@ from cpython.buffer cimport (
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
 from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.object cimport Py_EQ, Py_NE, PyTypeObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from cpython.sequence cimport PySequence_Fast_ITEMS
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize, PyUnicode_DecodeUTF8
@@ -39,6 +40,7 @@ import numpy as np
 include "_native/base/memory.pyx"
 include "_native/base/checksum.pyx"
 include "_native/base/keys.pyx"
+include "_native/base/text.pyx"
 
 include "_native/formats/inflate.pyx"
 include "_native/formats/framing.pyx"

@@ -11,6 +11,7 @@ import numpy as np
 from tfd._features.schemaless import feature_names
 from tfd._read.columns.reading import Query
 from tfd._read.views.packing import Packed, Packing
+from tfd._read.views.tokens import Tokens
 from tfd._util.checks import at_least, check_choice
 from tfd.dataset import Dataset
 from tfd.errors import InputError
@@ -31,6 +32,8 @@ def pack(
     pad: float | Mapping[str, float] = 0,
     seed: int | None = 0,
     dtype: DTypeLike | Mapping[str, DTypeLike] | None = None,
+    item: str | Mapping[str, str | Sequence[str | int]] | None = None,
+    shape: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
 ) -> Dataset:
     """Return a view whose samples are rows of `length` tokens, filled with neighbouring documents.
 
@@ -44,12 +47,15 @@ def pack(
         length: The tokens in a row.
         mode: "fit" keeps documents whole, and cuts only those longer than a row. "split" joins the documents
             and cuts them wherever a row ends, so that only the last row has padding.
-        eos: Added after each document. With several features, the first gets it and the others their `pad`,
-            unless this is a dict by name.
+        eos: Added after each document. With several features, it must be a dict by name, and those that it
+            leaves out get their `pad`.
         pad: Fills the rest of a row. It too can be a dict by name.
         seed: Shuffles nearby documents before they are packed. None keeps their order.
         dtype: For tokens that are stored as raw bytes, their type; or a dict of such. Names that end in
-            ".npy" need none.
+            ".npy" need none. "json" reads a JSON list.
+        item: The feature is JSON, and this key of it holds the tokens. It too can be a dict by name.
+        shape: The shape of one token, such as [8] for 8 codebooks, which makes rows of [length, 8]. By
+            default it is what follows the first axis in the spec, the schema or the .npy files.
 
     Raises:
         SchemaError: A document lacks a feature, or its features differ in length.
@@ -60,18 +66,32 @@ def pack(
     check_choice("mode", mode, "fit", "split")
     if not (names := feature_names(features)) or at_least("length", length, 1) > _LONGEST_ROW:
         raise InputError(f"pack needs a feature's name, and a length of at most {_LONGEST_ROW:,}.")
+    if len(names) > 1 and not (eos is None or isinstance(eos, Mapping)):
+        raise InputError(
+            f"With several features, say which get the eos: eos={dict.fromkeys(names, eos)}. One that is "
+            "left out gets its pad there, which is wrong for labels."
+        )
     pads = _by_name("pad", pad, names, [0] * len(names))
-    ends = _by_name("eos", eos if isinstance(eos, Mapping) else {names[0]: eos}, names, pads)
+    ends = _by_name("eos", eos, names, pads)
     is_tar = all(table.request.format == "tar" for table in ds._node.tables())
     # A converted or joined tar's fields are .npy files too. As raw values, their headers would be tokens.
     usual = ["npy" if f".{name}".endswith("npy" if is_tar else ".npy") else None for name in names]
-    kinds = _by_name("dtype", dtype, names, [None] * len(names))
-    queries = [
-        Query(name, dtype=own or (None if kind is None else np.dtype(kind).str), cached=False)
-        for name, own, kind in zip(names, usual, kinds, strict=True)
-    ]
+    kinds, items, shapes = (
+        _by_name(option, value, names, [None] * len(names))
+        for option, value in (("dtype", dtype), ("item", item), ("shape", shape))
+    )
+    packed = []
+    for name, own, kind, path, frame, *fillers in zip(
+        names, usual, kinds, items, shapes, pads, ends, strict=True
+    ):
+        kind = kind if kind is None or (isinstance(kind, str) and kind == "json") else np.dtype(kind).str
+        path = (path,) if isinstance(path, str) else tuple(path or ())
+        frame = None if frame is None else tuple(at_least("shape", size, 1) for size in frame)
+        packed.append(
+            Tokens(ds._node, Query(name, "values", path, own or kind, cached=False), frame, *fillers)
+        )
     seed = None if seed is None else operator.index(seed)
-    packing = Packing(tuple(queries), operator.index(length), mode, None if eos is None else ends, pads, seed)
+    packing = Packing(tuple(packed), operator.index(length), mode, eos is not None, seed)
     return ds._of(Packed(ds._node, packing))
 
 

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from fractions import Fraction
 from typing import Any, Literal
 
 import numpy as np
 
+from tfd._read.views.copies import separate
 from tfd._read.views.flattening import concatenated, picked
-from tfd._read.views.joining import Joined
+from tfd._read.views.joining import Joined, joining_key, matches_of
+from tfd._read.views.keys import hidden_by_repeats
 from tfd._read.views.mixing import Labelled, Mixed, Resampled, row_lengths
-from tfd._read.views.node import Node, in_chunks
+from tfd._read.views.node import Node, walk
+from tfd._read.views.presence import evenly, seen_features
 from tfd._read.views.tabular import Tabular
 from tfd._util.checks import at_least, check_choice
 from tfd._util.messages import warn
 from tfd.dataset import Dataset, as_dataset
-from tfd.errors import InputError
+from tfd.errors import InputError, SchemaError
 
 __all__ = ["concat", "join", "mix"]
 
@@ -36,6 +39,8 @@ def _checked_list(datasets: Iterable[Dataset | Sized], caller: str) -> list[Data
 def concat(datasets: Iterable[Dataset | Sized]) -> Dataset:
     """Return a view of the datasets, one after another.
 
+    A random view's sample that comes again draws other random numbers.
+
     Args:
         datasets: `Dataset` objects, or any with `__len__` and either `get_batch` or `__getitem__`.
 
@@ -44,55 +49,94 @@ def concat(datasets: Iterable[Dataset | Sized]) -> Dataset:
         InputError: There are none.
     """
     listed = _checked_list(datasets, "concat")
-    return listed[0]._of(concatenated([dataset._node for dataset in listed]))
+    return listed[0]._of(concatenated(separate([dataset._node for dataset in listed])))
 
 
 def join(
-    a: Dataset, b: Any, *, on: str = "key", on_missing: Literal["raise", "skip", "keep"] = "raise"
+    a: Dataset,
+    b: Any,
+    *,
+    on: str = "key",
+    on_missing: Literal["raise", "skip", "keep"] = "raise",
+    on_duplicate: Literal["error", "last"] = "error",
 ) -> Dataset:
     """Return a view of `a` in which each sample also has the features of `b`'s sample with the same key.
 
-    If a table repeats a key, its last row wins, with a warning. Workers share the table. A loader's saved
-    state checks the table's keys, but not its values.
+    Workers share a table. A loader's saved state checks its keys, but not its values.
 
     Args:
         a: Gives the keys and their order.
-        b: Gives more features. Where both have a feature, this one's is used. It is a Dataset, or a table:
-            a dict of columns, an Arrow table, or anything that gives an Arrow stream. A table's text becomes
-            bytes, its lists a `Ragged`, and its nulls NaN, None or empty lists.
-        on: The table's column that holds the keys of `a`, as text or integers.
+        b: Gives more features. Where both samples have a feature, this one's is used. It is a Dataset, or a
+            table: a dict of columns, an Arrow table, or anything that gives an Arrow stream. A table's text
+            becomes bytes, its lists a `Ragged`, and its nulls NaN, None or empty lists.
+        on: The table's column that holds its keys, as text or integers. If `a` has a stored feature of this
+            name, that is looked up in `b`, and otherwise the keys of `a` are.
         on_missing: For keys that `b` lacks. "skip" looks up every key now, and leaves those samples out
             with a warning. "keep" leaves them, and those with a null, their own values; a feature that `a`
             does not have is then null.
+        on_duplicate: "last" takes the last of `b`'s samples with one key. So does opening `b` with it.
 
     Raises:
-        SchemaError: With "raise", `b` lacks a key. Up to 131,072 keys spread over `a` are checked now, and
-            the others when they are read. Or an integer or a boolean would have to be null.
+        SchemaError: `b` repeats a key. With "raise", it lacks one: up to 131,072 keys spread over `a` are
+            checked now, and the others when they are read. Or an integer or a boolean would have to be null.
         InputError: The table lacks the column `on`, or has a column of a type that cannot be used.
     """
     if not isinstance(a, Dataset):
         raise TypeError(f"join takes a tfd.Dataset first, not {type(a).__name__}")
     check_choice("on_missing", on_missing, "raise", "skip", "keep")
-    if isinstance(b, Dataset) and on != "key":
-        raise InputError(f"on= names a table's column. Open the Dataset with key={on!r} instead.")
+    check_choice("on_duplicate", on_duplicate, "error", "last")
+    feature = on if _is_feature(a, on) else None
+    if isinstance(b, Dataset) and on != "key" and (_is_feature(b, on) or not (feature or _is_key(b, on))):
+        raise InputError(f"on= names no key of the second Dataset. Open it with key={on!r}.")
     other = b._node if isinstance(b, Dataset) else Tabular(b, on)
+    if (repeated := _repeated_key(other)) is not None and on_duplicate != "last":
+        raise SchemaError(
+            f"The second side of the join has the key {repeated!r} more than once, so a sample might get "
+            "another's features. If each shard numbers its samples anew, join shard by shard and concat the "
+            'results. If the last one is the right one, pass on_duplicate="last".'
+        )
     keeps = on_missing == "keep"
-    joined = Joined(_matched(a._node, other) if on_missing == "skip" else a._node, other, keeps)
+    joined = Joined(
+        _matched(a._node, other, feature) if on_missing == "skip" else a._node, other, keeps, feature
+    )
     if on_missing != "skip":
-        found = joined.matches(np.arange(0, len(a), -(-len(a) // _KEYS_CHECKED) or 1, dtype=np.int64))
+        found = joined.matches(evenly(len(a), _KEYS_CHECKED))
         if len(found) and found.max() < 0:
-            warn(f"The join finds none of the {len(found):,} keys that it has tried, such as {a.key(0)!r}")
+            warn(
+                f"The join finds none of the {len(found):,} keys that it has tried, such as "
+                f"{joined.joining_key(0)!r}"
+            )
     return a._of(joined if other.length or not keeps else a._node)
 
 
-def _matched(node: Node, other: Node) -> Node:
+def _is_key(ds: Dataset, name: str) -> bool:
+    return all(table.index.key == name for table in ds._node.tables())
+
+
+def _is_feature(ds: Dataset, name: str) -> bool:
+    """Return whether the samples have this feature, and it does not hold their keys."""
+    if name == "key" or (ds._node.tables() and _is_key(ds, name)):
+        return False
+    if name in seen_features(ds._node):
+        return True
+    sample = ds[0] if len(ds) else None  # A table, a map or a schema may have added it.
+    return isinstance(sample, Mapping) and name in sample and name != "__key__"
+
+
+def _repeated_key(node: Node) -> str | None:
+    """Return a key that several samples have, unless their datasets were opened to accept that."""
+    if all(getattr(each, "last_wins", False) for each in walk(node) if not each.children):
+        return None
+    hidden = hidden_by_repeats(node)
+    return node.key(int(hidden[0])) if len(hidden) else None
+
+
+def _matched(node: Node, other: Node, on: str | None) -> Node:
     """Return `node` without the samples whose keys `other` lacks, with a warning if there are any."""
-    present = np.empty(node.length, bool)
-    for positions in in_chunks(node.length):
-        present[positions] = other.find(node.keys(positions)) >= 0
+    present = matches_of(node, other, on) >= 0
     if present.all():
         return node
-    first = node.key(int(present.argmin()))
+    first = joining_key(node, on, int(present.argmin()))
     warn(f"The join leaves out {(~present).sum()} samples that the second dataset lacks, such as {first!r}")
     return picked(node, np.flatnonzero(present))
 
@@ -103,8 +147,9 @@ def mix(
     length: int | None = None,
     seed: int = 0,
     *,
-    resample: bool = False,
+    resample: bool | None = None,
     source_column: str | None = None,
+    allow_overlap: bool = False,
 ) -> Dataset:
     """Return a view that interleaves the datasets in exact, evenly spread proportions.
 
@@ -117,12 +162,15 @@ def mix(
         length: The number of samples. By default, the sum of the datasets' lengths.
         seed: Selects the permutations.
         resample: Each epoch draws on where the last one stopped. Such a view has no keys and no `column`.
-            Without it every epoch has the same samples, with a warning if some are left out.
+            With False, every epoch has the same samples. By default it is True if one epoch would leave
+            samples out.
         source_column: Adds a feature of this name: the number of the sample's dataset, from 0.
+        allow_overlap: Allow a slice or selection of the mix whose samples are in the rest of it too. By
+            default that is refused unless `resample` is False, since it would leak held-out samples.
 
     Raises:
-        InputError: The weights are invalid, an empty dataset has a weight above 0, or packed rows differ
-            in length.
+        InputError: The weights are invalid, a dataset with a weight above 0 is empty or gets no sample, or
+            packed rows differ in length.
     """
     listed = _checked_list(datasets, "mix")
     shares = [1.0] * len(listed) if weights is None else [float(weight) for weight in weights]
@@ -144,15 +192,20 @@ def mix(
         if not isinstance(source_column, str):
             raise TypeError(f"source_column is the name of a new feature, not {source_column!r}")
         nodes = [Labelled(node, source_column, number) for number, node in enumerate(nodes)]
-    left_out = [
-        f"{node.length - count:,} of the {node.length:,} samples of dataset {number}"
-        for number, (node, share, count) in enumerate(zip(nodes, shares, counts, strict=True))
-        if share and count < (1 if resample else node.length)
-    ]
-    if left_out:
-        advice = "Give it" if resample else "Pass resample=True to draw others in each epoch, or give it"
-        warn(f"Every epoch of this mix leaves out the same {', '.join(left_out)}. {advice} a greater length.")
-    return listed[0]._of((Resampled if resample else Mixed)(nodes, counts, operator.index(seed)))
+    drawn = [number for number, share in enumerate(shares) if share]
+    if resample is not False and total and (unseen := [number for number in drawn if not counts[number]]):
+        raise InputError(
+            f"Dataset {unseen[0]} would never be read: its weight gives it none of the mix's {total:,} "
+            "samples. Give the mix a greater length, or that dataset a greater weight."
+        )
+    guards = resample is not False and not allow_overlap
+    if resample is None:
+        resample = any(counts[number] < nodes[number].length for number in drawn)
+    # A resampled mix has a seed for each dataset.
+    node = (Resampled if resample else Mixed)(
+        nodes if resample else separate(nodes), counts, operator.index(seed), guards
+    )
+    return listed[0]._of(node)
 
 
 def _apportion(total: int, shares: list[float]) -> list[int]:

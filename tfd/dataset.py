@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, overload
 
 import numpy as np
 
+from tfd._features.collate import Declared
 from tfd._features.schemaless import Features
+from tfd._features.text import comparable
 from tfd._formats.tar.listing import KeyRule
 from tfd._index.request import Build, Request
 from tfd._inputs.resolve import Inputs, resolve
@@ -20,11 +22,14 @@ from tfd._read.columns.reading import Query
 from tfd._read.keys import OnMissing, as_python, flatten_keys
 from tfd._read.table import Access, IoMode
 from tfd._read.tables import TarTable, open_table
+from tfd._read.views.copies import separate_repeats
 from tfd._read.views.files import FileNode, TarNode, in_order_of
 from tfd._read.views.flattening import picked, sliced
 from tfd._read.views.keys import split, unique
 from tfd._read.views.mapping import Mapped
 from tfd._read.views.node import EpochSeed, Node, iterate
+from tfd._read.views.overlap import refuse_overlap
+from tfd._read.views.presence import checked_column
 from tfd._read.views.sources import Source
 from tfd._storage.damage import OnCorrupt, Skipped
 from tfd._storage.locate import PathLike
@@ -43,6 +48,7 @@ if TYPE_CHECKING:
 __all__ = ["Dataset"]
 
 _FEW_POSITIONS = 64  # Up to so many, Python's `min` and `max` are quicker than NumPy's.
+_MASK_RANGES = {(0, 0), (0, 1), (1, 1), (-2, -2), (-2, -1), (-1, -1)}
 _KEY_TYPES = (str, bytes, int, float, np.number)
 
 
@@ -170,7 +176,8 @@ class Dataset(Closing):
         if type(item) is int and 0 <= item < self._node.length:
             return self._node.sample(item, self._epoch_seed)
         if isinstance(item, slice):
-            return self._of(sliced(self._node, range(len(self))[item]))
+            refuse_overlap(self._node, chosen := range(len(self))[item])
+            return self._of(sliced(self._node, chosen))
         if isinstance(item, (str, list)) or getattr(item, "ndim", 0) > 0:
             raise TypeError("ds[...] takes a position or a slice. See get_batch, select and positions.")
         return self._node.sample(self._position(item), self._epoch_seed)
@@ -226,15 +233,26 @@ class Dataset(Closing):
     def select(self, positions: ArrayLike) -> Dataset:
         """Return a view of the samples at these positions, or of those where a boolean mask is true.
 
+        A random view's sample that is selected again draws other random numbers.
+
         Raises:
             IndexError: A position is out of range, or the mask has another length.
+            InputError: There is a 0 or a 1 for each sample, as when booleans were stored. That could be
+                a mask or positions.
         """
         chosen = np.asarray(positions)
-        if chosen.dtype == bool:
+        if is_mask := chosen.dtype == bool:
             if chosen.shape != (len(self),):
                 raise IndexError(f"a mask of shape {chosen.shape} does not fit {len(self)} samples")
             chosen = np.flatnonzero(chosen)
-        return self._of(picked(self._node, self._positions(chosen).copy()))
+        elif _looks_like_mask(chosen, len(self)):
+            raise InputError(
+                "select got a 0 or a 1 for each sample, which is how booleans are stored. For a mask, pass "
+                "column.astype(bool). If they are positions, select them from ds[:2]."
+            )
+        refuse_overlap(self._node, chosen := self._positions(chosen).copy())
+        view = picked(self._node, chosen)
+        return self._of(view if is_mask else separate_repeats(view, chosen))
 
     def column(self, name: str, *, item: str | Sequence[str | int] = (), default: Any = None) -> Any:
         """Return one stored feature of every sample. The first call scans the files, and caches the result.
@@ -246,18 +264,20 @@ class Dataset(Closing):
 
         Returns:
             An array, which may be read-only, with a row for each sample. It has the shape of the spec or,
-            without one, that of the values. If their number varies, it is a `Ragged`.
+            without one, that of the values. If their number varies, it is a `Ragged`. Text is
+            `bytes`, or from JSON `str`, and compares equal to both.
 
         Raises:
-            SchemaError: A sample lacks the feature and there is no default, or does not fit the spec.
+            SchemaError: A sample lacks the feature and there is no default, or all do, or one does not fit
+                the spec.
             InputError: The samples come from a function.
         """
         path = (item,) if isinstance(item, (str, int)) else tuple(item)
-        return self._node.column(Query(name, "values", path, default=default), None)
+        return comparable(checked_column(self._node, Query(name, "values", path, default=default)))
 
     def lengths(self, name: str, *, default: int | None = None) -> Positions:
         """Return how many values of a feature each sample has, or for tar how many bytes. See `column`."""
-        return np.asarray(self._node.column(Query(name, "lengths", default=default), None))
+        return np.asarray(checked_column(self._node, Query(name, "lengths", default=default)))
 
     def unique(self) -> Dataset:
         """Return a view with one sample for each key: the one that `positions` finds. It reads no shard.
@@ -268,7 +288,7 @@ class Dataset(Closing):
         return self._of(unique(self._node))
 
     def split(
-        self, fractions: Mapping[str, float], seed: int = 0, *, on: str | None = None
+        self, fractions: Mapping[str, float], seed: int = 0, *, on: str | None = None, rescale: bool = True
     ) -> dict[str, Dataset]:
         """Divide the samples into views by a hash of their keys, without reading a shard.
 
@@ -276,33 +296,35 @@ class Dataset(Closing):
 
         Args:
             fractions: Each part's name and share, such as {"train": 0.98, "val": 0.02}. They add up to 1.
-            seed: Selects the hash. To split a part again, use another one.
+            seed: Selects the hash.
             on: A feature of one text or integer, read as by `column`, to hash in place of the key. Samples
                 with the same value stay together.
+            rescale: If this is a part of a split with the same seed, the fractions are shares of this part.
+                False gives each key the part that it has in the whole data.
 
         Raises:
             SchemaError: A sample has no key, or no single value of `on`.
-            InputError: The fractions are invalid.
+            InputError: The fractions are invalid, or the data was saved from a split with this seed.
         """
         names = sorted(fractions) if isinstance(fractions, Mapping) else []
         shares = [float(fractions[name]) for name in names]
         if not math.isclose(sum(shares), 1, abs_tol=1e-6) or min(shares) < 0:
             raise InputError(f"split takes a dict of fractions from 0 that add up to 1, not {fractions!r}")
-        parts = dict(zip(names, split(self._node, shares, operator.index(seed), on), strict=True))
+        parts = dict(zip(names, split(self._node, shares, operator.index(seed), on, rescale), strict=True))
         if empty := [name for name in names if fractions[name] and not parts[name].length]:
-            warn(
-                f"The part {empty[0]!r} gets none of the {len(self):,} samples. Give it a larger fraction "
-                "or, if this dataset is itself a part of a split, pass another seed."
-            )
+            warn(f"The part {empty[0]!r} gets none of the {len(self):,} samples. Give it a larger fraction.")
         return {name: self._of(parts[name]) for name in fractions}
 
-    def map(self, fn: Callable[[Any], Any], *, ragged: Iterable[str | int] = ()) -> Dataset:
+    def map(
+        self, fn: Callable[[Any], Any], *, ragged: Iterable[str | int] = (), objects: Iterable[str | int] = ()
+    ) -> Dataset:
         """Return a view whose samples are `fn(sample)`, computed at each read.
 
-        The fields that `ragged` names, or numbers in a tuple, are a `Ragged` in every batch, also after
-        further maps. An exception from `fn` gains a note that names the sample.
+        In a batch, numbers and arrays are stacked, and it is an error if their shapes differ. Name such a
+        field, or its number in a tuple, in `ragged` to get a `Ragged`, or in `objects` to get an object
+        array. That holds after further maps too. An exception from `fn` gains a note that names the sample.
         """
-        return self._of(Mapped(self._node, fn, None, ragged))
+        return self._of(Mapped(self._node, fn, None, _declared(ragged, objects)))
 
     def random_map(
         self,
@@ -310,13 +332,14 @@ class Dataset(Closing):
         seed: int = 0,
         *,
         ragged: Iterable[str | int] = (),
+        objects: Iterable[str | int] = (),
     ) -> Dataset:
         """Return a view whose samples are `fn(sample, rng)`, with `rng` seeded by (seed, epoch, position).
 
         A Loader, or a Sampler's batch of positions, brings its epoch and adds its own seed. Other reads use
-        the epoch given to `set_epoch`. `ragged` is as for `map`.
+        the epoch given to `set_epoch`. `ragged` and `objects` are as for `map`.
         """
-        return self._of(Mapped(self._node, fn, operator.index(seed), ragged))
+        return self._of(Mapped(self._node, fn, operator.index(seed), _declared(ragged, objects)))
 
     def decode_images(self, ops: Mapping[str, Decode], seed: int = 0) -> Dataset:
         """Return a view with RGB pixels in place of some fields' image files, decoded at each read.
@@ -339,7 +362,7 @@ class Dataset(Closing):
         self._epoch_seed, self._reads_in_epoch = EpochSeed(epoch=at_least("epoch", epoch, 0)), 0
 
     def raw(self, position: int) -> bytes:
-        """Return a TFRecord record's bytes, whether or not they are an Example."""
+        """Return a TFRecord record's bytes, whether or not they are an Example. A mapped view has none."""
         node = self._node
         if type(position) is not int or not 0 <= position < node.length:
             position = self._position(position)
@@ -393,6 +416,20 @@ class Dataset(Closing):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {len(self)} samples, {self._node.identity()}>"
+
+
+def _declared(ragged: Iterable[str | int], objects: Iterable[str | int]) -> Declared:
+    given: dict[Any, Iterable[str | int]] = {"ragged": ragged, "objects": objects}
+    return {
+        name: kind for kind, names in given.items() for name in ([names] if isinstance(names, str) else names)
+    }
+
+
+def _looks_like_mask(values: Any, length: int) -> bool:
+    """Return whether these are stored booleans, or `~` of them, or a row of one for each sample."""
+    if length <= 2 or len(values.shape) == 0 or len(values) != length or values.dtype.kind not in "iu":
+        return False
+    return values.size == length and (int(values.min()), int(values.max())) in _MASK_RANGES
 
 
 def as_dataset(source: Any, caller: str) -> Dataset:

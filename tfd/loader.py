@@ -18,7 +18,7 @@ from tfd._order.schedule import ReadPosition, Remainder
 from tfd._read.advice import slow_order_advice
 from tfd._read.loading import BatchMaker, Failure, Made, Step
 from tfd._read.planner import Planner
-from tfd._read.views.node import EpochSeed, stream_sample_bytes
+from tfd._read.views.node import EpochSeed, settings_of, stream_sample_bytes
 from tfd._read.windows import Parcel, is_cached
 from tfd._storage.damage import OnCorrupt, Skipped
 from tfd._storage.store import IoCounter
@@ -61,8 +61,8 @@ class Loader(Resumable, Closing):
 
     Args:
         ds: A `Dataset`, or any object with `__len__` and either `get_batch` or `__getitem__`.
-        transform: Applied to each batch, on the threads or in the workers. It is given `__mask__`, and a dict
-            that it returns keeps the mask. If it changes the number of rows, it must return its own.
+        transform: Applied to each batch, on the threads or in the workers. It is given `__mask__`, and what
+            it returns keeps the mask. If it changes the number of rows, it must return its own.
         threads: By default one for each CPU, up to 4, and none for small batches that take under 0.3 ms and
             run no function of yours. With 0, batches are made in the caller.
         workers: Make the batches in this many processes instead, for functions that hold the GIL. They last
@@ -133,10 +133,10 @@ class Loader(Resumable, Closing):
             weights=weights,
             buckets=buckets,
         )
-        super().__init__(schedule, ds._node.identity(), restart)
+        super().__init__(schedule, ds._node.identity(), restart, settings_of(ds._node))
         self.dataset = ds
         self.skipped = Skipped()
-        self._maker = BatchMaker(ds._node, transform, on_corrupt == "skip", on_error == "skip")
+        self._maker = BatchMaker(ds._node, schedule, transform, on_corrupt == "skip", on_error == "skip")
         self._threads = (
             min(cpu_count(), _MOST_THREADS) if threads is None else at_least("threads", threads, 0)
         )
@@ -146,7 +146,7 @@ class Loader(Resumable, Closing):
         self._may_skip_threads = threads is None and transform is None and is_light and not workers
         self._prefetch = at_least("prefetch", prefetch, 0)
         self._buffer_bytes = min(at_least("buffer_bytes", buffer_bytes, 0), memory_bytes() // 2)
-        self._advised = self._warned_of_mask = False
+        self._advised = False
         self._recent_samples = self._recent_failures = 0
         self._io = IoCounter()
         self._waited = 0.0
@@ -210,9 +210,6 @@ class Loader(Resumable, Closing):
                 warn(f"Skipped {loss.message}")
             else:
                 self.skipped.count(loss)
-        if made.warning and not self._warned_of_mask:
-            self._warned_of_mask = True
-            warn(made.warning)
 
     def _refuse_many(self, count: int, failures: list[Failure]) -> None:
         samples, failed = self._recent_samples + count, self._recent_failures + len(failures)
@@ -260,6 +257,7 @@ class Loader(Resumable, Closing):
             schedule.mask(progress) if is_masked else None,
             EpochSeed(schedule.order.seed, progress.epoch, schedule.draws(progress)),
             progress.position + schedule.rank * schedule.batch_size,
+            progress,
         )
         with (
             planner.reading(progress)

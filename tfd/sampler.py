@@ -10,7 +10,7 @@ import numpy as np
 from tfd._order import frameworks, ranks
 from tfd._order.resumable import DEFAULT_WINDOW, Resumable, Shuffle, make_schedule
 from tfd._order.schedule import ReadPosition, Remainder
-from tfd._read.views.node import EpochSeed, stream_sample_bytes, with_epoch_seed
+from tfd._read.views.node import EpochSeed, settings_of, stream_sample_bytes, with_epoch_seed
 from tfd._util.checks import at_least
 from tfd.dataset import Dataset
 from tfd.errors import InputError
@@ -95,7 +95,9 @@ class Sampler(Resumable):
             weights=weights,
             buckets=buckets,
         )
-        super().__init__(schedule, None if node is None else node.identity())
+        super().__init__(
+            schedule, None if node is None else node.identity(), False, settings_of(node) if node else []
+        )
 
     @property
     def drop_last(self) -> NoReturn:

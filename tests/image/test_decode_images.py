@@ -11,7 +11,6 @@ from tests.support import run_python
 from tests.support.images import dataset_of, distance, opened, picture
 from tests.support.tar import member, store
 from tests.support.tfds_metadata import group, node, prepare, sequence, tensor
-from tfd._features.collate import one_type_per_column
 from tfd._read.views.failures import is_blamed
 from tfd.image import CenterCrop, Decode, RandomResizedCrop, Resize, _render
 
@@ -154,18 +153,15 @@ def test_before_and_after_other_views(ds, tmp_path):
     assert decoded.key(2) == "k2" and "k5" in decoded
 
 
-def test_a_maps_pixels_may_differ_in_size_where_columns_have_one_type(ds):
+def test_a_maps_pixels_may_differ_in_size(ds):
     def cut(sample):
         return {"label": sample["label"], "image": PIXELS[sample["label"]][: 10 + sample["label"]]}
 
     op = CenterCrop((1, 40))
     expected = np.stack([PIXELS[n][round((9 + n) / 2)][None] for n in range(6)])
-    strict = one_type_per_column.set(True)
-    try:
-        for view in (ds.map(cut), ds.map(cut, ragged=["image"]), tfd.concat([ds.map(cut)] * 2)[:6]):
-            same(view.decode_images({"image": op}).get_batch(range(6))["image"], expected)
-    finally:
-        one_type_per_column.reset(strict)
+    kept = ds.map(cut, objects=["image"])
+    for view in (ds.map(cut), ds.map(cut, ragged=["image"]), kept, tfd.concat([ds.map(cut)] * 2)[:6]):
+        same(view.decode_images({"image": op}).get_batch(range(6))["image"], expected)
 
 
 @pytest.mark.parametrize("op", [WHOLE, Decode()], ids=["crop", "Decode"])

@@ -159,7 +159,7 @@ def test_an_exception_reaches_the_caller(ds, threads, raised, seen, where):
             raise raised
         return item
 
-    source, transform = (ds.map(fail), None) if where == "map" else (ds, fail)
+    source, transform = (ds.map(fail, ragged=["tokens"]), None) if where == "map" else (ds, fail)
     loader = tfd.Loader(source, 4, shuffle=False, threads=threads, transform=transform, on_corrupt="skip")
     with pytest.raises(seen):
         list(loader)

@@ -172,7 +172,7 @@ def test_golden_orders(length, epoch, options, start, crc):
 
 def test_golden_mix(tmp_path):
     ds = rows(tmp_path, range(100))
-    mixed = tfd.mix([ds[:80], ds[80:83], ds[90:]], [3, 2, 1], length=17, seed=5)
+    mixed = tfd.mix([ds[:80], ds[80:83], ds[90:]], [3, 2, 1], length=17, seed=5, resample=False)
     expected = [80, 8, 93, 36, 81, 18, 82, 12, 90, 68, 82, 58, 81, 64, 99, 72, 80]
     assert [sample["n"] for sample in mixed] == expected
 

@@ -264,7 +264,9 @@ def test_tar_fields(tmp_path, io, suffix):
 
 def test_map_stacks_what_it_can(tmp_path):
     dataset = tfd.Dataset(write_rows(tmp_path / "a.tfrecord", range(6)), row_spec())
-    mapped = dataset.map(lambda s: {**s, "n": int(s["n"]) * 2}).map(lambda s: {**s, "text": "x" * s["n"]})
+    mapped = dataset.map(lambda s: {**s, "n": int(s["n"]) * 2}, objects=["tokens"]).map(
+        lambda s: {**s, "text": "x" * s["n"]}
+    )
     assert (len(mapped), mapped[2]["n"], mapped.key(2), mapped[1::2][1]["n"]) == (6, 4, "k2", 6)
     assert [s["n"] for s in mapped.__getitems__([1, 2])] == [s["n"] for s in mapped][1:3] == [2, 4]
     batch = mapped.get_batch([1, 2])

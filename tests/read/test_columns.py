@@ -69,7 +69,7 @@ def test_a_column_of_any_view_is_that_of_its_batch(paths):
     for _ in range(25):
         a, b = rng.choices([view for view in views if len(view)], k=2)
         made = [a[rng.randrange(9) :: rng.choice([2, -1])], a.select(rng.choices(range(len(a)), k=7)), a[:0]]
-        views.append(rng.choice([*made, tfd.concat([a, b]), tfd.mix([a, b], length=20)]))
+        views.append(rng.choice([*made, tfd.concat([a, b]), tfd.mix([a, b], length=20, resample=False)]))
     for view in views:
         batch = view.get_batch(range(len(view)))
         assert {name: listed(view.column(name)) for name in SPEC} == {n: listed(c) for n, c in batch.items()}
@@ -91,7 +91,8 @@ def test_an_absent_value_is_a_default_or_an_error(paths):
             ask("tokens")
     assert ds[4:7].column("tokens", default=[-1, -2]).to_list() == [[0, 1, 2, 3], [-1, -2], [0]]
     assert ds[4:7].lengths("tokens", default=0).tolist() == [4, 0, 1]
-    assert ds[:2].column("other", default=0.5).tolist() == [0.5, 0.5]
+    with pytest.raises(tfd.SchemaError, match="No sample has 'other'.*key, label, tokens, vec"):
+        ds[:2].column("other", default=0.5)
     with_default = tfd.Dataset(paths, {"tokens": FixedLenFeature([], "int64", 7)})
     assert with_default[:2].column("tokens").tolist() == [7, 0]
     with pytest.raises(tfd.SchemaError, match="record 2 .*has 2 values"):

@@ -56,9 +56,11 @@ def view(request, a, b, tmp_path):
     return {
         "concat": lambda: tfd.concat([a, a[:0], b]),
         "join": lambda: tfd.join(a, texts),
-        "mix": lambda: tfd.mix([a, b], [1, 2], length=30),
-        "random_map": lambda: a.random_map(noisy),
-        "nested": lambda: tfd.join(tfd.mix([tfd.concat([b, a])[2:], b], length=25), texts).random_map(noisy),
+        "mix": lambda: tfd.mix([a, b], [1, 2], length=30, resample=False),
+        "random_map": lambda: a.random_map(noisy, objects="tokens"),
+        "nested": lambda: tfd.join(
+            tfd.mix([tfd.concat([b, a])[2:], b], length=25, resample=False), texts
+        ).random_map(noisy, objects="tokens"),
     }[request.param]()
 
 
@@ -106,20 +108,23 @@ def test_views_skip_damage_under_a_loader(view, tmp_path):
 
 
 def test_randomness_depends_on_seed_epoch_and_position_only(a):
-    ds = a.random_map(noisy)
+    ds = a.random_map(noisy, objects="tokens")
     loader = tfd.Loader(ds, 4)
     first, second = noise(loader), noise(loader)
     assert first == noise([ds.get_batch(range(12))]) == noise(tfd.Loader(ds, 3, shuffle=False, threads=0))
     assert first == noise([ds[::-1].get_batch(range(12))])
-    others = [noise(tfd.Loader(ds, 4, seed=1)), noise(tfd.Loader(a.random_map(noisy, seed=1), 4))]
-    others.append(noise(tfd.Loader(ds.random_map(noisy), 4)))
+    others = [
+        noise(tfd.Loader(ds, 4, seed=1)),
+        noise(tfd.Loader(a.random_map(noisy, seed=1, objects="tokens"), 4)),
+    ]
+    others.append(noise(tfd.Loader(ds.random_map(noisy, objects="tokens"), 4)))
     assert len({x for each in (first, second, *others) for x in each.values()}) == 60
     ds.set_epoch(1)
     assert [sample["noise"] for sample in ds] == [second[n] for n in range(12)]
 
 
 def test_augmentation_resumes_exactly(a):
-    ds = a.random_map(noisy)
+    ds = a.random_map(noisy, objects="tokens")
     whole, first = tfd.Loader(ds, 4), tfd.Loader(ds, 4)
     whole.set_epoch(3)
     first.set_epoch(3)
@@ -131,7 +136,7 @@ def test_augmentation_resumes_exactly(a):
 
 @pytest.mark.parametrize("given", ["view", "parent", "length"])
 def test_a_samplers_positions_carry_the_epoch(a, given):
-    ds = a.random_map(noisy)
+    ds = a.random_map(noisy, objects="tokens")
     sampler = tfd.Sampler({"view": ds, "parent": a, "length": 12}[given], 4, seed=5)
     loader = tfd.Loader(ds, 4, seed=5)
     for _ in range(2):
@@ -139,7 +144,7 @@ def test_a_samplers_positions_carry_the_epoch(a, given):
 
 
 def test_each_pass_of_a_mix_is_augmented_afresh(a, b):
-    mixed = tfd.mix([a, b.random_map(noisy)], [0, 1], length=40)
+    mixed = tfd.mix([a, b.random_map(noisy, objects="tokens")], [0, 1], length=40, resample=False)
     drawn = [sample["noise"] for sample in mixed]
     assert len(set(drawn)) == 40
     assert [mixed[i]["noise"] for i in range(40)] == mixed.get_batch(range(40))["noise"].tolist() == drawn
@@ -200,10 +205,10 @@ def test_tars_with_different_fields(tmp_path):
 
 
 def test_mapped_and_unmapped_parts(a, b):
-    ds = tfd.concat([a, b.map(dict)])
+    ds = tfd.concat([a, b.map(dict, objects="tokens")])
     assert plain(ds.get_batch([13, 1, 2, 14])) == row_columns([101, 1, 2, 102])
     assert type(ds.get_batch([1, 2])["tokens"]) is type(ds.get_batch([13, 14])["tokens"])
-    pairs = tfd.concat([part.map(lambda s: (s["n"], s["tokens"])) for part in (a, b)])
+    pairs = tfd.concat([part.map(lambda s: (s["n"], s["tokens"]), objects=[1]) for part in (a, b)])
     assert plain(pairs.get_batch([13, 2])) == [[101, 2], [[101], [2, 3]]]
 
 

@@ -89,12 +89,12 @@ def test_keep_without_a_spec(tmp_path):
 
 def test_integer_repeated_and_colliding_keys(tmp_path, form, monkeypatch):
     ds = tfd.Dataset(write_records(tmp_path / "a.tfrecord", [example(key=n) for n in (5, -1, 12)]))
-    with pytest.warns(tfd.DataWarning, match="repeat a key, such as '5'"):
-        joined = tfd.join(ds, form({"key": [12, -1, 5, 5], "v": [1, 2, 3, 4]}))
+    with pytest.raises(tfd.SchemaError, match="key '5' more than once.*on_duplicate"):
+        tfd.join(ds, form({"key": [12, -1, 5, 5], "v": [1, 2, 3, 4]}))
+    joined = tfd.join(ds, form({"key": [12, -1, 5, 5], "v": [1, 2, 3, 4]}), on_duplicate="last")
     assert joined.column("v").tolist() == [4, 2, 1]
     monkeypatch.setattr(tabular._core, "hash_keys", lambda keys: np.zeros(len(keys), np.uint64))
-    with pytest.warns(tfd.DataWarning):
-        joined = tfd.join(ds, form({"key": [12, 5], "v": [1.0, 2.0]}), on_missing="keep")
+    joined = tfd.join(ds, form({"key": [12, 5], "v": [1.0, 2.0]}), on_missing="keep")
     np.testing.assert_array_equal(joined.column("v"), [2, np.nan, 1])
 
 

@@ -3,7 +3,6 @@
 import collections
 import pickle
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -83,16 +82,16 @@ def test_the_source_column_and_what_has_no_meaning(tmp_path):
         tfd.mix(sources, source_column="n")[0]
 
 
-def test_one_warning_when_samples_are_left_out_for_ever():
-    with pytest.warns(tfd.DataWarning, match="same 747 of the 2,003 samples of dataset 0.*resample") as seen:
-        tfd.mix([range(2003), range(509)])
-    assert len(seen) == 1
-    with pytest.warns(tfd.DataWarning, match="5 of the 5 samples of dataset 1"):
-        tfd.mix([range(5), range(5)], [1000, 1], resample=True)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        tfd.mix([range(2003), range(509)], resample=True)
-        tfd.mix([range(5), range(5)], [1, 0])
+def test_by_default_every_sample_gets_its_turn():
+    loader = tfd.Loader(tfd.mix([range(900), range(900, 1000)]), 100, epochs=2)
+    assert set(np.concatenate(list(loader)).tolist()) == set(range(1000))
+    fixed = tfd.Loader(tfd.mix([range(900), range(900, 1000)], resample=False), 100, epochs=2)
+    assert len(set(np.concatenate(list(fixed)).tolist())) == 600
+    whole = [range(5), range(5, 8)], [5, 6], 11
+    assert list(tfd.mix(*whole)) == list(tfd.mix(*whole, resample=False))
+    with pytest.raises(tfd.InputError, match="Dataset 1 would never be read"):
+        tfd.mix([range(5), range(5)], [1000, 1])
+    assert len(tfd.mix([range(5), range(5)], [1, 0])) == 10
 
 
 def test_packed_rows_of_two_lengths_are_refused(tmp_path):
@@ -163,8 +162,8 @@ def test_split_refuses_and_warns(tmp_path):
     for wrong in ({}, [0.5, 0.5], {"a": 0.5}, {"a": 1.5, "b": -0.5}, {"a": float("nan")}):
         with pytest.raises(tfd.InputError, match="add up to 1"):
             ds.split(wrong)
-    with pytest.warns(tfd.DataWarning, match="another seed"):
-        ds.split({"a": 0.5, "b": 0.5})["a"].split({"a": 0.5, "b": 0.5})
+    with pytest.warns(tfd.DataWarning, match="larger fraction"):
+        ds.split({"a": 0.9999, "b": 0.0001})
     with pytest.raises(tfd.SchemaError, match="split needs a key"):
         corpus(tmp_path, "b", 3).split({"a": 1})
 

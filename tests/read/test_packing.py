@@ -66,7 +66,7 @@ def test_every_token_is_there_once(tmp_path, monkeypatch, seed):
 def test_rows_are_nearly_full():
     sizes = np.random.default_rng(0).lognormal(6, 1.1, 100_000).astype(np.int64)
     ends = []
-    list(packing._plan(sizes, packing.Packing((), 2048, "fit", None, (), 0), ends))
+    list(packing._plan(sizes, packing.Packing((), 2048, "fit", False, 0), ends))
     assert sizes.sum() / (2048 * sum(map(len, ends))) > 0.995
 
 
@@ -81,7 +81,7 @@ def test_what_a_seed_gives_never_changes(tmp_path, mode, digest):
 
 def test_several_features(tmp_path):
     ds = dataset(tmp_path, documents([2, 0, 3]))
-    row = tfd.pack(ds[::2], ["tokens", "weights"], 8, eos=9, pad={"weights": -1}, seed=None)[0]
+    row = tfd.pack(ds[::2], ["tokens", "weights"], 8, eos={"tokens": 9}, pad={"weights": -1}, seed=None)[0]
     assert row["tokens"].tolist() == [1, 2, 9, 3, 4, 5, 9, 0]
     assert (row["weights"].dtype, row["weights"].tolist()) == ("f4", [0.5, 1, -1, 1.5, 2, 2.5, -1, -1])
 

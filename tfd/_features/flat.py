@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from tfd._features import exact
 from tfd._features.ragged import Ragged, object_array, offsets_of, unchecked_ragged
 from tfd._util.imports import require_extra
 from tfd._util.sharing import Shared
@@ -59,6 +60,8 @@ def flat_column(column: Any) -> Flat:
     if hasattr(column, "__array__") and (array := np.asarray(column)).dtype.kind in _NUMBERS:
         return Flat(Shared(array.copy()))
     items = list(column)
+    if any(isinstance(item, (str, bytes)) for item in items):  # pandas has NaN for missing text.
+        items = [None if isinstance(item, float) and item != item else item for item in items]
     nulls = np.array([item is None for item in items], bool)
     return _with_nulls(_from_items([item for item in items if item is not None]), nulls)
 
@@ -73,6 +76,8 @@ def _from_items(items: list[Any]) -> Flat:
     if (array := np.array(items)).dtype.kind not in _NUMBERS:
         kinds = " and ".join(sorted({type(item).__name__ for item in items}))
         raise ValueError(f"holds {kinds}, not only numbers, only text or only lists")
+    if (number := exact.first_rounded(array, items)) is not None:
+        raise ValueError(f"mixes integers with floats, which would round {number}")
     return Flat(Shared(array))
 
 

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tfd._features import exact
+
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike, NDArray
 
@@ -101,6 +103,8 @@ class Ragged:
         longest = int(lengths.max(initial=0))
         width = longest if length is None else operator.index(length)
         padded = np.empty((len(self), width, *values.shape[1:]), values.dtype if dtype is None else dtype)
+        if padded.dtype.kind in "biuf" and not exact.holds(padded.dtype, np.asarray(value)):
+            raise ValueError(f"{padded.dtype} cannot hold the padding {value!r}. Pass a dtype that can.")
         padded.fill(value)
         if width < longest:
             values = values[np.arange(len(values)) - np.repeat(self.offsets[:-1], lengths) < width]

@@ -108,16 +108,19 @@ class BucketOrder:
         end = stop - stop % self.step_size
         return end if end > start else stop
 
-    def at(self, epoch: int, indices: Positions) -> Positions:
-        """Return the dataset positions at these indices of an epoch's order, with short steps padded."""
+    def at(self, epoch: int, indices: Positions, ahead: int = 0) -> Positions:
+        """Return the dataset positions at these indices of an epoch's order, with short steps padded.
+
+        `ahead` gives others of the same buckets: those that come so many of a bucket's steps later.
+        """
         steps, within = np.divmod(indices, self.step_size)
         if self.weights is None:
             buckets, starts, _ = self._spans(epoch, steps)
-            return self._member(epoch, buckets, starts + within)
+            return self._member(epoch, buckets, starts + within + ahead * self.step_size)
         points = below(self.weights.total, steps, derive("bucket draws", self.seed, epoch))
         buckets = np.searchsorted(self._bounds, points, "right") - 1
         low, high = self._bounds[buckets], self._bounds[buckets + 1]
-        points = low + below(high - low, indices, derive("weights", self.seed, epoch))
+        points = low + below(high - low, indices + ahead * self.length, derive("weights", self.seed, epoch))
         return self._members[self.weights.owners(points)]
 
     def share(self, epoch: int, steps: Positions, rank: int) -> Share:

@@ -143,7 +143,8 @@ def _place_among(order: BucketOrder, state: Mapping[str, Any], position: int) ->
 class Resumable:
     """Iterates over a schedule. `dataset` is the dataset's fingerprint, or None if there is only a length."""
 
-    def __init__(self, schedule: Schedule, dataset: str | None, restart: bool = False) -> None:
+    def __init__(self, schedule: Schedule, dataset: str | None, restart: bool, settings: list[str]) -> None:
+        self._settings = settings  # What the dataset's fingerprint depends on, beside the files.
         self._schedule, self._restart = schedule, restart
         self._warned_of_framework = False
         self._own_order = schedule.order  # A saved state can change the schedule's.
@@ -325,7 +326,7 @@ class Resumable:
             )
             advice = "Use the same data and settings, or start anew."
             if {"length", "dataset"} & set(differing):
-                advice += (
+                advice += f" Check {'; and '.join(self._settings)}." * bool(self._settings) + (
                     " If shards were added since, open only those that the run began with: save `ds.files` "
                     "with the checkpoint, and pass that list to tfd.Dataset."
                 )

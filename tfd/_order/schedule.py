@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 Remainder = Literal["drop", "pad", "keep", "spread"]
 
+_NEAR_STEPS = 32
+
 
 class ReadPosition(NamedTuple):
     """How far all ranks together have read. The field names are keys of the saved state: never change them.
@@ -165,6 +167,22 @@ class Schedule(NamedTuple):
         if indices[-1] >= self.order.length:
             indices %= self.order.length  # Padding repeats the start of the epoch.
         return self.at(progress.epoch, indices)
+
+    def spares(self, progress: ReadPosition) -> Iterator[NDArray[np.int64]]:
+        """Yield positions that may replace the failed samples of a step, from the same bucket.
+
+        The first are those of this rank's next steps, which are read ahead anyway. Later ones are further on.
+        """
+        indices, size = self.indices(progress), self.global_batch_size
+        steps = -(-self.order.length // size)
+        for ahead in [
+            *range(1, min(steps, _NEAR_STEPS)),
+            *(_NEAR_STEPS << n for n in range((steps // _NEAR_STEPS).bit_length())),
+        ]:
+            if isinstance(self.order, BucketOrder):
+                yield self.order.at(progress.epoch, indices, ahead)
+            else:
+                yield self.at(progress.epoch, (indices + ahead * size) % self.order.length)
 
     def mask(self, progress: ReadPosition) -> NDArray[np.bool_]:
         """Return a mask of that batch, false for padding."""

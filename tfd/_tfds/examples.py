@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tfd._features import exact
 from tfd._features.ragged import Ragged, object_array
 from tfd._read.columns.reading import Query, read_rows
 from tfd._read.columns.stored import open_column
@@ -43,12 +44,6 @@ def first_sizes(column: Any) -> Positions:
     return column.lengths if isinstance(column, Ragged) else np.array(list(map(len, column)), np.int64)
 
 
-def check_packable(leaf: Leaf, query: Query) -> None:
-    """`pack` takes flat values, which would not match the lengths."""
-    if not query.cached and len(shape_of(leaf)) > 1:
-        raise SchemaError(f"{query.name!r} has the shape {shape_of(leaf)}. pack takes features of one axis.")
-
-
 class ExampleNode(FileNode):
     """`known` has every feature, as it would be decoded. `stored` is the directory's own schema.
 
@@ -67,6 +62,7 @@ class ExampleNode(FileNode):
     ) -> None:
         super().__init__(table, "auto", None, True)
         self.files, self.decoder, self._schema = files, decoder, stored
+        self.reads_all = stored is None
         self.leaves = {leaf.key: leaf for leaf in leaves(known or {})}
         self.stored_bytes = int(table.index.shards["inflated"][files].sum())
         self._count = int(np.diff(table.starts())[files].sum())
@@ -92,6 +88,9 @@ class ExampleNode(FileNode):
             return super().stores(name)
         return any(leaf.key == name for leaf in self.decoder.leaves)
 
+    def has(self, query: Query) -> bool:
+        return super().has(query) if self._schema is None or query.item else True
+
     def column(self, query: Query, positions: Positions | None) -> Any:
         if self._schema is None or query.item or query.dtype:
             return super().column(query, positions)
@@ -107,7 +106,6 @@ class ExampleNode(FileNode):
             )
         if query.measure == "lengths":
             return self._lengths(leaf, rows)
-        check_packable(leaf, query)
         return self.values(leaf, rows, query.cached, query.default)
 
     def _lengths(self, leaf: Leaf, rows: Positions) -> Positions:
@@ -138,6 +136,8 @@ class ExampleNode(FileNode):
             raise mismatch_error(self.table.describe(int(rows[row])), leaf, why) from None
         if fills and len(absent := absent_records(feature, stored[0])):
             try:
+                if column.dtype != object and not exact.holds(column.dtype, np.asarray(default)):
+                    raise ValueError
                 column = column.copy()
                 column[absent] = default
             except (ValueError, TypeError, OverflowError):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,7 +17,7 @@ from tfd._read.table import Table
 from tfd._read.views.node import EpochSeed, Node
 from tfd._tfds.choosing import as_image_file, is_under
 from tfd._tfds.decoding import mismatch_error, nest, split_rows
-from tfd._tfds.examples import ExampleNode, check_packable, first_sizes, shape_of
+from tfd._tfds.examples import ExampleNode, first_sizes, shape_of
 from tfd._tfds.goals import Goal
 from tfd._tfds.leaf_decoding import SchemaMismatch, decode_leaf, grouped, stored_keys
 from tfd._tfds.schema import Leaf, Schema, leaves, steps_name
@@ -222,7 +222,6 @@ class StepNode(Node):
         if not is_values and (not shape or shape[0] is not None):
             return np.full(len(steps), shape[0] if shape else 1, np.int64)
         if not query.cached:
-            check_packable(replace(leaf, outer=leaf.outer[1:]), query)
             return self._read(leaf, steps)
         whole = self.source.values(leaf, rows)
         items = whole.values if isinstance(whole, Ragged) else whole.reshape(-1, *whole.shape[2:])
@@ -269,6 +268,12 @@ class StepNode(Node):
 
     def random_layers(self) -> int:
         return int(self.goal is not None)
+
+    def random_stream(self) -> Hashable:
+        return self.goal and ("goal", self._identity, self.goal.seed)
+
+    def has(self, query: Query) -> bool:
+        return True  # `column` knows the schema.
 
     def holds_list(self, name: str) -> bool:
         return any(

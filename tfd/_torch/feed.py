@@ -76,9 +76,7 @@ class Feed:
         maker = loader._maker
         # A mask that nobody has asked for must not change the length of a tuple.
         is_asked = maker.skips_damage or maker.skips_errors or self.options["remainder"] == "pad"
-        loader._maker = dataclasses.replace(
-            maker, one_type_per_column=True, masks_tuples=is_asked, **self.making
-        )
+        loader._maker = dataclasses.replace(maker, masks_tuples=is_asked, **self.making)
         if self.making["collate"] is not None:
             loader._may_skip_threads = False
         return loader

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import struct
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from tfd._read.views.combining import Union
 from tfd._read.views.failures import blame, describe
 from tfd._read.views.joining import Joined
 from tfd._read.views.mapping import Mapped
-from tfd._read.views.node import EpochSeed, Node, Wrapper
+from tfd._read.views.node import EpochSeed, Node, Wrapper, walk
 from tfd._read.views.selection import Selection
 from tfd._util.cancel import check_cancelled
 from tfd._util.messages import add_note
@@ -62,11 +62,14 @@ class Decoded(Wrapper):
         ]
         super().__init__(_undecoded(parent, {name for field in self.fields for name in field.names}, {}))
         is_random = any(isinstance(op, RandomResizedCrop) for op in ops.values())
-        self.seed = seed
+        self.seed, self._is_random = seed, is_random
         self.traits = self.traits._replace(
             random_layers=parent.random_layers() + is_random,
             paddings={name: value for name, value in parent.paddings().items() if name not in ops},
         )
+
+    def random_stream(self) -> Hashable:
+        return ("crop", self.identity(), self.random_layers(), self.seed) if self._is_random else None
 
     def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
         pairs = zip(self.parent.samples(positions, epoch_seed), positions.tolist(), strict=True)
@@ -77,7 +80,7 @@ class Decoded(Wrapper):
         if not _collates(self.parent):
             return self._decode_fields(self.parent.batch(positions, epoch_seed), places, epoch_seed, _rows_of)
         pairs = zip(self.parent.samples(positions, epoch_seed), places, strict=True)
-        columns = collate([self._boxed(sample, at) for sample, at in pairs], self.ragged())
+        columns = collate([self._boxed(sample, at) for sample, at in pairs], self.declared())
         return self._decode_fields(columns, places, epoch_seed, _unboxed)
 
     def _decode_sample(self, sample: Any, position: int, epoch_seed: EpochSeed) -> Any:
@@ -208,8 +211,8 @@ def _collates(node: Node) -> bool:
 
 
 def _is_list(node: Node, name: str) -> bool:
-    declared = {name, name.rpartition("/")[2]} & node.ragged()
-    return bool(declared) or any(leaf.holds_list(name) for leaf in _leaves(node))
+    is_ragged = "ragged" in map(node.declared().get, (name, name.rpartition("/")[2]))
+    return is_ragged or any(each.holds_list(name) for each in walk(node, joined=True))
 
 
 def _same_file(first: Any, second: Any) -> bool:
@@ -220,16 +223,6 @@ def _absence(tree: Any) -> str:
     if not isinstance(tree, Mapping):
         return "the sample is not a dict; decode before the map, or return a dict from it"
     return f"there is no such field, only {', '.join(map(str, names_in(tree)))}"
-
-
-def _leaves(node: Node) -> list[Node]:
-    waiting, seen = [node], {node}
-    while waiting:
-        node = waiting.pop()
-        sources = {*node.children, *([node.other] if isinstance(node, Joined) else [])}
-        waiting += sources - seen
-        seen |= sources
-    return [node for node in seen if not node.children]
 
 
 def _undecoded(node: Node, names: set[str], done: dict[Node, Node]) -> Node:

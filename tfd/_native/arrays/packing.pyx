@@ -148,8 +148,8 @@ def fill_rows(
     cdef size_t item = len(pad), rows = max(ends.shape[0] - 1, 0), row, used, j, at, size
     cdef Span eos_token = span_of_bytes(eos), pad_token = span_of_bytes(pad), document
     cdef size_t count = held.span.n // sizeof(Segment), documents = max(offsets.shape[0] - 1, 0)
-    if not 0 < item <= 16 or eos_token.n not in (0, item) or length > LONGEST_ROW or rows >> 32:
-        raise ValueError("a token has 1 to 16 bytes, and a row up to 2**24 tokens")
+    if not item or eos_token.n not in (0, item) or length > LONGEST_ROW or <double>rows * item > 2e10:
+        raise ValueError("a token has at least a byte, and a row up to 2**24 tokens")
     cdef Buffer values = Buffer(), ids = Buffer(), positions = Buffer()
     cdef uint8_t* out = vec_extend(&values.vec, rows * length * item)
     cdef int32_t* id_out = <int32_t*>vec_extend(&ids.vec, rows * length * 4)

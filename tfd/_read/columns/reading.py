@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from tfd import _core
+from tfd._features import exact
 from tfd._features.arrays import from_npy
 from tfd._features.parser import DTYPES, Parser
 from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
@@ -32,9 +33,17 @@ class Query(NamedTuple):
     name: str
     measure: Literal["values", "lengths"] = "values"
     item: tuple[str | int, ...] = ()  # The feature is JSON, and this is the path to the value.
-    dtype: str | None = None  # The feature's bytes are an array: "npy", or raw values of this dtype.
+    dtype: str | None = None  # The feature's bytes are an array: "npy", "json", or raw values of a dtype.
     default: Any = None
-    cached: bool = True  # False reads the records, and always gives a Ragged.
+    cached: bool = True  # False reads the records, and gives a Ragged whose values keep any further axes.
+
+    @property
+    def is_json(self) -> bool:
+        return bool(self.item) or self.dtype == "json"
+
+    @property
+    def label(self) -> str:
+        return repr(self.name) + "".join(f"[{step!r}]" for step in self.item)
 
     @property
     def choices(self) -> list[bytes]:
@@ -126,40 +135,47 @@ def _decoded(rows: Rows, query: Query, fail: _Fail) -> Rows:
     """Read each record's bytes as JSON or as an array."""
     values, offsets = rows.ragged.values, rows.ragged.offsets
     if not len(values):
-        return Rows(rows.ragged, np.arange(len(rows.ragged)) if query.item else rows.absent)
+        return Rows(rows.ragged, np.arange(len(rows.ragged)) if query.is_json else rows.absent)
     if not isinstance(values, Ragged):
         if query.dtype == "npy":
             return rows
         raise fail(int(rows.ragged.lengths.argmax()), "holds numbers, not bytes. Leave out item= and dtype=")
-    absent, decoded = np.zeros(len(rows.ragged), bool), []
+    decoded: list[Any] = []
+    absent = np.zeros(len(rows.ragged), bool)
     absent[rows.absent] = True
     for row, data in enumerate(unchecked_ragged(values.values, values.offsets[offsets])):
         try:
             found = None if absent[row] else _decode(data.tobytes(), query)
         except (ValueError, RecursionError) as error:
-            raise fail(row, f"cannot be read as {'JSON' if query.item else query.dtype}: {error}") from None
+            raise fail(
+                row, f"cannot be read as {'JSON' if query.is_json else query.dtype}: {error}"
+            ) from None
         absent[row] = found is None
         decoded.append(() if found is None else found)
-    counts = np.array(list(map(len, decoded)))
-    if not query.item:
-        return _rows(
-            np.concatenate([row for row in decoded if len(row)] or [np.empty(0, "i8")]), counts, absent
-        )
-    flat = [value for row in decoded for value in row]
-    is_text = bool(flat) and isinstance(flat[0], str)
+    if not query.is_json:
+        arrays = exact.promoted([row for row in decoded if len(row)] or [np.empty(0, "i8")], query.name)
+        if query.cached or query.measure == "lengths" or len({array.shape[1:] for array in arrays}) > 1:
+            arrays, decoded = [array.reshape(-1) for array in arrays], list(map(np.ravel, decoded))
+        return _rows(np.concatenate(arrays), np.array(list(map(len, decoded))), absent)
+    if is_text := any(isinstance(value, str) for row in decoded for value in row):
+        for row, found in enumerate(decoded):
+            if len(found) == 1 and found[0] != found[0]:  # pandas writes NaN for missing text.
+                absent[row], decoded[row] = True, ()
+    counts, flat = np.array(list(map(len, decoded))), [value for row in decoded for value in row]
     for at, value in enumerate(flat):
         is_number = isinstance(value, float) or (isinstance(value, int) and -(2**63) <= value < 2**63)
         if not (isinstance(value, str) if is_text else is_number):
             row = int(np.searchsorted(np.cumsum(counts), at, "right"))
             raise fail(row, f"has {value!r:.80} there. A column holds only text, or only numbers of 64 bits")
-    encoded = _binary([text.encode("utf-8", "surrogatepass") for text in flat]) if is_text else np.array(flat)
-    return _rows(encoded, counts, absent)
+    if is_text:
+        return _rows(_binary([text.encode("utf-8", "surrogatepass") for text in flat]), counts, absent)
+    return _rows(exact.array_of(flat, query.name), counts, absent)
 
 
 def _decode(data: bytes, query: Query) -> Any:
-    """Return a list or flat array of values, or None if there is no such item."""
-    if not query.item:
-        return from_npy(data).reshape(-1) if query.dtype == "npy" else np.frombuffer(data, query.dtype)
+    """Return a list or an array of values, or None if there is no such item."""
+    if not query.is_json:
+        return np.atleast_1d(from_npy(data)) if query.dtype == "npy" else np.frombuffer(data, query.dtype)
     value: Any = json.loads(data)
     for step in query.item:
         try:

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfd._features.ragged import Ragged, as_array, object_array, offsets_of, unchecked_ragged
-from tfd._features.specs import FixedLenFeature, Spec, default_values
+from tfd._features import exact
+from tfd._features.ragged import Ragged, as_array, joined_missing, object_array, offsets_of, unchecked_ragged
+from tfd._features.specs import FixedLenFeature, FixedLenSequenceFeature, Spec, default_values
 from tfd._read.columns.reading import Query, Rows
 from tfd._read.columns.stored import StoredColumn
 from tfd.errors import SchemaError
@@ -48,6 +49,13 @@ def _shape(query: Query, spec: Spec | None, width: int | None) -> tuple[int, ...
     return None if not width else () if width == 1 else (width,)
 
 
+def _frame(spec: Spec | None) -> tuple[int, ...]:
+    """Return the axes that follow the first in a sample's values."""
+    if isinstance(spec, FixedLenSequenceFeature):
+        return tuple(spec.shape)
+    return tuple(spec.shape[1:]) if isinstance(spec, FixedLenFeature) else ()
+
+
 def _default(query: Query, spec: Spec | None) -> NDArray[Any] | None:
     """Return the values that stand for an absent feature, if any do."""
     if query.default is not None:
@@ -65,7 +73,7 @@ def _typed(values: Any, query: Query, spec: Spec | None, where: Callable[[], str
     if isinstance(values, Ragged):
         items = [value.tobytes() for value in values]
         values = object_array(
-            [item.decode("utf-8", "surrogatepass") for item in items] if query.item else items
+            [item.decode("utf-8", "surrogatepass") for item in items] if query.is_json else items
         )
     if spec is not None and query.measure == "values":
         dtype = np.dtype(object if spec.dtype == "string" else spec.dtype)
@@ -77,15 +85,18 @@ def _typed(values: Any, query: Query, spec: Spec | None, where: Callable[[], str
         return np.asarray(values)
     if len(values) and (values.dtype == object) != (default.dtype == object):
         raise SchemaError(f"The default {query.default!r} is not of the same type as {query.name!r}.")
-    fits = np.can_cast(default.dtype, values.dtype, "same_kind") and (len(values) or spec is not None)
-    return np.asarray(values, None if fits else default.dtype)
+    if not len(values) and spec is None:
+        return np.asarray(values, default.dtype)
+    if np.can_cast(default.dtype, values.dtype, "same_kind") and exact.holds(values.dtype, default):
+        return np.asarray(values)
+    return exact.cast(np.asarray(values), np.result_type(values.dtype, default.dtype), query.name)
 
 
 def from_rows(
     rows: Rows, query: Query, spec: Spec | None, shape: tuple[int, ...] | None, describe: Callable[[int], str]
 ) -> Any:
     """Fill in the absent rows, and give all of them a shape. `describe` says where a row is from."""
-    (ragged, absent), what = rows, repr(query.name) + "".join(f"[{step!r}]" for step in query.item)
+    (ragged, absent), what = rows, query.label
     lengths, offsets = ragged.lengths, ragged.offsets
     values = _typed(ragged.values, query, spec, lambda: describe(int((lengths > 0).argmax())))
     if len(absent):
@@ -97,7 +108,10 @@ def from_rows(
         lengths[absent] = len(default)
         offsets = offsets_of(lengths)
     if shape is None:
-        return unchecked_ragged(values, offsets)
+        frame = () if query.cached else _frame(spec)
+        if not frame or (lengths % math.prod(frame)).any():
+            return unchecked_ragged(values, offsets)
+        return unchecked_ragged(values.reshape(-1, *frame), offsets // math.prod(frame))
     for row in np.flatnonzero(lengths != math.prod(shape))[:1].tolist():
         raise SchemaError(
             f"{describe(row)}: {what} has {lengths[row]} values, which do not fit the shape {shape}. "
@@ -111,12 +125,13 @@ def end_to_end(columns: Sequence[Any], name: str) -> Any:
     columns = [column for column in columns if len(column)] or columns[:1]
     if all(isinstance(column, Ragged) for column in columns):
         offsets = offsets_of(np.concatenate([column.lengths for column in columns]))
-        return unchecked_ragged(end_to_end([column.values for column in columns], name), offsets)
+        values = end_to_end([column.values for column in columns], name)
+        return unchecked_ragged(values, offsets, missing=joined_missing(columns))
     flat = [column.values if isinstance(column, Ragged) else column.reshape(-1) for column in columns]
     if len({values.dtype == object for values in flat if len(values)}) > 1:
         raise SchemaError(f"The combined datasets disagree on the type of {name!r}. Ask each of them apart.")
     if not any(isinstance(c, Ragged) or c.shape[1:] != columns[0].shape[1:] for c in columns):
-        return np.concatenate(columns)
+        return np.concatenate(exact.promoted(columns, name))
     lengths = [c.lengths if isinstance(c, Ragged) else np.full(len(c), c.size // len(c)) for c in columns]
-    values = np.concatenate([values for values in flat if len(values)] or flat[:1])
+    values = np.concatenate(exact.promoted([values for values in flat if len(values)] or flat[:1], name))
     return unchecked_ragged(values, offsets_of(np.concatenate(lengths)))

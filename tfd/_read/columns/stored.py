@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfd import _core
+from tfd._features import exact
 from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
 from tfd._index.companion import Companion
 from tfd._index.container import Container, ContainerWriter
@@ -89,7 +90,7 @@ def open_column(table: Table, query: Query, publish: bool = False) -> StoredColu
         # The table may hold a file open that has been replaced, and its values are not those of this version.
         current = table if versions == seen else copy.copy(table)
         rows: Iterable[Rows] = _gathered(current, query, parts, companion.relatives())
-        _write(out, _promoted(list(rows)) if query.item else rows, table, query.name)
+        _write(out, _promoted(list(rows), query.name) if query.is_json else rows, table, query.name)
         out.add(PARTS, [parts])
 
     file = companion.open(write, verify=True, is_fresh=is_fresh, fetch=True)
@@ -158,12 +159,16 @@ def _scan(table: Table, query: Query, positions: Positions) -> Rows:
         _core.batch_reads.reset(previous)
 
 
-def _promoted(chunks: list[Rows]) -> list[Rows]:
-    """Give all the numbers one dtype: JSON has 1 for 1.0."""
+def _promoted(chunks: list[Rows], name: str) -> list[Rows]:
+    """Give all the numbers one dtype: JSON has 1 for 1.0. Beside text, NaN is an absent value."""
+    if any(isinstance(ragged.values, Ragged) for ragged, _ in chunks):
+        for number, (ragged, _) in enumerate(chunks):
+            if isinstance(ragged.values, np.ndarray) and len(ragged.values) and np.isnan(ragged.values).all():
+                empty = unchecked_ragged(ragged.values[:0], ragged.offsets & 0)
+                chunks[number] = Rows(empty, np.arange(len(ragged)))
     numbers = [ragged for ragged, _ in chunks if isinstance(ragged.values, np.ndarray) and len(ragged.values)]
-    dtype = np.result_type(bool, *{ragged.dtype for ragged in numbers})
-    for ragged in numbers:
-        ragged.values = ragged.values.astype(dtype)
+    for ragged, values in zip(numbers, exact.promoted([r.values for r in numbers], name), strict=True):
+        ragged.values = values
     return chunks
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfd import _core
-from tfd._features.collate import merge
+from tfd._features.collate import common_form, in_form, merge
 from tfd._features.parser import Parser
 from tfd._features.ragged import offsets_of
 from tfd._read.columns.reading import Query
@@ -71,11 +72,19 @@ class Union(View):
             # Parsed and collated columns differ in form, so all of the samples are collated.
             return super().batch(positions, epoch_seed)
         reads, slots = self.reads(positions, epoch_seed)
-        if len(reads) <= 1:
-            child, share, own = reads[0] if reads else (self.children[0], positions, epoch_seed)
-            return child.batch(share, own)
+        reads = reads or [(self.children[0], positions, epoch_seed)]
         batches = [child.batch(share, own) for child, share, own in reads]
-        return merge(batches, [len(share) for _, share, _ in reads], slots, self.paddings())
+        sizes = [len(share) for _, share, _ in reads]
+        if form := self._form:
+            batches = [in_form(batch, form, size) for batch, size in zip(batches, sizes, strict=True)]
+        return batches[0] if len(batches) == 1 else merge(batches, sizes, slots, self.paddings())
+
+    @functools.cached_property
+    def _form(self) -> dict[str, Any]:
+        """The columns in which the children differ. They get one type, whichever a batch is from."""
+        nothing = np.empty(0, np.int64)
+        empty = [child.batch(nothing, EpochSeed()) for child in self.children if child.length]
+        return common_form(empty, self.paddings())
 
     def column(self, query: Query, positions: Positions | None) -> Any:
         groups, slots = self.groups(np.arange(self.length) if positions is None else positions)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tfd import _core
 from tfd._features.parser import Parser
 from tfd._features.schemaless import Features, feature_names
 from tfd._features.specs import RaggedFeature, SparseFeature, VarLenFeature, normalize_specs
@@ -47,6 +49,7 @@ class FileNode(Node):
         self._names = None if features is None else feature_names(list(self._specs) or features)  # type: ignore[arg-type]
         self._stored: dict[str, bool] = {}
         self._keyed = key is not None
+        self.last_wins, self.reads_all = on_duplicate == "last", features is None
         self.repeats_reported = on_duplicate != "warn"
         if on_duplicate == "error":
             report_repeats(table, on_duplicate)
@@ -93,6 +96,19 @@ class FileNode(Node):
         if name not in self._stored:
             self._stored[name] = len(open_column(self.table, Query(name, "lengths")).absent) < self.length
         return self._stored[name]
+
+    def has(self, query: Query) -> bool:
+        spec = self._specs.get(query.name)
+        query = query._replace(name=getattr(spec, "value_key", None) or query.name)
+        return len(open_column(self.table, query).absent) < self.length
+
+    def fields(self, position: int) -> list[str]:
+        """Return the names that a record has."""
+        if isinstance(self.table, TarTable):
+            return list(self.table.reader.places(position))
+        with contextlib.suppress(_core.MalformedMessage):
+            return list(_core.example_features(self.raw(position)))
+        return []
 
     def shared_parser(self) -> Parser | None:
         batches = self.batches

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from tfd._features.collate import Declared
 from tfd._order.shuffles import derive
 from tfd._read.views.failures import blame
 from tfd._read.views.node import EpochSeed, Node, Wrapper
 from tfd._util.cancel import check_cancelled
-from tfd.errors import SampleError, SchemaError
+from tfd.errors import InputError, SampleError, SchemaError
 
 if TYPE_CHECKING:
     from tfd._read.views.node import Positions
@@ -21,7 +22,7 @@ class _Step(NamedTuple):
     function: Callable[..., Any]
     # For `random_map`: its number among the stacked ones, so that they draw different numbers, and its seed.
     randomness: tuple[int, int] | None
-    ragged: frozenset[str | int]
+    declared: Declared
 
 
 def _fields(sample: Any) -> set[Any]:
@@ -40,21 +41,27 @@ class Mapped(Wrapper):
 
     steps: tuple[_Step, ...]
 
-    def __init__(
-        self, parent: Node, function: Callable[..., Any], seed: int | None, ragged: Iterable[str | int]
-    ) -> None:
-        named = frozenset([ragged] if isinstance(ragged, str) else ragged)
-        ragged = named | parent.ragged()
+    def __init__(self, parent: Node, function: Callable[..., Any], seed: int | None, named: Declared) -> None:
+        declared = {**parent.declared(), **named}
         layers = parent.random_layers() + (seed is not None)
         self.steps = (_Step(function, None if seed is None else (layers, seed), named),)
         if isinstance(parent, Mapped):
             self.steps = parent.steps + self.steps
             parent = parent.parent
         super().__init__(parent)
-        self.traits = self.traits._replace(mapped=True, random_layers=layers, paddings={}, ragged=ragged)
+        self.traits = self.traits._replace(mapped=True, random_layers=layers, paddings={}, declared=declared)
         self._random = [step.randomness for step in self.steps if step.randomness]
 
     column = Node.column
+
+    def raw(self, position: int) -> bytes:
+        raise InputError(
+            "A mapped sample has no record: raw() would give it as it was before your function. Read ds[i], "
+            "or ask the dataset underneath."
+        )
+
+    def random_stream(self) -> Hashable:
+        return ("map", self.identity(), self._random[0]) if self._random else None
 
     def stores(self, name: str) -> bool:
         return True
@@ -66,14 +73,15 @@ class Mapped(Wrapper):
     def _apply(self, sample: Any, position: int, draw: int, seeds: dict[tuple[int, int], int]) -> Any:
         check_cancelled()
         try:
-            for function, randomness, ragged in self.steps:
+            for function, randomness, named in self.steps:
                 if randomness is None:
                     sample = function(sample)
                 else:
                     rng = np.random.Generator(np.random.PCG64(draw << 128 | seeds[randomness] | position))
                     sample = function(sample, rng)
-                if ragged and (absent := ragged - _fields(sample)):
-                    raise SchemaError(f"ragged names {min(absent)!r}, which the function has not returned.")
+                if named and (absent := named.keys() - _fields(sample)):
+                    name = absent.pop()
+                    raise SchemaError(f"{named[name]} names {name!r}, which the function has not returned.")
         except Exception as error:
             if isinstance(error, SampleError) and error.url is None and (origins := self.origins(position)):
                 error.url = " joined with ".join(path for path, _ in origins)

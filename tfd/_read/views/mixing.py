@@ -5,7 +5,7 @@ The samples that a seed gives are a stored format: never change them, nor the co
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -72,8 +72,11 @@ class Mixed(Union):
     """The children take turns, `counts` in all, and each runs through one permutation after another."""
 
     kind = "mix"
+    settings = "the weights, length, seed and resample of mix (in tfd 0.2, the default was resample=False)"
 
-    def __init__(self, children: Sequence[Node], counts: Sequence[int], seed: int) -> None:
+    def __init__(
+        self, children: Sequence[Node], counts: Sequence[int], seed: int, guards_overlap: bool
+    ) -> None:
         self.counts, self.seed = np.array(counts, np.int64), seed
         self.blocks: list[int] = []  # Without them, samples are permuted one by one.
         if self.kind != "mix" or row_lengths(children):
@@ -81,6 +84,21 @@ class Mixed(Union):
         identities = (child.identity() for child in children)
         identity = digest(self.kind, seed, self.counts.tolist(), *identities, *self.blocks)
         super().__init__(children, sum(counts), identity)
+        repeats = self.kind != "mix" or any(
+            n > child.length for child, n in zip(children, counts, strict=True)
+        )
+        self.guards_overlap = guards_overlap and repeats
+        self.traits = self.traits._replace(
+            random_layers=self.random_layers() + (self.kind != "mix"),  # Resampling needs the epoch.
+            repeats_samples=self.repeats_samples() or self.guards_overlap,
+        )
+
+    def random_stream(self) -> Hashable:
+        return ("mix", self.identity()) if any(child.random_layers() for child in self.children) else None
+
+    def sources(self, positions: Positions) -> Positions:
+        """Return each position's child, which is the same in every epoch."""
+        return self._draws(positions, 0)[0]
 
     def _draws(self, positions: Positions, epoch: int) -> tuple[Positions, Positions]:
         """Return each position's child, and how many draws from that child come before it."""
@@ -133,10 +151,6 @@ class Resampled(Mixed):
 
     kind = "resample"
 
-    def __init__(self, children: Sequence[Node], counts: Sequence[int], seed: int) -> None:
-        super().__init__(children, counts, seed)
-        self.traits = self.traits._replace(random_layers=self.random_layers() + 1)  # It needs the epoch.
-
     def _draws(self, positions: Positions, epoch: int) -> tuple[Positions, Positions]:
         children, draws = super()._draws(positions, epoch)
         return children, draws + epoch * self.counts[children]
@@ -148,16 +162,16 @@ class Resampled(Mixed):
     def route(self, positions: Positions) -> tuple[Positions, Positions]:
         raise SchemaError(
             "A resampled mix has other samples in each epoch, so it has no keys, columns or records of its "
-            "own. Ask, split, join or pack the datasets before you mix them."
+            "own. Ask, split, join or pack the datasets before you mix them, or pass resample=False."
         )
 
     def column(self, query: Query, positions: Positions | None) -> Any:
         if isinstance(first := self.children[0], Labelled) and query == Query(first.name):
-            return self._draws(np.arange(self.length) if positions is None else positions, 0)[0]
+            return self.sources(np.arange(self.length) if positions is None else positions)
         return super().column(query, positions)
 
     def origins(self, position: int) -> list[tuple[str, str]]:
-        child = self._draws(np.array([position], np.int64), 0)[0][0]
+        child = self.sources(np.array([position], np.int64))[0]
         return [(f"a resampled mix (from its dataset {child})", f"sample {position}")]
 
 
@@ -190,6 +204,9 @@ class Labelled(Selection):
 
     def stores(self, name: str) -> bool:
         return name == self.name or self.parent.stores(name)
+
+    def has(self, query: Query) -> bool:
+        return query.name == self.name or self.parent.has(query)
 
     def column(self, query: Query, positions: Positions | None) -> Any:
         if query.name != self.name:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tfd._features.collate import collate
+from tfd._features.collate import Declared, collate
 from tfd._features.parser import Parser
 from tfd._order.stream import RUN_BYTES
 from tfd._read.columns.reading import Query
@@ -124,6 +124,7 @@ class Node:
 
     length: int
     children: Sequence[Node] = ()  # The nodes that its keys come from.
+    settings = ""  # The arguments that its identity depends on, for the error about another run's state.
     shortest_run = 1  # Shorter runs of its samples read much that they do not use.
 
     def sample(self, position: int, epoch_seed: EpochSeed) -> Any:
@@ -134,7 +135,7 @@ class Node:
         raise NotImplementedError
 
     def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
-        return collate(list(self.samples(positions, epoch_seed)), self.ragged())
+        return collate(list(self.samples(positions, epoch_seed)), self.declared())
 
     def raw(self, position: int) -> bytes:
         raise NotImplementedError
@@ -149,6 +150,14 @@ class Node:
     def stores(self, name: str) -> bool:
         """Return whether the samples have this feature."""
         return any(child.stores(name) for child in self.children) or not self.children
+
+    def has(self, query: Query) -> bool:
+        """Return whether any record underneath has what the query asks for."""
+        return any(child.has(query) for child in self.children) if self.children else self.stores(query.name)
+
+    def random_stream(self) -> Hashable:
+        """For a node that draws random numbers: return what they depend on, beside position and epoch."""
+        return None
 
     def shared_parser(self) -> Parser | None:
         """Return the parser whose columns of `raw` are a batch, if there is one and the files are local."""
@@ -197,6 +206,14 @@ class Node:
     def random_layers(self) -> int:
         return 0
 
+    def repeats_samples(self) -> bool:
+        """Return whether a mix underneath gives a sample at several positions without being told to."""
+        return False
+
+    def splits(self) -> dict[Hashable, tuple[float, float]]:
+        """For each hash by which all of its samples were split off: the range that theirs are in."""
+        return {}
+
     def paddings(self) -> dict[str, Any]:
         """Return the value that each padded column is padded with."""
         return {}
@@ -209,9 +226,9 @@ class Node:
         """For a leaf that decodes images by itself: return a copy that gives these fields as files."""
         return self
 
-    def ragged(self) -> frozenset[str | int]:
-        """Return the fields that are collated as a Ragged."""
-        return frozenset()
+    def declared(self) -> Declared:
+        """Return the fields that are not stacked when samples are collated."""
+        return {}
 
 
 class Traits(NamedTuple):
@@ -222,7 +239,9 @@ class Traits(NamedTuple):
     random_layers: int
     paddings: dict[str, Any]
     sample_bytes: int
-    ragged: frozenset[str | int] = frozenset()
+    declared: Declared
+    splits: dict[Hashable, tuple[float, float]]
+    repeats_samples: bool = False
 
 
 def traits_of(nodes: Sequence[Node]) -> Traits:
@@ -231,7 +250,13 @@ def traits_of(nodes: Sequence[Node]) -> Traits:
         node.traits
         if isinstance(node, View)
         else Traits(
-            node.tables(), node.is_mapped(), node.random_layers(), node.paddings(), node.sample_bytes()
+            node.tables(),
+            node.is_mapped(),
+            node.random_layers(),
+            node.paddings(),
+            node.sample_bytes(),
+            {},
+            {},
         )
         for node in nodes
     ]
@@ -244,7 +269,13 @@ def traits_of(nodes: Sequence[Node]) -> Traits:
         max(traits.random_layers for traits in each),
         {name: value for traits in each for name, value in traits.paddings.items()},
         max(traits.sample_bytes for traits in each),
-        frozenset().union(*(traits.ragged for traits in each)),
+        {name: kind for traits in each for name, kind in traits.declared.items()},
+        {
+            key: (min(t.splits[key][0] for t in each), max(t.splits[key][1] for t in each))
+            for key in each[0].splits
+            if all(key in traits.splits for traits in each)
+        },
+        any(traits.repeats_samples for traits in each),
     )
 
 
@@ -287,8 +318,14 @@ class View(Node):
     def paddings(self) -> dict[str, Any]:
         return self.traits.paddings
 
-    def ragged(self) -> frozenset[str | int]:
-        return self.traits.ragged
+    def declared(self) -> Declared:
+        return self.traits.declared
+
+    def repeats_samples(self) -> bool:
+        return self.traits.repeats_samples
+
+    def splits(self) -> dict[Hashable, tuple[float, float]]:
+        return self.traits.splits
 
     def sample_bytes(self) -> int:
         return self.traits.sample_bytes
@@ -307,13 +344,22 @@ class _Search:
         return self._found[node]
 
 
-def walk(node: Node) -> Iterator[Node]:
-    """Yield a node and all that its keys come from, each once."""
+def walk(node: Node, joined: bool = False) -> Iterator[Node]:
+    """Yield a node and all that its keys come from, each once. `joined` adds the second sides of joins."""
     waiting, seen = [node], {node}
     while waiting:
         yield (node := waiting.pop())
-        waiting += set(node.children) - seen
-        seen.update(node.children)
+        sources = {*node.children, *([node.other] if joined and hasattr(node, "other") else [])}
+        waiting += sources - seen
+        seen |= sources
+
+
+def settings_of(node: Node) -> list[str]:
+    """Name the arguments that the identities of the views depend on."""
+    found = {each.settings for each in walk(node)} - {""}
+    if node.splits():
+        found.add("the fractions and seed of split (in tfd 0.2, a split of a part had rescale=False)")
+    return sorted(found)
 
 
 def stream_sample_bytes(node: Node) -> int:

@@ -38,14 +38,18 @@ class Selection(View):
         """Return where the parent's positions are in this view, or -1."""
         raise NotImplementedError
 
+    def seed_for(self, positions: Positions, epoch_seed: EpochSeed) -> EpochSeed:
+        """Return the seed under which the parent is read."""
+        return epoch_seed
+
     def sample(self, position: int, epoch_seed: EpochSeed) -> Any:
         return self.parent.sample(self.one(position), epoch_seed)
 
     def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
-        return self.parent.samples(self.many(positions), epoch_seed)
+        return self.parent.samples(self.many(positions), self.seed_for(positions, epoch_seed))
 
     def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
-        return self.parent.batch(self.many(positions), epoch_seed)
+        return self.parent.batch(self.many(positions), self.seed_for(positions, epoch_seed))
 
     def raw(self, position: int) -> bytes:
         return self.parent.raw(self.one(position))
@@ -85,7 +89,7 @@ class Selection(View):
     def extents(
         self, positions: Positions, steps: Positions, epoch_seed: EpochSeed
     ) -> Iterator[tuple[Table, Extents]]:
-        return self.parent.extents(self.many(positions), steps, epoch_seed)
+        return self.parent.extents(self.many(positions), steps, self.seed_for(positions, epoch_seed))
 
 
 class Sliced(Selection):

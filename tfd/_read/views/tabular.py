@@ -14,7 +14,6 @@ from tfd._read.columns.reading import Query
 from tfd._read.table import Table
 from tfd._read.views.node import EpochSeed, Node, digest, in_chunks
 from tfd._util.imports import require_extra
-from tfd._util.messages import warn
 from tfd._util.sharing import Shared
 from tfd.errors import InputError
 
@@ -69,11 +68,9 @@ class Tabular(Node):
         order = np.argsort(hashes, kind="stable")
         self._order, self._hashes = Shared(order), Shared(hashes := hashes[order])
         self._identity = digest("table", self.length, _core.crc32c(hashes))
-        if len(repeats := order[1:][hashes[1:] == hashes[:-1]]):
-            warn(
-                f"{len(repeats):,} of the table's rows repeat a key, such as {self.key(int(repeats[0]))!r}. "
-                "The join uses the last row of each."
-            )
+
+    def repeats_keys(self) -> bool:
+        return bool((self._hashes.array[1:] == self._hashes.array[:-1]).any())
 
     def _key_bytes(self, rows: Positions) -> list[Any]:
         keys = self._keys.take(rows)
@@ -83,6 +80,9 @@ class Tabular(Node):
         return [key.decode("utf-8", "surrogateescape") for key in self._key_bytes(positions)]
 
     def find(self, keys: list[Any]) -> Positions:
+        keys = [
+            key.decode("utf-8", "surrogateescape") if isinstance(key, bytes) else str(key) for key in keys
+        ]
         hashes, wanted = self._hashes.array, _core.hash_keys(keys)
         found, waiting = np.full(len(keys), -1), np.arange(len(keys))
         places = np.searchsorted(hashes, wanted, "right")
