@@ -189,9 +189,8 @@ def test_a_transform_that_changes_the_rows_gets_no_mask_of_the_old_length(tmp_pa
         return {"n": np.repeat(batch["n"], 2)} | ({"__mask__": batch["__mask__"]} if passes_mask else {})
 
     ds = rows(tmp_path, range(5))
-    with pytest.warns(tfd.DataWarning, match="4 rows to 8") as caught:
-        batches = list(tfd.Loader(ds, 4, remainder="pad", epochs=2, threads=0, transform=doubled))
-    assert ([list(batch) for batch in batches], len(caught)) == ([["n"]] * 4, 1)
+    with pytest.raises(tfd.InputError, match="4 rows to 8"):
+        next(iter(tfd.Loader(ds, 4, remainder="pad", epochs=2, threads=0, transform=doubled)))
     own = tfd.Loader(
         ds, 4, remainder="pad", transform=lambda b: {k: np.repeat(b[k], 2) for k in ("n", "__mask__")}
     )

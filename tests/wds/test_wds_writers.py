@@ -6,6 +6,7 @@ import os
 import shlex
 import tarfile
 import time
+from pathlib import Path
 
 import fsspec
 import numpy as np
@@ -191,3 +192,10 @@ def test_a_failure_discards_only_the_unfinished_shard(tmp_path):
     assert os.listdir(tmp_path) == ["0.tar"]
     with pytest.raises(tfd.InputError, match="needs one number"):
         wds.ShardWriter(tmp_path / "a.tar")
+
+
+def test_a_path_is_never_a_command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with wds.ShardWriter(Path("pipe:touch x; cat > a%d.tar"), verbose=0) as writer:
+        writer.write({"__key__": "a", "txt": "b"})
+    assert [path.name for path in tmp_path.iterdir()] == ["pipe:touch x; cat > a0.tar"]

@@ -88,7 +88,7 @@ def _torch_of(items: Sequence[Any]) -> Any:
 
 
 def _ragged(items: Sequence[Any], name: Any) -> Ragged:
-    rows = [item if _is_array(item) or isinstance(item, bytes) else _row(item, name) for item in items]
+    rows = [item if _is_array(item) or isinstance(item, bytes) else as_array(item) for item in items]
     if all(getattr(row, "ndim", 0) for row in rows):
         filled = [row for row in rows if len(row)] or rows[:1]  # An empty list has no dtype of its own.
         if len({tuple(row.shape[1:]) for row in filled}) == 1:
@@ -102,11 +102,6 @@ def _ragged(items: Sequence[Any], name: Any) -> Ragged:
         f"The column {name!r} is declared ragged, so each sample must have a list or an array there, and "
         "only their first axes may differ."
     )
-
-
-def _row(items: Any, name: Any) -> Any:
-    row = as_array(items)
-    return exact.array_of(items, name) if row.ndim == 1 and row.dtype.kind == "f" else row
 
 
 def _is_array(item: Any) -> bool:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfd._features import exact
+from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -185,4 +186,8 @@ def object_array(items: Sequence[Any]) -> NDArray[Any]:
 def as_array(items: Sequence[Any]) -> NDArray[Any]:
     """Make an array, with strings as objects: NumPy's text dtypes would drop trailing zero bytes."""
     array = np.asarray(items)
+    if array.ndim == 1 and (number := exact.first_rounded(array, items)) is not None:
+        raise SchemaError(
+            f"A list mixes integers with floats, which would round {number}. Make all of them integers."
+        )
     return np.array(items, object) if array.dtype.kind in "SU" else array

@@ -30,7 +30,7 @@ from tfd.wds import tenbin
 from tfd.wds._members import Encoder, MemberEncoder, encode_value
 from tfd.wds._shard_run import ShardRun
 from tfd.wds.autodecode import _cached_extra
-from tfd.wds.gopen import locate_destination
+from tfd.wds.gopen import as_url, locate_destination
 from tfd.writer._sink import Sink, resolve_compression
 from tfd.writer._unclosed import settle_when_dropped
 
@@ -253,7 +253,7 @@ class ShardWriter(Publishing):
         opener: Callable[[str], BinaryIO] | None = None,
         **kw: Any,
     ) -> None:
-        self.pattern = os.fsdecode(pattern)
+        self.pattern = as_url(pattern)
         self.shard = start_shard or 0  # the number of the next shard
         try:
             self.fname: str = self.pattern % self.shard
