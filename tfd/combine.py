@@ -166,7 +166,7 @@ def mix(
             samples out.
         source_column: Adds a feature of this name: the number of the sample's dataset, from 0.
         allow_overlap: Allow a slice or selection of the mix whose samples are in the rest of it too. By
-            default that is refused unless `resample` is False, since it would leak held-out samples.
+            default that is refused, since it would leak held-out samples.
 
     Raises:
         InputError: The weights are invalid, a dataset with a weight above 0 is empty or gets no sample, or
@@ -198,12 +198,11 @@ def mix(
             f"Dataset {unseen[0]} would never be read: its weight gives it none of the mix's {total:,} "
             "samples. Give the mix a greater length, or that dataset a greater weight."
         )
-    guards = resample is not False and not allow_overlap
     if resample is None:
         resample = any(counts[number] < nodes[number].length for number in drawn)
     # A resampled mix has a seed for each dataset.
     node = (Resampled if resample else Mixed)(
-        nodes if resample else separate(nodes), counts, operator.index(seed), guards
+        nodes if resample else separate(nodes), counts, operator.index(seed), not allow_overlap
     )
     return listed[0]._of(node)
 

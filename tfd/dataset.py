@@ -112,7 +112,9 @@ class Dataset(Closing):
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         policy = duplicate_policy(on_duplicate)
-        files = resolve(inputs, check_content=check_fresh, fs=fs, storage_options=storage_options)
+        files = resolve(
+            inputs, check_content=check_fresh, one_split=True, fs=fs, storage_options=storage_options
+        )
         request = Request.of(
             files,
             key,

@@ -45,10 +45,10 @@ def test_a_changing_folder_keeps_one_index(tmp_path, log, name, rolling):
 
 def test_each_glob_of_a_folder_keeps_its_own(tmp_path, log):
     for number in range(12):
-        for split in ("train", "test"):
+        for split in ("de", "en"):
             add(tmp_path, number, split + "-{:03d}.tfrecord")
         for builds in (3, 0) if number else ():
-            opened = [tfd.Dataset(f"{tmp_path}/{start}*", key=None) for start in ("train", "test", "")]
+            opened = [tfd.Dataset(f"{tmp_path}/{start}*", key=None) for start in ("de", "en", "")]
             assert len(log("building")) == builds
             assert indexes(tmp_path) == sorted(dataset.index_file for dataset in opened)
 

@@ -303,7 +303,9 @@ def test_numbered_sets_for_training_and_testing_are_refused(folder):
     root = folder({"a/de-0-of-1": shard("a"), "a/en-0-of-1": shard("b")})
     assert opened(f"{root}/a") == ("ab", "")
     folder({"b/train-0-of-1": shard("a"), "b/validation-0-of-1": shard("b")})
-    refused(f"{root}/b", r"held-out shards 'validation-\*'")
+    for reader in (tfd.Dataset, tfd.read_records):
+        with pytest.raises(tfd.InputError, match="validation-0-of-1 a held-out shard.*list them"):
+            reader(f"{root}/b")
 
 
 def test_info_names_the_missing_shards_of_a_tfds_directory(tmp_path):

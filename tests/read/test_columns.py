@@ -69,7 +69,11 @@ def test_a_column_of_any_view_is_that_of_its_batch(paths):
     for _ in range(25):
         a, b = rng.choices([view for view in views if len(view)], k=2)
         made = [a[rng.randrange(9) :: rng.choice([2, -1])], a.select(rng.choices(range(len(a)), k=7)), a[:0]]
-        views.append(rng.choice([*made, tfd.concat([a, b]), tfd.mix([a, b], length=20, resample=False)]))
+        views.append(
+            rng.choice(
+                [*made, tfd.concat([a, b]), tfd.mix([a, b], length=20, resample=False, allow_overlap=True)]
+            )
+        )
     for view in views:
         batch = view.get_batch(range(len(view)))
         assert {name: listed(view.column(name)) for name in SPEC} == {n: listed(c) for n, c in batch.items()}

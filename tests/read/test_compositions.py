@@ -92,7 +92,11 @@ def concatenated(rng, ds, model, others):
 def mixed(rng, ds, model, others):
     other, its = rng.choice(others)
     view = tfd.mix(
-        [ds, other], [len(model), 2 * len(its)], len(model) + 2 * len(its), rng.randrange(9), resample=False
+        [ds, other],
+        [len(model), 2 * len(its)],
+        len(model) + 2 * len(its),
+        rng.randrange(9),
+        allow_overlap=True,
     )
     assert collections.Counter(held(view)) == collections.Counter(model + 2 * its)
     return view, held(view)

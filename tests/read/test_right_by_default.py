@@ -207,6 +207,19 @@ def test_no_integer_is_rounded(make):
 # Held-out samples
 
 
+@pytest.mark.parametrize("name", ["{}.tfrecord", "{}-000.tfrecord", "{}/part-00000-of-00001.tfrecord"])
+def test_training_and_held_out_files_do_not_open_together(tmp_path, name):
+    paths = [
+        write_records(tmp_path / "d" / name.format(part), [example(key=part)]) for part in ("train", "val")
+    ]
+    for reader in (tfd.Dataset, lambda glob: tfd.read_tfrecords(glob, features=None), tfd.read_records):
+        with pytest.raises(tfd.InputError, match="is a training shard.*list them"):
+            reader(tmp_path / "d/**/*")
+    with pytest.raises(tfd.InputError, match="is a training shard"):
+        tfd.convert(paths, tmp_path / "out", shards=1, delete=True)
+    assert len(tfd.Dataset(paths)) == len(tfd.TFRecordRandomAccess(tmp_path / "d/**/*")) == 2
+
+
 def test_a_part_splits_in_the_shares_that_were_asked_for(make):
     ds = make([{"n": n, "user": n // 2} for n in range(4000)], {"n": INT})
     for on in (None, "user"):
@@ -223,7 +236,7 @@ def test_a_part_splits_in_the_shares_that_were_asked_for(make):
     assert 0.22 < len(saved.split({"train": 0.75, "val": 0.25}, seed=1)["val"]) / len(saved) < 0.28
 
 
-@pytest.mark.parametrize("options", [{}, {"resample": True}, {"length": 60}, {"length": 10**10}])
+@pytest.mark.parametrize("options", [{}, {"resample": False}, {"length": 60}, {"length": 10**10}])
 def test_a_part_of_a_mix_that_shares_samples_with_the_rest_is_refused(ds, options):
     mixed = tfd.mix([ds[:25], ds[25:]], source_column="source", **options)
     for view in (mixed, mixed.map(dict), tfd.concat([mixed, ds])):
@@ -339,8 +352,10 @@ def test_arrays_whose_first_axis_is_not_time(make):
 @pytest.mark.parametrize(
     "text, advice", [("[7, 8, 9]", {"dtype": "json"}), ('{"ids": [7, 8, 9]}', {"item": "ids"})]
 )
-def test_tokens_in_json(make, text, advice):
-    docs = make([{"json": text}] * 2)
+@pytest.mark.parametrize("in_tar", [False, True])
+def test_tokens_in_json(make, tmp_path, text, advice, in_tar):
+    archive = b"".join(tars.member(f"{n}.json", text.encode()) for n in range(2)) + tars.END
+    docs = tfd.Dataset(tars.store(tmp_path / "a.tar", archive)) if in_tar else make([{"json": text}] * 2)
     for wrong in ({}, {"dtype": "uint16"}):
         with pytest.raises(tfd.SchemaError, match=f"holds JSON.*{min(advice)}=.*{min(advice.values())}"):
             tfd.pack(docs, "json", 6, **wrong)
@@ -406,7 +421,14 @@ def test_a_transform_keeps_the_mask(ds, transform, split):
 
 
 @pytest.mark.parametrize(
-    "transform", [lambda b: {"n": b["n"][:3]}, lambda b: (b["n"][:3],), lambda b: (b["n"], b["n"] >= 0)]
+    "transform",
+    [
+        lambda b: {"n": b["n"][:3]},
+        lambda b: (b["n"][:3],),
+        lambda b: (b["n"], b["n"] >= 0),
+        lambda b: (b["n"], b["n"] % 2 == 1),
+        lambda b: {"n": np.sort(b["n"])},
+    ],
 )
 def test_a_transform_that_would_lose_the_mask_is_refused(ds, transform):
     with pytest.raises(tfd.InputError, match="__mask__"):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tfd import _core
 from tfd._features import exact
 from tfd.errors import SchemaError
 
@@ -176,6 +177,11 @@ def offsets_of(lengths: ArrayLike) -> NDArray[np.int64]:
     offsets = np.zeros(len(sizes) + 1, np.int64)
     np.cumsum(sizes, out=offsets[1:], dtype=np.int64)
     return offsets
+
+
+def bytes_of(rows: Ragged) -> list[bytes]:
+    """Return the rows of a Ragged of uint8."""
+    return _core.copy_spans(rows.values, np.column_stack([rows.offsets[:-1], rows.lengths]).astype(np.int64))
 
 
 def object_array(items: Sequence[Any]) -> NDArray[Any]:

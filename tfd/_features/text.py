@@ -27,5 +27,5 @@ def comparable(column: Any) -> Any:
         return unchecked_ragged(comparable(column.values), column.offsets)
     if column.dtype != object:
         return column
-    items = [kind(item) if (kind := _KINDS.get(type(item))) else item for item in column.flat]
+    items = [kind(item) if (kind := _KINDS.get(type(item))) else item for item in column.ravel().tolist()]
     return object_array(items).reshape(column.shape)

@@ -14,6 +14,7 @@ _SPLIT = re.compile(
     r"(?<![a-z])(?:(train(?:ing)?)|test(?:ing)?|val(?:id(?:ation)?)?|eval|dev)(?![a-z])", re.I
 )
 _TFDS_START = re.compile(r"[^-]+-(.+)\.tfrecord-")
+_NO_DIGITS = str.maketrans("", "", "0123456789")
 _NAMES_TRIED = 100_000  # Of one gap, against a glob.
 
 _Shards = list[tuple[str, Location]]  # Each one's number as it is written, and its path.
@@ -92,11 +93,14 @@ def mixtures(sets: _Sets) -> Iterator[str]:
                 f"{folder[:-1]} is a TFDS directory with the splits {', '.join(sorted(splits))}. Choose one "
                 f"with tfd.TFDSDataset or tfd.read_tfds, or a glob such as '{splits[min(splits)]}*'."
             )
-        elif pair := _train_and_held_out(starts):
-            yield (
-                f"{folder[:-1]} holds the training shards '{pair[0]}*' and the held-out shards '{pair[1]}*'. "
-                "Choose one set with its glob."
-            )
+
+
+def merged_splits(paths: list[Location]) -> Iterator[str]:
+    """Yield a message if some of the files are for training, and others are held out."""
+    stems = {path.text.translate(_NO_DIGITS): path for path in reversed(paths)}
+    if len(stems) > 1 and (pair := _train_and_held_out(stems)):
+        training, held_out = (stems[stem] for stem in pair)
+        yield f"{training} is a training shard, and {held_out} a held-out shard. Choose one set with a glob."
 
 
 def _train_and_held_out(starts: Iterable[str]) -> tuple[str, str] | None:

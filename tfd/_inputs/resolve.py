@@ -185,7 +185,7 @@ class _Resolver:
             if others:
                 yield f"The shards in {_some(sorted(others))} are not read. Name the folder to read them."
 
-    def flaws(self, paths: list[Location]) -> Iterator[str]:
+    def flaws(self, paths: list[Location], one_split: bool) -> Iterator[str]:
         """Yield a message for each proof that the listed shards are incomplete, doubled or mixed.
 
         Each folder and each glob is checked alone for doubles and mixtures: two inputs are two on purpose.
@@ -201,6 +201,7 @@ class _Resolver:
             for first, second in itertools.islice(copies.doubles(group), 1):
                 yield f"{second} repeats the records of {first}. Remove the copies, or choose with a glob."
             yield from numbering.mixtures(sets if len(groups) == 1 else numbering.sets_of(group))
+            yield from numbering.merged_splits(group) if one_split else ()
 
 
 def _common_format(paths: list[Location], check_content: bool) -> Format:
@@ -241,6 +242,7 @@ def resolve(
     mixed: bool = False,
     strict: bool = True,
     quiet: bool = False,
+    one_split: bool = False,
     fs: Any = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Files:
@@ -253,6 +255,7 @@ def resolve(
     Folders and globs whose shards are known to be incomplete, doubled or mixed are refused. Without `strict`,
     for callers that only describe the files or treat each alone, that is a warning. With `mixed` it is
     left to the caller. The one warning also names what may be data and is left out, unless `quiet`.
+    `one_split`, for readers that feed a model, also refuses training and held-out files together.
     """
     given = locate_all(as_list(inputs), fs, storage_options)
     resolver = _Resolver(format, recursive, check_content, len(given) > 1)
@@ -271,7 +274,7 @@ def resolve(
         paths = [path for path in paths if path.text not in repeated]
     selection.refuse_parts(paths)
     files = Files(paths, format or ("tfrecord" if mixed else _common_format(paths, check_content)))
-    flaws = [] if mixed else list(itertools.islice(resolver.flaws(paths), 5))
+    flaws = [] if mixed else list(itertools.islice(resolver.flaws(paths, one_split), 5))
     if flaws and strict:
         raise InputError(" ".join([*flaws, *resolver.left_out(), _AS_THEY_ARE]))
     if not quiet and (message := " ".join([*flaws, *resolver.doubts(paths)])):

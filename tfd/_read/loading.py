@@ -176,10 +176,10 @@ class BatchMaker:
             batch = masked(batch, mask)
         if self.transform is None:
             return batch
-        batch = self._called(self.transform, batch, step)
-        if mask is None or not (self.masks_tuples or isinstance(batch, Mapping)):
-            return batch
-        return with_mask_kept(batch, mask)
+        result = self._called(self.transform, batch, step)
+        if mask is None or not (self.masks_tuples or isinstance(result, Mapping)):
+            return result
+        return with_mask_kept(result, batch, mask)
 
     def _called(self, function: Callable[[Any], Any], batch: Any, step: Step) -> Any:
         try:

@@ -38,26 +38,41 @@ def _row_counts(batch: Any) -> set[int]:
     return {n for part in _parts(batch) for n in (part.shape[:1] if hasattr(part, "shape") else [len(part)])}
 
 
-def with_mask_kept(result: Any, mask: NDArray[np.bool_]) -> Any:
-    """Return what a transform made of a masked batch, with a mask for its rows."""
+def _is_reordered(result: Any, given: Any) -> bool:
+    """Return whether a column of the result has the rows of a given one, and in another order."""
+
+    def rows(batch: Any) -> list[list[int]]:
+        arrays = (
+            part
+            for part in _parts(batch)
+            if isinstance(part, np.ndarray) and part.ndim and part.dtype.kind in "iuf"
+        )
+        return [[hash(row.tobytes()) for row in array] for array in arrays]
+
+    before = rows(given)
+    return any(new not in before and sorted(new) in map(sorted, before) for new in rows(result))
+
+
+def with_mask_kept(result: Any, given: Any, mask: NDArray[np.bool_]) -> Any:
+    """Return what a transform made of the masked batch `given`, with a mask for its rows."""
     if isinstance(result, Mapping):
         if result.get(MASK_COLUMN, mask) is not mask:
             return result
-        counts, has_mask = (
-            _row_counts({n: c for n, c in result.items() if n != MASK_COLUMN}),
-            MASK_COLUMN in result,
-        )
+        columns = {name: column for name, column in result.items() if name != MASK_COLUMN}
+        counts, has_mask = _row_counts(columns), MASK_COLUMN in result
     else:
         last: Any = result[-1] if isinstance(result, (tuple, list)) and result else None
-        if last is not mask and str(getattr(last, "dtype", "")).endswith("bool") and len(last.shape) == 1:
-            if len(last) != len(mask) or last.sum() <= mask.sum():
+        has_mask = any(part is mask for part in _parts(result))
+        if not has_mask and str(getattr(last, "dtype", "")).endswith("bool") and len(last.shape) == 1:
+            if len(last) != len(mask) or last.sum() == mask.sum():
                 return result  # It is the transform's own, or ours as a tensor.
             raise InputError(
-                "The transform's result ends in booleans that are true for padding, so they are not its "
-                f"mask. Return {MASK_COLUMN} as the last item."
+                "The transform's result ends in booleans that may be labels or a mask. Return the batch's "
+                f"{MASK_COLUMN} after them, or return a dict."
             )
-        has_mask = any(part is mask for part in _parts(result))
         counts = _row_counts(tuple(part for part in _parts(result) if part is not mask))
+    if not mask.all() and _is_reordered(result, given):
+        raise InputError(f"The transform has reordered a batch's rows. Have it reorder {MASK_COLUMN} too.")
     if not counts or len(mask) in counts:
         return result if has_mask else masked(result, mask)
     if counts == {int(mask.sum())} and (isinstance(result, Mapping) or not has_mask):

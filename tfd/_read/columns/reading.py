@@ -42,6 +42,11 @@ class Query(NamedTuple):
         return bool(self.item) or self.dtype == "json"
 
     @property
+    def counts_stored(self) -> bool:
+        """Whether it asks how much is stored, which for tar the index knows."""
+        return self.measure == "lengths" and self.dtype is None and not self.item
+
+    @property
     def label(self) -> str:
         return repr(self.name) + "".join(f"[{step!r}]" for step in self.item)
 
@@ -64,7 +69,7 @@ def read_rows(table: Table, query: Query, positions: Positions) -> Rows:
 
     if isinstance(table, RecordTable):
         rows = _feature(table, query.name, positions, fail)
-    elif query.measure == "lengths" and query.dtype is None:
+    elif query.counts_stored:
         return _member_sizes(table, query.choices, positions)
     else:
         assert isinstance(table, TarTable)

@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfd._features import exact
-from tfd._features.ragged import Ragged, as_array, joined_missing, object_array, offsets_of, unchecked_ragged
+from tfd._features.ragged import (
+    Ragged,
+    as_array,
+    bytes_of,
+    joined_missing,
+    object_array,
+    offsets_of,
+    unchecked_ragged,
+)
 from tfd._features.specs import FixedLenFeature, FixedLenSequenceFeature, Spec, default_values
 from tfd._read.columns.reading import Query, Rows
 from tfd._read.columns.stored import StoredColumn
@@ -71,7 +79,7 @@ def _default(query: Query, spec: Spec | None) -> NDArray[Any] | None:
 def _typed(values: Any, query: Query, spec: Spec | None, where: Callable[[], str]) -> NDArray[Any]:
     """Return flat values as an array, of the spec's dtype, that can hold the default too."""
     if isinstance(values, Ragged):
-        items = [value.tobytes() for value in values]
+        items = bytes_of(values)
         values = object_array(
             [item.decode("utf-8", "surrogatepass") for item in items] if query.is_json else items
         )

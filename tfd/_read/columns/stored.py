@@ -145,7 +145,7 @@ def _gathered(table: Table, query: Query, parts: NDArray[Any], others: Iterable[
 def _scan(table: Table, query: Query, positions: Positions) -> Rows:
     """Read consecutive records. Remote and compressed ones come in long requests, gaps included."""
     is_tar = table.request.format == "tar"
-    if table.is_direct or (is_tar and query.measure == "lengths" and query.dtype is None):
+    if table.is_direct or (is_tar and query.counts_stored):
         return read_rows(table, query, positions)
     extents = table.reader.extents(positions, positions & 0, [query.choices] if is_tar else None)
     requests = Requests(extents, table.costs())

@@ -66,5 +66,7 @@ def read_records(
     """
     check_choice("on_corrupt", on_corrupt, "raise", "skip")
     return RecordIterator(
-        resolve(inputs, "tfrecord", fs=fs, storage_options=storage_options).paths, verify, on_corrupt
+        resolve(inputs, "tfrecord", one_split=True, fs=fs, storage_options=storage_options).paths,
+        verify,
+        on_corrupt,
     )

@@ -189,7 +189,9 @@ def read_tfrecords(
     ahead = 1 if prefetch == -1 else at_least("prefetch", prefetch or 0, 0)
     target = at_least("target_shard_bytes", target_shard_bytes, 1)
     count = None if num_shards is None or num_shards <= 0 else operator.index(num_shards)
-    files = resolve(inputs, "tfrecord", recursive=recursive, fs=fs, storage_options=storage_options)
+    files = resolve(
+        inputs, "tfrecord", recursive=recursive, one_split=True, fs=fs, storage_options=storage_options
+    )
 
     def index() -> RecordTable:
         return RecordTable(Request.of(files, on_corrupt=on_corrupt), Access())

@@ -291,7 +291,7 @@ def convert(
     )
     check_choice("key_rule", key_rule, *KEY_RULES)
     if as_set := shards is not None or shuffle:
-        paths = resolve(inputs, fs=fs, storage_options=storage_options).paths
+        paths = resolve(inputs, one_split=True, fs=fs, storage_options=storage_options).paths
     else:
         paths = find_sources(inputs, output_dir, compression, fs, storage_options)
     if output_dir:

@@ -101,7 +101,8 @@ def _check_places(job: Resharding) -> None:
     if not job.name or job.name.startswith(".") or re.search(r"[/\0]", job.name):
         raise InputError(f"{job.name!r} cannot start the name of a shard. Give a word such as 'train'.")
     # Files that are listed, as by a shell's `data/*`, may be merged, but not for good.
-    for mixture in numbering.mixtures(numbering.sets_of(list(job.sources))) if job.delete else ():
+    sources = list(job.sources) if job.delete else []
+    for mixture in [*numbering.mixtures(numbering.sets_of(sources)), *numbering.merged_splits(sources)]:
         raise InputError(f"{mixture} To merge them, leave out delete= or --delete.")
     for source in job.sources:
         if source.is_pipe():
