@@ -98,7 +98,7 @@ format: $(STAMPS)/group-lint ## Sort imports and format the code
 bench: build $(STAMPS)/group-bench .peers/tfd-utils/.stamp .peers/litdata/.stamp .peers/image-loaders/.stamp ## Measure tfd beside its peers; options go in ARGS="..."
 	$(RUN) python -m benchmarks $(ARGS)
 
-man: build $(STAMPS)/group-test ## Regenerate the man pages from the command's parser
+man: build $(STAMPS)/group-test ## Regenerate the man pages and completion scripts from the command's parser
 	$(RUN) python man/generate.py
 
 docs: $(STAMPS)/group-docs ## Build the manual into build/site; a broken link or docstring fails it

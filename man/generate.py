@@ -1,12 +1,14 @@
-"""Writes the man pages from the command's own parsers: `python man/generate.py`."""
+"""Writes the man pages and completion scripts from the command's own parsers: `python man/generate.py`."""
 
 from __future__ import annotations
 
 import argparse
 import functools
+import re
 import sys
 from pathlib import Path
 
+import shtab
 from argparse_manpage.manpage import Manpage
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # this checkout's tfd, not an installed one
@@ -26,6 +28,19 @@ ENVIRONMENT = {
     "TMPDIR": "Where a remote output waits until it is complete.",
     "FSSPEC_*": "fsspec's options for URLs, as in FSSPEC_S3_ENDPOINT_URL.",
 }
+PATH_METAVARS = ("PATH", "INPUT", "FILE", "OUT", "DIR", "PATH:KEY:FEATURE")
+# Bash makes three words of --option=value, and shtab expects two.
+BASH_ENTRY = """
+_tfd() {
+  local words=("${COMP_WORDS[@]:0:COMP_CWORD}") word="${COMP_WORDS[COMP_CWORD]#=}" each
+  local COMP_WORDS=()
+  for each in "${words[@]}"; do [[ $each == = ]] || COMP_WORDS+=("$each"); done
+  local COMP_CWORD=${#COMP_WORDS[@]}
+  COMP_WORDS+=("$word")
+  _shtab_tfd
+}
+complete -o bashdefault -F _tfd tfd
+"""
 
 
 def roff(text: str) -> str:
@@ -82,6 +97,28 @@ def pages() -> dict[str, str]:
     return result
 
 
+def completions() -> dict[str, str]:
+    """The script of each shell, by file name in tfd/cli."""
+    root = argparse.ArgumentParser(prog="tfd")
+    root.add_argument("--version", action="version", help="print the version")
+    commands = root.add_subparsers()
+    for name, command in COMMANDS.items():
+        parser = commands.add_parser(
+            name, help=command.summary, parents=[command_parser(name)], add_help=False
+        )
+        for action in parser._actions:
+            action.help = re.split(r"; | \(default", action.help)[0]
+            if action.metavar in PATH_METAVARS:
+                action.complete = shtab.FILE
+    # In zsh, "--option=" also accepts the value as the next word.
+    zsh = re.sub(r'(--[a-z-]+)(}?"?\[.*\]:)', r"\1=\2", shtab.complete(root, "zsh"))
+    zsh = zsh.replace('"(*):', '"*:')  # Complete every path, not only the first.
+    zsh = zsh.replace("== eval ]]", "!= loadautofunc ]]")  # Let `source` load it too.
+    return {"completion.bash": shtab.complete(root, "bash") + BASH_ENTRY, "completion.zsh": zsh}
+
+
 if __name__ == "__main__":
-    for file_name, text in pages().items():
-        Path(__file__).with_name(file_name).write_text(text, encoding="ascii")
+    here = Path(__file__).parent
+    for folder, files in (here, pages()), (here.parent / "tfd/cli", completions()):
+        for file_name, text in files.items():
+            (folder / file_name).write_text(text, encoding="ascii")

@@ -133,7 +133,8 @@ def test_a_command_like_no_other(run):
 @pytest.mark.parametrize(
     "line, offered",
     [
-        ("", [*COMMANDS, "--help", "--version"]),
+        ("", [*COMMANDS]),
+        ("--", ["--help", "--version"]),
         ("co", ["convert", "completion"]),
         ("convert a --sh", ["--shards", "--shuffle"]),
         ("convert --compression z", ["zlib", "zstd"]),
@@ -168,6 +169,7 @@ ZSH_START = "autoload compinit; compinit -u -D"
     "shell, setup",
     [
         ("zsh -f", f'{ZSH_START}; eval "$(<_tfd)"'),
+        ("zsh -f", f"{ZSH_START}; source ./_tfd"),
         ("zsh -f", f"fpath+=($PWD); {ZSH_START}"),
         ("bash --norc", "unset HISTFILE; . ./_tfd"),
     ],
@@ -179,6 +181,7 @@ def test_the_tab_key_in_a_terminal(run, tmp_path, shell, setup):
         "preb\t": "prebuild",
         "convert sam\t --shu\t --compression gz\t": "convert sample.tfrecord --shuffle --compression gzip",
         "cat --on-corrupt=s\t --index-file sam\t": "cat --on-corrupt=skip --index-file sample.tfrecord",
+        "cat sam\t -n 3 sam\t sam\t": "cat sample.tfrecord -n 3 sample.tfrecord sample.tfrecord",
         "completion z\t": "completion zsh",
         **{f"{name} --he\t": f"{name} --help" for name in COMMANDS},
     }

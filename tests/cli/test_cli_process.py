@@ -40,6 +40,6 @@ def test_looking_a_record_up_imports_little(tmp_path):
         import sys
         from tfd.cli import main
         assert main(["extract", sys.argv[1], "a"]) == 0
-        assert not {"google.protobuf", "tfd.cli._commands.cat"} & set(sys.modules)
+        assert not {"google.protobuf", "tfd.cli._commands.records"} & set(sys.modules)
     """
     support.run_python(code, support.write_keyed(tmp_path / "a.tfrecord", "a"))

@@ -16,8 +16,7 @@ from tests.support import example, flip, write_records
 from tests.support import tfds_metadata as meta
 from tests.support.servers import Server
 from tests.support.tar import member
-from tfd.cli import main
-from tfd.cli._page import layout
+from tfd.cli import _page, main
 
 MARKUP = "\"'><script>alert(1)<script><img src=x>&amp;"
 CONTROLS = "a\x1b[31m\x07\x9b\u202e\rb"
@@ -102,7 +101,7 @@ def test_huge_values_are_cut():
 
 
 def test_a_full_page_ends(monkeypatch, capsys):
-    monkeypatch.setattr(layout, "_PAGE_BYTES", 20_000)
+    monkeypatch.setattr(_page, "_PAGE_BYTES", 20_000)
     page = show(write(*[{f"f{i}": "x" * 1000 for i in range(30)}] * 50), "-n", 50)
     assert page.size < 30_000 and "more features" in page.text and "full" in capsys.readouterr().err
 
@@ -110,7 +109,7 @@ def test_a_full_page_ends(monkeypatch, capsys):
 def test_without_pillow(monkeypatch):
     small = png(8, 8)
     path = tar(("a.png", small), ("b.png", png(400, 400)))
-    monkeypatch.setattr("tfd.cli._page.thumbnails.pillow", lambda: __import__("absent_pillow"))
+    monkeypatch.setattr("tfd.cli._page.pillow", lambda: __import__("absent_pillow"))
     page = show(path)
     assert page.images == [small] and "pillow>=" in page.text
 

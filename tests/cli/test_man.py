@@ -1,4 +1,4 @@
-"""The committed man pages are what the parsers generate, and man can show them."""
+"""The man pages and completion scripts are what the parsers generate, and man can show the pages."""
 
 import runpy
 import shutil
@@ -17,9 +17,10 @@ NAMES = ["tfd.1", *(f"tfd-{name}.1" for name in COMMANDS)]
 def test_pages_are_up_to_date(monkeypatch, columns, epoch):
     monkeypatch.setenv("COLUMNS", columns)
     monkeypatch.setenv("SOURCE_DATE_EPOCH", epoch)
-    generated = runpy.run_path(str(MAN / "generate.py"))["pages"]()
-    committed = {page.name: page.read_text() for page in MAN.glob("*.1")}
-    assert committed == generated, "run `python man/generate.py`"
+    script = runpy.run_path(str(MAN / "generate.py"))
+    files = [*MAN.glob("*.1"), *MAN.parent.glob("tfd/cli/completion.*")]
+    generated = script["pages"]() | script["completions"]()
+    assert {file.name: file.read_text() for file in files} == generated, "run `python man/generate.py`"
 
 
 @pytest.mark.skipif(not shutil.which("groff"), reason="groff is not installed")

@@ -47,7 +47,7 @@ def check_installed_files(prefix):
     assert "tfd.1" in pages
     assert pages == {page.name for page in ROOT.glob("man/*.1")}
     (package,) = prefix.glob("lib/*/site-packages/tfd")
-    for pattern in ("py.typed", "*.pyi", "*.py", "*.md"):
+    for pattern in ("py.typed", "*.pyi", "*.py", "*.md", "completion.*"):
         installed = {path.relative_to(package) for path in package.rglob(pattern)}
         assert installed == {path.relative_to(ROOT / "tfd") for path in (ROOT / "tfd").rglob(pattern)}
 

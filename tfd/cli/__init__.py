@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
+import pkgutil
 import sys
 from collections.abc import Sequence
 
 from tfd.cli import _console as console
-from tfd.cli._parser import parse
+from tfd.cli._parser import COMMANDS, parse
 from tfd.errors import Error
 
 __all__ = ["main"]
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 from tfd.cli._source import locate_inputs  # Not for --help, which should be quick.
 
                 args.paths = locate_inputs(args, args.paths)
-            importlib.import_module(f"tfd.cli._commands.{args.command.replace('-', '_')}").run(args)
+            pkgutil.resolve_name(f"tfd.cli._commands.{COMMANDS[args.command].run}")(args)
         sys.stdout.flush()
     except BrokenPipeError:  # The reader, `head` for one, has all that it wants.
         return 0

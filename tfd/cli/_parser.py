@@ -1,7 +1,4 @@
-"""The subcommands, their arguments and their help. The man pages are generated from this file.
-
-A subcommand is an entry in `COMMANDS` and a module of the same name in `_commands/`, imported when it runs.
-"""
+"""The subcommands, their arguments and their help. `make man` generates man pages and completion from it."""
 
 from __future__ import annotations
 
@@ -32,6 +29,7 @@ class Argument:
 
 
 class Subcommand(NamedTuple):
+    run: str  # "module:function" in `_commands/`, which is imported only when it runs
     summary: str
     operands: str
     description: str
@@ -139,6 +137,7 @@ _OUTPUT_DIR = Argument(
 
 COMMANDS = {
     "list": Subcommand(
+        run="records:run_list",
         summary="list the features of the first record",
         operands="PATH...",
         description="Print the name and type of each feature in the first record. "
@@ -147,6 +146,7 @@ COMMANDS = {
         examples={"See what a dataset holds": "tfd list train/"},
     ),
     "extract": Subcommand(
+        run="lookup:run_extract",
         summary="print the record with a given key and save its images",
         operands="PATH... KEY",
         description="Print every feature of one record. JPEG, PNG and GIF values are saved as "
@@ -165,6 +165,7 @@ COMMANDS = {
         },
     ),
     "get": Subcommand(
+        run="lookup:run_get",
         summary="print one feature of the record with a given key",
         operands="[PATH]... PATH:KEY:FEATURE",
         description="Print the first value of one feature, or save it if it is an image, as "
@@ -191,6 +192,7 @@ COMMANDS = {
         },
     ),
     "prebuild": Subcommand(
+        run="prebuild:run",
         summary="build the index ahead of training",
         operands="PATH...",
         description="Scan the data and write one index for all of it, beside the data or to --index-file, so "
@@ -233,6 +235,7 @@ COMMANDS = {
         },
     ),
     "convert": Subcommand(
+        run="convert:run",
         summary="convert tar to TFRecord, or compress, decompress or reshard TFRecord",
         operands="INPUT...",
         description="Write foo.tfrecord for each foo.tar or foo.tar.gz, with one record for each sample: a "
@@ -291,6 +294,7 @@ COMMANDS = {
         },
     ),
     "info": Subcommand(
+        run="info:run",
         summary="count a dataset's files, records and keys, and show its schema",
         operands="PATH...",
         description="Print the format, size and record count of a dataset, its key feature and where its "
@@ -311,6 +315,7 @@ COMMANDS = {
         },
     ),
     "keys": Subcommand(
+        run="lookup:run_keys",
         summary="print every key",
         operands="PATH...",
         description="Print each distinct key on a line of its own. Builds the index if need be.",
@@ -327,6 +332,7 @@ COMMANDS = {
         },
     ),
     "cat": Subcommand(
+        run="records:run_cat",
         summary="print records as JSON Lines",
         operands="PATH...",
         description="Print each record, in order, as one JSON object that maps feature names to arrays of "
@@ -362,6 +368,7 @@ COMMANDS = {
         },
     ),
     "show": Subcommand(
+        run="show:run",
         summary="write an HTML page of the first samples",
         operands="PATH...",
         description="Write one self-contained page with the first samples of a TFRecord, tar or prepared "
@@ -387,6 +394,7 @@ COMMANDS = {
         },
     ),
     "verify": Subcommand(
+        run="integrity:run_verify",
         summary="check every checksum, and the index against the data",
         operands="PATH...",
         description="Check each record's CRCs, each tar header and each compressed trailer, and compare any "
@@ -404,6 +412,7 @@ COMMANDS = {
         },
     ),
     "repair": Subcommand(
+        run="integrity:run_repair",
         summary="copy every intact record of a damaged file",
         operands="PATH -o OUT",
         description="Copy each intact record or whole sample of one file to OUT, finding the way again "
@@ -420,6 +429,7 @@ COMMANDS = {
         examples={"Save what is left of a shard": "tfd repair train-00003.tfrecord -o saved.tfrecord"},
     ),
     "completion": Subcommand(
+        run="bundled:run_completion",
         summary="print a completion script for bash or zsh",
         operands="SHELL",
         description="Print a script with which the shell completes subcommands, options and their values. "
@@ -431,6 +441,7 @@ COMMANDS = {
         },
     ),
     "install-skill": Subcommand(
+        run="bundled:run_install_skill",
         summary="install the usage guide for coding assistants",
         operands="",
         description="Write the bundled guide, stamped with this version, to DIR/tfd/SKILL.md, replacing an "

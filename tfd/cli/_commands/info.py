@@ -1,4 +1,4 @@
-"""`tfd info`: what the index knows about a dataset, and its schema."""
+"""`tfd info`: what the index or a TFDS directory's metadata says about a dataset, and its schema."""
 
 from __future__ import annotations
 
@@ -19,11 +19,13 @@ from tfd._read.notices import missing_key_error
 from tfd._read.table import Access
 from tfd._read.tables import RecordTable, TarTable
 from tfd._storage.damage import IncompleteError
-from tfd._tfds.prepared import prepared_in
+from tfd._storage.store import Location
+from tfd._tfds.prepared import INFO_FILE, Prepared, prepared_in
+from tfd._tfds.schema import Leaf, describe, leaves, steps_name
 from tfd.cli import _console as console
 from tfd.cli import _source as source
-from tfd.cli import _tfds as tfds
 from tfd.cli._records import from_payload
+from tfd.errors import InputError
 
 _TAR_SAMPLES = 100
 
@@ -31,7 +33,7 @@ _TAR_SAMPLES = 100
 def run(args: argparse.Namespace) -> None:
     if len(args.paths) == 1 and (directories := prepared_in(args.paths)):
         directories[0].check()
-        facts, rows = tfds.facts(directories[0]), _tfds_rows
+        facts, rows = _tfds_facts(directories[0]), _tfds_rows
     else:
         files = resolve(source.data_paths(args.paths), strict=False)
         source.check_options(files, args)
@@ -175,3 +177,58 @@ def _missing_key(files: Files, args: argparse.Namespace) -> tfd.SchemaError:
         opened = RecordTable(Request.of(files, **source.index_options(args)), Access())
     with contextlib.closing(opened):
         return missing_key_error(opened, 0, "Name one of them with --key.")
+
+
+def _tfds_feature(leaf: Leaf) -> dict[str, Any]:
+    feature, known = leaf.feature, leaf.feature.encoding != "stored"
+    return {
+        "class": feature.kind,
+        "dtype": feature.dtype if known else None,
+        "shape": feature.shape if known else None,
+        "within": [{"class": outer.kind, "length": outer.length} for outer in leaf.outer],
+        "num_classes": feature.num_classes,
+        "class_names": feature.names,
+        "description": describe(leaf),
+    }
+
+
+def _warn_of_missing(prepared: Prepared) -> None:
+    present: set[Location] = set()
+    with contextlib.suppress(InputError, OSError):
+        present.update(
+            resolve(prepared.directory, "tfrecord", check_content=False, mixed=True, quiet=True).paths
+        )
+    unlisted = [path for split in prepared.splits.values() for path in split.paths if path not in present]
+    # A web server may not list its folders, and a template may put the shards in a subfolder.
+    with contextlib.suppress(OSError):
+        if unlisted and not unlisted[0].is_file():
+            more = f", and so are {len(unlisted) - 1:,} more" if len(unlisted) > 1 else ""
+            console.warn(
+                f"{unlisted[0]} is missing{more}. The counts are from {INFO_FILE}; copy the shards too"
+            )
+
+
+def _tfds_facts(prepared: Prepared) -> dict[str, Any]:
+    """Return what the metadata says, with a warning if the shards that it describes are missing."""
+    _warn_of_missing(prepared)
+    splits, schema = prepared.splits.values(), prepared.schema
+    return {
+        "format": "tfds",
+        "name": prepared.name,
+        "config": prepared.config,
+        "version": prepared.version,
+        "records": sum(split.examples for split in splits),
+        "splits": {
+            split.name: {
+                "records": split.examples,
+                "data_bytes": split.size,
+                "files": [
+                    {"path": str(path), "records": records}
+                    for path, records in zip(split.paths, split.lengths, strict=True)
+                ],
+            }
+            for split in splits
+        },
+        "steps": steps_name(schema),
+        "schema": None if schema is None else {leaf.key: _tfds_feature(leaf) for leaf in leaves(schema)},
+    }

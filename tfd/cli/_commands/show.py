@@ -1,21 +1,28 @@
-"""`tfd show`: the first samples as one HTML page."""
+"""`tfd show`: the first samples, read in order and without an index, as one HTML page."""
 
 from __future__ import annotations
 
 import argparse
 import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
 
+import numpy as np
+
+import tfd
 from tfd._formats.sniff import compression_of
 from tfd._inputs.names import format_by_name
+from tfd._inputs.resolve import Files
 from tfd._storage.atomic import is_stream
 from tfd._storage.local import local
 from tfd._storage.outputs import writing
 from tfd._storage.store import Location
-from tfd._tfds.prepared import prepared_in
+from tfd._tfds.prepared import Prepared, prepared_in
+from tfd._tfds.schema import describe, leaves, steps_name
 from tfd.cli import _console as console
 from tfd.cli import _source as source
-from tfd.cli import _tfds as tfds
-from tfd.cli._page import contents, layout
+from tfd.cli._page import Field, PageContents, Sample, render
+from tfd.cli._records import TAR_KEY, Feature, Record
 
 _DEFAULT_FILE = "tfd-show.html"
 _SNIFF_BYTES = 1 << 16
@@ -27,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     existed = not piped and not is_stream(path) and target.is_file()
     if existed and _holds_data(target):
         raise console.UsageFailure(f"{path} holds data. Give -o another name, such as samples.html.")
-    page = layout.render(_contents(args), args.limit)
+    page = render(_contents(args), args.limit)
     if piped:
         console.raw(page)
         return
@@ -45,14 +52,76 @@ def _holds_data(path: Location) -> bool:
     return bool(format_by_name(path.name) or b"\0" in head or compression_of(head))
 
 
-def _contents(args: argparse.Namespace) -> contents.PageContents:
+def _contents(args: argparse.Namespace) -> PageContents:
     if (
         len(args.paths) == 1
         and args.paths[0] is not source.STDIN
         and (directories := prepared_in(args.paths))
     ):
-        tfds.check_options(args)
-        return contents.of_tfds(directories[0], args.split)
+        if args.key_feature is not None or args.on_corrupt != "raise":
+            raise console.UsageFailure(
+                "--key and --on-corrupt do not apply to a TFDS directory; name one split's files with a glob"
+            )
+        return _of_tfds(directories[0], args.split)
     if args.split is not None:
         raise console.UsageFailure("--split is for one prepared TFDS directory")
-    return contents.of_files(source.files_to_read(args.paths, args), args)
+    return _of_files(source.files_to_read(args.paths, args), args)
+
+
+def _of_files(files: Files, args: argparse.Namespace) -> PageContents:
+    count = len(files.paths)
+    title = files.paths[0].name + (f" and {count - 1:,} more" if count > 1 else "")
+    facts = [source.FORMAT_NAMES[files.format], console.counted(count, "file")]
+    key = source.key_name(files, args)
+    samples = (
+        Sample(record.key(key), [field for field in _fields(record) if not field.name == key == TAR_KEY])
+        for record in source.in_order(files, args)
+    )
+    return PageContents(title, facts, samples)
+
+
+def _values(feature: Feature) -> Any:
+    kind, values = feature
+    return values if kind in (None, "bytes") else np.array(values, "float32" if kind == "float" else "int64")
+
+
+def _fields(record: Record) -> Iterator[Field]:
+    if record.opaque is not None:
+        yield Field("(record)", "bytes, not an Example", record.opaque)
+    for name, feature in sorted(record.features.items()):
+        yield Field(name, feature[0] or "no type", _values(feature))
+    for name, steps in sorted(record.feature_lists.items()):
+        kinds = "/".join(sorted({kind for kind, _ in steps if kind})) or "no type"
+        yield Field(name, f"sequence of {kinds}", [_values(step) for step in steps])
+
+
+def _of_tfds(prepared: Prepared, split: str | None) -> PageContents:
+    if split is None:
+        split = "train" if "train" in prepared.splits else next(iter(prepared.splits), "train")
+    known = {} if prepared.schema is None else {leaf.key: leaf for leaf in leaves(prepared.schema)}
+    # Only the few frames that are shown get decoded, and none needs Pillow.
+    images = {key: tfd.SkipDecoding() for key, leaf in known.items() if leaf.feature.encoding == "image"}
+    scan = tfd.read_tfds(
+        prepared.directory, split=split, batch_size=1, decoders=images or None, num_parallel_calls=1
+    )
+    episodic = steps_name(prepared.schema) is not None
+
+    def sample(columns: Mapping[str, Any]) -> Sample:
+        fields = []
+        for name, column in _flat(columns):
+            leaf = known.get(name)
+            kind, names = ("as stored", None) if leaf is None else (describe(leaf), leaf.feature.names)
+            fields.append(Field(name, kind, column if episodic else column[0], names or ()))
+        return Sample(None, fields)
+
+    title = "/".join(filter(None, [prepared.name, prepared.config]))
+    counted = console.counted(scan.num_examples, "episode" if episodic else "example")
+    facts = ["TFDS (RLDS)" if episodic else "TFDS", f"split {split}", counted]
+    return PageContents(
+        f"{title}:{prepared.version}" if prepared.version else title, facts, map(sample, scan)
+    )
+
+
+def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, child in tree.items():
+        yield from _flat(child, f"{prefix}{name}/") if isinstance(child, dict) else [(prefix + name, child)]

@@ -1,4 +1,4 @@
-"""`tfd install-skill`: put the bundled usage guide where coding assistants look."""
+"""`tfd completion` and `tfd install-skill`: the commands that hand out files of the package."""
 
 from __future__ import annotations
 
@@ -11,7 +11,11 @@ from tfd._version import __version__
 from tfd.cli import _console as console
 
 
-def run(args: argparse.Namespace) -> None:
+def run_completion(args: argparse.Namespace) -> None:
+    console.raw((resources.files("tfd.cli") / f"completion.{args.shell}").read_bytes())
+
+
+def run_install_skill(args: argparse.Namespace) -> None:
     guide = (resources.files("tfd") / "skill" / "SKILL.md").read_text(encoding="utf-8")
     folder = os.path.join(os.path.expanduser(args.dir), "tfd")
     if folder.startswith("~"):

@@ -1,4 +1,4 @@
-"""`tfd cat`: records as JSON Lines."""
+"""`tfd list` and `tfd cat`: the commands that print records in order."""
 
 from __future__ import annotations
 
@@ -16,12 +16,46 @@ from tfd.cli import _console as console
 from tfd.cli import _source as source
 from tfd.cli._records import Feature, Record, as_text
 
+_RULE = "-" * 40
+
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False).encode
 # JSON allows these in a string, but terminals act on them and some readers split lines at them.
 _UNSAFE = re.compile(r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def run(args: argparse.Namespace) -> None:
+def run_list(args: argparse.Namespace) -> None:
+    files = source.files_to_read(args.paths, args)
+    record = next(source.in_order(files, args), None)
+    if record is None:
+        console.line("No records found.")
+        return
+    if record.opaque is not None:
+        console.line(f"The first record ({len(record.opaque)} bytes) is not an Example or a SequenceExample.")
+        console.note("'tfd cat' prints such records whole.")
+        return
+
+    rows = [(name, kind or "Unknown") for name, (kind, _) in record.features.items()]
+    for name, steps in record.feature_lists.items():
+        kinds = "/".join(sorted({kind for kind, _ in steps if kind})) or "Unknown"
+        rows.append((name, f"{kinds} (sequence of {len(steps)})"))
+
+    key = record.key(source.key_name(files, args))
+    if key is None and args.key_feature is not None:
+        console.warn(f"the first record has no value for the key feature '{args.key_feature}'")
+    console.line("Features in the first record" + (":" if key is None else f" (key: {key}):"))
+    console.line(_RULE)
+    _row("Feature Name", "Type")
+    console.line(_RULE)
+    for row in rows:
+        _row(*row)
+    console.line(_RULE)
+
+
+def _row(name: str, kind: str) -> None:
+    print(f"{console.shown(name):<20} {kind:<10}")
+
+
+def run_cat(args: argparse.Namespace) -> None:
     files = source.files_to_read(args.paths, args)
     records = source.in_order(files, args) if args.at is None else source.at_positions(files, args, args.at)
     records = itertools.islice(records, args.limit)
