@@ -112,8 +112,9 @@ def completions() -> dict[str, str]:
                 action.complete = shtab.FILE
     # In zsh, "--option=" also accepts the value as the next word.
     zsh = re.sub(r'(--[a-z-]+)(}?"?\[.*\]:)', r"\1=\2", shtab.complete(root, "zsh"))
-    zsh = zsh.replace('"(*):', '"*:')  # Complete every path, not only the first.
-    zsh = zsh.replace("== eval ]]", "!= loadautofunc ]]")  # Let `source` load it too.
+    # Complete every path, not only the first. No operand may follow such a list.
+    zsh = re.sub(r'"\(\*\):(.*\n)(  ":.*\n)?', r'"*:\1', zsh)
+    zsh = zsh.replace("== eval ]]", "== (eval|file) ]]")  # Let `source` load it too.
     return {"completion.bash": shtab.complete(root, "bash") + BASH_ENTRY, "completion.zsh": zsh}
 
 

@@ -87,7 +87,6 @@ _shtab_tfd_extract_options=(
   "--key-rule=[where a tar member\'s name splits into key and feature\: a.seg.png is key a.seg with last_dot (the default), and key a with first_dot, as in WebDataset]:key_rule:(last_dot first_dot)"
   "--storage-options=[fsspec\'s options for URLs, such as \{\"anon\"\: true\}]:JSON:"
   "*:a data file, directory or URL, a glob, a brace range such as s-\{00..15\}.tfrecord, or name\@N:_files"
-  ":the record\'s key:"
 )
 
 # guard to ensure default positional specs are added only once per session
@@ -255,7 +254,7 @@ _shtab_tfd() {
 
 typeset -A opt_args
 
-if [[ $zsh_eval_context[-1] != loadautofunc ]]; then
+if [[ $zsh_eval_context[-1] == (eval|file) ]]; then
   # eval/source/. command, register function for later
   _shtab_tfd_register() {
     # `compdef` is defined by `compinit`
