@@ -174,9 +174,14 @@ class Records:
         wanted: list[list[bytes]] | None = None,
         /,
     ) -> NDArray[Any]: ...
-    def gather(self, target: NDArray[np.int64] | list[Any], /) -> Batch: ...
+    def gather(self, target: NDArray[np.int64] | list[Any], reads: BatchReads | None = None, /) -> Batch: ...
     def columns(
-        self, target: NDArray[np.int64] | list[Any], spec: Prepared, copy: bool, /
+        self,
+        target: NDArray[np.int64] | list[Any],
+        spec: Prepared,
+        copy: bool,
+        reads: BatchReads | None = None,
+        /,
     ) -> dict[str, Any] | None: ...
     def sample_at(self, position: int, spec: Prepared | None, copy: bool, /) -> dict[str, Any] | None: ...
     def array(self, key: object, name: str, /) -> NDArray[Any] | None: ...
@@ -243,7 +248,11 @@ class Samples:
         /,
     ) -> NDArray[Any]: ...
     def gather(
-        self, target: NDArray[np.int64] | list[Any], wanted: list[list[bytes]] | None, copy: bool
+        self,
+        target: NDArray[np.int64] | list[Any],
+        wanted: list[list[bytes]] | None,
+        copy: bool,
+        reads: BatchReads | None = None,
     ) -> tuple[list[str], Any, Any, Any, NDArray[Any]]: ...
     def places(self, position: int, /) -> dict[str, tuple[int, int, int, int, int]]: ...
 
@@ -344,4 +353,5 @@ class Frames:
         column: int,
         kind_name: str,
         copy: bool,
+        reads: BatchReads | None = None,
     ) -> tuple[NDArray[Any], NDArray[np.int64]]: ...

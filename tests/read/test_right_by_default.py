@@ -212,7 +212,7 @@ def test_training_and_held_out_files_do_not_open_together(tmp_path, name):
     paths = [
         write_records(tmp_path / "d" / name.format(part), [example(key=part)]) for part in ("train", "val")
     ]
-    for reader in (tfd.Dataset, lambda glob: tfd.read_tfrecords(glob, features=None), tfd.read_records):
+    for reader in (tfd.Dataset, lambda glob: tfd.read_tfrecords(glob, features={"n": INT}), tfd.read_records):
         with pytest.raises(tfd.InputError, match="is a training shard.*list them"):
             reader(tmp_path / "d/**/*")
     with pytest.raises(tfd.InputError, match="is a training shard"):

@@ -80,9 +80,11 @@ class RecordTable(Table):
         numbers = numbers[(numbers > 0) & (numbers < len(starts))]
         return numbers.tolist(), starts[numbers].tolist()
 
-    def batch(self, target: NDArray[np.int64] | list[Any]) -> tuple[_core.Batch, Callable[[int], str]]:
+    def batch(
+        self, target: NDArray[np.int64] | list[Any], reads: _core.BatchReads | None = None
+    ) -> tuple[_core.Batch, Callable[[int], str]]:
         """Read positions, or a list of keys, for a parser. The function says where each record is."""
-        return self.reader.gather(target), lambda row: self.describe(self.position_in(target, row))
+        return self.reader.gather(target, reads), lambda row: self.describe(self.position_in(target, row))
 
 
 class TarTable(Table):

@@ -146,7 +146,7 @@ cdef class Records(Reader):
             raise InFeatureLists(position)
         return value
 
-    cdef Batch fetch_many(self, Borrowed held):
+    cdef Batch fetch_many(self, Borrowed held, BatchReads reads):
         cdef const int64_t* positions = <const int64_t*>held.span.p
         cdef size_t count = held.span.n // 8, i
         cdef Buffer row_buffer = Buffer(), range_buffer = Buffer()
@@ -160,7 +160,7 @@ cdef class Records(Reader):
                 ranges[i].file, ranges[i].offset = rows[i].file, rows[i].offset
                 ranges[i].size = <uint64_t>rows[i].length + FRAME_OVERHEAD
                 ranges[i].crc_start = FRAME_HEADER if self.verify else 0
-        cdef Buffer data = gather_ranges(self.shards, ranges, count)
+        cdef Buffer data = gather_ranges(self.shards, ranges, count, reads)
         cdef Batch batch = Batch([])
         batch.held.append(borrow(data))
         cdef Span* spans = <Span*>vec_extend(&batch.spans, count * sizeof(Span))
@@ -183,7 +183,7 @@ cdef class Records(Reader):
         cdef Span name = span_at(NULL, 0)
         cdef int64_t position
         if method == GATHER:
-            return self.fetch_many(self.positions_of(target))
+            return self.fetch_many(self.positions_of(target), argument)
         if method == GET_AT:
             position = target
             self.table.require(position)
@@ -221,13 +221,13 @@ cdef class Records(Reader):
         payload = self.call(GET_AT, position)
         return unspecified_sample(span_of_bytes(payload)) if spec is None else spec.sample_of(payload, copy)
 
-    def gather(self, object target not None, /):
+    def gather(self, object target not None, BatchReads reads=None, /):
         """Read the records at an array of positions, or under a list of keys, into one Batch."""
-        return self.call(GATHER, target)
+        return self.call(GATHER, target, reads)
 
-    def columns(self, object target not None, Prepared spec not None, bint copy, /):
+    def columns(self, object target not None, Prepared spec not None, bint copy, BatchReads reads=None, /):
         """Do `gather`, and then `spec.columns`."""
-        return spec.columns(self.call(GATHER, target), copy)
+        return spec.columns(self.call(GATHER, target, reads), copy)
 
     def itself(self):
         """Return this reader, for callers that may hold a proxy for it."""

@@ -28,7 +28,7 @@ cdef object member_content(const uint8_t* entry, const Member* member):
 
 cdef object member_values(
     Shards shards, const Member* members, size_t count, const Row* rows, const int64_t* owners,
-    const int64_t* positions, bint copy,
+    const int64_t* positions, bint copy, BatchReads reads,
 ):
     cdef Buffer range_buffer = Buffer(), span_buffer = Buffer()
     cdef Range* ranges = <Range*>vec_extend(&range_buffer.vec, count * sizeof(Range))
@@ -40,7 +40,7 @@ cdef object member_values(
             index_fault()
         ranges[i].file, ranges[i].offset = rows[owners[i]].file, members[i].header
         ranges[i].size, ranges[i].crc_start = member_extent(&members[i]), 0
-    cdef Buffer data = gather_ranges(shards, ranges, count)
+    cdef Buffer data = gather_ranges(shards, ranges, count, reads)
     expanded = []
     for i in range(count):
         entry = data.vec.p + ranges[i].at
@@ -214,7 +214,7 @@ cdef class Samples(Reader):
         self.table.index.check_unchanged()
         return locations
 
-    cdef tuple fetch_many(self, Borrowed held, list wanted, bint copy):
+    cdef tuple fetch_many(self, Borrowed held, list wanted, bint copy, BatchReads reads):
         cdef const int64_t* positions = <const int64_t*>held.span.p
         cdef size_t count = held.span.n // 8, i, total = 0
         cdef Buffer row_buffer = Buffer(), chosen = Buffer(), owners = Buffer(), columns = Buffer()
@@ -247,7 +247,7 @@ cdef class Samples(Reader):
             index_fault()
         self.table.index.check_unchanged()
         values = member_values(
-            self.shards, <Member*>chosen.vec.p, total, rows, <int64_t*>owners.vec.p, positions, copy
+            self.shards, <Member*>chosen.vec.p, total, rows, <int64_t*>owners.vec.p, positions, copy, reads
         )
         if wanted is not None and total == count * len(wanted):
             return keys, None, None, None, values
@@ -280,7 +280,7 @@ cdef class Samples(Reader):
         if method == GET_AT:
             return self.fetch(target, {"__key__": self.table.key(target)})
         if method == GATHER:
-            return self.fetch_many(self.positions_of(target), argument[0], argument[1])
+            return self.fetch_many(self.positions_of(target), argument[0], argument[1], argument[2])
         return self.locate_members(target)
 
     def sample_at(self, position, dict wanted=None, /):
@@ -294,14 +294,14 @@ cdef class Samples(Reader):
         """Return {field: content} for a key, or None."""
         return self.call(GET, key)
 
-    def gather(self, object target not None, list wanted, bint copy):
+    def gather(self, object target not None, list wanted, bint copy, BatchReads reads=None):
         """Read the samples at an array of positions, or under a list of keys.
 
         `wanted` is None, or for each column the fields to try in order, as bytes. Returns (keys, fields,
         samples, columns, values). The last three have an item for each member read. Without `wanted`, the
         columns are numbered as `fields` lists them. If no wanted field is absent, the middle three are None.
         """
-        return self.call(GATHER, target, (wanted, copy))
+        return self.call(GATHER, target, (wanted, copy, reads))
 
     def places(self, position, /):
         """Return {field: (header offset, header size, header CRC, stored size, size)} for a position."""

@@ -137,14 +137,14 @@ cdef class Frames:
 
     def read(
         self, Records records not None, const int64_t[::1] episodes not None,
-        const int64_t[::1] steps not None, uint32_t column, kind_name, bint copy,
+        const int64_t[::1] steps not None, uint32_t column, kind_name, bint copy, BatchReads reads=None,
     ):
         """Read one column at some steps of the records at `episodes`. Returns (values, step offsets)."""
         cdef size_t count = steps.shape[0], i
         cdef Kind kind = kind_named(kind_name)
         cdef Buffer located = self.locate(records, episodes, steps, column), out = Buffer(), ends = Buffer()
         cdef Range* ranges = <Range*>located.vec.p
-        cdef Buffer data = gather_ranges(records.shards, ranges, count)
+        cdef Buffer data = gather_ranges(records.shards, ranges, count, reads)
         with nogil:
             i = frame_values(data.vec.p, ranges, count, kind, &out.vec, &ends.vec)
         if i < count:

@@ -138,15 +138,15 @@ cdef gather_external(Shards shards, Range* ranges, size_t count, uint8_t* out):
                     break
 
 
-cdef Buffer gather_ranges(Shards shards, Range* ranges, size_t count):
+cdef Buffer gather_ranges(Shards shards, Range* ranges, size_t count, BatchReads reads):
     """Read the ranges into a new buffer, and fill in each one's `at`, `complete` and `crc`."""
     cdef Buffer buffer = Buffer()
-    cdef BatchReads reads = current_batch_reads()
     cdef Prefetched prefetched
     cdef uint64_t total = 0, first_file
     cdef uint64_t[2] local = [0, 0]
     cdef size_t i, left = count
     cdef bint external = False
+    reads = reads or current_batch_reads()
     for i in range(count):
         ranges[i].at, ranges[i].complete = total, False
         total += ranges[i].size

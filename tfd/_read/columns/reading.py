@@ -63,17 +63,19 @@ class Rows(NamedTuple):
     absent: Positions
 
 
-def read_rows(table: Table, query: Query, positions: Positions) -> Rows:
+def read_rows(
+    table: Table, query: Query, positions: Positions, reads: _core.BatchReads | None = None
+) -> Rows:
     def fail(row: int, problem: str) -> SchemaError:
         return SchemaError(f"{table.describe(int(positions[row]))}: {query.name!r} {problem}.")
 
     if isinstance(table, RecordTable):
-        rows = _feature(table, query.name, positions, fail)
+        rows = _feature(query.name, *table.batch(positions, reads), fail)
     elif query.counts_stored:
         return _member_sizes(table, query.choices, positions)
     else:
         assert isinstance(table, TarTable)
-        _, _, owners, _, members = table.reader.gather(positions, [query.choices], False)
+        _, _, owners, _, members = table.reader.gather(positions, [query.choices], False, reads)
         counts = np.bincount(np.arange(len(members)) if owners is None else owners, minlength=len(positions))
         rows = _rows(_binary(members), counts, counts == 0)
     if query.item or query.dtype:
@@ -98,9 +100,7 @@ def _parser(name: str, dtype: str) -> Parser:
     return Parser({name: VarLenFeature(dtype)}, listed=frozenset(), nulls=True)
 
 
-def _feature(table: RecordTable, name: str, positions: Positions, fail: _Fail) -> Rows:
-    batch, locate = table.batch(positions)
-
+def _feature(name: str, batch: _core.Batch, locate: Callable[[int], str], fail: _Fail) -> Rows:
     def parse(dtype: str) -> tuple[Parser, _core.Parsed]:
         return _parser(name, dtype).resolve_lists(batch, _parser(name, dtype).kernel.parse([batch])[0])
 

@@ -152,11 +152,7 @@ def _scan(table: Table, query: Query, positions: Positions) -> Rows:
     with contextlib.suppress(CorruptDataError):  # If the damage is not in a gap, the records will meet it.
         for number in range(len(requests)):
             requests.read(number, table.read_into)
-    previous = _core.batch_reads.set(_core.BatchReads([requests.prefetched], {table.shards: 0}))
-    try:
-        return read_rows(table, query, positions)
-    finally:
-        _core.batch_reads.reset(previous)
+    return read_rows(table, query, positions, _core.BatchReads([requests.prefetched], {table.shards: 0}))
 
 
 def _promoted(chunks: list[Rows], name: str) -> list[Rows]:
