@@ -24,7 +24,8 @@ from tests.support.flat_tfds import make
 from tests.support.servers import Server
 from tfd._index.request import Request
 from tfd._inputs.resolve import resolve
-from tfd._ray import Cluster, _blocks, _convert
+from tfd._ray import Cluster, _convert
+from tfd._read.scan.ray_data import _blocks
 from tfd._storage.local import local
 from tfd._tools.convert.archive import Job
 from tfd._util.progress import Progress

@@ -1,6 +1,7 @@
 """Imports follow the layers, the API reference lists exactly what is public, and errors match the extras."""
 
 import ast
+import functools
 import re
 import shlex
 from pathlib import Path
@@ -14,6 +15,7 @@ from tfd._util.imports import FLOORS, install_command
 ROOT = Path(__file__).parents[2]
 
 
+@functools.cache
 def layers():
     """{name in tfd/: its height}, from the table in the architecture page."""
     section = (
@@ -23,13 +25,23 @@ def layers():
     return {name: -depth for depth, row in enumerate(rows) for name in re.findall(r"`(\w+)[^`]*`", row)}
 
 
-def imported(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imported(source):
+    """What a module imports. Any string that names a module of tfd counts, since `import_late` may get it."""
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path} has a relative import"
+            assert node.level == 0, f"line {node.lineno} has a relative import"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Constant) and (found := re.fullmatch(r"tfd\.(\w+)[\w.]*", str(node.value))):
+            yield from [found[0]] if found[1] in layers() else []
+
+
+def test_imports_by_string_are_seen():
+    source = (
+        """import_late("tfd._ray"); sys.modules["tfd.wds"]; load(f"tfd.cli.{name}"); say("tfd.Dataset")"""
+    )
+    assert sorted(imported(source)) == ["tfd._ray", "tfd.cli.", "tfd.wds"]
 
 
 def test_imports_point_down():
@@ -38,7 +50,7 @@ def test_imports_point_down():
         own = path.relative_to(ROOT / "tfd").parts[0].removesuffix(".py")
         if own in ("__init__", "__main__"):
             continue
-        for name in imported(path):
+        for name in imported(path.read_text()):
             package, other, *_ = [*name.split("."), "__init__"]
             # The package's own names are the top of all, which only the command may use.
             if package == "tfd" and heights.get(other, 0) > heights[own]:

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from tfd import _core
-from tfd._read.scan.base import MAX_THREADS, Scan, Task, checked_threads
+from tfd._read.scan.base import MAX_THREADS, Scan, checked_threads
 from tfd._read.scan.planning import FileRange, Shard, divide, plan_by_count
+from tfd._read.scan.ray_data import Task
 from tfd._read.scan.reader import RangeReader, Unparsed
 from tfd._storage.locate import PathLike
 from tfd._tfds import arranging

@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from tfd._read.scan.planning import Shard, divide
+from tfd._read.scan.ray_data import Task, to_dataset
 from tfd._read.scan.reader import RangeReader, Unparsed
 from tfd._util.checks import at_least
-from tfd._util.imports import import_late, require_extra
+from tfd._util.imports import require_extra
 from tfd._util.threads import ordered_map
 from tfd.errors import Error
 
@@ -29,15 +30,6 @@ def pyarrow() -> Any:
 def checked_threads(num_parallel_calls: int | None) -> int | None:
     """Check the argument. None means "choose for me", which tf.data spells as -1."""
     return None if num_parallel_calls in (None, -1) else at_least("num_parallel_calls", num_parallel_calls, 1)
-
-
-class Task(NamedTuple):
-    """A part of a scan for another process. `read` yields its Arrow batches."""
-
-    read: Callable[[], Generator[Any, None, None]]
-    paths: list[str]
-    size: int | None  # In stored bytes.
-    rows: int | None
 
 
 def _groups(batches: Iterator[Unparsed]) -> Iterator[list[Unparsed]]:
@@ -89,7 +81,7 @@ class Scan:
         `read_config` or TFDS's decoders, which must pickle, the nodes need tensorflow_datasets and
         TensorFlow, and `count()` reads the data.
         """
-        return import_late("tfd._ray").to_dataset(self._schema, self._tasks, options)
+        return to_dataset(self._schema, self._tasks, options)
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         return self.to_arrow().__arrow_c_stream__(requested_schema)
