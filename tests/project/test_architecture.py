@@ -10,7 +10,7 @@ import pytest
 
 import tfd
 from tfd._storage.remote.stores import _PACKAGES
-from tfd._util.imports import FLOORS, install_command
+from tfd._util.imports import install_command
 
 ROOT = Path(__file__).parents[2]
 
@@ -89,8 +89,8 @@ def test_errors_install_what_the_extras_do():
         named.update(" ".join(re.findall(calls, path.read_text())).split())
     # Only webdataset's torch_audio and torch_video use these, whose versions must match the user's torch.
     named -= {"torchaudio", "torchvision"}
-    assert named | {"fsspec"} == FLOORS.keys()
-    assert set(shlex.split(install_command(" ".join(FLOORS)))[2:]) <= specs
+    assert {"pillow", "ray[data]"} <= named
+    assert set(shlex.split(install_command(" ".join({"fsspec", *named})))[2:]) <= specs
 
 
 def test_nothing_else_looks_public():

@@ -3,37 +3,11 @@
 from __future__ import annotations
 
 import importlib
+import shlex
 from typing import Any
 
 from tfd._util.fork import FORK_BARRIER
 from tfd.errors import Error
-
-# The oldest version of each optional package, as the extras in pyproject.toml give it.
-FLOORS = {
-    "adlfs": "2026.8",
-    "aiohttp": "3.10",
-    "av": "14.0.1",
-    "cbor2": "5.6",
-    "cramjam": "2.11",
-    "cykooz.resizer": "4.0.1",
-    "fsspec": "2025.9",
-    "gcsfs": "2025.9",
-    "huggingface-hub": "1.0",
-    "lmdb": "1.4.1",
-    "ml-dtypes": "0.4",
-    "msgpack": "1.0.5",
-    "paramiko": "3.4",
-    "pillow": "10.3",
-    "pyarrow": "20.0",
-    "pyyaml": "6.0.1",
-    "ray[data]": "2.49",
-    "s3fs": "2025.9",
-    "simplejpeg": "1.9",
-    "tensorflow": "2.20",
-    "tensorflow-datasets": "4.9.10",
-    "torch": "2.13",
-    "zstandard": "0.22",
-}
 
 
 class MissingExtra(Error, ImportError):
@@ -55,12 +29,14 @@ def import_if_installed(module: str) -> Any:
 
 
 def install_command(packages: str) -> str:
-    """Return the command that installs `packages`, which spaces separate.
+    """Return the command that installs space-separated `packages`, in the versions that tfd's extras need.
 
     It does not name an extra: `pip install tfd[s3]` may fetch the unrelated tfd of PyPI.
     """
-    specs = (f"'{name}>={FLOORS[name]}'" if name in FLOORS else name for name in packages.split())
-    return f"pip install {' '.join(specs)}"
+    installed = import_late("importlib.metadata").distributions(name="tfd")
+    specs = [spec.partition(";")[0].strip() for each in installed for spec in each.requires or ()]
+    floors = {spec.partition(">=")[0]: spec for spec in reversed(specs)}
+    return f"pip install {shlex.join(floors.get(name, name) for name in packages.split())}"
 
 
 def missing_extra(module: str, packages: str, purpose: str) -> MissingExtra:

@@ -6,7 +6,6 @@ import contextlib
 import errno
 import fnmatch
 import functools
-import inspect
 import os
 import pickle
 import posixpath
@@ -326,11 +325,8 @@ class FsspecStore(Store):
             raise
 
     def _condition(self) -> dict[str, Any]:
-        """Return the arguments that make an upload conditional. Older libraries have none."""
-        offered = [_ONLY_IF_ABSENT[name] for name in protocols_of(self.fs) & _ONLY_IF_ABSENT.keys()]
-        return {
-            name: value for name, value in offered if name in inspect.signature(self.fs.put_file).parameters
-        }
+        """Return the arguments that make an upload conditional, if the service has any."""
+        return dict(_ONLY_IF_ABSENT[name] for name in protocols_of(self.fs) & _ONLY_IF_ABSENT.keys())
 
     def _upload_if_absent(self, source: str, location: Location) -> bool:
         """Upload a file, and return False if its name is taken by then."""
