@@ -1,6 +1,7 @@
 """tfd deletes or replaces only what it wrote, or has just proved to be copied, also in a race."""
 
 import errno
+import functools
 import gzip
 import os
 import subprocess
@@ -13,12 +14,11 @@ import pytest
 import tfd
 from tests import support
 from tests.support.convert import records, tar_bytes, write_tar
+from tests.support.races import interpose, is_locked, is_marked, is_writing
 from tfd._storage import outputs
 from tfd._storage.atomic import AtomicFile
-from tfd._storage.local import local
-from tfd._tools import repair as salvage
-from tfd._tools.convert import archive, receipt
-from tfd._tools.convert.archive import Job, convert_archive
+from tfd._storage.local import LocalStore, local
+from tfd._storage.remote.stores import FsspecStore
 from tfd.cli import main
 
 PNG = b"\x89PNG\r\n\x1a\n"
@@ -36,38 +36,24 @@ def file_system(request, monkeypatch):
             monkeypatch.setattr(os, name, unsupported, raising=False)
 
 
-def interpose(monkeypatch, owner, name, action, after=False):
-    """Run `action` once, before or after the next call of a function."""
-    original = getattr(owner, name)
-
-    def wrapper(*args, **options):
-        monkeypatch.setattr(owner, name, original)
-        if not after:
-            action()
-        result = original(*args, **options)
-        if after:
-            action()
-        return result
-
-    monkeypatch.setattr(owner, name, wrapper)
+def archives_for_one_output(folder, names="ab"):
+    return [write_tar(folder / name / "0.tar", {f"{name}.txt": b"1"}) for name in names]
 
 
-def jobs_for_one_output(folder, names="ab"):
-    return [
-        Job(
-            local(write_tar(folder / name / "0.tar", {f"{name}.txt": b"1"})),
-            local(folder / "0.tfrecord"),
-            delete=True,
-        )
-        for name in names
-    ]
+def convert(archive, delete=True):
+    """Convert one of `archives_for_one_output`, without the warning that it replaced a file."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", tfd.DataWarning)
+        return tfd.convert(archive, archive.parent.parent, delete)[0]
 
 
-def assert_one_winner(folder, jobs):
-    (gone,) = [job for job in jobs if not os.path.exists(job.source.path)]
-    assert [record["key"].decode() for record in records(folder / "0.tfrecord")] == [
-        gone.source.path.split("/")[-2]
-    ]
+def assert_one_winner(folder, archives):
+    (gone,) = [archive for archive in archives if not archive.exists()]
+    assert [record["key"].decode() for record in records(folder / "0.tfrecord")] == [gone.parent.name]
+
+
+def is_output(location):
+    return location.name == "0.tfrecord"
 
 
 def test_publishing_without_replacing(tmp_path, file_system):
@@ -80,51 +66,57 @@ def test_publishing_without_replacing(tmp_path, file_system):
 
 
 @pytest.mark.parametrize("stale", [False, True])
-@pytest.mark.parametrize(("step", "after"), [("encode_example", False), ("_write", True), ("_compare", True)])
-def test_of_two_jobs_for_one_output_one_keeps_its_archive(
-    tmp_path, monkeypatch, file_system, stale, step, after
-):
-    jobs = jobs_for_one_output(tmp_path)
+@pytest.mark.parametrize("moment", ["writing", "published", "compared"])
+def test_of_two_jobs_for_one_output_one_keeps_its_archive(tmp_path, monkeypatch, file_system, stale, moment):
+    first, second = archives = archives_for_one_output(tmp_path)
     if stale:
-        convert_archive(jobs_for_one_output(tmp_path, "c")[0]._replace(delete=False))
-    interpose(monkeypatch, archive, step, lambda: convert_archive(jobs[1]), after)
+        convert(archives_for_one_output(tmp_path, "c")[0], delete=False)
+    call, when = {
+        "writing": ("open", lambda _: is_writing(tmp_path)),
+        "published": ("put", lambda _: True),
+        "compared": ("open", is_output),  # The reader keeps the file that it has opened.
+    }[moment]
+    interpose(monkeypatch, LocalStore, call, lambda: convert(second), after=True, when=when)
     with pytest.raises(tfd.Error, match="other process"):
-        convert_archive(jobs[0])
-    assert_one_winner(tmp_path, jobs)
+        convert(first)
+    assert_one_winner(tmp_path, archives)
 
 
 def test_a_slow_job_does_not_unmark_an_only_copy(tmp_path, monkeypatch):
-    slow, quick = jobs_for_one_output(tmp_path)
-    interpose(monkeypatch, archive, "_write", lambda: convert_archive(quick), after=True)
-    convert_archive(slow._replace(delete=False))
+    slow, quick = archives_for_one_output(tmp_path)
+    interpose(monkeypatch, LocalStore, "put", lambda: convert(quick), after=True)
+    convert(slow, delete=False)
     with pytest.raises(tfd.InputError, match="only copy"):
-        convert_archive(slow)
+        convert(slow)
 
 
-def test_an_output_cannot_be_replaced_between_its_mark_and_the_deletion(tmp_path, monkeypatch):
-    jobs, failures = jobs_for_one_output(tmp_path), []
+@pytest.mark.parametrize("call", ["stat", "remove"], ids=["before the mark", "after it"])
+def test_an_output_cannot_be_replaced_between_its_mark_and_the_deletion(tmp_path, monkeypatch, call):
+    archives, failures = archives_for_one_output(tmp_path), []
 
     def rival():
         try:
-            convert_archive(jobs[1])
+            convert(archives[1])
         except tfd.Error as error:
             failures.append(error)
 
+    def race():
+        thread.start()
+        thread.join(0.1)
+
     thread = threading.Thread(target=rival)
-    interpose(monkeypatch, receipt, "write", lambda: (thread.start(), thread.join(0.2)))
-    convert_archive(jobs[0])
+    interpose(monkeypatch, LocalStore, call, race, when=lambda _: is_locked(tmp_path / "0.tfrecord"))
+    convert(archives[0])
     thread.join()
     assert len(failures) == 1
-    assert_one_winner(tmp_path, jobs)
+    assert_one_winner(tmp_path, archives)
 
 
 def test_commands_that_race_for_one_output(tmp_path):
-    jobs = jobs_for_one_output(tmp_path, "abc")
+    archives = archives_for_one_output(tmp_path, "abc")
     code = "import sys, tfd; convert = tfd.convert; print(flush=True); input(); convert(*sys.argv[1:], True)"
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    children = [
-        subprocess.Popen([sys.executable, "-c", code, job.source.path, tmp_path], **pipes) for job in jobs
-    ]
+    children = [subprocess.Popen([sys.executable, "-c", code, path, tmp_path], **pipes) for path in archives]
     for child in children:
         child.stdout.readline()
     for child in children:
@@ -132,58 +124,71 @@ def test_commands_that_race_for_one_output(tmp_path):
     for child in children:
         child.communicate()
     assert sorted(child.returncode for child in children) == [0, 1, 1]
-    assert_one_winner(tmp_path, jobs)
+    assert_one_winner(tmp_path, archives)
 
 
 def test_two_jobs_with_the_same_data_both_succeed(tmp_path, monkeypatch):
-    job = jobs_for_one_output(tmp_path)[0]._replace(delete=False)
-    interpose(monkeypatch, archive, "encode_example", lambda: convert_archive(job))
-    assert convert_archive(job).skipped
+    archive = archives_for_one_output(tmp_path)[0]
+    interpose(monkeypatch, LocalStore, "put", lambda: convert(archive, delete=False))
+    assert convert(archive, delete=False).skipped
 
 
-@pytest.mark.parametrize("victim", ["output", "source"])
+@pytest.mark.parametrize("victim", ["0.tfrecord", "a/0.tar"])
 def test_a_file_replaced_after_the_proof_stops_the_deletion(tmp_path, monkeypatch, victim):
-    job = jobs_for_one_output(tmp_path)[0]
+    archive = archives_for_one_output(tmp_path)[0]
     (tmp_path / "new").write_bytes(FRAMES)
-    interpose(
-        monkeypatch, receipt, "write", lambda: os.replace(tmp_path / "new", getattr(job, victim).path), True
-    )
+    replace = functools.partial(os.replace, tmp_path / "new", tmp_path / victim)
+    interpose(monkeypatch, LocalStore, "stat", replace, when=lambda _: is_marked(tmp_path / "0.tfrecord"))
     with pytest.raises(tfd.Error, match=r"another process|changed while"):
-        convert_archive(job)
-    assert os.path.exists(job.source.path)
+        convert(archive)
+    assert archive.exists()
 
 
 def test_an_only_copy_is_guarded_on_any_file_system(tmp_path, file_system):
-    first, second = jobs = jobs_for_one_output(tmp_path)
-    convert_archive(first)
+    first, second = archives = archives_for_one_output(tmp_path)
+    convert(first)
     with pytest.raises(tfd.InputError, match="only copy"):
-        convert_archive(second)
-    assert_one_winner(tmp_path, jobs)
-    first.output.remove()
-    convert_archive(second._replace(delete=False))
-    assert convert_archive(jobs_for_one_output(tmp_path)[0]).replaced
+        convert(second)
+    assert_one_winner(tmp_path, archives)
+    (tmp_path / "0.tfrecord").unlink()
+    convert(second, delete=False)
+    assert convert(archives_for_one_output(tmp_path)[0]).replaced
 
 
 def test_an_archive_is_kept_if_its_output_cannot_be_marked(tmp_path, monkeypatch):
-    job = jobs_for_one_output(tmp_path)[0]
+    archive = archives_for_one_output(tmp_path)[0]
     monkeypatch.setattr(os, "setxattr", unsupported, raising=False)
-    monkeypatch.setattr(receipt, "AtomicFile", unsupported)
+    interpose(monkeypatch, LocalStore, "put", unsupported, when=lambda path: path.name.endswith(".json"))
     with pytest.raises(OSError, match="Not supported"):
-        convert_archive(job)
-    assert os.path.exists(job.source.path)
+        convert(archive)
+    assert archive.exists()
 
 
-@pytest.mark.parametrize("step", ["encode_example", "_compare"])
-def test_two_jobs_for_one_remote_output(tmp_path, monkeypatch, step):
+def test_an_output_is_no_only_copy_if_its_archive_cannot_be_deleted(tmp_path, monkeypatch, file_system):
+    first, second = archives_for_one_output(tmp_path)
+    interpose(monkeypatch, LocalStore, "remove", unsupported)
+    with pytest.raises(OSError, match="Not supported"):
+        convert(first)
+    assert first.exists() and convert(second).replaced
+
+
+@pytest.mark.parametrize("moment", ["written", "compared"])
+def test_two_jobs_for_one_remote_output(tmp_path, monkeypatch, moment):
     pytest.importorskip("fsspec")
-    a, b = (job.source.path for job in jobs_for_one_output(tmp_path))
+    a, b = archives_for_one_output(tmp_path)
     folder = f"memory://{tmp_path.name}"
+    rival = functools.partial(tfd.convert, b, folder, delete=True)
+    if moment == "written":
+        interpose(monkeypatch, FsspecStore, "put", rival)
+    else:
+        opened = []  # The next `stat` after the output has been read comes before its mark.
+        interpose(monkeypatch, FsspecStore, "open", lambda: opened.append(1), after=True, when=is_output)
+        interpose(monkeypatch, FsspecStore, "stat", rival, when=lambda _: opened)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", tfd.DataWarning)
-        interpose(monkeypatch, archive, step, lambda: tfd.convert(b, folder, delete=True), step == "_compare")
         with pytest.raises(tfd.Error, match="another process"):
             tfd.convert(a, folder, delete=True)
-    assert os.path.exists(a) and tfd.Dataset(f"{folder}/0.tfrecord")[0]["key"] == [b"b"]
+    assert a.exists() and tfd.Dataset(f"{folder}/0.tfrecord")[0]["key"] == [b"b"]
 
 
 def test_convert_backs_up_a_file_that_it_did_not_write(tmp_path):
@@ -270,7 +275,7 @@ def test_a_compressed_file_with_a_plain_name_is_not_its_own_output(tmp_path):
 
 def test_repair_does_not_replace_a_file_that_appears_meanwhile(tmp_path, monkeypatch):
     (tmp_path / "a.tfrecord").write_bytes(FRAMES)
-    interpose(monkeypatch, salvage, "read_chunks", lambda: (tmp_path / "out").write_bytes(b"theirs"))
+    interpose(monkeypatch, LocalStore, "put", lambda: (tmp_path / "out").write_bytes(b"theirs"))
     with pytest.raises(tfd.InputError, match="exists"):
         tfd.repair(tmp_path / "a.tfrecord", tmp_path / "out")
     assert (tmp_path / "out").read_bytes() == b"theirs"

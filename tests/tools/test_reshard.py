@@ -12,9 +12,10 @@ import pytest
 import tfd
 from tests import support
 from tests.support.convert import records, write_tar
-from tests.tools.test_nothing_is_lost import interpose
+from tests.support.races import interpose, is_locked, is_writing
 from tfd._storage.local import LocalStore, local
-from tfd._tools.convert import archive, receipt, reshard
+from tfd._tools.convert import receipt
+from tfd._tools.convert.archive import Job, convert_archive
 
 PAYLOADS = [b"", b"same", b"same", *(b"\xff%d" % n for n in range(20))]  # None is an Example.
 
@@ -70,21 +71,21 @@ def test_an_output_that_only_has_the_name_of_its_compression_is_replaced(data):
 
 
 def test_jobs_in_opposite_directions_leave_a_copy(data, monkeypatch):
-    plain, packed = local(data / "a.tfrecord"), local(data / "a.tfrecord.gz")
-    tfd.convert(plain.path, compression="gzip")
+    plain, packed = data / "a.tfrecord", data / "a.tfrecord.gz"
+    tfd.convert(plain, compression="gzip")
     failures = []
 
     def rival():
         try:
-            archive.convert_archive(archive.Job(packed, plain, delete=True))
+            tfd.convert(packed, delete=True)
         except (tfd.Error, OSError) as error:
             failures.append(error)
 
     thread = threading.Thread(target=rival)
     interpose(monkeypatch, LocalStore, "remove", lambda: (thread.start(), thread.join(0.3)))
-    archive.convert_archive(archive.Job(plain, packed, delete=True, compression="gzip"))
+    tfd.convert(plain, delete=True, compression="gzip")
     thread.join()
-    assert len(failures) == 1 and list(tfd.read_records(packed.path)) == PAYLOADS[:5]
+    assert len(failures) == 1 and list(tfd.read_records(packed)) == PAYLOADS[:5]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -176,20 +177,30 @@ def test_damage_stops_it_before_anything_is_written(data, out):
     assert len(os.listdir(data)) == 2 and not out.exists()
 
 
+def interpose_at(monkeypatch, moment, data, out, action):
+    call, when = {
+        "counted": ("make_folder", lambda _: True),
+        "writing": ("open", lambda _: is_writing(out)),
+        "published": ("open", lambda _: len(list(out.glob("data*"))) == 2),
+        "compared": ("stat", lambda _: is_locked(data)),
+    }[moment]
+    interpose(monkeypatch, LocalStore, call, action, when=when)
+
+
 @pytest.mark.parametrize("shuffle", [False, True])
-@pytest.mark.parametrize("step", ["_write", "_compare", "_delete"])
+@pytest.mark.parametrize("moment", ["counted", "published", "compared"])
 @pytest.mark.parametrize("payloads", [PAYLOADS[5:9], PAYLOADS[4:]])
-def test_an_input_that_changes_is_kept(data, out, monkeypatch, shuffle, step, payloads):
-    interpose(monkeypatch, reshard, step, lambda: support.write_records(data / "b.tfrecord", payloads))
+def test_an_input_that_changes_is_kept(data, out, monkeypatch, shuffle, moment, payloads):
+    interpose_at(monkeypatch, moment, data, out, lambda: support.write_records(data / "b.tfrecord", payloads))
     with pytest.raises(tfd.Error, match=r"changed while|do not read back"):
         tfd.convert(data, out, delete=True, shards=2, shuffle=shuffle)
-    assert len(os.listdir(data)) == 2 and len(os.listdir(out)) == (0 if step == "_write" else 2)
+    assert len(os.listdir(data)) == 2 and len(os.listdir(out)) == (0 if moment == "counted" else 2)
 
 
-@pytest.mark.parametrize("step", ["_in_order", "_compare", "_delete"])
-def test_inputs_are_kept_if_another_process_writes_a_shard(data, out, monkeypatch, step):
+@pytest.mark.parametrize("moment", ["writing", "published", "compared"])
+def test_inputs_are_kept_if_another_process_writes_a_shard(data, out, monkeypatch, moment):
     theirs, payloads = out / "data-00000-of-00002.tfrecord", PAYLOADS[:12][::-1]
-    interpose(monkeypatch, reshard, step, lambda: support.write_records(theirs, payloads))
+    interpose_at(monkeypatch, moment, data, out, lambda: support.write_records(theirs, payloads))
     with pytest.raises(tfd.Error, match="inputs are kept"):
         tfd.convert(data, out, delete=True, shards=2)
     assert records_in(data) == PAYLOADS and shards_in(out)[0] == payloads
@@ -244,8 +255,9 @@ def test_a_shard_that_is_a_link_to_the_input_is_no_copy(data, out):
 def test_the_input_on_another_mount_is_no_copy(data, out, monkeypatch):
     out.symlink_to(data)
     monkeypatch.setattr(os.path, "samefile", lambda *_: False)
-    job = archive.Job(local(data / "a.tfrecord"), local(out / "a.tfrecord"), delete=True)
-    assert archive.convert_archive(job).losses == (archive.MAYBE_ITSELF,)
+    job = Job(local(data / "a.tfrecord"), local(out / "a.tfrecord"), delete=True)
+    (reason,) = convert_archive(job).losses
+    assert reason == "an output that was there already may be this very file under another path"
     assert records_in(data) == PAYLOADS
 
 
