@@ -13,6 +13,7 @@ import numpy as np
 from tfd._features.collate import Declared
 from tfd._features.schemaless import Features
 from tfd._features.text import comparable
+from tfd._formats import TFRECORD
 from tfd._formats.tar.listing import KeyRule
 from tfd._index.request import Build, Request
 from tfd._inputs.resolve import Inputs, resolve
@@ -128,7 +129,7 @@ class Dataset(Closing):
         try:
             table = open_table(request, access)
         except StaleIndexError:
-            if (key, build, files.format) != ("auto", "never", "tfrecord"):
+            if (key, build, files.format) != ("auto", "never", TFRECORD):
                 raise
             # No key was asked for, so an index that was built for another one serves, by position.
             table, key = open_table(replace(request, key=None), access), None

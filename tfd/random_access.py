@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfd import _core
 from tfd._features.arrays import from_raw
+from tfd._formats import TFRECORD
 from tfd._index.request import Build, Request
 from tfd._inputs.resolve import Inputs, Source
 from tfd._keyed import DEFAULT_ON_DUPLICATE, Key, KeyedReader, OnDuplicate
@@ -102,7 +103,7 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
         self.progress_interval = progress_interval
         self.max_workers = max_workers
         self.use_pread = use_pread
-        source = Source(tfrecord_path, "tfrecord", fs, storage_options)
+        source = Source(tfrecord_path, TFRECORD, fs, storage_options)
         self._eager_open_workers = eager_open_workers
         request = Request.of(
             source.resolve(check_fresh),

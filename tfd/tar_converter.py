@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterable
 
+from tfd._formats import TAR
 from tfd._formats.tar.listing import KeyRule
 from tfd._inputs.resolve import resolve
 from tfd._storage.locate import PathLike
@@ -52,7 +53,7 @@ def resolve_input_paths(path_spec: str | os.PathLike[str]) -> list[str]:
     if os.path.isfile(text):
         return [text]
     try:
-        paths = sorted(map(str, resolve(text, "tar", strict=False).paths))
+        paths = sorted(map(str, resolve(text, TAR, strict=False).paths))
     except InputError:
         return []
     return paths if os.path.isabs(os.path.expanduser(text)) else [os.path.relpath(path) for path in paths]

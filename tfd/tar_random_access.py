@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tfd._features.arrays import from_npy, from_raw
+from tfd._formats import TAR
 from tfd._formats.tar.listing import KeyRule
 from tfd._index.request import Build, Request
 from tfd._inputs.resolve import Inputs, Source
@@ -58,7 +59,7 @@ class TarRandomAccess(KeyedReader[dict[str, bytes]]):
     ) -> None:
         self.progress_interval = progress_interval
         self.max_workers = max_workers
-        source = Source(tar_path, "tar", fs, storage_options)
+        source = Source(tar_path, TAR, fs, storage_options)
         request = Request.of(
             source.resolve(check_fresh),
             index_file=index_file,

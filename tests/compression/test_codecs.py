@@ -16,6 +16,7 @@ import tfd
 from tests.support import example, frame
 from tests.support.tar import END, members, sample
 from tfd import wds
+from tfd._formats import TAR, TFRECORD
 from tfd._formats.sniff import Kind, open_window, sniff
 from tfd._storage.local import local
 from tfd._util.cancel import Cancelled, cancellation
@@ -58,12 +59,12 @@ def test_every_writer_compresses_as_named(tmp_path, codec, file):
     path = tmp_path / file
     with tfd.TFRecordWriter(path) as writer:
         writer.write(b"one")
-    assert sniff(local(path)) == Kind("tfrecord", codec)
+    assert sniff(local(path)) == Kind(TFRECORD, codec)
     with wds.TarWriter(path) as writer:
         writer.write({"__key__": "a", "txt": "one"})
-    assert sniff(local(path)) == Kind("tar", codec)
+    assert sniff(local(path)) == Kind(TAR, codec)
     tfd.repair(store(tmp_path / "b.tfrecord", FRAMED[:50_000]), path, overwrite=True)
-    assert sniff(local(path)) == Kind("tfrecord", codec)
+    assert sniff(local(path)) == Kind(TFRECORD, codec)
 
 
 @pytest.mark.parametrize("spelling", ["BZIP2", "xz", "Zstd"])
@@ -80,7 +81,7 @@ def test_a_flush_makes_the_records_so_far_readable(tmp_path, spelling):
 def test_upper_case_names_a_compression(tmp_path):
     with wds.TarWriter(tmp_path / "a.tar", compress="GZIP") as writer:
         writer.write({"__key__": "a", "txt": "one"})
-    with open_window(local(tmp_path / "a.tar"), "tar", "GZIP") as window:
+    with open_window(local(tmp_path / "a.tar"), TAR, "GZIP") as window:
         assert window.stream.compression == "gzip"
     path = store(tmp_path / "a.tfrecord", zlib.compress(frame(example(n=7))))
     batches = tfd.read_tfrecords(path, features=tfd.infer_features(path), batch_size=1, compression="ZLIB")
@@ -98,7 +99,7 @@ def test_a_suffix_that_cannot_be_written_is_refused(tmp_path, writer, suffix):
 def test_a_command_that_compresses_gets_plain_bytes(tmp_path):
     with wds.TarWriter(f"pipe:gzip > {tmp_path}/a.tar.gzip") as writer:
         writer.write({"__key__": "a", "txt": "one"})
-    assert sniff(local(tmp_path / "a.tar.gzip")) == Kind("tar", "gzip")
+    assert sniff(local(tmp_path / "a.tar.gzip")) == Kind(TAR, "gzip")
 
 
 @pytest.mark.parametrize(("block", "chunk"), [(12, 12), (50_000, 50_000), (300_000, 70_000)])
@@ -173,7 +174,7 @@ def test_a_long_read_stops_when_its_task_is_cancelled(tmp_path, compress):
 
     def task():
         cancellation.set(token)
-        with open_window(local(path), "tfrecord") as window:
+        with open_window(local(path), TFRECORD) as window:
             token.set()
             with pytest.raises(Cancelled):
                 window.need(3 << 20)

@@ -15,6 +15,7 @@ import tfd
 from tests.support import frame, masked_crc
 from tests.support.compression import COMPRESS, framed, texts
 from tfd._compression import deflate
+from tfd._formats import TFRECORD
 from tfd._formats.sniff import Kind, open_window, sniff, window_over
 from tfd._storage.local import local
 from tfd._storage.store import File
@@ -69,7 +70,7 @@ def drain(window):
 def test_told_by_content(tmp_path, name):
     records = texts(700)
     path = saved(tmp_path, COMPRESS[name](framed(records)))
-    assert sniff(local(path)) == Kind("tfrecord", name)
+    assert sniff(local(path)) == Kind(TFRECORD, name)
     assert list(tfd.read_records(path)) == records
 
 
@@ -90,7 +91,7 @@ def test_empty(tmp_path, name):
 @pytest.mark.parametrize("seed", range(4))
 def test_input_split_anywhere(name, seed):
     parts = [framed(texts(3, 300, seed + part)) for part in range(12)]
-    window = window_over(Trickle(b"".join(map(COMPRESS[name], parts)), seed), "tfrecord")
+    window = window_over(Trickle(b"".join(map(COMPRESS[name], parts)), seed), TFRECORD)
     assert (drain(window), window.failure, window.stream.compression) == (b"".join(parts), None, name)
 
 
@@ -101,7 +102,7 @@ def test_gzip_headers_with_every_field_split_anywhere(seed):
         return header + struct.pack("<H", zlib.crc32(header) & 0xFFFF) + gzip.compress(data)[10:]
 
     parts = [framed(texts(3, 300, part)) for part in range(12)]
-    window = window_over(Trickle(b"".join(map(member, parts)), seed), "tfrecord")
+    window = window_over(Trickle(b"".join(map(member, parts)), seed), TFRECORD)
     assert (drain(window), window.failure) == (b"".join(parts), None)
 
 
@@ -153,7 +154,7 @@ def test_a_cut_inside_a_record_counts_once(tmp_path, name):
 
 def test_skip_reports_a_failure(tmp_path, name):
     data = framed(texts(100))
-    with open_window(local(saved(tmp_path, COMPRESS[name](data)[:-1])), "tfrecord") as window:
+    with open_window(local(saved(tmp_path, COMPRESS[name](data)[:-1])), TFRECORD) as window:
         assert not window.skip(len(data) + 1)
         assert window.failure.offset == window.offset == len(data)
 
@@ -191,11 +192,11 @@ def test_a_false_length_allocates_little(tmp_path, length, message):
 
 def test_forced_compression(tmp_path):
     path = str(saved(tmp_path, gzip.compress(frame(b"a"))))
-    with open_window(local(path), "tfrecord", "gzip") as window:
+    with open_window(local(path), TFRECORD, "gzip") as window:
         assert drain(window) == frame(b"a")
     for wrong in (None, "zlib", "lz4"):
         with pytest.raises(tfd.InputError, match="compress"):
-            open_window(local(path), "tfrecord", wrong)
+            open_window(local(path), TFRECORD, wrong)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,8 @@ import tfd
 from tests import support
 from tests.support import assert_holds, keyed, run_python, write_keyed, write_shards
 from tests.support.tar import write_tar
-from tfd._index import build, hashing, journal, scan_tfrecord
+from tfd._formats import format, tfrecord_format
+from tfd._index import build, hashing, journal
 
 KINDS = [".tfrecord", ".tfrecord.gz", ".tar", ".tar.gz"]
 
@@ -69,7 +70,7 @@ def take_index(folder, **options):
 
 def spill_everything(monkeypatch):
     monkeypatch.setattr(journal, "_KEPT_BYTES", 0)
-    monkeypatch.setattr(journal, "_PIECE_BYTES", 1)
+    monkeypatch.setattr(format, "_PIECE_BYTES", 1)
     monkeypatch.setattr(build, "_COPY_ROWS", 7)
     monkeypatch.setattr(hashing, "_ROWS_IN_MEMORY", 0)
     monkeypatch.setattr(hashing, "_BAND_ROWS", 50)
@@ -90,7 +91,7 @@ def test_spilled_stretches_of_one_file_give_the_same_index(tmp_path, monkeypatch
     write_shards(tmp_path, 1, 2000)
     whole = take_index(tmp_path)
     spill_everything(monkeypatch)
-    monkeypatch.setattr(scan_tfrecord, "_STRETCH_BYTES", 1000)
+    monkeypatch.setattr(tfrecord_format, "_STRETCH_BYTES", 1000)
     monkeypatch.setattr("tfd._index.scanning.cpu_count", lambda: 4)
     assert take_index(tmp_path, max_workers=4) == whole
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import tfd
 from tfd import _core
+from tfd._formats import TAR
 from tfd._formats.sniff import open_window
 from tfd._formats.tar.listing import SPARSE, decode_name
 from tfd._formats.tar.walk import Walk, read_content
@@ -149,7 +150,7 @@ def write_tars(folder, shards=3, count=4, suffix=".tar", size=0):
 def parsed(path):
     """(name, kind, link, data) for each member, as tfd's parser gives them."""
     found = []
-    with open_window(local(path), "tar") as window:
+    with open_window(local(path), TAR) as window:
         for members, text in Walk(window, None, headers_only=False):
             for row in members.tolist():
                 *_, at, size, code, _ = row

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import TypeGuard
 
 from tfd._compression.codecs import MAGIC_BYTES, Codec
 from tfd._compression.decoder import MemberDecoder
@@ -162,6 +163,16 @@ class InflatedStream(Stream):
     def close(self) -> None:
         self._end(self.failure)
         self._stored.close()
+
+
+def is_suspect(stream: Stream) -> TypeGuard[InflatedStream]:
+    """Return whether some bytes that a stream has given failed a later check of their compression."""
+    return isinstance(stream, InflatedStream) and stream.suspect_from is not None
+
+
+def is_cut(window: Window) -> bool:
+    """Return whether a stream has ended early, and not because its compressed data failed a check."""
+    return window.failure is not None and not is_suspect(window.stream)
 
 
 def stop_before_suspect(window: Window, earlier: InflatedStream) -> None:

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import re
 import zlib
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from tfd import _core
 from tfd._compression import hadoop
 from tfd._compression.codecs import CODECS, UNREAD_SUFFIXES, codec_of, compression_name, suffix_of
 from tfd._compression.points import SeekPoints
 from tfd._compression.stream import InflatedStream
+from tfd._formats import FORMATS, TAR, Format
 from tfd._storage.store import File, Location
 from tfd._storage.window import FileStream, Window
 from tfd.errors import InputError
 
-Format = Literal["tfrecord", "tar"]
-
-FORMAT_NAMES = {"tfrecord": "a TFRecord file", "tar": "a tar archive"}
 HEAD_BYTES = 1024
 _MAX_LEADING_ZEROS = 1 << 20
 INDEX_MAGIC = b"TFDINDEX"
@@ -70,10 +67,9 @@ def identify(head: bytes) -> Kind:
     if not head:
         return Kind(None, empty=True)
     # A record's length can spell any magic number, so its CRC is tried first.
-    if _core.find_frame(head[:12]) == 0:
-        return Kind("tfrecord")
-    if _core.tar_block_kind(head) == "entry":
-        return Kind("tar")
+    for format in FORMATS:
+        if format.starts(head):
+            return Kind(format)
     for pattern, name, advice in _OTHERS:
         if re.match(pattern, head):
             return Kind(None, other=f"{name}. {advice}")
@@ -147,7 +143,7 @@ def _after_zeros(window: Window) -> Kind:
     window.need(_MAX_LEADING_ZEROS, ahead=0)
     start = bytes(window.data[:_MAX_LEADING_ZEROS])
     zeros = len(start) - len(start.lstrip(b"\0"))
-    return Kind("tar" if _core.tar_block_kind(start[zeros - zeros % 512 :]) == "entry" else None)
+    return Kind(TAR if TAR.starts(start[zeros - zeros % 512 :]) else None)
 
 
 def sniff(path: Location) -> Kind:
@@ -158,13 +154,11 @@ def sniff(path: Location) -> Kind:
 
 def require(path: str, kind: Kind, wanted: Format | None) -> None:
     """Refuse a file that is known to be something else. Damage is for the parser to report."""
-    name = FORMAT_NAMES[wanted] if wanted else "a TFRecord file or a tar archive"
+    name = wanted.noun if wanted else " or ".join(format.noun for format in FORMATS)
     if kind.other:
         raise InputError(f"{path} is not {name}: it looks like {kind.other}")
-    if wanted and kind.format not in (None, wanted):
-        raise InputError(
-            f"{path} is not {name}: it looks like {FORMAT_NAMES[str(kind.format)]}. tfd.Dataset reads both."
-        )
+    if wanted and kind.format and kind.format is not wanted:
+        raise InputError(f"{path} is not {name}: it looks like {kind.format.noun}. tfd.Dataset reads both.")
 
 
 def window_over(

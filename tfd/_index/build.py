@@ -20,7 +20,7 @@ from tfd._index.container import ContainerWriter, replacement
 from tfd._index.emptied import emptied_shards
 from tfd._index.freshness import is_unchanged, unchanged_shards
 from tfd._index.hashing import add_slots
-from tfd._index.journal import Journal, load
+from tfd._index.journal import Journal
 from tfd._index.layout import DAMAGE, MAX_SHARDS, SHARD, Part
 from tfd._index.request import Request
 from tfd._index.scanning import Scanner, scan_on_threads
@@ -32,7 +32,7 @@ from tfd.errors import Error, InputError
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from tfd._index.layout import Piece
+    from tfd._formats.format import Piece
 
 _log = logging.getLogger("tfd")
 
@@ -130,7 +130,7 @@ def _numbered(parts: list[Part], section: str, content: Any) -> Iterator[NDArray
     """Yield a table's rows with their file numbers filled in, and add their checksum to `content`."""
     crc = 0
     for number, part in enumerate(parts):
-        for piece in map(load, part.pieces.get(section, ())):
+        for piece in map(np.asarray, part.pieces.get(section, ())):
             for start in range(0, len(piece), _COPY_ROWS):
                 rows = piece[start : start + _COPY_ROWS]
                 rows = rows if rows.flags.writeable else rows.view(np.uint8).copy().view(rows.dtype)
@@ -143,7 +143,7 @@ def _numbered(parts: list[Part], section: str, content: Any) -> Iterator[NDArray
 def _rules_agree(part: Part) -> bool:
     def same(first: list[Piece], last: list[Piece]) -> bool:
         return list(map(len, first)) == list(map(len, last)) and all(
-            a is b or np.array_equal(load(a).view(np.uint8), load(b).view(np.uint8))
+            a is b or np.array_equal(np.asarray(a).view(np.uint8), np.asarray(b).view(np.uint8))
             for a, b in zip(first, last, strict=True)
         )
 
@@ -160,7 +160,7 @@ def _write(
     out.add("shards", [shards])
     sections = sorted({section for part in parts for section in part.pieces})
     # Where the two key rules agree, as they mostly do, one table serves under both names.
-    twins = request.format == "tar" and all(map(_rules_agree, parts))
+    twins = "last_dot/rows" in sections and all(map(_rules_agree, parts))
     sections = [section for section in sections if not (twins and section.startswith("last_dot/"))]
     for section in sections:
         counts = [sum(map(len, part.pieces.get(section, ()))) for part in parts]
@@ -168,14 +168,19 @@ def _write(
         if section.endswith("rows"):
             out.add(section, _numbered(parts, section, content))
         else:
-            out.add(section, (load(piece) for part in parts for piece in part.pieces.get(section, ())))
+            out.add(section, (np.asarray(piece) for part in parts for piece in part.pieces.get(section, ())))
     prefixes = [section.removesuffix("rows") for section in sections if section.endswith("rows")]
     threads = min(request.workers or cpu_count(), cpu_count(), 4)
     tables = {prefix: add_slots(out, prefix, len(parts), threads, folder) for prefix in prefixes}
     if twins:
         tables["last_dot/"] = tables["first_dot/"]
         out.sections |= {name.replace("first_dot/", "last_dot/"): span for name, span in out.sections.items()}
-    meta = {"format": request.format, "key": request.key, "content": content.hexdigest(), "tables": tables}
+    meta = {
+        "format": request.format.name,
+        "key": request.key,
+        "content": content.hexdigest(),
+        "tables": tables,
+    }
     out.add("meta", [json.dumps(meta).encode()])
     if lineage:
         out.add(retention.SECTION, [lineage])

@@ -11,7 +11,6 @@ import numpy as np
 
 from tfd import _core
 from tfd._index import naming
-from tfd._index.layout import table_prefix
 from tfd._index.request import Request
 from tfd._storage.damage import Shortfall
 from tfd._storage.store import stat_many
@@ -35,7 +34,7 @@ def emptied_shards(request: Request) -> list[Shortfall]:
             others = [path for path in covered if sizes.get(path)]
             # A writer that has replaced the whole set may have had no record for some shard.
             if not others or any(sizes[path] == before[path] for path in others):
-                held = np.diff(old.starts(table_prefix(old.format, None) + "rows")) > 0
+                held = np.diff(old.starts(request.format.table_prefix() + "rows")) > 0
                 held[old.damaged_shards()] = True
                 found += [covered[shard] for shard in np.flatnonzero(held) if covered[shard] in empty]
             if not (empty := empty.difference(covered)):

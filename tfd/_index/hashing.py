@@ -88,7 +88,7 @@ def add_slots(
 ) -> dict[str, int]:
     """Add the slots of the table whose rows and keys are written. Returns its counts."""
     spans = [out.sections[prefix + name] for name in ("rows", "keys", "keys.starts")]
-    tar_spans = [out.sections[prefix + name] for name in SAMPLE_SECTIONS if prefix]
+    tar_spans = [out.sections[prefix + name] for name in SAMPLE_SECTIONS if prefix + name in out.sections]
     rows = spans[0][1] // _core.ROW.itemsize
     keyed_rows = rows if spans[1][1] else 0
     partitions = -(-keyed_rows // _PARTITION_ROWS)

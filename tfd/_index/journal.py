@@ -12,7 +12,7 @@ import json
 import os
 import struct
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -32,11 +32,10 @@ from tfd.errors import Error
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from tfd._index.layout import Piece
+    from tfd._formats.format import Piece
 
 _PIECE, _ENTRY = b"P", b"E"
 _FOREIGN_ENTRIES = 8  # After this many entries for other files, a journal is another dataset's.
-_PIECE_BYTES = 1 << 20
 _KEPT_BYTES = 128 << 20  # This much stays in memory as well, which spares a small build reading it back.
 
 
@@ -53,7 +52,7 @@ class Spilled:
     def __len__(self) -> int:
         return self.size // self.dtype.itemsize
 
-    def load(self) -> NDArray[Any]:
+    def __array__(self, dtype: None = None, copy: None = None) -> NDArray[Any]:
         if self.in_memory is not None:
             return self.in_memory
         array, filled = np.empty(self.size, np.uint8), 0
@@ -62,33 +61,6 @@ class Spilled:
                 raise Error(f"{self.file.path} was cut while the index was being built. Build it again.")
             filled += got
         return array.view(self.dtype)
-
-
-def load(piece: Piece) -> NDArray[Any]:
-    return piece if isinstance(piece, np.ndarray) else piece.load()
-
-
-class Spool:
-    """Gathers one section's small arrays into pieces, which `keep` takes over."""
-
-    def __init__(self, keep: Callable[[NDArray[Any]], Piece]) -> None:
-        self._keep = keep
-        self._pieces: list[Piece] = []
-        self._waiting: list[NDArray[Any]] = []
-        self._size = 0
-
-    def add(self, array: NDArray[Any]) -> None:
-        self._waiting.append(array)
-        self._size += array.nbytes + 256
-        if self._size >= _PIECE_BYTES:
-            self.pieces()
-
-    def pieces(self) -> list[Piece]:
-        if self._waiting:
-            joined = np.concatenate([array.view(np.uint8) for array in self._waiting])
-            self._pieces.append(self._keep(joined.view(self._waiting[0].dtype)))
-            self._waiting, self._size = [], 0
-        return self._pieces
 
 
 class Journal(Closing):
@@ -103,7 +75,7 @@ class Journal(Closing):
         self._start = os.path.join(folder, f".{os.fsencode(name)[:200].decode(errors='ignore')}.journal-")
         self._path = f"{self._start}{os.urandom(4).hex()}{TEMP_SUFFIX}"
         self._index_path, self._root = index_path, request.root
-        self._options = [VERSION, request.format, request.key, request.on_corrupt]
+        self._options = [VERSION, request.format.name, request.key, request.on_corrupt]
         self._lock = threading.Lock()
         self._fd: int | None = None
         self._end = self._entries = 0
@@ -148,7 +120,7 @@ class Journal(Closing):
         # Sections may share a piece, as the two key rules' do.
         distinct = {id(piece): piece for pieces in part.pieces.values() for piece in pieces}
         kept = {
-            at: piece if isinstance(piece, Spilled) else self.keep(load(piece))
+            at: piece if isinstance(piece, Spilled) else self.keep(np.asarray(piece))
             for at, piece in distinct.items()
         }
         pieces = {name: [kept[id(piece)] for piece in own if len(piece)] for name, own in part.pieces.items()}

@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tfd import _core
 from tfd._compression.points import CHECK, POINT
 from tfd._formats.tar.endings import Endings
-from tfd._formats.tar.listing import KEY_RULES
+from tfd._formats.tar.notes import NOTE, OPEN_ENDED
 from tfd._index.container import Container
 from tfd._index.request import Request
 from tfd._storage.damage import Damage, Shortfall
-from tfd._util.checks import check_choice
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    class _StoredPiece(Protocol):
-        def __len__(self) -> int: ...
-        def load(self) -> NDArray[Any]: ...
-
-    Piece = NDArray[Any] | _StoredPiece
-    Pieces = dict[str, list[Piece]]
+    from tfd._formats.format import Pieces
 
 
 class ShardRow(NamedTuple):
@@ -40,7 +34,6 @@ class ShardRow(NamedTuple):
 
 SHARD = np.dtype({"names": ShardRow._fields, "formats": ["<u8", "<i8", "<u8", "<u8", "S8"]})
 DAMAGE = np.dtype([("offset", "<u8"), ("size", "<u8"), ("what", "S112")])
-NOTE = np.dtype([("rule", "S12"), ("topic", "S12"), ("count", "<u8"), ("name", "S96")])
 
 # Sections that are their shards' pieces joined. `<name>.starts` tells where each shard's piece starts.
 SAMPLE_SECTIONS = ("members", "members.starts", "fields", "fields.starts")
@@ -59,12 +52,6 @@ PER_SHARD: dict[str, np.dtype[Any]] = {
 MAX_SHARDS = 1 << 24
 
 
-def table_prefix(format: str, key_rule: str | None) -> str:
-    """Return how the names of a table's sections start. A tar index has a table for each key rule."""
-    check_choice("key_rule", key_rule, None, *KEY_RULES)
-    return f"{key_rule or 'first_dot'}/" if format == "tar" else ""
-
-
 def item_type(section: str) -> np.dtype[Any]:
     return PER_SHARD[section.rpartition("/")[2]]
 
@@ -74,7 +61,12 @@ class Part:
     """What an index knows of one shard: its row of `shards`, and its pieces of the per-shard sections."""
 
     shard: ShardRow
-    pieces: Pieces = field(default_factory=dict)
+    pieces: Pieces
+
+    def section(self, name: str) -> NDArray[Any]:
+        pieces = [np.asarray(piece).view(np.uint8) for piece in self.pieces.get(name, ())]
+        joined = pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, np.uint8), *pieces])
+        return joined.view(item_type(name))
 
 
 class Index:
@@ -98,7 +90,9 @@ class Index:
 
     def is_for(self, request: Request) -> bool:
         return (
-            self.names == request.names and self.format == request.format and request.key in (None, self.key)
+            self.names == request.names
+            and self.format == request.format.name
+            and request.key in (None, self.key)
         )
 
     def key_table(self, prefix: str) -> _core.KeyTable:
@@ -125,9 +119,8 @@ class Index:
 
     def _noted(self, *topics: bytes) -> list[int]:
         """List the tar files that have a note on one of `topics`."""
-        if self.format != "tar":
+        if not len(noted := self.file.array("notes", NOTE)["topic"]):
             return []
-        noted = self.file.array("notes", NOTE)["topic"]
         found = np.concatenate([np.flatnonzero(noted == topic) for topic in topics])
         return [int(shard) - 1 for shard in np.searchsorted(self.starts("notes"), found, "right")]
 
@@ -150,7 +143,7 @@ class Index:
             for shard in damaged
             for at, size, what in self.piece("damage", shard).tolist()
         ]
-        if open_ended := set(self._noted(b"unterminated", b"empty")):
+        if open_ended := set(self._noted(*OPEN_ENDED)):
             endings = Endings()
             for shard in sorted(set(range(len(paths))).difference(damaged)):
                 found += endings.add(paths[shard], int(sizes[shard]), shard not in open_ended)

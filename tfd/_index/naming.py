@@ -16,8 +16,6 @@ from tfd._index.request import Request, cache_of, cached_copy, short_digest
 from tfd._inputs.names import format_by_name
 from tfd._storage.store import Location
 
-_SUFFIXES = {"tfrecord": ".index", "tar": ".tar_index"}
-_SET_MEMBER = re.compile(r"(\d+)_of_(\d+)\.")
 _EXTENSIONS = re.compile(r"(?:\.[a-z][a-z0-9]*){1,2}(?=(?:-\d+(?:-of-\d+)?)?\Z)", re.IGNORECASE)
 _INDEX = re.compile(r"(.*?)(?:\.[0-9a-f]{12})?(\.index|\.tar_index)", re.DOTALL)
 _OF_SEVERAL = re.compile(r"_unified|\A_?all\d+\Z")
@@ -32,26 +30,6 @@ _STEM_BYTES = 200
 def _stem(path: str) -> str:
     stem = os.path.splitext(path.rpartition("/")[2])[0]
     return os.fsdecode(os.fsencode(stem)[:_STEM_BYTES])
-
-
-def _is_complete_set(paths: Sequence[str]) -> bool:
-    """Return whether the names are `XXXXX_of_NNNNN.*` for every XXXXX from 0 to NNNNN."""
-    seen = set()
-    for path in paths:
-        match = _SET_MEMBER.match(path.rpartition("/")[2])
-        if match is None or int(match[2]) != len(paths) - 1:
-            return False
-        seen.add(int(match[1]))
-    return seen == set(range(len(paths)))
-
-
-def _index_stem(request: Request) -> str:
-    first, count = _stem(request.texts[0]), len(request.paths)
-    if count == 1:
-        return first
-    if request.format == "tar":
-        return f"{first}_unified"
-    return f"all{count}" if _is_complete_set(request.texts) else f"{first}_unified_tot{count}"
 
 
 def prefix(request: Request) -> str:
@@ -69,7 +47,9 @@ def names(request: Request) -> list[str]:
 
     An index is read under any of them, and written under the first two.
     """
-    stem, suffix = _index_stem(request), _SUFFIXES[request.format]
+    stem, suffix = _stem(request.texts[0]), request.format.index_suffix
+    if len(request.paths) > 1:
+        stem = request.format.index_stem(stem, request.texts)
     plain = [stem + suffix, f"{stem}.{short_digest(request.names, json.dumps(request.key).encode())}{suffix}"]
     return [start + name for name in plain] + plain if (start := prefix(request)) else plain
 
@@ -125,7 +105,7 @@ def indexes_near(request: Request, stems: Container[str] | None = None) -> list[
     for folder, entries in _entries_near(request):
         with contextlib.suppress(OSError):
             for entry in entries:
-                match = entry.name.endswith(_SUFFIXES[request.format]) and _INDEX.fullmatch(entry.name)
+                match = entry.name.endswith(request.format.index_suffix) and _INDEX.fullmatch(entry.name)
                 if match and (stems is None or match[1] in stems or _OF_SEVERAL.search(match[1])):
                     with contextlib.suppress(OSError):  # A broken link, or a file that has just gone.
                         found.append((entry.stat().st_mtime_ns, entry.path, folder))
@@ -149,7 +129,7 @@ def open_each(request: Request, found: Iterable[tuple[str, str | None]]) -> Iter
     """Yield those of these `relatives` that are readable and of the request's format, each with its files."""
     for path, folder in found:
         with contextlib.suppress(OSError, ForeignFile, _core.IndexFault):
-            if (index := Index(path)).format == request.format:
+            if (index := Index(path)).format == request.format.name:
                 stored = os.fsdecode(index.names).split("\0")[:-1]
                 # An index lies beside its first file, whose name tells how far up its root is.
                 root = folder.rsplit("/", stored[0].count("/") + 1)[0] + "/" if folder else request.root

@@ -51,7 +51,7 @@ class _Found(NamedTuple):
 
 def _mismatch(request: Request, index: Index) -> _Found:
     free = index.path == request.index_file
-    if index.names != request.names or index.format != request.format:
+    if index.names != request.names or index.format != request.format.name:
         return _Found(None, _Flaw.OTHER_FILES, f"{index.path} is for another list of files", free)
     built = "without a key feature" if index.key is None else f"for the key feature {index.key!r}"
     return _Found(None, _Flaw.OTHER_KEY, f"{index.path} was built {built}, not for {request.key!r}", free)

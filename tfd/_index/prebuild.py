@@ -10,7 +10,7 @@ import numpy as np
 
 from tfd import _core
 from tfd._formats.tar.listing import KeyRule
-from tfd._index.layout import Index, table_prefix
+from tfd._index.layout import Index
 from tfd._index.opening import open_index, publish_index
 from tfd._index.request import Request
 from tfd._index.scanning import Scanner
@@ -47,7 +47,7 @@ def count_skipped(index: Index, request: Request) -> Skipped:
 
 
 def _summary(request: Request, index: Index, built: bool, key_rule: KeyRule | None = None) -> Summary:
-    prefix = table_prefix(request.format, key_rule)
+    prefix = request.format.table_prefix(key_rule)
     counts = index.tables[prefix]
     return Summary(
         format=index.format,
@@ -59,7 +59,7 @@ def _summary(request: Request, index: Index, built: bool, key_rule: KeyRule | No
         data_bytes=int(index.shards["size"].sum()),
         records=counts["rows"],
         records_per_file=np.diff(index.starts(prefix + "rows")).tolist(),
-        key="__key__" if prefix else index.key if counts["keyed"] else None,
+        key=request.format.own_key or (index.key if counts["keyed"] else None),
         distinct_keys=counts["distinct"],
         built=built,
         skipped_bytes=count_skipped(index, request).bytes,

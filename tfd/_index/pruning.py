@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tfd import _core
+from tfd._formats import FORMATS
 from tfd._index import naming, published, retention
 from tfd._index.container import ForeignFile
 from tfd._index.freshness import unchanged_shards
@@ -19,7 +20,7 @@ from tfd._index.layout import Index
 from tfd._index.request import Request, cache_of, cached_copy
 from tfd._storage.store import Location, stat_many
 
-_SUFFIXES = (".index", ".tar_index")
+_SUFFIXES = tuple(format.index_suffix for format in FORMATS)
 
 
 def prune(request: Request, path: str) -> list[str]:

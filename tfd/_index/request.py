@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
-from tfd._formats.sniff import Format
+from tfd._formats import Format
 from tfd._inputs.resolve import Files, resolve
 from tfd._storage.damage import OnCorrupt
 from tfd._storage.locate import PathLike, locate_absolute
@@ -78,7 +78,7 @@ class Request:
         """Check a reader's arguments. `key="auto"` is the feature "key", for the records that have it."""
         if not isinstance(key, (str, type(None))):
             raise TypeError(f"the key feature's name is a str, not {type(key).__name__}")
-        key = None if files.format == "tar" else DEFAULT_KEY if key == "auto" else key
+        key = None if files.format.own_key else DEFAULT_KEY if key == "auto" else key
         if index_file is not None:
             path = locate_absolute(index_file, credentials_from=files.paths[0])
             if path in files.paths:

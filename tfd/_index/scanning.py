@@ -5,17 +5,17 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tfd import _core
 from tfd._compression.points import SeekPoints
 from tfd._compression.stream import InflatedStream, stop_before_suspect
+from tfd._formats.format import ScanJob, Spool
 from tfd._formats.sniff import open_window
-from tfd._index import scan_tar, scan_tfrecord
 from tfd._index.freshness import fingerprint
-from tfd._index.journal import Journal, Spool
+from tfd._index.journal import Journal
 from tfd._index.layout import DAMAGE, Part, ShardRow
 from tfd._index.request import Request
 from tfd._storage.damage import Damage
@@ -27,9 +27,7 @@ from tfd._util.threads import ordered_map
 from tfd.errors import InputError
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    from tfd._index.layout import Piece, Pieces
+    from tfd._formats.format import Keep, Pieces
 
 # Scans these files somewhere else, and gives each path with its Part, in any order.
 Scanner = Callable[[Request, list[Location], Progress], Iterable[tuple[Location, Part]]]
@@ -64,7 +62,7 @@ def scan_shard(
     request: Request,
     path: Location,
     progress: Progress,
-    keep: Callable[[NDArray[Any]], Piece] = np.asarray,
+    keep: Keep = np.asarray,
     cpus: int = 1,
 ) -> Part:
     """Scan one shard. `keep` stores its arrays as they come: by default in memory, so the Part pickles."""
@@ -77,7 +75,9 @@ def scan_shard(
         # Taken before the scan, so that a change made during it shows as a change afterwards.
         shard = ShardRow(file.size, file.version, fingerprint(file), file.size)
     damage: list[Damage] = []
-    on_damage = damage.append if request.on_corrupt == "skip" else None
+    job = ScanJob(
+        path, request.key, damage.append if request.on_corrupt == "skip" else None, progress, keep, cpus
+    )
 
     def scan(failed: InflatedStream | None = None) -> tuple[Pieces, Stream]:
         windows = Spool(keep)
@@ -85,10 +85,7 @@ def scan_shard(
         with open_window(path, request.format, seek_points=points) as window:
             if failed is not None:
                 stop_before_suspect(window, failed)
-            if request.format == "tar":
-                pieces = scan_tar.scan(window, on_damage, progress)
-            else:
-                pieces = scan_tfrecord.scan(path, window, request.key, on_damage, progress, keep, cpus)
+            pieces = request.format.scan(window, job)
             if isinstance(window.stream, InflatedStream):
                 points = window.stream.seek_points()
                 pieces.update(points=[points.points()], checks=[points.checks()], windows=windows.pieces())
@@ -97,8 +94,8 @@ def scan_shard(
     pieces, stream = scan()
     if isinstance(stream, InflatedStream):
         inflated = stream.inflated
-        # A tar member's data has no checksum of its own, so all that a failed check covers is left out.
-        if request.format == "tar" and stream.suspect_from is not None:
+        # Where the data has no checksums of its own, all that a failed check covers is left out.
+        if not request.format.has_checksums and stream.suspect_from is not None:
             damage.clear()
             pieces, inflated = scan(stream)[0], stream.suspect_from
         shard = shard._replace(inflated=inflated, compression=str(stream.compression).encode())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from tfd._compression.codecs import SUFFIXES, TAR_SUFFIXES
-from tfd._formats.sniff import Format
+from tfd._formats import FORMATS, Format
 
 # Parts of names, as regular expressions.
 SHARD_NUMBER = r"(?:[-_.]\d+(?:[-_]of[-_]\d+)?)"
@@ -14,12 +14,14 @@ PACKED_TAR_SUFFIXES = "|".join(suffix[1:] for suffix in TAR_SUFFIXES)
 
 _SHARD = f"{SHARD_NUMBER}?"
 _PACKED = rf"(?:\.(?:{PACKED_SUFFIXES}))?"
-_TFRECORD = re.compile(rf"\.(?:tfrecords?|tfrecs?|tfr|records?){_PACKED}{_SHARD}{_PACKED}\Z", re.IGNORECASE)
-_TAR = re.compile(rf"\.(?:tar{_SHARD}{_PACKED}|{PACKED_TAR_SUFFIXES})\Z", re.IGNORECASE)
+_SUFFIXES = {
+    format: re.compile(rf"\.(?:{format.suffixes.format(shard=_SHARD, packed=_PACKED)})\Z", re.IGNORECASE)
+    for format in FORMATS
+}
 _NUMBERED = re.compile(rf"\d[-_]of[-_]\d+{_PACKED}\Z", re.IGNORECASE)
 _COMPRESSED = re.compile(rf"\.(?:{PACKED_SUFFIXES})\Z", re.IGNORECASE)
 _PACKING = re.compile(rf"\.(?:({PACKED_TAR_SUFFIXES})|{PACKED_SUFFIXES})(?={_SHARD}\Z)", re.IGNORECASE)
-_USUAL: dict[str, Format] = {".tfrecord": "tfrecord", ".tar": "tar"}  # Quicker than the patterns.
+_USUAL = {f".{format.name}": format for format in FORMATS}  # Quicker than the patterns.
 _ZEROS = str.maketrans("123456789", "0" * 9)
 
 
@@ -29,7 +31,10 @@ def format_by_name(path: str) -> Format | None:
     if usual := _USUAL.get(name[name.rfind(".") :]):
         return usual
     dot = name.find(".")
-    return "tfrecord" if _TFRECORD.search(name, dot) else "tar" if _TAR.search(name, dot) else None
+    for format, suffix in _SUFFIXES.items():
+        if suffix.search(name, dot):
+            return format
+    return None
 
 
 def is_numbered(path: str) -> bool:

@@ -11,7 +11,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Union
 
-from tfd._formats.sniff import FORMAT_NAMES, Format, require, sniff
+from tfd._formats import FORMATS, TFRECORD, Format
+from tfd._formats.sniff import require, sniff
 from tfd._inputs import copies, numbering, patterns, selection
 from tfd._inputs.names import format_by_name, has_data_name
 from tfd._storage.locate import PathLike, locate_all
@@ -93,7 +94,7 @@ class _Resolver:
 
     @property
     def none_found(self) -> str:
-        what = {"tfrecord": "TFRecord", "tar": "tar", None: "TFRecord or tar"}[self.wanted]
+        what = " or ".join(format.title for format in FORMATS if self.wanted in (None, format))
         return f"No {what} files found"
 
     def nothing_in(self, text: Location, hint: str = "") -> InputError:
@@ -218,12 +219,12 @@ def _common_format(paths: list[Location], check_content: bool) -> Format:
             found = kind.format or (None if kind.empty else found)
         if found and first and found != first[1]:
             raise InputError(
-                f"The input mixes formats: {first[0]} is {FORMAT_NAMES[first[1]]} and {path} is "
-                f"{FORMAT_NAMES[found]}. Choose one with a glob such as '*.tfrecord' or '*.tar'."
+                f"The input mixes formats: {first[0]} is {first[1].noun} and {path} is "
+                f"{found.noun}. Choose one with a glob such as '*.tfrecord' or '*.tar'."
             )
         if found and not first:
             first = path, found
-    return first[1] if first else format_by_name(paths[0].text) or "tfrecord"
+    return first[1] if first else format_by_name(paths[0].text) or TFRECORD
 
 
 def as_list(inputs: Inputs) -> list[PathLike]:
@@ -273,7 +274,7 @@ def resolve(
         repeated = copies.repeats(list(listed))
         paths = [path for path in paths if path.text not in repeated]
     selection.refuse_parts(paths)
-    files = Files(paths, format or ("tfrecord" if mixed else _common_format(paths, check_content)))
+    files = Files(paths, format or (TFRECORD if mixed else _common_format(paths, check_content)))
     flaws = [] if mixed else list(itertools.islice(resolver.flaws(paths, one_split), 5))
     if flaws and strict:
         raise InputError(" ".join([*flaws, *resolver.left_out(), _AS_THEY_ARE]))

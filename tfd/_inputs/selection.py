@@ -11,7 +11,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from tfd._compression.codecs import UNREAD_SUFFIXES, suffix_of
-from tfd._formats.sniff import FORMAT_NAMES, Format, sniff
+from tfd._formats import FORMATS, TAR, Format
+from tfd._formats.sniff import sniff
 from tfd._inputs.names import family, format_by_name, has_data_name, is_numbered
 from tfd._storage.store import TEMP_SUFFIX, Location, executor_for
 from tfd._util.threads import ordered_map
@@ -42,7 +43,7 @@ def _whole_of(path: Location, match: re.Match[str]) -> str | None:
         return whole if is_later_part and _size(path) and not sniff(path).format else None
     (first, size), (_, next_size) = present[:2]
     kind = sniff(first)
-    if kind.format == "tar" and not kind.compression and size >= len(_TAR_END):
+    if kind.format is TAR and not kind.compression and size >= len(_TAR_END):
         with first.open() as file:
             tail = file.read_at(size - len(_TAR_END), len(_TAR_END))
         # A cut can fall just before a header, and then the next part starts as an archive does.
@@ -136,7 +137,7 @@ def _holds(path: Location, wanted: Format | None, check_content: bool) -> bool:
     return numbered if content is None else wanted in (None, content)
 
 
-def _kind_of_name(path: str) -> str:
+def _kind_of_name(path: str) -> Format | str:
     return format_by_name(path) or family(path)
 
 
@@ -144,7 +145,7 @@ def leftovers(paths: Iterable[str], present: Mapping[str, Location]) -> dict[str
     """Map each backup, unfinished copy, spec or joined part in `paths` to the file that it is named after."""
 
     @functools.cache
-    def kinds() -> set[str]:
+    def kinds() -> set[Format | str]:
         return set(map(_kind_of_name, present))
 
     def download(path: str) -> re.Match[str] | None:
@@ -170,7 +171,8 @@ def select(
     present = {location.text: location for location in found}
     files = sorted(present)
     # Most files are settled by their suffix, and opening a large folder must stay quick.
-    formats, usual = ((wanted,), f".{wanted}") if wanted else (tuple(FORMAT_NAMES), _USUAL)
+    formats = (wanted,) if wanted else FORMATS
+    usual = tuple(f".{format.name}" for format in formats)
     extended = {path for path in files if not path.endswith(usual) and path.rpartition(".")[0] in present}
     by_name = (path for path in files if path.endswith(usual) or format_by_name(path) in formats)
     shards = {path for path in by_name if "/._" not in path} - extended

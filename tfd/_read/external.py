@@ -14,6 +14,7 @@ import numpy as np
 from tfd import _core
 from tfd._compression.codecs import CODECS
 from tfd._compression.ranges import Mismatch, SeekableFile
+from tfd._formats import TAR
 from tfd._index.freshness import is_unchanged
 from tfd._index.layout import Index, item_type
 from tfd._index.request import Request
@@ -88,7 +89,7 @@ class CompressedShards:
 
     def _hint(self, path: str, name: str, span: int) -> None:
         advice = "Convert it to a plain file, or recompress it with gzip"
-        if self._request.format == "tar":
+        if self._request.format is TAR:
             advice = f"Convert it with `tfd convert {shlex.quote(path)}`, or recompress it with gzip"
         warn(
             f"{path} has too few {name} blocks to seek in, so a read out of order inflates up to "

@@ -5,35 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from tfd import _core
-from tfd._index.layout import NOTE
+from tfd._formats.tar.notes import NOTE, REPLACED, TAR_NOTES
 from tfd._read.table import Table, recovering
 from tfd._read.tables import RecordTable, TarTable
 from tfd._util.messages import warn
 from tfd.errors import SchemaError
 
-_REPLACED = "{path} has a duplicate of the member {name!r} ({count} repeated in all)."
-TAR_NOTES = {
-    "replaced": _REPLACED + " The last one wins.",
-    "empty": "{path} is empty, so its download or its writer may have failed ({count} such in all).",
-    "merged": (
-        "{path}: splitting names at their first dot joins {name!r} with what look like other samples "
-        '({count} such members in all). If the key runs to the last dot, pass key_rule="last_dot".'
-    ),
-    "dotted": (
-        "{path}: splitting names at their first dot makes the end of the key of {name!r} a part of its field "
-        '({count} such members in all). If the key runs to the last dot, pass key_rule="last_dot".'
-    ),
-    "hole": (
-        "{path} has a long run of zeros at offset {name} ({count} such in all). Unless its writer pads so, "
-        "samples were lost there, as in an unfinished download. Compare the file with its source."
-    ),
-    "dangling": "{path}: the link {name!r} leads to no file in it, and is left out ({count} in all).",
-    "unterminated": "{path} ends after {name!r} without tar's end-of-archive blocks, so it may be truncated.",
-    "split": (
-        "{path}: splitting names at their last dot makes {name!r} a sample of its own ({count} such in all). "
-        'If it belongs with the files that share its first part, pass key_rule="first_dot".'
-    ),
-}
 _DUPLICATE_ADVICE = 'Make the keys unique, or let the last win with on_duplicate="last".'
 
 
@@ -41,7 +18,7 @@ _DUPLICATE_ADVICE = 'Make the keys unique, or let the last win with on_duplicate
 def report_tar_notes(table: TarTable, on_duplicate: str = "warn") -> None:
     """One warning for each topic, however many files have it."""
     notes = table.index.file.array("notes", NOTE)
-    mine = notes["rule"] == table.prefix.rstrip("/").encode()
+    mine = (notes["rule"] == table.prefix.rstrip("/").encode()) & (notes["topic"] != b"zeros")
     for topic, text in TAR_NOTES.items() if mine.any() else ():
         found = np.flatnonzero(mine & (notes["topic"] == topic.encode()))
         if len(found) and (topic, on_duplicate) != ("replaced", "last"):
@@ -53,7 +30,7 @@ def report_tar_notes(table: TarTable, on_duplicate: str = "warn") -> None:
             name = notes["name"][found[0]].decode(errors="replace")
             facts = {"path": path, "name": name, "count": notes["count"][found].sum()}
             if topic == "replaced" and on_duplicate == "error":
-                raise SchemaError(f"{_REPLACED.format(**facts)} {_DUPLICATE_ADVICE}")
+                raise SchemaError(f"{REPLACED.format(**facts)} {_DUPLICATE_ADVICE}")
             warn(text.format(**facts))
 
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Concatenate, Literal, NamedTuple, ParamSp
 import numpy as np
 
 from tfd import _core
-from tfd._formats.tar.listing import KeyRule
-from tfd._index.layout import Index, item_type, table_prefix
+from tfd._formats.tar.listing import KEY_RULES, KeyRule
+from tfd._index.layout import Index, item_type
 from tfd._index.opening import open_index
 from tfd._index.prebuild import count_skipped
 from tfd._index.request import Request
@@ -106,9 +106,10 @@ class Table:
         force: bool = False,
     ) -> None:
         check_choice("io", access.io, "auto", "mmap", "pread")
+        check_choice("key_rule", access.key_rule, None, *KEY_RULES)
         self.request = request
         self.access = access
-        self.prefix = table_prefix(request.format, access.key_rule)
+        self.prefix = request.format.table_prefix(access.key_rule)
         self.content = content
         self.skipped = Skipped()
         self._versions = versions

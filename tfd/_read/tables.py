@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfd import _core
+from tfd._formats import TAR
 from tfd._formats.tar.listing import decode_name
 from tfd._formats.tfrecord import OVERHEAD
 from tfd._index.freshness import is_unchanged
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def open_table(request: Request, access: Access) -> RecordTable | TarTable:
-    return (TarTable if request.format == "tar" else RecordTable)(request, access)
+    return (TarTable if request.format is TAR else RecordTable)(request, access)
 
 
 def _is_unchanged(table: Table, file: int) -> Callable[[], bool]:

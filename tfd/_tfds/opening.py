@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfd._formats import TFRECORD
 from tfd._index.freshness import unchanged_shards
 from tfd._index.request import Request
 from tfd._inputs.resolve import Files
@@ -25,7 +26,7 @@ from tfd.errors import Error, InputError
 def open_split(split: Split, access: Access, **options: Any) -> RecordTable:
     """Open a split's index, and check that its files hold what the metadata says."""
     try:
-        table = RecordTable(Request.of(Files(split.paths, "tfrecord"), **options), access)
+        table = RecordTable(Request.of(Files(split.paths, TFRECORD), **options), access)
     except FileNotFoundError as error:
         if error.filename not in map(str, split.paths):
             raise

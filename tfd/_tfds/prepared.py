@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from tfd._formats import TFRECORD
 from tfd._formats.sniff import open_window
 from tfd._formats.tfrecord import OVERHEAD
 from tfd._read.scan.reader import miscount, missing_shard
@@ -183,7 +184,7 @@ def check_count(path: Location, listed: int) -> None:
     if listed <= _ORDINARY_COUNT:
         return
     try:
-        with open_window(path, "tfrecord") as window:
+        with open_window(path, TFRECORD) as window:
             compressed = not isinstance(window.stream, FileStream)
     except FileNotFoundError:
         raise missing_shard(path) from None

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from tfd import _core
-from tfd._formats.sniff import Format, open_window, sniff
+from tfd._formats import FORMATS, TFRECORD, Format
+from tfd._formats.sniff import open_window, sniff
 from tfd._formats.tar.endings import Endings
-from tfd._formats.tar.listing import SPARSE
-from tfd._formats.tar.walk import BLOCK, read_members
-from tfd._index.layout import Part, table_prefix
+from tfd._formats.tar.notes import OPEN_ENDED
+from tfd._index.layout import Part
 from tfd._index.request import Request
 from tfd._index.scanning import default_workers, scan_shard
 from tfd._inputs.names import format_by_name
@@ -22,11 +22,10 @@ from tfd._inputs.resolve import Files, Inputs, as_list, resolve
 from tfd._storage.damage import Damage
 from tfd._storage.locate import PathLike, locate
 from tfd._storage.store import Location, stat_many
-from tfd._tools.comparison import Extents, existing_index, section
+from tfd._tools.comparison import existing_index
 from tfd._tools.report import Problem, Report
 from tfd._util.checks import at_least
 from tfd._util.machine import cpu_count
-from tfd._util.messages import warn
 from tfd._util.progress import Progress
 from tfd._util.threads import ordered_map
 from tfd.errors import Error, InputError
@@ -97,16 +96,18 @@ def format_of(path: Location) -> Format:
     try:
         return sniff(path).format or named or _search_for_format(path)
     except (Error, OSError):
-        return named or "tfrecord"
+        return named or TFRECORD
 
 
 def _search_for_format(path: Location) -> Format:
     with open_window(path, None) as window:
         window.need(_SEARCH_BYTES, ahead=0)
         data = window.data[:_SEARCH_BYTES]
-    frame = _core.find_frame(data)
-    blocks = range(0, len(data) if frame < 0 else frame, BLOCK)
-    return "tar" if any(_core.tar_block_kind(data[at:]) == "entry" for at in blocks) else "tfrecord"
+    first: Format = TFRECORD
+    for format in FORMATS:  # Each is searched for only before the header of another.
+        if (offset := format.find_header(data)) >= 0:
+            first, data = format, data[:offset]
+    return first
 
 
 def _total_size(paths: list[Location]) -> int | None:
@@ -126,7 +127,7 @@ def _has_index(request: Request) -> bool:
 def _verify(request: Request, report: Report, progress: Progress) -> None:
     index = existing_index(request, report.problems)
     report.index_files += [] if index is None else [index.path]
-    count, prefix = len(request.paths), table_prefix(request.format, None)
+    count, format = len(request.paths), request.format
     threads = min(request.workers or 1, count, _core.descriptor_limit())
     cpus = min(request.workers or 1, cpu_count()) // count
 
@@ -136,7 +137,7 @@ def _verify(request: Request, report: Report, progress: Progress) -> None:
         path = request.paths[shard]
         try:
             part = scan_shard(request, path, progress, cpus=cpus)
-            problems = list(_problems_of(path, part, None if index is None else index.part(shard), prefix))
+            problems = list(_problems_of(path, part, None if index is None else index.part(shard), format))
         except (Error, OSError) as error:
             message = getattr(error, "strerror", None) or str(error).removeprefix(path.text).lstrip(" ,:")
             return None, [Problem(str(path), getattr(error, "offset", None), None, message)]
@@ -146,28 +147,29 @@ def _verify(request: Request, report: Report, progress: Progress) -> None:
     for path, (part, problems) in zip(request.texts, results, strict=True):
         report.problems += problems
         if part is not None:
-            report.records += len(section(part, prefix + "rows"))
+            report.records += len(part.section(format.table_prefix() + "rows"))
             report.bytes += part.shard.size
-            if prefix and not problems:
-                is_open_ended = np.isin(section(part, "notes")["topic"], [b"unterminated", b"empty"]).any()
+            if not problems:
+                is_open_ended = np.isin(part.section("notes")["topic"], OPEN_ENDED).any()
                 cuts = endings.add(path, part.shard.inflated, not is_open_ended)
                 report.problems += [Problem(cut.path, cut.offset, None, cut.what) for cut in cuts]
 
 
-def _problems_of(path: Location, found: Part, indexed: Part | None, prefix: str) -> Iterator[Problem]:
+def _problems_of(path: Location, found: Part, indexed: Part | None, format: Format) -> Iterator[Problem]:
     damage = [
         Damage(path.text, at, size, what.decode(errors="replace"))
-        for at, size, what in section(found, "damage").tolist()
+        for at, size, what in found.section("damage").tolist()
     ]
-    if prefix:
-        damage += _tar_damage(path, found, prefix, damage)
+    known = {region.offset for region in damage}
+    more = format.check(path, lambda: open_window(path, format), found.section)
+    damage += [region for region in more if region.offset not in known]
     if indexed is None:
         yield from map(Problem.of, damage)
         return
     if not found.shard.size and not indexed.shard.size:  # The index may know that it was not always empty.
-        losses = section(indexed, "damage")["what"]
+        losses = indexed.section("damage")["what"]
         yield from (Problem(path.text, 0, None, what.decode()) for what in losses)
-    old, new = Extents.of(indexed, prefix), Extents.of(found, prefix)
+    old, new = format.ranges(indexed.section), format.ranges(found.section)
     gone, added = old.missing_from(new), new.missing_from(old)
     for region in damage:
         hit = old.within(region.offset, region.size)
@@ -175,7 +177,7 @@ def _problems_of(path: Location, found: Part, indexed: Part | None, prefix: str)
             hit |= old.stops > region.offset  # It runs to the file's end, which may have been further on.
         yield Problem.of(region, old.keys(hit))
         gone &= ~np.isin(old.rows, old.rows[hit])
-    if damage and prefix:
+    if damage and not format.has_checksums:
         # Samples next to damage are left out of a scan, so only those that something replaced count.
         gone &= np.isin(old.starts, new.starts)
     advice = "If the file is as it should be, run `tfd prebuild --force`"
@@ -185,45 +187,12 @@ def _problems_of(path: Location, found: Part, indexed: Part | None, prefix: str)
         counts = f"{lost} indexed records are changed or gone, and {gained} are new"
         message = f"the file differs from its index: {counts}. {advice}"
         yield Problem(str(path), offset, None, message, old.keys(gone) or new.keys(added))
-    elif not damage and not _same_bytes(found, indexed, prefix):
+    elif not damage and not _same_bytes(found, indexed, format.table_prefix()):
         yield Problem(str(path), None, None, f"the file has changed since it was indexed. {advice}")
 
 
 def _same_bytes(found: Part, indexed: Part, prefix: str) -> bool:
     same_ends = (found.shard.size, found.shard.fingerprint) == (indexed.shard.size, indexed.shard.fingerprint)
     return same_ends and all(
-        np.array_equal(section(found, name), section(indexed, name)) for name in ("checks", prefix + "keys")
+        np.array_equal(found.section(name), indexed.section(name)) for name in ("checks", prefix + "keys")
     )
-
-
-def warn_unterminated(path: Location) -> None:
-    warn(f"{path} lacks tar's end-of-archive blocks, so it may be truncated between members.")
-
-
-def warn_empty(path: Location) -> None:
-    warn(f"{path} is empty, which not even a tar archive without members is. Download or write it again.")
-
-
-def warn_of_zeros(path: Location, offset: int, count: int) -> None:
-    warn(
-        f"{path} has zeros in place of members at offset {offset} ({count} such in all). Archives were "
-        "joined or padded there, or members were overwritten: compare the count of samples with the source."
-    )
-
-
-def _tar_damage(path: Location, found: Part, prefix: str, known: list[Damage]) -> list[Damage]:
-    """Warn of possible losses, and return the damage in sparse members, which a header scan misses."""
-    notes = section(found, "notes")
-    if not found.shard.inflated and not known:
-        warn_empty(path)
-    elif (notes["topic"] == b"unterminated").any():
-        warn_unterminated(path)
-    for note in notes[notes["topic"] == b"zeros"]:
-        warn_of_zeros(path, int(note["name"]), int(note["count"]))
-    damage: list[Damage] = []
-    if (section(found, prefix + "members")["kind"] == SPARSE).any():
-        with open_window(path, "tar") as window:
-            for _ in read_members(window, damage.append):
-                pass
-    offsets = {region.offset for region in known}
-    return [region for region in damage if region.offset not in offsets]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from tfd._util.cancel import check_cancelled
@@ -26,6 +27,16 @@ class Progress(Closing):
         if self._bar is not None:
             with self._lock:
                 self._bar.update(size)
+
+    def follow(self, stream: Any, start: int = 0) -> Callable[[], None]:
+        """Return a function that adds the bytes that a stream has `consumed` since its last call."""
+
+        def report() -> None:
+            nonlocal start
+            self.add(stream.consumed - start)
+            start = stream.consumed
+
+        return report
 
     def close(self) -> None:
         if self._bar is not None:

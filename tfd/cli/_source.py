@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import tfd
 from tfd import _core
+from tfd._formats import TAR, TFRECORD
 from tfd._formats.sniff import HEAD_BYTES, identify, open_window, sniff
 from tfd._formats.tar.endings import Endings
 from tfd._formats.tar.listing import KeyRule
@@ -24,7 +25,7 @@ from tfd._storage.locate import locate_all, locate_output
 from tfd._storage.store import Location
 from tfd._storage.streams import borrowed
 from tfd.cli import _console as console
-from tfd.cli._records import TAR_KEY, Record, from_payload, from_sample
+from tfd.cli._records import Record, from_payload, from_sample
 from tfd.errors import InputError
 
 if TYPE_CHECKING:
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
 
     Reader = tfd.TarRandomAccess | tfd.TFRecordRandomAccess
 
-FORMAT_NAMES = {"tfrecord": "TFRecord", "tar": "tar"}
 # Unbuffered, so that a record is shown as soon as it arrives.
 STDIN = borrowed("<stdin>", types.SimpleNamespace(read=functools.partial(os.read, 0)))
 
@@ -102,9 +102,7 @@ def data_paths(words: Sequence[Location]) -> list[Location]:
 
 def key_name(files: Files, args: argparse.Namespace) -> str:
     """Return the feature of a `Record` that holds its key."""
-    if files.format == "tar":
-        return TAR_KEY
-    return "key" if args.key_feature is None else str(args.key_feature)
+    return files.format.own_key or ("key" if args.key_feature is None else str(args.key_feature))
 
 
 def index_key(args: argparse.Namespace) -> str:
@@ -118,10 +116,10 @@ def key_rule(args: argparse.Namespace) -> KeyRule:
 
 def check_options(files: Files, args: argparse.Namespace) -> None:
     """Warn of an option that belongs to the other format."""
-    if files.format == "tar" and args.key_feature is not None:
+    if files.format.own_key and args.key_feature is not None:
         console.warn("ignoring --key: a tar sample's key comes from its members' names")
         args.key_feature = None
-    if files.format == "tfrecord" and args.key_rule is not None:
+    if not files.format.own_key and args.key_rule is not None:
         console.warn("ignoring --key-rule, which is for tar archives")
 
 
@@ -129,10 +127,10 @@ def files_to_read(words: Sequence[Location], args: argparse.Namespace) -> Files:
     """Return the files to read. A folder that `tfd convert` wrote into gives its TFRecord files."""
     paths = data_paths(words)
     try:
-        files = Files(paths, "tfrecord") if paths[0] is STDIN else resolve(paths)
+        files = Files(paths, TFRECORD) if paths[0] is STDIN else resolve(paths)
     except InputError as refusal:
         try:
-            files, tars = resolve(paths, "tfrecord"), resolve(paths, "tar")
+            files, tars = resolve(paths, TFRECORD), resolve(paths, TAR)
         except InputError:
             raise refusal from None
         if set(files.paths) & set(tars.paths):
@@ -149,7 +147,7 @@ def index_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def _piped(args: argparse.Namespace) -> Iterator[bytes]:
     with open_window(STDIN, None) as window:
-        if identify(bytes(window.data[:HEAD_BYTES])).format == "tar":
+        if identify(bytes(window.data[:HEAD_BYTES])).format is TAR:
             raise InputError(
                 "Standard input is a tar archive, which is read twice: the members of a sample may lie "
                 "anywhere in it. Save it to a file first."
@@ -163,7 +161,7 @@ def in_order(files: Files, args: argparse.Namespace) -> Iterator[Record]:
     if files.paths[0] is STDIN:
         yield from map(from_payload, _piped(args))
         return
-    if files.format == "tfrecord":
+    if files.format is TFRECORD:
         yield from map(from_payload, tfd.read_records(files.paths, on_corrupt=args.on_corrupt))
         return
     from tfd._formats.tar.archive import Archive  # Here, so that the other paths start sooner.
@@ -189,13 +187,14 @@ def at_positions(files: Files, args: argparse.Namespace, at: int | slice) -> Ite
     if files.paths[0] is STDIN or any(path.is_pipe() for path in files.paths):
         yield from _counted_off(in_order(files, args), at)
         return
-    rule = key_rule(args) if files.format == "tar" else None
-    with tfd.Dataset(files.paths, key_rule=rule, on_duplicate="last", **index_options(args)) as dataset:
+    with tfd.Dataset(
+        files.paths, key_rule=key_rule(args), on_duplicate="last", **index_options(args)
+    ) as dataset:
         positions = range(len(dataset))
         if isinstance(at, int) and not -len(dataset) <= at < len(dataset):
             raise console.Failure(f"There is no record {at}: the data has {len(dataset):,}, counted from 0.")
         for position in [at] if isinstance(at, int) else positions[at]:
-            if files.format == "tar":
+            if files.format is TAR:
                 fields = {name: value for name, value in dataset[position].items() if type(value) is bytes}
                 yield from_sample(dataset.key(position), fields)
             else:
@@ -219,7 +218,7 @@ def keyed_reader(paths: Sequence[Location], args: argparse.Namespace, **options:
     """Open the data for lookups by key, building its index if need be."""
     files = files_to_read(paths, args)
     options |= {"index_file": args.index_file, "on_corrupt": args.on_corrupt}
-    if files.format == "tar":
+    if files.format is TAR:
         return tfd.TarRandomAccess(files.paths, key_rule=key_rule(args), **options)
     return tfd.TFRecordRandomAccess(files.paths, key_name(files, args), **options)
 

@@ -11,6 +11,7 @@ import urllib.parse
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from tfd._formats import TAR
 from tfd._formats.sniff import HEAD_BYTES, compression_of, identify, window_over
 from tfd._formats.tar.walk import Walk, list_archive
 from tfd._storage.cache import DownloadCache, is_inside, name_digest
@@ -57,7 +58,7 @@ def url_to_cache_name(url: str, ndir: int = 0) -> str:
 
 def check_tar_format(fname: str) -> bool:
     """Return whether a file starts as a tar archive does, compressed or not."""
-    with contextlib.suppress(CorruptDataError, InputError), window_over(LocalFile(fname), "tar") as window:
+    with contextlib.suppress(CorruptDataError, InputError), window_over(LocalFile(fname), TAR) as window:
         return next(iter(Walk(window, None, headers_only=True)), None) is not None
     return False
 
@@ -66,7 +67,7 @@ def magic_filetype(fname: str) -> str:
     """Say whether a file is a tar archive or gzip data, as the `file` command words it."""
     with open(fname, "rb") as file:
         head = file.read(HEAD_BYTES)
-    if identify(head).format == "tar":
+    if identify(head).format is TAR:
         return f"{fname}: POSIX tar archive"
     return f"{fname}: gzip compressed data" if compression_of(head) == "gzip" else f"{fname}: data"
 
@@ -195,6 +196,6 @@ def _cache_name(cache: DownloadCache, url: str, url_to_name: Callable[[str], str
 
 
 def _is_complete_archive(file: File) -> bool:
-    with contextlib.suppress(CorruptDataError), window_over(file, "tar") as window:
+    with contextlib.suppress(CorruptDataError), window_over(file, TAR) as window:
         return not list_archive(window).unterminated and window.offset > 0
     return False

@@ -13,6 +13,7 @@ from collections.abc import Callable, Container, Generator, Iterable, Iterator, 
 from typing import Any
 
 from tfd._core import split_name
+from tfd._formats import TAR
 from tfd._formats.sniff import window_over
 from tfd._formats.tar.endings import Endings
 from tfd._formats.tar.stream import META, Event, MemberStream, SampleStream, Seen
@@ -89,7 +90,7 @@ def tarfile_samples(
             file = open_shard()
             if file.path == path:  # A download that the cache did not keep has no path.
                 blank["__local_path__"] = path
-            with read_ahead(window_over(file, "tar"), threads=1) as window:
+            with read_ahead(window_over(file, TAR), threads=1) as window:
                 reopen = None if single_use else open_shard
                 for event in SampleStream(window, blank, chooser, reopen, seen).events():
                     yield event if isinstance(event, list) else _explained(event, source)
@@ -280,7 +281,7 @@ def _member_events(
     source = None
     try:
         source = _local_file(stream)
-        with read_ahead(window_over((source or borrowed(name, stream)).open(), "tar"), threads=1) as window:
+        with read_ahead(window_over((source or borrowed(name, stream)).open(), TAR), threads=1) as window:
             reopen = source.open if source else None
             for event in MemberStream(window, blank, choose, reopen, skip, endings).events():
                 yield event if isinstance(event, list) else _explained(event, source)

@@ -10,6 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from tfd import _core
+from tfd._formats import TAR
 from tfd._formats.sniff import open_window, window_over
 from tfd._formats.tar import walk as tar
 from tfd._formats.tar.listing import SPARSE, KeyRule
@@ -130,7 +131,7 @@ class Archive:
         if file.size is None:
             file.close()
             raise InputError(f"{path} is not a regular file. Save the archive to one: it is read twice.")
-        with window_over(file, "tar") as window:
+        with window_over(file, TAR) as window:
             self._compressed = window.stream.compression is not None
             self.listing = tar.list_archive(
                 window, on_damage, lambda: self._report(window.stream.consumed if self._compressed else 0)
@@ -168,7 +169,7 @@ class Archive:
         if not self._compressed:
             return _PlainEntries(self.location)
         members = self.listing.members[self.grouping.sources]
-        return SequentialEntries(open_window(self.location, "tar"), members, scratch)
+        return SequentialEntries(open_window(self.location, TAR), members, scratch)
 
     def _rows(self) -> Iterator[tuple[int, int, int, int, int]]:
         """Yield each member's offset and sizes, in the order of use. NumPy is slow one row at a time."""

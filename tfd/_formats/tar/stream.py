@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tfd import _core
+from tfd._formats import TAR
 from tfd._formats.sniff import window_over
 from tfd._formats.tar import walk as tar
 from tfd._formats.tar.archive import SequentialEntries
@@ -207,11 +208,11 @@ class SampleStream:
         """Read the archive twice more: to list it, and to save the files that links lead to."""
         if self._reopen is None:
             raise ValueError("this stream can be read only once")
-        with window_over(self._reopen(), "tar") as window:
+        with window_over(self._reopen(), TAR) as window:
             listing = tar.list_archive(window, lambda damage: None)
         members = listing.members
         linked = members[(members["header"] != listing.offsets) & (members["kind"] <= SPARSE)]
-        with window_over(self._reopen(), "tar") as window:
+        with window_over(self._reopen(), TAR) as window:
             targets = self._resources.enter_context(SequentialEntries(window, linked))
             targets.save_first()
         return listing, targets

@@ -14,6 +14,7 @@ import numpy as np
 from tfd import _core
 from tfd._features import exact
 from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
+from tfd._formats import TAR
 from tfd._index.companion import Companion
 from tfd._index.container import Container, ContainerWriter
 from tfd._index.retention import PART, PARTS, part_digest
@@ -144,7 +145,7 @@ def _gathered(table: Table, query: Query, parts: NDArray[Any], others: Iterable[
 
 def _scan(table: Table, query: Query, positions: Positions) -> Rows:
     """Read consecutive records. Remote and compressed ones come in long requests, gaps included."""
-    is_tar = table.request.format == "tar"
+    is_tar = table.request.format is TAR
     if table.is_direct or (is_tar and query.counts_stored):
         return read_rows(table, query, positions)
     extents = table.reader.extents(positions, positions & 0, [query.choices] if is_tar else None)

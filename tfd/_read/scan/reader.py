@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tfd import _core
+from tfd._formats import TFRECORD
 from tfd._formats.sniff import window_over
 from tfd._formats.tfrecord import BAD_HEADER, HEADER, OVERHEAD, frame_ahead, read_chunks
 from tfd._read.scan.planning import FileRange, Shard
@@ -106,7 +107,7 @@ class _Cursor:
     def __init__(self, part: FileRange, reader: RangeReader, opener: FileOpener) -> None:
         try:
             if part.offset is None:
-                window = window_over(opener.open(part.path), "tfrecord", reader.compression)
+                window = window_over(opener.open(part.path), TFRECORD, reader.compression)
             else:
                 window = Window(
                     FileStream(part.path.open(), part.offset, part.offset + part.weight), part.offset

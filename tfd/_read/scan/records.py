@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 from tfd import _core
+from tfd._formats import TFRECORD
 from tfd._formats.sniff import window_over
 from tfd._index.emptied import emptied_shards
 from tfd._index.request import Request
@@ -25,10 +26,10 @@ def _record_lists(
     checked = False
     with FileOpener(paths) as opener:
         for path in paths:
-            with window_over(opener.open(path), "tfrecord") as window:
+            with window_over(opener.open(path), TFRECORD) as window:
                 if window.stream.size == 0 and not checked:
                     checked = True
-                    for loss in emptied_shards(Request(tuple(sorted(paths)), "tfrecord")):
+                    for loss in emptied_shards(Request(tuple(sorted(paths)), TFRECORD)):
                         if skipped is None:
                             raise loss.error()
                         skipped.count(loss)
@@ -66,7 +67,7 @@ def read_records(
     """
     check_choice("on_corrupt", on_corrupt, "raise", "skip")
     return RecordIterator(
-        resolve(inputs, "tfrecord", one_split=True, fs=fs, storage_options=storage_options).paths,
+        resolve(inputs, TFRECORD, one_split=True, fs=fs, storage_options=storage_options).paths,
         verify,
         on_corrupt,
     )

@@ -17,6 +17,7 @@ from tfd._features.nested import Nested, to_columns
 from tfd._features.parser import Parser
 from tfd._features.schemaless import infer
 from tfd._features.specs import FixedLenFeature, Spec
+from tfd._formats import TFRECORD
 from tfd._index.emptied import emptied_shards
 from tfd._index.request import Request
 from tfd._inputs.resolve import Inputs, resolve
@@ -190,7 +191,7 @@ def read_tfrecords(
     target = at_least("target_shard_bytes", target_shard_bytes, 1)
     count = None if num_shards is None or num_shards <= 0 else operator.index(num_shards)
     files = resolve(
-        inputs, "tfrecord", recursive=recursive, one_split=True, fs=fs, storage_options=storage_options
+        inputs, TFRECORD, recursive=recursive, one_split=True, fs=fs, storage_options=storage_options
     )
 
     def index() -> RecordTable:
@@ -234,7 +235,7 @@ def infer_features(
     The other arguments, and the errors, are those of `read_tfrecords`.
     """
     check_choice("on_corrupt", on_corrupt, "raise", "skip")
-    paths = resolve(inputs, "tfrecord", fs=fs, storage_options=storage_options).paths
+    paths = resolve(inputs, TFRECORD, fs=fs, storage_options=storage_options).paths
     left, files = at_least("records", records, 1), min(len(paths), _INFERENCE_FILES)
     step = len(paths) // files
     reader = RangeReader(1, on_damage=Skipped().count if on_corrupt == "skip" else None)

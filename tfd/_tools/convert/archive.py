@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from tfd._core import FrameBuffer
 from tfd._features.encoding import encode_example
+from tfd._formats import TAR
 from tfd._formats.sniff import open_window, sniff
 from tfd._formats.tar.archive import OnProgress
 from tfd._formats.tar.listing import KeyRule
@@ -139,7 +140,7 @@ def _check_not_shorter(contents: Contents | StoredRecords, job: Job, records: in
 
 @functools.lru_cache(16)
 def _is_terminated(archive: Location, state: State) -> bool:
-    with open_window(archive, "tar") as window:
+    with open_window(archive, TAR) as window:
         return list_archive(window).is_terminated
 
 

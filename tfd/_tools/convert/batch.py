@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any
 
 from tfd._compression.codecs import CODECS, SUFFIXES, TAR_SUFFIXES, compression_name
+from tfd._formats import TAR, TFRECORD
 from tfd._formats.tar.listing import KEY_RULES, KeyRule
 from tfd._inputs.names import SHARD_NUMBER, format_by_name
 from tfd._inputs.resolve import Inputs, as_list, resolve
@@ -43,7 +44,7 @@ def _without(suffix: str, name: str) -> str:
 def output_name(source: Location) -> str:
     """Return `a.tfrecord` for `a.tar`, `a.tar.gz`, `a.tgz` or `a.tfrecord.gz`. A shard number is kept."""
     name = source.name
-    if format_by_name(name) == "tfrecord" and tfrecord_kind(source):
+    if format_by_name(name) is TFRECORD and tfrecord_kind(source):
         return _without(_COMPRESSED, name)
     return _without(_TAR, re.sub(rf"{_COMPRESSED}\Z", "", name, flags=re.IGNORECASE)) + ".tfrecord"
 
@@ -67,12 +68,12 @@ def find_sources(
     items = as_list(inputs)
     try:
         # Each archive is converted alone, and a run with `delete` that was stopped has left only some.
-        return resolve(items, "tar", strict=False, fs=fs, storage_options=storage_options).paths
+        return resolve(items, TAR, strict=False, fs=fs, storage_options=storage_options).paths
     except InputError:
         found = []
         with contextlib.suppress(InputError):
             found = resolve(items, mixed=True, quiet=True, fs=fs, storage_options=storage_options).paths
-        if any(format_by_name(path.name) == "tar" for path in found) or not any(map(tfrecord_kind, found)):
+        if any(format_by_name(path.name) is TAR for path in found) or not any(map(tfrecord_kind, found)):
             raise
     if paths := [path for path in found if not is_finished(path, output_dir, compression)]:
         return with_plain_files(found, paths, output_dir)
@@ -83,7 +84,7 @@ def with_plain_files(
     found: Iterable[Location], sources: list[Location], output_dir: PathLike | None
 ) -> list[Location]:
     """Add the TFRecord files that need no converting, if the output folder would lack their records."""
-    if not output_dir or any(format_by_name(path.name) == "tar" for path in sources):
+    if not output_dir or any(format_by_name(path.name) is TAR for path in sources):
         return sources
     folder, names = _identity(_folder(output_dir)).rstrip("/"), set(map(output_name, sources))
     left = [path for path in set(found) - set(sources) if output_name(path) not in names]

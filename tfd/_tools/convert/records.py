@@ -8,13 +8,13 @@ from typing import Any, NoReturn
 
 from tfd import _core
 from tfd._compression.codecs import CODECS
+from tfd._formats import TAR, TFRECORD
 from tfd._formats.sniff import Kind, open_window, sniff
 from tfd._formats.tar.archive import Archive, OnProgress
 from tfd._formats.tar.listing import KeyRule, decode_name
+from tfd._formats.tar.notes import TAR_NOTES, split_members
 from tfd._formats.tfrecord import read_chunks
-from tfd._index.scan_tar import split_members
 from tfd._inputs.names import format_by_name
-from tfd._read.notices import TAR_NOTES
 from tfd._storage.damage import Damage
 from tfd._storage.store import Location
 from tfd._tools.comparison import indexed_extents
@@ -60,7 +60,7 @@ def tfrecord_kind(path: Location) -> Kind | None:
     if path.store.is_mounted and not path.is_file():  # Reading a pipe would use it up.
         return None
     kind = sniff(path)
-    return kind if (kind.format or format_by_name(path.name)) == "tfrecord" else None
+    return kind if (kind.format or format_by_name(path.name)) is TFRECORD else None
 
 
 def suffix_for(compression: str | None) -> str:
@@ -85,13 +85,13 @@ class StoredRecords:
         """Return why the file must not be deleted. Damage is no reason: it raises."""
         if not self.path.stat().size:
             return ("it is empty, as a download that never started is",)
-        indexed = indexed_extents(self.path, "tfrecord")
+        indexed = indexed_extents(self.path, TFRECORD)
         if indexed is not None and len(indexed.starts) > sum(1 for _ in self.records(None)):
             return ("it has fewer records than its index, so it may be truncated",)
         return ()
 
     def records(self, scratch: str | None) -> Generator[Features | bytes, None, None]:
-        with open_window(self.path, "tfrecord") as window:
+        with open_window(self.path, TFRECORD) as window:
             done = 0
             for chunk in read_chunks(window, _refuse):
                 for start, size in chunk.spans.tolist():
@@ -172,7 +172,7 @@ class Contents:
         if holes := listing.holes():
             return (f"it has zeros at offset {holes[0][0]}, where members may have been overwritten",)
         # Zeros in place of the last few members look like the padding at an archive's end.
-        indexed = indexed_extents(self.path, "tar")
+        indexed = indexed_extents(self.path, TAR)
         end = (listing.offsets + listing.extents).max(initial=0)
         if indexed is not None and (indexed.starts >= end).any():
             return ("it ends before members that its index has",)

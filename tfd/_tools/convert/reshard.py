@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfd._features.encoding import encode_example
+from tfd._formats import TFRECORD
 from tfd._formats.sniff import sniff
 from tfd._formats.tar.endings import Endings
 from tfd._formats.tar.listing import KeyRule
@@ -66,7 +67,7 @@ def reshard(job: Resharding) -> list[Converted]:
     """Write the shards, and return what became of each source. Its `output` is a glob for the whole set."""
     _check_places(job)
     states = [State.of(source) for source in job.sources]
-    for loss in emptied_shards(Request(tuple(sorted(job.sources)), "tfrecord")):
+    for loss in emptied_shards(Request(tuple(sorted(job.sources)), TFRECORD)):
         raise _incomplete(loss)
     endings = Endings()
     passes = 3 if job.delete else 2
@@ -187,7 +188,7 @@ def _shuffled(
 ) -> Generator[bytes, None, None]:
     """Read by position: from the sources if they are plain local TFRecord files, or else from such a copy."""
     paths: Sequence[Location | str] = job.sources
-    if not all(path.local_path and sniff(path)[:2] == ("tfrecord", None) for path in job.sources):
+    if not all(path.local_path and sniff(path)[:2] == (TFRECORD, None) for path in job.sources):
         paths = [os.path.join(scratch, "records" + TEMP_SUFFIX)]
         with TFRecordWriter(str(paths[0]), None, atomic=False) as writer:
             for record in _in_order(job, progress):

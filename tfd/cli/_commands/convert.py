@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import sys
 
+from tfd._formats import TFRECORD
 from tfd._inputs.names import format_by_name
 from tfd._storage.store import Location
 from tfd._tools.convert.batch import (
@@ -31,14 +32,14 @@ def run(args: argparse.Namespace) -> None:
     if args.name is not None:
         raise console.UsageFailure("--name is for --shards and --shuffle")
     # On a second run, a shell's `data/*` takes in what the first one wrote.
-    shards = {word for word in words if format_by_name(word.name) == "tfrecord" and word.is_local_file()}
+    shards = {word for word in words if format_by_name(word.name) is TFRECORD and word.is_local_file()}
     left = [
         word for word in words if word not in shards or not is_finished(word, args.output_dir, compression)
     ]
     found = find_sources(left or words, args.output_dir, compression)
     paths = with_plain_files(shards, found, args.output_dir)
     jobs = plan(paths, args.output_dir, args.delete, source.key_rule(args), compression)
-    kind = "" if any(format_by_name(path.name) == "tfrecord" for path in paths) else "tar "
+    kind = "" if any(format_by_name(path.name) is TFRECORD for path in paths) else "tar "
     _say(f"Found {len(jobs)} {kind}file(s) to convert.")
     with source.ray_cluster(args) as cluster:
         workers, converter = (cluster.limit, cluster.convert) if cluster else (args.workers, None)

@@ -12,6 +12,7 @@ from typing import Any
 
 import tfd
 from tfd import _index as index
+from tfd._formats import TAR, TFRECORD, Format
 from tfd._formats.sniff import sniff
 from tfd._index.request import Request
 from tfd._inputs.resolve import Files, resolve
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
         summary = _summary(files, args)
         if args.key_feature not in (None, "auto") and summary.key is None and summary.records:
             raise _missing_key(files, args)
-        facts, rows = _facts(summary) | {"schema": _schema(files, args)}, _rows
+        facts, rows = _facts(summary) | {"schema": _schema(files, args)}, partial(_rows, files.format)
     if args.json:
         print(json.dumps(facts, indent=2))
         return
@@ -76,10 +77,10 @@ def _facts(summary: index.Summary) -> dict[str, Any]:
     }
 
 
-def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _rows(format: Format, facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     files = facts["files"]
     counts = [file["records"] for file in files]
-    yield "Format", source.FORMAT_NAMES[facts["format"]]
+    yield "Format", format.title
     yield "Compression", ", ".join(sorted({file["compression"] or "none" for file in files}))
     yield "Files", f"{len(files):,}"
     yield "Size", _size(facts["data_bytes"])
@@ -90,7 +91,7 @@ def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "", f"{by_rule['first_dot']:,} by first_dot, as tfd.Dataset and tfd.wds do"
     if facts["skipped_bytes"]:
         yield "Skipped", f"{_size(facts['skipped_bytes'])} of damaged data"
-    if facts["format"] == "tar":
+    if format.own_key:
         yield "Keys", f"{facts['distinct_keys']:,} distinct, from the members' names"
     elif facts["key"] is None:
         yield "Keys", "none (name their feature with --key)"
@@ -140,7 +141,7 @@ def _schema(files: Files, args: argparse.Namespace) -> dict[str, Any] | None:
     """Infer the schema from the first records. Return None if the records are not Examples."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", tfd.DataWarning)  # Opening the index has told of the damage.
-        if files.format == "tar":
+        if files.format is TAR:
             return {"fields": _tar_fields(files, args)}
         first = next(iter(tfd.read_records(files.paths, on_corrupt=args.on_corrupt)), None)
         if first is None or from_payload(first).opaque is not None:
@@ -196,7 +197,7 @@ def _warn_of_missing(prepared: Prepared) -> None:
     present: set[Location] = set()
     with contextlib.suppress(InputError, OSError):
         present.update(
-            resolve(prepared.directory, "tfrecord", check_content=False, mixed=True, quiet=True).paths
+            resolve(prepared.directory, TFRECORD, check_content=False, mixed=True, quiet=True).paths
         )
     unlisted = [path for split in prepared.splits.values() for path in split.paths if path not in present]
     # A web server may not list its folders, and a template may put the shards in a subfolder.

@@ -41,7 +41,7 @@ def _dataset(args: argparse.Namespace) -> None:
     files = resolve(paths)
     source.check_options(files, args)
     more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
-    console.line(f"Pre-building {source.FORMAT_NAMES[files.format]} index for: {paths[0]}{more}")
+    console.line(f"Pre-building {files.format.title} index for: {paths[0]}{more}")
     with source.ray_cluster(args) as cluster:  # `prebuild` then uses this connection.
         args.workers = cluster.limit if cluster else args.workers or default_workers(args.paths[0])
         using = f"up to {args.workers} Ray tasks" if cluster else f"{args.workers} worker threads"
@@ -53,7 +53,7 @@ def _dataset(args: argparse.Namespace) -> None:
 
     needed = {"index_file": args.index_file, "on_corrupt": "skip" if result.skipped_bytes else None}
     settings = [f"{name}={value!r}" for name, value in needed.items() if value]
-    if files.format == "tfrecord" and result.key not in (None, "key"):
+    if result.key not in (None, "key", files.format.own_key):
         settings.append(f"the key feature {result.key!r}")
     condition = f", given {' and '.join(settings)}" if settings else ""
     console.line(f"Subsequent training runs will reuse the cached .index files (content-checked){condition}.")

@@ -71,7 +71,7 @@ def _contents(args: argparse.Namespace) -> PageContents:
 def _of_files(files: Files, args: argparse.Namespace) -> PageContents:
     count = len(files.paths)
     title = files.paths[0].name + (f" and {count - 1:,} more" if count > 1 else "")
-    facts = [source.FORMAT_NAMES[files.format], console.counted(count, "file")]
+    facts = [files.format.title, console.counted(count, "file")]
     key = source.key_name(files, args)
     samples = (
         Sample(record.key(key), [field for field in _fields(record) if not field.name == key == TAR_KEY])

@@ -1,71 +1,82 @@
-"""Scans one tar file for its samples under both key rules, and for what is worth a warning."""
+"""What is worth a warning in a tar archive. The index keeps these notes, so that every open gives them."""
 
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tfd import _core
-from tfd._formats.tar.listing import KEY_RULES, USUAL_END, ArchiveListing, Grouping
-from tfd._formats.tar.walk import OnDamage, list_archive
-from tfd._index.layout import NOTE
-from tfd._storage.window import Window
-from tfd._util.progress import Progress
-from tfd.errors import InputError
+from tfd._formats.tar.listing import KEY_RULES, USUAL_END, ArchiveListing, Grouping, KeyRule
+from tfd._util.messages import warn
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from tfd._index.layout import Pieces
+NOTE = np.dtype([("rule", "S12"), ("topic", "S12"), ("count", "<u8"), ("name", "S96")])
+OPEN_ENDED = (b"unterminated", b"empty")  # The topics of an archive without end-of-archive blocks.
+
+REPLACED = "{path} has a duplicate of the member {name!r} ({count} repeated in all)."
+TAR_NOTES = {
+    "replaced": REPLACED + " The last one wins.",
+    "empty": "{path} is empty, so its download or its writer may have failed ({count} such in all).",
+    "merged": (
+        "{path}: splitting names at their first dot joins {name!r} with what look like other samples "
+        '({count} such members in all). If the key runs to the last dot, pass key_rule="last_dot".'
+    ),
+    "dotted": (
+        "{path}: splitting names at their first dot makes the end of the key of {name!r} a part of its field "
+        '({count} such members in all). If the key runs to the last dot, pass key_rule="last_dot".'
+    ),
+    "hole": (
+        "{path} has a long run of zeros at offset {name} ({count} such in all). Unless its writer pads so, "
+        "samples were lost there, as in an unfinished download. Compare the file with its source."
+    ),
+    "zeros": (
+        "{path} has zeros in place of members at offset {name} ({count} such in all). Archives were "
+        "joined or padded there, or members were overwritten: compare the count of samples with the source."
+    ),
+    "dangling": "{path}: the link {name!r} leads to no file in it, and is left out ({count} in all).",
+    "unterminated": "{path} ends after {name!r} without tar's end-of-archive blocks, so it may be truncated.",
+    "split": (
+        "{path}: splitting names at their last dot makes {name!r} a sample of its own ({count} such in all). "
+        'If it belongs with the files that share its first part, pass key_rule="first_dot".'
+    ),
+}
 
 
-def scan(window: Window, on_damage: OnDamage, progress: Progress) -> Pieces:
-    reported = 0
+def warn_of(topic: str, path: object, name: str = "", count: int = 1) -> None:
+    warn(TAR_NOTES[topic].format(path=path, name=name, count=count))
 
-    def report() -> None:
-        nonlocal reported
-        progress.add(window.stream.consumed - reported)
-        reported = window.stream.consumed
 
-    try:
-        listing = list_archive(window, on_damage, report)
-        groupings = dict.fromkeys(KEY_RULES, listing.samples("first_dot"))
-        if not _core.rules_agree(listing.members, listing.text):
-            groupings["last_dot"] = listing.samples("last_dot")
-    except OverflowError:
-        raise InputError(f"{window.path}: its members' names add up to more than 4 GiB. Split it.") from None
-    pieces: Pieces = {}
+def notes_of(listing: ArchiveListing, groupings: dict[KeyRule, Grouping], is_empty: bool) -> NDArray[Any]:
     notes, last_member = [], [len(listing.members) - 1]
+    first, last = groupings["first_dot"], groupings["last_dot"]
 
     def note(rule: str, topic: str, members: list[int]) -> None:
         if members:
             notes.append((rule, topic, len(members), listing.name(members[0]).encode(errors="replace")[-96:]))
 
     for rule, grouping in groupings.items():
-        for name in ("rows", "keys", "members", "fields"):
-            pieces[f"{rule}/{name}"] = [getattr(grouping, name)]
         note(rule, "replaced", grouping.replaced())
         dangling = [
             link for link in listing.dangling() if _core.split_name(listing.name(link), rule == "first_dot")
         ]
         note(rule, "dangling", dangling)
         note(rule, "unterminated", last_member if listing.unterminated and len(grouping) else [])
-    note("last_dot", "split", split_members(listing, groupings["last_dot"], groupings["first_dot"]))
-    merged = merged_members(listing, groupings["last_dot"], groupings["first_dot"])
-    note("first_dot", "merged", merged)
-    if not merged and groupings["last_dot"] is not groupings["first_dot"]:
-        note("first_dot", "dotted", dotted_members(listing, groupings["last_dot"], groupings["first_dot"]))
+    note("last_dot", "split", split_members(listing, last, first))
+    note("first_dot", "merged", merged := merged_members(listing, last, first))
+    if not merged and last is not first:
+        note("first_dot", "dotted", dotted_members(listing, last, first))
     note("first_dot", "partial", last_member if listing.ends_inside_sample() else [])
-    if listing.size == 0 and window.failure is None:
+    if is_empty:
         notes += [(rule, "empty", 1, b"") for rule in KEY_RULES]
     if holes := listing.holes():
         notes.append(("first_dot", "zeros", len(holes), b"%d" % holes[0][0]))
     if large := [start for start, stop in holes if stop - start > USUAL_END]:
         notes += [(rule, "hole", len(large), b"%d" % large[0]) for rule in KEY_RULES]
-    pieces["notes"] = [np.array(notes, NOTE)]
-    return pieces
+    return np.array(notes, NOTE)
 
 
 def _last_field_sizes(listing: ArchiveListing, last: Grouping, first: Grouping) -> NDArray[np.int64]:
