@@ -6,8 +6,6 @@ import lzma
 import os
 import random
 import shlex
-import shutil
-import subprocess
 import tracemalloc
 import uuid
 import warnings
@@ -337,23 +335,35 @@ def cut_up(whole, suffix, size):
 
 @pytest.mark.parametrize("suffix", [".part{1}", ".{1}", ".part-{0:02}", ".{0:03}"])
 @pytest.mark.parametrize("whole", WHOLES)
-@pytest.mark.parametrize("size", [4000, 4096])
-def test_the_parts_of_a_split_file_are_called_parts(folder, whole, suffix, size):
-    parts = cut_up(whole, suffix, size)
+def test_the_error_for_a_part_of_a_split_file_says_to_join_the_parts(folder, whole, suffix):
+    parts = cut_up(whole, suffix, 4000)
     root = folder(parts)
     paths = [f"{root}/{name}" for name in parts]
     for inputs in (root, f"{root}/v.*", paths, paths[0], paths[1]):
-        with pytest.raises(tfd.InputError, match=rf"parts of a file.*cat .*\? > \S*{whole}$"):
-            tfd.Dataset(inputs)
+        with pytest.raises(tfd.CorruptDataError, match="join the parts with `cat`"):
+            opened(inputs)
 
 
-def test_the_advice_joins_the_parts_which_are_then_left_out(tmp_path):
-    for name, content in cut_up("v.tar", ".part{1}", 4000).items():
-        (tmp_path / name).write_bytes(content)
-    with pytest.raises(tfd.InputError) as caught:
-        tfd.verify(tmp_path)
-    subprocess.run([shutil.which("sh"), "-c", str(caught.value).partition(": ")[2]], check=True)
-    assert opened(tmp_path) == ("01234567891011", "")
+@pytest.mark.parametrize("name", ["v.tar", "v.tar.gz", "part-00001", "v.tar-00000-of-00001"])
+def test_other_cut_files_get_no_such_hint(folder, name):
+    with pytest.raises(tfd.CorruptDataError) as caught:
+        opened(f"{folder({name: ARCHIVE[:4000]})}/{name}")
+    assert "parts" not in str(caught.value)
+
+
+def test_parts_that_end_between_members(folder):
+    root = folder(cut_up("v.tar", ".{0:03}", 4096))
+    with pytest.raises(tfd.CorruptDataError, match="lacks the end-of-archive blocks.*join the parts"):
+        opened(root)
+    keys, said = opened(f"{root}/v.tar.001")
+    assert keys == "4567" and "may be truncated" in said
+
+
+def test_parts_are_not_read_beside_the_joined_file(folder):
+    root = folder(cut_up("v.tar", ".part{1}", 4000) | {"v.tar": ARCHIVE})
+    with pytest.raises(tfd.InputError, match="partaa repeats the records of .*v.tar. Remove the copies"):
+        opened(root)
+    assert opened(f"{root}/*.tar") == ("01234567891011", "")
 
 
 @pytest.mark.parametrize("suffixes", [(".000", ".001"), (".part1", ".part2"), (".aa", ".ab")])

@@ -674,6 +674,6 @@ def test_the_parts_of_a_split_archive_are_named_as_such(tmp_path):
     first = store(tmp_path / "v.tar.partaa", whole[:110_000])
     second = store(tmp_path / "v.tar.partab", whole[110_000:])
     for part in first, second:
-        with pytest.raises(tfd.InputError, match=r"Join the parts: cat .*v\.tar\.part\?\?"):
+        with pytest.raises(tfd.CorruptDataError, match="join the parts with `cat`"):
             list(wds.tarfile_samples([part]))
     assert len(list(wds.tarfile_samples([first], handler=wds.ignore_and_continue))) >= 9

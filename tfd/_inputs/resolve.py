@@ -273,7 +273,6 @@ def resolve(
         listed = dict.fromkeys(path.absolute().path for path in local)
         repeated = copies.repeats(list(listed))
         paths = [path for path in paths if path.text not in repeated]
-    selection.refuse_parts(paths)
     files = Files(paths, format or (TFRECORD if mixed else _common_format(paths, check_content)))
     flaws = [] if mixed else list(itertools.islice(resolver.flaws(paths, one_split), 5))
     if flaws and strict:

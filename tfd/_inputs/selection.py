@@ -6,88 +6,15 @@ import bisect
 import functools
 import os
 import re
-import shlex
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tfd._compression.codecs import UNREAD_SUFFIXES, suffix_of
-from tfd._formats import FORMATS, TAR, Format
+from tfd._formats import FORMATS, Format
 from tfd._formats.sniff import sniff
 from tfd._inputs.names import family, format_by_name, has_data_name, is_numbered
 from tfd._storage.store import TEMP_SUFFIX, Location, executor_for
 from tfd._util.threads import ordered_map
-from tfd.errors import InputError
-
-_USUAL = (".tfrecord", ".tar")  # These settle most files, much sooner than a regular expression does.
-_PART = re.compile(r"([-_.]part[-_.]?|[-_.](?=[ab])|\.)([a-z]{2,3}|[0-9]{1,5})\Z")
-_TAR_END = bytes(1024)
-
-
-def _whole_of(path: Location, match: re.Match[str]) -> str | None:
-    """Return the file that `path` is a part of, if it is one.
-
-    `v.tar.001` and `v.tfrecord.part1` can also be complete shards, so the content decides.
-    """
-    if not format_by_name(whole := path.text[: match.start()]):
-        return None
-    marker, count = match.groups()
-    if count.isdigit():
-        first_counts = [str(number).zfill(len(count)) for number in range(3)]
-    else:
-        first_counts = [letter.rjust(len(count), "a") for letter in "abc"]
-    name = whole.rpartition("/")[2] + marker
-    siblings = [path.sibling(name + c) for c in first_counts]
-    present = [(sibling, size) for sibling in siblings if (size := _size(sibling))]
-    if len(present) < 2:
-        is_later_part = "part" in marker and count.isalpha() and count != first_counts[0]
-        return whole if is_later_part and _size(path) and not sniff(path).format else None
-    (first, size), (_, next_size) = present[:2]
-    kind = sniff(first)
-    if kind.format is TAR and not kind.compression and size >= len(_TAR_END):
-        with first.open() as file:
-            tail = file.read_at(size - len(_TAR_END), len(_TAR_END))
-        # A cut can fall just before a header, and then the next part starts as an archive does.
-        if tail != _TAR_END and (size == next_size or (size > next_size and count.isalpha())):
-            return whole
-        if tail == _TAR_END and count.isdigit():
-            return None
-    # Numbers are also given to shards, of which one may be damaged. `split -b` cuts at round sizes.
-    is_cut = count.isalpha() or (size >= next_size and (size % 1000 == 0 or size % 1024 == 0))
-    if kind.format and is_cut and not any(sniff(later).format for later, _ in present[1:]):
-        return whole
-    return None
-
-
-def _size(path: Location) -> int:
-    try:
-        return path.stat().size
-    except OSError:
-        return 0
-
-
-def _parts_among(paths: Iterable[Location]) -> Iterator[tuple[Location, str, re.Match[str]]]:
-    """Yield each of `paths` that is a part, the file that it was cut from, and the match of its suffix."""
-    sets: dict[tuple[str, int, bool], str | None] = {}  # Each set is examined once.
-    for path in paths:
-        if not path.text.endswith(_USUAL) and (match := _PART.search(path.text, len(path.text) - 11)):
-            key = path.text[: match.end(1)], len(match[2]), match[2].isdigit()
-            if key not in sets:
-                sets[key] = _whole_of(path, match)
-            if whole := sets[key]:
-                yield path, whole, match
-
-
-def refuse_parts(paths: Iterable[Location]) -> None:
-    """Raise an InputError that says how to join them, if any of `paths` is a part."""
-    for path, whole, match in _parts_among(paths):
-        start, step = whole + match[1], "Join the parts"
-        if path.local_path is None:
-            start, whole, step = start.rpartition("/")[2], whole.rpartition("/")[2], "Download and join them"
-        raise InputError(
-            f"{path} is one of the parts of a file that was split, and cannot be read alone. {step}: "
-            f"cat {shlex.quote(start)}{'?' * len(match[2])} > {shlex.quote(whole)}"
-        )
-
 
 _NEVER_DATA = re.compile(
     r"\.(?:index|tar_index|tfindex|idx|lock|hb|crc|md5|sha\d*|json|jsonl|ya?ml|txt|md|csv|tsv|log|py|"
@@ -141,8 +68,8 @@ def _kind_of_name(path: str) -> Format | str:
     return format_by_name(path) or family(path)
 
 
-def leftovers(paths: Iterable[str], present: Mapping[str, Location]) -> dict[str, str]:
-    """Map each backup, unfinished copy, spec or joined part in `paths` to the file that it is named after."""
+def leftovers(paths: Iterable[str], present: Iterable[str]) -> dict[str, str]:
+    """Map each backup, unfinished copy or spec in `paths` to the file that it is named after."""
 
     @functools.cache
     def kinds() -> set[Format | str]:
@@ -155,13 +82,8 @@ def leftovers(paths: Iterable[str], present: Mapping[str, Location]) -> dict[str
         is_mixed_case = match[0] not in (match[0].lower(), match[0].upper())
         return match if is_mixed_case or _kind_of_name(path[: match.start()]) in kinds() else None
 
-    found, rest = {}, []
-    for path in paths:
-        if match := _LEFTOVER.search(path, path.rfind("/") + 1) or download(path):
-            found[path] = path[: match.start()]
-        else:
-            rest.append(present[path])
-    return found | {part.text: whole for part, whole, _ in _parts_among(rest) if whole in present}
+    matches = ((path, _LEFTOVER.search(path, path.rfind("/") + 1) or download(path)) for path in paths)
+    return {path: path[: match.start()] for path, match in matches if match}
 
 
 def select(
@@ -200,7 +122,6 @@ def select(
                 shards.add(path)
         elif not format_by_name(path) and is_shard_name(stem) and not _describes(stem, files):
             unread.append(path)  # Such as `part-1.tfrecord.lzo`.
-    refuse_parts(present[path] for path in unread)
     packed = [path for path in unread if suffix_of(path) in UNREAD_SUFFIXES]
     lone = {path: original for path, original in copies.items() if original not in present}
     unread += [

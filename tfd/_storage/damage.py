@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -10,6 +11,8 @@ from tfd._util.messages import warn
 from tfd.errors import CorruptDataError
 
 OnCorrupt = Literal["raise", "skip"]
+
+_PART_NAME = re.compile(r"\.(?:tar|tgz|tfrecords?)(?:\.\w+)?(?:[-_.]part[-_.]?\w+|[-_.]a[a-z]+|\.\d+)\Z")
 
 
 @dataclass
@@ -45,10 +48,16 @@ class Damage(NamedTuple):
     size: int
     what: str
 
+    def problem(self) -> str:
+        """Return `what` as a sentence, with a hint if the file is named as the output of `split` is."""
+        hint = " If it is one part of a file that was split, join the parts with `cat`, and read that file."
+        return f"{self.what}.{hint if _PART_NAME.search(self.path) else ''}"
+
     def error(self) -> CorruptDataError:
         error = CorruptDataError(
-            f"{self.path}, offset {self.offset}: {self.what}. Restore the file, or save what is intact with "
-            f'`tfd repair {shlex.quote(self.path)} -o OUT`, or read past the damage with on_corrupt="skip".',
+            f"{self.path}, offset {self.offset}: {self.problem()} Restore the file, or save what is intact "
+            f"with `tfd repair {shlex.quote(self.path)} -o OUT`, or read past the damage with "
+            'on_corrupt="skip".',
             self.path,
             self.offset,
         )
@@ -64,8 +73,8 @@ class Shortfall(Damage):
     """The lost end of a file, all of whose remaining bytes are valid."""
 
     def error(self) -> CorruptDataError:
-        message = f'{self.path}: {self.what}. Restore the file, or read what is left with on_corrupt="skip".'
-        return IncompleteError(message, self.path, self.offset)
+        advice = 'Restore the file, or read what is left with on_corrupt="skip".'
+        return IncompleteError(f"{self.path}: {self.problem()} {advice}", self.path, self.offset)
 
 
 def damage_of(error: CorruptDataError) -> Damage:

@@ -17,7 +17,6 @@ from tfd._formats import TAR
 from tfd._formats.sniff import window_over
 from tfd._formats.tar.endings import Endings
 from tfd._formats.tar.stream import META, Event, MemberStream, SampleStream, Seen
-from tfd._inputs.selection import refuse_parts
 from tfd._storage.cache import DownloadCache
 from tfd._storage.local import local
 from tfd._storage.readahead import read_ahead
@@ -74,7 +73,6 @@ def tarfile_samples(
     """
 
     def events(url: str, stream: Any) -> Generator[Event, None, None]:
-        source = None
         try:
             blank = {"__key__": "", "__url__": sample_url(url)}
             if stream is None:
@@ -93,9 +91,9 @@ def tarfile_samples(
             with read_ahead(window_over(file, TAR), threads=1) as window:
                 reopen = None if single_use else open_shard
                 for event in SampleStream(window, blank, chooser, reopen, seen).events():
-                    yield event if isinstance(event, list) else _explained(event, source)
+                    yield event if isinstance(event, list) else _as_tar_error(event)
         except Exception as error:
-            yield _explained(error, source)
+            yield _as_tar_error(error)
 
     seen = Seen()
     chooser = _chooser(select_files, rename_files)
@@ -278,25 +276,18 @@ def _member_events(
     skip: re.Pattern[str] | None,
     endings: Endings,
 ) -> Generator[Event, None, None]:
-    source = None
     try:
         source = _local_file(stream)
         with read_ahead(window_over((source or borrowed(name, stream)).open(), TAR), threads=1) as window:
             reopen = source.open if source else None
             for event in MemberStream(window, blank, choose, reopen, skip, endings).events():
-                yield event if isinstance(event, list) else _explained(event, source)
+                yield event if isinstance(event, list) else _as_tar_error(event)
     except Exception as error:
-        yield _explained(error, source)
+        yield _as_tar_error(error)
 
 
-def _explained(error: Exception, source: Location | None) -> Exception:
-    """Return the error to report: for damage one that is `tarfile`'s too, and for a split archive advice."""
-    if isinstance(error, CorruptDataError | InputError) and source is not None and source.is_local_file():
-        try:
-            with contextlib.suppress(OSError):
-                refuse_parts([source])
-        except InputError as refusal:
-            return refusal
+def _as_tar_error(error: Exception) -> Exception:
+    """Make an error about damage a `tarfile.ReadError` too."""
     if type(error) is CorruptDataError:
         both = CorruptShardError(str(error), error.path, error.offset)
         both.__cause__ = error.__cause__

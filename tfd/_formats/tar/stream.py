@@ -238,8 +238,8 @@ class SampleStream:
     @staticmethod
     def _error(damage: Damage) -> CorruptDataError:
         return CorruptDataError(
-            f"{damage.path}, offset {damage.offset}: {damage.what}. Restore the shard, or read the samples "
-            "that are whole with handler=wds.warn_and_continue.",
+            f"{damage.path}, offset {damage.offset}: {damage.problem()} Restore the shard, or read the "
+            "samples that are whole with handler=wds.warn_and_continue.",
             damage.path,
             damage.offset,
         )
