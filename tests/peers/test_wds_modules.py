@@ -6,6 +6,7 @@ import inspect
 import io
 import itertools
 import random
+import re
 from pathlib import Path
 
 import lmdb
@@ -51,6 +52,14 @@ def test_every_top_level_name():
     assert wds.__version__ == webdataset.__version__
     for name in "IterableDataset", "DataLoader", "TorchTensor":
         assert getattr(wds.pytorch, name) is getattr(webdataset.pytorch, name)
+
+
+@pytest.mark.parametrize("module", MODULES.split())
+def test_only_webdatasets_names_are_public(module):
+    theirs, ours = (importlib.import_module(f"{top}.{module}") for top in ("webdataset", "tfd.wds"))
+    assigned = re.findall(r"(?m)^(\w+)(?::.*)? = ", inspect.getsource(ours))
+    public = {name for name in [*defined_in(ours), *assigned] if name[0] != "_"}
+    assert public - {*dir(theirs), *wds.__all__} == set()
 
 
 @pytest.mark.parametrize("module", MODULES.split())

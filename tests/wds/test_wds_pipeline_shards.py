@@ -15,7 +15,7 @@ import pytest
 import tfd
 import tfd.wds as wds
 from tests.support.wds import all_keys, keys, raises_in_forked_child, wait_until, write_shards
-from tfd.wds._workers import Worker, set_current_worker
+from tfd.wds._epochs import Worker, set_current_worker
 
 
 def urls(shards):

@@ -27,7 +27,7 @@ from tests.support.tar import (
     write_tars,
 )
 from tfd.errors import DataWarning
-from tfd.wds.tariterators import CorruptShardError
+from tfd.wds._base import CorruptShardError
 
 KEYS = "abcde"
 FIVE = members(*(f"{key}.{field}" for key in KEYS for field in "xy"))  # Each member takes 1024 bytes.

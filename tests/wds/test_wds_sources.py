@@ -26,7 +26,7 @@ from tfd._storage import cache as download_cache
 from tfd._storage import commands
 from tfd._storage.remote import retry
 from tfd._storage.urls import masked
-from tfd.wds.gopen import sample_url
+from tfd.wds.gopen import _sample_url
 
 PAYLOADS = [random.Random(n).randbytes(10_000) for n in range(20)]
 SHARD = b"".join(member(f"{n}.x", data) for n, data in enumerate(PAYLOADS)) + END
@@ -631,7 +631,7 @@ def test_samples_and_errors_hold_no_credentials(server, tmp_path, cache, source,
     ],
 )
 def test_credentials_in_a_command_are_masked(command):
-    for text in (masked(f"pipe:{command}"), sample_url(f"pipe:{command}")):
+    for text in (masked(f"pipe:{command}"), _sample_url(f"pipe:{command}")):
         assert "hunter2" not in text and "host/0.tar" in text
 
 
@@ -649,7 +649,7 @@ def test_credentials_in_a_command_are_masked(command):
     ],
 )
 def test_a_url_without_credentials_is_a_sample_s_url(url):
-    assert sample_url(url) == url
+    assert _sample_url(url) == url
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 from tfd._util.checks import at_least
 from tfd._util.imports import import_late
 from tfd.errors import InputError
+from tfd.wds._base import Function, Handler
 from tfd.wds.compat import WebDataset
-from tfd.wds.filters import Function
-from tfd.wds.handlers import Handler, reraise_exception
+from tfd.wds.handlers import reraise_exception
 
 _Self = TypeVar("_Self", bound="AsyncWebDataset")
 

@@ -1,13 +1,30 @@
-"""Base classes of sources, stages and pipelines."""
+"""Base classes of sources, stages and pipelines, and the errors and type aliases that modules share."""
 
 from __future__ import annotations
 
 import itertools
+import os
 import sys
+import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from tfd.errors import CorruptDataError, SchemaError
 from tfd.wds._epochs import EpochPass, Epochs
+
+Function = Callable[[Any], Any]
+Handler = Callable[[Exception], bool]
+Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | dict[str, str]]
+
+
+class CorruptShardError(CorruptDataError, tarfile.ReadError):
+    """A shard is damaged or cut."""
+
+
+class MissingFieldError(SchemaError, KeyError):
+    """A sample lacks a field that a stage needs."""
+
+    __str__ = Exception.__str__  # KeyError's would quote the message.
 
 
 class PipelineStage:

@@ -1,4 +1,7 @@
-"""Counts a dataset's epochs, also when only short-lived copies of it, in worker processes, are iterated."""
+"""Finds the caller's rank, loader worker and epoch, without importing any framework.
+
+Epochs are counted also when only short-lived copies of a dataset, in worker processes, are iterated.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +18,54 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tfd._order import ranks
 from tfd._order.shuffles import derive
 from tfd._util.checks import at_least
 from tfd._util.fork import reset_after_fork
 from tfd._util.machine import nameless_file
-from tfd.wds._workers import current_worker, inherit_rank, rank_and_world_size
+from tfd.errors import InputError
+
+
+class Worker(NamedTuple):
+    """A loader's worker. Those that were started together share a `loader_id`, which is None elsewhere."""
+
+    number: int
+    total: int
+    loader_id: int | None
+
+
+_thread_local = threading.local()
+_parent_rank_and_size = (0, 1)
+
+
+def set_current_worker(worker: Worker) -> None:
+    """Make the calling thread a loader's worker."""
+    _thread_local.worker = worker
+
+
+def current_worker() -> Worker:
+    """Identify the caller: a WebLoader thread, else by `$WORKER`, else a `DataLoader` process."""
+    own: Worker | None = getattr(_thread_local, "worker", None)
+    if own is not None:
+        return own
+    info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", lambda: None)()
+    loader_id = None if info is None else info.seed - info.id
+    number, total = os.environ.get("WORKER"), os.environ.get("NUM_WORKERS")
+    if number and total:
+        if not (number.isdecimal() and total.isdecimal() and int(number) < int(total)):
+            raise InputError(f"WORKER={number!r} must be a number below NUM_WORKERS={total!r}.")
+        return Worker(int(number), int(total), loader_id)
+    return Worker(0, 1, None) if info is None else Worker(info.id, info.num_workers, loader_id)
+
+
+def rank_and_world_size(group: Any = None) -> tuple[int, int]:
+    """Return the caller's rank and the number of ranks, in the job or in a `torch.distributed` group."""
+    if group is not None:
+        distributed = sys.modules["torch.distributed"]
+        return distributed.get_rank(group), distributed.get_world_size(group)
+    rank_and_size = ranks.resolve(None, None)
+    may_be_spawned = rank_and_size[1] == 1 and current_worker().loader_id is not None
+    return _parent_rank_and_size if may_be_spawned else rank_and_size
 
 
 class EpochPass(NamedTuple):
@@ -51,9 +97,8 @@ class _Counter:
     unjoined: list[tuple[int, int, set[int]]] = field(default_factory=list)
 
 
-_Counters = dict[
-    tuple[str, int], _Counter
-]  # By dataset and rank: ranks may share a parent, but count separately.
+# By dataset and rank: ranks may share a parent, but count separately.
+_Counters = dict[tuple[str, int], _Counter]
 
 
 class _Table:
@@ -96,7 +141,9 @@ _live: weakref.WeakValueDictionary[str, Epochs] = weakref.WeakValueDictionary()
 
 
 def _attach(handle: Any, rank_and_size: tuple[int, int]) -> _Table:
-    inherit_rank(rank_and_size)
+    """Open the table in a spawned worker, which also needs its rank: it is outside the process group."""
+    global _parent_rank_and_size
+    _parent_rank_and_size = rank_and_size
     return _Table(handle.detach())
 
 

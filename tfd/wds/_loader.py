@@ -16,10 +16,9 @@ from tfd._util.fork import leave_to_parent, require_process, reset_after_fork
 from tfd._util.imports import require_extra
 from tfd._util.prefetch import END, PENDING, Prefetcher, task_group
 from tfd.errors import Error, InputError
-from tfd.wds._base import EpochIterable, iterate
-from tfd.wds._epochs import EpochPass, Epochs
-from tfd.wds._workers import Worker, set_current_worker
-from tfd.wds.filters import FilterFunction, Function, _batched, _select, default_collation_fn
+from tfd.wds._base import EpochIterable, Function, iterate
+from tfd.wds._epochs import EpochPass, Epochs, Worker, set_current_worker
+from tfd.wds.filters import FilterFunction, _batched, _select, default_collation_fn
 from tfd.wds.mix import RandomMix, RoundRobin
 from tfd.wds.pipeline import DataPipeline
 from tfd.wds.shardlists import ResampledShards, split_by_worker

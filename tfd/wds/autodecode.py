@@ -23,9 +23,9 @@ from tfd._util.imports import MissingExtra, require_extra
 from tfd.errors import InputError, SampleError
 from tfd.image._pillow import decode_image, open_image
 from tfd.wds import tenbin
-from tfd.wds._secure import refuse_if_secure
+from tfd.wds.utils import _refuse_if_secure
 
-FieldHandler = Callable[[str, bytes], Any]
+_FieldHandler = Callable[[str, bytes], Any]
 
 IMAGE_EXTENSIONS = (
     "apng", "blp", "bmp", "bufr", "bw", "cur", "dcx", "dds", "dib", "emf", "eps", "fit", "fits", "flc",
@@ -48,7 +48,7 @@ imagespecs: dict[str, tuple[str, str | None, str]] = {
 }
 
 pytorch_weights_only = False
-MAX_INFLATED_BYTES = 1 << 30
+_MAX_INFLATED_BYTES = 1 << 30
 _INFLATE_STEP = 1 << 20
 
 
@@ -79,7 +79,7 @@ def npy_loads(data: bytes) -> Any:
     return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
 
 
-def npz_loads(data: bytes, limit: int = MAX_INFLATED_BYTES) -> dict[str, Any]:
+def npz_loads(data: bytes, limit: int = _MAX_INFLATED_BYTES) -> dict[str, Any]:
     with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as arrays:
         assert arrays.zip is not None
         _check_inflated(sum(member.file_size for member in arrays.zip.infolist()), limit)
@@ -91,7 +91,7 @@ def torch_loads(data: bytes) -> Any:
 
     This runs code from the data, unless `pytorch_weights_only` is set or `WDS_PYTORCH_WEIGHTS_ONLY=1`.
     """
-    refuse_if_secure("unpickling")
+    _refuse_if_secure("unpickling")
     flag = pytorch_weights_only or sys.modules["tfd.wds"].pytorch_weights_only  # Users set either.
     weights_only = bool(flag) or os.environ.get("WDS_PYTORCH_WEIGHTS_ONLY") == "1"
     return _cached_extra("torch", "Decoding .pth").load(
@@ -100,7 +100,7 @@ def torch_loads(data: bytes) -> Any:
 
 
 def unpickle_loads(data: bytes) -> Any:
-    refuse_if_secure("unpickling")
+    _refuse_if_secure("unpickling")
     return pickle.loads(data)
 
 
@@ -172,20 +172,20 @@ class Decoder:
 
     def __init__(
         self,
-        handlers: FieldHandler | str | Iterable[FieldHandler | str] = (),
+        handlers: _FieldHandler | str | Iterable[_FieldHandler | str] = (),
         *more: Any,
-        pre: Iterable[FieldHandler | str] | None = None,
-        post: Iterable[FieldHandler | str] | None = None,
+        pre: Iterable[_FieldHandler | str] | None = None,
+        post: Iterable[_FieldHandler | str] | None = None,
         only: str | Iterable[str] | None = None,
         partial: bool = False,
         allow_pickle: bool = False,
-        max_inflated_bytes: int = MAX_INFLATED_BYTES,
+        max_inflated_bytes: int = _MAX_INFLATED_BYTES,
     ) -> None:
         if more and not (isinstance(more[0], str) or callable(more[0])):
             rest: tuple[Any, ...] = (pre, post, only, partial)[len(more) :]
             pre, post, only, partial = more + rest
             more = ()
-        own: dict[int, FieldHandler] = {  # The default handlers, with this decoder's options.
+        own: dict[int, _FieldHandler] = {  # The default handlers, with this decoder's options.
             id(gzfilter): _Gzip(max_inflated_bytes),
             id(basichandlers): _Standard(allow_pickle, max_inflated_bytes),
         }
@@ -266,12 +266,12 @@ class ImageHandler:
         return pixels
 
 
-def imagehandler(imagespec: str, extensions: Iterable[str] = IMAGE_EXTENSIONS) -> FieldHandler:
+def imagehandler(imagespec: str, extensions: Iterable[str] = IMAGE_EXTENSIONS) -> _FieldHandler:
     """Make a handler that decodes images as `imagespec` says. An unknown one raises InputError."""
     return ImageHandler(imagespec, extensions)
 
 
-def handle_extension(extensions: str | Iterable[str], f: Callable[[bytes], Any]) -> FieldHandler:
+def handle_extension(extensions: str | Iterable[str], f: Callable[[bytes], Any]) -> _FieldHandler:
     """Make a handler that calls `f(data)` for fields ending in one of `extensions`, like "jpg seg.png"."""
     return _ByExtension(tuple("." + name.lower().lstrip(".") for name in _names(extensions)), f)
 
@@ -309,12 +309,12 @@ def _through_file(load: Callable[[str], Any], extension: str, data: bytes) -> An
 
 def gzfilter(key: str, data: bytes) -> Continue | None:
     """Inflate a `.gz` field, to be decoded by the rest of its name. The default `pre` handler."""
-    return _Gzip(MAX_INFLATED_BYTES)(key, data)
+    return _Gzip(_MAX_INFLATED_BYTES)(key, data)
 
 
 def basichandlers(key: str, data: bytes) -> Any:
     """Decode text, numbers, JSON, arrays, MessagePack and CBOR. The default `post` handler."""
-    return _Standard(False, MAX_INFLATED_BYTES)(key, data)
+    return _Standard(False, _MAX_INFLATED_BYTES)(key, data)
 
 
 @dataclass(frozen=True)
@@ -349,7 +349,7 @@ class _Standard:
         return None if decode is None else decode(data)
 
 
-def _as_handler(handler: FieldHandler | str) -> FieldHandler:
+def _as_handler(handler: _FieldHandler | str) -> _FieldHandler:
     if isinstance(handler, str):
         return ImageHandler(handler)
     if not callable(handler):
@@ -368,6 +368,6 @@ def _text_if_possible(data: bytes) -> str | bytes:
         return data
 
 
-default_pre_handlers: list[FieldHandler] = [gzfilter]
-default_post_handlers: list[FieldHandler] = [basichandlers]
+default_pre_handlers: list[_FieldHandler] = [gzfilter]
+default_post_handlers: list[_FieldHandler] = [basichandlers]
 default_decoder = Decoder()

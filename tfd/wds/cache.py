@@ -20,9 +20,10 @@ from tfd._storage.store import File
 from tfd._storage.streams import open_writer
 from tfd._storage.urls import masked
 from tfd.errors import CorruptDataError, InputError
+from tfd.wds._base import Handler
 from tfd.wds.filters import _apply_each
-from tfd.wds.gopen import _local_path, as_url, gopen, locate_source
-from tfd.wds.handlers import Handler, reraise_exception
+from tfd.wds.gopen import _as_url, _local_path, _locate_source, gopen
+from tfd.wds.handlers import reraise_exception
 
 default_cache_dir = os.environ.get("WDS_CACHE", "./_cache")
 
@@ -87,7 +88,7 @@ class StreamingOpen:
         self.handler = handler
 
     def __call__(self, urls: Iterable[Any]) -> Iterator[dict[str, Any]]:
-        texts = (as_url(url["url"] if isinstance(url, Mapping) else url) for url in urls)
+        texts = (_as_url(url["url"] if isinstance(url, Mapping) else url) for url in urls)
         return _apply_each(texts, lambda url: _Opened(self._open(url)), self.handler)
 
     def _open(self, url: str) -> dict[str, Any]:
@@ -146,7 +147,7 @@ class FileCache(StreamingOpen):
         if islocal(url):
             return super()._open(url)
         name = _cache_name(self._cache, url, self.url_to_name)
-        with self._cache.open(name, locate_source(url, None, None), is_worth_keeping) as file:
+        with self._cache.open(name, _locate_source(url, None, None), is_worth_keeping) as file:
             # By descriptor, since another process may have evicted the file already.
             shard = {"url": url, "stream": open(file.path, "rb", opener=lambda *_: os.dup(file.fileno()))}  # noqa: SIM115
             kept = file.path == str(self._cache.folder / name)

@@ -7,24 +7,25 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tfd.errors import InputError
+from tfd.wds._base import Handler
+from tfd.wds._epochs import current_worker
 from tfd.wds._loader import WebLoader as WebLoader
-from tfd.wds._workers import current_worker
-from tfd.wds.handlers import Handler, reraise_exception
+from tfd.wds.handlers import reraise_exception
 from tfd.wds.pipeline import DataPipeline
 from tfd.wds.pipeline import FluidInterface as FluidInterface
 from tfd.wds.shardlists import (
     MultiShardSample,
     ResampledShards,
-    ShardShuffle,
     SimpleShardList,
     _is_spec,
+    _ShardShuffle,
     non_empty,
     single_node_only,
     split_by_worker,
 )
 from tfd.wds.tariterators import tarfile_to_samples
 
-Splitter = Callable[[Iterable[Any]], Iterable[Any]]
+_Splitter = Callable[[Iterable[Any]], Iterable[Any]]
 
 
 def check_empty(source: Iterable[Any]) -> Iterable[Any]:
@@ -62,8 +63,8 @@ class WebDataset(DataPipeline):
         cache_dir: str | os.PathLike[str] | None = None,
         url_to_name: Callable[[str], str] | None = None,
         detshuffle: bool = False,
-        nodesplitter: Splitter | None = single_node_only,
-        workersplitter: Splitter | None = split_by_worker,
+        nodesplitter: _Splitter | None = single_node_only,
+        workersplitter: _Splitter | None = split_by_worker,
         select_files: Callable[[str], bool] | None = None,
         rename_files: Callable[[str], str] | None = None,
         empty_check: bool = True,
@@ -95,7 +96,7 @@ class WebDataset(DataPipeline):
         super().__init__(
             shards,
             nodesplitter,
-            ShardShuffle(self.seed) if shuffled else None,
+            _ShardShuffle(self.seed) if shuffled else None,
             workersplitter,
             tarfile_to_samples(
                 handler,

@@ -21,18 +21,14 @@ import numpy as np
 
 from tfd._util.checks import at_least
 from tfd.errors import InputError, SchemaError
-from tfd.wds._base import EpochAttribute, EpochStage
+from tfd.wds._base import EpochAttribute, EpochStage, Function, Handler, MissingFieldError
 from tfd.wds._base import PipelineStage as PipelineStage
-from tfd.wds._epochs import EpochPass
+from tfd.wds._epochs import EpochPass, current_worker, rank_and_world_size
 from tfd.wds._memo import Cached as Cached
 from tfd.wds._memo import LMDBCached as LMDBCached
-from tfd.wds._workers import current_worker, rank_and_world_size
 from tfd.wds.autodecode import Decoder
-from tfd.wds.handlers import Handler
 from tfd.wds.handlers import reraise_exception as reraise_exception
 from tfd.wds.utils import identity as identity
-
-Function = Callable[[Any], Any]
 
 
 class FilterFunction:
@@ -84,12 +80,6 @@ def _alternatives(spec: str | Iterable[str]) -> tuple[str, ...]:
 def parse_field_spec(fields: str | Iterable[str]) -> list[list[str]]:
     """Split "jpg;png cls" into `[["jpg", "png"], ["cls"]]`."""
     return [list(_alternatives(spec)) for spec in (fields.split() if isinstance(fields, str) else fields)]
-
-
-class MissingFieldError(SchemaError, KeyError):
-    """A sample lacks a field that a stage needs."""
-
-    __str__ = Exception.__str__  # KeyError's would quote the message.
 
 
 def _missing_field(

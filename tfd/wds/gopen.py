@@ -26,7 +26,7 @@ from tfd._storage.streams import FileReader, StreamStore, borrowed, open_writer
 from tfd._storage.urls import masked, redacted_chain
 from tfd._util.checks import check_choice
 from tfd.errors import InputError
-from tfd.wds._secure import refuse_if_secure
+from tfd.wds.utils import _refuse_if_secure
 
 # Openers of the caller's own, by scheme. Each is called as `opener(url, mode, bufsize)`.
 gopen_schemes: dict[str, Callable[..., Any]] = {}
@@ -34,7 +34,7 @@ gopen_schemes: dict[str, Callable[..., Any]] = {}
 _CURL_SCHEMES = ("sftp", "ftps", "scp")
 
 
-def as_url(name: str | os.PathLike[str]) -> str:
+def _as_url(name: str | os.PathLike[str]) -> str:
     """Spell a `Path`, or a file that exists, so that it cannot be taken for a command."""
     text = os.fspath(name)
     if isinstance(name, str):
@@ -42,7 +42,7 @@ def as_url(name: str | os.PathLike[str]) -> str:
     return f"./{text}" if text.startswith("pipe:") or text == "-" else text
 
 
-def sample_url(url: str) -> str:
+def _sample_url(url: str) -> str:
     """Return a shard's `__url__`: no credentials, but any `?` or `@` that is part of an object's name."""
     is_custom = _scheme(url) in ("pipe", "htgs", *gopen_schemes)
     return masked(str(url)) if is_custom else redacted_chain(str(url))
@@ -61,7 +61,7 @@ def _scheme(url: str) -> str:
 def rewrite_url(url: str) -> str:
     """Apply the first rule of GOPEN_REWRITE that matches."""
     for rule in filter(None, os.environ.get("GOPEN_REWRITE", "").split(";")):
-        refuse_if_secure("GOPEN_REWRITE")
+        _refuse_if_secure("GOPEN_REWRITE")
         pattern, equals, start = rule.partition("=")
         if not equals:
             raise InputError(f"GOPEN_REWRITE has the rule {masked(rule)!r}. Write it as PREFIX=REPLACEMENT.")
@@ -92,7 +92,7 @@ def _command(url: str, writing: bool, storage_options: dict[str, Any] | None) ->
     """Return the program that serves a URL, or None if fsspec does. No URL here looks like an option."""
     scheme = _scheme(url)
     if scheme == "pipe":
-        refuse_if_secure("pipe: URLs")
+        _refuse_if_secure("pipe: URLs")
         return shell(url.removeprefix("pipe:"))
     if scheme == "ais" or scheme in os.environ.get("USE_AIS_FOR", "").split(":"):
         return _ais(url, writing)
@@ -124,7 +124,7 @@ def _locate_remote(url: str, storage_options: dict[str, Any] | None, writing: bo
     return locate(re.sub("^htgs://", "https://storage.googleapis.com/", url), options=storage_options)
 
 
-def locate_source(url: str, fs: Any, storage_options: dict[str, Any] | None) -> Location:
+def _locate_source(url: str, fs: Any, storage_options: dict[str, Any] | None) -> Location:
     """Locate a shard to read. With `fs`, `url` is a path on that file system."""
     if fs is not None:
         return locate_absolute(url, fs)
@@ -133,7 +133,7 @@ def locate_source(url: str, fs: Any, storage_options: dict[str, Any] | None) -> 
     return _locate(rewrite_url(url), storage_options, writing=False)
 
 
-def locate_destination(target: Any, fs: Any, storage_options: dict[str, Any] | None) -> Location:
+def _locate_destination(target: Any, fs: Any, storage_options: dict[str, Any] | None) -> Location:
     """Locate a shard to write: a path, a URL or a binary stream."""
     if isinstance(target, Location):
         return target
@@ -175,7 +175,7 @@ def gopen(
         OSError: If a command fails: from the read that meets its end, or from a write or `close`.
     """
     check_choice("mode", mode, "rb", "wb")
-    url = as_url(url)
+    url = _as_url(url)
     if url == "-":
         return sys.stdin.buffer if mode == "rb" else sys.stdout.buffer
     url = rewrite_url(url)
@@ -193,7 +193,7 @@ def reader(url: str | os.PathLike[str], **kw: Any) -> BinaryIO:
 
 def gopen_file(url: str, mode: str = "rb", bufsize: int = 8192) -> BinaryIO:
     """Open a local path or a `file:` URL."""
-    refuse_if_secure("opening local files with gopen")
+    _refuse_if_secure("opening local files with gopen")
     return cast(BinaryIO, open(_local_path(url) or url, mode))
 
 

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
-
-Handler = Callable[[Exception], bool]
 
 
 def reraise_exception(exn: Exception) -> bool:

@@ -12,8 +12,7 @@ from typing import Any
 from tfd._order.shuffles import derive
 from tfd.errors import InputError
 from tfd.wds._base import EpochIterable, iterate
-from tfd.wds._epochs import EpochPass
-from tfd.wds._workers import current_worker, rank_and_world_size
+from tfd.wds._epochs import EpochPass, current_worker, rank_and_world_size
 
 _END = object()
 

@@ -11,10 +11,10 @@ from tfd._storage.urls import masked
 from tfd._util.checks import at_least
 from tfd.errors import InputError
 from tfd.wds import filters
-from tfd.wds._base import EpochIterable, EpochStage, iterate, repeated
+from tfd.wds._base import EpochIterable, EpochStage, Function, Handler, iterate, repeated
 from tfd.wds._epochs import EpochPass
-from tfd.wds.filters import Function, default_collation_fn
-from tfd.wds.handlers import Handler, reraise_exception
+from tfd.wds.filters import default_collation_fn
+from tfd.wds.handlers import reraise_exception
 
 _Self = TypeVar("_Self", bound="FluidInterface")
 _Pipeline = TypeVar("_Pipeline", bound="DataPipeline")

@@ -25,13 +25,10 @@ from tfd._util.checks import check_choice
 from tfd._util.imports import require_extra
 from tfd._util.messages import warn
 from tfd.errors import InputError
-from tfd.wds._base import EpochAttribute, EpochIterable, EpochStage
-from tfd.wds._epochs import EpochPass
-from tfd.wds._workers import current_worker, rank_and_world_size
+from tfd.wds._base import EpochAttribute, EpochIterable, EpochStage, Urls
+from tfd.wds._epochs import EpochPass, current_worker, rank_and_world_size
 from tfd.wds.filters import FilterFunction
-from tfd.wds.gopen import as_url
-
-Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | dict[str, str]]
+from tfd.wds.gopen import _as_url
 
 
 def envlookup(m: re.Match[str]) -> str:
@@ -52,7 +49,7 @@ def expand(s: str) -> str:
     return os.path.expanduser(os.path.expandvars(s))
 
 
-def expanded(pattern: str) -> Iterator[str]:
+def _expand_braces(pattern: str) -> Iterator[str]:
     """Expand braces lazily. A bad pattern raises at once, and is quoted without its credentials."""
     try:
         return iter_braces(pattern)
@@ -69,7 +66,7 @@ def _patterns(urls: Urls) -> list[str] | None:
 
 
 def _expand_all(patterns: list[str], is_path: bool) -> Iterator[str]:
-    urls = itertools.chain(*map(expanded, patterns))
+    urls = itertools.chain(*map(_expand_braces, patterns))
     return (f"./{url}" if url.startswith("pipe:") else url for url in urls) if is_path else urls
 
 
@@ -78,7 +75,7 @@ def expand_urls(urls: Urls) -> list[str]:
     if (patterns := _patterns(urls)) is not None:
         return list(_expand_all(patterns, isinstance(urls, os.PathLike)))
     items = [urls] if isinstance(urls, (str, os.PathLike)) else urls
-    return [as_url(url["url"] if isinstance(url, dict) else url) for url in items]
+    return [_as_url(url["url"] if isinstance(url, dict) else url) for url in items]
 
 
 def expand_source(source: Urls, max_urls: int = 1_000_000_000) -> list[str]:
@@ -215,7 +212,7 @@ class DirectoryShardList(EpochIterable):
         while True:
             found = [
                 os.path.join(self.path, name)
-                for pattern in expanded(self.pattern)
+                for pattern in _expand_braces(self.pattern)
                 for name in glob.glob(pattern, root_dir=self.path)
                 if not re.search(r"\._(\d+|done)_\Z", name)
             ]
@@ -278,7 +275,7 @@ def check_pid_is_running(pid: int) -> bool:
     return True
 
 
-class ShardShuffle(EpochStage):
+class _ShardShuffle(EpochStage):
     """Sorts by a hash of seed, epoch and URL, so every rank has the same order, whichever shards it holds."""
 
     def __init__(self, seed: int) -> None:
@@ -378,7 +375,7 @@ class MSSource:
 
 def _is_spec(urls: object) -> bool:
     if isinstance(urls, (str, os.PathLike)):
-        name = as_url(urls).lower()
+        name = _as_url(urls).lower()
         return name.endswith((".yaml", ".yml")) and not name.startswith("pipe:")
     return isinstance(urls, Mapping)
 
@@ -440,7 +437,7 @@ def _strings(value: Any, where: str, limit: int | None = None) -> list[str]:
             )
         return found[0]
 
-    return [re.sub(r"\$\{(\w+)\}|\$(\w+)", lookup, as_url(text).rstrip("\n")) for text in values]
+    return [re.sub(r"\$\{(\w+)\}|\$(\w+)", lookup, _as_url(text).rstrip("\n")) for text in values]
 
 
 def _shard_count(value: Any, where: str) -> int | None:
@@ -457,7 +454,7 @@ def _parse_entry(entry: Any, where: str, prefix: str, buckets: Any, allow_pipe: 
     patterns = _strings(entry["shards"], f"{where}: shards")
     if not all(patterns) or any("\n" in pattern for pattern in patterns):
         raise InputError(f"{where}: shards has an empty name, or one of several lines. Write a YAML list.")
-    names = (name for text in patterns for name in expanded(text))
+    names = (name for text in patterns for name in _expand_braces(text))
     urls = [os.path.expanduser(prefix + posixpath.join(bucket, name)) for name in names]
     # Check the finished URL: a prefix, a bucket, braces or a variable could each spell part of `pipe:`.
     if not allow_pipe and (command := next((u for u in urls if u.lstrip().lower().startswith("pipe:")), "")):

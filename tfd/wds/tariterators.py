@@ -8,7 +8,6 @@ import io
 import os
 import random
 import re
-import tarfile
 from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -24,17 +23,14 @@ from tfd._storage.store import Location
 from tfd._storage.streams import borrowed
 from tfd._util.cancel import check_cancelled
 from tfd.errors import CorruptDataError, InputError
+from tfd.wds._base import CorruptShardError, Handler, Urls
 from tfd.wds.cache import _cache_name, _is_complete_archive, _Opened
 from tfd.wds.filters import FilterFunction, _apply_each
-from tfd.wds.gopen import as_url, gopen, locate_source, sample_url
-from tfd.wds.handlers import Handler, reraise_exception
-from tfd.wds.shardlists import SimpleShardList, Urls
+from tfd.wds.gopen import _as_url, _locate_source, _sample_url, gopen
+from tfd.wds.handlers import reraise_exception
+from tfd.wds.shardlists import SimpleShardList
 
 meta_prefix = meta_suffix = "__"  # Around the name of a member that describes the archive.
-
-
-class CorruptShardError(CorruptDataError, tarfile.ReadError):
-    """A shard is damaged or cut."""
 
 
 class _EndOfShard(dict[str, Any]):
@@ -74,9 +70,9 @@ def tarfile_samples(
 
     def events(url: str, stream: Any) -> Generator[Event, None, None]:
         try:
-            blank = {"__key__": "", "__url__": sample_url(url)}
+            blank = {"__key__": "", "__url__": _sample_url(url)}
             if stream is None:
-                source = locate_source(url, fs, storage_options)
+                source = _locate_source(url, fs, storage_options)
             else:
                 source = borrowed(blank["__url__"], stream)
             single_use = stream is not None or url == "-" or source.is_pipe()
@@ -101,7 +97,7 @@ def tarfile_samples(
     for item in [src] if isinstance(src, str | os.PathLike) else src:
         check_cancelled()
         source = item if isinstance(item, Mapping) else {"url": item}
-        with contextlib.closing(events(as_url(source["url"]), source.get("stream"))) as shard_events:
+        with contextlib.closing(events(_as_url(source["url"]), source.get("stream"))) as shard_events:
             for event in shard_events:
                 if isinstance(event, list):
                     yield from event
@@ -146,7 +142,7 @@ def tar_file_expander(
     endings = Endings()
     for shard in data:
         check_cancelled()
-        blank = {"__url__": sample_url(os.fspath(shard["url"]))}
+        blank = {"__url__": _sample_url(os.fspath(shard["url"]))}
         if shard.get("local_path") is not None:
             blank["__local_path__"] = shard["local_path"]
         events = _member_events(
@@ -174,7 +170,7 @@ def tar_file_iterator(
     rename_files: Callable[[str], str] | None = None,
 ) -> Iterator[dict[str, Any]]:
     """Yield `{"fname", "data"}` for each member of a stream whose name `skip_meta` does not match."""
-    name = sample_url(str(getattr(fileobj, "name", "<stream>")))
+    name = _sample_url(str(getattr(fileobj, "name", "<stream>")))
     skip = None if skip_meta is None else re.compile(skip_meta)
     with contextlib.closing(
         _member_events(fileobj, name, {}, _chooser(select_files, rename_files), skip, Endings())

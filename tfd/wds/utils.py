@@ -15,12 +15,20 @@ from typing import Any
 import numpy as np
 
 from tfd._inputs.patterns import iter_braces
+from tfd.errors import InputError
 from tfd.wds._base import PipelineStage as PipelineStage
 from tfd.wds._base import iterate, repeated
-from tfd.wds._epochs import Epochs
-from tfd.wds._workers import current_worker, rank_and_world_size
+from tfd.wds._epochs import Epochs, current_worker, rank_and_world_size
 
 enforce_security = False  # Setting it has the effect of `WDS_SECURE=1`.
+
+
+def _refuse_if_secure(what: str) -> None:
+    """Raise if the user has forbidden whatever lets a URL or a shard run code."""
+    if os.environ.get("WDS_SECURE", "0") not in ("", "0"):
+        raise InputError(f"WDS_SECURE is set, which forbids {what}. Unset it to allow that.")
+    if enforce_security:
+        raise InputError(f"wds.utils.enforce_security is set, which forbids {what}. Unset it to allow that.")
 
 
 def identity(x: Any) -> Any:

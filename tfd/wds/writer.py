@@ -30,7 +30,7 @@ from tfd.wds import tenbin
 from tfd.wds._members import Encoder, MemberEncoder, encode_value
 from tfd.wds._shard_run import ShardRun
 from tfd.wds.autodecode import _cached_extra
-from tfd.wds.gopen import as_url, locate_destination
+from tfd.wds.gopen import _as_url, _locate_destination
 from tfd.writer._sink import Sink, resolve_compression
 from tfd.writer._unclosed import settle_when_dropped
 
@@ -188,7 +188,7 @@ class TarWriter(Publishing):
         fs: Any = None,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
-        location = locate_destination(fileobj, fs, storage_options)
+        location = _locate_destination(fileobj, fs, storage_options)
         name = location.text
         if format not in (None, tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT):
             raise InputError(f"{name}: format is None or one of tarfile's *_FORMAT constants, not {format!r}")
@@ -253,7 +253,7 @@ class ShardWriter(Publishing):
         opener: Callable[[str], BinaryIO] | None = None,
         **kw: Any,
     ) -> None:
-        self.pattern = as_url(pattern)
+        self.pattern = _as_url(pattern)
         self.shard = start_shard or 0  # the number of the next shard
         try:
             self.fname: str = self.pattern % self.shard
@@ -378,7 +378,7 @@ def _locate_shard(pattern: str, by_opener: bool, options: dict[str, Any], number
     return (
         local(name)
         if by_opener
-        else locate_destination(name, options.get("fs"), options.get("storage_options"))
+        else _locate_destination(name, options.get("fs"), options.get("storage_options"))
     )
 
 
