@@ -13,6 +13,7 @@ from tfd._util.imports import import_late
 from tfd.errors import InputError
 from tfd.wds._base import Function, Handler
 from tfd.wds.compat import WebDataset
+from tfd.wds.filters import FilterFunction
 from tfd.wds.handlers import reraise_exception
 
 _Self = TypeVar("_Self", bound="AsyncWebDataset")
@@ -26,24 +27,18 @@ def _is_reader(thing: object) -> bool:
     return hasattr(thing, "read") or hasattr(thing, "__aiter__")
 
 
-class _AttachStreams:
-    """The stage that gives each shard its reader: the one known by its name, or one from the opener."""
-
-    def __init__(self, readers: dict[str, Any], opener: Callable[[str], Any] | None) -> None:
-        self._readers, self._opener = readers, opener
-
-    def __call__(self, shards: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        for shard in shards:
-            url = shard["url"]
-            if url in self._readers:
-                stream = _bridge().BlockingReader(functools.partial(self._readers.get, url), owned=False)
-            elif self._opener is not None:
-                stream = _bridge().BlockingReader(functools.partial(self._opener, url), owned=True)
-            else:
-                yield shard
-                continue
-            with contextlib.closing(stream):
-                yield {**shard, "stream": stream}
+def _attach_streams(
+    shards: Iterable[dict[str, Any]], readers: dict[str, Any], opener: Callable[[str], Any] | None
+) -> Iterator[dict[str, Any]]:
+    """Give each shard its reader: the one known by its name, or one from the opener."""
+    for shard in shards:
+        url = shard["url"]
+        if (get := readers.get if url in readers else opener) is None:
+            yield shard
+            continue
+        stream = _bridge().BlockingReader(functools.partial(get, url), owned=url not in readers)
+        with contextlib.closing(stream):
+            yield {**shard, "stream": stream}
 
 
 def _awaited(function: Function, sample: Any) -> Any:
@@ -83,7 +78,7 @@ class AsyncWebDataset(WebDataset):
         self.prefetch = at_least("prefetch", prefetch, 1)
         if readers or opener is not None:
             untar = -2 if options.get("empty_check", True) else -1
-            self.pipeline.insert(untar, _AttachStreams(readers, opener))
+            self.pipeline.insert(untar, FilterFunction(_attach_streams, readers, opener))
 
     def map(self: _Self, f: Function, handler: Handler = reraise_exception) -> _Self:
         """Apply `f` to each sample. If it is async, it is awaited on the event loop."""

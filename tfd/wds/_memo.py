@@ -15,7 +15,7 @@ from tfd.wds._base import PipelineStage
 from tfd.wds.utils import pytorch_worker_info
 
 
-def _own(sample: Any) -> Any:
+def _shallow_copy(sample: Any) -> Any:
     """Copy a sample's container, since stages such as `map_dict` change it in place."""
     return copy.copy(sample) if isinstance(sample, (dict, list)) else sample
 
@@ -29,10 +29,10 @@ class Cached(PipelineStage):
     def run(self, source: Iterable[Any]) -> Iterator[Any]:
         reader, samples = pytorch_worker_info(), []
         if reader in self._kept:
-            yield from map(_own, self._kept[reader])
+            yield from map(_shallow_copy, self._kept[reader])
             return
         for sample in source:
-            samples.append(_own(sample))
+            samples.append(_shallow_copy(sample))
             yield sample
         self._kept[reader] = samples
 

@@ -185,15 +185,15 @@ class Decoder:
             rest: tuple[Any, ...] = (pre, post, only, partial)[len(more) :]
             pre, post, only, partial = more + rest
             more = ()
-        own: dict[int, _FieldHandler] = {  # The default handlers, with this decoder's options.
-            id(gzfilter): _Gzip(max_inflated_bytes),
-            id(basichandlers): _Standard(allow_pickle, max_inflated_bytes),
+        configured: dict[int, _FieldHandler] = {  # The default handlers, with this decoder's options.
+            id(gzfilter): functools.partial(_gunzip, max_inflated_bytes),
+            id(basichandlers): functools.partial(_decode_standard, allow_pickle, max_inflated_bytes),
         }
         chain = [
-            *([own.get(id(step), step) for step in default_pre_handlers] if pre is None else pre),
+            *([configured.get(id(step), step) for step in default_pre_handlers] if pre is None else pre),
             *([handlers] if isinstance(handlers, str) or callable(handlers) else handlers),
             *more,
-            *([own.get(id(step), step) for step in default_post_handlers] if post is None else post),
+            *([configured.get(id(step), step) for step in default_post_handlers] if post is None else post),
         ]
         self.handlers = [_as_handler(handler) for handler in chain]
         self.only = None if only is None else frozenset(_names(only))
@@ -273,7 +273,8 @@ def imagehandler(imagespec: str, extensions: Iterable[str] = IMAGE_EXTENSIONS) -
 
 def handle_extension(extensions: str | Iterable[str], f: Callable[[bytes], Any]) -> _FieldHandler:
     """Make a handler that calls `f(data)` for fields ending in one of `extensions`, like "jpg seg.png"."""
-    return _ByExtension(tuple("." + name.lower().lstrip(".") for name in _names(extensions)), f)
+    endings = tuple("." + name.lower().lstrip(".") for name in _names(extensions))
+    return functools.partial(_by_extension, endings, f)
 
 
 def call_extension_handler(
@@ -309,44 +310,28 @@ def _through_file(load: Callable[[str], Any], extension: str, data: bytes) -> An
 
 def gzfilter(key: str, data: bytes) -> Continue | None:
     """Inflate a `.gz` field, to be decoded by the rest of its name. The default `pre` handler."""
-    return _Gzip(_MAX_INFLATED_BYTES)(key, data)
+    return _gunzip(_MAX_INFLATED_BYTES, key, data)
 
 
 def basichandlers(key: str, data: bytes) -> Any:
     """Decode text, numbers, JSON, arrays, MessagePack and CBOR. The default `post` handler."""
-    return _Standard(False, _MAX_INFLATED_BYTES)(key, data)
+    return _decode_standard(False, _MAX_INFLATED_BYTES, key, data)
 
 
-@dataclass(frozen=True)
-class _ByExtension:
-    endings: tuple[str, ...]
-    function: Callable[[bytes], Any]
-
-    def __call__(self, key: str, data: bytes) -> Any:
-        return self.function(data) if f".{key.lower()}".endswith(self.endings) else None
+def _by_extension(endings: tuple[str, ...], function: Callable[[bytes], Any], key: str, data: bytes) -> Any:
+    return function(data) if f".{key.lower()}".endswith(endings) else None
 
 
-@dataclass(frozen=True)
-class _Gzip:
-    limit: int
-
-    def __call__(self, key: str, data: bytes) -> Continue | None:
-        return Continue(key[:-3], _inflate(data, self.limit)) if key.endswith(".gz") else None
+def _gunzip(limit: int, key: str, data: bytes) -> Continue | None:
+    return Continue(key[:-3], _inflate(data, limit)) if key.endswith(".gz") else None
 
 
-@dataclass(frozen=True)
-class _Standard:
-    allow_pickle: bool
-    limit: int
-
-    def __call__(self, key: str, data: bytes) -> Any:
-        extension = key.rpartition(".")[2].lower()
-        if extension == "npz" and decoders.get("npz") is npz_loads:
-            return npz_loads(data, self.limit)
-        decode = decoders.get(extension)
-        if decode is None and self.allow_pickle:
-            decode = _UNPICKLERS.get(extension)
-        return None if decode is None else decode(data)
+def _decode_standard(allow_pickle: bool, limit: int, key: str, data: bytes) -> Any:
+    extension = key.rpartition(".")[2].lower()
+    decode: Any = decoders.get(extension) or (_UNPICKLERS.get(extension) if allow_pickle else None)
+    if decode is npz_loads:
+        return npz_loads(data, limit)
+    return None if decode is None else decode(data)
 
 
 def _as_handler(handler: _FieldHandler | str) -> _FieldHandler:

@@ -123,11 +123,8 @@ class FileCache(StreamingOpen):
         cache_cleanup_interval: int = 30,
     ) -> None:
         super().__init__(verbose, handler)
-        self.cache_dir, self.url_to_name, self.validator = (
-            cache_dir or default_cache_dir,
-            url_to_name,
-            validator,
-        )
+        self.cache_dir = cache_dir or default_cache_dir
+        self.url_to_name, self.validator = url_to_name, validator
         self._cache = DownloadCache(self.cache_dir, cache_size)
 
     def get_file(self, url: str) -> str:

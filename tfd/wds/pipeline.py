@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from tfd._storage.urls import masked
 from tfd._util.checks import at_least
+from tfd._util.resources import Closing
 from tfd.errors import InputError
 from tfd.wds import filters
 from tfd.wds._base import EpochIterable, EpochStage, Function, Handler, iterate, repeated
@@ -102,7 +103,7 @@ def _is_stage(thing: object) -> bool:
     return callable(thing) or hasattr(thing, "run")
 
 
-class DataPipeline(EpochIterable, FluidInterface):
+class DataPipeline(EpochIterable, FluidInterface, Closing):
     """Chains a source (an iterable, or a function that returns one) and stages (iterator to iterator).
 
     An argument of None is left out, and a list of stages is spliced in. Anything else raises InputError.
@@ -204,12 +205,6 @@ class DataPipeline(EpochIterable, FluidInterface):
         for stage in self.pipeline:
             if hasattr(stage, "close"):
                 stage.close()
-
-    def __enter__(self: _Pipeline) -> _Pipeline:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 def add_length_method(obj: Any) -> Any:

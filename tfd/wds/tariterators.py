@@ -69,27 +69,23 @@ def tarfile_samples(
     """
 
     def events(url: str, stream: Any) -> Generator[Event, None, None]:
-        try:
-            blank = {"__key__": "", "__url__": _sample_url(url)}
-            if stream is None:
-                source = _locate_source(url, fs, storage_options)
-            else:
-                source = borrowed(blank["__url__"], stream)
-            single_use = stream is not None or url == "-" or source.is_pipe()
-            open_shard, path = source.open, source.local_path
-            if cache is not None and not single_use and path is None:
-                name = _cache_name(cache, url if fs is None else source.path, url_to_name)
-                open_shard = functools.partial(cache.open, name, source, _is_complete_archive)
-                path = str(cache.folder / name)
-            file = open_shard()
-            if file.path == path:  # A download that the cache did not keep has no path.
-                blank["__local_path__"] = path
-            with read_ahead(window_over(file, TAR), threads=1) as window:
-                reopen = None if single_use else open_shard
-                for event in SampleStream(window, blank, chooser, reopen, seen).events():
-                    yield event if isinstance(event, list) else _as_tar_error(event)
-        except Exception as error:
-            yield _as_tar_error(error)
+        template = {"__key__": "", "__url__": _sample_url(url)}
+        if stream is None:
+            source = _locate_source(url, fs, storage_options)
+        else:
+            source = borrowed(template["__url__"], stream)
+        single_use = stream is not None or url == "-" or source.is_pipe()
+        open_shard, path = source.open, source.local_path
+        if cache is not None and not single_use and path is None:
+            name = _cache_name(cache, url if fs is None else source.path, url_to_name)
+            open_shard = functools.partial(cache.open, name, source, _is_complete_archive)
+            path = str(cache.folder / name)
+        file = open_shard()
+        if file.path == path:  # A download that the cache did not keep has no path.
+            template["__local_path__"] = path
+        with read_ahead(window_over(file, TAR), threads=1) as window:
+            reopen = None if single_use else open_shard
+            yield from SampleStream(window, template, chooser, reopen, seen).events()
 
     seen = Seen()
     chooser = _chooser(select_files, rename_files)
@@ -97,12 +93,8 @@ def tarfile_samples(
     for item in [src] if isinstance(src, str | os.PathLike) else src:
         check_cancelled()
         source = item if isinstance(item, Mapping) else {"url": item}
-        with contextlib.closing(events(_as_url(source["url"]), source.get("stream"))) as shard_events:
-            for event in shard_events:
-                if isinstance(event, list):
-                    yield from event
-                elif not handler(event):
-                    return
+        if not (yield from _handled(events(_as_url(source["url"]), source.get("stream")), handler)):
+            return
 
 
 def tarfile_to_samples(
@@ -139,25 +131,17 @@ def tar_file_expander(
     `eof_value` follows each shard, unless it is None. The other arguments are as for `tarfile_samples`. Next
     to damage, all adjacent members with one key are left out, so that no sample is grouped from a part.
     """
-    endings = Endings()
+    endings, chooser = Endings(), _chooser(select_files, rename_files)
     for shard in data:
         check_cancelled()
-        blank = {"__url__": _sample_url(os.fspath(shard["url"]))}
+        template = {"__url__": _sample_url(os.fspath(shard["url"]))}
         if shard.get("local_path") is not None:
-            blank["__local_path__"] = shard["local_path"]
-        events = _member_events(
-            shard["stream"], blank["__url__"], blank, _chooser(select_files, rename_files), META, endings
-        )
+            template["__local_path__"] = shard["local_path"]
+        events = _member_events(shard["stream"], template["__url__"], template, chooser, META, endings)
         is_ours = isinstance(shard, _Opened) and shard["url"] != "-"
-        with (
-            contextlib.closing(shard["stream"]) if is_ours else contextlib.nullcontext(),
-            contextlib.closing(events),
-        ):
-            for event in events:
-                if isinstance(event, list):
-                    yield from event
-                elif not handler(event):
-                    return
+        with contextlib.closing(shard["stream"]) if is_ours else contextlib.nullcontext():
+            if not (yield from _handled(events, handler)):
+                return
         if eof_value is not None:
             yield eof_value
 
@@ -172,14 +156,8 @@ def tar_file_iterator(
     """Yield `{"fname", "data"}` for each member of a stream whose name `skip_meta` does not match."""
     name = _sample_url(str(getattr(fileobj, "name", "<stream>")))
     skip = None if skip_meta is None else re.compile(skip_meta)
-    with contextlib.closing(
-        _member_events(fileobj, name, {}, _chooser(select_files, rename_files), skip, Endings())
-    ) as events:
-        for event in events:
-            if isinstance(event, list):
-                yield from event
-            elif not handler(event):
-                return
+    events = _member_events(fileobj, name, {}, _chooser(select_files, rename_files), skip, Endings())
+    yield from _handled(events, handler)
 
 
 def base_plus_ext(path: str) -> tuple[str, str] | tuple[None, None]:
@@ -267,19 +245,31 @@ def _local_file(stream: Any) -> Location | None:
 def _member_events(
     stream: Any,
     name: str,
-    blank: dict[str, Any],
+    template: dict[str, Any],
     choose: _Chooser,
     skip: re.Pattern[str] | None,
     endings: Endings,
 ) -> Generator[Event, None, None]:
-    try:
-        source = _local_file(stream)
-        with read_ahead(window_over((source or borrowed(name, stream)).open(), TAR), threads=1) as window:
-            reopen = source.open if source else None
-            for event in MemberStream(window, blank, choose, reopen, skip, endings).events():
-                yield event if isinstance(event, list) else _as_tar_error(event)
-    except Exception as error:
-        yield _as_tar_error(error)
+    source = _local_file(stream)
+    with read_ahead(window_over((source or borrowed(name, stream)).open(), TAR), threads=1) as window:
+        reopen = source.open if source else None
+        yield from MemberStream(window, template, choose, reopen, skip, endings).events()
+
+
+def _handled(events: Generator[Event, None, None], handler: Handler) -> Generator[dict[str, Any], None, bool]:
+    """Yield one shard's items, and pass its errors to `handler`. Return False if that says to stop."""
+    with contextlib.closing(events):
+        while True:
+            try:
+                event = next(events)
+            except StopIteration:
+                return True
+            except Exception as error:
+                event = error
+            if isinstance(event, list):
+                yield from event
+            elif not handler(_as_tar_error(event)):
+                return False
 
 
 def _as_tar_error(error: Exception) -> Exception:
