@@ -1,4 +1,4 @@
-"""The one resolver from what a user passes as `inputs` to a list of data files."""
+"""Resolves what a user passes as `inputs` to a list of data files."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Union
 
 from tfd._formats import FORMATS, TFRECORD, Format
 from tfd._formats.sniff import require, sniff
-from tfd._inputs import copies, numbering, patterns, selection
+from tfd._inputs import numbering, patterns, selection
 from tfd._inputs.names import format_by_name, has_data_name
 from tfd._storage.locate import PathLike, locate_all
 from tfd._storage.store import Listing, Location
@@ -37,7 +37,7 @@ class Files(NamedTuple):
     format: Format
 
 
-def _some(names: Iterable[object]) -> str:
+def _listed(names: Iterable[object]) -> str:
     """Join the first few names for a message."""
     texts = list(dict.fromkeys(map(str, names)))
     return ", ".join(texts[:5]) + (f" and {len(texts) - 5:,} more" if len(texts) > 5 else "")
@@ -76,7 +76,7 @@ class _Resolver:
     unread: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
     unread_folders: list[Location] = field(default_factory=list)
-    packed: list[str] = field(default_factory=list)
+    unsupported: list[str] = field(default_factory=list)
 
     def select(self, found: Listing, glob: str) -> list[Location]:
         """Return the shards of a listing, whose files' names match `glob`."""
@@ -84,7 +84,7 @@ class _Resolver:
         files = found.files + [file for file in found.irregular if has_data_name(file.name)]
         chosen = selection.select(files, self.wanted, self.check_content, glob)
         self.unread += chosen.unread
-        self.packed += chosen.packed
+        self.unsupported += chosen.unsupported
         self.unreadable += found.unreadable
         if chosen.shards:
             self.may_repeat |= found.has_links or bool(self.groups)
@@ -98,11 +98,8 @@ class _Resolver:
         return f"No {what} files found"
 
     def nothing_in(self, text: Location, hint: str = "") -> InputError:
-        return InputError(
-            " ".join(
-                [f"{self.none_found} for {text}. Check the path{hint}.", *self.unpack(), *self.left_out()]
-            )
-        )
+        message = f"{self.none_found} for {text}. Check the path{hint}."
+        return InputError(" ".join([message, *self.compression_errors(), *self.left_out()]))
 
     def in_folder(self, folder: Location) -> list[Location]:
         found = folder.store.list(folder, self.recursive)
@@ -137,7 +134,7 @@ class _Resolver:
             for shard in [name] if exists else patterns.iter_shards(name):
                 yield given.with_path(shard + query)
 
-    def one(self, given: Location) -> Iterator[Location]:
+    def files_of(self, given: Location) -> Iterator[Location]:
         # Checking each of many names is slow for remote files, and `check_content=False` forbids it.
         trusts_names = not (self.check_content and given.store.is_mounted)
         for number, each in enumerate(self.expand(given), 1):
@@ -166,40 +163,41 @@ class _Resolver:
     def left_out(self) -> Iterator[str]:
         """Yield a message for each kind of thing that may hold data and is not read."""
         if self.unreadable:
-            yield f"Cannot list {_some(self.unreadable)}, so nothing there is read. Check the permissions."
+            yield f"Cannot list {_listed(self.unreadable)}, so nothing there is read. Check the permissions."
         if self.unread:
             yield (
-                f"Left out, though it looks like data: {_some(self.unread)}. Finish the copy or unpack the "
-                "file; to read it as it is, name it in the inputs."
+                f"Left out, though it looks like data: {_listed(self.unread)}. Finish the copy or unpack "
+                "the file; to read it as it is, name it in the inputs."
             )
 
-    def unpack(self) -> Iterator[str]:
-        if self.packed:
-            yield f"tfd does not read the compression of {_some(self.packed)}. Decompress the data first."
+    def compression_errors(self) -> Iterator[str]:
+        if self.unsupported:
+            names = _listed(self.unsupported)
+            yield f"tfd does not read the compression of {names}. Decompress the data first."
 
-    def doubts(self, paths: list[Location]) -> Iterator[str]:
-        """Yield a message for each way in which `paths` may be less than the user meant."""
+    def warnings(self, paths: list[Location]) -> Iterator[str]:
+        """Yield a message for each file or folder that may hold data and is not among `paths`."""
         yield from self.left_out()
         if self.unread_folders:
             read = {_real(path.sibling("")) for path in {path.folder: path for path in paths}.values()}
             others = [f for f in self.unread_folders if _real(f) not in read and _has_shards(f)]
             if others:
-                yield f"The shards in {_some(sorted(others))} are not read. Name the folder to read them."
+                yield f"The shards in {_listed(sorted(others))} are not read. Name the folder to read them."
 
-    def flaws(self, paths: list[Location], one_split: bool) -> Iterator[str]:
-        """Yield a message for each proof that the listed shards are incomplete, doubled or mixed.
+    def errors(self, paths: list[Location], one_split: bool) -> Iterator[str]:
+        """Yield a message for each missing or duplicate shard, and each mix of sets or splits.
 
-        Each folder and each glob is checked alone for doubles and mixtures: two inputs are two on purpose.
+        Duplicates and mixes count only within one folder or glob, since separate inputs are deliberate.
         """
-        yield from self.unpack()
+        yield from self.compression_errors()
         kept = {path.text for path in paths} if self.may_repeat else None
         groups = [[p for p in group if kept is None or p.absolute().text in kept] for group in self.groups]
         sets = numbering.sets_of(list(dict.fromkeys(itertools.chain(*groups))))
         runs = numbering.gaps(sets, lambda name: any(fnmatch.fnmatch(name, glob) for glob in self.globs))
         if missing := [f"{path} (and the next {n - 1:,})" if n > 1 else path for path, n in runs]:
-            yield f"Shards are missing: {_some(missing)}. Copy the set again."
+            yield f"Shards are missing: {_listed(missing)}. Copy the set again."
         for group in groups:
-            for first, second in itertools.islice(copies.doubles(group), 1):
+            for first, second in itertools.islice(selection.duplicate_pairs(group), 1):
                 yield f"{second} repeats the records of {first}. Remove the copies, or choose with a glob."
             yield from numbering.mixtures(sets if len(groups) == 1 else numbering.sets_of(group))
             yield from numbering.merged_splits(group) if one_split else ()
@@ -253,14 +251,14 @@ def resolve(
     `mixed` leaves it to the caller to tell each file's.
     `check_content=False` believes every name that tells a format, to spare opening the files.
 
-    Folders and globs whose shards are known to be incomplete, doubled or mixed are refused. Without `strict`,
-    for callers that only describe the files or treat each alone, that is a warning. With `mixed` it is
-    left to the caller. The one warning also names what may be data and is left out, unless `quiet`.
+    Folders and globs whose shards are known to be incomplete, duplicated or mixed are refused. Without
+    `strict`, for callers that only describe the files or treat each alone, that is a warning. With `mixed` it
+    is left to the caller. The one warning also names what may be data and is left out, unless `quiet`.
     `one_split`, for readers that feed a model, also refuses training and held-out files together.
     """
     given = locate_all(as_list(inputs), fs, storage_options)
     resolver = _Resolver(format, recursive, check_content, len(given) > 1)
-    found = [path.absolute() for each in given for path in resolver.one(each)]
+    found = [path.absolute() for each in given for path in resolver.files_of(each)]
     paths = list({path.text: path for path in found}.values())
     if len(paths) < len(found) and len(paths) < len({path.path for path in found}):
         raise InputError(
@@ -271,13 +269,13 @@ def resolve(
     if resolver.may_repeat:
         local = (path for group in resolver.groups for path in group if path.store.is_mounted)
         listed = dict.fromkeys(path.absolute().path for path in local)
-        repeated = copies.repeats(list(listed))
+        repeated = selection.linked_duplicates(list(listed))
         paths = [path for path in paths if path.text not in repeated]
     files = Files(paths, format or (TFRECORD if mixed else _common_format(paths, check_content)))
-    flaws = [] if mixed else list(itertools.islice(resolver.flaws(paths, one_split), 5))
-    if flaws and strict:
-        raise InputError(" ".join([*flaws, *resolver.left_out(), _AS_THEY_ARE]))
-    if not quiet and (message := " ".join([*flaws, *resolver.doubts(paths)])):
+    errors = [] if mixed else list(itertools.islice(resolver.errors(paths, one_split), 5))
+    if errors and strict:
+        raise InputError(" ".join([*errors, *resolver.left_out(), _AS_THEY_ARE]))
+    if not quiet and (message := " ".join([*errors, *resolver.warnings(paths)])):
         warn(message)
     return files
 

@@ -1,18 +1,19 @@
-"""The one rule for which files of a folder or glob are shards, local or remote."""
+"""Decides which files of a folder or glob are shards, and which are copies of others, local or remote."""
 
 from __future__ import annotations
 
 import bisect
+import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from tfd._compression.codecs import UNREAD_SUFFIXES, suffix_of
 from tfd._formats import FORMATS, Format
 from tfd._formats.sniff import sniff
-from tfd._inputs.names import family, format_by_name, has_data_name, is_numbered
+from tfd._inputs.names import family, format_by_name, has_data_name, is_numbered, uncompressed
 from tfd._storage.store import TEMP_SUFFIX, Location, executor_for
 from tfd._util.threads import ordered_map
 
@@ -31,11 +32,15 @@ _LEFTOVER = re.compile(
 # The random suffixes that the AWS tools and s5cmd give to a file while they download it.
 _DOWNLOAD = re.compile(r"\.[0-9A-Fa-f]{8}\Z|(?<=[a-z])\d{7,10}\Z")
 
+_N_OF_M = re.compile(r"\d[-_]of[-_]\d")
+_COPY_MARK = re.compile(r" (?:\(\d+\)|copy(?: \d+)?|- Copy)(?=\.[^/]*\Z|\Z)")  # Of browsers and desktops.
+_COMPARED_BYTES = 64 << 10
+
 
 class SelectedShards(NamedTuple):
     shards: list[Location]
     unread: list[str]  # Files that look like data and are left out.
-    packed: list[str]  # Shards in a compression that tfd does not read.
+    unsupported: list[str]  # Shards in a compression that tfd does not read.
 
 
 def _is_never_data(path: str) -> bool:
@@ -45,10 +50,10 @@ def _is_never_data(path: str) -> bool:
 
 def is_data(path: Location, wanted: Format | None, check_content: bool) -> bool:
     """Return whether a file is a shard, judged without its neighbours."""
-    return not _LEFTOVER.search(path.name) and _holds(path, wanted, check_content)
+    return not _LEFTOVER.search(path.name) and _is_shard(path, wanted, check_content)
 
 
-def _holds(path: Location, wanted: Format | None, check_content: bool) -> bool:
+def _is_shard(path: Location, wanted: Format | None, check_content: bool) -> bool:
     name = path.name
     if _is_never_data(name):
         return False
@@ -56,10 +61,8 @@ def _holds(path: Location, wanted: Format | None, check_content: bool) -> bool:
     if named and wanted in (None, named):
         return True  # If its content is wrong, reading it says so.
     numbered = not named and is_numbered(name)
-    if not (check_content and path.store.is_mounted) and (
-        named or numbered
-    ):  # A request for each would be slow.
-        return numbered
+    if (named or numbered) and not (check_content and path.store.is_mounted):
+        return numbered  # A request for each would be slow.
     content = sniff(path).format
     return numbered if content is None else wanted in (None, content)
 
@@ -103,7 +106,7 @@ def select(
     copies = {} if _LEFTOVER.search(pattern) else leftovers(undecided, present)
     candidates = [present[path] for path in undecided if path not in copies]
     verdicts = ordered_map(
-        lambda file: _holds(file, wanted, check_content), candidates, executor_for(candidates)
+        lambda file: _is_shard(file, wanted, check_content), candidates, executor_for(candidates)
     )
     shards.update(file.text for file, holds in zip(candidates, verdicts, strict=True) if holds)
     others = [file.text for file in candidates if file.text not in shards and not _is_never_data(file.text)]
@@ -120,18 +123,18 @@ def select(
             # `part-00001` beside a valid `part-00000` is a damaged shard.
             if sniff(present[path]).format is None:
                 shards.add(path)
-        elif not format_by_name(path) and is_shard_name(stem) and not _describes(stem, files):
+        elif not format_by_name(path) and is_shard_name(stem) and not _is_sidecar(stem, files):
             unread.append(path)  # Such as `part-1.tfrecord.lzo`.
-    packed = [path for path in unread if suffix_of(path) in UNREAD_SUFFIXES]
+    unsupported = [path for path in unread if suffix_of(path) in UNREAD_SUFFIXES]
     lone = {path: original for path, original in copies.items() if original not in present}
     unread += [
         path for path, of in lone.items() if is_shard_name(of) or _holds_data(present[path], of, wanted)
     ]
     ordered = [present[path] for path in files if path in shards]
-    return SelectedShards(ordered, sorted(set(unread) - set(packed)), packed)
+    return SelectedShards(ordered, sorted(set(unread) - set(unsupported)), unsupported)
 
 
-def _describes(stem: str, files: list[str]) -> bool:
+def _is_sidecar(stem: str, files: list[str]) -> bool:
     """Return whether a file named `stem` plus a suffix accompanies a shard or a set, as a signature does."""
     for at in range(bisect.bisect_left(files, stem), len(files)):
         path = files[at]
@@ -145,6 +148,61 @@ def _describes(stem: str, files: list[str]) -> bool:
 def _holds_data(path: Location, original: str, wanted: Format | None) -> bool:
     """Return whether a leftover holds data though its name does not say so, as `train.old` may."""
     try:
-        return not _is_never_data(original) and _holds(path, wanted, True)
+        return not _is_never_data(original) and _is_shard(path, wanted, True)
     except OSError:  # The copy has just been renamed, or belongs to another user.
         return False
+
+
+def duplicate_pairs(shards: list[Location]) -> Iterator[tuple[Location, Location]]:
+    """Yield the pairs that are one shard in two compressions, or a shard and a copy named after it."""
+    present = {shard.text: shard for shard in shards}
+    unpacked: dict[str, Location] = {}
+    for text, shard in present.items():
+        if (
+            " " not in text
+            and text.endswith((".tfrecord", ".tar"))
+            and text.rpartition(".")[0] not in present
+        ):
+            continue  # As most do, and opening a large folder must stay quick.
+        if (plain := uncompressed(text)) != text:
+            # `tfd convert` makes `part-0.tfrecord` of `part-0.gz`.
+            plain = plain.removesuffix(".tfrecord")
+            twin = present.get(plain) or present.get(f"{plain}.tfrecord") or unpacked.setdefault(plain, shard)
+            if twin is not shard:
+                yield twin, shard
+                continue
+        # `a.tfrecord.1` is wget's second download, or else a writer's second shard.
+        original = present.get(text.rpartition(".")[0])
+        if " " in text and (unmarked := _COPY_MARK.sub("", text)) != text:
+            original = present.get(unmarked)
+        if original and _start_alike(original, shard):
+            yield original, shard
+
+
+def _start_alike(first: Location, second: Location) -> bool:
+    """Return whether one file may be a copy of the other, whole or in part."""
+    with first.open() as one, second.open() as other:
+        short, long = sorted((file.read_at(0, _COMPARED_BYTES) for file in (one, other)), key=len)
+    return bool(short) and long.startswith(short)
+
+
+def linked_duplicates(paths: list[str]) -> set[str]:
+    """Return those of the local `paths` that are another's file again, reached through a symbolic link."""
+    by_inode: dict[int, list[str]] = {}
+    for path in paths:
+        with contextlib.suppress(OSError):  # Reading it reports a broken link.
+            by_inode.setdefault(os.stat(path).st_ino, []).append(path)
+    repeated = set()
+    for group in (group for group in by_inode.values() if len(group) > 1):
+        real = {path: os.path.realpath(path) for path in group}  # Some mounts give all files one inode.
+        kept: dict[str, set[str]] = {}
+        # Of `v2/a.tar` and `latest/a.tar`, keep the one that stays valid when the link is changed.
+        for path in sorted(group, key=lambda path: (os.path.islink(path), path != real[path])):
+            name, names = os.path.basename(path), kept.setdefault(real[path], set())
+            # A cache that stores files by hash, as Hugging Face's does, links equal shards to one file.
+            is_other_shard = name not in names and all(map(_N_OF_M.search, (name, next(iter(names), name))))
+            if names and not is_other_shard:
+                repeated.add(path)
+            else:
+                names.add(name)
+    return repeated

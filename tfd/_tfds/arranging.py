@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from tfd._read.scan.base import pyarrow
@@ -37,14 +37,6 @@ def supervised_keys(prepared: Prepared) -> dict[str, Any]:
             "Leave out as_supervised, and choose with features=."
         )
     return dict(zip(_ROLES, items, strict=False))
-
-
-def names_in(keys: Any) -> Iterator[str]:
-    if isinstance(keys, str):
-        yield keys
-    else:
-        for child in keys.values():
-            yield from names_in(child)
 
 
 def _pick(tree: Any, keys: Any) -> Any:

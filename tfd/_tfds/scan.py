@@ -206,12 +206,12 @@ def read_tfds(
 
     first = inputs[0]
     supervised = arranging.supervised_keys(first) if as_supervised else None
-    lifted = arranging.video_leaves(first.schema, videos)
+    video_leaves = arranging.video_leaves(first.schema, videos)
     if features is None and supervised is not None and first.schema is not None:
-        features = list(arranging.names_in(supervised))
-    if features is not None and lifted and first.schema is not None:
-        features = [leaf.key for leaf in (*leaves(selected(first.schema, features)), *lifted.values())]
-    handed = read_config is not None or not only_skips(decoders)
+        features = [key for _, key in by_path(supervised)]
+    if features is not None and video_leaves and first.schema is not None:
+        features = [leaf.key for leaf in (*leaves(selected(first.schema, features)), *video_leaves.values())]
+    needs_tfds = read_config is not None or not only_skips(decoders)
     schemas = [chosen_schema(one, features, None) for one in inputs]
     for other, theirs in zip(inputs[1:], schemas[1:], strict=True):
         arranging.require_compatible(first, schemas[0], other, theirs)
@@ -222,11 +222,13 @@ def read_tfds(
     nullable = tuple(
         leaf for leaf in leaves(schema or {}) if arrow_nulls and leaf.feature.optional and not leaf.outer
     )
-    if handed:
+    if needs_tfds:
         handover, schema = _handed_over(inputs, schema, shards, read_config, decoders)
     elif schema is not None:
-        schema = arranging.with_frames_encoded(chosen_schema(first, features, decoders) or schema, lifted)
-    arranger = arranging.Arranger(schema, supervised, lifted, fps)
+        schema = arranging.with_frames_encoded(
+            chosen_schema(first, features, decoders) or schema, video_leaves
+        )
+    arranger = arranging.Arranger(schema, supervised, video_leaves, fps)
     reader = RangeReader(1 if arranger.episodic else batch_size, verify=verify)
     return TFDSScan(shards, reader, threads, BatchDecoder(schema), arranger, handover, names, nullable)
 

@@ -1,4 +1,4 @@
-"""The one place where stored data becomes a `Record`, the form that every subcommand displays."""
+"""Turns stored data into a `Record`, the form that every subcommand displays."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def from_payload(payload: bytes) -> Record:
         record = Record(_core.example_features(payload), _core.example_feature_lists(payload))
     except ValueError:
         return Record({}, {}, payload)
-    return record if _accounts_for(record, payload) else Record({}, {}, payload)
+    return record if _is_example(record, payload) else Record({}, {}, payload)
 
 
 def from_sample(key: str, fields: Mapping[str, Any]) -> Record:
@@ -54,7 +54,7 @@ def from_sample(key: str, fields: Mapping[str, Any]) -> Record:
     return Record(features, {})
 
 
-def _accounts_for(record: Record, payload: bytes) -> bool:
+def _is_example(record: Record, payload: bytes) -> bool:
     """Return whether `payload` is really this Example. Other messages often parse as an empty one."""
     steps = [step for steps in record.feature_lists.values() for step in steps]
     if any(kind for kind, _ in (*record.features.values(), *steps)):

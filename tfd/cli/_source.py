@@ -84,17 +84,17 @@ def data_paths(words: Sequence[Location]) -> list[Location]:
         names = {word.name for word in words if word.folder == text}
         if folder.store.is_mounted and {file.name for file in folder.store.list(folder).files} <= names:
             words = list(dict.fromkeys(folder if word.folder == text else word for word in words))
-    strays = {
+    ignored = {
         word
         for word in words
         if word.is_local_file() and not is_data(word, None, True) and sniff(word).format is None
     }
     given = {word.text: word for word in words}
-    strays |= {given[copy] for copy, original in leftovers(given, given).items() if original in given}
-    kept = [word for word in words if word not in strays]
+    ignored |= {given[copy] for copy, original in leftovers(given, given).items() if original in given}
+    kept = [word for word in words if word not in ignored]
     if not kept:
         return list(words)  # Reading them gives the better error.
-    for word in sorted(strays):
+    for word in sorted(ignored):
         if not word.name.endswith((".index", ".tar_index", ".lock")):
             console.warn(f"ignoring {word}, which is not a data file")
     return kept
@@ -128,11 +128,11 @@ def files_to_read(words: Sequence[Location], args: argparse.Namespace) -> Files:
     paths = data_paths(words)
     try:
         files = Files(paths, TFRECORD) if paths[0] is STDIN else resolve(paths)
-    except InputError as refusal:
+    except InputError as error:
         try:
             files, tars = resolve(paths, TFRECORD), resolve(paths, TAR)
         except InputError:
-            raise refusal from None
+            raise error from None
         if set(files.paths) & set(tars.paths):
             raise
         console.warn("reading only the TFRecord files; name the tar archives with a glob such as '*.tar'")
@@ -185,7 +185,7 @@ def in_order(files: Files, args: argparse.Namespace) -> Iterator[Record]:
 def at_positions(files: Files, args: argparse.Namespace, at: int | slice) -> Iterator[Record]:
     """Yield the record at a position, or those in a range, through the index."""
     if files.paths[0] is STDIN or any(path.is_pipe() for path in files.paths):
-        yield from _counted_off(in_order(files, args), at)
+        yield from _sliced(in_order(files, args), at)
         return
     with tfd.Dataset(
         files.paths, key_rule=key_rule(args), on_duplicate="last", **index_options(args)
@@ -201,7 +201,7 @@ def at_positions(files: Files, args: argparse.Namespace, at: int | slice) -> Ite
                 yield from_payload(dataset.raw(position))
 
 
-def _counted_off(records: Iterator[Record], at: int | slice) -> Iterator[Record]:
+def _sliced(records: Iterator[Record], at: int | slice) -> Iterator[Record]:
     start, stop = (at, at + 1) if isinstance(at, int) else (at.start or 0, at.stop)
     if start < 0 or (stop or 0) < 0:
         raise console.UsageFailure("--at cannot count from the end of a pipe. Save the data to a file first.")

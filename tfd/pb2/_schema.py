@@ -14,25 +14,14 @@ from google.protobuf.descriptor_pb2 import DescriptorProto, FieldDescriptorProto
 from google.protobuf.internal import builder
 
 _PACKAGE = "tfd"
-_SCALARS = {
-    "bool": FieldDescriptorProto.TYPE_BOOL,
-    "double": FieldDescriptorProto.TYPE_DOUBLE,
-    "int32": FieldDescriptorProto.TYPE_INT32,
-    "uint32": FieldDescriptorProto.TYPE_UINT32,
-    "uint64": FieldDescriptorProto.TYPE_UINT64,
-    "bytes": FieldDescriptorProto.TYPE_BYTES,
-    "float": FieldDescriptorProto.TYPE_FLOAT,
-    "int64": FieldDescriptorProto.TYPE_INT64,
-    "string": FieldDescriptorProto.TYPE_STRING,
-}
 
 
 def field(kind: str, name: str, number: int, *, repeated: bool = False) -> FieldDescriptorProto:
     """`[repeated] kind name = number;` where `kind` is a scalar type or one of our messages."""
     label = FieldDescriptorProto.LABEL_REPEATED if repeated else FieldDescriptorProto.LABEL_OPTIONAL
     result = FieldDescriptorProto(name=name, number=number, label=label)
-    if kind in _SCALARS:
-        result.type = _SCALARS[kind]
+    if kind.islower():
+        result.type = FieldDescriptorProto.Type.Value(f"TYPE_{kind.upper()}")
     else:
         result.type = FieldDescriptorProto.TYPE_MESSAGE
         result.type_name = f".{_PACKAGE}.{kind}"
