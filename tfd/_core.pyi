@@ -1,5 +1,4 @@
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
 from typing import Any, Final, final
 
 import numpy as np
@@ -154,8 +153,6 @@ class BatchReads:
     def requests(self) -> int: ...
     @property
     def bytes_read(self) -> int: ...
-
-batch_reads: Final[ContextVar[BatchReads | None]]
 
 @final
 class Records:

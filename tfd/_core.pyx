@@ -29,7 +29,6 @@ from posix.stat cimport fstat, struct_stat
 from posix.unistd cimport close as c_close
 from posix.unistd cimport pread
 
-import contextvars
 import math
 import numbers
 import operator

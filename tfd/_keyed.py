@@ -9,9 +9,10 @@ from typing import Any, Generic, Literal, TypeVar, cast
 
 import numpy as np
 
+from tfd._features.columns import in_shape
 from tfd._features.schemaless import Features
 from tfd._inputs.resolve import Source
-from tfd._read.keys import OnMissing, flatten_keys, in_shape, with_absent_rows
+from tfd._read.keys import OnMissing, flatten_keys, with_absent_rows
 from tfd._read.notices import report_repeats
 from tfd._read.tables import RecordTable, TarTable
 from tfd._read.views.batches import batches_for

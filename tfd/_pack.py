@@ -74,7 +74,7 @@ def pack(
         )
     pads = _by_name("pad", pad, names, [0] * len(names))
     ends = _by_name("eos", eos, names, pads)
-    is_tar = all(table.request.format is TAR for table in ds._node.tables())
+    is_tar = all(table.request.format is TAR for table in ds._view.description.tables)
     # A converted or joined tar's fields are .npy files too. As raw values, their headers would be tokens.
     usual = ["npy" if f".{name}".endswith("npy" if is_tar else ".npy") else None for name in names]
     kinds, items, shapes = (
@@ -89,11 +89,11 @@ def pack(
         path = (path,) if isinstance(path, str) else tuple(path or ())
         frame = None if frame is None else tuple(at_least("shape", size, 1) for size in frame)
         packed.append(
-            Tokens(ds._node, Query(name, "values", path, own or kind, cached=False), frame, *fillers)
+            Tokens(ds._view, Query(name, "values", path, own or kind, cached=False), frame, *fillers)
         )
     seed = None if seed is None else operator.index(seed)
     packing = Packing(tuple(packed), operator.index(length), mode, eos is not None, seed)
-    return ds._of(Packed(ds._node, packing))
+    return ds._of(Packed(ds._view, packing))
 
 
 def _by_name(option: str, value: Any, names: list[str], defaults: Sequence[Any]) -> tuple[Any, ...]:

@@ -15,9 +15,10 @@ from tfd._read.views.flattening import concatenated, picked
 from tfd._read.views.joining import Joined, joining_key, matches_of
 from tfd._read.views.keys import hidden_by_repeats
 from tfd._read.views.mixing import Labelled, Mixed, Resampled, row_lengths
-from tfd._read.views.node import Node, walk
-from tfd._read.views.presence import evenly, seen_features
+from tfd._read.views.presence import seen_features
 from tfd._read.views.tabular import Tabular
+from tfd._read.views.tracing import key_of
+from tfd._read.views.view import View, evenly, walk
 from tfd._util.checks import at_least, check_choice
 from tfd._util.messages import warn
 from tfd.dataset import Dataset, as_dataset
@@ -49,7 +50,7 @@ def concat(datasets: Iterable[Dataset | Sized]) -> Dataset:
         InputError: There are none.
     """
     listed = _checked_list(datasets, "concat")
-    return listed[0]._of(concatenated(separate([dataset._node for dataset in listed])))
+    return listed[0]._of(concatenated(separate([dataset._view for dataset in listed])))
 
 
 def join(
@@ -88,7 +89,7 @@ def join(
     feature = on if _is_feature(a, on) else None
     if isinstance(b, Dataset) and on != "key" and (_is_feature(b, on) or not (feature or _is_key(b, on))):
         raise InputError(f"on= names no key of the second Dataset. Open it with key={on!r}.")
-    other = b._node if isinstance(b, Dataset) else Tabular(b, on)
+    other = b._view if isinstance(b, Dataset) else Tabular(b, on)
     if (repeated := _repeated_key(other)) is not None and on_duplicate != "last":
         raise SchemaError(
             f"The second side of the join has the key {repeated!r} more than once, so a sample might get "
@@ -97,48 +98,48 @@ def join(
         )
     keeps = on_missing == "keep"
     joined = Joined(
-        _matched(a._node, other, feature) if on_missing == "skip" else a._node, other, keeps, feature
+        _matched(a._view, other, feature) if on_missing == "skip" else a._view, other, keeps, feature
     )
     if on_missing != "skip":
         found = joined.matches(evenly(len(a), _KEYS_CHECKED))
         if len(found) and found.max() < 0:
             warn(
                 f"The join finds none of the {len(found):,} keys that it has tried, such as "
-                f"{joined.joining_key(0)!r}"
+                f"{joining_key(a._view, feature, 0)!r}"
             )
-    return a._of(joined if other.length or not keeps else a._node)
+    return a._of(joined if other.length or not keeps else a._view)
 
 
 def _is_key(ds: Dataset, name: str) -> bool:
-    return all(table.index.key == name for table in ds._node.tables())
+    return all(table.index.key == name for table in ds._view.description.tables)
 
 
 def _is_feature(ds: Dataset, name: str) -> bool:
     """Return whether the samples have this feature, and it does not hold their keys."""
-    if name == "key" or (ds._node.tables() and _is_key(ds, name)):
+    if name == "key" or (ds._view.description.tables and _is_key(ds, name)):
         return False
-    if name in seen_features(ds._node):
+    if name in seen_features(ds._view):
         return True
     sample = ds[0] if len(ds) else None  # A table, a map or a schema may have added it.
     return isinstance(sample, Mapping) and name in sample and name != "__key__"
 
 
-def _repeated_key(node: Node) -> str | None:
+def _repeated_key(view: View) -> str | None:
     """Return a key that several samples have, unless their datasets were opened to accept that."""
-    if all(getattr(each, "last_wins", False) for each in walk(node) if not each.children):
+    if all(getattr(each, "last_wins", False) for each in walk(view) if not each.children):
         return None
-    hidden = hidden_by_repeats(node)
-    return node.key(int(hidden[0])) if len(hidden) else None
+    hidden = hidden_by_repeats(view)
+    return key_of(view, int(hidden[0])) if len(hidden) else None
 
 
-def _matched(node: Node, other: Node, on: str | None) -> Node:
-    """Return `node` without the samples whose keys `other` lacks, with a warning if there are any."""
-    present = matches_of(node, other, on) >= 0
+def _matched(view: View, other: View, on: str | None) -> View:
+    """Return `view` without the samples whose keys `other` lacks, with a warning if there are any."""
+    present = matches_of(view, other, on) >= 0
     if present.all():
-        return node
-    first = joining_key(node, on, int(present.argmin()))
+        return view
+    first = joining_key(view, on, int(present.argmin()))
     warn(f"The join leaves out {(~present).sum()} samples that the second dataset lacks, such as {first!r}")
-    return picked(node, np.flatnonzero(present))
+    return picked(view, np.flatnonzero(present))
 
 
 def mix(
@@ -182,8 +183,8 @@ def mix(
         if share and not len(dataset):
             raise InputError(f"Dataset {number} of the mix is empty. Check its inputs, or give it weight 0.")
     total = sum(map(len, listed)) if length is None else at_least("length", length, 0)
-    nodes, counts = [dataset._node for dataset in listed], _apportion(total, shares)
-    if len(widths := row_lengths([node for node, share in zip(nodes, shares, strict=True) if share])) > 1:
+    views, counts = [dataset._view for dataset in listed], _apportion(total, shares)
+    if len(widths := row_lengths([view for view, share in zip(views, shares, strict=True) if share])) > 1:
         raise InputError(
             f"The mix has packed rows of {min(widths)} and of {max(widths)} tokens, so its weights would not "
             "be shares of tokens. Pack all of its datasets to one length."
@@ -191,7 +192,7 @@ def mix(
     if source_column is not None:
         if not isinstance(source_column, str):
             raise TypeError(f"source_column is the name of a new feature, not {source_column!r}")
-        nodes = [Labelled(node, source_column, number) for number, node in enumerate(nodes)]
+        views = [Labelled(view, source_column, number) for number, view in enumerate(views)]
     drawn = [number for number, share in enumerate(shares) if share]
     if resample is not False and total and (unseen := [number for number in drawn if not counts[number]]):
         raise InputError(
@@ -199,12 +200,12 @@ def mix(
             "samples. Give the mix a greater length, or that dataset a greater weight."
         )
     if resample is None:
-        resample = any(counts[number] < nodes[number].length for number in drawn)
+        resample = any(counts[number] < views[number].length for number in drawn)
     # A resampled mix has a seed for each dataset.
-    node = (Resampled if resample else Mixed)(
-        nodes if resample else separate(nodes), counts, operator.index(seed), not allow_overlap
+    view = (Resampled if resample else Mixed)(
+        views if resample else separate(views), counts, operator.index(seed), not allow_overlap
     )
-    return listed[0]._of(node)
+    return listed[0]._of(view)
 
 
 def _apportion(total: int, shares: list[float]) -> list[int]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, overload
 
 import numpy as np
 
-from tfd._features.collate import Declared
+from tfd._features.collate import Field, Schema
 from tfd._features.schemaless import Features
 from tfd._features.text import comparable
 from tfd._formats import TFRECORD
@@ -24,30 +24,32 @@ from tfd._read.keys import OnMissing, as_python, flatten_keys
 from tfd._read.table import Access, IoMode
 from tfd._read.tables import TarTable, open_table
 from tfd._read.views.copies import separate_repeats
-from tfd._read.views.files import FileNode, TarNode, in_order_of
+from tfd._read.views.files import Records, TarSamples, in_order_of
 from tfd._read.views.flattening import picked, sliced
 from tfd._read.views.keys import split, unique
 from tfd._read.views.mapping import Mapped
-from tfd._read.views.node import EpochSeed, Node, iterate
-from tfd._read.views.overlap import refuse_overlap
+from tfd._read.views.mixing import refuse_overlap
 from tfd._read.views.presence import checked_column
 from tfd._read.views.sources import Source
-from tfd._storage.damage import OnCorrupt, Skipped
+from tfd._read.views.tracing import key_of, raw_of
+from tfd._read.views.view import Context, View, find, in_chunks
+from tfd._storage.damage import OnCorrupt, Skipped, damage_of
 from tfd._storage.locate import PathLike
 from tfd._util.checks import at_least, check_choice
 from tfd._util.imports import import_late
 from tfd._util.messages import warn
 from tfd._util.resources import Closing
-from tfd.errors import InputError, StaleIndexError
+from tfd.errors import CorruptDataError, Error, InputError, StaleIndexError
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from tfd._read.views.node import Positions
+    from tfd._read.views.view import Positions
     from tfd.image import Decode
 
 __all__ = ["Dataset"]
 
+_CHUNK_BYTES, _CHUNK_SAMPLES = 2 << 20, 256  # What iterating reads at once.
 _FEW_POSITIONS = 64  # Up to so many, Python's `min` and `max` are quicker than NumPy's.
 _MASK_RANGES = {(0, 0), (0, 1), (1, 1), (-2, -2), (-2, -1), (-1, -1)}
 _KEY_TYPES = (str, bytes, int, float, np.number)
@@ -88,8 +90,8 @@ class Dataset(Closing):
             changed since.
     """
 
-    _node: Node
-    _epoch_seed = EpochSeed()
+    _view: View
+    _context = Context(as_samples=True)  # It has the epoch of `set_epoch`.
     _reads_in_epoch = math.inf  # Until this very view is told an epoch.
     _warned_of_epoch = False
 
@@ -133,26 +135,26 @@ class Dataset(Closing):
                 raise
             # No key was asked for, so an index that was built for another one serves, by position.
             table, key = open_table(replace(request, key=None), access), None
-        node = (
-            TarNode(table, features, copy, policy)
+        view = (
+            TarSamples(table, features, copy, policy)
             if isinstance(table, TarTable)
-            else FileNode(table, key, features, copy, policy)
+            else Records(table, key, features, copy, policy)
         )
-        self._node = in_order_of(node, files.paths)
+        self._view = in_order_of(view, files.paths)
 
-    def _of(self, node: Node) -> Dataset:
-        view = Dataset.__new__(Dataset)
-        view._node, view._epoch_seed = node, self._epoch_seed
-        return view
+    def _of(self, view: View) -> Dataset:
+        dataset = Dataset.__new__(Dataset)
+        dataset._view, dataset._context = view, self._context
+        return dataset
 
     def _position(self, position: int) -> int:
-        length, index = self._node.length, operator.index(position)
+        length, index = self._view.length, operator.index(position)
         if not -length <= index < length:
             raise IndexError(f"position {index} is outside a dataset of {length} samples")
         return index + length if index < 0 else index
 
     def _positions(self, positions: ArrayLike) -> Positions:
-        array, length = np.asarray(positions), self._node.length
+        array, length = np.asarray(positions), self._view.length
         if array.ndim != 1 or (array.dtype.kind not in "iu" and len(array)):
             raise TypeError(f"positions are a list of integers, not {array.dtype} of shape {array.shape}")
         if not len(array):
@@ -165,34 +167,37 @@ class Dataset(Closing):
         array = np.ascontiguousarray(array if array.flags.aligned else array.copy(), np.int64)
         return np.where(array < 0, array + length, array) if lowest < 0 else array
 
-    def _epoch_seed_of(self, positions: Any) -> EpochSeed:
-        return getattr(positions, "epoch_seed", None) or self._epoch_seed
+    def _read(self, positions: Any, as_samples: bool) -> Any:
+        """Read positions, under the seed and epoch that they bring from a Sampler, if any."""
+        seed, epoch = getattr(positions, "seed_and_epoch", None) or self._context[:2]
+        context = Context(seed, epoch, getattr(positions, "draws", None), as_samples)
+        return self._view.read(self._positions(positions), context)
 
     def __len__(self) -> int:
-        return self._node.length
+        return self._view.length
 
     @overload
     def __getitem__(self, item: slice) -> Dataset: ...
     @overload
     def __getitem__(self, item: SupportsIndex) -> Any: ...
     def __getitem__(self, item: Any) -> Any:
-        if type(item) is int and 0 <= item < self._node.length:
-            return self._node.sample(item, self._epoch_seed)
+        if type(item) is int and 0 <= item < self._view.length:
+            return self._view.sample(item, self._context)
         if isinstance(item, slice):
-            refuse_overlap(self._node, chosen := range(len(self))[item])
-            return self._of(sliced(self._node, chosen))
+            refuse_overlap(self._view, chosen := range(len(self))[item])
+            return self._of(sliced(self._view, chosen))
         if isinstance(item, (str, list)) or getattr(item, "ndim", 0) > 0:
             raise TypeError("ds[...] takes a position or a slice. See get_batch, select and positions.")
-        return self._node.sample(self._position(item), self._epoch_seed)
+        return self._view.sample(self._position(item), self._context)
 
     def __getitems__(self, positions: ArrayLike) -> list[Any]:
         """Return the samples at these positions, read together. PyTorch's DataLoader calls this."""
         if load := getattr(positions, "load", None):
             return [load()]
-        chosen = self._positions(positions)
-        if self._node.random_layers() and getattr(positions, "epoch_seed", None) is None:
-            self._check_epoch(len(chosen))
-        return list(self._node.samples(chosen, self._epoch_seed_of(positions)))
+        samples = list(self._read(positions, True))
+        if self._view.description.random_layers and getattr(positions, "seed_and_epoch", None) is None:
+            self._check_epoch(len(samples))
+        return samples
 
     def _check_epoch(self, count: int) -> None:
         """Warn once if a framework's own DataLoader does not pass its epochs on."""
@@ -218,19 +223,27 @@ class Dataset(Closing):
             IndexError: A position is out of range.
             SchemaError: A record does not fit `features`.
         """
-        return self._node.batch(self._positions(positions), self._epoch_seed_of(positions))
+        return self._read(positions, False)
 
     def __iter__(self) -> Iterator[Any]:
-        return iterate(self._node, self._epoch_seed)
+        view, context = self._view, self._context
+        for positions in in_chunks(
+            view.length, max(1, min(_CHUNK_SAMPLES, _CHUNK_BYTES // view.description.sample_bytes))
+        ):
+            try:
+                samples = view.read(positions, context)
+            except Error:  # One at a time, the samples before the bad one still arrive.
+                samples = _one_by_one(view, positions, context)
+            yield from samples
 
     def __contains__(self, item: object) -> bool:
         """Return whether a sample has this key, or if mapped samples are text or numbers, this value."""
         if getattr(item, "shape", None) == () or hasattr(item, "as_py"):
             item = as_python(item)
         if isinstance(item, _KEY_TYPES) and not (
-            self._node.is_mapped() and len(self) and isinstance(self[0], _KEY_TYPES)
+            self._view.description.is_mapped and len(self) and isinstance(self[0], _KEY_TYPES)
         ):
-            return bool(self._node.find([item])[0] >= 0)
+            return bool(find(self._view, [item])[0] >= 0)
         return item in iter(self)
 
     def select(self, positions: ArrayLike) -> Dataset:
@@ -253,8 +266,8 @@ class Dataset(Closing):
                 "select got a 0 or a 1 for each sample, which is how booleans are stored. For a mask, pass "
                 "column.astype(bool). If they are positions, select them from ds[:2]."
             )
-        refuse_overlap(self._node, chosen := self._positions(chosen).copy())
-        view = picked(self._node, chosen)
+        refuse_overlap(self._view, chosen := self._positions(chosen).copy())
+        view = picked(self._view, chosen)
         return self._of(view if is_mask else separate_repeats(view, chosen))
 
     def column(self, name: str, *, item: str | Sequence[str | int] = (), default: Any = None) -> Any:
@@ -276,11 +289,11 @@ class Dataset(Closing):
             InputError: The samples come from a function.
         """
         path = (item,) if isinstance(item, (str, int)) else tuple(item)
-        return comparable(checked_column(self._node, Query(name, "values", path, default=default)))
+        return comparable(checked_column(self._view, Query(name, "values", path, default=default)))
 
     def lengths(self, name: str, *, default: int | None = None) -> Positions:
         """Return how many values of a feature each sample has, or for tar how many bytes. See `column`."""
-        return np.asarray(checked_column(self._node, Query(name, "lengths", default=default)))
+        return np.asarray(checked_column(self._view, Query(name, "lengths", default=default)))
 
     def unique(self) -> Dataset:
         """Return a view with one sample for each key: the one that `positions` finds. It reads no shard.
@@ -288,7 +301,7 @@ class Dataset(Closing):
         Raises:
             SchemaError: Keys repeat, and some sample has none.
         """
-        return self._of(unique(self._node))
+        return self._of(unique(self._view))
 
     def split(
         self, fractions: Mapping[str, float], seed: int = 0, *, on: str | None = None, rescale: bool = True
@@ -313,7 +326,7 @@ class Dataset(Closing):
         shares = [float(fractions[name]) for name in names]
         if not math.isclose(sum(shares), 1, abs_tol=1e-6) or min(shares) < 0:
             raise InputError(f"split takes a dict of fractions from 0 that add up to 1, not {fractions!r}")
-        parts = dict(zip(names, split(self._node, shares, operator.index(seed), on, rescale), strict=True))
+        parts = dict(zip(names, split(self._view, shares, operator.index(seed), on, rescale), strict=True))
         if empty := [name for name in names if fractions[name] and not parts[name].length]:
             warn(f"The part {empty[0]!r} gets none of the {len(self):,} samples. Give it a larger fraction.")
         return {name: self._of(parts[name]) for name in fractions}
@@ -327,7 +340,7 @@ class Dataset(Closing):
         field, or its number in a tuple, in `ragged` to get a `Ragged`, or in `objects` to get an object
         array. That holds after further maps too. An exception from `fn` gains a note that names the sample.
         """
-        return self._of(Mapped(self._node, fn, None, _declared(ragged, objects)))
+        return self._of(Mapped(self._view, fn, None, _declared(ragged, objects)))
 
     def random_map(
         self,
@@ -342,7 +355,7 @@ class Dataset(Closing):
         A Loader, or a Sampler's batch of positions, brings its epoch and adds its own seed. Other reads use
         the epoch given to `set_epoch`. `ragged` and `objects` are as for `map`.
         """
-        return self._of(Mapped(self._node, fn, operator.index(seed), _declared(ragged, objects)))
+        return self._of(Mapped(self._view, fn, operator.index(seed), _declared(ragged, objects)))
 
     def decode_images(self, ops: Mapping[str, Decode], seed: int = 0) -> Dataset:
         """Return a view with RGB pixels in place of some fields' image files, decoded at each read.
@@ -358,22 +371,22 @@ class Dataset(Closing):
             ImportError: Pillow is not installed.
             SchemaError: At a read, a field is missing or cannot be decoded.
         """
-        return self._of(import_late("tfd.image._view").Decoded(self._node, ops, operator.index(seed)))
+        return self._of(import_late("tfd.image._view").Decoded(self._view, ops, operator.index(seed)))
 
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch for random views and resampled mixes, when read without a Loader or Sampler."""
-        self._epoch_seed, self._reads_in_epoch = EpochSeed(epoch=at_least("epoch", epoch, 0)), 0
+        self._context, self._reads_in_epoch = Context(epoch=at_least("epoch", epoch, 0), as_samples=True), 0
 
     def raw(self, position: int) -> bytes:
         """Return a TFRecord record's bytes, whether or not they are an Example. A mapped view has none."""
-        node = self._node
-        if type(position) is not int or not 0 <= position < node.length:
+        view = self._view
+        if type(position) is not int or not 0 <= position < view.length:
             position = self._position(position)
-        return node.raw(position)
+        return view.raw(position) if isinstance(view, Records) else raw_of(view, position)
 
     def key(self, position: int) -> str:
         """Return the key of the sample at a position. SchemaError means that it has none."""
-        return self._node.key(self._position(position))
+        return key_of(self._view, self._position(position))
 
     def positions(self, keys: Any, *, on_missing: OnMissing = "raise") -> Positions:
         """Return the positions of these keys, as an int64 array of the same shape.
@@ -388,7 +401,7 @@ class Dataset(Closing):
         """
         check_choice("on_missing", on_missing, "raise", "mask")
         listed, shape = flatten_keys(keys)
-        found = self._node.find(listed)
+        found = find(self._view, listed)
         if on_missing == "raise" and len(found) and found[first := int(found.argmin())] < 0:
             raise KeyError(listed[first])
         return found.reshape(shape)
@@ -396,35 +409,52 @@ class Dataset(Closing):
     @property
     def files(self) -> list[str]:
         """The files underneath, in order. `Dataset(files)` opens the same data after shards were added."""
-        requests = [table.request for table in self._node.tables()]
+        requests = [table.request for table in self._view.description.tables]
         return list(dict.fromkeys(path for request in requests for path in request.listed or request.texts))
 
     @property
     def index_file(self) -> str:
         """Where the index in use is. For a view of several datasets, the first one's."""
-        if not (tables := self._node.tables()):
+        if not (tables := self._view.description.tables):
             raise InputError("This view has no index, since none of its samples come from files.")
         return tables[0].index_file
 
     @property
     def skipped(self) -> Skipped:
         """The damage that `on_corrupt="skip"` passed over."""
-        counts = [table.skipped for table in self._node.tables()]
+        counts = [table.skipped for table in self._view.description.tables]
         return Skipped(sum(count.records for count in counts), sum(count.bytes for count in counts))
 
     def close(self) -> None:
         """Release all files and mappings, which views share. A later read opens them again."""
-        for table in self._node.tables():
+        for table in self._view.description.tables:
             table.close()
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__}: {len(self)} samples, {self._node.identity()}>"
+        return f"<{type(self).__name__}: {len(self)} samples, {self._view.description.identity}>"
 
 
-def _declared(ragged: Iterable[str | int], objects: Iterable[str | int]) -> Declared:
+def _one_by_one(view: View, positions: Positions, context: Context) -> Iterator[Any]:
+    for position in positions.tolist():
+        try:
+            sample = view.sample(position, context)
+        except CorruptDataError as error:
+            owner = next(
+                (table for table in view.description.tables if error.path in table.request.texts), None
+            )
+            if owner is None or owner.request.on_corrupt != "skip":
+                raise
+            owner.skipped.count(damage_of(error))
+        else:
+            yield sample
+
+
+def _declared(ragged: Iterable[str | int], objects: Iterable[str | int]) -> Schema:
     given: dict[Any, Iterable[str | int]] = {"ragged": ragged, "objects": objects}
     return {
-        name: kind for kind, names in given.items() for name in ([names] if isinstance(names, str) else names)
+        name: Field(collated=kind)
+        for kind, names in given.items()
+        for name in ([names] if isinstance(names, str) else names)
     }
 
 
@@ -439,6 +469,6 @@ def as_dataset(source: Any, caller: str) -> Dataset:
     """Return a Dataset as it is, and a user's own source as a view."""
     if isinstance(source, Dataset):
         return source
-    view = Dataset.__new__(Dataset)
-    view._node = Source(source, caller)
-    return view
+    dataset = Dataset.__new__(Dataset)
+    dataset._view = Source(source, caller)
+    return dataset

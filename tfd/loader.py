@@ -18,7 +18,7 @@ from tfd._order.schedule import ReadPosition, Remainder
 from tfd._read.advice import slow_order_advice
 from tfd._read.loading import BatchMaker, Failure, Made, Step
 from tfd._read.planner import Planner
-from tfd._read.views.node import EpochSeed, settings_of, stream_sample_bytes
+from tfd._read.views.view import Context
 from tfd._read.windows import Parcel, is_cached
 from tfd._storage.damage import OnCorrupt, Skipped
 from tfd._storage.store import IoCounter
@@ -119,7 +119,7 @@ class Loader(Resumable, Closing):
         schedule = make_schedule(
             len(ds),
             batch_size,
-            sample_bytes=stream_sample_bytes(ds._node),
+            sample_bytes=ds._view.description.run_bytes,
             shuffle=shuffle,
             seed=seed,
             rank=rank,
@@ -133,16 +133,21 @@ class Loader(Resumable, Closing):
             weights=weights,
             buckets=buckets,
         )
-        super().__init__(schedule, ds._node.identity(), restart, settings_of(ds._node))
+        super().__init__(
+            schedule, ds._view.description.identity, restart, sorted(ds._view.description.settings)
+        )
         self.dataset = ds
         self.skipped = Skipped()
-        self._maker = BatchMaker(ds._node, schedule, transform, on_corrupt == "skip", on_error == "skip")
+        self._maker = BatchMaker(ds._view, schedule, transform, on_corrupt == "skip", on_error == "skip")
         self._threads = (
             min(cpu_count(), _MOST_THREADS) if threads is None else at_least("threads", threads, 0)
         )
         self._workers, self._start_method = at_least("workers", workers, 0), start_method
         self._pool: WorkerPool | None = None
-        is_light = ds._node.sample_bytes() * self.batch_size <= _LIGHT_BYTES and not ds._node.is_mapped()
+        is_light = (
+            ds._view.description.sample_bytes * self.batch_size <= _LIGHT_BYTES
+            and not ds._view.description.is_mapped
+        )
         self._may_skip_threads = threads is None and transform is None and is_light and not workers
         self._prefetch = at_least("prefetch", prefetch, 0)
         self._buffer_bytes = min(at_least("buffer_bytes", buffer_bytes, 0), memory_bytes() // 2)
@@ -240,14 +245,14 @@ class Loader(Resumable, Closing):
             yield from ordered_map(load, steps, threads, max(1, threads - 1 + self._prefetch))
 
     def _start_planner(self, start: ReadPosition) -> Planner | None:
-        node, order = self.dataset._node, self._schedule.order
-        if is_cached(node, self._schedule, start.epoch, 0, order.length):
+        view, order = self.dataset._view, self._schedule.order
+        if is_cached(view, self._schedule, start.epoch, 0, order.length):
             return None
         if not self._advised:
             self._advised = True
-            if advice := slow_order_advice(node, self._schedule, max(1, self._buffer_bytes)):
+            if advice := slow_order_advice(view, self._schedule, max(1, self._buffer_bytes)):
                 warn(advice)
-        return Planner(node, self._schedule, start, self._buffer_bytes, self._io)
+        return Planner(view, self._schedule, start, self._buffer_bytes, self._io)
 
     def _load(self, planner: Planner | None, progress: ReadPosition) -> tuple[ReadPosition, Made]:
         schedule, maker = self._schedule, self._maker
@@ -255,7 +260,7 @@ class Loader(Resumable, Closing):
         step = Step(
             schedule.positions(progress),
             schedule.mask(progress) if is_masked else None,
-            EpochSeed(schedule.order.seed, progress.epoch, schedule.draws(progress)),
+            Context(schedule.order.seed, progress.epoch, schedule.draws(progress)),
             progress.position + schedule.rank * schedule.batch_size,
             progress,
         )
@@ -267,7 +272,7 @@ class Loader(Resumable, Closing):
             if self._pool is None:
                 made = maker.make(step, reads)
             else:
-                parcel = planner and Parcel.of(maker.node, step.positions, step.epoch_seed, reads)
+                parcel = planner and Parcel.of(maker.view, step.positions, step.context, reads)
                 made = self._pool.call((step, parcel))
         self._io.add(made.io.requests, made.io.bytes, made.io.used)
         return progress, made

@@ -10,7 +10,7 @@ import numpy as np
 from tfd._order import frameworks, ranks
 from tfd._order.resumable import DEFAULT_WINDOW, Resumable, Shuffle, make_schedule
 from tfd._order.schedule import ReadPosition, Remainder
-from tfd._read.views.node import EpochSeed, settings_of, stream_sample_bytes, with_epoch_seed
+from tfd._order.seeded import seeded
 from tfd._util.checks import at_least
 from tfd.dataset import Dataset
 from tfd.errors import InputError
@@ -76,12 +76,12 @@ class Sampler(Resumable):
         weights: ArrayLike | None = None,
         buckets: ArrayLike | None = None,
     ) -> None:
-        node = ds_or_length._node if isinstance(ds_or_length, Dataset) else None
+        view = ds_or_length._view if isinstance(ds_or_length, Dataset) else None
         length = len(ds_or_length) if isinstance(ds_or_length, Sized) else at_least("length", ds_or_length, 0)
         schedule = make_schedule(
             length,
             batch_size,
-            sample_bytes=None if node is None else stream_sample_bytes(node),
+            sample_bytes=None if view is None else view.description.run_bytes,
             shuffle=shuffle,
             seed=seed,
             rank=rank,
@@ -96,7 +96,10 @@ class Sampler(Resumable):
             buckets=buckets,
         )
         super().__init__(
-            schedule, None if node is None else node.identity(), False, settings_of(node) if node else []
+            schedule,
+            None if view is None else view.description.identity,
+            False,
+            sorted(view.description.settings) if view else [],
         )
 
     @property
@@ -114,8 +117,15 @@ class Sampler(Resumable):
         self, steps: Iterator[ReadPosition]
     ) -> Generator[tuple[ReadPosition, NDArray[np.int64]], None, None]:
         for progress in steps:
-            epoch_seed = EpochSeed(self._schedule.order.seed, progress.epoch, self._schedule.draws(progress))
-            yield progress, with_epoch_seed(self._schedule.positions(progress), epoch_seed)
+            schedule = self._schedule
+            yield (
+                progress,
+                seeded(
+                    schedule.positions(progress),
+                    (schedule.order.seed, progress.epoch),
+                    schedule.draws(progress),
+                ),
+            )
 
     def _before(self, step: int) -> ReadPosition:
         progress = self._schedule.before_step(self._iteration_start, step)

@@ -11,7 +11,6 @@ from tests.support import run_python
 from tests.support.images import dataset_of, distance, opened, picture
 from tests.support.tar import member, store
 from tests.support.tfds_metadata import group, node, prepare, sequence, tensor
-from tfd._read.views.failures import is_blamed
 from tfd.image import CenterCrop, Decode, RandomResizedCrop, Resize, _render
 
 pytestmark = pytest.mark.filterwarnings("ignore:decode_images is using only Pillow")
@@ -206,14 +205,15 @@ def test_a_mapped_functions_sample_is_not_changed(ds):
     assert kept == {"a": {"image": FILES[0]}, "frames": FILES[:2]}
 
 
-def test_each_draw_of_a_mix_has_its_own_crop_on_the_batch_path(ds, monkeypatch):
-    monkeypatch.setattr("tfd._read.views.node.collate", None)
+def test_each_draw_of_a_mix_has_its_own_crop_on_the_batch_path(tmp_path):
+    ds = dataset_of(tmp_path / "a.tfrecord", FILES, SPEC | {"label": tfd.VarLenFeature("int64")})
     decoded = ds.decode_images({"image": RANDOM})
     for mixed in (
         tfd.mix([decoded[:2], decoded[2:]], length=20),
         tfd.mix([ds], length=20).decode_images({"image": RANDOM}),
     ):
         assert len({image.tobytes() for image in column(mixed)}) == 20
+        assert type(mixed.get_batch([0, 1])["label"]) is tfd.Ragged  # Collating samples would stack it.
 
 
 def test_crops_depend_on_the_seeds_the_epoch_and_the_field(ds):
@@ -238,14 +238,14 @@ def test_crops_depend_on_the_seeds_the_epoch_and_the_field(ds):
     ],
     ids=["empty", "text", "JPEG", "PNG", "EPS"],
 )
-def test_a_bad_image_is_named_and_blamed(tmp_path, file, why):
+def test_a_bad_image_is_named(tmp_path, file, why):
     view = dataset_of(tmp_path / "a.tfrecord", [FILES[0], file]).decode_images({"image": RANDOM})
     samples = iter(view)
     assert next(samples)["image"].shape == (8, 12, 3)
     for read in (lambda: view.get_batch([0, 1]), lambda: view[1], samples.__next__):
         with pytest.raises(tfd.SchemaError, match=f"'image' in .*'k1' of .*a.tfrecord: .*{why}") as caught:
             read()
-        assert is_blamed(caught.value)
+        assert caught.value.__notes__[0].startswith("This was raised for the sample with key 'k1'")
 
 
 def test_an_empty_list_is_named_with_a_step_that_helps(tmp_path):

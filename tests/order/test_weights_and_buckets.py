@@ -11,8 +11,10 @@ import numpy as np
 import pytest
 
 import tfd
-from tests.support import ROOT
+from tests.support import ROOT, frame
+from tests.support.columns import row_record, row_spec
 from tests.support.orders import alone, flat, numbers, order, restored, rows, saved  # noqa: F401
+from tests.support.servers import Server
 
 SHUFFLES = [{}, {"block_size": 5, "window": 3}, {"shuffle": "stream", "lanes": 12, "run_length": 8}]
 REMAINDERS = ["drop", "pad", "keep", "spread"]
@@ -216,18 +218,17 @@ def test_only_the_draws_that_fail_are_skipped(tmp_path):
 @pytest.mark.parametrize("remainder", ["drop", "pad", "spread"])
 @pytest.mark.parametrize("options", [*CHOICES, {"weights": WEIGHTS, **SHUFFLES[2]}])
 @pytest.mark.parametrize("buffer_bytes", [1 << 30, 20_000])
-def test_the_planner_reads_ahead(tmp_path, monkeypatch, options, remainder, buffer_bytes):
-    for module in ("tfd.loader", "tfd._read.windows"):
-        monkeypatch.setattr(f"{module}.is_cached", lambda *_: False)
-    monkeypatch.setattr("tfd._read.windows.Windows._is_worth", lambda *_: True)
-    ds = rows(tmp_path, range(200))
+def test_the_planner_reads_ahead(options, remainder, buffer_bytes):
     options = {**options, "remainder": remainder, "rank": 1, "world_size": 2, "epochs": 2}
-    loader, unplanned = tfd.Loader(ds, 3, buffer_bytes=buffer_bytes, **options), []
-    make = loader._maker.make
-    loader._maker.make = lambda step, reads: (make(step, reads), unplanned.append(reads.requests))[0]
-    assert numbers(loader) == numbers(tfd.Sampler(ds, 3, **options))
-    # Only a last step that is padded or longer may read for itself.
-    assert np.count_nonzero(unplanned) <= (0 if "buckets" in options or remainder == "drop" else 2)
+    with Server() as server:
+        ds = tfd.Dataset(
+            server.add("a.tfrecord", b"".join(frame(row_record(n)) for n in range(200))), row_spec()
+        )
+        loader = tfd.Loader(ds, 3, buffer_bytes=buffer_bytes, **options)
+        server.requests.clear()
+        assert numbers(loader) == numbers(tfd.Sampler(ds, 3, **options))
+        # A batch that read for itself would make up to three requests.
+        assert len(server.requests) <= (6 if buffer_bytes > 20_000 else 12) and len(loader) > 60
 
 
 def checksum(options):

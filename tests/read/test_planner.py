@@ -8,10 +8,13 @@ import threading
 import time
 import tracemalloc
 
+import fsspec
 import numpy as np
 import pytest
 
 import tfd
+from benchmarks.harness import page_cache
+from benchmarks.harness.suite import Unavailable
 from tests.support import example, frame, offsets, run_python
 from tests.support import tar as tars
 from tests.support.orders import alone, restored, saved  # noqa: F401
@@ -19,7 +22,6 @@ from tests.support.rlds import FEATURES, episode, robot_at
 from tests.support.servers import Server
 from tests.support.tfds_metadata import prepare
 from tfd import _core
-from tfd._read import windows
 from tfd._read.requests import Costs, Requests
 
 COUNT, SHARDS = 6000, 3
@@ -84,10 +86,26 @@ def local(tmp_path, files):
 
 
 @pytest.fixture
-def uncached(monkeypatch):
-    """Have local files read as if they were not in the page cache."""
-    for module in (windows, tfd.loader):
-        monkeypatch.setattr(module, "is_cached", lambda *_: False)
+def uncached(tmp_path, files):
+    """Like `local`, but on a file system that has no page cache, so that a loader reads ahead."""
+    system = fsspec.filesystem("memory")
+
+    def store(suffix="tfrecord"):
+        urls = [f"memory://{tmp_path}/s-{n}.{suffix}" for n in range(SHARDS)]
+        system.pipe(dict(zip(urls, files[suffix], strict=True)))
+        return tfd.Dataset(urls, None if suffix == "tar" else SPEC)
+
+    yield store
+    system.rm(str(tmp_path), recursive=True)
+
+
+@pytest.fixture
+def large(tmp_path, files):
+    """Local files that are too large to be taken for cached without a look."""
+    paths = [tmp_path / f"s-{n}.tfrecord" for n in range(2 * SHARDS)]
+    for path, data in zip(paths, 2 * files["tfrecord"], strict=True):
+        path.write_bytes(data)
+    return tfd.Dataset(paths, SPEC, io="pread")
 
 
 def checked(batches):
@@ -119,9 +137,9 @@ def test_every_order_and_format_takes_few_requests(remote, server, suffix, order
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_any_buffer_gives_the_samplers_batches(local, uncached, seed):
+def test_any_buffer_gives_the_samplers_batches(uncached, seed):
     rng = random.Random(seed)
-    ds = local(rng.choice(["tfrecord", "tar"]))[: rng.randrange(300, 900)]
+    ds = uncached(rng.choice(["tfrecord", "tar"]))[: rng.randrange(300, 900)]
     world_size = rng.choice([1, 2, 3])
     options = {
         **rng.choice(ORDERS),
@@ -211,8 +229,8 @@ def test_resuming_reads_only_what_is_left(remote, server, files):
     assert server.sent < 0.2 * sum(map(len, files["tfrecord"]))
 
 
-def test_memory_stays_within_the_buffer(local, uncached):
-    loader = tfd.Loader(local(), 20, buffer_bytes=2 << 20, epochs=3, shuffle=False)
+def test_memory_stays_within_the_buffer(uncached):
+    loader = tfd.Loader(uncached(), 20, buffer_bytes=2 << 20, epochs=3, shuffle=False)
     tracemalloc.start()
     try:
         assert sum(1 for _ in loader) == 900
@@ -222,23 +240,31 @@ def test_memory_stays_within_the_buffer(local, uncached):
     assert loader.stats()["requests"] < 100
 
 
-def test_scattered_local_records_are_left_to_their_batches(local, uncached):
-    ds = local()[::40]
+def evicted(ds):
+    try:
+        page_cache.evict(ds.files)
+    except Unavailable as reason:
+        pytest.skip(str(reason))
+    return ds
+
+
+def test_scattered_local_records_are_left_to_their_batches(large):
+    ds = evicted(large)[:COUNT:40]
     loader = tfd.Loader(ds, 50)
     assert checked(loader) == [[40 * n for n in batch] for batch in expected(ds, 50)]
     assert loader.stats()["bytes_read"] == loader.stats()["bytes_used"]
-    planned = windows.Windows(ds._node, loader._schedule, 1 << 20).each(loader._progress)
-    assert [window.requests for window in planned] == [None, None]
+    assert loader.stats()["requests"] == len(ds)
 
 
-def test_cached_data_is_read_where_it_lies(local, monkeypatch):
-    monkeypatch.setattr(windows, "_SMALL_DATA", 0)
-    monkeypatch.setattr(windows, "_PROBES", 400)  # So that a busy machine cannot sway them.
-    monkeypatch.setattr(tfd.loader, "Planner", None)
-    ds = local()
-    loader = tfd.Loader(ds, 50)
-    assert checked(loader) == expected(ds, 50)
-    assert loader.stats()["bytes_read"] == loader.stats()["bytes_used"] > 0
+def test_only_data_that_is_not_cached_is_read_ahead(large):
+    ds = large[:COUNT]
+    loader = tfd.Loader(ds, 50, **STREAM)
+    assert checked(loader) == expected(ds, 50, **STREAM)
+    assert (
+        loader.stats()["bytes_read"] == loader.stats()["bytes_used"] and loader.stats()["requests"] == COUNT
+    )
+    loader = tfd.Loader(evicted(ds), 50, **STREAM)
+    assert checked(loader) == expected(ds, 50, **STREAM) and loader.stats()["requests"] < COUNT
 
 
 def test_a_slow_order_is_warned_of_once(remote, server):
@@ -254,19 +280,14 @@ def test_lanes_that_do_not_fit_the_buffer_are_warned_of(remote):
         next(iter(tfd.Loader(remote(), 50, shuffle="stream", buffer_bytes=2 << 20)))
 
 
-def test_light_batches_are_made_in_the_caller_and_heavy_ones_on_threads(local, monkeypatch):
-    ds, threads = local(), set()
-    batch = type(ds._node).batch
+def test_light_batches_are_made_in_the_caller_and_heavy_ones_on_threads(local):
+    def uses_threads(ds, size):
+        before = set(threading.enumerate())
+        batches = [(batch, set(threading.enumerate()) - before) for batch in tfd.Loader(ds, size)]
+        assert checked(batch for batch, _ in batches) == expected(ds, size)
+        return any(threads for _, threads in batches)
 
-    def noting(node, positions, draw):
-        threads.add(threading.current_thread())
-        return batch(node, positions, draw)
-
-    monkeypatch.setattr(type(ds._node), "batch", noting)
-    monkeypatch.setattr(tfd.loader, "_QUICK_SECONDS", 10)
-    assert checked(tfd.Loader(ds, 50)) == expected(ds, 50) and threads == {threading.current_thread()}
-    monkeypatch.setattr(tfd.loader, "_QUICK_SECONDS", -0.02)
-    assert checked(tfd.Loader(ds, 50)) == expected(ds, 50) and len(threads) > 1
+    assert not uses_threads(local()[:500], 50) and uses_threads(local(), 500)
 
 
 @pytest.mark.filterwarnings("error")
@@ -299,11 +320,9 @@ def test_a_replaced_object_is_a_stale_index(remote, server, suffix, etags):
         checked(batches)
 
 
-def test_damage_costs_only_its_own_record(local, uncached, tmp_path):
-    ds, path = local(), tmp_path / "s-0.tfrecord"
-    with path.open("r+b") as file:
-        file.seek(offsets(records(0))[700] + 100)
-        file.write(b"damage")
+def test_damage_costs_only_its_own_record(uncached):
+    ds, at = uncached(), offsets(records(0))[700] + 100
+    fsspec.filesystem("memory").open(ds.files[0]).getbuffer()[at : at + 6] = b"damage"
     with pytest.raises(tfd.CorruptDataError, match="record 700"):
         checked(tfd.Loader(ds, 50, **STREAM))
 

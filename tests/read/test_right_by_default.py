@@ -253,7 +253,7 @@ def test_a_mix_that_repeats_can_be_filtered_and_split_by_its_samples(ds):
     mixed = tfd.mix([ds[:25], ds[25:]], length=60)
     assert set(ns(mixed.select(mixed.column("n") % 2 == 0))) == set(range(0, 30, 2))
     assert set.isdisjoint(*(set(ns(part)) for part in mixed.split({"a": 0.5, "b": 0.5}).values()))
-    with pytest.raises(tfd.SchemaError, match="Split the datasets, then mix"):
+    with pytest.raises(tfd.SchemaError, match="^A resampled mix.*before you mix"):
         tfd.mix([ds[:25], ds[25:]]).split({"a": 0.5, "b": 0.5})
 
 

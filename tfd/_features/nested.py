@@ -137,8 +137,6 @@ def to_columns(parsed: dict[str, Nested]) -> dict[str, Any]:
     return {name: nested.column() for name, nested in parsed.items()}
 
 
-def to_samples(parsed: dict[str, Nested], count: int) -> list[dict[str, Any]]:
-    if not parsed:
-        return [{} for _ in range(count)]
-    rows = zip(*[nested.samples() for nested in parsed.values()], strict=True)
-    return [dict(zip(parsed, row, strict=True)) for row in rows]
+def to_sample(parsed: dict[str, Nested]) -> dict[str, Any]:
+    """Return the one record that was parsed."""
+    return {name: nested.samples()[0] for name, nested in parsed.items()}

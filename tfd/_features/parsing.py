@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfd import _core
-from tfd._features.nested import Nested, to_columns, to_samples
+from tfd._features.nested import Nested, to_columns, to_sample
 from tfd._features.parser import Parser, cached_parser
 from tfd._features.specs import FixedLenSequenceFeature
 
@@ -41,7 +41,7 @@ def parse_single_example(record: Record, features: Specs) -> Values:
     Raises:
         SchemaError: A spec is invalid, or the record is malformed or does not match it.
     """
-    return to_samples(_parse([from_tensor(record)], cached_parser(features, None, False))[0], 1)[0]
+    return to_sample(_parse([from_tensor(record)], cached_parser(features, None, False))[0])
 
 
 def parse_example(records: Iterable[Record] | Record, features: Specs) -> Values:
@@ -80,7 +80,7 @@ def parse_single_sequence_example(
         SchemaError: A spec is invalid, or the record is malformed or does not match it.
     """
     context, lists = _parse([from_tensor(record)], cached_parser(context_features, sequence_features, True))
-    return to_samples(context, 1)[0], to_samples(lists, 1)[0]
+    return to_sample(context), to_sample(lists)
 
 
 def parse_sequence_example(
@@ -106,5 +106,5 @@ def parse_sequence_example(
     padded = [name for name, spec in parser.list_specs.items() if isinstance(spec, FixedLenSequenceFeature)]
     lengths = {name: np.diff(lists[name].levels[-1]) for name in padded}
     if isinstance(records, Record):
-        return to_samples(context, 1)[0], to_samples(lists, 1)[0], {name: lengths[name][0] for name in padded}
+        return to_sample(context), to_sample(lists), {name: lengths[name][0] for name in padded}
     return to_columns(context), to_columns(lists), lengths

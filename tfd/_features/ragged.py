@@ -159,19 +159,6 @@ def unchecked_ragged(
     return ragged
 
 
-def absent_rows(template: Ragged, count: int) -> Ragged:
-    """Return a column of the template's type for records that lack the feature."""
-    offsets = np.zeros(count + 1, template.offsets.dtype)
-    return unchecked_ragged(template.values[:0], offsets, missing=np.full(count, ABSENT, np.uint8))
-
-
-def joined_missing(parts: Sequence[Ragged]) -> NDArray[np.uint8] | None:
-    """Return the `missing` of these columns' rows end to end."""
-    if all(part.missing is None for part in parts):
-        return None
-    return np.concatenate([np.zeros(len(p), np.uint8) if p.missing is None else p.missing for p in parts])
-
-
 def offsets_of(lengths: ArrayLike) -> NDArray[np.int64]:
     sizes = np.asarray(lengths)
     offsets = np.zeros(len(sizes) + 1, np.int64)

@@ -6,16 +6,16 @@ from tfd._order.buckets import BucketOrder
 from tfd._order.schedule import Schedule
 from tfd._order.shuffles import Order
 from tfd._order.stream import RUN_BYTES, StreamOrder
-from tfd._read.views.node import Node
+from tfd._read.views.view import View
 from tfd._util.machine import memory_bytes
 
 _SLOWER = 3
 _NEGLIGIBLE_BYTES = 32 << 20
 
 
-def slow_order_advice(node: Node, schedule: Schedule, buffer_bytes: int) -> str | None:
+def slow_order_advice(view: View, schedule: Schedule, buffer_bytes: int) -> str | None:
     """Return a warning if this order is many times slower than the stream order, for uncached data."""
-    order, tables, size = schedule.order, node.tables(), node.sample_bytes()
+    order, tables, size = schedule.order, view.description.tables, view.description.sample_bytes
     if isinstance(order, BucketOrder) or (isinstance(order, Order) and not order.shuffle):
         return None
     if (

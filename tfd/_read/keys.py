@@ -1,16 +1,14 @@
-"""Keys in any shape and form, and columns in the shape of their keys."""
+"""Keys in any shape and form, and the rows of those that are absent."""
 
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from tfd._features import sparse
-from tfd._features.ragged import ABSENT, Ragged, offsets_of, unchecked_ragged
+from tfd._features.columns import spread
 from tfd.errors import InputError
 
 if TYPE_CHECKING:
@@ -68,31 +66,10 @@ def with_absent_rows(
     """
     if MASK_COLUMN in columns:
         raise InputError(f"A feature is named {MASK_COLUMN!r}, as the mask is. Leave it out with features=.")
-    spread: dict[str, Any] = {}
+    filled = {}
     for name, column in columns.items():
-        if isinstance(column, Ragged):
-            lengths, missing = np.zeros(len(found), np.int64), np.full(len(found), ABSENT, np.uint8)
-            lengths[found], missing[found] = column.lengths, 0 if column.missing is None else column.missing
-            offsets = offsets_of(lengths).astype(column.offsets.dtype)
-            spread[name] = unchecked_ragged(column.values, offsets, missing=missing)
-            continue
-        if isinstance(column, sparse.Sparse):
-            spread[name] = sparse.spread(column, found)
-            continue
-        rows = spread[name] = np.empty((len(found), *column.shape[1:]), column.dtype)
-        rows.fill(paddings.get(name, 0 if column.dtype != object else "" if name == "__key__" else b""))
-        if name in defaults:
-            rows[...] = defaults[name].reshape(column.shape[1:])
-        rows[found] = column
-    return spread | {MASK_COLUMN: found}
-
-
-def in_shape(column: Any, shape: tuple[int, ...]) -> Any:
-    """Give a column's rows a shape. A Ragged gets a level for each further dimension."""
-    if isinstance(column, sparse.Sparse):
-        return sparse.unflatten(column, shape)
-    if not isinstance(column, Ragged):
-        return column.reshape(shape + column.shape[1:])
-    for depth in range(len(shape) - 1, 0, -1):
-        column = unchecked_ragged(column, np.arange(math.prod(shape[:depth]) + 1) * shape[depth])
-    return column if shape else column[0]
+        fill = paddings.get(name, 0 if column.dtype != object else "" if name == "__key__" else b"")
+        filled[name] = spread(
+            column, found, defaults[name].reshape(column.shape[1:]) if name in defaults else fill
+        )
+    return filled | {MASK_COLUMN: found}

@@ -14,18 +14,18 @@ from tfd import _core
 from tfd._order.schedule import ReadPosition, Schedule
 from tfd._order.shuffles import derive
 from tfd._read.masks import masked, with_mask_kept
-from tfd._read.views.failures import blame, explain, is_blamed
-from tfd._read.views.node import EpochSeed, Node
-from tfd._read.views.presence import evenly
+from tfd._read.views.tracing import attach_sample, describe, files_of
+from tfd._read.views.view import Context, View, evenly
 from tfd._read.windows import Parcel
 from tfd._storage.damage import Damage, damage_of
 from tfd._storage.store import IoCounter, io_counter
+from tfd._util.messages import escape
 from tfd.errors import CorruptDataError, SchemaError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from tfd._read.views.node import Positions
+    from tfd._read.views.view import Positions
 
     Mask = NDArray[np.bool_]
 
@@ -37,15 +37,19 @@ class Step(NamedTuple):
 
     positions: Positions
     mask: Mask | None
-    epoch_seed: EpochSeed
+    context: Context
     start: int
     progress: ReadPosition
 
     def alone(self, row: int) -> Step:
         """Return a step of only one of the samples."""
         return self._replace(
-            positions=self.positions[[row]], mask=np.ones(1, bool), epoch_seed=self.epoch_seed.take([row])
+            positions=self.positions[[row]], mask=np.ones(1, bool), context=self.context.take([row])
         )
+
+    def is_at_fault(self, error: Exception) -> bool:
+        """Return whether a decoder or a user's function has raised this for one of the samples."""
+        return any(error is each for each in self.context.failures or ())
 
 
 class Failure(NamedTuple):
@@ -67,7 +71,7 @@ class Made(NamedTuple):
 class BatchMaker:
     """Holds all that a batch depends on beside its step, and nothing that changes."""
 
-    node: Node
+    view: View
     schedule: Schedule  # For substitutes.
     transform: Callable[[Any], Any] | None
     skips_damage: bool
@@ -86,21 +90,20 @@ class BatchMaker:
     def make_in_worker(self, job: tuple[Step, Parcel | None]) -> Made:
         """Seed the global generators by the step, or every forked worker would draw the same numbers."""
         step, parcel = job
-        seed = derive("worker", step.epoch_seed.seed, step.epoch_seed.epoch, step.start)
+        seed = derive("worker", step.context.seed, step.context.epoch, step.start)
         random.seed(seed)
         np.random.seed(seed >> 32)
         if torch := sys.modules.get("torch"):
             torch.default_generator.manual_seed(seed)
-        return self.make(step, parcel.opened(self.node) if parcel else _core.BatchReads([], {}))
+        return self.make(step, parcel.opened(self.view) if parcel else _core.BatchReads([], {}))
 
     def make(self, step: Step, reads: _core.BatchReads) -> Made:
         io = IoCounter()
-        previous = _core.batch_reads.set(reads), io_counter.set(io)
+        previous = io_counter.set(io)
         try:
-            batch, losses = self._make(step)
+            batch, losses = self._make(step._replace(context=step.context._replace(reads=reads, failures=[])))
         finally:
-            _core.batch_reads.reset(previous[0])
-            io_counter.reset(previous[1])
+            io_counter.reset(previous)
         io.add(reads.requests, reads.bytes_read, reads.bytes_used)
         return Made(batch, losses, io)
 
@@ -111,7 +114,7 @@ class BatchMaker:
             try:
                 return self._batch(step), losses
             except Exception as error:
-                if step.mask is None or not self._skips(error):
+                if step.mask is None or not self._skips(error, step):
                     raise
                 found = [self._loss_at(step.alone(row), whole) for row in range(len(step.positions))]
                 intact = np.array([loss is None for loss in found])
@@ -144,12 +147,12 @@ class BatchMaker:
             return None
         rows = np.arange(len(works))  # A repeat keeps the draw with which it has been seen to work.
         rows[~works] = np.resize(rows[works], (~works).sum())
-        return step._replace(positions=positions[rows], epoch_seed=step.epoch_seed.take(rows))
+        return step._replace(positions=positions[rows], context=step.context.take(rows))
 
-    def _skips(self, error: Exception) -> bool:
+    def _skips(self, error: Exception, step: Step) -> bool:
         if isinstance(error, CorruptDataError) and self.skips_damage:
             return True
-        is_covered = is_blamed(error) or isinstance(error, SchemaError)
+        is_covered = step.is_at_fault(error) or isinstance(error, SchemaError)
         return self.skips_errors and is_covered and not isinstance(error, MemoryError)
 
     def _loss_at(self, step: Step, whole: bool) -> Damage | Failure | None:
@@ -158,20 +161,26 @@ class BatchMaker:
             if whole:
                 self._batch(step)
             else:
-                self.node.sample(position, step.epoch_seed)
+                self.view.sample(position, step.context._replace(as_samples=True))
         except Exception as error:
-            if not self._skips(error):
+            if not self._skips(error, step):
                 raise
             if isinstance(error, CorruptDataError):
                 return damage_of(error)
-            return Failure(explain(error, self.node, position), error)
+            return Failure(self._explain(error, step), error)
         return None
 
+    def _explain(self, error: Exception, step: Step) -> str:
+        """Name a sample and what has failed on it. Our own errors may name it already."""
+        sample = self.view, int(step.positions[0]), step.context
+        name, text = describe(*sample), escape(str(error))
+        has_place = not step.is_at_fault(error) and any(escape(path) in text for path in files_of(*sample))
+        return f"a sample: {text}" if name in text or has_place else f"{name}: {type(error).__name__}: {text}"
+
     def _batch(self, step: Step) -> Any:
-        if self.collate is None:
-            batch = self.node.batch(step.positions, step.epoch_seed)
-        else:
-            batch = self._called(self.collate, list(self.node.samples(step.positions, step.epoch_seed)), step)
+        batch = self.view.read(step.positions, step.context._replace(as_samples=self.collate is not None))
+        if self.collate is not None:
+            batch = self._called(self.collate, list(batch), step)
         if (mask := step.mask) is not None and (self.masks_tuples or isinstance(batch, Mapping)):
             batch = masked(batch, mask)
         if self.transform is None:
@@ -185,5 +194,7 @@ class BatchMaker:
         try:
             return function(batch)
         except Exception as error:
-            blame(error, self.node, int(step.positions[0]), "the batch that starts with ")
+            attach_sample(
+                error, self.view, int(step.positions[0]), step.context, "the batch that starts with "
+            )
             raise

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 
 from tfd import _core
 from tfd._order.schedule import ReadPosition, Schedule
-from tfd._read.views.node import Node
+from tfd._read.views.view import View
 from tfd._read.windows import Window, Windows
 from tfd._storage.store import IO_EXECUTOR, IoCounter, io_counter
 from tfd._util.cancel import POLL_SECONDS, Cancelled, check_cancelled
@@ -27,14 +27,14 @@ class Planner(Closing):
     """Reads ahead from `start` to the end of the schedule's run. Every step must go through `reading`."""
 
     def __init__(
-        self, node: Node, schedule: Schedule, start: ReadPosition, buffer_bytes: int, counter: IoCounter
+        self, view: View, schedule: Schedule, start: ReadPosition, buffer_bytes: int, counter: IoCounter
     ) -> None:
         self._schedule, self._counter = schedule, counter
-        self._plans = Windows(node, schedule, buffer_bytes // 2)
+        self._plans = Windows(view, schedule, buffer_bytes // 2)
         self._changed = threading.Condition()
         self._windows: list[Window] = []
         self._planned = (start.epoch, start.position)  # Where the last window ends.
-        self._limits = max(table.concurrency() for table in node.tables())
+        self._limits = max(table.concurrency() for table in view.description.tables)
         self._reading = self._waiting = 0  # The tasks that make requests, and the batches that wait for them.
         self._readers, self._planning = TaskGroup(IO_EXECUTOR), TaskGroup(1)
         self._planner = self._planning.submit(self._plan_run, start)

@@ -16,13 +16,13 @@ from tfd import _core
 from tfd._order.schedule import ReadPosition, Schedule
 from tfd._read.requests import Costs, Requests, unmerged
 from tfd._read.table import Table
-from tfd._read.views.node import EpochSeed, Node
+from tfd._read.views.view import Context, View
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from tfd._read.requests import Extents
-    from tfd._read.views.node import Positions
+    from tfd._read.views.view import Positions
 
 _EXTENT_BYTES = 32  # What keeping track of a range takes from the buffer.
 _MOST_EXTENTS = 1 << 21  # In a window. This bounds the memory that planning one takes, and its steps.
@@ -33,9 +33,9 @@ _GROWTH = 8
 _LOCAL_REQUEST_BYTES, _LOCAL_RECORD_BYTES = 16 << 10, 8 << 10
 
 
-def is_cached(node: Node, schedule: Schedule, epoch: int, start: int, stop: int) -> bool:
+def is_cached(view: View, schedule: Schedule, epoch: int, start: int, stop: int) -> bool:
     """Guess from a few samples whether a stretch of the order is in plain files in the page cache."""
-    tables = node.tables()
+    tables = view.description.tables
     if not all(table.is_direct for table in tables):
         return False
     if sum(table.stored_bytes for table in tables) <= _SMALL_DATA:
@@ -43,26 +43,26 @@ def is_cached(node: Node, schedule: Schedule, epoch: int, start: int, stop: int)
     # New ones each time, since a probe brings its page into the cache.
     indices = np.random.default_rng().integers(start, stop, _PROBES)
     with contextlib.suppress(Exception):
-        positions, epoch_seed = schedule.at(epoch, indices), EpochSeed(schedule.order.seed, epoch)
+        positions, context = schedule.at(epoch, indices), Context(schedule.order.seed, epoch)
         hits = [
             table.shards.is_cached(file, offset)
-            for table, extents in node.extents(positions, np.zeros(_PROBES, np.int64), epoch_seed)
+            for table, extents in view.extents(positions, np.zeros(_PROBES, np.int64), context)
             for file, _, offset, _ in extents[:: len(extents) // _PROBES or 1].tolist()
         ]
         return 4 * sum(hits) > 3 * len(hits)
     return True  # The batches will meet the same error.
 
 
-def _first_files(node: Node) -> dict[Table, int]:
-    """Number the files of all a node's tables in one series, and return where each table starts."""
-    tables = node.tables()
+def _first_files(view: View) -> dict[Table, int]:
+    """Number the files of all a view's tables in one series, and return where each table starts."""
+    tables = view.description.tables
     starts = itertools.accumulate((len(table.request.paths) for table in tables), initial=0)
     return dict(zip(tables, starts, strict=False))
 
 
-def _extents_of(node: Node, positions: Positions, steps: Positions, epoch_seed: EpochSeed) -> Extents:
-    first_files, parts = _first_files(node), []
-    for table, extents in node.extents(positions, steps, epoch_seed):
+def _extents_of(view: View, positions: Positions, steps: Positions, context: Context) -> Extents:
+    first_files, parts = _first_files(view), []
+    for table, extents in view.extents(positions, steps, context):
         extents["file"] += first_files[table]
         parts.append(extents)
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
@@ -75,18 +75,18 @@ class Parcel(NamedTuple):
     data: NDArray[np.uint8]
 
     @staticmethod
-    def of(node: Node, positions: Positions, epoch_seed: EpochSeed, reads: _core.BatchReads) -> Parcel | None:
+    def of(view: View, positions: Positions, context: Context, reads: _core.BatchReads) -> Parcel | None:
         with contextlib.suppress(Exception):  # The batch will meet the same error.
-            extents = _extents_of(node, positions, positions & 0, epoch_seed)
+            extents = _extents_of(view, positions, positions & 0, context)
             return Parcel(*reads.extract(unmerged(extents).requests))
         return None
 
-    def opened(self, node: Node) -> _core.BatchReads:
+    def opened(self, view: View) -> _core.BatchReads:
         prefetched = unmerged(self.extents)
         prefetched.keep_in(self.data.data)
         for request in range(len(prefetched.requests)):
             prefetched.finish(request)
-        return _core.BatchReads([prefetched], {table.shards: n for table, n in _first_files(node).items()})
+        return _core.BatchReads([prefetched], {table.shards: n for table, n in _first_files(view).items()})
 
 
 @dataclass(eq=False)
@@ -113,13 +113,13 @@ class Window:
 class Windows:
     """Plans the windows of one rank's schedule."""
 
-    def __init__(self, node: Node, schedule: Schedule, budget: int) -> None:
-        self._node, self._schedule, self._budget = node, schedule, budget
-        self._tables = node.tables()
-        self._first_files = list(_first_files(node).values())
+    def __init__(self, view: View, schedule: Schedule, budget: int) -> None:
+        self._view, self._schedule, self._budget = view, schedule, budget
+        self._tables = view.description.tables
+        self._first_files = list(_first_files(view).values())
         costs = [table.costs() for table in self._tables]
         self._costs = Costs(*map(np.concatenate, zip(*costs, strict=True)))
-        self._samples_per_window = self._samples_that_fit(node.sample_bytes(), 1)
+        self._samples_per_window = self._samples_that_fit(view.description.sample_bytes, 1)
         self._ramp = 0  # Windows start at one batch and grow, so that the first batches come early.
         self._spare: list[NDArray[np.uint8]] = []
 
@@ -150,7 +150,7 @@ class Windows:
         schedule = self._schedule
         self._shorten(window, min(self._ramp, self._samples_per_window * schedule.world_size))
         self._ramp = max(self._ramp, schedule.order.period, _GROWTH * (window.stop - window.start))
-        if is_cached(self._node, schedule, window.epoch, window.start, window.stop):
+        if is_cached(self._view, schedule, window.epoch, window.start, window.stop):
             return
         with contextlib.suppress(Exception):
             while True:
@@ -180,8 +180,8 @@ class Windows:
         """Return what this rank reads in a window, and for how many samples."""
         schedule = self._schedule
         positions, steps, draws = schedule.stretch(window.epoch, window.origin, window.start, window.stop)
-        epoch_seed = EpochSeed(schedule.order.seed, window.epoch, draws)
-        return _extents_of(self._node, positions, steps, epoch_seed), len(positions)
+        context = Context(schedule.order.seed, window.epoch, draws)
+        return _extents_of(self._view, positions, steps, context), len(positions)
 
     def _allocate(self, size: int) -> memoryview:
         """Return an earlier window's memory if nothing uses it any more: new pages cost more than a copy."""

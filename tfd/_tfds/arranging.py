@@ -7,7 +7,7 @@ from typing import Any
 
 from tfd._read.scan.base import pyarrow
 from tfd._tfds.choosing import is_under, stored_form
-from tfd._tfds.decoding import BatchDecoder, split_rows
+from tfd._tfds.decoding import BatchDecoder, as_samples
 from tfd._tfds.prepared import INFO_FILE, Prepared
 from tfd._tfds.schema import Feature, Leaf, Path, Schema, Sequence, describe, leaves, rewritten, steps_name
 from tfd._tfds.video import VideoFrameSequence
@@ -140,7 +140,7 @@ class Arranger:
             return self._arranged.arrow(pyarrow(), columns)
         if not self.episodic:
             return columns
-        episode = split_rows(columns, 1, lists=False)[0]
+        episode = as_samples(columns, 1, lists=False)[0]
         for name, leaf in self._videos.items():
             feature = None if leaf.feature.dtype == "string" else leaf.feature
             episode["videos"][name] = VideoFrameSequence._of(

@@ -10,38 +10,39 @@ import numpy as np
 from tfd._index.request import Build
 from tfd._read.table import Access, IoMode
 from tfd._read.views.combining import Concatenated
-from tfd._read.views.node import Node, digest, walk
+from tfd._read.views.identity import digest
 from tfd._read.views.selection import Runs, Selection, Sliced
+from tfd._read.views.view import View, walk
 from tfd._storage.locate import PathLike, locate_absolute
 from tfd._tfds.choosing import selected, undecoded
 from tfd._tfds.decoding import BatchDecoder
-from tfd._tfds.examples import ExampleNode
+from tfd._tfds.examples import Examples
 from tfd._tfds.goals import Goal
 from tfd._tfds.opening import Slices
 from tfd._tfds.prepared import Prepared
 from tfd._tfds.schema import Schema, class_names
 from tfd._tfds.splits import Instruction
-from tfd._tfds.steps import StepNode, Windows
+from tfd._tfds.steps import Steps, Windows
 from tfd.dataset import Dataset
 from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
-    from tfd._read.views.node import Positions
+    from tfd._read.views.view import Positions
 
 
-def _sources(node: Node, positions: Positions) -> tuple[list[Node], Positions, Positions]:
-    """Return the nodes under slices and concatenations, and which of them each sample is from, and where."""
-    if isinstance(node, Selection):
-        return _sources(node.parent, node.many(positions))
-    if not isinstance(node, Concatenated):
-        return [node], np.zeros_like(positions), positions
-    children, rows = node.route(positions)
-    found: dict[Node, int] = {}
+def _sources(view: View, positions: Positions) -> tuple[list[View], Positions, Positions]:
+    """Return the views under slices and concatenations, and which of them each sample is from, and where."""
+    if isinstance(view, Selection):
+        return _sources(view.parent, view.many(positions))
+    if not isinstance(view, Concatenated):
+        return [view], np.zeros_like(positions), positions
+    children, rows = view.route(positions)
+    found: dict[View, int] = {}
     owners = np.empty_like(positions)
     for number in np.unique(children).tolist() or [0]:
         at = np.flatnonzero(children == number)
-        nodes, which, rows[at] = _sources(node.children[number], rows[at])
-        owners[at] = np.array([found.setdefault(each, len(found)) for each in nodes])[which]
+        views, which, rows[at] = _sources(view.children[number], rows[at])
+        owners[at] = np.array([found.setdefault(each, len(found)) for each in views])[which]
     return list(found), owners, rows
 
 
@@ -103,23 +104,24 @@ class TFDSDataset(Dataset):
         self._decoder = decoder = BatchDecoder(self._schema)
         stored = prepared.schema
         known = None if stored is None else undecoded(stored, decoders)
-        nodes = {part.table: ExampleNode(part.table, part.files, decoder, known, stored) for part in parts}
-        views = [Sliced(nodes[part.table], part.rows) for part in parts]
-        self._node = node = views[0] if len(views) == 1 else Concatenated(views)
-        node._identity, self._steps_identity = chosen.identities(parts)
+        examples = {part.table: Examples(part.table, part.files, decoder, known, stored) for part in parts}
+        views = [Sliced(examples[part.table], part.rows) for part in parts]
+        self._view = view = views[0] if len(views) == 1 else Concatenated(views)
+        identity, self._steps_identity = chosen.identities(parts)
+        view.description = view.description._replace(identity=identity)
 
-    def _of(self, node: Node) -> Dataset:
+    def _of(self, view: View) -> Dataset:
         """A view that only chooses among these examples is a TFDSDataset too."""
-        for each in walk(node):
-            is_ours = isinstance(each, ExampleNode) and each.decoder is self._decoder
+        for each in walk(view):
+            is_ours = isinstance(each, Examples) and each.decoder is self._decoder
             if not is_ours and not isinstance(each, (Selection, Concatenated)):
-                return super()._of(node)
-        view = TFDSDataset.__new__(TFDSDataset)
-        view._node, view._epoch_seed = node, self._epoch_seed
-        view._schema, view._decoder = self._schema, self._decoder
-        is_same = node.identity() == self._node.identity()
-        view._steps_identity = self._steps_identity if is_same else digest("steps of", node.identity())
-        return view
+                return super()._of(view)
+        dataset = TFDSDataset.__new__(TFDSDataset)
+        dataset._view, dataset._context = view, self._context
+        dataset._schema, dataset._decoder = self._schema, self._decoder
+        is_same = (identity := view.description.identity) == self._view.description.identity
+        dataset._steps_identity = self._steps_identity if is_same else digest("steps of", identity)
+        return dataset
 
     @property
     def class_names(self) -> dict[str, list[str]]:
@@ -161,20 +163,20 @@ class TFDSDataset(Dataset):
         if drawn is not None:
             windows.add_goal(drawn.paths)
         paths = [metadata] if isinstance(metadata, str) else list(metadata)
-        sources, owners, rows = _sources(self._node, np.arange(len(self)))
-        nodes: list[StepNode] = []
+        sources, owners, rows = _sources(self._view, np.arange(len(self)))
+        views: list[Steps] = []
         firsts, lengths, total = np.empty_like(rows), np.empty_like(rows), 0
         for number, source in enumerate(sources):
-            assert isinstance(source, ExampleNode)
+            assert isinstance(source, Examples)
             at = np.flatnonzero(owners == number)
-            nodes.append(StepNode(source, rows[at], at, windows, paths, drawn, self._steps_identity))
-            firsts[at], lengths[at] = total + nodes[-1].starts[:-1], np.diff(nodes[-1].starts)
-            total += nodes[-1].length
-        if len(nodes) == 1:
-            return Dataset._of(self, nodes[0])
-        node = Runs(Concatenated(nodes), firsts, lengths)
-        node._identity = self._steps_identity
-        return Dataset._of(self, node)
+            views.append(Steps(source, rows[at], at, windows, paths, drawn, self._steps_identity))
+            firsts[at], lengths[at] = total + views[-1].starts[:-1], np.diff(views[-1].starts)
+            total += views[-1].length
+        if len(views) == 1:
+            return Dataset._of(self, views[0])
+        view = Runs(Concatenated(views), firsts, lengths)
+        view.description = view.description._replace(identity=self._steps_identity)
+        return Dataset._of(self, view)
 
 
 def chosen_schema(prepared: Prepared, features: Any, decoders: Any) -> Schema | None:

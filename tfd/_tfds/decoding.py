@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfd import _core
-from tfd._features.nested import Nested, Uniform, to_columns, uniform_levels, with_nulls, wrap_in_lists
+from tfd._features.columns import split_rows, to_arrow
+from tfd._features.nested import Nested, Uniform, to_columns, with_nulls, wrap_in_lists
 from tfd._features.parser import Locate, Parser
 from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
 from tfd._features.schemaless import Schemaless
@@ -111,19 +112,9 @@ def _as_stored(leaf: Leaf, stored: dict[str, Any], count: int) -> Any:
 def _arrow_array(pa: Any, column: Any, leaf: Leaf | None) -> Any:
     if isinstance(column, _Nullable):
         return with_nulls(pa, _arrow_array(pa, column.column, leaf), column.absent)
-    if isinstance(column, Ragged):
-        return pa.ListArray.from_arrays(
-            pa.array(column.offsets, pa.int32()), _arrow_array(pa, column.values, leaf)
-        )
-    levels = uniform_levels(len(column), column.shape[1:])
-    flat = column.reshape(-1)
-    if column.dtype != object:
-        array = pa.array(flat)
-    elif leaf is None or leaf.feature.encoding == "stored" or None not in leaf.feature.shape[1:]:
-        array = pa.array(flat, pa.binary())
-    else:
-        array = _arrow_of_arrays(pa, flat.tolist(), leaf)
-    return wrap_in_lists(pa, array, levels)
+    if leaf is None or leaf.feature.encoding == "stored" or None not in leaf.feature.shape[1:]:
+        return to_arrow(pa, column, lambda values: pa.array(values, pa.binary()))
+    return to_arrow(pa, column, lambda values: _arrow_of_arrays(pa, values.tolist(), leaf))
 
 
 def _arrow_of_arrays(pa: Any, arrays: list[Any], leaf: Leaf) -> Any:
@@ -142,12 +133,11 @@ def _arrow_of_arrays(pa: Any, arrays: list[Any], leaf: Leaf) -> Any:
     return wrap_in_lists(pa, pa.array(values, pa.binary() if dtype.kind == "O" else None), levels)
 
 
-def split_rows(column: Any, count: int, lists: bool = True) -> list[Any]:
-    """Split a column, or a dict of them, into samples. With `lists`, arrays of bytes become lists."""
-    if isinstance(column, dict):
-        rows = zip(*[split_rows(child, count, lists) for child in column.values()], strict=True)
-        return [dict(zip(column, row, strict=True)) for row in rows] if column else [{} for _ in range(count)]
-    return [_as_sample(row, lists) for row in column] if column.dtype == object else list(column)
+def as_samples(batch: Any, count: int, lists: bool = True) -> list[Any]:
+    """Split a decoded batch into samples. With `lists`, arrays of bytes become lists."""
+    return split_rows(
+        batch, count, lambda c: (_as_sample(row, lists) for row in c) if c.dtype == object else c
+    )
 
 
 def _as_sample(row: Any, lists: bool) -> Any:

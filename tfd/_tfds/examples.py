@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import copy
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tfd._features import exact
-from tfd._features.ragged import Ragged, object_array
+from tfd._features.collate import Field
+from tfd._features.ragged import Ragged, bytes_of, object_array
 from tfd._read.columns.reading import Query, read_rows
 from tfd._read.columns.stored import open_column
 from tfd._read.tables import RecordTable
-from tfd._read.views.files import FileNode
-from tfd._read.views.node import EpochSeed, Node
+from tfd._read.views.files import Records
+from tfd._read.views.view import PLAIN, Context, View
 from tfd._tfds.choosing import as_image_file, is_under
-from tfd._tfds.decoding import BatchDecoder, mismatch_error, split_rows
+from tfd._tfds.decoding import BatchDecoder, as_samples, mismatch_error
 from tfd._tfds.leaf_decoding import (
     SchemaMismatch,
     Stored,
@@ -32,7 +31,7 @@ from tfd._tfds.step_index import StepIndex
 from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
-    from tfd._read.views.node import Positions
+    from tfd._read.views.view import Positions
 
 
 def shape_of(leaf: Leaf) -> tuple[int | None, ...]:
@@ -44,7 +43,7 @@ def first_sizes(column: Any) -> Positions:
     return column.lengths if isinstance(column, Ragged) else np.array(list(map(len, column)), np.int64)
 
 
-class ExampleNode(FileNode):
+class Examples(Records):
     """`known` has every feature, as it would be decoded. `stored` is the directory's own schema.
 
     The dataset reads only the table's `files`. Its order must not depend on the others.
@@ -62,51 +61,55 @@ class ExampleNode(FileNode):
     ) -> None:
         super().__init__(table, "auto", None, True)
         self.files, self.decoder, self._schema = files, decoder, stored
-        self.reads_all = stored is None
         self.leaves = {leaf.key: leaf for leaf in leaves(known or {})}
         self.stored_bytes = int(table.index.shards["inflated"][files].sum())
-        self._count = int(np.diff(table.starts())[files].sum())
+        self.description = self.description._replace(
+            schema={leaf.key: Field(is_list=bool(leaf.outer)) for leaf in decoder.leaves},
+            sample_bytes=max(1, self.stored_bytes // max(1, int(np.diff(table.starts())[files].sum()))),
+            is_uneven=stored is None,
+        )
+        self._decoders = {frozenset[str](): decoder}
 
-    def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
-        return self.decoder.columns(*self.table.batch(positions))
+    def _decoder_for(self, encoded: frozenset[str]) -> BatchDecoder:
+        """Return a decoder that gives these fields as files."""
+        if encoded not in self._decoders:
+            schema = self.decoder.schema
+            self._decoders[encoded] = BatchDecoder(
+                schema
+                and rewritten(schema, lambda path, f: as_image_file(f) if "/".join(path) in encoded else f)
+            )
+        return self._decoders[encoded]
 
-    sample = Node.sample
+    def read(self, positions: Positions, context: Context) -> Any:
+        batch = self._decoder_for(context.encoded).columns(*self.table.batch(positions, context.reads))
+        return as_samples(batch, len(positions)) if context.as_samples else batch
 
-    def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
-        return split_rows(self.batch(positions, epoch_seed), len(positions))
-
-    def sample_bytes(self) -> int:
-        return max(1, self.stored_bytes // max(1, self._count))
+    sample = View.sample
 
     def step_index(self) -> StepIndex:
         name = steps_name(self._schema)
         assert self._schema is not None and name is not None
         return StepIndex(self.table, self._schema, name)
 
-    def stores(self, name: str) -> bool:
-        if self.decoder.schema is None:
-            return super().stores(name)
-        return any(leaf.key == name for leaf in self.decoder.leaves)
-
     def has(self, query: Query) -> bool:
         return super().has(query) if self._schema is None or query.item else True
 
-    def column(self, query: Query, positions: Positions | None) -> Any:
+    def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
         if self._schema is None or query.item or query.dtype:
-            return super().column(query, positions)
+            return super().column(query, positions, context)
         rows = np.arange(self.length) if positions is None else positions
         if query.measure == "lengths" and query.name == steps_name(self._schema):
             return np.diff(self.step_index().starts)[rows]
         unknown = [key for key, leaf in self.leaves.items() if leaf.feature.encoding == "stored"]
         if any(is_under(query.name, key) for key in unknown):
-            return super().column(query, positions)
+            return super().column(query, positions, context)
         if (leaf := self.leaves.get(query.name)) is None:
             raise SchemaError(
                 f"The dataset has no single feature {query.name!r}. Name one of: {', '.join(self.leaves)}."
             )
         if query.measure == "lengths":
             return self._lengths(leaf, rows)
-        return self.values(leaf, rows, query.cached, query.default)
+        return self.values(leaf, rows, query.cached, query.default, context)
 
     def _lengths(self, leaf: Leaf, rows: Positions) -> Positions:
         shape, feature = shape_of(leaf), leaf.feature
@@ -124,12 +127,14 @@ class ExampleNode(FileNode):
                 return np.asarray(counts // size)
         return first_sizes(self.values(leaf, rows))
 
-    def values(self, leaf: Leaf, rows: Positions, cached: bool = True, default: Any = None) -> Any:
+    def values(
+        self, leaf: Leaf, rows: Positions, cached: bool = True, default: Any = None, context: Context = PLAIN
+    ) -> Any:
         """Decode one feature of some records. `default` stands for a value of fixed shape that is None."""
         feature, fills = leaf.feature, default is not None and not leaf.outer and None not in shape_of(leaf)
         feature = replace(feature, optional=True) if fills and feature.encoding != "image" else feature
         try:
-            stored = [self._read(key, dtype, rows, cached) for key, dtype in stored_keys(leaf)]
+            stored = [self._read(key, dtype, rows, cached, context) for key, dtype in stored_keys(leaf)]
             column = decode_leaf(feature, [sequence.length for sequence in leaf.outer], stored)
         except SchemaMismatch as mismatch:
             row, why = mismatch.args
@@ -144,24 +149,16 @@ class ExampleNode(FileNode):
                 raise SchemaError(f"The default {default!r} does not fit {leaf.key!r}.") from None
         return column
 
-    def _read(self, key: str, dtype: str, rows: Positions, cached: bool) -> Stored:
+    def _read(self, key: str, dtype: str, rows: Positions, cached: bool, context: Context) -> Stored:
         query = Query(key)
-        found = open_column(self.table, query).rows(rows) if cached else read_rows(self.table, query, rows)
+        found = (
+            open_column(self.table, query).rows(rows)
+            if cached
+            else read_rows(self.table, query, rows, context.reads)
+        )
         values, wanted = found.ragged.values, np.dtype(object if dtype == "string" else dtype)
         if isinstance(values, Ragged):
-            values = object_array([value.tobytes() for value in values])
+            values = object_array(bytes_of(values))
         if len(values) and values.dtype != wanted:
             raise SchemaMismatch(int((found.ragged.lengths > 0).argmax()), f"it is not stored as {dtype}")
         return Stored(values.astype(wanted, copy=False), found.ragged.offsets)
-
-    def holds_list(self, name: str) -> bool:
-        return any(leaf.key == name and leaf.outer for leaf in self.decoder.leaves)
-
-    def undecoded(self, names: set[str]) -> Node:
-        if self.decoder.schema is None:
-            return self
-        node = copy.copy(self)
-        node.decoder = BatchDecoder(
-            rewritten(self.decoder.schema, lambda path, f: as_image_file(f) if "/".join(path) in names else f)
-        )
-        return node

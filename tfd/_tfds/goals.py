@@ -10,12 +10,12 @@ import numpy as np
 
 from tfd import _core
 from tfd._order.shuffles import derive
-from tfd._read.views.node import EpochSeed
+from tfd._read.views.view import Context
 from tfd._util.checks import at_least
 from tfd.errors import InputError
 
 if TYPE_CHECKING:
-    from tfd._read.views.node import Positions
+    from tfd._read.views.view import Positions
 
 
 class Goal(NamedTuple):
@@ -34,10 +34,10 @@ class Goal(NamedTuple):
         return cls(listed, within, operator.index(seed)) if listed else None
 
     def distances(
-        self, episodes: Positions, steps: Positions, left: Positions, epoch_seed: EpochSeed
+        self, episodes: Positions, steps: Positions, left: Positions, context: Context
     ) -> Positions:
         """Return how far ahead each goal is, given the steps `left`. A stored format: never change it."""
-        key = derive("goal", self.seed, epoch_seed.seed, epoch_seed.epoch)
-        draws: Positions = _core.permute(episodes << 31 | steps, 1 << 62, key, epoch_seed.draws)
+        key = derive("goal", self.seed, context.seed, context.epoch)
+        draws: Positions = _core.permute(episodes << 31 | steps, 1 << 62, key, context.draws)
         choices = left if self.within is None else np.minimum(left, self.within)
         return np.where(choices > 0, 1 + draws % np.maximum(choices, 1), 0)

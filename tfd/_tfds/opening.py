@@ -17,7 +17,7 @@ from tfd._inputs.resolve import Files
 from tfd._read.scan.reader import miscount, missing_shard
 from tfd._read.table import Access
 from tfd._read.tables import RecordTable
-from tfd._read.views.node import digest
+from tfd._read.views.identity import digest
 from tfd._storage.store import Location
 from tfd._tfds.splits import Slice, Split
 from tfd.errors import Error, InputError

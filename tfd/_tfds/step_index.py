@@ -28,7 +28,7 @@ from tfd.errors import SchemaError
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from tfd._read.views.node import Positions
+    from tfd._read.views.view import Positions
 
 VERSION = 1
 
@@ -74,7 +74,9 @@ class StepIndex:
                 raise
             self._open(verify=True)
 
-    def read(self, key: str, episodes: Positions, steps: Positions, views: bool) -> Stored:
+    def read(
+        self, key: str, episodes: Positions, steps: Positions, views: bool, reads: _core.BatchReads | None
+    ) -> Stored:
         """Read one stored key's values at some steps, numbered through all episodes."""
 
         @recovering
@@ -82,7 +84,7 @@ class StepIndex:
             column, kind = self._columns[key], KINDS[self._dtypes[key]]
             try:
                 return Stored(
-                    *self._frames.read(table.reader.itself(), episodes, steps, column, kind, not views)
+                    *self._frames.read(table.reader.itself(), episodes, steps, column, kind, not views, reads)
                 )
             except _core.IndexFault:
                 self._open(verify=True)

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import operator
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from tfd._features.collate import Field
 from tfd._features.ragged import Ragged, offsets_of
 from tfd._read.columns.reading import Query
 from tfd._read.table import Table
-from tfd._read.views.node import EpochSeed, Node
+from tfd._read.views import tracing as views
+from tfd._read.views.view import PLAIN, Context, Description
 from tfd._tfds.choosing import as_image_file, is_under
-from tfd._tfds.decoding import mismatch_error, nest, split_rows
-from tfd._tfds.examples import ExampleNode, first_sizes, shape_of
+from tfd._tfds.decoding import as_samples, mismatch_error, nest
+from tfd._tfds.examples import Examples, first_sizes, shape_of
 from tfd._tfds.goals import Goal
 from tfd._tfds.leaf_decoding import SchemaMismatch, decode_leaf, grouped, stored_keys
 from tfd._tfds.schema import Leaf, Schema, leaves, steps_name
@@ -26,7 +27,7 @@ from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
     from tfd._read.requests import Extents
-    from tfd._read.views.node import Positions
+    from tfd._read.views.view import Positions
 
 _GOAL = "__goal__"
 
@@ -105,21 +106,29 @@ def _keys_of(leaf: Leaf) -> list[str]:
     return keys[:1] + keys[2:] if len(leaf.outer) > 1 else keys
 
 
+def _as_asked(leaf: Leaf, name: str, context: Context) -> Leaf:
+    """Leave a feature as a file if a view further up decodes it."""
+    return replace(leaf, feature=as_image_file(leaf.feature)) if name in context.encoded else leaf
+
+
 class _Places(NamedTuple):
     """Where some samples are. Steps are numbered through all the episodes of the table."""
 
-    episodes: Positions  # Among the node's own.
+    episodes: Positions  # Among the view's own.
     steps: Positions
     first: Positions
     last: Positions
 
 
-class StepNode(Node):
+class Steps(views.Leaf):
     """The steps of the episodes in `rows` of `source`. `numbers` are their positions in the dataset."""
+
+    no_keys = "Steps have no keys. Each sample has its __episode__ and __step__."
+    no_record = "A step is part of a record. Read its episode's bytes from the TFDSDataset."
 
     def __init__(
         self,
-        source: ExampleNode,
+        source: Examples,
         rows: Positions,
         numbers: Positions,
         windows: Windows,
@@ -127,7 +136,7 @@ class StepNode(Node):
         goal: Goal | None,
         identity: str,
     ) -> None:
-        self.source, self.rows, self.numbers, self._identity = source, rows, numbers, identity
+        self.source, self.rows, self.numbers = source, rows, numbers
         self.windows, self.goal, self.goal_leaves = windows.windows, goal, windows.goal
         self._known = {
             _name_of(leaf): leaf for leaf in source.leaves.values() if leaf.path[0] == windows.name
@@ -136,10 +145,27 @@ class StepNode(Node):
         chosen = [leaf for path in metadata for leaf in self._metadata_under(path)]
         self.index = source.step_index()
         self.starts = offsets_of(np.diff(self.index.starts)[rows])
-        self.length = int(self.starts[-1])
-        self._metadata = {leaf.path: source.values(leaf, rows) for leaf in chosen}
+        self._metadata = {leaf.key: leaf for leaf in chosen}
+        self._values = {(leaf.key, False): source.values(leaf, rows) for leaf in chosen}
         steps = np.diff(self.index.starts[source.table.starts()])[source.files].sum()
-        self._sample_bytes = max(1, source.stored_bytes // max(1, int(steps)))
+        schema = dict.fromkeys(["__episode__", "__step__", *self._metadata], Field())
+        for window in self.windows:
+            schema |= {
+                _name_of(leaf): Field(is_list=window.has_axis or len(leaf.outer) > 1)
+                for leaf in window.leaves
+            }
+        schema |= {
+            f"{_GOAL}/{_name_of(leaf)}": Field(is_list=len(leaf.outer) > 1) for leaf in self.goal_leaves
+        }
+        size = max(1, source.stored_bytes // max(1, int(steps)))
+        description = Description(identity, schema, [source.table], size, random_layers=int(goal is not None))
+        super().__init__(int(self.starts[-1]), description)
+        self.random_stream = goal and ("goal", identity, goal.seed)
+
+    def _episode_values(self, leaf: Leaf, context: Context) -> Any:
+        if (key := (leaf.key, leaf.key in context.encoded)) not in self._values:
+            self._values[key] = self.source.values(_as_asked(leaf, leaf.key, context), self.rows)
+        return self._values[key]
 
     def _metadata_under(self, path: str) -> list[Leaf]:
         usable = {key: leaf for key, leaf in self._outside.items() if leaf.feature.encoding != "stored"}
@@ -167,12 +193,12 @@ class StepNode(Node):
     def _episodes(self, steps: Positions) -> Positions:
         return np.searchsorted(self.index.starts, steps, "right") - 1
 
-    def _goals(self, places: _Places, epoch_seed: EpochSeed) -> Positions:
+    def _goals(self, places: _Places, context: Context) -> Positions:
         assert self.goal is not None
         episodes, steps, first, last = places
-        return steps + self.goal.distances(self.numbers[episodes], steps - first, last - steps, epoch_seed)
+        return steps + self.goal.distances(self.numbers[episodes], steps - first, last - steps, context)
 
-    def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
+    def read(self, positions: Positions, context: Context) -> Any:
         episodes, steps, first, last = places = self._places(positions)
         columns, valid = [], {}
         for window in self.windows:
@@ -181,26 +207,25 @@ class StepNode(Node):
             if window.has_axis or window.offsets.any():
                 valid[window.name] = wanted == taken if window.has_axis else (wanted == taken)[:, 0]
             for leaf in window.leaves:
-                column = self._read(leaf, taken.reshape(-1))
+                column = self._read(_as_asked(leaf, _name_of(leaf), context), taken.reshape(-1), context)
                 if window.has_axis:
                     size = len(window.offsets)
                     column = grouped(column, np.arange(len(steps) + 1) * size, size)
                 columns.append((leaf.path[1:] or leaf.path, column))
-        columns += [(path, column[episodes]) for path, column in self._metadata.items()]
+        columns += [
+            (leaf.path, self._episode_values(leaf, context)[episodes]) for leaf in self._metadata.values()
+        ]
         if self.goal is not None:
-            goals = self._goals(places, epoch_seed)
-            columns += [
-                ((_GOAL, *(leaf.path[1:] or leaf.path)), self._read(leaf, goals)) for leaf in self.goal_leaves
-            ]
+            goals = self._goals(places, context)
+            for leaf in self.goal_leaves:
+                column = self._read(_as_asked(leaf, f"{_GOAL}/{_name_of(leaf)}", context), goals, context)
+                columns.append(((_GOAL, *(leaf.path[1:] or leaf.path)), column))
             columns.append((("__goal_step__",), goals - first))
         numbers = {"__episode__": self.numbers[episodes], "__step__": steps - first}
-        return nest(columns) | numbers | ({"__valid__": valid} if valid else {})
+        batch = nest(columns) | numbers | ({"__valid__": valid} if valid else {})
+        return as_samples(batch, len(positions)) if context.as_samples else batch
 
-    def stores(self, name: str) -> bool:
-        read = [_name_of(leaf) for window in self.windows for leaf in window.leaves]
-        return name in ("__episode__", "__step__", *read, *map("/".join, self._metadata))
-
-    def column(self, query: Query, positions: Positions | None) -> Any:
+    def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
         episodes, steps, first, _ = self._places(np.arange(self.length) if positions is None else positions)
         name, is_values = query.name, query.measure == "values"
         if name in ("__episode__", "__step__"):
@@ -222,20 +247,23 @@ class StepNode(Node):
         if not is_values and (not shape or shape[0] is not None):
             return np.full(len(steps), shape[0] if shape else 1, np.int64)
         if not query.cached:
-            return self._read(leaf, steps)
+            return self._read(leaf, steps, context)
         whole = self.source.values(leaf, rows)
         items = whole.values if isinstance(whole, Ragged) else whole.reshape(-1, *whole.shape[2:])
         column = items[offsets_of(np.diff(self.index.starts)[rows])[owners] + steps - first]
         return column if is_values else first_sizes(column)
 
-    def _read(self, leaf: Leaf, steps: Positions) -> Any:
+    def _read(self, leaf: Leaf, steps: Positions, context: Context) -> Any:
         feature, repeats = leaf.feature, None
         if feature.encoding != "none":
             distinct, inverse = np.unique(steps, return_inverse=True)
             if len(distinct) < len(steps):
                 steps, repeats = distinct, inverse  # Each frame is decoded once.
         episodes = self._episodes(steps)
-        stored = [self.index.read(key, episodes, steps, feature.encoding != "none") for key in _keys_of(leaf)]
+        stored = [
+            self.index.read(key, episodes, steps, feature.encoding != "none", context.reads)
+            for key in _keys_of(leaf)
+        ]
         try:
             column = decode_leaf(feature, [sequence.length for sequence in leaf.outer[1:]], stored)
         except SchemaMismatch as mismatch:
@@ -245,14 +273,14 @@ class StepNode(Node):
         return column if repeats is None else column[repeats]
 
     def extents(
-        self, positions: Positions, steps: Positions, epoch_seed: EpochSeed
+        self, positions: Positions, steps: Positions, context: Context
     ) -> Iterator[tuple[Table, Extents]]:
         episodes, own, first, last = places = self._places(positions)
         reads = [
             (np.clip(own[:, None] + w.offsets, first[:, None], last[:, None]), w.leaves) for w in self.windows
         ]
         if self.goal is not None:
-            reads.append((self._goals(places, epoch_seed)[:, None], self.goal_leaves))
+            reads.append((self._goals(places, context)[:, None], self.goal_leaves))
         for taken, chosen in reads:
             distinct, seen_at = np.unique(taken, return_index=True)
             owners = seen_at // max(1, taken.shape[1])
@@ -261,60 +289,7 @@ class StepNode(Node):
                 extents["step"] = steps[owners]
                 yield self.index.table, extents
 
-    def origins(self, position: int) -> list[tuple[str, str]]:
+    def origin(self, position: int) -> tuple[str, str]:
         episodes, steps, first, _ = self._places(np.array([position]))
         path, record = self.index.table.origin(int(self.rows[episodes[0]]))
-        return [(path, f"step {steps[0] - first[0]} of {record}")]
-
-    def random_layers(self) -> int:
-        return int(self.goal is not None)
-
-    def random_stream(self) -> Hashable:
-        return self.goal and ("goal", self._identity, self.goal.seed)
-
-    def has(self, query: Query) -> bool:
-        return True  # `column` knows the schema.
-
-    def holds_list(self, name: str) -> bool:
-        return any(
-            _name_of(leaf) == name and (window.has_axis or len(leaf.outer) > 1)
-            for window in self.windows
-            for leaf in window.leaves
-        ) or any(f"{_GOAL}/{_name_of(leaf)}" == name and len(leaf.outer) > 1 for leaf in self.goal_leaves)
-
-    def undecoded(self, names: set[str]) -> Node:
-        def stored(leaf: Leaf, group: str = "") -> Leaf:
-            is_named = group + _name_of(leaf) in names
-            return replace(leaf, feature=as_image_file(leaf.feature)) if is_named else leaf
-
-        node = copy.copy(self)
-        node.windows = [window._replace(leaves=list(map(stored, window.leaves))) for window in self.windows]
-        node.goal_leaves = [stored(leaf, f"{_GOAL}/") for leaf in self.goal_leaves]
-        node._metadata = {
-            path: self.source.values(replace(leaf, feature=as_image_file(leaf.feature)), self.rows)
-            if (leaf := self._outside["/".join(path)]).key in names
-            else column
-            for path, column in self._metadata.items()
-        }
-        return node
-
-    def sample_bytes(self) -> int:
-        return self._sample_bytes
-
-    def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
-        return split_rows(self.batch(positions, epoch_seed), len(positions))
-
-    def raw(self, position: int) -> bytes:
-        raise SchemaError("A step is part of a record. Read its episode's bytes from the TFDSDataset.")
-
-    def keys(self, positions: Positions) -> list[str]:
-        raise SchemaError("Steps have no keys. Each sample has its __episode__ and __step__.")
-
-    def find(self, keys: list[Any]) -> Positions:
-        raise SchemaError("Steps have no keys. Each sample has its __episode__ and __step__.")
-
-    def tables(self) -> list[Table]:
-        return [self.index.table]
-
-    def identity(self) -> str:
-        return self._identity
+        return path, f"step {steps[0] - first[0]} of {record}"

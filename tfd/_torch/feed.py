@@ -17,7 +17,7 @@ from tfd._order.schedule import ReadPosition
 from tfd._order.stream import StreamOrder
 from tfd._read.loading import Made
 from tfd._read.planner import Planner
-from tfd._read.views.node import EpochSeed
+from tfd._read.views.view import Context
 from tfd._torch.tensors import to_tensors
 from tfd._util.messages import warn
 from tfd.dataset import Dataset
@@ -59,7 +59,7 @@ class Feed:
 
     def __post_init__(self) -> None:
         self._ranks = self.options.pop("rank", None), self.options.pop("world_size", None)
-        self._dataset_epoch: EpochSeed | None = None  # The latest that was set on the dataset.
+        self._dataset_epoch: Context | None = None  # The latest that was set on the dataset.
         # What has been asked for since the latest loop began, to ask it of a new Loader too.
         self._state: Mapping[str, Any] | None = None
         self._epoch: int | None = None
@@ -111,7 +111,7 @@ class Feed:
             if self._epoch is not None:
                 self._loader.set_epoch(self._epoch)
         # Not the class's default, of which an unpickled Feed would have a copy.
-        if (seed := vars(self.dataset).get("_epoch_seed")) is not self._dataset_epoch and seed:
+        if (seed := vars(self.dataset).get("_context")) is not self._dataset_epoch and seed:
             self._dataset_epoch = seed
             self.set_epoch(seed.epoch)
         return self._loader

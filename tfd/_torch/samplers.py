@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import DistributedSampler
 
 from tfd._order.schedule import ReadPosition
-from tfd._read.views.node import EpochSeed, with_epoch_seed
+from tfd._order.seeded import seeded
 from tfd._torch.feed import Feed
 from tfd.errors import InputError
 
@@ -74,8 +74,8 @@ class FeedBatchSampler:
 
         with contextlib.ExitStack() as loops:
             for number, progress in enumerate(schedule.steps(ReadPosition(first, 0, first))):
-                seed = EpochSeed(schedule.order.seed, progress.epoch, schedule.draws(progress))
-                positions: Any = with_epoch_seed(schedule.positions(progress), seed)
+                seed = schedule.order.seed, progress.epoch
+                positions: Any = seeded(schedule.positions(progress), seed, schedule.draws(progress))
                 positions.load = functools.partial(load, number, progress)
                 yield positions
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tfd._features.collate import tuple_like
+from tfd._features.columns import tuple_like
 from tfd._features.ragged import Ragged, TensorRagged, unchecked_ragged
 from tfd._features.sparse import Sparse
 

@@ -146,7 +146,6 @@ cdef Buffer gather_ranges(Shards shards, Range* ranges, size_t count, BatchReads
     cdef uint64_t[2] local = [0, 0]
     cdef size_t i, left = count
     cdef bint external = False
-    reads = reads or current_batch_reads()
     for i in range(count):
         ranges[i].at, ranges[i].complete = total, False
         total += ranges[i].size

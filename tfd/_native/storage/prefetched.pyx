@@ -187,8 +187,3 @@ cdef class BatchReads:
                     memcpy(vec_extend(&data.vec, extent.size), source, extent.size)
                     break
         return found.array(EXTENT), data.array(np.uint8)
-
-
-# The BatchReads of the batch that this thread is reading for a Loader.
-batch_reads = contextvars.ContextVar("batch_reads", default=None)
-cdef object current_batch_reads = batch_reads.get

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +13,6 @@ from tfd._features.ragged import (
     Ragged,
     as_array,
     bytes_of,
-    joined_missing,
     object_array,
     offsets_of,
     unchecked_ragged,
@@ -126,20 +125,3 @@ def from_rows(
             "Change the spec or the default."
         )
     return values.reshape(len(lengths), *shape)
-
-
-def end_to_end(columns: Sequence[Any], name: str) -> Any:
-    """Concatenate columns: as a Ragged, unless their rows all have one shape."""
-    columns = [column for column in columns if len(column)] or columns[:1]
-    if all(isinstance(column, Ragged) for column in columns):
-        offsets = offsets_of(np.concatenate([column.lengths for column in columns]))
-        values = end_to_end([column.values for column in columns], name)
-        return unchecked_ragged(values, offsets, missing=joined_missing(columns))
-    flat = [column.values if isinstance(column, Ragged) else column.reshape(-1) for column in columns]
-    if len({values.dtype == object for values in flat if len(values)}) > 1:
-        raise SchemaError(f"The combined datasets disagree on the type of {name!r}. Ask each of them apart.")
-    if not any(isinstance(c, Ragged) or c.shape[1:] != columns[0].shape[1:] for c in columns):
-        return np.concatenate(exact.promoted(columns, name))
-    lengths = [c.lengths if isinstance(c, Ragged) else np.full(len(c), c.size // len(c)) for c in columns]
-    values = np.concatenate(exact.promoted([values for values in flat if len(values)] or flat[:1], name))
-    return unchecked_ragged(values, offsets_of(np.concatenate(lengths)))

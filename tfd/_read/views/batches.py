@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfd._features.nested import Nested, to_columns, to_samples
+from tfd import _core
+from tfd._features.collate import Field, Schema
+from tfd._features.columns import split_rows
+from tfd._features.nested import Nested, to_columns
 from tfd._features.parser import Parser
 from tfd._features.ragged import object_array
 from tfd._features.schemaless import Features, Schemaless, feature_names, parser_for
@@ -17,9 +20,11 @@ from tfd._read.tables import RecordTable, TarTable
 from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
-    from tfd._read.views.node import Positions
+    from tfd._read.views.view import Positions
 
 KEY_COLUMN = "__key__"
+
+Reads = _core.BatchReads | None
 
 
 class RecordBatches:
@@ -32,12 +37,17 @@ class RecordBatches:
     def paddings(self) -> dict[str, Any]:
         return self.parser.paddings() if isinstance(self.parser, Parser) else {}
 
-    def holds_list(self, name: str) -> bool:
-        spec = self.parser.specs.get(name) if isinstance(self.parser, Parser) else None
-        return spec is not None and (not isinstance(spec, FixedLenFeature) or bool(spec.shape))
+    def schema(self) -> Schema:
+        if isinstance(self.parser, Schemaless):
+            return dict.fromkeys(self.parser.names or (), Field())
+        paddings = self.paddings()
+        return {
+            name: Field(paddings.get(name), is_list=not isinstance(spec, FixedLenFeature) or bool(spec.shape))
+            for name, spec in self.parser.specs.items()
+        }
 
-    def parse(self, target: Positions | list[Any]) -> dict[str, Nested]:
-        return self.parser.parse(*self.table.batch(target), "bytes" if self.copy else "views")
+    def parse(self, target: Positions | list[Any], reads: Reads) -> dict[str, Nested]:
+        return self.parser.parse(*self.table.batch(target, reads), "bytes" if self.copy else "views")
 
     def defaults(self) -> dict[str, Any]:
         """Return the flat default values of the features that have some."""
@@ -48,12 +58,12 @@ class RecordBatches:
             if isinstance(spec, FixedLenFeature) and spec.default_value is not None
         }
 
-    def columns(self, target: Positions | list[Any]) -> dict[str, Any]:
+    def columns(self, target: Positions | list[Any], reads: Reads = None) -> dict[str, Any]:
         """Read an array of positions, or a list of keys."""
         table, spec = self.table, self.parser.prepared
-        if spec is not None and (columns := table.reader.columns(target, spec, self.copy)) is not None:
+        if spec is not None and (columns := table.reader.columns(target, spec, self.copy, reads)) is not None:
             return columns
-        return to_columns(self.parse(target))
+        return to_columns(self.parse(target, reads))
 
     def sample(self, position: int) -> dict[str, Any]:
         parser, sample = self.parser, None
@@ -61,25 +71,25 @@ class RecordBatches:
             sample = self.table.reader.sample_at(position, parser.prepared, self.copy)
         return sample or self.samples(np.array([position], np.int64))[0]
 
-    def samples(self, positions: Positions) -> list[dict[str, Any]]:
+    def samples(self, positions: Positions, reads: Reads = None) -> list[dict[str, Any]]:
         if len(positions) < 2 or not isinstance(self.parser, Schemaless):
-            return to_samples(self.parse(positions), len(positions))
+            return split_rows(self.parse(positions, reads), len(positions), Nested.samples)
         # Without a spec, a sample must not depend on its neighbours: they may hold other kinds, and
         # a batch cannot tell an empty list from an absent one.
         try:
             features = self.parser.parse_if_dense(
-                *self.table.batch(positions), "bytes" if self.copy else "views"
+                *self.table.batch(positions, reads), "bytes" if self.copy else "views"
             )
         except SchemaError:
             features = None
         if features is None:
-            return [self.samples(one)[0] for one in positions[:, None]]
-        samples = to_samples(features, len(positions))
+            return [self.samples(one, reads)[0] for one in positions[:, None]]
+        samples = split_rows(features, len(positions), Nested.samples)
         doubtful = np.zeros(len(positions), bool)
         for nested in features.values():
             doubtful |= np.diff(nested.levels[-1]) == 0
         for row in np.flatnonzero(doubtful).tolist():
-            samples[row] = self.samples(positions[row : row + 1])[0]
+            samples[row] = self.samples(positions[row : row + 1], reads)[0]
         return samples
 
 
@@ -114,9 +124,9 @@ class TarBatches:
         sample = self.table.reader.sample_at(position, self._named) if self.copy else None
         return sample or self.samples(np.array([position], np.int64))[0]
 
-    def columns(self, target: Positions | list[Any]) -> dict[str, Any]:
+    def columns(self, target: Positions | list[Any], reads: Reads = None) -> dict[str, Any]:
         """Read an array of positions, or a list of keys."""
-        keys, found, rows, numbers, values = self.table.reader.gather(target, self.choices, self.copy)
+        keys, found, rows, numbers, values = self.table.reader.gather(target, self.choices, self.copy, reads)
         names = found if self.wanted is None else self._firsts
         if rows is None:
             columns = [values[number :: len(names)].copy() for number in range(len(names))]
@@ -133,8 +143,8 @@ class TarBatches:
     def paddings(self) -> dict[str, Any]:
         return {}
 
-    def holds_list(self, name: str) -> bool:
-        return False
+    def schema(self) -> Schema:
+        return dict.fromkeys([*(self.wanted or ()), *(self._named or ())], Field())
 
     def _default(self, target: Positions | list[Any], row: int, name: str) -> bytes:
         if name in self._defaults:
@@ -146,8 +156,8 @@ class TarBatches:
             'Name alternatives as "jpg;png".'
         )
 
-    def samples(self, positions: Positions) -> list[dict[str, Any]]:
-        columns = self.columns(positions)
+    def samples(self, positions: Positions, reads: Reads = None) -> list[dict[str, Any]]:
+        columns = self.columns(positions, reads)
         rows = zip(*[column.tolist() for column in columns.values()], strict=True)
         return [
             {name: value for name, value in zip(columns, row, strict=True) if value is not None}

@@ -1,168 +1,115 @@
-"""Views over several nodes."""
+"""Views over several others."""
 
 from __future__ import annotations
 
 import bisect
 import functools
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tfd import _core
-from tfd._features.collate import common_form, in_form, merge
-from tfd._features.parser import Parser
+from tfd._features.columns import common_form, concatenate, in_form, merge
 from tfd._features.ragged import offsets_of
 from tfd._read.columns.reading import Query
-from tfd._read.columns.shaping import end_to_end
-from tfd._read.table import Table
-from tfd._read.views.node import EpochSeed, Node, View, digest
-from tfd._read.views.selection import Picked, Sliced
+from tfd._read.views.identity import digest
+from tfd._read.views.selection import Choice, Picked, Sliced
+from tfd._read.views.tracing import raw_of
+from tfd._read.views.view import PLAIN, Context, Found, Part, Search, View, combined
 
 if TYPE_CHECKING:
-    from tfd._read.requests import Extents
-    from tfd._read.views.node import Positions
-
-    Read = tuple[Node, Positions, EpochSeed]
+    from tfd._read.views.view import Positions
 
 _FEW_SAMPLES = 24  # Up to so many, reading one by one is quicker than splitting a batch and merging it again.
 
 
-def grouped(labels: Positions, positions: Positions) -> tuple[list[tuple[int, Positions]], Positions]:
-    """Return each label's positions, and where each position is when those are put end to end."""
+def grouped(labels: Positions) -> Iterator[tuple[int, Positions]]:
+    """Yield each label with the rows that have it."""
     order = np.argsort(labels, kind="stable")
     used, starts = np.unique(labels[order], return_index=True)
-    return list(zip(used.tolist(), np.split(positions[order], starts[1:]), strict=False)), np.argsort(order)
+    return zip(used.tolist(), np.split(order, starts[1:]), strict=False)
 
 
-def _interleaved(readers: list[Iterator[Any]], sizes: list[int], slots: Positions) -> Iterator[Any]:
-    return (next(readers[group]) for group in np.searchsorted(np.cumsum(sizes), slots, "right").tolist())
-
-
-class Union(View):
-    """Each of its samples is one of its children's. Subclasses say which."""
+class Union(Choice):
+    """Subclasses say which child each sample is from."""
 
     def route(self, positions: Positions) -> tuple[Positions, Positions]:
         """Return each position's child, and its position there."""
         raise NotImplementedError
 
-    def _one(self, position: int) -> tuple[Node, int]:
+    def one(self, position: int) -> tuple[View, int]:
         children, positions = self.route(np.array([position], np.int64))
         return self.children[children[0]], int(positions[0])
 
-    def groups(self, positions: Positions) -> tuple[list[tuple[Node, Positions]], Positions]:
-        """Return each child's share, and where each position is when the shares are put end to end."""
-        shares, slots = grouped(*self.route(positions))
-        return [(self.children[child], share) for child, share in shares], slots
+    def parts(self, positions: Positions, context: Context) -> list[Part]:
+        children, inner = self.route(positions)
+        parts = [
+            Part(self.children[n], inner[rows], context.take(rows), rows) for n, rows in grouped(children)
+        ]
+        return parts or [Part(self.children[0], positions, context)]
 
-    def reads(self, positions: Positions, epoch_seed: EpochSeed) -> tuple[list[Read], Positions]:
-        """As `groups`, with the seed and epoch that each share is read under."""
-        groups, slots = self.groups(positions)
-        seeds = epoch_seed.split([len(share) for _, share in groups], slots)
-        return [(*group, own) for group, own in zip(groups, seeds, strict=True)], slots
-
-    def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
-        reads, slots = self.reads(positions, epoch_seed)
-        readers = [iter(child.samples(share, own)) for child, share, own in reads]
-        return _interleaved(readers, [len(share) for _, share, _ in reads], slots)
-
-    def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
-        if self.traits.mapped:
-            # Parsed and collated columns differ in form, so all of the samples are collated.
-            return super().batch(positions, epoch_seed)
-        reads, slots = self.reads(positions, epoch_seed)
-        reads = reads or [(self.children[0], positions, epoch_seed)]
-        batches = [child.batch(share, own) for child, share, own in reads]
-        sizes = [len(share) for _, share, _ in reads]
-        if form := self._form:
-            batches = [in_form(batch, form, size) for batch, size in zip(batches, sizes, strict=True)]
-        return batches[0] if len(batches) == 1 else merge(batches, sizes, slots, self.paddings())
+    def read(self, positions: Positions, context: Context) -> Any:
+        if context.as_samples or self.description.is_mapped:
+            # Parsed and collated columns differ in form, so beside a map all of the samples are collated.
+            parts = self.parts(positions, context._replace(as_samples=True))
+            readers = np.empty(len(positions), object)
+            for view, own, inner, rows in parts:
+                readers[rows] = iter(view.read(own, inner))
+            return context.from_samples((next(reader) for reader in readers), self.description.schema)
+        parts = self.parts(positions, context)
+        batches = [view.read(own, inner) for view, own, inner, _ in parts]
+        if form := self._form(context.encoded):
+            batches = [in_form(b, form, len(part.positions)) for b, part in zip(batches, parts, strict=True)]
+        places: list[Any] = [part.rows for part in parts]
+        return batches[0] if len(parts) == 1 else merge(batches, places, self.description.paddings)
 
     @functools.cached_property
-    def _form(self) -> dict[str, Any]:
-        """The columns in which the children differ. They get one type, whichever a batch is from."""
-        nothing = np.empty(0, np.int64)
-        empty = [child.batch(nothing, EpochSeed()) for child in self.children if child.length]
-        return common_form(empty, self.paddings())
+    def _forms(self) -> dict[frozenset[str], dict[str, Any]]:
+        return {}
 
-    def column(self, query: Query, positions: Positions | None) -> Any:
-        groups, slots = self.groups(np.arange(self.length) if positions is None else positions)
-        columns = [child.column(query, share) for child, share in groups or [(self.children[0], slots)]]
-        return end_to_end(columns, query.name)[slots]
-
-    def extents(
-        self, positions: Positions, steps: Positions, epoch_seed: EpochSeed
-    ) -> Iterator[tuple[Table, Extents]]:
-        reads, slots = self.reads(positions, epoch_seed)
-        ordered, start = np.empty_like(steps), 0
-        ordered[slots] = steps
-        for child, share, own in reads:
-            yield from child.extents(share, ordered[start : start + len(share)], own)
-            start += len(share)
-
-    def raw(self, position: int) -> bytes:
-        child, inner = self._one(position)
-        return child.raw(inner)
-
-    def origins(self, position: int) -> list[tuple[str, str]]:
-        child, inner = self._one(position)
-        return child.origins(inner)
-
-    def keys(self, positions: Positions) -> list[str]:
-        groups, slots = self.groups(positions)
-        keys = list(itertools.chain.from_iterable(child.keys(share) for child, share in groups))
-        return [keys[slot] for slot in slots.tolist()]
+    def _form(self, encoded: frozenset[str]) -> dict[str, Any]:
+        """Return the columns in which the children differ. They get one type, whichever a batch is from."""
+        if encoded not in self._forms:
+            nothing, context = np.empty(0, np.int64), Context(encoded=encoded)
+            empty = [child.read(nothing, context) for child in self.children if child.length]
+            self._forms[encoded] = common_form(empty, self.description.paddings)
+        return self._forms[encoded]
 
 
 class Concatenated(Union):
-    def __init__(self, children: Sequence[Node]) -> None:
+    def __init__(self, children: Sequence[View]) -> None:
         self.starts = offsets_of([child.length for child in children])
-        identity = digest("concat", *(child.identity() for child in children))
-        super().__init__(children, int(self.starts[-1]), identity)
+        identity = digest("concat", *(child.description.identity for child in children))
+        super().__init__(int(self.starts[-1]), combined(identity, children), list(children))
         self.has_selections = any(isinstance(child, (Sliced, Picked)) for child in children)
-        self._overlap_found = False
         self._bounds: list[int] = self.starts.tolist()
-        parsers = {child.shared_parser() for child in children}
-        self._parser = parsers.pop() if len(parsers) == 1 else None
 
-    def sample(self, position: int, epoch_seed: EpochSeed) -> Any:
+    def one(self, position: int) -> tuple[View, int]:
         child = bisect.bisect_right(self._bounds, position) - 1
-        return self.children[child].sample(position - self._bounds[child], epoch_seed)
-
-    def raw(self, position: int) -> bytes:
-        child = bisect.bisect_right(self._bounds, position) - 1
-        return self.children[child].raw(position - self._bounds[child])
-
-    def column(self, query: Query, positions: Positions | None) -> Any:
-        if positions is not None:
-            return super().column(query, positions)
-        return end_to_end([child.column(query, None) for child in self.children], query.name)
-
-    def shared_parser(self) -> Parser | None:
-        return self._parser
-
-    def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
-        spec = self._parser and self._parser.prepared
-        if spec and len(positions) <= _FEW_SAMPLES and _core.batch_reads.get() is None:
-            columns = spec.columns(_core.Batch(list(map(self.raw, positions.tolist()))), True)
-            if columns is not None:
-                return columns
-        return super().batch(positions, epoch_seed)
+        return self.children[child], position - self._bounds[child]
 
     def route(self, positions: Positions) -> tuple[Positions, Positions]:
         children = np.searchsorted(self.starts, positions, "right") - 1
         return children, positions - self.starts[children]
 
-    def locate(self, find_in: Callable[[Node], Positions]) -> Positions:
-        found = find_in(self.children[0])
-        for child, start in zip(self.children[1:], self.starts[1:].tolist(), strict=False):
-            inner = find_in(child)
-            if ((inner >= 0) & (found >= 0)).any():
-                self._overlap_found = True
-            found = np.where(inner < 0, found, start + inner)
-        return found
+    def read(self, positions: Positions, context: Context) -> Any:
+        spec = (parser := self.description.parser) and parser.prepared
+        if spec and len(positions) <= _FEW_SAMPLES and not context.as_samples and context.reads is None:
+            columns = spec.columns(_core.Batch([raw_of(self, at) for at in positions.tolist()]), True)
+            if columns is not None:
+                return columns
+        return super().read(positions, context)
 
-    def repeats_keys(self) -> bool:
-        """Known for the keys that `find` has been given."""
-        return self._overlap_found
+    def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
+        if positions is not None:
+            return super().column(query, positions, context)
+        return concatenate([child.column(query, None, context) for child in self.children], query.name)
+
+    def find(self, search: Search) -> Found:
+        found, is_repeated = np.full(len(search.keys), -1), False
+        for child, start in zip(self.children, self._bounds, strict=False):
+            inner, repeats = search.within(child)
+            is_repeated |= repeats or bool(((inner >= 0) & (found >= 0)).any())
+            found = np.where(inner < 0, found, start + inner)
+        return Found(found, is_repeated)

@@ -10,96 +10,75 @@ import numpy as np
 
 from tfd import _core
 from tfd._order.shuffles import derive
-from tfd._read.views.combining import Concatenated, grouped
-from tfd._read.views.node import EpochSeed, Node, walk
-from tfd._read.views.selection import Selection
+from tfd._read.views.combining import Concatenated, Union
+from tfd._read.views.view import PLAIN, Context, Part, View, walk
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from tfd._read.views.node import Positions
+    from tfd._read.views.view import Positions
 
 
-class Copies(Selection):
+class Copies(View):
     """All of the parent's samples. Those that `is_copy` marks, by default all, draw other numbers."""
 
-    def __init__(self, parent: Node, is_copy: NDArray[np.bool_] | None, salt: int) -> None:
-        super().__init__(parent, parent.length, parent.identity())
+    def __init__(self, parent: View, is_copy: NDArray[np.bool_] | None, salt: int) -> None:
+        super().__init__(parent.length, parent.description, [parent])
         self.is_copy, self.salt = is_copy, salt
 
-    def many(self, positions: Positions) -> Positions:
-        return positions
-
-    def inverse(self, positions: Positions) -> Positions:
-        return positions
-
-    def sample(self, position: int, epoch_seed: EpochSeed) -> Any:
-        return self.parent.sample(position, self.seed_for(np.array([position], np.int64), epoch_seed))
-
-    def seed_for(self, positions: Positions, epoch_seed: EpochSeed) -> EpochSeed:
-        draws = np.zeros_like(positions) if epoch_seed.draws is None else epoch_seed.draws
+    def parts(self, positions: Positions, context: Context) -> list[Part]:
+        draws = np.zeros_like(positions) if context.draws is None else context.draws
         own = 1 + _core.permute(positions, 1 << 62, self.salt, draws)
-        return epoch_seed._replace(
-            draws=own if self.is_copy is None else np.where(self.is_copy[positions], own, draws)
-        )
+        own = own if self.is_copy is None else np.where(self.is_copy[positions], own, draws)
+        return [Part(self.children[0], positions, context._replace(draws=own))]
+
+    def read(self, positions: Positions, context: Context) -> Any:
+        return self.children[0].read(positions, self.parts(positions, context)[0].context)
 
 
-def separate_repeats(view: Node, positions: Positions) -> Node:
+def separate_repeats(view: View, positions: Positions) -> View:
     """Return the view, made by selecting these positions, with other numbers for each repeat."""
-    if not view.random_layers():
+    if not view.description.random_layers:
         return view
     is_copy = np.ones(len(positions), bool)
     is_copy[np.unique(positions, return_index=True)[1]] = False
-    return Copies(view, is_copy, derive("copies", view.identity())) if is_copy.any() else view
+    return Copies(view, is_copy, derive("copies", view.description.identity)) if is_copy.any() else view
 
 
-def separate(nodes: Sequence[Node]) -> list[Node]:
-    """Return the nodes, with other numbers for the samples that an earlier one would draw alike."""
-    streams = [
-        {each.random_stream() for each in walk(n)} - {None} if n.random_layers() else () for n in nodes
-    ]
-    shared = {stream for stream, count in Counter(s for own in streams for s in own).items() if count > 1}
-    key = derive("copies", *(node.identity() for node in nodes)) if shared else 0
-    used: dict[Hashable, NDArray[np.bool_]] = {}
-    whole: set[Hashable] = set()
-    result = list(nodes)
-    for number, node in enumerate(nodes):
+def separate(views: Sequence[View]) -> list[View]:
+    """Return the views, with other numbers for the samples that an earlier one would draw alike."""
+    streams = [{each.random_stream for each in walk(v)} if v.description.random_layers else () for v in views]
+    shared = {s for s, count in Counter(s for own in streams for s in own).items() if s and count > 1}
+    salt = derive("copies", *(view.description.identity for view in views)) if shared else 0
+    used: dict[Hashable, Any] = {}  # For each stream: True, or which of its positions.
+    result = list(views)
+    for number, view in enumerate(views):
         if shared.isdisjoint(streams[number]):
             continue
-        is_copy, uses = np.zeros(node.length, bool), list(_uses(node, slice(None), None, shared))
+        is_copy, uses = np.zeros(view.length, bool), list(_uses(view, slice(None), slice(None), shared))
         for layer, rows, positions in uses:
-            if (stream := layer.random_stream()) in whole:
-                is_copy[rows] = True
-            elif stream in used:
-                is_copy[rows] |= used[stream][slice(None) if positions is None else positions]
+            earlier = used.get(layer.random_stream, False)
+            is_copy[rows] |= earlier if isinstance(earlier, bool) else earlier[positions]
         for layer, _, positions in uses:
-            if positions is None:
-                whole.add(layer.random_stream())
-            else:
-                used.setdefault(layer.random_stream(), np.zeros(layer.length, bool))[positions] = True
+            if isinstance(positions, slice):
+                used[layer.random_stream] = True
+            elif used.get(layer.random_stream) is not True:
+                used.setdefault(layer.random_stream, np.zeros(layer.length, bool))[positions] = True
         if is_copy.any():
-            result[number] = Copies(node, None if is_copy.all() else is_copy, derive(key, number))
+            result[number] = Copies(view, None if is_copy.all() else is_copy, derive(salt, number))
     return result
 
 
-def _uses(
-    node: Node, rows: Any, positions: Positions | None, streams: set[Hashable]
-) -> Iterator[tuple[Node, Any, Positions | None]]:
-    """Yield the random nodes under some `rows` of a view, and their positions there. None is all of them."""
-    if node.random_stream() in streams:
-        yield node, rows, positions
-    if not node.random_layers():
+def _uses(view: View, rows: Any, positions: Any, streams: set[Hashable]) -> Iterator[tuple[View, Any, Any]]:
+    """Yield the random views under some `rows`, and their positions there. A slice stands for all."""
+    if view.random_stream in streams:
+        yield view, rows, positions
+    if not view.description.random_layers or (isinstance(view, Union) and not isinstance(view, Concatenated)):
+        return  # A mix gives its children seeds of their own.
+    if type(view).parts is View.parts or isinstance(view, Copies):
+        yield from (use for child in view.children for use in _uses(child, rows, positions, streams))
         return
-    if isinstance(node, (Selection, Concatenated)):
-        positions = np.arange(node.length) if positions is None else positions
-        rows = np.arange(len(positions)) if isinstance(rows, slice) else rows
-    if isinstance(node, Concatenated):
-        assert positions is not None
-        children, inner = node.route(positions)
-        for child, chosen in grouped(children, np.arange(len(inner)))[0]:
-            yield from _uses(node.children[child], rows[chosen], inner[chosen], streams)
-    elif isinstance(node, Selection):
-        assert positions is not None
-        yield from _uses(node.parent, rows, node.many(positions), streams)
-    elif hasattr(node, "parent"):
-        yield from _uses(node.parent, rows, positions, streams)
+    positions = np.arange(view.length) if isinstance(positions, slice) else positions
+    rows = np.arange(len(positions)) if isinstance(rows, slice) else rows
+    for part in view.parts(positions, PLAIN):
+        yield from _uses(part.view, rows[part.rows], part.positions, streams)

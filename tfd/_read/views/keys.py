@@ -1,78 +1,84 @@
-"""Chooses a node's samples by their keys alone."""
+"""Chooses a view's samples by their keys alone."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tfd import _core
 from tfd._order.shuffles import derive
 from tfd._read.columns.reading import Query
-from tfd._read.views.files import FileNode
+from tfd._read.views.combining import Union
+from tfd._read.views.files import Records
 from tfd._read.views.flattening import picked
-from tfd._read.views.mixing import Resampled
-from tfd._read.views.node import Node, in_chunks, walk
+from tfd._read.views.selection import Picked
+from tfd._read.views.view import View, find, in_chunks, walk
 from tfd.errors import InputError, SchemaError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    from tfd._read.views.view import Positions
+
 _HASHES_CHECKED = 1 << 20
+_SETTING = "the fractions and seed of split (in tfd 0.2, a split of a part had rescale=False)"
 
 
-def key_hashes(node: Node) -> NDArray[np.uint64]:
-    hashes = np.empty(node.length, np.uint64)
-    for positions in in_chunks(node.length):
-        hashes[positions] = _core.hash_keys(node.keys(positions))
+def values_as_keys(view: View, name: str, caller: str, positions: Positions | None = None) -> NDArray[Any]:
+    """Return a feature of one text or integer for each sample, which is to stand for the keys."""
+    column = view.column(Query(name), positions)
+    if not len(column):
+        return np.empty(0, np.int64)
+    if not isinstance(column, np.ndarray) or column.size != len(column) or column.dtype.kind not in "iuO":
+        raise SchemaError(
+            f"{caller} needs one text or integer in each sample's {name!r}. Name another feature."
+        )
+    return column.reshape(-1)
+
+
+def _hashes(view: View, on: str | None = None) -> NDArray[np.uint64]:
+    hashes, values = (
+        np.empty(view.length, np.uint64),
+        None if on is None else values_as_keys(view, on, "split"),
+    )
+    for rows in in_chunks(view.length):
+        hashes[rows] = _core.hash_keys(view.keys(rows) if values is None else values[rows].tolist())
     return hashes
 
 
-def hidden_by_repeats(node: Node) -> NDArray[np.int64]:
+def _may_repeat_keys(view: View) -> bool:
+    if isinstance(view, Picked):
+        return not (view.picked[1:] > view.picked[:-1]).all()
+    return isinstance(view, Union) or getattr(view, "repeats_keys", False)
+
+
+def hidden_by_repeats(view: View) -> Positions:
     """Return the positions of the samples whose key finds another one."""
-    nodes = list(walk(node))
-    if not any(len(each.children) > 1 or each.repeats_keys() for each in nodes):
+    if not any(map(_may_repeat_keys, walk(view))):
         return np.empty(0, np.int64)
-    for each in nodes:
-        if isinstance(each, FileNode):
+    for each in walk(view):
+        if isinstance(each, Records):
             each.repeats_reported = True  # The caller knows.
-    hashes = key_hashes(node)
+    hashes = _hashes(view)
     ordered = np.sort(hashes)
     doubtful = np.flatnonzero(np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]]))
-    return doubtful.compress(node.find(node.keys(doubtful)) != doubtful)
+    return doubtful.compress(find(view, view.keys(doubtful)) != doubtful)
 
 
-def unique(node: Node) -> Node:
-    hidden = hidden_by_repeats(node)
-    return picked(node, np.delete(np.arange(node.length), hidden)) if len(hidden) else node
+def unique(view: View) -> View:
+    hidden = hidden_by_repeats(view)
+    return picked(view, np.delete(np.arange(view.length), hidden)) if len(hidden) else view
 
 
-def _value_hashes(node: Node, name: str) -> NDArray[np.uint64]:
-    """Hash a feature's values as if they were keys."""
-    column = node.column(Query(name), None)
-    if not node.length:
-        return np.empty(0, np.uint64)
-    values = column.reshape(-1) if isinstance(column, np.ndarray) else np.empty(0)
-    if len(values) != node.length or not isinstance(values[0], (bytes, str, np.integer)):
-        raise SchemaError(f"split needs one text or integer in each sample's {name!r}. Name another feature.")
-    chunks = (values[positions].tolist() for positions in in_chunks(node.length))
-    return np.concatenate(
-        [_core.hash_keys(c if values.dtype == object else list(map(str, c))) for c in chunks]
-    )
-
-
-def split(node: Node, shares: Sequence[float], seed: int, on: str | None, rescale: bool) -> list[Node]:
-    """Divide a node by its keys. Which part a key and a seed give is a stored format: never change it."""
-    if any(isinstance(each, Resampled) for each in walk(node)):
-        raise SchemaError(
-            "A resampled mix has other samples in each epoch. Split the datasets, then mix them."
-        )
+def split(view: View, shares: Sequence[float], seed: int, on: str | None, rescale: bool) -> list[View]:
+    """Divide a view by its keys. Which part a key and a seed give is a stored format: never change it."""
     try:
-        hashes = key_hashes(node) if on is None else _value_hashes(node, on)
+        hashes = _hashes(view, on)
     except SchemaError as error:
-        if on is not None:
+        if on is not None or any(isinstance(each, Union) and each.no_keys for each in walk(view)):
             raise
         raise SchemaError(
             "split needs a key for each sample, or on= with a stored feature that identifies it, such as an "
@@ -83,17 +89,20 @@ def split(node: Node, shares: Sequence[float], seed: int, on: str | None, rescal
         hashes ^= hashes >> np.uint64(shift)
         hashes *= np.uint64(factor)
     # A part of an earlier split has only some of the hashes, so the fractions divide those.
-    low, high = node.splits().get((seed, on), (0.0, 1.0)) if rescale else (0.0, 1.0)
+    low, high = view.description.splits.get((seed, on), (0.0, 1.0)) if rescale else (0.0, 1.0)
     ends = np.cumsum(shares)
     ends = low + (high - low) * (ends / ends[-1])
     places = (hashes >> np.uint64(11)) / 2.0**53
     parts = np.searchsorted(ends[:-1], places, "right")
     if rescale:
         _refuse_skew(places, ends, shares, seed)
-    views = [picked(node, np.flatnonzero(parts == number)) for number in range(len(shares))]
-    for view, edges in zip(views, itertools.pairwise([low, *ends.tolist()]), strict=True):
-        view.traits = view.traits._replace(splits=node.splits() | {(seed, on): edges})
-    return list(views)
+    views = [picked(view, np.flatnonzero(parts == number)) for number in range(len(shares))]
+    for part, edges in zip(views, itertools.pairwise([low, *ends.tolist()]), strict=True):
+        known = part.description
+        part.description = known._replace(
+            splits={**known.splits, (seed, on): edges}, settings=known.settings | {_SETTING}
+        )
+    return views
 
 
 def _refuse_skew(

@@ -1,44 +1,48 @@
-"""Views that draw from several nodes in set proportions.
+"""Views that draw from several views in set proportions.
 
 The samples that a seed gives are a stored format: never change them, nor the constants here.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tfd import _core
+from tfd._features.collate import Field
 from tfd._order.shuffles import derive
 from tfd._read.columns.reading import Query
 from tfd._read.views.combining import Union, grouped
-from tfd._read.views.node import EpochSeed, Node, digest, walk
+from tfd._read.views.identity import digest
 from tfd._read.views.packing import Packed
-from tfd._read.views.selection import Selection
+from tfd._read.views.view import PLAIN, Context, Found, Part, Search, View, combined, walk
 from tfd.errors import InputError, SchemaError
 
 if TYPE_CHECKING:
-    from tfd._read.views.combining import Read
-    from tfd._read.views.node import Positions
+    from numpy.typing import NDArray
+
+    from tfd._read.views.view import Positions
 
 _BLOCK_BYTES, _FEWEST_BLOCKS = 8 << 20, 256
 # Packed rows share their stretch of the files with dozens of neighbours, so short blocks cost more.
 _BLOCK_ROWS, _FEWEST_PACKED_BLOCKS = 2048, 32
+_MOST_CHECKED = 1 << 22
+_SETTING = "the weights, length, seed and resample of mix (in tfd 0.2, the default was resample=False)"
 
 
-def row_lengths(nodes: Iterable[Node]) -> set[int]:
-    """Return the lengths of the packed rows that the nodes are made from."""
-    return {each.packing.length for node in nodes for each in walk(node) if isinstance(each, Packed)}
+def row_lengths(views: Iterable[View]) -> set[int]:
+    """Return the lengths of the packed rows that the views are made from."""
+    return {each.packing.length for view in views for each in walk(view) if isinstance(each, Packed)}
 
 
-def _block_size(node: Node, count: int) -> int:
+def _block_size(view: View, count: int) -> int:
     """Return how many neighbouring samples are drawn together, if an epoch draws `count` in all."""
-    most, fewest = _BLOCK_BYTES >> node.sample_bytes().bit_length(), _FEWEST_BLOCKS
-    if row_lengths([node]):
+    most, fewest = _BLOCK_BYTES >> view.description.sample_bytes.bit_length(), _FEWEST_BLOCKS
+    if row_lengths([view]):
         most, fewest = _BLOCK_ROWS, _FEWEST_PACKED_BLOCKS
-    return max(1, min(most, min(count, node.length) // fewest))
+    return max(1, min(most, min(count, view.length) // fewest))
 
 
 def _in_blocks(draws: Positions, size: int, block: int, count: int, key: int) -> Positions:
@@ -72,29 +76,28 @@ class Mixed(Union):
     """The children take turns, `counts` in all, and each runs through one permutation after another."""
 
     kind = "mix"
-    settings = "the weights, length, seed and resample of mix (in tfd 0.2, the default was resample=False)"
+    _EPOCHS = 0  # Whether it needs the epoch.
 
     def __init__(
-        self, children: Sequence[Node], counts: Sequence[int], seed: int, guards_overlap: bool
+        self, children: Sequence[View], counts: Sequence[int], seed: int, guards_overlap: bool
     ) -> None:
         self.counts, self.seed = np.array(counts, np.int64), seed
         self.blocks: list[int] = []  # Without them, samples are permuted one by one.
         if self.kind != "mix" or row_lengths(children):
             self.blocks = list(map(_block_size, children, counts))
-        identities = (child.identity() for child in children)
-        identity = digest(self.kind, seed, self.counts.tolist(), *identities, *self.blocks)
-        super().__init__(children, sum(counts), identity)
-        repeats = self.kind != "mix" or any(
-            n > child.length for child, n in zip(children, counts, strict=True)
+        identities = (child.description.identity for child in children)
+        known = combined(digest(self.kind, seed, self.counts.tolist(), *identities, *self.blocks), children)
+        repeats = self._EPOCHS or any(n > child.length for child, n in zip(children, counts, strict=True))
+        self.guards_overlap = guards_overlap and bool(repeats)
+        self.random_stream = ("mix", known.identity) if known.random_layers else None
+        description = known.changed(
+            _SETTING,
+            random_layers=known.random_layers + self._EPOCHS,
+            repeats_samples=known.repeats_samples or self.guards_overlap,
         )
-        self.guards_overlap = guards_overlap and repeats
-        self.traits = self.traits._replace(
-            random_layers=self.random_layers() + (self.kind != "mix"),  # Resampling needs the epoch.
-            repeats_samples=self.repeats_samples() or self.guards_overlap,
-        )
+        super().__init__(sum(counts), description, list(children))
 
-    def random_stream(self) -> Hashable:
-        return ("mix", self.identity()) if any(child.random_layers() for child in self.children) else None
+    sample = View.sample
 
     def sources(self, positions: Positions) -> Positions:
         """Return each position's child, which is the same in every epoch."""
@@ -104,9 +107,9 @@ class Mixed(Union):
         """Return each position's child, and how many draws from that child come before it."""
         return _core.interleave(positions, self.counts)
 
-    def _pass_seed(self, epoch_seed: EpochSeed, child: int, number: int) -> EpochSeed:
+    def _pass_context(self, context: Context, child: int, number: int) -> Context:
         """Each pass over a child has a seed of its own, or a sample would be augmented alike every time."""
-        return epoch_seed._replace(seed=derive("pass", epoch_seed.seed, number))
+        return context._replace(seed=derive("pass", context.seed, number))
 
     def _drawn(self, children: Positions, draws: Positions) -> Positions:
         positions = np.empty_like(draws)
@@ -125,22 +128,21 @@ class Mixed(Union):
         children, draws = self._draws(positions, 0)
         return children, self._drawn(children, draws)
 
-    def reads(self, positions: Positions, epoch_seed: EpochSeed) -> tuple[list[Read], Positions]:
-        children, draws = self._draws(positions, epoch_seed.epoch)
-        labels, width = children, len(self.children)
-        is_random = [child.random_layers() > 0 for child in self.children]
+    def parts(self, positions: Positions, context: Context) -> list[Part]:
+        children, draws = self._draws(positions, context.epoch)
+        labels, width, inner = children, len(self.children), self._drawn(children, draws)
+        is_random = [child.description.random_layers > 0 for child in self.children]
         if any(is_random):
             passes = draws // np.array([child.length for child in self.children])[children]
             labels = children + width * passes * np.array(is_random)[children]
-        shares, slots = grouped(labels, self._drawn(children, draws))
-        reads, seeds = [], epoch_seed.split([len(share) for _, share in shares], slots)
-        for (label, share), seed in zip(shares, seeds, strict=True):
+        parts = []
+        for label, rows in grouped(labels):
             number, child = divmod(label, width)
-            own = self._pass_seed(seed, child, number) if is_random[child] else seed
-            reads.append((self.children[child], share, own))
-        return reads, slots
+            own = self._pass_context(context, child, number) if is_random[child] else context
+            parts.append(Part(self.children[child], inner[rows], own.take(rows), rows))
+        return parts or [Part(self.children[0], positions, context)]
 
-    def locate(self, find_in: Callable[[Node], Positions]) -> Positions:
+    def find(self, search: Search) -> Found:
         raise SchemaError(
             "A mix has a sample any number of times. Look keys up in the datasets that it mixes."
         )
@@ -149,41 +151,33 @@ class Mixed(Union):
 class Resampled(Mixed):
     """A mix whose draws go on from epoch to epoch."""
 
-    kind = "resample"
+    kind, _EPOCHS = "resample", 1
+    no_keys = no_record = (
+        "A resampled mix has other samples in each epoch, so it has no keys, columns or records of its own. "
+        "Ask, split, join or pack the datasets before you mix them, or pass resample=False."
+    )
 
     def _draws(self, positions: Positions, epoch: int) -> tuple[Positions, Positions]:
         children, draws = super()._draws(positions, epoch)
         return children, draws + epoch * self.counts[children]
 
-    def _pass_seed(self, epoch_seed: EpochSeed, child: int, number: int) -> EpochSeed:
+    def _pass_context(self, context: Context, child: int, number: int) -> Context:
         """A pass is an epoch to the child, so a mix in a mix is used up before it repeats too."""
-        return epoch_seed._replace(seed=derive("resample", epoch_seed.seed, child), epoch=number)
+        return context._replace(seed=derive("resample", context.seed, child), epoch=number)
 
-    def route(self, positions: Positions) -> tuple[Positions, Positions]:
-        raise SchemaError(
-            "A resampled mix has other samples in each epoch, so it has no keys, columns or records of its "
-            "own. Ask, split, join or pack the datasets before you mix them, or pass resample=False."
-        )
-
-    def column(self, query: Query, positions: Positions | None) -> Any:
+    def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
         if isinstance(first := self.children[0], Labelled) and query == Query(first.name):
             return self.sources(np.arange(self.length) if positions is None else positions)
-        return super().column(query, positions)
-
-    def origins(self, position: int) -> list[tuple[str, str]]:
-        child = self.sources(np.array([position], np.int64))[0]
-        return [(f"a resampled mix (from its dataset {child})", f"sample {position}")]
+        raise SchemaError(self.no_keys)
 
 
-class Labelled(Selection):
+class Labelled(View):
     """All of the parent's samples, with one more feature that is always the same number."""
 
-    def __init__(self, parent: Node, name: str, number: int) -> None:
-        super().__init__(parent, parent.length, parent.identity())
+    def __init__(self, parent: View, name: str, number: int) -> None:
+        known = parent.description
+        super().__init__(parent.length, known.changed(schema={**known.schema, name: Field()}), [parent])
         self.name, self.number = name, np.int64(number)
-
-    def many(self, positions: Positions) -> Positions:
-        return positions
 
     def _with(self, fields: Any, label: Any) -> dict[str, Any]:
         if not isinstance(fields, Mapping) or self.name in fields:
@@ -193,26 +187,47 @@ class Labelled(Selection):
             )
         return {**fields, self.name: label}
 
-    def sample(self, position: int, epoch_seed: EpochSeed) -> Any:
-        return self._with(self.parent.sample(position, epoch_seed), self.number)
+    def read(self, positions: Positions, context: Context) -> Any:
+        given = self.children[0].read(positions, context)
+        if context.as_samples:
+            return (self._with(sample, self.number) for sample in given)
+        return self._with(given, np.full(len(positions), self.number))
 
-    def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
-        return (self._with(sample, self.number) for sample in self.parent.samples(positions, epoch_seed))
-
-    def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
-        return self._with(self.parent.batch(positions, epoch_seed), np.full(len(positions), self.number))
-
-    def stores(self, name: str) -> bool:
-        return name == self.name or self.parent.stores(name)
-
-    def has(self, query: Query) -> bool:
-        return query.name == self.name or self.parent.has(query)
-
-    def column(self, query: Query, positions: Positions | None) -> Any:
+    def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
         if query.name != self.name:
-            return self.parent.column(query, positions)
+            return self.children[0].column(query, positions, context)
         count = self.length if positions is None else len(positions)
         return np.full(count, self.number if query.measure == "values" else 1)
 
-    def shared_parser(self) -> None:
-        return None
+
+def refuse_overlap(view: View, chosen: range | Positions) -> None:
+    """Raise if holding these positions out would not hold their samples out, since a mix repeats them."""
+    if not view.description.repeats_samples or not len(chosen):
+        return
+    if view.length > max(_MOST_CHECKED, 0 if isinstance(chosen, range) else 64 * len(chosen)):
+        overlaps = len(chosen) < view.length
+    else:
+        inside = np.zeros(view.length, bool)
+        inside[np.arange(chosen.start, chosen.stop, chosen.step) if isinstance(chosen, range) else chosen] = (
+            True
+        )
+        overlaps = _overlaps(view, np.arange(view.length), inside)
+    if overlaps:
+        raise InputError(
+            "This part of a mix shares samples with the rest, since the mix repeats them or draws new ones "
+            "in each epoch. Slice, filter or split the datasets before you mix them, and set the size with "
+            "length=. If the overlap does no harm, pass allow_overlap=True to mix."
+        )
+
+
+def _overlaps(view: View, positions: Positions, inside: NDArray[np.bool_]) -> bool:
+    if not view.description.repeats_samples or inside.all() or not inside.any():
+        return False
+    if isinstance(view, Mixed) and view.guards_overlap:
+        children, inner = view.route(positions)
+        samples = children if isinstance(view, Resampled) else inner * len(view.children) + children
+        if np.isin(samples[inside], samples[~inside]).any():
+            return True
+    return any(
+        _overlaps(part.view, part.positions, inside[part.rows]) for part in view.parts(positions, PLAIN)
+    )

@@ -6,21 +6,24 @@ The rows that a seed gives are a stored format: never change them, nor the const
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tfd import _core
+from tfd._features.collate import Field
 from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
 from tfd._index.companion import Companion
 from tfd._index.container import ContainerWriter
 from tfd._order.shuffles import derive
+from tfd._read.columns.reading import Query
 from tfd._read.table import Table
-from tfd._read.views.failures import describe
-from tfd._read.views.node import EpochSeed, Node, View, digest, in_chunks
+from tfd._read.views.identity import digest
 from tfd._read.views.tokens import Tokens
+from tfd._read.views.tracing import describe
+from tfd._read.views.view import PLAIN, Context, Part, View, computed, in_chunks
 from tfd._util.cancel import check_cancelled
 from tfd.errors import InputError, SchemaError, StaleIndexError
 
@@ -28,7 +31,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from tfd._read.requests import Extents
-    from tfd._read.views.node import Positions
+    from tfd._read.views.view import Positions
 
 VERSION = 1
 
@@ -50,21 +53,31 @@ class Packing(NamedTuple):
 class Packed(View):
     """Its plan lists the segments of each row. That is a companion file, which all processes map."""
 
-    settings = "the arguments of pack (in tfd 0.2, arrays were packed as with shape=())"
-    shortest_run = 256  # A run of each source in a mix costs up to _REACH rows more than it uses.
+    no_keys = "Packed rows have no keys. Use the keys before you pack."
+    no_record = "A packed row is made of several records. Read their bytes from the dataset underneath."
 
-    def __init__(self, parent: Node, packing: Packing) -> None:
+    def __init__(self, parent: View, packing: Packing) -> None:
         self.parent, self.packing = parent, packing
         if taken := {tokens.name for tokens in packing.features} & set(_ADDED):
             raise InputError(f"pack adds a column {min(taken)!r}, so it cannot pack a feature of that name.")
         sizes = self._sizes()
         settings = packing.length, packing.mode, packing.has_eos, packing.seed
-        self._recipe = json.dumps([VERSION, parent.identity(), len(sizes), _core.crc32c(sizes), *settings])
+        self._recipe = json.dumps(
+            [VERSION, parent.description.identity, len(sizes), _core.crc32c(sizes), *settings]
+        )
         self._open()
         names = [(tokens.name, tokens.query.dtype, *tokens.query.item) for tokens in packing.features]
-        super().__init__([parent], len(self._ends) - 1, digest("pack", self._recipe, names))
-        row_bytes = -(-parent.sample_bytes() * parent.length // self.length)
-        self.traits = self.traits._replace(paddings={}, random_layers=0, sample_bytes=row_bytes)
+        length = len(self._ends) - 1
+        description = parent.description.changed(
+            "the arguments of pack (in tfd 0.2, arrays were packed as with shape=())",
+            identity=digest("pack", self._recipe, names),
+            schema=dict.fromkeys([*(name for name, *_ in names), *_ADDED], Field()),
+            sample_bytes=-(-parent.description.sample_bytes * parent.length // length),
+            shortest_run=256,  # A run of each source in a mix costs up to _REACH rows more than it uses.
+            is_uneven=False,
+            random_layers=0,
+        )
+        super().__init__(length, description, [parent])
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_segments", "_ends")}
@@ -79,13 +92,13 @@ class Packed(View):
         for other in others:
             for at in np.flatnonzero(other.counts(self.parent) != sizes)[:1].tolist():
                 raise SchemaError(
-                    f"{first.name!r} and {other.name!r} differ in length in {describe(self.parent, at)}, so "
-                    "they cannot be packed together."
+                    f"{first.name!r} and {other.name!r} differ in length in "
+                    f"{describe(self.parent, at, PLAIN)}, so they cannot be packed together."
                 )
         return sizes
 
     def _open(self) -> None:
-        table = self.parent.tables()[0]
+        table = self.parent.description.tables[0]
         request = replace(table.request, build="auto")  # Planning reads no shard.
         companion = Companion(request, table.index, "pack", self._recipe, "")
 
@@ -107,11 +120,11 @@ class Packed(View):
         taken = (starts - offsets[:-1]).repeat(counts) + np.arange(offsets[-1])
         return unchecked_ragged(self._segments.take(taken), offsets)
 
-    def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
+    def read(self, positions: Positions, context: Context) -> Any:
         rows, length, batch = self._segments_of(positions), self.packing.length, {}
         documents, owners = np.unique(rows.values["document"], return_inverse=True)
         for tokens in self.packing.features:
-            read = tokens.read(self.parent, documents)
+            read = tokens.read(self.parent, documents, Context(reads=context.reads))
             filled = (
                 None
                 if read is None
@@ -129,44 +142,31 @@ class Packed(View):
             if filled is None:
                 raise SchemaError(
                     f"{tokens.name!r} has another type or length than was planned for, in the batch of "
-                    f"{describe(self.parent, int(documents[0]))}. Give all samples one type, and pack again."
+                    f"{describe(self.parent, int(documents[0]), PLAIN)}. Give all samples one type, and pack "
+                    "again."
                 )
             batch[tokens.name] = filled[0].view(tokens.dtype).reshape(len(positions), length, *tokens.shape)
         assert filled is not None
-        return batch | {
-            name: column.reshape(-1, length) for name, column in zip(_ADDED, filled[1:], strict=True)
-        }
+        batch |= {name: column.reshape(-1, length) for name, column in zip(_ADDED, filled[1:], strict=True)}
+        return context.from_columns(batch, len(positions))
 
-    def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
-        batch = self.batch(positions, epoch_seed)
-        return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
-
-    def extents(
-        self, positions: Positions, steps: Positions, epoch_seed: EpochSeed
-    ) -> Iterator[tuple[Table, Extents]]:
+    def parts(self, positions: Positions, context: Context) -> list[Part]:
         rows = self._segments_of(positions)
-        steps = steps.repeat(rows.lengths)
-        order = steps.argsort(kind="stable")  # A long document is kept once, from its first step on.
-        documents, firsts = np.unique(rows.values["document"][order], return_index=True)
-        return self.parent.extents(documents, steps[order[firsts]], epoch_seed._replace(draws=None))
-
-    def origins(self, position: int) -> list[tuple[str, str]]:
-        documents = self._segments["document"][self._ends[position] : self._ends[position + 1]]
+        owners = np.arange(len(positions)).repeat(rows.lengths)
         return [
-            (path, f"the row that starts in {place}")
-            for path, place in self.parent.origins(int(documents[0]))
+            Part(self.parent, rows.values["document"].astype(np.int64), context._replace(draws=None), owners)
         ]
 
-    def raw(self, position: int) -> bytes:
-        raise SchemaError(
-            "A packed row is made of several records. Read their bytes from the dataset underneath."
-        )
+    def extents(
+        self, positions: Positions, steps: Positions, context: Context
+    ) -> Iterator[tuple[Table, Extents]]:
+        ((_, documents, context, owners),) = self.parts(positions, context)
+        order = steps[owners].argsort(kind="stable")  # A long document is kept once, from its first step on.
+        documents, firsts = np.unique(documents[order], return_index=True)
+        return self.parent.extents(documents, steps[owners][order[firsts]], context)
 
-    def keys(self, positions: Positions) -> list[str]:
-        raise SchemaError("Packed rows have no keys. Use the keys before you pack.")
-
-    def locate(self, find_in: Any) -> Positions:
-        raise SchemaError("Packed rows have no keys. Use the keys before you pack.")
+    def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
+        raise computed(query)
 
 
 def _plan(sizes: Positions, packing: Packing, ends: list[Positions]) -> Iterator[NDArray[Any]]:

@@ -1,46 +1,49 @@
-"""Looks at a few stored records to tell which features a view has, without a scan."""
+"""Tells which features a view has, from its schema or its records."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tfd._read.columns.reading import Query
-from tfd._read.views.files import FileNode
-from tfd._read.views.node import Node, walk
+from tfd._read.views.files import Records
+from tfd._read.views.view import View, evenly, walk
 from tfd._util.messages import escape
 from tfd.errors import Error, SchemaError
-
-if TYPE_CHECKING:
-    from tfd._read.views.node import Positions
 
 _PROBES = 8
 _NAMES_SHOWN = 50
 
 
-def evenly(length: int, count: int = _PROBES) -> Positions:
-    """Return up to `count` positions, evenly apart."""
-    return np.arange(0, length, -(-length // count) or 1, dtype=np.int64)
+def _files(view: View) -> list[Records]:
+    return [each for each in walk(view) if isinstance(each, Records)]
 
 
-def _files(node: Node) -> list[FileNode]:
-    return [each for each in walk(node, joined=True) if isinstance(each, FileNode)]
+def stores(view: View, name: str) -> bool:
+    """Return whether the samples may have this feature."""
+    known = view.description
+    if name in known.schema or known.is_mapped:
+        return True
+    return any(leaf.description.is_uneven and leaf.has(Query(name, "lengths")) for leaf in _files(view))
 
 
-def seen_features(node: Node) -> set[str]:
+def seen_features(view: View) -> set[str]:
     """Return the features of a few records of each dataset underneath, whether or not they are read."""
-    return {name for leaf in _files(node) for at in evenly(leaf.length).tolist() for name in leaf.fields(at)}
+    records = ((leaf, at) for leaf in _files(view) for at in evenly(leaf.length, _PROBES).tolist())
+    return {name for leaf, at in records for name in leaf.fields(at)}
 
 
-def seen_items(node: Node, query: Query) -> set[str]:
+def _seen_items(view: View, query: Query) -> set[str]:
     """Return the keys that a few records have in a JSON feature, as deep along the query's item as exists."""
     found: set[str] = set()
-    for leaf in _files(node):
+    for leaf in _files(view):
         with contextlib.suppress(Error, ValueError):
-            for row in leaf.column(Query(query.name, default=b"{}", cached=False), evenly(leaf.length)):
+            for row in leaf.column(
+                Query(query.name, default=b"{}", cached=False), evenly(leaf.length, _PROBES)
+            ):
                 value: Any = json.loads(b"".join(row))
                 for step in query.item:
                     if isinstance(value, dict) and isinstance(value.get(step), dict):
@@ -53,13 +56,19 @@ def listed(names: set[str]) -> str:
     return escape(", ".join(sorted(names)[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)) or "none"
 
 
-def checked_column(node: Node, query: Query) -> Any:
+def checked_column(view: View, query: Query) -> Any:
     """Return a whole column. A default that would stand for every sample hides a wrong name."""
-    column = node.column(query, None)
-    if query.default is not None and node.length and not node.has(query):
-        items = seen_items(node, query) if query.item else None
-        found = (
-            f"items include: {listed(items)}" if items else f"features include: {listed(seen_features(node))}"
-        )
-        raise SchemaError(f"No sample has {query.label}, so all would get the default. The {found}.")
-    return column
+    column = view.column(query, None)
+    if query.default is None or not view.length:
+        return column
+    if isinstance(column, np.ndarray) and ((column != column[0]) & (column == column)).any():
+        return column
+    files = _files(view)
+    is_added = query.name in view.description.schema and all(
+        query.name not in f.description.schema for f in files
+    )
+    if is_added or not files or any(leaf.has(query) for leaf in files):
+        return column
+    items = _seen_items(view, query) if query.item else None
+    found = f"items include: {listed(items)}" if items else f"features include: {listed(seen_features(view))}"
+    raise SchemaError(f"No sample has {query.label}, so all would get the default. The {found}.")

@@ -3,31 +3,32 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfd._features.collate import tuple_like
+from tfd._features.columns import leaves
 from tfd._order.stream import RUN_BYTES, default_run_length
-from tfd._read.table import Table
-from tfd._read.views.failures import blame
-from tfd._read.views.node import EpochSeed, Node, digest
+from tfd._read.views.identity import digest
+from tfd._read.views.tracing import Leaf, attach_sample
+from tfd._read.views.view import Context, Description
 from tfd._util.cancel import check_cancelled
 from tfd._util.fork import reset_after_fork
-from tfd.errors import InputError, SchemaError
+from tfd.errors import InputError
 
 if TYPE_CHECKING:
-    from tfd._read.requests import Extents
-    from tfd._read.views.node import Positions
+    from tfd._read.views.view import Positions
 
-_NO_KEYS = "A source of your own has no keys and no records. Ask a tfd.Dataset, before you combine them."
 # Objects with these take a key or a column's number in brackets, not a sample's position.
 _NOT_BY_POSITION = "keys", "__arrow_c_stream__"
 
 
-class Source(Node):
+class Source(Leaf):
     """Calls the object from one thread at a time: most are written for processes, and may share a file."""
+
+    no_keys = no_record = (
+        "A source of your own has no keys and no records. Ask a tfd.Dataset, before you combine them."
+    )
 
     def __init__(self, source: Any, caller: str) -> None:
         self._has_batches, self._has_items = hasattr(source, "get_batch"), hasattr(source, "__getitem__")
@@ -40,7 +41,12 @@ class Source(Node):
                 f"{caller} reads a tfd.Dataset, or an object with __len__ and a get_batch or __getitem__ "
                 f"that takes positions, not {type(source).__name__}."
             )
-        self.source, self.length = source, len(source)
+        # A sample's size is unknown. This one gives the stream order that a Sampler has for a plain length.
+        size = RUN_BYTES // default_run_length(None)
+        super().__init__(
+            len(source), Description(digest("source", len(source)), sample_bytes=size, is_mapped=True)
+        )
+        self.source = source
         self._new_lock()
 
     def _new_lock(self) -> None:
@@ -50,82 +56,34 @@ class Source(Node):
     def __reduce__(self) -> tuple[Any, ...]:
         return Source, (self.source, "A worker")
 
-    def sample(self, position: int, epoch_seed: EpochSeed) -> Any:
-        if not self._has_items:
-            return super().sample(position, epoch_seed)
+    def _item(self, position: int, context: Context) -> Any:
         check_cancelled()
         try:
             with self._lock:
                 return self.source[position]
         except Exception as error:
-            blame(error, self, position)
+            attach_sample(error, self, position, context)
             raise
 
-    def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
-        if self._has_items and not (self._has_batches and len(positions) > 1):
-            return [self.sample(position, epoch_seed) for position in positions.tolist()]
-        batch = self.batch(positions, epoch_seed)
-        return [_row(batch, number) for number in range(len(positions))]
-
-    def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
-        if not self._has_batches:
-            return super().batch(positions, epoch_seed)
-        if not len(positions):
-            return {}
+    def read(self, positions: Positions, context: Context) -> Any:
+        is_single = context.as_samples and self._has_items and len(positions) == 1
+        if is_single or not self._has_batches or not len(positions):
+            return context.from_samples([self._item(at, context) for at in positions.tolist()], {})
         try:
             with self._lock:
                 batch = self.source.get_batch(np.array(positions))
         except Exception as error:
-            blame(error, self, int(positions[0]), "the batch that starts with " * (len(positions) > 1))
+            attach_sample(
+                error, self, int(positions[0]), context, "the batch that starts with " * (len(positions) > 1)
+            )
             raise
-        for column in _columns(batch):
+        for column in leaves(batch):
             if not hasattr(column, "__len__") or len(column) != len(positions):
                 raise InputError(
                     f"{type(self.source).__name__}.get_batch must return a row for each of {len(positions)} "
                     f"positions, in an array or a list, or in a dict or tuple of those. Not {column!r:.80}"
                 )
-        return batch
+        return context.from_columns(batch, len(positions))
 
-    def extents(
-        self, positions: Positions, steps: Positions, epoch_seed: EpochSeed
-    ) -> Iterator[tuple[Table, Extents]]:
-        return iter(())
-
-    def sample_bytes(self) -> int:
-        """Unknown. This gives the stream order that a Sampler has for a plain length."""
-        return RUN_BYTES // default_run_length(None)
-
-    def origins(self, position: int) -> list[tuple[str, str]]:
-        return [(f"the {type(self.source).__name__}", f"sample {position}")]
-
-    def identity(self) -> str:
-        return digest("source", self.length)
-
-    def is_mapped(self) -> bool:
-        return True
-
-    def tables(self) -> list[Table]:
-        return []
-
-    def raw(self, position: int) -> bytes:
-        raise SchemaError(_NO_KEYS)
-
-    def keys(self, positions: Positions) -> list[str]:
-        raise SchemaError(_NO_KEYS)
-
-    def find(self, keys: list[Any]) -> Positions:
-        raise SchemaError(_NO_KEYS)
-
-
-def _columns(batch: Any) -> list[Any]:
-    if not isinstance(batch, (Mapping, tuple)):
-        return [batch]
-    return [c for part in (batch.values() if isinstance(batch, Mapping) else batch) for c in _columns(part)]
-
-
-def _row(batch: Any, number: int) -> Any:
-    if isinstance(batch, Mapping):
-        return {name: _row(column, number) for name, column in batch.items()}
-    if isinstance(batch, tuple):
-        return tuple_like(batch, [_row(column, number) for column in batch])
-    return batch[number]
+    def origin(self, position: int) -> tuple[str, str]:
+        return f"the {type(self.source).__name__}", f"sample {position}"

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tfd import _core
+from tfd._features.collate import Field
 from tfd._features.flat import Flat, flat_column
 from tfd._features.ragged import Ragged
 from tfd._read.columns.reading import Query
-from tfd._read.table import Table
-from tfd._read.views.node import EpochSeed, Node, digest, in_chunks
+from tfd._read.views.identity import digest
+from tfd._read.views.key_index import KeyIndex, key_text
+from tfd._read.views.tracing import Leaf
+from tfd._read.views.view import PLAIN, Context, Description, Found, Search
 from tfd._util.imports import require_extra
-from tfd._util.sharing import Shared
 from tfd.errors import InputError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from tfd._read.requests import Extents
-    from tfd._read.views.node import Positions
+    from tfd._read.views.view import Positions
 
 
 def _columns_of(table: Any) -> dict[str, Flat]:
@@ -45,7 +46,7 @@ def _columns_of(table: Any) -> dict[str, Flat]:
     return columns
 
 
-class Tabular(Node):
+class Tabular(Leaf):
     """Its identity is that of its keys, in any order: new scores for the same keys do not end a run."""
 
     def __init__(self, table: Any, on: str) -> None:
@@ -62,71 +63,32 @@ class Tabular(Node):
             raise InputError(
                 f"The table's column {on!r} must have text or an integer in every row, as its key."
             )
-        hashes = np.empty(self.length, np.uint64)
-        for rows in in_chunks(self.length):
-            hashes[rows] = _core.hash_keys(self._key_bytes(rows))
-        order = np.argsort(hashes, kind="stable")
-        self._order, self._hashes = Shared(order), Shared(hashes := hashes[order])
-        self._identity = digest("table", self.length, _core.crc32c(hashes))
+        self._index = KeyIndex(self)
+        self.repeats_keys = self._index.repeats
+        schema = {
+            name: Field(is_list=isinstance(column.values, Flat)) for name, column in self._columns.items()
+        }
+        identity = digest("table", self.length, _core.crc32c(self._index.hashes.array))
+        super().__init__(self.length, Description(identity, schema))
 
-    def repeats_keys(self) -> bool:
-        return bool((self._hashes.array[1:] == self._hashes.array[:-1]).any())
+    def keys(self, positions: Positions, strict: bool = True) -> list[Any]:
+        return list(map(key_text, self._keys.take(positions).tolist()))
 
-    def _key_bytes(self, rows: Positions) -> list[Any]:
-        keys = self._keys.take(rows)
-        return list(keys) if keys.dtype == object else [b"%d" % key for key in keys.tolist()]
-
-    def keys(self, positions: Positions) -> list[str]:
-        return [key.decode("utf-8", "surrogateescape") for key in self._key_bytes(positions)]
-
-    def find(self, keys: list[Any]) -> Positions:
-        keys = [
-            key.decode("utf-8", "surrogateescape") if isinstance(key, bytes) else str(key) for key in keys
-        ]
-        hashes, wanted = self._hashes.array, _core.hash_keys(keys)
-        found, waiting = np.full(len(keys), -1), np.arange(len(keys))
-        places = np.searchsorted(hashes, wanted, "right")
-        while self.length and len(waiting):  # More than once only if two keys have one hash.
-            places[waiting] -= 1
-            waiting = waiting[(places[waiting] >= 0) & (hashes[places[waiting]] == wanted[waiting])]
-            rows = self._order.array[places[waiting]]
-            same = np.array([key == keys[i] for key, i in zip(self.keys(rows), waiting, strict=True)], bool)
-            found[waiting[same]] = rows[same]
-            waiting = waiting[~same]
-        return found
+    def find(self, search: Search) -> Found:
+        return self._index.find(self, search.keys)
 
     def is_null(self, name: str, positions: Positions) -> NDArray[np.bool_]:
         nulls = self._columns[name].nulls
         return nulls.array[positions] if nulls else np.zeros(len(positions), bool)
 
-    def samples(self, positions: Positions, epoch_seed: EpochSeed) -> Iterable[Any]:
-        batch = self.batch(positions, epoch_seed)
-        return [{name: column[row] for name, column in batch.items()} for row in range(len(positions))]
+    def read(self, positions: Positions, context: Context) -> Any:
+        batch = {name: column.take(positions) for name, column in self._columns.items()}
+        return context.from_columns(batch, len(positions))
 
-    def batch(self, positions: Positions, epoch_seed: EpochSeed) -> Any:
-        return {name: column.take(positions) for name, column in self._columns.items()}
-
-    def stores(self, name: str) -> bool:
-        return name in self._columns
-
-    def column(self, query: Query, positions: Positions | None) -> Any:
+    def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
         if query.item or query.dtype not in (None, "npy"):  # `pack` guesses that from the name.
             raise InputError(f"{query.name!r} comes from a table, where item= and dtype= do not apply.")
         column = self._columns[query.name].take(np.arange(self.length) if positions is None else positions)
         if query.measure == "values":
             return column
         return column.lengths if isinstance(column, Ragged) else np.full(len(column), column[:1].size)
-
-    def holds_list(self, name: str) -> bool:
-        return name in self._columns and isinstance(self._columns[name].values, Flat)
-
-    def extents(
-        self, positions: Positions, steps: Positions, epoch_seed: EpochSeed
-    ) -> Iterator[tuple[Table, Extents]]:
-        return iter(())
-
-    def identity(self) -> str:
-        return self._identity
-
-    def tables(self) -> list[Table]:
-        return []

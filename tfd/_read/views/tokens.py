@@ -11,29 +11,29 @@ import numpy as np
 from tfd._features import exact
 from tfd._features.ragged import Ragged, unchecked_ragged
 from tfd._read.columns.reading import Query
-from tfd._read.views.failures import describe
-from tfd._read.views.node import Node
-from tfd._read.views.presence import evenly, listed
+from tfd._read.views.presence import listed
+from tfd._read.views.tracing import describe
+from tfd._read.views.view import PLAIN, Context, View, evenly
 from tfd.errors import InputError, SchemaError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from tfd._read.views.node import Positions
+    from tfd._read.views.view import Positions
 
 
 class Tokens:
-    """One feature of a node's documents. `shape` is that of a token; None takes it from a few documents."""
+    """One feature of a view's documents. `shape` is that of a token; None takes it from a few documents."""
 
-    def __init__(self, node: Node, query: Query, shape: tuple[int, ...] | None, pad: Any, eos: Any) -> None:
+    def __init__(self, view: View, query: Query, shape: tuple[int, ...] | None, pad: Any, eos: Any) -> None:
         self.query, self.name, self._is_inferred = query, query.name, shape is None
-        self._refuse_text(node)
-        lengths = self._lengths(node)
+        self._refuse_text(view)
+        lengths = self._lengths(view)
         filled = np.flatnonzero(lengths)  # Empty documents cannot tell the type.
         if not len(filled):
             raise InputError(f"There is nothing to pack: no sample has values in {query.label}.")
-        filled = np.append(filled[evenly(len(filled))], lengths.argmax())
-        documents = [np.atleast_1d(node.column(query, one)[0]) for one in filled[:, None]]
+        filled = np.append(filled[evenly(len(filled), 8)], lengths.argmax())
+        documents = [np.atleast_1d(view.column(query, one)[0]) for one in filled[:, None]]
         self.shape = self._shape_of(documents) if shape is None else shape
         self._width, self._counted = math.prod(self.shape), documents[0].size // int(lengths[filled[0]])
         self.dtype = dtype = documents[0].dtype
@@ -47,11 +47,11 @@ class Tokens:
             raise InputError(f"{self.name!r} is {dtype}, which cannot hold the pad and eos {given}.")
         self.pad, self.eos = fillers[:1].astype(dtype).tobytes(), fillers[1:].astype(dtype).tobytes()
 
-    def _refuse_text(self, node: Node) -> None:
+    def _refuse_text(self, view: View) -> None:
         """As raw values, the characters of JSON would be the tokens. Only a model of bytes wants that."""
-        if self.query.is_json or self.query.dtype in ("npy", "|u1") or not node.length:
+        if self.query.is_json or self.query.dtype in ("npy", "|u1") or not view.length:
             return
-        first = np.atleast_1d(node.column(Query(self.name, cached=False), np.zeros(1, np.int64))[0])
+        first = np.atleast_1d(view.column(Query(self.name, cached=False), np.zeros(1, np.int64))[0])
         try:
             value = json.loads(first[0]) if first.dtype == object and len(first) else None
         except ValueError:
@@ -73,26 +73,26 @@ class Tokens:
             "packed. Store them with time first, or pass shape=() to pack their values one by one."
         )
 
-    def _lengths(self, node: Node) -> Positions:
+    def _lengths(self, view: View) -> Positions:
         return np.ascontiguousarray(
-            node.column(self.query._replace(measure="lengths", cached=True), None), np.int64
+            view.column(self.query._replace(measure="lengths", cached=True), None), np.int64
         )
 
-    def counts(self, node: Node) -> Positions:
+    def counts(self, view: View) -> Positions:
         """Return how many tokens each document has."""
         if self._counted == self._width:
-            return self._lengths(node)
-        counts, rest = np.divmod(self._lengths(node) * self._counted, self._width)
+            return self._lengths(view)
+        counts, rest = np.divmod(self._lengths(view) * self._counted, self._width)
         for at in np.flatnonzero(rest)[:1].tolist():
             raise SchemaError(
-                f"{self.name!r} in {describe(node, at)} is not a whole number of tokens of shape "
+                f"{self.name!r} in {describe(view, at, PLAIN)} is not a whole number of tokens of shape "
                 f"{self.shape}. Check shape=."
             )
         return np.asarray(counts)
 
-    def read(self, node: Node, documents: Positions) -> Ragged | None:
+    def read(self, view: View, documents: Positions, context: Context) -> Ragged | None:
         """Return the documents' flat values, with offsets that count tokens. None if a value would change."""
-        values, offsets = node.column(self.query, documents), np.arange(len(documents) + 1)
+        values, offsets = view.column(self.query, documents, context), np.arange(len(documents) + 1)
         while isinstance(values, Ragged):
             values, offsets = values.values, values.offsets[offsets]
         if (
