@@ -1,4 +1,4 @@
-"""The metadata of a prepared directory, local or remote."""
+"""Finds a prepared directory, by its path or by `name[/config][:version]`, and reads its metadata."""
 
 from __future__ import annotations
 
@@ -15,9 +15,11 @@ from tfd._formats import TFRECORD
 from tfd._formats.sniff import open_window
 from tfd._formats.tfrecord import OVERHEAD
 from tfd._read.scan.reader import miscount, missing_shard
-from tfd._storage.locate import locate_absolute
+from tfd._storage.locate import PathLike, locate_absolute
 from tfd._storage.store import Location
+from tfd._storage.urls import is_url
 from tfd._storage.window import FileStream, Window
+from tfd._tfds.handover import prepare
 from tfd._tfds.schema import Feature, Path, Schema, json_field, json_integer, parse_node, rewritten
 from tfd._tfds.splits import Instruction, Slice, Split, select
 from tfd._util.messages import warn
@@ -30,8 +32,11 @@ _METADATA_BYTES = 256 << 20
 _ORDINARY_COUNT = 1_000_000  # Of the examples in one shard.
 _MAX_COMPRESSION_RATIO = 1 << 15
 
+_NAME = re.compile(r"([A-Za-z]\w*)(?:/([\w+.-]+))?(?::((?:\d+|\*)(?:\.(?:\d+|\*)){2}))?")
+_VERSION = re.compile(r"\d+\.\d+\.\d+")
 
-def inside(directory: Location, name: str) -> Location:
+
+def _child(directory: Location, name: str) -> Location:
     """Return a file in a directory, or refuse a name from the metadata that no local file can have."""
     path = directory.child(name)
     try:
@@ -44,7 +49,7 @@ def inside(directory: Location, name: str) -> Location:
     return path
 
 
-def read_text(path: Location) -> str | None:
+def _read_text(path: Location) -> str | None:
     """Read a metadata file, or return None if there is none."""
     try:
         with Window(FileStream(path.open())) as window:
@@ -58,8 +63,8 @@ def read_text(path: Location) -> str | None:
     return data.decode(encoding, "replace")
 
 
-def read_json(path: Location) -> dict[str, Any] | None:
-    text = read_text(path)
+def _read_json(path: Location) -> dict[str, Any] | None:
+    text = _read_text(path)
     try:
         found = None if text is None else json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -75,8 +80,8 @@ class Prepared:
 
     def __init__(self, directory: Location) -> None:
         self.directory = directory
-        path = inside(directory, INFO_FILE)
-        info = read_json(path)
+        path = _child(directory, INFO_FILE)
+        info = _read_json(path)
         if info is None:
             raise InputError(
                 f"{directory} is not a prepared TFDS directory: it has no {INFO_FILE}. Give the folder of "
@@ -119,14 +124,14 @@ class Prepared:
             name = re.sub(r"\{(\w+)\}", lambda field: fields[field[1]], template)
             if name.startswith("/") or ".." in name.split("/"):
                 raise ValueError(f"it names the file {name!r}, which is outside the directory")
-            paths.append(inside(self.directory, name))
+            paths.append(_child(self.directory, name))
         if len(set(paths)) < len(paths):
             raise ValueError(f"the split {split['name']!r} gives several shards one name")
         return Split(split["name"], paths, lengths, json_integer(json_field(split, "numBytes", 0)))
 
     def _schema(self) -> Schema | None:
-        path = inside(self.directory, "features.json")
-        node = read_json(path)
+        path = _child(self.directory, "features.json")
+        node = _read_json(path)
         if node is None:
             warn(
                 f"{self.directory} has no features.json, so features are given as they are stored, undecoded."
@@ -141,9 +146,9 @@ class Prepared:
         if feature.kind not in ("ClassLabel", "LabeledImage"):
             return feature
         stem = "-".join(name.replace("/", ".") for name in path)
-        labels, text = inside(self.directory, f"{stem}.labels.txt"), ""
+        labels, text = _child(self.directory, f"{stem}.labels.txt"), ""
         with labels.optional():
-            text = read_text(labels) or ""
+            text = _read_text(labels) or ""
         names = tuple(name for line in re.split("[\r\n]", text) if (name := line.strip()))
         if names and feature.num_classes not in (None, len(names)):
             raise SchemaError(
@@ -156,7 +161,7 @@ class Prepared:
         slices = select(split, self.splits, self.directory.text)
         if not slices:
             raise InputError(
-                f"{inside(self.directory, INFO_FILE)} lists no splits. Finish preparing the dataset."
+                f"{_child(self.directory, INFO_FILE)} lists no splits. Finish preparing the dataset."
             )
         for part in slices:
             self.require_lengths(part.split)
@@ -166,7 +171,7 @@ class Prepared:
         """Refuse a split that lists no shards, which would otherwise read as empty."""
         if not split.lengths:
             raise InputError(
-                f"{inside(self.directory, INFO_FILE)} has no shardLengths for the split {split.name!r}. "
+                f"{_child(self.directory, INFO_FILE)} has no shardLengths for the split {split.name!r}. "
                 "Finish preparing the dataset, or read the split's files with tfd.Dataset."
             )
 
@@ -193,16 +198,120 @@ def check_count(path: Location, listed: int) -> None:
         raise miscount(path, f"at most {most}", listed)
 
 
-def _is_prepared(word: Location) -> bool:
-    if word.store.is_mounted:
-        return word.child(INFO_FILE).is_file()
-    if any(mark in word.name for mark in ("*", "{", "@", ".tfrec", ".tar")):
+def _is_prepared(path: Location) -> bool:
+    if path.store.is_mounted:
+        return path.child(INFO_FILE).is_file()
+    if any(mark in path.name for mark in ("*", "{", "@", ".tfrec", ".tar")):
         return False
     with contextlib.suppress(OSError, InputError):  # Reading it as data gives the better error.
-        return read_text(inside(locate_absolute(word), INFO_FILE)) is not None
+        return _read_text(_child(locate_absolute(path), INFO_FILE)) is not None
     return False
 
 
-def prepared_in(words: Sequence[Location]) -> list[Prepared]:
+def prepared_in(paths: Sequence[Location]) -> list[Prepared]:
     """Return the directories if every path is a prepared one, and otherwise none."""
-    return [Prepared(locate_absolute(word)) for word in words] if all(map(_is_prepared, words)) else []
+    return [Prepared(locate_absolute(path)) for path in paths] if all(map(_is_prepared, paths)) else []
+
+
+class NotPrepared(InputError):
+    """No directory under `data_dir` answers to the name."""
+
+
+def _is_name(given: PathLike, fs: Any, data_dir: PathLike | None) -> bool:
+    """Return whether an input is to be looked up under `data_dir`, and is not itself a directory."""
+    if not isinstance(given, str) or is_url(given) or not _NAME.fullmatch(given):
+        return False
+    if fs is not None:
+        return data_dir is not None
+    return not os.path.isfile(os.path.join(given, INFO_FILE))
+
+
+def _entries(folder: Location) -> list[str]:
+    try:
+        folders = folder.store.list(folder).folders
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return sorted({each.text.rstrip("/").rpartition("/")[2] for each in folders})
+
+
+def _versions(folder: Location) -> list[str]:
+    """List the versions in a folder, highest first."""
+    names = filter(_VERSION.fullmatch, _entries(folder))
+    return sorted(names, key=lambda name: tuple(map(int, name.split("."))), reverse=True)
+
+
+def _configs(folder: Location) -> list[str]:
+    names = [name for name in _entries(folder) if not name.startswith(".") and not _VERSION.fullmatch(name)]
+    return [name for name in names if _versions(_child(folder, name))]
+
+
+def _default_config(folder: Location) -> str | None:
+    metadata, default = _child(folder, ".config/metadata.json"), None
+    with metadata.optional():
+        default = (_read_json(metadata) or {}).get("default_config_name")
+    if isinstance(default, str) and default:
+        return default
+    configs = [] if _versions(folder) else _configs(folder)
+    if len(configs) > 1:
+        raise NotPrepared(f"{folder} has no default config. Choose one with config=: {', '.join(configs)}.")
+    return next(iter(configs), None)
+
+
+def _with_config(text: str, config: str | None) -> str:
+    """Put the config into a dataset's name."""
+    name, colon, version = text.partition(":")
+    name, _, own = name.partition("/")
+    if own and config not in (None, own):
+        raise InputError(f"{text!r} names one config, and config={config!r} another. Give only one.")
+    return text if own or config is None else f"{name}/{config}{colon}{version}"
+
+
+def _find(text: str, root: Location) -> Location:
+    """Return the directory of the highest version that fits the name."""
+    name, _, pattern = text.partition(":")
+    name, _, config = name.partition("/")
+    top = _child(root, name)
+    config = config or _default_config(top) or ""
+    folder = _child(top, config) if config else top
+    exact = _VERSION.fullmatch(pattern)  # It needs no listing, which a web server may not give.
+    fits = re.compile((pattern or "*.*.*").replace(".", r"\.").replace("*", r"\d+")).fullmatch
+    for version in [pattern] if exact else filter(fits, _versions(folder)):
+        if _read_text(_child(folder, f"{version}/{INFO_FILE}")) is not None:
+            return _child(folder, version)
+    present = _versions(folder)
+    what, present = ("versions", present) if present else ("configs", _configs(top))
+    others = f" Its {what} there are: {', '.join(present)}." if present else ""
+    raise NotPrepared(
+        f"{text!r} is not a folder with a {INFO_FILE}, nor a dataset prepared under {root}.{others} "
+        "Check the name and data_dir, or pass download=True."
+    )
+
+
+def find_directory(
+    given: PathLike,
+    config: str | None,
+    data_dir: PathLike | None,
+    download: bool,
+    fs: Any,
+    storage_options: Mapping[str, Any] | None,
+) -> Location:
+    """Resolve one input of `read_tfds`."""
+    if not isinstance(given, (str, bytes, os.PathLike, Location)):
+        raise InputError(f"input is a directory, a dataset's name, or a list of them, not {given!r}")
+    if not _is_name(given, fs, data_dir):
+        directory = locate_absolute(given, fs, storage_options)
+        if config is not None or data_dir is not None or download:
+            raise InputError(
+                f"config, data_dir and download go with a dataset's name, and {directory} is a directory. "
+                "Leave them out."
+            )
+        return directory
+    name = _with_config(str(given), config)
+    default = os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+    root = locate_absolute(default if data_dir is None else data_dir, fs, storage_options)
+    try:
+        return _find(name, root)
+    except NotPrepared:
+        if not download:
+            raise
+    return locate_absolute(prepare(name, root), fs, storage_options)

@@ -24,8 +24,7 @@ from tfd._tfds.dataset import chosen_schema
 from tfd._tfds.decoding import BatchDecoder
 from tfd._tfds.handover import Handover, no_rows
 from tfd._tfds.leaf_decoding import may_be_filled
-from tfd._tfds.locating import find_directory
-from tfd._tfds.prepared import Prepared, check_count
+from tfd._tfds.prepared import Prepared, check_count, find_directory
 from tfd._tfds.schema import Leaf, Schema, class_names, leaves
 from tfd._tfds.splits import Instruction
 from tfd._tfds.video import checked_fps

@@ -1,4 +1,4 @@
-"""Opening the data that a command line names. The subcommands that read records get them only from here."""
+"""Opens the data that a command line names, and reads its records for the subcommands."""
 
 from __future__ import annotations
 
