@@ -260,9 +260,9 @@ def _poisoned_end(container):
 
 def _use_index(index, prefix):
     table, shards = index.key_table(prefix), _core.Shards([None] * len(index.shards), False, 1, _Shard())
-    samples = _core.Samples(table, shards, *(index.file.span(prefix + name) for name in SAMPLE_SECTIONS))
+    samples = _core.Samples(table, shards, *(index.span(prefix + name) for name in SAMPLE_SECTIONS))
     records, positions = _core.Records(table, shards, True), np.arange(2)
-    frames = _core.Frames(index.file.map, index.file.span(prefix + "slots"), 1)
+    frames = _core.Frames(index.map, index.span(prefix + "slots"), 1)
     for use in (
         lambda: [table.find(key) for key in [*table.distinct_keys(0, 100), "absent"]],
         lambda: table.keys(positions),
@@ -290,8 +290,8 @@ def index(data):
     file = _file_of(body + _core.block_checksums(body).tobytes() + b"TFDINDEX")
     with contextlib.suppress(_core.IndexFault, ForeignFile):
         opened = Index(f"/dev/fd/{file.fileno()}")
-        with _poisoned_end(opened.file):
-            for prefix in {"", "first_dot/"} & {name[:-4] for name in opened.file.sections}:
+        with _poisoned_end(opened):
+            for prefix in {"", "first_dot/"} & {name[:-4] for name in opened.sections}:
                 _use_index(opened, prefix)
 
 

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tfd import _index as index
 from tfd._features.schemaless import feature_names
-from tfd._index import pruning
+from tfd._index import retention
+from tfd._index.opening import publish_index
 from tfd._index.request import Request
 from tfd._inputs.resolve import Files, Inputs, as_list, resolve
 from tfd._read.columns.reading import Query
 from tfd._read.columns.stored import open_column
 from tfd._read.scan.reader import missing_shard
 from tfd._read.table import Access, Table
-from tfd._read.tables import open_table
+from tfd._read.tables import RecordTable, open_table
 from tfd._storage.damage import OnCorrupt
 from tfd._storage.locate import PathLike, locate_all, locate_output
 from tfd._tfds.opening import open_split
 from tfd._tfds.prepared import Prepared, prepared_in
 from tfd._tfds.schema import leaves, steps_name
+from tfd._tfds.splits import Split
 from tfd._tfds.step_index import StepIndex, is_addressable
 from tfd._util.checks import at_least
 from tfd._util.imports import import_late
@@ -105,21 +106,42 @@ def prebuild(
     if index_file is not None and (splits := sum(len(each.splits) for each in directories)) > 1:
         raise OptionError(f"One index file cannot serve {splits} TFDS splits; leave out index_file=")
 
-    options = {"index_file": index_file, "workers": workers, "force": force}
     queries = [
         *map(_column, feature_names(columns)),
         *(Query(name, "lengths") for name in feature_names(lengths)),
     ]
+    options: dict[str, Any] = {"index_file": index_file, "workers": workers, "on_corrupt": on_corrupt}
+
+    def build(files: Files, prepared: Prepared | None = None, split: Split | None = None) -> Prebuilt:
+        request, steps = Request.of(files, key, **options), None
+        index, where, built = publish_index(request, force, scanner)
+        skipped, found_key = index.count_skipped(request.texts), index.key_name(request)
+        records = index.tables[files.format.table_prefix()]["rows"]
+        if key not in (None, "auto") and found_key is None and records:
+            warn(
+                f"no record has the feature '{key}', so this index serves reads by position only; "
+                "'tfd list' shows the features"
+            )
+        if prepared and split:
+            _cache(table := open_split(split, Access(), **options), queries)
+            steps = _index_steps(table, prepared)
+        elif queries:
+            _cache(open_table(request, Access()), queries)
+        # Pruning comes last, so that new columns can reuse what is still right in the old ones.
+        pruned = tuple(retention.prune(request, index.path)) if prune else ()
+        name = split.name if split else None
+        return Prebuilt(where, request.texts, records, found_key, built, skipped.bytes, pruned, name, steps)
+
     with contextlib.ExitStack() as stack:
+        scanner = None
         if ray:
             cluster = import_late("tfd._ray").Cluster(None if ray is True else ray, workers)
-            options["scanner"] = stack.enter_context(cluster).scan
+            scanner = stack.enter_context(cluster).scan
         if directories:
             return [
-                result for prepared in directories for result in _splits(prepared, options, queries, prune)
+                build(_files_of(split), each, split) for each in directories for split in each.splits.values()
             ]
-        files = inputs if isinstance(inputs, Files) else resolve(paths)
-        return [_dataset(files, key, on_corrupt, options, queries, prune)]
+        return [build(inputs if isinstance(inputs, Files) else resolve(paths))]
 
 
 def _column(text: str) -> Query:
@@ -134,56 +156,15 @@ def _cache(table: Table, queries: list[Query]) -> None:
             warn(f"no record has '{name}'; 'tfd list' shows the features")
 
 
-def _result(
-    summary: index.Summary, prune: bool, split: str | None = None, steps: int | None = None
-) -> Prebuilt:
-    """Pruning comes last, so that new columns can reuse what is still right in the old ones."""
-    return Prebuilt(
-        str(summary.index_file),
-        tuple(path.text for path in summary.paths),
-        summary.records,
-        summary.key,
-        summary.built,
-        summary.skipped_bytes,
-        tuple(pruning.prune(summary.request, summary.local_index_file)) if prune else (),
-        split,
-        steps,
-    )
+def _files_of(split: Split) -> Files:
+    for path in split.paths:
+        if path.store.is_mounted and path.kind() is None:
+            raise missing_shard(path)
+    return resolve(split.paths)
 
 
-def _dataset(
-    files: Files,
-    key: str | None,
-    on_corrupt: OnCorrupt,
-    options: dict[str, Any],
-    queries: list[Query],
-    prune: bool,
-) -> Prebuilt:
-    summary = index.prebuild(files, key=key, on_corrupt=on_corrupt, **options)
-    if key not in (None, "auto") and summary.key is None and summary.records:
-        warn(
-            f"no record has the feature '{key}', so this index serves reads by position only; "
-            "'tfd list' shows the features"
-        )
-    if queries:
-        request = Request.of(
-            files, key, options["index_file"], on_corrupt=on_corrupt, workers=options["workers"]
-        )
-        _cache(open_table(request, Access()), queries)
-    return _result(summary, prune)
-
-
-def _splits(
-    prepared: Prepared, options: dict[str, Any], queries: list[Query], prune: bool
-) -> Iterator[Prebuilt]:
+def _index_steps(table: RecordTable, prepared: Prepared) -> int | None:
+    """Build the step index of an RLDS split, and return its count of steps."""
     name, schema = steps_name(prepared.schema), prepared.schema or {}
     stepped = any(leaf.path[:1] == (name,) and is_addressable(leaf) for leaf in leaves(schema))
-    for split in prepared.splits.values():
-        for path in split.paths:
-            if path.store.is_mounted and path.kind() is None:
-                raise missing_shard(path)
-        summary = index.prebuild(split.paths, **options)
-        records = open_split(split, Access(), index_file=options["index_file"], workers=options["workers"])
-        _cache(records, queries)
-        steps = int(StepIndex(records, schema, name).starts[-1]) if name is not None and stepped else None
-        yield _result(summary, prune, split.name, steps)
+    return int(StepIndex(table, schema, name).starts[-1]) if name is not None and stepped else None

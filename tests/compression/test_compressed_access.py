@@ -112,7 +112,7 @@ def test_seek_data_is_under_a_tenth(shard):
     tfd.Dataset(shard)
     index = Index(str(shard.with_suffix(".index")))
     assert index.shards[["inflated", "compression"]].tolist() == [(len(DATA), b"gzip")]
-    assert 0 < sum(index.file.span(name)[1] for name in ("points", "windows", "checks")) < len(DATA) / 10
+    assert 0 < sum(index.span(name)[1] for name in ("points", "windows", "checks")) < len(DATA) / 10
 
 
 @pytest.mark.parametrize("name", COMPRESS)

@@ -10,7 +10,7 @@ import pytest
 import tfd
 from tests.support import assert_holds, write_shards
 from tfd import TFRecordRandomAccess, _core
-from tfd._index import opening
+from tfd._index import derived
 
 
 def refusal(code):
@@ -23,7 +23,7 @@ def mount(tmp_path, monkeypatch):
     folder = tmp_path / "mount"
     folder.mkdir()
     monkeypatch.setenv("TFD_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(opening, "is_local_disk", lambda path: not path.startswith(str(folder)))
+    monkeypatch.setattr(derived, "is_local_disk", lambda path: not path.startswith(str(folder)))
     return folder
 
 
@@ -62,7 +62,7 @@ def test_the_index_goes_to_the_cache_and_nothing_stays_on_the_mount(mount, monke
     assert reader.index_file.startswith(os.environ["TFD_CACHE_DIR"])
     assert sorted(mount.iterdir()) == paths
     with pytest.raises(OSError, match=r"cannot rewrite or rename.*--index-file"):
-        tfd._index.prebuild(mount)
+        tfd.prebuild(mount)
 
 
 def test_a_lock_that_was_left_on_such_a_mount_is_not_waited_for(mount, monkeypatch):

@@ -230,7 +230,7 @@ def test_a_build_starts_again_if_a_rival_removes_its_temporary_file(tmp_path, mo
         os.remove(source)
         replace(source, target)
 
-    monkeypatch.setattr("tfd._index.opening.is_local_disk", lambda path: True)
+    monkeypatch.setattr("tfd._index.derived.is_local_disk", lambda path: True)
     monkeypatch.setattr(os, "replace", remove_first)
     assert_holds(TFRecordRandomAccess(tmp_path), keys)
     assert os.replace is replace

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import hashlib
 import json
-import logging
 import os
 import time
 from collections.abc import Iterator
@@ -15,10 +13,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfd import _core
-from tfd._index import naming, retention
+from tfd._index import neighbours, retention
 from tfd._index.container import ContainerWriter, replacement
-from tfd._index.emptied import emptied_shards
-from tfd._index.freshness import is_unchanged, unchanged_shards
+from tfd._index.freshness import is_unchanged
 from tfd._index.hashing import add_slots
 from tfd._index.journal import Journal
 from tfd._index.layout import DAMAGE, MAX_SHARDS, SHARD, Part
@@ -34,8 +31,6 @@ if TYPE_CHECKING:
 
     from tfd._formats.format import Piece
 
-_log = logging.getLogger("tfd")
-
 _COPY_ROWS = 1 << 18
 _WORTH_KEEPING = 10.0  # Seconds of scanning, when a build stops at bad data.
 
@@ -44,13 +39,12 @@ def build_index(request: Request, path: str, reuse: bool = True, scanner: Scanne
     """Write the index to `path`. `reuse` trusts other indexes. `scanner` replaces the local threads."""
     if len(request.paths) > MAX_SHARDS:
         raise InputError(f"One index holds up to {MAX_SHARDS:,} files. Open several, and use tfd.concat.")
-    _log.info("building %s", path)
     began = time.monotonic()
-    search = naming.is_worth_searching(request)
+    search = neighbours.is_worth_searching(request)
     lineage, superseded = retention.plan(request, path) if search else (None, [])
     with Journal(request, path, shared=search) as journal:
         try:
-            parts = reused_parts(request) if reuse and search else {}
+            parts = neighbours.reused_parts(request) if reuse and search else {}
             with replacement(path) as out:
                 parts |= _new_parts(request, [p for p in request.paths if p not in parts], journal, scanner)
                 if reuse:
@@ -68,33 +62,7 @@ def build_index(request: Request, path: str, reuse: bool = True, scanner: Scanne
             advice = "Free some space, or name another path with index_file= or --index-file"
             raise OSError(error.errno, f"{error.strerror}, so no index was written. {advice}", path) from None
         journal.remove()
-    retention.remove(superseded, request, path)
-
-
-def reused_parts(request: Request) -> dict[Location, Part]:
-    """Take from other indexes what they know of the shards that have not changed."""
-    parts: dict[Location, Part] = {}
-    missing = {path.text: path for path in request.paths}
-    # Shards such as `x.tfrecord-00001` share a stem, so each one's index is a relative of all the others.
-    own = {path for paths in naming.local_paths(request) for path in paths}
-    found = naming.relatives(request)
-    if len(request.paths) == 1:
-        found = [each for each in found if each[0] in own or naming.is_of_several(each[0])]
-    for old, covered in naming.open_each(request, found):
-        if old.key != request.key:
-            continue
-        shared = {shard: missing[file] for shard, file in enumerate(covered) if file in missing}
-        with contextlib.suppress(OSError, _core.IndexFault):
-            for shard in old.damaged_shards() if request.on_corrupt == "raise" else old.partial_shards():
-                shared.pop(shard, None)
-            for shard, version in unchanged_shards(old, shared, seen=request.seen).items():
-                part = old.part(shard)
-                parts[missing.pop(shared[shard].text)] = Part(
-                    part.shard._replace(version=version), part.pieces
-                )
-        if not missing:
-            break
-    return parts
+    retention.remove_superseded(superseded, request, path)
 
 
 def _new_parts(
@@ -120,7 +88,7 @@ def _new_parts(
 
 def _mark_emptied(request: Request, parts: dict[Location, Part]) -> None:
     """Raise for a shard that has lost all its records or, when skipping, have the index remember that."""
-    for loss in emptied_shards(request):
+    for loss in neighbours.emptied_shards(request):
         if request.on_corrupt == "raise":
             raise loss.error()
         parts[request.paths[0].with_path(loss.path)].pieces["damage"] = [np.array([loss[1:]], DAMAGE)]

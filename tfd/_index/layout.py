@@ -14,7 +14,7 @@ from tfd._formats.tar.endings import Endings
 from tfd._formats.tar.notes import NOTE, OPEN_ENDED
 from tfd._index.container import Container
 from tfd._index.request import Request
-from tfd._storage.damage import Damage, Shortfall
+from tfd._storage.damage import Damage, Shortfall, Skipped
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -69,16 +69,15 @@ class Part:
         return joined.view(item_type(name))
 
 
-class Index:
+class Index(Container):
     """An open index file. Any method may raise IndexFault, since blocks are checked on first use."""
 
     def __init__(self, path: str) -> None:
-        self.file = Container(path)
-        self.path = path
-        self.names = self.file.array("paths", "u1").tobytes()
-        self.shards = self.file.array("shards", SHARD).copy()
+        super().__init__(path)
+        self.names = self.array("paths", "u1").tobytes()
+        self.shards = self.array("shards", SHARD).copy()
         try:
-            self.meta: dict[str, Any] = json.loads(self.file.array("meta", "u1").tobytes())
+            self.meta: dict[str, Any] = json.loads(self.array("meta", "u1").tobytes())
             self.format: str = self.meta["format"]
             self.key: str | None = self.meta["key"]
             self.content: str = self.meta["content"]
@@ -95,20 +94,24 @@ class Index:
             and request.key in (None, self.key)
         )
 
+    def key_name(self, request: Request) -> str | None:
+        """Return what the keys are called, or None if no record has one."""
+        return request.format.own_key or (self.key if self.tables[""]["keyed"] else None)
+
     def key_table(self, prefix: str) -> _core.KeyTable:
         names = ("rows", "keys", "keys.starts", "slots", "partitions", "repeats")
-        return _core.KeyTable(self.file.map, *(self.file.span(prefix + name) for name in names))
+        return _core.KeyTable(self.map, *(self.span(prefix + name) for name in names))
 
     def starts(self, section: str) -> NDArray[np.int64]:
         """Return where each shard's piece of a section starts, then where the last ends."""
-        return self.file.array(section + ".starts", "<i8", 0, len(self.shards) + 1).copy()
+        return self.array(section + ".starts", "<i8", 0, len(self.shards) + 1).copy()
 
     def piece(self, section: str, shard: int) -> NDArray[Any]:
-        start, stop = self.file.array(section + ".starts", "<i8", shard, shard + 2).tolist()
-        return self.file.array(section, item_type(section), start, stop)
+        start, stop = self.array(section + ".starts", "<i8", shard, shard + 2).tolist()
+        return self.array(section, item_type(section), start, stop)
 
     def part(self, shard: int) -> Part:
-        sections = [name.removesuffix(".starts") for name in self.file.sections if name.endswith(".starts")]
+        sections = [name.removesuffix(".starts") for name in self.sections if name.endswith(".starts")]
         known = [name for name in sections if name.rpartition("/")[2] in PER_SHARD]
         return Part(ShardRow(*self.shards[shard].item()), {name: [self.piece(name, shard)] for name in known})
 
@@ -119,7 +122,7 @@ class Index:
 
     def _noted(self, *topics: bytes) -> list[int]:
         """List the tar files that have a note on one of `topics`."""
-        if not len(noted := self.file.array("notes", NOTE)["topic"]):
+        if not len(noted := self.array("notes", NOTE)["topic"]):
             return []
         found = np.concatenate([np.flatnonzero(noted == topic) for topic in topics])
         return [int(shard) - 1 for shard in np.searchsorted(self.starts("notes"), found, "right")]
@@ -129,7 +132,7 @@ class Index:
         return self._noted(b"partial")
 
     def damaged_shards(self) -> list[int]:
-        if not self.file.span("damage")[1]:
+        if not self.span("damage")[1]:
             return []
         return [int(shard) for shard in np.flatnonzero(np.diff(self.starts("damage")))]
 
@@ -148,3 +151,10 @@ class Index:
             for shard in sorted(set(range(len(paths))).difference(damaged)):
                 found += endings.add(paths[shard], int(sizes[shard]), shard not in open_ended)
         return found
+
+    def count_skipped(self, paths: tuple[str, ...]) -> Skipped:
+        """Warn of, and count, the damage that the index passes over."""
+        skipped = Skipped()
+        for damage in self.damage(paths):
+            skipped.count(damage)
+        return skipped

@@ -1,4 +1,4 @@
-"""An index published beside remote data. Each machine maps a copy of it from its cache."""
+"""An index or a companion published beside remote data. Each machine maps a copy of it from its cache."""
 
 from __future__ import annotations
 
@@ -61,3 +61,27 @@ def fetch(url: Location, again: bool = False, damaged: Callable[[], bool] | None
                     cache.fill(copy, note, url, lambda path: found, progress.add).close()
                 break
     return found
+
+
+def update(url: Location) -> bool:
+    """Fetch a file if it is new, and return whether that changed the cache's copy."""
+    before = version(local(cached_copy(url)))
+    try:
+        fetch(url)
+    except OSError:  # The caller has a usable copy, so a cache that cannot be written to is no obstacle.
+        return False
+    return version(local(cached_copy(url))) != before
+
+
+def upload(path: str, url: Location) -> bool:
+    """Publish a file, and return True, unless it is there already or another file has its name."""
+    if version(url) in (version(local(path)), FOREIGN):
+        return False
+    try:
+        url.store.put(path, url)
+    except OSError as error:
+        advice = "This machine will use its cached copy. For others, pass --index-file"
+        raise OSError(
+            error.errno, f"Cannot publish the index: {error.strerror}. {advice}", str(url)
+        ) from None
+    return True

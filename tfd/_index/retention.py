@@ -1,4 +1,4 @@
-"""Removes the indexes that a newer one supersedes, so that a growing dataset keeps only one.
+"""Removes the indexes that a newer one supersedes, so that a growing dataset keeps only one, and prunes.
 
 An index of several files records a pattern that matched those files and no others when it was built. A later
 index supersedes it if it has all of those files that are left, and only files that match: it is then the same
@@ -10,7 +10,6 @@ The newer index lists the ones that it superseded, so that a reader that may not
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
 import logging
 import os
@@ -19,21 +18,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from tfd import _core
-from tfd._index import naming
-from tfd._index.container import Container, ForeignFile
-from tfd._index.published import NOTE_SUFFIX
-from tfd._index.request import Request, cache_of, shared_end, shared_start, short_digest
+from tfd._formats import FORMATS
+from tfd._index import naming, neighbours
+from tfd._index.companion import PART, PARTS, companions, current_versions, description_of, parts_of, stem_of
+from tfd._index.freshness import unchanged_shards
+from tfd._index.layout import Index
+from tfd._index.published import FOREIGN, NOTE_SUFFIX, fetch
+from tfd._index.request import Request, cache_of, cached_copy, shared_end, shared_start, short_digest
 from tfd._storage.store import Location
 
 SECTION = "lineage"
-PARTS = "parts"  # A companion with this section can be reused shard by shard.
-PART = np.dtype([("digest", "<u8"), ("version", "<i8"), ("start", "<i8")])  # `start` is the first sample.
 
 _REMEMBERED = 4096
-_COMPANION = re.compile(r"(.*)\.[a-z]+-[0-9a-f]{8}\.index", re.DOTALL)
+_SUFFIXES = tuple(format.index_suffix for format in FORMATS)
 
 _log = logging.getLogger("tfd")
 
@@ -48,15 +46,15 @@ class _Older(NamedTuple):
     superseded: Sequence[str]  # Digests of file lists, oldest first.
 
 
-def older(request: Request, found: Iterable[tuple[str, str]], guess: bool = False) -> Iterator[_Older]:
+def _older(request: Request, found: Iterable[tuple[str, str]], guess: bool = False) -> Iterator[_Older]:
     """Read the indexes that tfd named. With `guess`, one without a lineage gets a pattern from its names."""
-    for index, covered in naming.open_each(request, found):
+    for index, covered in neighbours.open_each(request, found):
         theirs = Request(tuple(map(request.paths[0].with_path, covered)), request.format, index.key)
         folder = theirs.paths[0].folder
         # Otherwise a user named it with `index_file`, or it was found through a link to its folder.
         if index.path in [at + name for at in (folder, cache_of(folder)) for name in naming.names(theirs)]:
             try:
-                lineage = json.loads(index.file.array(SECTION, "u1").tobytes())
+                lineage = json.loads(index.array(SECTION, "u1").tobytes())
                 pattern, superseded = lineage["pattern"], lineage["superseded"]
             except (_core.IndexFault, ValueError, KeyError):
                 pattern, superseded = _guessed_pattern(theirs) if guess and len(covered) > 1 else None, []
@@ -92,7 +90,7 @@ def _pattern(request: Request) -> tuple[str, str] | None:
     return (start[:length], end) if length <= len(start) else None
 
 
-def is_gone(shard: Location) -> bool:
+def _is_gone(shard: Location) -> bool:
     """Return whether a local file was removed. A broken link is not, and remote files are not asked about."""
     try:
         if shard.local_path:
@@ -102,7 +100,7 @@ def is_gone(shard: Location) -> bool:
     return False
 
 
-def supersedes(request: Request, old: _Older) -> bool:
+def _supersedes(request: Request, old: _Older) -> bool:
     theirs = old.request
     if theirs.key != request.key:
         return False
@@ -114,11 +112,11 @@ def supersedes(request: Request, old: _Older) -> bool:
         return False
     start, end = theirs.root + old.pattern[0], old.pattern[1]
     all_match = all(path.startswith(start) and path.endswith(end) for path in request.texts)
-    return all_match and all(map(is_gone, set(theirs.paths).difference(request.paths)))
+    return all_match and all(map(_is_gone, set(theirs.paths).difference(request.paths)))
 
 
 def _of_several(request: Request) -> list[_Older]:
-    return [] if request.index_file else list(older(request, naming.indexes_near(request, stems=())))
+    return [] if request.index_file else list(_older(request, neighbours.indexes_near(request, stems=())))
 
 
 def _lists(old: _Older, request: Request) -> bool:
@@ -132,16 +130,16 @@ def as_superseded(request: Request) -> Request | None:
 
 
 def plan(request: Request, path: str) -> tuple[bytes | None, list[_Older]]:
-    """Return the lineage section of the index to be built at `path`, and what to `remove` afterwards."""
+    """Return the lineage section of the index to be built at `path`, and the indexes that it supersedes."""
     if request.index_file is not None:
         return None, []
     beside, cached = naming.local_paths(request)
     several = len(request.paths) > 1
     own = [(at, request.root) for at in beside + cached]
-    near = _of_several(request) if several else list(older(request, own))
+    near = _of_several(request) if several else list(_older(request, own))
     # An index in one user's cache is no use to the others who read the folder.
     replaceable = [old for old in near if path in beside or old.path.startswith(old.cache)]
-    going = [old for old in replaceable if supersedes(request, old)]
+    going = [old for old in replaceable if _supersedes(request, old)]
     lineage = None
     if several:
         digests = [digest for old in reversed(going) for digest in old.superseded]
@@ -150,48 +148,35 @@ def plan(request: Request, path: str) -> tuple[bytes | None, list[_Older]]:
         pattern = ("", "") if any(_lists(old, request) for old in near) else _pattern(request)
         kept = list(dict.fromkeys(digests))[-_REMEMBERED:]
         lineage = json.dumps({"pattern": pattern, "superseded": kept}).encode()
-    return lineage, [old for old in going if old.path != path]
+    return lineage, going
 
 
-def part_digest(facts: tuple[int, int, int], count: int) -> int:
-    """Return what names a shard in the section PARTS, from its `shard_facts` and its number of rows."""
-    size, fingerprint, crc = facts
-    digest = hashlib.blake2b(f"{size} {fingerprint} {count} {crc}".encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little")
+def remove_superseded(candidates: Iterable[_Older], request: Request, successor: str) -> list[str]:
+    """Remove the indexes that the one at `successor` supersedes, and return the paths that went.
 
-
-def companions(folder: str) -> Iterator[tuple[Container, str]]:
-    """List a folder's companions, each with the stem of its index."""
-    with contextlib.suppress(OSError):
-        for match in filter(None, map(_COMPANION.fullmatch, os.listdir(folder))):
-            with contextlib.suppress(OSError, ForeignFile, _core.IndexFault):
-                if "recipe" in (file := Container(os.path.join(folder, match[0]))).sections:
-                    yield file, match[1]
-
-
-def remove(indexes: Sequence[_Older], request: Request, successor: str) -> list[str]:
-    """Remove indexes and their companions where that is permitted, and return the paths that went.
-
-    The index at `successor` inherits the companions that it can reuse.
+    It inherits those of their companions that it can reuse, and the others go too.
     """
     paths, stems = [], dict[str, set[str]]()
-    for old in indexes:
-        paths.append(old.path)
-        stem = naming.companion_stem(old.path)
-        for folder in (os.path.dirname(old.path), os.path.dirname(old.cache)):
-            stems.setdefault(folder, set()).update([stem, naming.prefix(old.request) + stem])
+    for old in candidates:
+        if old.path != successor and _supersedes(request, old):
+            paths.append(old.path)
+            own = {naming.companion_stem(old.path), naming.companion_prefix(old.request, old.path)}
+            for folder in (os.path.join(os.path.dirname(old.path), ""), old.cache):
+                stems.setdefault(folder, set()).update(own)
     for folder, own in stems.items():
-        for file, stem in companions(folder):
-            if stem in own:
-                name = naming.companion_prefix(request, successor) + os.path.basename(file.path)[len(stem) :]
-                if PARTS in file.sections and not os.path.lexists(heir := os.path.join(folder, name)):
+        for file in companions([folder]):
+            if (stem := stem_of(file)) in own:
+                inherited = file.path.replace(
+                    folder + stem, folder + naming.companion_prefix(request, successor), 1
+                )
+                if PARTS in file.sections and not os.path.lexists(inherited):
                     with contextlib.suppress(OSError):
-                        os.rename(file.path, heir)
+                        os.rename(file.path, inherited)
                 paths.append(file.path)
-    return unlink(paths)
+    return _unlink(paths)
 
 
-def unlink(paths: list[str]) -> list[str]:
+def _unlink(paths: list[str]) -> list[str]:
     """Remove files where that is permitted, each with its note of being fetched. Returns those that went."""
     removed = []
     for path in paths:
@@ -208,4 +193,75 @@ def remove_older_copies(request: Request, path: str) -> None:
     """Remove the cached copies of published indexes that the one just fetched to `path` supersedes."""
     if len(request.paths) > 1:
         copies = [old for old in _of_several(request) if os.path.exists(old.path + NOTE_SUFFIX)]
-        remove([old for old in copies if old.path != path and supersedes(request, old)], request, path)
+        remove_superseded(copies, request, path)
+
+
+def prune(request: Request, path: str) -> list[str]:
+    """Remove all that is superseded or outdated near the fresh index at `path`, and return what went.
+
+    Indexes hold keys and pieces of compressed shards, and companions hold values. None may outlive its
+    records.
+    """
+    urls = dict(_fetch_published(request))
+    others = [
+        old for old in _older(request, neighbours.indexes_near(request), guess=True) if old.path != path
+    ]
+    live, going = {path: request}, []
+    for old in others:
+        with contextlib.suppress(OSError, _core.IndexFault):  # Its files cannot be checked just now.
+            if _is_outdated(old):
+                going.append(old.path)
+            else:
+                live[old.path] = old.request
+    removed = _unlink(going)
+    removed += _unlink(list(_outdated_companions(request, live)))
+    for url in (urls[copy] for copy in list(removed) if copy in urls):
+        url.remove()
+        removed.append(url.text)
+    return removed + remove_superseded(others, request, path)
+
+
+def _fetch_published(request: Request) -> Iterator[tuple[str, Location]]:
+    """Copy tfd's files from beside remote data to the cache, to judge them. Yields each with its URL."""
+    for shard in {shard.folder: shard for shard in request.paths}.values():
+        if shard.store.can_list and not shard.store.is_mounted:
+            for url in shard.store.list(shard.sibling("")).files:
+                if url.name.endswith(_SUFFIXES) and fetch(url, again=True) != FOREIGN:
+                    yield cached_copy(url), url
+
+
+def _is_outdated(old: _Older) -> bool:
+    """Return whether any of an index's files has been removed or rewritten."""
+    paths = old.request.paths
+    try:
+        return any(map(_is_gone, paths)) or len(
+            unchanged_shards(Index(old.path), dict(enumerate(paths)))
+        ) < len(paths)
+    except FileNotFoundError:
+        return not paths[0].store.is_mounted  # A local one is a broken link, and may come back.
+
+
+def _outdated_companions(request: Request, live: dict[str, Request]) -> Iterator[str]:
+    """Yield the companions that hold anything but what the `live` indexes' shards hold now."""
+    contents, parts = set(), set()
+    for path, theirs in live.items():
+        index, versions = Index(path), current_versions(theirs.paths)
+        contents.add(index.content)
+        parts |= {part[:2] for prefix in index.tables for part in parts_of(index, prefix, versions).tolist()}
+    folders = neighbours.folders_near(request)
+    stems = set(map(stem_of, found := list(companions(folders))))
+    # An index of another format, or under a name of the user's, keeps its companions.
+    indexes = neighbours.open_all(
+        Index, folders, lambda name: name.endswith(_SUFFIXES) or bool({name, f"_{name}"} & stems)
+    )
+    unjudged = {index.content for index in indexes} - contents
+    for file in found:
+        with contextlib.suppress(_core.IndexFault):
+            content = description_of(file)[1].decode()
+            if PARTS in file.sections:  # It is worth keeping for a dataset that has only grown.
+                is_current = {part[:2] for part in file.array(PARTS, PART).tolist()} <= parts
+            else:
+                is_current = content in contents
+            if is_current or content in unjudged:
+                continue
+        yield file.path

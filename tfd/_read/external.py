@@ -38,8 +38,8 @@ _SLOW_SPANS = 8 << 20
 
 def _items(index: Index, section: str, shard: int) -> Callable[[int, int], NDArray[Any]]:
     """Reads ranges of a shard's piece, so that only the blocks of the index that are used get checked."""
-    first = int(index.file.array(section + ".starts", "<i8", shard, shard + 1)[0])
-    return lambda start, stop: index.file.array(section, item_type(section), first + start, first + stop)
+    first = int(index.array(section + ".starts", "<i8", shard, shard + 1)[0])
+    return lambda start, stop: index.array(section, item_type(section), first + start, first + stop)
 
 
 class CompressedShards:

@@ -17,7 +17,7 @@ _DUPLICATE_ADVICE = 'Make the keys unique, or let the last win with on_duplicate
 @recovering
 def report_tar_notes(table: TarTable, on_duplicate: str = "warn") -> None:
     """One warning for each topic, however many files have it."""
-    notes = table.index.file.array("notes", NOTE)
+    notes = table.index.array("notes", NOTE)
     mine = (notes["rule"] == table.prefix.rstrip("/").encode()) & (notes["topic"] != b"zeros")
     for topic, text in TAR_NOTES.items() if mine.any() else ():
         found = np.flatnonzero(mine & (notes["topic"] == topic.encode()))
@@ -37,7 +37,7 @@ def report_tar_notes(table: TarTable, on_duplicate: str = "warn") -> None:
 @recovering
 def first_without_key(table: RecordTable) -> int:
     """Return the position of the first row that has no key. There must be one."""
-    rows = table.index.file.array(table.prefix + "rows", _core.ROW)
+    rows = table.index.array(table.prefix + "rows", _core.ROW)
     step = 1 << 16
     for start in range(0, len(rows), step):
         block = rows[max(0, start - 1) : start + step]
@@ -66,7 +66,7 @@ def report_repeats(table: Table, on_duplicate: str) -> None:
     count = table.counts["keyed"] - table.counts["distinct"]
     if not count:
         return
-    repeats = table.index.file.array(table.prefix + "repeats", "u1")
+    repeats = table.index.array(table.prefix + "repeats", "u1")
     byte = int((repeats != 0).argmax())
     bits = int(repeats[byte])
     position = 8 * byte + (bits & -bits).bit_length() - 1

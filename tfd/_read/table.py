@@ -14,8 +14,7 @@ import numpy as np
 from tfd import _core
 from tfd._formats.tar.listing import KEY_RULES, KeyRule
 from tfd._index.layout import Index, item_type
-from tfd._index.opening import open_index
-from tfd._index.prebuild import count_skipped
+from tfd._index.opening import IndexFile
 from tfd._index.request import Request
 from tfd._read.external import ExternalShards
 from tfd._read.requests import Costs
@@ -122,9 +121,9 @@ class Table:
     def open(self, force: bool = False, verify: bool = False) -> dict[str, Any]:
         """Open or build the index, and return the attributes that `close` drops."""
         try:
-            return self._use(open_index(self.request, force=force, verify=verify)[0])
+            return self._use(IndexFile(self.request).open(verify, force))
         except _core.IndexFault:
-            return self._use(open_index(self.request, verify=True)[0])
+            return self._use(IndexFile(self.request).open(verify=True))
         except FileNotFoundError as error:
             if self.content is None or error.filename not in self.request.texts:
                 raise
@@ -145,7 +144,7 @@ class Table:
         reader = self._reader(index, key_table, shards, functools.partial(Table.recover, weakref.proxy(self)))
         self.is_direct = None not in paths
         if self.content != index.content:
-            self.skipped = count_skipped(index, self.request)
+            self.skipped = index.count_skipped(self.request.texts)
         self.content = index.content
         self.index_file = index.path
         self.counts = index.tables[self.prefix]
@@ -228,7 +227,7 @@ class Table:
     def _out_of_memory(self) -> OutOfMemory:
         """Name the likeliest cause, since the kernel does not say which allocation failed."""
         section = self.prefix + self._SIZES[0]
-        sizes = self.index.file.array(section, item_type(section))[self._SIZES[1]]
+        sizes = self.index.array(section, item_type(section))[self._SIZES[1]]
         row = int(sizes.argmax())
         path = self.request.paths[np.searchsorted(self.index.starts(section), row, "right") - 1]
         return OutOfMemory(
@@ -314,7 +313,7 @@ class Table:
         if self.counts["keyed"] < len(self):
             ends = (self.index.piece(self.prefix + "rows", file)["key_end"] for file in range(len(counts)))
             counts = np.array([np.count_nonzero(np.diff(end, prepend=0)) for end in ends])
-        hidden = self.index.file.array(self.prefix + "hidden", "<i8")
+        hidden = self.index.array(self.prefix + "hidden", "<i8")
         return list((counts - hidden if len(hidden) else counts).tolist())
 
 

@@ -99,7 +99,7 @@ class TarTable(Table):
         shards: _core.Shards,
         recover: Callable[[Exception], Any],
     ) -> _core.Samples:
-        sections = [index.file.span(self.prefix + name) for name in SAMPLE_SECTIONS]
+        sections = [index.span(self.prefix + name) for name in SAMPLE_SECTIONS]
         return _core.Samples(key_table, shards, *sections, recover=recover)
 
     def _expected(self, index: Index) -> NDArray[np.uint64]:

@@ -63,8 +63,8 @@ class StepIndex:
         request = self.table.request
         advice = f"Build it with: tfd prebuild {shlex.quote(request.root)}"
         try:
-            self._file = Companion(request, self.table.index, "steps", recipe, advice).open(
-                self._write, verify
+            self._file = Companion(request, self.table.index, "steps", recipe, self._write, advice).open(
+                verify
             )
             self._frames = _core.Frames(self._file.map, self._file.span("frames"), len(self._columns))
             # Where each episode's steps start, then the total.

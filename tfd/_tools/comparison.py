@@ -6,7 +6,7 @@ import contextlib
 
 from tfd import _core
 from tfd._formats.format import Format, RecordRanges
-from tfd._index import naming, published
+from tfd._index import naming, neighbours, published
 from tfd._index.container import ForeignFile
 from tfd._index.layout import Index
 from tfd._index.request import Request
@@ -25,7 +25,7 @@ def existing_index(request: Request, problems: list[Problem]) -> Index | None:
             index = Index(path)
             if not index.is_for(request):
                 raise ForeignFile("it is for other files or another key")
-            if index.file.is_valid():
+            if index.is_valid():
                 return index
         except (ForeignFile, OSError) as error:
             if path == request.index_file:
@@ -45,7 +45,7 @@ def indexed_extents(source: Location, format: Format) -> RecordRanges | None:
     with contextlib.suppress(_core.IndexFault):
         if index := existing_index(request, []):
             return format.ranges(index.part(0).section)
-    for index, covered in naming.open_each(request, naming.relatives(request)):
+    for index, covered in neighbours.open_each(request, neighbours.relatives(request)):
         with contextlib.suppress(_core.IndexFault):
             if source.text in covered:
                 return format.ranges(index.part(covered.index(source.text)).section)

@@ -141,7 +141,7 @@ def files_to_read(words: Sequence[Location], args: argparse.Namespace) -> Files:
 
 
 def index_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Return the arguments of `tfd._index` functions."""
+    """Return the arguments that choose an index."""
     return {"key": index_key(args), "index_file": args.index_file, "on_corrupt": args.on_corrupt}
 
 

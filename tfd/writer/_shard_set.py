@@ -8,7 +8,10 @@ import os
 import re
 
 from tfd._core import FrameBuffer
-from tfd._index import prebuild, published
+from tfd._index import published
+from tfd._index.opening import publish_index
+from tfd._index.request import Request
+from tfd._inputs.resolve import resolve
 from tfd._storage.atomic import require_rename
 from tfd._storage.store import Location
 from tfd.errors import InputError
@@ -85,7 +88,7 @@ class ShardSet:
         self.paths = targets
         self._remove_old_indexes()
         if self._index:
-            prebuild(self.paths, key=self._key, force=True)
+            publish_index(Request.of(resolve(self.paths), self._key), force=True)
 
     def abort(self) -> None:
         if not self.closed:

@@ -15,13 +15,11 @@ from tfd import _core
 from tfd._features import exact
 from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
 from tfd._formats import TAR
-from tfd._index.companion import Companion
+from tfd._index.companion import PART, PARTS, Companion, current_versions, opened_versions, parts_of
 from tfd._index.container import Container, ContainerWriter
-from tfd._index.retention import PART, PARTS, part_digest
 from tfd._read.columns.reading import Query, Rows, read_rows
 from tfd._read.requests import Requests
-from tfd._read.table import Table
-from tfd._storage.store import stat_many
+from tfd._read.table import Table, recovering
 from tfd._util.machine import cpu_count
 from tfd._util.progress import Progress
 from tfd._util.threads import ordered_map
@@ -66,51 +64,31 @@ class StoredColumn:
 
 def open_column(table: Table, query: Query, publish: bool = False) -> StoredColumn:
     """Open the column, or build it. `publish` uploads it to where a remote index is published."""
-    request = table.request
+    request, seen = table.request, opened_versions(table.request.paths)
     option = "--lengths" if query.measure == "lengths" else "--column"
     name = ":".join([query.name, ".".join(map(str, query.item))]) if query.item else query.name
-    companion = Companion(
-        request,
-        table.index,
-        "column",
-        json.dumps([VERSION, table.prefix, *query[:4]]),
-        f"Build it with: {request.command()} {option} {shlex.quote(name)}"
-        if query.dtype is None
-        else 'Call pack once with build="auto"',
-    )
+    how = f"Build it with: {request.command()} {option} {shlex.quote(name)}"
+    how = how if query.dtype is None else 'Call pack once with build="auto"'
 
-    seen = [path.info and path.info.version for path in request.paths]
-
-    def is_fresh(file: Container) -> bool:
-        # A shard's middle can change without the index knowing, so its version must be the same too.
-        versions = file.array(PARTS, PART)["version"].tolist()
-        return not request.check_fresh or versions == seen or versions == _versions(table)
-
-    def write(out: ContainerWriter) -> None:
-        parts = _parts(table, versions := _versions(table))
+    def fill(out: ContainerWriter) -> None:
+        parts = _parts(table, versions := current_versions(request.paths))
         # The table may hold a file open that has been replaced, and its values are not those of this version.
         current = table if versions == seen else copy.copy(table)
         rows: Iterable[Rows] = _gathered(current, query, parts, companion.relatives())
         _write(out, _promoted(list(rows), query.name) if query.is_json else rows, table, query.name)
         out.add(PARTS, [parts])
 
-    file = companion.open(write, verify=True, is_fresh=is_fresh, fetch=True)
+    recipe = json.dumps([VERSION, table.prefix, *query[:4]])
+    companion = Companion(request, table.index, "column", recipe, fill, how)
+    file = companion.open(verify=True)
     if publish:
         companion.publish(file)
     return StoredColumn(file)
 
 
-def _versions(table: Table) -> list[int]:
-    """Ask for each shard's version. Some stores give another in a listing."""
-    return [info.version for info in stat_many([path.with_path(path.path) for path in table.request.paths])]
-
-
+@recovering
 def _parts(table: Table, versions: list[int]) -> NDArray[Any]:
-    parts = np.empty(len(versions), PART)
-    parts["version"], parts["start"] = versions, table.starts()[:-1]
-    for file, count in enumerate(np.diff(table.starts()).tolist()):
-        parts["digest"][file] = part_digest(table.shard_facts(file), count)
-    return parts
+    return parts_of(table.index, table.prefix, versions)
 
 
 def _gathered(table: Table, query: Query, parts: NDArray[Any], others: Iterable[Container]) -> Iterator[Rows]:

@@ -9,7 +9,7 @@ from typing import Any
 from tfd import _core
 from tfd._formats import TFRECORD
 from tfd._formats.sniff import window_over
-from tfd._index.emptied import emptied_shards
+from tfd._index.neighbours import emptied_shards
 from tfd._index.request import Request
 from tfd._inputs.resolve import Inputs, resolve
 from tfd._read.scan.reader import read_pieces

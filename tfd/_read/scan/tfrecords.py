@@ -18,7 +18,7 @@ from tfd._features.parser import Parser
 from tfd._features.schemaless import infer
 from tfd._features.specs import FixedLenFeature, Spec
 from tfd._formats import TFRECORD
-from tfd._index.emptied import emptied_shards
+from tfd._index.neighbours import emptied_shards
 from tfd._index.request import Request
 from tfd._inputs.resolve import Inputs, resolve
 from tfd._read.scan.base import MAX_THREADS, Scan, checked_threads, pyarrow

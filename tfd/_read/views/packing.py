@@ -100,7 +100,6 @@ class Packed(View):
     def _open(self) -> None:
         table = self.parent.description.tables[0]
         request = replace(table.request, build="auto")  # Planning reads no shard.
-        companion = Companion(request, table.index, "pack", self._recipe, "")
 
         def write(out: ContainerWriter) -> None:
             companion.keep_newest(_PLANS_KEPT - 1)
@@ -110,7 +109,8 @@ class Packed(View):
             out.add("segments", _plan(sizes, self.packing, ends))
             out.add("ends", ends)
 
-        file = companion.open(write, verify=True)
+        companion = Companion(request, table.index, "pack", self._recipe, write)
+        file = companion.open(verify=True)
         self._segments, self._ends = file.array("segments", _core.SEGMENT), file.array("ends", "<i8")
 
     def _segments_of(self, positions: Positions) -> Ragged:

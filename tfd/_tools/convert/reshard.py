@@ -23,7 +23,7 @@ from tfd._formats import TFRECORD
 from tfd._formats.sniff import sniff
 from tfd._formats.tar.endings import Endings
 from tfd._formats.tar.listing import KeyRule
-from tfd._index.emptied import emptied_shards
+from tfd._index.neighbours import emptied_shards
 from tfd._index.request import Request
 from tfd._inputs import numbering
 from tfd._order.shuffles import Order

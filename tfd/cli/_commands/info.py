@@ -10,15 +10,16 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 import tfd
-from tfd import _index as index
-from tfd._formats import TAR, TFRECORD, Format
+from tfd._formats import TFRECORD, Format
 from tfd._formats.sniff import sniff
 from tfd._index.request import Request
 from tfd._inputs.resolve import Files, resolve
 from tfd._read.notices import missing_key_error
-from tfd._read.table import Access
-from tfd._read.tables import RecordTable, TarTable
+from tfd._read.table import Access, Table
+from tfd._read.tables import RecordTable, TarTable, open_table
 from tfd._storage.damage import IncompleteError
 from tfd._storage.store import Location
 from tfd._tfds.prepared import INFO_FILE, Prepared, prepared_in
@@ -38,10 +39,12 @@ def run(args: argparse.Namespace) -> None:
     else:
         files = resolve(source.data_paths(args.paths), strict=False)
         source.check_options(files, args)
-        summary = _summary(files, args)
-        if args.key_feature not in (None, "auto") and summary.key is None and summary.records:
-            raise _missing_key(files, args)
-        facts, rows = _facts(summary) | {"schema": _schema(files, args)}, partial(_rows, files.format)
+        with contextlib.closing(_open(files, args)) as table:
+            facts, rows = _facts(table), partial(_rows, files.format)
+            if args.key_feature not in (None, "auto") and facts["key"] is None and len(table):
+                assert isinstance(table, RecordTable)
+                raise missing_key_error(table, 0, "Name one of them with --key.")
+            facts["schema"] = _schema(table, files, args)
     if args.json:
         print(json.dumps(facts, indent=2))
         return
@@ -49,30 +52,31 @@ def run(args: argparse.Namespace) -> None:
         console.line(f"{label and label + ':':<13}{value}")
 
 
-def _summary(files: Files, args: argparse.Namespace) -> index.Summary:
-    summarize = partial(index.summarize, files.paths, key_rule=source.key_rule(args))
+def _open(files: Files, args: argparse.Namespace) -> Table:
+    access = Access(key_rule=source.key_rule(args))
     try:
-        return summarize(**source.index_options(args))
+        return open_table(Request.of(files, **source.index_options(args)), access)
     except IncompleteError:  # Count what is left, with a warning. The index goes on refusing other readers.
         args.on_corrupt = "skip"
-        return summarize(**source.index_options(args))
+        return open_table(Request.of(files, **source.index_options(args)), access)
 
 
-def _facts(summary: index.Summary) -> dict[str, Any]:
-    by_rule = summary.records_by_key_rule
+def _facts(table: Table) -> dict[str, Any]:
+    counts, index = np.diff(table.starts()).tolist(), table.index
+    by_rule = {prefix[:-1]: each["rows"] for prefix, each in index.tables.items()}
     return {
-        "format": summary.format,
-        "records": summary.records,
+        "format": index.format,
+        "records": len(table),
         **({"records_by_key_rule": by_rule} if len(set(by_rule.values())) > 1 else {}),
-        "data_bytes": summary.data_bytes,
-        "skipped_bytes": summary.skipped_bytes,
-        "key": summary.key,
-        "distinct_keys": summary.distinct_keys,
-        "index_file": str(summary.index_file),
-        "index_bytes": summary.index_bytes,
+        "data_bytes": int(index.shards["size"].sum()),
+        "skipped_bytes": table.skipped.bytes,
+        "key": index.key_name(table.request),
+        "distinct_keys": table.counts["distinct"],
+        "index_file": index.path,
+        "index_bytes": index.size,
         "files": [
             {"path": path.text, "records": records, "compression": sniff(path).compression}
-            for path, records in zip(summary.paths, summary.records_per_file, strict=True)
+            for path, records in zip(table.request.paths, counts, strict=True)
         ],
     }
 
@@ -137,12 +141,13 @@ def _size(count: int) -> str:
     return f"{count} bytes"
 
 
-def _schema(files: Files, args: argparse.Namespace) -> dict[str, Any] | None:
+def _schema(table: Table, files: Files, args: argparse.Namespace) -> dict[str, Any] | None:
     """Infer the schema from the first records. Return None if the records are not Examples."""
+    if isinstance(table, TarTable):  # From the index alone, so that no member is read or inflated.
+        first_samples = range(min(_TAR_SAMPLES, len(table)))
+        return {"fields": sorted({name for at in first_samples for name in table.reader.places(at)})}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", tfd.DataWarning)  # Opening the index has told of the damage.
-        if files.format is TAR:
-            return {"fields": _tar_fields(files, args)}
         first = next(iter(tfd.read_records(files.paths, on_corrupt=args.on_corrupt)), None)
         if first is None or from_payload(first).opaque is not None:
             return None
@@ -154,13 +159,6 @@ def _schema(files: Files, args: argparse.Namespace) -> dict[str, Any] | None:
             return None
 
 
-def _tar_fields(files: Files, args: argparse.Namespace) -> list[str]:
-    """Return the field names from the index alone, so that no member is read or inflated."""
-    request = Request.of(files, index_file=args.index_file, on_corrupt=args.on_corrupt)
-    with contextlib.closing(TarTable(request, Access(key_rule=source.key_rule(args)))) as table:
-        return sorted({name for i in range(min(_TAR_SAMPLES, len(table))) for name in table.reader.places(i)})
-
-
 def _described(specs: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: {
@@ -169,15 +167,6 @@ def _described(specs: Mapping[str, Any]) -> dict[str, Any]:
         }
         for name, spec in sorted(specs.items())
     }
-
-
-def _missing_key(files: Files, args: argparse.Namespace) -> tfd.SchemaError:
-    """Return the error for a `--key` that no record has. It lists the first record's features."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", tfd.DataWarning)  # Opening the index has told of the damage.
-        opened = RecordTable(Request.of(files, **source.index_options(args)), Access())
-    with contextlib.closing(opened):
-        return missing_key_error(opened, 0, "Name one of them with --key.")
 
 
 def _tfds_feature(leaf: Leaf) -> dict[str, Any]:

@@ -131,7 +131,7 @@ def run_keys(args: argparse.Namespace) -> None:
 @recovering
 def _repeated(table: Table) -> Iterable[str]:
     """Return each key that several records have, once, in the order of their second records."""
-    bits = np.unpackbits(table.index.file.array(table.prefix + "repeats", "u1"), bitorder="little")
+    bits = np.unpackbits(table.index.array(table.prefix + "repeats", "u1"), bitorder="little")
     rows, step = np.flatnonzero(bits), 1 << 16
     batches = (table.keys(rows[start : start + step]) for start in range(0, len(rows), step))
     return dict.fromkeys(key for batch in batches for key in batch if key is not None)

@@ -6,7 +6,7 @@ import argparse
 import sys
 import time
 
-from tfd._index import default_workers
+from tfd._index.scanning import default_workers
 from tfd._inputs.resolve import Files, Inputs, resolve
 from tfd._prebuild import OptionError, Prebuilt, prebuild
 from tfd._tfds.prepared import prepared_in
