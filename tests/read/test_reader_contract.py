@@ -1,11 +1,14 @@
 """What right answers alone do not show: how files are read, on how many threads, and under what lock."""
 
 import json
+import logging
 import os
 import shlex
 import shutil
+import struct
 import threading
 import time
+from io import BytesIO
 from pathlib import Path
 
 import pytest
@@ -21,26 +24,52 @@ from tests.support import (
     write_records,
     write_shards,
 )
-from tests.support.tar import write_tar
+from tests.support.tar import base256, header, member, write_tar
 from tfd import TFRecordRandomAccess, _core
-from tfd._index import container, lock, scanning
-from tfd._read import table as source
-from tfd._util import machine as mounts
+from tfd._util import machine as probes
 from tfd.cli import main
 
 needs_proc = pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs /proc")
 
 
 @pytest.fixture
-def mount(monkeypatch):
-    """`mount(kind)` makes every path seem to lie on a file system of that type."""
+def machine(monkeypatch):
+    """`machine(...)` has the operating system report this type of file system, memory and count of CPUs."""
+    real_open, sysconf = open, os.sysconf
 
-    def mount(kind):
-        monkeypatch.setattr(mounts, "_mounts", lambda: [("/", kind)])
-        monkeypatch.setattr(mounts, "_local_devices", {})
+    def forget():
+        for value in vars(probes).values():
+            getattr(value, "cache_clear", bool)()
 
-    mount("ext4")
-    return mount
+    def machine(mount="ext4", memory=1 << 40, cpus=2):
+        proc = {"/proc/self/mounts": f"disk / {mount} rw 0 0".encode(), "/proc/self/cgroup": b""}
+        sizes = {"SC_PAGE_SIZE": 1, "SC_PHYS_PAGES": memory}
+
+        def open_file(name, *rest, **more):
+            return BytesIO(proc[name]) if name in proc else real_open(name, *rest, **more)
+
+        monkeypatch.setattr("builtins.open", open_file)
+        monkeypatch.setattr(os, "sysconf", lambda name: sizes.get(name) or sysconf(name))
+        monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cpus))
+        forget()
+
+    yield machine
+    forget()
+
+
+@pytest.fixture
+def on_scan(log):
+    """`on_scan(function)` has the thread that starts to scan a shard call that function first."""
+    logger, functions = logging.getLogger("tfd"), []
+
+    def watch(record):
+        for function in functions if record.getMessage().startswith("scanning ") else ():
+            function()
+        return True
+
+    logger.addFilter(watch)
+    yield functions.append
+    logger.removeFilter(watch)
 
 
 def held(paths):
@@ -67,35 +96,53 @@ def test_keys_of_one_hash_are_told_apart(tmp_path, io):
     assert absent not in reader and reader.get_raw(absent) is None
 
 
-def test_a_section_from_a_later_release_is_passed_over(tmp_path, monkeypatch):
+def with_section(index, name, data):
+    """An index file with one more section, by docs/internals/index-format.md."""
+    count, table, size = struct.unpack_from("<IQQ", index, 12)
+    entries = index[table:size] + struct.pack("<48sQQ", name, table, len(data))
+    sections = index[32:table] + data.ljust(64, b"\0")
+    body = index[:12] + struct.pack("<IQQ", count + 1, table + 64, size + 128) + sections + entries
+    sums = [_core.crc32c(body[at : at + 4096]) for at in range(0, len(body), 4096)]
+    return body + struct.pack(f"<{len(sums)}I", *sums) + b"TFDINDEX"
+
+
+def test_a_section_from_a_later_release_is_passed_over(tmp_path):
     _, keys = write_shards(tmp_path)
-    finish = container.ContainerWriter.finish
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            container.ContainerWriter, "finish", lambda self: self.add("later", [b"table"]) or finish(self)
-        )
-        index_file = TFRecordRandomAccess(tmp_path).index_file
+    index = Path(tfd.prebuild(tmp_path)[0].index_file)
+    index.write_bytes(later := with_section(index.read_bytes(), b"later", b"table"))
     assert_holds(TFRecordRandomAccess(tmp_path, build="never"), keys)
-    assert "later" in container.Container(index_file).sections
+    assert index.read_bytes() == later
 
 
 @needs_proc
-@pytest.mark.parametrize("case", ["local", "nfs4", "fuse.gcsfuse", "many", "large", "little memory"])
-def test_auto_maps_only_what_is_local_few_and_fits(tmp_path, monkeypatch, mount, case):
+@pytest.mark.parametrize(
+    "case",
+    ["local", "nfs4", "fuse.gcsfuse", pytest.param("many", marks=pytest.mark.slow), "large", "little memory"],
+)
+def test_auto_maps_only_what_is_local_few_and_fits(tmp_path, machine, case):
     paths, keys = write_shards(tmp_path)
-    TFRecordRandomAccess(tmp_path).close()
+    for number in range(4094 if case == "many" else 0):
+        (tmp_path / f"t-{number}.tfrecord").touch()
+    opener = TFRecordRandomAccess
+    if case == "large":
+        opener, paths = tfd.TarRandomAccess, [tmp_path / f"{number}.tar" for number in range(3)]
+        for path in paths:
+            with path.open("wb") as file:  # Mostly a hole.
+                file.write(
+                    member(f"{path.stem}.txt", b"text") + header(f"{path.stem}.bin", base256(22 << 30))
+                )
+                file.truncate(file.tell() + (22 << 30) + 1024)
+    opener(tmp_path).close()
     size = sum(map(os.path.getsize, paths))
-    if case == "many":
-        monkeypatch.setattr(source, "_MAPPED_SHARDS", 2)
-    elif case == "large":
-        monkeypatch.setattr(source, "_MAPPED_BYTES", size - 1)
-    elif case == "little memory":
-        monkeypatch.setattr(source, "memory_bytes", lambda: size)
-    elif case != "local":
-        mount(case)
+    machine(
+        case if case in ("nfs4", "fuse.gcsfuse") else "ext4", size if case == "little memory" else 1 << 40
+    )
     for io, mapped in [("auto", case == "local"), ("mmap", True), ("pread", False)]:
-        with TFRecordRandomAccess(tmp_path, io=io) as reader:
-            assert_holds(reader, keys)
+        with opener(tmp_path, io=io) as reader:
+            if case == "large":
+                assert [reader.get_feature(path.stem, "txt") for path in paths] == [b"text"] * 3
+            else:
+                assert_holds(reader, keys)
             assert held(paths) == ((3, 0) if mapped else (0, 3)), io
 
 
@@ -109,10 +156,10 @@ def test_file_pool_size_bounds_the_descriptors(tmp_path):
 
 @needs_proc
 @pytest.mark.parametrize("kind", ["ext4", "nfs4"])
-def test_use_pread_opens_every_file_before_the_first_read(tmp_path, mount, kind):
+def test_use_pread_opens_every_file_before_the_first_read(tmp_path, machine, kind):
     paths, keys = write_shards(tmp_path, 6)
     TFRecordRandomAccess(tmp_path).close()
-    mount(kind)
+    machine(kind)
     with TFRecordRandomAccess(tmp_path, file_pool_size=2, use_pread=True, eager_open_workers=3) as reader:
         assert held(paths) == (0, 6)
         assert_holds(reader, keys)
@@ -122,51 +169,60 @@ def test_use_pread_opens_every_file_before_the_first_read(tmp_path, mount, kind)
 @pytest.mark.parametrize(
     "options, threads", [({"max_workers": 3}, 3), ({"max_workers": 3, "use_multiprocessing": False}, 1)]
 )
-def test_the_build_runs_on_as_many_threads_as_asked(tmp_path, monkeypatch, options, threads):
+def test_the_build_runs_on_as_many_threads_as_asked(tmp_path, on_scan, options, threads):
     _, keys = write_shards(tmp_path, 6)
-    together, seen, scan = threading.Barrier(threads, timeout=30), set(), scanning.scan_shard
-
-    def scan_together(*arguments):
-        seen.add(threading.get_ident())
-        together.wait()
-        return scan(*arguments)
-
-    monkeypatch.setattr(scanning, "scan_shard", scan_together)
+    seen = set()
+    on_scan(lambda: seen.add(threading.get_ident()))
+    on_scan(threading.Barrier(threads, timeout=30).wait)
     assert_holds(TFRecordRandomAccess(tmp_path, **options), keys)
     assert len(seen) == threads
 
 
+@needs_proc
 @pytest.mark.parametrize("kind, cpus, workers", [("ext4", 4, 4), ("nfs4", 4, 32), ("nfs4", 24, 48)])
-def test_the_default_workers_of_prebuild(tmp_path, monkeypatch, capsys, mount, kind, cpus, workers):
+def test_the_default_workers_of_prebuild(tmp_path, capsys, machine, kind, cpus, workers):
     write_shards(tmp_path)
-    mount(kind)
-    monkeypatch.setattr(scanning, "cpu_count", lambda: cpus)
+    machine(kind, cpus=cpus)
     assert main(["prebuild", f"{tmp_path}/*.tfrecord"]) == 0
     assert f"Using {workers} worker threads" in capsys.readouterr().out
 
 
-def test_the_times_of_the_lock():
-    assert (lock.HEARTBEAT_SECONDS, lock.STALE_SECONDS) == (30, 300)
+def lock_for_another_host(path, age=0):
+    path.write_text(
+        json.dumps({"host": "other", "pid": 1, "token": "theirs", "heartbeat": time.time() - age})
+    )
 
 
-def test_a_lock_that_a_rival_overwrites_is_not_held(tmp_path, monkeypatch, mount):
+@pytest.mark.parametrize("age, waits", [(295, True), (301, False)])
+def test_a_lock_beats_every_30_seconds_and_is_abandoned_after_300(tmp_path, monkeypatch, age, waits):
+    lock, slept, timeouts, wait = tmp_path / "a.index.lock", [], set(), threading.Event.wait
+    lock_for_another_host(lock, age)
+    # Off a local disk, the builder also sleeps, once the lock is its own.
+    monkeypatch.setattr(time, "sleep", lambda _: "theirs" in lock.read_text() and slept.append(lock.unlink()))
+    monkeypatch.setattr(
+        threading.Event, "wait", lambda self, timeout=None: timeouts.add(timeout) or wait(self, timeout)
+    )
+    assert len(TFRecordRandomAccess(write_keyed(tmp_path / "a.tfrecord", "a"))) == 1
+    assert bool(slept) == waits and 30 in timeouts
+
+
+@needs_proc
+def test_a_lock_that_a_rival_overwrites_is_not_held(tmp_path, monkeypatch, machine, on_scan):
     """Where O_EXCL lets two processes in, the one whose text stays in the file builds."""
-    mount("nfs4")
-    path, found = tmp_path / "a.index.lock", []
+    machine("nfs4")
+    lock, events = tmp_path / "a.index.lock", []
 
     def rival(_):
-        found.append(json.loads(path.read_text())["token"])
-        if len(found) == 1:
-            path.write_text(
-                json.dumps({"host": "other", "pid": 1, "token": "theirs", "heartbeat": time.time()})
-            )
-        else:
-            path.unlink()
+        events.append("theirs" if json.loads(lock.read_text())["token"] == "theirs" else "ours")
+        if len(events) == 1:
+            lock_for_another_host(lock)
+        elif len(events) == 2:
+            lock.unlink()
 
     monkeypatch.setattr(time, "sleep", rival)
-    with lock.try_lock(str(tmp_path / "a.index")) as mine:
-        assert not mine
-    assert found[1:] == ["theirs"]
+    on_scan(lambda: events.append("scan"))
+    TFRecordRandomAccess(write_keyed(tmp_path / "a.tfrecord", "a"))
+    assert events == ["ours", "theirs", "ours", "scan"]
 
 
 def test_after_prebuild_no_reader_scans(tmp_path, log):
@@ -213,11 +269,11 @@ def test_a_missing_extension_fails_at_import(tmp_path):
     assert error.startswith(("ImportError", "ModuleNotFoundError")) and "_core" in error
 
 
-def test_an_interrupted_command_is_silent(tmp_path, monkeypatch, capsys):
-    def interrupt(*_):
+def test_an_interrupted_command_is_silent(tmp_path, on_scan, capsys):
+    def interrupt():
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(scanning, "scan_shard", interrupt)
+    on_scan(interrupt)
     assert main(["keys", str(write_keyed(tmp_path / "a.tfrecord", "a"))]) == 130
     assert capsys.readouterr() == ("", "")
 
@@ -245,13 +301,22 @@ def test_options_that_a_tfds_directory_refuses(tmp_path, capsys, command, option
     assert "do not apply to a TFDS directory" in capsys.readouterr().err
 
 
-def test_eager_open_workers_open_files_together_off_a_local_disk(tmp_path, monkeypatch):
+@needs_proc
+@pytest.mark.parametrize("workers, threads", [(3, 3), (64, 5)])
+def test_eager_open_workers_open_files_together_off_a_local_disk(
+    tmp_path, monkeypatch, machine, workers, threads
+):
     paths = [write_records(tmp_path / f"{n}.tfrecord", [example(key=n)]) for n in range(5)]
-    asked, real = [], source.ordered_map
-    monkeypatch.setattr(source, "is_local_disk", lambda path: False)
-    monkeypatch.setattr(source, "ordered_map", lambda *args: asked.append(args[2]) or real(*args))
-    for workers in (3, 64):
-        assert (
-            TFRecordRandomAccess(paths, use_pread=True, eager_open_workers=workers).get_feature(4, "key") == 4
-        )
-    assert asked == [3, 5]
+    tfd.prebuild(paths)
+    machine("nfs4")
+    started, together, run = [], threading.Barrier(threads, timeout=30), threading.Thread.run
+
+    def run_together(thread):
+        started.append(thread)
+        together.wait()
+        run(thread)
+
+    monkeypatch.setattr(threading.Thread, "run", run_together)
+    reader = TFRecordRandomAccess(paths, use_pread=True, eager_open_workers=workers, check_fresh=False)
+    assert reader.get_feature(4, "key") == 4
+    assert len(started) == threads

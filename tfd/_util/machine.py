@@ -34,20 +34,22 @@ def _mounts() -> list[tuple[str, str]]:
     return [(_unescaped(row[1]), row[2].decode()) for row in rows]
 
 
-_local_devices: dict[int, bool] = {}
+@functools.cache
+def _local_devices() -> dict[int, bool]:
+    return {}
 
 
 def is_local_disk(path: str) -> bool:
     """Return whether `path` is known to be on a local disk, and so not on a network or FUSE mount."""
     try:
-        device = os.stat(path).st_dev
-        if device not in _local_devices:
+        device, known = os.stat(path).st_dev, _local_devices()
+        if device not in known:
             real = os.path.realpath(path) + "/"
             above = [mount for mount in reversed(_mounts()) if real.startswith(mount[0].rstrip("/") + "/")]
-            _local_devices[device] = bool(above) and max(above, key=lambda mount: len(mount[0]))[1] in _LOCAL
+            known[device] = bool(above) and max(above, key=lambda mount: len(mount[0]))[1] in _LOCAL
     except OSError:
         return False
-    return _local_devices[device]
+    return known[device]
 
 
 def _cgroups(controller: str) -> list[str]:
