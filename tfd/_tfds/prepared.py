@@ -19,7 +19,6 @@ from tfd._storage.locate import PathLike, locate_absolute
 from tfd._storage.store import Location
 from tfd._storage.urls import is_url
 from tfd._storage.window import FileStream, Window
-from tfd._tfds.handover import prepare
 from tfd._tfds.schema import Feature, Path, Schema, json_field, json_integer, parse_node, rewritten
 from tfd._tfds.splits import Instruction, Slice, Split, select
 from tfd._util.messages import warn
@@ -314,4 +313,6 @@ def find_directory(
     except NotPrepared:
         if not download:
             raise
+    from tfd._tfds.handover import prepare  # Here, so that the command does not load the decoders.
+
     return locate_absolute(prepare(name, root), fs, storage_options)
