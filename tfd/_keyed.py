@@ -13,9 +13,7 @@ from tfd._features.columns import in_shape
 from tfd._features.schemaless import Features
 from tfd._inputs.resolve import Source
 from tfd._read.keys import OnMissing, flatten_keys, with_absent_rows
-from tfd._read.notices import report_repeats
-from tfd._read.tables import RecordTable, TarTable
-from tfd._read.views.batches import batches_for
+from tfd._read.table import Table
 from tfd._storage.damage import Skipped
 from tfd._util.checks import check_choice
 from tfd._util.resources import Closing
@@ -41,8 +39,13 @@ def duplicate_policy(on_duplicate: OnDuplicate) -> str:
     return "warn" if isinstance(on_duplicate, _Default) else on_duplicate
 
 
-def _versions(table: RecordTable | TarTable) -> dict[str, int]:
+def _versions(table: Table) -> dict[str, int]:
     return {path.text: path.info.version for path in table.request.paths if path.info}
+
+
+def array_error(table: Table, key: object, name: str, error: ValueError) -> SchemaError:
+    where = table.describe(table.reader.find(key))
+    return SchemaError(f"{where}: {name!r} is no such array: {error}. Read its bytes with get_feature.")
 
 
 class KeyedReader(Closing, Generic[_Record]):
@@ -51,19 +54,18 @@ class KeyedReader(Closing, Generic[_Record]):
     `refresh` replaces `_table`, so a method reads that once, and holds on to it while it uses its reader.
     """
 
-    _table: RecordTable | TarTable
+    _table: Table
 
-    def __init__(
-        self, source: Source, table: RecordTable | TarTable, sort: bool, on_duplicate: OnDuplicate
-    ) -> None:
+    def __init__(self, source: Source, table: Table, sort: bool, on_duplicate: OnDuplicate) -> None:
         self._source, self._sort, self._on_duplicate = source, sort, duplicate_policy(on_duplicate)
         self._adopt(table)
         self._table, self._seen = table, _versions(table)
 
     def _adopt(self, table: Any) -> None:
         """Check a new table, and make it ready for use."""
+        table.report_notes(self._on_duplicate)
         if self._on_duplicate != "last":
-            report_repeats(table, self._on_duplicate)
+            table.report_repeats(self._on_duplicate)
 
     def get_record(self, key: Key) -> _Record | None:
         raise NotImplementedError
@@ -107,7 +109,7 @@ class KeyedReader(Closing, Generic[_Record]):
             SchemaError: A record does not fit `features`.
         """
         table = self._table
-        batches = batches_for(table, features, copy)
+        batches = table.batches(features, copy)
         listed, shape = flatten_keys(keys)
         if on_missing == "raise":
             columns = batches.columns(listed)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from tfd._features.schemaless import feature_names
-from tfd._formats import TAR
 from tfd._read.columns.reading import Query
 from tfd._read.views.packing import Packed, Packing
 from tfd._read.views.tokens import Tokens
@@ -74,9 +73,9 @@ def pack(
         )
     pads = _by_name("pad", pad, names, [0] * len(names))
     ends = _by_name("eos", eos, names, pads)
-    is_tar = all(table.request.format is TAR for table in ds._view.description.tables)
+    are_files = all(table.request.format.fields_are_files for table in ds._view.description.tables)
     # A converted or joined tar's fields are .npy files too. As raw values, their headers would be tokens.
-    usual = ["npy" if f".{name}".endswith("npy" if is_tar else ".npy") else None for name in names]
+    usual = ["npy" if f".{name}".endswith("npy" if are_files else ".npy") else None for name in names]
     kinds, items, shapes = (
         _by_name(option, value, names, [None] * len(names))
         for option, value in (("dtype", dtype), ("item", item), ("shape", shape))

@@ -13,7 +13,6 @@ import numpy as np
 from tfd._features.collate import Field, Schema
 from tfd._features.schemaless import Features
 from tfd._features.text import comparable
-from tfd._formats import TFRECORD
 from tfd._formats.tar.listing import KeyRule
 from tfd._index.request import Build, Request
 from tfd._inputs.resolve import Inputs, resolve
@@ -22,9 +21,9 @@ from tfd._order import frameworks
 from tfd._read.columns.reading import Query
 from tfd._read.keys import OnMissing, as_python, flatten_keys
 from tfd._read.table import Access, IoMode
-from tfd._read.tables import TarTable, open_table
+from tfd._read.tables import open_table
 from tfd._read.views.copies import separate_repeats
-from tfd._read.views.files import Records, TarSamples, in_order_of
+from tfd._read.views.files import Records, in_order_of
 from tfd._read.views.flattening import picked, sliced
 from tfd._read.views.keys import split, unique
 from tfd._read.views.mapping import Mapped
@@ -131,15 +130,11 @@ class Dataset(Closing):
         try:
             table = open_table(request, access)
         except StaleIndexError:
-            if (key, build, files.format) != ("auto", "never", TFRECORD):
+            if (key, build) != ("auto", "never") or files.format.own_key:
                 raise
             # No key was asked for, so an index that was built for another one serves, by position.
             table, key = open_table(replace(request, key=None), access), None
-        view = (
-            TarSamples(table, features, copy, policy)
-            if isinstance(table, TarTable)
-            else Records(table, key, features, copy, policy)
-        )
+        view = Records(table, "auto" if files.format.own_key else key, features, copy, policy)
         self._view = in_order_of(view, files.paths)
 
     def _of(self, view: View) -> Dataset:

@@ -12,8 +12,7 @@ from tfd._features.arrays import from_raw
 from tfd._formats import TFRECORD
 from tfd._index.request import Build, Request
 from tfd._inputs.resolve import Inputs, Source
-from tfd._keyed import DEFAULT_ON_DUPLICATE, Key, KeyedReader, OnDuplicate
-from tfd._read.notices import array_error, first_without_key, missing_key_error
+from tfd._keyed import DEFAULT_ON_DUPLICATE, Key, KeyedReader, OnDuplicate, array_error
 from tfd._read.table import Access, IoMode
 from tfd._read.tables import RecordTable
 from tfd._storage.damage import OnCorrupt
@@ -123,7 +122,7 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
     def _adopt(self, table: RecordTable) -> None:
         if lacking := len(table) - table.counts["keyed"]:
             advice = "Name the key with key_feature_name= or --key, or read by position with tfd.Dataset."
-            error = missing_key_error(table, first_without_key(table), advice)
+            error = table.missing_key_error(table.first_without_key(), advice)
             if table.request.on_corrupt == "raise" or not table.counts["keyed"]:
                 raise error
             warn(f"Skipped {lacking} records without a key. {error}")

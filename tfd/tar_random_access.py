@@ -10,8 +10,7 @@ from tfd._formats import TAR
 from tfd._formats.tar.listing import KeyRule
 from tfd._index.request import Build, Request
 from tfd._inputs.resolve import Inputs, Source
-from tfd._keyed import DEFAULT_ON_DUPLICATE, Key, KeyedReader, OnDuplicate
-from tfd._read.notices import array_error, report_tar_notes
+from tfd._keyed import DEFAULT_ON_DUPLICATE, Key, KeyedReader, OnDuplicate, array_error
 from tfd._read.table import Access, IoMode
 from tfd._read.tables import TarTable
 from tfd._storage.damage import OnCorrupt
@@ -72,10 +71,6 @@ class TarRandomAccess(KeyedReader[dict[str, bytes]]):
         self.use_multiprocessing = use_multiprocessing and len(request.paths) > 1
         access = Access(io, verify, file_pool_size, pinned=False, key_rule=key_rule or "last_dot")
         super().__init__(source, TarTable(request, access), sort, on_duplicate)
-
-    def _adopt(self, table: TarTable) -> None:
-        report_tar_notes(table, self._on_duplicate)
-        super()._adopt(table)
 
     @property
     def tar_files(self) -> list[str]:

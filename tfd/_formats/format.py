@@ -34,6 +34,7 @@ class Format:
     suffixes: str  # A regular expression, where {shard} is a shard number and {packed} a codec's suffix.
     index_suffix: str
     own_key: str | None = None  # The name of the keys, if the format gives them and no feature does.
+    fields_are_files = False  # Whether a field's name is a file's extension.
     has_checksums: bool  # Whether the data has them, and not only its headers.
 
     def __reduce__(self) -> str:

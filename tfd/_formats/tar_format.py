@@ -29,6 +29,7 @@ class Tar(Format):
     suffixes = "|".join(["tar{shard}{packed}", *(suffix[1:] for suffix in TAR_SUFFIXES)])
     index_suffix = ".tar_index"
     own_key = "__key__"
+    fields_are_files = True
     has_checksums = False
 
     def starts(self, head: bytes) -> bool:

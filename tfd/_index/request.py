@@ -19,7 +19,7 @@ from tfd._storage.locate import PathLike, locate_absolute
 from tfd._storage.store import Location
 from tfd._util.checks import check_choice
 from tfd._util.machine import cache_folder
-from tfd.errors import Error, InputError
+from tfd.errors import Error, InputError, StaleIndexError
 
 Build = Literal["auto", "never"]
 
@@ -130,6 +130,11 @@ class Request:
         if self.on_corrupt == "skip":
             words += ["--on-corrupt", "skip"]
         return shlex.join([*words, *extra])
+
+    def changed(self, file: int, offset: int, what: str = "the file has changed") -> StaleIndexError:
+        """Return the error for a read from a file that is no longer the indexed one."""
+        advice = f"Rebuild the index with: {self.command('--force')}"
+        return StaleIndexError(f"{self.texts[file]}, offset {offset}: {what} since it was indexed. {advice}")
 
     def _as_pattern(self) -> Sequence[str]:
         """Return a folder or glob that gives exactly these files, or else their paths."""

@@ -18,7 +18,6 @@ from tfd._formats import TAR
 from tfd._index.freshness import is_unchanged
 from tfd._index.layout import Index, item_type
 from tfd._index.request import Request
-from tfd._read.diagnosis import stale
 from tfd._read.requests import Costs, Requests
 from tfd._storage.damage import Damage
 from tfd._storage.store import executor_for
@@ -60,7 +59,7 @@ class CompressedShards:
         path = self._request.paths[shard]
         if is_unchanged(path, self._index.shards[shard].item(), reread=True):
             raise Damage(path.text, offset, size, what).error()
-        raise stale(path.text, offset, "the file has changed", self._request.command("--force"))
+        raise self._request.changed(shard, offset)
 
     def mean_spans(self) -> NDArray[np.int64]:
         """Return the mean distance between each shard's seek points, or 0 if it is plain."""
@@ -135,7 +134,7 @@ class ExternalShards:
         path = self._paths[file]
         info = path.stat()
         if not (info.version == opened if opened else is_unchanged(path, row, True, info)):
-            raise stale(path.text, 0, "the file has changed", self._request.command("--force"))
+            raise self._request.changed(file, 0)
         if not recheck:
             self._checked[file] = version
 

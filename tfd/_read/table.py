@@ -13,6 +13,7 @@ import numpy as np
 
 from tfd import _core
 from tfd._formats.tar.listing import KEY_RULES, KeyRule
+from tfd._index.freshness import is_unchanged
 from tfd._index.layout import Index, item_type
 from tfd._index.opening import IndexFile
 from tfd._index.request import Request
@@ -23,13 +24,22 @@ from tfd._storage.store import Location, count_io
 from tfd._storage.window import OutOfMemory
 from tfd._util.checks import check_choice
 from tfd._util.machine import cpu_count, is_local_disk, memory_bytes
+from tfd._util.messages import warn
 from tfd._util.threads import ordered_map
-from tfd.errors import Error, MissingShardError, StaleIndexError
+from tfd.errors import Error, MissingShardError, SchemaError, StaleIndexError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    from tfd._features.schemaless import Features
+    from tfd._read.columns.reading import Query, Rows
+    from tfd._read.requests import Extents
+    from tfd._read.tables.tar import TarBatches
+    from tfd._read.tables.tfrecord import RecordBatches
+
     Positions = NDArray[np.int64]
+    Reads = _core.BatchReads | None
+    Recover = Callable[[Exception], Any]
     Versions = tuple[str, NDArray[np.uint64]]  # A host, and each file's inode and version there.
 
 IoMode = Literal["auto", "mmap", "pread"]
@@ -37,6 +47,9 @@ IoMode = Literal["auto", "mmap", "pread"]
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _Table = TypeVar("_Table", bound="Table")
+
+DUPLICATE_ADVICE = 'Make the keys unique, or let the last win with on_duplicate="last".'
+TRUNCATED = "the file has been truncated or replaced"
 
 _FAULTS = (_core.IndexFault, _core.ReadFault, _core.NotAnExample, FileNotFoundError, MemoryError)
 _MAPPED_SHARDS = 4096
@@ -82,7 +95,7 @@ class _Closed:
 
 
 class Table:
-    """The rows of an index. `RecordTable` and `TarTable` add what is particular to a format.
+    """The rows of an index. A subclass in `tables/` adds what is particular to a format.
 
     Its methods, and those of the kernel's `reader`, recover from faults by themselves. It holds no lock, so
     it is safe across `fork`. A read holds on to the kernel objects that it uses, so `close` is always safe.
@@ -159,13 +172,7 @@ class Table:
             setattr(self, name, value)
         return live
 
-    def _reader(
-        self,
-        index: Index,
-        key_table: _core.KeyTable,
-        shards: _core.Shards,
-        recover: Callable[[Exception], Any],
-    ) -> _core.Records | _core.Samples:
+    def _reader(self, index: Index, keys: _core.KeyTable, shards: _core.Shards, recover: Recover) -> Any:
         raise NotImplementedError
 
     def _expected(self, index: Index) -> NDArray[np.uint64] | None:
@@ -173,6 +180,7 @@ class Table:
         return None
 
     def _explain(self, fault: _core.ReadFault | _core.NotAnExample) -> Error:
+        """Work out why the bytes at an indexed place are not the indexed ones: damage, or a changed file."""
         raise NotImplementedError
 
     def describe(self, position: int) -> str:
@@ -182,6 +190,31 @@ class Table:
     def entry(self, position: int) -> dict[str, Any]:
         """Say where a record is, as tfd-utils' index does."""
         raise NotImplementedError
+
+    def raw(self, position: int) -> bytes:
+        raise NotImplementedError
+
+    def fields(self, position: int) -> list[str] | None:
+        """Return the names that a record has, or None if it is not made of features."""
+        raise NotImplementedError
+
+    def batches(self, features: Features, copy: bool) -> RecordBatches | TarBatches:
+        """Return what reads these features, as samples or as columns."""
+        raise NotImplementedError
+
+    def column(self, query: Query, positions: Positions, reads: Reads = None) -> Rows:
+        """Read one feature of some records, whatever its type, and note which of them lack it."""
+        raise NotImplementedError
+
+    def column_extents(self, query: Query, positions: Positions) -> Extents | None:
+        """Return the byte ranges that `column` would read, or None if the index has the answer."""
+        raise NotImplementedError
+
+    def report_notes(self, on_duplicate: str) -> None:
+        """Warn of what the scan found odd in the files."""
+
+    def _is_unchanged(self, file: int) -> bool:
+        return is_unchanged(self.request.paths[file], self.index.shards[file].item(), True)
 
     def _maps(self, index: Index) -> bool:
         if self.access.io != "auto":
@@ -311,10 +344,50 @@ class Table:
         """Count in each file the keys whose winning record it has."""
         counts = np.diff(self.starts())
         if self.counts["keyed"] < len(self):
-            ends = (self.index.piece(self.prefix + "rows", file)["key_end"] for file in range(len(counts)))
-            counts = np.array([np.count_nonzero(np.diff(end, prepend=0)) for end in ends])
+            counts = np.array([np.count_nonzero(self._has_key(file)) for file in range(len(counts))])
         hidden = self.index.array(self.prefix + "hidden", "<i8")
         return list((counts - hidden if len(hidden) else counts).tolist())
+
+    def _has_key(self, file: int) -> NDArray[np.bool_]:
+        return np.greater(np.diff(self.index.piece(self.prefix + "rows", file)["key_end"], prepend=0), 0)
+
+    @recovering
+    def first_without_key(self) -> int:
+        for file, start in enumerate(self.starts()[:-1].tolist()):
+            if not (has_key := self._has_key(file)).all():
+                return int(start + has_key.argmin())
+        raise _core.IndexFault("the index's counts disagree with its rows")
+
+    def missing_key_error(self, position: int, advice: str) -> SchemaError:
+        names = self.fields(position)
+        has = (
+            "It is not an Example"
+            if names is None
+            else f"Its features are: {', '.join(sorted(names)) or 'none'}"
+        )
+        return SchemaError(
+            f"{self.describe(position)} has no value for the key feature {self.request.key!r}. {has}. "
+            f"{advice}"
+        )
+
+    @recovering
+    def repeats(self, few: bool = False) -> Positions:
+        """Return the rows whose key occurred earlier, or only the first `few`."""
+        bits = self.index.array(self.prefix + "repeats", "u1")
+        marked = (bits != 0).argmax(keepdims=True) if few else np.flatnonzero(bits)
+        found = np.flatnonzero(np.unpackbits(bits[marked], bitorder="little"))
+        return np.add(8 * marked[found // 8], found % 8, dtype=np.int64)
+
+    def report_repeats(self, on_duplicate: str) -> None:
+        if count := self.counts["keyed"] - self.counts["distinct"]:
+            position = int(self.repeats(few=True)[0])
+            fact = (
+                f"The key {self.key(position)!r} is repeated at {self.describe(position)}; "
+                f"{count} duplicate key{'s' if count > 1 else ''} in all"
+            )
+            if on_duplicate == "error":
+                raise SchemaError(f"{fact}. {DUPLICATE_ADVICE}")
+            warn(f"{fact}. The last record of a key wins; tfd.Dataset reads them all by position.")
 
 
 def _missing(error: FileNotFoundError) -> MissingShardError:

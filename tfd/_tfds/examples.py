@@ -11,7 +11,7 @@ import numpy as np
 from tfd._features import exact
 from tfd._features.collate import Field
 from tfd._features.ragged import Ragged, bytes_of, object_array
-from tfd._read.columns.reading import Query, read_rows
+from tfd._read.columns.reading import Query
 from tfd._read.columns.stored import open_column
 from tfd._read.tables import RecordTable
 from tfd._read.views.files import Records
@@ -154,7 +154,7 @@ class Examples(Records):
         found = (
             open_column(self.table, query).rows(rows)
             if cached
-            else read_rows(self.table, query, rows, context.reads)
+            else self.table.column(query, rows, context.reads)
         )
         values, wanted = found.ragged.values, np.dtype(object if dtype == "string" else dtype)
         if isinstance(values, Ragged):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import tfd
 from tfd import _core
-from tfd._formats import TAR, TFRECORD
+from tfd._formats import TAR, TFRECORD, Format
 from tfd._formats.sniff import HEAD_BYTES, identify, open_window, sniff
 from tfd._formats.tar.endings import Endings
 from tfd._formats.tar.listing import KeyRule
@@ -156,30 +156,60 @@ def _piped(args: argparse.Namespace) -> Iterator[bytes]:
             yield from _core.copy_spans(piece.data, piece.spans)
 
 
+class _TFRecordSource:
+    def in_order(self, files: Files, args: argparse.Namespace) -> Iterator[Record]:
+        yield from map(from_payload, tfd.read_records(files.paths, on_corrupt=args.on_corrupt))
+
+    def at(self, dataset: tfd.Dataset, position: int) -> Record:
+        return from_payload(dataset.raw(position))
+
+    def reader(self, files: Files, args: argparse.Namespace, options: dict[str, Any]) -> Reader:
+        return tfd.TFRecordRandomAccess(files.paths, key_name(files, args), **options)
+
+    def look_up(self, reader: Any, key: str) -> Record | None:
+        return None if (payload := reader.get_raw(key)) is None else from_payload(payload)
+
+
+class _TarSource:
+    def in_order(self, files: Files, args: argparse.Namespace) -> Iterator[Record]:
+        from tfd._formats.tar.archive import Archive  # Here, so that the other paths start sooner.
+
+        on_damage = Skipped().count if args.on_corrupt == "skip" else None
+        endings = Endings()
+        for path in files.paths:
+            archive = Archive(path, key_rule(args), on_damage)
+            listing = archive.listing
+            cuts = (
+                [] if listing.losses.offsets else endings.add(path.text, listing.size, listing.is_terminated)
+            )
+            for cut in cuts:
+                if on_damage is None:
+                    raise cut.error()
+                on_damage(cut)
+            if not listing.is_terminated and not cuts:
+                console.warn(f"{path} has no end-of-archive blocks, so it may be truncated")
+            for key, fields in archive.samples():
+                yield from_sample(key, fields)
+
+    def at(self, dataset: tfd.Dataset, position: int) -> Record:
+        fields = {name: value for name, value in dataset[position].items() if type(value) is bytes}
+        return from_sample(dataset.key(position), fields)
+
+    def reader(self, files: Files, args: argparse.Namespace, options: dict[str, Any]) -> Reader:
+        return tfd.TarRandomAccess(files.paths, key_rule=key_rule(args), **options)
+
+    def look_up(self, reader: Any, key: str) -> Record | None:
+        return None if (fields := reader.get_record(key)) is None else from_sample(key, fields)
+
+
+_SOURCES: dict[Format, _TFRecordSource | _TarSource] = {TFRECORD: _TFRecordSource(), TAR: _TarSource()}
+
+
 def in_order(files: Files, args: argparse.Namespace) -> Iterator[Record]:
     """Yield every record, without an index."""
     if files.paths[0] is STDIN:
-        yield from map(from_payload, _piped(args))
-        return
-    if files.format is TFRECORD:
-        yield from map(from_payload, tfd.read_records(files.paths, on_corrupt=args.on_corrupt))
-        return
-    from tfd._formats.tar.archive import Archive  # Here, so that the other paths start sooner.
-
-    on_damage = Skipped().count if args.on_corrupt == "skip" else None
-    endings = Endings()
-    for path in files.paths:
-        archive = Archive(path, key_rule(args), on_damage)
-        listing = archive.listing
-        cuts = [] if listing.losses.offsets else endings.add(path.text, listing.size, listing.is_terminated)
-        for cut in cuts:
-            if on_damage is None:
-                raise cut.error()
-            on_damage(cut)
-        if not listing.is_terminated and not cuts:
-            console.warn(f"{path} has no end-of-archive blocks, so it may be truncated")
-        for key, fields in archive.samples():
-            yield from_sample(key, fields)
+        return map(from_payload, _piped(args))
+    return _SOURCES[files.format].in_order(files, args)
 
 
 def at_positions(files: Files, args: argparse.Namespace, at: int | slice) -> Iterator[Record]:
@@ -194,11 +224,7 @@ def at_positions(files: Files, args: argparse.Namespace, at: int | slice) -> Ite
         if isinstance(at, int) and not -len(dataset) <= at < len(dataset):
             raise console.Failure(f"There is no record {at}: the data has {len(dataset):,}, counted from 0.")
         for position in [at] if isinstance(at, int) else positions[at]:
-            if files.format is TAR:
-                fields = {name: value for name, value in dataset[position].items() if type(value) is bytes}
-                yield from_sample(dataset.key(position), fields)
-            else:
-                yield from_payload(dataset.raw(position))
+            yield _SOURCES[files.format].at(dataset, position)
 
 
 def _sliced(records: Iterator[Record], at: int | slice) -> Iterator[Record]:
@@ -218,17 +244,11 @@ def keyed_reader(paths: Sequence[Location], args: argparse.Namespace, **options:
     """Open the data for lookups by key, building its index if need be."""
     files = files_to_read(paths, args)
     options |= {"index_file": args.index_file, "on_corrupt": args.on_corrupt}
-    if files.format is TAR:
-        return tfd.TarRandomAccess(files.paths, key_rule=key_rule(args), **options)
-    return tfd.TFRecordRandomAccess(files.paths, key_name(files, args), **options)
+    return _SOURCES[files.format].reader(files, args, options)
 
 
 def look_up(reader: Reader, key: str) -> Record | None:
-    if isinstance(reader, tfd.TarRandomAccess):
-        fields = reader.get_record(key)
-        return None if fields is None else from_sample(key, fields)
-    payload = reader.get_raw(key)
-    return None if payload is None else from_payload(payload)
+    return _SOURCES[reader._table.request.format].look_up(reader, key)
 
 
 def ray_cluster(args: argparse.Namespace) -> contextlib.AbstractContextManager[Cluster | None]:

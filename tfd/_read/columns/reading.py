@@ -1,22 +1,16 @@
-"""Reads one feature of some records, whatever its type, and notes which of them lack it."""
+"""What a column asks of each sample, and the decoding of JSON and arrays, which every format shares."""
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from tfd import _core
 from tfd._features import exact
 from tfd._features.arrays import from_npy
-from tfd._features.parser import DTYPES, Parser
 from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
-from tfd._features.specs import VarLenFeature
-from tfd._read.table import Table, recovering
-from tfd._read.tables import RecordTable, TarTable
 from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
@@ -50,11 +44,6 @@ class Query(NamedTuple):
     def label(self) -> str:
         return repr(self.name) + "".join(f"[{step!r}]" for step in self.item)
 
-    @property
-    def choices(self) -> list[bytes]:
-        """The tar fields to try in order."""
-        return self.name.encode("utf-8", "surrogateescape").split(b";")
-
 
 class Rows(NamedTuple):
     """Each record's values, and the records that lack the feature. Bytes values are a Ragged of uint8."""
@@ -63,77 +52,27 @@ class Rows(NamedTuple):
     absent: Positions
 
 
-def read_rows(
-    table: Table, query: Query, positions: Positions, reads: _core.BatchReads | None = None
-) -> Rows:
-    def fail(row: int, problem: str) -> SchemaError:
-        return SchemaError(f"{table.describe(int(positions[row]))}: {query.name!r} {problem}.")
+def measured(rows: Rows, query: Query, locate: Callable[[int], str]) -> Rows:
+    """Turn a feature's stored values into what the query asks for. `locate` says where a row's record is."""
 
-    if isinstance(table, RecordTable):
-        rows = _feature(query.name, *table.batch(positions, reads), fail)
-    elif query.counts_stored:
-        return _member_sizes(table, query.choices, positions)
-    else:
-        assert isinstance(table, TarTable)
-        _, _, owners, _, members = table.reader.gather(positions, [query.choices], False, reads)
-        counts = np.bincount(np.arange(len(members)) if owners is None else owners, minlength=len(positions))
-        rows = _rows(_binary(members), counts, counts == 0)
+    def fail(row: int, problem: str) -> SchemaError:
+        return SchemaError(f"{locate(row)}: {query.name!r} {problem}.")
+
     if query.item or query.dtype:
         rows = _decoded(rows, query, fail)
     if query.measure == "values":
         return rows
-    present = np.ones(len(positions), bool)
+    present = np.ones(len(rows.ragged), bool)
     present[rows.absent] = False
-    return _rows(rows.ragged.lengths[present], present, ~present)
+    return rows_of(rows.ragged.lengths[present], present, ~present)
 
 
-def _rows(values: Any, counts: NDArray[Any], absent: NDArray[np.bool_]) -> Rows:
+def rows_of(values: Any, counts: NDArray[Any], absent: NDArray[np.bool_]) -> Rows:
     return Rows(unchecked_ragged(values, offsets_of(counts)), np.flatnonzero(absent))
 
 
-def _binary(values: Any) -> Ragged:
+def binary(values: Any) -> Ragged:
     return unchecked_ragged(np.frombuffer(b"".join(values), np.uint8), offsets_of(list(map(len, values))))
-
-
-@functools.lru_cache(64)
-def _parser(name: str, dtype: str) -> Parser:
-    return Parser({name: VarLenFeature(dtype)}, listed=frozenset(), nulls=True)
-
-
-def _feature(name: str, batch: _core.Batch, locate: Callable[[int], str], fail: _Fail) -> Rows:
-    def parse(dtype: str) -> tuple[Parser, _core.Parsed]:
-        return _parser(name, dtype).resolve_lists(batch, _parser(name, dtype).kernel.parse([batch])[0])
-
-    parser, parsed = parse("int64")
-    if (failure := parsed.failure) and failure[0] == "kind":
-        parser, parsed = parse(DTYPES[str(failure[4])])
-    if (failure := parsed.failure) and failure[0] == "kind":
-        raise fail(failure[1], "has another type here than in other records, and a column has one type")
-    levels: list[Any]
-    values, levels, _, absent, *_ = parser.finish(parsed, locate, "binary")[0][name]
-    offsets: Any = functools.reduce(np.take, levels)  # A feature list's steps are joined.
-    values = unchecked_ragged(values[1], values[0]) if isinstance(values, tuple) else values
-    return Rows(unchecked_ragged(values, offsets), np.empty(0, np.int64) if absent is None else absent)
-
-
-@recovering
-def _member_sizes(table: Table, choices: list[bytes], positions: Positions) -> Rows:
-    """Take the sizes from the index. The positions are consecutive, and in one file."""
-    file = table.key_table.place(int(positions[0]))[0]
-    rows, members, text = (
-        table.index.piece(table.prefix + name, file) for name in ("rows", "members", "fields")
-    )
-    rows = rows[positions - table.starts()[file]]
-    owners = np.repeat(np.arange(len(rows)), rows["length"])
-    shifts = rows["offset"].astype(np.int64) - offsets_of(rows["length"])[:-1]
-    members = members[np.arange(len(owners)) + shifts[owners]]
-    sizes = np.full(len(rows), -1)
-    for name in reversed(choices):
-        alike = np.flatnonzero(members["text_size"] == len(name))
-        letters = text[members["text"][alike, None] + np.arange(len(name))]
-        found = alike[(letters == np.frombuffer(name, np.uint8)).all(axis=1)]
-        sizes[owners[found]] = members["size"][found]
-    return _rows(sizes[sizes >= 0], sizes >= 0, sizes < 0)
 
 
 def _decoded(rows: Rows, query: Query, fail: _Fail) -> Rows:
@@ -161,7 +100,7 @@ def _decoded(rows: Rows, query: Query, fail: _Fail) -> Rows:
         arrays = exact.promoted([row for row in decoded if len(row)] or [np.empty(0, "i8")], query.name)
         if query.cached or query.measure == "lengths" or len({array.shape[1:] for array in arrays}) > 1:
             arrays, decoded = [array.reshape(-1) for array in arrays], list(map(np.ravel, decoded))
-        return _rows(np.concatenate(arrays), np.array(list(map(len, decoded))), absent)
+        return rows_of(np.concatenate(arrays), np.array(list(map(len, decoded))), absent)
     if is_text := any(isinstance(value, str) for row in decoded for value in row):
         for row, found in enumerate(decoded):
             if len(found) == 1 and found[0] != found[0]:  # pandas writes NaN for missing text.
@@ -173,8 +112,8 @@ def _decoded(rows: Rows, query: Query, fail: _Fail) -> Rows:
             row = int(np.searchsorted(np.cumsum(counts), at, "right"))
             raise fail(row, f"has {value!r:.80} there. A column holds only text, or only numbers of 64 bits")
     if is_text:
-        return _rows(_binary([text.encode("utf-8", "surrogatepass") for text in flat]), counts, absent)
-    return _rows(exact.array_of(flat, query.name), counts, absent)
+        return rows_of(binary([text.encode("utf-8", "surrogatepass") for text in flat]), counts, absent)
+    return rows_of(exact.array_of(flat, query.name), counts, absent)
 
 
 def _decode(data: bytes, query: Query) -> Any:

@@ -14,10 +14,9 @@ import numpy as np
 from tfd import _core
 from tfd._features import exact
 from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
-from tfd._formats import TAR
 from tfd._index.companion import PART, PARTS, Companion, current_versions, opened_versions, parts_of
 from tfd._index.container import Container, ContainerWriter
-from tfd._read.columns.reading import Query, Rows, read_rows
+from tfd._read.columns.reading import Query, Rows
 from tfd._read.requests import Requests
 from tfd._read.table import Table, recovering
 from tfd._util.machine import cpu_count
@@ -123,15 +122,13 @@ def _gathered(table: Table, query: Query, parts: NDArray[Any], others: Iterable[
 
 def _scan(table: Table, query: Query, positions: Positions) -> Rows:
     """Read consecutive records. Remote and compressed ones come in long requests, gaps included."""
-    is_tar = table.request.format is TAR
-    if table.is_direct or (is_tar and query.counts_stored):
-        return read_rows(table, query, positions)
-    extents = table.reader.extents(positions, positions & 0, [query.choices] if is_tar else None)
+    if table.is_direct or (extents := table.column_extents(query, positions)) is None:
+        return table.column(query, positions)
     requests = Requests(extents, table.costs())
     with contextlib.suppress(CorruptDataError):  # If the damage is not in a gap, the records will meet it.
         for number in range(len(requests)):
             requests.read(number, table.read_into)
-    return read_rows(table, query, positions, _core.BatchReads([requests.prefetched], {table.shards: 0}))
+    return table.column(query, positions, _core.BatchReads([requests.prefetched], {table.shards: 0}))
 
 
 def _promoted(chunks: list[Rows], name: str) -> list[Rows]:

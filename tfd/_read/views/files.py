@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfd import _core
-from tfd._features.parser import Parser
 from tfd._features.schemaless import Features
 from tfd._features.specs import RaggedFeature, SparseFeature, VarLenFeature, normalize_specs
-from tfd._read.columns.reading import Query, read_rows
+from tfd._read.columns.reading import Query
 from tfd._read.columns.shaping import from_rows, from_stored
 from tfd._read.columns.stored import open_column
-from tfd._read.notices import missing_key_error, report_repeats, report_tar_notes
 from tfd._read.table import Table
-from tfd._read.tables import RecordTable, TarTable
-from tfd._read.views.batches import RecordBatches, batches_for
 from tfd._read.views.identity import digest
 from tfd._read.views.selection import Runs
 from tfd._read.views.tracing import Leaf
 from tfd._read.views.view import PLAIN, Context, Description, Found, Search, View
 from tfd._storage.store import Location
-from tfd.errors import InputError, SchemaError
+from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
     from tfd._read.requests import Extents
@@ -39,34 +33,34 @@ class Records(Leaf):
 
     def __init__(
         self,
-        table: RecordTable | TarTable,
+        table: Table,
         key: str | None,
         features: Features,
         copy: bool,
         on_duplicate: str = "warn",
     ) -> None:
         self.table = table
-        self.batches = batches = batches_for(table, features, copy)
-        parser = batches.parser if isinstance(batches, RecordBatches) and copy and table.is_direct else None
+        self.batches = batches = table.batches(features, copy)
         description = Description(
             digest(table.content, len(table)),
             batches.schema(),
             [table],
             max(1, table.stored_bytes // max(1, len(table))),
             is_uneven=features is None,
-            parser=parser if isinstance(parser, Parser) else None,
+            parser=batches.shared_parser,
         )
         super().__init__(len(table), description)
         self._specs = normalize_specs(features) if isinstance(features, Mapping) else {}
         self._keyed, self._known = key is not None, dict[Any, bool]()
         self.last_wins, self.repeats_reported = on_duplicate == "last", on_duplicate != "warn"
         if on_duplicate == "error":
-            report_repeats(table, on_duplicate)
+            table.report_repeats(on_duplicate)
         if key is not None and self.length and table.key(0) is None:
             if key == "auto":
                 self._keyed = False
             elif not table.counts["keyed"]:
-                raise self._keyless(0, _NAME_A_KEY)
+                raise self.table.missing_key_error(0, _NAME_A_KEY)
+        table.report_notes(on_duplicate)
 
     def sample(self, position: int, context: Context) -> Any:
         return self.batches.sample(position)
@@ -87,7 +81,7 @@ class Records(Leaf):
         yield self.table, self.table.reader.extents(packed, steps, self.batches.choices)
 
     def raw(self, position: int) -> bytes:
-        return self.table.reader.raw_at(position)  # type: ignore[union-attr]
+        return self.table.raw(position)
 
     def origin(self, position: int) -> tuple[str, str]:
         return self.table.origin(position)
@@ -100,17 +94,13 @@ class Records(Leaf):
             query, spec = query._replace(name=spec.value_key), VarLenFeature(spec.dtype)
         if isinstance(spec, RaggedFeature) and spec.value_key:
             query = query._replace(name=spec.value_key)
-        if spec is not None and isinstance(self.table, TarTable) and query.measure == "lengths":
-            default = self.batches.defaults().get(query.name.partition(";")[0])
-            spec, query = None, query if default is None else query._replace(default=len(default[0]))
+        query, spec = self.batches.for_column(query, spec)
 
         def describe(row: int) -> str:
             return self.table.describe(row if positions is None else int(positions[row]))
 
         if positions is not None and not query.cached:
-            return from_rows(
-                read_rows(self.table, query, positions, context.reads), query, spec, None, describe
-            )
+            return from_rows(self.table.column(query, positions, context.reads), query, spec, None, describe)
         return from_stored(open_column(self.table, query), query, spec, positions, describe)
 
     def has(self, query: Query) -> bool:
@@ -120,16 +110,6 @@ class Records(Leaf):
             self._known[key] = len(open_column(self.table, query).absent) < self.length
         return self._known[key]
 
-    def fields(self, position: int) -> list[str]:
-        """Return the names that a record has."""
-        with contextlib.suppress(_core.MalformedMessage):
-            return list(_core.example_features(self.raw(position)))
-        return []
-
-    def _keyless(self, position: int, advice: str) -> SchemaError:
-        assert isinstance(self.table, RecordTable)  # A tar sample always has a key.
-        return missing_key_error(self.table, position, advice)
-
     def _require_keys(self) -> None:
         if self._keyed:
             return
@@ -137,12 +117,12 @@ class Records(Leaf):
             other = self.table.index.key
             indexed = "" if other is None else f" Its index was built for key={other!r}."
             raise SchemaError(f"This dataset was opened without a key (key=None).{indexed} {_NAME_A_KEY}")
-        raise self._keyless(0, _NAME_A_KEY)
+        raise self.table.missing_key_error(0, _NAME_A_KEY)
 
     def key(self, position: int) -> str:
         self._require_keys()
         if (key := self.table.key(position)) is None:
-            raise self._keyless(position, "Read it by position.")
+            raise self.table.missing_key_error(position, "Read it by position.")
         return key
 
     def keys(self, positions: Positions, strict: bool = True) -> list[Any]:
@@ -160,22 +140,8 @@ class Records(Leaf):
         self._require_keys()
         if not self.repeats_reported:
             self.repeats_reported = True
-            report_repeats(self.table, "warn")
+            self.table.report_repeats("warn")
         return Found(self.table.find_all(search.keys), self.repeats_keys)
-
-
-class TarSamples(Records):
-    table: TarTable
-
-    def __init__(self, table: TarTable, features: Features, copy: bool, on_duplicate: str) -> None:
-        super().__init__(table, "auto", features, copy, on_duplicate)
-        report_tar_notes(table, on_duplicate)
-
-    def raw(self, position: int) -> bytes:
-        raise InputError("raw() reads TFRecord files. A tar sample is several files: read it with ds[i].")
-
-    def fields(self, position: int) -> list[str]:
-        return list(self.table.reader.places(position))
 
 
 class _Reordered(Runs):

@@ -33,7 +33,7 @@ def stores(view: View, name: str) -> bool:
 def seen_features(view: View) -> set[str]:
     """Return the features of a few records of each dataset underneath, whether or not they are read."""
     records = ((leaf, at) for leaf in _files(view) for at in evenly(leaf.length, _PROBES).tolist())
-    return {name for leaf, at in records for name in leaf.fields(at)}
+    return {name for leaf, at in records for name in leaf.table.fields(at) or ()}
 
 
 def _seen_items(view: View, query: Query) -> set[str]:

@@ -17,9 +17,8 @@ from tfd._formats import TFRECORD, Format
 from tfd._formats.sniff import sniff
 from tfd._index.request import Request
 from tfd._inputs.resolve import Files, resolve
-from tfd._read.notices import missing_key_error
 from tfd._read.table import Access, Table
-from tfd._read.tables import RecordTable, TarTable, open_table
+from tfd._read.tables import TarTable, open_table
 from tfd._storage.damage import IncompleteError
 from tfd._storage.store import Location
 from tfd._tfds.prepared import INFO_FILE, Prepared, prepared_in
@@ -42,8 +41,7 @@ def run(args: argparse.Namespace) -> None:
         with contextlib.closing(_open(files, args)) as table:
             facts, rows = _facts(table), partial(_rows, files.format)
             if args.key_feature not in (None, "auto") and facts["key"] is None and len(table):
-                assert isinstance(table, RecordTable)
-                raise missing_key_error(table, 0, "Name one of them with --key.")
+                raise table.missing_key_error(0, "Name one of them with --key.")
             facts["schema"] = _schema(table, files, args)
     if args.json:
         print(json.dumps(facts, indent=2))

@@ -9,10 +9,8 @@ import re
 import sys
 from collections.abc import Iterable
 
-import numpy as np
-
 from tfd._inputs.resolve import resolve
-from tfd._read.table import Table, recovering
+from tfd._read.table import Table
 from tfd._storage.atomic import AtomicFile
 from tfd._storage.local import local
 from tfd._storage.locate import locate
@@ -128,11 +126,9 @@ def run_keys(args: argparse.Namespace) -> None:
         sys.stdout.writelines(key + end for key in keys)
 
 
-@recovering
 def _repeated(table: Table) -> Iterable[str]:
     """Return each key that several records have, once, in the order of their second records."""
-    bits = np.unpackbits(table.index.array(table.prefix + "repeats", "u1"), bitorder="little")
-    rows, step = np.flatnonzero(bits), 1 << 16
+    rows, step = table.repeats(), 1 << 16
     batches = (table.keys(rows[start : start + step]) for start in range(0, len(rows), step))
     return dict.fromkeys(key for batch in batches for key in batch if key is not None)
 
