@@ -195,10 +195,10 @@ def test_a_changed_shard_is_stale(shard, change):
 def test_damaged_seek_data_is_rebuilt(shard):
     tfd.Dataset(shard).close()
     path = shard.with_suffix(".index")
-    offset, size = Index(str(path)).file.span("windows")
+    offset, size = Index(str(path)).span("windows")
     flip(path, offset + size - 10_000)
     assert tfd.Dataset(shard).raw(999) == RECORDS[999]
-    assert Index(str(path)).file.is_valid()
+    assert Index(str(path)).is_valid()
 
 
 def test_seek_points_move_and_are_reused(tmp_path, log):

@@ -191,7 +191,9 @@ def test_a_false_length_allocates_little(tmp_path, length, message):
 
 
 def test_forced_compression(tmp_path):
-    path = str(saved(tmp_path, gzip.compress(frame(b"a"))))
+    path = str(
+        saved(tmp_path, gzip.compress(frame(b"a"), mtime=0))
+    )  # Some times read as a Hadoop block's size.
     with open_window(local(path), TFRECORD, "gzip") as window:
         assert drain(window) == frame(b"a")
     for wrong in (None, "zlib", "lz4"):
