@@ -97,7 +97,7 @@ def framing(data):
     spans, stop, _, _ = _core.split_frames(held)
     _core.find_frame(held)
     _core.find_frame_end(held, True)
-    _core.index_frames(held, spans, 0, b"key", 0)
+    _core.index_frames(held, spans, 0, b"key")
     frames = _core.FrameBuffer()
     for record in _core.copy_spans(held, spans):
         frames.add(record)

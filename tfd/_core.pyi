@@ -98,7 +98,7 @@ class KeyTable:
     def distinct_keys(self, start: int, stop: int) -> list[str]: ...
 
 def index_frames(
-    data: _Bytes, spans: NDArray[np.int64], offset: int, key_name: bytes | None, text_before: int
+    data: _Bytes, spans: NDArray[np.int64], offset: int, key_name: bytes | None
 ) -> tuple[NDArray[np.void], NDArray[np.uint8]]: ...
 def hash_rows(
     table: KeyTable, samples: Samples | None, start: int, stop: int, partitions: int

@@ -87,13 +87,17 @@ def test_spilling_gives_the_same_index(tmp_path, monkeypatch, kind):
     assert take_index(tmp_path) == in_memory
 
 
-def test_spilled_stretches_of_one_file_give_the_same_index(tmp_path, monkeypatch):
+def test_threads_that_share_one_file_give_the_same_index(tmp_path, monkeypatch):
     write_shards(tmp_path, 1, 2000)
     whole = take_index(tmp_path)
     spill_everything(monkeypatch)
-    monkeypatch.setattr(tfrecord_format, "_STRETCH_BYTES", 1000)
+    monkeypatch.setattr(tfrecord_format, "_THREAD_BYTES", 1000)
+    monkeypatch.setattr("tfd._storage.window.BLOCK_BYTES", 1000)
     monkeypatch.setattr("tfd._index.scanning.cpu_count", lambda: 4)
     assert take_index(tmp_path, max_workers=4) == whole
+    monkeypatch.setattr(tfrecord_format, "_MAX_KEY_TEXT", 5000)
+    with pytest.raises(tfd.InputError, match="add up to more than"):
+        take_index(tmp_path, max_workers=4)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -8,9 +8,8 @@ import pytest
 from tests.support import frame
 from tfd import _core
 from tfd._formats.tfrecord import frame_ahead, read_chunks
-from tfd._storage import readahead
 from tfd._storage.local import local
-from tfd._storage.window import FileStream, Window
+from tfd._storage.window import BLOCK_BYTES, FileStream, Window
 
 
 def outcome(path, threads, verify=True, opened=lambda: None):
@@ -35,7 +34,7 @@ def payload(rng, scale):
     ("block", "scale"), [(97, 1), (1024, 1), (5000, 1), (700_000, 100)]
 )  # Read in steps.
 def test_threads_find_what_one_reader_finds(tmp_path, monkeypatch, block, scale, verify):
-    monkeypatch.setattr(readahead, "BLOCK_BYTES", block)
+    monkeypatch.setattr("tfd._storage.window.BLOCK_BYTES", block)
     rng, path = random.Random(block), tmp_path / "a.tfrecord"
     for flips in [0, 1, 1, 2, 5] * 4:
         payloads = [payload(rng, scale) for _ in range(40)]
@@ -60,7 +59,7 @@ def test_the_threads_do_the_checking(tmp_path, monkeypatch):
 
     monkeypatch.setattr(_core, "split_frames", counting)
     assert [content for _, content in outcome(tmp_path / "a", 2)] == payloads
-    assert sum(counts) == 100 * 100_016 // readahead.BLOCK_BYTES  # Only those that lie in two blocks.
+    assert sum(counts) == 100 * 100_016 // BLOCK_BYTES  # Only those that lie in two blocks.
 
 
 def test_a_file_that_is_cut_after_it_was_opened(tmp_path):

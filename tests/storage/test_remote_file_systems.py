@@ -110,6 +110,16 @@ def test_pieces_of_two_versions_are_not_joined():
         fs.read(0, len(DATA))
 
 
+def test_blocks_of_two_versions_are_not_joined(monkeypatch):
+    monkeypatch.setattr("tfd._storage.remote.objects._BLOCK_BYTES", 50_000)
+    fs = Bucket(framed(noise()))
+    records = tfd.read_records("b/a.tfrecord", fs=fs)
+    assert next(records) == noise()[0]
+    fs.generation = 2
+    with pytest.raises(tfd.StaleIndexError, match="has changed"):
+        list(records)
+
+
 @pytest.mark.parametrize(
     ("error", "kind", "tries"),
     [

@@ -15,6 +15,7 @@ from tests.support.servers import QUIRKS, Server
 from tfd import wds
 from tfd._storage.locate import locate
 from tfd._storage.remote import http, retry
+from tfd._storage.window import FileStream, Window
 
 fsspec = pytest.importorskip("fsspec")
 pytest.importorskip("aiohttp")
@@ -197,7 +198,7 @@ def test_many_open_streams(server):
     url = locate(server.add("a.tfrecord", bytes(1 << 20)))
     with contextlib.ExitStack() as stack:
         for _ in range(101):
-            assert stack.enter_context(url.open()).read_into(memoryview(bytearray(1)), 2000) == 1
+            assert stack.enter_context(Window(FileStream(url.open()))).read_at(2000, 1) == bytes(1)
 
 
 @pytest.mark.parametrize(

@@ -13,13 +13,14 @@ import time
 import pytest
 
 import tfd
+from tests.support import frame
 from tests.support.servers import Server
 from tests.support.tls import certificate
-from tfd._storage.locate import locate, locate_all
-from tfd._storage.readahead import FileOpener
-from tfd._storage.remote import connections, prefetch, retry
+from tfd._storage import prefetch
+from tfd._storage.locate import locate
+from tfd._storage.remote import connections, http, retry
 from tfd._storage.store import IO_EXECUTOR, IoCounter, io_counter
-from tfd._storage.window import FileStream
+from tfd._storage.window import FileStream, Window
 from tfd._util.cancel import Cancelled
 from tfd._util.threads import TaskGroup, ordered_map
 
@@ -33,7 +34,7 @@ BLOCK = 1 << 16
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setattr(retry, "FIRST_PAUSE", 0.001)
-    monkeypatch.setattr(prefetch, "BLOCK_BYTES", BLOCK)
+    monkeypatch.setattr(http, "BLOCK_BYTES", BLOCK)
     with Server({"a": DATA}) as running:
         yield running
 
@@ -60,11 +61,15 @@ def read(location, offset=5, size=20_000):
         return bytes(buffer[: file.read_range(memoryview(buffer), offset)])
 
 
-def read_on(file, offset=0, stop=None):
-    buffer, parts = memoryview(bytearray(50_000)), []
-    while (stop is None or offset < stop) and (got := file.read_into(buffer, offset)):
-        parts.append(bytes(buffer[:got]))
-        offset += got
+def stream(location, start=0, stop=None):
+    return Window(FileStream(location.open(), start, stop), start)
+
+
+def read_on(window, stop=None):
+    parts = []
+    while (stop is None or window.offset < stop) and window.need(1, 50_000):
+        parts.append(bytes(window.data[:50_000]))
+        window.advance(len(parts[-1]))
     return b"".join(parts)
 
 
@@ -254,7 +259,7 @@ def test_the_users_own_session_is_used(server):
         return aiohttp.ClientSession(headers={"X-Session": "mine"}, **options)
 
     location, server.statuses = locate(server.url("a"), options={"get_client": get_client}), [503, 503]
-    with location.open() as file:
+    with stream(location) as file:
         assert read_on(file) == DATA
     assert location.with_path(server.add("empty", b"")).stat().size == 0
     server.statuses = [403, 403]
@@ -311,47 +316,58 @@ def test_a_stalled_upload_is_given_up(server, tmp_path, monkeypatch):
 
 
 def test_reading_in_order_starts_small_and_then_overlaps(server):
-    with locate(server.url("a")).open() as file:
+    with stream(locate(server.url("a"))) as file:
         start = read_on(file, stop=20_000)
         assert server.sent < 2 * BLOCK
         server.stalls = [len(DATA) - 3 * BLOCK * n for n in (1, 2, 3)]
-        middle = read_on(file, len(start), 1 << 20)
+        middle = read_on(file, 1 << 20)
         eventually(lambda: not server.stalls)
-        assert start + middle + read_on(file, len(start + middle)) == DATA
+        assert start + middle + read_on(file) == DATA
     assert server.sent == len(DATA)
 
 
 def test_reads_that_jump_give_the_right_bytes(server):
-    rng, buffer, offset = random.Random(1), memoryview(bytearray(200_000)), 0
-    with locate(server.url("a")).open() as file:
+    rng, offset = random.Random(1), 0
+    with stream(locate(server.url("a"))) as window:
         for _ in range(150):
-            got = file.read_into(buffer[: rng.choice([1, 512, 200_000])], offset)
-            assert got and buffer[:got] == DATA[offset : offset + got]
-            offset = (offset + got + rng.choice([0] * 9 + [-900, 70_000, 900_000])) % len(DATA)
+            size = rng.choice([1, 512, 200_000])
+            assert window.read_at(offset, size) == DATA[offset : offset + size]
+            offset = (offset + size + rng.choice([0] * 9 + [-900, 70_000, 900_000])) % len(DATA)
+
+
+def test_a_slice_that_is_kept_is_never_overwritten(server):
+    starts = range(0, len(DATA), 300_000)
+    with stream(locate(server.url("a"))) as window:
+        kept = [window.read_at(start, 1000) for start in starts]
+        assert read_on(window) == DATA[starts[-1] :]
+    assert kept == [DATA[start : start + 1000] for start in starts]
+
+
+def test_a_server_may_stop_honouring_ranges(server):
+    with stream(locate(server.url("a"))) as window:
+        start, server.ranges = read_on(window, stop=100_000), False
+        assert start + read_on(window) == DATA
 
 
 def test_nothing_is_read_past_a_streams_stop(server):
-    with FileStream(locate(server.url("a")).open(), 5000, 900_000) as stream:
-        while stream.read_into(memoryview(bytearray(BLOCK))):
-            pass
+    with stream(locate(server.url("a")), 5000, 900_000) as window:
+        assert read_on(window) == DATA[5000:900_000]
     assert server.sent == 895_000 + 1024
 
 
 def test_all_files_share_one_limit_on_memory(server, monkeypatch):
-    monkeypatch.setattr(prefetch, "PROCESS_BLOCKS", 12)
+    monkeypatch.setattr(prefetch, "PROCESS_BYTES", 12 * BLOCK)
     with contextlib.ExitStack() as stack:
-        files = [stack.enter_context(locate(server.url("a")).open()) for _ in range(6)]
+        files = [stack.enter_context(stream(locate(server.url("a")))) for _ in range(6)]
         taken = [read_on(file, stop=500_000) for file in files]
         assert server.sent - sum(map(len, taken)) <= (12 + len(files)) * BLOCK
-        assert [start + read_on(file, len(start)) for file, start in zip(files, taken, strict=True)] == [
-            DATA
-        ] * 6
+        assert [start + read_on(file) for file, start in zip(files, taken, strict=True)] == [DATA] * 6
 
 
 def test_readers_may_take_every_thread_of_the_executor(server):
     def whole(location):
         everyone.wait(30)
-        with location.open() as file:
+        with stream(location) as file:
             return read_on(file, stop=600_000)[:600_000] == DATA[:600_000]
 
     everyone = threading.Barrier(IO_EXECUTOR.limit)
@@ -359,45 +375,46 @@ def test_readers_may_take_every_thread_of_the_executor(server):
 
 
 def test_a_file_outlives_the_task_that_began_to_read_it(server):
-    with locate(server.url("a")).open() as file:
+    with stream(locate(server.url("a"))) as file:
         server.stalls = [2_000_000]
         (start,) = ordered_map(lambda file: read_on(file, stop=500_000), [file], 1)
-        assert start + read_on(file, len(start)) == DATA
+        assert start + read_on(file) == DATA
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("ranges", [True, False])
 def test_both_processes_read_on_after_a_fork(server, ranges):
     server.ranges = ranges
-    with locate(server.url("a")).open() as file:
+    with stream(locate(server.url("a"))) as file:
         start = read_on(file, stop=500_000)
         if (pid := os.fork()) == 0:
             try:
-                os._exit(start + read_on(file, len(start)) != DATA)
+                os._exit(start + read_on(file) != DATA)
             finally:
                 os._exit(2)
         assert os.waitpid(pid, 0)[1] == 0
-        assert start + read_on(file, len(start)) == DATA
+        assert start + read_on(file) == DATA
 
 
 def test_blocks_of_two_versions_are_not_joined(server):
-    with locate(server.url("a")).open() as file:
-        start = read_on(file, stop=100_000)
+    with stream(locate(server.url("a"))) as file:
+        read_on(file, stop=100_000)
         server.add("a", DATA[::-1])
         with pytest.raises(tfd.StaleIndexError):
-            read_on(file, len(start))
+            read_on(file)
 
 
 def test_the_next_files_start_early_and_fail_in_their_turn(server):
-    paths = locate_all([*(server.add(name, name.encode() * 9000) for name in "bcd"), server.url("missing")])
-    with FileOpener(paths) as opener:
-        for path in paths[:3]:
-            with opener.open(path) as file:
-                assert read_on(file) == path.name.encode() * 9000
-            if path.name == "b":
+    urls = [server.add(f"{name}.tfrecord", frame(name.encode() * 8984)) for name in "bcde"]
+    with tfd.read_records(urls) as records:
+        server.requests, server.sent = [], 0
+        del server.files["e.tfrecord"]
+        for name in "bcd":
+            assert next(records) == name.encode() * 8984
+            if name == "b":
                 eventually(lambda: server.sent == 2 * 9000)
-                assert {request.path for request in server.requests} == {"b", "c"}
+                assert {request.path for request in server.requests} == {"b.tfrecord", "c.tfrecord"}
             else:
                 eventually(lambda: server.sent == 3 * 9000)
-        with opener.open(paths[3]) as file, pytest.raises(FileNotFoundError):
-            read_on(file)
+        with pytest.raises(FileNotFoundError):
+            next(records)

@@ -239,5 +239,5 @@ class SeekableFile:
                 deflate.unpack_window(before) if inside == PACKED else before, bit % 8, exact
             )
         stored = Window(FileStream(self._file, bit // 8, stop), bit // 8)
-        stream = InflatedStream(self._file, stored, self._codec, first=first)
+        stream = InflatedStream(stored, self._codec, first=first)
         return _Cursor(self.token, stream, start, end, self._codec.weight)

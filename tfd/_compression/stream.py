@@ -9,7 +9,6 @@ from tfd._compression.codecs import MAGIC_BYTES, Codec
 from tfd._compression.decoder import MemberDecoder
 from tfd._compression.points import CHECK_BYTES, SeekPoints
 from tfd._storage.damage import Damage
-from tfd._storage.store import File
 from tfd._storage.window import FileStream, Stream, Window, out_of_memory
 from tfd._util.cancel import check_cancelled
 
@@ -19,30 +18,31 @@ _NOT_ZERO = re.compile(rb"[^\0]")
 
 
 class InflatedStream(Stream):
-    """Decodes member after member of `file`, through `stored`, a window on it. Closing closes both.
+    """Decodes member after member from `stored`, a window on a file. Closing closes that.
 
     Damage ends the stream and sets `failure`. If bytes already delivered may be wrong, `suspect_from` is
     where they start. To start inside a member, pass its resumed decoder as `first`.
     """
 
+    stored: Window
+
     def __init__(
         self,
-        file: File,
         stored: Window,
         codec: Codec,
         points: SeekPoints | None = None,
         first: MemberDecoder | None = None,
     ) -> None:
-        self.path = file.path
+        self.path = stored.path
         self.compression = codec.name
         self.points = points
         self.inflated = 0
         self.suspect_from: int | None = None
         self.consumed = stored.offset
-        self.file, self._stored, self._codec = file, stored, codec
+        self.file, self.stored, self._codec = stored.stream.file, stored, codec
         self._decoder = first
         self._member = stored.offset, 0  # Where it starts, stored and inflated.
-        self._may_retry = first is None and file.size is not None
+        self._may_retry = first is None and self.file.size is not None
         self._retried = False
         self._ended = False
         self.limit: Damage | None = None  # Damage known beforehand, at whose offset the stream ends.
@@ -67,10 +67,10 @@ class InflatedStream(Stream):
         return filled
 
     def _input(self) -> memoryview:
-        return self._stored.data[self.consumed - self._stored.offset :]
+        return self.stored.data[self.consumed - self.stored.offset :]
 
     def _need(self, size: int) -> bool:
-        stored = self._stored
+        stored = self.stored
         if len(self._input()) >= size:
             return True
         stored.advance(self.consumed - stored.offset)
@@ -133,11 +133,13 @@ class InflatedStream(Stream):
     def _retry(self) -> bool:
         """Decode the member again up to here with an exact decoder, to recover the output before damage."""
         start, before = self._member
-        stored = Window(FileStream(self.file, start, self._stored.stream.size), start)
-        again = InflatedStream(self.file, stored, self._codec, first=self._codec.start(stored.data, True))
+        stored = Window(FileStream(self.file, start, self.stored.stream.size), start)
+        again = InflatedStream(stored, self._codec, first=self._codec.start(stored.data, True))
         if again.skip(self.inflated - before) < self.inflated - before or again._ended:
+            stored.stop_prefetching()
             return False
-        self._stored, self._decoder, self.consumed = stored, again._decoder, again.consumed
+        self.stored.stop_prefetching()
+        self.stored, self._decoder, self.consumed = stored, again._decoder, again.consumed
         self._retried = True
         if self.points is not None:
             self._check_up_to(stored.offset + len(stored.data), self.points)
@@ -162,7 +164,7 @@ class InflatedStream(Stream):
 
     def close(self) -> None:
         self._end(self.failure)
-        self._stored.close()
+        self.stored.close()
 
 
 def is_suspect(stream: Stream) -> TypeGuard[InflatedStream]:

@@ -76,7 +76,6 @@ class Format:
 
 
 class ScanJob(NamedTuple):
-    path: Location
     key: str | None
     on_damage: Callable[[Damage], None] | None
     progress: Progress

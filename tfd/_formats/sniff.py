@@ -122,7 +122,7 @@ def _content_of(file: File, compression: str | None = "auto", points: SeekPoints
             raise InputError(f'{file.path} is not compressed with {compression}. Use compression="auto".')
     elif found := compression_of(head) or _hadoop_compression(stored, head):
         raise InputError(f'{file.path} is compressed with {found}. Use compression="auto".')
-    return Window(InflatedStream(file, stored, CODECS[compression], points)) if compression else stored
+    return Window(InflatedStream(stored, CODECS[compression], points)) if compression else stored
 
 
 def _kind_of(window: Window) -> Kind:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tfd import _core
 from tfd._storage.damage import Damage
-from tfd._storage.readahead import read_ahead
 from tfd._storage.window import Window
 
 if TYPE_CHECKING:
@@ -33,15 +32,15 @@ class Chunk(NamedTuple):
     offset: int  # Of `data` in its file.
 
 
-def frame_ahead(window: Window, threads: int, verify: bool, inflated_bytes: int = 0) -> Window:
-    """Read ahead on threads that also split and check the records, for `read_chunks` with this `verify`."""
-    return read_ahead(window, threads, inflated_bytes, functools.partial(_core.read_frames, verify=verify))
+def frame_ahead(window: Window, threads: int, verify: bool, size: int = 0) -> Window:
+    """Prefetch on threads that also split and check the records, for `read_chunks` with this `verify`."""
+    return window.prefetch(threads, size, functools.partial(_core.read_frames, verify=verify))
 
 
 def _split_ahead(window: Window, verify: bool) -> Iterator[Chunk]:
     """Yield the records that threads have found, where the records before lead exactly to their start."""
-    while finding := window.next_finding():
-        block, (start, spans, size) = finding
+    while window.findings:
+        block, (start, spans, size) = window.findings.popleft()
         if (gap := block + start - window.offset) < 0:
             continue
         before, stop, _, _ = _core.split_frames(window.data[:gap], verify)
@@ -111,7 +110,7 @@ def _pass_damage(window: Window, state: str, length: int) -> None:
         # If bytes went missing, the next record starts inside this one, but reaches beyond its end.
         end = window.offset + length + OVERHEAD
         window.advance(HEADER)
-        while seek_frame(window, end) and window.offset < end:
+        while _seek_frame(window, end) and window.offset < end:
             if window.offset + int.from_bytes(window.data[:8], "little") + OVERHEAD > end:
                 break
             window.advance(HEADER)
@@ -120,10 +119,10 @@ def _pass_damage(window: Window, state: str, length: int) -> None:
         end = _core.find_frame_end(window.data, complete)
         window.advance(end if end > 0 else 1)
         if end < 0:
-            seek_frame(window)
+            _seek_frame(window)
 
 
-def seek_frame(window: Window, limit: int | None = None) -> bool:
+def _seek_frame(window: Window, limit: int | None = None) -> bool:
     """Move to the next valid header; failing that to the offset `limit`, or the end. True if one is found."""
     while True:
         more = window.need(2 * HEADER)

@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tfd import _core
 from tfd._compression.stream import is_cut
 from tfd._formats.format import Format, RecordRanges, Salvage, ScanJob, Spool
-from tfd._formats.tfrecord import HEADER, OVERHEAD, read_chunks, seek_frame
-from tfd._storage.window import FileStream, Window
+from tfd._formats.tfrecord import HEADER, OVERHEAD, Chunk, frame_ahead, read_chunks
+from tfd._storage.window import BLOCK_BYTES, Window
 from tfd._util.progress import Progress
 from tfd._util.threads import ordered_map
-from tfd.errors import CorruptDataError, InputError
+from tfd.errors import InputError
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
     from tfd._formats.format import Pieces, Sections
 
-# A large file is cut among idle CPUs, in stretches of at least this size.
-_STRETCH_BYTES = 16 << 20
+_THREAD_BYTES = 64 << 20  # A file is scanned on idle CPUs too, if each gets this much.
+_MAX_THREADS = 16  # Each holds about two blocks in memory.
 _MAX_KEY_TEXT = (1 << 32) - 1
 _SET_MEMBER = re.compile(r"(\d+)_of_(\d+)\.")
 
@@ -43,16 +45,32 @@ class TFRecord(Format):
         return f"all{len(paths)}" if _is_complete_set(paths) else f"{first}_unified_tot{len(paths)}"
 
     def scan(self, window: Window, job: ScanJob) -> Pieces:
-        size = window.stream.size or 0
-        stretches = min(job.cpus, size // _STRETCH_BYTES)
-        try:
-            return (stretches > 1 and _scan_in_stretches(job, size, stretches)) or _scan(window, job)
-        except OverflowError:
-            raise InputError(
-                f"{window.path}: its values of {job.key!r} add up to more than 4 GiB, the limit for one "
-                "file. Split the file, choose a shorter feature as the key, or read it with "
-                "tfd.Dataset(key=None)."
-            ) from None
+        threads = min(job.cpus, _MAX_THREADS, (window.stream.size or 0) // _THREAD_BYTES)
+        # Records that straddle most blocks are quicker to read whole than to piece together.
+        if threads == 1 or int.from_bytes(window.data[:8], "little") > BLOCK_BYTES // 2:
+            threads = 0
+        name = None if job.key is None else job.key.encode()
+
+        def index(chunk: Chunk) -> tuple[NDArray[Any], NDArray[np.uint8]]:
+            return _core.index_frames(chunk.data, chunk.spans, chunk.offset, name)
+
+        all_rows, all_keys = Spool(job.keep), Spool(job.keep)
+        text, report = 0, job.progress.follow(window.stream)
+        chunks = read_chunks(frame_ahead(window, threads, verify=True), job.on_damage)
+        with contextlib.closing(ordered_map(index, chunks, threads, threads)) as indexed:
+            for rows, keys in indexed:
+                if text + len(keys) > _MAX_KEY_TEXT:
+                    raise InputError(
+                        f"{window.path}: its values of {job.key!r} add up to more than 4 GiB, the limit for "
+                        "one file. Split the file, choose a shorter feature as the key, or read it with "
+                        "tfd.Dataset(key=None)."
+                    )
+                rows["key_end"] += text
+                text += len(keys)
+                all_rows.add(rows)
+                all_keys.add(keys)
+                report()
+        return {"rows": all_rows.pieces(), "keys": all_keys.pieces()}
 
     def ranges(self, section: Sections) -> RecordRanges:
         rows = section("rows")
@@ -92,51 +110,3 @@ def _is_complete_set(paths: Sequence[str]) -> bool:
             return False
         seen.add(int(match[1]))
     return seen == set(range(len(paths)))
-
-
-def _scan(window: Window, job: ScanJob) -> Pieces:
-    name = None if job.key is None else job.key.encode()
-    all_rows, all_keys = Spool(job.keep), Spool(job.keep)
-    text, report = 0, job.progress.follow(window.stream, window.offset)
-    for chunk in read_chunks(window, job.on_damage):
-        rows, keys = _core.index_frames(chunk.data, chunk.spans, chunk.offset, name, text)
-        all_rows.add(rows)
-        all_keys.add(keys)
-        text += len(keys)
-        report()
-    return {"rows": all_rows.pieces(), "keys": all_keys.pieces()}
-
-
-def _scan_in_stretches(job: ScanJob, size: int, count: int) -> Pieces | None:
-    """Guess where records start, and scan between the guesses. Returns None on a wrong guess or damage.
-
-    The first stretch starts on a record, and each must end exactly on the next one's start, so success
-    proves every guess.
-    """
-
-    def guess(offset: int) -> int:
-        with Window(FileStream(job.path.open(), offset, size), offset) as window:
-            seek_frame(window)
-            return window.offset
-
-    def stretch(ends: tuple[int, int]) -> Pieces:
-        with Window(FileStream(job.path.open(), *ends), ends[0]) as window:
-            return _scan(window, job._replace(on_damage=None))
-
-    cuts = [0, *(guess(size * i // count) for i in range(1, count)), size]
-    joined: Pieces = {"rows": [], "keys": []}
-    text = 0
-    try:
-        for pieces in ordered_map(stretch, itertools.pairwise(cuts), count):
-            before, text = text, text + sum(map(len, pieces["keys"]))
-            if text > _MAX_KEY_TEXT:
-                raise OverflowError
-            for piece in pieces["rows"]:
-                if before:
-                    rows = np.asarray(piece)
-                    rows["key_end"] += before
-                joined["rows"].append(job.keep(rows) if before else piece)
-            joined["keys"] += pieces["keys"]
-    except CorruptDataError:
-        return None
-    return joined

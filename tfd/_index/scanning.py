@@ -75,9 +75,7 @@ def scan_shard(
         # Taken before the scan, so that a change made during it shows as a change afterwards.
         shard = ShardRow(file.size, file.version, fingerprint(file), file.size)
     damage: list[Damage] = []
-    job = ScanJob(
-        path, request.key, damage.append if request.on_corrupt == "skip" else None, progress, keep, cpus
-    )
+    job = ScanJob(request.key, damage.append if request.on_corrupt == "skip" else None, progress, keep, cpus)
 
     def scan(failed: InflatedStream | None = None) -> tuple[Pieces, Stream]:
         windows = Spool(keep)

@@ -95,12 +95,12 @@ class File(Closing):
     size: int | None
     version: int = 0
     version_read: int | None = None  # The version that the latest read gave, if its response told.
-    stop: int | None = None  # Where its reader means to stop, so that nothing beyond is read ahead.
+    head = b""  # Its first bytes, if they came with its size.
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
         """Fill some of `buffer`, and return how much: 0 only at the end.
 
-        Unless the file is local, this is for one thread at a time, and fastest in order.
+        Unless the file is local, this is for one thread at a time. To read in order, use a `Window`.
         """
         raise NotImplementedError
 
@@ -110,8 +110,13 @@ class File(Closing):
         buffer[: len(data)] = data
         return len(data)
 
-    def start_reading(self, size: int) -> None:
-        """Request the first `size` bytes now, if reads wait for a server. It will be read in order."""
+    def blocks(self) -> tuple[int, int] | None:
+        """Return the size and number of the blocks to prefetch, if reads wait for a server."""
+        return None
+
+    def read_block(self, buffer: memoryview, offset: int) -> int:
+        """Fill a block, on any thread, from the version that was opened. 0 leaves the rest to `read_into`."""
+        return self.read_into(buffer, offset)
 
     def read_at(self, offset: int, size: int) -> bytes:
         """Return `size` bytes, or as many as there are."""

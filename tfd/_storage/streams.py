@@ -7,10 +7,12 @@ import io
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn, cast
 
+import numpy as np
+
 from tfd._storage.atomic import AtomicFile
 from tfd._storage.store import File, Location, Store
 from tfd._storage.urls import scrub
-from tfd._storage.window import FileStream
+from tfd._storage.window import FileStream, Window
 from tfd._util.messages import report_unclosed
 from tfd._util.resources import Publishing
 
@@ -102,20 +104,23 @@ class FileReader(io.RawIOBase):
 
     def __init__(self, file: File) -> None:
         self.name = file.path
-        self._stream = FileStream(file)
+        self._window = Window(FileStream(file))
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: WriteableBuffer, /) -> int:
-        got = self._stream.read_into(memoryview(buffer).cast("B"))
-        if self._stream.failure is not None:
-            raise OSError(f"{self.name}: {self._stream.failure.what}")
+        window, out = self._window, np.frombuffer(memoryview(buffer), np.uint8)
+        if not window.need(1, len(out) - 1) and window.failure is not None:
+            raise OSError(f"{self.name}: {window.failure.what}")
+        got = min(len(out), len(window.data))
+        out[:got] = window.data[:got]  # NumPy copies without the GIL.
+        window.advance(got)
         return got
 
     def close(self) -> None:
-        if "_stream" in vars(self):  # Python also closes an object whose constructor has failed.
-            self._stream.close()
+        if "_window" in vars(self):  # Python also closes an object whose constructor has failed.
+            self._window.close()
         super().close()
 
 

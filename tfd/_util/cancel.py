@@ -17,10 +17,10 @@ class Cancelled(BaseException):
 
 
 class CancelToken:
-    """Cancels a group of tasks. A token that is made inside a task is also cancelled with that task's."""
+    """Cancels a group of tasks. With `inherit`, so does cancelling the task that makes the token."""
 
-    def __init__(self) -> None:
-        self._parent = cancellation.get()
+    def __init__(self, inherit: bool = True) -> None:
+        self._parent = cancellation.get() if inherit else None
         self._cancelled = False
 
     def set(self) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import queue
 import threading
 import time
@@ -10,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tfd._util.cancel import POLL_SECONDS, Cancelled, CancelToken, cancellation, check_cancelled
+from tfd._util.cancel import POLL_SECONDS, Cancelled, check_cancelled
 from tfd._util.threads import TaskGroup
 
 END, PENDING = object(), object()  # What `take` returns after the last item, and after a timeout.
@@ -19,14 +18,7 @@ _BURST_SECONDS = 0.002
 _END_OF_BURST = object()
 
 
-def task_group(threads: int, token: CancelToken) -> TaskGroup:
-    """Make a group whose tasks are also cancelled by setting `token`, which does not wait for them."""
-    context = contextvars.copy_context()
-    context.run(cancellation.set, token)
-    return context.run(TaskGroup, threads)
-
-
-class Prefetcher:
+class BackgroundIterator:
     """Iterates over `start()` in one task of `group`, so on one thread, at most `ahead` bursts ahead.
 
     A burst is one slow item, or up to `burst` quick ones that share one thread switch. The task calls

@@ -28,8 +28,9 @@ class Progress(Closing):
             with self._lock:
                 self._bar.update(size)
 
-    def follow(self, stream: Any, start: int = 0) -> Callable[[], None]:
+    def follow(self, stream: Any) -> Callable[[], None]:
         """Return a function that adds the bytes that a stream has `consumed` since its last call."""
+        start = 0
 
         def report() -> None:
             nonlocal start

@@ -89,10 +89,12 @@ class TaskGroup:
     never cancelled, and `close` waits for it to end.
     """
 
-    def __init__(self, threads: int | Executor, interruptible: bool = True) -> None:
+    def __init__(
+        self, threads: int | Executor, token: CancelToken | None = None, interruptible: bool = True
+    ) -> None:
         self._owns_executor = isinstance(threads, int)
         self._executor = Executor(threads) if isinstance(threads, int) else threads
-        self._token = CancelToken() if interruptible else None
+        self._token = (token or CancelToken()) if interruptible else None
         self._unfinished: set[Future[Any]] = set()
         self._pid = os.getpid()
         _open_groups.add(self)
@@ -147,6 +149,14 @@ def _close_groups() -> None:
         group.close()
 
 
+def result_or_call(future: Future[_Out], call: Callable[[], _Out]) -> _Out:
+    """Wait for a call that was submitted early, or make it now if it has failed already or has not begun.
+
+    The failure may be over, and the call may be queued for the very thread that would wait for it.
+    """
+    return call() if future.cancel() or (future.done() and future.exception()) else result_of(future)
+
+
 def _submitted(
     group: TaskGroup, function: Callable[[_In], _Out], items: Iterable[_In]
 ) -> Iterator[Future[_Out]]:
@@ -176,7 +186,7 @@ def ordered_map(
         # Not `map`, which would take a StopIteration from the function for the end of the items.
         yield from (function(item) for item in items)
         return
-    group = TaskGroup(threads, interruptible)
+    group = TaskGroup(threads, interruptible=interruptible)
     futures = _submitted(group, function, items)
     try:
         pending = collections.deque(itertools.islice(futures, ahead))

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 
 from tfd._storage.window import CHUNK_BYTES
 from tfd._util.cancel import POLL_SECONDS, CancelToken, cancellation, check_cancelled
-from tfd._util.prefetch import END, PENDING, Prefetcher, task_group
+from tfd._util.prefetch import END, PENDING, BackgroundIterator
+from tfd._util.threads import TaskGroup
 from tfd.errors import InputError
 
 _T = TypeVar("_T")
@@ -60,13 +61,13 @@ async def iterate_on_thread(source: Iterable[Any], prefetch: int) -> AsyncGenera
         _current.set(iteration)
         return source
 
-    group, finished = task_group(1, iteration), iteration.loop.create_future()
+    group, finished = TaskGroup(1, iteration), iteration.loop.create_future()
     # The consumer's current item and the one that is being made also count as bursts.
-    prefetcher = Prefetcher(group, start, prefetch + 2, notify=iteration.notify)
-    prefetcher.task.add_done_callback(lambda _: iteration.call_soon(finished.set_result, None))
+    items = BackgroundIterator(group, start, prefetch + 2, notify=iteration.notify)
+    items.task.add_done_callback(lambda _: iteration.call_soon(finished.set_result, None))
     try:
         slice_ends = 0.0
-        while (item := prefetcher.take(0)) is not END:
+        while (item := items.take(0)) is not END:
             if item is not PENDING:
                 yield item
             elif iteration.waiting:
@@ -79,7 +80,7 @@ async def iterate_on_thread(source: Iterable[Any], prefetch: int) -> AsyncGenera
                 slice_ends = time.monotonic() + _TIME_SLICE_SECONDS
     finally:
         iteration.set()
-        prefetcher.wake()
+        items.wake()
         for task in iteration.tasks:
             task.cancel()
         await asyncio.wait([finished, *iteration.tasks], timeout=_CLEANUP_SECONDS)

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tfd._util.cancel import CancelToken
 from tfd._util.checks import at_least
 from tfd._util.fork import leave_to_parent, require_process, reset_after_fork
 from tfd._util.imports import require_extra
-from tfd._util.prefetch import END, PENDING, Prefetcher, task_group
+from tfd._util.prefetch import END, PENDING, BackgroundIterator
+from tfd._util.threads import TaskGroup
 from tfd.errors import Error, InputError
 from tfd.wds._base import EpochIterable, Function, iterate
 from tfd.wds._epochs import EpochPass, Epochs, Worker, set_current_worker
@@ -31,16 +31,18 @@ def _interleaved(
     start: Callable[[], Iterator[Any]], count: int, ahead: int, timeout: float | None
 ) -> Iterator[Any]:
     """Run `start()` in each of `count` workers, and yield their items round robin, as `DataLoader` does."""
-    loader_id, token = int.from_bytes(os.urandom(8), "little"), CancelToken()
+    loader_id = int.from_bytes(os.urandom(8), "little")
 
     def start_as(number: int) -> Iterator[Any]:
         set_current_worker(Worker(number, count, loader_id))
         return start()
 
-    group, workers = task_group(count, token), []
+    group, workers = TaskGroup(count), []
     try:
         for number in range(count):
-            workers.append(Prefetcher(group, functools.partial(start_as, number), ahead, _BURST_ITEMS))
+            workers.append(
+                BackgroundIterator(group, functools.partial(start_as, number), ahead, _BURST_ITEMS)
+            )
         while workers:
             for worker in tuple(workers):
                 if (item := worker.take(timeout)) is END:
@@ -50,7 +52,7 @@ def _interleaved(
                 else:
                     yield item
     finally:
-        token.set()
+        group.cancel()
         for worker in workers:
             worker.wake()
         group.close()

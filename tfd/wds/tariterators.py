@@ -18,7 +18,6 @@ from tfd._formats.tar.endings import Endings
 from tfd._formats.tar.stream import META, Event, MemberStream, SampleStream, Seen
 from tfd._storage.cache import DownloadCache
 from tfd._storage.local import local
-from tfd._storage.readahead import read_ahead
 from tfd._storage.store import Location
 from tfd._storage.streams import borrowed
 from tfd._util.cancel import check_cancelled
@@ -83,7 +82,7 @@ def tarfile_samples(
         file = open_shard()
         if file.path == path:  # A download that the cache did not keep has no path.
             template["__local_path__"] = path
-        with read_ahead(window_over(file, TAR), threads=1) as window:
+        with window_over(file, TAR).prefetch(threads=1) as window:
             reopen = None if single_use else open_shard
             yield from SampleStream(window, template, chooser, reopen, seen).events()
 
@@ -251,7 +250,7 @@ def _member_events(
     endings: Endings,
 ) -> Generator[Event, None, None]:
     source = _local_file(stream)
-    with read_ahead(window_over((source or borrowed(name, stream)).open(), TAR), threads=1) as window:
+    with window_over((source or borrowed(name, stream)).open(), TAR).prefetch(threads=1) as window:
         reopen = source.open if source else None
         yield from MemberStream(window, template, choose, reopen, skip, endings).events()
 

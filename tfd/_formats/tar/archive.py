@@ -32,28 +32,6 @@ def _changed(path: str, offset: int) -> CorruptDataError:
     return CorruptDataError(message, path, offset)
 
 
-class _PlainEntries(Closing):
-    """Reads members by offset. The read-ahead doubles while requests move forward, and ends at a jump."""
-
-    def __init__(self, path: Location) -> None:
-        self._file = path.open()
-        self._window = Window(FileStream(self._file))
-        self._ahead = self.consumed = 0
-
-    def read(self, offset: int, size: int) -> memoryview:
-        at, held = offset - self._window.offset, len(self._window.data)
-        if at < 0 or at + size > held:
-            self._ahead = min(2 * self._ahead + 4096, CHUNK_BYTES) if 0 <= at <= held + 4096 else 0
-            self._window, at = Window(FileStream(self._file, offset), offset), 0
-            if not self._window.need(size, size + self._ahead):
-                raise _changed(self._file.path, offset)
-            self.consumed += len(self._window.data)
-        return self._window.data[at : at + size]
-
-    def close(self) -> None:
-        self._file.close()
-
-
 class SequentialEntries(Closing):
     """Reads `members` in one pass over a window. One that comes early, or is used twice, is saved to disk.
 
@@ -64,11 +42,11 @@ class SequentialEntries(Closing):
         self._offsets, first, self._uses = np.unique(members["header"], return_index=True, return_counts=True)
         self._sizes = members["stored"][first].astype(np.uint64) + members["header_size"][first]
         self._saved_at = np.full(len(first), -1, np.int64)
-        self._next = self._scratch_size = self.consumed = 0
+        self._next = self._scratch_size = 0
         self._window, self._folder = window, folder
         self._scratch: IO[bytes] | None = None
 
-    def read(self, offset: int, size: int) -> memoryview:
+    def read_at(self, offset: int, size: int) -> memoryview:
         wanted = int(self._offsets.searchsorted(self._offsets.dtype.type(offset)))
         if wanted < self._next:
             return self._load(wanted, size)
@@ -89,7 +67,7 @@ class SequentialEntries(Closing):
             raise _changed(window.path, offset)
         entry = window.data[:size]
         window.advance(size)
-        self._next, self.consumed = number + 1, window.stream.consumed
+        self._next = number + 1
         return entry
 
     def _save(self, number: int, entry: memoryview) -> None:
@@ -141,15 +119,21 @@ class Archive:
     def samples(self, scratch: str | None = None) -> Generator[Sample, None, None]:
         """Yield each sample. `scratch` is the folder for a temporary file, should one be needed."""
         self._reported = 0
-        with self._entries(scratch) as entries:
-            read, rows = entries.read, self._rows()
+        entries: Window | SequentialEntries
+        if self._compressed:
+            window = open_window(self.location, TAR)
+            entries = SequentialEntries(window, self.listing.members[self.grouping.sources], scratch)
+        else:
+            entries = window = Window(FileStream(self.location.open()))
+        with entries:
+            read, rows = entries.read_at, self._rows()
             for key, members in self.grouping:
                 fields = {}
                 for field, member in members:
                     header, header_size, stored, crc, kind = next(rows)
                     try:
                         entry = read(header, header_size + stored)
-                        if _core.crc32c(entry[:header_size]) != crc:
+                        if len(entry) < header_size + stored or _core.crc32c(entry[:header_size]) != crc:
                             raise _changed(self.path, header)
                         data = self._expanded(entry, member) if kind == SPARSE else entry[header_size:]
                     except MemoryError:
@@ -157,19 +141,13 @@ class Archive:
                         raise out_of_memory(self.path, header, size) from None
                     fields[field] = data
                 yield key, fields
-                if entries.consumed != self._reported:
-                    self._report(entries.consumed)
+                if window.stream.consumed > self._reported:
+                    self._report(window.stream.consumed)
 
     def _report(self, consumed: int) -> None:
         if self._progress is not None:
             self._progress((consumed - self._reported) // (2 if self._compressed else 1))
         self._reported = consumed
-
-    def _entries(self, scratch: str | None) -> _PlainEntries | SequentialEntries:
-        if not self._compressed:
-            return _PlainEntries(self.location)
-        members = self.listing.members[self.grouping.sources]
-        return SequentialEntries(open_window(self.location, TAR), members, scratch)
 
     def _rows(self) -> Iterator[tuple[int, int, int, int, int]]:
         """Yield each member's offset and sizes, in the order of use. NumPy is slow one row at a time."""

@@ -201,7 +201,7 @@ class SampleStream:
             raise ValueError("it leads to no file in the archive")
         if listing.losses.offsets and min(listing.losses.offsets) < max(offset, int(row["header"])):
             raise ValueError("the file it leads to may have been lost to damage")
-        entry = targets.read(int(row["header"]), int(row["header_size"]) + int(row["stored"]))
+        entry = targets.read_at(int(row["header"]), int(row["header_size"]) + int(row["stored"]))
         return bytes(tar.member_data(entry, row))
 
     def _read_link_targets(self) -> tuple[ArchiveListing, SequentialEntries]:

@@ -22,10 +22,10 @@ cdef int append_record_key(Vec* text, Span record, Span name) except -1 nogil:
     return 1
 
 
-def index_frames(data, const int64_t[:, ::1] spans, uint64_t offset, bytes key_name, uint64_t text_before):
+def index_frames(data, const int64_t[:, ::1] spans, uint64_t offset, bytes key_name):
     """Make the rows and key text for the output of `split_frames`. `data` starts at `offset` of its file.
 
-    Raises OverflowError when the file's key text outgrows a row's `key_end`.
+    Each `key_end` counts from the start of this text. The caller checks that the file's text fits in one.
     """
     cdef Borrowed held = borrow(data)
     cdef Buffer rows = Buffer(), text = Buffer()
@@ -45,9 +45,7 @@ def index_frames(data, const int64_t[:, ::1] spans, uint64_t offset, bytes key_n
             row[i].length = <uint32_t>payload.n
             row[i].crc = load32(payload.p + payload.n)
             row[i].file = 0
-            row[i].key_end = <uint32_t>(text_before + text.vec.n)
-    if text_before + text.vec.n > KEY_TEXT_LIMIT:
-        raise OverflowError("too much key text in one file")
+            row[i].key_end = <uint32_t>text.vec.n
     return rows.array(ROW), text.array(np.uint8)
 
 

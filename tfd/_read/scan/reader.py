@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 import bisect
+import collections
 import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, NamedTuple
 
 from tfd import _core
 from tfd._formats import TFRECORD
-from tfd._formats.sniff import window_over
+from tfd._formats.sniff import open_window
 from tfd._formats.tfrecord import BAD_HEADER, HEADER, OVERHEAD, frame_ahead, read_chunks
 from tfd._read.scan.planning import FileRange, Shard
 from tfd._storage.damage import Damage, damage_of
-from tfd._storage.readahead import FileOpener
 from tfd._storage.store import Location
 from tfd._storage.window import CHUNK_BYTES, FileStream, Window
+from tfd._util.resources import Closing
+from tfd._util.threads import TaskGroup, result_or_call
 from tfd.errors import CorruptDataError, InputError
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-# How far each of two compressed files, the current one and the next, is inflated ahead of the parser.
-_INFLATED_BYTES = 32 << 20
+# How much of the next files is prefetched while one is read, and of how many of them at most.
+_NEXT_BYTES = 64 << 20
+_FIRST_NEXT_BYTES = 8 << 20  # During the first remote file, of which a few records may be enough.
+_NEXT_FILES = 16
 # When skipping records, only the next header is read after one this large.
 _HOP_BYTES = 16 << 10
 _CHECKPOINT_BYTES = 1 << 20
@@ -101,13 +106,13 @@ def _checkpoints_of(path: str, size: int | None, version: int) -> list[tuple[int
     return [(0, 0)]
 
 
-class _Cursor:
+class _Cursor(Closing):
     """An open file, at the start of a range. A range that continues that one needs no new cursor."""
 
-    def __init__(self, part: FileRange, reader: RangeReader, opener: FileOpener) -> None:
+    def __init__(self, part: FileRange, reader: RangeReader, ahead: int = 0) -> None:
         try:
             if part.offset is None:
-                window = window_over(opener.open(part.path), TFRECORD, reader.compression)
+                window = open_window(part.path, TFRECORD, reader.compression)
             else:
                 window = Window(
                     FileStream(part.path.open(), part.offset, part.offset + part.weight), part.offset
@@ -119,13 +124,13 @@ class _Cursor:
         try:
             if part.counted:
                 self._seek(window, part)
-            # A counted range may end at any point, so reading far ahead could be wasted.
-            ahead = 0 if part.counted else _INFLATED_BYTES
+            if part.counted and window.stream.compression:
+                ahead = 0  # The range may end at any point, so inflating far ahead could be wasted.
             self.window = frame_ahead(window, reader.threads, reader.verify, ahead)
         except BaseException:
             window.close()
             raise
-        self._pieces = read_pieces(self.window, reader.on_damage, reader.verify, part.first)
+        self.pieces = read_pieces(self.window, reader.on_damage, reader.verify, part.first)
         self._rest: Piece | None = None  # What the previous range left of its last piece.
 
     def _remember(self, number: int, offset: int) -> None:
@@ -163,7 +168,7 @@ class _Cursor:
     def _next_piece(self) -> Piece | None:
         piece, self._rest = self._rest, None
         try:
-            if piece is None and (piece := next(self._pieces, None)):
+            if piece is None and (piece := next(self.pieces, None)):
                 self._remember(piece.first + len(piece.spans), piece.offset + len(piece.data))
         except CorruptDataError as error:
             damage = damage_of(error)
@@ -173,7 +178,7 @@ class _Cursor:
     def read(self, part: FileRange) -> Iterator[Piece]:
         """Yield the range's records. Where it is counted, check that the file holds as many as are listed."""
         if (stop := part.stop) is None:
-            yield from self._pieces
+            yield from self.pieces
             return
         number = part.first
         while number < stop:
@@ -187,6 +192,14 @@ class _Cursor:
         if number == part.listed and (extra := sum(len(p.spans) for p in iter(self._next_piece, None))):
             raise miscount(part.path, number + extra, part.listed)
 
+    def close(self) -> None:
+        self.window.close()
+
+
+def _close_unused(future: Future[_Cursor]) -> None:
+    if not future.cancelled() and future.exception() is None:
+        future.result().close()
+
 
 class RangeReader(NamedTuple):
     """How to read shards. `threads` read ahead, and in a plain local file also check the records."""
@@ -197,35 +210,37 @@ class RangeReader(NamedTuple):
     verify: bool = True
     on_damage: Callable[[Damage], None] | None = None
 
-    def _cursors(self, parts: Sequence[FileRange]) -> Generator[_Cursor, None, None]:
-        """Yield a cursor for each range. While a compressed file is read, the next one is inflated too."""
-        cursor = upcoming = None
-        opener = FileOpener(
-            part.path for part in parts if self.threads and part.offset is None and not part.first
-        )
+    def cursors(self, parts: Sequence[FileRange]) -> Generator[_Cursor, None, None]:
+        """Yield a cursor for each range. The next files are opened early, if remote or compressed."""
+        runs: list[list[FileRange]] = []  # Ranges that continue one another share a cursor.
+        for part in parts:
+            if not runs or (part.path, part.first) != (runs[-1][-1].path, runs[-1][-1].stop):
+                runs.append([])
+            runs[-1].append(part)
+        group, opening = TaskGroup(_NEXT_FILES), collections.deque[Future[_Cursor]]()
         try:
-            for part, following in itertools.zip_longest(parts, parts[1:]):
-                cursor, upcoming = upcoming or _Cursor(part, self, opener), None
-                if following and (following.path, following.first) == (part.path, part.stop):
-                    upcoming = cursor
-                elif (
-                    following
-                    and not following.counted
-                    and self.threads
-                    and cursor.window.stream.compression
-                    and following.path.store.is_mounted
-                    and following.path.is_file()  # Opening a pipe could wait for ever.
-                ):
-                    with contextlib.suppress(Exception):  # It is raised again when the file is due.
-                        upcoming = _Cursor(following, self, opener)
-                yield cursor
-                if upcoming is not cursor:
-                    cursor.window.close()
-                cursor = None
+            for number, run in enumerate(runs):
+                open_now = functools.partial(_Cursor, run[0], self)
+                if opening:
+                    group.require_process()
+                with result_or_call(opening.popleft(), open_now) if opening else open_now() as cursor:
+                    stream, count, ahead = cursor.window.stream, 1, _NEXT_BYTES
+                    if not run[0].path.store.is_mounted and number:
+                        count = min(max(1, _NEXT_BYTES // (stream.file.size or _NEXT_BYTES)), _NEXT_FILES)
+                    elif not run[0].path.store.is_mounted:
+                        ahead = _FIRST_NEXT_BYTES
+                    for part, *_ in runs[number + 1 + len(opening) : number + 1 + count]:
+                        # Opening a pipe could wait for ever.
+                        if part.path.store.is_mounted and not (
+                            self.threads and stream.compression and part.path.is_file()
+                        ):
+                            break
+                        opening.append(group.submit(_Cursor, part, self, ahead // count))
+                    yield from itertools.repeat(cursor, len(run))
         finally:
-            opener.close()
-            for unfinished in filter(None, {cursor, upcoming}):
-                unfinished.window.close()
+            group.close()
+            for future in opening:
+                future.add_done_callback(_close_unused)
 
     def _batches(self, parts: list[FileRange], cursors: Iterator[_Cursor]) -> Iterator[Unparsed]:
         pieces: list[Piece] = []
@@ -250,9 +265,7 @@ class RangeReader(NamedTuple):
 
     def batches(self, *shards: Shard) -> Generator[Unparsed, None, None]:
         """Yield batches that span neither shards nor inputs. Those before damage come before its error."""
-        with contextlib.closing(
-            self._cursors([part for shard in shards for part in shard.ranges])
-        ) as cursors:
+        with contextlib.closing(self.cursors([part for shard in shards for part in shard.ranges])) as cursors:
             for shard in shards:
                 for parts in shard.by_input():
                     yield from self._batches(parts, cursors)

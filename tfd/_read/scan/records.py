@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 from tfd import _core
 from tfd._formats import TFRECORD
-from tfd._formats.sniff import window_over
 from tfd._index.neighbours import emptied_shards
 from tfd._index.request import Request
 from tfd._inputs.resolve import Inputs, resolve
-from tfd._read.scan.reader import read_pieces
+from tfd._read.scan.planning import FileRange
+from tfd._read.scan.reader import RangeReader
 from tfd._storage.damage import OnCorrupt, Skipped
-from tfd._storage.readahead import FileOpener
 from tfd._storage.store import Location
 from tfd._util.checks import check_choice
 from tfd._util.resources import Closing
@@ -24,17 +24,17 @@ def _record_lists(
     paths: list[Location], verify: bool, skipped: Skipped | None
 ) -> Generator[list[bytes], None, None]:
     checked = False
-    with FileOpener(paths) as opener:
-        for path in paths:
-            with window_over(opener.open(path), TFRECORD) as window:
-                if window.stream.size == 0 and not checked:
-                    checked = True
-                    for loss in emptied_shards(Request(tuple(sorted(paths)), TFRECORD)):
-                        if skipped is None:
-                            raise loss.error()
-                        skipped.count(loss)
-                for piece in read_pieces(window, None if skipped is None else skipped.count, verify):
-                    yield _core.copy_spans(piece.data, piece.spans)
+    reader = RangeReader(0, verify=verify, on_damage=None if skipped is None else skipped.count)
+    with contextlib.closing(reader.cursors([FileRange(path, 0) for path in paths])) as cursors:
+        for cursor in cursors:
+            if cursor.window.stream.size == 0 and not checked:
+                checked = True
+                for loss in emptied_shards(Request(tuple(sorted(paths)), TFRECORD)):
+                    if skipped is None:
+                        raise loss.error()
+                    skipped.count(loss)
+            for piece in cursor.pieces:
+                yield _core.copy_spans(piece.data, piece.spans)
 
 
 class RecordIterator(Closing, Iterator[bytes]):

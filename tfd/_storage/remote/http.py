@@ -12,7 +12,6 @@ import numpy as np
 from tfd._storage.remote.connections import POOL, Straggler
 from tfd._storage.remote.links import Link, Links, NeedsFsspec
 from tfd._storage.remote.objects import ObjectFile, version_of
-from tfd._storage.remote.prefetch import BlockPrefetcher
 from tfd._storage.remote.retry import HttpStatus, changed, is_untrusted, retrying
 from tfd._storage.store import File, Location, count_io
 from tfd._util.imports import import_late
@@ -21,6 +20,9 @@ from tfd.errors import InputError
 if TYPE_CHECKING:
     from tfd._storage.remote.stores import FsspecStore
 
+BLOCK_BYTES = 2 << 20
+
+_BLOCKS = 48  # In flight for one file.
 _HEAD_BYTES = 1024
 _SKIP_BYTES = 1 << 20  # Reading past this much beats a new request.
 _RANGELESS_BYTES = 64 << 20  # How deep a single read goes into a file whose server ignores ranges.
@@ -126,7 +128,7 @@ class _Response:
 
 
 class HttpFile(File):
-    """Opening asks the server nothing. `read_range` is one request, and `read_into` keeps several running.
+    """Opening asks the server nothing. `read_range` is one request, and `read_into` reads on in one response.
 
     All reads of one open file are of one version of it.
     """
@@ -135,11 +137,9 @@ class HttpFile(File):
         self.path, self._store, self._location, self._links = location.text, store, location, links
         self._seen: tuple[int | None, int | None] | None = None  # The size and version in the first response.
         self._info: tuple[int | None, int] | None = None
-        self._head = b""
         self._has_ranges = True
         self._hung_up_at = -1  # The furthest that a response without a length has reached.
         self._stream: list[_Response] = []  # Where ranges are of no use, the one response that is read on.
-        self._prefetcher: BlockPrefetcher | None = None
 
     def _probe(self) -> tuple[int | None, int]:
         """Return the size and version. HEAD would do, but a signed URL does not allow it."""
@@ -147,11 +147,11 @@ class HttpFile(File):
             self._links.forget_redirect(self._location)  # It may lead to another file by now.
             head = memoryview(bytearray(_HEAD_BYTES))
             with contextlib.suppress(NeedsFsspec):
-                self._head = bytes(head[: self._read(head, 0, self._stream, bounded=True)])
+                self.head = bytes(head[: self._read(head, 0, self._stream, bounded=True)])
                 assert self._seen is not None
                 self._info = self._seen[0], self._seen[1] or 0
             if self._has_ranges:
-                self._close_stream()
+                self.close()
         if self._info is None:
             with ObjectFile(self._store, self._location) as file:
                 self._info = file.size, file.version
@@ -281,33 +281,19 @@ class HttpFile(File):
         buffer = np.empty(max(0, size), np.uint8).data
         return bytes(buffer[: self.read_range(buffer, offset)])
 
-    def read_into(self, buffer: memoryview, offset: int) -> int:
-        size = self.size
-        if head := self._head[offset : offset + len(buffer)]:
-            buffer[: len(head)] = head
-            return len(head)
-        if size is not None and offset >= size:
+    def blocks(self) -> tuple[int, int] | None:
+        return (BLOCK_BYTES, _BLOCKS) if self.size is not None and self._has_ranges else None
+
+    def read_block(self, buffer: memoryview, offset: int) -> int:
+        if not self._has_ranges:  # A server may stop honouring them in the middle of a file.
             return 0
-        if size is None or not self._has_ranges:
-            if self._prefetcher is not None:
-                self._prefetcher.close()
-            return self._read(buffer, offset, self._stream, bounded=False)
-        return self._prefetching(size).read_into(self, buffer, offset)
+        if self.read_range(buffer, offset) < len(buffer):
+            raise changed(self._location)
+        return len(buffer)
 
-    def start_reading(self, size: int) -> None:
-        if (total := self.size) is not None and total > len(self._head) and self._has_ranges:
-            self._prefetching(total).start(self, len(self._head), size)
-
-    def _prefetching(self, size: int) -> BlockPrefetcher:
-        self._prefetcher = self._prefetcher or BlockPrefetcher(self._location, size)
-        return self._prefetcher
-
-    def _close_stream(self) -> None:
-        while self._stream:
-            self._stream.pop().close()
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        return self._read(buffer, offset, self._stream, bounded=False)
 
     def close(self) -> None:
-        self._close_stream()
-        if self._prefetcher is not None:
-            self._prefetcher.close()
-            self._prefetcher = None
+        while self._stream:
+            self._stream.pop().close()

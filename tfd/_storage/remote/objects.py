@@ -15,8 +15,7 @@ from tfd.errors import InputError
 if TYPE_CHECKING:
     from tfd._storage.remote.stores import FsspecStore
 
-_FIRST_BLOCK = 64 << 10
-_LARGEST_BLOCK = 16 << 20
+_BLOCK_BYTES = 16 << 20  # Large, since each block takes a second request, for the version.
 _SMALLEST_PIECE = 64 << 10
 
 # What the file systems call a version, best first. On GCS the etag also changes with the metadata.
@@ -50,11 +49,10 @@ def info_of(info: Mapping[str, Any]) -> FileInfo:
 
 
 class ObjectFile(File):
-    """A file that fsspec reads. Opening makes no request, `read_at` one, and `read_into` reads ahead."""
+    """A file that fsspec reads. Opening makes no request, and `read_at` one."""
 
     def __init__(self, store: FsspecStore, location: Location) -> None:
         self.path, self._store, self._location = location.text, store, location
-        self._start, self._block = 0, memoryview(b"")
 
     def _stat_once(self) -> FileInfo:
         entry = self._store.attempt(self._location, functools.partial(self._store.describe, self._location))
@@ -125,28 +123,16 @@ class ObjectFile(File):
             raise changed(self._location)
         return b"".join(pieces)
 
-    def _check_unchanged(self) -> None:
-        """Raise if the file has changed, so that a stream never mixes two versions of it."""
-        if self._stat() != self._info:
-            raise changed(self._location)
+    def blocks(self) -> tuple[int, int]:
+        return _BLOCK_BYTES, 2
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
-        start, block = self._start, self._block
-        if not start <= offset < start + len(block):
-            in_order = 0 <= offset - start - len(block) <= len(block)
-            ahead = min(_LARGEST_BLOCK, 8 * len(block)) if in_order else 0
-            size = min(max(len(buffer), ahead, _FIRST_BLOCK), 4 * _LARGEST_BLOCK, self.size - offset)
-            if size <= 0:
-                return 0
-            start, block = offset, memoryview(self.read_at(offset, size))
-            if len(block) < size:
-                raise changed(self._location)
-            if offset:
-                self._check_unchanged()
-            self._start, self._block = start, block
-        part = block[offset - start : offset - start + len(buffer)]
-        buffer[: len(part)] = part
-        return len(part)
+        """Read a range, and check that the file is unchanged, so that a stream never mixes two versions."""
+        size = max(0, min(len(buffer), self.size - offset))
+        is_first = offset == 0 and size < _BLOCK_BYTES  # The checks of the later blocks cover it.
+        if self.read_range(buffer[:size], offset) < size or not (is_first or self._stat() == self._info):
+            raise changed(self._location)
+        return size
 
     def close(self) -> None:
-        self._start, self._block = 0, memoryview(b"")
+        pass
