@@ -40,7 +40,7 @@ def duplicate_policy(on_duplicate: OnDuplicate) -> str:
 
 
 def _versions(table: Table) -> dict[str, int]:
-    return {path.text: path.info.version for path in table.request.paths if path.info}
+    return {path.text: path.info.version for path in table.config.paths if path.info}
 
 
 def array_error(table: Table, key: object, name: str, error: ValueError) -> SchemaError:
@@ -153,13 +153,13 @@ class KeyedReader(Closing, Generic[_Record]):
     def get_stats(self) -> dict[str, Any]:
         """Return the counts of keys and files, the keys by file name, and the index's path."""
         table, per_file = self._table, dict[str, int]()
-        for path, count in zip(table.request.paths, table.keys_per_file(), strict=True):
+        for path, count in zip(table.config.paths, table.keys_per_file(), strict=True):
             if count:
                 name = path.name
                 per_file[name] = per_file.get(name, 0) + count
         return {
             "total_records": table.counts["distinct"],
-            "total_files": len(table.request.paths),
+            "total_files": len(table.config.paths),
             "records_per_file": per_file,
             "index_file": table.index_file,
         }
@@ -180,13 +180,13 @@ class KeyedReader(Closing, Generic[_Record]):
     def _reopen(self, force: bool) -> bool:
         first = old = self._table
         while True:
-            request = old.request.for_files(self._source.resolve(check_content=True), self._sort)
+            config = old.config.for_files(self._source.resolve(check_content=True), self._sort)
             # A rewritten file may keep its size, head and tail, which is all that an open checks.
             seen = self._seen
-            checked = replace(request, check_fresh=True, seen=seen if request.build == "auto" else None)
+            checked = replace(config, check_fresh=True, seen=seen if config.build == "auto" else None)
             new = type(old)(checked, old.access, force=force)
-            new.request, versions = request, _versions(new)
-            is_same = (new.content, request.paths) == (old.content, old.request.paths)
+            new.config, versions = config, _versions(new)
+            is_same = (new.content, config.paths) == (old.content, old.config.paths)
             if not force and is_same and versions == versions | seen:
                 self._seen = versions
                 return old is not first
@@ -201,7 +201,7 @@ class KeyedReader(Closing, Generic[_Record]):
         self._table.close()
 
     def __repr__(self) -> str:
-        files = len(self._table.request.paths)
+        files = len(self._table.config.paths)
         return f"<{type(self).__name__}: {len(self)} keys in {files} file{'s' if files > 1 else ''}>"
 
 

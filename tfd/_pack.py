@@ -73,7 +73,7 @@ def pack(
         )
     pads = _by_name("pad", pad, names, [0] * len(names))
     ends = _by_name("eos", eos, names, pads)
-    are_files = all(table.request.format.fields_are_files for table in ds._view.description.tables)
+    are_files = all(table.config.format.fields_are_files for table in ds._view.description.tables)
     # A converted or joined tar's fields are .npy files too. As raw values, their headers would be tokens.
     usual = ["npy" if f".{name}".endswith("npy" if are_files else ".npy") else None for name in names]
     kinds, items, shapes = (

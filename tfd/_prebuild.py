@@ -9,8 +9,8 @@ from typing import Any
 
 from tfd._features.schemaless import feature_names
 from tfd._index import retention
+from tfd._index.config import IndexConfig
 from tfd._index.opening import publish_index
-from tfd._index.request import Request
 from tfd._inputs.resolve import Files, Inputs, as_list, resolve
 from tfd._read.columns.reading import Query
 from tfd._read.columns.stored import open_column
@@ -113,9 +113,9 @@ def prebuild(
     options: dict[str, Any] = {"index_file": index_file, "workers": workers, "on_corrupt": on_corrupt}
 
     def build(files: Files, prepared: Prepared | None = None, split: Split | None = None) -> Prebuilt:
-        request, steps = Request.of(files, key, **options), None
-        index, where, built = publish_index(request, force, scanner)
-        skipped, found_key = index.count_skipped(request.texts), index.key_name(request)
+        config, steps = IndexConfig.of(files, key, **options), None
+        index, where, built = publish_index(config, force, scanner)
+        skipped, found_key = index.count_skipped(config.texts), index.key_name(config)
         records = index.tables[files.format.table_prefix()]["rows"]
         if key not in (None, "auto") and found_key is None and records:
             warn(
@@ -126,11 +126,11 @@ def prebuild(
             _cache(table := open_split(split, Access(), **options), queries)
             steps = _index_steps(table, prepared)
         elif queries:
-            _cache(open_table(request, Access()), queries)
+            _cache(open_table(config, Access()), queries)
         # Pruning comes last, so that new columns can reuse what is still right in the old ones.
-        pruned = tuple(retention.prune(request, index.path)) if prune else ()
+        pruned = tuple(retention.prune(config, index.path)) if prune else ()
         name = split.name if split else None
-        return Prebuilt(where, request.texts, records, found_key, built, skipped.bytes, pruned, name, steps)
+        return Prebuilt(where, config.texts, records, found_key, built, skipped.bytes, pruned, name, steps)
 
     with contextlib.ExitStack() as stack:
         scanner = None

@@ -23,8 +23,8 @@ from tfd._version import __version__
 from tfd.errors import Error, InputError
 
 if TYPE_CHECKING:
+    from tfd._index.config import IndexConfig
     from tfd._index.layout import Part
-    from tfd._index.request import Request
 
 _RETRIES = 3
 _MAX_IN_FLIGHT = 512
@@ -47,9 +47,9 @@ def _attempt(version: str, function: Callable[..., Any], *arguments: Any) -> Any
         return error
 
 
-def _scan(request: Request) -> Part:
+def _scan(config: IndexConfig) -> Part:
     with Progress("indexing", None) as progress:
-        return scan_shard(request, request.paths[0], progress)
+        return scan_shard(config, config.paths[0], progress)
 
 
 @contextlib.contextmanager
@@ -119,14 +119,14 @@ class Cluster(Closing):
         return result
 
     def scan(
-        self, request: Request, paths: list[Location], progress: Progress
+        self, config: IndexConfig, paths: list[Location], progress: Progress
     ) -> Iterator[tuple[Location, Part]]:
         """Index files as a `Scanner` does, with a task for each."""
         waiting, running = iter(paths), dict[Any, Location]()
         try:
             while True:
                 for path in itertools.islice(waiting, self.limit - len(running)):
-                    alone = dataclasses.replace(request, paths=(path,))
+                    alone = dataclasses.replace(config, paths=(path,))
                     running[self._task.remote(__version__, _scan, alone)] = path
                 if not running:
                     return

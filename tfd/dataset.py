@@ -14,7 +14,7 @@ from tfd._features.collate import Field, Schema
 from tfd._features.schemaless import Features
 from tfd._features.text import comparable
 from tfd._formats.tar.listing import KeyRule
-from tfd._index.request import Build, Request
+from tfd._index.config import Build, IndexConfig
 from tfd._inputs.resolve import Inputs, resolve
 from tfd._keyed import DEFAULT_ON_DUPLICATE, OnDuplicate, duplicate_policy
 from tfd._order import frameworks
@@ -117,7 +117,7 @@ class Dataset(Closing):
         files = resolve(
             inputs, check_content=check_fresh, one_split=True, fs=fs, storage_options=storage_options
         )
-        request = Request.of(
+        config = IndexConfig.of(
             files,
             key,
             index_file,
@@ -128,12 +128,12 @@ class Dataset(Closing):
         )
         access = Access(io, verify, key_rule=key_rule)
         try:
-            table = open_table(request, access)
+            table = open_table(config, access)
         except StaleIndexError:
             if (key, build) != ("auto", "never") or files.format.own_key:
                 raise
             # No key was asked for, so an index that was built for another one serves, by position.
-            table, key = open_table(replace(request, key=None), access), None
+            table, key = open_table(replace(config, key=None), access), None
         view = Records(table, "auto" if files.format.own_key else key, features, copy, policy)
         self._view = in_order_of(view, files.paths)
 
@@ -404,8 +404,8 @@ class Dataset(Closing):
     @property
     def files(self) -> list[str]:
         """The files underneath, in order. `Dataset(files)` opens the same data after shards were added."""
-        requests = [table.request for table in self._view.description.tables]
-        return list(dict.fromkeys(path for request in requests for path in request.listed or request.texts))
+        configs = [table.config for table in self._view.description.tables]
+        return list(dict.fromkeys(path for config in configs for path in config.listed or config.texts))
 
     @property
     def index_file(self) -> str:
@@ -435,9 +435,9 @@ def _one_by_one(view: View, positions: Positions, context: Context) -> Iterator[
             sample = view.sample(position, context)
         except CorruptDataError as error:
             owner = next(
-                (table for table in view.description.tables if error.path in table.request.texts), None
+                (table for table in view.description.tables if error.path in table.config.texts), None
             )
-            if owner is None or owner.request.on_corrupt != "skip":
+            if owner is None or owner.config.on_corrupt != "skip":
                 raise
             owner.skipped.count(damage_of(error))
         else:

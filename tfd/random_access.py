@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tfd import _core
 from tfd._features.arrays import from_raw
 from tfd._formats import TFRECORD
-from tfd._index.request import Build, Request
+from tfd._index.config import Build, IndexConfig
 from tfd._inputs.resolve import Inputs, Source
 from tfd._keyed import DEFAULT_ON_DUPLICATE, Key, KeyedReader, OnDuplicate, array_error
 from tfd._read.table import Access, IoMode
@@ -104,7 +104,7 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
         self.use_pread = use_pread
         source = Source(tfrecord_path, TFRECORD, fs, storage_options)
         self._eager_open_workers = eager_open_workers
-        request = Request.of(
+        config = IndexConfig.of(
             source.resolve(check_fresh),
             index_file=index_file,
             sort=sort,
@@ -113,17 +113,17 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
             on_corrupt=on_corrupt,
             workers=max_workers if use_multiprocessing else 1,
         )
-        self.use_multiprocessing = use_multiprocessing and len(request.paths) > 1
+        self.use_multiprocessing = use_multiprocessing and len(config.paths) > 1
         io = "pread" if use_pread and io == "auto" else io
         access = Access(io, verify, None if use_pread else file_pool_size, pinned=False)
-        table = RecordTable(replace(request, key=key_feature_name), access)
+        table = RecordTable(replace(config, key=key_feature_name), access)
         super().__init__(source, table, sort, on_duplicate)
 
     def _adopt(self, table: RecordTable) -> None:
         if lacking := len(table) - table.counts["keyed"]:
             advice = "Name the key with key_feature_name= or --key, or read by position with tfd.Dataset."
             error = table.missing_key_error(table.first_without_key(), advice)
-            if table.request.on_corrupt == "raise" or not table.counts["keyed"]:
+            if table.config.on_corrupt == "raise" or not table.counts["keyed"]:
                 raise error
             warn(f"Skipped {lacking} records without a key. {error}")
         super()._adopt(table)
@@ -133,7 +133,7 @@ class TFRecordRandomAccess(KeyedReader["Example"]):
     @property
     def tfrecord_files(self) -> list[str]:
         """The files in the order of the index, as absolute paths."""
-        return list(self._table.request.texts)
+        return list(self._table.config.texts)
 
     def get_raw(self, key: Key) -> bytes | None:
         """Return the record's bytes, or None if there is no such key."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tfd._features.arrays import from_npy, from_raw
 from tfd._formats import TAR
 from tfd._formats.tar.listing import KeyRule
-from tfd._index.request import Build, Request
+from tfd._index.config import Build, IndexConfig
 from tfd._inputs.resolve import Inputs, Source
 from tfd._keyed import DEFAULT_ON_DUPLICATE, Key, KeyedReader, OnDuplicate, array_error
 from tfd._read.table import Access, IoMode
@@ -59,7 +59,7 @@ class TarRandomAccess(KeyedReader[dict[str, bytes]]):
         self.progress_interval = progress_interval
         self.max_workers = max_workers
         source = Source(tar_path, TAR, fs, storage_options)
-        request = Request.of(
+        config = IndexConfig.of(
             source.resolve(check_fresh),
             index_file=index_file,
             sort=sort,
@@ -68,14 +68,14 @@ class TarRandomAccess(KeyedReader[dict[str, bytes]]):
             on_corrupt=on_corrupt,
             workers=max_workers if use_multiprocessing else 1,
         )
-        self.use_multiprocessing = use_multiprocessing and len(request.paths) > 1
+        self.use_multiprocessing = use_multiprocessing and len(config.paths) > 1
         access = Access(io, verify, file_pool_size, pinned=False, key_rule=key_rule or "last_dot")
-        super().__init__(source, TarTable(request, access), sort, on_duplicate)
+        super().__init__(source, TarTable(config, access), sort, on_duplicate)
 
     @property
     def tar_files(self) -> list[str]:
         """The files in the order of the index, as absolute paths."""
-        return list(self._table.request.texts)
+        return list(self._table.config.texts)
 
     def get_record(self, key: Key) -> dict[str, bytes] | None:
         """Return the sample as {extension: bytes}, or None if there is no such key."""

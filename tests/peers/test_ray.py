@@ -22,7 +22,7 @@ from tests import support
 from tests.support import tar as tar_support
 from tests.support.flat_tfds import make
 from tests.support.servers import Server
-from tfd._index.request import Request
+from tfd._index.config import IndexConfig
 from tfd._inputs.resolve import resolve
 from tfd._ray import Cluster, _convert
 from tfd._read.scan.ray_data import _blocks
@@ -217,14 +217,14 @@ class TestOnRay:
 
     def test_results_in_flight_are_bounded_and_progress_adds_up(self, tmp_path, monkeypatch):
         support.write_shards(tmp_path, shards=9)
-        request, added, begun = Request.of(resolve(tmp_path)), [], []
+        config, added, begun = IndexConfig.of(resolve(tmp_path)), [], []
         with Cluster(limit=3) as cluster, Progress("", None) as progress:
             remote = cluster._task.remote
             monkeypatch.setattr(cluster._task, "remote", lambda *a: begun.append(a) or remote(*a))
             monkeypatch.setattr(progress, "add", added.append)
-            seen = [len(begun) for _ in cluster.scan(request, list(request.paths), progress)]
+            seen = [len(begun) for _ in cluster.scan(config, list(config.paths), progress)]
         assert seen == [3, 4, 5, 6, 7, 8, 9, 9, 9]
-        assert sum(added) == sum(path.stat().size for path in request.paths)
+        assert sum(added) == sum(path.stat().size for path in config.paths)
 
     def test_convert_by_address_gives_the_same_bytes(self, tmp_path, address):
         (data := tmp_path / "data").mkdir()

@@ -14,12 +14,12 @@ import numpy as np
 
 from tfd import _core
 from tfd._index import neighbours, retention
+from tfd._index.config import IndexConfig
 from tfd._index.container import ContainerWriter, replacement
 from tfd._index.freshness import is_unchanged
 from tfd._index.hashing import add_slots
 from tfd._index.journal import Journal
 from tfd._index.layout import DAMAGE, MAX_SHARDS, SHARD, Part
-from tfd._index.request import Request
 from tfd._index.scanning import Scanner, scan_on_threads
 from tfd._storage.store import Location, stat_many
 from tfd._util.machine import cpu_count
@@ -35,22 +35,22 @@ _COPY_ROWS = 1 << 18
 _WORTH_KEEPING = 10.0  # Seconds of scanning, when a build stops at bad data.
 
 
-def build_index(request: Request, path: str, reuse: bool = True, scanner: Scanner | None = None) -> None:
+def build_index(config: IndexConfig, path: str, reuse: bool = True, scanner: Scanner | None = None) -> None:
     """Write the index to `path`. `reuse` trusts other indexes. `scanner` replaces the local threads."""
-    if len(request.paths) > MAX_SHARDS:
+    if len(config.paths) > MAX_SHARDS:
         raise InputError(f"One index holds up to {MAX_SHARDS:,} files. Open several, and use tfd.concat.")
     began = time.monotonic()
-    search = neighbours.is_worth_searching(request)
-    lineage, superseded = retention.plan(request, path) if search else (None, [])
-    with Journal(request, path, shared=search) as journal:
+    search = neighbours.is_worth_searching(config)
+    lineage, superseded = retention.plan(config, path) if search else (None, [])
+    with Journal(config, path, shared=search) as journal:
         try:
-            parts = neighbours.reused_parts(request) if reuse and search else {}
+            parts = neighbours.reused_parts(config) if reuse and search else {}
             with replacement(path) as out:
-                parts |= _new_parts(request, [p for p in request.paths if p not in parts], journal, scanner)
+                parts |= _new_parts(config, [p for p in config.paths if p not in parts], journal, scanner)
                 if reuse:
-                    _mark_emptied(request, parts)
-                folder, ordered = os.path.dirname(out.temp_path), [parts[shard] for shard in request.paths]
-                _write(ContainerWriter(out.file), request, ordered, folder, lineage)
+                    _mark_emptied(config, parts)
+                folder, ordered = os.path.dirname(out.temp_path), [parts[shard] for shard in config.paths]
+                _write(ContainerWriter(out.file), config, ordered, folder, lineage)
         except Error:
             if time.monotonic() - began < _WORTH_KEEPING:
                 journal.remove(earlier=False)
@@ -62,11 +62,11 @@ def build_index(request: Request, path: str, reuse: bool = True, scanner: Scanne
             advice = "Free some space, or name another path with index_file= or --index-file"
             raise OSError(error.errno, f"{error.strerror}, so no index was written. {advice}", path) from None
         journal.remove()
-    retention.remove_superseded(superseded, request, path)
+    retention.remove_superseded(superseded, config, path)
 
 
 def _new_parts(
-    request: Request, paths: list[Location], journal: Journal, scanner: Scanner | None
+    config: IndexConfig, paths: list[Location], journal: Journal, scanner: Scanner | None
 ) -> dict[Location, Part]:
     """Take parts from the journals of interrupted builds, and scan the other shards."""
     infos = dict(zip(paths, stat_many(paths), strict=True))
@@ -80,18 +80,18 @@ def _new_parts(
     if left := [path for path in paths if path not in parts]:
         with Progress("indexing", sum(infos[path].size for path in left)) as progress:
             if scanner is None:
-                return parts | scan_on_threads(request, left, progress, journal)
-            for path, part in scanner(request, left, progress):
+                return parts | scan_on_threads(config, left, progress, journal)
+            for path, part in scanner(config, left, progress):
                 parts[path] = journal.finish(path.text, part)
     return parts
 
 
-def _mark_emptied(request: Request, parts: dict[Location, Part]) -> None:
+def _mark_emptied(config: IndexConfig, parts: dict[Location, Part]) -> None:
     """Raise for a shard that has lost all its records or, when skipping, have the index remember that."""
-    for loss in neighbours.emptied_shards(request):
-        if request.on_corrupt == "raise":
+    for loss in neighbours.emptied_shards(config):
+        if config.on_corrupt == "raise":
             raise loss.error()
-        parts[request.paths[0].with_path(loss.path)].pieces["damage"] = [np.array([loss[1:]], DAMAGE)]
+        parts[config.paths[0].with_path(loss.path)].pieces["damage"] = [np.array([loss[1:]], DAMAGE)]
 
 
 def _numbered(parts: list[Part], section: str, content: Any) -> Iterator[NDArray[Any]]:
@@ -120,11 +120,11 @@ def _rules_agree(part: Part) -> bool:
 
 
 def _write(
-    out: ContainerWriter, request: Request, parts: list[Part], folder: str, lineage: bytes | None
+    out: ContainerWriter, config: IndexConfig, parts: list[Part], folder: str, lineage: bytes | None
 ) -> None:
     shards = np.array([part.shard for part in parts], SHARD)
     content = hashlib.blake2b(shards["size"].tobytes() + shards["fingerprint"].tobytes(), digest_size=8)
-    out.add("paths", [request.names])
+    out.add("paths", [config.names])
     out.add("shards", [shards])
     sections = sorted({section for part in parts for section in part.pieces})
     # Where the two key rules agree, as they mostly do, one table serves under both names.
@@ -138,14 +138,14 @@ def _write(
         else:
             out.add(section, (np.asarray(piece) for part in parts for piece in part.pieces.get(section, ())))
     prefixes = [section.removesuffix("rows") for section in sections if section.endswith("rows")]
-    threads = min(request.workers or cpu_count(), cpu_count(), 4)
+    threads = min(config.workers or cpu_count(), cpu_count(), 4)
     tables = {prefix: add_slots(out, prefix, len(parts), threads, folder) for prefix in prefixes}
     if twins:
         tables["last_dot/"] = tables["first_dot/"]
         out.sections |= {name.replace("first_dot/", "last_dot/"): span for name, span in out.sections.items()}
     meta = {
-        "format": request.format.name,
-        "key": request.key,
+        "format": config.format.name,
+        "key": config.key,
         "content": content.hexdigest(),
         "tables": tables,
     }

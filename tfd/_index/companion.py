@@ -13,10 +13,10 @@ import numpy as np
 
 from tfd import _core
 from tfd._index import naming, neighbours, published
+from tfd._index.config import IndexConfig, cache_of
 from tfd._index.container import Container, ContainerWriter, replacement
 from tfd._index.derived import DerivedFile, Flaw, Unusable
 from tfd._index.layout import Index
-from tfd._index.request import Request, cache_of
 from tfd._storage.store import Location, stat_many
 from tfd.errors import StaleIndexError
 
@@ -37,7 +37,7 @@ class Companion(DerivedFile[Container]):
 
     def __init__(
         self,
-        request: Request,
+        config: IndexConfig,
         index: Index,
         topic: str,
         recipe: str,
@@ -48,14 +48,14 @@ class Companion(DerivedFile[Container]):
         self._description = f"{topic} {index.content} {recipe}".encode().split(b" ", 2)
         digest = hashlib.blake2b(f"{topic} {recipe}".encode(), digest_size=4).hexdigest()
         self._suffix = f".{topic}-{digest}.index"
-        self._name = naming.companion_prefix(request, index.path) + self._suffix
+        self._name = naming.companion_prefix(config, index.path) + self._suffix
         self._folders = list(
-            dict.fromkeys([os.path.join(os.path.dirname(index.path), ""), cache_of(request.paths[0].folder)])
+            dict.fromkeys([os.path.join(os.path.dirname(index.path), ""), cache_of(config.paths[0].folder)])
         )
-        self._urls = [url.sibling(self._name) for url in naming.published_urls(request)[:1]]
+        self._urls = [url.sibling(self._name) for url in naming.published_urls(config)[:1]]
         names = dict.fromkeys([self._name, naming.companion_stem(index.path) + self._suffix])
         paths = [folder + name for name in names for folder in self._folders]
-        super().__init__(request, paths, paths[len(self._folders) :], self._urls)
+        super().__init__(config, paths, paths[len(self._folders) :], self._urls)
 
     def load(self, path: str) -> Container | Unusable:
         file = Container(path)
@@ -63,8 +63,8 @@ class Companion(DerivedFile[Container]):
 
     def staleness(self, file: Container) -> str | None:
         # A shard's middle can change without the index knowing, so its version must be the same too.
-        if self.request.check_fresh and PARTS in file.sections:
-            versions, paths = file.array(PARTS, PART)["version"].tolist(), self.request.paths
+        if self.config.check_fresh and PARTS in file.sections:
+            versions, paths = file.array(PARTS, PART)["version"].tolist(), self.config.paths
             if versions != opened_versions(paths) and versions != current_versions(paths):
                 return "a shard has changed"
         return None

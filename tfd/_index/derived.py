@@ -12,9 +12,9 @@ from typing import Generic, NamedTuple, TypeVar
 
 from tfd import _core
 from tfd._index import published
+from tfd._index.config import IndexConfig, cached_copy
 from tfd._index.container import Container, ForeignFile
 from tfd._index.lock import try_lock
-from tfd._index.request import Request, cached_copy
 from tfd._storage.store import Location, temp_name
 from tfd._util.machine import is_local_disk
 from tfd.errors import InputError, StaleIndexError
@@ -48,10 +48,10 @@ class DerivedFile(Generic[_File]):
     advice = "Set TFD_CACHE_DIR to a writable folder"  # For when none of the paths can be written.
 
     def __init__(
-        self, request: Request, paths: list[str], read_only: list[str], urls: list[Location]
+        self, config: IndexConfig, paths: list[str], read_only: list[str], urls: list[Location]
     ) -> None:
         """`paths` are tried in order, and include the cached copies of `urls`. `read_only` are not built."""
-        self.request, self.paths, self.read_only = request, paths, read_only
+        self.config, self.paths, self.read_only = config, paths, read_only
         self.unfetched = {cached_copy(url): url for url in urls}
         self.fetched = self.built = False
 
@@ -84,7 +84,7 @@ class DerivedFile(Generic[_File]):
                     self.unfetched.pop(copy), damaged=partial(self._is_damaged, copy, found.get(copy))
                 )
                 self.fetched = True
-            elif self.request.build == "never" and not force:
+            elif self.config.build == "never" and not force:
                 return self.without_building(found, verify)
             else:
                 paths = [path for path in found if found[path].replaceable and path not in self.read_only]
@@ -103,14 +103,14 @@ class DerivedFile(Generic[_File]):
         except _core.IndexFault:
             return Unusable(Flaw.DAMAGED, f"{path} is damaged")
         except ForeignFile as error:
-            if path == self.request.index_file:
+            if path == self.config.index_file:
                 raise InputError(
                     f"Cannot use {path} as the index: {error}. Give another index_file."
                 ) from None
             return Unusable(Flaw.ABSENT, replaceable=False)
         except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
             unreadable = isinstance(error, PermissionError)
-            if error.filename != path or (unreadable and path == self.request.index_file):
+            if error.filename != path or (unreadable and path == self.config.index_file):
                 raise
             return Unusable(Flaw.ABSENT, replaceable=not unreadable)
 
@@ -127,19 +127,19 @@ class DerivedFile(Generic[_File]):
 
     def _build_at_first(self, paths: list[str], verify: bool, force: bool) -> _File | None:
         """Build at the first path that can be written. None means that another process got there first."""
-        request, refusal = self.request, OSError(errno.EEXIST, os.strerror(errno.EEXIST))
+        config, refusal = self.config, OSError(errno.EEXIST, os.strerror(errno.EEXIST))
         for path in paths:
             folder = os.path.join(os.path.dirname(path), "")
             try:
-                if folder != request.paths[0].folder:
+                if folder != config.paths[0].folder:
                     os.makedirs(folder, exist_ok=True)
                 if not is_local_disk(folder):
                     _require_rewrite_and_rename(folder)
                 with try_lock(path) as held:
                     return self._build(path, verify, force) if held else None
             except OSError as error:
-                is_of_data = error.filename in request.texts
-                if is_of_data and request.trusted and error.errno == errno.ENOENT:
+                is_of_data = error.filename in config.texts
+                if is_of_data and config.trusted and error.errno == errno.ENOENT:
                     raise StaleIndexError(
                         f"{error.filename} was removed after this dataset was opened. Open the dataset again."
                     ) from None

@@ -20,9 +20,9 @@ import numpy as np
 
 from tfd import _core
 from tfd._formats.tfrecord import read_chunks
+from tfd._index.config import IndexConfig
 from tfd._index.container import VERSION
 from tfd._index.layout import Part, ShardRow, item_type
-from tfd._index.request import Request
 from tfd._storage.local import LocalFile
 from tfd._storage.store import TEMP_SUFFIX, File
 from tfd._storage.window import FileStream, Window
@@ -69,13 +69,13 @@ class Journal(Closing):
     A journal that is not `shared` neither looks for earlier ones nor outlives its process.
     """
 
-    def __init__(self, request: Request, index_path: str, shared: bool = True) -> None:
+    def __init__(self, config: IndexConfig, index_path: str, shared: bool = True) -> None:
         folder, name = os.path.split(index_path)
         self._shared = shared
         self._start = os.path.join(folder, f".{os.fsencode(name)[:200].decode(errors='ignore')}.journal-")
         self._path = f"{self._start}{os.urandom(4).hex()}{TEMP_SUFFIX}"
-        self._index_path, self._root = index_path, request.root
-        self._options = [VERSION, request.format.name, request.key, request.on_corrupt]
+        self._index_path, self._root = index_path, config.root
+        self._options = [VERSION, config.format.name, config.key, config.on_corrupt]
         self._lock = threading.Lock()
         self._fd: int | None = None
         self._end = self._entries = 0
@@ -84,7 +84,7 @@ class Journal(Closing):
         found = glob.glob(f"{glob.escape(folder)}/.*.journal-*{TEMP_SUFFIX}") if shared else []
         self._earlier = list(filter(os.path.isfile, found))
         self._replaced = [path for path in self._earlier if path.startswith(self._start)]
-        self._paths = set(request.texts)
+        self._paths = set(config.texts)
 
     def _append(self, kind: bytes, data: NDArray[np.uint8] | bytes) -> int:
         """Append a record, and return where `data` starts."""

@@ -12,8 +12,8 @@ from tfd import _core
 from tfd._compression.points import CHECK, POINT
 from tfd._formats.tar.endings import Endings
 from tfd._formats.tar.notes import NOTE, OPEN_ENDED
+from tfd._index.config import IndexConfig
 from tfd._index.container import Container
-from tfd._index.request import Request
 from tfd._storage.damage import Damage, Shortfall, Skipped
 
 if TYPE_CHECKING:
@@ -87,16 +87,16 @@ class Index(Container):
         if self.names.count(0) != len(self.shards) or not len(self.shards):
             raise _core.IndexFault("the index's lists of files disagree")
 
-    def is_for(self, request: Request) -> bool:
+    def is_for(self, config: IndexConfig) -> bool:
         return (
-            self.names == request.names
-            and self.format == request.format.name
-            and request.key in (None, self.key)
+            self.names == config.names
+            and self.format == config.format.name
+            and config.key in (None, self.key)
         )
 
-    def key_name(self, request: Request) -> str | None:
+    def key_name(self, config: IndexConfig) -> str | None:
         """Return what the keys are called, or None if no record has one."""
-        return request.format.own_key or (self.key if self.tables[""]["keyed"] else None)
+        return config.format.own_key or (self.key if self.tables[""]["keyed"] else None)
 
     def key_table(self, prefix: str) -> _core.KeyTable:
         names = ("rows", "keys", "keys.starts", "slots", "partitions", "repeats")

@@ -6,7 +6,7 @@ import json
 import os
 import re
 
-from tfd._index.request import Request, cache_of, cached_copy, short_digest
+from tfd._index.config import IndexConfig, cache_of, cached_copy, short_digest
 from tfd._inputs.names import format_by_name
 from tfd._storage.store import Location
 
@@ -21,43 +21,43 @@ def stem_of(path: str) -> str:
     return os.fsdecode(os.fsencode(stem)[:_STEM_BYTES])
 
 
-def prefix(request: Request) -> str:
+def prefix(config: IndexConfig) -> str:
     """Return what the names of tfd's files beside these shards start with.
 
     Shards without a data suffix are selected by how their names start, as in `part-*`, so tfd's files must
     start otherwise. Hadoop and Spark skip names that start with an underscore.
     """
-    extensions = _EXTENSIONS.search(request.paths[0].name)
+    extensions = _EXTENSIONS.search(config.paths[0].name)
     return "" if extensions and format_by_name(extensions[0]) else "_"
 
 
-def names(request: Request) -> list[str]:
+def names(config: IndexConfig) -> list[str]:
     """List the usual name and the one for when that is taken, then the same without the prefix, if any.
 
     An index is read under any of them, and written under the first two.
     """
-    stem, suffix = stem_of(request.texts[0]), request.format.index_suffix
-    if len(request.paths) > 1:
-        stem = request.format.index_stem(stem, request.texts)
-    plain = [stem + suffix, f"{stem}.{short_digest(request.names, json.dumps(request.key).encode())}{suffix}"]
-    return [start + name for name in plain] + plain if (start := prefix(request)) else plain
+    stem, suffix = stem_of(config.texts[0]), config.format.index_suffix
+    if len(config.paths) > 1:
+        stem = config.format.index_stem(stem, config.texts)
+    plain = [stem + suffix, f"{stem}.{short_digest(config.names, json.dumps(config.key).encode())}{suffix}"]
+    return [start + name for name in plain] + plain if (start := prefix(config)) else plain
 
 
-def published_urls(request: Request) -> list[Location]:
+def published_urls(config: IndexConfig) -> list[Location]:
     """List the URLs at which a remote index may lie."""
-    first = request.paths[0]
-    if request.index_file is not None:
-        return [] if request.published is None else [request.published]
-    return [] if first.store.is_mounted else [first.sibling(name) for name in names(request)]
+    first = config.paths[0]
+    if config.index_file is not None:
+        return [] if config.published is None else [config.published]
+    return [] if first.store.is_mounted else [first.sibling(name) for name in names(config)]
 
 
-def local_paths(request: Request) -> tuple[list[str], list[str]]:
+def local_paths(config: IndexConfig) -> tuple[list[str], list[str]]:
     """List the local paths to try in order: those beside the data, then those in the cache."""
-    if request.index_file is not None:
-        return [request.index_file], []
-    if urls := published_urls(request):
+    if config.index_file is not None:
+        return [config.index_file], []
+    if urls := published_urls(config):
         return [], list(map(cached_copy, urls))
-    beside, own = request.paths[0].folder, names(request)
+    beside, own = config.paths[0].folder, names(config)
     return [beside + name for name in own], [cache_of(beside) + own[-1]]
 
 
@@ -66,7 +66,7 @@ def companion_stem(index_path: str) -> str:
     return os.path.basename(index_path).removesuffix(".index")[:180]
 
 
-def companion_prefix(request: Request, index_path: str) -> str:
+def companion_prefix(config: IndexConfig, index_path: str) -> str:
     """Return how the names that an index's companions are written under start."""
     stem = companion_stem(index_path)
-    return stem if stem.startswith("_") else prefix(request) + stem
+    return stem if stem.startswith("_") else prefix(config) + stem

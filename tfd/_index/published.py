@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tfd._formats.sniff import INDEX_MAGIC
+from tfd._index.config import cached_copy
 from tfd._index.lock import try_lock
-from tfd._index.request import cached_copy
 from tfd._storage import cache
 from tfd._storage.local import local
 from tfd._storage.store import Location

@@ -22,10 +22,10 @@ from tfd import _core
 from tfd._formats import FORMATS
 from tfd._index import naming, neighbours
 from tfd._index.companion import PART, PARTS, companions, current_versions, description_of, parts_of, stem_of
+from tfd._index.config import IndexConfig, cache_of, cached_copy, shared_end, shared_start, short_digest
 from tfd._index.freshness import unchanged_shards
 from tfd._index.layout import Index
 from tfd._index.published import FOREIGN, NOTE_SUFFIX, fetch
-from tfd._index.request import Request, cache_of, cached_copy, shared_end, shared_start, short_digest
 from tfd._storage.store import Location
 
 SECTION = "lineage"
@@ -41,15 +41,15 @@ class _Older(NamedTuple):
 
     path: str
     cache: str  # Where its companions may lie too.
-    request: Request  # What it was built for.
+    config: IndexConfig  # What it was built for.
     pattern: Sequence[str] | None  # How the names start and end, relative to the index's root.
     superseded: Sequence[str]  # Digests of file lists, oldest first.
 
 
-def _older(request: Request, found: Iterable[tuple[str, str]], guess: bool = False) -> Iterator[_Older]:
+def _older(config: IndexConfig, found: Iterable[tuple[str, str]], guess: bool = False) -> Iterator[_Older]:
     """Read the indexes that tfd named. With `guess`, one without a lineage gets a pattern from its names."""
-    for index, covered in neighbours.open_each(request, found):
-        theirs = Request(tuple(map(request.paths[0].with_path, covered)), request.format, index.key)
+    for index, covered in neighbours.open_each(config, found):
+        theirs = IndexConfig(tuple(map(config.paths[0].with_path, covered)), config.format, index.key)
         folder = theirs.paths[0].folder
         # Otherwise a user named it with `index_file`, or it was found through a link to its folder.
         if index.path in [at + name for at in (folder, cache_of(folder)) for name in naming.names(theirs)]:
@@ -61,32 +61,32 @@ def _older(request: Request, found: Iterable[tuple[str, str]], guess: bool = Fal
             yield _Older(index.path, cache_of(folder), theirs, pattern, superseded)
 
 
-def _shared_ends(request: Request) -> tuple[str, str]:
+def _shared_ends(config: IndexConfig) -> tuple[str, str]:
     """Return how all the names start, and how they all end after their last digit."""
-    names = [path[len(request.root) :] for path in request.texts]
+    names = [path[len(config.root) :] for path in config.texts]
     return shared_start(names), re.split(r"\d", shared_end(names))[-1]
 
 
-def _guessed_pattern(request: Request) -> tuple[str, str]:
-    start, end = _shared_ends(request)
+def _guessed_pattern(config: IndexConfig) -> tuple[str, str]:
+    start, end = _shared_ends(config)
     return start.rstrip("0123456789"), end
 
 
-def _pattern(request: Request) -> tuple[str, str] | None:
+def _pattern(config: IndexConfig) -> tuple[str, str] | None:
     """Find the widest pattern that matches these files and no other shard in their folders."""
-    if not request.paths[0].store.is_mounted:
-        return _guessed_pattern(request)
-    start, end = _shared_ends(request)
-    paths, length = set(request.texts), 0
+    if not config.paths[0].store.is_mounted:
+        return _guessed_pattern(config)
+    start, end = _shared_ends(config)
+    paths, length = set(config.texts), 0
     extensions = {os.path.splitext(path)[1].rstrip("0123456789") for path in paths}
-    for folder in {path.folder for path in request.paths}:
+    for folder in {path.folder for path in config.paths}:
         try:
             others = {folder + name for name in os.listdir(folder) if name[0] not in "._"} - paths
         except OSError:
             return None
         for other in others:
             if other.endswith(end) and os.path.splitext(other)[1].rstrip("0123456789") in extensions:
-                length = max(length, len(shared_start([start, other[len(request.root) :]])) + 1)
+                length = max(length, len(shared_start([start, other[len(config.root) :]])) + 1)
     return (start[:length], end) if length <= len(start) else None
 
 
@@ -100,74 +100,74 @@ def _is_gone(shard: Location) -> bool:
     return False
 
 
-def _supersedes(request: Request, old: _Older) -> bool:
-    theirs = old.request
-    if theirs.key != request.key:
+def _supersedes(config: IndexConfig, old: _Older) -> bool:
+    theirs = old.config
+    if theirs.key != config.key:
         return False
-    if theirs.paths == request.paths:
+    if theirs.paths == config.paths:
         return True
-    common = set(request.texts) & set(theirs.texts)
-    ours, others = ([text for text in each.texts if text in common] for each in (request, theirs))
+    common = set(config.texts) & set(theirs.texts)
+    ours, others = ([text for text in each.texts if text in common] for each in (config, theirs))
     if not old.pattern or ours != others:
         return False
     start, end = theirs.root + old.pattern[0], old.pattern[1]
-    all_match = all(path.startswith(start) and path.endswith(end) for path in request.texts)
-    return all_match and all(map(_is_gone, set(theirs.paths).difference(request.paths)))
+    all_match = all(path.startswith(start) and path.endswith(end) for path in config.texts)
+    return all_match and all(map(_is_gone, set(theirs.paths).difference(config.paths)))
 
 
-def _of_several(request: Request) -> list[_Older]:
-    return [] if request.index_file else list(_older(request, neighbours.indexes_near(request, stems=())))
+def _of_several(config: IndexConfig) -> list[_Older]:
+    return [] if config.index_file else list(_older(config, neighbours.indexes_near(config, stems=())))
 
 
-def _lists(old: _Older, request: Request) -> bool:
-    return short_digest(request.names) in old.superseded and request.key in (None, old.request.key)
+def _lists(old: _Older, config: IndexConfig) -> bool:
+    return short_digest(config.names) in old.superseded and config.key in (None, old.config.key)
 
 
-def as_superseded(request: Request) -> Request | None:
+def as_superseded(config: IndexConfig) -> IndexConfig | None:
     """Return what these files' index was built for, if one that is still there has superseded it."""
-    keys = [old.request.key for old in _of_several(request) if _lists(old, request)]
-    return replace(request, key=keys[0]) if keys else None
+    keys = [old.config.key for old in _of_several(config) if _lists(old, config)]
+    return replace(config, key=keys[0]) if keys else None
 
 
-def plan(request: Request, path: str) -> tuple[bytes | None, list[_Older]]:
+def plan(config: IndexConfig, path: str) -> tuple[bytes | None, list[_Older]]:
     """Return the lineage section of the index to be built at `path`, and the indexes that it supersedes."""
-    if request.index_file is not None:
+    if config.index_file is not None:
         return None, []
-    beside, cached = naming.local_paths(request)
-    several = len(request.paths) > 1
-    own = [(at, request.root) for at in beside + cached]
-    near = _of_several(request) if several else list(_older(request, own))
+    beside, cached = naming.local_paths(config)
+    several = len(config.paths) > 1
+    own = [(at, config.root) for at in beside + cached]
+    near = _of_several(config) if several else list(_older(config, own))
     # An index in one user's cache is no use to the others who read the folder.
     replaceable = [old for old in near if path in beside or old.path.startswith(old.cache)]
-    going = [old for old in replaceable if _supersedes(request, old)]
+    going = [old for old in replaceable if _supersedes(config, old)]
     lineage = None
     if several:
         digests = [digest for old in reversed(going) for digest in old.superseded]
-        digests += [short_digest(old.request.names) for old in going if old.request.paths != request.paths]
+        digests += [short_digest(old.config.names) for old in going if old.config.paths != config.paths]
         # A restored index is still an earlier version, and goes again at the next change.
-        pattern = ("", "") if any(_lists(old, request) for old in near) else _pattern(request)
+        pattern = ("", "") if any(_lists(old, config) for old in near) else _pattern(config)
         kept = list(dict.fromkeys(digests))[-_REMEMBERED:]
         lineage = json.dumps({"pattern": pattern, "superseded": kept}).encode()
     return lineage, going
 
 
-def remove_superseded(candidates: Iterable[_Older], request: Request, successor: str) -> list[str]:
+def remove_superseded(candidates: Iterable[_Older], config: IndexConfig, successor: str) -> list[str]:
     """Remove the indexes that the one at `successor` supersedes, and return the paths that went.
 
     It inherits those of their companions that it can reuse, and the others go too.
     """
     paths, stems = [], dict[str, set[str]]()
     for old in candidates:
-        if old.path != successor and _supersedes(request, old):
+        if old.path != successor and _supersedes(config, old):
             paths.append(old.path)
-            own = {naming.companion_stem(old.path), naming.companion_prefix(old.request, old.path)}
+            own = {naming.companion_stem(old.path), naming.companion_prefix(old.config, old.path)}
             for folder in (os.path.join(os.path.dirname(old.path), ""), old.cache):
                 stems.setdefault(folder, set()).update(own)
     for folder, own in stems.items():
         for file in companions([folder]):
             if (stem := stem_of(file)) in own:
                 inherited = file.path.replace(
-                    folder + stem, folder + naming.companion_prefix(request, successor), 1
+                    folder + stem, folder + naming.companion_prefix(config, successor), 1
                 )
                 if PARTS in file.sections and not os.path.lexists(inherited):
                     with contextlib.suppress(OSError):
@@ -189,41 +189,39 @@ def _unlink(paths: list[str]) -> list[str]:
     return removed
 
 
-def remove_older_copies(request: Request, path: str) -> None:
+def remove_older_copies(config: IndexConfig, path: str) -> None:
     """Remove the cached copies of published indexes that the one just fetched to `path` supersedes."""
-    if len(request.paths) > 1:
-        copies = [old for old in _of_several(request) if os.path.exists(old.path + NOTE_SUFFIX)]
-        remove_superseded(copies, request, path)
+    if len(config.paths) > 1:
+        copies = [old for old in _of_several(config) if os.path.exists(old.path + NOTE_SUFFIX)]
+        remove_superseded(copies, config, path)
 
 
-def prune(request: Request, path: str) -> list[str]:
+def prune(config: IndexConfig, path: str) -> list[str]:
     """Remove all that is superseded or outdated near the fresh index at `path`, and return what went.
 
     Indexes hold keys and pieces of compressed shards, and companions hold values. None may outlive its
     records.
     """
-    urls = dict(_fetch_published(request))
-    others = [
-        old for old in _older(request, neighbours.indexes_near(request), guess=True) if old.path != path
-    ]
-    live, going = {path: request}, []
+    urls = dict(_fetch_published(config))
+    others = [old for old in _older(config, neighbours.indexes_near(config), guess=True) if old.path != path]
+    live, going = {path: config}, []
     for old in others:
         with contextlib.suppress(OSError, _core.IndexFault):  # Its files cannot be checked just now.
             if _is_outdated(old):
                 going.append(old.path)
             else:
-                live[old.path] = old.request
+                live[old.path] = old.config
     removed = _unlink(going)
-    removed += _unlink(list(_outdated_companions(request, live)))
+    removed += _unlink(list(_outdated_companions(config, live)))
     for url in (urls[copy] for copy in list(removed) if copy in urls):
         url.remove()
         removed.append(url.text)
-    return removed + remove_superseded(others, request, path)
+    return removed + remove_superseded(others, config, path)
 
 
-def _fetch_published(request: Request) -> Iterator[tuple[str, Location]]:
+def _fetch_published(config: IndexConfig) -> Iterator[tuple[str, Location]]:
     """Copy tfd's files from beside remote data to the cache, to judge them. Yields each with its URL."""
-    for shard in {shard.folder: shard for shard in request.paths}.values():
+    for shard in {shard.folder: shard for shard in config.paths}.values():
         if shard.store.can_list and not shard.store.is_mounted:
             for url in shard.store.list(shard.sibling("")).files:
                 if url.name.endswith(_SUFFIXES) and fetch(url, again=True) != FOREIGN:
@@ -232,7 +230,7 @@ def _fetch_published(request: Request) -> Iterator[tuple[str, Location]]:
 
 def _is_outdated(old: _Older) -> bool:
     """Return whether any of an index's files has been removed or rewritten."""
-    paths = old.request.paths
+    paths = old.config.paths
     try:
         return any(map(_is_gone, paths)) or len(
             unchanged_shards(Index(old.path), dict(enumerate(paths)))
@@ -241,14 +239,14 @@ def _is_outdated(old: _Older) -> bool:
         return not paths[0].store.is_mounted  # A local one is a broken link, and may come back.
 
 
-def _outdated_companions(request: Request, live: dict[str, Request]) -> Iterator[str]:
+def _outdated_companions(config: IndexConfig, live: dict[str, IndexConfig]) -> Iterator[str]:
     """Yield the companions that hold anything but what the `live` indexes' shards hold now."""
     contents, parts = set(), set()
     for path, theirs in live.items():
         index, versions = Index(path), current_versions(theirs.paths)
         contents.add(index.content)
         parts |= {part[:2] for prefix in index.tables for part in parts_of(index, prefix, versions).tolist()}
-    folders = neighbours.folders_near(request)
+    folders = neighbours.folders_near(config)
     stems = set(map(stem_of, found := list(companions(folders))))
     # An index of another format, or under a name of the user's, keeps its companions.
     indexes = neighbours.open_all(

@@ -14,10 +14,10 @@ from tfd._compression.points import SeekPoints
 from tfd._compression.stream import InflatedStream, stop_before_suspect
 from tfd._formats.format import ScanJob, Spool
 from tfd._formats.sniff import open_window
+from tfd._index.config import IndexConfig
 from tfd._index.freshness import fingerprint
 from tfd._index.journal import Journal
 from tfd._index.layout import DAMAGE, Part, ShardRow
-from tfd._index.request import Request
 from tfd._storage.damage import Damage
 from tfd._storage.store import Location
 from tfd._storage.window import Stream
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from tfd._formats.format import Keep, Pieces
 
 # Scans these files somewhere else, and gives each path with its Part, in any order.
-Scanner = Callable[[Request, list[Location], Progress], Iterable[tuple[Location, Part]]]
+Scanner = Callable[[IndexConfig, list[Location], Progress], Iterable[tuple[Location, Part]]]
 
 _log = logging.getLogger("tfd")
 
@@ -44,22 +44,22 @@ def default_workers(location: Location) -> int:
 
 
 def scan_on_threads(
-    request: Request, paths: list[Location], progress: Progress, journal: Journal
+    config: IndexConfig, paths: list[Location], progress: Progress, journal: Journal
 ) -> dict[Location, Part]:
     """Scan files in this process, and record each finished one in the journal."""
-    workers = request.workers or default_workers(paths[0])
+    workers = config.workers or default_workers(paths[0])
     cpus = min(workers, cpu_count()) // len(paths)
     threads = min(workers, len(paths), _core.descriptor_limit())  # Each scan holds a descriptor.
 
     def scan(path: Location) -> Part:
-        return journal.finish(path.text, scan_shard(request, path, progress, journal.keep, cpus))
+        return journal.finish(path.text, scan_shard(config, path, progress, journal.keep, cpus))
 
     parts = ordered_map(scan, paths, threads if threads > 1 else 0, 64 * threads)
     return dict(zip(paths, list(parts), strict=True))
 
 
 def scan_shard(
-    request: Request,
+    config: IndexConfig,
     path: Location,
     progress: Progress,
     keep: Keep = np.asarray,
@@ -75,15 +75,15 @@ def scan_shard(
         # Taken before the scan, so that a change made during it shows as a change afterwards.
         shard = ShardRow(file.size, file.version, fingerprint(file), file.size)
     damage: list[Damage] = []
-    job = ScanJob(request.key, damage.append if request.on_corrupt == "skip" else None, progress, keep, cpus)
+    job = ScanJob(config.key, damage.append if config.on_corrupt == "skip" else None, progress, keep, cpus)
 
     def scan(failed: InflatedStream | None = None) -> tuple[Pieces, Stream]:
         windows = Spool(keep)
         points = SeekPoints(lambda window: windows.add(np.frombuffer(window, np.uint8)))
-        with open_window(path, request.format, seek_points=points) as window:
+        with open_window(path, config.format, seek_points=points) as window:
             if failed is not None:
                 stop_before_suspect(window, failed)
-            pieces = request.format.scan(window, job)
+            pieces = config.format.scan(window, job)
             if isinstance(window.stream, InflatedStream):
                 points = window.stream.seek_points()
                 pieces.update(points=[points.points()], checks=[points.checks()], windows=windows.pieces())
@@ -93,7 +93,7 @@ def scan_shard(
     if isinstance(stream, InflatedStream):
         inflated = stream.inflated
         # Where the data has no checksums of its own, all that a failed check covers is left out.
-        if not request.format.has_checksums and stream.suspect_from is not None:
+        if not config.format.has_checksums and stream.suspect_from is not None:
             damage.clear()
             pieces, inflated = scan(stream)[0], stream.suspect_from
         shard = shard._replace(inflated=inflated, compression=str(stream.compression).encode())

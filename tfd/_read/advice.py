@@ -50,6 +50,6 @@ def slow_order_advice(view: View, schedule: Schedule, buffer_bytes: int) -> str 
     return (
         f"In each epoch this shuffle will make about {max(1, round(requests * samples)):,} requests and read "
         f"{read * samples / 1e6:,.0f} MB, for {size * samples / 1e6:,.0f} MB of samples from "
-        f'{largest.request.paths[0].folder}. Pass shuffle="stream", which mixes nearly as well and reads '
+        f'{largest.config.paths[0].folder}. Pass shuffle="stream", which mixes nearly as well and reads '
         f"about {slower:,.0f} times as fast if buffer_bytes has 2.5 MiB for each of a rank's lanes."
     )

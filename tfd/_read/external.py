@@ -15,9 +15,9 @@ from tfd import _core
 from tfd._compression.codecs import CODECS
 from tfd._compression.ranges import Mismatch, SeekableFile
 from tfd._formats import TAR
+from tfd._index.config import IndexConfig
 from tfd._index.freshness import is_unchanged
 from tfd._index.layout import Index, item_type
-from tfd._index.request import Request
 from tfd._read.requests import Costs, Requests
 from tfd._storage.damage import Damage
 from tfd._storage.store import executor_for
@@ -44,8 +44,8 @@ def _items(index: Index, section: str, shard: int) -> Callable[[int, int], NDArr
 class CompressedShards:
     """The compressed shards of an index. Nothing that it holds refers back to it."""
 
-    def __init__(self, index: Index, request: Request) -> None:
-        self._index, self._request = index, request
+    def __init__(self, index: Index, config: IndexConfig) -> None:
+        self._index, self._config = index, config
         self._files: dict[int, SeekableFile] = {}
         self._hinted = False
         self.is_compressed: list[bool] = (index.shards["compression"] != b"").tolist()
@@ -56,10 +56,10 @@ class CompressedShards:
             return (self._files.get(shard) or self._open(shard)).read(offset, size)
         except Mismatch as mismatch:
             what = str(mismatch)
-        path = self._request.paths[shard]
+        path = self._config.paths[shard]
         if is_unchanged(path, self._index.shards[shard].item(), reread=True):
             raise Damage(path.text, offset, size, what).error()
-        raise self._request.changed(shard, offset)
+        raise self._config.changed(shard, offset)
 
     def mean_spans(self) -> NDArray[np.int64]:
         """Return the mean distance between each shard's seek points, or 0 if it is plain."""
@@ -69,7 +69,7 @@ class CompressedShards:
         return np.where(self.is_compressed, self._index.shards["inflated"].astype(np.int64) // points, 0)
 
     def _open(self, shard: int) -> SeekableFile:
-        index, path = self._index, self._request.paths[shard]
+        index, path = self._index, self._config.paths[shard]
         size, _, _, inflated, name = index.shards[shard].item()
         if (codec := CODECS.get(name.decode("latin-1"))) is None:
             raise StaleIndexError(f"{index.path} names a compression that needs a newer release of tfd.")
@@ -88,7 +88,7 @@ class CompressedShards:
 
     def _hint(self, path: str, name: str, span: int) -> None:
         advice = "Convert it to a plain file, or recompress it with gzip"
-        if self._request.format is TAR:
+        if self._config.format is TAR:
             advice = f"Convert it with `tfd convert {shlex.quote(path)}`, or recompress it with gzip"
         warn(
             f"{path} has too few {name} blocks to seek in, so a read out of order inflates up to "
@@ -107,10 +107,10 @@ _WASTE = 0.15  # The gaps that one batch reads add at most this share to its byt
 class ExternalShards:
     """The shards that the kernel cannot read by itself. `expected` is as for `_core.Shards`."""
 
-    def __init__(self, index: Index, request: Request, expected: NDArray[np.uint64] | None) -> None:
-        self._request, self._paths, self._rows = request, request.paths, index.shards
+    def __init__(self, index: Index, config: IndexConfig, expected: NDArray[np.uint64] | None) -> None:
+        self._config, self._paths, self._rows = config, config.paths, index.shards
         self._expected = expected
-        self._compressed = CompressedShards(index, request)
+        self._compressed = CompressedShards(index, config)
         self._checked: dict[int, int | None] = {}  # The version with which each file has passed.
 
     def is_direct(self, file: int) -> bool:
@@ -134,7 +134,7 @@ class ExternalShards:
         path = self._paths[file]
         info = path.stat()
         if not (info.version == opened if opened else is_unchanged(path, row, True, info)):
-            raise self._request.changed(file, 0)
+            raise self._config.changed(file, 0)
         if not recheck:
             self._checked[file] = version
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from tfd import _core
 from tfd._formats.tar.listing import KEY_RULES, KeyRule
+from tfd._index.config import IndexConfig
 from tfd._index.freshness import is_unchanged
 from tfd._index.layout import Index, item_type
 from tfd._index.opening import IndexFile
-from tfd._index.request import Request
 from tfd._read.external import ExternalShards
 from tfd._read.requests import Costs
 from tfd._storage.damage import Skipped
@@ -111,7 +111,7 @@ class Table:
 
     def __init__(
         self,
-        request: Request,
+        config: IndexConfig,
         access: Access,
         content: str | None = None,
         versions: Versions | None = None,
@@ -119,9 +119,9 @@ class Table:
     ) -> None:
         check_choice("io", access.io, "auto", "mmap", "pread")
         check_choice("key_rule", access.key_rule, None, *KEY_RULES)
-        self.request = request
+        self.config = config
         self.access = access
-        self.prefix = request.format.table_prefix(access.key_rule)
+        self.prefix = config.format.table_prefix(access.key_rule)
         self.content = content
         self.skipped = Skipped()
         self._versions = versions
@@ -129,16 +129,16 @@ class Table:
         self.open(force)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (type(self), self.request, self.access, self.content, self._versions, self.skipped)
+        return _unpickle, (type(self), self.config, self.access, self.content, self._versions, self.skipped)
 
     def open(self, force: bool = False, verify: bool = False) -> dict[str, Any]:
         """Open or build the index, and return the attributes that `close` drops."""
         try:
-            return self._use(IndexFile(self.request).open(verify, force))
+            return self._use(IndexFile(self.config).open(verify, force))
         except _core.IndexFault:
-            return self._use(IndexFile(self.request).open(verify=True))
+            return self._use(IndexFile(self.config).open(verify=True))
         except FileNotFoundError as error:
-            if self.content is None or error.filename not in self.request.texts:
+            if self.content is None or error.filename not in self.config.texts:
                 raise
             raise _missing(error) from None
 
@@ -149,7 +149,7 @@ class Table:
                 "no longer mean the same records. Open the dataset again."
             )
         key_table, expected = index.key_table(self.prefix), self._expected(index)
-        external = ExternalShards(index, self.request, expected)
+        external = ExternalShards(index, self.config, expected)
         paths = external.kernel_paths()
         descriptors = max(1, self.access.descriptors or len(paths))
         shards = _core.Shards(paths, self._maps(index), descriptors, external, expected)
@@ -157,7 +157,7 @@ class Table:
         reader = self._reader(index, key_table, shards, functools.partial(Table.recover, weakref.proxy(self)))
         self.is_direct = None not in paths
         if self.content != index.content:
-            self.skipped = index.count_skipped(self.request.texts)
+            self.skipped = index.count_skipped(self.config.texts)
         self.content = index.content
         self.index_file = index.path
         self.counts = index.tables[self.prefix]
@@ -214,20 +214,18 @@ class Table:
         """Warn of what the scan found odd in the files."""
 
     def _is_unchanged(self, file: int) -> bool:
-        return is_unchanged(self.request.paths[file], self.index.shards[file].item(), True)
+        return is_unchanged(self.config.paths[file], self.index.shards[file].item(), True)
 
     def _maps(self, index: Index) -> bool:
         if self.access.io != "auto":
             return self.access.io == "mmap"
-        paths = self.request.texts
+        paths = self.config.texts
         fits = int(index.shards["size"].sum()) <= min(_MAPPED_BYTES, memory_bytes() * 3 // 4)
         if not fits or len(paths) > _MAPPED_SHARDS:
             return False
         # A shard may be a link to another mount, so ask of files, unless they are to be left untouched.
         ends = {paths[0], paths[-1]}
-        return all(
-            is_local_disk(path if self.request.check_fresh else os.path.dirname(path)) for path in ends
-        )
+        return all(is_local_disk(path if self.config.check_fresh else os.path.dirname(path)) for path in ends)
 
     def close(self) -> None:
         for name in ("index", "key_table", "shards", "external", "reader"):
@@ -235,8 +233,8 @@ class Table:
 
     def open_files(self, threads: int) -> None:
         """Open as many files as will stay open, for forked workers to inherit."""
-        count = min(len(self.request.paths), _core.descriptor_limit())
-        threads = 0 if is_local_disk(self.request.root) else min(threads, count)
+        count = min(len(self.config.paths), _core.descriptor_limit())
+        threads = 0 if is_local_disk(self.config.root) else min(threads, count)
         list(ordered_map(self.shards.open, range(count), threads))
 
     def recover(self, fault: Exception) -> Any:
@@ -253,7 +251,7 @@ class Table:
             pass
         self._recoveries += 1
         if self._recoveries > _RECOVERIES:
-            command = self.request.command("--force")
+            command = self.config.command("--force")
             raise StaleIndexError(f"{self.index_file} is damaged. Rebuild it with: {command}") from None
         return self.open(verify=True)["reader"]
 
@@ -262,7 +260,7 @@ class Table:
         section = self.prefix + self._SIZES[0]
         sizes = self.index.array(section, item_type(section))[self._SIZES[1]]
         row = int(sizes.argmax())
-        path = self.request.paths[np.searchsorted(self.index.starts(section), row, "right") - 1]
+        path = self.config.paths[np.searchsorted(self.index.starts(section), row, "right") - 1]
         return OutOfMemory(
             f"Not enough memory for this read. {path} has the largest record or member, of {sizes[row]:,} "
             "bytes. Raise the memory limit, read fewer at once, or leave the file out."
@@ -282,7 +280,7 @@ class Table:
 
     def concurrency(self) -> tuple[int, int]:
         """Return how many requests to keep in flight: while batches have their bytes, and while one waits."""
-        if remote := [path for path in self.request.paths if not path.store.is_mounted]:
+        if remote := [path for path in self.config.paths if not path.store.is_mounted]:
             executor = remote[0].store.executor_for(remote)
             limit = max(1, executor) if isinstance(executor, int) else executor.limit
             return limit, limit
@@ -321,13 +319,13 @@ class Table:
 
     @recovering
     def file_of(self, position: int) -> Location:
-        return self.request.paths[self.key_table.place(position)[0]]
+        return self.config.paths[self.key_table.place(position)[0]]
 
     @recovering
     def origin(self, position: int) -> tuple[str, str]:
         """Return a record's file, and say which of its records it is."""
         file = self.key_table.place(position)[0]
-        return self.request.paths[file].text, f"record {position - int(self.starts()[file])}"
+        return self.config.paths[file].text, f"record {position - int(self.starts()[file])}"
 
     @recovering
     def starts(self) -> Positions:
@@ -366,8 +364,7 @@ class Table:
             else f"Its features are: {', '.join(sorted(names)) or 'none'}"
         )
         return SchemaError(
-            f"{self.describe(position)} has no value for the key feature {self.request.key!r}. {has}. "
-            f"{advice}"
+            f"{self.describe(position)} has no value for the key feature {self.config.key!r}. {has}. {advice}"
         )
 
     @recovering
@@ -399,15 +396,15 @@ def _missing(error: FileNotFoundError) -> MissingShardError:
 
 def _unpickle(
     kind: type[Table],
-    request: Request,
+    config: IndexConfig,
     access: Access,
     content: str,
     versions: Versions | None,
     skipped: Skipped,
 ) -> Table:
     # The sender has checked the files' freshness already, and every read is checked.
-    table = kind(replace(request, trusted=content), access, content, versions)
-    table.request = request
+    table = kind(replace(config, trusted=content), access, content, versions)
+    table.config = config
     if table.content == content:
         table.skipped = skipped
     return table

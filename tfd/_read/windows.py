@@ -56,7 +56,7 @@ def is_cached(view: View, schedule: Schedule, epoch: int, start: int, stop: int)
 def _first_files(view: View) -> dict[Table, int]:
     """Number the files of all a view's tables in one series, and return where each table starts."""
     tables = view.description.tables
-    starts = itertools.accumulate((len(table.request.paths) for table in tables), initial=0)
+    starts = itertools.accumulate((len(table.config.paths) for table in tables), initial=0)
     return dict(zip(tables, starts, strict=False))
 
 

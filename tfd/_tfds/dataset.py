@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfd._index.request import Build
+from tfd._index.config import Build
 from tfd._read.table import Access, IoMode
 from tfd._read.views.combining import Concatenated
 from tfd._read.views.identity import digest

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfd._formats import TFRECORD
+from tfd._index.config import IndexConfig
 from tfd._index.freshness import unchanged_shards
-from tfd._index.request import Request
 from tfd._inputs.resolve import Files
 from tfd._read.scan.reader import miscount, missing_shard
 from tfd._read.table import Access
@@ -26,12 +26,12 @@ from tfd.errors import Error, InputError
 def open_split(split: Split, access: Access, **options: Any) -> RecordTable:
     """Open a split's index, and check that its files hold what the metadata says."""
     try:
-        table = RecordTable(Request.of(Files(split.paths, TFRECORD), **options), access)
+        table = RecordTable(IndexConfig.of(Files(split.paths, TFRECORD), **options), access)
     except FileNotFoundError as error:
         if error.filename not in map(str, split.paths):
             raise
         raise missing_shard(error.filename) from None
-    counts = dict(zip(table.request.paths, np.diff(table.starts()), strict=True))
+    counts = dict(zip(table.config.paths, np.diff(table.starts()), strict=True))
     for path, listed in zip(split.paths, split.lengths, strict=True):
         if counts[path] != listed:
             raise miscount(path, int(counts[path]), listed)
@@ -44,13 +44,13 @@ def _open_shards(split: Split, needed: set[Location], access: Access, options: d
         return open_split(split, access, **options)
     with contextlib.suppress(Error):
         table = open_split(split, access, **options | {"build": "never"})
-        table.request = replace(table.request, build=options["build"])
+        table.config = replace(table.config, build=options["build"])
         return table
     if options["build"] == "never":
         # The other shards may be missing. Nothing will be built from them, so only ours must be unchanged.
         with contextlib.suppress(Error, FileNotFoundError):
             table = open_split(split, access, **options | {"check_fresh": False})
-            ours = {file: path for file, path in enumerate(table.request.paths) if path in needed}
+            ours = {file: path for file, path in enumerate(table.config.paths) if path in needed}
             if len(unchanged_shards(table.index, ours, True)) == len(ours):
                 return table
     if options["index_file"] is None:
@@ -68,7 +68,7 @@ class Part(NamedTuple):
 
 
 class Slices(NamedTuple):
-    """What a TFDSDataset reads, and how. `options` are those of an index's request."""
+    """What a TFDSDataset reads, and how. `options` are those of an `IndexConfig`."""
 
     slices: list[Slice]
     access: Access
@@ -87,7 +87,7 @@ class Slices(NamedTuple):
         for name, (split, paths) in self._needed(whole).items():
             if paths or not split.paths:
                 table = _open_shards(split, paths, self.access, self.options)
-                opened[name] = table, [file for file, path in enumerate(table.request.paths) if path in paths]
+                opened[name] = table, [file for file, path in enumerate(table.config.paths) if path in paths]
         pieces = [(opened[piece.split.name], piece) for piece in self.slices if piece.split.name in opened]
         return [Part(table, files, rows) for (table, files), piece in pieces for rows in _rows(table, piece)]
 
@@ -130,7 +130,7 @@ def _whole_identity(parts: list[Part], steps: bool) -> str:
 
 def _rows(table: RecordTable, piece: Slice) -> list[range]:
     """Return a slice's rows. The index sorts files by name, which need not be the order of their numbers."""
-    paths = table.request.paths
+    paths = table.config.paths
     if tuple(piece.split.paths) == paths or (
         piece.start == piece.stop and len(paths) == len(piece.split.paths)
     ):

@@ -60,10 +60,10 @@ class StepIndex:
     def _open(self, verify: bool = False) -> None:
         sizes = [(leaf.key, item_size(leaf.feature), len(leaf.outer)) for leaf in self._leaves]
         recipe = json.dumps([VERSION, list(self._dtypes.items()), sizes])
-        request = self.table.request
-        advice = f"Build it with: tfd prebuild {shlex.quote(request.root)}"
+        config = self.table.config
+        advice = f"Build it with: tfd prebuild {shlex.quote(config.root)}"
         try:
-            self._file = Companion(request, self.table.index, "steps", recipe, self._write, advice).open(
+            self._file = Companion(config, self.table.index, "steps", recipe, self._write, advice).open(
                 verify
             )
             self._frames = _core.Frames(self._file.map, self._file.span("frames"), len(self._columns))
@@ -110,7 +110,7 @@ class StepIndex:
             return self._frames_of(record, parser, lambda _: table.describe(position))
 
         def rows() -> Iterator[NDArray[Any]]:
-            threads = table.request.workers or cpu_count()
+            threads = table.config.workers or cpu_count()
             for frames in ordered_map(episode, range(len(table)), threads, 2 * threads):
                 counts.append(len(frames))
                 yield frames.reshape(-1)

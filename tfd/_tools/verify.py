@@ -13,8 +13,8 @@ from tfd._formats import FORMATS, TFRECORD, Format
 from tfd._formats.sniff import open_window, sniff
 from tfd._formats.tar.endings import Endings
 from tfd._formats.tar.notes import OPEN_ENDED
+from tfd._index.config import IndexConfig
 from tfd._index.layout import Part
-from tfd._index.request import Request
 from tfd._index.scanning import default_workers, scan_shard
 from tfd._inputs.names import format_by_name
 from tfd._inputs.numbering import gaps, sets_of
@@ -67,16 +67,16 @@ def verify(
     for path in paths:
         formats.setdefault(format_of(path), []).append(path)
     report = Report(files=len(paths))
-    requests = [
-        Request.of(Files(own, format), key, index_file, on_corrupt="skip", workers=threads)
+    configs = [
+        IndexConfig.of(Files(own, format), key, index_file, on_corrupt="skip", workers=threads)
         for format, own in formats.items()
     ]
-    if index_file is not None and len(requests) > 1:
-        served = next(filter(_has_index, requests), requests[0])  # An index is of one format.
-        requests = [r if r is served else replace(r, index_file=None, published=None) for r in requests]
-    for request in requests:
-        with Progress("verifying", _total_size(list(request.paths))) as progress:
-            _verify(request, report, progress)
+    if index_file is not None and len(configs) > 1:
+        served = next(filter(_has_index, configs), configs[0])  # An index is of one format.
+        configs = [r if r is served else replace(r, index_file=None, published=None) for r in configs]
+    for config in configs:
+        with Progress("verifying", _total_size(list(config.paths))) as progress:
+            _verify(config, report, progress)
     # A shard that was asked for by name is not expected to come with the rest of its set.
     if len(paths) > 1 or not any(paths[0].name in locate(item).text for item in items):
         for path, count in gaps(sets_of(paths)):
@@ -117,26 +117,26 @@ def _total_size(paths: list[Location]) -> int | None:
         return None  # The scan reports it.
 
 
-def _has_index(request: Request) -> bool:
+def _has_index(config: IndexConfig) -> bool:
     try:
-        return existing_index(request, []) is not None
+        return existing_index(config, []) is not None
     except InputError:
         return False
 
 
-def _verify(request: Request, report: Report, progress: Progress) -> None:
-    index = existing_index(request, report.problems)
+def _verify(config: IndexConfig, report: Report, progress: Progress) -> None:
+    index = existing_index(config, report.problems)
     report.index_files += [] if index is None else [index.path]
-    count, format = len(request.paths), request.format
-    threads = min(request.workers or 1, count, _core.descriptor_limit())
-    cpus = min(request.workers or 1, cpu_count()) // count
+    count, format = len(config.paths), config.format
+    threads = min(config.workers or 1, count, _core.descriptor_limit())
+    cpus = min(config.workers or 1, cpu_count()) // count
 
     endings = Endings()
 
     def check(shard: int) -> tuple[Part | None, list[Problem]]:
-        path = request.paths[shard]
+        path = config.paths[shard]
         try:
-            part = scan_shard(request, path, progress, cpus=cpus)
+            part = scan_shard(config, path, progress, cpus=cpus)
             problems = list(_problems_of(path, part, None if index is None else index.part(shard), format))
         except (Error, OSError) as error:
             message = getattr(error, "strerror", None) or str(error).removeprefix(path.text).lstrip(" ,:")
@@ -144,7 +144,7 @@ def _verify(request: Request, report: Report, progress: Progress) -> None:
         return part, problems
 
     results = ordered_map(check, range(count), threads, 4 * threads)
-    for path, (part, problems) in zip(request.texts, results, strict=True):
+    for path, (part, problems) in zip(config.texts, results, strict=True):
         report.problems += problems
         if part is not None:
             report.records += len(part.section(format.table_prefix() + "rows"))

@@ -248,7 +248,7 @@ def keyed_reader(paths: Sequence[Location], args: argparse.Namespace, **options:
 
 
 def look_up(reader: Reader, key: str) -> Record | None:
-    return _SOURCES[reader._table.request.format].look_up(reader, key)
+    return _SOURCES[reader._table.config.format].look_up(reader, key)
 
 
 def ray_cluster(args: argparse.Namespace) -> contextlib.AbstractContextManager[Cluster | None]:

@@ -9,8 +9,8 @@ import re
 
 from tfd._core import FrameBuffer
 from tfd._index import published
+from tfd._index.config import IndexConfig
 from tfd._index.opening import publish_index
-from tfd._index.request import Request
 from tfd._inputs.resolve import resolve
 from tfd._storage.atomic import require_rename
 from tfd._storage.store import Location
@@ -88,7 +88,7 @@ class ShardSet:
         self.paths = targets
         self._remove_old_indexes()
         if self._index:
-            publish_index(Request.of(resolve(self.paths), self._key), force=True)
+            publish_index(IndexConfig.of(resolve(self.paths), self._key), force=True)
 
     def abort(self) -> None:
         if not self.closed:

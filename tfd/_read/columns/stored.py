@@ -63,14 +63,14 @@ class StoredColumn:
 
 def open_column(table: Table, query: Query, publish: bool = False) -> StoredColumn:
     """Open the column, or build it. `publish` uploads it to where a remote index is published."""
-    request, seen = table.request, opened_versions(table.request.paths)
+    config, seen = table.config, opened_versions(table.config.paths)
     option = "--lengths" if query.measure == "lengths" else "--column"
     name = ":".join([query.name, ".".join(map(str, query.item))]) if query.item else query.name
-    how = f"Build it with: {request.command()} {option} {shlex.quote(name)}"
+    how = f"Build it with: {config.command()} {option} {shlex.quote(name)}"
     how = how if query.dtype is None else 'Call pack once with build="auto"'
 
     def fill(out: ContainerWriter) -> None:
-        parts = _parts(table, versions := current_versions(request.paths))
+        parts = _parts(table, versions := current_versions(config.paths))
         # The table may hold a file open that has been replaced, and its values are not those of this version.
         current = table if versions == seen else copy.copy(table)
         rows: Iterable[Rows] = _gathered(current, query, parts, companion.relatives())
@@ -78,7 +78,7 @@ def open_column(table: Table, query: Query, publish: bool = False) -> StoredColu
         out.add(PARTS, [parts])
 
     recipe = json.dumps([VERSION, table.prefix, *query[:4]])
-    companion = Companion(request, table.index, "column", recipe, fill, how)
+    companion = Companion(config, table.index, "column", recipe, fill, how)
     file = companion.open(verify=True)
     if publish:
         companion.publish(file)
@@ -114,8 +114,8 @@ def _gathered(table: Table, query: Query, parts: NDArray[Any], others: Iterable[
             return column.rows(slice(first + start, first + stop))
         return _scan(table, query, np.arange(first + start, first + stop, dtype=np.int64))
 
-    is_mounted = table.request.paths[0].store.is_mounted
-    threads = table.request.workers or (cpu_count() if is_mounted else _REMOTE_THREADS)
+    is_mounted = table.config.paths[0].store.is_mounted
+    threads = table.config.workers or (cpu_count() if is_mounted else _REMOTE_THREADS)
     with Progress(f"reading {query.name!r}", table.stored_bytes) as progress:
         yield from ordered_map(read, chunks(), threads, 2 * threads)
 

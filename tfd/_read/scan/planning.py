@@ -103,7 +103,7 @@ def _split_large(
 ) -> list[FileRange]:
     """Cut files above `target` into equal parts, or with `count`, where the shards' shares end."""
     total, start = _weight(files), 0
-    numbers = {path: number for number, path in enumerate(table.request.paths)}
+    numbers = {path: number for number, path in enumerate(table.config.paths)}
     ranges = []
     for file in files:
         if file.weight <= target:

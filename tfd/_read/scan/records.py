@@ -9,8 +9,8 @@ from typing import Any
 
 from tfd import _core
 from tfd._formats import TFRECORD
+from tfd._index.config import IndexConfig
 from tfd._index.neighbours import emptied_shards
-from tfd._index.request import Request
 from tfd._inputs.resolve import Inputs, resolve
 from tfd._read.scan.planning import FileRange
 from tfd._read.scan.reader import RangeReader
@@ -29,7 +29,7 @@ def _record_lists(
         for cursor in cursors:
             if cursor.window.stream.size == 0 and not checked:
                 checked = True
-                for loss in emptied_shards(Request(tuple(sorted(paths)), TFRECORD)):
+                for loss in emptied_shards(IndexConfig(tuple(sorted(paths)), TFRECORD)):
                     if skipped is None:
                         raise loss.error()
                     skipped.count(loss)

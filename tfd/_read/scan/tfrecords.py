@@ -18,8 +18,8 @@ from tfd._features.parser import Parser
 from tfd._features.schemaless import infer
 from tfd._features.specs import FixedLenFeature, Spec
 from tfd._formats import TFRECORD
+from tfd._index.config import IndexConfig
 from tfd._index.neighbours import emptied_shards
-from tfd._index.request import Request
 from tfd._inputs.resolve import Inputs, resolve
 from tfd._read.scan.base import MAX_THREADS, Scan, checked_threads, pyarrow
 from tfd._read.scan.planning import FileRange, Shard, plan_by_size
@@ -195,10 +195,10 @@ def read_tfrecords(
     )
 
     def index() -> RecordTable:
-        return RecordTable(Request.of(files, on_corrupt=on_corrupt), Access())
+        return RecordTable(IndexConfig.of(files, on_corrupt=on_corrupt), Access())
 
     shards = plan_by_size(files.paths, target, count, index if split_files else None)
-    emptied = emptied_shards(Request.of(files))
+    emptied = emptied_shards(IndexConfig.of(files))
     if emptied and on_corrupt == "raise":
         raise emptied[0].error()
     reader = RangeReader(batch_size, compression, verify=verify)

@@ -1,7 +1,7 @@
 """Each format's `Table`."""
 
 from tfd._formats import TAR, TFRECORD, Format
-from tfd._index.request import Request
+from tfd._index.config import IndexConfig
 from tfd._read.table import Access, Table
 from tfd._read.tables.tar import TarTable
 from tfd._read.tables.tfrecord import RecordTable
@@ -11,5 +11,5 @@ __all__ = ["RecordTable", "TarTable", "open_table"]
 _TABLES: dict[Format, type[Table]] = {TFRECORD: RecordTable, TAR: TarTable}
 
 
-def open_table(request: Request, access: Access) -> Table:
-    return _TABLES[request.format](request, access)
+def open_table(config: IndexConfig, access: Access) -> Table:
+    return _TABLES[config.format](config, access)

@@ -46,7 +46,7 @@ class TarTable(Table):
         """Return each file's size and fingerprint, and its inode and version when the dataset was opened."""
         host = os.uname().nodename
         if self._versions is None or self._versions[0] != host or self.content != index.content:
-            infos = [path.info for path in self.request.paths]
+            infos = [path.info for path in self.config.paths]
             seen = [(info.inode, info.version % 2**64) if info else (0, 0) for info in infos]
             self._versions = host, np.array(seen, np.uint64)
         return np.column_stack([index.shards["size"], index.shards["fingerprint"], self._versions[1]])
@@ -54,11 +54,11 @@ class TarTable(Table):
     def _explain(self, fault: _core.ReadFault | _core.NotAnExample) -> Error:
         position = fault.args[0]
         file, offset = self.key_table.place(position)[0], 0
-        path, where = self.request.texts[file], f"in sample {self.key_table.key(position)!r}"
+        path, where = self.config.texts[file], f"in sample {self.key_table.key(position)!r}"
         for offset, header_size, crc, stored, size in self.reader.places(position).values():
             entry = bytes(self.external.read(file, offset, header_size + stored))
             if len(entry) < header_size + stored:
-                return self.request.changed(file, offset, TRUNCATED)
+                return self.config.changed(file, offset, TRUNCATED)
             if _core.crc32c(entry[:header_size]) != crc:
                 # A stray change leaves the header's own checksum wrong, but its text in place.
                 state = _core.TarScanner().scan(entry[:header_size], 0)[3]
@@ -70,12 +70,12 @@ class TarTable(Table):
                     _core.expand_sparse(entry, MAX_RECORD)
                 except ValueError as error:
                     return Damage(path, offset, len(entry), f"{error}, {where}").error()
-        return self.request.changed(file, offset)
+        return self.config.changed(file, offset)
 
     @recovering
     def report_notes(self, on_duplicate: str) -> None:
         """Give one warning for each topic, however many files have it."""
-        notes, paths = self.index.array("notes", NOTE), self.request.texts
+        notes, paths = self.index.array("notes", NOTE), self.config.texts
         mine = (notes["rule"] == self.prefix.rstrip("/").encode()) & (notes["topic"] != b"zeros")
         for topic in TAR_NOTES if mine.any() else ():
             found = np.flatnonzero(mine & (notes["topic"] == topic.encode()))
@@ -104,7 +104,7 @@ class TarTable(Table):
             if _core.split_name(name, self.access.key_rule == "first_dot") != (key, field):
                 name = f"{key}.{field}"  # A link: the header is its target's.
             entry[field] = {
-                "file": self.request.texts[file],
+                "file": self.config.texts[file],
                 "member_name": name,
                 "data_offset": header + header_size,
                 "size": size,

@@ -49,28 +49,28 @@ class RecordTable(Table):
         file, offset, length, crc = self.key_table.place(position)
         frame = bytes(self.external.read(file, offset, length + OVERHEAD))
         if len(frame) < length + OVERHEAD:
-            return self.request.changed(file, offset, TRUNCATED)
+            return self.config.changed(file, offset, TRUNCATED)
         _, stop, state, claimed = _core.split_frames(frame)
         valid_header = stop > 0 or state != "bad header"
         # If the payload or its stored checksum is the indexed one, this is that record, damaged.
         if crc not in (_core.masked_crc32c(memoryview(frame)[HEADER:-4]), *struct.unpack("<I", frame[-4:])):
             is_another_record = stop or (valid_header and claimed != length)
             if is_another_record or not self._is_unchanged(file):
-                return self.request.changed(file, offset)
+                return self.config.changed(file, offset)
         number, key = position - int(self.index.starts("rows")[file]), self.key_table.key(position)
         what = f"{BAD_PAYLOAD if valid_header else BAD_HEADER}, in record {number}"
         what += "" if key is None else f" (key {key!r})"
-        return Damage(self.request.texts[file], offset, len(frame), what).error()
+        return Damage(self.config.texts[file], offset, len(frame), what).error()
 
     @recovering
     def describe(self, position: int) -> str:
         file, offset, _, _ = self.key_table.place(position)
-        return f"{self.request.paths[file]}, record {position - int(self.starts()[file])} (offset {offset})"
+        return f"{self.config.paths[file]}, record {position - int(self.starts()[file])} (offset {offset})"
 
     @recovering
     def entry(self, position: int) -> dict[str, Any]:
         file, offset, length, _ = self.key_table.place(position)
-        return {"file": self.request.texts[file], "offset": offset, "length": length}
+        return {"file": self.config.texts[file], "offset": offset, "length": length}
 
     @recovering
     def first_records(self, file: int, offsets: list[int]) -> tuple[list[int], list[int]]:

@@ -113,7 +113,7 @@ class Records(Leaf):
     def _require_keys(self) -> None:
         if self._keyed:
             return
-        if self.table.request.key is None:
+        if self.table.config.key is None:
             other = self.table.index.key
             indexed = "" if other is None else f" Its index was built for key={other!r}."
             raise SchemaError(f"This dataset was opened without a key (key=None).{indexed} {_NAME_A_KEY}")
@@ -155,9 +155,9 @@ class _Reordered(Runs):
 def in_order_of(view: Records, paths: list[Location]) -> View:
     """Return the records with their files in the order given, where the index has them sorted."""
     table = view.table
-    if tuple(paths) == table.request.paths:
+    if tuple(paths) == table.config.paths:
         return view
-    numbers = {path: number for number, path in enumerate(table.request.paths)}
+    numbers = {path: number for number, path in enumerate(table.config.paths)}
     order = [numbers[path] for path in paths]
     starts = table.starts()
     return _Reordered(view, starts[order], np.diff(starts)[order])

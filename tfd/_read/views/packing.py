@@ -99,17 +99,17 @@ class Packed(View):
 
     def _open(self) -> None:
         table = self.parent.description.tables[0]
-        request = replace(table.request, build="auto")  # Planning reads no shard.
+        config = replace(table.config, build="auto")  # Planning reads no shard.
 
         def write(out: ContainerWriter) -> None:
             companion.keep_newest(_PLANS_KEPT - 1)
             sizes, ends = self._sizes(), [np.zeros(1, np.int64)]
             if _core.crc32c(sizes) != json.loads(self._recipe)[3]:
-                raise StaleIndexError(f"{request.root} has changed since it was packed. Open it again.")
+                raise StaleIndexError(f"{config.root} has changed since it was packed. Open it again.")
             out.add("segments", _plan(sizes, self.packing, ends))
             out.add("ends", ends)
 
-        companion = Companion(request, table.index, "pack", self._recipe, write)
+        companion = Companion(config, table.index, "pack", self._recipe, write)
         file = companion.open(verify=True)
         self._segments, self._ends = file.array("segments", _core.SEGMENT), file.array("ends", "<i8")
 

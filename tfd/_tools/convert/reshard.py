@@ -23,8 +23,8 @@ from tfd._formats import TFRECORD
 from tfd._formats.sniff import sniff
 from tfd._formats.tar.endings import Endings
 from tfd._formats.tar.listing import KeyRule
+from tfd._index.config import IndexConfig
 from tfd._index.neighbours import emptied_shards
-from tfd._index.request import Request
 from tfd._inputs import numbering
 from tfd._order.shuffles import Order
 from tfd._read.scan.records import read_records
@@ -67,7 +67,7 @@ def reshard(job: Resharding) -> list[Converted]:
     """Write the shards, and return what became of each source. Its `output` is a glob for the whole set."""
     _check_places(job)
     states = [State.of(source) for source in job.sources]
-    for loss in emptied_shards(Request(tuple(sorted(job.sources)), TFRECORD)):
+    for loss in emptied_shards(IndexConfig(tuple(sorted(job.sources)), TFRECORD)):
         raise _incomplete(loss)
     endings = Endings()
     passes = 3 if job.delete else 2

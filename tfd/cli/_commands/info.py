@@ -15,7 +15,7 @@ import numpy as np
 import tfd
 from tfd._formats import TFRECORD, Format
 from tfd._formats.sniff import sniff
-from tfd._index.request import Request
+from tfd._index.config import IndexConfig
 from tfd._inputs.resolve import Files, resolve
 from tfd._read.table import Access, Table
 from tfd._read.tables import TarTable, open_table
@@ -53,10 +53,10 @@ def run(args: argparse.Namespace) -> None:
 def _open(files: Files, args: argparse.Namespace) -> Table:
     access = Access(key_rule=source.key_rule(args))
     try:
-        return open_table(Request.of(files, **source.index_options(args)), access)
+        return open_table(IndexConfig.of(files, **source.index_options(args)), access)
     except IncompleteError:  # Count what is left, with a warning. The index goes on refusing other readers.
         args.on_corrupt = "skip"
-        return open_table(Request.of(files, **source.index_options(args)), access)
+        return open_table(IndexConfig.of(files, **source.index_options(args)), access)
 
 
 def _facts(table: Table) -> dict[str, Any]:
@@ -68,13 +68,13 @@ def _facts(table: Table) -> dict[str, Any]:
         **({"records_by_key_rule": by_rule} if len(set(by_rule.values())) > 1 else {}),
         "data_bytes": int(index.shards["size"].sum()),
         "skipped_bytes": table.skipped.bytes,
-        "key": index.key_name(table.request),
+        "key": index.key_name(table.config),
         "distinct_keys": table.counts["distinct"],
         "index_file": index.path,
         "index_bytes": index.size,
         "files": [
             {"path": path.text, "records": records, "compression": sniff(path).compression}
-            for path, records in zip(table.request.paths, counts, strict=True)
+            for path, records in zip(table.config.paths, counts, strict=True)
         ],
     }
 

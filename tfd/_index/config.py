@@ -48,7 +48,7 @@ def shared_end(texts: Sequence[str]) -> str:
 
 
 @dataclass(frozen=True)
-class Request:
+class IndexConfig:
     """The files and options of an index. `paths` are usually sorted, so that one index serves every order."""
 
     paths: tuple[Location, ...]
@@ -74,7 +74,7 @@ class Request:
         *,
         sort: bool = True,
         **options: Any,
-    ) -> Request:
+    ) -> IndexConfig:
         """Check a reader's arguments. `key="auto"` is the feature "key", for the records that have it."""
         if not isinstance(key, (str, type(None))):
             raise TypeError(f"the key feature's name is a str, not {type(key).__name__}")
@@ -85,13 +85,13 @@ class Request:
                 raise InputError(f"{path} is one of the data files. Give another index_file.")
             options["index_file"] = path.local_path or cached_copy(path)
             options["published"] = None if path.local_path else path
-        request = cls((), files.format, key, **options).for_files(files, sort)
-        check_choice("build", request.build, "auto", "never")
-        check_choice("on_corrupt", request.on_corrupt, "raise", "skip")
-        return request
+        config = cls((), files.format, key, **options).for_files(files, sort)
+        check_choice("build", config.build, "auto", "never")
+        check_choice("on_corrupt", config.on_corrupt, "raise", "skip")
+        return config
 
-    def for_files(self, files: Files, sort: bool) -> Request:
-        """Return the same request for other files. Without `sort`, their order gets an index of its own."""
+    def for_files(self, files: Files, sort: bool) -> IndexConfig:
+        """Return the same options for other files. Without `sort`, their order gets an index of its own."""
         paths = sorted(files.paths, key=operator.attrgetter("text")) if sort else files.paths
         listed = None if paths == files.paths else tuple([path.text for path in files.paths])
         return replace(self, paths=tuple(paths), listed=listed)
