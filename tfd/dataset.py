@@ -18,6 +18,7 @@ from tfd._index.config import Build, IndexConfig
 from tfd._inputs.resolve import Inputs, resolve
 from tfd._keyed import DEFAULT_ON_DUPLICATE, OnDuplicate, duplicate_policy
 from tfd._order import frameworks
+from tfd._order.seeded import DeferredBatch
 from tfd._read.columns.reading import Query
 from tfd._read.keys import OnMissing, as_python, flatten_keys
 from tfd._read.table import Access, IoMode
@@ -187,8 +188,8 @@ class Dataset(Closing):
 
     def __getitems__(self, positions: ArrayLike) -> list[Any]:
         """Return the samples at these positions, read together. PyTorch's DataLoader calls this."""
-        if load := getattr(positions, "load", None):
-            return [load()]
+        if isinstance(positions, DeferredBatch):
+            return positions
         samples = list(self._read(positions, True))
         if self._view.description.random_layers and getattr(positions, "seed_and_epoch", None) is None:
             self._check_epoch(len(samples))

@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from tfd._order import frameworks, ranks
-from tfd._order.resumable import DEFAULT_WINDOW, Resumable, Shuffle, make_schedule
-from tfd._order.schedule import ReadPosition, Remainder
+from tfd._order.cursor import Cursor
+from tfd._order.order import ReadPosition, Shuffle
+from tfd._order.resumable import Resumable
+from tfd._order.sampling import DEFAULT_WINDOW, Sampling
+from tfd._order.schedule import Remainder, Schedule
 from tfd._order.seeded import seeded
-from tfd._util.checks import at_least
+from tfd._util.checks import at_least, from_arguments
 from tfd.dataset import Dataset
 from tfd.errors import InputError
 
@@ -19,6 +22,18 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
 __all__ = ["Sampler"]
+
+
+def _batches(
+    schedule: Schedule, steps: Iterator[ReadPosition]
+) -> Generator[tuple[ReadPosition, NDArray[np.int64]], None, None]:
+    for progress in steps:
+        yield (
+            progress,
+            seeded(
+                schedule.positions(progress), (schedule.order.seed, progress.epoch), schedule.draws(progress)
+            ),
+        )
 
 
 class Sampler(Resumable):
@@ -76,31 +91,14 @@ class Sampler(Resumable):
         weights: ArrayLike | None = None,
         buckets: ArrayLike | None = None,
     ) -> None:
-        view = ds_or_length._view if isinstance(ds_or_length, Dataset) else None
+        sampling = from_arguments(Sampling, locals())
         length = len(ds_or_length) if isinstance(ds_or_length, Sized) else at_least("length", ds_or_length, 0)
-        schedule = make_schedule(
-            length,
-            batch_size,
-            sample_bytes=None if view is None else view.description.run_bytes,
-            shuffle=shuffle,
-            seed=seed,
-            rank=rank,
-            world_size=world_size,
-            remainder=remainder,
-            block_size=block_size,
-            window=window,
-            lanes=lanes,
-            run_length=run_length,
-            epochs=epochs,
-            weights=weights,
-            buckets=buckets,
-        )
-        super().__init__(
-            schedule,
-            None if view is None else view.description.identity,
-            False,
-            sorted(view.description.settings) if view else [],
-        )
+        if isinstance(ds_or_length, Dataset):
+            known = ds_or_length._view.description
+            schedule = sampling.schedule(length, known.run_bytes, *ranks.resolve(rank, world_size))
+            self._cursor = Cursor(schedule, known.identity, known.settings)
+        else:
+            self._cursor = Cursor(sampling.schedule(length, None, *ranks.resolve(rank, world_size)), None)
 
     @property
     def drop_last(self) -> NoReturn:
@@ -111,24 +109,10 @@ class Sampler(Resumable):
 
     def __iter__(self) -> Iterator[NDArray[np.int64]]:
         self._warn_of_framework()
-        return _Iteration(self, self._iterate(self._batches))
-
-    def _batches(
-        self, steps: Iterator[ReadPosition]
-    ) -> Generator[tuple[ReadPosition, NDArray[np.int64]], None, None]:
-        for progress in steps:
-            schedule = self._schedule
-            yield (
-                progress,
-                seeded(
-                    schedule.positions(progress),
-                    (schedule.order.seed, progress.epoch),
-                    schedule.draws(progress),
-                ),
-            )
+        return _Iteration(self._cursor, self._cursor.loop(_batches))
 
     def _before(self, step: int) -> ReadPosition:
-        progress = self._schedule.before_step(self._iteration_start, step)
+        progress = self._cursor.schedule.before_step(self._cursor.loop_start, step)
         if progress is None:
             raise InputError(
                 f"The latest iteration has fewer than {step + 1} steps. Count them from its start, "
@@ -145,7 +129,7 @@ class Sampler(Resumable):
         Raises:
             InputError: The iteration has no such step.
         """
-        return self._schedule.mask(self._before(at_least("step", step, 0)))
+        return self._cursor.schedule.mask(self._before(at_least("step", step, 0)))
 
     def state_dict(self, steps: int | None = None) -> dict[str, Any]:
         """Return what has been consumed, as plain JSON values. It is the same on every rank.
@@ -160,8 +144,8 @@ class Sampler(Resumable):
         if steps is None:
             return super().state_dict()
         if at_least("steps", steps, 0) == 0:
-            return self._state(self._iteration_start)
-        return self._state(self._schedule.after(self._before(steps - 1)))
+            return self._cursor.state(self._cursor.loop_start)
+        return self._cursor.state(self._cursor.schedule.after(self._before(steps - 1)))
 
 
 class _Iteration(Iterator["NDArray[np.int64]"]):
@@ -171,8 +155,8 @@ class _Iteration(Iterator["NDArray[np.int64]"]):
     the next epoch, the batches drawn ahead would be thrown away, or that epoch would come twice.
     """
 
-    def __init__(self, sampler: Sampler, batches: Generator[NDArray[np.int64], None, None]) -> None:
-        self._sampler = sampler
+    def __init__(self, cursor: Cursor, batches: Generator[NDArray[np.int64], None, None]) -> None:
+        self._cursor = cursor
         self._batches = batches
         self._started = False
 
@@ -189,4 +173,4 @@ class _Iteration(Iterator["NDArray[np.int64]"]):
     def load_state_dict(self, state: dict[str, bool]) -> None:
         self._started = state["begun"]
         if self._started:
-            self._sampler.set_epoch(self._sampler._progress.epoch)
+            self._cursor.set_epoch(self._cursor.progress.epoch)

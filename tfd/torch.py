@@ -12,13 +12,14 @@ if not TYPE_CHECKING:
 
 import torch.utils.data
 
-from tfd._order.resumable import Shuffle
+from tfd._order.order import Shuffle
 from tfd._storage.damage import Skipped
 from tfd._torch.feed import Feed, running_accelerate
-from tfd._torch.samplers import FeedBatchSampler, FeedSampler, finished_batch
+from tfd._torch.samplers import FeedBatchSampler, FeedSampler
 from tfd._util.resources import Closing
 from tfd.dataset import Dataset, as_dataset
 from tfd.errors import InputError
+from tfd.loader import loader_arguments
 
 __all__ = ["DataLoader"]
 
@@ -53,7 +54,7 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
             sampler, FeedSampler
         ):  # Lightning remakes a loader, to follow the positions it predicts.
             return torch.utils.data.DataLoader(
-                sampler.dataset, batch_sampler=batch_sampler, collate_fn=finished_batch
+                sampler.dataset, batch_sampler=batch_sampler, collate_fn=sampler.collate
             )
         return super().__new__(cls)
 
@@ -90,17 +91,20 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
             "prefetch": 2 if prefetch_factor is None else prefetch_factor,
             "restart": True,
         }
-        making = {"collate": collate_fn, "worker_init": worker_init_fn}
-        self._feed = Feed(dataset, batch_size, defaults | options, making, pin_memory)
-        batches = FeedBatchSampler(FeedSampler(self._feed))
-        super().__init__(dataset, batch_sampler=batches, collate_fn=finished_batch)
+        arguments = loader_arguments(dataset, batch_size, defaults | options)
+        self._feed = Feed(
+            dataset, arguments | {"collate": collate_fn, "worker_init": worker_init_fn}, pin_memory
+        )
+        self._sampler = FeedSampler(self._feed)
+        batches = FeedBatchSampler(self._sampler)
+        super().__init__(dataset, batch_sampler=batches, collate_fn=self._sampler.collate)
         self.__dict__.update(sampler=batches.sampler, batch_size=batch_size, drop_last=batches.drop_last)
 
     def __iter__(self) -> Iterator[Any]:
         return self._feed.batches()
 
     def __len__(self) -> int:
-        return len(self._feed.loader())
+        return self._feed.schedule().steps_in_loop()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's epoch. `set_epoch` of the sampler or the dataset does the same."""
@@ -108,7 +112,7 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """Return what has been consumed, as `Loader.state_dict` does."""
-        return self._feed.loader().state_dict()
+        return self._feed.cursor().state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next loop resume from a saved state, on any number of ranks and workers."""
@@ -116,27 +120,27 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
 
     def stats(self) -> dict[str, float]:
         """Return the totals of `Loader.stats`."""
-        return self._feed.loader().stats()
+        return self._feed.pipeline.stats()
 
     def close(self) -> None:
         """End the workers. A later loop starts new ones."""
-        self._feed.loader().close()
+        self._feed.pipeline.close()
 
     @property
     def epoch(self) -> int:
         """The epoch of the latest batch; between loops, of the next one."""
-        return self._feed.loader().epoch
+        return self._feed.cursor().epoch
 
     @property
     def skipped(self) -> Skipped:
         """What `on_corrupt="skip"` and `on_error="skip"` have passed over."""
-        return self._feed.loader().skipped
+        return self._feed.pipeline.skipped
 
     # To skip batches, Accelerate copies these four to a plain DataLoader, which must only hand ours over.
 
     @property
     def num_workers(self) -> int:
-        return 0 if running_accelerate() else self._feed._loader._workers
+        return 0 if running_accelerate() else self._feed.pipeline.workers
 
     @num_workers.setter
     def num_workers(self, count: int) -> None:
@@ -159,12 +163,12 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
         pass
 
     @property
-    def collate_fn(self) -> Callable[[list[Any]], Any]:
-        return finished_batch
+    def collate_fn(self) -> Callable[[Any], Any]:
+        return self._sampler.collate
 
     @collate_fn.setter
     def collate_fn(self, collate: object) -> None:
-        if collate is not finished_batch:
+        if collate != self._sampler.collate:
             raise InputError(
                 "A tfd.torch.DataLoader cannot change its collate_fn. Pass it when you make one."
             )

@@ -97,7 +97,7 @@ def test_every_step_has_one_bucket_and_nothing_is_lost(remainder):
             real += [n for s, batch in zip(samplers, step, strict=True) for n in batch[s.mask(number)]]
         for sampler, batches in zip(samplers, each, strict=True):
             assert len(sampler) == len(batches)
-            assert sampler._schedule.samples_per_epoch() == sum(map(len, batches))
+            assert sampler._cursor.schedule.samples_per_epoch() == sum(map(len, batches))
         assert len(set(real)) == len(real) == len(ids) - rest.sum() * (remainder == "drop")
     assert accepted > 20
 

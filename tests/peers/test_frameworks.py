@@ -29,8 +29,8 @@ def ranks(request, tmp_path_factory):
     jobs = [start_python(code, folder, rank, size, env=env) for rank in range(size)]
     try:
         for job in jobs:
-            job.communicate(timeout=240)
-            assert job.returncode == 0
+            _, errors = job.communicate(timeout=240)
+            assert job.returncode == 0, errors[-3000:]
     finally:
         for job in jobs:
             job.kill()

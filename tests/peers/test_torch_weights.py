@@ -35,5 +35,6 @@ def test_buckets_resume_and_follow_the_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "3")
     sampler = tfd.Sampler(ds, 8, buckets=BUCKETS, remainder="spread")
     sampler.set_epoch(1)
-    assert numbers(restored(sampler, saved(third))) == numbers(third)
+    assert saved(third)["position"] == 27 * 8  # The epoch that was begun keeps its steps.
+    assert numbers(sampler) == numbers(third) and saved(sampler) == saved(third)
     assert third.epoch == 2

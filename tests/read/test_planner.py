@@ -270,13 +270,13 @@ def test_only_data_that_is_not_cached_is_read_ahead(large):
 def test_a_slow_order_is_warned_of_once(remote, server):
     ds = remote()
     loader = tfd.Loader(ds, 50, buffer_bytes=2 << 20)
-    with pytest.warns(tfd.DataWarning, match=r'about [\d,]+ requests.*shuffle="stream"') as caught:
+    with pytest.warns(tfd.DataWarning, match=r'about [\d,]+ times the reads.*shuffle="stream"') as caught:
         next(iter(loader)), next(iter(loader))
     assert len(caught) == 1
 
 
 def test_lanes_that_do_not_fit_the_buffer_are_warned_of(remote):
-    with pytest.warns(tfd.DataWarning, match="Raise buffer_bytes to"):
+    with pytest.warns(tfd.DataWarning, match="Lower lanes, or raise buffer_bytes to"):
         next(iter(tfd.Loader(remote(), 50, shuffle="stream", buffer_bytes=2 << 20)))
 
 
@@ -415,3 +415,10 @@ def test_requests_keep_exactly_the_wanted_bytes(seed):
                 assert at >= 0 and memory[at : at + size] == contents[file][offset : offset + size]
     distinct = {(file, at) for file, _, offset, size in wanted for at in range(offset, offset + size)}
     assert requests.prefetched.size == len(distinct)
+
+
+def test_a_bug_in_reading_ahead_is_raised(uncached, monkeypatch):
+    ds = uncached()
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr(Requests, "read", lambda *_: 1 / 0)
+        next(iter(tfd.Loader(ds, 50)))

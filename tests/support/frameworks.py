@@ -56,7 +56,7 @@ class Module(lightning.LightningModule):
 
 class Indices(BasePredictionWriter):
     def write_on_epoch_end(self, trainer, module, predictions, indices):
-        self.seen = [batch.tolist() for batch in indices[0]]
+        self.seen = [list(batch) for batch in indices[0]]
 
 
 def under_lightning(ds, early, folder, size):

@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tfd import _core
+from tfd._order.order import Order, ReadPosition, Share, State
 from tfd._order.shuffles import derive
 from tfd._order.weights import Weights, below, fingerprint, one_per_sample
+from tfd._util.checks import at_least
 from tfd.errors import InputError
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike, NDArray
+    from numpy.typing import ArrayLike
 
-    from tfd._order.shuffles import Positions
-
-
-class Share(NamedTuple):
-    """One rank's samples in some steps."""
-
-    positions: Positions
-    mask: NDArray[np.bool_]  # False for padding.
-    steps: Positions
+    from tfd._order.order import Positions
 
 
 def _grouped(buckets: ArrayLike, length: int) -> tuple[list[Any], Positions, Positions]:
@@ -45,21 +39,22 @@ def _grouped(buckets: ArrayLike, length: int) -> tuple[list[Any], Positions, Pos
     return ids[firsts].tolist(), np.diff(firsts, append=length), members
 
 
-class BucketOrder:
+class BucketOrder(Order):
     """Cuts each shuffled bucket into steps, and shuffles the steps of all buckets together.
 
     In the order, each step takes up one global batch of indices, however many samples it has. With weights,
     each step draws a bucket by its total weight, and then a whole global batch from it.
     """
 
+    version, has_runs = 3, False
+
     def __init__(
         self,
         buckets: ArrayLike,
         weights: ArrayLike | None,
         samples: int,
-        *,
-        shuffle: bool,
         seed: int,
+        shuffle: bool,
         batch_size: int,
         world_size: int,
         remainder: str,
@@ -82,6 +77,7 @@ class BucketOrder:
             self._bounds = np.append(0, self.weights.ends[self._firsts + self._sizes - 1])
             self.steps = samples // self.step_size + (remainder != "drop" and samples % self.step_size > 0)
         self.length = self.steps * self.step_size
+        self.has_draws, self.has_shares = weights is not None, weights is None
         self.period = self.length if shuffle else self.step_size
 
     def _refuse_small(self, names: list[Any], rest: Positions) -> None:
@@ -104,27 +100,54 @@ class BucketOrder:
             raise InputError(f"Bucket {names[first]!r} has {sizes[first]} samples, {why}.{more} {advice}")
 
     def cut(self, epoch: int, start: int, stop: int) -> int:
-        """Move `stop` back to the end of a step, if there is one after `start`."""
         end = stop - stop % self.step_size
         return end if end > start else stop
 
-    def at(self, epoch: int, indices: Positions, ahead: int = 0) -> Positions:
-        """Return the dataset positions at these indices of an epoch's order, with short steps padded.
+    def buffer_advice(self) -> tuple[int, str]:
+        return 0, ""  # No other order would serve.
 
-        `ahead` gives others of the same buckets: those that come so many of a bucket's steps later.
-        """
+    def identity(self) -> dict[str, Any]:
+        choices = {"weights": self.weights and self.weights.fingerprint, "buckets": self.fingerprint}
+        return super().identity() | {"length": self.samples, "shuffle": self.shuffle} | choices
+
+    def layout(self, epoch: int) -> dict[str, Any]:
+        return {"global_batch_size": self.step_size, "remainder": self.remainder, "steps": self.steps}
+
+    def resumed(self, state: State, progress: ReadPosition, world_size: int) -> tuple[Order, int]:
+        size, steps = (
+            at_least(f"the state's {name}", state[name], 1) for name in ("global_batch_size", "steps")
+        )
+        if (position := progress.position) % size or position > size * steps:
+            raise InputError(f"The state is damaged: {dict(state)}")
+        if position in (0, size * steps):
+            return self, self.length if position else 0
+        if (size, steps, state["remainder"]) != (self.step_size, self.steps, self.remainder):
+            raise InputError(
+                f"The state is from the middle of an epoch whose buckets were cut into {steps} steps, by a "
+                f"global batch of {size} and remainder={state['remainder']!r}. Here they make {self.steps}, "
+                f"by {self.step_size} and {self.remainder!r}, so samples would be lost or repeated. Keep "
+                'batch_size × world_size and remainder (under "spread", batch_size must not change to or '
+                "from 1), or resume from the end of an epoch."
+            )
+        return self, position
+
+    def at(self, epoch: int, indices: Positions) -> Positions:
+        """Short steps are padded."""
+        return self.later(epoch, indices, 0)
+
+    def later(self, epoch: int, indices: Positions, distance: int) -> Positions:
+        """They are from the same buckets."""
         steps, within = np.divmod(indices, self.step_size)
         if self.weights is None:
             buckets, starts, _ = self._spans(epoch, steps)
-            return self._member(epoch, buckets, starts + within + ahead * self.step_size)
+            return self._member(epoch, buckets, starts + within + distance)
         points = below(self.weights.total, steps, derive("bucket draws", self.seed, epoch))
         buckets = np.searchsorted(self._bounds, points, "right") - 1
         low, high = self._bounds[buckets], self._bounds[buckets + 1]
-        points = low + below(high - low, indices + ahead * self.length, derive("weights", self.seed, epoch))
+        points = low + below(high - low, indices + distance * self.steps, derive("weights", self.seed, epoch))
         return self._members[self.weights.owners(points)]
 
     def share(self, epoch: int, steps: Positions, rank: int) -> Share:
-        """Return one rank's batches for these steps, end to end. It is for an order without weights."""
         buckets, starts, stops = self._spans(epoch, steps)
         each, extra = np.divmod(stops - starts, self._world_size)
         counts = each + (rank < extra)
@@ -132,11 +155,6 @@ class BucketOrder:
         buckets, numbers = np.repeat(buckets, counts), np.repeat(starts, counts) + np.arange(counts.sum())
         mask = numbers < self._sizes[buckets]
         return Share(self._member(epoch, buckets, numbers), mask, np.repeat(steps, counts))
-
-    def count(self, rank: int) -> int:
-        """Count the samples that `share` gives a rank in an epoch."""
-        _, starts, stops = self._spans(0, np.arange(self.steps))
-        return int(((stops - starts - rank - 1) // self._world_size + 1).sum())
 
     def _spans(self, epoch: int, steps: Positions) -> tuple[Positions, Positions, Positions]:
         """Return each step's bucket, and where the step starts and stops in that bucket's order."""

@@ -7,40 +7,27 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from tfd._order.buckets import BucketOrder, Share
-from tfd._order.shuffles import Order, derive
-from tfd._order.stream import StreamOrder
-from tfd._order.weights import Weights
+from tfd._order.order import Order, ReadPosition, Share
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+    from tfd._order.order import Positions
 
 Remainder = Literal["drop", "pad", "keep", "spread"]
 
 _NEAR_STEPS = 32
 
 
-class ReadPosition(NamedTuple):
-    """How far all ranks together have read. The field names are keys of the saved state: never change them.
-
-    `position` samples of `epoch` are consumed, in a run of `Schedule.epochs` epochs begun at `first_epoch`.
-    """
-
-    epoch: int = 0
-    position: int = 0
-    first_epoch: int = 0
-
-
 class Schedule(NamedTuple):
     """One rank's batches over a run of `epochs` epochs. None means that the run never ends."""
 
-    order: Order | StreamOrder | BucketOrder
+    order: Order
     batch_size: int
     rank: int
     world_size: int
     remainder: Remainder
     epochs: int | None
-    weights: Weights | None = None  # With them, the order is one of draws, and not of samples.
 
     @property
     def global_batch_size(self) -> int:
@@ -50,8 +37,13 @@ class Schedule(NamedTuple):
         """Count this rank's steps from `position` to the end of an epoch."""
         steps, rest = divmod(self.order.length - position, self.global_batch_size)
         if self.remainder == "keep":
-            return steps + (rest > self._place(position))
+            return steps + (rest > self._rank_offset(position))
         return steps + (rest >= self._least_step)
+
+    def steps_in_loop(self) -> int:
+        if self.epochs is None:
+            raise TypeError("with epochs=None there is no end, and so no length")
+        return self.steps_left(0) * self.epochs
 
     @property
     def _least_step(self) -> int:
@@ -60,9 +52,9 @@ class Schedule(NamedTuple):
             return self.global_batch_size
         return self.world_size if self.remainder == "spread" else 1
 
-    def _place(self, position: int) -> int:
-        """Return this rank's place in a step. The stream order gives index `t` to rank `t % world_size`."""
-        return (self.rank - position) % self.world_size if isinstance(self.order, StreamOrder) else self.rank
+    def _rank_offset(self, position: int) -> int:
+        """Return this rank's place in a step."""
+        return (self.rank - position) % self.world_size if self.order.is_strided else self.rank
 
     def is_finished(self, progress: ReadPosition) -> bool:
         """Return whether no rank has a step left in the epoch."""
@@ -104,13 +96,13 @@ class Schedule(NamedTuple):
             return None
         return ReadPosition(epoch, step * self.global_batch_size, progress.first_epoch)
 
-    def indices(self, progress: ReadPosition) -> NDArray[np.int64]:
+    def indices(self, progress: ReadPosition) -> Positions:
         """Return this rank's indices into the epoch's order for one step. Those past its end are padding."""
         left = self.order.length - progress.position
         takes_rest = self.remainder in ("keep", "spread") and left < self.global_batch_size + self._least_step
-        if isinstance(self.order, StreamOrder):
+        if self.order.is_strided:
             size = left if takes_rest else self.global_batch_size
-            start = progress.position + self._place(progress.position)
+            start = progress.position + self._rank_offset(progress.position)
             return np.arange(start, progress.position + size, self.world_size, dtype=np.int64)
         start, size = progress.position + self.rank * self.batch_size, self.batch_size
         if takes_rest:
@@ -120,25 +112,16 @@ class Schedule(NamedTuple):
                 size += 1
         return np.arange(start, start + size, dtype=np.int64)
 
-    def at(self, epoch: int, indices: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Return the dataset positions at these indices of an epoch's order."""
-        order, found = self.order, self.order.at(epoch, indices)
-        if self.weights is None or isinstance(order, BucketOrder):
-            return found
-        has_runs = isinstance(order, StreamOrder) or order.block_size is not None
-        draw = self.weights.in_sequence if has_runs else self.weights.anywhere
-        return draw(found, derive("weights", order.seed, epoch))
-
     def _share(self, epoch: int, start: int, stop: int) -> Share | None:
         """Return this rank's part of the steps between two indices, if buckets make those differ in size."""
-        if not isinstance(self.order, BucketOrder) or self.weights is not None:
+        if not self.order.has_shares:
             return None
         size = self.global_batch_size
         return self.order.share(epoch, np.arange(start // size, -(-stop // size)), self.rank)
 
     def stretch(
         self, epoch: int, origin: int, start: int, stop: int
-    ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64] | None]:
+    ) -> tuple[Positions, Positions, Positions | None]:
         """Return this rank's positions between two indices, their steps from `origin`, and their draws."""
         if share := self._share(epoch, start, stop):
             return share.positions, share.steps - origin // self.global_batch_size, None
@@ -146,29 +129,29 @@ class Schedule(NamedTuple):
         indices = starts[:, None] + self.indices(ReadPosition(epoch, origin))
         inside = (indices >= start) & (indices < stop)
         indices, steps = indices[inside], np.repeat(np.arange(len(starts)), inside.sum(axis=1))
-        return self.at(epoch, indices), steps, None if self.weights is None else indices + 1
+        return self.order.at(epoch, indices), steps, indices + 1 if self.order.has_draws else None
 
     def samples_per_epoch(self) -> int:
         """Count what this rank's batches hold in a whole epoch, with any padding."""
-        if isinstance(self.order, BucketOrder) and self.weights is None:
-            return self.order.count(self.rank)
+        if share := self._share(0, 0, self.order.length):
+            return len(share.positions)
         steps = self.steps_left(0) - 1
         return steps * self.batch_size + len(self.indices(self.after(ReadPosition(), steps)))
 
-    def draws(self, progress: ReadPosition) -> NDArray[np.int64] | None:
+    def draws(self, progress: ReadPosition) -> Positions | None:
         """Under weights, number the draws of this rank's batch from 1, among all of the epoch's."""
-        return None if self.weights is None else self.indices(progress) + 1
+        return self.indices(progress) + 1 if self.order.has_draws else None
 
-    def positions(self, progress: ReadPosition) -> NDArray[np.int64]:
+    def positions(self, progress: ReadPosition) -> Positions:
         """Return the dataset positions of this rank's batch for one step."""
         if share := self._share(progress.epoch, progress.position, progress.position + 1):
             return share.positions
         indices = self.indices(progress)
         if indices[-1] >= self.order.length:
             indices %= self.order.length  # Padding repeats the start of the epoch.
-        return self.at(progress.epoch, indices)
+        return self.order.at(progress.epoch, indices)
 
-    def spares(self, progress: ReadPosition) -> Iterator[NDArray[np.int64]]:
+    def spares(self, progress: ReadPosition) -> Iterator[Positions]:
         """Yield positions that may replace the failed samples of a step, from the same bucket.
 
         The first are those of this rank's next steps, which are read ahead anyway. Later ones are further on.
@@ -179,10 +162,7 @@ class Schedule(NamedTuple):
             *range(1, min(steps, _NEAR_STEPS)),
             *(_NEAR_STEPS << n for n in range((steps // _NEAR_STEPS).bit_length())),
         ]:
-            if isinstance(self.order, BucketOrder):
-                yield self.order.at(progress.epoch, indices, ahead)
-            else:
-                yield self.at(progress.epoch, (indices + ahead * size) % self.order.length)
+            yield self.order.later(progress.epoch, indices, ahead * size)
 
     def mask(self, progress: ReadPosition) -> NDArray[np.bool_]:
         """Return a mask of that batch, false for padding."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 if TYPE_CHECKING:
-    from tfd._order.shuffles import Positions
+    from tfd._order.order import Positions, ReadPosition
 
 
 class SeededPositions(np.ndarray[Any, np.dtype[np.int64]]):
@@ -45,3 +45,11 @@ def seeded(
     result = positions.view(SeededPositions)
     result.seed_and_epoch, result.draws = seed_and_epoch, draws
     return result
+
+
+class DeferredBatch(list[int]):
+    """Positions that a `tfd.torch.DataLoader` reads by itself, so a dataset hands them back unread."""
+
+    def __init__(self, positions: Positions, progress: ReadPosition) -> None:
+        super().__init__(positions.tolist())
+        self.progress = progress

@@ -1,18 +1,17 @@
-"""An epoch's order, as a pure function. What it gives for a seed is a stored format: never change it."""
+"""The full and block shuffles. What they give for a seed is a stored format: never change it."""
 
 from __future__ import annotations
 
 import hashlib
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tfd import _core
+from tfd._order.order import Order
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    Positions = NDArray[np.int64]
+    from tfd._order.order import Positions
 
 
 def derive(*parts: int | str) -> int:
@@ -25,49 +24,41 @@ def derive(*parts: int | str) -> int:
     )
 
 
-class Order(NamedTuple):
-    """A permutation of `range(length)` for each epoch.
+class FullShuffle(Order):
+    has_runs = False
 
-    With `block_size`, blocks of consecutive positions are shuffled, and then each `window` of blocks is.
-    """
-
-    length: int
-    shuffle: bool
-    seed: int
-    block_size: int | None
-    window: int
-
-    @property
-    def window_length(self) -> int:
-        """The number of positions in a full window."""
-        return min(self.length, (self.block_size or self.length) * self.window)
+    def __init__(self, length: int, seed: int) -> None:
+        super().__init__(length, seed)
+        self.period = length
 
     def at(self, epoch: int, indices: Positions) -> Positions:
-        """Return the dataset positions at these indices of an epoch's order."""
-        if not self.shuffle:
-            return indices
-        if self.block_size is None:
-            return _core.permute(indices, self.length, derive("shuffle", self.seed, epoch))
-        windows, within = np.divmod(indices, self.window_length)
-        key, (whole, rest) = derive("window", self.seed, epoch), divmod(self.length, self.window_length)
-        for chosen, size in ((windows < whole, self.window_length), (windows == whole, rest)):
+        return _core.permute(indices, self.length, derive("shuffle", self.seed, epoch))
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"shuffle": True}
+
+
+class BlockShuffle(Order):
+    """Shuffles blocks of consecutive positions, and then the samples of each `window` of blocks."""
+
+    def __init__(self, length: int, seed: int, block_size: int, window: int) -> None:
+        super().__init__(length, seed)
+        self.block_size, self.window, self.period = block_size, window, min(length, block_size * window)
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"shuffle": True, "block_size": self.block_size, "window": self.window}
+
+    def at(self, epoch: int, indices: Positions) -> Positions:
+        windows, within = np.divmod(indices, self.period)
+        key, (whole, rest) = derive("window", self.seed, epoch), divmod(self.length, self.period)
+        for chosen, size in ((windows < whole, self.period), (windows == whole, rest)):
             if chosen.any():
                 within[chosen] = _core.permute(within[chosen], size, key, windows[chosen])
-        return self._shuffle_blocks(epoch, windows * self.window_length + within)
-
-    @property
-    def period(self) -> int:
-        """The shortest stretch of the order that is read in long runs."""
-        return self.window_length if self.shuffle else 1
-
-    def cut(self, epoch: int, start: int, stop: int) -> int:
-        """Move `stop` back to the end of a window, if there is one after `start`."""
-        end = stop - stop % self.period
-        return end if end > start else stop
+        return self._shuffle_blocks(epoch, windows * self.period + within)
 
     def _shuffle_blocks(self, epoch: int, indices: Positions) -> Positions:
         """Map indices to dataset positions by the shuffle of blocks alone, without that within windows."""
-        size = min(self.block_size or 1, self.length)
+        size = min(self.block_size, self.length)
         blocks, within = np.divmod(indices, size)
         whole = self.length // size
         chosen = blocks < whole

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfd import _core
+from tfd._order.order import Order, ReadPosition, State
+from tfd._order.shuffles import derive
 from tfd.errors import InputError
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
-    from tfd._order.shuffles import Positions
+    from tfd._order.order import Positions
 
 _BITS = 62
 _HALF = _BITS // 2
@@ -82,12 +84,38 @@ class Weights:
         """Return the number of the sample that lies at each point."""
         return np.searchsorted(self.ends, points, "right")
 
-    def anywhere(self, draws: Positions, key: int) -> Positions:
-        """Make independent draws."""
-        return self.owners(below(self.total, draws, key))
 
-    def in_sequence(self, draws: Positions, key: int) -> Positions:
-        """Make each draw from its own equal part of the line, so that a run of draws is a run of samples."""
-        width, rest = divmod(self.total, len(self.ends))
-        starts = draws * width + np.minimum(draws, rest)
-        return self.owners(starts + below(width + (draws < rest), draws, key))
+class WeightedOrder(Order):
+    """Another order, of draws in place of samples."""
+
+    version, has_draws = 3, True
+
+    def __init__(self, order: Order, weights: ArrayLike | Weights) -> None:
+        super().__init__(order.length, order.seed)
+        self._order, self._weights = (
+            order,
+            weights if isinstance(weights, Weights) else Weights(weights, order.length),
+        )
+        self.period, self.has_runs, self.is_strided = order.period, order.has_runs, order.is_strided
+        self.cut, self.buffer_advice, self.layout = order.cut, order.buffer_advice, order.layout  # type: ignore[method-assign]
+
+    def at(self, epoch: int, indices: Positions) -> Positions:
+        draws, key, total = (
+            self._order.at(epoch, indices),
+            derive("weights", self.seed, epoch),
+            self._weights.total,
+        )
+        if not self.has_runs:
+            return self._weights.owners(below(total, draws, key))
+        # Each draw is from its own equal part of the line, so that a run of draws is a run of samples.
+        width, rest = divmod(total, self.length)
+        return self._weights.owners(
+            draws * width + np.minimum(draws, rest) + below(width + (draws < rest), draws, key)
+        )
+
+    def identity(self) -> dict[str, Any]:
+        return self._order.identity() | {"weights": self._weights.fingerprint, "buckets": None}
+
+    def resumed(self, state: State, progress: ReadPosition, world_size: int) -> tuple[Order, int]:
+        order, position = self._order.resumed(state, progress, world_size)
+        return WeightedOrder(order, self._weights), position

@@ -11,14 +11,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tfd import _core
-from tfd._order.schedule import ReadPosition, Schedule
+from tfd._order.order import ReadPosition
+from tfd._order.schedule import Schedule
 from tfd._order.shuffles import derive
 from tfd._read.masks import masked, with_mask_kept
 from tfd._read.views.tracing import attach_sample, describe, files_of
 from tfd._read.views.view import Context, View, evenly
-from tfd._read.windows import Parcel
+from tfd._read.windows import PrefetchedBytes
 from tfd._storage.damage import Damage, damage_of
 from tfd._storage.store import IoCounter, io_counter
+from tfd._util.checks import check_choice
 from tfd._util.messages import escape
 from tfd.errors import CorruptDataError, SchemaError
 
@@ -59,7 +61,7 @@ class Failure(NamedTuple):
     error: Exception
 
 
-class Made(NamedTuple):
+class BatchResult(NamedTuple):
     """A batch, and what its consumer has to count."""
 
     batch: Any
@@ -72,14 +74,19 @@ class BatchMaker:
     """Holds all that a batch depends on beside its step, and nothing that changes."""
 
     view: View
-    schedule: Schedule  # For substitutes.
     transform: Callable[[Any], Any] | None
-    skips_damage: bool
-    skips_errors: bool
+    on_corrupt: str
+    on_error: str
+    schedule: Schedule | None = None  # If it skips: where substitutes come from.
     # The rest is for tfd.torch.
     collate: Callable[[list[Any]], Any] | None = None
     masks_tuples: bool = True
     worker_init: Callable[[int], object] | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("on_corrupt", self.on_corrupt, "raise", "skip")
+        check_choice("on_error", self.on_error, "raise", "skip")
+        self.skips = "skip" in (self.on_corrupt, self.on_error)
 
     def prepare_worker(self, number: int) -> None:
         if torch := sys.modules.get("torch"):
@@ -87,17 +94,17 @@ class BatchMaker:
         if self.worker_init is not None:
             self.worker_init(number)
 
-    def make_in_worker(self, job: tuple[Step, Parcel | None]) -> Made:
+    def make_in_worker(self, job: tuple[Step, PrefetchedBytes | None]) -> BatchResult:
         """Seed the global generators by the step, or every forked worker would draw the same numbers."""
-        step, parcel = job
+        step, prefetched = job
         seed = derive("worker", step.context.seed, step.context.epoch, step.start)
         random.seed(seed)
         np.random.seed(seed >> 32)
         if torch := sys.modules.get("torch"):
             torch.default_generator.manual_seed(seed)
-        return self.make(step, parcel.opened(self.view) if parcel else _core.BatchReads([], {}))
+        return self.make(step, prefetched.opened(self.view) if prefetched else _core.BatchReads([], {}))
 
-    def make(self, step: Step, reads: _core.BatchReads) -> Made:
+    def make(self, step: Step, reads: _core.BatchReads) -> BatchResult:
         io = IoCounter()
         previous = io_counter.set(io)
         try:
@@ -105,7 +112,7 @@ class BatchMaker:
         finally:
             io_counter.reset(previous)
         io.add(reads.requests, reads.bytes_read, reads.bytes_used)
-        return Made(batch, losses, io)
+        return BatchResult(batch, losses, io)
 
     def _make(self, step: Step) -> tuple[Any, list[Damage | Failure]]:
         losses: list[Damage | Failure] = []
@@ -138,11 +145,12 @@ class BatchMaker:
                         works[row] = True
                         break
 
+        assert self.schedule is not None
         spares = self.schedule.spares(step.progress)
         fill((position for some in spares for position in some.tolist()), np.flatnonzero(~intact).tolist())
         if not works.any():  # Then any one sample will do, from whatever bucket.
             length = self.schedule.order.length
-            fill(self.schedule.at(step.progress.epoch, evenly(length, _SUBSTITUTE_TRIES)).tolist(), [0])
+            fill(self.schedule.order.at(step.progress.epoch, evenly(length, _SUBSTITUTE_TRIES)).tolist(), [0])
         if not works.any():
             return None
         rows = np.arange(len(works))  # A repeat keeps the draw with which it has been seen to work.
@@ -150,10 +158,10 @@ class BatchMaker:
         return step._replace(positions=positions[rows], context=step.context.take(rows))
 
     def _skips(self, error: Exception, step: Step) -> bool:
-        if isinstance(error, CorruptDataError) and self.skips_damage:
+        if isinstance(error, CorruptDataError) and self.on_corrupt == "skip":
             return True
         is_covered = step.is_at_fault(error) or isinstance(error, SchemaError)
-        return self.skips_errors and is_covered and not isinstance(error, MemoryError)
+        return self.on_error == "skip" and is_covered and not isinstance(error, MemoryError)
 
     def _loss_at(self, step: Step, whole: bool) -> Damage | Failure | None:
         position = int(step.positions[0])

@@ -2,8 +2,9 @@
 
 The order to come is cut into windows that each fit half of the buffer. A window's positions are mapped
 through the views to byte ranges, which are merged into requests. While batches use one window, the next one
-is read. The planner is only a cache: whatever it fails to read, a batch reads by itself, and so any error is
-raised there, at its place in the order. Only an outage that a batch has waited out is not waited out again.
+is read. The planner is only a cache: what storage fails to give it, a batch reads by itself, and so the error
+is raised at its place in the order. If a request has already used up its retries, the batch raises that error
+instead of retrying.
 """
 
 from __future__ import annotations
@@ -14,9 +15,10 @@ import threading
 from collections.abc import Callable, Iterator
 
 from tfd import _core
-from tfd._order.schedule import ReadPosition, Schedule
+from tfd._order.order import ReadPosition
+from tfd._order.schedule import Schedule
 from tfd._read.views.view import View
-from tfd._read.windows import Window, Windows
+from tfd._read.windows import READ_FAULTS, PlannedWindow, WindowPlanner
 from tfd._storage.store import IO_EXECUTOR, IoCounter, io_counter
 from tfd._util.cancel import POLL_SECONDS, Cancelled, check_cancelled
 from tfd._util.resources import Closing
@@ -30,12 +32,13 @@ class Planner(Closing):
         self, view: View, schedule: Schedule, start: ReadPosition, buffer_bytes: int, counter: IoCounter
     ) -> None:
         self._schedule, self._counter = schedule, counter
-        self._plans = Windows(view, schedule, buffer_bytes // 2)
+        self._plans = WindowPlanner(view, schedule, buffer_bytes // 2)
         self._changed = threading.Condition()
-        self._windows: list[Window] = []
+        self._windows: list[PlannedWindow] = []
         self._planned = (start.epoch, start.position)  # Where the last window ends.
         self._limits = max(table.concurrency() for table in view.description.tables)
         self._reading = self._waiting = 0  # The tasks that make requests, and the batches that wait for them.
+        self._bug: Exception | None = None
         self._readers, self._planning = TaskGroup(IO_EXECUTOR), TaskGroup(1)
         self._planner = self._planning.submit(self._plan_run, start)
 
@@ -76,10 +79,10 @@ class Planner(Closing):
                         self._windows.remove(window)
                         self._changed.notify_all()
 
-    def _wait_for(self, window: Window, step: int) -> _core.Prefetched:
+    def _wait_for(self, window: PlannedWindow, step: int) -> _core.Prefetched:
         assert window.requests is not None
         needed = bisect.bisect_right(window.requests.steps.data, step)
-        if window.has_read(needed):
+        if window.has_read(needed) and not self._bug:
             return window.requests.prefetched
         earlier = len(window.outages)  # The server may be back since those, so the batch asks again.
 
@@ -92,7 +95,7 @@ class Planner(Closing):
             self._wait(lambda: window.has_read(needed) or outage() is not None)
         finally:
             self._waiting -= 1
-        if error := outage():
+        if error := self._bug or outage():
             raise error
         return window.requests.prefetched
 
@@ -123,11 +126,12 @@ class Planner(Closing):
             window.running.add(number)
         io_counter.set(self._counter)
         try:
-            with contextlib.suppress(Exception, Cancelled):
-                try:
-                    window.requests.read(number, self._plans.read_into)
-                except ConnectionError as error:
-                    window.outages.append((number, error.with_traceback(None)))
+            window.requests.read(number, self._plans.read_into)
+        except (*READ_FAULTS, Cancelled) as error:
+            if isinstance(error, ConnectionError):
+                window.outages.append((number, error.with_traceback(None)))
+        except Exception as error:  # A bug must not show only as slowness.
+            self._bug = error
         finally:
             with self._changed:
                 window.running.remove(number)

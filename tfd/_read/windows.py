@@ -13,10 +13,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tfd import _core
-from tfd._order.schedule import ReadPosition, Schedule
+from tfd._order.order import ReadPosition
+from tfd._order.schedule import Schedule
 from tfd._read.requests import Costs, Requests, unmerged
 from tfd._read.table import Table
 from tfd._read.views.view import Context, View
+from tfd._util.machine import memory_bytes
+from tfd.errors import Error
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -24,11 +27,15 @@ if TYPE_CHECKING:
     from tfd._read.requests import Extents
     from tfd._read.views.view import Positions
 
+# What the data or its storage can cause. Reading ahead passes over these, since the batch will meet them too.
+READ_FAULTS = OSError, MemoryError, Error
+
 _EXTENT_BYTES = 32  # What keeping track of a range takes from the buffer.
 _MOST_EXTENTS = 1 << 21  # In a window. This bounds the memory that planning one takes, and its steps.
 _SMALL_DATA = 16 << 20
 _PROBES = 16
 _GROWTH = 8
+_SLOWER, _NEGLIGIBLE_BYTES = 3, 32 << 20
 # On an SSD, a planned request and a batch's read of one record take as long as reading this many more bytes.
 _LOCAL_REQUEST_BYTES, _LOCAL_RECORD_BYTES = 16 << 10, 8 << 10
 
@@ -42,8 +49,8 @@ def is_cached(view: View, schedule: Schedule, epoch: int, start: int, stop: int)
         return True
     # New ones each time, since a probe brings its page into the cache.
     indices = np.random.default_rng().integers(start, stop, _PROBES)
-    with contextlib.suppress(Exception):
-        positions, context = schedule.at(epoch, indices), Context(schedule.order.seed, epoch)
+    with contextlib.suppress(*READ_FAULTS):
+        positions, context = schedule.order.at(epoch, indices), Context(schedule.order.seed, epoch)
         hits = [
             table.shards.is_cached(file, offset)
             for table, extents in view.extents(positions, np.zeros(_PROBES, np.int64), context)
@@ -51,6 +58,25 @@ def is_cached(view: View, schedule: Schedule, epoch: int, start: int, stop: int)
         ]
         return 4 * sum(hits) > 3 * len(hits)
     return True  # The batches will meet the same error.
+
+
+def slow_order_advice(view: View, schedule: Schedule, buffer_bytes: int) -> str | None:
+    """Return a warning if this order must read uncached data several times over, or record by record."""
+    order, tables, size = schedule.order, view.description.tables, view.description.sample_bytes
+    if all(table.is_direct for table in tables) and sum(t.stored_bytes for t in tables) < memory_bytes() // 2:
+        return None  # It will be cached after one epoch.
+    indices, advice = order.buffer_advice()
+    sharing = schedule.world_size if order.is_strided else 1  # Otherwise all ranks read the same runs.
+    needed = 2 * size * min(indices, order.length) // sharing
+    overhead = max(float(table.costs().overheads.mean()) for table in tables)
+    times = min(
+        max(needed / max(1, buffer_bytes), (indices > 1) * schedule.world_size / sharing), 1 + overhead / size
+    )
+    if times < _SLOWER or times * size * order.length / schedule.world_size < _NEGLIGIBLE_BYTES:
+        return None
+    larger = f", or raise buffer_bytes to {1.25 * needed / 1e6:,.0f} MB" * (needed > buffer_bytes)
+    cost = f"In each epoch this shuffle will cost about {times:,.0f} times the reads that it needs."
+    return f"{cost} {advice}{larger}."
 
 
 def _first_files(view: View) -> dict[Table, int]:
@@ -65,20 +91,22 @@ def _extents_of(view: View, positions: Positions, steps: Positions, context: Con
     for table, extents in view.extents(positions, steps, context):
         extents["file"] += first_files[table]
         parts.append(extents)
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, _core.EXTENT), *parts])
 
 
-class Parcel(NamedTuple):
+class PrefetchedBytes(NamedTuple):
     """What was read ahead for one batch, in a form that can go to a worker."""
 
     extents: Extents
     data: NDArray[np.uint8]
 
     @staticmethod
-    def of(view: View, positions: Positions, context: Context, reads: _core.BatchReads) -> Parcel | None:
-        with contextlib.suppress(Exception):  # The batch will meet the same error.
+    def of(
+        view: View, positions: Positions, context: Context, reads: _core.BatchReads
+    ) -> PrefetchedBytes | None:
+        with contextlib.suppress(*READ_FAULTS):  # The batch will meet the same error.
             extents = _extents_of(view, positions, positions & 0, context)
-            return Parcel(*reads.extract(unmerged(extents).requests))
+            return PrefetchedBytes(*reads.extract(unmerged(extents).requests))
         return None
 
     def opened(self, view: View) -> _core.BatchReads:
@@ -90,7 +118,7 @@ class Parcel(NamedTuple):
 
 
 @dataclass(eq=False)
-class Window:
+class PlannedWindow:
     """The indices `start` to `stop` of an epoch's order. Its first step begins at index `origin`."""
 
     epoch: int
@@ -110,7 +138,7 @@ class Window:
         return min(self.running, default=self.started) >= count
 
 
-class Windows:
+class WindowPlanner:
     """Plans the windows of one rank's schedule."""
 
     def __init__(self, view: View, schedule: Schedule, budget: int) -> None:
@@ -120,17 +148,17 @@ class Windows:
         costs = [table.costs() for table in self._tables]
         self._costs = Costs(*map(np.concatenate, zip(*costs, strict=True)))
         self._samples_per_window = self._samples_that_fit(view.description.sample_bytes, 1)
-        self._ramp = 0  # Windows start at one batch and grow, so that the first batches come early.
+        self._ramp = 0  # WindowPlanner start at one batch and grow, so that the first batches come early.
         self._spare: list[NDArray[np.uint8]] = []
 
-    def each(self, progress: ReadPosition) -> Iterator[Window]:
+    def each(self, progress: ReadPosition) -> Iterator[PlannedWindow]:
         """Yield the windows from `progress` to the end of the run."""
         size = self._schedule.global_batch_size
         while True:
             start = progress.position
             end = min(self._schedule.order.length, start + self._schedule.steps_left(start) * size)
             while start < end:
-                window = Window(progress.epoch, start - (start - progress.position) % size, start, end)
+                window = PlannedWindow(progress.epoch, start - (start - progress.position) % size, start, end)
                 self._plan(window)
                 window.steps_left = -((window.origin - window.stop) // size)
                 start = window.stop
@@ -139,22 +167,24 @@ class Windows:
             if progress.first_epoch == progress.epoch:
                 return
 
-    def _shorten(self, window: Window, length: int) -> None:
+    def _shorten(self, window: PlannedWindow, length: int) -> None:
         """Make a window about this long. None is shorter than a step, so that a step needs at most two."""
         if (stop := window.start + length) < window.stop:
             least = window.start + self._schedule.global_batch_size
             stop = self._schedule.order.cut(window.epoch, least - 1, stop)
             window.stop = min(window.stop, max(least, stop))
 
-    def _plan(self, window: Window) -> None:
+    def _plan(self, window: PlannedWindow) -> None:
         schedule = self._schedule
         self._shorten(window, min(self._ramp, self._samples_per_window * schedule.world_size))
         self._ramp = max(self._ramp, schedule.order.period, _GROWTH * (window.stop - window.start))
         if is_cached(self._view, schedule, window.epoch, window.start, window.stop):
             return
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(*READ_FAULTS):
             while True:
                 extents, samples = self._extents(window)
+                if not len(extents):  # This rank has no sample here, or none from files.
+                    return
                 size, stop = int(extents["size"].sum()), window.stop
                 self._samples_per_window = self._samples_that_fit(size / samples, len(extents) / samples)
                 if size + _EXTENT_BYTES * len(extents) <= self._budget:
@@ -176,7 +206,7 @@ class Windows:
         fitting = 0.98 * self._budget / (size + _EXTENT_BYTES * extents)
         return int(min(fitting, _MOST_EXTENTS / max(1, extents)))
 
-    def _extents(self, window: Window) -> tuple[Extents, int]:
+    def _extents(self, window: PlannedWindow) -> tuple[Extents, int]:
         """Return what this rank reads in a window, and for how many samples."""
         schedule = self._schedule
         positions, steps, draws = schedule.stretch(window.epoch, window.origin, window.start, window.stop)

@@ -1,9 +1,10 @@
-"""Keeps a Loader in step with a job whose ranks and epochs a framework decides."""
+"""Keeps a loader's cursor in step with a job whose ranks and epochs a framework decides."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import sys
 from collections.abc import Generator, Iterator, Mapping
 from types import SimpleNamespace
@@ -12,17 +13,17 @@ from typing import Any
 import torch
 
 from tfd._order import ranks
-from tfd._order.buckets import BucketOrder
-from tfd._order.schedule import ReadPosition
-from tfd._order.stream import StreamOrder
-from tfd._read.loading import Made
-from tfd._read.planner import Planner
-from tfd._read.views.view import Context
+from tfd._order.cursor import Cursor
+from tfd._order.order import ReadPosition
+from tfd._order.sampling import Sampling
+from tfd._order.schedule import Schedule
+from tfd._read.loading import BatchMaker
+from tfd._read.pipeline import Pipeline
 from tfd._torch.tensors import to_tensors
+from tfd._util.checks import from_arguments
 from tfd._util.messages import warn
 from tfd.dataset import Dataset
 from tfd.errors import InputError
-from tfd.loader import Loader
 
 
 def running_accelerate() -> Any:
@@ -31,13 +32,10 @@ def running_accelerate() -> Any:
     return accelerate if accelerate and accelerate.state.is_initialized() else None
 
 
-class _TensorLoader(Loader):
-    pin_for: int | None = None  # The GPU to pin memory for. A new thread would turn to the first one.
-
-    def _load(self, planner: Planner | None, progress: ReadPosition) -> tuple[ReadPosition, Made]:
-        _, made = super()._load(planner, progress)
-        with contextlib.nullcontext() if self.pin_for is None else torch.cuda.device(self.pin_for):
-            return progress, made._replace(batch=to_tensors(made.batch, self.pin_for is not None))
+def _finish(device: int | None, batch: Any) -> Any:
+    """`device` is the GPU to pin memory for. A new thread would turn to the first one."""
+    with contextlib.nullcontext() if device is None else torch.cuda.device(device):
+        return to_tensors(batch, device is not None)
 
 
 class _Loop(SimpleNamespace):
@@ -46,112 +44,89 @@ class _Loop(SimpleNamespace):
     __eq__, __ne__ = object.__eq__, object.__ne__
 
 
-@dataclasses.dataclass(eq=False)
 class Feed:
-    """A DataLoader may be made before the job's ranks are known, so its Loader is remade when they change."""
+    """`arguments` are those of a Loader, and of its BatchMaker. A `remainder` of None suits the job."""
 
-    dataset: Dataset
-    batch_size: int
-    options: dict[str, Any]  # Of the Loader.
-    making: dict[str, Any]  # Of its BatchMaker.
-    pin_memory: bool
-    to_device: bool = False
-
-    def __post_init__(self) -> None:
-        self._ranks = self.options.pop("rank", None), self.options.pop("world_size", None)
-        self._dataset_epoch: Context | None = None  # The latest that was set on the dataset.
-        # What has been asked for since the latest loop began, to ask it of a new Loader too.
-        self._state: Mapping[str, Any] | None = None
-        self._epoch: int | None = None
-        self._loader = self._new_loader(self._ranks[0] or 0, self._ranks[1] or (self._ranks[0] or 0) + 1)
-
-    def _remainder(self, world_size: int) -> Any:
-        # Accelerate gathers an evaluation's results, for which all ranks need batches of one size.
-        gathers = world_size > 1 and not self.options["shuffle"] and running_accelerate()
-        return self.options["remainder"] or ("pad" if gathers else "spread")
-
-    def _new_loader(self, rank: int, world_size: int) -> _TensorLoader:
-        options = {**self.options, "remainder": self._remainder(world_size)}
-        loader = _TensorLoader(self.dataset, self.batch_size, rank=rank, world_size=world_size, **options)
-        maker = loader._maker
+    def __init__(self, dataset: Dataset, arguments: Mapping[str, Any], pin_memory: bool) -> None:
+        self.dataset, self.pin_memory, self.to_device = dataset, pin_memory, False
+        self.remainder, self._ranks = arguments["remainder"], (arguments["rank"], arguments["world_size"])
+        self.sampling = from_arguments(Sampling, arguments, remainder=self.remainder or "spread")
+        maker = from_arguments(BatchMaker, arguments, view=dataset._view)
         # A mask that nobody has asked for must not change the length of a tuple.
-        is_asked = maker.skips_damage or maker.skips_errors or self.options["remainder"] == "pad"
-        loader._maker = dataclasses.replace(maker, masks_tuples=is_asked, **self.making)
-        if self.making["collate"] is not None:
-            loader._may_skip_threads = False
-        return loader
+        maker.masks_tuples = maker.skips or self.remainder == "pad"
+        self.pipeline = from_arguments(Pipeline, arguments, maker=maker)
+        self._dataset_context: object = None  # The latest that `set_epoch` gave the dataset.
+        rank, known = self._ranks[0] or 0, dataset._view.description
+        self._job: tuple[int, int, Any] = rank, self._ranks[1] or rank + 1, self.sampling.remainder
+        self._schedule = self._new_schedule(*self._job)
+        self._cursor = Cursor(self._schedule, known.identity, known.settings, arguments["restart"])
+        self._placed = self._job
 
-    def loader(self, starting: bool = False) -> _TensorLoader:
-        """Return the Loader for the job as it is now."""
-        old = self._loader
+    def _new_schedule(self, rank: int, world_size: int, remainder: Any) -> Schedule:
+        view, sampling = self.dataset._view, dataclasses.replace(self.sampling, remainder=remainder)
+        return sampling.schedule(view.length, view.description.run_bytes, rank, world_size)
+
+    def schedule(self, starting: bool = False) -> Schedule:
+        """Return the schedule for the job as it is now. A loader may be made before its ranks are known."""
         try:
             rank, size = ranks.resolve(*self._ranks)
         except InputError:
             if starting:
                 raise
-            rank, size = old.rank, old.world_size  # Lightning sets only half of the variables at first.
-        if (rank, size, self._remainder(size)) != (old.rank, old.world_size, old._schedule.remainder):
-            self._loader = self._new_loader(rank, size)
-            self._loader.skipped = old.skipped
-            if self._state is not None:
-                self._loader.load_state_dict(self._state)
-            elif self._epoch is None and isinstance(old._schedule.order, BucketOrder):
-                start = old._next_start()  # The new ranks may cut the buckets into other steps.
-                self._loader._seek(start._replace(position=0))
-                if start.position:
-                    self._loader.load_state_dict(old.state_dict())
-            elif self._epoch is None:
-                self._loader._seek(old._progress)
-                if old._progress.position and isinstance(order := old._schedule.order, StreamOrder):
-                    # A state saved now must have the lanes that this epoch was read with.
-                    resumed = old._progress.epoch, *order.shape(old._progress.epoch)
-                    schedule = self._loader._schedule
-                    assert isinstance(schedule.order, StreamOrder)
-                    self._loader._schedule = schedule._replace(order=schedule.order._replace(resumed=resumed))
-            if self._epoch is not None:
-                self._loader.set_epoch(self._epoch)
+            rank, size, _ = self._job  # Lightning sets only half of the variables at first.
+        # Accelerate gathers an evaluation's results, for which all ranks need batches of one size.
+        gathers = size > 1 and not self.sampling.shuffle and running_accelerate()
+        if (job := (rank, size, self.remainder or ("pad" if gathers else "spread"))) != self._job:
+            self._schedule, self._job = self._new_schedule(*job), job
+        return self._schedule
+
+    def cursor(self, starting: bool = False, moving: bool = False) -> Cursor:
+        """Return the cursor. An epoch that has been begun keeps its schedule until the next loop starts."""
+        schedule, cursor = self.schedule(starting), self._cursor
+        if self._placed != self._job and (
+            starting or moving or cursor.is_restored or not cursor.progress.position
+        ):
+            cursor.move_to(schedule)
+            self._placed = self._job
         # Not the class's default, of which an unpickled Feed would have a copy.
-        if (seed := vars(self.dataset).get("_context")) is not self._dataset_epoch and seed:
-            self._dataset_epoch = seed
-            self.set_epoch(seed.epoch)
-        return self._loader
+        if (context := vars(self.dataset).get("_context")) is not self._dataset_context and context:
+            self._dataset_context = context
+            self.set_epoch(context.epoch)
+        return cursor
 
     def set_epoch(self, epoch: int) -> None:
-        loader = self.loader()
-        if loader._restored and epoch < loader._progress.epoch:
+        cursor = self.cursor()
+        if cursor.is_restored and epoch < cursor.progress.epoch:
             warn(
-                f"The loader was restored in epoch {loader._progress.epoch}, and is now set back to epoch "
+                f"The loader was restored in epoch {cursor.progress.epoch}, and is now set back to epoch "
                 f"{epoch}. If a framework counts the epochs, restore its count too."
             )
-        loader.set_epoch(epoch)
-        self._epoch = epoch
+        cursor.set_epoch(epoch)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.loader().load_state_dict(state)
-        self._state, self._epoch = state, None
+        self.cursor(moving=True).load(state)
 
     def batches(self, start: ReadPosition | None = None) -> Generator[Any, None, None]:
         """Run one loop. It begins at the first `next`, since Lightning sets the epoch after `iter`."""
-        loader = self.loader(starting=True)
-        self._state = self._epoch = None
+        cursor = self.cursor(starting=True)
         if start is not None:
-            loader._seek(start, restored=True)
-        if self.pin_memory and torch.cuda.is_available():
-            loader.pin_for = torch.cuda.current_device()
-        with contextlib.closing(loader._iterate(loader._batches)) as batches:
+            cursor.seek(start, restored=True)
+        pins = self.pin_memory and torch.cuda.is_available()
+        self.pipeline.finish = functools.partial(_finish, torch.cuda.current_device() if pins else None)
+        with contextlib.closing(cursor.loop(self.pipeline.batches)) as batches:
             accelerate = running_accelerate()
-            yield from self._under(accelerate, loader, batches) if accelerate else batches
+            yield from self._under(accelerate, cursor, batches) if accelerate else batches
 
-    def _under(self, accelerate: Any, loader: Loader, batches: Iterator[Any]) -> Iterator[Any]:
+    def _under(self, accelerate: Any, cursor: Cursor, batches: Iterator[Any]) -> Iterator[Any]:
         """Do what a loader that Accelerate has made would."""
-        gradients, schedule = accelerate.state.GradientState(), loader._schedule
+        gradients, schedule = accelerate.state.GradientState(), cursor.schedule
         loop = _Loop(end_of_dataloader=False, remainder=0)
         gradients.dataloader_references += [loop]
         try:
-            position = loader._next_start().position
+            position = cursor.next_start().position
             for batch in batches:
-                loop.end_of_dataloader = schedule.is_finished(loader._progress)
-                if schedule.remainder == "pad" and not isinstance(schedule.order, StreamOrder):
+                loop.end_of_dataloader = schedule.is_finished(cursor.progress)
+                if schedule.remainder == "pad" and not schedule.order.is_strided:
                     loop.remainder = (schedule.order.length - position) % schedule.global_batch_size
                 position = 0 if loop.end_of_dataloader else position
                 if self.to_device:

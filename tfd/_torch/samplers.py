@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from tfd._order.schedule import ReadPosition
-from tfd._order.seeded import seeded
+from tfd._order.order import ReadPosition
+from tfd._order.seeded import DeferredBatch
 from tfd._torch.feed import Feed
 from tfd.errors import InputError
 
@@ -20,23 +18,37 @@ class FeedSampler(DistributedSampler):  # type: ignore[misc]
 
     def __init__(self, feed: Feed) -> None:
         self.feed, self.dataset = feed, feed.dataset
+        self._loop: Generator[Any, None, None] | None = None
+
+    def collate(self, batch: DeferredBatch) -> Any:
+        """Give the finished batch, as the `collate_fn` of a DataLoader that a framework has rebuilt."""
+        if self._loop is None or self.feed.cursor().progress[:2] != batch.progress[:2]:
+            self.end_loop()
+            self._loop = self.feed.batches(batch.progress)
+        return next(self._loop)
+
+    def end_loop(self) -> None:
+        if self._loop is not None:
+            self._loop.close()
+        self._loop = None
 
     def set_epoch(self, epoch: int) -> None:
         self.feed.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[int]:
-        return (position for batch in FeedBatchSampler(self) for position in batch.tolist())
+        return (position for batch in FeedBatchSampler(self) for position in batch)
 
     def __len__(self) -> int:
-        schedule = self.feed.loader()._schedule
+        schedule = self.feed.schedule()
         return schedule.samples_per_epoch() * (schedule.epochs or 1)
 
 
 class FeedBatchSampler:
     """The positions of a whole loop, for a framework that builds a new DataLoader from the parts of ours.
 
-    Accelerate does that to skip batches, and Lightning to predict. The dataset answers these positions with
-    the Feed's finished batch, so that all options still hold, and skipped batches are never read.
+    Accelerate does that to skip batches, and Lightning to predict. The dataset hands these positions back,
+    and `collate` answers them with the Feed's finished batch, so that all options still hold, and skipped
+    batches are never read.
     """
 
     def __init__(
@@ -46,8 +58,8 @@ class FeedBatchSampler:
             raise InputError(
                 "A tfd.torch.DataLoader keeps its own order. For a fixed one, pass shuffle=False."
             )
-        self.sampler, self.batch_size = sampler, sampler.feed.batch_size
-        self.drop_last = sampler.feed.options["remainder"] == "drop"
+        self.sampler, self.batch_size = sampler, sampler.feed.sampling.batch_size
+        self.drop_last = sampler.feed.remainder == "drop"
         if self.drop_last and drop_last is False:
             raise InputError(
                 "A DataLoader that drops its last batch would lose predictions. Keep that batch."
@@ -57,30 +69,13 @@ class FeedBatchSampler:
         self.sampler.set_epoch(epoch)
 
     def __len__(self) -> int:
-        return len(self.sampler.feed.loader())
+        return self.sampler.feed.schedule().steps_in_loop()
 
     def __iter__(self) -> Iterator[Any]:
-        feed = self.sampler.feed
-        loader = feed.loader(starting=True)
-        schedule, first = loader._schedule, loader._next_start().first_epoch
-        running: dict[int, Iterator[Any]] = {}  # The loop, under the number of its next step.
-
-        def load(number: int, progress: ReadPosition) -> Any:
-            batches = running.pop(number, None) or loops.enter_context(
-                contextlib.closing(feed.batches(progress))
-            )
-            running[number + 1] = batches
-            return next(batches)
-
-        with contextlib.ExitStack() as loops:
-            for number, progress in enumerate(schedule.steps(ReadPosition(first, 0, first))):
-                seed = schedule.order.seed, progress.epoch
-                positions: Any = seeded(schedule.positions(progress), seed, schedule.draws(progress))
-                positions.load = functools.partial(load, number, progress)
-                yield positions
-
-
-def finished_batch(batches: list[Any]) -> Any:
-    """The `collate_fn` of such a new DataLoader."""
-    (batch,) = batches
-    return batch
+        cursor = self.sampler.feed.cursor(starting=True)
+        schedule, first = cursor.schedule, cursor.next_start().first_epoch
+        try:
+            for progress in schedule.steps(ReadPosition(first, 0, first)):
+                yield DeferredBatch(schedule.positions(progress), progress)
+        finally:
+            self.sampler.end_loop()

@@ -26,7 +26,8 @@ from tfd._formats.tar.listing import KeyRule
 from tfd._index.config import IndexConfig
 from tfd._index.neighbours import emptied_shards
 from tfd._inputs import numbering
-from tfd._order.shuffles import Order
+from tfd._order.order import Order
+from tfd._order.shuffles import FullShuffle
 from tfd._read.scan.records import read_records
 from tfd._storage import outputs
 from tfd._storage.atomic import require_rename, sync_path
@@ -77,7 +78,7 @@ def reshard(job: Resharding) -> list[Converted]:
         )
         total = sum(counts)
         targets = _targets(job, total)
-        order = Order(total, job.seed is not None, job.seed or 0, None, 1)
+        order = Order(total, 0) if job.seed is None else FullShuffle(total, job.seed)
         versions, written = _write(job, targets, order, states, progress)
         if job.delete and (found := {name_and_size(path) for path in targets if path not in written}):
             losses = tuple(
@@ -222,7 +223,9 @@ def _write(
     versions = {target: version_of_file(target) for target in targets}
     staged: dict[Location, str] = {}
     with tempfile.TemporaryDirectory(TEMP_SUFFIX, ".shards.", job.folder.local_path) as scratch:
-        records = _shuffled(job, order, scratch, progress) if order.shuffle else _in_order(job, progress)
+        records = (
+            _shuffled(job, order, scratch, progress) if job.seed is not None else _in_order(job, progress)
+        )
         with contextlib.closing(records):
             for number, target in enumerate(targets):
                 share = _exactly(job, records, _share(order.length, number, len(targets)))

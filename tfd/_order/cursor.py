@@ -1,0 +1,148 @@
+"""Tracks, saves and restores how much of a schedule has been consumed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing
+from typing import Any, TypeVar
+
+from tfd._order.order import ReadPosition, State
+from tfd._order.schedule import Schedule
+from tfd._util.checks import at_least
+from tfd.errors import InputError
+
+_NEWEST_VERSION = 3
+
+_T = TypeVar("_T")
+Producer = Callable[[Schedule, Iterator[ReadPosition]], Generator[tuple[ReadPosition, _T], None, None]]
+
+
+class Cursor:
+    """`dataset` is the data's identity, or None for a bare length, and depends on the arguments `settings`.
+
+    With `restart`, each loop is a new epoch, except just after `load`.
+    """
+
+    def __init__(
+        self, schedule: Schedule, dataset: str | None, settings: Iterable[str] = (), restart: bool = False
+    ) -> None:
+        self.schedule, self._own_order = schedule, schedule.order  # A saved state can change the schedule's.
+        self._dataset, self._settings, self._restart = dataset, sorted(settings), restart
+        self.progress = self.loop_start = ReadPosition()
+        self.is_restored = False  # Whether the progress is as `load` left it.
+        self._pinned = False  # Whether set_epoch asked for the restored epoch, even if nothing is left of it.
+        self._loaded: State | None = None  # The state that was loaded since the latest loop began.
+        self._seeks = 0  # So that a running loop notices one.
+
+    @property
+    def epoch(self) -> int:
+        return (self.next_start() if self.is_restored else self.progress).epoch
+
+    def next_start(self) -> ReadPosition:
+        """Return where a loop would start now."""
+        if self._restart and self.progress.position and not self.is_restored:
+            return ReadPosition(self.progress.epoch + 1, 0, self.progress.epoch + 1)
+        finished = self.schedule.is_finished(self.progress) and not self._pinned
+        return self.schedule.next_epoch(self.progress) if finished else self.progress
+
+    def seek(self, progress: ReadPosition, restored: bool = False, pinned: bool = False) -> None:
+        self.progress, self.is_restored, self._pinned = progress, restored, pinned
+        self.loop_start = self.next_start()
+        self._seeks += 1
+
+    def set_epoch(self, epoch: int) -> None:
+        epoch = at_least("epoch", epoch, 0)
+        if self.is_restored and epoch == self.progress.epoch:
+            self.seek(self.progress, restored=True, pinned=True)
+        elif self.is_restored and epoch == self.schedule.next_epoch(self.progress).epoch:
+            self.seek(self.schedule.next_epoch(self.progress))  # The restored run still ends where it would.
+        else:
+            self.seek(ReadPosition(epoch, 0, epoch))
+
+    def move_to(self, schedule: Schedule) -> None:
+        """Go on under another schedule of the same data, as when the job's ranks have become known."""
+        progress, flags = self.progress, (self.is_restored, self._pinned)
+        state = self._loaded if self.is_restored and self._loaded else self.state()
+        if not self.is_restored and (start := self.next_start()).position == 0:
+            progress, state = start, self.state(start)
+        self.schedule, self._own_order = schedule, schedule.order
+        if progress.position or self._loaded:
+            self.load(state)
+            progress = self.progress
+        self.seek(progress, *flags)
+
+    def loop(self, produce: Producer[_T]) -> Generator[_T, None, None]:
+        """Iterate over the items of `produce`, which may run ahead. A step is consumed once yielded."""
+        self.loop_start = self.next_start()
+        return self._run(produce)
+
+    def _run(self, produce: Producer[_T]) -> Generator[_T, None, None]:
+        while True:
+            schedule, self._loaded = self.schedule, None
+            self.seek(self.next_start(), pinned=self._pinned)
+            seeks, origin, self._pinned = self._seeks, self.progress, False
+            with closing(produce(schedule, schedule.steps(origin))) as items:
+                for progress, item in items:
+                    self.progress = schedule.after(progress)
+                    yield item
+                    if self._seeks != seeks and not self._restart:
+                        break
+                else:
+                    epoch = max(origin.epoch + 1, origin.first_epoch + (schedule.epochs or 0))
+                    self.progress = ReadPosition(epoch, 0, epoch)
+                    return
+
+    def state(self, progress: ReadPosition | None = None) -> dict[str, Any]:
+        """Return the state to save. Its keys are a stored format."""
+        progress, order = progress or self.progress, self.schedule.order
+        fields = {
+            "dataset": self._dataset and str(self._dataset),
+            **order.identity(),
+            **order.layout(progress.epoch),
+        }
+        return {"version": order.version, **progress._asdict(), **fields}
+
+    def load(self, state: State) -> None:
+        self._check(state)
+        progress = ReadPosition(
+            *(at_least(f"the state's {name}", state[name], 0) for name in ReadPosition._fields)
+        )
+        order, position = self._own_order.resumed(state, progress, self.schedule.world_size)
+        if position > order.length or progress.first_epoch > progress.epoch:
+            raise InputError(f"The state is damaged: {dict(state)}")
+        epochs = self.schedule.epochs
+        if epochs is not None and progress.epoch >= progress.first_epoch + epochs:
+            progress = progress._replace(first_epoch=progress.epoch)
+        self.schedule, self._loaded = self.schedule._replace(order=order), state
+        self.seek(progress._replace(position=position), restored=True)
+
+    def _check(self, state: State) -> None:
+        """Refuse a state that is not for this data and this order."""
+        if not isinstance(state, Mapping) or "version" not in state:
+            raise InputError(f"This is not the state of a tfd Sampler or Loader: {state!r:.200}")
+        own, version = self.state(), state["version"]
+        if version not in range(1, _NEWEST_VERSION + 1):
+            raise InputError(
+                f"The state has version {version!r}; this tfd reads up to {_NEWEST_VERSION}. Upgrade tfd."
+            )
+        identity = {"weights": None, "buckets": None, **self._own_order.identity()}
+        if None not in (saved := state.get("dataset"), self._dataset) and saved != self._dataset:
+            former = getattr(self._dataset, "former", None)  # See `Renamed`.
+            if state.get("length") != own["length"] or former is None or saved != former():
+                identity["dataset"] = own["dataset"]
+        compared = [name for name in identity if name in state or version != own["version"]]
+        if differing := [name for name in compared if state.get(name) != identity[name]]:
+            facts = "; ".join(
+                f"{name} is {state.get(name)!r} there and {identity[name]!r} here" for name in differing
+            )
+            advice = "Use the same data and settings, or start anew."
+            if {"length", "dataset"} & set(differing):
+                advice += f" Check {'; and '.join(self._settings)}." * bool(self._settings) + (
+                    " If shards were added since, open only those that the run began with: save `ds.files` "
+                    "with the checkpoint, and pass that list to tfd.Dataset."
+                )
+            raise InputError(f"The state is for another order: {facts}. {advice}")
+        if missing := [name for name in own if name not in state]:
+            raise InputError(f"The state lacks {', '.join(missing)}. Pass all that state_dict returned.")
+        if version != own["version"]:
+            raise InputError(f"The state is damaged: {dict(state)}")

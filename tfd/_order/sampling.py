@@ -1,0 +1,108 @@
+"""Checks the options that a Sampler and the loaders share, and makes their schedule."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tfd._order.buckets import BucketOrder
+from tfd._order.order import Order, ReadPosition, Shuffle
+from tfd._order.schedule import Remainder, Schedule
+from tfd._order.shuffles import BlockShuffle, FullShuffle
+from tfd._order.stream import StreamOrder, default_lanes, default_run_length, uneven_lanes
+from tfd._order.weights import WeightedOrder
+from tfd._util.checks import at_least, check_choice
+from tfd._util.messages import warn
+from tfd.errors import InputError
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+DEFAULT_WINDOW = 64
+
+
+@dataclass
+class Sampling:
+    """The arguments of `Sampler`, apart from the dataset and the ranks."""
+
+    batch_size: int
+    shuffle: Shuffle
+    seed: int
+    remainder: Remainder
+    block_size: int | None
+    window: int
+    lanes: int | None
+    run_length: int | None
+    epochs: int | None
+    weights: ArrayLike | None
+    buckets: ArrayLike | None
+
+    def __post_init__(self) -> None:
+        check_choice("remainder", self.remainder, "drop", "pad", "keep", "spread")
+        if not hasattr(self.seed, "__index__"):
+            raise InputError(f"seed must be a whole number, the same on every rank, not {self.seed!r}")
+        self.seed = operator.index(self.seed)
+        for name in ("batch_size", "block_size", "window", "lanes", "run_length", "epochs"):
+            if (value := getattr(self, name)) is not None or name in ("batch_size", "window"):
+                setattr(self, name, at_least(name, value, 1))
+        if self.weights is not None and not self.shuffle:
+            raise InputError(
+                "weights draws samples at random, so it cannot keep their order. Pass shuffle=True or "
+                '"stream".'
+            )
+        if self.buckets is not None and (self.shuffle == "stream" or self.block_size):
+            raise InputError(
+                'buckets cannot be used with shuffle="stream" or block_size: those read runs of neighbours, '
+                "and a bucket's samples may lie anywhere. Pass shuffle=True or False, without block_size."
+            )
+        if isinstance(self.shuffle, str):
+            check_choice("shuffle", self.shuffle, True, False, "stream")
+            if self.block_size:
+                raise InputError(
+                    'block_size does not apply to shuffle="stream". Its runs have run_length samples.'
+                )
+        elif self.lanes or self.run_length:
+            raise InputError(
+                'lanes and run_length apply only to shuffle="stream". Pass that, or leave them out.'
+            )
+
+    def _order(self, length: int, sample_bytes: int | None, world_size: int) -> Order:
+        order, seed = Order(length, self.seed), self.seed
+        if self.buckets is not None:
+            steps = self.batch_size, world_size, self.remainder
+            return BucketOrder(self.buckets, self.weights, length, seed, bool(self.shuffle), *steps)
+        if self.shuffle == "stream":
+            lanes = self.lanes or default_lanes(self.batch_size, world_size)
+            order = StreamOrder(length, seed, lanes, self.run_length or default_run_length(sample_bytes))
+            if lanes % world_size:
+                warn(
+                    f"{uneven_lanes(lanes, world_size)} Make lanes a multiple of {world_size}, or leave it "
+                    "out."
+                )
+        elif self.shuffle:
+            order = (
+                BlockShuffle(length, seed, self.block_size, self.window)
+                if self.block_size
+                else FullShuffle(length, seed)
+            )
+        return order if self.weights is None else WeightedOrder(order, self.weights)
+
+    def schedule(self, length: int, sample_bytes: int | None, rank: int, world_size: int) -> Schedule:
+        """Return one rank's schedule for a dataset. `sample_bytes` is None if only its length is known."""
+        if length == 0:
+            raise InputError("The dataset is empty, so there is nothing to sample. Check its inputs.")
+        order = self._order(length, sample_bytes, world_size)
+        schedule = Schedule(order, self.batch_size, rank, world_size, self.remainder, self.epochs)
+        if self.remainder in ("keep", "spread") and order.length < world_size:
+            raise InputError(
+                f"The dataset has {length} samples for {world_size} ranks, so every epoch would be empty on "
+                'some. Use remainder="pad".'
+            )
+        if schedule.is_finished(ReadPosition()):
+            raise InputError(
+                f"The dataset has {length} samples, fewer than one global batch of "
+                f"{schedule.global_batch_size} (batch_size {self.batch_size} × {world_size} ranks), so every "
+                'epoch would be empty. Use a smaller batch_size, or remainder="pad" or "keep".'
+            )
+        return schedule

@@ -1,0 +1,189 @@
+"""Turns a schedule's steps into batches: reads ahead, and makes them on threads or in worker processes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import multiprocessing
+import os
+import time
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, TypeVar
+
+from tfd import _core
+from tfd._order.order import ReadPosition
+from tfd._order.schedule import Schedule
+from tfd._read.loading import BatchMaker, BatchResult, Failure, Step
+from tfd._read.planner import Planner
+from tfd._read.views.view import Context
+from tfd._read.windows import PrefetchedBytes, is_cached, slow_order_advice
+from tfd._storage.damage import Skipped
+from tfd._storage.store import IoCounter
+from tfd._util.checks import at_least, check_choice
+from tfd._util.machine import cpu_count, memory_bytes
+from tfd._util.messages import add_note, warn
+from tfd._util.processes import CALLS_PER_WORKER, WorkerPool
+from tfd._util.threads import ordered_map
+
+_MOST_THREADS = 4
+_LIGHT_BYTES = 256 << 10
+_QUICK_SECONDS = 0.0003
+_MOST_EXCESS_SECONDS = 0.05
+_FAILURE_SPAN, _MOST_FAILURES = 100, 0.9  # More failures than that, among so many samples, are a bug.
+
+_T = TypeVar("_T")
+
+
+def _map_while_quick(load: Callable[[ReadPosition], _T], steps: Iterator[ReadPosition]) -> Iterator[_T]:
+    """Load in the caller for as long as that costs about as little as a handover from a thread would."""
+    excess = 0.0
+    for progress in steps:
+        began = time.thread_time()
+        loaded = load(progress)
+        excess = max(0.0, excess + time.thread_time() - began - _QUICK_SECONDS)
+        yield loaded
+        if excess > _MOST_EXCESS_SECONDS:
+            return
+
+
+@dataclasses.dataclass(eq=False)
+class Pipeline:
+    """The options are those of `Loader`. `finish` is applied to each batch in this process, on a thread."""
+
+    maker: BatchMaker
+    threads: int | None
+    prefetch: int
+    buffer_bytes: int
+    workers: int
+    start_method: str | None
+    finish: Callable[[Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("start_method", self.start_method, None, *multiprocessing.get_all_start_methods())
+        for name in ("prefetch", "buffer_bytes", "workers", *["threads"] * (self.threads is not None)):
+            setattr(self, name, at_least(name, getattr(self, name), 0))
+        self.buffer_bytes = min(self.buffer_bytes, memory_bytes() // 2)
+        self.skipped, self._io, self._waited = Skipped(), IoCounter(), 0.0
+        self._pool: WorkerPool | None = None
+        self._advised = False
+        self._recent_samples = self._recent_failures = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_pool": None}
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.close()
+
+    def stats(self) -> dict[str, float]:
+        io = self._io
+        return {
+            "requests": io.requests,
+            "bytes_read": io.bytes,
+            "bytes_used": io.used,
+            "wait_seconds": self._waited,
+        }
+
+    def batches(
+        self, schedule: Schedule, steps: Iterator[ReadPosition]
+    ) -> Generator[tuple[ReadPosition, Any], None, None]:
+        while True:
+            process, asked = os.getpid(), time.perf_counter()
+            with contextlib.closing(self._results(schedule, steps)) as results:
+                for progress, result in results:
+                    self._account_for(schedule, progress, result)
+                    self._waited += time.perf_counter() - asked
+                    yield progress, result.batch
+                    asked = time.perf_counter()
+                    if os.getpid() != process:
+                        # A fork leaves the threads behind, and the batches that they had begun.
+                        steps = itertools.islice(schedule.steps(progress), 1, None)
+                        break
+                else:
+                    return
+
+    def _account_for(self, schedule: Schedule, progress: ReadPosition, result: BatchResult) -> None:
+        if self.maker.on_error == "skip":
+            self._refuse_many(
+                schedule, progress, [loss for loss in result.losses if isinstance(loss, Failure)]
+            )
+        for loss in result.losses:
+            if isinstance(loss, Failure):
+                self.skipped.records += 1
+                warn(f"Skipped {loss.message}")
+            else:
+                self.skipped.count(loss)
+
+    def _refuse_many(self, schedule: Schedule, progress: ReadPosition, failures: list[Failure]) -> None:
+        samples = self._recent_samples + int(schedule.mask(progress).sum())
+        failed = self._recent_failures + len(failures)
+        share = min(self.maker.view.length, schedule.order.length) // schedule.world_size
+        is_enough = samples >= min(_FAILURE_SPAN, share, schedule.steps_left(0) * schedule.batch_size)
+        self._recent_samples, self._recent_failures = (0, 0) if is_enough else (samples, failed)
+        if is_enough and failures and failed > _MOST_FAILURES * samples:
+            add_note(
+                failures[-1].error, f"It is not skipped, since {failed} of {samples} samples have failed."
+            )
+            raise failures[-1].error
+
+    def _results(
+        self, schedule: Schedule, steps: Iterator[ReadPosition]
+    ) -> Generator[tuple[ReadPosition, BatchResult], None, None]:
+        if (first := next(steps, None)) is None:
+            return
+        if self.maker.skips and self.maker.schedule is not schedule:
+            self.maker = dataclasses.replace(self.maker, schedule=schedule)
+            self.close()  # The workers have the old one.
+        maker, known = self.maker, self.maker.view.description
+        if self.workers and not (self._pool and self._pool.is_usable()):
+            self.close()
+            self._pool = WorkerPool(
+                maker.make_in_worker, maker.prepare_worker, self.workers, self.start_method
+            )
+        threads = CALLS_PER_WORKER * self.workers or (
+            min(cpu_count(), _MOST_THREADS) if self.threads is None else self.threads
+        )
+        has_functions = known.is_mapped or maker.transform or maker.collate
+        is_light = known.sample_bytes * schedule.batch_size <= _LIGHT_BYTES and not has_functions
+        planner = self._start_planner(schedule, first)
+        load, steps = functools.partial(self._load, schedule, planner), itertools.chain([first], steps)
+        with planner or contextlib.nullcontext():
+            if is_light and self.threads is None and not self.workers:
+                yield from _map_while_quick(load, steps)
+            yield from ordered_map(load, steps, threads, max(1, threads - 1 + self.prefetch))
+
+    def _start_planner(self, schedule: Schedule, start: ReadPosition) -> Planner | None:
+        view = self.maker.view
+        if is_cached(view, schedule, start.epoch, 0, schedule.order.length):
+            return None
+        if not self._advised and (advice := slow_order_advice(view, schedule, self.buffer_bytes)):
+            self._advised = True
+            warn(advice)
+        return Planner(view, schedule, start, self.buffer_bytes, self._io)
+
+    def _load(
+        self, schedule: Schedule, planner: Planner | None, progress: ReadPosition
+    ) -> tuple[ReadPosition, BatchResult]:
+        maker = self.maker
+        step = Step(
+            schedule.positions(progress),
+            schedule.mask(progress) if maker.skips or schedule.remainder == "pad" else None,
+            Context(schedule.order.seed, progress.epoch, schedule.draws(progress)),
+            progress.position + schedule.rank * schedule.batch_size,
+            progress,
+        )
+        with (
+            planner.reading(progress)
+            if planner
+            else contextlib.nullcontext(_core.BatchReads([], {})) as reads
+        ):
+            if self._pool is None:
+                result = maker.make(step, reads)
+            else:
+                result = self._pool.call(
+                    (step, planner and PrefetchedBytes.of(maker.view, step.positions, step.context, reads))
+                )
+        self._io.add(result.io.requests, result.io.bytes, result.io.used)
+        return progress, result if self.finish is None else result._replace(batch=self.finish(result.batch))
