@@ -6,8 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from tests.support.images import dataset_of, picture
-from tfd.image import RandomResizedCrop, _view
+from tests.support.images import crop_of, cropped, dataset_of, distance, opened, picture
+from tfd.image import RandomResizedCrop
 
 COUNT = 4000
 
@@ -45,7 +45,7 @@ def measures(crops):
 )
 def test_crops_have_torchvisions_distribution(height, width, scale, ratio):
     op, rng = RandomResizedCrop(8, flip=True, scale=scale, ratio=ratio), random.Random(0)
-    crops = [op._crop(height, width, _view.draws_for(1, position)) for position in range(COUNT)]
+    crops = [crop_of(op, height, width, seed) for seed in range(COUNT)]
     expected = [documented_crop(rng, height, width, scale, ratio) for _ in range(COUNT)]
     for ours, theirs in zip(measures([crop[:4] for crop in crops]), measures(expected), strict=True):
         # Kolmogorov and Smirnov's statistic, which exceeds this once in 10,000 for equal distributions.
@@ -55,18 +55,19 @@ def test_crops_have_torchvisions_distribution(height, width, scale, ratio):
 
 
 @pytest.mark.filterwarnings("ignore:decode_images is using only Pillow")
-def test_what_a_seed_gives_never_changes(tmp_path, monkeypatch):
-    crops = []
-    monkeypatch.setattr(_view, "render", lambda _, op, draws, out: crops.append(op._crop(375, 500, draws)))
-    ds = dataset_of(tmp_path / "a.tfrecord", [picture()] * 3)
+def test_what_a_seed_gives_never_changes(tmp_path):
+    file = picture(375, 500)  # Noise, so a crop that is off by one pixel is far from the right one.
+    ds = dataset_of(tmp_path / "a.tfrecord", [file] * 3)
     ds = ds.decode_images({"image": RandomResizedCrop(224, flip=True)}, seed=7)
-    ds.get_batch([0, 1, 2])
+    found = list(ds.get_batch([0, 1, 2])["image"])
     ds.set_epoch(5)
-    ds.get_batch([0, 2])
-    assert [(*crop[:4], crop.flip) for crop in crops] == [
+    found += list(ds.get_batch([0, 2])["image"])
+    crops = [
         (15, 67, 342, 421, False),
         (38, 219, 170, 214, True),
         (237, 269, 128, 160, True),
         (86, 77, 284, 363, True),
         (14, 36, 343, 280, False),
     ]
+    for pixels, (*box, flip) in zip(found, crops, strict=True):
+        assert distance(pixels, cropped(opened(file), *box, (224, 224), flip)) <= 2

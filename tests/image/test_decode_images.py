@@ -1,17 +1,16 @@
 """The view: on each format, among other views, and when it fails."""
 
 import pickle
-import sys
 
 import numpy as np
 import pytest
 
 import tfd
 from tests.support import run_python
-from tests.support.images import dataset_of, distance, opened, picture
+from tests.support.images import dataset_of, distance, opened, picture, uninstalled
 from tests.support.tar import member, store
 from tests.support.tfds_metadata import group, node, prepare, sequence, tensor
-from tfd.image import CenterCrop, Decode, RandomResizedCrop, Resize, _render
+from tfd.image import CenterCrop, Decode, RandomResizedCrop, Resize
 
 pytestmark = pytest.mark.filterwarnings("ignore:decode_images is using only Pillow")
 
@@ -20,6 +19,8 @@ PIXELS = np.stack([opened(file) for file in FILES])
 WHOLE, RANDOM = CenterCrop((30, 40)), RandomResizedCrop((8, 12), flip=True)
 SPEC = {"image": tfd.FixedLenFeature([], "string"), "label": tfd.FixedLenFeature([], "int64")}
 IMAGE = node("image_feature.Image", "image", dtype="uint8", shape={"dimensions": ["30", "40", "3"]})
+# The files do not have this shape, so TFDSDataset fails if it decodes them itself.
+MISDECLARED = node("image_feature.Image", "image", dtype="uint8", shape={"dimensions": ["1", "1", "3"]})
 
 
 @pytest.fixture
@@ -29,7 +30,7 @@ def ds(tmp_path):
 
 @pytest.fixture
 def robot(tmp_path):
-    features = group(steps=sequence(group(seen=group(image=IMAGE)), "dataset_feature.Dataset"))
+    features = group(steps=sequence(group(seen=group(image=MISDECLARED)), "dataset_feature.Dataset"))
     episodes = [{"steps/seen/image": FILES[:4]}, {"steps/seen/image": FILES[4:]}]
     return tfd.TFDSDataset(prepare(tmp_path / "robot", features, {"train": [episodes]}))
 
@@ -95,7 +96,7 @@ def test_tar_alternatives(tmp_path, features, field):
         tfd.Dataset(tmp_path / "a.tar").decode_images({"jpg": WHOLE}).get_batch([0, 1])
 
 
-def test_tfds_images_are_decoded_once(tmp_path, monkeypatch):
+def test_tfds_images_are_decoded_once(tmp_path):
     examples = [{"id": [n], "a/left": [file], "a/right": [file]} for n, file in enumerate(FILES)]
     features = group(id=tensor("int64"), a=group(left=IMAGE, right=IMAGE))
     folder = prepare(tmp_path / "toy", features, {"train": [examples[:2], examples[2:]]})
@@ -107,15 +108,20 @@ def test_tfds_images_are_decoded_once(tmp_path, monkeypatch):
     mapped = ds.map(lambda sample: {"image": sample["a"]["left"][::-1]}).decode_images({"image": WHOLE})
     same(mapped.get_batch(range(6))["image"], PIXELS[:, ::-1])
 
-    monkeypatch.setattr("tfd._tfds.leaf_decoding.decode_pixels", None)
+    features = group(id=tensor("int64"), a=group(left=MISDECLARED, right=MISDECLARED))
+    folder = prepare(tmp_path / "misdeclared", features, {"train": [examples[:2], examples[2:]]})
+    ds = tfd.TFDSDataset(folder)
+    with pytest.raises(tfd.SchemaError, match="'a/right'.*expected an image of shape"):
+        ds.decode_images({"a/left": WHOLE})[0]
     skipped = tfd.TFDSDataset(folder, decoders={"a": tfd.SkipDecoding()})
     for view in (skipped, tfd.concat([ds[:1], ds.select([1, 2]), ds[3:]])):
         view = view.decode_images({"a/left": WHOLE}).decode_images({"a/right": WHOLE})
         same(column(view, "a", "left"), PIXELS)
 
 
-def test_steps_and_episodes(robot, monkeypatch):
-    monkeypatch.setattr("tfd._tfds.leaf_decoding.decode_pixels", None)
+def test_steps_and_episodes(robot):
+    with pytest.raises(tfd.SchemaError, match="expected an image of shape"):
+        robot.steps()[0]
 
     def frames(offsets, op):
         return column(robot.steps({"seen": offsets}).decode_images({"seen/image": op}), "seen", "image")
@@ -262,12 +268,13 @@ def test_an_empty_list_is_named_with_a_step_that_helps(tmp_path):
 
 
 def test_wrong_fields_and_arguments(ds, robot):
+    steps = robot.steps().decode_images({"seen/image": WHOLE})
     for view, field, why in [
         (ds, "jpg", "only image, label"),
         (ds, "label", "int64"),
         (ds.map(lambda sample: (sample["image"],)), "image", "not a dict"),
-        (robot.steps(), "image", "only seen/image"),
-        (robot.steps(), "seen", "group of fields"),
+        (steps, "image", "only seen/image"),
+        (steps, "seen", "group of fields"),
     ]:
         with pytest.raises(tfd.SchemaError, match=why):
             view.decode_images({field: WHOLE}).get_batch([0])
@@ -276,7 +283,7 @@ def test_wrong_fields_and_arguments(ds, robot):
             ds.decode_images(ops)
 
 
-def test_missing_libraries_are_reported_when_the_view_is_made(ds, tmp_path, monkeypatch):
+def test_missing_libraries_are_reported_when_the_view_is_made(ds, tmp_path):
     code = """
 import sys, tfd
 sys.modules["PIL.Image"] = None
@@ -286,14 +293,13 @@ except ImportError as error:
     print(error)
 """
     assert "pip install 'pillow>=" in run_python(code, tmp_path / "a.tfrecord").stdout
-    monkeypatch.setitem(sys.modules, "cykooz_resizer", None)
-    monkeypatch.setattr(_render, "_resizer", _render._resizer.__wrapped__)
-    with pytest.warns(tfd.DataWarning, match="pip install 'simplejpeg>=.*' 'cykooz.resizer>="):
-        view = ds.decode_images({"image": WHOLE})
-    assert distance(column(view), PIXELS) == 0
+    with uninstalled("cykooz_resizer"):
+        with pytest.warns(tfd.DataWarning, match="pip install 'simplejpeg>=.*' 'cykooz.resizer>="):
+            view = ds.decode_images({"image": WHOLE})
+        assert distance(column(view), PIXELS) == 0
 
 
 def test_a_step_that_fails_is_named_by_its_episode_s_record(robot):
     with pytest.raises(ZeroDivisionError) as caught:
-        robot.steps().map(lambda step: 1 // 0)[1]
+        robot.steps().decode_images({"seen/image": WHOLE}).map(lambda step: 1 // 0)[1]
     assert "step 1 of record 0 of" in caught.value.__notes__[0]

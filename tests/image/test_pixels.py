@@ -11,10 +11,11 @@ import pytest
 from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 
 import tfd
-from tests.support.images import distance, gray, opened, picture
+from tests.support.images import crop_of, cropped, dataset_of, distance, gray, opened, picture, uninstalled
 from tfd import _core
-from tfd.image import CenterCrop, Decode, RandomResizedCrop, Resize, _jpeg, _render
-from tfd.image._view import draws_for
+from tfd.image import CenterCrop, Decode, RandomResizedCrop, Resize, _jpeg
+
+pytestmark = pytest.mark.filterwarnings("ignore:decode_images is using only Pillow")
 
 KINDS = [
     *[{"subsampling": s, "progressive": p} for s in (0, 1, 2) for p in (False, True)],
@@ -27,26 +28,43 @@ KINDS = [
 ]
 
 
-@pytest.fixture(params=["fast", "only Pillow"], autouse=True)
-def libraries(request, monkeypatch):
+@pytest.fixture(scope="module")
+def one_record(tmp_path_factory):
+    return dataset_of(tmp_path_factory.mktemp("pixels") / "a.tfrecord", [b""])
+
+
+@pytest.fixture(params=["fast", "only Pillow"], scope="module")
+def libraries(request, one_record):
     if request.param == "fast":
         pytest.importorskip("simplejpeg")
         pytest.importorskip("cykooz_resizer")
+        yield request.param
     else:
-        monkeypatch.setattr(_jpeg, "simplejpeg", lambda: None)
-        monkeypatch.setattr(_render, "_resizer", lambda: None)
-    return request.param
+        with uninstalled("simplejpeg", "cykooz_resizer"):
+            with pytest.warns(tfd.DataWarning, match="only Pillow"):
+                one_record.decode_images({"image": Decode()})
+            yield request.param
 
 
-def apply(op, data, seed=0):
-    out = None if op.size is None else np.full((*op.size, 3), 77, np.uint8)
-    return _render.render(data, op, draws_for(0, seed), out)
+@pytest.fixture
+def apply(libraries, one_record, monkeypatch):
+    """Decode one file. New arrays start dirty, so that a pixel which is not written shows."""
+    empty = np.empty
+
+    def dirty(*arguments, **options):
+        array = empty(*arguments, **options)
+        if array.dtype == np.uint8:
+            array.fill(77)
+        return array
+
+    monkeypatch.setattr(np, "empty", dirty)
+    return lambda op, data, seed=0: one_record.map(lambda _: {"image": data}).decode_images(
+        {"image": op}, seed
+    )[0]["image"]
 
 
 def cropped_by_pillow(op, image, seed=0):
-    top, left, height, width, size, flip, _ = op._crop(image.height, image.width, draws_for(0, seed))
-    image = image.crop((left, top, left + width, top + height)).resize(size[::-1], Image.BILINEAR)
-    return ImageOps.mirror(image) if flip else image
+    return cropped(image, *crop_of(op, image.height, image.width, seed)[:6])
 
 
 def centred_by_pillow(image, size, resize):
@@ -60,7 +78,7 @@ def centred_by_pillow(image, size, resize):
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
-def test_every_operation_is_within_two_levels_of_pillow(kind):
+def test_every_operation_is_within_two_levels_of_pillow(apply, kind):
     rng = np.random.default_rng(KINDS.index(kind))
     for seed in range(25):
         height, width, rows, columns, resize = (int(2 ** rng.uniform(0, 7)) for _ in range(5))
@@ -89,25 +107,32 @@ def test_stopping_early_changes_no_pixel(libraries, kind, shrink):
 
 
 @pytest.mark.parametrize("progressive", [False, True])
-def test_large_photographs_are_decoded_smaller(libraries, progressive):
+def test_large_photographs_are_decoded_smaller(apply, libraries, progressive, monkeypatch):
     data = picture(601, 803, grain=40, progressive=progressive, quality=95)
-    image, shrinks = opened(data), set()
-    for seed, side in enumerate([40, 60, 100, 140, 250, 500]):
+    image, decoded = opened(data), []
+    if libraries == "fast":
+        codec = pytest.importorskip("simplejpeg")
+        decode = codec.decode_jpeg
+        monkeypatch.setattr(
+            codec, "decode_jpeg", lambda *a, **k: decoded.append(decode(*a, **k)) or decoded[-1]
+        )
+    shrinks = set()
+    for seed, side in enumerate([40, 60, 140, 100, 250, 500]):
         op, exact = (RandomResizedCrop(side, flip=True, scaled_decoding=scaled) for scaled in (True, False))
-        shrinks.add(_render._decode(data, op, draws_for(0, seed))[2])
         expected = np.asarray(cropped_by_pillow(op, image, seed), int)
         assert np.abs(apply(op, data, seed) - expected).mean() < 3
+        shrinks.update(round(803 / pixels.shape[1]) for pixels in decoded[-1:])
         assert distance(apply(exact, data, seed), expected) <= 2
         expected = np.asarray(centred_by_pillow(image, op.size, side + 9), int)
         assert np.abs(apply(CenterCrop(side, side + 9), data) - expected).mean() < 3
-    assert shrinks == ({1, 2, 4, 8} if libraries == "fast" else {1})
+    assert shrinks == ({1, 2, 4, 8} if libraries == "fast" else set())
 
 
 @pytest.mark.parametrize(
     "kind", [{}, {"mode": "CMYK"}, {"kind": "PNG"}, {"kind": "WEBP"}, {"kind": "TIFF"}], ids=str
 )
 @pytest.mark.parametrize("orientation", range(10))
-def test_exif_orientation(kind, orientation):
+def test_exif_orientation(apply, kind, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
     if kind.get("kind") == "TIFF" and orientation in (0, 9):
@@ -122,27 +147,27 @@ def test_exif_orientation(kind, orientation):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])
-def test_damaged_exif_is_ignored(kind):
+def test_damaged_exif_is_ignored(apply, kind):
     for exif in (b"Exif\0\0nonsense", b"Exif\0\0MM\0*", b"Exif\0\0MM\0*\0\0\0\x08\0\x09"):
         data = picture(kind=kind, exif=exif)
         assert distance(apply(Decode(exif_rotate=True), data), opened(data)) == 0
 
 
-def test_unreadable_exif_text_is_ignored_but_a_cut_file_is_not():
+def test_unreadable_exif_text_is_ignored_but_a_cut_file_is_not(apply):
     text = PngImagePlugin.PngInfo()
     text.add_text("Raw profile type exif", "\nexif\n4\nnot hex")
     data = picture(kind="PNG", pnginfo=text)
     assert distance(apply(Decode(exif_rotate=True), data), opened(data)) == 0
-    with pytest.raises(OSError, match="truncated"):
+    with pytest.raises(tfd.SchemaError, match="truncated"):
         apply(Decode(exif_rotate=True), data[:-500])
 
 
 @pytest.mark.parametrize("kind", [{}, {"progressive": True}, {"mode": "CMYK"}], ids=str)
-def test_truncated_files_fail_wherever_the_crop_is_unless_allowed(kind, monkeypatch):
+def test_truncated_files_fail_wherever_the_crop_is_unless_allowed(apply, kind, monkeypatch):
     whole = picture(80, 80, **kind)
     data = whole[: len(whole) * 3 // 4]
     for seed in range(20):
-        with pytest.raises((ValueError, OSError), match="truncated"):
+        with pytest.raises(tfd.SchemaError, match="truncated"):
             apply(RandomResizedCrop(8, scale=(0.02, 0.1)), data, seed)
     op = RandomResizedCrop(8, allow_truncated=True)
     found = apply(Decode(allow_truncated=True), data), [apply(op, data, seed) for seed in range(20)]
@@ -151,13 +176,13 @@ def test_truncated_files_fail_wherever_the_crop_is_unless_allowed(kind, monkeypa
     assert distance(found[1], [np.asarray(cropped_by_pillow(op, opened(data), n)) for n in range(20)]) <= 2
 
 
-def test_bytes_after_the_end_are_ignored():
+def test_bytes_after_the_end_are_ignored(apply):
     assert distance(apply(Decode(), picture() + b"trailer"), opened(picture())) == 0
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("progressive", [False, True])
-def test_a_damaged_jpeg_fails_or_has_pillows_pixels(progressive):
+def test_a_damaged_jpeg_fails_or_has_pillows_pixels(apply, progressive):
     whole, rng, compared = picture(64, 48, progressive=progressive), np.random.default_rng(0), 0
     op = RandomResizedCrop(8, scale=(0.05, 0.3), max_pixels=10**5)
     for seed, at in enumerate(rng.integers(900, size=500)):
@@ -174,16 +199,16 @@ def test_a_damaged_jpeg_fails_or_has_pillows_pixels(progressive):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_huge_declared_size_is_refused_quickly():
+def test_a_huge_declared_size_is_refused_quickly(apply):
     jpeg, gif = bytearray(picture()), bytearray(picture(kind="GIF"))
-    at = _jpeg.read_header(jpeg).height_offset
+    at = jpeg.index(b"\xff\xc0") + 5
     jpeg[at : at + 4], gif[6:10] = b"\xfd\xe8" * 2, b"\x2e\x2e" * 2
     began = time.process_time()
     for data in (jpeg, gif):
-        with pytest.raises(ValueError, match="max_pixels is 100000000"):
+        with pytest.raises(tfd.SchemaError, match="max_pixels is 100000000"):
             apply(Resize((8, 8)), data)
     assert time.process_time() - began < 0.5
-    with pytest.raises(ValueError, match="40×30 pixels"):
+    with pytest.raises(tfd.SchemaError, match="40×30 pixels"):
         apply(Decode(max_pixels=1199), picture())
 
 
@@ -205,13 +230,13 @@ DEEP = {
 
 
 @pytest.mark.parametrize("kind", DEEP)
-def test_deep_gray_keeps_its_high_byte(kind):
+def test_deep_gray_keeps_its_high_byte(apply, kind):
     assert apply(Decode(), DEEP[kind]).tolist() == [[[0x12] * 3, [0xFE] * 3]]
 
 
 @pytest.mark.parametrize(("dtype", "kind"), [(np.int32, "TIFF"), (np.float32, "TIFF"), (np.float32, "PPM")])
-def test_values_without_a_known_range_are_refused(dtype, kind):
-    with pytest.raises(ValueError, match="no known range"):
+def test_values_without_a_known_range_are_refused(apply, dtype, kind):
+    with pytest.raises(tfd.SchemaError, match="no known range"):
         apply(Decode(), gray([0, 1], dtype, kind))
 
 

@@ -1,9 +1,14 @@
 """Small image files, and datasets of them."""
 
+import contextlib
+import hashlib
 import io
+import struct
+import sys
 
 import numpy as np
-from PIL import Image
+import pytest
+from PIL import Image, ImageOps
 
 import tfd
 from tests.support import example, write_records
@@ -26,6 +31,35 @@ def gray(row, dtype, kind):
 
 def opened(data):
     return Image.open(io.BytesIO(data)).convert("RGB")
+
+
+def crop_of(op, height, width, seed):
+    """The crop of the first sample's `image` in epoch 0, from random numbers that are worked out here."""
+    key = hashlib.blake2b(f"decode_images 1 {seed} 0 0 image".encode(), digest_size=8).digest()
+    words = struct.unpack("<23I", hashlib.shake_128(key + bytes(8)).digest(92))
+    return op._crop(height, width, [word / 2**32 for word in words])
+
+
+def cropped(image, top, left, height, width, size, flip):
+    image = image.crop((left, top, left + width, top + height)).resize(size[::-1], Image.BILINEAR)
+    return ImageOps.mirror(image) if flip else image
+
+
+@contextlib.contextmanager
+def uninstalled(*packages):
+    """Make importing these fail, and make `tfd.image` forget whatever it has cached."""
+
+    def forget():
+        for module in [module for name, module in sys.modules.items() if name.startswith("tfd.image.")]:
+            for value in vars(module).values():
+                getattr(value, "cache_clear", lambda: None)()
+
+    with pytest.MonkeyPatch.context() as patch:
+        for package in packages:
+            patch.setitem(sys.modules, package, None)
+        forget()
+        yield
+    forget()
 
 
 def dataset_of(path, files, features=None):
