@@ -24,6 +24,7 @@ from tfd._read.keys import OnMissing, as_python, flatten_keys
 from tfd._read.table import Access, IoMode
 from tfd._read.tables import open_table
 from tfd._read.views.copies import separate_repeats
+from tfd._read.views.decoding import Decoded
 from tfd._read.views.files import Records, in_order_of
 from tfd._read.views.flattening import picked, sliced
 from tfd._read.views.keys import split, unique
@@ -367,7 +368,8 @@ class Dataset(Closing):
             ImportError: Pillow is not installed.
             SchemaError: At a read, a field is missing or cannot be decoded.
         """
-        return self._of(import_late("tfd.image._view").Decoded(self._view, ops, operator.index(seed)))
+        decoders = import_late("tfd.image._decoder").image_decoders(ops)
+        return self._of(Decoded(self._view, decoders, operator.index(seed)))
 
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch for random views and resampled mixes, when read without a Loader or Sampler."""

@@ -14,8 +14,8 @@ from benchmarks.harness.archives import Archives
 from benchmarks.harness.cache import cached
 from benchmarks.harness.datasets import encode_example, write_tfrecord
 from benchmarks.harness.photographs import HEIGHT, WIDTH
+from tfd._read.views.decoding import random_numbers
 from tfd.image import RandomResizedCrop
-from tfd.image._view import draws_for
 
 BATCH_SIZE, SIDE, SHUFFLE_BUFFER = 64, 224, 256
 OP = RandomResizedCrop(SIDE, flip=True)
@@ -32,7 +32,7 @@ def is_installed(module: str) -> bool:
 
 def _crops() -> list[tuple[int, ...]]:
     """(top, left, height, width, flip) as tfd draws them, made off the clock for peers that cannot."""
-    crops = (OP._crop(HEIGHT, WIDTH, draws_for(0, number)) for number in range(5_000))
+    crops = (OP._crop(HEIGHT, WIDTH, random_numbers(0, at, OP._random_count)) for at in range(5_000))
     return [tuple(map(int, (*crop[:4], crop.flip))) for crop in crops]
 
 

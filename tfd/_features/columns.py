@@ -33,6 +33,27 @@ def leaves(batch: Any) -> Iterator[Any]:
         yield batch
 
 
+def by_name(batch: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Return the columns of nested dicts, under names such as "a/b"."""
+    named: dict[str, Any] = {}
+    for key, part in batch.items():
+        named |= by_name(part, f"{prefix}{key}/") if isinstance(part, Mapping) else {f"{prefix}{key}": part}
+    return named
+
+
+def with_column(batch: Mapping[Any, Any], name: str, column: Any) -> dict[Any, Any]:
+    """Return a copy with `column` under a name such as "a/b", or without that name if it is None."""
+    groups = [key for key, part in batch.items() if name.startswith(f"{key}/") and isinstance(part, Mapping)]
+    if groups and name not in batch:
+        key = max(groups, key=lambda group: len(str(group)))
+        return {**batch, key: with_column(batch[key], name.removeprefix(f"{key}/"), column)}
+    return (
+        {key: part for key, part in batch.items() if key != name}
+        if column is None
+        else {**batch, name: column}
+    )
+
+
 def split_rows(batch: Any, count: int, split: Callable[[Any], Iterable[Any]] = iter) -> list[Any]:
     """Turn a batch into samples. `split` gives the rows of one column."""
     if isinstance(batch, Mapping):

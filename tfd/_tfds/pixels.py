@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import io
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfd.image._jpeg import Encoded
-from tfd.image._pillow import decode_image, open_image, pillow
+from tfd.image._jpeg import START_OF_IMAGE, Encoded
+from tfd.image._pillow import decode_image, identify, load_pixels
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_PNG = b"\x89PNG\r\n\x1a\n"
 _GREY_WEIGHTS = 9797, 19234, 3737  # libpng's fixed point for 0.299, 0.587 and 0.114.
 
 
@@ -23,24 +21,19 @@ def decode_pixels(
     """Decode to (height, width, channels), by default the file's channels. `out` is as in `decode_image`."""
     if dtype == "float32":
         return np.ascontiguousarray(decode_pixels(data, "uint8", 4)).view("<f4")
-    if data[:2] == b"\xff\xd8":
+    if data[:2] == START_OF_IMAGE:
         pixels = _jpeg(data, channels, out)
-    elif data[:8] == _PNG and data[24:25] == b"\x10":
-        pixels = _png16(data)
-        if (
-            channels in (2, 4)
-            and (key := pillow().open(io.BytesIO(data)).info.get("transparency")) is not None
-        ):
-            opaque = (np.atleast_3d(pixels) != key).any(axis=2)
-            pixels = np.dstack([pixels, opaque * np.uint16(0xFFFF)])
     else:
-        image = open_image(data)
-        grey = image.mode in ("1", "L", "LA")
+        image = identify(data)
         # A colour that stands for transparency adds a channel only on request, unless it is a palette's.
-        keyed = "transparency" in image.info and (image.mode == "P" or channels in (2, 4))
-        alpha = image.mode.endswith("A") or keyed
-        mode = ("L" if grey else "RGB") + ("A" if alpha else "")
-        pixels = np.array(image if image.mode == mode else image.convert(mode))
+        key = image.info.get("transparency") if image.mode == "P" or channels in (2, 4) else None
+        if image.format == "PNG" and data[24] == 16 and data[25]:  # The depth, and the colour type.
+            pixels = _deep_png(data)
+        else:
+            alpha = "A" if image.mode.endswith("A") or key is not None else ""
+            pixels = np.array(load_pixels(image, ("L" if image.mode in ("1", "L", "LA") else "RGB") + alpha))
+        if pixels.dtype == np.uint16 and key is not None:
+            pixels = np.dstack([pixels, (np.atleast_3d(pixels) != key).any(axis=2) * np.uint16(0xFFFF)])
     pixels = _with_channels(pixels if pixels.ndim == 3 else pixels[..., None], channels)
     if pixels.dtype == dtype:
         return pixels
@@ -50,40 +43,32 @@ def decode_pixels(
 
 
 def _jpeg(data: Encoded, channels: int | None, out: NDArray[Any] | None) -> NDArray[Any]:
-    if channels not in (1, 2, None):
-        pixels = decode_image(data, None, out)
-    else:
-        image = pillow().open(io.BytesIO(data))
-        if channels is not None:
-            image.draft("L", image.size)  # The file's own luma, not one worked out from its colours.
+    if channels in (1, 2):
+        image = identify(data)
+        image.draft("L", image.size)  # The file's own luma, not one worked out from its colours.
         pixels = np.array(image)
+    else:
+        pixels = decode_image(data, None, out)
     if pixels.shape[2:] != (4,):
         return pixels
     # CMYK. Pillow always takes the inks for inverted, as Adobe writes them, and rounds another way.
-    light = 255 - pixels if "adobe" in pillow().open(io.BytesIO(data)).info else pixels
+    light = 255 - pixels if "adobe" in identify(data).info else pixels
     return np.asarray(light[..., :3].astype(np.uint16) * light[..., 3:] // 255, np.uint8)
 
 
-def _png16(data: Encoded) -> NDArray[np.uint16]:
-    """Decode a 16-bit PNG. Pillow keeps only the high bytes of colour, so a second pass reads the low."""
+def _deep_png(data: Encoded) -> NDArray[np.uint16]:
+    """Decode a 16-bit PNG of several channels. Pillow keeps the high bytes, unless told another layout."""
 
-    def decoded(raw_mode: str | None) -> NDArray[Any]:
-        image = pillow().open(io.BytesIO(data))
-        if raw_mode is not None:
-            tile = image.tile[0]
-            image.tile = [
-                tile._replace(args=raw_mode) if hasattr(tile, "_replace") else (*tile[:3], raw_mode)
-            ]
+    def decoded(raw_mode: str) -> NDArray[Any]:
+        image = identify(data)
+        tile = image.tile[0]
+        image.tile = [tile._replace(args=raw_mode) if hasattr(tile, "_replace") else (*tile[:3], raw_mode)]
         return np.array(image)
 
-    colour = data[25]
-    if colour == 0:
-        return decoded(None).astype(np.uint16)
-    if colour == 4:
+    if data[25] == 4:  # Gray and alpha.
         return decoded("RGBA").view(">u2").astype(np.uint16)
-    low = decoded("RGB;16L" if colour == 2 else "RGBA;16L")
-    pixels: NDArray[np.uint16] = decoded(None).astype(np.uint16) << 8 | low
-    return pixels
+    mode = "RGB" if data[25] == 2 else "RGBA"
+    return np.asarray(decoded(f"{mode};16B").astype(np.uint16) << 8 | decoded(f"{mode};16L"))
 
 
 def _with_channels(pixels: NDArray[Any], channels: int | None) -> NDArray[Any]:

@@ -13,7 +13,6 @@ Size = int | Sequence[int]
 
 MAX_PIXELS = 100_000_000
 _CROP_TRIES = 10
-DRAWS = 2 * _CROP_TRIES + 3  # The random numbers that an operation is given.
 
 
 class Crop(NamedTuple):
@@ -56,6 +55,7 @@ class Decode:
 
     size: tuple[int, int] | None = None
     scaled_decoding = False
+    _random_count = 0
 
     def __init__(
         self, *, exif_rotate: bool = False, allow_truncated: bool = False, max_pixels: int = MAX_PIXELS
@@ -63,7 +63,7 @@ class Decode:
         self.exif_rotate, self.allow_truncated = exif_rotate, allow_truncated
         self.max_pixels = at_least("max_pixels", max_pixels, 1)
 
-    def _crop(self, height: int, width: int, draws: Sequence[float]) -> Crop:
+    def _crop(self, height: int, width: int, numbers: Sequence[float]) -> Crop:
         return Crop(0, 0, height, width, self.size or (height, width))
 
     def __repr__(self) -> str:
@@ -104,7 +104,7 @@ class CenterCrop(Resize):
         super().__init__(_height_and_width(size), **options)
         self.resize = None if resize is None else at_least("resize", resize, 1)
 
-    def _crop(self, height: int, width: int, draws: Sequence[float]) -> Crop:
+    def _crop(self, height: int, width: int, numbers: Sequence[float]) -> Crop:
         shorter = min(height, width)
 
         def middle(side: int, wanted: int) -> tuple[float, float, int]:
@@ -127,6 +127,8 @@ class RandomResizedCrop(Resize):
         ratio: The bounds of the part's width over its height.
     """
 
+    _random_count = 3 + 2 * _CROP_TRIES  # The flip, the top and the left; an area and a ratio for each try.
+
     def __init__(
         self,
         size: Size,
@@ -141,16 +143,16 @@ class RandomResizedCrop(Resize):
             raise InputError(f"flip must be True or False, not {flip!r}")
         self.flip, self.scale, self.ratio = bool(flip), _interval("scale", scale), _interval("ratio", ratio)
 
-    def _crop(self, height: int, width: int, draws: Sequence[float]) -> Crop:
-        """Which crop the draws give is a stored format: never change it."""
+    def _crop(self, height: int, width: int, numbers: Sequence[float]) -> Crop:
+        """Choose a crop from random numbers. The choice is a stored format: never change it."""
         (smallest, largest), (narrowest, widest) = self.scale, self.ratio
-        flip = self.flip and draws[0] < 0.5
-        for at in range(3, DRAWS, 2):
-            area = height * width * (smallest + (largest - smallest) * draws[at])
-            ratio = narrowest * (widest / narrowest) ** draws[at + 1]
+        flip = self.flip and numbers[0] < 0.5
+        for at in range(3, self._random_count, 2):
+            area = height * width * (smallest + (largest - smallest) * numbers[at])
+            ratio = narrowest * (widest / narrowest) ** numbers[at + 1]
             rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
             if 0 < rows <= height and 0 < columns <= width:
-                top, left = int(draws[1] * (height - rows + 1)), int(draws[2] * (width - columns + 1))
+                top, left = int(numbers[1] * (height - rows + 1)), int(numbers[2] * (width - columns + 1))
                 return Crop(top, left, rows, columns, self.size, flip)
         # The largest part of an allowed shape, from the middle.
         rows = max(1, min(height, round(width / narrowest)))

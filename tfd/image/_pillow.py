@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from tfd._util.imports import require_extra
 from tfd.image._jpeg import Encoded, decode_jpeg, read_header
 
+_BITS_TAG, _PHOTOMETRIC_TAG = 0x0102, 0x0106
+
 
 @functools.cache
 def pillow() -> Any:
@@ -27,16 +29,35 @@ def identify(data: Encoded) -> Any:
         raise ValueError(f"not an image that Pillow knows; it starts with {bytes(data[:12])!r}") from None
 
 
-def is_deep(image: Any) -> bool:
+def _is_deep(image: Any) -> bool:
     """Return whether an image has values of more than 8 bits, which Pillow's `convert` clips to 255."""
     return image.mode in ("I", "F") or str(image.mode).startswith("I;")
+
+
+def load_pixels(image: Any, mode: str) -> NDArray[Any]:
+    """Return read-only pixels in an 8-bit `mode`. Deep gray keeps its depth, scaled to uint16."""
+    if image.format == "EPS":  # Pillow would have Ghostscript run it.
+        raise ValueError("it is a PostScript program, not an image; convert it first")
+    if not _is_deep(image):
+        if image.mode == "P":  # Or Pillow warns that it drops the transparency.
+            image = image.convert("RGBA")
+        return np.asarray(image if image.mode == mode else image.convert(mode))
+    tags = getattr(image, "tag_v2", {})
+    is_unsigned = image.mode != "F" and not (tags and image.mode == "I")
+    if not is_unsigned or image.format not in ("PNG", "PPM", "JPEG2000", "TIFF"):
+        raise ValueError(
+            f"the values of this {image.format} file ({image.mode}) have no known range, so they cannot be "
+            "scaled; decode it yourself in a map"
+        )
+    pixels: NDArray[Any] = np.asarray(image).astype(np.uint16) << (16 - tags.get(_BITS_TAG, [16])[0])
+    return ~pixels if tags.get(_PHOTOMETRIC_TAG) == 0 else pixels  # There 0 is white.
 
 
 def open_image(data: Encoded, mode: str | None = None) -> Any:
     """Load a Pillow image, and convert it to `mode` if one is given and its values fit."""
     image = identify(data)
     image.load()
-    if mode is not None and is_deep(image) and not np.array_equal(image, image.convert("L")):
+    if mode is not None and _is_deep(image) and not np.array_equal(image, image.convert("L")):
         raise ValueError(
             f"its values ({image.mode}) do not fit in 8 bits; decode this field with wds.handle_extension, "
             "or leave it out with only="

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import tfd
+from tfd._features.columns import by_name
 from tfd._formats.sniff import compression_of
 from tfd._inputs.names import format_by_name
 from tfd._inputs.resolve import Files
@@ -108,7 +109,7 @@ def _of_tfds(prepared: Prepared, split: str | None) -> PageContents:
 
     def sample(columns: Mapping[str, Any]) -> Sample:
         fields = []
-        for name, column in _flat(columns):
+        for name, column in by_name(columns).items():
             leaf = known.get(name)
             kind, names = ("as stored", None) if leaf is None else (describe(leaf), leaf.feature.names)
             fields.append(Field(name, kind, column if episodic else column[0], names or ()))
@@ -120,8 +121,3 @@ def _of_tfds(prepared: Prepared, split: str | None) -> PageContents:
     return PageContents(
         f"{title}:{prepared.version}" if prepared.version else title, facts, map(sample, scan)
     )
-
-
-def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, child in tree.items():
-        yield from _flat(child, f"{prefix}{name}/") if isinstance(child, dict) else [(prefix + name, child)]

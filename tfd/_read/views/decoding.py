@@ -1,0 +1,195 @@
+"""The view that decodes the files in some fields, and the interface of the decoders that it runs."""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+
+from tfd._features.collate import Field, Schema
+from tfd._features.columns import by_name, in_shape, with_column
+from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
+from tfd._order.shuffles import derive
+from tfd._read.views.tracing import attach_sample, describe
+from tfd._read.views.view import Context, View
+from tfd._util.cancel import check_cancelled
+from tfd._util.messages import add_note
+from tfd.errors import Error, SchemaError
+
+if TYPE_CHECKING:
+    from tfd._read.views.view import Positions
+
+Shape = tuple[int, ...]
+# A file's bytes, its header, and its sample's random numbers: one list, which the sample's files share.
+Probed = tuple[Any, Any, Sequence[float]]
+
+_LIST_SPEC = 'give the spec VarLenFeature("string")'
+
+
+class Decoder(Protocol):
+    """Decodes one kind of file. It is shared by threads, and pickled for workers.
+
+    A file is bytes, or an array that has been decoded already. A bad one may raise any exception.
+    """
+
+    method: str  # The method of Dataset. The random numbers depend on it.
+    noun: str  # What a file holds, for messages.
+    ndim: int  # The axes of one decoded file. An array with more is a list of files.
+    random_count: int  # How many random numbers it needs for each sample.
+
+    def probe(self, file: Any) -> Any:
+        """Return a file's header, or refuse the file, without decoding it."""
+
+    def decode(self, files: Iterable[Probed], count: int) -> Any:
+        """Return an array or a Ragged, with a row for each of the `count` files.
+
+        Finish each file before taking the next: an exception is reported for the last one taken.
+        """
+
+
+def random_numbers(key: int, position: int, count: int) -> list[float]:
+    """Return a sample's random numbers, in [0, 1). They are a stored format: never change them."""
+    words = hashlib.shake_128(struct.pack("<QQ", key, position)).digest(4 * count)
+    return [word / 2**32 for word in struct.unpack(f"<{count}I", words)]
+
+
+class _Field(NamedTuple):
+    names: list[str]  # The first that a sample has is decoded, under the first name.
+    decoder: Decoder
+    is_list: bool  # By its spec or schema, or `ragged`.
+    is_ragged: bool  # By the `ragged` of a map.
+
+
+class Decoded(View):
+    """The parent's samples, with arrays in place of some fields' files."""
+
+    def __init__(self, parent: View, decoders: Mapping[str, Decoder], seed: int) -> None:
+        known = parent.description
+        self.fields = [_field(known.schema, name.split(";"), decoder) for name, decoder in decoders.items()]
+        self._encoded = frozenset(name for field in self.fields for name in field.names)
+        random = frozenset(decoder.method for decoder in decoders.values() if decoder.random_count)
+        self.seed, layers = seed, known.random_layers + bool(random)
+        self.random_stream = (random, known.identity, layers, seed) if random else None
+        schema = {n: f._replace(padding=None) if n in decoders else f for n, f in known.schema.items()}
+        super().__init__(parent.length, known.changed(schema=schema, random_layers=layers), [parent])
+
+    def read(self, positions: Positions, context: Context) -> Any:
+        given = self.children[0].read(positions, context._replace(encoded=context.encoded | self._encoded))
+        if not context.as_samples:
+            return self._decode(given, positions.tolist(), context)
+        rows = enumerate(zip(given, positions.tolist(), strict=True))
+        return (self._decode(sample, [position], context.take([row])) for row, (sample, position) in rows)
+
+    def _decode(self, given: Any, positions: list[int], context: Context) -> Any:
+        """Decode each field of a batch, or of one sample if the context is `as_samples`."""
+        for field in self.fields:
+            named = by_name(given) if isinstance(given, Mapping) else {}
+            columns = [[named[n]] if context.as_samples else named[n] for n in field.names if n in named]
+            if columns:
+                column = self._column(field, columns, positions, context)
+                for name in named.keys() & field.names[1:]:
+                    given = with_column(given, name, None)
+                given = with_column(given, field.names[0], column[0] if context.as_samples else column)
+            elif positions:
+                raise self._error(field, positions[0], context, _why_absent(given, field.names))
+        return given
+
+    def _column(self, field: _Field, columns: list[Any], positions: list[int], context: Context) -> Any:
+        """Decode the first value that each row has in `columns`, into the form of the first column."""
+        decoder, position = field.decoder, 0  # The sample being worked on, which an error names.
+        rows: list[list[Any]] = []
+        shapes: list[Shape] = []
+        seeds = self.description.random_layers, self.seed, context.seed, context.epoch
+        key = derive(decoder.method, *seeds, field.names[0])
+
+        def probed() -> Iterator[Probed]:
+            nonlocal position
+            count = decoder.random_count
+            for files, position, draw in zip(rows, positions, context.each_draw(len(rows)), strict=True):
+                numbers = random_numbers(derive(key, draw) if draw else key, position, count) if count else []
+                for file in files:
+                    check_cancelled()
+                    yield file, decoder.probe(file), numbers
+
+        is_ragged = field.is_list and not context.as_samples
+        is_ragged &= field.is_ragged or isinstance(columns[0], Ragged)
+        try:
+            for position, *values in zip(positions, *columns, strict=True):  # noqa: B007
+                files, shape = self._files(field, values)
+                rows.append(files)
+                shapes.append(shape)
+                is_ragged &= bool(shapes[0])  # If not, what is ragged is the rows of one decoded file.
+                if len(shape) != 1 if is_ragged else shape != shapes[0]:
+                    raise ValueError(self._why_uneven(decoder, shape))
+            offsets = offsets_of([len(files) for files in rows])
+            column = decoder.decode(probed(), int(offsets[-1]))
+        except (Error, MemoryError):
+            raise
+        except Exception as error:  # Codecs raise many kinds.
+            raise self._error(field, position, context, str(error) or type(error).__name__) from error
+        if is_ragged:
+            return unchecked_ragged(column, offsets)
+        shape = shapes[0] if rows else getattr(columns[0], "shape", ())[1:] if field.is_list else ()
+        return in_shape(column, (len(rows), *shape))
+
+    def _files(self, field: _Field, values: list[Any]) -> tuple[list[Any], Shape]:
+        """Return the files in the first of a sample's values that has some, and the shape of their list."""
+        why = 'the sample has no such field; separate the names of alternatives with ";"'
+        for value in values:
+            if value is None:
+                continue
+            files, shape = _flatten(value, field.decoder.ndim)
+            if field.is_list or (self.description.is_mapped and shape not in ((0,), (1,))):
+                return files, shape
+            if len(files) == 1:
+                return files, ()
+            if files:
+                raise ValueError(f"it holds {len(files)} values; for lists, {_LIST_SPEC}")
+            how = "name the field in `ragged` of the map" if self.description.is_mapped else _LIST_SPEC
+            why = f"it holds no {field.decoder.noun}; to allow empty lists, {how}"
+        raise ValueError(why)
+
+    def _why_uneven(self, decoder: Decoder, shape: Shape) -> str:
+        why = f"its {decoder.noun}s are in a list of shape {shape}, which does not fit the rest of the batch"
+        advice = "; if the lists differ in length, name the field in `ragged` of the map"
+        return why + advice if self.description.is_mapped else why
+
+    def _error(self, field: _Field, position: int, context: Context, why: str) -> SchemaError:
+        sample = describe(self, position, context)
+        error = SchemaError(f"Cannot decode {';'.join(field.names)!r} in {sample}: {why.rstrip('.')}.")
+        attach_sample(error, self, position, context)
+        # A note, so that the warning of a Loader that does skip leaves it out.
+        add_note(error, 'To train past a few such samples, pass on_error="skip" to the Loader.')
+        return error
+
+
+def _field(schema: Schema, names: list[str], decoder: Decoder) -> _Field:
+    whole, last = (schema.get(name, Field()) for name in (names[0], names[0].rpartition("/")[2]))
+    is_ragged = "ragged" in (whole.collated, last.collated)
+    return _Field(names, decoder, is_ragged or whole.is_list, is_ragged)
+
+
+def _flatten(value: Any, ndim: int) -> tuple[list[Any], Shape]:
+    """Return the files in a value, and the shape of the lists that they are in."""
+    if isinstance(value, (bytes, bytearray, memoryview)):
+        return [value], ()
+    if not isinstance(value, (list, tuple, np.ndarray, Ragged)):
+        raise ValueError(f"it holds {type(value).__name__}, not the bytes of a file")
+    if isinstance(value, np.ndarray) and value.dtype != object and value.shape != (0,):
+        return [value[index] for index in np.ndindex(value.shape[:-ndim])], value.shape[:-ndim]
+    parts = [_flatten(item, ndim) for item in value]
+    shapes = {shape for _, shape in parts} or {()}
+    if len(shapes) > 1:
+        raise ValueError("it holds lists of different lengths")
+    return [file for files, _ in parts for file in files], (len(parts), *shapes.pop())
+
+
+def _why_absent(given: Any, names: list[str]) -> str:
+    if not isinstance(given, Mapping):
+        return "the sample is not a dict; decode before the map, or return a dict from it"
+    if any(other.startswith(f"{name}/") for other in by_name(given) for name in names):
+        return "it is a group of fields; name one of them"
+    return f"there is no such field, only {', '.join(by_name(given))}"
