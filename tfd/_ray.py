@@ -15,7 +15,8 @@ from urllib.parse import urlsplit
 
 from tfd._index.scanning import scan_shard
 from tfd._storage.store import TEMP_SUFFIX, Location
-from tfd._tools.convert.archive import Converted, Job, convert_archive
+from tfd._tools.convert.archive import Job, convert_archive
+from tfd._tools.convert.transaction import Converted
 from tfd._util.imports import require_extra
 from tfd._util.progress import Progress
 from tfd._util.resources import Closing

@@ -7,11 +7,12 @@ import sys
 from collections.abc import Iterable
 
 from tfd._formats import TAR
-from tfd._formats.tar.listing import KeyRule
+from tfd._formats.tar.listing import KEY_RULES, KeyRule
 from tfd._inputs.resolve import resolve
-from tfd._storage.locate import PathLike
+from tfd._storage.locate import PathLike, locate_output
 from tfd._tools.convert import batch
-from tfd._tools.convert.archive import convert_archive
+from tfd._tools.convert.archive import Job, convert_archive
+from tfd._util.checks import check_choice
 from tfd._util.messages import escape, warn
 from tfd.errors import InputError
 
@@ -22,10 +23,11 @@ def convert_tar_to_tfrecord(
     tar_path: PathLike, output_path: PathLike, *, key_rule: KeyRule = "last_dot"
 ) -> int:
     """Convert one archive, and return the number of records in the output. Raises as `tfd.convert` does."""
-    job = batch.job_for(tar_path, output_path, key_rule)
-    result = convert_archive(job)
-    for message in batch.warnings_about(job, result, []):
-        warn(message)
+    check_choice("key_rule", key_rule, *KEY_RULES)
+    source = locate_output(tar_path)
+    output = locate_output(output_path, credentials_from=source)
+    result = convert_archive(Job(source.absolute(), output.absolute(), key_rule))
+    batch.warn_about(result, False, [])
     return result.records
 
 

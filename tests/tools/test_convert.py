@@ -36,17 +36,17 @@ def output(tmp_path):
 
 
 @pytest.fixture
-def receipts(source, monkeypatch):
-    """Lets a receipt vouch for an archive that has only just been written."""
+def marks(source, monkeypatch):
+    """Lets a mark vouch for an archive that has only just been written."""
     try:
         os.setxattr(source, "user.test", b"")
     except (AttributeError, OSError):
         pytest.skip("no extended attributes here")
-    monkeypatch.setattr(archive, "_SETTLED_NS", -(10**9))
+    monkeypatch.setattr(archive, "_TIME_RESOLUTION_NS", -(10**9))
 
 
 @pytest.mark.parametrize("mishap", ["touched", "interrupted"])
-def test_only_copy_stays_marked(source, output, receipts, monkeypatch, mishap):
+def test_only_copy_stays_marked(source, output, marks, monkeypatch, mishap):
     def remove_and_stop(path):
         os.unlink(path)
         raise KeyboardInterrupt
@@ -236,7 +236,9 @@ def test_delete_syncs_first(source, output, monkeypatch, finished):
 
 
 def test_delete_notices_a_wrong_output(source, monkeypatch):
-    monkeypatch.setattr(archive, "encode_example", lambda features: support.example(key=features["key"]))
+    monkeypatch.setattr(
+        "tfd.writer._records.encode_example", lambda features: support.example(key=features["key"])
+    )
     with pytest.raises(tfd.Error, match="does not read back"):
         tfd.convert(source, delete=True)
     assert source.exists()
@@ -272,7 +274,7 @@ def test_other_file_of_that_name_is_not_trusted(source, output, spoil, delete):
     assert not result.skipped and records(output) == RECORDS and source.exists() != delete
 
 
-def test_receipt_spares_the_reading_but_not_under_delete(source, output, receipts):
+def test_mark_spares_the_reading_but_not_under_delete(source, output, marks):
     tfd.convert(source)
     before = output.stat()
     support.flip(output, 20)
@@ -284,7 +286,7 @@ def test_receipt_spares_the_reading_but_not_under_delete(source, output, receipt
 
 
 @pytest.mark.filterwarnings("ignore:.*was replaced")
-def test_receipt_lapses_when_anything_changes(source, output, receipts):
+def test_mark_lapses_when_anything_changes(source, output, marks):
     tfd.convert(source)
     output.write_bytes(b"")
     assert not tfd.convert(source)[0].skipped
@@ -295,7 +297,7 @@ def test_receipt_lapses_when_anything_changes(source, output, receipts):
     assert records(output) == [{"key": b"c", "d.jpg": b"C"}]
 
 
-def test_only_copy_is_not_replaced(source, output, receipts):
+def test_only_copy_is_not_replaced(source, output, marks):
     tfd.convert(source, delete=True)
     write_tar(source, {"other.jpg": b"O"})
     with pytest.raises(tfd.InputError, match="only copy"):
@@ -395,15 +397,54 @@ def test_killed_worker_fails_only_its_archive(tmp_path):
     code = """
 import os, sys
 from tfd.cli import main
-from tfd._tools.convert import archive
-encode = archive.encode_example
-archive.encode_example = lambda features: os._exit(9) if features["key"] == b"a" else encode(features)
+from tfd._storage.local import LocalStore
+put = LocalStore.put
+LocalStore.put = lambda *args: os._exit(9) if args[2].name == "a.tfrecord" else put(*args)
 sys.exit(main(["convert", sys.argv[1], "-d", "-w", "2"]))
 """
     done = support.run_python(code, tmp_path, check=False)
     assert done.returncode == 1 and "a.tar was killed" in done.stderr
     left = sorted(name for name in os.listdir(tmp_path) if not name.startswith("."))
     assert left == ["a.tar", "b.tfrecord", "c.tfrecord", "d.tfrecord"]
+
+
+STOPPED = """
+import os, signal, sys, time, tfd
+from tfd._formats.tar.archive import Archive
+samples, parent = Archive.samples, os.getpid()
+def slowly(archive, scratch):
+    if archive.path.endswith("b.tar"):
+        os.kill(parent, getattr(signal, sys.argv[2]))
+    for _ in range(1000):
+        archive._progress(0)
+        time.sleep(0.01)
+    yield from samples(archive, scratch)
+Archive.samples = slowly
+signal.signal(signal.SIGINT, signal.default_int_handler)
+tfd.convert(sys.argv[1], delete=True, workers=2)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are threads here")
+@pytest.mark.parametrize("signal", ["SIGINT", "SIGKILL"])
+def test_workers_stop_with_their_parent_and_leave_no_file(tmp_path, signal):
+    for name in "ab":
+        write_tar(tmp_path / f"{name}.tar", MEMBERS)
+    # This waits for the workers too, since they hold its pipes.
+    assert support.run_python(STOPPED, tmp_path, signal, check=False).returncode < 0
+    assert sorted(os.listdir(tmp_path)) == ["a.tar", "b.tar"]
+
+
+def test_a_daemon_process_can_convert_with_workers(tmp_path):
+    for name in "ab":
+        write_tar(tmp_path / f"{name}.tar", MEMBERS)
+    code = """
+        import multiprocessing, sys, tfd
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply(tfd.convert, (sys.argv[1], None, True, 2))
+    """
+    support.run_python(code, tmp_path)
+    assert records(tmp_path / "a.tfrecord") == records(tmp_path / "b.tfrecord") == RECORDS
 
 
 def test_a_pipe_is_refused(tmp_path, output):

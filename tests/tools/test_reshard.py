@@ -14,8 +14,8 @@ from tests import support
 from tests.support.convert import records, write_tar
 from tests.support.races import interpose, is_locked, is_writing
 from tfd._storage.local import LocalStore, local
-from tfd._tools.convert import receipt
 from tfd._tools.convert.archive import Job, convert_archive
+from tfd._tools.convert.mark import read_mark
 
 PAYLOADS = [b"", b"same", b"same", *(b"\xff%d" % n for n in range(20))]  # None is an Example.
 
@@ -170,6 +170,25 @@ def test_another_set_is_never_replaced(data, out, other):
     assert records_in(out) == records_in(data) == PAYLOADS and len(os.listdir(out)) == 2
 
 
+@pytest.mark.parametrize("delete", [False, True])
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("fault", ["moved record", "damage", "other kind"])
+def test_a_wrong_shard_of_the_right_name_is_in_the_way(data, out, fault, shuffle, delete):
+    tfd.convert(data, out, shards=2, shuffle=shuffle)
+    (first, second), written = sorted(out.iterdir()), records_in(out)
+    if fault == "moved record":
+        support.write_records(first, written[:5])
+        support.write_records(second, written[5:])
+    elif fault == "damage":
+        support.flip(second, -2)
+    else:
+        second.write_text("<html>not found</html>")
+    before = [path.read_bytes() for path in sorted(out.iterdir())]
+    with pytest.raises(tfd.InputError, match="in the way"):
+        tfd.convert(data, out, delete, shards=2, shuffle=shuffle)
+    assert records_in(data) == PAYLOADS and [path.read_bytes() for path in sorted(out.iterdir())] == before
+
+
 def test_damage_stops_it_before_anything_is_written(data, out):
     support.flip(data / "b.tfrecord", -2)
     with pytest.raises(tfd.CorruptDataError, match=r"b\.tfrecord"):
@@ -192,7 +211,7 @@ def interpose_at(monkeypatch, moment, data, out, action):
 @pytest.mark.parametrize("payloads", [PAYLOADS[5:9], PAYLOADS[4:]])
 def test_an_input_that_changes_is_kept(data, out, monkeypatch, shuffle, moment, payloads):
     interpose_at(monkeypatch, moment, data, out, lambda: support.write_records(data / "b.tfrecord", payloads))
-    with pytest.raises(tfd.Error, match=r"changed while|do not read back"):
+    with pytest.raises(tfd.Error, match=r"changed while|does not read back"):
         tfd.convert(data, out, delete=True, shards=2, shuffle=shuffle)
     assert len(os.listdir(data)) == 2 and len(os.listdir(out)) == (0 if moment == "counted" else 2)
 
@@ -222,7 +241,7 @@ def test_a_kill_loses_nothing(data, out, step):
         with pytest.raises(tfd.InputError, match="in the way"):
             tfd.convert(data, out, delete=True, shards=3)
     assert records_in(out) == PAYLOADS
-    assert all(receipt.read(local(path)).only_copy for path in out.glob("data*"))
+    assert all(read_mark(local(path)).only_copy for path in out.glob("data*"))
 
 
 def test_linked_inputs_are_all_deleted(data, out):

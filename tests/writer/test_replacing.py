@@ -18,7 +18,7 @@ from tests.support.servers import Server
 from tfd import wds
 from tfd._storage.local import local
 from tfd._storage.remote.stores import FsspecStore
-from tfd._tools.convert import receipt
+from tfd._tools.convert.mark import read_mark
 from tfd.cli import main
 
 WRITERS = {
@@ -239,7 +239,7 @@ def test_a_cut_download_does_not_replace_its_earlier_output(tmp_path, size):
     members = {"a.txt": b"a", "b.txt": b"b"}
     write_tar(source := tmp_path / "a.tar", members)
     tfd.convert(source)
-    if size and receipt.read(local(tmp_path / "a.tfrecord")) is None:
+    if size and read_mark(local(tmp_path / "a.tfrecord")) is None:
         pytest.skip("without extended attributes, the output is kept as a backup instead")
     source.write_bytes(tar_bytes(members)[:size])
     with pytest.raises(tfd.InputError, match="fewer records.*not replaced"):

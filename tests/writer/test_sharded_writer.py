@@ -8,6 +8,9 @@ import pytest
 
 import tfd
 from tests.support import run_python
+from tfd import wds
+from tfd._storage.locate import locate
+from tfd.writer._shard_set import ShardSet, files_in
 
 
 def snapshot(folder):
@@ -154,6 +157,19 @@ def test_threads_share_a_writer(tmp_path):
         list(pool.map(lambda n: writer.write({"key": n}), range(900, 1000)))
     assert [len(list(tfd.read_records(path))) for path in writer.paths] == [100] * 10
     assert len(tfd.TFRecordRandomAccess(tmp_path)) == 1000
+
+
+@pytest.mark.parametrize("scheme", ["", "memory:/"])
+def test_a_set_takes_shards_from_other_writers_in_any_order(tmp_path, scheme):
+    for keys in ("abc", "xy"):
+        shards = ShardSet(locate(f"{scheme}{tmp_path}/s"), ".tar", None, sync=False)
+        for key, location in reversed([(key, shards.add()) for key in keys]):
+            with wds.TarWriter(location) as writer:
+                writer.write({"__key__": key, "txt": key})
+        shards.commit()
+    names = [path.name for path in files_in(locate(f"{scheme}{tmp_path}"))]
+    assert names == [path.name for path in shards.paths] == ["s-00000-of-00002.tar", "s-00001-of-00002.tar"]
+    assert [sample["__key__"] for sample in tfd.Dataset([path.text for path in shards.paths])] == ["x", "y"]
 
 
 def test_unclosed_writer_publishes_no_set(tmp_path, capsys):

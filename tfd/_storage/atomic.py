@@ -234,6 +234,18 @@ def sync_path(path: str) -> None:
         os.close(descriptor)
 
 
+def sync_and_evict(path: str) -> None:
+    """Force a file and the folders above it to the disk, and have the next read come from there."""
+    sync_path(path := os.path.realpath(path))
+    sync_path(folder := os.path.dirname(path))
+    while folder != (folder := os.path.dirname(folder)):  # They too may be new.
+        with contextlib.suppress(OSError):
+            sync_path(folder)
+    if hasattr(os, "posix_fadvise"):
+        with open(path, "rb") as file, contextlib.suppress(OSError):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def sync_descriptor(descriptor: int) -> None:
     """Force an open file to the disk. On macOS, `fsync` only reaches the drive's cache."""
     if full_sync := getattr(fcntl, "F_FULLFSYNC", None):

@@ -25,6 +25,7 @@ from typing import Any
 import numpy as np
 
 from tfd._util.cancel import POLL_SECONDS, check_cancelled
+from tfd._util.fork import reset_after_fork
 from tfd._util.machine import nameless_file
 from tfd.errors import Error
 
@@ -84,8 +85,8 @@ class _Channel:
         self._copy(os.pwritev, parts)
         self.pipe.send([len(part) for part in parts])
 
-    def receive(self) -> Any:
-        parts = [np.empty(size, np.uint8).data for size in self.pipe.recv()]
+    def receive(self, sizes: list[int]) -> Any:
+        parts = [np.empty(size, np.uint8).data for size in sizes]
         self._copy(os.preadv, parts)
         return pickle.loads(parts[0], buffers=parts[1:])
 
@@ -99,7 +100,7 @@ class _Channel:
 
 
 def _serve(
-    function: Callable[[Any], Any], prepare: Callable[[int], object], number: int, pipes: list[Connection]
+    function: Callable[..., Any], prepare: Callable[[int], object], number: int, pipes: list[Connection]
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -109,18 +110,21 @@ def _serve(
         channels = {pipe: _Channel(pipe, recv_handle(pipe)) for pipe in pipes}
         while parent.sentinel not in (ready := wait([*pipes, parent.sentinel])):
             for channel in (channels[pipe] for pipe in pipes if pipe in ready):
-                argument = channel.receive()
+                argument, reports = channel.receive(channel.pipe.recv())
                 try:
                     if not prepared:
                         prepare(number)
                         prepared = True
-                    channel.send((function(argument), None))
+                    channel.send((function(argument, *([channel.pipe.send] if reports else [])), None))
                 except Exception as error:
                     channel.send((None, error))
 
 
-def _stop(owner: int, processes: list[Any]) -> None:
+def _stop(owner: int, processes: list[Any], grace: float) -> None:
     for process in processes if owner == os.getpid() else ():
+        if grace:
+            process.terminate()
+            process.join(grace)
         process.kill()
         process.join()
 
@@ -128,20 +132,28 @@ def _stop(owner: int, processes: list[Any]) -> None:
 class WorkerPool:
     """Runs `function` in `count` processes, each of which first calls `prepare` with its number.
 
-    They end when the pool is closed or collected, or when this process dies.
+    They end when the pool is closed or collected, or when this process dies. With `grace`, closing sends
+    SIGTERM, and kills only after so many seconds.
     """
 
     def __init__(
-        self, function: Callable[[Any], Any], prepare: Callable[[int], object], count: int, start: str | None
+        self,
+        function: Callable[..., Any],
+        prepare: Callable[[int], object],
+        count: int,
+        start: str | None,
+        grace: float = 0,
     ) -> None:
         context: Any = multiprocessing.get_context(start)
         self._pid, self._polling = os.getpid(), threading.Lock()
         self._processes: list[Any] = []
         self._idle: queue.SimpleQueue[tuple[Any, _Channel]] = queue.SimpleQueue()
-        self.close = weakref.finalize(self, _stop, self._pid, self._processes)
+        self.close = weakref.finalize(self, _stop, self._pid, self._processes, grace)
         channels = []
         for number in range(count):
             ours, theirs = zip(*(context.Pipe() for _ in range(CALLS_PER_WORKER)), strict=True)
+            for pipe in ours:  # So that a worker's next report fails once this process is dead.
+                reset_after_fork(pipe, Connection.close)
             arguments = function, prepare, number, list(theirs)
             process = context.Process(target=_serve, args=arguments, name="tfd worker", daemon=True)
             process.start()
@@ -164,15 +176,18 @@ class WorkerPool:
             code: int | None = process.exitcode
             return code
 
-    def call(self, argument: Any) -> Any:
-        """Return `function(argument)` from a worker, or raise its exception."""
+    def call(self, argument: Any, on_progress: Callable[[int], None] | None = None) -> Any:
+        """Return `function(argument)` from a worker, or raise its exception.
+
+        With `on_progress`, the function gets a second argument, which passes numbers on to it.
+        """
         process, channel = self._idle.get()
         try:
             if channel.unanswered:  # Its caller was cancelled.
-                self._answer(process, channel)
-            channel.send(argument)
+                self._answer(process, channel, None)
+            channel.send((argument, on_progress is not None))
             channel.unanswered = True
-            result, error = self._answer(process, channel)
+            result, error = self._answer(process, channel, on_progress)
         except (EOFError, ConnectionError):
             code = self._exit_code(process, 1.0) or 0
             end = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
@@ -186,10 +201,14 @@ class WorkerPool:
             raise error
         return result
 
-    def _answer(self, process: Any, channel: _Channel) -> Any:
-        while not channel.pipe.poll(POLL_SECONDS):
-            check_cancelled()
-            if self._exit_code(process) is not None:  # Its own children may be holding the pipe open.
-                raise EOFError
-        channel.unanswered = False
-        return channel.receive()
+    def _answer(self, process: Any, channel: _Channel, on_progress: Callable[[int], None] | None) -> Any:
+        while True:
+            if not channel.pipe.poll(POLL_SECONDS):
+                check_cancelled()
+                if self._exit_code(process) is not None:  # Its own children may be holding the pipe open.
+                    raise EOFError
+            elif isinstance(message := channel.pipe.recv(), list):
+                channel.unanswered = False
+                return channel.receive(message)
+            elif on_progress is not None:
+                on_progress(message)

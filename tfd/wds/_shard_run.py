@@ -10,8 +10,8 @@ from tfd._storage.store import Location
 from tfd._storage.streams import StreamStore
 from tfd._util.messages import warn
 from tfd.errors import InputError
+from tfd.writer._shard_set import Staging
 from tfd.writer._sink import Sink
-from tfd.writer._staging import Staging
 
 
 class ShardRun:
@@ -32,6 +32,11 @@ class ShardRun:
     @property
     def closed(self) -> bool:
         return self._ended or self._pid != os.getpid()
+
+    def check_open(self) -> None:
+        if self.closed:
+            why = "is closed" if self._ended else "belongs to the parent process; open one per process"
+            raise ValueError(f"{self.location}: the writer {why}")
 
     def add(self) -> tuple[Location, Location]:
         """Return the next shard's name, and where to write it."""
@@ -63,17 +68,18 @@ class ShardRun:
                 )
 
     def abort(self) -> None:
-        if not self.closed:
-            self._ended = True
-            if self.staging:
-                self.staging.discard()
+        self._ended = True
+        if self.sink:
+            self.sink.abort()
+        if self.staging:
+            self.staging.discard()
 
     def set_aside(self, may_publish: bool) -> str:
         self._ended = True
         if self.staging:
             if self.sink:
                 self.sink.close()
-            return self.staging.whereabouts(self.location)
+            return self.staging.keep(self.location)
         if self.sink is None or self.sink.closed:
             return "Its finished shards are in place."
         return f"Its last shard, {self._targets[-1].name}, is not published. {self.sink.set_aside(False)}"

@@ -21,7 +21,6 @@ import numpy as np
 from tfd._compression.codecs import compression_name
 from tfd._storage.local import local
 from tfd._storage.store import Location
-from tfd._storage.streams import StreamStore, open_writer
 from tfd._storage.urls import masked
 from tfd._util.resources import Publishing
 from tfd.errors import InputError
@@ -31,13 +30,12 @@ from tfd.wds._members import Encoder, MemberEncoder, encode_value
 from tfd.wds._shard_run import ShardRun
 from tfd.wds.autodecode import _cached_extra
 from tfd.wds.gopen import _as_url, _locate_destination
-from tfd.writer._sink import Sink, resolve_compression
+from tfd.writer._sink import Sink, SinkWriter, open_output, resolve_compression
 from tfd.writer._unclosed import settle_when_dropped
 
 _log = logging.getLogger("tfd")
 
 _DEFAULT_MTIME = 315_532_800  # 1980. Not 0, about which GNU tar warns for every member.
-_DRAIN_BYTES = 1 << 18  # small enough to be written while it is in the CPU's cache
 
 
 def numpy_dumps(data: Any) -> bytes:
@@ -156,7 +154,7 @@ def make_encoder(spec: Encoder) -> Callable[[Any], Any]:
     )
 
 
-class TarWriter(Publishing):
+class TarWriter(SinkWriter):
     """Writes samples to one shard: a path, a URL that `gopen` can write, or a binary stream.
 
     A file appears under its name only when it is closed; an exception inside `with` leaves an older
@@ -197,10 +195,8 @@ class TarWriter(Publishing):
         owner.mtime = _DEFAULT_MTIME if mtime is None else int(mtime)
         encoder = default_handlers if encoder is True else encoder
         self._encode = MemberEncoder(name, encoder, keep_meta, owner, format).encode
-        self._buffer = _SampleBuffer()
         compression = _compression(name if isinstance(fileobj, (str, os.PathLike)) else "", compress)
-        opener = functools.partial(open_writer, location) if isinstance(location.store, StreamStore) else None
-        self._sink = Sink(location, self._buffer, compression=compression, opener=opener)
+        self._sink = Sink(location, lambda: open_output(location), compression, trailer=_end_of_archive)
         self._settle = settle_when_dropped(self, self._sink)
 
     def write(self, obj: Mapping[str, Any]) -> int:
@@ -209,20 +205,8 @@ class TarWriter(Publishing):
         A sample that cannot be encoded, or would not read back, raises `SchemaError`; none of it is written.
         """
         pieces, size = self._encode(obj)
-        held = self._buffer.add(pieces, size)
-        if held >= _DRAIN_BYTES:
-            self._sink.drain()
-        elif held < 0:
-            raise self._sink.refusal()
+        self._sink.extend(b"".join(pieces))
         return size
-
-    def close(self) -> None:
-        """Finish the archive and publish it."""
-        self._sink.close()
-
-    def abort(self) -> None:
-        """Close without publishing. A stream keeps the samples it was given."""
-        self._sink.abort()
 
 
 class ShardWriter(Publishing):
@@ -267,10 +251,9 @@ class ShardWriter(Publishing):
         self.verbose, self.opener, self.kw = verbose, opener, kw
         self.total = self.count = self.size = 0
         self.tarstream: TarWriter | None = None
-        self._stream: BinaryIO | None = None
+        self._open = contextlib.ExitStack()  # The current shard, and the stream from `opener`.
         self._unposted: list[str] = []
         self._failure: Exception | None = None
-        self._pid = os.getpid()
         self._lock = threading.RLock()
         locate = functools.partial(_locate_shard, self.pattern, opener is not None, kw)
         self._run = ShardRun(locate, start_shard, opener is not None)
@@ -279,7 +262,7 @@ class ShardWriter(Publishing):
 
     def write(self, obj: Mapping[str, Any]) -> None:
         """Write a sample, as `TarWriter.write` does."""
-        self._check_process()
+        self._run.check_open()  # Before the lock: in a forked child, it may be held for ever.
         with self._lock:
             if self.tarstream is None or self.count >= self.maxcount or self.size >= self.maxsize:
                 self.next_stream()
@@ -290,11 +273,10 @@ class ShardWriter(Publishing):
 
     def next_stream(self) -> None:
         """Finish the current shard and start the next."""
-        self._check_process()
+        self._run.check_open()
         with self._lock:
-            if self._run.closed:
-                raise ValueError(f"{masked(self.pattern)}: the writer is closed")
             self.finish()
+            self._run.check_open()  # Another thread, or `post`, may have closed it.
             self.fname = self.pattern % self.shard
             if self.verbose:
                 _log.info("writing %s, after %d samples", masked(self.fname), self.total)
@@ -303,10 +285,11 @@ class ShardWriter(Publishing):
                 name, target = self._run.add()
                 compression = _compression(name.text, self.kw.get("compress"))
                 if self.opener is not None:
-                    target = self._stream = self.opener(self.fname)
+                    target = self._open.enter_context(contextlib.closing(self.opener(self.fname)))
                 self.tarstream = TarWriter(target, **{**self.kw, "compress": compression or False})
             self.tarstream._settle.detach()  # The run ends an unclosed shard.
             self._run.sink = self.tarstream._sink
+            self._open.push(self.tarstream)
             self.shard += 1
             self.count = self.size = 0
 
@@ -314,9 +297,11 @@ class ShardWriter(Publishing):
         """Finish the current shard. The next `write` starts another."""
         if not self._run.closed:
             with self._lock:
-                with self._or_abort():
-                    if self._end_shard(TarWriter.close):
-                        self._unposted.append(self.fname)
+                if self.tarstream is not None:
+                    with self._or_abort():
+                        self._open.close()
+                    self.tarstream = None
+                    self._unposted.append(self.fname)
                 if self._run.staging is None:
                     self._post()
 
@@ -334,11 +319,8 @@ class ShardWriter(Publishing):
     def abort(self) -> None:
         """Close without publishing more, as an exception inside `with` does."""
         if not self._run.closed:
-            with self._lock:
-                try:
-                    self._end_shard(TarWriter.abort)
-                finally:
-                    self._run.abort()
+            with self._lock, self._open:
+                self._run.abort()
 
     @contextlib.contextmanager
     def _or_abort(self) -> Iterator[None]:
@@ -356,22 +338,6 @@ class ShardWriter(Publishing):
             for name in names:
                 self.post(name)
 
-    def _end_shard(self, end: Callable[[TarWriter], None]) -> bool:
-        writer, stream, self.tarstream, self._stream = self.tarstream, self._stream, None, None
-        try:
-            if writer is not None:
-                end(writer)
-        finally:
-            if stream is not None:
-                stream.close()
-        return writer is not None
-
-    def _check_process(self) -> None:
-        if self._pid != os.getpid():
-            raise ValueError(
-                f"{masked(self.pattern)}: this writer belongs to the parent process; open one per process"
-            )
-
 
 def _locate_shard(pattern: str, by_opener: bool, options: dict[str, Any], number: int) -> Location:
     name = pattern % number
@@ -382,39 +348,9 @@ def _locate_shard(pattern: str, by_opener: bool, options: dict[str, Any], number
     )
 
 
-class _SampleBuffer:
-    """Whole samples that wait to be written. Once closed, it adds the end of the archive."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._pieces: list[bytes] = []
-        self._held = self._taken = 0
-        self._closed = self._ended = False
-
-    def add(self, pieces: list[bytes], size: int) -> int:
-        """Return roughly how many bytes are held, or -1 if the buffer is closed."""
-        if self._closed:  # Before the lock too: in a forked child it may be held for ever.
-            return -1
-        with self._lock:
-            if self._closed:
-                return -1
-            self._pieces += pieces
-            self._held = held = self._held + size + 2 * tarfile.BLOCKSIZE
-        return held
-
-    def take(self) -> bytes:
-        with self._lock:
-            pieces, self._pieces, self._held = self._pieces, [], 0
-            data = b"".join(pieces)
-            self._taken += len(data)
-            if self._closed and not self._ended:
-                self._ended = True
-                end = 2 * tarfile.BLOCKSIZE
-                data += bytes(end + -(self._taken + end) % tarfile.RECORDSIZE)
-        return data
-
-    def close(self) -> None:
-        self._closed = True
+def _end_of_archive(size: int) -> bytes:
+    end = 2 * tarfile.BLOCKSIZE
+    return bytes(end + -(size + end) % tarfile.RECORDSIZE)
 
 
 def _compression(name: str, compress: bool | str | None) -> str | None:

@@ -6,54 +6,87 @@ import contextlib
 from collections.abc import Callable, Sequence
 
 from tfd._formats.sniff import open_window
-from tfd._storage.store import Location, stat_many
+from tfd._inputs import numbering
+from tfd._storage.atomic import AtomicFile, require_rename
+from tfd._storage.outputs import locked
+from tfd._storage.store import Location, stat_many, temp_name
 from tfd.errors import InputError
 
 _COMPARED_BYTES = 1 << 20
 
-_Versions = dict[Location, tuple[int, ...]]
-
 
 class Guard:
-    """Notes what a destination holds when its writer opens. `watch` lists files that a rival would write."""
+    """Notes what a destination holds when its writer opens. `watch` lists what another would write there."""
 
-    def __init__(self, place: Location, watch: Callable[[], Sequence[Location]]) -> None:
-        self._place, self._watch = place, watch
-        self._seen = self._look()
+    def __init__(self, location: Location, watch: Callable[[], Sequence[Location]]) -> None:
+        self.location, self._watch = location, watch
+        self.before = self._versions()
 
-    def _look(self) -> _Versions | None:
+    def _versions(self) -> dict[Location, tuple[int, int, int]] | None:
         """Return the files that exist, or None if the server does not tell."""
-        with self._place.optional():
-            versions: _Versions = {}
+        with self.location.optional():
+            versions = {}
             for file in self._watch():
                 with contextlib.suppress(FileNotFoundError, IsADirectoryError):
                     versions[file] = stat_many([file])[0][:3]
             return versions
         return None
 
-    @property
-    def was_free(self) -> bool:
-        return self._seen == {}
-
     def check(self, new: Sequence[Location], old: Sequence[Location] | None = None) -> bool:
         """Raise unless `new` may replace `old`, by default the watched files. False means there are none."""
-        now = self._look()
+        now = self._versions()
         old = list(now or ()) if old is None else old
-        is_changed = self._seen is not None and bool(now) and now != self._seen
+        is_changed = self.before is not None and bool(now) and now != self.before
         if (is_changed or (old and not any(map(holds_data, new)))) and any(map(holds_data, old)):
             if not is_changed:
                 raise InputError(
-                    f"{self._place}: the writer got no records, so the older data is not replaced. "
+                    f"{self.location}: the writer got no records, so the older data is not replaced. "
                     "To replace it with nothing, delete it first."
                 )
             if len(old) != len(new) or not all(map(_are_equal, old, new)):
-                raise rival(self._place)
+                raise conflict(self.location)
         return now != {}
 
 
-def rival(place: Location) -> InputError:
+class GuardedFile(AtomicFile):
+    """A writer's one file. If it cannot be published, its records are kept."""
+
+    def __init__(self, location: Location, sync: bool) -> None:
+        require_rename(location)
+        super().__init__(location, sync=sync)
+        self._guard = Guard(location, [self.target].copy)
+
+    def commit(self) -> None:
+        new = [self.finish()]
+        try:
+            try:
+                with locked(self.target):
+                    self.replace = self._guard.check(new)
+                    self.publish()
+            except FileExistsError:  # Another writer has just published, perhaps the same bytes.
+                self._guard.check(new)
+                self.replace = True
+                self.publish()
+        except (InputError, OSError) as error:
+            if not holds_data(new[0]):
+                raise
+            raise extend_message(error, self.keep()) from None
+        finally:
+            self.discard()
+
+    def set_aside(self, may_publish: bool) -> str:
+        if may_publish and self._guard.before == {} and not numbering.sets_of([self._guard.location]):
+            self.commit()
+            return "The file is published, and may be incomplete."
+        self.target = self.target.sibling(temp_name(self.target.name, ".unclosed"))
+        self._guard = Guard(self.target, list)
+        self.commit()
+        return f"Nothing was replaced. What was written is kept in {self.target}."
+
+
+def conflict(location: Location) -> InputError:
     return InputError(
-        f"{place}: another writer published here while this one was open, and its data is not replaced. "
+        f"{location}: another writer published here while this one was open, and its data is not replaced. "
         "Give each writer its own name or prefix."
     )
 
@@ -77,7 +110,7 @@ def _are_equal(first: Location, second: Location) -> bool:
         )
 
 
-def with_sentence(error: InputError | OSError, sentence: str) -> Exception:
+def extend_message(error: InputError | OSError, sentence: str) -> Exception:
     """Return an error like this one, whose message goes on to say where the unpublished data is."""
     if not isinstance(error, OSError):
         return InputError(f"{error} {sentence}")

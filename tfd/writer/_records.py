@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from tfd._features.encoding import column_encoder, encode_example
+from tfd._storage.atomic import AtomicFile
 from tfd._util.checks import check_choice
 from tfd.errors import SchemaError
+from tfd.writer._sink import DRAIN_BYTES, InPlace, Sink
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -20,9 +22,6 @@ if TYPE_CHECKING:
     Record = ReadableBuffer | Mapping[str, Any] | Message
 
 OnNull = Literal["raise", "omit"]
-
-# Enough to make the system call's cost vanish, and little enough to stay in the processor's cache.
-DRAIN_BYTES = 256 * 1024
 
 
 def payload_of(path: str, record: Any, feature_lists: Mapping[str, Any] | None) -> bytes | memoryview:
@@ -50,6 +49,18 @@ def payload_of(path: str, record: Any, feature_lists: Mapping[str, Any] | None) 
             f"not {type(record).__name__}{hint}"
         )
     return view.cast("B") if view.c_contiguous and view.nbytes else view.tobytes()
+
+
+def write_records(file: AtomicFile, records: Iterable[Any], compression: str | None) -> int:
+    """Write bytes or dicts as the whole content of `file`, without publishing it. Return their number."""
+    sink, count = Sink(file.target, lambda: InPlace(file.file), compression), 0
+    add = sink.buffer.add
+    for record in records:
+        if add(record if type(record) is bytes else encode_example(record)) >= DRAIN_BYTES:
+            sink.drain()
+        count += 1
+    sink.close()
+    return count
 
 
 def batch_of(

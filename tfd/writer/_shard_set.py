@@ -1,4 +1,4 @@
-"""The files of a sharded dataset: their names, the open shard, and the index."""
+"""Shards that wait in a hidden folder while they are written, and are then swapped with an older set."""
 
 from __future__ import annotations
 
@@ -6,119 +6,221 @@ import contextlib
 import errno
 import os
 import re
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import BinaryIO, TypeVar
 
-from tfd._core import FrameBuffer
+from tfd._compression.codecs import CODECS
 from tfd._index import published
-from tfd._index.config import IndexConfig
-from tfd._index.opening import publish_index
-from tfd._inputs.resolve import resolve
-from tfd._storage.atomic import require_rename
-from tfd._storage.store import Location
+from tfd._storage.atomic import AtomicFile, require_rename, sync_path
+from tfd._storage.local import local
+from tfd._storage.outputs import locked
+from tfd._storage.store import TEMP_SUFFIX, Location, temp_name
+from tfd._util.threads import ordered_map
 from tfd.errors import InputError
-from tfd.writer._sink import Sink, resolve_compression
-from tfd.writer._staging import Staging
+from tfd.writer._guard import Guard, conflict, extend_message, holds_data
 
-_SUFFIXES = {None: ".tfrecord", "gzip": ".tfrecord.gz", "zlib": ".tfrecord.zlib"}
-_ANY_SHARD = r"-\d{5,}-of-\d{5,}\.tfrecord(?:\.gz|\.zlib)?"
+_ANY_SHARD = r"-\d{{5,}}-of-\d{{5,}}{}(?:\.gz|\.zlib)?"
 _ANY_INDEX = r"-00000-of-(\d{5,})(?:\.tfrecord)?(?:_unified_tot(\d+))?(?:\.[0-9a-f]{12})?\.index"
 
+_T = TypeVar("_T")
+_Moves = list[tuple[Location, Location]]
 
-class ShardSet:
-    """Has one shard open at a time, as `frames` and `sink`. The caller takes care of threads.
 
-    A shard's name holds the count, so each full shard waits in a hidden folder until the end.
+class Staging:
+    """The hidden folder of the set that `location` names. `watch` is for the `Guard`.
+
+    A web server can neither list nor move files, so its shards wait on the local disk.
     """
 
     def __init__(
-        self, prefix: Location, compression: str | None, level: int, sync: bool, index: bool, key: str | None
+        self, location: Location, watch: Callable[[], Sequence[Location]], sync: bool = False
     ) -> None:
-        self.location, self._store, self._stem = prefix, prefix.store, prefix.name
-        if not self._stem or prefix.folder.endswith("://"):
-            raise InputError(f"{prefix!r} is a folder. Add the start of the shards' names, such as 'train'.")
-        if len(os.fsencode(self._stem)) > 200:  # Better said now than after all the writing.
-            raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG), prefix.text)
-        self._folder = prefix.sibling("").resolved()
-        self._compression = resolve_compression(prefix.text, compression)
-        self._level, self._sync, self._index, self._key = level, sync, index, key
-        self._pid = os.getpid()
-        self._ended = False
-        self.paths: list[Location] = []
-        self._store.connect()  # A missing package is better found before all the writing.
-        self._staging = Staging(prefix, self._listed_shards, sync)
+        self._location, self._store, self._sync = location, location.store, sync
+        self._parent = location.sibling("").resolved()
+        self._store.make_folder(self._parent)
+        require_rename(self._parent.child(location.name + TEMP_SUFFIX))
+        self._guard = Guard(location, watch)
+        name = temp_name(location.name)
+        self._claim: Location | None = None
+        if self._store.can_list and not self._store.is_mounted:
+            self._claim = self._parent.child(f"{name.rsplit('.', 2)[0]}.publishing{TEMP_SUFFIX}")
+            with self._claim.optional():
+                if self._claim.is_file():  # A killed writer left it.
+                    self._claim.remove()
+        self._folder = (
+            self._parent.child(name) if self._store.can_list else local(tempfile.mkdtemp(TEMP_SUFFIX))
+        )
+        self._folder.store.make_folder(self._folder)
+        self._files: list[Location] = []
+        self._is_kept = False
+
+    def add(self) -> Location:
+        """Return where to write the next shard."""
+        self._files.append(self._folder.child(f"{len(self._files):05d}{TEMP_SUFFIX}"))
+        return self._files[-1]
+
+    def keep(self, first_target: Location) -> str:
+        """Make `discard` leave the shards alone, and return a sentence that says where they are."""
+        self._is_kept = True
+        return (
+            f"Every unpublished shard is kept in {self._folder}, "
+            f"where {self._files[0].name} is {first_target.name}, and so on."
+        )
+
+    def discard(self) -> None:
+        if not self._is_kept:
+            self._clean_up(self._files)
+
+    def publish(self, targets: list[Location], older: Callable[[], list[Location]]) -> None:
+        """Give the shards these names, in place of the `older` ones. If that fails, no record is deleted."""
+        kept = self.keep(targets[0])
         try:
-            require_rename(self._folder.child(self._stem + _SUFFIXES[None]))
-            self._open_shard()
+            with self._exclusive():
+                self._guard.check(self._files, old := older())
+                moved_out = self._replace(old, list(zip(self._files, targets, strict=True)))
+            if self._sync and self._parent.local_path:
+                sync_path(self._parent.local_path)  # Before the old shards go.
+        except (InputError, OSError) as error:
+            with contextlib.suppress(OSError):
+                if isinstance(error, InputError) and not any(map(holds_data, self._files)):
+                    self._clean_up(self._files)
+                    raise
+            raise extend_message(error, kept) from None
+        self._clean_up(moved_out)
+
+    @contextlib.contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        """Keep other writers from publishing meanwhile, or two sets could mix. A bucket has no locks."""
+        with locked(self._parent), contextlib.ExitStack() as stack:
+            if self._claim is not None:
+                try:
+                    AtomicFile(self._claim, replace=False).commit()
+                except FileExistsError:
+                    raise conflict(self._location) from None
+                stack.callback(self._release, self._claim)
+            yield
+
+    @staticmethod
+    def _release(claim: Location) -> None:
+        with contextlib.suppress(OSError):
+            claim.remove()
+
+    def _replace(self, old: list[Location], coming: _Moves) -> list[Location]:
+        """Put the new shards in place, and return the files that are then of no more use."""
+        if self._store.can_list:
+            moved_out = [
+                self._folder.child(f"old-{n}-{file.name}{TEMP_SUFFIX}") for n, file in enumerate(old)
+            ]
+            self._swap(list(zip(old, moved_out, strict=True)), coming)
+            return moved_out
+        if left := set(old) - {target for _, target in coming}:
+            raise InputError(
+                f"{min(left)} is from an earlier, longer run, and tfd cannot remove files from this server. "
+                "Delete that run, or choose another name."
+            )
+        for source, target in coming:
+            self._store.put(source.path, target)
+        return self._files
+
+    def _swap(self, leaving: _Moves, coming: _Moves) -> None:
+        """Move all the old shards out before a new one comes, so that not even a kill leaves a mix."""
+        all_left = False
+        try:
+            self._each(lambda pair: self._store.move(*pair), leaving)
+            all_left = True
+            self._each(lambda pair: self._store.move(*pair), coming)
         except BaseException:
-            self._staging.discard()
+            with contextlib.suppress(OSError):  # What cannot be moved back stays where it is.
+                self._each(self._move_back, coming if all_left else [])
+                self._each(self._move_back, leaving)
             raise
+
+    def _move_back(self, move: tuple[Location, Location]) -> None:
+        """Undo a move, which may not have begun, or may have made its copy and not removed the source."""
+        source, target = move
+        if source.is_file():
+            _remove_if_there(target)
+        else:
+            with contextlib.suppress(FileNotFoundError):  # The source is a broken link that never moved.
+                self._store.move(target, source)
+
+    def _clean_up(self, files: list[Location]) -> None:
+        with contextlib.suppress(OSError):
+            self._each(_remove_if_there, files)
+            self._folder.store.remove_folder(self._folder)
+
+    def _each(self, step: Callable[[_T], None], items: Sequence[_T]) -> None:
+        """Apply a step to each item. No step is still running when this returns or raises."""
+        exiting = not threading.main_thread().is_alive()  # Then no thread can be started.
+        threads = 0 if exiting else self._store.executor_for([self._parent])
+        list(ordered_map(step, items, threads, interruptible=False))
+
+
+def _remove_if_there(file: Location) -> None:
+    with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+        file.remove()
+
+
+class ShardSet(Staging):
+    """The shards `<prefix>-00000-of-00012<extension>`, which replace every older shard of that prefix.
+
+    A `Sink` writes one after another to `file`. Or workers write to the locations from `add`, in any order.
+    """
+
+    def __init__(self, prefix: Location, extension: str, compression: str | None, sync: bool) -> None:
+        if not prefix.name or prefix.folder.endswith("://"):
+            raise InputError(f"{prefix!r} is a folder. Add the start of the shards' names, such as 'train'.")
+        if len(os.fsencode(prefix.name)) > 200:  # Better said now than after all the writing.
+            raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG), prefix.text)
+        self._extension, self._suffix = extension, extension + suffix_for(compression)
+        self._open: AtomicFile | None = None
+        self.paths: list[Location] = []  # Once they are published.
+        prefix.store.connect()  # A missing package is better found before all the writing.
+        super().__init__(prefix, self._listed_shards, sync)
 
     @property
-    def closed(self) -> bool:
-        return self._ended or self._pid != os.getpid()
+    def file(self) -> BinaryIO:
+        self._open = self._open or AtomicFile(self.add(), sync=self._sync)
+        return self._open.file
 
-    def _open_shard(self) -> None:
-        frames, staged = FrameBuffer(), self._staging.add()
-        self.sink = Sink(
-            staged,
-            frames,
-            compression=self._compression,
-            compression_level=self._level,
-            atomic=not staged.store.is_mounted,
-            sync=self._sync,
-            staged=True,
-        )
-        self.sink.path = self.location.text
-        self.frames = frames
+    def end_shard(self) -> None:
+        if self._open:
+            self._open.commit()
+            self._open = None
 
-    def next_shard(self) -> None:
-        self.sink.close()
-        self._open_shard()
-
-    def close(self) -> None:
-        if self.closed:
-            return
-        try:
-            self.sink.close()
-        except BaseException:
-            self.abort()
-            raise
-        self._ended = True
-        targets = self._targets()
-        self._staging.publish(targets, self._older_shards)
+    def commit(self) -> None:
+        self.end_shard()
+        self.publish(targets := self._targets(), self._older_shards)
         self.paths = targets
-        self._remove_old_indexes()
-        if self._index:
-            publish_index(IndexConfig.of(resolve(self.paths), self._key), force=True)
+        for index, match in self._named(_ANY_INDEX):  # One that covers other files as well stays.
+            with contextlib.suppress(OSError):
+                is_of_one_set = int(match[1]) == int(match[2] or 1)
+                if is_of_one_set and published.version(index) not in (None, published.FOREIGN):
+                    index.remove()
 
-    def abort(self) -> None:
-        if not self.closed:
-            self._ended = True
-            self.sink.abort()
-            self._staging.discard()
+    def discard(self) -> None:
+        if self._open:
+            self._open.discard()
+        super().discard()
 
     def set_aside(self, may_publish: bool) -> str:
-        self._ended = True
-        self.sink.close()
-        return f"Nothing was replaced. {self._staging.whereabouts(self._targets()[0])}"
+        kept = self.keep(self._targets()[0])
+        self.end_shard()
+        return f"Nothing was replaced. {kept}"
 
     def _targets(self) -> list[Location]:
-        count, suffix = len(self._staging.files), _SUFFIXES[self._compression]
-        return [self._folder.child(f"{self._stem}-{n:05d}-of-{count:05d}{suffix}") for n in range(count)]
+        name, count = self._location.name, len(self._files)
+        return [self._parent.child(shard_name(name, n, count) + self._suffix) for n in range(count)]
 
     def _named(self, pattern: str) -> list[tuple[Location, re.Match[str]]]:
         """Match the names in the folder that start with the prefix."""
-        if not self._store.can_list:
-            return []
-        try:
-            found = self._store.list(self._folder)
-        except FileNotFoundError:
-            return []
-        matches = re.compile(re.escape(self._stem) + pattern).fullmatch
-        files = sorted(found.files + found.irregular)
-        return [(file, match) for file in files if (match := matches(file.name))]
+        matches = re.compile(re.escape(self._location.name) + pattern).fullmatch
+        return [(file, match) for file in files_in(self._parent) if (match := matches(file.name))]
 
     def _listed_shards(self) -> list[Location]:
-        return [file for file, _ in self._named(_ANY_SHARD)]
+        return [file for file, _ in self._named(_ANY_SHARD.format(re.escape(self._extension)))]
 
     def _older_shards(self) -> list[Location]:
         """Return the shards to replace. Of those on a web server, only a first one of our name is known."""
@@ -128,12 +230,19 @@ class ShardSet:
             return [first] if first.is_file() else []
         return []
 
-    def _remove_old_indexes(self) -> None:
-        """Remove our indexes of exactly an older set. One that covers other files as well stays."""
-        for index, match in self._named(_ANY_INDEX):
-            with contextlib.suppress(OSError):
-                if int(match[1]) == int(match[2] or 1) and published.version(index) not in (
-                    None,
-                    published.FOREIGN,
-                ):
-                    index.remove()
+
+def shard_name(prefix: str, number: int, count: int) -> str:
+    return f"{prefix}-{number:05d}-of-{count:05d}"
+
+
+def suffix_for(compression: str | None) -> str:
+    return CODECS[compression].suffixes[0] if compression else ""
+
+
+def files_in(folder: Location) -> list[Location]:
+    """Return a folder's files and broken links, or none if it is missing or cannot be listed."""
+    with contextlib.suppress(FileNotFoundError):
+        if folder.store.can_list:
+            found = folder.store.list(folder)
+            return sorted(found.files + found.irregular)
+    return []

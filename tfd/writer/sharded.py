@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import operator
 import sys
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tfd._formats.tfrecord import OVERHEAD
+from tfd._index.config import IndexConfig
+from tfd._index.opening import publish_index
+from tfd._inputs.resolve import resolve
 from tfd._storage.locate import PathLike, locate_output
-from tfd._util.resources import Publishing
 from tfd.errors import InputError
-from tfd.writer._records import DRAIN_BYTES, OnNull, batch_of, payload_of
+from tfd.writer._records import OnNull, batch_of, payload_of
 from tfd.writer._shard_set import ShardSet
+from tfd.writer._sink import DRAIN_BYTES, Sink, SinkWriter, resolve_compression
 from tfd.writer._unclosed import settle_when_dropped
 
 if TYPE_CHECKING:
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 __all__ = ["ShardedWriter"]
 
 
-class ShardedWriter(Publishing):
+class ShardedWriter(SinkWriter):
     """Writes `<prefix>-00000-of-00012.tfrecord` and so on. The files appear, indexed, on `close()`.
 
     They replace every older shard of that prefix, whatever its count or compression. An exception inside
@@ -69,11 +71,16 @@ class ShardedWriter(Publishing):
         self._max_records = self._limit("max_records", max_records)
         if not isinstance(key, (str, type(None))):
             raise TypeError(f"the key feature's name is a str, not {type(key).__name__}")
+        self._index, self._key = index, key
         self._bytes = self._records = 0  # In the open shard.
-        self._lock = threading.RLock()
-        self._failure: OSError | None = None
-        self._shards = ShardSet(prefix, compression, compression_level, sync, index, key)
-        settle_when_dropped(self, self._shards)
+        compression = resolve_compression(self._prefix, compression)
+
+        def open_shards() -> ShardSet:
+            self._shards = ShardSet(prefix, ".tfrecord", compression, sync)
+            return self._shards
+
+        self._sink = Sink(prefix, open_shards, compression, compression_level)
+        settle_when_dropped(self, self._sink)
 
     def _limit(self, name: str, given: float | None) -> int:
         if given is None:
@@ -88,34 +95,31 @@ class ShardedWriter(Publishing):
         """The shards' absolute paths or URLs, in order. Empty until they are published."""
         return [path.text for path in self._shards.paths]
 
-    @property
-    def closed(self) -> bool:
-        return self._shards.closed
-
     def write(self, record: Record, feature_lists: Mapping[str, Any] | None = None) -> None:
         """Append one record, as `TFRecordWriter.write` does."""
         plain = type(record) is bytes and feature_lists is None
         payload: Any = record if plain else payload_of(self._prefix, record, feature_lists)
         size = len(payload) + OVERHEAD
-        shards = self._shards
-        self._check_open()  # Before the lock too: in a forked child, it may be held for ever.
-        with self._lock:
+        with self._sink.lock:
             if self._records == self._max_records or (self._records and self._bytes + size > self._max_bytes):
                 self._next_shard()
             try:
-                held = shards.frames.add(payload)
+                held = self._sink.buffer.add(payload)
             except ValueError:
-                raise shards.sink.refusal() from None
-            self._added(1, size, held)
+                raise self._sink.refusal() from None
+            self._records += 1
+            self._bytes += size
+            if held >= DRAIN_BYTES:
+                self._sink.drain()
 
     def write_batch(
         self, columns: Any, feature_lists: Mapping[str, Any] | None = None, *, on_null: OnNull = "raise"
     ) -> None:
         """Append one record for each row, as `TFRecordWriter.write_batch` does."""
         batch, row = batch_of(self._prefix, columns, feature_lists, on_null), 0
-        self._check_open()
-        with self._lock:
-            self._check_open()
+        with self._sink.lock:
+            if self._sink.buffer.closed:
+                raise self._sink.refusal()
             while row < batch.count:
                 stop = min(batch.count, row + self._max_records - self._records)
                 space = max(self._max_bytes - self._bytes, 0)
@@ -123,7 +127,9 @@ class ShardedWriter(Publishing):
                 if end == row or (self._records and len(frames) > space):
                     self._next_shard()
                 else:
-                    self._added(end - row, len(frames), self._shards.frames.extend(frames))
+                    self._sink.extend(frames)
+                    self._records += end - row
+                    self._bytes += len(frames)
                     row = end
 
     def close(self) -> None:
@@ -133,45 +139,12 @@ class ShardedWriter(Publishing):
             InputError: No record would replace older ones, or another writer has published this prefix.
             OSError: A write failed. Or publishing did: the shards are then kept, and the message says where.
         """
-        if not self.closed:
-            with self._lock:
-                self._shards.close()
-        if self._failure is not None:
-            raise self._failure
-
-    def abort(self) -> None:
-        """Close without publishing, as an exception inside `with` does."""
-        if not self.closed:
-            with self._lock:
-                self._shards.abort()
-
-    def _check_open(self) -> None:
-        if self._shards.closed:
-            raise self._failure or self._shards.sink.refusal()
-
-    def _added(self, records: int, size: int, held: int) -> None:
-        self._records += records
-        self._bytes += size
-        if held >= DRAIN_BYTES:
-            self._or_abort(self._shards.sink.drain)
+        with self._sink.lock:
+            was_open = not self.closed
+            self._sink.close()
+            if was_open and self._index:
+                publish_index(IndexConfig.of(resolve(self._shards.paths), self._key), force=True)
 
     def _next_shard(self) -> None:
-        self._check_open()
-        self._or_abort(self._shards.next_shard)
+        self._sink.restart(self._shards.end_shard)
         self._bytes = self._records = 0
-
-    def _or_abort(self, step: Callable[[], None]) -> None:
-        """Any exception in `step` may have lost records, so it ends the dataset."""
-        try:
-            step()
-        except BaseException as error:
-            cut = OSError(f"{self._prefix}: an earlier write was cut short by {type(error).__name__}")
-            self._failure = error if isinstance(error, OSError) else cut
-            self._shards.abort()
-            raise
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        raise TypeError(f"{self._prefix}: a writer cannot be pickled; open one writer per process")
-
-    def __repr__(self) -> str:
-        return f"<ShardedWriter {self._prefix!r}{', closed' if self.closed else ''}>"

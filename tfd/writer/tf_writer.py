@@ -6,12 +6,11 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from tfd._core import FrameBuffer, masked_crc32c
+from tfd._core import masked_crc32c
 from tfd._features.values import convert
 from tfd._storage.locate import locate_output
-from tfd._util.resources import Publishing
-from tfd.writer._records import DRAIN_BYTES, OnNull, batch_of, payload_of
-from tfd.writer._sink import Sink
+from tfd.writer._records import OnNull, batch_of, payload_of
+from tfd.writer._sink import DRAIN_BYTES, Sink, SinkWriter, open_output
 from tfd.writer._unclosed import settle_when_dropped
 
 if TYPE_CHECKING:
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 __all__ = ["TFRecordWriter"]
 
 
-class TFRecordWriter(Publishing):
+class TFRecordWriter(SinkWriter):
     """Writes records to a TFRecord file, which appears under its name only when it is complete.
 
     An exception inside `with`, a failed write or a kill leaves an older file of that name untouched.
@@ -59,25 +58,17 @@ class TFRecordWriter(Publishing):
         target = data_path if path is None else path
         if target is None or (path is not None and data_path is not None):
             raise TypeError("TFRecordWriter takes one file name, as either `path` or `data_path`")
-        self._frames = FrameBuffer()
+        location = locate_output(target, fs, storage_options)
         self._sink = Sink(
-            locate_output(target, fs, storage_options),
-            self._frames,
-            compression=compression,
-            compression_level=compression_level,
-            atomic=atomic,
-            sync=sync,
+            location, lambda: open_output(location, atomic, sync), compression, compression_level
         )
+        self._frames, self._sync = self._sink.buffer, sync
         settle_when_dropped(self, self._sink)
 
     @property
     def path(self) -> str:
         """The file's name, as it was given; a URL's is without credentials."""
         return self._sink.path
-
-    @property
-    def closed(self) -> bool:
-        return self._sink.closed
 
     def write(self, record: Record, feature_lists: Mapping[str, Any] | None = None) -> None:
         """Append one record: a bytes-like object, a dict of features, or a protobuf message from any library.
@@ -114,12 +105,7 @@ class TFRecordWriter(Publishing):
         batch, row = batch_of(self._sink.path, columns, feature_lists, on_null), 0
         while True:
             frames, row = batch.frames(row, batch.count, DRAIN_BYTES, True)
-            try:
-                held = self._frames.extend(frames)
-            except ValueError:
-                raise self._sink.refusal() from None
-            if held >= DRAIN_BYTES or row < batch.count:
-                self._sink.drain()
+            self._sink.extend(frames)
             if row == batch.count:
                 return
 
@@ -128,28 +114,9 @@ class TFRecordWriter(Publishing):
 
         A gzip or zlib file has no end until `close()`, so they need `on_corrupt="skip"` to read it.
         """
-        self._sink.flush()
-
-    def close(self) -> None:
-        """Finish the file and give it its name.
-
-        Raises:
-            InputError: No record would replace older ones, or another writer has published this file.
-            OSError: A write failed. Or publishing did: the file is then kept, and the message says where.
-        """
-        self._sink.close()
-
-    def abort(self) -> None:
-        """Close without publishing, as an exception inside `with` does."""
-        self._sink.abort()
+        self._sink.flush(self._sync)
 
     @staticmethod
     def masked_crc(data: bytes) -> bytes:
         """Return the four checksum bytes that follow `data` in a TFRecord file."""
         return masked_crc32c(data).to_bytes(4, "little")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        raise TypeError(f"{self.path}: a writer cannot be pickled; open one writer per process")
-
-    def __repr__(self) -> str:
-        return f"<TFRecordWriter {self.path!r}{', closed' if self.closed else ''}>"

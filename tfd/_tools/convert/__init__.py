@@ -1,6 +1,6 @@
 """Converts tar archives to TFRecord files, and compresses, decompresses or reshards those."""
 
-from tfd._tools.convert.archive import Converted
 from tfd._tools.convert.batch import convert
+from tfd._tools.convert.transaction import Converted
 
 __all__ = ["Converted", "convert"]

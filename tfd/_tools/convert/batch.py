@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import multiprocessing
 import os
 import re
+import signal
 import sys
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tfd._compression.codecs import CODECS, SUFFIXES, TAR_SUFFIXES, compression_name
@@ -16,16 +20,18 @@ from tfd._inputs.names import SHARD_NUMBER, format_by_name
 from tfd._inputs.resolve import Inputs, as_list, resolve
 from tfd._storage.locate import PathLike, locate_output
 from tfd._storage.store import Location, executor_for
-from tfd._tools.convert.archive import Converted, Job
-from tfd._tools.convert.records import suffix_for, tfrecord_kind
+from tfd._tools.convert.archive import Job, convert_archive
 from tfd._tools.convert.reshard import Resharding, reshard
-from tfd._tools.convert.workers import Workers
+from tfd._tools.convert.sources import tfrecord_kind
+from tfd._tools.convert.transaction import Converted
 from tfd._util.checks import at_least, check_choice
 from tfd._util.machine import cpu_count
 from tfd._util.messages import warn
+from tfd._util.processes import WorkerPool
 from tfd._util.progress import Progress
 from tfd._util.threads import ordered_map
 from tfd.errors import Error, InputError
+from tfd.writer._shard_set import suffix_for
 
 DEFAULT_WORKERS = 16
 
@@ -114,24 +120,6 @@ def _identity(path: Location) -> str:
     return real.casefold() if sys.platform == "darwin" and path.store.is_mounted else real
 
 
-def job_for(
-    source: PathLike,
-    output: PathLike,
-    key_rule: KeyRule,
-    delete: bool = False,
-    compression: str | None = None,
-) -> Job:
-    check_choice("key_rule", key_rule, *KEY_RULES)
-    source = locate_output(source)
-    return Job(
-        source.absolute(),
-        locate_output(output, credentials_from=source).absolute(),
-        key_rule,
-        delete,
-        compression,
-    )
-
-
 def _folder(output_dir: PathLike) -> Location:
     folder = locate_output(output_dir)
     return folder.with_path(os.path.expanduser(folder.path)) if folder.store.is_mounted else folder
@@ -146,6 +134,7 @@ def plan(
 ) -> list[Job]:
     """Return a job for each archive. Refuse outputs that would replace an input or each other."""
     folder = _folder(output_dir) if output_dir else None
+    check_choice("key_rule", key_rule, *KEY_RULES)
     jobs = []
     paths = dict.fromkeys(map(locate_output, sources))
     if delete:
@@ -155,7 +144,7 @@ def plan(
         output_path = folder.child(name) if folder else source.sibling(name)
         if output_path == source and is_finished(source, None, compression):
             raise _nothing_to_do(source, compression)
-        jobs.append(job_for(source, output_path, key_rule, delete, compression))
+        jobs.append(Job(source.absolute(), output_path.absolute(), key_rule, delete, compression))
     inputs = {_identity(job.source): job.source for job in jobs}
     taken: dict[str, Job] = {}
     for job in jobs:
@@ -178,9 +167,8 @@ def plan(
 
 
 def worker_count(workers: int | None, jobs: int) -> int:
-    if workers is not None and workers < 1:
-        raise InputError(f"workers must be 1 or more, not {workers}")
-    return min(workers or min(DEFAULT_WORKERS, max(2, cpu_count())), jobs)
+    default = min(DEFAULT_WORKERS, max(2, cpu_count()))
+    return min(default if workers is None else at_least("workers", workers, 1), jobs)
 
 
 def _size(path: Location) -> int:
@@ -188,6 +176,46 @@ def _size(path: Location) -> int:
         return path.stat().size
     except (Error, OSError):
         return 0
+
+
+def _prepare_worker(number: int) -> None:
+    gc.freeze()  # The parent's garbage is not ours to finalize.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # Unwinding removes the unfinished output.
+
+
+@contextlib.contextmanager
+def _processes(count: int) -> Iterator[Converter]:
+    """Convert in forked processes, since with small samples one interpreter is the limit.
+
+    Where a fork is not safe, the work stays on the calling thread: spawning would import the user's script.
+    """
+    idle: list[WorkerPool] = []  # One for each process, so that a death fails only its own archive.
+
+    def on_worker(job: Job, progress: Callable[[int], None]) -> Converted:
+        try:
+            pool = idle.pop()
+        except IndexError:
+            return convert_archive(job, progress)
+        try:
+            result: Converted = pool.call(job, progress)
+            return result
+        except Error:
+            if pool.is_usable():
+                raise
+            raise Error(
+                f"The process converting {job.source} was killed. If memory ran out, use fewer workers."
+            ) from None
+        finally:
+            if pool.is_usable():
+                idle.append(pool)
+
+    is_alone = threading.active_count() == 1 and not multiprocessing.current_process().daemon
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # No more processes are allowed.
+            for _ in range(count if count > 1 and sys.platform == "linux" and is_alone else 0):
+                idle.append(WorkerPool(convert_archive, _prepare_worker, 1, "fork", grace=2.0))
+                stack.callback(idle[-1].close)
+        yield on_worker
 
 
 def run(
@@ -211,7 +239,7 @@ def run(
 
         outcome: Outcome
         try:
-            outcome = (converter or pool.convert)(job, advance)
+            outcome = (converter or on_worker)(job, advance)
         except (Error, OSError, ImportError) as error:  # ImportError: the extra for its compression.
             outcome = error.with_traceback(None)  # Its frames would keep their buffers.
         except MemoryError:
@@ -220,25 +248,23 @@ def run(
         return outcome
 
     with (
-        Workers(0 if converter or remote else workers) as pool,
+        _processes(0 if converter or remote else workers) as on_worker,
         Progress("Converting", sum(work.values())) as progress,
     ):
         yield from ordered_map(attempt, jobs, workers if workers > 1 else 0)
 
 
-def warnings_about(job: Job | Resharding, result: Converted, hints: list[str]) -> list[str]:
-    """Return a result's warnings. `hints` collects those given, since one is enough for a run."""
-    messages = []
+def warn_about(result: Converted, delete: bool, hints: list[str], warn: Callable[[str], None] = warn) -> None:
+    """Give a result's warnings. `hints` collects those given, since one is enough for a run."""
     if result.replaced:
         kept = f" The old file is now {result.backup}." if result.backup else ""
-        messages.append(f"{result.output} did not match {result.source}, and was replaced.{kept}")
+        warn(f"{result.output} did not match {result.source}, and was replaced.{kept}")
     if result.losses:
-        start = f"{result.source} is kept, not deleted, because" if job.delete else f"{result.source}:"
-        messages.append(f"{start} {' and '.join(result.losses)}.")
+        start = f"{result.source} is kept, not deleted, because" if delete else f"{result.source}:"
+        warn(f"{start} {' and '.join(result.losses)}.")
     if result.hint and not hints:
         hints.append(result.hint)
-        messages.append(result.hint)
-    return messages
+        warn(result.hint)
 
 
 def convert(
@@ -264,7 +290,7 @@ def convert(
     From a folder or glob, TFRecord files that already have the wanted compression are left out, unless they
     are needed in `output_dir`. Workers are forked processes on Linux. They are threads, which
     are slower on small samples, on other systems, for remote data, or if the caller has other threads
-    running.
+    running or is a daemon process.
 
     Args:
         inputs: A file, folder, pattern, URL, or a list of them.
@@ -298,8 +324,6 @@ def convert(
     if output_dir:
         remote = next((path for path in paths if not path.store.is_mounted), None)
         output_dir = locate_output(output_dir, fs, storage_options, remote)
-    results: list[Converted] = []
-    hints: list[str] = []
     if as_set:
         if not output_dir:
             raise InputError(
@@ -312,23 +336,20 @@ def convert(
         whole = Resharding(
             paths, _folder(output_dir).absolute(), name, count, compression, order, key_rule, delete
         )
-        results = reshard(whole)
-        for result in results:
-            for message in warnings_about(whole, result, hints):
-                warn(message)
-        return results
-    jobs = plan(paths, output_dir, delete, key_rule, compression)
-    failure = None
-    with contextlib.closing(run(jobs, worker_count(workers, len(jobs)))) as outcomes:
-        for job, outcome in zip(jobs, outcomes, strict=True):
+        outcomes: Generator[Outcome, None, None] = (result for result in reshard(whole))
+    else:
+        jobs = plan(paths, output_dir, delete, key_rule, compression)
+        paths, outcomes = [job.source for job in jobs], run(jobs, worker_count(workers, len(jobs)))
+    results, hints, failure = [], list[str](), None
+    with contextlib.closing(outcomes):
+        for path, outcome in zip(paths, outcomes, strict=True):
             if isinstance(outcome, Converted):
                 results.append(outcome)
-                for message in warnings_about(job, outcome, hints):
-                    warn(message)
+                warn_about(outcome, delete, hints)
             elif failure is None:
                 failure = outcome
             else:
-                warn(f"{job.source} was not converted: {outcome}")
+                warn(f"{path} was not converted: {outcome}")
     if failure is not None:
         raise failure
     return results
@@ -347,8 +368,7 @@ def run_and_report(
     alone = workers <= 1
     if not alone:
         say(f"Using {workers} {'Ray tasks' if converter else 'worker processes'} for {len(jobs)} file(s)...")
-    done, skipped, failed = 0, 0, []
-    hints: list[str] = []
+    done, failed, hints = [], [], list[str]()
     with contextlib.closing(run(jobs, workers, converter)) as outcomes:
         for job in jobs:
             name = job.source.name
@@ -359,8 +379,7 @@ def run_and_report(
                 complain(f"  ERROR: {outcome}" if alone else f"  ERROR {name}: {outcome}")
                 failed.append(job.source.text)
                 continue
-            done += 1
-            skipped += 1 if outcome.skipped else 0
+            done.append(outcome)
             count = f"{outcome.records} records"
             if alone:
                 say(f"  Skipped: already converted, {count}." if outcome.skipped else f"  Wrote {count}.")
@@ -369,11 +388,11 @@ def run_and_report(
             else:
                 ending = " (skipped: already converted)" if outcome.skipped else ""
                 ending += " + deleted" if outcome.deleted else ""
-                say(f"  [{done}/{len(jobs)}] {name} -> {count}{ending}")
-            for message in warnings_about(job, outcome, hints):
-                warn(message)
+                say(f"  [{len(done)}/{len(jobs)}] {name} -> {count}{ending}")
+            warn_about(outcome, job.delete, hints, warn)
+    skipped = sum(result.skipped for result in done)
     say("")
-    say(f"Done: {done}/{len(jobs)} converted." + (f" {skipped} already finished." if skipped else ""))
+    say(f"Done: {len(done)}/{len(jobs)} converted." + (f" {skipped} already finished." if skipped else ""))
     if failed:
         complain(f"{len(failed)} file(s) failed:")
         for source in failed:
