@@ -236,10 +236,10 @@ class _Shard:
     def __init__(self, data=bytes(range(256)) * 16):
         self.data = data
 
-    def read(self, file, offset, size):
+    def read(self, file, offset, size, counter=None):
         return self.data[offset : offset + size]
 
-    def read_many(self, extents):
+    def read_many(self, extents, counter):
         return _core.Prefetched(extents[:0], np.zeros(0, np.int64), np.zeros(0, np.int64))
 
 

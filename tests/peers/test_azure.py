@@ -8,7 +8,7 @@ from tests.support.clouds import Azure
 from tests.support.remote import KEYS, shard
 from tfd._storage.locate import locate
 from tfd._storage.remote import retry
-from tfd._storage.store import IoCounter, io_counter
+from tfd._storage.store import IoCounter
 
 pytest.importorskip("adlfs")
 
@@ -70,12 +70,8 @@ def test_a_failed_copy_keeps_its_source_and_publishes_nothing(azure):
 
 
 def test_reads_are_counted_and_stop_at_the_end(azure):
-    token = io_counter.set(counter := IoCounter())
-    try:
-        with locate(azure.put("a", b"0123456789"), options=azure.options).open() as file:
-            assert (file.read_at(7, 9), file.read_at(10, 9)) == (b"789", b"")
-    finally:
-        io_counter.reset(token)
+    with locate(azure.put("a", b"0123456789"), options=azure.options).open(counter := IoCounter()) as file:
+        assert (file.read_at(7, 9), file.read_at(10, 9)) == (b"789", b"")
     assert (counter.requests, counter.bytes) == (2, 3)
 
 

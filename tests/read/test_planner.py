@@ -16,6 +16,7 @@ import tfd
 from benchmarks.harness import page_cache
 from benchmarks.harness.suite import Unavailable
 from tests.support import example, frame, offsets, run_python
+from tests.support import remote as remote_data
 from tests.support import tar as tars
 from tests.support.orders import alone, restored, saved  # noqa: F401
 from tests.support.rlds import FEATURES, episode, robot_at
@@ -220,6 +221,20 @@ def test_goals_are_read_ahead(tmp_path, server, mixed, weighted):
         assert len(set(batch["__goal_step__"].tolist())) > 2
 
 
+@pytest.mark.parametrize("planned", [True, False])
+@pytest.mark.parametrize("name", ["a.tfrecord", "a.tfrecord.gz", "a.tar"])
+def test_stats_count_what_the_server_saw(server, monkeypatch, name, planned):
+    server.etags = False  # A tar shard's version then takes requests of its own.
+    data = remote_data.archive(size=500) if name == "a.tar" else remote_data.shard()
+    ds = tfd.Dataset(server.add(name, gzip.compress(data) if name.endswith(".gz") else data))
+    if not planned:
+        monkeypatch.setattr("tfd._read.table.Table.read_into", lambda *arguments: 0)
+    server.requests, server.sent = [], 0
+    loader = tfd.Loader(ds.map(len), 8)
+    assert len(list(loader)) == 5
+    assert (loader.stats()["requests"], loader.stats()["bytes_read"]) == (len(server.requests), server.sent)
+
+
 def test_resuming_reads_only_what_is_left(remote, server, files):
     ds = remote()
     state = {**saved(tfd.Sampler(ds, 50, **STREAM)), "position": COUNT * 9 // 10}
@@ -403,9 +418,9 @@ def test_requests_keep_exactly_the_wanted_bytes(seed):
     costs = Costs(*(np.full(3, value) for value in (0, gap, limit)))
     requests = Requests(np.array(wanted, _core.EXTENT), costs, lambda size: memoryview(memory)[:size])
 
-    def read_into(file, offset, buffer):
+    def read_into(file, offset, buffer, counter):
         buffer[:] = contents[file][offset : offset + len(buffer)]
-        return True
+        return len(buffer)
 
     for number, step in enumerate(requests.steps.tolist()):
         requests.read(number, read_into)

@@ -19,7 +19,7 @@ from tests.support.tls import certificate
 from tfd._storage import prefetch
 from tfd._storage.locate import locate
 from tfd._storage.remote import connections, http, retry
-from tfd._storage.store import IO_EXECUTOR, IoCounter, io_counter
+from tfd._storage.store import IO_EXECUTOR, IoCounter
 from tfd._storage.window import FileStream, Window
 from tfd._util.cancel import Cancelled
 from tfd._util.threads import TaskGroup, ordered_map
@@ -55,9 +55,9 @@ def pauses(monkeypatch):
     return taken
 
 
-def read(location, offset=5, size=20_000):
+def read(location, offset=5, size=20_000, counter=None):
     buffer = bytearray(size)
-    with location.open() as file:
+    with location.open(counter) as file:
         return bytes(buffer[: file.read_range(memoryview(buffer), offset)])
 
 
@@ -83,12 +83,10 @@ def eventually(condition):
 @pytest.mark.parametrize("lengths", [True, False])
 def test_ranges_share_a_connection_and_are_counted(server, lengths):
     location, server.lengths, server.statuses, server.drops = locate(server.url("a")), lengths, [503], [9000]
-    token = io_counter.set(counter := IoCounter())
-    try:
-        assert [read(location, at) for at in (5, 7)] == [DATA[5:20_005], DATA[7:20_007]]
-        assert [read(location, len(DATA) - 2), read(location, len(DATA))] == [DATA[-2:], b""]
-    finally:
-        io_counter.reset(token)
+    counter = IoCounter()
+    starts = 5, 7, len(DATA) - 2, len(DATA)
+    found = [read(location, at, counter=counter) for at in starts]
+    assert found == [DATA[5:20_005], DATA[7:20_007], DATA[-2:], b""]
     assert [request.start for request in server.requests[:4]] == [5, 5, 9000, 7]
     assert (counter.requests, counter.bytes) == (6, 40_002)
     assert server.connections == 2

@@ -36,13 +36,11 @@ _PACKED_POINT = struct.Struct("<QQQII")
 class SeekPoints:
     """Offsets where decoding can start, and a CRC of each CHECK_BYTES of the stored bytes.
 
-    The span from a point inside a member never leaves that member. Windows go to `keep`, in order; by
-    default they are gathered in `windows`.
+    The span from a point inside a member never leaves that member. Windows go to `keep`, in order.
     """
 
-    def __init__(self, keep: Callable[[bytes], None] | None = None) -> None:
-        self.windows: list[bytes] = []
-        self._keep = keep or self.windows.append
+    def __init__(self, keep: Callable[[bytes], None]) -> None:
+        self._keep = keep
         self._points = bytearray()
         self._window_bytes = 0
         self._last, self._last_bit, self._inside = 0, 0, INSIDE

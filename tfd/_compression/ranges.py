@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import itertools
-import threading
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -16,12 +15,14 @@ from tfd._compression import deflate
 from tfd._compression.codecs import Codec
 from tfd._compression.points import CHECK_BYTES, PACKED
 from tfd._compression.stream import InflatedStream
-from tfd._storage.store import File, Location
+from tfd._storage.store import File, IoCounter, Location
 from tfd._storage.window import FileStream, Window, out_of_memory
 from tfd._util.fork import leave_to_parent, reset_after_fork
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+    Items = Callable[[int, int], NDArray[Any]]  # Returns a range of an array.
 
 # A cursor decodes a little ahead and remembers a little behind, for the neighbours of what was asked for.
 _AHEAD = 4 << 10
@@ -35,36 +36,29 @@ class Mismatch(Exception):
     """The stored bytes are not those that the seek points were made from. The argument says how."""
 
 
-class _Held(threading.local):
-    """The stored bytes that this thread's current read has fetched, and how far it is likely to need them."""
-
-    start = until = 0
-    data = memoryview(b"")
-
-
-_held = _Held()
-
-
 class _CheckedFile(File):
-    """Gives only bytes that match their CRC, and holds no descriptor between reads."""
+    """The stored bytes for one read, which is likely to need them up to `until`. All match their CRC."""
 
-    def __init__(self, location: Location, size: int, check: Callable[[int, int], NDArray[Any]]) -> None:
-        self.path, self.size, self._location = location.text, size, location
-        self._size, self._check = size, check
+    def __init__(
+        self, location: Location, size: int, check: Items, until: int, counter: IoCounter | None
+    ) -> None:
+        self.path, self.size, self.counter = location.text, size, counter
+        self._location, self._size, self._check, self._until = location, size, check, until
+        self._start, self._data = 0, memoryview(b"")
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
-        if not _held.start <= offset < _held.start + len(_held.data):
+        if not self._start <= offset < self._start + len(self._data):
             start = offset - offset % CHECK_BYTES
-            stop = min(max(offset + 1, _held.until), start + _LARGEST_REQUEST)
-            _held.start, _held.data = start, self._fetch(start, min(self._size, stop + -stop % CHECK_BYTES))
-        data = _held.data[offset - _held.start :][: len(buffer)]
+            stop = min(max(offset + 1, self._until), start + _LARGEST_REQUEST)
+            self._start, self._data = start, self._fetch(start, min(self._size, stop + -stop % CHECK_BYTES))
+        data = self._data[offset - self._start :][: len(buffer)]
         buffer[: len(data)] = data
         return len(data)
 
     def _fetch(self, start: int, stop: int) -> memoryview:
         """Return the blocks of a range up to the first that is damaged, unless that is the first."""
         buffer = np.empty(stop - start, np.uint8).data
-        with self._location.open() as file:
+        with self._location.open(self.counter) as file:
             data = buffer[: file.read_range(buffer, start)]
         checks = self._check(start // CHECK_BYTES, -(-stop // CHECK_BYTES)).tolist()
         for at, check in zip(range(0, len(buffer), CHECK_BYTES), checks, strict=True):
@@ -76,7 +70,7 @@ class _CheckedFile(File):
         return data
 
     def close(self) -> None:
-        pass
+        self._data = memoryview(b"")
 
 
 class _Cursor:
@@ -164,13 +158,13 @@ class SeekableFile:
         size: int,
         inflated: int,
         points: NDArray[Any],
-        windows: Callable[[int, int], NDArray[Any]],
-        checks: Callable[[int, int], NDArray[Any]],
+        windows: Items,
+        checks: Items,
     ) -> None:
         self.token = object()
         # Unlike `__del__`, this does not run at exit, when the module's globals may be gone.
         weakref.finalize(self, _forget, self.token).atexit = False
-        self._file = _CheckedFile(location, size, checks)
+        self._location, self._checks = location, checks
         self._codec, self._size, self._inflated = codec, size, inflated
         self._points, self._windows = points, windows
         self._starts = points["inflated"].view("<i8")
@@ -180,18 +174,17 @@ class SeekableFile:
         sizes = np.diff(self._starts, append=self._inflated)
         return sizes[sizes > 0]
 
-    def read(self, offset: int, size: int) -> bytes | memoryview:
-        """Short if the content ends first."""
+    def read(self, offset: int, size: int, counter: IoCounter | None = None) -> bytes | memoryview:
+        """Return a range of the content. It is short if that ends first."""
         stop = min(offset + size, self._inflated)
         if offset >= stop:
             return b""
-        _held.until = self._stored_offset(stop) + CHECK_BYTES // 4
-        try:
-            return self._read(offset, stop)
-        except MemoryError:
-            raise out_of_memory(self._file.path, offset, size) from None
-        finally:
-            _held.data = _Held.data
+        until = self._stored_offset(stop) + CHECK_BYTES // 4
+        with _CheckedFile(self._location, self._size, self._checks, until, counter) as file:
+            try:
+                return self._read(file, offset, stop)
+            except MemoryError:
+                raise out_of_memory(file.path, offset, size) from None
 
     def _stored_offset(self, offset: int) -> int:
         """Estimate how much of the file it takes to decode the content before `offset`."""
@@ -206,21 +199,22 @@ class SeekableFile:
         end, bit = self._points[point + 1].item()[:2]
         return min(end, self._inflated), bit
 
-    def _read(self, offset: int, stop: int) -> bytes | memoryview:
+    def _read(self, file: File, offset: int, stop: int) -> bytes | memoryview:
         pieces = []
         while offset < stop:
             point = bisect.bisect_right(self._starts, offset) - 1
-            cursor = _take(self.token, offset, int(self._starts[point])) or self._cursor_at(point, stop)
+            cursor = _take(self.token, offset, int(self._starts[point])) or self._cursor_at(file, point, stop)
+            cursor.stream.file = cursor.stream.stored.stream.file = file  # An idle one has an earlier read's.
             try:
                 pieces.append(cursor.read(offset, min(stop, cursor.end)))
             except Mismatch:  # A fast decoder loses the valid bytes just before damage.
-                cursor = self._cursor_at(point, offset, exact=True)
+                cursor = self._cursor_at(file, point, offset, exact=True)
                 pieces.append(cursor.read(offset, min(stop, cursor.end)))
             offset += len(pieces[-1])
             _put(cursor)
         return pieces[0] if len(pieces) == 1 else b"".join(pieces)
 
-    def _cursor_at(self, point: int, until: int, exact: bool = False) -> _Cursor:
+    def _cursor_at(self, file: File, point: int, until: int, exact: bool = False) -> _Cursor:
         """Start a decoder for a point's span, and for those up to `until` that go on in the same stream."""
         start, bit, window, window_size, inside = self._points[point].item()
         last = point
@@ -238,6 +232,6 @@ class SeekableFile:
             first = self._codec.resume(
                 deflate.unpack_window(before) if inside == PACKED else before, bit % 8, exact
             )
-        stored = Window(FileStream(self._file, bit // 8, stop), bit // 8)
+        stored = Window(FileStream(file, bit // 8, stop), bit // 8)
         stream = InflatedStream(stored, self._codec, first=first)
         return _Cursor(self.token, stream, start, end, self._codec.weight)

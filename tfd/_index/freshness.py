@@ -30,18 +30,21 @@ def fingerprint(file: File) -> int:
     return _checksums([file.read_at(offset, size) for offset, size in _ends(file.size or 0)])
 
 
-def is_unchanged(path: Location, shard: Sequence[Any], reread: bool, info: FileInfo | None = None) -> bool:
+def is_unchanged(
+    path: Location, shard: Sequence[Any], reread: bool, info: FileInfo | None = None, file: File | None = None
+) -> bool:
     """Compare a file with its `ShardRow`.
 
     The same size and version settle it, unless the store's versions are inexact and `reread` is set.
-    Otherwise the file's head and tail do.
+    Otherwise the file's head and tail do. They are read from `file`, if it is open.
     """
     info = info or path.stat()
     if info.size != shard[0]:
         return False
     if info.version == shard[1] and (info.version != 0 if path.store.exact_versions else not reread):
         return True
-    return bool(_checksums(path.store.read_ranges(path, _ends(info.size))) == shard[2])
+    found = fingerprint(file) if file else _checksums(path.store.read_ranges(path, _ends(info.size)))
+    return bool(found == shard[2])
 
 
 def unchanged_shards(

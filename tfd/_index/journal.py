@@ -55,11 +55,9 @@ class Spilled:
     def __array__(self, dtype: None = None, copy: None = None) -> NDArray[Any]:
         if self.in_memory is not None:
             return self.in_memory
-        array, filled = np.empty(self.size, np.uint8), 0
-        while filled < self.size:
-            if not (got := self.file.read_into(array.data[filled:], self.offset + filled)):
-                raise Error(f"{self.file.path} was cut while the index was being built. Build it again.")
-            filled += got
+        array = np.empty(self.size, np.uint8)
+        if self.file.read_range(array.data, self.offset) < self.size:
+            raise Error(f"{self.file.path} was cut while the index was being built. Build it again.")
         return array.view(self.dtype)
 
 

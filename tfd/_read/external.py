@@ -20,7 +20,7 @@ from tfd._index.freshness import is_unchanged
 from tfd._index.layout import Index, item_type
 from tfd._read.requests import Costs, Requests
 from tfd._storage.damage import Damage
-from tfd._storage.store import executor_for
+from tfd._storage.store import File, FileInfo, IoCounter, executor_for
 from tfd._util.messages import warn
 from tfd._util.threads import ordered_map
 from tfd.errors import CorruptDataError, StaleIndexError
@@ -50,10 +50,10 @@ class CompressedShards:
         self._hinted = False
         self.is_compressed: list[bool] = (index.shards["compression"] != b"").tolist()
 
-    def read(self, shard: int, offset: int, size: int) -> bytes | memoryview:
+    def read(self, shard: int, offset: int, size: int, counter: IoCounter | None) -> bytes | memoryview:
         """Return a range of a shard's content. Short if that ends first."""
         try:
-            return (self._files.get(shard) or self._open(shard)).read(offset, size)
+            return (self._files.get(shard) or self._open(shard)).read(offset, size, counter)
         except Mismatch as mismatch:
             what = str(mismatch)
         path = self._config.paths[shard]
@@ -124,44 +124,43 @@ class ExternalShards:
             os.fsencode(path.path) if path.store.is_mounted and not packed else None for path, packed in pairs
         ]
 
-    def _check_version(self, file: int, version: int | None, opened: int, recheck: bool) -> None:
+    def _check_version(self, file: int, stored: File, opened: int, recheck: bool) -> None:
         """Refuse a file that has been replaced since it had the version `opened`, if that is known."""
-        row = self._rows[file].item()
+        path, row, version = self._paths[file], self._rows[file].item(), stored.version_read
         if recheck := recheck and version is None:
             self._checked.pop(file, None)
         if version in (opened or row[1] or -1, self._checked.get(file, -1)):
             return
-        path = self._paths[file]
-        info = path.stat()
-        if not (info.version == opened if opened else is_unchanged(path, row, True, info)):
-            raise self._config.changed(file, 0)
+        with path.open(stored.counter) as now:
+            info = FileInfo(now.size or 0, now.version)
+            if not (info.version == opened if opened else is_unchanged(path, row, True, info, now)):
+                raise self._config.changed(file, 0)
         if not recheck:
             self._checked[file] = version
 
-    def read(self, file: int, offset: int, size: int) -> bytes | memoryview:
+    def read(self, file: int, offset: int, size: int, counter: IoCounter | None = None) -> bytes | memoryview:
         """Return a range of any shard's content. It is short if that ends first."""
         if self._compressed.is_compressed[file]:
-            return self._compressed.read(file, offset, size)
+            return self._compressed.read(file, offset, size, counter)
         buffer = np.empty(size, np.uint8).data
-        return buffer[: self._read_stored(file, offset, buffer)]
+        return buffer[: self.read_into(file, offset, buffer, counter)]
 
-    def _read_stored(self, file: int, offset: int, buffer: memoryview, recheck: bool = False) -> int:
-        with self._paths[file].open() as stored:
-            filled = stored.read_range(buffer, offset)
-        if self._expected is not None and not self._paths[file].store.is_mounted:
-            self._check_version(file, stored.version_read, int(self._expected[file, 3]), recheck)
-        return filled
-
-    def read_into(self, file: int, offset: int, buffer: memoryview, recheck: bool = False) -> bool:
-        """Fill a buffer with a shard's content. Returns False if that ends first.
+    def read_into(
+        self, file: int, offset: int, buffer: memoryview, counter: IoCounter | None, recheck: bool = False
+    ) -> int:
+        """Fill a buffer with a shard's content, unless that ends first. Returns how much was filled.
 
         With `recheck`, a tar shard's version is requested after a response that does not give it.
         """
-        if not self._compressed.is_compressed[file]:
-            return self._read_stored(file, offset, buffer, recheck) == len(buffer)
-        data = self._compressed.read(file, offset, len(buffer))
-        buffer[: len(data)] = data
-        return len(data) == len(buffer)
+        if self._compressed.is_compressed[file]:
+            data = self._compressed.read(file, offset, len(buffer), counter)
+            buffer[: len(data)] = data
+            return len(data)
+        with self._paths[file].open(counter) as stored:
+            filled = stored.read_range(buffer, offset)
+        if self._expected is not None and not self._paths[file].store.is_mounted:
+            self._check_version(file, stored, int(self._expected[file, 3]), recheck)
+        return filled
 
     @functools.cached_property
     def costs(self) -> Costs:
@@ -171,7 +170,7 @@ class ExternalShards:
         limits = np.maximum(_SMALLEST_LIMIT, 4 * np.maximum(request_bytes, spans))
         return Costs(request_bytes + spans, np.maximum(request_bytes // 4, spans), limits)
 
-    def read_many(self, extents: Extents) -> _core.Prefetched:
+    def read_many(self, extents: Extents, counter: IoCounter | None) -> _core.Prefetched:
         """Read the extents of one batch. The kernel reads again, one by one, those that fail here."""
         narrow = np.minimum(self.costs.gaps, int(_WASTE * extents["size"].mean()))
         gaps = np.where(self._rows["compression"] == b"", narrow, self.costs.gaps)
@@ -179,7 +178,7 @@ class ExternalShards:
 
         def read(number: int) -> None:
             with contextlib.suppress(CorruptDataError):  # The damage may be in a gap.
-                requests.read(number, self.read_into)
+                requests.read(number, self.read_into, counter)
 
         files = [self._paths[file] for file in requests.prefetched.requests["file"].tolist()]
         list(ordered_map(read, range(len(requests)), executor_for(files)))

@@ -19,7 +19,7 @@ from tfd._read.views.tracing import attach_sample, describe, files_of
 from tfd._read.views.view import Context, View, evenly
 from tfd._read.windows import PrefetchedBytes
 from tfd._storage.damage import Damage, damage_of
-from tfd._storage.store import IoCounter, io_counter
+from tfd._storage.store import IoCounter
 from tfd._util.checks import check_choice
 from tfd._util.messages import escape
 from tfd.errors import CorruptDataError, SchemaError
@@ -105,13 +105,8 @@ class BatchMaker:
         return self.make(step, prefetched.opened(self.view) if prefetched else _core.BatchReads([], {}))
 
     def make(self, step: Step, reads: _core.BatchReads) -> BatchResult:
-        io = IoCounter()
-        previous = io_counter.set(io)
-        try:
-            batch, losses = self._make(step._replace(context=step.context._replace(reads=reads, failures=[])))
-        finally:
-            io_counter.reset(previous)
-        io.add(reads.requests, reads.bytes_read, reads.bytes_used)
+        io = reads.counter = IoCounter()
+        batch, losses = self._make(step._replace(context=step.context._replace(reads=reads, failures=[])))
         return BatchResult(batch, losses, io)
 
     def _make(self, step: Step) -> tuple[Any, list[Damage | Failure]]:

@@ -19,7 +19,7 @@ from tfd._order.order import ReadPosition
 from tfd._order.schedule import Schedule
 from tfd._read.views.view import View
 from tfd._read.windows import READ_FAULTS, PlannedWindow, WindowPlanner
-from tfd._storage.store import IO_EXECUTOR, IoCounter, io_counter
+from tfd._storage.store import IO_EXECUTOR, IoCounter
 from tfd._util.cancel import POLL_SECONDS, Cancelled, check_cancelled
 from tfd._util.resources import Closing
 from tfd._util.threads import TaskGroup
@@ -124,9 +124,8 @@ class Planner(Closing):
             number = window.started
             window.started += 1
             window.running.add(number)
-        io_counter.set(self._counter)
         try:
-            window.requests.read(number, self._plans.read_into)
+            window.requests.read(number, self._plans.read_into, self._counter)
         except (*READ_FAULTS, Cancelled) as error:
             if isinstance(error, ConnectionError):
                 window.outages.append((number, error.with_traceback(None)))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tfd import _core
+from tfd._storage.store import IoCounter
 from tfd._util.cancel import check_cancelled
 
 if TYPE_CHECKING:
@@ -15,8 +16,8 @@ if TYPE_CHECKING:
 
     Extents = NDArray[Any]  # Of `_core.EXTENT`.
 
-# Fills a buffer from an offset of a file, and returns whether it could.
-ReadInto = Callable[[int, int, memoryview], bool]
+# Fills a buffer from an offset of a file, and returns how much it could.
+ReadInto = Callable[[int, int, memoryview, IoCounter | None], int]
 
 _BLOCK = 4 << 20  # The most to read at once.
 
@@ -61,7 +62,7 @@ class Requests:
     def __len__(self) -> int:
         return len(self._order)
 
-    def read(self, number: int, read_into: ReadInto) -> None:
+    def read(self, number: int, read_into: ReadInto, counter: IoCounter | None = None) -> None:
         """Make one request. Its bytes are used only if all of them come."""
         request = int(self._order[number])
         file, _, start, total = self.prefetched.requests[request].item()
@@ -70,7 +71,7 @@ class Requests:
             size = min(_BLOCK, start + total - offset)
             at = self.prefetched.find(file, offset, size)
             buffer = _new_memory(size) if at < 0 else self._memory[at : at + size]
-            if not read_into(file, offset, buffer):
+            if read_into(file, offset, buffer, counter) < size:
                 return
             if at < 0:
                 self.prefetched.fill(file, offset, buffer)

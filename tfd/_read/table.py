@@ -20,7 +20,7 @@ from tfd._index.opening import IndexFile
 from tfd._read.external import ExternalShards
 from tfd._read.requests import Costs
 from tfd._storage.damage import Skipped
-from tfd._storage.store import Location, count_io
+from tfd._storage.store import IoCounter, Location
 from tfd._storage.window import OutOfMemory
 from tfd._util.checks import check_choice
 from tfd._util.machine import cpu_count, is_local_disk, memory_bytes
@@ -288,12 +288,13 @@ class Table:
             return _DISK_REQUESTS, _DISK_REQUESTS
         return max(1, cpu_count() - 1), cpu_count()  # Inflating takes CPUs from the batches.
 
-    def read_into(self, file: int, offset: int, buffer: memoryview) -> bool:
-        """Fill a buffer with a file's content, in one request. Returns False if the file has changed."""
+    def read_into(self, file: int, offset: int, buffer: memoryview, counter: IoCounter | None) -> int:
+        """Fill a buffer with a file's content, in one request. It is short if the file has changed."""
         if not self.external.is_direct(file):
-            return self.external.read_into(file, offset, buffer, recheck=True)
-        count_io(1, len(buffer))
-        return self.shards.read_into(file, offset, buffer)
+            return self.external.read_into(file, offset, buffer, counter, recheck=True)
+        if counter is not None:
+            counter.add(1, len(buffer))
+        return len(buffer) if self.shards.read_into(file, offset, buffer) else 0
 
     @recovering
     def find_all(self, keys: list[Any]) -> Positions:

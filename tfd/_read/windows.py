@@ -18,6 +18,7 @@ from tfd._order.schedule import Schedule
 from tfd._read.requests import Costs, Requests, unmerged
 from tfd._read.table import Table
 from tfd._read.views.view import Context, View
+from tfd._storage.store import IoCounter
 from tfd._util.machine import memory_bytes
 from tfd.errors import Error
 
@@ -231,7 +232,7 @@ class WindowPlanner:
         """Return the number that each table's first file has in the requests."""
         return {table.shards: first for table, first in zip(self._tables, self._first_files, strict=True)}
 
-    def read_into(self, file: int, offset: int, buffer: memoryview) -> bool:
+    def read_into(self, file: int, offset: int, buffer: memoryview, counter: IoCounter | None) -> int:
         """Read from a file, given its number among those of all the tables."""
         number = bisect.bisect_right(self._first_files, file) - 1
-        return self._tables[number].read_into(file - self._first_files[number], offset, buffer)
+        return self._tables[number].read_into(file - self._first_files[number], offset, buffer, counter)

@@ -9,17 +9,7 @@ import re
 import stat
 from collections.abc import Sequence
 
-from tfd._storage.store import (
-    IO_EXECUTOR,
-    WILDCARD,
-    File,
-    FileInfo,
-    Listing,
-    Location,
-    Store,
-    count_io,
-    is_hidden,
-)
+from tfd._storage.store import IO_EXECUTOR, WILDCARD, File, FileInfo, Listing, Location, Store, is_hidden
 from tfd._util.fork import require_process
 from tfd._util.machine import is_local_disk
 from tfd._util.threads import Executor
@@ -48,13 +38,6 @@ class LocalFile(File):
             return os.preadv(self._file.fileno(), [buffer[: 1 << 30]], offset)
         except OSError as error:
             raise OSError(error.errno, error.strerror, self.path) from None
-
-    def read_range(self, buffer: memoryview, offset: int) -> int:
-        filled = 0
-        while filled < len(buffer) and (got := self.read_into(buffer[filled:], offset + filled)):
-            filled += got
-        count_io(1, filled)
-        return filled
 
     def close(self) -> None:
         self._file.close()

@@ -7,9 +7,10 @@ import os
 import re
 import threading
 from collections.abc import Container, Iterator, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from tfd._storage.urls import path_of, redacted, split_query
 from tfd._util.fork import reset_after_fork
@@ -47,14 +48,6 @@ class IoCounter:
 
 
 reset_after_fork(IoCounter, lambda counters: setattr(counters, "_lock", threading.Lock()))
-
-io_counter: ContextVar[IoCounter | None] = ContextVar("io_counter", default=None)
-
-
-def count_io(requests: int, size: int) -> None:
-    """Count requests, repeated ones too, and bytes received, for the reader that this thread works for."""
-    if (counter := io_counter.get()) is not None:
-        counter.add(requests, size)
 
 
 class FileInfo(NamedTuple):
@@ -96,6 +89,12 @@ class File(Closing):
     version: int = 0
     version_read: int | None = None  # The version that the latest read gave, if its response told.
     head = b""  # Its first bytes, if they came with its size.
+    counter: IoCounter | None = None
+
+    def count(self, requests: int, size: int) -> None:
+        """Count requests, repeated ones too, and the bytes received."""
+        if self.counter is not None:
+            self.counter.add(requests, size)
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
         """Fill some of `buffer`, and return how much: 0 only at the end.
@@ -106,9 +105,11 @@ class File(Closing):
 
     def read_range(self, buffer: memoryview, offset: int) -> int:
         """Fill `buffer` unless the file ends first, with no reading ahead. Returns how much was filled."""
-        data = self.read_at(offset, len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
+        filled = 0
+        while filled < len(buffer) and (got := self.read_into(buffer[filled:], offset + filled)):
+            filled += got
+        self.count(1, filled)
+        return filled
 
     def blocks(self) -> tuple[int, int] | None:
         """Return the size and number of the blocks to prefetch, if reads wait for a server."""
@@ -120,11 +121,8 @@ class File(Closing):
 
     def read_at(self, offset: int, size: int) -> bytes:
         """Return `size` bytes, or as many as there are."""
-        buffer = memoryview(bytearray(size))
-        filled = 0
-        while filled < size and (got := self.read_into(buffer[filled:], offset + filled)):
-            filled += got
-        return bytes(buffer[:filled])
+        buffer = np.empty(max(0, size), np.uint8).data
+        return bytes(buffer[: self.read_range(buffer, offset)])
 
 
 class Store(Protocol):
@@ -266,8 +264,10 @@ class Location:
         path, query = split_query(self.path)
         return self.with_path(os.path.join(path, name) + query)
 
-    def open(self) -> File:
-        return self.store.open(self)
+    def open(self, counter: IoCounter | None = None) -> File:
+        file = self.store.open(self)
+        file.counter = counter
+        return file
 
     def stat(self) -> FileInfo:
         return self.store.stat(self)

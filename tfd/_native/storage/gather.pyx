@@ -119,23 +119,26 @@ cdef size_t gather_prefetched(
     return left
 
 
-cdef gather_external(Shards shards, Range* ranges, size_t count, uint8_t* out):
+cdef gather_external(Shards shards, Range* ranges, size_t count, uint8_t* out, counter):
     """Have Python read the other ranges together. Those that it cannot are then read one by one."""
     cdef Buffer extents = Buffer()
+    cdef Range* item
     cdef size_t i
     for i in range(count):
         if not ranges[i].complete and shards.get(ranges[i].file).state == SHARD_EXTERNAL:
             append_extent(&extents.vec, <uint32_t>ranges[i].file, 0, ranges[i].offset, ranges[i].size)
-    cdef Prefetched prefetched = shards.external.read_many(extents.array(EXTENT))
+    cdef Prefetched prefetched = shards.external.read_many(extents.array(EXTENT), counter)
     if prefetched is None:
         raise TypeError("read_many must return a Prefetched")
     with nogil:
         gather_prefetched(prefetched, 0, ranges, count, out)
-        for i in range(count):
-            if not ranges[i].complete:
-                gather_one(shards, &ranges[i], out + ranges[i].at)
-                if not ranges[i].complete:
-                    break
+    for i in range(count):
+        item = &ranges[i]
+        if not item.complete and shards.get(item.file).state == SHARD_EXTERNAL:
+            item.complete = shards.read_external(item.file, out + item.at, item.offset, item.size, counter)
+            range_crc(item, out + item.at)
+        if not item.complete:
+            break
 
 
 cdef Buffer gather_ranges(Shards shards, Range* ranges, size_t count, BatchReads reads):
@@ -161,10 +164,9 @@ cdef Buffer gather_ranges(Shards shards, Range* ranges, size_t count, BatchReads
     if left:
         with nogil:
             external = gather_local(shards, ranges, count, out, local)
+    counter = None if reads is None else reads.counter
     if external:
-        gather_external(shards, ranges, count, out)
-    if reads is not None:
-        reads.bytes_used += total
-        reads.requests += local[0]
-        reads.bytes_read += local[1]
+        gather_external(shards, ranges, count, out, counter)
+    if counter is not None:
+        counter.add(local[0], local[1], total)
     return buffer

@@ -156,14 +156,14 @@ cdef class Prefetched:
 
 @cython.final
 cdef class BatchReads:
-    """What was read ahead for one batch, and a count of what the batch used and read from local files.
+    """What was read ahead for one batch, and the `IoCounter`, if any, for what the batch reads and uses.
 
     `first_files` has, for each Shards, the number that its first file has in the `prefetched`.
     """
 
     cdef list prefetched
     cdef dict first_files
-    cdef readonly uint64_t bytes_used, requests, bytes_read
+    cdef public object counter
 
     def __cinit__(self, list prefetched not None, dict first_files not None):
         self.prefetched, self.first_files = prefetched, first_files

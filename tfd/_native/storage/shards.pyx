@@ -235,8 +235,8 @@ cdef inline bint came_from_disk(uint64_t nanoseconds, uint64_t size) noexcept no
 @cython.final
 cdef class Shards:
     """A dataset's files. Where a path is None, `external` supplies the bytes: one range by
-    `read(file, offset, size)`, or an array of extents by `read_many`. `expected` has a row for each
-    tar file: its size, fingerprint, inode and mtime.
+    `read(file, offset, size, counter)`, or an array of extents by `read_many`. `expected` has a row for
+    each tar file: its size, fingerprint, inode and mtime.
     """
 
     cdef Shard* shards
@@ -320,15 +320,17 @@ cdef class Shards:
         cdef int error
         if shard.state == SHARD_EXTERNAL:
             with gil:
-                return self.read_external(file, out, offset, size)
+                return self.read_external(file, out, offset, size, None)
         error = shard_pread(shard, out, offset, size)
         if error > 0:
             with gil:
                 raise_errno(error, os.fsdecode(self.paths[file]))
         return error == 0
 
-    cdef int read_external(self, uint64_t file, uint8_t* out, uint64_t offset, uint64_t size) except -1:
-        cdef Borrowed held = borrow(self.external.read(file, offset, size))
+    cdef int read_external(
+        self, uint64_t file, uint8_t* out, uint64_t offset, uint64_t size, counter
+    ) except -1:
+        cdef Borrowed held = borrow(self.external.read(file, offset, size, counter))
         if held.span.n != size:
             return 0
         if size:

@@ -15,10 +15,10 @@ import struct
 import threading
 import time
 import urllib.parse
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from tfd._storage.remote.retry import HttpStatus
-from tfd._storage.store import count_io
 from tfd._util.cancel import POLL_SECONDS, check_cancelled
 from tfd._util.fork import reset_after_fork
 from tfd._util.imports import import_late
@@ -26,6 +26,8 @@ from tfd._util.imports import import_late
 if TYPE_CHECKING:
     from http.client import HTTPResponse
     from ssl import SSLContext
+
+Count = Callable[[int, int], None]  # As `File.count`.
 
 TIMEOUT_SECONDS = 120.0  # The default limit on one silence.
 CONNECT_SECONDS = 30.0
@@ -265,7 +267,7 @@ class _Pool:
                         server.idle.popleft().close()
 
     def send(
-        self, route: Route, request: bytes, timeout: float, patience: float
+        self, route: Route, request: bytes, timeout: float, patience: float, count: Count
     ) -> tuple[Connection, HTTPResponse]:
         """Send a GET request. The caller reads the body, and then releases or closes the connection.
 
@@ -286,7 +288,7 @@ class _Pool:
                 elif time.monotonic() - connection.idle_since > _IDLE_SECONDS:
                     connection.close()
                     continue
-                count_io(1, 0)
+                count(1, 0)
                 started = time.monotonic()
                 response = connection.exchange(request)
                 server.waits.append(time.monotonic() - started)

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tfd._storage.remote.connections import POOL, Straggler
+from tfd._storage.remote.connections import POOL, Count, Straggler
 from tfd._storage.remote.links import Link, Links, NeedsFsspec
 from tfd._storage.remote.objects import ObjectFile, version_of
 from tfd._storage.remote.retry import HttpStatus, changed, is_untrusted, retrying
-from tfd._storage.store import File, Location, count_io
+from tfd._storage.store import File, Location
 from tfd._util.imports import import_late
 from tfd.errors import InputError
 
@@ -38,11 +38,14 @@ class _Response:
     It `is_ambiguous` if a server that mishandles ranges would answer so too, and the file would seem shorter.
     """
 
-    def __init__(self, links: Links, link: Link, start: int, stop: int | None, patience: float) -> None:
+    def __init__(
+        self, links: Links, link: Link, start: int, stop: int | None, patience: float, count: Count
+    ) -> None:
+        self._count = count
         asks_range = start > 0 or stop is not None
         wanted = b"Range: bytes=%d-%s\r\n" % (start, b"" if stop is None else b"%d" % (stop - 1))
         request = link.request + (wanted if asks_range else b"") + b"\r\n"
-        self._connection, self._body = POOL.send(link.route, request, links.timeout, patience)
+        self._connection, self._body = POOL.send(link.route, request, links.timeout, patience, count)
         self.status, headers, length = self._body.status, self._body.headers, self._body.length
         ranged = _CONTENT_RANGE.fullmatch(headers.get("content-range", ""))
         self.total = int(ranged[3]) if ranged and ranged[3] != "*" else None
@@ -86,7 +89,7 @@ class _Response:
                 raise
             self._connection.failure = self._connection.failure or ConnectionResetError("a chunk was cut")
             got = len(error.partial)
-        count_io(0, got)
+        self._count(0, got)
         return got
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
@@ -173,7 +176,7 @@ class HttpFile(File):
         for _ in range(_MAX_REDIRECTS):
             link = link or links.make(location)
             try:
-                return _Response(links, link, start, stop, patience)
+                return _Response(links, link, start, stop, patience, self.count)
             except HttpStatus as answer:
                 if answer.status in _REDIRECTS and (target := answer.headers.get("location")):
                     link = links.redirect(location, link, target, answer.headers.get_all("set-cookie", []))
@@ -258,6 +261,7 @@ class HttpFile(File):
 
     def _read_through_fsspec(self, buffer: memoryview, offset: int) -> int:
         with ObjectFile(self._store, self._location) as file:
+            file.counter = self.counter
             got = file.read_range(buffer, offset)
             self._links.give_up(self._location)
             self.version_read = file.version
@@ -276,10 +280,6 @@ class HttpFile(File):
             if held:
                 held.pop().close()
         return self._read_through_fsspec(buffer, offset)
-
-    def read_at(self, offset: int, size: int) -> bytes:
-        buffer = np.empty(max(0, size), np.uint8).data
-        return bytes(buffer[: self.read_range(buffer, offset)])
 
     def blocks(self) -> tuple[int, int] | None:
         return (BLOCK_BYTES, _BLOCKS) if self.size is not None and self._has_ranges else None

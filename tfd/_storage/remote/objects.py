@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tfd._storage.remote.retry import changed, retrying, status_of
-from tfd._storage.store import File, FileInfo, Location, count_io
+from tfd._storage.store import File, FileInfo, Location
 from tfd.errors import InputError
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def info_of(info: Mapping[str, Any]) -> FileInfo:
 
 
 class ObjectFile(File):
-    """A file that fsspec reads. Opening makes no request, and `read_at` one."""
+    """A file that fsspec reads. Opening makes no request, and `read_range` one."""
 
     def __init__(self, store: FsspecStore, location: Location) -> None:
         self.path, self._store, self._location = location.text, store, location
@@ -83,7 +83,7 @@ class ObjectFile(File):
         def request(fs: Any, path: str) -> bytes:
             return bytes(fs.cat_file(path, start=offset, end=offset + size, **self._store.read_options))
 
-        count_io(1, 0)
+        self.count(1, 0)
         try:
             data = self._store.attempt(self._location, request)
         except Exception as error:
@@ -91,16 +91,16 @@ class ObjectFile(File):
             if past_end and offset >= self._stat_once().size:
                 return b""
             raise
-        count_io(0, len(data))
+        self.count(0, len(data))
         if len(data) <= size:
             return data
         if len(data) != self._stat_once().size:
             raise InputError(f"{self.path}: the server sent {len(data)} bytes when asked for {size}.")
         return data[offset : offset + size]  # It ignored the range.
 
-    def read_at(self, offset: int, size: int) -> bytes:
+    def read_range(self, buffer: memoryview, offset: int) -> int:
         """Read a range. fsspec drops all of a failed request, so after one the rest comes in pieces."""
-        pieces: list[bytes] = []
+        size = len(buffer)
         done, step, before = 0, size, None
 
         def request() -> None:
@@ -110,18 +110,19 @@ class ObjectFile(File):
                     before = self._stat_once()
                 wanted = min(step, size - done)
                 try:
-                    pieces.append(self._fetch(offset + done, wanted))
+                    piece = self._fetch(offset + done, wanted)
                 except Exception:
                     step = max(step // 4, _SMALLEST_PIECE)
                     raise
-                done += len(pieces[-1])
-                if len(pieces[-1]) < wanted:
+                buffer[done : done + len(piece)] = piece
+                done += len(piece)
+                if len(piece) < wanted:
                     return
 
         retrying(self._location, request, lambda: done)
         if before is not None and self._stat() != before:
             raise changed(self._location)
-        return b"".join(pieces)
+        return done
 
     def blocks(self) -> tuple[int, int]:
         return _BLOCK_BYTES, 2
