@@ -20,7 +20,7 @@ from tfd._index.freshness import is_unchanged
 from tfd._index.hashing import add_slots
 from tfd._index.journal import Journal
 from tfd._index.layout import DAMAGE, MAX_SHARDS, SHARD, Part
-from tfd._index.scanning import Scanner, scan_on_threads
+from tfd._index.scanning import Scanner, map_shards, scan_shard
 from tfd._storage.store import Location, stat_many
 from tfd._util.machine import cpu_count
 from tfd._util.progress import Progress
@@ -77,10 +77,14 @@ def _new_parts(
         for path in paths
         if (part := earlier.get(path.text)) and is_unchanged(path, part.shard, True, infos[path])
     }
+
+    def scan(path: Location, cpus: int) -> tuple[Location, Part]:
+        return path, journal.finish(path.text, scan_shard(config, path, progress, journal.keep, cpus))
+
     if left := [path for path in paths if path not in parts]:
         with Progress("indexing", sum(infos[path].size for path in left)) as progress:
             if scanner is None:
-                return parts | scan_on_threads(config, left, progress, journal)
+                return parts | dict(map_shards(config, scan, left, ahead=64))
             for path, part in scanner(config, left, progress):
                 parts[path] = journal.finish(path.text, part)
     return parts
@@ -128,8 +132,8 @@ def _write(
     out.add("shards", [shards])
     sections = sorted({section for part in parts for section in part.pieces})
     # Where the two key rules agree, as they mostly do, one table serves under both names.
-    twins = "last_dot/rows" in sections and all(map(_rules_agree, parts))
-    sections = [section for section in sections if not (twins and section.startswith("last_dot/"))]
+    is_shared = "last_dot/rows" in sections and all(map(_rules_agree, parts))
+    sections = [section for section in sections if not (is_shared and section.startswith("last_dot/"))]
     for section in sections:
         counts = [sum(map(len, part.pieces.get(section, ()))) for part in parts]
         out.add(section + ".starts", [np.cumsum([0, *counts], dtype="<i8")])
@@ -140,16 +144,11 @@ def _write(
     prefixes = [section.removesuffix("rows") for section in sections if section.endswith("rows")]
     threads = min(config.workers or cpu_count(), cpu_count(), 4)
     tables = {prefix: add_slots(out, prefix, len(parts), threads, folder) for prefix in prefixes}
-    if twins:
+    if is_shared:
         tables["last_dot/"] = tables["first_dot/"]
         out.sections |= {name.replace("first_dot/", "last_dot/"): span for name, span in out.sections.items()}
-    meta = {
-        "format": config.format.name,
-        "key": config.key,
-        "content": content.hexdigest(),
-        "tables": tables,
-    }
-    out.add("meta", [json.dumps(meta).encode()])
+    meta = {"format": config.format.name, "key": config.key, "content": content.hexdigest()}
+    out.add("meta", [json.dumps(meta | {"tables": tables}).encode()])
     if lineage:
         out.add(retention.SECTION, [lineage])
     out.finish()

@@ -32,7 +32,7 @@ _NAME = re.compile(r"(.*)\.[a-z]+-[0-9a-f]{8}\.index", re.DOTALL)
 class Companion(DerivedFile[Container]):
     """The table on a `topic`, whose sections `fill` writes. `recipe` is all it depends on beside the data.
 
-    `how_to_build` ends the error for when it may not be built.
+    `how_to_build` gives the end of the error for when it may not be built.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class Companion(DerivedFile[Container]):
         topic: str,
         recipe: str,
         fill: Callable[[ContainerWriter], None],
-        how_to_build: str = "",
+        how_to_build: Callable[[], str] = str,
     ) -> None:
         self._topic, self._fill, self._how_to_build = topic, fill, how_to_build
         self._description = f"{topic} {index.content} {recipe}".encode().split(b" ", 2)
@@ -77,7 +77,7 @@ class Companion(DerivedFile[Container]):
 
     def without_building(self, found: dict[str, Unusable], verify: bool) -> Container:
         raise StaleIndexError(
-            f'No usable index of {self._topic} at {self._name}, and build="never". {self._how_to_build}'
+            f'No usable index of {self._topic} at {self._name}, and build="never". {self._how_to_build()}'
         )
 
     def publish(self, file: Container) -> None:

@@ -72,6 +72,7 @@ class DerivedFile(Generic[_File]):
 
     def open(self, verify: bool = False, force: bool = False) -> _File:
         """Return a fresh file. `verify` checks every block now, not on first use. `force` always builds."""
+        verify = verify and not force
         while True:
             found: dict[str, Unusable] = {}
             for path in self.paths:

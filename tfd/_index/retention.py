@@ -36,7 +36,7 @@ _SUFFIXES = tuple(format.index_suffix for format in FORMATS)
 _log = logging.getLogger("tfd")
 
 
-class _Older(NamedTuple):
+class _OlderIndex(NamedTuple):
     """An index under a name that tfd gave it."""
 
     path: str
@@ -46,7 +46,9 @@ class _Older(NamedTuple):
     superseded: Sequence[str]  # Digests of file lists, oldest first.
 
 
-def _older(config: IndexConfig, found: Iterable[tuple[str, str]], guess: bool = False) -> Iterator[_Older]:
+def _older(
+    config: IndexConfig, found: Iterable[tuple[str, str]], guess: bool = False
+) -> Iterator[_OlderIndex]:
     """Read the indexes that tfd named. With `guess`, one without a lineage gets a pattern from its names."""
     for index, covered in neighbours.open_each(config, found):
         theirs = IndexConfig(tuple(map(config.paths[0].with_path, covered)), config.format, index.key)
@@ -58,7 +60,7 @@ def _older(config: IndexConfig, found: Iterable[tuple[str, str]], guess: bool = 
                 pattern, superseded = lineage["pattern"], lineage["superseded"]
             except (_core.IndexFault, ValueError, KeyError):
                 pattern, superseded = _guessed_pattern(theirs) if guess and len(covered) > 1 else None, []
-            yield _Older(index.path, cache_of(folder), theirs, pattern, superseded)
+            yield _OlderIndex(index.path, cache_of(folder), theirs, pattern, superseded)
 
 
 def _shared_ends(config: IndexConfig) -> tuple[str, str]:
@@ -100,7 +102,7 @@ def _is_gone(shard: Location) -> bool:
     return False
 
 
-def _supersedes(config: IndexConfig, old: _Older) -> bool:
+def _supersedes(config: IndexConfig, old: _OlderIndex) -> bool:
     theirs = old.config
     if theirs.key != config.key:
         return False
@@ -115,11 +117,11 @@ def _supersedes(config: IndexConfig, old: _Older) -> bool:
     return all_match and all(map(_is_gone, set(theirs.paths).difference(config.paths)))
 
 
-def _of_several(config: IndexConfig) -> list[_Older]:
+def _of_several(config: IndexConfig) -> list[_OlderIndex]:
     return [] if config.index_file else list(_older(config, neighbours.indexes_near(config, stems=())))
 
 
-def _lists(old: _Older, config: IndexConfig) -> bool:
+def _lists(old: _OlderIndex, config: IndexConfig) -> bool:
     return short_digest(config.names) in old.superseded and config.key in (None, old.config.key)
 
 
@@ -129,7 +131,7 @@ def as_superseded(config: IndexConfig) -> IndexConfig | None:
     return replace(config, key=keys[0]) if keys else None
 
 
-def plan(config: IndexConfig, path: str) -> tuple[bytes | None, list[_Older]]:
+def plan(config: IndexConfig, path: str) -> tuple[bytes | None, list[_OlderIndex]]:
     """Return the lineage section of the index to be built at `path`, and the indexes that it supersedes."""
     if config.index_file is not None:
         return None, []
@@ -151,7 +153,7 @@ def plan(config: IndexConfig, path: str) -> tuple[bytes | None, list[_Older]]:
     return lineage, going
 
 
-def remove_superseded(candidates: Iterable[_Older], config: IndexConfig, successor: str) -> list[str]:
+def remove_superseded(candidates: Iterable[_OlderIndex], config: IndexConfig, successor: str) -> list[str]:
     """Remove the indexes that the one at `successor` supersedes, and return the paths that went.
 
     It inherits those of their companions that it can reuse, and the others go too.
@@ -228,7 +230,7 @@ def _fetch_published(config: IndexConfig) -> Iterator[tuple[str, Location]]:
                     yield cached_copy(url), url
 
 
-def _is_outdated(old: _Older) -> bool:
+def _is_outdated(old: _OlderIndex) -> bool:
     """Return whether any of an index's files has been removed or rewritten."""
     paths = old.config.paths
     try:

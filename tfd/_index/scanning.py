@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from tfd._formats.format import ScanJob, Spool
 from tfd._formats.sniff import open_window
 from tfd._index.config import IndexConfig
 from tfd._index.freshness import fingerprint
-from tfd._index.journal import Journal
 from tfd._index.layout import DAMAGE, Part, ShardRow
 from tfd._storage.damage import Damage
 from tfd._storage.store import Location
@@ -32,6 +31,9 @@ if TYPE_CHECKING:
 # Scans these files somewhere else, and gives each path with its Part, in any order.
 Scanner = Callable[[IndexConfig, list[Location], Progress], Iterable[tuple[Location, Part]]]
 
+_Shard = TypeVar("_Shard")
+_Result = TypeVar("_Result")
+
 _log = logging.getLogger("tfd")
 
 
@@ -43,19 +45,16 @@ def default_workers(location: Location) -> int:
     return cpu_count() if path and is_local_disk(path) else max(32, 2 * cpu_count())
 
 
-def scan_on_threads(
-    config: IndexConfig, paths: list[Location], progress: Progress, journal: Journal
-) -> dict[Location, Part]:
-    """Scan files in this process, and record each finished one in the journal."""
-    workers = config.workers or default_workers(paths[0])
-    cpus = min(workers, cpu_count()) // len(paths)
-    threads = min(workers, len(paths), _core.descriptor_limit())  # Each scan holds a descriptor.
-
-    def scan(path: Location) -> Part:
-        return journal.finish(path.text, scan_shard(config, path, progress, journal.keep, cpus))
-
-    parts = ordered_map(scan, paths, threads if threads > 1 else 0, 64 * threads)
-    return dict(zip(paths, list(parts), strict=True))
+def map_shards(
+    config: IndexConfig, scan: Callable[[_Shard, int], _Result], shards: Sequence[_Shard], ahead: int
+) -> Iterator[_Result]:
+    """Call `scan` on threads, with each shard and its CPUs. At most `ahead` results a thread wait."""
+    workers = config.workers or default_workers(config.paths[0])
+    cpus = min(workers, cpu_count()) // len(shards)
+    threads = min(workers, len(shards), _core.descriptor_limit())  # Each scan holds a descriptor.
+    return ordered_map(
+        lambda shard: scan(shard, cpus), shards, threads if threads > 1 else 0, ahead * threads
+    )
 
 
 def scan_shard(

@@ -40,7 +40,6 @@ if TYPE_CHECKING:
     Positions = NDArray[np.int64]
     Reads = _core.BatchReads | None
     Recover = Callable[[Exception], Any]
-    Versions = tuple[str, NDArray[np.uint64]]  # A host, and each file's inode and version there.
 
 IoMode = Literal["auto", "mmap", "pread"]
 
@@ -52,6 +51,7 @@ DUPLICATE_ADVICE = 'Make the keys unique, or let the last win with on_duplicate=
 TRUNCATED = "the file has been truncated or replaced"
 
 _FAULTS = (_core.IndexFault, _core.ReadFault, _core.NotAnExample, FileNotFoundError, MemoryError)
+_OPEN_PARTS = ("index", "key_table", "shards", "external", "reader")  # What `close` drops.
 _MAPPED_SHARDS = 4096
 _MAPPED_BYTES = 64 << 30  # Every worker's page tables take 1/512 of the mapped bytes that it touches.
 _RECOVERIES = 100
@@ -108,28 +108,30 @@ class Table:
     reader: _core.Records | _core.Samples
     is_direct: bool  # Whether all its files are plain and mounted, and so may be in the page cache.
     _SIZES: tuple[str, str]  # The section and field that have the size of each thing that is read whole.
+    _versions: tuple[str, NDArray[np.uint64]] | None = (
+        None  # A host, and each file's inode and version there.
+    )
+    _recoveries = 0
 
-    def __init__(
-        self,
-        config: IndexConfig,
-        access: Access,
-        content: str | None = None,
-        versions: Versions | None = None,
-        force: bool = False,
-    ) -> None:
+    def __init__(self, config: IndexConfig, access: Access, force: bool = False) -> None:
         check_choice("io", access.io, "auto", "mmap", "pread")
         check_choice("key_rule", access.key_rule, None, *KEY_RULES)
         self.config = config
         self.access = access
         self.prefix = config.format.table_prefix(access.key_rule)
-        self.content = content
+        self.content: str | None = None
         self.skipped = Skipped()
-        self._versions = versions
-        self._recoveries = 0
         self.open(force)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (type(self), self.config, self.access, self.content, self._versions, self.skipped)
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.config, self.access, self.prefix, self.content, self.skipped, self._versions
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        config, self.access, self.prefix, self.content, self.skipped, self._versions = state
+        # The sender has checked the files' freshness already, and every read is checked.
+        self.config = replace(config, trusted=self.content)
+        self.open()
+        self.config = config
 
     def open(self, force: bool = False, verify: bool = False) -> dict[str, Any]:
         """Open or build the index, and return the attributes that `close` drops."""
@@ -161,13 +163,7 @@ class Table:
         self.content = index.content
         self.index_file = index.path
         self.counts = index.tables[self.prefix]
-        live = {
-            "index": index,
-            "key_table": key_table,
-            "shards": shards,
-            "external": external,
-            "reader": reader,
-        }
+        live = dict(zip(_OPEN_PARTS, (index, key_table, shards, external, reader), strict=True))
         for name, value in live.items():
             setattr(self, name, value)
         return live
@@ -228,7 +224,7 @@ class Table:
         return all(is_local_disk(path if self.config.check_fresh else os.path.dirname(path)) for path in ends)
 
     def close(self) -> None:
-        for name in ("index", "key_table", "shards", "external", "reader"):
+        for name in _OPEN_PARTS:
             setattr(self, name, _Closed(self, name))
 
     def open_files(self, threads: int) -> None:
@@ -359,18 +355,16 @@ class Table:
 
     def missing_key_error(self, position: int, advice: str) -> SchemaError:
         names = self.fields(position)
-        has = (
-            "It is not an Example"
-            if names is None
-            else f"Its features are: {', '.join(sorted(names)) or 'none'}"
-        )
+        has = "It is not an Example"
+        if names is not None:
+            has = f"Its features are: {', '.join(sorted(names)) or 'none'}"
         return SchemaError(
             f"{self.describe(position)} has no value for the key feature {self.config.key!r}. {has}. {advice}"
         )
 
     @recovering
     def repeats(self, few: bool = False) -> Positions:
-        """Return the rows whose key occurred earlier, or only the first `few`."""
+        """Return the rows whose key occurred earlier, or with `few` only the first of them."""
         bits = self.index.array(self.prefix + "repeats", "u1")
         marked = (bits != 0).argmax(keepdims=True) if few else np.flatnonzero(bits)
         found = np.flatnonzero(np.unpackbits(bits[marked], bitorder="little"))
@@ -393,19 +387,3 @@ def _missing(error: FileNotFoundError) -> MissingShardError:
         return error
     advice = "It was there when the dataset was indexed. Restore it, or open the dataset again"
     return MissingShardError(error.errno, f"{error.strerror}. {advice}", error.filename)
-
-
-def _unpickle(
-    kind: type[Table],
-    config: IndexConfig,
-    access: Access,
-    content: str,
-    versions: Versions | None,
-    skipped: Skipped,
-) -> Table:
-    # The sender has checked the files' freshness already, and every read is checked.
-    table = kind(replace(config, trusted=content), access, content, versions)
-    table.config = config
-    if table.content == content:
-        table.skipped = skipped
-    return table

@@ -62,10 +62,9 @@ class StepIndex:
         recipe = json.dumps([VERSION, list(self._dtypes.items()), sizes])
         config = self.table.config
         advice = f"Build it with: tfd prebuild {shlex.quote(config.root)}"
+        companion = Companion(config, self.table.index, "steps", recipe, self._write, lambda: advice)
         try:
-            self._file = Companion(config, self.table.index, "steps", recipe, self._write, advice).open(
-                verify
-            )
+            self._file = companion.open(verify)
             self._frames = _core.Frames(self._file.map, self._file.span("frames"), len(self._columns))
             # Where each episode's steps start, then the total.
             self.starts: Positions = self._file.array("episodes", "<i8", 0, len(self.table) + 1).copy()

@@ -12,9 +12,8 @@ from tfd._storage.atomic import is_stream, require_rename
 from tfd._storage.locate import PathLike, locate, locate_absolute
 from tfd._storage.outputs import writing
 from tfd._storage.store import Location
-from tfd._tools.comparison import indexed_extents
 from tfd._tools.report import Problem, Report
-from tfd._tools.verify import format_of
+from tfd._tools.verify import format_of, indexed_ranges
 from tfd._util.progress import Progress
 from tfd.errors import InputError
 from tfd.writer._guard import holds_data
@@ -64,7 +63,7 @@ def repair(
     compressor = new_compressor(resolve_compression(target.text, "auto", any_compression=True))
     require_rename(target)
     format, size = format_of(source), source.stat().size
-    found = Salvage(indexed_extents(source, format))
+    found = Salvage(indexed_ranges(source, format))
     try:
         with writing(target, replace=overwrite, sync=True) as file, Progress("repairing", size) as progress:
             for data in format.copy_intact(lambda: open_window(source, format), found, progress):

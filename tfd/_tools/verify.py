@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,24 +11,25 @@ import numpy as np
 
 from tfd import _core
 from tfd._formats import FORMATS, TFRECORD, Format
+from tfd._formats.format import RecordRanges
 from tfd._formats.sniff import open_window, sniff
 from tfd._formats.tar.endings import Endings
 from tfd._formats.tar.notes import OPEN_ENDED
+from tfd._index import neighbours, published
 from tfd._index.config import IndexConfig
-from tfd._index.layout import Part
-from tfd._index.scanning import default_workers, scan_shard
+from tfd._index.derived import Flaw, Unusable
+from tfd._index.layout import Index, Part
+from tfd._index.opening import IndexFile
+from tfd._index.scanning import default_workers, map_shards, scan_shard
 from tfd._inputs.names import format_by_name
 from tfd._inputs.numbering import gaps, sets_of
 from tfd._inputs.resolve import Files, Inputs, as_list, resolve
 from tfd._storage.damage import Damage
 from tfd._storage.locate import PathLike, locate
 from tfd._storage.store import Location, stat_many
-from tfd._tools.comparison import existing_index
 from tfd._tools.report import Problem, Report
 from tfd._util.checks import at_least
-from tfd._util.machine import cpu_count
 from tfd._util.progress import Progress
-from tfd._util.threads import ordered_map
 from tfd.errors import Error, InputError
 
 _SEARCH_BYTES = 16 << 20
@@ -73,7 +75,7 @@ def verify(
     ]
     if index_file is not None and len(configs) > 1:
         served = next(filter(_has_index, configs), configs[0])  # An index is of one format.
-        configs = [r if r is served else replace(r, index_file=None, published=None) for r in configs]
+        configs = [c if c is served else replace(c, index_file=None, published=None) for c in configs]
     for config in configs:
         with Progress("verifying", _total_size(list(config.paths))) as progress:
             _verify(config, report, progress)
@@ -117,33 +119,61 @@ def _total_size(paths: list[Location]) -> int | None:
         return None  # The scan reports it.
 
 
+def _existing_index(config: IndexConfig, problems: list[Problem]) -> Index | None:
+    """Return the first valid index of these files, fresh or not. Add damaged ones to `problems`."""
+    file = IndexFile(replace(config, check_fresh=False))
+    for url in file.unfetched.values():
+        published.fetch(url, again=True)
+    for path in file.paths:
+        try:
+            found = file.inspect(path, verify=True)
+        except OSError as error:
+            found = Unusable(Flaw.ABSENT, str(error.strerror))
+        if isinstance(found, Index):
+            return found
+        if found.flaw is Flaw.DAMAGED:
+            problems.append(Problem(path, None, None, "the index is damaged. `tfd prebuild` rebuilds it"))
+        elif path == config.index_file:
+            why = found.problem or "there is no such file"
+            why = why if found.flaw is Flaw.ABSENT else "it is for other files or another key"
+            raise InputError(f"Cannot compare the data with {path}: {why}.")
+    return None
+
+
 def _has_index(config: IndexConfig) -> bool:
-    try:
-        return existing_index(config, []) is not None
-    except InputError:
-        return False
+    with contextlib.suppress(InputError):
+        return _existing_index(config, []) is not None
+    return False
+
+
+def indexed_ranges(source: Location, format: Format) -> RecordRanges | None:
+    """Return a file's rows from its own index, or else from the newest one of a dataset that includes it."""
+    config = IndexConfig.of(Files([source], format))
+    with contextlib.suppress(_core.IndexFault):
+        if index := _existing_index(config, []):
+            return format.ranges(index.part(0).section)
+    for index, covered in neighbours.open_each(config, neighbours.relatives(config)):
+        with contextlib.suppress(_core.IndexFault):
+            if source.text in covered:
+                return format.ranges(index.part(covered.index(source.text)).section)
+    return None
 
 
 def _verify(config: IndexConfig, report: Report, progress: Progress) -> None:
-    index = existing_index(config, report.problems)
+    index = _existing_index(config, report.problems)
     report.index_files += [] if index is None else [index.path]
-    count, format = len(config.paths), config.format
-    threads = min(config.workers or 1, count, _core.descriptor_limit())
-    cpus = min(config.workers or 1, cpu_count()) // count
+    format, endings = config.format, Endings()
 
-    endings = Endings()
-
-    def check(shard: int) -> tuple[Part | None, list[Problem]]:
+    def check(shard: int, cpus: int) -> tuple[Part | None, list[Problem]]:
         path = config.paths[shard]
         try:
             part = scan_shard(config, path, progress, cpus=cpus)
-            problems = list(_problems_of(path, part, None if index is None else index.part(shard), format))
+            return part, list(_problems_of(path, part, None if index is None else index.part(shard), format))
         except (Error, OSError) as error:
             message = getattr(error, "strerror", None) or str(error).removeprefix(path.text).lstrip(" ,:")
             return None, [Problem(str(path), getattr(error, "offset", None), None, message)]
-        return part, problems
 
-    results = ordered_map(check, range(count), threads, 4 * threads)
+    results = map_shards(config, check, range(len(config.paths)), ahead=4)
     for path, (part, problems) in zip(config.texts, results, strict=True):
         report.problems += problems
         if part is not None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import json
-import shlex
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -64,10 +63,14 @@ class StoredColumn:
 def open_column(table: Table, query: Query, publish: bool = False) -> StoredColumn:
     """Open the column, or build it. `publish` uploads it to where a remote index is published."""
     config, seen = table.config, opened_versions(table.config.paths)
-    option = "--lengths" if query.measure == "lengths" else "--column"
-    name = ":".join([query.name, ".".join(map(str, query.item))]) if query.item else query.name
-    how = f"Build it with: {config.command()} {option} {shlex.quote(name)}"
-    how = how if query.dtype is None else 'Call pack once with build="auto"'
+
+    def how_to_build() -> str:
+        if query.dtype is not None:
+            return 'Call pack once with build="auto"'
+        name = ":".join([query.name, ".".join(map(str, query.item))]) if query.item else query.name
+        return "Build it with: " + config.command(
+            "--lengths" if query.measure == "lengths" else "--column", name
+        )
 
     def fill(out: ContainerWriter) -> None:
         parts = _parts(table, versions := current_versions(config.paths))
@@ -78,7 +81,7 @@ def open_column(table: Table, query: Query, publish: bool = False) -> StoredColu
         out.add(PARTS, [parts])
 
     recipe = json.dumps([VERSION, table.prefix, *query[:4]])
-    companion = Companion(config, table.index, "column", recipe, fill, how)
+    companion = Companion(config, table.index, "column", recipe, fill, how_to_build)
     file = companion.open(verify=True)
     if publish:
         companion.publish(file)

@@ -57,15 +57,14 @@ class RecordTable(Table):
             is_another_record = stop or (valid_header and claimed != length)
             if is_another_record or not self._is_unchanged(file):
                 return self.config.changed(file, offset)
-        number, key = position - int(self.index.starts("rows")[file]), self.key_table.key(position)
-        what = f"{BAD_PAYLOAD if valid_header else BAD_HEADER}, in record {number}"
+        (path, record), key = self.origin(position), self.key(position)
+        what = f"{BAD_PAYLOAD if valid_header else BAD_HEADER}, in {record}"
         what += "" if key is None else f" (key {key!r})"
-        return Damage(self.config.texts[file], offset, len(frame), what).error()
+        return Damage(path, offset, len(frame), what).error()
 
     @recovering
     def describe(self, position: int) -> str:
-        file, offset, _, _ = self.key_table.place(position)
-        return f"{self.config.paths[file]}, record {position - int(self.starts()[file])} (offset {offset})"
+        return "{}, {} (offset {})".format(*self.origin(position), self.key_table.place(position)[1])
 
     @recovering
     def entry(self, position: int) -> dict[str, Any]:

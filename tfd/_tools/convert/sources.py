@@ -18,7 +18,7 @@ from tfd._inputs.names import format_by_name
 from tfd._storage.damage import Damage
 from tfd._storage.remote.objects import version_of
 from tfd._storage.store import Location
-from tfd._tools.comparison import indexed_extents
+from tfd._tools.verify import indexed_ranges
 from tfd.errors import CorruptDataError, Error, SchemaError
 
 KEY = "key"
@@ -103,7 +103,7 @@ class Source:
         """Return why the file must not be deleted. Damage is no reason: it raises."""
         if not self.state.size:
             return (_EMPTY,)
-        indexed = indexed_extents(self.path, TFRECORD)
+        indexed = indexed_ranges(self.path, TFRECORD)
         if indexed is not None and len(indexed.starts) > sum(1 for _ in self.records(None)):
             return ("it has fewer records than its index, so it may be truncated",)
         return ()
@@ -183,7 +183,7 @@ class TarSource(Source):
         if holes := self._holes:
             return (f"it has zeros at offset {holes[0][0]}, where members may have been overwritten",)
         # Zeros in place of the last few members look like the padding at an archive's end.
-        indexed = indexed_extents(self.path, TAR)
+        indexed = indexed_ranges(self.path, TAR)
         if indexed is not None and (indexed.starts >= self._end).any():
             return ("it ends before members that its index has",)
         return ()
