@@ -97,7 +97,8 @@ def mixtures(sets: _Sets) -> Iterator[str]:
 
 def merged_splits(paths: list[Location]) -> Iterator[str]:
     """Yield a message if some of the files are for training, and others are held out."""
-    stems = {path.text.translate(_NO_DIGITS): path for path in reversed(paths)}
+    texts = "\0".join([path.text for path in paths]).translate(_NO_DIGITS)  # Far quicker than one by one.
+    stems = dict(zip(reversed(texts.split("\0")), reversed(paths), strict=False))
     if len(stems) > 1 and (pair := _train_and_held_out(stems)):
         training, held_out = (stems[stem] for stem in pair)
         yield f"{training} is a training shard, and {held_out} a held-out shard. Choose one set with a glob."
