@@ -10,7 +10,7 @@ import shutil
 import pytest
 
 import tfd
-from tests.support import ROOT, entry, example, feature, field, flip, write_records
+from tests.support import ROOT, entry, example, feature, field, flip, frame, write_records
 from tests.support.tar import member, store
 from tfd import FixedLenFeature, VarLenFeature
 from tfd._read.columns import stored
@@ -242,3 +242,15 @@ def test_a_replaced_shard_that_is_still_open_is_not_cached_as_the_new_one(tmp_pa
     for opened in ds, tfd.Dataset(path):
         with contextlib.suppress(tfd.StaleIndexError):
             assert opened.column("label")[150] == 2
+
+
+def test_a_damaged_copy_of_a_published_column_is_fetched_again(tmp_path, monkeypatch, scanned):
+    url = f"memory://{tmp_path.name}"
+    pytest.importorskip("fsspec").filesystem("memory").pipe(f"{url}/a.tfrecord", frame(example(key="a", n=7)))
+    tfd.prebuild(url, columns=["n"])
+    assert scanned() == ["a.tfrecord"]
+    monkeypatch.setenv("TFD_CACHE_DIR", str(tmp_path))
+    for _ in range(2):
+        assert tfd.Dataset(url, build="never").column("n").tolist() == [7]
+        flip(next(tmp_path.rglob("*.column-*.index")), 70)
+    assert scanned() == []
