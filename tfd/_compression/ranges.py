@@ -132,10 +132,10 @@ def _take(owner: object, offset: int, floor: int) -> _Cursor | None:
 
 def _put(cursor: _Cursor) -> None:
     _idle.cursors[next(_tickets)] = cursor
-    room = _CACHE_WEIGHT
+    weight_left = _CACHE_WEIGHT
     for ticket, other in reversed(_idle.cursors.copy().items()):
-        room -= other.weight
-        if room < 0:
+        weight_left -= other.weight
+        if weight_left < 0:
             _idle.cursors.pop(ticket, None)
 
 

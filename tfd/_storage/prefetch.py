@@ -148,6 +148,7 @@ class Prefetcher:
             self._add(size, self._submit)
 
     def _submit(self, buffer: memoryview, offset: int) -> Future[tuple[int, Any]]:
+        """Start a block. Nothing else here depends on what completes its future."""
         # A file may outlive the task that opened it, so only `restart` cancels its blocks.
         self._group = self._group or TaskGroup(self._threads or IO_EXECUTOR, CancelToken(inherit=False))
         return self._group.submit(self._read, buffer, offset)

@@ -104,7 +104,7 @@ class Window(Closing):
 
     A buffer is never written to once it has been `data`, so slices of it can be kept. A stream that
     turns out to be damaged ends there, and leaves the reason in `failure` for the parser to report.
-    A remote file is always prefetched, and any other after `prefetch`.
+    A remote file is always read ahead. Any other is read ahead only after a call of `prefetch`.
     """
 
     def __init__(self, stream: Stream, offset: int = 0) -> None:
@@ -141,7 +141,7 @@ class Window(Closing):
         if self._prefetcher is not None:
             self._prefetcher.start(max(size, BLOCK_BYTES if threads else 0))
         elif not threads or self.ended or (file.size or 0) <= BLOCK_BYTES // 8:
-            pass  # So too for a pipe, because a thread that waits on it could not be stopped.
+            pass  # A pipe has no size. A thread that waited on it could not be stopped.
         elif stream.stored is None and isinstance(file, LocalFile):
 
             def read(buffer: memoryview, at: int) -> tuple[int, Any]:

@@ -1,4 +1,4 @@
-"""Runs iterators ahead of their consumer. For calls that are independent of each other, see `ordered_map`."""
+"""Runs an iterator on a thread, ahead of its consumer. For independent calls, see `ordered_map`."""
 
 from __future__ import annotations
 

@@ -47,7 +47,7 @@ class Seen:
 class SampleStream:
     """Yields lists of whole samples, and between them the errors that the reader may choose to skip.
 
-    Each sample starts as a copy of `blank`. `choose` gives a member's new name, or None to leave it out.
+    Each sample starts as a copy of `template`. `choose` gives a member's new name, or None to leave it out.
     `reopen` opens the archive again, to follow links. A sample is held back until the next one starts. One
     that touches damage, on either side, may have lost a member to it and is dropped. The streams of one pass
     share `seen`.
@@ -56,14 +56,14 @@ class SampleStream:
     def __init__(
         self,
         window: Window,
-        blank: Sample,
+        template: Sample,
         choose: Callable[[str], str | None] | None,
         reopen: Callable[[], File] | None,
         seen: Seen,
     ) -> None:
         self._seen = seen
         self._first_fields: dict[str, tuple[str, ...]] = {}
-        self._window, self._blank, self._choose, self._reopen = window, blank, choose, reopen
+        self._window, self._template, self._choose, self._reopen = window, template, choose, reopen
         self._samples: list[Sample] = []  # The last one is still open.
         self._dropping = False  # Whether the open sample is to be dropped. If there is none: the next one.
         self._usual_fields: set[str] | None = None
@@ -94,7 +94,7 @@ class SampleStream:
         while done < len(members):
             if self._choose is None and not self._dropping:
                 done = _core.extend_samples(
-                    members, text, done, window.data, window.offset, self._blank, self._samples
+                    members, text, done, window.data, window.offset, self._template, self._samples
                 )
             if len(self._samples) > 1:
                 yield self._release(len(self._samples) - 1)
@@ -120,7 +120,7 @@ class SampleStream:
             first.update(zip(map(_key_of, remembered), map(tuple, remembered), strict=True))
             return
         for sample in samples:
-            key, fields = sample["__key__"], sample.keys() - self._blank.keys()
+            key, fields = sample["__key__"], sample.keys() - self._template.keys()
             if key in first and fields.isdisjoint(first[key]):
                 self._seen.scattered = True
                 warn(
@@ -153,15 +153,15 @@ class SampleStream:
             yield error
             return
         if chosen is not None:
-            yield from self._place(row, name, chosen)
+            yield from self._add_member(row, name, chosen)
 
-    def _place(self, row: tuple[int, ...], name: str, chosen: str) -> Iterator[Event]:
+    def _add_member(self, row: tuple[int, ...], name: str, chosen: str) -> Iterator[Event]:
         if (split := _core.split_name(chosen, True)) is None:
             return
         key, field = split
         if not self._samples or self._samples[0]["__key__"] != key:
             yield from self._close_sample()
-            self._samples.append({**self._blank, "__key__": key})
+            self._samples.append({**self._template, "__key__": key})
         sample, path, header = self._samples[0], self._window.path, row[0]
         if field in sample:
             yield InputError(
@@ -254,14 +254,14 @@ def _key_and_field(member: Sample) -> tuple[str, str]:
     )
 
 
-def _leading(members: Iterable[Sample], like: Sample) -> list[Sample]:
-    """Return the first members, as long as they have the key of `like`."""
-    key = _key_and_field(like)[0]
-    return list(itertools.takewhile(lambda member: _key_and_field(member)[0] == key, members))
+def _leading(members: Iterable[Sample], member: Sample) -> list[Sample]:
+    """Return the first members, as long as they have the key of `member`."""
+    key = _key_and_field(member)[0]
+    return list(itertools.takewhile(lambda other: _key_and_field(other)[0] == key, members))
 
 
 class MemberStream(SampleStream):
-    """Yields lists of members, each `blank` with `fname` and `data`, for a reader that groups them itself.
+    """Yields lists of members, each `template` with `fname` and `data`, for a reader that groups them itself.
 
     The members of one sample are held back, and dropped, together: `_samples` is those of the open one.
     Names that `skip` matches are left out.
@@ -270,19 +270,19 @@ class MemberStream(SampleStream):
     def __init__(
         self,
         window: Window,
-        blank: Sample,
+        template: Sample,
         choose: Callable[[str], str | None] | None,
         reopen: Callable[[], File] | None,
         skip: re.Pattern[str] | None,
         endings: Endings,
     ) -> None:
         super().__init__(
-            window, blank, choose, reopen, Seen(endings, scattered=True)
+            window, template, choose, reopen, Seen(endings, scattered=True)
         )  # The reader may join them.
         self._skip = skip
 
     def _take_all(self, members: Any, text: bytes) -> Iterator[Event]:
-        data, blank, skip = self._window.data, self._blank, self._skip
+        data, template, skip = self._window.data, self._template, self._skip
         starts = (members["header"] + members["header_size"]).astype(np.int64) - self._window.offset
         ends = starts + members["size"].astype(np.int64)
         unusual = (members["kind"] != FILE) | (members["starts_archive"] != 0) | (ends > len(data))
@@ -296,7 +296,7 @@ class MemberStream(SampleStream):
         rows, done = zip(names, starts.tolist(), ends.tolist(), strict=True), 0
         for stop in [*np.flatnonzero(unusual).tolist(), len(members)]:
             plain = [
-                {**blank, "fname": name, "data": data[start:end].tobytes()}
+                {**template, "fname": name, "data": data[start:end].tobytes()}
                 for name, start, end in itertools.islice(rows, stop - done)
             ]
             if skip is not None and (skip is not META or b"__" in text):
@@ -307,9 +307,9 @@ class MemberStream(SampleStream):
                 yield from self._take(members[stop].item(), text)
             done = stop + 1
 
-    def _place(self, row: tuple[int, ...], name: str, chosen: str) -> Iterator[Event]:
+    def _add_member(self, row: tuple[int, ...], name: str, chosen: str) -> Iterator[Event]:
         if self._skip is None or not self._skip.match(name):
-            member = {**self._blank, "fname": chosen}
+            member = {**self._template, "fname": chosen}
             yield from self._add([member])
             yield from self._fill(member, "data", row, name)
 

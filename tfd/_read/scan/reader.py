@@ -106,7 +106,7 @@ def _checkpoints_of(path: str, size: int | None, version: int) -> list[tuple[int
     return [(0, 0)]
 
 
-class _Cursor(Closing):
+class RangeCursor(Closing):
     """An open file, at the start of a range. A range that continues that one needs no new cursor."""
 
     def __init__(self, part: FileRange, reader: RangeReader, ahead: int = 0) -> None:
@@ -196,7 +196,7 @@ class _Cursor(Closing):
         self.window.close()
 
 
-def _close_unused(future: Future[_Cursor]) -> None:
+def _close_unused(future: Future[RangeCursor]) -> None:
     if not future.cancelled() and future.exception() is None:
         future.result().close()
 
@@ -210,17 +210,17 @@ class RangeReader(NamedTuple):
     verify: bool = True
     on_damage: Callable[[Damage], None] | None = None
 
-    def cursors(self, parts: Sequence[FileRange]) -> Generator[_Cursor, None, None]:
+    def cursors(self, parts: Sequence[FileRange]) -> Generator[RangeCursor, None, None]:
         """Yield a cursor for each range. The next files are opened early, if remote or compressed."""
         runs: list[list[FileRange]] = []  # Ranges that continue one another share a cursor.
         for part in parts:
             if not runs or (part.path, part.first) != (runs[-1][-1].path, runs[-1][-1].stop):
                 runs.append([])
             runs[-1].append(part)
-        group, opening = TaskGroup(_NEXT_FILES), collections.deque[Future[_Cursor]]()
+        group, opening = TaskGroup(_NEXT_FILES), collections.deque[Future[RangeCursor]]()
         try:
             for number, run in enumerate(runs):
-                open_now = functools.partial(_Cursor, run[0], self)
+                open_now = functools.partial(RangeCursor, run[0], self)
                 if opening:
                     group.require_process()
                 with result_or_call(opening.popleft(), open_now) if opening else open_now() as cursor:
@@ -235,14 +235,14 @@ class RangeReader(NamedTuple):
                             self.threads and stream.compression and part.path.is_file()
                         ):
                             break
-                        opening.append(group.submit(_Cursor, part, self, ahead // count))
+                        opening.append(group.submit(RangeCursor, part, self, ahead // count))
                     yield from itertools.repeat(cursor, len(run))
         finally:
             group.close()
             for future in opening:
                 future.add_done_callback(_close_unused)
 
-    def _batches(self, parts: list[FileRange], cursors: Iterator[_Cursor]) -> Iterator[Unparsed]:
+    def _batches(self, parts: list[FileRange], cursors: Iterator[RangeCursor]) -> Iterator[Unparsed]:
         pieces: list[Piece] = []
         wanted = self.batch_size
         try:

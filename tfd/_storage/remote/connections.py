@@ -122,7 +122,7 @@ class Connection:
         self.server, self.pid = server, os.getpid()
         self.idle_since = 0.0
         self.timeout = TIMEOUT_SECONDS
-        self.patience: float | None = 1  # Scales the limit for stragglers. None is no such limit.
+        self.timeout_scale: float | None = 1  # Scales the limit for stragglers. None is no such limit.
         self.failure: OSError | None = None
         self._socket: socket.socket | None = None
         self._wait_all = 0
@@ -139,7 +139,7 @@ class Connection:
         silence = steps * POLL_SECONDS
         if silence >= timeout:
             raise TimeoutError(f"the server was silent for {timeout:g} s")
-        if self.patience and silence >= self.patience * self.server.straggler_seconds():
+        if self.timeout_scale and silence >= self.timeout_scale * self.server.straggler_seconds():
             raise Straggler(f"the server was silent for {silence:.1f} s")
 
     def _dial(self, host: str, port: int) -> socket.socket:
@@ -267,20 +267,20 @@ class _Pool:
                         server.idle.popleft().close()
 
     def send(
-        self, route: Route, request: bytes, timeout: float, patience: float, count: Count
+        self, route: Route, request: bytes, timeout: float, timeout_scale: float, count: Count
     ) -> tuple[Connection, HTTPResponse]:
         """Send a GET request. The caller reads the body, and then releases or closes the connection.
 
-        A `patience` above 1 marks the repeat of a straggler, which gets a new connection.
+        A `timeout_scale` above 1 marks the repeat of a straggler, which gets a new connection.
         """
         server = self._servers.get(route) or self._servers.setdefault(route, _Server())
-        reuse = patience == 1
+        reuse = timeout_scale == 1
         while True:
             try:
                 connection = server.idle.pop() if reuse else Connection(server)
             except IndexError:
                 connection, reuse = Connection(server), False
-            connection.timeout, connection.patience = timeout, patience
+            connection.timeout, connection.timeout_scale = timeout, timeout_scale
             try:
                 if not reuse:
                     self._close_old()

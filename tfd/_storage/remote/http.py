@@ -1,4 +1,4 @@
-"""A file that is read by ranged HTTP requests, from a web server or a bucket."""
+"""A file that is read by ranged HTTP requests, from a web server or object storage."""
 
 from __future__ import annotations
 
@@ -39,13 +39,13 @@ class _Response:
     """
 
     def __init__(
-        self, links: Links, link: Link, start: int, stop: int | None, patience: float, count: Count
+        self, links: Links, link: Link, start: int, stop: int | None, timeout_scale: float, count: Count
     ) -> None:
         self._count = count
         asks_range = start > 0 or stop is not None
         wanted = b"Range: bytes=%d-%s\r\n" % (start, b"" if stop is None else b"%d" % (stop - 1))
         request = link.request + (wanted if asks_range else b"") + b"\r\n"
-        self._connection, self._body = POOL.send(link.route, request, links.timeout, patience, count)
+        self._connection, self._body = POOL.send(link.route, request, links.timeout, timeout_scale, count)
         self.status, headers, length = self._body.status, self._body.headers, self._body.length
         ranged = _CONTENT_RANGE.fullmatch(headers.get("content-range", ""))
         self.total = int(ranged[3]) if ranged and ranged[3] != "*" else None
@@ -60,7 +60,7 @@ class _Response:
         if self.status == 200:
             self.total = self.end = length
             self.is_ambiguous = asks_range and (stop is None or (length or 0) <= stop - start)
-            self._connection.patience = None  # A repeat would have to start from the first byte.
+            self._connection.timeout_scale = None  # A repeat would have to start from the first byte.
         elif self.status == 206 and ranged and ranged[1] and int(ranged[1]) <= start <= int(ranged[2]):
             self.offset, self.end = int(ranged[1]), int(ranged[2]) + 1
             if length not in (None, self.end - self.offset):
@@ -168,7 +168,7 @@ class HttpFile(File):
     def version(self) -> int:  # type: ignore[override]
         return self._probe()[1]
 
-    def _request(self, start: int, stop: int | None, patience: float) -> _Response:
+    def _request(self, start: int, stop: int | None, timeout_scale: float) -> _Response:
         """Make a request. Follow redirects, and replace a link that has expired."""
         links, location = self._links, self._location
         link = links.cached(location)
@@ -176,7 +176,7 @@ class HttpFile(File):
         for _ in range(_MAX_REDIRECTS):
             link = link or links.make(location)
             try:
-                return _Response(links, link, start, stop, patience, self.count)
+                return _Response(links, link, start, stop, timeout_scale, self.count)
             except HttpStatus as answer:
                 if answer.status in _REDIRECTS and (target := answer.headers.get("location")):
                     link = links.redirect(location, link, target, answer.headers.get_all("set-cookie", []))
@@ -200,11 +200,11 @@ class HttpFile(File):
         links.forget(location)
         raise ValueError("too many redirects")
 
-    def _open(self, start: int, stop: int | None, patience: float) -> _Response:
-        response = self._request(start, stop, patience)
+    def _open(self, start: int, stop: int | None, timeout_scale: float) -> _Response:
+        response = self._request(start, stop, timeout_scale)
         if response.is_ambiguous:
             response.close()
-            response = self._request(0, None, patience)
+            response = self._request(0, None, timeout_scale)
         found = response.total, response.version
         known = self._seen = self._seen or found
         self.version_read = response.version or self.version_read
@@ -228,14 +228,14 @@ class HttpFile(File):
 
         def request() -> int:
             nonlocal done
-            patience = 1
+            timeout_scale = 1
             while done < len(buffer):
                 at = offset + done
                 try:
                     if held and not held[0].reaches(at):
                         held.pop().close()
                     if not held:
-                        held.append(self._open(at, offset + len(buffer) if bounded else None, patience))
+                        held.append(self._open(at, offset + len(buffer) if bounded else None, timeout_scale))
                     got = held[0].read_into(buffer[done:], at)
                     if not got and held[0].ends_by_hanging_up and held[0].status == 200:
                         self._confirm_end(held[0].offset)
@@ -244,7 +244,7 @@ class HttpFile(File):
                         held.pop().close()
                     if not isinstance(error, Straggler):
                         raise
-                    patience *= 4  # The whole server may have become slower.
+                    timeout_scale *= 4  # The whole server may have become slower.
                     continue
                 done += got
                 if not got or at + got == held[0].total:
@@ -254,7 +254,7 @@ class HttpFile(File):
         return retrying(self._location, request, lambda: done)
 
     def _confirm_end(self, end: int) -> None:
-        """A server's hanging up looks like a lost connection, so it must do so twice at the same byte."""
+        """Accept the end of a response without a length only when a second one ends at the same byte."""
         if end != self._hung_up_at:
             self._hung_up_at = max(end, self._hung_up_at)
             raise ConnectionResetError("the response has no length, and may have ended early")
