@@ -17,6 +17,7 @@ from tests.support.tls import certificate
 from tfd._inputs.resolve import resolve
 from tfd._storage.locate import locate
 from tfd._storage.remote import links, retry
+from tfd._storage.window import FileStream, Window
 
 
 @pytest.fixture
@@ -116,11 +117,11 @@ def test_failures_are_told_apart_without_credentials(bucket, caplog):
 
 def test_changed_object(bucket):
     remote.check_changed(bucket.put)
-    with locate(bucket.put("a", bytes(200_000))).open() as file:
-        file.read_into(memoryview(bytearray(9)), 0)
+    with Window(FileStream(locate(bucket.put("a", bytes(200_000))).open())) as window:
+        window.read_at(0, 9)
         bucket.put("a", b"x" * 200_000)
         with pytest.raises(tfd.StaleIndexError):
-            file.read_into(memoryview(bytearray(9)), 100_000)
+            window.read_at(100_000, 9)
 
 
 def test_a_published_index_spares_the_data(bucket, tmp_path):

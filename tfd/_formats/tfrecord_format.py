@@ -57,7 +57,10 @@ class TFRecord(Format):
         all_rows, all_keys = Spool(job.keep), Spool(job.keep)
         text, report = 0, job.progress.follow(window.stream)
         chunks = read_chunks(frame_ahead(window, threads, verify=True), job.on_damage)
-        with contextlib.closing(ordered_map(index, chunks, threads, threads)) as indexed:
+        # This thread alone finds the keys as fast as two threads read.
+        with contextlib.closing(
+            ordered_map(index, chunks, threads if threads > 2 else 0, threads)
+        ) as indexed:
             for rows, keys in indexed:
                 if text + len(keys) > _MAX_KEY_TEXT:
                     raise InputError(
