@@ -43,7 +43,7 @@ def ns(view):
 
 def test_a_mapped_view_gives_no_record(ds):
     for view in (ds.map(dict), ds.map(dict)[1:], tfd.concat([ds.random_map(lambda s, rng: s), ds])):
-        with pytest.raises(tfd.InputError, match="before your function"):
+        with pytest.raises(tfd.SchemaError, match="before your function"):
             view.raw(0)
 
 
@@ -158,6 +158,12 @@ def test_a_feature_that_only_some_joined_records_have(make, own, on_missing):
     assert len(types) == 1
     if own != {"n": INT}:
         assert joined.column("label").tolist() == [n for (n,) in expected]
+
+
+def test_records_that_match_nothing_give_a_join_no_columns(make):
+    other = make([{"s": 1.0}, {"s": 2.0}, {"key": "zz", "other": 1}])
+    joined = tfd.join(make([{"x": n} for n in range(4)]), other, on_missing="keep")
+    assert [sorted(each) for each in (joined[0], joined[3], joined.get_batch([3]))] == [["key", "s", "x"]] * 3
 
 
 # Types

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 from collections.abc import Iterator
@@ -21,7 +20,7 @@ from tfd._read.views.tabular import Tabular
 from tfd._read.views.tracing import key_of
 from tfd._read.views.view import PLAIN, Context, Part, View, combined, evenly, find, in_chunks
 from tfd._util.sharing import Shared
-from tfd.errors import SchemaError
+from tfd.errors import CorruptDataError, SchemaError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
 
     Mask = NDArray[np.bool_]
 
-_RECORDS_SEEN = 64
+_RECORDS_SEEN = 32
 _SETTING = "the second side and on= of join (in tfd 0.2, on= never named a feature: call that column key)"
 
 
@@ -80,12 +79,22 @@ class Joined(View):
 
     @functools.cached_property
     def _usual(self) -> dict[str, Any]:
-        """Empty columns of the features that `other` has. Without a spec, only its records can tell."""
-        spread_out = evenly(self.other.length, _RECORDS_SEEN)
-        for positions in [spread_out] if self._is_uneven else spread_out[:, None]:
-            with contextlib.suppress(Exception):  # The batches that have such a sample will say so.
-                return dict(_empty(_dict(self.other.read(positions, PLAIN))))
-        return {}
+        """Empty columns of the features that some matches have. Without a spec, only records can tell."""
+        positions = evenly(self.length, _RECORDS_SEEN)
+        found = self._rows.array[positions] if self._rows else find(self.other, self.parent.keys(positions))
+        usual: dict[str, Any] = {}
+        for one in np.append(np.unique(found[found >= 0]), [0] * bool((found < 0).all())).astype(np.int64)[
+            :, None
+        ]:
+            context = Context(failures=[])
+            try:
+                usual = _empty(_dict(self.other.read(one, context))) | usual
+            except Exception as error:  # A bad sample is reported by the batch that has it.
+                if not isinstance(error, (CorruptDataError, SchemaError)) and not context.failures:
+                    raise
+            if usual and not self._is_uneven:
+                break
+        return usual
 
     def _has(self, name: str, found: Positions) -> Mask:
         """Return which of these matches have a value, as far as is known without reading them."""

@@ -11,7 +11,7 @@ import numpy as np
 from tfd._read.views.selection import Choice
 from tfd._read.views.view import Context, View
 from tfd._util.messages import add_note, escape
-from tfd.errors import Error, InputError, SchemaError
+from tfd.errors import Error, SchemaError
 
 _RAISED = "This was raised for "
 
@@ -35,7 +35,7 @@ def raw_of(view: View, position: int) -> bytes:
         if isinstance(view, Leaf):
             return view.raw(position)
         view, position = view.one(position) if isinstance(view, Choice) else (view.children[0], position)
-    raise (InputError if view.description.is_mapped else SchemaError)(view.no_record)
+    raise SchemaError(view.no_record)
 
 
 def key_of(view: View, position: int) -> str:
