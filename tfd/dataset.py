@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
+import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, SupportsIndex, overload
@@ -17,7 +19,7 @@ from tfd._formats.tar.listing import KeyRule
 from tfd._index.config import Build, IndexConfig
 from tfd._inputs.resolve import Inputs, resolve
 from tfd._keyed import DEFAULT_ON_DUPLICATE, OnDuplicate, duplicate_policy
-from tfd._order import frameworks
+from tfd._order import torch_loader
 from tfd._order.seeded import DeferredBatch
 from tfd._read.columns.reading import Query
 from tfd._read.keys import OnMissing, as_python, flatten_keys
@@ -40,6 +42,7 @@ from tfd._util.checks import at_least, check_choice
 from tfd._util.imports import import_late
 from tfd._util.messages import warn
 from tfd._util.resources import Closing
+from tfd._util.sharing import Shared
 from tfd.errors import CorruptDataError, Error, InputError, StaleIndexError
 
 if TYPE_CHECKING:
@@ -93,8 +96,7 @@ class Dataset(Closing):
 
     _view: View
     _context = Context(as_samples=True)  # It has the epoch of `set_epoch`.
-    _reads_in_epoch = math.inf  # Until this very view is told an epoch.
-    _warned_of_epoch = False
+    _shared_epoch: Shared | None = None  # That epoch and the process that set it, for PyTorch's workers.
 
     def __init__(
         self,
@@ -164,9 +166,20 @@ class Dataset(Closing):
         array = np.ascontiguousarray(array if array.flags.aligned else array.copy(), np.int64)
         return np.where(array < 0, array + length, array) if lowest < 0 else array
 
+    def _context_now(self) -> Context:
+        """PyTorch's DataLoader tells no epoch. Unless one was set, its generator gives new draws instead."""
+        if not self._view.description.random_layers or not torch_loader.is_fetching():
+            return self._context
+        if self._shared_epoch is not None:
+            return self._context._replace(epoch=int(self._shared_epoch.array[0]))
+        if self._context.epoch:  # Its parent was told.
+            return self._context
+        seed, epoch = sys.modules["torch"].randint(1 << 62, [2], device="cpu").tolist()
+        return self._context._replace(seed=seed, epoch=epoch >> 42)
+
     def _read(self, positions: Any, as_samples: bool) -> Any:
         """Read positions, under the seed and epoch that they bring from a Sampler, if any."""
-        seed, epoch = getattr(positions, "seed_and_epoch", None) or self._context[:2]
+        seed, epoch = getattr(positions, "seed_and_epoch", None) or self._context_now()[:2]
         context = Context(seed, epoch, getattr(positions, "draws", None), as_samples)
         return self._view.read(self._positions(positions), context)
 
@@ -178,34 +191,21 @@ class Dataset(Closing):
     @overload
     def __getitem__(self, item: SupportsIndex) -> Any: ...
     def __getitem__(self, item: Any) -> Any:
-        if type(item) is int and 0 <= item < self._view.length:
-            return self._view.sample(item, self._context)
+        view = self._view
+        if type(item) is int and 0 <= item < view.length and not view.description.random_layers:
+            return view.sample(item, self._context)
         if isinstance(item, slice):
             refuse_overlap(self._view, chosen := range(len(self))[item])
             return self._of(sliced(self._view, chosen))
         if isinstance(item, (str, list)) or getattr(item, "ndim", 0) > 0:
             raise TypeError("ds[...] takes a position or a slice. See get_batch, select and positions.")
-        return self._view.sample(self._position(item), self._context)
+        return view.sample(self._position(item), self._context_now())
 
     def __getitems__(self, positions: ArrayLike) -> list[Any]:
         """Return the samples at these positions, read together. PyTorch's DataLoader calls this."""
         if isinstance(positions, DeferredBatch):
             return positions
-        samples = list(self._read(positions, True))
-        if self._view.description.random_layers and getattr(positions, "seed_and_epoch", None) is None:
-            self._check_epoch(len(samples))
-        return samples
-
-    def _check_epoch(self, count: int) -> None:
-        """Warn once if a framework's own DataLoader does not pass its epochs on."""
-        self._reads_in_epoch += count
-        is_stuck = self._reads_in_epoch > len(self) + count
-        if is_stuck and not self._warned_of_epoch and frameworks.any_imported():
-            self._warned_of_epoch = True
-            warn(
-                "This dataset is not being told the epoch, so it draws the same random numbers in each. "
-                f"{frameworks.ADVICE}"
-            )
+        return list(self._read(positions, True))
 
     def get_batch(self, positions: ArrayLike) -> Any:
         """Read some samples together.
@@ -350,7 +350,8 @@ class Dataset(Closing):
         """Return a view whose samples are `fn(sample, rng)`, with `rng` seeded by (seed, epoch, position).
 
         A Loader, or a Sampler's batch of positions, brings its epoch and adds its own seed. Other reads use
-        the epoch given to `set_epoch`. `ragged` and `objects` are as for `map`.
+        the epoch given to `set_epoch`. Without one, PyTorch's own DataLoader gets new numbers at each read.
+        `ragged` and `objects` are as for `map`.
         """
         return self._of(Mapped(self._view, fn, operator.index(seed), _declared(ragged, objects)))
 
@@ -373,7 +374,11 @@ class Dataset(Closing):
 
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch for random views and resampled mixes, when read without a Loader or Sampler."""
-        self._context, self._reads_in_epoch = Context(epoch=at_least("epoch", epoch, 0), as_samples=True), 0
+        self._context = Context(epoch=at_least("epoch", epoch, 0), as_samples=True)
+        if self._view.description.random_layers:
+            if self._shared_epoch is None or self._shared_epoch.array[1] != os.getpid():
+                self._shared_epoch = Shared(np.array([0, os.getpid()]))
+            self._shared_epoch.moved().array[0] = epoch
 
     def raw(self, position: int) -> bytes:
         """Return a TFRecord record's bytes, whether or not they are an Example. A mapped view has none."""

@@ -63,7 +63,7 @@ class Loader(Resumable, Closing):
         seed: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
-        remainder: Remainder = "drop",
+        remainder: Remainder | None = None,
         block_size: int | None = None,
         window: int = DEFAULT_WINDOW,
         lanes: int | None = None,
@@ -89,6 +89,7 @@ class Loader(Resumable, Closing):
         self._pipeline = from_arguments(
             Pipeline, arguments, maker=from_arguments(BatchMaker, arguments, view=view)
         )
+        self._note_process(rank)
         self.skipped = self._pipeline.skipped
 
     @property
@@ -112,6 +113,7 @@ class Loader(Resumable, Closing):
 
     def __iter__(self) -> Iterator[Any]:
         self._warn_of_framework()
+        self._refuse_copies()
         return self._cursor.loop(self._pipeline.batches)
 
 

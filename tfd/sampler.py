@@ -14,6 +14,7 @@ from tfd._order.resumable import Resumable
 from tfd._order.sampling import DEFAULT_WINDOW, Sampling
 from tfd._order.schedule import Remainder, Schedule
 from tfd._order.seeded import seeded
+from tfd._order.torch_loader import items_for_first_batch
 from tfd._util.checks import at_least, from_arguments
 from tfd.dataset import Dataset
 from tfd.errors import InputError
@@ -41,7 +42,7 @@ class Sampler(Resumable):
 
     The order depends only on the seed and the epoch, and takes no memory but for `weights` and `buckets`.
     Each step takes its next `batch_size * world_size` positions and divides them among the ranks. Iterating
-    again continues where the last iteration ended.
+    again continues where the last iteration ended, unless that was the first and took only one batch.
 
     Args:
         ds_or_length: A dataset, or its length.
@@ -52,7 +53,8 @@ class Sampler(Resumable):
         rank: By default from a running `torch.distributed` or distributed JAX, else from `RANK`.
         world_size: By default from the same, else from `WORLD_SIZE`.
         remainder: What to do with a short last step: "drop" it, "pad" it, or "keep" it short. "spread"
-            keeps it too, but adds it to the step before if it has no sample for some rank.
+            keeps it too, but adds it to the step before if it has no sample for some rank. By default it is
+            "drop" if the order is shuffled, and otherwise "spread", so that every sample is read.
         block_size: Shuffle blocks of this many consecutive samples, then the samples within each window.
         window: How many blocks make a window.
         lanes: For "stream": how many places in the data are read in turn. By default the least multiple
@@ -82,7 +84,7 @@ class Sampler(Resumable):
         seed: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
-        remainder: Remainder = "drop",
+        remainder: Remainder | None = None,
         block_size: int | None = None,
         window: int = DEFAULT_WINDOW,
         lanes: int | None = None,
@@ -92,6 +94,7 @@ class Sampler(Resumable):
         buckets: ArrayLike | None = None,
     ) -> None:
         sampling = from_arguments(Sampling, locals())
+        self._note_process(rank)
         length = len(ds_or_length) if isinstance(ds_or_length, Sized) else at_least("length", ds_or_length, 0)
         if isinstance(ds_or_length, Dataset):
             known = ds_or_length._view.description
@@ -109,7 +112,8 @@ class Sampler(Resumable):
 
     def __iter__(self) -> Iterator[NDArray[np.int64]]:
         self._warn_of_framework()
-        return _Iteration(self._cursor, self._cursor.loop(_batches))
+        self._refuse_copies()
+        return _Iteration(self._cursor, self._cursor.loop(_batches, items_for_first_batch()))
 
     def _before(self, step: int) -> ReadPosition:
         progress = self._cursor.schedule.before_step(self._cursor.loop_start, step)

@@ -281,7 +281,7 @@ def test_state_of_another_dataset(kind, ds, tmp_path):
 )
 def test_a_bad_state_changes_nothing(spoil, message):
     sampler = tfd.Sampler(22, 4)
-    seen = flat(sampler, 1)
+    seen = flat(sampler, 2)
     with pytest.raises(tfd.InputError, match=message):
         sampler.load_state_dict(spoil(saved(sampler)))
     assert seen + flat(sampler) == epochs_of(0)
@@ -362,6 +362,10 @@ def test_half_an_environment(monkeypatch, environment):
 
 
 def test_alone_in_a_slurm_job_of_several(monkeypatch):
-    with pytest.warns(tfd.DataWarning, match="Slurm job has 4 tasks") as caught:
-        assert placed(monkeypatch, {"SLURM_NTASKS": "4"}) == (0, 1)
-    assert caught[0].filename == __file__
+    with pytest.raises(tfd.InputError, match="Slurm job has 4 tasks.*rank=.*world_size=1"):
+        placed(monkeypatch, {"SLURM_NTASKS": "4"})
+    assert tfd.Sampler(9, 1, world_size=1).world_size == 1
+    assert placed(monkeypatch, {"SLURM_JOB_ID": "7"}) == (0, 1)  # The batch script itself, without srun.
+    with pytest.raises(tfd.InputError, match="Slurm job"):
+        placed(monkeypatch, {"SLURM_STEP_ID": "0"})
+    assert placed(monkeypatch, {"WORLD_SIZE": "1"}) == (0, 1)

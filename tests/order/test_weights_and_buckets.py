@@ -131,12 +131,12 @@ def test_weights_resume_with_any_batch_size():
 def test_buckets_are_cut_anew_only_between_epochs(size, remainder):
     old = tfd.Sampler(200, 8, buckets=BUCKETS)
     new, fresh = (tfd.Sampler(200, size, buckets=BUCKETS, remainder=remainder) for _ in range(2))
-    flat(old, 1)
+    flat(old, 2)
     with pytest.raises(tfd.InputError, match="middle of an epoch"):
         new.load_state_dict(saved(old))
     with pytest.raises(tfd.InputError, match="damaged"):
         old.load_state_dict({**saved(old), "position": 3})
-    flat(old, len(old) - 1)
+    flat(old, len(old) - 2)
     fresh.set_epoch(1)
     assert flat(restored(new, saved(old))) == flat(fresh)
 
@@ -243,10 +243,15 @@ def with_arrays(options):
 def test_the_frozen_orders_and_states_of_version_3(tmp_path):
     frozen = json.loads((ROOT / "tests" / "data" / "state-v3" / "choices.json").read_text())
     for options, expected in frozen["orders"]:
-        assert checksum(options) == expected, options
+        assert checksum({"remainder": "drop", **options}) == expected, options
     for options, state, following in frozen["states"]:
         sampler = restored(tfd.Sampler(200, 4, seed=3, **with_arrays(options)), state)
         assert sampler.state_dict() == state
         assert flat(sampler, 2) == following
     ds = rows(tmp_path, range(3)).random_map(lambda _, rng: {"noise": rng.bit_generator.random_raw() >> 1})
     assert noise(tfd.Loader(ds, 3, weights=[0, 1, 0])) == frozen["noise"]
+
+
+def test_unshuffled_buckets_resume_with_the_remainder_that_was_the_default():
+    state, following = json.loads((ROOT / "tests/data/defaults-0.2/unshuffled-buckets.json").read_text())
+    assert flat(restored(tfd.Sampler(50, 4, shuffle=False, buckets=np.arange(50) % 3), state)) == following

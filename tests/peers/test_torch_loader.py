@@ -117,8 +117,9 @@ def test_the_state_outlasts_the_process_group(tmp_path, monkeypatch, shuffle):
     with monkeypatch.context() as job:
         job.setenv("WORLD_SIZE", "3")
         job.setenv("RANK", "0")
-        next(iter(loader))
-        state = loader.state_dict()
+        for _ in loader:
+            state = loader.state_dict()
+            break
     assert loader.state_dict() == state and state["position"] == 12
     assert sum(len(batch["id"]) for batch in loader) == COUNT and loader.epoch == 2
 

@@ -28,7 +28,7 @@ def loader_of(dataset, sampler, workers, context="fork", persistent=False, kind=
 def test_default_collate_takes_each_kind_of_sample(tmp_path, workers):
     def first_batch(dataset):
         loader = loader_of(dataset, tfd.Sampler(dataset, 2, shuffle=False), workers)
-        assert len(loader) == COUNT // 2
+        assert len(loader) == -(-COUNT // 2)
         return next(iter(loader))
 
     parsed = first_batch(tfrecords(tmp_path))

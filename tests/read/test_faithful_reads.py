@@ -175,12 +175,11 @@ def test_info_refuses_a_key_that_no_record_has(tmp_path):
 @pytest.mark.parametrize(
     "variable", ["OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "PMI_SIZE", "HOROVOD_SIZE"]
 )
-def test_a_process_alone_in_an_mpi_job_is_warned(monkeypatch, variable):
+def test_a_process_alone_in_an_mpi_job_is_refused(monkeypatch, variable):
     monkeypatch.setenv(variable, "8")
-    with pytest.warns(tfd.DataWarning, match="job has 8 tasks") as caught:
+    with pytest.raises(tfd.InputError, match="job has 8 tasks"):
         tfd.Sampler(100, 2)
-        tfd.Sampler(100, 2, rank=3, world_size=8)
-    assert len(caught) == 1
+    assert tfd.Sampler(100, 2, rank=3, world_size=8).rank == 3
 
 
 @pytest.mark.parametrize("passes_mask", [False, True])

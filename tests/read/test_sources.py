@@ -46,6 +46,7 @@ def test_a_loader_has_the_order_and_state_of_a_sampler(kind, shuffle, workers):
         assert next(iter(loader))["n"].tolist() == first.tolist()
         assert loader.state_dict() | {"dataset": None} == sampler.state_dict()
         loader.load_state_dict(sampler.state_dict())
+        sampler.load_state_dict(sampler.state_dict())
         assert numbers(loader) == np.concatenate(list(sampler)).tolist()
 
 

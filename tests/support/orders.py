@@ -13,6 +13,7 @@ from tests.support.columns import row_record, row_spec, write_rows
 PLACEMENT = (
     "RANK",
     "WORLD_SIZE",
+    "SLURM_JOB_ID",
     "SLURM_NTASKS",
     "SLURM_STEP_NUM_TASKS",
     "OMPI_COMM_WORLD_SIZE",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -58,27 +59,35 @@ class BucketOrder(Order):
         batch_size: int,
         world_size: int,
         remainder: str,
+        is_default: bool,
     ) -> None:
-        self.samples, self.shuffle, self.seed, self.remainder = samples, shuffle, seed, remainder
+        self.samples, self.shuffle, self.seed, self._is_default = samples, shuffle, seed, is_default
         self._world_size, self.step_size = world_size, batch_size * world_size
-        names, self._sizes, self._members = _grouped(buckets, samples)
+        self._names, self._sizes, self._members = _grouped(buckets, samples)
         self._firsts = np.cumsum(self._sizes) - self._sizes
         self.fingerprint = fingerprint(self._sizes, self._members)
         self.weights = None if weights is None else Weights(weights, samples, self._members)
+        self.has_draws, self.has_shares = weights is not None, weights is None
+        self._cut_into_steps(remainder)
+
+    def _cut_into_steps(self, remainder: str) -> BucketOrder:
+        self.remainder, samples = remainder, self.samples
         whole, rest = np.divmod(self._sizes, self.step_size)
         # Two steps that share a rest out need two samples for each rank.
-        keeps_rest = remainder != "drop" and not (remainder == "spread" and batch_size == 1)
+        keeps_rest = remainder != "drop" and not (
+            remainder == "spread" and self.step_size == self._world_size
+        )
         self._counts = whole + (rest > 0) * keeps_rest
         self._step_ends = np.cumsum(self._counts)
         if self.weights is None:
-            self._refuse_small(names, rest)
+            self._refuse_small(self._names, rest)
             self.steps = int(self._step_ends[-1])
         else:
             self._bounds = np.append(0, self.weights.ends[self._firsts + self._sizes - 1])
             self.steps = samples // self.step_size + (remainder != "drop" and samples % self.step_size > 0)
         self.length = self.steps * self.step_size
-        self.has_draws, self.has_shares = weights is not None, weights is None
-        self.period = self.length if shuffle else self.step_size
+        self.period = self.length if self.shuffle else self.step_size
+        return self
 
     def _refuse_small(self, names: list[Any], rest: Positions) -> None:
         sizes, ranks = self._sizes, self._world_size
@@ -121,6 +130,10 @@ class BucketOrder(Order):
             raise InputError(f"The state is damaged: {dict(state)}")
         if position in (0, size * steps):
             return self, self.length if position else 0
+        if self._is_default and size == self.step_size and state["remainder"] == "drop" != self.remainder:
+            return (
+                copy.copy(self)._cut_into_steps("drop").resumed(state, progress, world_size)
+            )  # 0.2's default.
         if (size, steps, state["remainder"]) != (self.step_size, self.steps, self.remainder):
             raise InputError(
                 f"The state is from the middle of an epoch whose buckets were cut into {steps} steps, by a "

@@ -32,7 +32,13 @@ class Cursor:
         self.is_restored = False  # Whether the progress is as `load` left it.
         self._pinned = False  # Whether set_epoch asked for the restored epoch, even if nothing is left of it.
         self._loaded: State | None = None  # The state that was loaded since the latest loop began.
-        self._seeks = 0  # So that a running loop notices one.
+        self._seeks = self._loops = 0  # So that a running loop notices a seek, or another loop.
+        self._is_first = True  # No loop has run since it was made, restored or given an epoch.
+        self._undo: tuple[ReadPosition, bool, bool] | None = None  # While a first loop may be only a look.
+        self._is_left = False  # Whether the latest loop has ended.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_undo": self._undo if self._is_left else None}
 
     @property
     def epoch(self) -> int:
@@ -48,10 +54,12 @@ class Cursor:
     def seek(self, progress: ReadPosition, restored: bool = False, pinned: bool = False) -> None:
         self.progress, self.is_restored, self._pinned = progress, restored, pinned
         self.loop_start = self.next_start()
-        self._seeks += 1
+        self._seeks, self._undo, self._is_first = self._seeks + 1, None, True
 
     def set_epoch(self, epoch: int) -> None:
         epoch = at_least("epoch", epoch, 0)
+        if self._undo is not None:
+            self.seek(*self._undo)
         if self.is_restored and epoch == self.progress.epoch:
             self.seek(self.progress, restored=True, pinned=True)
         elif self.is_restored and epoch == self.schedule.next_epoch(self.progress).epoch:
@@ -61,7 +69,8 @@ class Cursor:
 
     def move_to(self, schedule: Schedule) -> None:
         """Go on under another schedule of the same data, as when the job's ranks have become known."""
-        progress, flags = self.progress, (self.is_restored, self._pinned)
+        self._end_look()
+        progress, flags, is_first = self.progress, (self.is_restored, self._pinned), self._is_first
         state = self._loaded if self.is_restored and self._loaded else self.state()
         if not self.is_restored and (start := self.next_start()).position == 0:
             progress, state = start, self.state(start)
@@ -70,31 +79,61 @@ class Cursor:
             self.load(state)
             progress = self.progress
         self.seek(progress, *flags)
+        self._is_first = is_first
 
-    def loop(self, produce: Producer[_T]) -> Generator[_T, None, None]:
-        """Iterate over the items of `produce`, which may run ahead. A step is consumed once yielded."""
+    def loop(self, produce: Producer[_T], look: int = 1) -> Generator[_T, None, None]:
+        """Iterate over the items of `produce`, which may run ahead. A step is consumed once yielded.
+
+        If a first loop is left within `look` steps, the next starts where it did, unless a state was saved in
+        it.
+        """
+        self._end_look()
         self.loop_start = self.next_start()
-        return self._run(produce)
+        return self._run(produce, look)
 
-    def _run(self, produce: Producer[_T]) -> Generator[_T, None, None]:
+    def _end_look(self) -> None:
+        if self._undo is not None:
+            self.seek(*self._undo)
+            self._is_first = False
+
+    def _run(self, produce: Producer[_T], look: int) -> Generator[_T, None, None]:
+        self._end_look()
+        loop = self._loops = self._loops + 1
         while True:
-            schedule, self._loaded = self.schedule, None
+            schedule, undo = self.schedule, (self.progress, self.is_restored, self._pinned)
+            look, self._is_left = look * self._is_first, False
+            self._loaded = self._loaded if look else None
             self.seek(self.next_start(), pinned=self._pinned)
-            seeks, origin, self._pinned = self._seeks, self.progress, False
+            seeks, origin, self._pinned, self._is_first = self._seeks, self.progress, False, False
+            self._undo = undo if look else None
             with closing(produce(schedule, schedule.steps(origin))) as items:
-                for progress, item in items:
+                for count, (progress, item) in enumerate(items):
                     self.progress = schedule.after(progress)
-                    yield item
+                    if count == look:
+                        self._undo = self._loaded = None
+                    try:
+                        yield item
+                    except GeneratorExit:
+                        self._is_left |= self._loops == loop
+                        raise
+                    # With `restart`, each loop has an epoch of its own, so a finished inner one does no harm.
+                    if self._loops != loop and not (self._restart and self._is_left):
+                        raise InputError(
+                            "Another loop has begun over this loader, which has only one position. For zip "
+                            "or a loop inside a loop, make a second loader."
+                        )
                     if self._seeks != seeks and not self._restart:
+                        look = 0
                         break
                 else:
                     epoch = max(origin.epoch + 1, origin.first_epoch + (schedule.epochs or 0))
-                    self.progress = ReadPosition(epoch, 0, epoch)
+                    self.progress, self._undo, self._is_left = ReadPosition(epoch, 0, epoch), None, True
                     return
 
     def state(self, progress: ReadPosition | None = None) -> dict[str, Any]:
         """Return the state to save. Its keys are a stored format."""
         progress, order = progress or self.progress, self.schedule.order
+        self._undo = self._undo if self._is_left else None
         fields = {
             "dataset": self._dataset and str(self._dataset),
             **order.identity(),

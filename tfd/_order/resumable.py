@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from tfd._order import frameworks
 from tfd._order.cursor import Cursor
+from tfd._order.torch_loader import worker_info
 from tfd._util.messages import warn
+from tfd.errors import InputError
 
 
 class Resumable:
@@ -55,6 +58,21 @@ class Resumable:
             InputError: `epoch` is negative.
         """
         self._cursor.set_epoch(epoch)
+
+    def _note_process(self, rank: int | None) -> None:
+        worker = worker_info()
+        self._made_in, self._is_shared = (
+            os.getpid(),
+            rank is None and worker is not None and worker.num_workers > 1,
+        )
+
+    def _refuse_copies(self) -> None:
+        if worker_info() is not None and (self._is_shared or self._made_in != os.getpid()):
+            raise InputError(
+                f"Each worker of this DataLoader has its own copy of the tfd.{type(self).__name__}, so they "
+                "would repeat samples and epochs. Use tfd.torch.DataLoader, or pass num_workers=0 and give "
+                "the Loader workers=."
+            )
 
     def _warn_of_framework(self) -> None:
         if not self._warned_of_framework and (framework := frameworks.calling()):

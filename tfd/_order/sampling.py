@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import operator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tfd._order.buckets import BucketOrder
 from tfd._order.order import Order, ReadPosition, Shuffle
-from tfd._order.schedule import Remainder, Schedule
+from tfd._order.schedule import Schedule
 from tfd._order.shuffles import BlockShuffle, FullShuffle
 from tfd._order.stream import StreamOrder, default_lanes, default_run_length, uneven_lanes
 from tfd._order.weights import WeightedOrder
@@ -29,7 +29,7 @@ class Sampling:
     batch_size: int
     shuffle: Shuffle
     seed: int
-    remainder: Remainder
+    remainder: Any
     block_size: int | None
     window: int
     lanes: int | None
@@ -39,6 +39,8 @@ class Sampling:
     buckets: ArrayLike | None
 
     def __post_init__(self) -> None:
+        self._is_default = self.remainder is None
+        self.remainder = self.remainder or ("drop" if self.shuffle else "spread")
         check_choice("remainder", self.remainder, "drop", "pad", "keep", "spread")
         if not hasattr(self.seed, "__index__"):
             raise InputError(f"seed must be a whole number, the same on every rank, not {self.seed!r}")
@@ -70,7 +72,7 @@ class Sampling:
     def _order(self, length: int, sample_bytes: int | None, world_size: int) -> Order:
         order, seed = Order(length, self.seed), self.seed
         if self.buckets is not None:
-            steps = self.batch_size, world_size, self.remainder
+            steps = self.batch_size, world_size, self.remainder, self._is_default
             return BucketOrder(self.buckets, self.weights, length, seed, bool(self.shuffle), *steps)
         if self.shuffle == "stream":
             lanes = self.lanes or default_lanes(self.batch_size, world_size)

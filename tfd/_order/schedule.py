@@ -38,7 +38,7 @@ class Schedule(NamedTuple):
         steps, rest = divmod(self.order.length - position, self.global_batch_size)
         if self.remainder == "keep":
             return steps + (rest > self._rank_offset(position))
-        return steps + (rest >= self._least_step)
+        return steps + (rest >= self._least_step or self.is_short(position))
 
     def steps_in_loop(self) -> int:
         if self.epochs is None:
@@ -58,7 +58,13 @@ class Schedule(NamedTuple):
 
     def is_finished(self, progress: ReadPosition) -> bool:
         """Return whether no rank has a step left in the epoch."""
-        return self.order.length - progress.position < self._least_step
+        return self.order.length - progress.position < self._least_step and not self.is_short(
+            progress.position
+        )
+
+    def is_short(self, position: int) -> bool:
+        """Return whether "spread" has fewer samples left than ranks, after resuming on more. It then pads."""
+        return self.remainder == "spread" and 0 < self.order.length - position < self.world_size
 
     def next_epoch(self, progress: ReadPosition) -> ReadPosition:
         """Return the start of the next epoch. After a run's last epoch, that starts a new run."""
@@ -71,7 +77,11 @@ class Schedule(NamedTuple):
         moved = progress._replace(
             position=min(self.order.length, progress.position + steps * self.global_batch_size)
         )
-        return moved._replace(position=self.order.length) if steps and self.is_finished(moved) else moved
+        return (
+            moved._replace(position=self.order.length)
+            if steps and self.order.length - moved.position < self._least_step
+            else moved
+        )
 
     def steps(self, progress: ReadPosition) -> Iterator[ReadPosition]:
         """Yield the progress before each of this rank's steps, to the end of the run."""
@@ -98,7 +108,7 @@ class Schedule(NamedTuple):
 
     def indices(self, progress: ReadPosition) -> Positions:
         """Return this rank's indices into the epoch's order for one step. Those past its end are padding."""
-        left = self.order.length - progress.position
+        left = self.world_size if self.is_short(progress.position) else self.order.length - progress.position
         takes_rest = self.remainder in ("keep", "spread") and left < self.global_batch_size + self._least_step
         if self.order.is_strided:
             size = left if takes_rest else self.global_batch_size

@@ -9,13 +9,14 @@ import itertools
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, TypeVar
 
 from tfd import _core
 from tfd._order.order import ReadPosition
 from tfd._order.schedule import Schedule
 from tfd._read.loading import BatchMaker, BatchResult, Failure, Step
+from tfd._read.masks import masked
 from tfd._read.planner import Planner
 from tfd._read.views.view import Context
 from tfd._read.windows import PrefetchedBytes, is_cached, slow_order_advice
@@ -186,4 +187,6 @@ class Pipeline:
                     (step, planner and PrefetchedBytes.of(maker.view, step.positions, step.context, reads))
                 )
         self._io.add(result.io.requests, result.io.bytes, result.io.used)
+        if step.mask is None and schedule.is_short(progress.position) and isinstance(result.batch, Mapping):
+            result = result._replace(batch=masked(result.batch, schedule.mask(progress)))
         return progress, result if self.finish is None else result._replace(batch=self.finish(result.batch))

@@ -18,16 +18,19 @@ class Shared:
     def __init__(self, array: NDArray[Any], memory: BufferWrapper | None = None) -> None:
         self.array, self._memory = array, memory
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        array = self.array
-        if get_spawning_popen() is None or not array.size:
-            return Shared, (array,)
+    def moved(self) -> Shared:
+        """Move the array to shared memory, where forked workers see later changes too. Returns self."""
         if self._memory is None:
-            memory = BufferWrapper(array.nbytes)
+            array, memory = self.array, BufferWrapper(self.array.nbytes)
             moved = _over(memory, array.dtype, array.shape).array
             moved[...] = array
             self.array, self._memory = moved, memory
-        return _over, (self._memory, array.dtype, array.shape)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if get_spawning_popen() is None or not self.array.size:
+            return Shared, (self.array,)
+        return _over, (self.moved()._memory, self.array.dtype, self.array.shape)
 
 
 def _over(memory: BufferWrapper, dtype: Any, shape: tuple[int, ...]) -> Shared:

@@ -81,7 +81,7 @@ class EpochIterable:
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[Any]:
-        return self._iterate(self._epochs.begin())
+        return self._epochs.loop(self._iterate)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration this epoch. Without it, iterations count from 0."""

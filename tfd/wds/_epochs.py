@@ -8,18 +8,20 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import functools
+import itertools
 import os
 import pickle
 import random
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tfd._order import ranks
 from tfd._order.shuffles import derive
+from tfd._order.torch_loader import items_for_first_batch, worker_info
 from tfd._util.checks import at_least
 from tfd._util.fork import reset_after_fork
 from tfd._util.machine import nameless_file
@@ -35,7 +37,7 @@ class Worker(NamedTuple):
 
 
 _thread_local = threading.local()
-_parent_rank_and_size = (0, 1)
+_parent_rank_and_size: tuple[int, int] | None = None
 
 
 def set_current_worker(worker: Worker) -> None:
@@ -48,7 +50,7 @@ def current_worker() -> Worker:
     own: Worker | None = getattr(_thread_local, "worker", None)
     if own is not None:
         return own
-    info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", lambda: None)()
+    info = worker_info()
     loader_id = None if info is None else info.seed - info.id
     number, total = os.environ.get("WORKER"), os.environ.get("NUM_WORKERS")
     if number and total:
@@ -63,9 +65,12 @@ def rank_and_world_size(group: Any = None) -> tuple[int, int]:
     if group is not None:
         distributed = sys.modules["torch.distributed"]
         return distributed.get_rank(group), distributed.get_world_size(group)
-    rank_and_size = ranks.resolve(None, None)
-    may_be_spawned = rank_and_size[1] == 1 and current_worker().loader_id is not None
-    return _parent_rank_and_size if may_be_spawned else rank_and_size
+    return _known_rank() or ranks.resolve(None, None)
+
+
+def _known_rank() -> tuple[int, int] | None:
+    """A spawned worker is outside the process group."""
+    return ranks.known() or (_parent_rank_and_size if current_worker().loader_id is not None else None)
 
 
 class EpochPass(NamedTuple):
@@ -134,13 +139,13 @@ class _Table:
     def __reduce__(self) -> tuple[Any, ...]:
         from multiprocessing.reduction import DupFd
 
-        return _attach, (DupFd(self.descriptor), rank_and_world_size())
+        return _attach, (DupFd(self.descriptor), _known_rank())
 
 
 _live: weakref.WeakValueDictionary[str, Epochs] = weakref.WeakValueDictionary()
 
 
-def _attach(handle: Any, rank_and_size: tuple[int, int]) -> _Table:
+def _attach(handle: Any, rank_and_size: tuple[int, int] | None) -> _Table:
     """Open the table in a spawned worker, which also needs its rank: it is outside the process group."""
     global _parent_rank_and_size
     _parent_rank_and_size = rank_and_size
@@ -152,23 +157,38 @@ def _own_table() -> _Table:
     return _Table(nameless_file())
 
 
+def _undone_if_left(items: Iterator[Any], count: int, before: list[tuple[Epochs, int]]) -> Iterator[Any]:
+    try:
+        yield from itertools.islice(items, count)
+    except GeneratorExit:
+        getattr(items, "close", bool)()
+        for epochs, epoch in before:
+            if epochs.upcoming() == epoch + 1:
+                epochs.set(epoch, is_first=False)
+        raise
+    yield from items
+
+
 class Epochs:
     """Gives each iteration the next epoch, and all the workers of one iteration the same."""
 
     def __init__(self, first: int = 0, name: str | None = None, table: _Table | None = None) -> None:
         self._name = name or os.urandom(8).hex()
         self._table = table or _own_table()
-        self._next = (0, first)
+        self._next, self._is_first = (0, first), True
         _live[self._name] = self
+
+    def _key(self) -> tuple[str, int]:
+        return self._name, (_known_rank() or (0, 1))[0]
 
     def _counter(self, counters: _Counters) -> _Counter:
         owner = os.getpid()
         if current_worker().loader_id is not None and (module := sys.modules.get("multiprocessing")):
             owner = getattr(module.parent_process(), "pid", owner)
-        return counters.setdefault((self._name, rank_and_world_size()[0]), _Counter(owner))
+        return counters.setdefault(self._key(), _Counter(owner))
 
     def _upcoming(self, counters: _Counters) -> tuple[int, int]:
-        counter = counters.get((self._name, rank_and_world_size()[0]))
+        counter = counters.get(self._key())
         return self._next if counter is None else max(self._next, counter.upcoming)
 
     def begin(self) -> EpochPass:
@@ -191,13 +211,25 @@ class Epochs:
             counter.unjoined = [entry for entry in counter.unjoined if entry[2]][-_MAX_UNJOINED_EPOCHS:]
             return EpochPass(joined[1])
 
+    def loop(
+        self, iterate: Callable[[EpochPass], Iterator[Any]], inner: Epochs | None = None
+    ) -> Iterator[Any]:
+        """Iterate over the next epoch. A first loop that is left after one batch does not count.
+
+        `inner` counts the epochs of the dataset that a DataLoader reads for this one.
+        """
+        if not self._is_first or current_worker().loader_id is not None:
+            return iterate(self.begin())
+        before, self._is_first = [(each, each.upcoming()) for each in (self, inner) if each], False
+        return _undone_if_left(iterate(self.begin()), items_for_first_batch(), before)
+
     def upcoming(self) -> int:
         """Return the epoch that the next iteration will be."""
         with self._table.edit() as counters:
             return self._upcoming(counters)[1]
 
-    def set(self, epoch: int) -> None:
-        epoch = at_least("epoch", epoch, 0)
+    def set(self, epoch: int, is_first: bool = True) -> None:
+        epoch, self._is_first = at_least("epoch", epoch, 0), is_first
         with self._table.edit() as counters:
             self._next = self._counter(counters).upcoming = self._upcoming(counters)[0] + 1, epoch
 

@@ -235,6 +235,9 @@ class WebLoader(DataPipeline):
         )
         super().__init__(threads, _pinned if pin_memory and tensors else None)
 
+    def __iter__(self) -> Iterator[Any]:
+        return self._epochs.loop(self._iterate, getattr(self.dataset, "_epochs", None))
+
     def _one_pass(self, epoch_pass: EpochPass) -> Iterator[Any]:
         persistent = getattr(self.pipeline[0], "persistent_workers", False)
         if persistent and self._persistent.setdefault("owner", os.getpid()) != os.getpid():

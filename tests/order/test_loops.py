@@ -1,0 +1,118 @@
+"""Loops that only look, loops that overlap, and what a loader gives by default."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import tfd
+from tests.support import tar as tars
+from tests.support.orders import alone, flat, restored, saved  # noqa: F401
+from tfd import wds
+
+KINDS = {
+    "Loader": lambda *a, **o: tfd.Loader(range(a[0]), *a[1:], **o),
+    "Sampler": tfd.Sampler,
+    "restart": lambda *a, **o: tfd.Loader(range(a[0]), *a[1:], restart=True, **o),
+}
+
+
+@pytest.fixture(params=KINDS)
+def kind(request):
+    return KINDS[request.param]
+
+
+def test_unshuffled_it_gives_every_sample(kind):
+    assert flat(kind(100, 64, shuffle=False)) == list(range(100)) and len(flat(kind(100, 64))) == 64
+    ranks = [kind(100, 33, shuffle=False, rank=rank, world_size=3) for rank in range(3)]
+    assert len(set(map(len, ranks))) == 1 and sorted(n for rank in ranks for n in flat(rank)) == list(
+        range(100)
+    )
+
+
+@pytest.mark.parametrize("keeps_iterator", [False, True])
+@pytest.mark.parametrize("start", ["new", "restored", "epoch"])
+def test_a_look_at_one_batch_changes_nothing(kind, start, keeps_iterator):
+    loader, twin, earlier = (kind(64, 8) for _ in range(3))
+    flat(earlier, 3)
+    for each in (loader, twin) if start != "new" else ():
+        each.load_state_dict(saved(earlier)) if start == "restored" else each.set_epoch(5)
+    next(batches := iter(loader))
+    if not keeps_iterator:
+        del batches
+        assert (
+            saved(loader)["position"] == saved(twin)["position"] + 8
+        )  # It may have been a step of training.
+    for each in (loader, twin) if start == "restored" else ():
+        each.set_epoch(each.epoch)
+    assert [flat(loader) for _ in range(2)] == [flat(twin) for _ in range(2)]
+
+
+def test_looking_again_and_again_moves_on(kind):
+    loader = kind(64, 8)
+    assert len({tuple(next(iter(loader))) for _ in range(6)}) == 5
+
+
+def test_a_loop_that_saves_a_state_is_no_look():
+    loader = tfd.Sampler(64, 8)
+    for _ in loader:
+        state = saved(loader)
+        break
+    assert state == saved(loader) and len(flat(loader)) == 56
+
+
+def test_two_loops_at_once_are_refused(kind):
+    loader = kind(64, 8)
+    with pytest.raises(tfd.InputError, match="make a second loader"):
+        list(zip(loader, loader, strict=False))
+    loader = kind(64, 8)
+    if kind is KINDS["restart"]:  # As in PyTorch, each loop has an epoch of its own.
+        assert sorted(n for batch in loader if len(flat(loader)) == 64 for n in batch) == list(range(64))
+        return
+    with pytest.raises(tfd.InputError, match="make a second loader"):
+        for _ in loader:
+            flat(loader)
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "stream"])
+def test_spread_resumes_on_more_ranks_than_samples_are_left(shuffle):
+    ds, options = [{"n": n} for n in range(20)], {"shuffle": shuffle, "remainder": "spread"}
+    first = tfd.Loader(ds, 9, **options)
+    seen = flat(first, 2)
+    for rank in range(4):
+        loader = restored(tfd.Loader(ds, 2, rank=rank, world_size=4, **options), saved(first))
+        (batch,) = loader
+        seen += batch["n"][batch["__mask__"]].tolist()
+        assert len(batch["n"]) == 1 and loader.epoch == 1
+    assert sorted(seen) == list(range(20))
+
+
+@pytest.mark.parametrize("spmd", [False, True])
+def test_the_ranks_of_xla_are_found_once_it_runs(monkeypatch, spmd):
+    running = []
+    numbers = {"global_ordinal": 5, "world_size": 8, "process_index": 1, "process_count": 2, "is_spmd": spmd}
+    monkeypatch.setitem(
+        sys.modules, "torch_xla.runtime", SimpleNamespace(**{k: lambda v=v: v for k, v in numbers.items()})
+    )
+    native = SimpleNamespace(_xla_runtime_is_initialized=lambda: bool(running))
+    monkeypatch.setitem(sys.modules, "torch_xla", SimpleNamespace(_XLAC=native))
+    assert tfd.Sampler(64, 1).world_size == 1
+    running.append(True)
+    assert ((sampler := tfd.Sampler(64, 1)).rank, sampler.world_size) == ((1, 2) if spmd else (5, 8))
+
+
+@pytest.mark.parametrize("workers", [None, 0, 2])
+def test_a_look_at_a_webdataset_pipeline_changes_nothing(tmp_path, workers):
+    tars.write_tars(tmp_path, 6)
+
+    def make():
+        urls = sorted(map(str, tmp_path.glob("*.tar")))
+        ds = wds.DataPipeline(
+            wds.SimpleShardList(urls, seed=1), wds.split_by_worker, wds.tarfile_to_samples()
+        )
+        return ds if workers is None else wds.WebLoader(ds, None, num_workers=workers, tensors=False)
+
+    looked, twin = make(), make()
+    next(iter(looked))
+    epochs = [[[sample["__key__"] for sample in each] for _ in range(2)] for each in (looked, twin)]
+    assert epochs[0] == epochs[1] and epochs[0][0] != epochs[0][1]
