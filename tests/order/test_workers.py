@@ -263,3 +263,22 @@ def test_ragged_columns_are_ragged_in_every_batch_and_view(tmp_path):
         ds.map(dict, ragged=["bxes"])[0]
     with pytest.raises(tfd.SchemaError, match="'id' is declared ragged"):
         tfrecords(tmp_path).map(dict, ragged=["id"]).get_batch([0])
+
+
+def test_ctrl_c_between_two_starts_leaves_no_worker(tmp_path, monkeypatch):
+    fork, children = os.fork, []
+
+    def interrupted():
+        children.append(fork())
+        if children[-1] and len(children) == 2:
+            raise KeyboardInterrupt
+        return children[-1]
+
+    monkeypatch.setattr(os, "fork", interrupted)
+    with pytest.raises(KeyboardInterrupt) as raised:  # Its traceback keeps the pool from being collected.
+        list(Loader(tfrecords(tmp_path), 4, workers=3))
+    assert raised.traceback and children[0] not in [child.pid for child in multiprocessing.active_children()]
+    deadline = time.monotonic() + 10
+    while not os.waitpid(children[1], os.WNOHANG)[0]:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

@@ -6,6 +6,7 @@ That memory is a file without a name, so the system frees it however the process
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import io
 import multiprocessing
@@ -15,11 +16,12 @@ import queue
 import signal
 import sys
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
-from multiprocessing.reduction import recv_handle, send_handle
+from multiprocessing.context import BaseContext
 from typing import Any
 
 import numpy as np
@@ -32,6 +34,59 @@ from tfd.errors import Error
 CALLS_PER_WORKER = 2  # So that a worker has its next call at hand.
 
 _MOST_AT_ONCE = 1 << 30  # The system cuts a longer read or write short.
+_ORPHAN_SECONDS = 2.0  # How long a worker may take to clean up once its parent is dead.
+
+_START_ADVICE = (
+    'A worker that is not forked imports your script, so put its work under `if __name__ == "__main__":`, '
+    "and define your functions at the top level of a file."
+)
+
+
+class _Main(functools.partial[None]):
+    """What a new process runs. Its pickle goes through a file, not the pipe that multiprocessing would use.
+
+    A write to that pipe would wait until the child has imported the script, and for ever if it dies there.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.file = Connection(nameless_file())  # It must stay open until the process has started.
+        self.file.send(functools.partial(self.func, *self.args))
+        os.lseek(self.file.fileno(), 0, os.SEEK_SET)
+        return Connection.recv, (self.file,)
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_ORPHAN_SECONDS)
+    os._exit(1)
+
+
+def _run(target: Callable[..., None], *arguments: Any) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A fork inherits the parent's handler.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    target(*arguments)
+
+
+class WorkerContext(BaseContext):
+    """A multiprocessing context whose processes start side by side, and end when their parent dies.
+
+    `start` is a start method, another context, or None for the default at the time of starting.
+    """
+
+    def __init__(self, start: str | BaseContext | None) -> None:
+        self._start = multiprocessing.get_context(start) if isinstance(start, str) else start
+
+    def get_context(self, method: str | None = None) -> Any:
+        return (self._start or multiprocessing).get_context(method)
+
+    def get_start_method(self, allow_none: bool = False) -> Any:
+        return self.get_context().get_start_method()
+
+    def Process(self, target: Callable[..., None], args: tuple[Any, ...], **options: Any) -> Any:
+        return self.get_context().Process(target=_Main(_run, target, *args), **options)
 
 
 class _WorkerTraceback(Exception):
@@ -73,10 +128,9 @@ class _Pickler(pickle.Pickler):
 class _Channel:
     """Carries one object at a time, either way. Only its parts' sizes go through the pipe."""
 
-    def __init__(self, pipe: Connection, memory: int) -> None:
-        self.pipe, self.memory = pipe, memory
+    def __init__(self, pipe: Connection, memory: Connection) -> None:
+        self.pipe, self.memory = pipe, memory  # A Connection can take any descriptor to a new process.
         self.unanswered = False
-        weakref.finalize(self, os.close, memory).atexit = False
 
     def send(self, value: Any) -> None:
         file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
@@ -94,22 +148,19 @@ class _Channel:
         offset = 0
         for part in parts:
             while part:
-                if not (count := transfer(self.memory, [part[:_MOST_AT_ONCE]], offset)):
+                if not (count := transfer(self.memory.fileno(), [part[:_MOST_AT_ONCE]], offset)):
                     raise EOFError
                 part, offset = part[count:], offset + count
 
 
 def _serve(
-    function: Callable[..., Any], prepare: Callable[[int], object], number: int, pipes: list[Connection]
+    function: Callable[..., Any], prepare: Callable[[int], object], number: int, channels: list[_Channel]
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    parent, prepared = multiprocessing.parent_process(), False
-    assert parent is not None
+    prepared = False
     with contextlib.suppress(EOFError, ConnectionError):
-        channels = {pipe: _Channel(pipe, recv_handle(pipe)) for pipe in pipes}
-        while parent.sentinel not in (ready := wait([*pipes, parent.sentinel])):
-            for channel in (channels[pipe] for pipe in pipes if pipe in ready):
+        while ready := wait([channel.pipe for channel in channels]):
+            for channel in (each for each in channels if each.pipe in ready):
                 argument, reports = channel.receive(channel.pipe.recv())
                 try:
                     if not prepared:
@@ -144,27 +195,37 @@ class WorkerPool:
         start: str | None,
         grace: float = 0,
     ) -> None:
-        context: Any = multiprocessing.get_context(start)
+        self._context = WorkerContext(start)
         self._pid, self._polling = os.getpid(), threading.Lock()
         self._processes: list[Any] = []
         self._idle: queue.SimpleQueue[tuple[Any, _Channel]] = queue.SimpleQueue()
         self.close = weakref.finalize(self, _stop, self._pid, self._processes, grace)
-        channels = []
-        for number in range(count):
-            ours, theirs = zip(*(context.Pipe() for _ in range(CALLS_PER_WORKER)), strict=True)
-            for pipe in ours:  # So that a worker's next report fails once this process is dead.
-                reset_after_fork(pipe, Connection.close)
-            arguments = function, prepare, number, list(theirs)
-            process = context.Process(target=_serve, args=arguments, name="tfd worker", daemon=True)
-            process.start()
-            self._processes.append(process)
-            for pipe, other in zip(ours, theirs, strict=True):
-                channels.append((process, _Channel(pipe, nameless_file())))
-                send_handle(pipe, channels[-1][1].memory, process.pid)
-                other.close()
-        for turn in range(CALLS_PER_WORKER):
-            for pair in channels[turn::CALLS_PER_WORKER]:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            channels = [self._start(on_failure, function, prepare, number) for number in range(count)]
+            on_failure.pop_all()
+        for turn in zip(*channels, strict=True):
+            for pair in zip(self._processes, turn, strict=True):
                 self._idle.put(pair)
+
+    def _start(self, on_failure: contextlib.ExitStack, *arguments: Any) -> list[_Channel]:
+        ours, theirs = [], []
+        for _ in range(CALLS_PER_WORKER):
+            (pipe, other), memory = self._context.Pipe(), Connection(nameless_file())
+            # Closing our end stops a worker: one that Ctrl-C has kept out of the list, or whose parent died.
+            reset_after_fork(on_failure.enter_context(pipe), Connection.close)
+            ours.append(_Channel(pipe, memory))
+            theirs.append(_Channel(other, memory))
+        process = self._context.Process(_serve, (*arguments, theirs), name="tfd worker", daemon=True)
+        try:
+            process.start()
+        except (EOFError, ConnectionError) as error:  # The fork server has died.
+            raise Error(f"A worker process could not start. {_START_ADVICE}") from error
+        finally:
+            for channel in theirs:
+                channel.pipe.close()
+        self._processes.append(process)
+        return ours
 
     def is_usable(self) -> bool:
         """Return whether the workers are this process's own, and all alive."""
@@ -191,9 +252,11 @@ class WorkerPool:
         except (EOFError, ConnectionError):
             code = self._exit_code(process, 1.0) or 0
             end = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+            advice = "If memory ran out, use fewer workers or smaller batches."
+            if code == 1 and self._context.get_start_method() != "fork":  # It raised before it could serve.
+                advice = _START_ADVICE
             raise Error(
-                f"The worker process {process.pid} {end}. If memory ran out, use fewer workers or smaller "
-                "batches. To debug your functions, use no workers."
+                f"The worker process {process.pid} {end}. {advice} To debug your functions, use no workers."
             ) from None
         finally:
             self._idle.put((process, channel))

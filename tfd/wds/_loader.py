@@ -14,6 +14,7 @@ from tfd._util.checks import at_least
 from tfd._util.fork import leave_to_parent, require_process, reset_after_fork
 from tfd._util.imports import require_extra
 from tfd._util.prefetch import END, PENDING, BackgroundIterator
+from tfd._util.processes import WorkerContext
 from tfd._util.threads import TaskGroup
 from tfd.errors import Error, InputError
 from tfd.wds._base import EpochIterable, Function, iterate
@@ -200,6 +201,8 @@ class WebLoader(DataPipeline):
         if processes or (num_workers and not shuffle and _may_split_itself(dataset) and _has_torch()):
             if tensors is False and collate_fn is None:
                 collate_fn = identity if batch_size is None else default_collation_fn
+            if num_workers:
+                options["multiprocessing_context"] = WorkerContext(options.get("multiprocessing_context"))
             loader = _torch_data("A WebLoader with processes").DataLoader(
                 dataset,
                 batch_size,
