@@ -14,6 +14,11 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
 
 
+def is_numeric(dtype: np.dtype[Any]) -> bool:
+    """Return whether a type holds numbers or booleans. NumPy takes bfloat16 and its like for raw bytes."""
+    return dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes"
+
+
 def first_rounded(converted: NDArray[Any], given: Any) -> int | None:
     """Return the first integer in `given`, a flat sequence, that has another value in `converted`."""
     if converted.dtype.kind not in "fc":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -64,9 +65,7 @@ class Ragged:
         return self.values[self.offsets[row] : self.offsets[row + 1]]
 
     def _rows(self, rows: Any, values: Any, offsets: NDArray[Any]) -> Ragged:
-        return unchecked_ragged(
-            values, offsets, type(self), None if self.missing is None else self.missing[rows]
-        )
+        return unchecked_ragged(values, offsets, missing=None if self.missing is None else self.missing[rows])
 
     def __iter__(self) -> Iterator[Any]:
         values = self.values
@@ -126,28 +125,56 @@ class Ragged:
 
 
 class TensorRagged(Ragged):
-    """A Ragged whose values are a PyTorch tensor. Its offsets stay NumPy, so that slicing needs no sync."""
+    """A Ragged of PyTorch tensors. It keeps its offsets in NumPy too, so that slicing needs no sync."""
 
-    __slots__ = ()
+    __slots__ = ("_host_offsets", "_offsets")
+    _offsets: Any
+
+    @property
+    def offsets(self) -> Any:
+        self._offsets = self._offsets.to(self.device)
+        return self._offsets
+
+    @offsets.setter
+    def offsets(self, offsets: Any) -> None:
+        host = np.asarray(offsets)
+        self._host_offsets = np.require(host, np.int32 if host.dtype == np.int32 else np.int64, ["C", "W"])
+        self._offsets = sys.modules["torch"].from_numpy(self._host_offsets)
+
+    @property
+    def device(self) -> Any:
+        return self.values.device
+
+    def __getitem__(self, item: Any) -> Any:
+        item = item.cpu().numpy() if hasattr(item, "cpu") else item
+        rows = unchecked_ragged(self.values, self._host_offsets, missing=self.missing)[item]
+        if type(rows) is not Ragged:
+            return rows
+        return unchecked_ragged(rows.values, rows.offsets, TensorRagged, rows.missing)
 
     def to(self, *arguments: Any, **options: Any) -> Ragged:
-        """Move or convert the values, as `Tensor.to` does."""
-        return unchecked_ragged(
-            self.values.to(*arguments, **options), self.offsets, TensorRagged, self.missing
-        )
+        """Move or convert the values, as `Tensor.to` does. The offsets move too, and keep their type."""
+        values = self.values.to(*arguments, **options)
+        offsets = self._offsets.to(values.device, non_blocking=options.get("non_blocking", False))
+        return self._with(values, offsets)
 
     def pin_memory(self) -> Ragged:
-        return unchecked_ragged(self.values.pin_memory(), self.offsets, TensorRagged, self.missing)
+        return self._with(self.values.pin_memory(), self._offsets.pin_memory())
+
+    def _with(self, values: Any, offsets: Any) -> Ragged:
+        ragged = unchecked_ragged(values, self._host_offsets, TensorRagged, self.missing)
+        ragged._offsets = offsets  # type: ignore[attr-defined]
+        return ragged
 
     def to_padded(self, length: int | None = None, value: Any = 0, dtype: Any = None) -> Any:
         values: Any = self.values.to_padded(None, value) if isinstance(self.values, Ragged) else self.values
-        rows = unchecked_ragged(np.arange(len(values)), self.offsets).to_padded(length, -1)
+        rows = unchecked_ragged(np.arange(len(values)), self._host_offsets).to_padded(length, -1)
         padded = values.new_full((*rows.shape, *values.shape[1:]), value)
         padded[np.nonzero(rows >= 0)] = values[rows[rows >= 0]]
         return padded if dtype is None else padded.to(dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return unchecked_ragged, (self.values, self.offsets, TensorRagged, self.missing)
+        return unchecked_ragged, (self.values, self._host_offsets, TensorRagged, self.missing)
 
 
 def unchecked_ragged(

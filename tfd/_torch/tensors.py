@@ -10,20 +10,32 @@ import numpy as np
 import torch
 
 from tfd._features.columns import tuple_like
+from tfd._features.exact import is_numeric
 from tfd._features.ragged import Ragged, TensorRagged, unchecked_ragged
 from tfd._features.sparse import Sparse
+
+
+def _tensor(array: Any) -> Any:
+    if array.dtype.type.__module__ != "ml_dtypes":
+        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    name = array.dtype.name  # Such as bfloat16, which `from_numpy` does not know.
+    if name.startswith(("bfloat", "float8")) and hasattr(torch, name):
+        return _tensor(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
+    return _tensor(array.astype("int8" if "int" in name else "complex64" if "complex" in name else "float32"))
 
 
 def to_tensors(column: Any, pin: bool) -> Any:
     """Convert the numeric arrays at any depth, without copying them. Text and other objects go in lists."""
     if isinstance(column, np.ndarray):
-        if column.dtype.kind not in "biufc":
+        if not is_numeric(column.dtype):
             return to_tensors(column.tolist(), pin)
-        column = torch.from_numpy(np.require(column, column.dtype.newbyteorder("="), ["C", "W"]))
-    elif isinstance(column, Ragged):
-        if column.dtype == object:
+        column = _tensor(column)
+    elif isinstance(column, Ragged) and not isinstance(column, TensorRagged):
+        if isinstance(column.dtype, np.dtype) and not is_numeric(column.dtype):
             return column.to_list()
-        return unchecked_ragged(to_tensors(column.values, pin), column.offsets, TensorRagged, column.missing)
+        column = unchecked_ragged(
+            to_tensors(column.values, False), column.offsets, TensorRagged, column.missing
+        )
     elif isinstance(column, Sparse) and column.dtype != object:
         indices, values = to_tensors(column.indices.T, pin), to_tensors(column.values, pin)
         return torch.sparse_coo_tensor(indices, values, column.shape, check_invariants=True)
