@@ -18,6 +18,7 @@ nav:
       - guides/lightning.md
       - guides/accelerate.md
       - guides/transformers.md
+      - guides/jax.md
       - guides/tar.md
       - guides/webdataset.md
       - guides/tfds.md

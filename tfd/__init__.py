@@ -168,7 +168,7 @@ _PUBLIC_MODULES = (
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name):
-        if name in _PUBLIC_MODULES or name == "torch":  # Not listed, so that no tool imports it by accident.
+        if name in (*_PUBLIC_MODULES, "jax", "torch"):  # Not listed, so no tool imports them by accident.
             return _import_late(f"tfd.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'tfd' has no attribute {name!r}")

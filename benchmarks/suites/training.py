@@ -20,7 +20,17 @@ from benchmarks.harness.suite import Context, Suite, as_lists, check_same
 from benchmarks.harness.timing import alternate, steady_rate, stopwatch
 
 suite = Suite(
-    ["numpy", "protobuf", "tfd-utils", "torch", "grain", "array_record", "tensorflow", "tensorflow-cpu"]
+    [
+        "numpy",
+        "protobuf",
+        "tfd-utils",
+        "torch",
+        "jax",
+        "grain",
+        "array_record",
+        "tensorflow",
+        "tensorflow-cpu",
+    ]
 )
 
 SMALL_BATCH, IMAGE_BATCH = 1024, 64
@@ -82,6 +92,41 @@ def _in_python(sample: dict[str, Any]) -> dict[str, Any]:
 
 def _as_pixels(sample: dict[str, Any]) -> dict[str, Any]:
     return {"label": sample["label"], "values": 255 - np.frombuffer(sample["image"], np.uint8)}
+
+
+@suite.measure
+def jax_loader(context: Context) -> Iterator[Row]:
+    """Steps on four CPU devices, against `Loader` with `make_array_from_process_local_data` by hand."""
+    os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", TPU_SKIP_MDS_QUERY="1")
+    jax, share = peers.load("jax"), min(1, context.scale)
+    mesh = jax.sharding.Mesh(jax.devices(), "data")
+    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))
+    step = jax.jit(lambda batch: jax.tree.map(lambda column: column + 1, batch))
+
+    def turn(batches: Iterator[Any]) -> float:
+        def take() -> int:
+            return len(jax.block_until_ready(step(next(batches)))["label"])
+
+        return steady_rate(take, _SETTLING_SECONDS * share, _TURN_SECONDS * share)
+
+    small, image = datasets.small(context), datasets.image(context)
+    numbers = {name: small.tfd_spec()[name] for name in ("label", "vec")}
+    for label, data, dataset, size in (
+        ("small", small, tfd.Dataset(small.files, numbers, index_file=small.tfd_index()), SMALL_BATCH),
+        ("10 MB batches", image, image.tfd_dataset().map(_as_pixels), 96),
+    ):
+        page_cache.warm(data.paths)
+        size = max(1, _batch_size(data, size) // mesh.size) * mesh.size
+        by_hand = partial(jax.make_array_from_process_local_data, sharding)
+        streams = {
+            "theirs": map(by_hand, tfd.Loader(dataset, size, epochs=None)),
+            "tfd": iter(tfd.jax.Loader(dataset, size, sharding, epochs=None)),
+        }
+        check_same("a batch", *(as_lists(next(stream)) for stream in streams.values()))
+        sides = {name: partial(turn, stream) for name, stream in streams.items()}
+        rates = alternate(sides, context.rounds(9), warm_up=False)
+        del sides, streams
+        yield Row(f"`tfd.jax.Loader`, {label}", "/s", rates["tfd"], "by hand", rates["theirs"], min_ratio=1)
 
 
 @suite.measure

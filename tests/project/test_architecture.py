@@ -65,7 +65,7 @@ def test_the_reference_has_each_public_name_and_module():
         f"{path.parent.name}.{path.stem}" for folder in packages for path in folder.glob("[!_]*.py")
     ]
     listed = re.findall(r"(?m)^::: tfd\.(.*)", (ROOT / "docs/reference/api.md").read_text())
-    assert sorted(listed) == sorted([*tfd.__all__, *tfd._PUBLIC_MODULES, "torch", *submodules])
+    assert sorted(listed) == sorted([*tfd.__all__, *tfd._PUBLIC_MODULES, "jax", "torch", *submodules])
 
 
 def extras():
