@@ -188,8 +188,9 @@ def test_the_next_batch_is_on_the_devices_but_not_in_the_state(ds):
         deadline = time.monotonic() + 10
         while sum(array.shape == (4, 77) for array in jax.live_arrays()) != 2:
             assert time.monotonic() < deadline
+        assert loader.state_dict()["position"] == 4
         break
-    assert loader.state_dict()["position"] == 4 and threading.active_count() <= threads
+    assert threading.active_count() <= threads
     assert len(list(loader)) == COUNT // 4 - 1
 
 
