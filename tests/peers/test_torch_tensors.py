@@ -39,6 +39,21 @@ def test_the_types_that_numpy_lacks(tmp_path, name, kind, options):
     assert dense.float().tolist() == array.astype(float).tolist() and rows.to(torch.float32).to_list() == ROWS
 
 
+@pytest.mark.parametrize(
+    "name, largest", [("uint16", 2**16 - 1), ("uint32", 2**32 - 1), ("uint64", 2**63 - 1)]
+)
+def test_unsigned_numbers_keep_their_values_where_pytorch_lacks_the_type(
+    tmp_path, monkeypatch, name, largest
+):
+    assert converted(tmp_path, np.full(5, largest, name)).tolist() == [largest] * 5
+    monkeypatch.delattr(torch, name, raising=False)
+    column = converted(tmp_path, np.full(5, largest, name))
+    assert column.dtype.is_signed and column.tolist() == [largest] * 5
+    if name == "uint64":
+        with pytest.raises(tfd.SchemaError, match=str(2**63)):
+            converted(tmp_path, np.full(5, 2**63, name))
+
+
 def test_bfloat16_from_a_map_and_in_a_sparse_column(tmp_path):
     ds = tfrecords(tmp_path).map(
         lambda s: (s["pair"].astype(ml_dtypes.bfloat16), ml_dtypes.bfloat16(s["id"]))

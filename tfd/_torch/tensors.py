@@ -13,13 +13,18 @@ from tfd._features.columns import tuple_like
 from tfd._features.exact import is_numeric
 from tfd._features.ragged import Ragged, TensorRagged, unchecked_ragged
 from tfd._features.sparse import Sparse
+from tfd.errors import SchemaError
 
 
 def _tensor(array: Any) -> Any:
+    name = array.dtype.name
+    if array.dtype.kind == "u" and not hasattr(torch, name):  # Before 2.3, PyTorch has only uint8.
+        if array.max(initial=0) >= np.uint64(1 << 63):
+            raise SchemaError(f"{array.max()} does not fit int64, and uint64 needs PyTorch 2.3 or newer.")
+        array = array.astype(np.int32 if array.itemsize == 2 else np.int64)
     if array.dtype.type.__module__ != "ml_dtypes":
         return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
-    name = array.dtype.name  # Such as bfloat16, which `from_numpy` does not know.
-    if name.startswith(("bfloat", "float8")) and hasattr(torch, name):
+    if name.startswith(("bfloat", "float8")) and hasattr(torch, name):  # `from_numpy` does not know these.
         return _tensor(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
     return _tensor(array.astype("int8" if "int" in name else "complex64" if "complex" in name else "float32"))
 
