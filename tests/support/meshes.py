@@ -65,10 +65,12 @@ def main(address, process, folder):
 
     def steps(loader, layout, count=None):
         """Each batch as a computation sees it, with the keys and the devices' shards of this process."""
-        gather = jax.jit(dict, out_shardings=NamedSharding(sharding_of(layout).mesh, PartitionSpec()))
+        gather = jax.jit(
+            jax.numpy.copy, out_shardings=NamedSharding(sharding_of(layout).mesh, PartitionSpec())
+        )
         for batch in itertools.islice(loader, count):
             keys = [key.decode() for key in batch.pop("key")]
-            whole = jax.tree.map(np.asarray, gather(batch))
+            whole = {name: np.asarray(gather(column).block_until_ready()) for name, column in batch.items()}
             for name, column in batch.items():
                 assert all((s.data == whole[name][s.index]).all() for s in column.addressable_shards)
             assert keys == [f"k{n}" for n in whole["id"][loader.rows]]
