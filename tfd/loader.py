@@ -84,7 +84,7 @@ class Loader(Resumable, Closing):
         arguments, self.dataset = locals(), as_dataset(ds, "Loader")
         view, known = self.dataset._view, self.dataset._view.description
         sampling = from_arguments(Sampling, arguments)
-        schedule = sampling.schedule(view.length, known.run_bytes, *ranks.resolve(rank, world_size))
+        schedule = sampling.schedule(view.length, known.sizes, *ranks.resolve(rank, world_size))
         self._cursor = Cursor(schedule, known.identity, known.settings, restart)
         self._pipeline = from_arguments(
             Pipeline, arguments, maker=from_arguments(BatchMaker, arguments, view=view)

@@ -47,8 +47,8 @@ class Sampler(Resumable):
     Args:
         ds_or_length: A dataset, or its length.
         batch_size: The batch size of one rank.
-        shuffle: True shuffles fully, and False gives the dataset's own order. "stream" mixes nearly as well
-            and is read in long runs: use it for buckets, compressed shards and data larger than memory.
+        shuffle: True shuffles fully, and False gives the dataset's own order. "stream" trains as well and is
+            read in runs: use it for object storage, compressed shards and data larger than memory.
         seed: Selects the order. It must be the same on every rank.
         rank: By default from a running `torch.distributed` or distributed JAX, else from `RANK`.
         world_size: By default from the same, else from `WORLD_SIZE`.
@@ -57,10 +57,12 @@ class Sampler(Resumable):
             "drop" if the order is shuffled, and otherwise "spread", so that every sample is read.
         block_size: Shuffle blocks of this many consecutive samples, then the samples within each window.
         window: How many blocks make a window.
-        lanes: For "stream": how many places in the data are read in turn. By default the least multiple
-            of both 240 and the world size that reaches 90% of the global batch, or 1,440 a rank if less.
-        run_length: For "stream": how many consecutive samples a lane takes before it moves. By default
-            about 1 MiB of them, and at least 256 packed rows. It is 256 if only a length is given.
+        lanes: For "stream": how many places in the data are read in turn. By default enough to mix sorted
+            data: 5,760 for small records, 720 for those of 100 KB, and about a global batch if that is more.
+            Default lanes also spread their runs evenly, so passing the same number gives another order.
+        run_length: For "stream": how many consecutive samples a lane takes before it moves. By default as
+            many as the default buffer holds for every lane, up to 1 MiB. With `lanes`, it is 1 MiB of them.
+            Packed rows get at least 256. If only a length is given, a sample counts as 4 KiB.
         epochs: How many epochs one iteration gives. None is endless.
         weights: A number for each sample. Each epoch draws as many samples as the dataset has, with
             replacement and in proportion to these. Each draw gets its own random numbers. With "stream" or
@@ -98,7 +100,7 @@ class Sampler(Resumable):
         length = len(ds_or_length) if isinstance(ds_or_length, Sized) else at_least("length", ds_or_length, 0)
         if isinstance(ds_or_length, Dataset):
             known = ds_or_length._view.description
-            schedule = sampling.schedule(length, known.run_bytes, *ranks.resolve(rank, world_size))
+            schedule = sampling.schedule(length, known.sizes, *ranks.resolve(rank, world_size))
             self._cursor = Cursor(schedule, known.identity, known.settings)
         else:
             self._cursor = Cursor(sampling.schedule(length, None, *ranks.resolve(rank, world_size)), None)

@@ -14,12 +14,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 import tfd
-from benchmarks.harness import archives, ballast, bare, datasets, page_cache, remote_peers
+from benchmarks.harness import archives, ballast, bare, datasets, page_cache, remote_peers, softmax
 from benchmarks.harness.archives import Archives
 from benchmarks.harness.cache import cached
 from benchmarks.harness.datasets import Shards
 from benchmarks.harness.processes import in_fresh_process, sampling_memory, silenced
-from benchmarks.harness.rows import Row
+from benchmarks.harness.rows import Row, quantity
 from benchmarks.harness.server import Server, serving
 from benchmarks.harness.suite import Context, Suite, as_lists, check_same
 from benchmarks.harness.timing import alternate, steady_rate, stopwatch
@@ -30,7 +30,7 @@ from tfd._util.machine import cpu_count
 suite = Suite(["numpy", "fsspec", "s3fs", "aiohttp", "isal", "torch", "litdata", "obstore", "webdataset"])
 
 SCHEMES = ("s3", "http")
-BATCH, CLASSES = 256, 1000
+BATCH = 256
 BUFFER, SMALL_BUFFER, OTHER_MEMORY = 1 << 30, 128 << 20, 300e6
 LITDATA_WORKERS, WEBDATASET_WORKERS = (0, cpu_count()), (0, 2 * cpu_count(), 4 * cpu_count())
 
@@ -83,7 +83,7 @@ def bucket_small(context: Context) -> Iterator[Row]:
         peer = _litdata(context, server, _small(context, 2_000_000), whole=False)
     for source, done in zip(sources, passes, strict=True):
         label = f"stream order, {source.label}"
-        row = Row(label, "/s", done.rate, *peer, min_ratio=6) if peer else Row(label, "/s", done.rate)
+        row = Row(label, "/s", done.rate, *peer, min_ratio=5) if peer else Row(label, "/s", done.rate)
         yield from source.shown(row, _memory_row(f"private memory, {source.label}", done, BUFFER))
 
 
@@ -114,7 +114,7 @@ def bucket_ranks(context: Context) -> Iterator[Row]:
                 requests, detail = used.requests / size * 1e9, world_size != 8
                 yield from source.shown(
                     Row(f"{label}: bytes", "B", used.bytes, "the data", size, max_factor=1.1, detail=detail),
-                    Row(f"{label}: requests a GB", "", requests, max_value=2000, detail=detail),
+                    Row(f"{label}: requests a GB", "", requests, max_value=6000, detail=detail),
                 )
 
 
@@ -179,17 +179,26 @@ def bucket_memory(context: Context) -> Iterator[Row]:
 
 
 @suite.measure
-def stream_mixing(context: Context) -> Iterator[Row]:
-    """How many classes 1 and 100 batches of the stream order hold, when the data is sorted by class."""
-    for data, size in ((_image(context), BATCH), (_small(context), BATCH), (_small(context), 1024)):
-        source = _local(data)
-        size = source.batch_size(size)
-        with source.open() as dataset:
-            ours, full = (_classes(dataset, size, shuffle) for shuffle in ("stream", True))
-        for batches, span, target in ((1, "a batch", 0.9), (100, "100 batches", None)):
-            label = f"classes in {span} of {size:,}, {data.name}"
-            counts = _distinct(ours, batches), "full shuffle", _distinct(full, batches)
-            yield Row(label, "", *counts, min_ratio=target, detail=size != BATCH or data.name == "image")
+def stream_loss(context: Context) -> Iterator[Row]:
+    """How much higher a model's held-out loss is than under a full shuffle, when data is sorted by class."""
+    cases = [(1000, BATCH, 1), *itertools.product((100, 2000), (32, 1024), (1, 8))]
+    full: dict[tuple[int, ...], float] = {}
+    # Small records are more, or one round of lanes would take them all and be as good as a full shuffle.
+    for record_bytes, count in ((200, 8_000_000), (2000, 2_000_000), (110_000, 2_000_000)):
+        name, excesses = f"records of {quantity(record_bytes, 'B')}", []
+        with (
+            context.scratch() as scratch,
+            softmax.of_size(scratch, record_bytes, context.scaled(count)) as ds,
+        ):
+            for classes, size, ranks in cases[:1] if context.smoke else cases:
+                loss, key = partial(_loss, ds, classes, size, ranks), (count, classes, size * ranks)
+                full[key] = full.get(key) or loss(True)
+                excesses.append(100 * (loss("stream") / full[key] - 1))
+                label = f"{name}, {classes:,} classes, batches of {ranks} × {size:,}: excess loss, percent"
+                yield Row(label, "", excesses[-1], max_value=1, detail=True)
+        yield Row(
+            f"stream order on sorted {name}: worst excess loss, percent", "", max(excesses), max_value=1
+        )
 
 
 @suite.measure
@@ -425,16 +434,10 @@ def _first_batch_seconds(source: _Source, state: dict[str, Any] | None) -> float
     return watch.seconds
 
 
-def _classes(dataset: tfd.Dataset, size: int, shuffle: Any) -> np.ndarray:
-    """The classes in an epoch's first 1,000 batches, a row for each, if the data were sorted by class."""
-    steps = itertools.islice(tfd.Sampler(dataset, size, shuffle=shuffle), 1000)
-    return np.array(list(steps)) * CLASSES // len(dataset)
-
-
-def _distinct(classes: np.ndarray, batches: int) -> float:
-    """The mean number of classes in `batches` consecutive batches."""
-    starts = range(0, max(1, len(classes) - batches + 1), batches)
-    return float(np.mean([len(np.unique(classes[start : start + batches])) for start in starts]))
+def _loss(dataset: tfd.Dataset, classes: int, size: int, ranks: int, shuffle: Any) -> float:
+    """The held-out loss after one epoch, in which each step has the batches of all ranks."""
+    each = [tfd.Sampler(dataset, size, shuffle=shuffle, rank=r, world_size=ranks) for r in range(ranks)]
+    return softmax.held_out_loss(map(np.concatenate, zip(*each, strict=True)), len(dataset), classes)
 
 
 def _litdata(context: Context, server: Server, data: Shards, whole: bool) -> tuple[str, float] | None:

@@ -171,6 +171,36 @@ def test_ranks_together_read_the_data_once(remote, server, files, world_size):
     assert len(server.requests) < 100
 
 
+@pytest.fixture
+def many(server):
+    """20 MB of small records, so that the default lanes have short runs that lie close together."""
+    data = b"".join(frame(example(n=n, blob=bytes(180))) for n in range(1000)) * 100
+    ds = tfd.Dataset(server.add("many.tfrecord", data), {"n": SPEC["n"]})
+    server.requests, server.sent = [], 0
+    return ds, len(data)
+
+
+@pytest.mark.parametrize("options", [{}, {"lanes": 960}, {"lanes": 960, "run_length": 60}], ids=str)
+def test_a_rank_does_not_read_across_the_short_runs_of_others(many, server, options):
+    ds, size = many
+    options = {"shuffle": "stream", "rank": 1, "world_size": 6, **options}
+    assert checked(tfd.Loader(ds, 1024, **options)) == [
+        [n % 1000 for n in batch] for batch in expected(ds, 1024, **options)
+    ]
+    assert server.sent < 1.1 * size / 6 and len(server.requests) < 1000
+
+
+def test_the_gaps_inside_runs_are_still_read_across(many, server):
+    assert len(list(tfd.Loader(many[0][::10], 100, shuffle="stream", lanes=60, rank=1, world_size=2))) == 50
+    assert len(server.requests) < 40
+
+
+def test_runs_too_many_for_a_request_each_are_read_across(many, server):
+    options = {"shuffle": "stream", "lanes": 12, "run_length": 1, "rank": 1, "world_size": 2}
+    assert len(list(tfd.Loader(many[0], 10_000, **options))) == 5
+    assert len(server.requests) < 100
+
+
 def test_views_are_read_ahead(remote, server):
     ds, pictures = remote(), remote("tar")
     picked = ds.select(np.arange(COUNT)[np.arange(COUNT) % 5 > 0])
@@ -291,8 +321,14 @@ def test_a_slow_order_is_warned_of_once(remote, server):
 
 
 def test_lanes_that_do_not_fit_the_buffer_are_warned_of(remote):
-    with pytest.warns(tfd.DataWarning, match="Lower lanes, or raise buffer_bytes to"):
+    with pytest.warns(tfd.DataWarning, match="Lower lanes or run_length, or raise buffer_bytes to"):
         next(iter(tfd.Loader(remote(), 50, shuffle="stream", buffer_bytes=2 << 20)))
+
+
+def test_a_buffer_that_cuts_runs_short_is_warned_of(many):
+    ds = tfd.concat([many[0]] * 20)
+    with pytest.warns(tfd.DataWarning, match="about 6 times.*or raise buffer_bytes to 1,0.. MB"):
+        next(iter(tfd.Loader(ds, 8, shuffle="stream", buffer_bytes=128 << 20)))
 
 
 def test_light_batches_are_made_in_the_caller_and_heavy_ones_on_threads(local):

@@ -11,7 +11,7 @@ from tfd._order.schedule import Schedule
 from tfd._util.checks import at_least
 from tfd.errors import InputError
 
-_NEWEST_VERSION = 3
+_NEWEST_VERSION = 4
 
 _T = TypeVar("_T")
 Producer = Callable[[Schedule, Iterator[ReadPosition]], Generator[tuple[ReadPosition, _T], None, None]]
@@ -183,5 +183,5 @@ class Cursor:
             raise InputError(f"The state is for another order: {facts}. {advice}")
         if missing := [name for name in own if name not in state]:
             raise InputError(f"The state lacks {', '.join(missing)}. Pass all that state_dict returned.")
-        if version != own["version"]:
+        if version not in (self._own_order.version, *self._own_order.later_versions):
             raise InputError(f"The state is damaged: {dict(state)}")

@@ -39,6 +39,7 @@ class Order:
     """Maps each epoch's `length` indices to positions in the dataset. This base keeps the dataset's order."""
 
     version = 1  # Of its saved state.
+    later_versions: tuple[int, ...] = ()  # Those that `layout` may give in its place.
     period = 1  # The shortest stretch of indices that is read in long runs.
     has_runs = True  # Whether that is less than an epoch.
     is_strided = (

@@ -10,7 +10,7 @@ from tfd._order.buckets import BucketOrder
 from tfd._order.order import Order, ReadPosition, Shuffle
 from tfd._order.schedule import Schedule
 from tfd._order.shuffles import BlockShuffle, FullShuffle
-from tfd._order.stream import StreamOrder, default_lanes, default_run_length, uneven_lanes
+from tfd._order.stream import SampleSizes, StreamOrder, choose_shape, uneven_lanes
 from tfd._order.weights import WeightedOrder
 from tfd._util.checks import at_least, check_choice
 from tfd._util.messages import warn
@@ -69,15 +69,17 @@ class Sampling:
                 'lanes and run_length apply only to shuffle="stream". Pass that, or leave them out.'
             )
 
-    def _order(self, length: int, sample_bytes: int | None, world_size: int) -> Order:
+    def _order(self, length: int, sizes: SampleSizes | None, world_size: int) -> Order:
         order, seed = Order(length, self.seed), self.seed
         if self.buckets is not None:
             steps = self.batch_size, world_size, self.remainder, self._is_default
             return BucketOrder(self.buckets, self.weights, length, seed, bool(self.shuffle), *steps)
         if self.shuffle == "stream":
-            lanes = self.lanes or default_lanes(self.batch_size, world_size)
-            order = StreamOrder(length, seed, lanes, self.run_length or default_run_length(sample_bytes))
-            if lanes % world_size:
+            shape = choose_shape(
+                sizes or SampleSizes(), self.batch_size, world_size, self.lanes, self.run_length
+            )
+            order = StreamOrder(length, seed, shape)
+            if (lanes := shape.lanes) % world_size:
                 warn(
                     f"{uneven_lanes(lanes, world_size)} Make lanes a multiple of {world_size}, or leave it "
                     "out."
@@ -90,11 +92,11 @@ class Sampling:
             )
         return order if self.weights is None else WeightedOrder(order, self.weights)
 
-    def schedule(self, length: int, sample_bytes: int | None, rank: int, world_size: int) -> Schedule:
-        """Return one rank's schedule for a dataset. `sample_bytes` is None if only its length is known."""
+    def schedule(self, length: int, sizes: SampleSizes | None, rank: int, world_size: int) -> Schedule:
+        """Return one rank's schedule for a dataset. `sizes` is None if only its length is known."""
         if length == 0:
             raise InputError("The dataset is empty, so there is nothing to sample. Check its inputs.")
-        order = self._order(length, sample_bytes, world_size)
+        order = self._order(length, sizes, world_size)
         schedule = Schedule(order, self.batch_size, rank, world_size, self.remainder, self.epochs)
         if self.remainder in ("keep", "spread") and order.length < world_size:
             raise InputError(

@@ -1,12 +1,12 @@
 """The stream order, in which each rank reads its own share of the data in long runs.
 
-Like the other orders it is a stored format, and so are its default settings: never change them.
+Like the other orders it is a stored format. So are its defaults, for runs that resume by step count.
 """
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tfd import _core
 from tfd._order.order import Order, ReadPosition, State
@@ -17,27 +17,63 @@ from tfd._util.messages import warn
 if TYPE_CHECKING:
     from tfd._order.order import Positions
 
-RUN_BYTES = 1 << 20
-
 _PARTS = 4  # A run is shuffled in this many parts, so that a small buffer can read it one part at a time.
 _LANE_MULTIPLE = 240  # It has many divisors, and so suits many world sizes.
-_MOST_LANES_PER_RANK = 1440
-_RUN_OF_UNKNOWN_BYTES = 256
+_MOST_LANES_PER_RANK = 1440  # That a large batch asks for.
+_MIXING_LANES = 5760  # Three for each of 2,000 sorted classes. With two, a model's loss can rise by 1%.
+_LANES_PER_RUN_SAMPLE = 256  # Shorter runs need fewer lanes to mix as well.
+_LONG_RUN_BYTES = 1 << 20
+_SHORT_RUN = 6  # Samples. With fewer, requests and not bytes limit the speed of images of 100 KB.
+# A round fits in half of the default buffer, which tracks up to 2 million samples in a few bytes each.
+_ROUND_BYTES, _TRACKING_BYTES, _LEAST_SAMPLE_BYTES = 460 << 20, 32, 240
+_EVEN_VERSION = 4
 
 
-def default_lanes(batch_size: int, world_size: int) -> int:
-    """Return about a lane for each sample of a global batch, in a number that the ranks can share evenly."""
+class SampleSizes(NamedTuple):
+    """What the defaults need to know of a dataset. These values stand for one that has only a length."""
+
+    sample_bytes: int = 4096
+    shortest_run: int = 1
+    sources: int = 1
+
+
+class Shape(NamedTuple):
+    """`is_even` spreads a stripe's runs evenly over the rounds, and not at random. See stream.pyx."""
+
+    lanes: int
+    run_length: int
+    is_even: bool
+
+
+def _round_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit
+
+
+def choose_shape(
+    sizes: SampleSizes, batch_size: int, world_size: int, lanes: int | None, run_length: int | None
+) -> Shape:
+    """Fill in the defaults, which spend the buffer on lanes first and on the length of runs second.
+
+    A model trained on sorted data favours the classes that a round has too much of. So either each class
+    needs a few lanes, or runs must be short and evenly spread. The result depends on the global batch and
+    not on the ranks, unless those do not divide 240 or have very large batches.
+    """
+    long = max(sizes.shortest_run, -(-_LONG_RUN_BYTES // sizes.sample_bytes))
+    long = long if long < _PARTS else _round_up(long, _PARTS)
+    if lanes:  # What a seed gives with these must not change.
+        return Shape(lanes, run_length or long, False)
     unit = math.lcm(world_size, _LANE_MULTIPLE)
-    wanted = world_size * min(batch_size * 9 // 10, _MOST_LANES_PER_RANK)
-    return unit * max(1, -(-wanted // unit))
-
-
-def default_run_length(sample_bytes: int | None) -> int:
-    """Return how many samples make a run of about RUN_BYTES."""
-    if sample_bytes is None:
-        return _RUN_OF_UNKNOWN_BYTES
-    length = -(-RUN_BYTES // sample_bytes)
-    return length if length < _PARTS else -(-length // _PARTS) * _PARTS
+    # About a lane for each sample of a global batch. A large one implies many ranks, each with a buffer.
+    for_batch = min(batch_size * world_size * 9 // 10, _MOST_LANES_PER_RANK * world_size)
+    fewest = max(unit, _round_up(for_batch, unit))
+    memory = max(_ROUND_BYTES, fewest * _LONG_RUN_BYTES)
+    samples = memory // max(_LEAST_SAMPLE_BYTES, sizes.sample_bytes + _TRACKING_BYTES)
+    pairs = -(-sizes.sources // 2)  # A run of a mix takes a request for each source. Allow twice the usual.
+    short = run_length or min(long, max(sizes.shortest_run, _SHORT_RUN * pairs))
+    wanted = min(min(_MIXING_LANES, math.isqrt(_LANES_PER_RUN_SAMPLE * samples)) // pairs, samples // short)
+    multiple = _LANE_MULTIPLE * (4 if wanted > 8 * _LANE_MULTIPLE else 1)  # Then 64 ranks can resume it too.
+    lanes = max(fewest, wanted - wanted % multiple)
+    return Shape(_round_up(lanes, unit), run_length or max(short, min(long, samples // lanes)), True)
 
 
 def uneven_lanes(lanes: int, world_size: int) -> str:
@@ -54,49 +90,48 @@ class StreamOrder(Order):
     a stripe, and no two lanes take from the same stripe. So a batch draws evenly on all of the data.
     """
 
-    version, is_strided = 2, True
+    version, later_versions, is_strided = 2, (_EVEN_VERSION,), True
 
-    def __init__(
-        self, length: int, seed: int, lanes: int, run_length: int, begun: tuple[int, int, int] | None = None
-    ) -> None:
+    def __init__(self, length: int, seed: int, shape: Shape, begun: tuple[int, Shape] | None = None) -> None:
         super().__init__(length, seed)
-        self.lanes, self.run_length, self.period = lanes, run_length, lanes * run_length
-        self._begun = begun  # An epoch that was begun with other lanes and another run length, and those.
+        self._shape, self.period = shape, shape.lanes * shape.run_length
+        self._begun = begun  # An epoch that was begun in another shape, and that shape.
 
-    def shape(self, epoch: int) -> tuple[int, int]:
-        """Return the lanes and the run length of an epoch."""
-        return self._begun[1:] if self._begun and self._begun[0] == epoch else (self.lanes, self.run_length)
+    def shape(self, epoch: int) -> Shape:
+        return self._begun[1] if self._begun and self._begun[0] == epoch else self._shape
 
     def at(self, epoch: int, indices: Positions) -> Positions:
-        lanes, run = self.shape(epoch)
+        lanes, run, is_even = self.shape(epoch)
         key = derive("stream", self.seed, epoch)
-        return _core.stream_order(indices, self.length, lanes, run, -(-run // _PARTS), key)
+        return _core.stream_order(indices, self.length, lanes, run, -(-run // _PARTS), key, is_even)
 
     def cut(self, epoch: int, start: int, stop: int) -> int:
         """Move `stop` back to the end of a round, or else of a part, if there is one after `start`."""
-        lanes, run = self.shape(epoch)
+        lanes, run, _ = self.shape(epoch)
         in_round = stop % (lanes * run)
         ends = (stop - in_round, stop - in_round % (lanes * -(-run // _PARTS)))
         return next((end for end in ends if end > start), stop)
 
     def buffer_advice(self) -> tuple[int, str]:
-        return self.lanes * -(-self.run_length // _PARTS), "Lower lanes"
+        return self._shape.lanes * -(-self._shape.run_length // _PARTS), "Lower lanes or run_length"
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"shuffle": "stream"}
 
     def layout(self, epoch: int) -> dict[str, Any]:
-        return dict(zip(("lanes", "run_length"), self.shape(epoch), strict=True))
+        lanes, run, is_even = self.shape(epoch)
+        return {"lanes": lanes, "run_length": run} | ({"version": _EVEN_VERSION} if is_even else {})
 
     def resumed(self, state: State, progress: ReadPosition, world_size: int) -> tuple[Order, int]:
-        """Adopt a state's lanes and run length: for good if the ranks can share them, else for its epoch."""
+        """Adopt a state's shape: for good if the ranks can share its lanes, else for its epoch."""
         lanes, run = (at_least(f"the state's {name}", state[name], 1) for name in ("lanes", "run_length"))
-        if lanes % world_size == 0 or lanes == self.lanes:
-            return StreamOrder(self.length, self.seed, lanes, run), progress.position
+        shape = Shape(lanes, run, state["version"] == _EVEN_VERSION)
+        if lanes % world_size == 0 or lanes == self._shape.lanes:
+            return StreamOrder(self.length, self.seed, shape), progress.position
         if 0 < progress.position < self.length:
             warn(
-                f"{uneven_lanes(lanes, world_size)} The next epoch will have {self.lanes} lanes, and be fast "
-                "again."
+                f"{uneven_lanes(lanes, world_size)} The next epoch will have {self._shape.lanes} lanes, and "
+                "be fast again."
             )
-        begun = (progress.epoch, lanes, run) if progress.position else None
-        return StreamOrder(self.length, self.seed, self.lanes, self.run_length, begun), progress.position
+        begun = (progress.epoch, shape) if progress.position else None
+        return StreamOrder(self.length, self.seed, self._shape, begun), progress.position

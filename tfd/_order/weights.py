@@ -97,6 +97,7 @@ class WeightedOrder(Order):
             weights if isinstance(weights, Weights) else Weights(weights, order.length),
         )
         self.period, self.has_runs, self.is_strided = order.period, order.has_runs, order.is_strided
+        self.later_versions = order.later_versions
         self.cut, self.buffer_advice, self.layout = order.cut, order.buffer_advice, order.layout  # type: ignore[method-assign]
 
     def at(self, epoch: int, indices: Positions) -> Positions:

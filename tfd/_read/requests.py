@@ -30,7 +30,7 @@ class Costs(NamedTuple):
     limits: NDArray[np.int64]  # A larger request saves next to nothing, and delays its first bytes.
 
 
-def _sorted(extents: Extents) -> Extents:
+def in_file_order(extents: Extents) -> Extents:
     files, offsets = extents["file"], extents["offset"]
     if np.where(files[1:] == files[:-1], offsets[1:] >= offsets[:-1], files[1:] > files[:-1]).all():
         return extents
@@ -40,7 +40,7 @@ def _sorted(extents: Extents) -> Extents:
 def unmerged(extents: Extents) -> _core.Prefetched:
     """Return a request for each extent, or for each group of them that overlap."""
     zeros = np.zeros(int(extents["file"].max(initial=0)) + 1, np.int64)
-    return _core.Prefetched(_sorted(extents), zeros, zeros)
+    return _core.Prefetched(in_file_order(extents), zeros, zeros)
 
 
 def _new_memory(size: int) -> memoryview:
@@ -53,7 +53,7 @@ class Requests:
     def __init__(
         self, extents: Extents, costs: Costs, allocate: Callable[[int], memoryview] = _new_memory
     ) -> None:
-        self.prefetched = _core.Prefetched(_sorted(extents), costs.gaps, costs.limits)
+        self.prefetched = _core.Prefetched(in_file_order(extents), costs.gaps, costs.limits)
         self._memory = allocate(self.prefetched.size)
         self.prefetched.keep_in(self._memory)
         self._order = np.argsort(self.prefetched.requests["step"], kind="stable")

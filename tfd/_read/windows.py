@@ -15,7 +15,7 @@ import numpy as np
 from tfd import _core
 from tfd._order.order import ReadPosition
 from tfd._order.schedule import Schedule
-from tfd._read.requests import Costs, Requests, unmerged
+from tfd._read.requests import Costs, Requests, in_file_order, unmerged
 from tfd._read.table import Table
 from tfd._read.views.view import Context, View
 from tfd._storage.store import IoCounter
@@ -36,6 +36,7 @@ _MOST_EXTENTS = 1 << 21  # In a window. This bounds the memory that planning one
 _SMALL_DATA = 16 << 20
 _PROBES = 16
 _GROWTH = 8
+_REQUESTS_PER_LANE = 3  # A window that would need more reads across more gaps instead.
 _SLOWER, _NEGLIGIBLE_BYTES = 3, 32 << 20
 # On an SSD, a planned request and a batch's read of one record take as long as reading this many more bytes.
 _LOCAL_REQUEST_BYTES, _LOCAL_RECORD_BYTES = 16 << 10, 8 << 10
@@ -61,18 +62,27 @@ def is_cached(view: View, schedule: Schedule, epoch: int, start: int, stop: int)
     return True  # The batches will meet the same error.
 
 
+def _sharing(schedule: Schedule) -> int:
+    """Return how many ranks divide an order's runs among them. With 1, all read the same runs."""
+    return schedule.world_size if schedule.order.is_strided else 1
+
+
 def slow_order_advice(view: View, schedule: Schedule, buffer_bytes: int) -> str | None:
     """Return a warning if this order must read uncached data several times over, or record by record."""
     order, tables, size = schedule.order, view.description.tables, view.description.sample_bytes
     if all(table.is_direct for table in tables) and sum(t.stored_bytes for t in tables) < memory_bytes() // 2:
         return None  # It will be cached after one epoch.
     indices, advice = order.buffer_advice()
-    sharing = schedule.world_size if order.is_strided else 1  # Otherwise all ranks read the same runs.
+    sharing = _sharing(schedule)
     needed = 2 * size * min(indices, order.length) // sharing
     overhead = max(float(table.costs().overheads.mean()) for table in tables)
     times = min(
         max(needed / max(1, buffer_bytes), (indices > 1) * schedule.world_size / sharing), 1 + overhead / size
     )
+    if run := size * order.layout(0).get("run_length", 0):  # A buffer that holds less cuts runs short.
+        whole = 2 * size * min(order.period, order.length) // sharing
+        request = max(size, run * min(1, buffer_bytes / max(1, whole)))
+        times, needed = max(times, (1 + overhead / request) / (1 + overhead / run)), whole
     if times < _SLOWER or times * size * order.length / schedule.world_size < _NEGLIGIBLE_BYTES:
         return None
     larger = f", or raise buffer_bytes to {1.25 * needed / 1e6:,.0f} MB" * (needed > buffer_bytes)
@@ -149,7 +159,11 @@ class WindowPlanner:
         costs = [table.costs() for table in self._tables]
         self._costs = Costs(*map(np.concatenate, zip(*costs, strict=True)))
         self._samples_per_window = self._samples_that_fit(view.description.sample_bytes, 1)
-        self._ramp = 0  # WindowPlanner start at one batch and grow, so that the first batches come early.
+        # Windows start at one batch and grow, so that the first batches come early. That is skipped where a
+        # batch's samples lie so close that reading them would read their whole runs.
+        order = schedule.order
+        runs = min(order.period, order.length) * view.description.sample_bytes // _sharing(schedule)
+        self._ramp = order.period if runs <= schedule.batch_size * self._costs.gaps.max(initial=0) else 0
         self._spare: list[NDArray[np.uint8]] = []
 
     def each(self, progress: ReadPosition) -> Iterator[PlannedWindow]:
@@ -189,13 +203,26 @@ class WindowPlanner:
                 size, stop = int(extents["size"].sum()), window.stop
                 self._samples_per_window = self._samples_that_fit(size / samples, len(extents) / samples)
                 if size + _EXTENT_BYTES * len(extents) <= self._budget:
-                    requests = Requests(extents, self._costs, self._allocate)
+                    requests = Requests(extents, self._costs_for(window.epoch, extents), self._allocate)
                     window.requests = requests if self._is_worth(requests, size, len(extents)) else None
                     return
                 del extents
                 self._shorten(window, self._samples_per_window * schedule.world_size * 7 // 8)
                 if window.stop == stop:
                     return
+
+    def _costs_for(self, epoch: int, extents: Extents) -> Costs:
+        """Keep the stream order's requests from reading across the runs of other ranks and later rounds."""
+        order, stored = self._schedule.order, sum(table.stored_bytes for table in self._tables)
+        if stored <= _SMALL_DATA or "lanes" not in (layout := order.layout(epoch)):
+            return self._costs
+        # A run's size in the files includes what the view leaves out. Compressed gaps are inflated anyway.
+        run = stored * min(layout["run_length"] / order.length, 1 / layout["lanes"])
+        is_plain = np.concatenate([table.index.shards["compression"] == b"" for table in self._tables])
+        gaps = np.where(is_plain, np.minimum(self._costs.gaps, int(run / 2)), self._costs.gaps)
+        requests = len(_core.Prefetched(extents, gaps, self._costs.limits).requests)
+        is_few = requests <= _REQUESTS_PER_LANE * layout["lanes"]
+        return self._costs._replace(gaps=gaps) if is_few else self._costs
 
     def _is_worth(self, requests: Requests, size: int, extents: int) -> bool:
         """Return whether these requests beat the kernel, which reads scattered local records cheaply."""
@@ -212,7 +239,7 @@ class WindowPlanner:
         schedule = self._schedule
         positions, steps, draws = schedule.stretch(window.epoch, window.origin, window.start, window.stop)
         context = Context(schedule.order.seed, window.epoch, draws)
-        return _extents_of(self._view, positions, steps, context), len(positions)
+        return in_file_order(_extents_of(self._view, positions, steps, context)), len(positions)
 
     def _allocate(self, size: int) -> memoryview:
         """Return an earlier window's memory if nothing uses it any more: new pages cost more than a copy."""

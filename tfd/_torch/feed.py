@@ -64,7 +64,7 @@ class Feed:
 
     def _new_schedule(self, rank: int, world_size: int, remainder: Any) -> Schedule:
         view, sampling = self.dataset._view, dataclasses.replace(self.sampling, remainder=remainder)
-        return sampling.schedule(view.length, view.description.run_bytes, rank, world_size)
+        return sampling.schedule(view.length, view.description.sizes, rank, world_size)
 
     def schedule(self, starting: bool = False) -> Schedule:
         """Return the schedule for the job as it is now. A loader may be made before its ranks are known."""

@@ -92,6 +92,7 @@ class Mixed(Union):
         self.random_stream = ("mix", known.identity) if known.random_layers else None
         description = known.changed(
             _SETTING,
+            sources=sum(child.description.sources for child in children) if self.blocks else 1,
             random_layers=known.random_layers + self._EPOCHS,
             repeats_samples=known.repeats_samples or self.guards_overlap,
         )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfd._features.columns import leaves
-from tfd._order.stream import RUN_BYTES, default_run_length
+from tfd._order.stream import SampleSizes
 from tfd._read.views.identity import digest
 from tfd._read.views.tracing import Leaf, attach_sample
 from tfd._read.views.view import Context, Description
@@ -42,7 +42,7 @@ class Source(Leaf):
                 f"that takes positions, not {type(source).__name__}."
             )
         # A sample's size is unknown. This one gives the stream order that a Sampler has for a plain length.
-        size = RUN_BYTES // default_run_length(None)
+        size = SampleSizes().sample_bytes
         super().__init__(
             len(source), Description(digest("source", len(source)), sample_bytes=size, is_mapped=True)
         )

@@ -11,7 +11,7 @@ from tfd import _core
 from tfd._features.collate import Field, Schema, collate
 from tfd._features.columns import concatenate, split_rows
 from tfd._features.parser import Parser
-from tfd._order.stream import RUN_BYTES
+from tfd._order.stream import SampleSizes
 from tfd._read.columns.reading import Query
 from tfd._read.table import Table
 from tfd.errors import InputError, SchemaError
@@ -62,6 +62,7 @@ class Description(NamedTuple):
     tables: Sequence[Table] = ()
     sample_bytes: int = 1  # The mean stored size of a sample, in the source where that is largest.
     shortest_run: int = 1  # Shorter runs of samples read much that they do not use.
+    sources: int = 1  # A mix divides a run of samples among this many.
     is_mapped: bool = False  # Some samples come from a user's function.
     is_uneven: bool = False  # Some records are read without a spec, so each has features of its own.
     random_layers: int = 0  # How many views on top of one another depend on the epoch.
@@ -75,9 +76,8 @@ class Description(NamedTuple):
         return {name: field.padding for name, field in self.schema.items() if field.padding is not None}
 
     @property
-    def run_bytes(self) -> int:
-        """The size of a sample by which the stream order chooses its run length."""
-        return min(self.sample_bytes, RUN_BYTES // self.shortest_run)
+    def sizes(self) -> SampleSizes:
+        return SampleSizes(self.sample_bytes, self.shortest_run, self.sources)
 
     def changed(self, setting: str = "", **changes: Any) -> Description:
         """Describe a view whose samples are no longer just records."""
@@ -101,6 +101,7 @@ def combined(identity: str, views: Sequence[View]) -> Description:
         list(dict.fromkeys(table for tables in lists for table in tables)),
         max(one.sample_bytes for one in each),
         max(one.shortest_run for one in each),
+        max(one.sources for one in each),
         any(one.is_mapped for one in each),
         any(one.is_uneven for one in each),
         max(one.random_layers for one in each),
