@@ -112,7 +112,7 @@ class Loader(Resumable, Closing):
         return self._pipeline.stats()
 
     def __iter__(self) -> Iterator[Any]:
-        self._warn_of_framework()
+        self._refuse_trainers()
         self._refuse_copies()
         return self._cursor.loop(self._pipeline.batches)
 

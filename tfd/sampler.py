@@ -113,7 +113,7 @@ class Sampler(Resumable):
         raise AttributeError("A Sampler has no drop_last. See its remainder.")
 
     def __iter__(self) -> Iterator[NDArray[np.int64]]:
-        self._warn_of_framework()
+        self._refuse_trainers()
         self._refuse_copies()
         return _Iteration(self._cursor, self._cursor.loop(_batches, items_for_first_batch()))
 

@@ -12,9 +12,10 @@ if not TYPE_CHECKING:
 
 import torch.utils.data
 
+from tfd._order import frameworks
 from tfd._order.order import Shuffle
 from tfd._storage.damage import Skipped
-from tfd._torch.feed import Feed, running_accelerate
+from tfd._torch.feed import Feed
 from tfd._torch.samplers import FeedBatchSampler, FeedSampler
 from tfd._util.resources import Closing
 from tfd.dataset import Dataset, as_dataset
@@ -22,6 +23,11 @@ from tfd.errors import InputError
 from tfd.loader import loader_arguments
 
 __all__ = ["DataLoader"]
+
+
+def _computed(get: Callable[[Any], Any]) -> Any:
+    """Make a property that PyTorch and the trainers may assign to, with no effect."""
+    return property(get, lambda self, value: None)
 
 
 class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
@@ -104,7 +110,7 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
         return self._feed.batches()
 
     def __len__(self) -> int:
-        return self._feed.schedule().steps_in_loop()
+        return self._feed.length()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's epoch. `set_epoch` of the sampler or the dataset does the same."""
@@ -112,7 +118,7 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """Return what has been consumed, as `Loader.state_dict` does."""
-        return self._feed.cursor().state()
+        return self._feed.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next loop resume from a saved state, on any number of ranks and workers."""
@@ -136,31 +142,27 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
         """What `on_corrupt="skip"` and `on_error="skip"` have passed over."""
         return self._feed.pipeline.skipped
 
-    # To skip batches, Accelerate copies these four to a plain DataLoader, which must only hand ours over.
+    @property
+    def total_batch_size(self) -> int:
+        """The batch size of all ranks together, as on a loader that Accelerate has prepared."""
+        return self._feed.schedule().global_batch_size
 
     @property
-    def num_workers(self) -> int:
-        return 0 if running_accelerate() else self._feed.pipeline.workers
+    def total_dataset_length(self) -> int:
+        return len(self.dataset)
 
-    @num_workers.setter
-    def num_workers(self, count: int) -> None:
-        pass
+    # To skip batches, Accelerate copies these to a plain DataLoader, which must only hand ours over.
 
-    @property
-    def pin_memory(self) -> bool:
-        return self._feed.pin_memory and not running_accelerate()
+    num_workers = _computed(lambda self: 0 if frameworks.accelerate() else self._feed.pipeline.workers)
+    pin_memory = _computed(lambda self: self._feed.pin_memory and not frameworks.accelerate())
+    persistent_workers = _computed(lambda self: self.num_workers > 0)
+    generator = _computed(lambda self: torch.Generator())  # The copy must not draw from the global one.
 
-    @pin_memory.setter
-    def pin_memory(self, pin: bool) -> None:
-        pass
-
-    @property
-    def persistent_workers(self) -> bool:
-        return self.num_workers > 0
-
-    @persistent_workers.setter
-    def persistent_workers(self, persist: bool) -> None:
-        pass
+    @_computed
+    def worker_init_fn(self) -> None:
+        """`Fabric.setup_dataloaders` asks this, and then copies the instance's attributes to a wrapper."""
+        if self._feed.meet_trainer()[0] == "Fabric":
+            self.__dict__.update(state_dict=self.state_dict, load_state_dict=self.load_state_dict)
 
     @property
     def collate_fn(self) -> Callable[[Any], Any]:
@@ -175,12 +177,10 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
 
     use_stateful_dataloader = True  # `Accelerator.save_state` then saves our state too.
 
-    @property
+    @_computed
     def _is_accelerate_prepared(self) -> bool:
         """`Accelerator.prepare` asks this, and then keeps the loader instead of sharding a copy."""
-        self._feed.to_device = True
+        name, accelerator = frameworks.running()
+        if name == "Accelerate":
+            self._feed.prepare(accelerator)
         return True
-
-    @_is_accelerate_prepared.setter
-    def _is_accelerate_prepared(self, prepared: bool) -> None:
-        pass

@@ -29,6 +29,7 @@ class Cursor:
         self.schedule, self._own_order = schedule, schedule.order  # A saved state can change the schedule's.
         self._dataset, self._settings, self._restart = dataset, sorted(settings), restart
         self.progress = self.loop_start = ReadPosition()
+        self.step: ReadPosition | None = None  # Where the latest item began, if there was no seek since.
         self.is_restored = False  # Whether the progress is as `load` left it.
         self._pinned = False  # Whether set_epoch asked for the restored epoch, even if nothing is left of it.
         self._loaded: State | None = None  # The state that was loaded since the latest loop began.
@@ -53,7 +54,7 @@ class Cursor:
 
     def seek(self, progress: ReadPosition, restored: bool = False, pinned: bool = False) -> None:
         self.progress, self.is_restored, self._pinned = progress, restored, pinned
-        self.loop_start = self.next_start()
+        self.loop_start, self.step = self.next_start(), None
         self._seeks, self._undo, self._is_first = self._seeks + 1, None, True
 
     def set_epoch(self, epoch: int) -> None:
@@ -69,7 +70,7 @@ class Cursor:
 
     def move_to(self, schedule: Schedule) -> None:
         """Go on under another schedule of the same data, as when the job's ranks have become known."""
-        self._end_look()
+        self.end_look()
         progress, flags, is_first = self.progress, (self.is_restored, self._pinned), self._is_first
         state = self._loaded if self.is_restored and self._loaded else self.state()
         if not self.is_restored and (start := self.next_start()).position == 0:
@@ -87,17 +88,19 @@ class Cursor:
         If a first loop is left within `look` steps, the next starts where it did, unless a state was saved in
         it.
         """
-        self._end_look()
+        self.end_look()
         self.loop_start = self.next_start()
         return self._run(produce, look)
 
-    def _end_look(self) -> None:
+    def end_look(self, was_used: bool = False) -> None:
+        """Take back a first loop that has been only a look, unless its batch is known to have been used."""
+        self._undo = None if was_used else self._undo
         if self._undo is not None:
             self.seek(*self._undo)
             self._is_first = False
 
     def _run(self, produce: Producer[_T], look: int) -> Generator[_T, None, None]:
-        self._end_look()
+        self.end_look()
         loop = self._loops = self._loops + 1
         while True:
             schedule, undo = self.schedule, (self.progress, self.is_restored, self._pinned)
@@ -108,7 +111,7 @@ class Cursor:
             self._undo = undo if look else None
             with closing(produce(schedule, schedule.steps(origin))) as items:
                 for count, (progress, item) in enumerate(items):
-                    self.progress = schedule.after(progress)
+                    self.step, self.progress = progress, schedule.after(progress)
                     if count == look:
                         self._undo = self._loaded = None
                     try:

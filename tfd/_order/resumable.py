@@ -10,13 +10,11 @@ from typing import Any
 from tfd._order import frameworks
 from tfd._order.cursor import Cursor
 from tfd._order.torch_loader import worker_info
-from tfd._util.messages import warn
 from tfd.errors import InputError
 
 
 class Resumable:
     _cursor: Cursor
-    _warned_of_framework = False
 
     @property
     def batch_size(self) -> int:
@@ -38,6 +36,7 @@ class Resumable:
 
     def __len__(self) -> int:
         """Return the number of steps in a whole iteration, however many have been taken."""
+        self._refuse_trainers()
         return self._cursor.schedule.steps_in_loop()
 
     def __copy__(self) -> Any:
@@ -60,7 +59,7 @@ class Resumable:
         self._cursor.set_epoch(epoch)
 
     def _note_process(self, rank: int | None) -> None:
-        worker = worker_info()
+        worker, self._has_own_rank = worker_info(), rank is not None
         self._made_in, self._is_shared = (
             os.getpid(),
             rank is None and worker is not None and worker.num_workers > 1,
@@ -74,13 +73,16 @@ class Resumable:
                 "the Loader workers=."
             )
 
-    def _warn_of_framework(self) -> None:
-        if not self._warned_of_framework and (framework := frameworks.calling()):
-            self._warned_of_framework = True
-            warn(
-                f"{framework} is iterating over a tfd.{type(self).__name__}, and may get its epochs, its "
-                f"ranks or its resumed position wrong. {frameworks.ADVICE}"
-            )
+    def _refuse_trainers(self) -> None:
+        """A trainer would get the epochs, the ranks, the learning rates or the resumed position wrong."""
+        framework, (name, trainer) = frameworks.calling(), frameworks.running()
+        if self.world_size > 1 and not self._has_own_rank and not framework:
+            if name == "Lightning" and frameworks.lightning_ranks(trainer) != (self.rank, self.world_size):
+                framework = name
+            elif frameworks.accelerate():
+                framework = "Accelerate"
+        if framework:
+            raise InputError(f"A tfd.{type(self).__name__} cannot follow {framework}. {frameworks.ADVICE}")
 
     def state_dict(self) -> dict[str, Any]:
         """Return what has been consumed, as plain JSON values. It is the same on every rank.

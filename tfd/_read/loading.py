@@ -80,6 +80,7 @@ class BatchMaker:
     schedule: Schedule | None = None  # If it skips: where substitutes come from.
     # The rest is for tfd.torch.
     collate: Callable[[list[Any]], Any] | None = None
+    masks: bool = True
     masks_tuples: bool = True
     worker_init: Callable[[int], object] | None = None
 
@@ -184,7 +185,9 @@ class BatchMaker:
         batch = self.view.read(step.positions, step.context._replace(as_samples=self.collate is not None))
         if self.collate is not None:
             batch = self._called(self.collate, list(batch), step)
-        if (mask := step.mask) is not None and (self.masks_tuples or isinstance(batch, Mapping)):
+        if (mask := step.mask if self.masks else None) is not None and (
+            self.masks_tuples or isinstance(batch, Mapping)
+        ):
             batch = masked(batch, mask)
         if self.transform is None:
             return batch

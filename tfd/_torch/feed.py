@@ -5,31 +5,25 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import sys
-from collections.abc import Generator, Iterator, Mapping
-from types import SimpleNamespace
+import itertools
+from collections.abc import Generator, Mapping
 from typing import Any
 
 import torch
 
-from tfd._order import ranks
+from tfd._order import frameworks, ranks
 from tfd._order.cursor import Cursor
 from tfd._order.order import ReadPosition
 from tfd._order.sampling import Sampling
 from tfd._order.schedule import Schedule
 from tfd._read.loading import BatchMaker
 from tfd._read.pipeline import Pipeline
+from tfd._torch import accelerate, lightning
 from tfd._torch.tensors import to_tensors
 from tfd._util.checks import from_arguments
 from tfd._util.messages import warn
 from tfd.dataset import Dataset
 from tfd.errors import InputError
-
-
-def running_accelerate() -> Any:
-    """Return the accelerate package if an Accelerator has been made."""
-    accelerate = sys.modules.get("accelerate")
-    return accelerate if accelerate and accelerate.state.is_initialized() else None
 
 
 def _finish(device: int | None, batch: Any) -> Any:
@@ -38,47 +32,103 @@ def _finish(device: int | None, batch: Any) -> Any:
         return to_tensors(batch, device is not None)
 
 
-class _Loop(SimpleNamespace):
-    """What Accelerate reads of a running loop, to sync gradients and to trim gathered metrics."""
-
-    __eq__, __ne__ = object.__eq__, object.__ne__
-
-
 class Feed:
     """`arguments` are those of a Loader, and of its BatchMaker. A `remainder` of None suits the job."""
 
+    _accelerator: Any = None  # The one that has prepared the loader.
+    _loop: accelerate.Loop | None = None  # The latest one under Accelerate.
+    _mesh: tuple[int, int] | None = None  # The data-parallel rank and size under the latest trainer.
+    _lightning_lead: int | None = None  # How many batches Lightning fetches ahead, if it trains on this loop.
+    _is_taken = False  # By a trainer, or by a loop that was more than a look.
+    _counted_for: int | None = None  # Among how many ranks `len` last divided, or 0 for a length undivided.
+
     def __init__(self, dataset: Dataset, arguments: Mapping[str, Any], pin_memory: bool) -> None:
-        self.dataset, self.pin_memory, self.to_device = dataset, pin_memory, False
+        self.dataset, self.pin_memory = dataset, pin_memory
         self.remainder, self._ranks = arguments["remainder"], (arguments["rank"], arguments["world_size"])
         self.sampling = from_arguments(Sampling, arguments, remainder=self.remainder or "spread")
         maker = from_arguments(BatchMaker, arguments, view=dataset._view)
-        # A mask that nobody has asked for must not change the length of a tuple.
+        # A mask that nobody has asked for must not change the length of a tuple, or reach `model(**batch)`.
         maker.masks_tuples = maker.skips or self.remainder == "pad"
+        maker.masks = maker.masks_tuples or self.sampling.buckets is not None
         self.pipeline = from_arguments(Pipeline, arguments, maker=maker)
         self._dataset_context: object = None  # The latest that `set_epoch` gave the dataset.
         rank, known = self._ranks[0] or 0, dataset._view.description
-        self._job: tuple[int, int, Any] = rank, self._ranks[1] or rank + 1, self.sampling.remainder
+        self._job = rank, self._ranks[1] or rank + 1, self.sampling.remainder, self.sampling.batch_size
         self._schedule = self._new_schedule(*self._job)
         self._cursor = Cursor(self._schedule, known.identity, known.settings, arguments["restart"])
         self._placed = self._job
+        self.meet_trainer()
 
-    def _new_schedule(self, rank: int, world_size: int, remainder: Any) -> Schedule:
-        view, sampling = self.dataset._view, dataclasses.replace(self.sampling, remainder=remainder)
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_accelerator": None, "_loop": None, "_counted_for": None}
+
+    def meet_trainer(self) -> tuple[str | None, Any]:
+        """Learn the mesh of the trainer that is running, and return what `frameworks.running` does."""
+        name, trainer = frameworks.running()
+        if name in ("Lightning", "Fabric"):
+            self._mesh = frameworks.lightning_ranks(trainer)
+            self._is_taken |= frameworks.calling() == "Lightning"
+        elif name == "transformers" and (accelerator := getattr(trainer, "accelerator", None)):
+            self._counted_for = None  # Its scheduler is not prepared, and so takes one step for all ranks.
+            self.prepare(accelerator)
+            options = getattr(trainer.gather_function, "keywords", {})
+            trainer.gather_function = functools.partial(accelerator.gather_for_metrics, **options)
+        return name, trainer
+
+    def prepare(self, accelerator: Any) -> None:
+        if self._accelerator is None and (self._counted_for or 1) > 1:
+            raise InputError(
+                "len(loader) has counted only one rank's steps, so a prepared scheduler would end too soon. "
+                "Make the Accelerator first, and prepare the loader before you iterate over it."
+            )
+        self._mesh = frameworks.accelerate_ranks(accelerator.process_index, accelerator.num_processes)
+        self._accelerator, self._is_taken = accelerator, True
+        accelerate.extend_gathering(accelerator)
+
+    def _new_schedule(self, rank: int, world_size: int, remainder: Any, batch_size: int) -> Schedule:
+        view = self.dataset._view
+        sampling = dataclasses.replace(self.sampling, remainder=remainder, batch_size=batch_size)
         return sampling.schedule(view.length, view.description.sizes, rank, world_size)
 
-    def schedule(self, starting: bool = False) -> Schedule:
+    def schedule(self, starting: bool = False, whole: bool = False) -> Schedule:
         """Return the schedule for the job as it is now. A loader may be made before its ranks are known."""
+        self.meet_trainer()
+        accelerator, batch_size = self._accelerator, self.sampling.batch_size
+        mesh = (0, 1) if whole else self._mesh
         try:
-            rank, size = ranks.resolve(*self._ranks)
+            if self._ranks != (None, None):
+                mesh = ranks.resolve(*self._ranks)
+            rank, size = mesh or frameworks.accelerate_ranks(*ranks.resolve(None, None))
         except InputError:
             if starting:
                 raise
-            rank, size, _ = self._job  # Lightning sets only half of the variables at first.
-        # Accelerate gathers an evaluation's results, for which all ranks need batches of one size.
-        gathers = size > 1 and not self.sampling.shuffle and running_accelerate()
-        if (job := (rank, size, self.remainder or ("pad" if gathers else "spread"))) != self._job:
+            rank, size = self._job[:2]  # Lightning sets only half of the variables at first.
+        if accelerator and accelerator.split_batches:
+            batch_size, rest = divmod(batch_size, size)
+            if rest:
+                raise InputError(f"With split_batches, batch_size must be a multiple of the {size} ranks.")
+        # An evaluation may gather with functions for which all ranks need batches of one size.
+        pads = size > 1 and (accelerator.even_batches if accelerator else frameworks.accelerate())
+        remainder = self.remainder or ("pad" if pads and not self.sampling.shuffle else "spread")
+        if (job := (rank, size, remainder, batch_size)) != self._job:
             self._schedule, self._job = self._new_schedule(*job), job
         return self._schedule
+
+    def length(self) -> int:
+        """Count a loop's steps. Like PyTorch's, a loader that a trainer is yet to shard counts all ranks'."""
+        name, trainer = self.meet_trainer()
+        if self._ranks != (None, None):
+            return self.schedule().steps_in_loop()
+        if name == "Lightning":
+            shards = trainer._accelerator_connector.use_distributed_sampler
+            is_early = shards and trainer.state.fn == "fit" and not trainer.optimizers
+        else:
+            is_early = frameworks.accelerate() or (
+                "Lightning" in frameworks.imported() and not ranks.from_frameworks()
+            )
+        schedule = self.schedule(whole=(whole := bool(is_early) and not self._is_taken))
+        self._counted_for = 0 if whole else schedule.world_size
+        return schedule.steps_in_loop()
 
     def cursor(self, starting: bool = False, moving: bool = False) -> Cursor:
         """Return the cursor. An epoch that has been begun keeps its schedule until the next loop starts."""
@@ -91,10 +141,19 @@ class Feed:
         # Not the class's default, of which an unpickled Feed would have a copy.
         if (context := vars(self.dataset).get("_context")) is not self._dataset_context and context:
             self._dataset_context = context
-            self.set_epoch(context.epoch)
+            self._go_to(context.epoch)
         return cursor
 
     def set_epoch(self, epoch: int) -> None:
+        (name, trainer), caller = frameworks.running(), frameworks.calling()
+        if caller == "Lightning" and name != "Lightning":
+            return  # Fabric counts loops from 0, even after resuming.
+        if caller == "Lightning" and trainer.training:
+            lightning.restore_loaders(trainer)
+            return lightning.begin_epoch(trainer, self.cursor(moving=True))
+        self._go_to(epoch * (self.sampling.epochs or 1) if caller == "transformers" else epoch)
+
+    def _go_to(self, epoch: int) -> None:
         cursor = self.cursor()
         if cursor.is_restored and epoch < cursor.progress.epoch:
             warn(
@@ -103,37 +162,52 @@ class Feed:
             )
         cursor.set_epoch(epoch)
 
+    def state_dict(self) -> dict[str, Any]:
+        cursor = self.cursor()
+        if self._lightning_lead is not None and cursor.step is not None:
+            # A loop that has ended stays at its end, since longer loaders may still be in the same epoch.
+            after = cursor.schedule.after(cursor.step)
+            return cursor.state(cursor.step if self._lightning_lead and after == cursor.progress else after)
+        if self._loop and cursor.step and cursor.step is self._loop.evaluated:
+            cursor.end_look()  # An evaluation that was cut short starts over, as in an unbroken run.
+            return cursor.state(cursor.next_start())
+        return cursor.state()
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.cursor(moving=True).load(state)
 
     def batches(self, start: ReadPosition | None = None) -> Generator[Any, None, None]:
         """Run one loop. It begins at the first `next`, since Lightning sets the epoch after `iter`."""
         cursor = self.cursor(starting=True)
+        self._start(cursor.schedule)
         if start is not None:
             cursor.seek(start, restored=True)
         pins = self.pin_memory and torch.cuda.is_available()
         self.pipeline.finish = functools.partial(_finish, torch.cuda.current_device() if pins else None)
-        with contextlib.closing(cursor.loop(self.pipeline.batches)) as batches:
-            accelerate = running_accelerate()
-            yield from self._under(accelerate, cursor, batches) if accelerate else batches
+        batches = cursor.loop(self.pipeline.batches)
+        if frameworks.accelerate():
+            self._loop = accelerate.Loop(cursor, self._accelerator, bool(self.sampling.shuffle))
+            batches = self._loop.run(batches, pins)
+        with contextlib.closing(batches):
+            yield from itertools.islice(batches, 1)
+            if not self._is_taken and self._counted_for == 0 and cursor.schedule.world_size > 1:
+                raise InputError(
+                    "len(loader) has counted the batches of all ranks, as PyTorch's does until it is given "
+                    "to accelerator.prepare or to Lightning, but this loop gets only one rank's. To iterate "
+                    "over it by yourself, give it rank= and world_size=, or world_size=1 for all the data."
+                )
+            self._is_taken = True
+            yield from batches
 
-    def _under(self, accelerate: Any, cursor: Cursor, batches: Iterator[Any]) -> Iterator[Any]:
-        """Do what a loader that Accelerate has made would."""
-        gradients, schedule = accelerate.state.GradientState(), cursor.schedule
-        loop = _Loop(end_of_dataloader=False, remainder=0)
-        gradients.dataloader_references += [loop]
-        try:
-            position = cursor.next_start().position
-            for batch in batches:
-                loop.end_of_dataloader = schedule.is_finished(cursor.progress)
-                if schedule.remainder == "pad" and not schedule.order.is_strided:
-                    loop.remainder = (schedule.order.length - position) % schedule.global_batch_size
-                position = 0 if loop.end_of_dataloader else position
-                if self.to_device:
-                    device = accelerate.PartialState().device
-                    batch = accelerate.utils.send_to_device(batch, device, non_blocking=self.pin_memory)
-                yield batch
-        finally:
-            gradients.dataloader_references = [
-                each for each in gradients.dataloader_references if each != loop
-            ]
+    def _start(self, schedule: Schedule) -> None:
+        name, trainer = frameworks.running()
+        trains = name == "Lightning" and trainer.training and frameworks.calling() == name
+        self._lightning_lead = int(lightning.prefetches(trainer)) if trains else None
+        in_step = trains or (self._accelerator and self._accelerator.even_batches)
+        rest = schedule.order.length % schedule.global_batch_size
+        if in_step and schedule.remainder == "keep" and 0 < rest < schedule.world_size:
+            raise InputError(
+                f'remainder="keep" gives {rest} of the {schedule.world_size} ranks an extra step, in which '
+                'they would wait for the others forever. Pass remainder="spread", which also reads every '
+                "sample once."
+            )

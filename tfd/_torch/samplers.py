@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
+from tfd._order import frameworks
 from tfd._order.order import ReadPosition
 from tfd._order.seeded import DeferredBatch
 from tfd._torch.feed import Feed
@@ -26,6 +27,10 @@ class FeedSampler(DistributedSampler):  # type: ignore[misc]
             self.end_loop()
             self._loop = self.feed.batches(batch.progress)
         return next(self._loop)
+
+    def finish_loop(self) -> None:
+        """Let the loop reach its end, or one of a single batch would be taken for a look."""
+        next(self._loop or iter(()), None)
 
     def end_loop(self) -> None:
         if self._loop is not None:
@@ -59,11 +64,17 @@ class FeedBatchSampler:
                 "A tfd.torch.DataLoader keeps its own order. For a fixed one, pass shuffle=False."
             )
         self.sampler, self.batch_size = sampler, sampler.feed.sampling.batch_size
-        self.drop_last = sampler.feed.remainder == "drop"
         if self.drop_last and drop_last is False:
             raise InputError(
                 "A DataLoader that drops its last batch would lose predictions. Keep that batch."
             )
+
+    @property
+    def drop_last(self) -> bool:
+        """Accelerate asks for this just before it shards a batch sampler."""
+        if frameworks.calling() == "Accelerate":
+            raise InputError("This would shard the loader a second time. Pass it to accelerator.prepare.")
+        return bool(self.sampler.feed.remainder == "drop")
 
     def set_epoch(self, epoch: int) -> None:
         self.sampler.set_epoch(epoch)
@@ -73,9 +84,11 @@ class FeedBatchSampler:
 
     def __iter__(self) -> Iterator[Any]:
         cursor = self.sampler.feed.cursor(starting=True)
+        cursor.end_look()
         schedule, first = cursor.schedule, cursor.next_start().first_epoch
         try:
             for progress in schedule.steps(ReadPosition(first, 0, first)):
                 yield DeferredBatch(schedule.positions(progress), progress)
+            self.sampler.finish_loop()
         finally:
             self.sampler.end_loop()

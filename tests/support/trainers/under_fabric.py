@@ -1,0 +1,39 @@
+"""A loop as in Fabric's examples, with the loader in its checkpoints."""
+
+import lightning
+import torch
+from lightning.fabric.strategies import ModelParallelStrategy
+
+from tests.support.trainers import EPOCHS, loaders
+from tests.support.trainers.under_lightning import split
+
+
+def run(job, ds, make, options, save=None, resume=None, mesh=None, steps=None, accumulate=1):
+    strategy = ModelParallelStrategy(split, 1, 2, False) if mesh else "auto"
+    fabric = lightning.Fabric(accelerator="cpu", devices=job.size, strategy=strategy)
+    fabric.launch()
+    model = fabric.setup(torch.nn.Linear(2, 2))
+    optimizer = fabric.setup_optimizers(torch.optim.SGD(model.parameters(), 0.01, 0.9))
+    train, validation = fabric.setup_dataloaders(make(ds, options), make(ds, loaders.finite(options)))
+    length = steps * accumulate if steps else len(train)
+    total = length if steps else EPOCHS * length
+    scheduler = loaders.schedule(optimizer, total / accumulate)
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": train, "done": 0}
+    if resume:
+        fabric.load(resume, state)
+    seen, saved = [], {}
+    while state["done"] < total:
+        for batch in train:
+            seen.append(loaders.step(batch, optimizer, epoch=state["done"] // length))
+            fabric.backward(model(batch["pair"]).mean())
+            state["done"] += 1
+            if state["done"] % accumulate == 0:
+                optimizer.step()
+                scheduler.step()
+                if save:
+                    fabric.save(path := str(save / f"{len(seen)}.ckpt"), state)
+                    saved[path] = len(seen)
+            if steps and state["done"] == total:
+                break
+    evaluated = [n for batch in validation for n, _ in loaders.rows(batch)]
+    return {"steps": seen, "evaluated": [evaluated], "saved": saved}
