@@ -165,13 +165,15 @@ def _for_axes(sharding: Sharding, count: int) -> Sharding:
 
 
 def _narrowed(array: Any, name: str) -> Any:
-    """Convert to the type that JAX would, which has 32 bits unless x64 is on, without changing a number."""
+    """Convert to the type that JAX would, which has 32 bits unless x64 is on. Only a fraction is rounded."""
     dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
     if dtype == array.dtype:
         return array
     with np.errstate(over="ignore"):
         narrow = array.astype(dtype)
-    if (differs := narrow != array).any() and len(changed := array[differs & ~np.isnan(array)]):
+    if array.dtype.kind in "fc" and not (np.abs(narrow) >= 1 << 24).any():
+        return narrow  # Up to there, float32 has every whole number.
+    if len(changed := array[(narrow != array) & (array == np.round(array))]):
         raise SchemaError(
             f"{name} has the {array.dtype} value {changed[0]}, which JAX would change to fit {dtype}. "
             'Convert the column in a transform, leave it out, or call jax.config.update("jax_enable_x64", '

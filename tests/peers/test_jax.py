@@ -142,7 +142,13 @@ def test_other_axes_are_split_where_a_column_has_them(ds):
 
 @pytest.mark.parametrize(
     "fits, changes",
-    [(-(2**31), 2**31), (np.uint64(2**32 - 1), np.uint64(2**32)), (np.nan, 0.1), (np.inf, 1e300), (1j, 0.1j)],
+    [
+        (-(2**31), 2**31),
+        (np.uint64(2**32 - 1), np.uint64(2**32)),
+        (np.nan, 2.0**24 + 1),
+        (np.inf, 1e300),
+        (1j, 1e300j),
+    ],
 )
 def test_no_number_is_changed(ds, fits, changes):
     def column(value):
@@ -248,3 +254,8 @@ def test_the_example_resumes_on_other_devices(tmp_path, monkeypatch):
     assert outputs[2][0] == "Resuming after step 25" and outputs[2][-1].startswith("Epoch 1: step 62,")
     whole, resumed = (np.array(lines[-1].split()[-4:], float) for lines in outputs[::2])
     assert np.allclose(whole, resumed, atol=2e-4) and np.allclose(whole, [2, -1, 0.5, 3], atol=0.4)
+
+
+def test_fractions_are_rounded_as_jax_does():
+    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    assert next(iter(tfd.jax.Loader([0.1], 1, sharding))).tolist() == [np.float32(0.1)]
