@@ -58,7 +58,7 @@ class Sampler(Resumable):
         block_size: Shuffle blocks of this many consecutive samples, then the samples within each window.
         window: How many blocks make a window.
         lanes: For "stream": how many places in the data are read in turn. By default enough to mix sorted
-            data: 5,760 for small records, 720 for those of 100 KB, and about a global batch if that is more.
+            data: 3,840 for small records, 720 for those of 100 KB, and about a global batch if that is more.
             Default lanes also spread their runs evenly, so passing the same number gives another order.
         run_length: For "stream": how many consecutive samples a lane takes before it moves. By default as
             many as the default buffer holds for every lane, up to 1 MiB. With `lanes`, it is 1 MiB of them.

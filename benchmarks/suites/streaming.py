@@ -114,7 +114,7 @@ def bucket_ranks(context: Context) -> Iterator[Row]:
                 requests, detail = used.requests / size * 1e9, world_size != 8
                 yield from source.shown(
                     Row(f"{label}: bytes", "B", used.bytes, "the data", size, max_factor=1.1, detail=detail),
-                    Row(f"{label}: requests a GB", "", requests, max_value=6000, detail=detail),
+                    Row(f"{label}: requests a GB", "", requests, max_value=4000, detail=detail),
                 )
 
 

@@ -38,7 +38,7 @@ def test_every_shape_is_a_permutation():
 
 
 def test_the_default_lanes_give_a_permutation():
-    lengths = [1, 2, 239, 5759, 5760, 5761, 11_519, 40_003, 100_000]
+    lengths = [1, 2, 239, 3839, 3840, 3841, 7679, 40_003, 100_000]
     for length, run_length in itertools.product(lengths, [None, 1, 2, 7, 256]):
         got = np.concatenate(list(stream(length, 999, run_length=run_length, remainder="keep")))
         assert np.array_equal(np.sort(got), np.arange(length)), (length, run_length)
@@ -86,9 +86,9 @@ def test_a_mix_of_many_sources_has_fewer_lanes_and_longer_runs(tmp_path):
     parts = [ds[start : start + 300] for start in range(0, 3000, 300)]
     states = [saved(stream(tfd.mix(parts[:count], resample=True), 256)) for count in (2, 4, 10)]
     assert [(state["lanes"], state["run_length"]) for state in states] == [
-        (5760, 295),
-        (2880, 591),
-        (960, 1775),
+        (3840, 443),
+        (1920, 887),
+        (720, 2367),
     ]
 
 

@@ -327,7 +327,7 @@ def test_lanes_that_do_not_fit_the_buffer_are_warned_of(remote):
 
 def test_a_buffer_that_cuts_runs_short_is_warned_of(many):
     ds = tfd.concat([many[0]] * 20)
-    with pytest.warns(tfd.DataWarning, match="about 6 times.*or raise buffer_bytes to 1,0.. MB"):
+    with pytest.warns(tfd.DataWarning, match="about 5 times.*or raise buffer_bytes to 1,0.. MB"):
         next(iter(tfd.Loader(ds, 8, shuffle="stream", buffer_bytes=128 << 20)))
 
 

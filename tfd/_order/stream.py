@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _PARTS = 4  # A run is shuffled in this many parts, so that a small buffer can read it one part at a time.
 _LANE_MULTIPLE = 240  # It has many divisors, and so suits many world sizes.
 _MOST_LANES_PER_RANK = 1440  # That a large batch asks for.
-_MIXING_LANES = 5760  # Three for each of 2,000 sorted classes. With two, a model's loss can rise by 1%.
+_MIXING_LANES = 3840  # About two for each of 2,000 sorted classes. With one, a model's loss rises by 2%.
 _LANES_PER_RUN_SAMPLE = 256  # Shorter runs need fewer lanes to mix as well.
 _LONG_RUN_BYTES = 1 << 20
 _SHORT_RUN = 6  # Samples. With fewer, requests and not bytes limit the speed of images of 100 KB.
