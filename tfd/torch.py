@@ -107,6 +107,7 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
         self.__dict__.update(sampler=batches.sampler, batch_size=batch_size, drop_last=batches.drop_last)
 
     def __iter__(self) -> Iterator[Any]:
+        self._feed.is_starting = frameworks.calling() is None
         return self._feed.batches()
 
     def __len__(self) -> int:

@@ -48,6 +48,15 @@ def test_a_look_at_one_batch_changes_nothing(kind, start, keeps_iterator):
     assert [flat(loader) for _ in range(2)] == [flat(twin) for _ in range(2)]
 
 
+def test_a_look_between_or_inside_epochs_changes_nothing(kind):
+    loader, twin = kind(64, 8), kind(64, 8)
+    for _ in range(3):
+        for batch, expected in zip(loader, twin, strict=True):
+            next(iter(loader))
+            assert batch.tolist() == expected.tolist() and saved(loader) == saved(twin)
+        next(iter(loader))
+
+
 def test_looking_again_and_again_moves_on(kind):
     loader = kind(64, 8)
     assert len({tuple(next(iter(loader))) for _ in range(6)}) == 5
@@ -66,9 +75,6 @@ def test_two_loops_at_once_are_refused(kind):
     with pytest.raises(tfd.InputError, match="make a second loader"):
         list(zip(loader, loader, strict=False))
     loader = kind(64, 8)
-    if kind is KINDS["restart"]:  # As in PyTorch, each loop has an epoch of its own.
-        assert sorted(n for batch in loader if len(flat(loader)) == 64 for n in batch) == list(range(64))
-        return
     with pytest.raises(tfd.InputError, match="make a second loader"):
         for _ in loader:
             flat(loader)

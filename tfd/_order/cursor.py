@@ -34,9 +34,10 @@ class Cursor:
         self._pinned = False  # Whether set_epoch asked for the restored epoch, even if nothing is left of it.
         self._loaded: State | None = None  # The state that was loaded since the latest loop began.
         self._seeks = self._loops = 0  # So that a running loop notices a seek, or another loop.
-        self._is_first = True  # No loop has run since it was made, restored or given an epoch.
-        self._undo: tuple[ReadPosition, bool, bool] | None = None  # While a first loop may be only a look.
-        self._is_left = False  # Whether the latest loop has ended.
+        self._may_look = True  # Whether the next loop may turn out to be a look.
+        self._undo: tuple[ReadPosition, bool, bool] | None = None  # While a loop may be only a look.
+        self._is_left = True  # Whether the latest loop has ended.
+        self._has_looked_inside = False  # At its latest step.
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_undo": self._undo if self._is_left else None}
@@ -55,7 +56,7 @@ class Cursor:
     def seek(self, progress: ReadPosition, restored: bool = False, pinned: bool = False) -> None:
         self.progress, self.is_restored, self._pinned = progress, restored, pinned
         self.loop_start, self.step = self.next_start(), None
-        self._seeks, self._undo, self._is_first = self._seeks + 1, None, True
+        self._seeks, self._undo, self._may_look = self._seeks + 1, None, True
 
     def set_epoch(self, epoch: int) -> None:
         epoch = at_least("epoch", epoch, 0)
@@ -71,7 +72,7 @@ class Cursor:
     def move_to(self, schedule: Schedule) -> None:
         """Go on under another schedule of the same data, as when the job's ranks have become known."""
         self.end_look()
-        progress, flags, is_first = self.progress, (self.is_restored, self._pinned), self._is_first
+        progress, flags, may_look = self.progress, (self.is_restored, self._pinned), self._may_look
         state = self._loaded if self.is_restored and self._loaded else self.state()
         if not self.is_restored and (start := self.next_start()).position == 0:
             progress, state = start, self.state(start)
@@ -80,53 +81,60 @@ class Cursor:
             self.load(state)
             progress = self.progress
         self.seek(progress, *flags)
-        self._is_first = is_first
+        self._may_look = may_look
 
     def loop(self, produce: Producer[_T], look: int = 1) -> Generator[_T, None, None]:
         """Iterate over the items of `produce`, which may run ahead. A step is consumed once yielded.
 
-        If a first loop is left within `look` steps, the next starts where it did, unless a state was saved in
-        it.
+        A loop that is left within `look` steps was only a look, so the next starts where it did. That does
+        not hold if a state was saved in it, or if the loop before was a look too.
         """
+        self._has_looked_inside &= not self._is_left
+        outer = None if self._is_left or self._has_looked_inside else dict(vars(self))
         self.end_look()
         self.loop_start = self.next_start()
-        return self._run(produce, look)
+        return self._run(produce, look, outer)
 
     def end_look(self, was_used: bool = False) -> None:
-        """Take back a first loop that has been only a look, unless its batch is known to have been used."""
+        """Take back a loop that has been only a look, unless its batch is known to have been used."""
         self._undo = None if was_used else self._undo
         if self._undo is not None:
             self.seek(*self._undo)
-            self._is_first = False
+            self._may_look = False
 
-    def _run(self, produce: Producer[_T], look: int) -> Generator[_T, None, None]:
+    def _run(
+        self, produce: Producer[_T], look: int, outer: dict[str, Any] | None
+    ) -> Generator[_T, None, None]:
         self.end_look()
         loop = self._loops = self._loops + 1
         while True:
             schedule, undo = self.schedule, (self.progress, self.is_restored, self._pinned)
-            look, self._is_left = look * self._is_first, False
-            self._loaded = self._loaded if look else None
+            may_look, self._is_left = self._may_look, False
+            self._loaded = self._loaded if may_look else None
             self.seek(self.next_start(), pinned=self._pinned)
-            seeks, origin, self._pinned, self._is_first = self._seeks, self.progress, False, False
-            self._undo = undo if look else None
+            seeks, origin, self._pinned, self._may_look = self._seeks, self.progress, False, False
+            self._undo = undo if may_look else None
             with closing(produce(schedule, schedule.steps(origin))) as items:
                 for count, (progress, item) in enumerate(items):
                     self.step, self.progress = progress, schedule.after(progress)
                     if count == look:
-                        self._undo = self._loaded = None
+                        self._undo, self._loaded, self._may_look = None, None, True
                     try:
                         yield item
                     except GeneratorExit:
-                        self._is_left |= self._loops == loop
+                        if self._loops == loop:
+                            self._is_left = True
+                            if outer and count < look:  # The loop around this one goes on undisturbed.
+                                vars(self).update(outer, _has_looked_inside=True)
                         raise
-                    # With `restart`, each loop has an epoch of its own, so a finished inner one does no harm.
-                    if self._loops != loop and not (self._restart and self._is_left):
+                    if self._loops != loop:
                         raise InputError(
                             "Another loop has begun over this loader, which has only one position. For zip "
                             "or a loop inside a loop, make a second loader."
                         )
+                    self._has_looked_inside = False
                     if self._seeks != seeks and not self._restart:
-                        look = 0
+                        self._may_look = False
                         break
                 else:
                     epoch = max(origin.epoch + 1, origin.first_epoch + (schedule.epochs or 0))

@@ -35,10 +35,15 @@ def _frames() -> Iterator[tuple[str, FrameType]]:
         frame = frame.f_back
 
 
-def calling() -> str | None:
-    """Return the framework that has made the current call, by itself or through PyTorch."""
+def caller() -> str:
+    """Return the package that has made the current call, by itself or through PyTorch."""
     between = ("tfd", "torch", "torchdata", "lightning_utilities")
-    return _NAMES.get(next((package for package, _ in _frames() if package not in between), ""))
+    return next((package for package, _ in _frames() if package not in between), "")
+
+
+def calling() -> str | None:
+    """Return that package's name if it is a framework."""
+    return _NAMES.get(caller())
 
 
 def running() -> tuple[str | None, Any]:

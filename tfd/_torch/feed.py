@@ -39,6 +39,7 @@ class Feed:
     _loop: accelerate.Loop | None = None  # The latest one under Accelerate.
     _mesh: tuple[int, int] | None = None  # The data-parallel rank and size under the latest trainer.
     _lightning_lead: int | None = None  # How many batches Lightning fetches ahead, if it trains on this loop.
+    is_starting = False  # From `iter` to the first batch.
     _is_taken = False  # By a trainer, or by a loop that was more than a look.
     _counted_for: int | None = None  # Among how many ranks `len` last divided, or 0 for a length undivided.
 
@@ -47,9 +48,9 @@ class Feed:
         self.remainder, self._ranks = arguments["remainder"], (arguments["rank"], arguments["world_size"])
         self.sampling = from_arguments(Sampling, arguments, remainder=self.remainder or "spread")
         maker = from_arguments(BatchMaker, arguments, view=dataset._view)
-        # A mask that nobody has asked for must not change the length of a tuple, or reach `model(**batch)`.
+        # A mask that nobody has asked for must not lengthen a tuple, nor once prepared reach
+        # `model(**batch)`.
         maker.masks_tuples = maker.skips or self.remainder == "pad"
-        maker.masks = maker.masks_tuples or self.sampling.buckets is not None
         self.pipeline = from_arguments(Pipeline, arguments, maker=maker)
         self._dataset_context: object = None  # The latest that `set_epoch` gave the dataset.
         rank, known = self._ranks[0] or 0, dataset._view.description
@@ -83,6 +84,7 @@ class Feed:
             )
         self._mesh = frameworks.accelerate_ranks(accelerator.process_index, accelerator.num_processes)
         self._accelerator, self._is_taken = accelerator, True
+        self.pipeline.maker.masks = self.pipeline.maker.masks_tuples or self.sampling.buckets is not None
         accelerate.extend_gathering(accelerator)
 
     def _new_schedule(self, rank: int, world_size: int, remainder: Any, batch_size: int) -> Schedule:
@@ -117,8 +119,8 @@ class Feed:
     def length(self) -> int:
         """Count a loop's steps. Like PyTorch's, a loader that a trainer is yet to shard counts all ranks'."""
         name, trainer = self.meet_trainer()
-        if self._ranks != (None, None):
-            return self.schedule().steps_in_loop()
+        if self._ranks != (None, None) or self.is_starting or frameworks.caller() in ("tqdm", "rich"):
+            return self.schedule().steps_in_loop()  # `list` and progress bars ask about the loop at hand.
         if name == "Lightning":
             shards = trainer._accelerator_connector.use_distributed_sampler
             is_early = shards and trainer.state.fn == "fit" and not trainer.optimizers
@@ -178,7 +180,7 @@ class Feed:
 
     def batches(self, start: ReadPosition | None = None) -> Generator[Any, None, None]:
         """Run one loop. It begins at the first `next`, since Lightning sets the epoch after `iter`."""
-        cursor = self.cursor(starting=True)
+        cursor, self.is_starting = self.cursor(starting=True), False
         self._start(cursor.schedule)
         if start is not None:
             cursor.seek(start, restored=True)
