@@ -247,3 +247,17 @@ def test_refresh(bucket, suffix):
     assert not [request for request in bucket.requests if request.path.endswith(f"d/0.{suffix}")]
     bucket.put(f"d/0.{suffix}", make(["c"]))
     assert reader.refresh() and list(reader) == ["c", "b"] and reader["c"]
+
+
+def test_a_tfds_name_with_its_version_needs_no_listing(bucket, tmp_path):
+    remote.robot_at(tmp_path / "robot")
+    for path in (tmp_path / "robot").iterdir():
+        bucket.put(f"data/d/1.0.0/{path.name}", path.read_bytes())
+    present = set(bucket.keys())
+    bucket.refuse = lambda request: None if request.path in present else (403, None)
+    assert len(list(tfd.read_tfds("d:1.0.0", data_dir=bucket.url("data")))) == 7
+    with pytest.raises(PermissionError, match="403"):
+        tfd.read_tfds("d", data_dir=bucket.url("data"))
+    bucket.refuse = lambda request: None if request.path else (403, None)
+    with pytest.raises(tfd.InputError, match="nor a dataset prepared under"):
+        tfd.read_tfds("d:2.0.0", data_dir=bucket.url("data"))

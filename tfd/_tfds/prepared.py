@@ -250,7 +250,9 @@ def _default_config(folder: Location) -> str | None:
         default = (_read_json(metadata) or {}).get("default_config_name")
     if isinstance(default, str) and default:
         return default
-    configs = [] if _versions(folder) else _configs(folder)
+    configs = []
+    with folder.optional():  # A name with a version can be read without the right to list.
+        configs = [] if _versions(folder) else _configs(folder)
     if len(configs) > 1:
         raise NotPrepared(f"{folder} has no default config. Choose one with config=: {', '.join(configs)}.")
     return next(iter(configs), None)
@@ -277,9 +279,10 @@ def _find(text: str, root: Location) -> Location:
     for version in [pattern] if exact else filter(fits, _versions(folder)):
         if _read_text(_child(folder, f"{version}/{INFO_FILE}")) is not None:
             return _child(folder, version)
-    present = _versions(folder)
-    what, present = ("versions", present) if present else ("configs", _configs(top))
-    others = f" Its {what} there are: {', '.join(present)}." if present else ""
+    others = ""
+    with folder.optional():
+        what, present = ("versions", found) if (found := _versions(folder)) else ("configs", _configs(top))
+        others = f" Its {what} there are: {', '.join(present)}." if present else ""
     raise NotPrepared(
         f"{text!r} is not a folder with a {INFO_FILE}, nor a dataset prepared under {root}.{others} "
         "Check the name and data_dir, or pass download=True."
