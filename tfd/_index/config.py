@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import operator
 import os
@@ -18,6 +17,7 @@ from tfd._storage.damage import OnCorrupt
 from tfd._storage.locate import PathLike, locate_absolute
 from tfd._storage.store import Location
 from tfd._util.checks import check_choice
+from tfd._util.lazy import cached_property
 from tfd._util.machine import cache_folder
 from tfd.errors import Error, InputError, StaleIndexError
 
@@ -99,7 +99,7 @@ class IndexConfig:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(getattr(self, each.name) for each in fields(self))
 
-    @functools.cached_property
+    @cached_property
     def texts(self) -> tuple[str, ...]:
         """The paths as users see them."""
         return tuple([path.text for path in self.paths])
@@ -108,13 +108,13 @@ class IndexConfig:
     def is_sorted(self) -> bool:
         return list(self.texts) == sorted(self.texts)
 
-    @functools.cached_property
+    @cached_property
     def root(self) -> str:
         """The deepest folder that holds all the files, with its final slash."""
         shared = shared_start(self.texts)
         return shared[: shared.rfind("/") + 1]
 
-    @functools.cached_property
+    @cached_property
     def names(self) -> bytes:
         """The paths as the index stores them: relative to `root`, each followed by a zero byte."""
         cut = len(self.root)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import shlex
 from collections.abc import Callable
@@ -21,6 +20,7 @@ from tfd._index.layout import Index, item_type
 from tfd._read.requests import Costs, Requests
 from tfd._storage.damage import Damage
 from tfd._storage.store import File, FileInfo, IoCounter, executor_for
+from tfd._util.lazy import cached_property
 from tfd._util.messages import warn
 from tfd._util.threads import ordered_map
 from tfd.errors import CorruptDataError, StaleIndexError
@@ -162,7 +162,7 @@ class ExternalShards:
             self._check_version(file, stored, int(self._expected[file, 3]), recheck)
         return filled
 
-    @functools.cached_property
+    @cached_property
     def costs(self) -> Costs:
         """A request costs as much as the store's `request_bytes`, and inflating from the last seek point."""
         request_bytes = np.array([path.store.request_bytes for path in self._paths], np.int64)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import glob
 import hashlib
 import itertools
@@ -23,6 +22,7 @@ from tfd._storage.urls import masked
 from tfd._util.cancel import check_cancelled
 from tfd._util.checks import check_choice
 from tfd._util.imports import require_extra
+from tfd._util.lazy import cached_property
 from tfd._util.messages import warn
 from tfd.errors import InputError
 from tfd.wds._base import EpochAttribute, EpochIterable, EpochStage, Urls
@@ -101,7 +101,7 @@ class SimpleShardList(EpochIterable):
         else:
             self.urls = expand_urls(urls)
 
-    @functools.cached_property
+    @cached_property
     def urls(self) -> list[str]:
         """Every shard's URL. Reading in order does not need this list, so it is made on first use."""
         return list(_expand_all(self._patterns, self._is_path))

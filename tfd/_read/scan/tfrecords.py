@@ -28,6 +28,7 @@ from tfd._read.table import Access
 from tfd._read.tables import RecordTable
 from tfd._storage.damage import OnCorrupt, Shortfall, Skipped
 from tfd._util.checks import at_least, check_choice
+from tfd._util.lazy import cached_property
 from tfd._util.machine import cpu_count
 from tfd.errors import Error, SchemaError
 
@@ -53,7 +54,7 @@ class TFRecordScan(Scan):
     def _parser_for(self, arrow: bool) -> Parser:
         return self._arrow_parser if arrow else self._parser
 
-    @functools.cached_property
+    @cached_property
     def _arrow_parser(self) -> Parser:
         """Arrow batches have one schema, so the first batch decides which names are feature lists."""
         parser = self._parser

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import functools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +16,7 @@ from tfd._read.views.identity import digest
 from tfd._read.views.selection import Choice, Picked, Sliced
 from tfd._read.views.tracing import raw_of
 from tfd._read.views.view import PLAIN, Context, Found, Part, Search, View, combined
+from tfd._util.lazy import cached_property
 
 if TYPE_CHECKING:
     from tfd._read.views.view import Positions
@@ -64,7 +64,7 @@ class Union(Choice):
         places: list[Any] = [part.rows for part in parts]
         return batches[0] if len(parts) == 1 else merge(batches, places, self.description.paddings)
 
-    @functools.cached_property
+    @cached_property
     def _forms(self) -> dict[frozenset[str], dict[str, Any]]:
         return {}
 

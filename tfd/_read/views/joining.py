@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -19,6 +18,7 @@ from tfd._read.views.presence import stores
 from tfd._read.views.tabular import Tabular
 from tfd._read.views.tracing import key_of
 from tfd._read.views.view import PLAIN, Context, Part, View, combined, evenly, find, in_chunks
+from tfd._util.lazy import cached_property
 from tfd._util.sharing import Shared
 from tfd.errors import CorruptDataError, SchemaError
 
@@ -77,7 +77,7 @@ class Joined(View):
             parts.append(Part(self.other, found[rows], context.take(rows), rows))
         return parts
 
-    @functools.cached_property
+    @cached_property
     def _usual(self) -> dict[str, Any]:
         """Empty columns of the features that some matches have. Without a spec, only records can tell."""
         positions = evenly(self.length, _RECORDS_SEEN)

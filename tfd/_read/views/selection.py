@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import functools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from tfd import _core
 from tfd._read.views.identity import digest
 from tfd._read.views.key_index import KeyIndex
 from tfd._read.views.view import Context, Description, Found, Part, Search, View
+from tfd._util.lazy import cached_property
 
 if TYPE_CHECKING:
     from tfd._read.views.view import Positions
@@ -54,7 +54,7 @@ class Selection(Choice):
     def read(self, positions: Positions, context: Context) -> Any:
         return self.parent.read(self.many(positions), context)
 
-    @functools.cached_property
+    @cached_property
     def key_index(self) -> KeyIndex:
         return KeyIndex(self)
 
@@ -129,7 +129,7 @@ class Picked(Selection):
     def many(self, positions: Positions) -> Positions:
         return self.picked[positions]
 
-    @functools.cached_property
+    @cached_property
     def _order(self) -> Positions:
         return np.argsort(self.picked, kind="stable")
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfd._storage.remote.retry import changed, retrying, status_of
 from tfd._storage.store import File, FileInfo, Location
+from tfd._util.lazy import cached_property
 from tfd.errors import InputError
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ class ObjectFile(File):
     def _stat(self) -> FileInfo:
         return retrying(self._location, self._stat_once)
 
-    @functools.cached_property
+    @cached_property
     def _info(self) -> FileInfo:
         return self._stat()
 

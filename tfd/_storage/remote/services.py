@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -14,6 +13,7 @@ from tfd._storage.remote.stores import FsspecStore
 from tfd._storage.store import FileInfo, Location
 from tfd._storage.urls import redacted_chain
 from tfd._util.imports import import_late
+from tfd._util.lazy import cached_property
 from tfd.errors import InputError
 
 _T = TypeVar("_T")
@@ -50,7 +50,7 @@ class HubStore(FsspecStore):
 
     read_options: Mapping[str, Any] = {"cache_type": "none"}  # The default reads 5 MiB ahead.
 
-    @functools.cached_property
+    @cached_property
     def _versions(self) -> dict[str, str]:
         return {}
 

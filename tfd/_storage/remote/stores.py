@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import fnmatch
-import functools
 import os
 import pickle
 import posixpath
@@ -42,6 +41,7 @@ from tfd._storage.store import (
 from tfd._storage.urls import is_chained, path_of, protocol_of, redacted_chain, scrub, server_of, split_query
 from tfd._util.fork import leave_to_parent, reset_after_fork
 from tfd._util.imports import import_late, missing_extra, require_extra
+from tfd._util.lazy import cached_property
 from tfd._util.threads import Executor
 
 _T = TypeVar("_T")
@@ -164,15 +164,15 @@ class FsspecStore(Store):
                 raise
             raise missing_extra(package, package, purpose) from error
 
-    @functools.cached_property
-    def can_rename(self) -> bool:  # type: ignore[override]
+    @cached_property
+    def can_rename(self) -> bool:
         return _OBJECT_STORES.isdisjoint(protocols_of(self.fs))
 
-    @functools.cached_property
-    def exact_versions(self) -> bool:  # type: ignore[override]
+    @cached_property
+    def exact_versions(self) -> bool:
         return not any(map(has_connection, layers_of(self.fs)))  # SFTP and FTP give only a time, in seconds.
 
-    @functools.cached_property
+    @cached_property
     def can_overlap(self) -> bool:
         """Whether calls may run at the same time. If not, `attempt` makes every thread wait its turn."""
         return session_of(self.fs) is None
