@@ -5,25 +5,29 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
+
+import numpy as np
 
 from tfd._features.schemaless import feature_names
 from tfd._index import retention
 from tfd._index.config import IndexConfig
 from tfd._index.opening import publish_index
 from tfd._inputs.resolve import Files, Inputs, as_list, resolve
+from tfd._read.columns.building import find_column, open_column
 from tfd._read.columns.reading import Query
-from tfd._read.columns.stored import open_column
 from tfd._read.scan.reader import missing_shard
 from tfd._read.table import Access, Table
-from tfd._read.tables import RecordTable, open_table
+from tfd._read.tables import open_table
 from tfd._storage.damage import OnCorrupt
 from tfd._storage.locate import PathLike, locate_all, locate_output
+from tfd._tfds.decoding import BatchDecoder
+from tfd._tfds.examples import Examples, shape_of
 from tfd._tfds.opening import open_split
 from tfd._tfds.prepared import Prepared, prepared_in
-from tfd._tfds.schema import leaves, steps_name
+from tfd._tfds.schema import steps_name
 from tfd._tfds.splits import Split
-from tfd._tfds.step_index import StepIndex, is_addressable
+from tfd._tfds.step_index import step_leaves
 from tfd._util.checks import at_least
 from tfd._util.imports import import_late
 from tfd._util.messages import warn
@@ -71,11 +75,13 @@ def prebuild(
         key: The feature that holds the keys. "auto" is "key", for the records that have it.
         index_file: Where the index goes. By default it lies beside the data.
         workers: The threads to scan with or, with `ray`, the tasks in flight.
-        force: Rebuild even if the index is up to date.
+        force: Rebuild the index and the columns even if they are up to date.
         prune: Then remove superseded indexes, and the indexes and cached columns of data that is gone.
         on_corrupt: "skip" leaves damaged records out of the index, with a warning.
         columns: Features to cache for `Dataset.column`. "json:a.b" is the item `["a", "b"]` of "json".
-        lengths: Features to cache for `Dataset.lengths` and `pack`.
+            For RLDS, "action" and "steps/action" both name a feature of the steps.
+        lengths: Features to cache for `Dataset.lengths` and `pack`. "tokens=uint16" and "json:ids"
+            stand for its `dtype` and `item`.
         ray: Scan each file as a Ray task: on the cluster at this address or, for True, as `ray.init()` does.
         fs: An fsspec file system that the inputs are on.
         storage_options: What fsspec needs to open the inputs' URLs or, if they are local, `index_file`.
@@ -106,10 +112,7 @@ def prebuild(
     if index_file is not None and (splits := sum(len(each.splits) for each in directories)) > 1:
         raise OptionError(f"One index file cannot serve {splits} TFDS splits; leave out index_file=")
 
-    queries = [
-        *map(_column, feature_names(columns)),
-        *(Query(name, "lengths") for name in feature_names(lengths)),
-    ]
+    named = feature_names(columns), feature_names(lengths)
     options: dict[str, Any] = {"index_file": index_file, "workers": workers, "on_corrupt": on_corrupt}
 
     def build(files: Files, prepared: Prepared | None = None, split: Split | None = None) -> Prebuilt:
@@ -123,10 +126,14 @@ def prebuild(
                 "'tfd list' shows the features"
             )
         if prepared and split:
-            _cache(table := open_split(split, Access(), **options), queries)
-            steps = _index_steps(table, prepared)
-        elif queries:
-            _cache(open_table(config, Access()), queries)
+            table, schema = open_split(split, Access(), **options), prepared.schema
+            examples = Examples(table, list(range(len(split.paths))), BatchDecoder(schema), schema, schema)
+            if step_leaves(schema or {}, steps_name(schema)):
+                (step_index := examples.step_index()).publish()
+                steps = int(step_index.starts[-1])
+            _cache(table, _queries(table, *named, examples), force, examples)
+        elif any(named):
+            _cache(plain := open_table(config, Access()), _queries(plain, *named), force)
         # Pruning comes last, so that new columns can reuse what is still right in the old ones.
         pruned = tuple(retention.prune(config, index.path)) if prune else ()
         name = split.name if split else None
@@ -144,16 +151,50 @@ def prebuild(
         return [build(inputs if isinstance(inputs, Files) else resolve(paths))]
 
 
-def _column(text: str) -> Query:
-    name, _, item = text.partition(":")
-    return Query(name, item=tuple(item.split(".")) if item else ())
-
-
-def _cache(table: Table, queries: list[Query]) -> None:
+def _queries(
+    table: Table, columns: list[str], lengths: list[str], examples: Examples | None = None
+) -> list[Query]:
+    """List the cached columns that serve readers of these features."""
+    own = (table.fields(0) or []) if len(table) and (columns or lengths) else []
+    queries = [_query(text, "values", own) for text in columns]
+    for query in (_query(text, "lengths", own) for text in lengths):
+        is_array = f".{query.name}".endswith("npy" if table.config.format.fields_are_files else ".npy")
+        queries += [query, query._replace(dtype="npy")] if is_array and query.counts_stored else [query]
+    if examples is None:
+        return queries
+    stored, prefix = [], f"{steps_name(examples.decoder.schema)}/"
     for query in queries:
-        if len(open_column(table, query, publish=True).absent) == len(table):
+        leaf = examples.leaves.get(prefix + query.name)
+        if leaf is None or query.name in examples.leaves:
+            stored += examples.stored_as(query)
+        if leaf is not None and (query.measure == "values" or shape_of(leaf)[1:2] == (None,)):
+            stored += examples.stored_as(Query(leaf.key))
+    return stored
+
+
+def _query(text: str, measure: Literal["values", "lengths"], features: list[str]) -> Query:
+    """Read NAME, NAME:ITEM or, for lengths, either with =DTYPE. One of `features` is taken as it is."""
+    if text in features:
+        return Query(text, measure)
+    text, _, dtype = text.partition("=") if measure == "lengths" else (text, "", "")
+    name, _, item = text.partition(":")
+    try:
+        kind = dtype if dtype in ("", "json", "npy") else np.dtype(dtype).str
+    except TypeError:
+        raise OptionError(f"{dtype!r} is not a dtype, such as uint16 or json") from None
+    return Query(name, measure, tuple(item.split(".")) if item else (), kind or None)
+
+
+def _cache(table: Table, queries: list[Query], force: bool, examples: Examples | None = None) -> None:
+    """Build columns in one pass, and publish them with the JSON fields that were kept for further items."""
+    scanner = examples.scanner if examples else lambda queries: None
+    for query in queries:
+        column = open_column(table, query, queries, scanner, force and query is queries[0])
+        if len(column.absent) == len(table):
             name = ":".join(map(str, [query.name, *query.item]))
             warn(f"no record has '{name}'; 'tfd list' shows the features")
+    for query in dict.fromkeys([*queries, *(Query(query.name) for query in queries if query.item)]):
+        find_column(table, query, publish=True)
 
 
 def _files_of(split: Split) -> Files:
@@ -161,10 +202,3 @@ def _files_of(split: Split) -> Files:
         if path.store.is_mounted and path.kind() is None:
             raise missing_shard(path)
     return resolve(split.paths)
-
-
-def _index_steps(table: RecordTable, prepared: Prepared) -> int | None:
-    """Build the step index of an RLDS split, and return its count of steps."""
-    name, schema = steps_name(prepared.schema), prepared.schema or {}
-    stepped = any(leaf.path[:1] == (name,) and is_addressable(leaf) for leaf in leaves(schema))
-    return int(StepIndex(table, schema, name).starts[-1]) if name is not None and stepped else None

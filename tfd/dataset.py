@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, overload
 import numpy as np
 
 from tfd._features.collate import Field, Schema
-from tfd._features.schemaless import Features
+from tfd._features.schemaless import Features, feature_names
 from tfd._features.text import comparable
 from tfd._formats.tar.listing import KeyRule
 from tfd._index.config import Build, IndexConfig
@@ -287,6 +287,11 @@ class Dataset(Closing):
         """
         path = (item,) if isinstance(item, (str, int)) else tuple(item)
         return comparable(checked_column(self._view, Query(name, "values", path, default=default)))
+
+    def columns(self, names: Sequence[str], *, default: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Return each feature's `column` by name, from one pass over the files. `default` is by name too."""
+        queries = tuple(Query(name, default=(default or {}).get(name)) for name in feature_names(names))
+        return {q.name: comparable(checked_column(self._view, q._replace(along=queries))) for q in queries}
 
     def lengths(self, name: str, *, default: int | None = None) -> Positions:
         """Return how many values of a feature each sample has, or for tar how many bytes. See `column`."""

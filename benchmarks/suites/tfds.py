@@ -2,8 +2,10 @@
 
 import itertools
 import multiprocessing
+import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
@@ -11,6 +13,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -20,6 +23,7 @@ from benchmarks.harness import prepared, tfds_pipelines
 from benchmarks.harness.prepared import Directory
 from benchmarks.harness.processes import compile_tfd, private_memory
 from benchmarks.harness.rows import Row
+from benchmarks.harness.server import serving
 from benchmarks.harness.suite import Context, Suite, as_lists, check_same
 from benchmarks.harness.timing import alternate, steady_rate, stopwatch
 
@@ -114,6 +118,25 @@ def tfds_steps(context: Context) -> Iterator[Row]:
         yield Row("shuffled RLDS steps", "/s", rates["tfd"], peer, rates[peer], min_ratio=1.5)
     for peer in peers:
         yield Row("private memory, shuffled RLDS steps", "B", memory["tfd"], peer, memory[peer], min_ratio=5)
+
+
+@suite.measure
+def tfds_statistics(context: Context) -> Iterator[Row]:
+    """The bytes that a new machine fetches to open prebuilt RLDS data and get its action statistics."""
+    data = prepared.robot(context)
+    tfd.prebuild(data.path, columns=["action"])
+    expected = tfd.TFDSDataset(data.path).steps().column("action").mean(axis=0).tolist()
+    size = sum(path.stat().st_size for path in data.path.glob("*.tfrecord-*"))
+    with serving(context.data) as server:
+        for scheme in ("s3", "http"):
+            url, options = server.url(data.path, scheme), server.storage_options(scheme) or None
+            with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TFD_CACHE_DIR=cache):
+                before = server.traffic()
+                steps = tfd.TFDSDataset(url, build="never", storage_options=options).steps(STEP)
+                check_same("the mean action", expected, steps.column("action").mean(axis=0).tolist())
+                fetched = (server.traffic() - before).bytes
+            label = f"fetched for the action statistics of prebuilt RLDS data, `{scheme}://`"
+            yield Row(label, "B", fetched, "the data", size, max_factor=0.02)
 
 
 def _run_in_new_process(code: str, path: Path) -> tuple[float, bytes]:

@@ -13,7 +13,7 @@ import tfd
 from tests.support import ROOT, entry, example, feature, field, flip, frame, write_records
 from tests.support.tar import member, store
 from tfd import FixedLenFeature, VarLenFeature
-from tfd._read.columns import stored
+from tfd._read.columns import building
 
 
 def sample(number):
@@ -29,19 +29,19 @@ def write_shard(folder, shard):
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(stored, "_CHUNK_BYTES", 300)
+    monkeypatch.setattr(building, "_CHUNK_BYTES", 300)
 
 
 @pytest.fixture
 def scanned(monkeypatch):
     """Returns the names of the shards that were scanned for a column since the last call."""
-    names, scan = set(), stored._scan
+    names, scan = set(), building._scan
 
     def spy(table, query, positions):
         names.add(table.file_of(int(positions[0])).name)
         return scan(table, query, positions)
 
-    monkeypatch.setattr(stored, "_scan", spy)
+    monkeypatch.setattr(building, "_scan", spy)
     return lambda: sorted(names.pop() for _ in range(len(names)))
 
 
@@ -77,6 +77,9 @@ def test_a_column_of_any_view_is_that_of_its_batch(paths):
     for view in views:
         batch = view.get_batch(range(len(view)))
         assert {name: listed(view.column(name)) for name in SPEC} == {n: listed(c) for n, c in batch.items()}
+        assert {name: listed(c) for name, c in view.columns(list(SPEC)).items()} == {
+            name: listed(c) for name, c in batch.items()
+        }
         assert view.lengths("tokens").tolist() == batch["tokens"].lengths.tolist()
 
 
@@ -223,9 +226,11 @@ def test_a_remote_column_is_published(tmp_path, monkeypatch, scanned):
     assert not scanned()
 
 
-def test_version_1_opens(tmp_path):
-    shutil.copytree(ROOT / "tests/data/column-v1", folder := tmp_path / "data")
-    ds = tfd.Dataset(folder, SPEC, build="never", check_fresh=False)
+@pytest.mark.parametrize("check_fresh", [False, True])
+@pytest.mark.parametrize("fixture", ["column-v1", "column-v1-stamps"])
+def test_version_1_opens(tmp_path, fixture, check_fresh):
+    shutil.copytree(ROOT / "tests/data" / fixture, folder := tmp_path / "data")
+    ds = tfd.Dataset(folder, SPEC, build="never", check_fresh=check_fresh)
     assert ds.column("key").tolist() == [b"k%d" % number for number in range(10)]
     assert ds.lengths("tokens").tolist() == [0, 1, 2, 3, 4] * 2
 

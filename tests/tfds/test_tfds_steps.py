@@ -184,14 +184,18 @@ def test_a_damaged_index_is_rebuilt(tmp_path, where):
     dataset = tfd.TFDSDataset(prepare(tmp_path, features, {"train": [[long]]}))
     dataset.steps()
     path = step_index(tmp_path)
-    sound = path.read_bytes()
+    sound, frames = path.read_bytes(), Container(str(path)).array("frames", "u1").tobytes()
     offset, size = Container(str(path)).span(where)
     if where == "cut":
         path.write_bytes(sound[:-100])
     else:
         flip(path, offset + size // 2)
     assert dataset.steps().get_batch(range(2000))["code"].tolist() == long["steps/code"]
-    assert path.read_bytes() == sound
+    rebuilt = Container(str(path))
+    assert rebuilt.is_valid() and (rebuilt.size, rebuilt.array("frames", "u1").tobytes()) == (
+        len(sound),
+        frames,
+    )
 
 
 def test_a_foreign_file_under_its_name_is_left_alone(robot, cache_dir):

@@ -4,29 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tfd import _core
-from tfd._index import naming, neighbours, published
+from tfd._index import naming, neighbours, published, stamps
 from tfd._index.config import IndexConfig, cache_of
 from tfd._index.container import Container, ContainerWriter, replacement
 from tfd._index.derived import DerivedFile, Flaw, Unusable
 from tfd._index.layout import Index
-from tfd._storage.store import Location, stat_many
+from tfd._index.stamps import PART, PARTS, Stamp
 from tfd.errors import StaleIndexError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-PARTS = "parts"  # A companion with this section can be reused shard by shard.
-PART = np.dtype([("digest", "<u8"), ("version", "<i8"), ("start", "<i8")])  # `start` is the first sample.
+# Writes a companion's sections. If it read the shards, it returns their stamps from before that.
+Fill = Callable[[ContainerWriter], list[Stamp] | None]
 
 _NAME = re.compile(r"(.*)\.[a-z]+-[0-9a-f]{8}\.index", re.DOTALL)
+
+_log = logging.getLogger("tfd")
 
 
 class Companion(DerivedFile[Container]):
@@ -41,19 +44,21 @@ class Companion(DerivedFile[Container]):
         index: Index,
         topic: str,
         recipe: str,
-        fill: Callable[[ContainerWriter], None],
+        fill: Fill,
         how_to_build: Callable[[], str] = str,
     ) -> None:
         self._topic, self._fill, self._how_to_build = topic, fill, how_to_build
+        self._index, self._doubt = index, ""
+        self.writing = ""  # The path that `fill` is called for.
         self._description = f"{topic} {index.content} {recipe}".encode().split(b" ", 2)
         digest = hashlib.blake2b(f"{topic} {recipe}".encode(), digest_size=4).hexdigest()
         self._suffix = f".{topic}-{digest}.index"
-        self._name = naming.companion_prefix(config, index.path) + self._suffix
+        self.name = naming.companion_prefix(config, index.path) + self._suffix
         self._folders = list(
             dict.fromkeys([os.path.join(os.path.dirname(index.path), ""), cache_of(config.paths[0].folder)])
         )
-        self._urls = [url.sibling(self._name) for url in naming.published_urls(config)[:1]]
-        names = dict.fromkeys([self._name, naming.companion_stem(index.path) + self._suffix])
+        self._urls = [url.sibling(self.name) for url in naming.published_urls(config)[:1]]
+        names = dict.fromkeys([self.name, naming.companion_stem(index.path) + self._suffix])
         paths = [folder + name for name in names for folder in self._folders]
         super().__init__(config, paths, paths[len(self._folders) :], self._urls)
 
@@ -62,26 +67,47 @@ class Companion(DerivedFile[Container]):
         return file if description_of(file) == self._description else Unusable(Flaw.STALE)
 
     def staleness(self, file: Container) -> str | None:
-        # A shard's middle can change without the index knowing, so its version must be the same too.
-        if self.config.check_fresh and PARTS in file.sections:
-            versions, paths = file.array(PARTS, PART)["version"].tolist(), self.config.paths
-            if versions != opened_versions(paths) and versions != current_versions(paths):
-                return "a shard has changed"
-        return None
+        config = self.config
+        shard = stamps.changed_shard(config, self._index, file) if config.check_fresh else None
+        if shard is None:
+            return None
+        if config.format.has_checksums:
+            raise config.changed(shard, 0, "some of its records have changed")
+        self._doubt = (
+            f"{config.texts[shard]} was copied or touched after the {self._topic} was cached, and tar has no "
+            "checksums to show that its members are the same. "
+        )
+        return self._doubt
 
     def write(self, path: str, force: bool) -> None:
+        if self._doubt:
+            _log.warning("%sScanning again.", self._doubt)
+        self.writing = path
         with replacement(path) as file:
-            self._fill(out := ContainerWriter(file.file))
+            if seen := self._fill(out := ContainerWriter(file.file)):
+                stamps.add_stamps(out, self.config, os.fstat(file.file.fileno()), seen)
             out.add("recipe", [b" ".join(self._description)])
             out.finish()
 
     def without_building(self, found: dict[str, Unusable], verify: bool) -> Container:
         raise StaleIndexError(
-            f'No usable index of {self._topic} at {self._name}, and build="never". {self._how_to_build()}'
+            f'No usable index of {self._topic} at {self.name}, and build="never". '
+            f"{self._doubt}{self._how_to_build()}"
         )
 
     def publish(self, file: Container) -> None:
-        """Upload the table to where a remote index is published."""
+        """Upload a fresh table to where a remote index is published. It gets the shards' present stamps."""
+        now = stamps.current_stamps(self.config.paths)
+
+        def copy(out: ContainerWriter) -> list[Stamp]:
+            for name in sorted(file.sections.keys() - {"stamps", "home", "recipe"}):
+                out.add(name, [file.array(name, "u1")])
+            return now
+
+        if stamps.recorded_stamps(file) not in ([], now) or stamps.has_moved(self.config, file):
+            self._fill, self._doubt = copy, ""
+            with contextlib.suppress(OSError):  # Readers can do without.
+                self.write(file.path, True)
         for url in self._urls:
             published.upload(file.path, url)
 
@@ -94,7 +120,7 @@ class Companion(DerivedFile[Container]):
 
     def keep_newest(self, count: int) -> None:
         """Remove this index's older tables on the topic. Those who have them open can go on."""
-        paths = [file.path for file in companions(self._folders, self._name.rpartition("-")[0] + "-")]
+        paths = [file.path for file in companions(self._folders, self.name.rpartition("-")[0] + "-")]
         with contextlib.suppress(OSError):
             for path in sorted(paths, key=os.path.getmtime)[:-count]:
                 os.unlink(path)
@@ -119,19 +145,17 @@ def description_of(companion: Container) -> list[bytes]:
     return companion.array("recipe", "u1").tobytes().split(b" ", 2)
 
 
-def opened_versions(paths: Sequence[Location]) -> list[int | None]:
-    return [path.info and path.info.version for path in paths]
+def reuse_keys(config: IndexConfig, companion: Container) -> list[tuple[int, ...]]:
+    """Return each part's digest and stamp. A ctime of 0 stands for any."""
+    built = stamps.recorded_stamps(companion, not stamps.has_moved(config, companion))
+    digests = companion.array(PARTS, PART)["digest"].tolist()
+    return [(digest, *stamp) for digest, stamp in zip(digests, built, strict=True)]
 
 
-def current_versions(paths: Sequence[Location]) -> list[int]:
-    """Ask for each shard's version. Some stores give another in a listing."""
-    return [info.version for info in stat_many([path.with_path(path.path) for path in paths])]
-
-
-def parts_of(index: Index, prefix: str, versions: list[int]) -> NDArray[Any]:
+def parts_of(index: Index, prefix: str, seen: list[Stamp]) -> NDArray[Any]:
     """Return the section PARTS for one of an index's tables."""
-    parts, starts = np.empty(len(versions), PART), index.starts(prefix + "rows")
-    parts["version"], parts["start"] = versions, starts[:-1]
+    parts, starts = np.empty(len(seen), PART), index.starts(prefix + "rows")
+    parts["version"], parts["start"] = [version for version, _ in seen], starts[:-1]
     for shard, count in enumerate(np.diff(starts).tolist()):
         size, fingerprint, crc = index.shard_facts(prefix, shard)
         digest = hashlib.blake2b(f"{size} {fingerprint} {count} {crc}".encode(), digest_size=8).digest()

@@ -68,7 +68,8 @@ class Container:
             raise ForeignFile("it is a folder" if stat.S_ISDIR(mode) else "it is not a regular file")
         with open(path, "rb", buffering=0) as file:
             fd = file.fileno()
-            self.size = os.fstat(fd).st_size
+            self.status = os.fstat(fd)
+            self.size = self.status.st_size
             header = os.pread(fd, _HEADER.size, 0)
             # A cut or damaged index is still ours if either of its ends says so.
             if (

@@ -70,27 +70,32 @@ class DerivedFile(Generic[_File]):
         """Under `build="never"`, with no usable file at these paths: get one another way, or raise."""
         raise NotImplementedError
 
-    def open(self, verify: bool = False, force: bool = False) -> _File:
-        """Return a fresh file. `verify` checks every block now, not on first use. `force` always builds."""
-        verify = verify and not force
+    def find(self, verify: bool = False, force: bool = False) -> _File | dict[str, Unusable]:
+        """Return a fresh file that is here or published, or else what is at each path."""
         while True:
             found: dict[str, Unusable] = {}
             for path in self.paths:
                 if not isinstance(file := self.inspect(path, verify, force), Unusable):
                     return file
                 found[path] = file
-            if self.unfetched and not force:
-                copy = next(iter(self.unfetched))
-                published.fetch(
-                    self.unfetched.pop(copy), damaged=partial(self._is_damaged, copy, found.get(copy))
-                )
-                self.fetched = True
-            elif self.config.build == "never" and not force:
+            if force or not self.unfetched:
+                return found
+            copy = next(iter(self.unfetched))
+            published.fetch(
+                self.unfetched.pop(copy), damaged=partial(self._is_damaged, copy, found.get(copy))
+            )
+            self.fetched = True
+
+    def open(self, verify: bool = False, force: bool = False) -> _File:
+        """Return a fresh file. `verify` checks every block now, not on first use. `force` always builds."""
+        verify = verify and not force
+        while isinstance(found := self.find(verify, force), dict):
+            if self.config.build == "never" and not force:
                 return self.without_building(found, verify)
-            else:
-                paths = [path for path in found if found[path].replaceable and path not in self.read_only]
-                if built := self._build_at_first(paths, verify, force):
-                    return built
+            paths = [path for path in found if found[path].replaceable and path not in self.read_only]
+            if built := self._build_at_first(paths, verify, force):
+                return built
+        return found
 
     def inspect(self, path: str, verify: bool = False, force: bool = False) -> _File | Unusable:
         """Judge what is at a path. With `force`, any file that is ours counts as stale."""

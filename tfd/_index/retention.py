@@ -21,11 +21,12 @@ from typing import NamedTuple
 from tfd import _core
 from tfd._formats import FORMATS
 from tfd._index import naming, neighbours
-from tfd._index.companion import PART, PARTS, companions, current_versions, description_of, parts_of, stem_of
+from tfd._index.companion import companions, description_of, parts_of, reuse_keys, stem_of
 from tfd._index.config import IndexConfig, cache_of, cached_copy, shared_end, shared_start, short_digest
 from tfd._index.freshness import unchanged_shards
 from tfd._index.layout import Index
 from tfd._index.published import FOREIGN, NOTE_SUFFIX, fetch
+from tfd._index.stamps import PARTS, changed_shard, current_stamps
 from tfd._storage.store import Location
 
 SECTION = "lineage"
@@ -243,23 +244,27 @@ def _is_outdated(old: _OlderIndex) -> bool:
 
 def _outdated_companions(config: IndexConfig, live: dict[str, IndexConfig]) -> Iterator[str]:
     """Yield the companions that hold anything but what the `live` indexes' shards hold now."""
-    contents, parts = set(), set()
+    contents, parts = dict[str, tuple[IndexConfig, Index]](), set[tuple[int, ...]]()
     for path, theirs in live.items():
-        index, versions = Index(path), current_versions(theirs.paths)
-        contents.add(index.content)
-        parts |= {part[:2] for prefix in index.tables for part in parts_of(index, prefix, versions).tolist()}
+        index, stamps = Index(path), current_stamps(theirs.paths)
+        contents.setdefault(index.content, (theirs, index))
+        for prefix in index.tables:
+            for digest, now in zip(parts_of(index, prefix, stamps)["digest"].tolist(), stamps, strict=True):
+                parts |= {(digest, *now), (digest, now[0], 0)}
     folders = neighbours.folders_near(config)
     stems = set(map(stem_of, found := list(companions(folders))))
     # An index of another format, or under a name of the user's, keeps its companions.
     indexes = neighbours.open_all(
         Index, folders, lambda name: name.endswith(_SUFFIXES) or bool({name, f"_{name}"} & stems)
     )
-    unjudged = {index.content for index in indexes} - contents
+    unjudged = {index.content for index in indexes} - contents.keys()
     for file in found:
         with contextlib.suppress(_core.IndexFault):
             content = description_of(file)[1].decode()
             if PARTS in file.sections:  # It is worth keeping for a dataset that has only grown.
-                is_current = {part[:2] for part in file.array(PARTS, PART).tolist()} <= parts
+                is_current = set(reuse_keys(config, file)) <= parts or (
+                    content in contents and changed_shard(*contents[content], file) is None
+                )
             else:
                 is_current = content in contents
             if is_current or content in unjudged:

@@ -11,8 +11,8 @@ import numpy as np
 from tfd._features import exact
 from tfd._features.collate import Field
 from tfd._features.ragged import Ragged, bytes_of, object_array
+from tfd._read.columns.building import Scan
 from tfd._read.columns.reading import Query
-from tfd._read.columns.stored import open_column
 from tfd._read.tables import RecordTable
 from tfd._read.views.files import Records
 from tfd._read.views.view import PLAIN, Context, View
@@ -27,7 +27,7 @@ from tfd._tfds.leaf_decoding import (
     stored_keys,
 )
 from tfd._tfds.schema import Leaf, Schema, leaves, rewritten, steps_name
-from tfd._tfds.step_index import StepIndex
+from tfd._tfds.step_index import StepIndex, step_leaves
 from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
@@ -41,6 +41,14 @@ def shape_of(leaf: Leaf) -> tuple[int | None, ...]:
 def first_sizes(column: Any) -> Positions:
     """Return the size of each row's first axis, for a column whose rows differ in it."""
     return column.lengths if isinstance(column, Ragged) else np.array(list(map(len, column)), np.int64)
+
+
+def _counted(leaf: Leaf) -> tuple[str, int]:
+    """Return the stored key whose count of values tells a feature's length, and how many make one, or 0."""
+    if leaf.outer:
+        is_nested = len(leaf.outer) > 1
+        return stored_keys(leaf)[is_nested][0], 1 if is_nested else item_size(leaf.feature) or 0
+    return leaf.key, math.prod(n or 0 for n in shape_of(leaf)[1:]) * (leaf.feature.encoding == "none")
 
 
 class Examples(Records):
@@ -91,6 +99,24 @@ class Examples(Records):
         assert self._schema is not None and name is not None
         return StepIndex(self.table, self._schema, name)
 
+    def scanner(self, queries: list[Query]) -> Scan | None:
+        stepped = step_leaves(self._schema or {}, steps_name(self._schema))
+        keys = {key for leaf in stepped for key, _ in stored_keys(leaf)}
+        return self.step_index().scan if all(query.name in keys for query in queries) else None
+
+    def stored_as(self, query: Query) -> list[Query]:
+        if query.measure == "lengths" and query.name == steps_name(self._schema):
+            return []
+        leaf = self.leaves.get(query.name)
+        if leaf is None or query.item or query.dtype or leaf.feature.encoding == "stored":
+            return [query]
+        key, size = _counted(leaf)
+        if query.measure == "lengths" and shape_of(leaf)[:1] != (None,):
+            return []
+        if query.measure == "lengths" and size:
+            return [Query(key, "lengths")]
+        return [Query(key) for key, _ in stored_keys(leaf)]
+
     def has(self, query: Query) -> bool:
         return super().has(query) if self._schema is None or query.item else True
 
@@ -109,32 +135,31 @@ class Examples(Records):
             )
         if query.measure == "lengths":
             return self._lengths(leaf, rows)
-        return self.values(leaf, rows, query.cached, query.default, context)
+        return self.values(leaf, rows, query, context)
 
     def _lengths(self, leaf: Leaf, rows: Positions) -> Positions:
-        shape, feature = shape_of(leaf), leaf.feature
+        shape = shape_of(leaf)
         if not shape or shape[0] is not None:
             return np.full(len(rows), shape[0] if shape else 1, np.int64)
-        if len(leaf.outer) > 1:
-            key, size = stored_keys(leaf)[1][0], 1
-        elif leaf.outer:
-            key, size = stored_keys(leaf)[0][0], item_size(feature) or 0
-        else:
-            key, size = leaf.key, math.prod(n or 0 for n in shape[1:]) * (feature.encoding == "none")
+        key, size = _counted(leaf)
         if size:
             counts = super().column(Query(key, "lengths", default=0), rows)
             if not (counts % size).any():
                 return np.asarray(counts // size)
-        return first_sizes(self.values(leaf, rows))
+        return first_sizes(self.values(leaf, rows, Query(leaf.key)))
 
-    def values(
-        self, leaf: Leaf, rows: Positions, cached: bool = True, default: Any = None, context: Context = PLAIN
-    ) -> Any:
-        """Decode one feature of some records. `default` stands for a value of fixed shape that is None."""
+    def values(self, leaf: Leaf, rows: Positions, query: Query, context: Context = PLAIN) -> Any:
+        """Decode one feature of some records. A default stands for a value of fixed shape that is None."""
+        default, is_plain = query.default, len(leaf.outer) < 2 and leaf.feature.encoding == "none"
+        how = Query(
+            "", cached=query.cached, blank=query.blank and is_plain, along=(*query.along, Query(leaf.key))
+        )
         feature, fills = leaf.feature, default is not None and not leaf.outer and None not in shape_of(leaf)
         feature = replace(feature, optional=True) if fills and feature.encoding != "image" else feature
         try:
-            stored = [self._read(key, dtype, rows, cached, context) for key, dtype in stored_keys(leaf)]
+            stored = [
+                self._read(how._replace(name=key), dtype, rows, context) for key, dtype in stored_keys(leaf)
+            ]
             column = decode_leaf(feature, [sequence.length for sequence in leaf.outer], stored)
         except SchemaMismatch as mismatch:
             row, why = mismatch.args
@@ -149,13 +174,8 @@ class Examples(Records):
                 raise SchemaError(f"The default {default!r} does not fit {leaf.key!r}.") from None
         return column
 
-    def _read(self, key: str, dtype: str, rows: Positions, cached: bool, context: Context) -> Stored:
-        query = Query(key)
-        found = (
-            open_column(self.table, query).rows(rows)
-            if cached
-            else self.table.column(query, rows, context.reads)
-        )
+    def _read(self, query: Query, dtype: str, rows: Positions, context: Context) -> Stored:
+        found = self.cached(query).rows(rows) if query.cached else self.rows(query, rows, context)
         values, wanted = found.ragged.values, np.dtype(object if dtype == "string" else dtype)
         if isinstance(values, Ragged):
             values = object_array(bytes_of(values))

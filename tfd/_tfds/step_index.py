@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import shlex
 from collections.abc import Callable, Iterator
@@ -11,11 +12,14 @@ import numpy as np
 
 from tfd import _core
 from tfd._features.parser import Parser
-from tfd._features.ragged import offsets_of
+from tfd._features.ragged import offsets_of, unchecked_ragged
 from tfd._features.specs import KINDS, VarLenFeature
 from tfd._index.companion import Companion
 from tfd._index.container import ContainerWriter
-from tfd._read.table import recovering
+from tfd._index.stamps import Stamp, current_stamps, opened_stamps
+from tfd._read.columns.building import prefetch
+from tfd._read.columns.reading import Query, Rows, binary, measured
+from tfd._read.table import Table, recovering
 from tfd._read.tables import RecordTable
 from tfd._tfds.decoding import mismatch_error
 from tfd._tfds.leaf_decoding import Stored, is_dynamic, item_size, stored_keys
@@ -32,18 +36,24 @@ if TYPE_CHECKING:
 
 VERSION = 1
 
+_GAP = 4 << 10  # A column reads through gaps up to this size, so that tiny episodes share requests.
+
 
 def is_addressable(leaf: Leaf) -> bool:
     """Return whether a step's share of the feature's values can be worked out."""
     return leaf.feature.encoding != "stored" and bool(item_size(leaf.feature))
 
 
+def step_leaves(schema: Schema, name: str | None) -> list[Leaf]:
+    """List the features that the index of the steps called `name` covers."""
+    return [leaf for leaf in leaves(schema) if leaf.path[:1] == (name,) and is_addressable(leaf)]
+
+
 class StepIndex:
     """Covers every addressable feature of the steps called `name`, whichever are read."""
 
     def __init__(self, table: RecordTable, schema: Schema, name: str) -> None:
-        self.table = table
-        self._leaves = [leaf for leaf in leaves(schema) if leaf.path[0] == name and is_addressable(leaf)]
+        self.table, self._leaves = table, step_leaves(schema, name)
         self._dtypes = {key: dtype for leaf in self._leaves for key, dtype in stored_keys(leaf)}
         self._columns = {key: column for column, key in enumerate(self._dtypes)}
         self._open()
@@ -57,14 +67,19 @@ class StepIndex:
         vars(self).update(state)
         self._open()
 
-    def _open(self, verify: bool = False) -> None:
+    def _companion(self) -> Companion:
         sizes = [(leaf.key, item_size(leaf.feature), len(leaf.outer)) for leaf in self._leaves]
         recipe = json.dumps([VERSION, list(self._dtypes.items()), sizes])
         config = self.table.config
         advice = f"Build it with: tfd prebuild {shlex.quote(config.root)}"
-        companion = Companion(config, self.table.index, "steps", recipe, self._write, lambda: advice)
+        return Companion(config, self.table.index, "steps", recipe, self._write, lambda: advice)
+
+    def publish(self) -> None:
+        (companion := self._companion()).publish(companion.open(verify=True))
+
+    def _open(self, verify: bool = False) -> None:
         try:
-            self._file = companion.open(verify)
+            self._file = self._companion().open(verify)
             self._frames = _core.Frames(self._file.map, self._file.span("frames"), len(self._columns))
             # Where each episode's steps start, then the total.
             self.starts: Positions = self._file.array("episodes", "<i8", 0, len(self.table) + 1).copy()
@@ -95,8 +110,28 @@ class StepIndex:
         """Return what `read` would read."""
         return self._frames.extents(self.table.reader.itself(), episodes, steps, self._columns[key])
 
-    def _write(self, out: ContainerWriter) -> None:
-        table = self.table
+    def scan(self, _: Table, queries: list[Query], positions: Positions) -> Callable[[Query], Rows]:
+        """Fetch only these stored keys' values of consecutive episodes, for their columns."""
+        table, starts = self.table, self.starts[positions[0] : positions[-1] + 2]
+        episodes, steps = positions.repeat(np.diff(starts)), np.arange(starts[0], starts[-1])
+        costs = table.costs()._replace(gaps=np.minimum(table.costs().gaps, _GAP))
+        reads = prefetch(table, [self.extents(query.name, episodes, steps) for query in queries], costs)
+
+        def answer(query: Query) -> Rows:
+            values, bounds = self.read(query.name, episodes, steps, False, reads)
+            ragged = unchecked_ragged(
+                binary(values) if values.dtype == object else values, bounds[starts - starts[0]]
+            )
+            return measured(
+                Rows(ragged, positions[:0]), query, lambda row: table.describe(int(positions[row]))
+            )
+
+        return answer
+
+    def _write(self, out: ContainerWriter) -> list[Stamp]:
+        stamps = current_stamps(self.table.config.paths)
+        # The table may hold a file open that has been replaced.
+        table = self.table if stamps == opened_stamps(self.table.config.paths) else copy.copy(self.table)
         counts: list[int] = []
         # Only the row lengths are parsed here; the kernel counts the other values where they lie.
         parser = Parser(
@@ -117,6 +152,7 @@ class StepIndex:
         with Progress("indexing steps", table.stored_bytes) as progress:
             out.add("frames", rows())
         out.add("episodes", [offsets_of(counts)])
+        return stamps
 
     def _frames_of(self, record: bytes, parser: Parser, locate: Callable[[int], str]) -> NDArray[Any]:
         batch = _core.Batch([record])

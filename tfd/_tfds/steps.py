@@ -146,7 +146,8 @@ class Steps(views.Leaf):
         self.index = source.step_index()
         self.starts = offsets_of(np.diff(self.index.starts)[rows])
         self._metadata = {leaf.key: leaf for leaf in chosen}
-        self._values = {(leaf.key, False): source.values(leaf, rows) for leaf in chosen}
+        together = Query("", along=tuple(map(Query, self._metadata)))
+        self._values = {(leaf.key, False): source.values(leaf, rows, together) for leaf in chosen}
         steps = np.diff(self.index.starts[source.table.starts()])[source.files].sum()
         schema = dict.fromkeys(["__episode__", "__step__", *self._metadata], Field())
         for window in self.windows:
@@ -164,7 +165,9 @@ class Steps(views.Leaf):
 
     def _episode_values(self, leaf: Leaf, context: Context) -> Any:
         if (key := (leaf.key, leaf.key in context.encoded)) not in self._values:
-            self._values[key] = self.source.values(_as_asked(leaf, leaf.key, context), self.rows)
+            self._values[key] = self.source.values(
+                _as_asked(leaf, leaf.key, context), self.rows, Query(leaf.key)
+            )
         return self._values[key]
 
     def _metadata_under(self, path: str) -> list[Leaf]:
@@ -232,6 +235,8 @@ class Steps(views.Leaf):
             numbers = steps - first if name == "__step__" else self.numbers[episodes]
             return numbers if is_values else np.ones_like(numbers)
         rows, owners = np.unique(self.rows[episodes], return_inverse=True)
+        along = [self._known[q.name].key if q.name in self._known else q.name for q in query.along]
+        query = query._replace(along=tuple(Query(key) for key in along if key in self.source.leaves))
         leaf = self._known.get(name) or next(
             (leaf for leaf in self._known.values() if leaf.key == name), None
         )
@@ -248,7 +253,7 @@ class Steps(views.Leaf):
             return np.full(len(steps), shape[0] if shape else 1, np.int64)
         if not query.cached:
             return self._read(leaf, steps, context)
-        whole = self.source.values(leaf, rows)
+        whole = self.source.values(leaf, rows, query)
         items = whole.values if isinstance(whole, Ragged) else whole.reshape(-1, *whole.shape[2:])
         column = items[offsets_of(np.diff(self.index.starts)[rows])[owners] + steps - first]
         return column if is_values else first_sizes(column)

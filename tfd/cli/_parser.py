@@ -218,7 +218,8 @@ COMMANDS = {
                 "--lengths",
                 action="append",
                 metavar="NAME",
-                help="also cache this feature's lengths for Dataset.lengths and pack; may be repeated",
+                help="also cache this feature's lengths for Dataset.lengths and pack; NAME=DTYPE and "
+                "NAME:KEY stand for pack's dtype and item; may be repeated",
             ),
             _flag("--force", help="rebuild even if the index is up to date"),
             _flag(

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
 _Fail = Callable[[int, str], SchemaError]  # Makes the error for a row.
 
+Layout = tuple[str, tuple[int, ...]]  # The dtype of a sample's values, and their axes after the first.
+UNKNOWN: Layout = "|O", ()
+
 
 class Query(NamedTuple):
     """What is wanted of each sample. The first four fields name a stored column: never change them."""
@@ -30,6 +33,10 @@ class Query(NamedTuple):
     dtype: str | None = None  # The feature's bytes are an array: "npy", "json", or raw values of a dtype.
     default: Any = None
     cached: bool = True  # False reads the records, and gives a Ragged whose values keep any further axes.
+    blank: bool = (
+        False  # Without `cached`: only the dtype and shape matter, so zeros may stand for the values.
+    )
+    along: tuple[Query, ...] = ()  # If this one takes a pass over the shards, that builds these too.
 
     @property
     def is_json(self) -> bool:
@@ -50,6 +57,7 @@ class Rows(NamedTuple):
 
     ragged: Ragged
     absent: Positions
+    layouts: frozenset[Layout] = frozenset()  # For lengths: those of the values that were counted.
 
 
 def measured(rows: Rows, query: Query, locate: Callable[[int], str]) -> Rows:
@@ -64,7 +72,11 @@ def measured(rows: Rows, query: Query, locate: Callable[[int], str]) -> Rows:
         return rows
     present = np.ones(len(rows.ragged), bool)
     present[rows.absent] = False
-    return rows_of(rows.ragged.lengths[present], present, ~present)
+    values, layouts = rows.ragged.values, rows.layouts - {UNKNOWN}
+    if len(values) and not layouts:  # In JSON, a sample's numbers may be integers among others' floats.
+        is_plain = isinstance(values, np.ndarray) and (not query.is_json or values.dtype.kind == "i")
+        layouts = frozenset([(values.dtype.str, ()) if is_plain else UNKNOWN])
+    return rows_of(rows.ragged.lengths[present], present, ~present)._replace(layouts=layouts)
 
 
 def rows_of(values: Any, counts: NDArray[Any], absent: NDArray[np.bool_]) -> Rows:
@@ -97,10 +109,13 @@ def _decoded(rows: Rows, query: Query, fail: _Fail) -> Rows:
         absent[row] = found is None
         decoded.append(() if found is None else found)
     if not query.is_json:
+        layouts = frozenset((row.dtype.newbyteorder("=").str, row.shape[1:]) for row in decoded if len(row))
         arrays = exact.promoted([row for row in decoded if len(row)] or [np.empty(0, "i8")], query.name)
         if query.cached or query.measure == "lengths" or len({array.shape[1:] for array in arrays}) > 1:
             arrays, decoded = [array.reshape(-1) for array in arrays], list(map(np.ravel, decoded))
-        return rows_of(np.concatenate(arrays), np.array(list(map(len, decoded))), absent)
+        return rows_of(np.concatenate(arrays), np.array(list(map(len, decoded))), absent)._replace(
+            layouts=layouts
+        )
     if is_text := any(isinstance(value, str) for row in decoded for value in row):
         for row, found in enumerate(decoded):
             if len(found) == 1 and found[0] != found[0]:  # pandas writes NaN for missing text.

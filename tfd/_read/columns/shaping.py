@@ -103,7 +103,7 @@ def from_rows(
     rows: Rows, query: Query, spec: Spec | None, shape: tuple[int, ...] | None, describe: Callable[[int], str]
 ) -> Any:
     """Fill in the absent rows, and give all of them a shape. `describe` says where a row is from."""
-    (ragged, absent), what = rows, query.label
+    (ragged, absent, _), what = rows, query.label
     lengths, offsets = ragged.lengths, ragged.offsets
     values = _typed(ragged.values, query, spec, lambda: describe(int((lengths > 0).argmax())))
     if len(absent):

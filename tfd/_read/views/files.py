@@ -9,9 +9,10 @@ import numpy as np
 
 from tfd._features.schemaless import Features
 from tfd._features.specs import RaggedFeature, SparseFeature, VarLenFeature, normalize_specs
-from tfd._read.columns.reading import Query
+from tfd._read.columns.building import Scan, find_column, open_column
+from tfd._read.columns.reading import Query, Rows
 from tfd._read.columns.shaping import from_rows, from_stored
-from tfd._read.columns.stored import open_column
+from tfd._read.columns.stored import StoredColumn
 from tfd._read.table import Table
 from tfd._read.views.identity import digest
 from tfd._read.views.selection import Runs
@@ -100,14 +101,31 @@ class Records(Leaf):
             return self.table.describe(row if positions is None else int(positions[row]))
 
         if positions is not None and not query.cached:
-            return from_rows(self.table.column(query, positions, context.reads), query, spec, None, describe)
-        return from_stored(open_column(self.table, query), query, spec, positions, describe)
+            return from_rows(self.rows(query, positions, context), query, spec, None, describe)
+        return from_stored(self.cached(query), query, spec, positions, describe)
+
+    def rows(self, query: Query, positions: Positions, context: Context) -> Rows:
+        """Read a feature of some records, or make blanks for it from its cached lengths."""
+        lengths = find_column(self.table, query._replace(measure="lengths")) if query.blank else None
+        return (lengths and lengths.blanks(positions)) or self.table.column(query, positions, context.reads)
+
+    def cached(self, query: Query) -> StoredColumn:
+        along = (each for other in query.along for each in self.stored_as(other))
+        return open_column(self.table, query, along, self.scanner)
+
+    def stored_as(self, query: Query) -> list[Query]:
+        """List the cached columns that answer a query."""
+        return [query._replace(name=getattr(self._specs.get(query.name), "value_key", None) or query.name)]
+
+    def scanner(self, queries: list[Query]) -> Scan | None:
+        """Return a way to build these columns without reading whole records, if there is one."""
+        return None
 
     def has(self, query: Query) -> bool:
         """Return whether any record has what the query asks for. That takes a scan, which is cached."""
-        query = query._replace(name=getattr(self._specs.get(query.name), "value_key", None) or query.name)
+        query = Records.stored_as(self, query)[0]
         if (key := query[:4]) not in self._known:
-            self._known[key] = len(open_column(self.table, query).absent) < self.length
+            self._known[key] = len(self.cached(query).absent) < self.length
         return self._known[key]
 
     def _require_keys(self) -> None:

@@ -167,7 +167,7 @@ class Resampled(Mixed):
         return context._replace(seed=derive("resample", context.seed, child), epoch=number)
 
     def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
-        if isinstance(first := self.children[0], Labelled) and query == Query(first.name):
+        if isinstance(first := self.children[0], Labelled) and query._replace(along=()) == Query(first.name):
             return self.sources(np.arange(self.length) if positions is None else positions)
         raise SchemaError(self.no_keys)
 

@@ -22,12 +22,13 @@ def _files(view: View) -> list[Records]:
     return [each for each in walk(view) if isinstance(each, Records)]
 
 
-def stores(view: View, name: str) -> bool:
+def stores(view: View, name: str, along: tuple[Query, ...] = ()) -> bool:
     """Return whether the samples may have this feature."""
     known = view.description
     if name in known.schema or known.is_mapped:
         return True
-    return any(leaf.description.is_uneven and leaf.has(Query(name, "lengths")) for leaf in _files(view))
+    query = Query(name, "lengths", along=along)
+    return any(leaf.description.is_uneven and leaf.has(query) for leaf in _files(view))
 
 
 def seen_features(view: View) -> set[str]:

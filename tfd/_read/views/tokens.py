@@ -33,7 +33,9 @@ class Tokens:
         if not len(filled):
             raise InputError(f"There is nothing to pack: no sample has values in {query.label}.")
         filled = np.append(filled[evenly(len(filled), 8)], lengths.argmax())
-        documents = [np.atleast_1d(view.column(query, one)[0]) for one in filled[:, None]]
+        documents = [
+            np.atleast_1d(view.column(query._replace(blank=True), one)[0]) for one in filled[:, None]
+        ]
         self.shape = self._shape_of(documents) if shape is None else shape
         self._width, self._counted = math.prod(self.shape), documents[0].size // int(lengths[filled[0]])
         self.dtype = dtype = documents[0].dtype
@@ -51,7 +53,9 @@ class Tokens:
         """As raw values, the characters of JSON would be the tokens. Only a model of bytes wants that."""
         if self.query.is_json or self.query.dtype in ("npy", "|u1") or not view.length:
             return
-        first = np.atleast_1d(view.column(Query(self.name, cached=False), np.zeros(1, np.int64))[0])
+        first = np.atleast_1d(
+            view.column(Query(self.name, cached=False, blank=True), np.zeros(1, np.int64))[0]
+        )
         try:
             value = json.loads(first[0]) if first.dtype == object and len(first) else None
         except ValueError:
