@@ -245,3 +245,11 @@ def test_a_tar_is_scanned_again_and_says_why(tmp_path, caplog):
         tfd.Dataset(folder, build="never").column("cls")
     assert tfd.Dataset(folder).column("cls").tolist() == [b"2"]
     assert "tar has no checksums" in caplog.text
+
+
+def test_a_join_of_tars_scans_nothing_if_it_may_not_build(tmp_path):
+    tfd.prebuild(path := write_samples(tmp_path / "a.tar", [{"__key__": "a", "cls": b"12"}]))
+    ds = tfd.Dataset(path, build="never")
+    assert ds.lengths("cls").tolist() == [2]
+    with pytest.raises(tfd.StaleIndexError, match="--column cls"):
+        tfd.join(ds, tfd.Dataset(path, build="never")).columns(["cls"])

@@ -105,7 +105,8 @@ def open_column(
         return StoredColumn(file)
     source = None if force else _source(table, query)
     if source is not None or _is_in_index(table, query):
-        companion.config = replace(config, build="auto")  # It reads no shard.
+        companion.config = replace(config, build="auto")  # It reads no shard, but those `along` would.
+        along = along if force else ()
     return StoredColumn(companion.open(True, force))
 
 

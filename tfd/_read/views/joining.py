@@ -175,11 +175,12 @@ class Joined(View):
         return _replaced(name, own, new, has, {}) if fits else new
 
     def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
-        if not stores(self.other, name := query.name, query.along):
+        along = (*query.along, query) if query.cached else ()  # Asking who stores it may take a pass.
+        if not stores(self.other, name := query.name, along):
             return self.parent.column(query, positions, context)
         positions = np.arange(self.length) if positions is None else positions
         has = self._has(name, found := self.matches(positions))
-        gives_way = (self.keeps or self._is_uneven) and stores(self.parent, name, query.along)
+        gives_way = (self.keeps or self._is_uneven) and stores(self.parent, name, along)
         if gives_way and self._is_uneven:
             has[found >= 0] = self.other.column(Query(name, "lengths", default=-1), found[found >= 0]) >= 0
         column = self.other.column(query, found[has], context.take(has))
