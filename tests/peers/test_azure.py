@@ -30,6 +30,7 @@ def test_tar_readers(azure):
 
 def test_listings_are_current(azure):
     services.check_listings(azure)
+    services.check_listed_tars(azure)
 
 
 def test_a_forked_child_reads_on(azure):

@@ -31,6 +31,7 @@ def test_tar_readers(gcs):
 
 def test_listings_are_current(gcs):
     services.check_listings(gcs)
+    services.check_listed_tars(gcs)
 
 
 def test_a_forked_child_reads_on(gcs):

@@ -4,9 +4,10 @@ import pytest
 
 import tfd
 from tests.support import keyed, remote, services
-from tests.support.clouds import Hub
+from tests.support.clouds import Hub, Tokens
 from tests.support.remote import KEYS, SPEC, framed, keys_of, noise, shard
 from tfd._storage.locate import locate
+from tfd._storage.remote import retry
 
 huggingface_hub = pytest.importorskip("huggingface_hub")
 constants = pytest.importorskip("huggingface_hub.constants")
@@ -35,6 +36,7 @@ def test_tar_readers(hub):
 
 def test_listings_are_current(hub):
     services.check_listings(hub)
+    services.check_listed_tars(hub)
 
 
 def test_a_forked_child_reads_on(hub):
@@ -88,3 +90,46 @@ def test_many_shards_cost_few_api_calls(hub, name, calls):
     dataset = tfd.Dataset(hub.url(name), SPEC, storage_options=hub.options)
     assert len(keys_of([dataset.get_batch(range(100))])) == 100
     assert hub.count("/api/") <= calls
+
+
+def test_a_file_is_resolved_once_for_all_its_ranges(hub):
+    records = noise(40, 100_000)
+    dataset = tfd.Dataset(hub.put("a.tfrecord", framed(records)), SPEC, storage_options=hub.options)
+    hub.signature = "2"
+    hub.requests.clear()
+    assert [dataset.raw(n) for n in range(40)] == records
+    assert hub.count("/datasets/") == 1
+    assert not any(request.headers["Authorization"] for request in hub.requests if "/cdn/" in request.path)
+
+
+@pytest.mark.parametrize("size", [10, 2000])
+@pytest.mark.parametrize(("status", "least", "most"), [(429, 290, 291), (503, 0, 1)])
+def test_a_quota_that_is_used_up_is_waited_for(hub, monkeypatch, size, status, least, most):
+    monkeypatch.setenv("TFD_RETRY_SECONDS", "120")
+    monkeypatch.setattr(retry, "sleep", (pauses := []).append)
+    location, refusals = locate(hub.put("a", b"a" * size), options=hub.options), [status]
+    hub.refuse = lambda request: refusals.pop() if refusals and "/resolve/" in request.path else None
+    with location.open() as file:
+        assert file.read_at(0, 3) == b"aaa"
+    assert len(pauses) == 1 and least <= pauses[0] < most
+
+
+def test_a_token_that_expires_is_exchanged_again_after_an_outage(hub, monkeypatch):
+    monkeypatch.setattr(retry, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    monkeypatch.setattr(huggingface_hub.utils._auth, "_OIDC_TOKEN_CACHE", None)
+    monkeypatch.setenv("HF_OIDC_RESOURCE", "org/set")
+    monkeypatch.setenv("HF_OIDC_ID_TOKEN", "dummy")
+    with Tokens() as tokens:
+        tokens.lifetime, answer = -1, hub.answer
+        hub.answer = lambda r: tokens.answer(r) if r.path == "/oauth/token" else answer(r)
+        expired = lambda r: None if r.headers["Authorization"] == f"Bearer {tokens.token}" else 401  # noqa: E731
+        hub.refuse = lambda r: tokens.refuse(r) if r.path == "/oauth/token" else expired(r)
+        dataset = tfd.Dataset(
+            hub.put("a.tfrecord", shard(KEYS[:4])), storage_options={"endpoint": hub.endpoint}
+        )
+        tokens.token, tokens.failures = "second", [503] * 3
+        assert dataset.raw(3) == keyed(KEYS[3])
+        assert not tokens.failures
+        hub.requests.clear()
+        assert (dataset.raw(2), len(hub.requests)) == (keyed(KEYS[2]), 1)

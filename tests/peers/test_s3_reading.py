@@ -6,7 +6,7 @@ import urllib.parse
 import pytest
 
 import tfd
-from tests.support import offsets, remote, write_keyed
+from tests.support import offsets, remote, services, write_keyed
 from tests.support.remote import KEYS, framed, noise, shard
 from tests.support.s3 import (
     KEY,
@@ -261,3 +261,77 @@ def test_a_tfds_name_with_its_version_needs_no_listing(bucket, tmp_path):
     bucket.refuse = lambda request: None if request.path else (403, None)
     with pytest.raises(tfd.InputError, match="nor a dataset prepared under"):
         tfd.read_tfds("d:2.0.0", data_dir=bucket.url("data"))
+
+
+def test_a_folder_of_tars(bucket):
+    services.check_listed_tars(bucket)
+
+
+def epoch(dataset):
+    return sorted(key for batch in tfd.Loader(dataset, 2) for key in batch["__key__"])
+
+
+def test_a_subclass_is_read_directly_unless_it_replaces_a_method(bucket):
+    class Lab(pytest.importorskip("s3fs").S3FileSystem):
+        def __init__(self, server):
+            super().__init__(key=KEY, secret=SECRET, endpoint_url=server)
+
+    class Upper(Lab):
+        async def _cat_file(self, *arguments, **options):
+            return (await super()._cat_file(*arguments, **options)).upper()
+
+    dataset = tfd.Dataset(bucket.put("a.tar", remote.archive()), fs=Lab(bucket.endpoint))
+    bucket.requests.clear()
+    assert epoch(dataset) == KEYS
+    assert bucket.requests and all(map(signed, bucket.requests))
+    assert read(locate(bucket.put("a", b"abc"), fs=Upper(bucket.endpoint))) == b"ABC"
+
+
+@pytest.mark.parametrize("cache", ["simplecache", "filecache"])
+def test_a_shard_that_fsspec_has_cached_costs_no_request(bucket, tmp_path, cache):
+    url = f"{cache}::" + bucket.put("a.tar", remote.archive())
+    dataset = tfd.Dataset(url, storage_options={cache: {"cache_storage": str(tmp_path)}})
+    assert epoch(dataset) == KEYS
+    bucket.requests.clear()
+    assert epoch(dataset) == [sample["__key__"] for sample in dataset] == KEYS
+    assert not bucket.requests
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "host"),
+    [
+        ("http://127.0.0.1:80", "127.0.0.1"),
+        ("https://LocalHost:443", "localhost"),
+        ("http://127.0.0.1:443", "127.0.0.1:443"),
+    ],
+)
+def test_a_link_names_the_host_as_it_was_signed(bucket, endpoint, host):
+    from botocore.auth import _host_from_url
+
+    location = locate(bucket.url("a"), options={**bucket.options, "endpoint_url": endpoint})
+    url = links.links_for(location.store.fs).make(location).url  # Signing makes no request.
+    assert urllib.parse.urlsplit(url).netloc == _host_from_url(endpoint) == host
+
+
+def test_s3_express_is_signed_with_a_session(bucket, loopback_only):
+    name = "fast--use1-az4--x-s3"
+    bucket.backend.create_bucket(name, "us-east-1")
+    bucket.name, app = name, bucket._app
+    session = (
+        b"<CreateSessionResult><Credentials><SessionToken>open</SessionToken><AccessKeyId>A</AccessKeyId>"
+        b"<SecretAccessKey>B</SecretAccessKey><Expiration>2999-01-01T00:00:00Z</Expiration></Credentials>"
+        b"</CreateSessionResult>"
+    )
+
+    def with_sessions(environ, start_response):
+        if environ["QUERY_STRING"] != "session":
+            return app(environ, start_response)
+        start_response("200 OK", [])
+        return [session]
+
+    bucket._app = with_sessions
+    location = locate(bucket.put("a", b"abcdef"), options=bucket.options)
+    assert (read(location), read(location, 3)) == (b"abc", b"def")
+    first, *reads = bucket.requests
+    assert (first.query, len(reads)) == ("session", 2)
+    assert all("X-Amz-S3session-Token=open" in r.query and "%2Fs3express%2F" in r.query for r in reads)

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tfd
+from tests.support import remote
 from tests.support.remote import KEYS, SPEC, framed, keys_of, noise, shard
 from tests.support.servers import Server
 from tfd._storage.locate import locate
@@ -232,3 +233,16 @@ def test_threads_do_not_read_what_a_cache_is_still_downloading(tmp_path):
         with ThreadPoolExecutor(16) as pool:
             tails = list(pool.map(lambda _: location.open().read_at(6_000_000, 9), range(16)))
     assert tails == [framed(records)[6_000_000:][:9]] * 16
+
+
+@pytest.mark.parametrize("start", ["memory://", "simplecache::memory://", "dir::memory://"])
+def test_a_folder_of_tars_whose_listing_spells_versions_differently(start, tmp_path):
+    memory = fsspec.filesystem("memory")
+    for number in range(2):
+        memory.pipe(f"/{tmp_path.name}/d/{number}.tar", remote.archive(KEYS[20 * number :][:20]))
+    if start.startswith("dir"):
+        dataset = tfd.Dataset("d", fs=fsspec.filesystem("dir", path=f"/{tmp_path.name}", fs=memory))
+    else:
+        dataset = tfd.Dataset(f"{start}{tmp_path.name}/d")
+    assert [sample["__key__"] for sample in dataset] == KEYS
+    memory.rm(f"/{tmp_path.name}", recursive=True)

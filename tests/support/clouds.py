@@ -7,6 +7,7 @@ import itertools
 import json
 import re
 import threading
+import time
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
@@ -77,12 +78,14 @@ class Service:
     refuse    a function of a request, which returns a status to fail it with, or None
     """
 
-    def __init__(self):
+    def __init__(self, tls=None):
         self.blobs, self.requests, self.sent, self.lock = {}, [], 0, threading.RLock()
         self.refuse = lambda request: None
         self._listener = _Listener(("127.0.0.1", 0), _Handler)
         self._listener.service = self
-        self.endpoint = f"http://127.0.0.1:{self._listener.server_port}"
+        if tls:
+            self._listener.socket = tls.wrap_socket(self._listener.socket, server_side=True)
+        self.endpoint = f"http{'s' if tls else ''}://127.0.0.1:{self._listener.server_port}"
 
     def __enter__(self):
         threading.Thread(target=self._listener.serve_forever, args=(0.01,), daemon=True).start()
@@ -287,7 +290,8 @@ class Hub(Service):
 
     def error(self, status):
         code = {401: "RepoNotFound", 403: "GatedRepo", 404: "EntryNotFound"}.get(status, "")
-        return _json({"error": "Refused"}, status, **{"X-Error-Code": code})
+        quota = f'"resolvers";r={0 if status == 429 else 9};t=290'
+        return _json({"error": "Refused"}, status, RateLimit=quota, **{"X-Error-Code": code})
 
     def describe(self, name):
         data = self.get(name)
@@ -300,7 +304,7 @@ class Hub(Service):
     def answer(self, request):
         path, wanted = request.path, request.headers["Range"]
         if path.startswith("/cdn/"):
-            if request.query["signature"] != self.signature:
+            if request.query["signature"] != self.signature or request.query.get("range", wanted) != wanted:
                 return 403, {}, b""
             return self.content(self.large[path[5:]], wanted, {"ETag": f'"cdn-{path[5:]}"'})
         if path in ("/api/datasets/org/set", "/api/datasets/org/set/revision/main"):
@@ -320,5 +324,39 @@ class Hub(Service):
         oid = entry["lfs"]["oid"]
         # Another host name, since the client follows only the redirects that stay on the Hub.
         target = f"http://localhost:{self._listener.server_port}/cdn/{oid}?signature={quote(self.signature)}"
+        target += f"&range={quote(wanted)}" if wanted else ""  # It is signed for only that range.
         headers |= {"Location": target, "X-Linked-ETag": f'"{oid}"', "X-Linked-Size": entry["size"]}
         return 302, headers, b""
+
+
+class Tokens(Service):
+    """A token server, which answers as those of Google, AWS containers, Azure App Service and the Hub do.
+
+    token     what it gives out
+    lifetime  of a token, in seconds
+    failures  statuses to answer the next requests with, one each
+    """
+
+    token, lifetime = "first", 3600
+
+    def __init__(self):
+        super().__init__()
+        self.failures = []
+        self.refuse = lambda request: self.failures.pop() if self.failures else None
+
+    def error(self, status):
+        return _json({"error": "refused"}, status)
+
+    def answer(self, request):
+        if request.path.startswith("/latest/") and not request.path.endswith("/role"):  # EC2 asks for a name.
+            return 200, {}, b"role"
+        end = int(time.time() + self.lifetime)
+        aws = {"AccessKeyId": self.token, "SecretAccessKey": "dummy", "Token": "dummy"}
+        aws["Expiration"] = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(end))
+        oauth = {
+            "access_token": self.token,
+            "expires_in": self.lifetime,
+            "expires_on": end,
+            "resource": "blobs",
+        }
+        return _json({**aws, **oauth, "email": "default", "scopes": []})

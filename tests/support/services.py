@@ -4,7 +4,7 @@ import pytest
 
 import tfd
 from tests.support import keyed
-from tests.support.remote import KEYS, SPEC, keys_of, shard
+from tests.support.remote import KEYS, SPEC, archive, keys_of, shard
 from tfd._storage.locate import locate
 
 
@@ -22,6 +22,14 @@ def check_listings(service):
     assert len(tfd.Dataset(service.url("set"), **how)) == 115
     with pytest.raises(FileNotFoundError, match="absent"):
         tfd.Dataset(service.url("set/absent.tfrecord"), **how)
+
+
+def check_listed_tars(service):
+    """A listing gives the version that a read finds."""
+    for number in range(2):
+        service.put(f"tars/{number}.tar", archive(KEYS[20 * number :][:20]))
+    dataset = tfd.Dataset(service.url("tars"), storage_options=service.options)
+    assert [sample["__key__"] for sample in dataset] == KEYS
 
 
 def write_set(service, keys):

@@ -144,6 +144,10 @@ class Store(Protocol):
     def prepare_for_exit(self) -> None:
         """Keep requests working in an exit handler, where Python's thread pools take no more tasks."""
 
+    def note_success(self) -> None:
+        """Learn that a request has worked, so that a later loss of the credentials is worth waiting out."""
+        return
+
     def scrub(self, text: str, location: Location) -> str:
         """Take credentials out of another library's message about a file."""
 

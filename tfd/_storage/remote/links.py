@@ -27,8 +27,20 @@ if TYPE_CHECKING:
     from ssl import SSLContext
 
 _MAX_LINKS = 1 << 15
+_LOCKS = 64  # Files share them, since making a link may take a request.
 _URL_SIGNS = "%/:=&?~+!$,;'@()*[]"
 _PUBLIC_HEADERS = ("user-agent", "accept", "accept-encoding")  # Any other may hold a credential.
+_S3_OPTIONS = (
+    "session",
+    "anon",
+    "key",
+    "secret",
+    "token",
+    "endpoint_url",
+    "use_ssl",
+    "version_aware",
+    "cache_regions",
+)
 _BODY_HEADERS = ("range", "content-length", "content-type")
 
 _log = logging.getLogger("tfd")
@@ -86,6 +98,7 @@ class Links:
 
     lifetime = math.inf  # Of a link, in seconds.
     version_header = "etag"
+    is_redirect = False  # `address` has followed one.
     gives_info = True  # A response gives the same version as a listing does.
     has_fallback = True  # Where a link is refused, the file system may still be allowed in.
 
@@ -96,7 +109,7 @@ class Links:
         self.tls: SSLContext | bool | str = True  # A context, or the argument of `tls_context`.
         self.proxy: str | None = None
         self._links: dict[str, Link] = {}
-        self._lock = threading.Lock()
+        self._locks = [threading.Lock() for _ in range(_LOCKS)]
 
     def address(self, path: str) -> tuple[str, Mapping[str, str]]:
         """Return the URL of a file, and the headers that go with it."""
@@ -111,10 +124,15 @@ class Links:
         return link if link is not None and time.time() < link.expires else None
 
     def make(self, location: Location) -> Link:
-        with self._lock:  # Many threads start on a file at once, and one signature does for all.
+        """Return a file's link. This may wait for a token server, so never call it on an event loop."""
+        store: Any = location.store
+        # Many threads start on a file at once, and one signature does for all.
+        with self._locks[hash(location.path) % _LOCKS]:
             if (link := self.cached(location)) is None:
-                url, headers = self.address(location.path)
+                with store.logged_in() as self.fs:
+                    url, headers = self.address(location.path)
                 link = self._link(url, headers, time.time() + self.lifetime)
+                link = link._replace(is_redirect=self.is_redirect)
                 if len(self._links) >= _MAX_LINKS:
                     self._links.clear()
                 self._links[location.path] = link
@@ -223,32 +241,40 @@ class S3Links(Links):
     def __init__(self, fs: Any) -> None:
         super().__init__(fs)
         self._region: str | None = None
-        self._signer: Any = None
+        self._signers: dict[tuple[Any, ...], Any] = {}
+        self._lock = threading.Lock()
         self.timeout = _silence_limit(fs.config_kwargs.get("read_timeout"))
         special = {"proxies", "proxies_config", "client_cert", "connector_args", "http_session_cls"}
         special |= {"SSECustomerKey", "ExpectedBucketOwner"}
         self.usable = special.isdisjoint([*fs.config_kwargs, *fs.s3_additional_kwargs])
 
-    def _make_signer(self) -> Any:
+    def _make_signer(self, fs: Any, is_express: bool) -> Any:
         """Copy the file system. Left to itself, botocore signs URLs in a way that newer buckets refuse."""
-        fs = self.fs
-        fs.connect()
         verify = fs.client_kwargs.get("verify")
         if verify is None:
             verify = fs.session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE", True)
         self.tls = verify if isinstance(verify, bool) else os.fspath(verify)
-        changes = {
-            "session": fs.session,  # Which holds the credentials.
-            "config_kwargs": {"signature_version": "s3v4", **fs.config_kwargs},
-            "client_kwargs": fs.client_kwargs | ({"region_name": self._region} if self._region else {}),
-        }
-        return type(fs)(*fs.storage_args, **(fs.storage_options | changes))
+        return import_late("s3fs").S3FileSystem(
+            **{name: getattr(fs, name) for name in _S3_OPTIONS},
+            config_kwargs=({} if is_express else {"signature_version": "s3v4"}) | fs.config_kwargs,
+            client_kwargs=fs.client_kwargs | ({"region_name": self._region} if self._region else {}),
+            skip_instance_cache=True,
+        )
 
     def address(self, path: str) -> tuple[str, Mapping[str, str]]:
-        signer = self._signer = self._signer or self._make_signer()
+        fs = self.fs
+        fs.connect()
+        is_express = fs.split_path(path)[0].endswith(("--x-s3", "--xa-s3"))  # It has signatures of its own.
+        with self._lock:
+            if (key := (fs.session, self._region, is_express)) not in self._signers:
+                self._signers = {key: self._make_signer(fs, is_express)}
+            signer = self._signers[key]
         pays = "RequestPayer" in self.fs.req_kw | self.fs.s3_additional_kwargs
         url = signer.url(path, expires=self.lifetime + 600, **({"RequestPayer": "requester"} if pays else {}))
-        return url, {"x-amz-request-payer": "requester"} if pays else {}
+        # The signature is for the host in lower case and without the default port.
+        parts = urllib.parse.urlsplit(url)
+        host = parts.netloc.lower().removesuffix(":443" if parts.scheme == "https" else ":80")
+        return parts._replace(netloc=host).geturl(), {"x-amz-request-payer": "requester"} if pays else {}
 
     def learn_from(self, refusal: HttpStatus, link: Link) -> bool:
         """A signature holds for one region, and S3 names the right one when it refuses another."""
@@ -256,10 +282,9 @@ class S3Links(Links):
         region = named[1].decode() if named else refusal.headers.get("x-amz-bucket-region")
         if not region or f"%2F{region}%2F" in link.url:
             return False
-        with self._lock:
-            if region != self._region:
-                self._region, self._signer = region, None
-                self._links.clear()
+        if region != self._region:
+            self._region = region
+            self._links.clear()
         return True
 
 
@@ -287,16 +312,20 @@ class GcsLinks(Links):
 
 
 class HubLinks(Links):
-    """The download URLs of the Hugging Face Hub, which redirect to signed ones."""
+    """The signed URLs that the Hugging Face Hub redirects to."""
 
-    gives_info = False
+    gives_info, is_redirect = False, True
 
     def address(self, path: str) -> tuple[str, Mapping[str, str]]:
+        url = target = self.fs.url(path)
+        # Asked for a range, the Hub may sign for only that range.
+        if not path.removeprefix("hf://").startswith("buckets/"):
+            target = import_late("huggingface_hub").get_hf_file_metadata(url, token=self.fs.token).location
         headers = import_late("huggingface_hub.utils").build_hf_headers(token=self.fs.token)
-        return self.fs.url(path), headers
+        return target, headers if _is_same_server(url, target) else {}
 
 
-# By the module of the file system's class. A subclass from elsewhere may read in its own way.
+# By the module of the file system's class.
 _KINDS: dict[str, type[Links]] = {
     "fsspec.implementations.http": WebLinks,
     "s3fs.core": S3Links,
@@ -308,8 +337,14 @@ _KINDS: dict[str, type[Links]] = {
 
 def links_for(fs: Any) -> Links:
     """Return the links to a file system's files. Unless they are `usable`, it must do the reading itself."""
-    if kind := _KINDS.get(type(fs).__module__):
-        return kind(fs)
+    added: set[str] = set()
+    for each in type(fs).__mro__:
+        if kind := _KINDS.get(each.__module__):
+            # A subclass that replaces a method may read in its own way.
+            if not any(callable(getattr(each, name, None)) for name in added - {"__init__"}):
+                return kind(fs)
+            break
+        added |= vars(each).keys()
     links = Links(fs)
     links.usable = False
     return links

@@ -123,6 +123,7 @@ class ObjectFile(File):
         retrying(self._location, request, lambda: done)
         if before is not None and self._stat() != before:
             raise changed(self._location)
+        self.version_read = self._store.version_of_copy(self._location)
         return done
 
     def blocks(self) -> tuple[int, int]:

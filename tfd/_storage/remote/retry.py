@@ -84,6 +84,13 @@ def _retry_after(error: BaseException) -> float:
     return max(0.0, dates.mktime_tz(date) - time.time()) if (date := dates.parsedate_tz(told)) else 0
 
 
+def _quota_wait(error: BaseException) -> int:
+    """Return the seconds until the server renews a quota that is used up, as the Hub does in 300, or 0."""
+    headers = getattr(error, "headers", None) or getattr(getattr(error, "response", None), "headers", {})
+    found = re.search(r";\s*r=0\s*;\s*t=([0-9]{1,3})\b", headers.get("ratelimit", ""))
+    return int(found[1]) if found and status_of(error) == 429 else 0
+
+
 def _retry_seconds() -> float:
     text = os.environ.get("TFD_RETRY_SECONDS") or RETRY_SECONDS
     try:
@@ -142,13 +149,14 @@ def retrying(url: Location, request: Callable[[], _T], progress: Callable[[], in
     while True:
         try:
             result = request()
+            url.store.note_success()
             _reached.add(server)
             return result
         except (Error, ImportError, MemoryError):
             raise
         except Exception as error:
             detail = url.store.scrub(f"{type(error).__name__}: {error}", url)
-            final, told = _final(url, error, detail), _retry_after(error)
+            final, told, quota = _final(url, error, detail), _retry_after(error), _quota_wait(error)
             if isinstance(status_of(error), int):
                 _reached.add(server)
         # Raised out here, so that the library's own exception, which may quote a credential, is not attached.
@@ -157,7 +165,7 @@ def retrying(url: Location, request: Callable[[], _T], progress: Callable[[], in
         failures, reached = 1 if progress() > reached else failures + 1, progress()
         since = time.monotonic() if failures == 1 else since
         spent, limit = time.monotonic() - since, _retry_seconds()
-        if told and spent + told > limit:
+        if (told := max(told, quota)) > quota and spent + told > limit:
             why = f"The server asks for a wait of {told:.0f} s ({detail}). TFD_RETRY_SECONDS allows {limit:g}"
             raise ConnectionError(errno.EIO, why, str(url))
         # A server that has never answered is more likely a wrong address than an outage.

@@ -10,10 +10,11 @@ import pickle
 import posixpath
 import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from tfd._storage.remote.credentials import is_lapse, token_outage
 from tfd._storage.remote.http import HttpFile
 from tfd._storage.remote.links import Links, links_for
 from tfd._storage.remote.objects import ObjectFile, info_of
@@ -107,6 +108,7 @@ class FsspecStore(Store):
     can_list = True
     request_bytes = 512 << 10
     read_options: Mapping[str, Any] = {}  # For `cat_file`.
+    _was_let_in = False  # With credentials, in this process or in the one that the store came from.
 
     def __init__(self, url: str, fs: Any = None, options: Mapping[str, Any] | None = None) -> None:
         self._url, self._given, self._options = url, fs, dict(options or {})
@@ -119,7 +121,7 @@ class FsspecStore(Store):
         reset_after_fork(self, FsspecStore._leave_connections)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._url, self._given, self._options)
+        return type(self), (self._url, self._given, self._options), {"_was_let_in": self._was_let_in}
 
     def _leave_connections(self) -> None:
         leave_to_parent((self._fs, self._links))
@@ -191,17 +193,40 @@ class FsspecStore(Store):
     def _scrub(self, text: str, url: str) -> str:
         return scrub(text, url, [self._options, getattr(self._given, "storage_options", None)])
 
+    def _reconnect(self) -> None:
+        """Make the file system again, which looks for credentials afresh."""
+        for layer in layers_of(self.fs):
+            layer.clear_instance_cache()
+        self._fs, self._links, self._must_reconnect = self._connected(), None, False
+
+    @contextlib.contextmanager
+    def logged_in(self) -> Iterator[Any]:
+        """Give the file system, and turn a loss of its credentials into an error that is retried."""
+        fs = self.fs
+        try:
+            yield fs
+        except Exception as error:
+            if not (outage := token_outage(error)) and not (self._was_let_in and is_lapse(error)):
+                raise
+            with self._lock, contextlib.suppress(Exception):  # If this fails, the old one may yet recover.
+                if not outage and self._fs is fs:
+                    self._reconnect()
+            raise ConnectionError(f"the credentials could not be renewed: {outage or error}") from None
+
+    def note_success(self) -> None:
+        if not self._was_let_in:  # gcsfs goes on without credentials if it finds none.
+            self._was_let_in = getattr(getattr(self._fs, "credentials", None), "method", None) != "anon"
+
     def attempt(self, location: Location, request: Callable[[Any, str], _T]) -> _T:
         """Call `request(fs, path)` once. Every use of the file system for I/O goes through here."""
         if self.can_overlap:
-            return request(self.fs, self.inner(location))
+            with self.logged_in() as fs:
+                return request(fs, self.inner(location))
         with self._lock:
             if self._must_reconnect:
-                for layer in layers_of(self.fs):
-                    layer.clear_instance_cache()
-                self._fs, self._must_reconnect = self._connected(), False
+                self._reconnect()
         fs, path = self.fs, self.inner(location)
-        with exclusive(session := session_of(fs)):
+        with exclusive(session := session_of(fs)), self.logged_in():
             try:
                 with standard_errors(session):
                     return request(fs, path)
@@ -249,6 +274,15 @@ class FsspecStore(Store):
         with self.open(location) as file:
             return FileInfo(file.size or 0, file.version)
 
+    def version_of_copy(self, location: Location) -> int | None:
+        """Return the time of the local copy that fsspec reads in place of a file, if it keeps one."""
+
+        def request(fs: Any, path: str) -> int:
+            with fs.open(path) as copy:
+                return os.fstat(copy.fileno()).st_mtime_ns
+
+        return self.call(location, request) if protocols_of(self.fs) & {"simplecache", "filecache"} else None
+
     def kind(self, location: Location) -> str | None:
         with contextlib.suppress(FileNotFoundError):
             entry = self.call(location, lambda fs, path: fs.info(path))
@@ -289,6 +323,8 @@ class FsspecStore(Store):
         inner, spelled = self.inner(asked), split_query(asked.path)[0].rstrip("/")
         start = spelled[: len(spelled) - len(split_query(inner)[0].rstrip("/")) + len(fixed)]
         listing, asked_for = Listing(), inner[len(fixed) :].split("/")
+        # Other file systems may give a file another version in a listing than in its `info`.
+        has_versions = self.can_list and protocols_of(layers_of(self.fs)[-1]) & (_OBJECT_STORES | CONNECTED)
         if not self.can_list:  # A page may link to a file as `./name`.
             found = {name.replace("/./", "/"): info for name, info in found.items()}
         for name, info in found.items():
@@ -300,7 +336,7 @@ class FsspecStore(Store):
                 listing.folders.append(location)
             elif not name.endswith("/"):
                 listing.files.append(location)
-                if self.can_list and info.get("size") is not None:
+                if has_versions and info.get("size") is not None:
                     location.info, location.just_listed = self.file_info(info), True
         return listing
 
