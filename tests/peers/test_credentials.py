@@ -189,5 +189,9 @@ def test_a_gcs_worker_does_not_stay_anonymous_after_an_outage(gcs, tokens, monke
     monkeypatch.setattr(GoogleCredentials, "_connect_google_default", on_a_machine)
     options = {**gcs.options, "token": None}
     dataset = tfd.Dataset(gcs.put("a.tfrecord", shard()), storage_options=options)
-    outage(tokens, monkeypatch, 503)
+    tokens.token, tokens.failures = "second", [503] * 999
+    pauses = recover_after(monkeypatch, 8, tokens.failures.clear)  # Longer than a wrong address is tried.
+    monkeypatch.setenv("TFD_RETRY_SECONDS", "20")
+    monkeypatch.setattr(retry, "_reached", set())
     assert in_a_new_process(dataset).raw(3) == keyed(KEYS[3])
+    assert len(pauses) >= 8

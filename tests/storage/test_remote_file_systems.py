@@ -33,7 +33,7 @@ class HttpError(Exception):
 class Bucket(fsspec.AbstractFileSystem):
     """Holds one object. `fault(start, end)` is called for each request, and may raise."""
 
-    protocol, cachable = "mock", False
+    protocol, cachable = ("mock", "gs"), False
 
     def __init__(self, data, fault=lambda start, end: None):
         super().__init__()

@@ -136,6 +136,7 @@ class Store(Protocol):
     can_rename: bool  # Folders are real and a move is atomic. Otherwise a move copies, if it works at all.
     is_default: bool  # Another library can open its paths, without our options or the user's file system.
     exact_versions: bool  # Equal versions prove equal content. An mtime is too coarse, and can be reset.
+    was_let_in: bool = False  # A request has worked, here or in the process that the store came from.
     request_bytes: int  # A read of this size costs about as much as the smallest one.
 
     def connect(self) -> None:

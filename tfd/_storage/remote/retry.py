@@ -123,12 +123,7 @@ def _final(url: Location, error: Exception, detail: str) -> Exception | None:
     status, name = status_of(error), type(error).__name__
     if isinstance(error, FileNotFoundError) or status in (404, 410):
         return FileNotFoundError(errno.ENOENT, "Not found (404). Check the URL", str(url))
-    if (
-        isinstance(error, PermissionError)
-        or status in (401, 403)
-        or "Credential" in name
-        or "Forbidden" in detail
-    ):
+    if isinstance(error, PermissionError) or status in (401, 403) or "Credential" in name:
         advice = "Check the credentials, for example in storage_options"
         code = status if status == 401 else 403
         return PermissionError(errno.EACCES, f"Access denied ({code}; {detail}). {advice}", str(url))
@@ -169,8 +164,9 @@ def retrying(url: Location, request: Callable[[], _T], progress: Callable[[], in
             why = f"The server asks for a wait of {told:.0f} s ({detail}). TFD_RETRY_SECONDS allows {limit:g}"
             raise ConnectionError(errno.EIO, why, str(url))
         # A server that has never answered is more likely a wrong address than an outage.
-        if failures >= ATTEMPTS and (spent >= limit or server not in _reached):
-            advice = "TFD_RETRY_SECONDS sets how long to try" if server in _reached else "Check the address"
+        is_known = server in _reached or url.store.was_let_in
+        if failures >= ATTEMPTS and (spent >= limit or not is_known):
+            advice = "TFD_RETRY_SECONDS sets how long to try" if is_known else "Check the address"
             why = f"Gave up after {failures} tries in {spent:.0f} s ({detail}). {advice}"
             raise ConnectionError(errno.EIO, why, str(url))
         _log.info("trying %s again (%s)", url, detail)

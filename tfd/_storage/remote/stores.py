@@ -108,7 +108,6 @@ class FsspecStore(Store):
     can_list = True
     request_bytes = 512 << 10
     read_options: Mapping[str, Any] = {}  # For `cat_file`.
-    _was_let_in = False  # With credentials, in this process or in the one that the store came from.
 
     def __init__(self, url: str, fs: Any = None, options: Mapping[str, Any] | None = None) -> None:
         self._url, self._given, self._options = url, fs, dict(options or {})
@@ -121,7 +120,7 @@ class FsspecStore(Store):
         reset_after_fork(self, FsspecStore._leave_connections)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._url, self._given, self._options), {"_was_let_in": self._was_let_in}
+        return type(self), (self._url, self._given, self._options), {"was_let_in": self.was_let_in}
 
     def _leave_connections(self) -> None:
         leave_to_parent((self._fs, self._links))
@@ -206,7 +205,9 @@ class FsspecStore(Store):
         try:
             yield fs
         except Exception as error:
-            if not (outage := token_outage(error)) and not (self._was_let_in and is_lapse(error)):
+            if type(error) is OSError and error.errno is None and "gs" in protocols_of(layers_of(fs)[-1]):
+                raise PermissionError(str(error)) from None  # How gcsfs reports a 403.
+            if not (outage := token_outage(error)) and not (self.was_let_in and is_lapse(error)):
                 raise
             with self._lock, contextlib.suppress(Exception):  # If this fails, the old one may yet recover.
                 if not outage and self._fs is fs:
@@ -214,8 +215,8 @@ class FsspecStore(Store):
             raise ConnectionError(f"the credentials could not be renewed: {outage or error}") from None
 
     def note_success(self) -> None:
-        if not self._was_let_in:  # gcsfs goes on without credentials if it finds none.
-            self._was_let_in = getattr(getattr(self._fs, "credentials", None), "method", None) != "anon"
+        if not self.was_let_in:  # gcsfs goes on without credentials if it finds none.
+            self.was_let_in = getattr(getattr(self._fs, "credentials", None), "method", None) != "anon"
 
     def attempt(self, location: Location, request: Callable[[Any, str], _T]) -> _T:
         """Call `request(fs, path)` once. Every use of the file system for I/O goes through here."""
