@@ -69,7 +69,7 @@ KERNEL_TESTS := native features storage/test_read_ahead.py read/test_batches.py 
 	read/test_planner.py read/test_lookups.py read/test_packing.py
 FUZZ_TARGETS ?= framing example tar index ten tensor npy jpeg hadoop packing
 FUZZ_SECONDS ?= 600
-instrument = rm -rf $(1) && mkdir -p $(1) && cp -R tfd fuzz tests pyproject.toml $(1) && rm -f $(1)/tfd/*.so && \
+instrument = rm -rf $(1) && mkdir -p $(1) && cp -R tfd benchmarks fuzz tests pyproject.toml $(1) && rm -f $(1)/tfd/*.so && \
 	TFD_BUILD_FLAGS="$(SANITIZE) $(2)" $(RUN) python setup.py --quiet build_ext --build-lib $(1) --build-temp $(1)/temp
 
 test-sanitized: $(STAMPS)/group-build $(STAMPS)/group-test ## Run the kernel's tests under ASan and UBSan (GCC)
