@@ -1,7 +1,7 @@
 """An object store on loopback, in a process of its own. It answers late, limits each connection, and counts.
 
 It serves a folder over HTTP, and over enough of S3 to read it: a subfolder is a bucket, addressed by path.
-Signatures are not checked. Bodies go out by `sendfile`, since the server shares its CPUs with the client.
+Signatures are not checked. Without TLS, bodies go out by `sendfile`: the server shares the client's CPUs.
 """
 
 import contextlib
@@ -9,6 +9,9 @@ import multiprocessing
 import os
 import re
 import socket
+import ssl
+import subprocess
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -43,10 +46,11 @@ class Endpoint:
 
     root: Path
     port: int
+    authority: Path | None  # The certificate that a client must trust, if the server speaks TLS.
 
     @property
     def address(self) -> str:
-        return f"http://127.0.0.1:{self.port}"
+        return f"{'https' if self.authority else 'http'}://127.0.0.1:{self.port}"
 
     def url(self, path: Path, scheme: str = "http") -> str:
         base = "s3:/" if scheme == "s3" else self.address
@@ -56,8 +60,8 @@ class Endpoint:
         """The options for fsspec. S3 gets made-up keys, so that clients pay for signing."""
         if scheme != "s3":
             return {}
-        region = {"region_name": "us-east-1"}
-        return {"endpoint_url": self.address, "key": "bench", "secret": "bench", "client_kwargs": region}
+        client = {"region_name": "us-east-1"} | ({"verify": str(self.authority)} if self.authority else {})
+        return {"endpoint_url": self.address, "key": "bench", "secret": "bench", "client_kwargs": client}
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ class Server(Endpoint):
 
     @property
     def endpoint(self) -> Endpoint:
-        return Endpoint(self.root, self.port)
+        return Endpoint(self.root, self.port, self.authority)
 
     def traffic(self) -> Traffic:
         """The totals since the server started."""
@@ -76,28 +80,52 @@ class Server(Endpoint):
 
 
 @contextlib.contextmanager
-def serving(root: Path, latency: float = LATENCY, bandwidth: float = BANDWIDTH) -> Iterator[Server]:
+def serving(
+    root: Path, latency: float = LATENCY, bandwidth: float = BANDWIDTH, tls: bool = False
+) -> Iterator[Server]:
     """Serve the files under `root` until the block ends."""
     spawn = multiprocessing.get_context("spawn")
     counters = spawn.RawArray("q", 2)
     receiver, sender = spawn.Pipe(duplex=False)
-    process = spawn.Process(target=_listen, args=(root, latency, bandwidth, counters, sender), daemon=True)
-    process.start()
-    sender.close()
-    try:
-        yield Server(root, receiver.recv(), counters)
-    finally:
-        process.kill()
-        process.join()
-        receiver.close()
+    with tempfile.TemporaryDirectory() as folder:
+        keys = _make_keys(Path(folder)) if tls else None
+        arguments = root, latency, bandwidth, counters, keys, sender
+        process = spawn.Process(target=_listen, args=arguments, daemon=True)
+        process.start()
+        sender.close()
+        try:
+            yield Server(root, receiver.recv(), keys and keys / "authority.pem", counters)
+        finally:
+            process.kill()
+            process.join()
+            receiver.close()
 
 
-def _listen(root: Path, latency: float, bandwidth: float, counters: Any, sender: Any) -> None:
+def _make_keys(folder: Path) -> Path:
+    """Make an authority, and have it sign the server's certificate. LitData's client takes no shortcut."""
+    new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
+    for options in (
+        "-subj /CN=authority -keyout authority.key -out authority.pem -addext keyUsage=keyCertSign",
+        "-subj /CN=server -keyout server.key -out server.pem -CA authority.pem -CAkey authority.key"
+        " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE",
+    ):
+        subprocess.run(f"{new} {options}".split(), cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+def _listen(
+    root: Path, latency: float, bandwidth: float, counters: Any, keys: Path | None, sender: Any
+) -> None:
     store = _Store(root, latency, bandwidth, counters)
     listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
+    if keys:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(keys / "server.pem", keys / "server.key")
+        listener = context.wrap_socket(listener, server_side=True, do_handshake_on_connect=False)
     sender.send(listener.getsockname()[1])
     while True:
-        threading.Thread(target=store.serve, args=(listener.accept()[0],), daemon=True).start()
+        with contextlib.suppress(OSError):  # A client has hung up already.
+            threading.Thread(target=store.serve, args=(listener.accept()[0],), daemon=True).start()
 
 
 @dataclass(frozen=True)
@@ -119,7 +147,7 @@ class _Store:
     def serve(self, connection: socket.socket) -> None:
         """Answer one connection's requests until it closes."""
         pending = b""
-        with connection, contextlib.suppress(ConnectionError):
+        with connection, contextlib.suppress(ConnectionError, ssl.SSLError):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while received := connection.recv(1 << 16):
                 *requests, pending = (pending + received).split(b"\r\n\r\n")
@@ -180,6 +208,9 @@ class _Store:
             if head:
                 connection.sendall(head)
                 head = b""
+            if isinstance(connection, ssl.SSLSocket):
+                connection.sendall(os.pread(descriptor, end - start, start))
+                start = end
             while start < end:
                 start += os.sendfile(connection.fileno(), descriptor, start, end - start)
 
