@@ -259,6 +259,5 @@ def _listing(bucket: Path, query: dict[str, str]) -> str:
             )
     return (
         '<ListBucketResult xmlns="http://s3.amazonaws.com/doc/2006-03-01/">'
-        f"<Name>{escape(bucket.name)}</Name><Prefix>{escape(prefix)}</Prefix><KeyCount>{len(entries)}</KeyCount>"
-        f"<IsTruncated>false</IsTruncated>{''.join(entries.values())}</ListBucketResult>"
+        f"<Name>{escape(bucket.name)}</Name><Prefix>{escape(prefix)}</Prefix><KeyCount>{len(entries)}</KeyCount><IsTruncated>false</IsTruncated>{''.join(entries.values())}</ListBucketResult>"
     )

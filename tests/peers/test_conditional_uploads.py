@@ -1,5 +1,7 @@
 """An S3 upload that may not replace anything, on moto's server."""
 
+import contextlib
+
 import pytest
 
 from tests.support import services
@@ -18,6 +20,29 @@ def test_a_name_is_free_though_asking_for_it_is_denied(s3, tmp_path):
     with pytest.raises(FileExistsError):
         target.store.put(str(tmp_path / "source"), target, replace=False)
     assert s3.get("a") == b"ours"
+
+
+def test_a_conflict_is_tried_again(s3, tmp_path):
+    (tmp_path / "source").write_bytes(b"ours")
+    target = locate(s3.url("a"), options=s3.options)
+    conflicts = [(409, "<Code>ConditionalRequestConflict</Code>")] * 2
+    s3.refuse = lambda request: conflicts.pop() if conflicts and request.method == "PUT" else None
+    target.store.put(str(tmp_path / "source"), target, replace=False)
+    assert (s3.get("a"), conflicts) == (b"ours", [])
+
+
+@pytest.mark.parametrize("stored", [b"ours", b"mine", b"ours too"])
+def test_an_upload_whose_answer_was_lost_is_recognized(s3, tmp_path, stored):
+    def store_and_fail(request):
+        if request.method == "PUT" and not s3.keys():
+            s3.put("a", stored)
+            return 500, None
+
+    (tmp_path / "source").write_bytes(b"ours")
+    target, s3.refuse = locate(s3.url("a"), options=s3.options), store_and_fail
+    with contextlib.nullcontext() if stored == b"ours" else pytest.raises(FileExistsError):
+        target.store.put(str(tmp_path / "source"), target, replace=False)
+    assert s3.get("a") == stored
 
 
 def test_a_server_that_takes_no_conditions_gets_a_plain_upload(s3, tmp_path):

@@ -1,5 +1,6 @@
 """Readers against an S3 server."""
 
+import re
 import time
 import urllib.parse
 
@@ -75,6 +76,23 @@ def test_listings_are_paged_and_never_old(bucket):
     assert len(list(tfd.read_records(bucket.url("d/new.tfrecord"), fs=fs))) == len(KEYS)
     assert len(resolve(bucket.url("d/*.tfrecord"), fs=fs).paths) == 1004
     assert len(bucket.requests) < 20
+
+
+def test_a_listing_may_leave_out_the_quotes_of_an_etag(bucket):
+    def unquoting(environ, start_response, app=bucket._app):
+        body = b"".join(app(environ, start_response))
+        return [
+            re.sub(
+                rb"<ETag>(\"|&.*?;)(\w+)\1</ETag>",
+                lambda m: f"<ETag>{m[2].decode()}</ETag>".encode().ljust(len(m[0])),
+                body,
+            )
+        ]
+
+    bucket.put("d/a.tar", remote.archive())
+    bucket._app, fs = unquoting, own(bucket)
+    assert fs.ls(bucket.url("d"), detail=True)[0]["ETag"].isalnum()
+    assert tfd.Dataset(bucket.url("d"))[7]["__key__"] == KEYS[7]
 
 
 def test_empty_objects_and_ranges(bucket):

@@ -20,10 +20,11 @@ from tests.support import remote as remote_data
 from tests.support import tar as tars
 from tests.support.orders import alone, restored, saved  # noqa: F401
 from tests.support.rlds import FEATURES, episode, robot_at
-from tests.support.servers import Server
+from tests.support.servers import FAULTS, Server
 from tests.support.tfds_metadata import prepare
 from tfd import _core
 from tfd._read.requests import Costs, Requests
+from tfd._util.machine import cpu_count
 
 COUNT, SHARDS = 6000, 3
 SPEC = {"n": tfd.FixedLenFeature([], "int64"), "blob": tfd.FixedLenFeature([], "bytes")}
@@ -358,6 +359,25 @@ def test_failing_requests_change_no_batch(remote, server, files):
     assert not server.drops
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", ["tfrecord", "tfrecord.gz", "tar"])
+def test_an_epoch_on_a_bad_network_equals_a_clean_one(remote, server, suffix):
+    rng, faults, kinds = random.Random(0), [], itertools.cycle(FAULTS)
+    server.fault = lambda: faults.append(next(kinds) if rng.random() < 0.05 else None) or faults[-1]
+    ds, options = remote(suffix), {"shuffle": "stream", "lanes": 60, "run_length": 4, "epochs": 2}
+    assert checked(tfd.Loader(ds, 50, buffer_bytes=2 << 20, **options)) == expected(ds, 50, **options)
+    assert set(faults) == {None, *FAULTS}
+
+
+@pytest.mark.parametrize("suffix", ["tfrecord.gz", "tar"])
+def test_requests_in_flight_take_no_threads(remote, server, suffix):
+    ds, before, threads = remote(suffix), set(threading.enumerate()), set()
+    server.fault = lambda: threads.update(each for each in threading.enumerate() if each.name == "tfd")
+    server.latency = 0.05
+    next(iter(tfd.Loader(ds, 200, buffer_bytes=2 << 20, threads=1)))
+    assert len(server.requests) > 10 and len(threads - before) <= 3 + cpu_count() * suffix.endswith("gz")
+
+
 @pytest.mark.parametrize(
     "suffix, etags", [("tfrecord", True), ("tfrecord.gz", True), ("tar", True), ("tar", False)]
 )
@@ -471,5 +491,5 @@ def test_requests_keep_exactly_the_wanted_bytes(seed):
 def test_a_bug_in_reading_ahead_is_raised(uncached, monkeypatch):
     ds = uncached()
     with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
-        patched.setattr(Requests, "read", lambda *_: 1 / 0)
+        patched.setattr(Requests, "fetch", lambda *_: 1 / 0)
         next(iter(tfd.Loader(ds, 50)))

@@ -130,6 +130,7 @@ def test_blocks_of_two_versions_are_not_joined(monkeypatch):
         (ValueError("Bucket is requester pays."), OSError, 1),
         (HttpError(429), ConnectionError, 6),
         (HttpError(503), ConnectionError, 6),
+        (HttpError(503, "Forbidden City/a.tfrecord is unavailable"), ConnectionError, 6),
     ],
 )
 def test_failures_are_told_apart_and_pauses_grow(pauses, error, kind, tries):

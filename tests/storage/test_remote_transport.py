@@ -3,25 +3,30 @@
 import base64
 import contextlib
 import email.utils
+import gc
 import os
 import random
+import signal
 import socket
 import ssl
+import sys
 import threading
 import time
 
 import pytest
 
 import tfd
-from tests.support import frame
+from tests.support import frame, start_python
+from tests.support.remote import framed, noise
 from tests.support.servers import Server
 from tests.support.tls import certificate
 from tfd._storage import prefetch
 from tfd._storage.locate import locate
-from tfd._storage.remote import connections, http, retry
+from tfd._storage.remote import http, links, retry
 from tfd._storage.store import IO_EXECUTOR, IoCounter
 from tfd._storage.window import FileStream, Window
 from tfd._util.cancel import Cancelled
+from tfd._util.loop import run_on_loop
 from tfd._util.threads import TaskGroup, ordered_map
 
 pytest.importorskip("fsspec")
@@ -48,7 +53,10 @@ def pauses(monkeypatch):
         time = staticmethod(time.time)
         monotonic = staticmethod(lambda: sum(taken))
 
-    monkeypatch.setattr(retry, "sleep", taken.append)
+    async def sleep(seconds):
+        taken.append(seconds)
+
+    monkeypatch.setattr(retry, "sleep_on_loop", sleep)
     monkeypatch.setattr(retry, "time", Clock)
     monkeypatch.setattr(retry, "FIRST_PAUSE", 0.1)
     monkeypatch.delenv("TFD_RETRY_SECONDS")
@@ -145,6 +153,39 @@ def test_cut_headers_are_no_empty_file():
         assert read(locate(f"http://127.0.0.1:{listener.getsockname()[1]}/a"), 0) == b"abc"
 
 
+def test_silence_after_an_interim_response_is_noticed():
+    def answer():
+        for text in (
+            b"HTTP/1.1 103 Early Hints\r\n\r\n",
+            b"HTTP/1.1 206 OK\r\nContent-Range: bytes 0-2/3\r\n\r\nabc",
+        ):
+            with listener.accept()[0] as client:
+                client.recv(4096)
+                client.sendall(text)
+                client.recv(1)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=answer, daemon=True).start()
+        location = locate(f"http://127.0.0.1:{listener.getsockname()[1]}/a", options={"timeout": 0.05})
+        with location.open() as file:
+            assert (file.size, file.head) == (3, b"abc")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse a connection to a full queue")
+def test_dead_addresses_are_passed_over(server, monkeypatch):
+    with contextlib.ExitStack() as stack:
+        addresses = [(f"127.0.0.{n}", server.port) for n in (2, 3, 4, 5, 1)]
+        for address in addresses[:4]:  # With its queue full, a socket answers nothing.
+            stack.enter_context(socket.create_server(address, backlog=0))
+            stack.enter_context(socket.create_connection(address))
+        found = [(socket.AF_INET, socket.SOCK_STREAM, 6, "", address) for address in addresses]
+        monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
+        counter = IoCounter()
+        assert read(locate(f"http://localhost:{server.port}/a"), counter=counter) == DATA[5:20_005]
+        assert counter.requests == 1  # So none of them was waited for until it counted as a straggler.
+
+
 def test_a_handshake_can_be_cancelled():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         group = TaskGroup(1)
@@ -219,6 +260,15 @@ def test_a_redirected_listing_or_upload_takes_no_credentials_away(server, tmp_pa
         assert other.files["b"] == b"abc" and "sesame" not in repr(other.requests)
 
 
+def test_the_first_url_is_asked_again_when_its_target_fails(server):
+    with Server({"b": DATA}) as other:
+        location, server.redirects = locate(server.url("first")), {"first": other.url("b")}
+        read(location)
+        server.redirects, other.statuses = {"first": "/a"}, [503] * 99
+        assert read(location) == DATA[5:20_005]
+        assert len(other.requests) == 2
+
+
 def test_a_cookie_follows_its_redirect(server):
     server.statuses = [(302, {"Location": "/a", "Set-Cookie": "id=7; Path=/"})]
     assert read(locate(server.url("login"))) == DATA[5:20_005]
@@ -288,6 +338,17 @@ def test_proxies(server, monkeypatch, tmp_path):
         assert read(locate(server.url("a"))) == DATA[5:20_005]
 
 
+def test_all_proxy_serves_a_scheme_that_has_no_proxy(server, monkeypatch):
+    for name in ("http_proxy", "HTTP_PROXY", "no_proxy", "NO_PROXY", "all_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    with Server({"a": b"by proxy"}) as proxy:
+        monkeypatch.setenv("ALL_PROXY", proxy.url().replace("//", "//me:pw@"))
+        assert [read(locate(server.url("a")), 0) for _ in range(2)] == [b"by proxy"] * 2
+        assert [r.headers["proxy-authorization"] for r in proxy.requests] == ["Basic bWU6cHc="] * 2
+        monkeypatch.setenv("ALL_PROXY", proxy.url().replace("http", "socks5"))
+        assert read(locate(server.url("a"))) == DATA[5:20_005]
+
+
 def test_an_unknown_certificate_is_refused_at_once(tmp_path):
     with Server({"a": DATA}, tls=certificate(tmp_path)[0]) as server:
         with pytest.raises(OSError, match=r"refused.*CERTIFICATE_VERIFY_FAILED"):
@@ -306,10 +367,10 @@ def test_an_upload_has_a_length_and_its_url_as_given(server, tmp_path):
 
 
 def test_a_stalled_upload_is_given_up(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(connections, "TIMEOUT_SECONDS", 0.02)
+    monkeypatch.setattr(links, "TIMEOUT_SECONDS", 0.02)
     server.writable, server.latency, location = True, 2, locate(server.url("b"))
     (tmp_path / "b").write_bytes(b"abc")
-    with pytest.raises(ConnectionError, match="stalled"):
+    with pytest.raises(ConnectionError, match="silent"):
         location.store.put(str(tmp_path / "b"), location)
 
 
@@ -392,6 +453,60 @@ def test_both_processes_read_on_after_a_fork(server, ranges):
                 os._exit(2)
         assert os.waitpid(pid, 0)[1] == 0
         assert start + read_on(file) == DATA
+
+
+@pytest.mark.slow
+def test_a_child_that_exits_leaves_its_parents_connections_alone(server):
+    code = """
+import gc, os, sys, time, warnings
+from tfd import wds
+warnings.filterwarnings("ignore", ".*fork")
+file = wds.gopen(sys.argv[1])
+size = len(file.read(1 << 20))
+if not os.fork():
+    del file
+    gc.collect()
+    sys.exit()
+assert os.wait()[1] == 0
+print(size + len(file.read()))
+"""
+    server.ranges = False
+    child = start_python(code, server.add("b", 20 * DATA))
+    assert child.communicate(timeout=60) == (f"{20 * len(DATA)}\n", "")
+    assert len(server.requests) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("call", ["list(tfd.Loader(ds, 4))", "ds.get_batch([0, 9])", "ds[5]", "list(scan)"])
+def test_ctrl_c_ends_a_process_that_waits(server, call):
+    code = f"""
+import sys, tfd
+ds, scan = tfd.Dataset(sys.argv[1]), tfd.read_records(sys.argv[1])
+print(flush=True)
+input()
+{call}
+"""
+    child = start_python(code, server.add("a.tfrecord", framed(noise())))
+    child.stdout.readline()
+    server.latency, server.requests = 60, []
+    print(file=child.stdin, flush=True)
+    eventually(lambda: server.requests)
+    child.send_signal(signal.SIGINT)
+    errors = child.communicate(timeout=4)[1]
+    assert errors.endswith("KeyboardInterrupt\n") and errors.count("Traceback") == 1
+
+
+@pytest.mark.slow
+def test_a_writer_that_is_collected_on_the_event_loop_keeps_its_data(server):
+    async def drop():
+        writers.clear()
+        gc.collect()
+
+    server.writable, writers = True, [tfd.TFRecordWriter(server.url("b.tfrecord"))]
+    writers[0].write(b"abc")
+    run_on_loop(drop)
+    eventually(lambda: "b.tfrecord" in server.files)
+    assert server.files["b.tfrecord"] == frame(b"abc")
 
 
 def test_blocks_of_two_versions_are_not_joined(server):

@@ -11,6 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
 QUIRKS = ("200 with a range", "200 for a bare part", "200 for all", "416 past the end", "capped", "hangs up")
+QUIRKS += ("capital letters", "early hints")
+FAULTS = ("dropped", "cut", "delayed", "refused", "garbled")
 
 
 class Request(NamedTuple):
@@ -35,6 +37,7 @@ class Server:
     redirects {path: URL}
     drops     offsets in a file; each ends the first response that passes it, at that byte
     stalls    offsets likewise; the response goes silent there until the client hangs up
+    fault     a function that is called for each request, and returns None or one of FAULTS
     ranges    whether Range is honoured
     lengths   whether Content-Length is sent; if not, bodies are chunked
     quirk     a way to be wrong about ranges or lengths: one of QUIRKS
@@ -63,7 +66,7 @@ class Server:
         self.etags, self.writable = etags, writable
         self.requests, self.sent, self.quirk = [], 0, None
         self.redirects, self.stalls, self.connections, self.stalled, self.tls = {}, [], 0, 0, tls
-        self.lock = threading.Lock()
+        self.lock, self.fault = threading.Lock(), lambda: None
         self._listener = _Listener(("127.0.0.1", 0), _Handler)
         self._listener.owner = self
         self.port = self._listener.server_address[1]
@@ -88,7 +91,7 @@ class Server:
 
 
 class _Listener(ThreadingHTTPServer):
-    request_queue_size = 512
+    request_queue_size = 1024
 
     def finish_request(self, request, address):
         with self.owner.lock:
@@ -119,9 +122,17 @@ class _Handler(BaseHTTPRequestHandler):
         with server.lock:
             server.requests.append(Request(self.command, path, parts.query, headers))
             status = server.statuses.pop(0) if server.statuses else None
+            self.fault = server.fault()
         body = self.request_body()
-        time.sleep(server.latency)
-        if isinstance(status, tuple):
+        time.sleep(server.latency + 0.6 * (self.fault == "delayed"))
+        if server.quirk == "early hints":
+            self.answer(103, {"Link": "</style.css>; rel=preload", "ETag": '"other"'})
+        if self.fault in ("dropped", "garbled"):
+            self.wfile.write(b"\0 nonsense\r\n\r\n" * (self.fault == "garbled"))
+            self.close_connection = True
+        elif self.fault == "refused":
+            self.answer(503)
+        elif isinstance(status, tuple):
             self.answer(status[0], {"Content-Length": 0, **status[1]})
         elif status or body is None:
             self.answer(status or 400)
@@ -189,6 +200,8 @@ class _Handler(BaseHTTPRequestHandler):
                 status, headers["Content-Range"] = 206, f"bytes {start}-{stop - 1}/{len(data)}"
         if (server.quirk or "").startswith("200"):
             status = 200
+        if server.quirk == "capital letters" and status == 206:
+            headers["Content-Range"] = headers["Content-Range"].title()
         if server.quirk == "200 for a bare part":
             headers.pop("Content-Range", None)
         if server.quirk == "200 for all":
@@ -208,6 +221,9 @@ class _Handler(BaseHTTPRequestHandler):
                 (server.stalls if stalls else server.drops).remove(drop)
                 server.stalled += stalls
                 stop, self.close_connection = drop, True
+        if self.fault == "cut" and drop is None:
+            drop = stop = (start + stop) // 2
+            self.close_connection = True
         for at in range(start, stop, 1 << 18):
             piece = data[at : min(stop, at + (1 << 18))]
             with server.lock:

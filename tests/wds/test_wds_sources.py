@@ -339,8 +339,10 @@ def test_the_real_curl_resumes_or_fails(server, monkeypatch):
         payloads(server.url("0.tar"))
 
 
-@needs_curl
-def test_uploading(server):
+@pytest.mark.parametrize("by_curl", [False, pytest.param(True, marks=needs_curl)])
+def test_uploading(server, monkeypatch, tmp_path, by_curl):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))  # A refused upload is kept there.
+    monkeypatch.setattr(sys.modules["tfd.wds.gopen"], "_CURL_SCHEMES", ("http",) * by_curl)
     with pytest.raises(OSError, match="405"), wds.gopen(server.url("new"), "wb") as stream:
         stream.write(b"refused")
     server.writable = True
@@ -350,6 +352,7 @@ def test_uploading(server):
     with wds.gopen(server.url("new"), "wb") as stream:
         stream.write(SHARD)
     assert server.files == {"0.tar": SHARD, "new": SHARD}
+    assert server.requests[-1].headers["user-agent"].startswith("curl") == by_curl
 
 
 # The cache

@@ -6,7 +6,7 @@ import bisect
 import itertools
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,7 @@ _AHEAD = 4 << 10
 _BEHIND = 128 << 10
 _CACHE_WEIGHT = 32
 _LARGEST_REQUEST = 4 << 20
+_LARGEST_LEAD = 2 << 20  # Further from a seek point, going on from an idle cursor may save much.
 _MOST_SPANS = 16
 
 
@@ -36,8 +37,17 @@ class Mismatch(Exception):
     """The stored bytes are not those that the seek points were made from. The argument says how."""
 
 
+class Fetched(NamedTuple):
+    """Stored bytes that have been read already."""
+
+    start: int
+    data: memoryview
+
+
 class _CheckedFile(File):
     """The stored bytes for one read, which is likely to need them up to `until`. All match their CRC."""
+
+    fetched: Fetched | None = None
 
     def __init__(
         self, location: Location, size: int, check: Items, until: int, counter: IoCounter | None
@@ -57,20 +67,27 @@ class _CheckedFile(File):
 
     def _fetch(self, start: int, stop: int) -> memoryview:
         """Return the blocks of a range up to the first that is damaged, unless that is the first."""
-        buffer = np.empty(stop - start, np.uint8).data
-        with self._location.open(self.counter) as file:
-            data = buffer[: file.read_range(buffer, start)]
+        first, data = self.fetched or (0, memoryview(b""))
+        if first <= start and start + min(CHECK_BYTES, stop - start) <= first + len(data):
+            data = data[start - first :]
+            stop = (
+                start + len(data) if start + len(data) == self._size else (start + len(data)) & -CHECK_BYTES
+            )
+        else:
+            buffer = np.empty(stop - start, np.uint8).data
+            with self._location.open(self.counter) as file:
+                data = buffer[: file.read_range(buffer, start)]
         checks = self._check(start // CHECK_BYTES, -(-stop // CHECK_BYTES)).tolist()
-        for at, check in zip(range(0, len(buffer), CHECK_BYTES), checks, strict=True):
-            end = min(len(buffer), at + CHECK_BYTES)
+        for at, check in zip(range(0, stop - start, CHECK_BYTES), checks, strict=True):
+            end = min(stop - start, at + CHECK_BYTES)
             if len(data) < end or _core.crc32c(data[at:end]) != check:
                 if at:
                     return data[:at]
                 raise Mismatch(f"bytes {start} to {start + end} of the file fail their checksum")
-        return data
+        return data[: stop - start]
 
     def close(self) -> None:
-        self._data = memoryview(b"")
+        self._data, self.fetched = memoryview(b""), None
 
 
 class _Cursor:
@@ -174,13 +191,24 @@ class SeekableFile:
         sizes = np.diff(self._starts, append=self._inflated)
         return sizes[sizes > 0]
 
-    def read(self, offset: int, size: int, counter: IoCounter | None = None) -> bytes | memoryview:
+    def stored_range(self, offset: int, size: int) -> range:
+        """Estimate which stored bytes a `read` needs. Empty if it should not start from a seek point."""
+        if offset >= (stop := min(offset + size, self._inflated)):
+            return range(0)
+        start = self._points[bisect.bisect_right(self._starts, offset) - 1].item()[1] // 8 & -CHECK_BYTES
+        until = min(self._size, (self._stored_offset(stop) + 2 * CHECK_BYTES) & -CHECK_BYTES)
+        return range(start, until if until - start <= size + _LARGEST_LEAD else 0)
+
+    def read(
+        self, offset: int, size: int, counter: IoCounter | None = None, fetched: Fetched | None = None
+    ) -> bytes | memoryview:
         """Return a range of the content. It is short if that ends first."""
         stop = min(offset + size, self._inflated)
         if offset >= stop:
             return b""
         until = self._stored_offset(stop) + CHECK_BYTES // 4
         with _CheckedFile(self._location, self._size, self._checks, until, counter) as file:
+            file.fetched = fetched
             try:
                 return self._read(file, offset, stop)
             except MemoryError:

@@ -64,7 +64,11 @@ def unchanged_shards(
     changed = {shard for shard in suspect & paths.keys() if infos[shard].version != rows[shard][1]}
     # Most shards are settled by size and version, and need neither a call nor a thread.
     unsure = [
-        shard for shard, info in infos.items() if reread or not info.version or info[:2] != rows[shard][:2]
+        shard
+        for shard, info in infos.items()
+        if not info.version
+        or info[:2] != rows[shard][:2]
+        or (reread and not paths[shard].store.exact_versions)
     ]
 
     def check(shard: int) -> bool:

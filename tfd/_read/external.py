@@ -12,17 +12,19 @@ import numpy as np
 
 from tfd import _core
 from tfd._compression.codecs import CODECS
-from tfd._compression.ranges import Mismatch, SeekableFile
+from tfd._compression.ranges import Fetched, Mismatch, SeekableFile
 from tfd._formats import TAR
 from tfd._index.config import IndexConfig
 from tfd._index.freshness import is_unchanged
 from tfd._index.layout import Index, item_type
 from tfd._read.requests import Costs, Requests
 from tfd._storage.damage import Damage
-from tfd._storage.store import File, FileInfo, IoCounter, executor_for
+from tfd._storage.store import File, FileInfo, IoCounter, executor_for, most_requests
 from tfd._util.lazy import cached_property
+from tfd._util.loop import run_on_thread
+from tfd._util.machine import cpu_count
 from tfd._util.messages import warn
-from tfd._util.threads import ordered_map
+from tfd._util.threads import Executor, ordered_map
 from tfd.errors import CorruptDataError, StaleIndexError
 
 if TYPE_CHECKING:
@@ -33,6 +35,8 @@ if TYPE_CHECKING:
 # Reads count as slow in a file of one span this large, or of spans this large on average.
 _SLOW_FILE = 1 << 20
 _SLOW_SPANS = 8 << 20
+
+_INFLATING = Executor(cpu_count())  # For the stored bytes that coroutines have fetched.
 
 
 def _items(index: Index, section: str, shard: int) -> Callable[[int, int], NDArray[Any]]:
@@ -50,10 +54,15 @@ class CompressedShards:
         self._hinted = False
         self.is_compressed: list[bool] = (index.shards["compression"] != b"").tolist()
 
-    def read(self, shard: int, offset: int, size: int, counter: IoCounter | None) -> bytes | memoryview:
+    def file(self, shard: int) -> SeekableFile:
+        return self._files.get(shard) or self._open(shard)
+
+    def read(
+        self, shard: int, offset: int, size: int, counter: IoCounter | None, fetched: Fetched | None = None
+    ) -> bytes | memoryview:
         """Return a range of a shard's content. Short if that ends first."""
         try:
-            return (self._files.get(shard) or self._open(shard)).read(offset, size, counter)
+            return self.file(shard).read(offset, size, counter, fetched)
         except Mismatch as mismatch:
             what = str(mismatch)
         path = self._config.paths[shard]
@@ -124,19 +133,25 @@ class ExternalShards:
             os.fsencode(path.path) if path.store.is_mounted and not packed else None for path, packed in pairs
         ]
 
-    def _check_version(self, file: int, stored: File, opened: int, recheck: bool) -> None:
-        """Refuse a file that has been replaced since it had the version `opened`, if that is known."""
-        path, row, version = self._paths[file], self._rows[file].item(), stored.version_read
-        if recheck := recheck and version is None:
+    def _is_checked(self, file: int, stored: File, recheck: bool) -> bool:
+        """Return whether a read needs no `_check_version`."""
+        if self._expected is None or self._paths[file].store.is_mounted:
+            return True
+        if recheck and stored.version_read is None:
             self._checked.pop(file, None)
-        if version in (opened or row[1] or -1, self._checked.get(file, -1)):
-            return
+        opened = int(self._expected[file, 3]) or self._rows[file].item()[1]
+        return stored.version_read in (opened or -1, self._checked.get(file, -1))
+
+    def _check_version(self, file: int, stored: File, recheck: bool) -> None:
+        """Refuse a file that has been replaced since it was opened."""
+        assert self._expected is not None
+        path, row, opened = self._paths[file], self._rows[file].item(), int(self._expected[file, 3])
         with path.open(stored.counter) as now:
             info = FileInfo(now.size or 0, now.version)
             if not (info.version == opened if opened else is_unchanged(path, row, True, info, now)):
                 raise self._config.changed(file, 0)
-        if not recheck:
-            self._checked[file] = version
+        if not (recheck and stored.version_read is None):
+            self._checked[file] = stored.version_read
 
     def read(self, file: int, offset: int, size: int, counter: IoCounter | None = None) -> bytes | memoryview:
         """Return a range of any shard's content. It is short if that ends first."""
@@ -158,9 +173,36 @@ class ExternalShards:
             return len(data)
         with self._paths[file].open(counter) as stored:
             filled = stored.read_range(buffer, offset)
-        if self._expected is not None and not self._paths[file].store.is_mounted:
-            self._check_version(file, stored, int(self._expected[file, 3]), recheck)
+        if not self._is_checked(file, stored, recheck):
+            self._check_version(file, stored, recheck)
         return filled
+
+    async def fetch_into(
+        self, file: int, offset: int, buffer: memoryview, counter: IoCounter | None, recheck: bool = False
+    ) -> int:
+        """`read_into` of a remote shard, for a coroutine."""
+        with await self._paths[file].store.open_async(self._paths[file]) as stored:
+            stored.counter = counter
+            if self._compressed.is_compressed[file]:
+                return await self._fetch_compressed(file, stored, offset, buffer)
+            filled = await stored.fetch_range(buffer, offset)
+        if not self._is_checked(file, stored, recheck):
+            await run_on_thread(self._check_version, file, stored, recheck)
+        return filled
+
+    async def _fetch_compressed(self, file: int, stored: File, offset: int, buffer: memoryview) -> int:
+        """Fetch the stored bytes first, so that no thread waits for the server."""
+        if not (span := self._compressed.file(file).stored_range(offset, len(buffer))):
+            return await run_on_thread(self.read_into, file, offset, buffer, stored.counter)
+        packed = np.empty(len(span), np.uint8).data
+        fetched = Fetched(span.start, packed[: await stored.fetch_range(packed, span.start)])
+
+        def inflate() -> int:
+            data = self._compressed.read(file, offset, len(buffer), stored.counter, fetched)
+            buffer[: len(data)] = data
+            return len(data)
+
+        return await run_on_thread(inflate, executor=_INFLATING)
 
     @cached_property
     def costs(self) -> Costs:
@@ -180,6 +222,13 @@ class ExternalShards:
             with contextlib.suppress(CorruptDataError):  # The damage may be in a gap.
                 requests.read(number, self.read_into, counter)
 
-        files = [self._paths[file] for file in requests.prefetched.requests["file"].tolist()]
-        list(ordered_map(read, range(len(requests)), executor_for(files)))
+        async def fetch(number: int) -> None:
+            await requests.fetch(number, self.fetch_into, counter)
+
+        files = requests.prefetched.requests["file"].tolist()
+        executor = executor_for([self._paths[file] for file in files])
+        # A thread's read of a compressed shard may go on where the last batch's ended.
+        on_threads = any(self._paths[n].store.is_mounted or self._compressed.is_compressed[n] for n in files)
+        request: Any = read if on_threads or not executor else fetch
+        list(ordered_map(request, range(len(requests)), executor, 4 * most_requests()))
         return requests.prefetched

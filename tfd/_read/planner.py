@@ -24,6 +24,9 @@ from tfd._util.cancel import POLL_SECONDS, Cancelled, check_cancelled
 from tfd._util.resources import Closing
 from tfd._util.threads import TaskGroup
 
+# In flight. That is 2 GB/s for requests of 64 ms, and bounds the memory of those that read across gaps.
+_MOST_BYTES = 128 << 20
+
 
 class Planner(Closing):
     """Reads ahead from `start` to the end of the schedule's run. Every step must go through `reading`."""
@@ -37,7 +40,8 @@ class Planner(Closing):
         self._windows: list[PlannedWindow] = []
         self._planned = (start.epoch, start.position)  # Where the last window ends.
         self._limits = max(table.concurrency() for table in view.description.tables)
-        self._reading = self._waiting = 0  # The tasks that make requests, and the batches that wait for them.
+        self._reading = self._bytes = 0  # The requests in flight, and their size.
+        self._waiting = 0  # The batches that wait for them.
         self._bug: Exception | None = None
         self._readers, self._planning = TaskGroup(IO_EXECUTOR), TaskGroup(1)
         self._planner = self._planning.submit(self._plan_run, start)
@@ -109,31 +113,44 @@ class Planner(Closing):
                 self._wait(lambda: len(self._windows) < 2)
 
     def _start_readers(self) -> None:
-        unstarted = sum(len(window.requests or ()) - window.started for window in self._windows)
-        for _ in range(min(unstarted, self._limits[self._waiting > 0] - self._reading)):
-            self._reading += 1
-            self._readers.submit(self._read_next)
+        """Start the most urgent requests: coroutines for remote files, and threads' calls for others."""
+        for window in self._windows:
+            while (requests := window.requests) and (number := window.started) < len(requests):
+                if self._reading >= self._limits[self._waiting > 0] or self._bytes >= _MOST_BYTES:
+                    return
+                file, size = requests.file_and_size(number)
+                window.started += 1
+                window.running.add(number)
+                self._reading, self._bytes = self._reading + 1, self._bytes + size
+                if self._plans.is_remote(file):
+                    self._readers.start(self._fetch, window, number, size)
+                else:
+                    self._readers.submit(self._read, window, number, size)
 
-    def _read_next(self) -> None:
-        """Make the most urgent request. Each is a task of its own, so that other readers get their turns."""
-        with self._changed:
-            window = next((w for w in self._windows if w.started < len(w.requests or ())), None)
-            if window is None or window.requests is None or self._reading > self._limits[self._waiting > 0]:
-                self._reading -= 1
-                return
-            number = window.started
-            window.started += 1
-            window.running.add(number)
+    def _read(self, window: PlannedWindow, number: int, size: int) -> None:
+        with self._request(window, number, size):
+            if window.requests:
+                window.requests.read(number, self._plans.read_into, self._counter)
+
+    async def _fetch(self, window: PlannedWindow, number: int, size: int) -> None:
+        with self._request(window, number, size):
+            if window.requests:
+                await window.requests.fetch(number, self._plans.fetch_into, self._counter)
+
+    @contextlib.contextmanager
+    def _request(self, window: PlannedWindow, number: int, size: int) -> Iterator[None]:
+        """Note how a request ends, and start the next."""
         try:
-            window.requests.read(number, self._plans.read_into, self._counter)
+            yield
         except (*READ_FAULTS, Cancelled) as error:
             if isinstance(error, ConnectionError):
                 window.outages.append((number, error.with_traceback(None)))
         except Exception as error:  # A bug must not show only as slowness.
             self._bug = error
-        finally:
-            with self._changed:
-                window.running.remove(number)
-                if window.has_read(number + 1):
-                    self._changed.notify_all()
-            self._readers.submit(self._read_next)
+        with contextlib.suppress(Cancelled), self._changed:
+            check_cancelled()
+            window.running.remove(number)
+            self._reading, self._bytes = self._reading - 1, self._bytes - size
+            if self._waiting and window.has_read(number + 1):
+                self._changed.notify_all()
+            self._start_readers()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 # Fills a buffer from an offset of a file, and returns how much it could.
 ReadInto = Callable[[int, int, memoryview, IoCounter | None], int]
+FetchInto = Callable[[int, int, memoryview, IoCounter | None], Awaitable[int]]
 
 _BLOCK = 4 << 20  # The most to read at once.
 
@@ -62,8 +63,12 @@ class Requests:
     def __len__(self) -> int:
         return len(self._order)
 
-    def read(self, number: int, read_into: ReadInto, counter: IoCounter | None = None) -> None:
-        """Make one request. Its bytes are used only if all of them come."""
+    def file_and_size(self, number: int) -> tuple[int, int]:
+        file, _, _, size = self.prefetched.requests[self._order[number]].item()
+        return file, size
+
+    def _blocks(self, number: int) -> Iterator[tuple[int, int, memoryview]]:
+        """Yield each file, offset and buffer to fill. A request's bytes are used only if all of them come."""
         request = int(self._order[number])
         file, _, start, total = self.prefetched.requests[request].item()
         for offset in range(start, start + total, _BLOCK):
@@ -71,8 +76,19 @@ class Requests:
             size = min(_BLOCK, start + total - offset)
             at = self.prefetched.find(file, offset, size)
             buffer = _new_memory(size) if at < 0 else self._memory[at : at + size]
-            if read_into(file, offset, buffer, counter) < size:
-                return
+            yield file, offset, buffer
             if at < 0:
                 self.prefetched.fill(file, offset, buffer)
         self.prefetched.finish(request)
+
+    def read(self, number: int, read_into: ReadInto, counter: IoCounter | None = None) -> None:
+        """Make one request."""
+        for file, offset, buffer in self._blocks(number):
+            if read_into(file, offset, buffer, counter) < len(buffer):
+                return
+
+    async def fetch(self, number: int, fetch_into: FetchInto, counter: IoCounter | None = None) -> None:
+        """`read`, for a coroutine."""
+        for file, offset, buffer in self._blocks(number):
+            if await fetch_into(file, offset, buffer, counter) < len(buffer):
+                return

@@ -20,7 +20,7 @@ from tfd._index.opening import IndexFile
 from tfd._read.external import ExternalShards
 from tfd._read.requests import Costs
 from tfd._storage.damage import Skipped
-from tfd._storage.store import IoCounter, Location
+from tfd._storage.store import IoCounter, Location, most_requests
 from tfd._storage.window import OutOfMemory
 from tfd._util.checks import check_choice
 from tfd._util.machine import cpu_count, is_local_disk, memory_bytes
@@ -277,8 +277,7 @@ class Table:
     def concurrency(self) -> tuple[int, int]:
         """Return how many requests to keep in flight: while batches have their bytes, and while one waits."""
         if remote := [path for path in self.config.paths if not path.store.is_mounted]:
-            executor = remote[0].store.executor_for(remote)
-            limit = max(1, executor) if isinstance(executor, int) else executor.limit
+            limit = most_requests() if remote[0].store.executor_for(remote) else 1
             return limit, limit
         if self.is_direct:
             return _DISK_REQUESTS, _DISK_REQUESTS

@@ -259,7 +259,19 @@ class WindowPlanner:
         """Return the number that each table's first file has in the requests."""
         return {table.shards: first for table, first in zip(self._tables, self._first_files, strict=True)}
 
-    def read_into(self, file: int, offset: int, buffer: memoryview, counter: IoCounter | None) -> int:
-        """Read from a file, given its number among those of all the tables."""
+    def _locate(self, file: int) -> tuple[Table, int]:
+        """Return a file's table and its number there, given its number among those of all the tables."""
         number = bisect.bisect_right(self._first_files, file) - 1
-        return self._tables[number].read_into(file - self._first_files[number], offset, buffer, counter)
+        return self._tables[number], file - self._first_files[number]
+
+    def is_remote(self, file: int) -> bool:
+        table, file = self._locate(file)
+        return not table.config.paths[file].store.is_mounted
+
+    def read_into(self, file: int, offset: int, buffer: memoryview, counter: IoCounter | None) -> int:
+        table, file = self._locate(file)
+        return table.read_into(file, offset, buffer, counter)
+
+    async def fetch_into(self, file: int, offset: int, buffer: memoryview, counter: IoCounter | None) -> int:
+        table, file = self._locate(file)
+        return await table.external.fetch_into(file, offset, buffer, counter, recheck=True)

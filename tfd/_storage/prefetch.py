@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import mmap
 import os
 import threading
@@ -15,10 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfd._storage.store import IO_EXECUTOR
 from tfd._util.cancel import CancelToken, result_of
 from tfd._util.fork import reset_after_fork
-from tfd._util.threads import TaskGroup, result_or_call
+from tfd._util.threads import TaskGroup
 
 PROCESS_BYTES = 128 << 20  # For all remote files together. Once it is used up, each file gets one block.
 
@@ -28,7 +26,7 @@ _HEADROOM = 8  # The space before a block is its size divided by this.
 _GROWTH = 16  # How many bytes are requested ahead for each one that the reader has taken.
 
 # Fills a buffer from an offset. Returns the number of bytes, and what it has found in them, or None.
-ReadBlock = Callable[[memoryview, int], tuple[int, Any]]
+ReadBlock = Callable[[memoryview, int], Any]
 
 
 class Block(NamedTuple):
@@ -83,8 +81,8 @@ def _pooled_buffer(pool: collections.deque[mmap.mmap], size: int) -> memoryview:
 class Prefetcher:
     """Keeps up to `depth` blocks of `block_bytes` in flight, from `offset` to `stop`.
 
-    With `threads`, it reads on that many of its own. Without, `read` waits for a server: blocks then start
-    small and few, grow as the reader goes on, and count against PROCESS_BYTES.
+    With `threads`, it reads on that many of its own. Without, `read` is a coroutine that waits for a
+    server: blocks then start small and few, grow as the reader goes on, and count against PROCESS_BYTES.
 
     Each block has a new buffer, which the reader keeps. So a block is dropped just by cancelling its future.
     """
@@ -131,10 +129,12 @@ class Prefetcher:
                 self.restart(self._offset)
             size = min(max(wanted, _GROWTH * self._taken, _FIRST_BLOCK_BYTES), self._block_bytes)
             if not self._blocks:
-                self._add(size, lambda *_: Future())  # Not worth a thread: it is read below.
+                self._add(size)
             self._request(max(wanted, _GROWTH * self._taken if self._taken > _SNIFF_BYTES else 0), size)
             buffer, start, future = self._blocks[0]
-            size, found = result_or_call(future, functools.partial(self._read, buffer[start:], self._offset))
+            if future.done() and future.exception():  # The failure may be over.
+                future = self._submit(buffer[start:], self._offset)
+            size, found = result_of(future)
         self._offset += size
         self._taken += size
         return self._blocks.popleft(), size, found
@@ -145,19 +145,19 @@ class Prefetcher:
         if not self._threads and ahead > size:
             ahead = _budget.claim(self, ahead, self._end - self._offset)
         while self._end < self._stop and min(self._end + size, self._stop) <= self._offset + ahead:
-            self._add(size, self._submit)
+            self._add(size)
 
     def _submit(self, buffer: memoryview, offset: int) -> Future[tuple[int, Any]]:
         """Start a block. Nothing else here depends on what completes its future."""
         # A file may outlive the task that opened it, so only `restart` cancels its blocks.
-        self._group = self._group or TaskGroup(self._threads or IO_EXECUTOR, CancelToken(inherit=False))
-        return self._group.submit(self._read, buffer, offset)
+        group = self._group = self._group or TaskGroup(self._threads, CancelToken(inherit=False))
+        return (group.submit if self._threads else group.start)(self._read, buffer, offset)
 
-    def _add(self, size: int, submit: Callable[[memoryview, int], Future[tuple[int, Any]]]) -> None:
+    def _add(self, size: int) -> None:
         start, size = size // _HEADROOM, min(size, self._stop - self._end)
         if size == self._block_bytes and (self._is_started or not self._threads):
             buffer = _pooled_buffer(self._pool, size)
         else:  # The few blocks of a local file come from the reader's own heap, which outlasts the file.
             buffer = np.empty(start + size, np.uint8).data
-        self._blocks.append(Block(buffer, start, submit(buffer[start:], self._end)))
+        self._blocks.append(Block(buffer, start, self._submit(buffer[start:], self._end)))
         self._end += size

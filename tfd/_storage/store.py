@@ -8,23 +8,29 @@ import re
 import threading
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
+from tfd import _core
 from tfd._storage.urls import path_of, redacted, split_query
 from tfd._util.fork import reset_after_fork
+from tfd._util.loop import run_on_thread
 from tfd._util.resources import Closing
 from tfd._util.threads import Executor, ordered_map
 
 WILDCARD = re.compile(r"[*?[]")
 
-# Every request that waits for a server runs here, whichever reader it is for. Its limit is the process's.
-# More would speed up short requests further, but each holds a socket, and macOS allows 256 descriptors.
-IO_EXECUTOR = Executor(96)
+IO_EXECUTOR = Executor(96)  # For calls that block on storage, whichever reader they are for.
 
+_MOST_REQUESTS = 256
 
 TEMP_SUFFIX = ".tfd-tmp"
+
+
+def most_requests() -> int:
+    """Return how many HTTP requests a process keeps in flight. Each takes a descriptor."""
+    return min(_MOST_REQUESTS, _core.descriptor_limit())
 
 
 def temp_name(name: str, suffix: str = TEMP_SUFFIX) -> str:
@@ -111,13 +117,21 @@ class File(Closing):
         self.count(1, filled)
         return filled
 
+    async def fetch_range(self, buffer: memoryview, offset: int) -> int:
+        """`read_range`, for a coroutine."""
+        return await run_on_thread(self.read_range, buffer, offset)
+
+    async def fetch_size(self) -> None:
+        """Ask for `size` and `version`, for a coroutine."""
+        await run_on_thread(getattr, self, "size")
+
     def blocks(self) -> tuple[int, int] | None:
         """Return the size and number of the blocks to prefetch, if reads wait for a server."""
         return None
 
-    def read_block(self, buffer: memoryview, offset: int) -> int:
-        """Fill a block, on any thread, from the version that was opened. 0 leaves the rest to `read_into`."""
-        return self.read_into(buffer, offset)
+    async def fetch_block(self, buffer: memoryview, offset: int) -> int:
+        """Fill a block from the version that was opened. 0 leaves the rest to `read_into`."""
+        return await run_on_thread(self.read_into, buffer, offset)
 
     def read_at(self, offset: int, size: int) -> bytes:
         """Return `size` bytes, or as many as there are."""
@@ -153,6 +167,10 @@ class Store(Protocol):
         """Take credentials out of another library's message about a file."""
 
     def open(self, location: Location) -> File: ...
+
+    async def open_async(self, location: Location) -> File:
+        """`open`, for a coroutine."""
+        return self.open(location)
 
     def read_ranges(self, location: Location, ranges: Sequence[tuple[int, int]]) -> Sequence[bytes]:
         """Read a few small ranges, each an offset and a size, of a file that is not open."""
@@ -333,10 +351,16 @@ def executor_for(locations: Sequence[Location]) -> Executor | int:
 def stat_many(locations: Sequence[Location]) -> list[FileInfo]:
     """Stat many files, and leave each result in its location's `info`. A fresh listing spares the request."""
 
-    def stat(location: Location) -> FileInfo:
-        if location.info is None or not location.just_listed:
-            location.info = location.store.stat(location)
-        location.just_listed = False
-        return location.info
+    async def fetch(location: Location) -> FileInfo:
+        with await location.store.open_async(location) as file:
+            await file.fetch_size()
+            return FileInfo(file.size or 0, file.version)
 
-    return list(ordered_map(stat, locations, executor_for(locations)))
+    unknown = [location for location in locations if location.info is None or not location.just_listed]
+    executor = executor_for(unknown)
+    ask: Any = fetch if executor and not any(each.store.is_mounted for each in unknown) else Location.stat
+    for location, info in zip(unknown, ordered_map(ask, unknown, executor, 4 * _MOST_REQUESTS), strict=True):
+        location.info = info
+    for location in locations:
+        location.just_listed = False
+    return [cast(FileInfo, location.info) for location in locations]

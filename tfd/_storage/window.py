@@ -123,7 +123,7 @@ class Window(Closing):
             self.data = memoryview(file.head)[offset : stream.size]
             stream.consumed += len(self.data)
             if blocks:
-                self._prefetch_file(lambda buffer, at: (file.read_block(buffer, at), None), *blocks)
+                self._prefetch_file(functools.partial(_fetch, file), *blocks)
 
     def _prefetch_file(self, read: ReadBlock, block_bytes: int, depth: int, threads: int = 0) -> None:
         start, stop = self.stream.consumed, self.stream.size or 0
@@ -250,6 +250,10 @@ class Window(Closing):
     def close(self) -> None:
         self.stop_prefetching()
         self.stream.close()
+
+
+async def _fetch(file: File, buffer: memoryview, offset: int) -> tuple[int, None]:
+    return await file.fetch_block(buffer, offset), None
 
 
 def _fill(stream: Stream, buffer: memoryview, offset: int) -> tuple[int, None]:

@@ -7,18 +7,20 @@ import collections
 import concurrent.futures
 import contextvars
 import functools
+import inspect
 import itertools
 import os
 import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from tfd._util.cancel import CancelToken, cancellation, check_cancelled, result_of
+from tfd._util.cancel import Cancelled, CancelToken, cancellation, check_cancelled, result_of
 from tfd._util.fork import require_process, reset_after_fork
+from tfd._util.imports import import_late
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
@@ -96,6 +98,8 @@ class TaskGroup:
         self._executor = Executor(threads) if isinstance(threads, int) else threads
         self._token = (token or CancelToken()) if interruptible else None
         self._unfinished: set[Future[Any]] = set()
+        self._loop: Any = None
+        self._coroutines: set[Any] = set()
         self._pid = os.getpid()
         _open_groups.add(self)
 
@@ -117,10 +121,36 @@ class TaskGroup:
         self._executor.submit(functools.partial(contextvars.copy_context().run, task))
         return future
 
+    def start(self, function: Callable[..., Awaitable[_Out]], *arguments: Any) -> Future[_Out]:
+        """Start a coroutine on fsspec's event loop. It takes none of the threads."""
+        self.require_process()
+        self._loop = self._loop or import_late("fsspec.asyn").get_loop()
+        future: Future[_Out] = Future()
+        future.set_running_or_notify_cancel()
+
+        async def task() -> None:
+            import asyncio
+
+            self._coroutines.add(asyncio.current_task())
+            cancellation.set(self._token)
+            try:
+                check_cancelled()
+                future.set_result(await function(*arguments))
+            except BaseException as error:
+                future.set_exception(Cancelled() if isinstance(error, asyncio.CancelledError) else error)
+            self._coroutines.discard(asyncio.current_task())
+            self._unfinished.discard(future)
+
+        self._unfinished.add(future)
+        self._loop.call_soon_threadsafe(self._loop.create_task, task())
+        return future
+
     def cancel(self) -> None:
         """Cancel the tasks without waiting for them."""
         if self._token is not None:
             self._token.set()
+            for task in self._coroutines.copy():
+                self._loop.call_soon_threadsafe(task.cancel)
 
     def require_process(self) -> None:
         """Refuse to wait in a forked child, which has none of the threads."""
@@ -160,9 +190,10 @@ def result_or_call(future: Future[_Out], call: Callable[[], _Out]) -> _Out:
 def _submitted(
     group: TaskGroup, function: Callable[[_In], _Out], items: Iterable[_In]
 ) -> Iterator[Future[_Out]]:
+    submit: Any = group.start if inspect.iscoroutinefunction(function) else group.submit
     try:
         for item in items:
-            yield group.submit(function, item)
+            yield submit(function, item)
     except Exception as error:
         failed: Future[_Out] = Future()
         failed.set_exception(error)
@@ -180,7 +211,8 @@ def ordered_map(
     """`map` on threads, with at most `ahead` items started before they are asked for (None: all).
 
     With 0 threads, the caller does the work. An exception, also one from `items`, surfaces at its place in
-    the order. However the generator ends, it closes its `TaskGroup`.
+    the order. However the generator ends, it closes its `TaskGroup`. A coroutine function runs on the event
+    loop instead, given any `threads` but 0.
     """
     if isinstance(threads, int) and threads <= 0:
         # Not `map`, which would take a StopIteration from the function for the end of the items.

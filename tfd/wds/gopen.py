@@ -105,7 +105,7 @@ def _command(url: str, writing: bool, storage_options: dict[str, Any] | None) ->
             argv_from=lambda offset: ["gsutil", "cat", "-r", f"{offset}-", url],
             stat_argv=["gsutil", "stat", url],
         )
-    if writing and scheme in ("http", "https", *_CURL_SCHEMES):
+    if writing and scheme in _CURL_SCHEMES:
         return curl_upload(url)
     return curl_download(url, resumes=scheme != "scp") if scheme in _CURL_SCHEMES else None
 
@@ -160,9 +160,9 @@ def gopen(
 ) -> BinaryIO:
     """Open a path or URL as a binary stream.
 
-    Only `pipe:` uses a shell. Closing a stream early ends its command and the command's children. HTTP writes
-    are a PUT by `curl`. After a dropped connection, `ais://` and `scp://` start again and skip what was read,
-    while other remote URLs resume.
+    Only `pipe:` uses a shell. Closing a stream early ends its command and the command's children. An HTTP
+    write is a PUT on close. After a dropped connection, `ais://` and `scp://` start again and skip what was
+    read, while other remote URLs resume.
 
     Args:
         url: A path, a URL, `pipe:COMMAND`, or "-" for standard input or output.

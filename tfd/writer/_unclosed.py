@@ -9,6 +9,7 @@ import weakref
 from typing import Any, Protocol
 
 from tfd._storage.store import Location
+from tfd._util.loop import is_loop_thread
 from tfd._util.messages import report_unclosed
 from tfd.errors import Error
 
@@ -43,6 +44,8 @@ def settle_when_dropped(writer: object, output: Output) -> weakref.finalize[Any,
 def _settle(output: Output, kind: str) -> None:
     if output.closed:
         return
+    if is_loop_thread():  # An upload would wait for this very thread.
+        return threading.Thread(target=_settle, args=(output, kind), daemon=False).start()
     if exiting := not threading.main_thread().is_alive():
         output.location.store.prepare_for_exit()
     crashed = exiting and hasattr(sys, "last_value")  # Where Python keeps an uncaught exception.

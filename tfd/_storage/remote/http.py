@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import math
 import os
 import re
+import time
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from tfd._storage.remote.connections import POOL, Count, Straggler
+from tfd._storage.remote.client import Straggler, client, silence_limit
 from tfd._storage.remote.links import Link, Links, NeedsFsspec
-from tfd._storage.remote.objects import ObjectFile, version_of
-from tfd._storage.remote.retry import HttpStatus, changed, is_untrusted, retrying
+from tfd._storage.remote.objects import ObjectFile, quoted, version_of
+from tfd._storage.remote.retry import HttpStatus, changed, is_untrusted, retrying_async
 from tfd._storage.store import File, Location
-from tfd._util.imports import import_late
+from tfd._util.loop import run_on_loop, run_on_thread
 from tfd.errors import InputError
 
 if TYPE_CHECKING:
+    from aiohttp import ClientResponse
+
     from tfd._storage.remote.stores import FsspecStore
 
 BLOCK_BYTES = 2 << 20
@@ -29,7 +32,7 @@ _RANGELESS_BYTES = 64 << 20  # How deep a single read goes into a file whose ser
 _ERROR_BYTES = 4096  # How much is read of a body that is not the file's.
 _MAX_REDIRECTS = 10
 _REDIRECTS = (301, 302, 303, 307, 308)
-_CONTENT_RANGE = re.compile(r"\s*bytes (?:(\d+)-(\d+)|\*)/(\d+|\*)\s*")
+_CONTENT_RANGE = re.compile(r"\s*bytes[ =]+(?:(\d+)-(\d+)|\*)/(\d+|\*)\s*", re.IGNORECASE)
 
 
 class _Response:
@@ -38,96 +41,80 @@ class _Response:
     It `is_ambiguous` if a server that mishandles ranges would answer so too, and the file would seem shorter.
     """
 
-    def __init__(
-        self, links: Links, link: Link, start: int, stop: int | None, timeout_scale: float, count: Count
-    ) -> None:
-        self._count = count
+    straggler = math.inf  # The seconds of silence after which to repeat the request.
+
+    def __init__(self, body: ClientResponse, version_header: str, start: int, stop: int | None) -> None:
+        self._body, self._chunk = body, memoryview(b"")
+        self._loop, self._pid = asyncio.get_running_loop(), os.getpid()
+        self.status, headers, length = body.status, body.headers, body.content_length
         asks_range = start > 0 or stop is not None
-        wanted = b"Range: bytes=%d-%s\r\n" % (start, b"" if stop is None else b"%d" % (stop - 1))
-        request = link.request + (wanted if asks_range else b"") + b"\r\n"
-        self._connection, self._body = POOL.send(link.route, request, links.timeout, timeout_scale, count)
-        self.status, headers, length = self._body.status, self._body.headers, self._body.length
         ranged = _CONTENT_RANGE.fullmatch(headers.get("content-range", ""))
         self.total = int(ranged[3]) if ranged and ranged[3] != "*" else None
-        version = headers.get(links.version_header, "").removeprefix("W/") or headers.get("last-modified")
-        self.version = version_of(version) or None
-        self.offset, self.end, self.is_ambiguous = 0, None, False
-        self.ends_by_hanging_up = length is None and not self._body.chunked
+        version = headers.get(version_header)
+        version = quoted(version) if version_header == "etag" else version
+        self.version = version_of(version or headers.get("last-modified")) or None
+        self.offset, self.end, self.is_ambiguous, self.is_file = 0, None, False, True
+        self.is_chunked = "chunked" in headers.get("transfer-encoding", "").lower()
         if self.status == 200 and ranged and ranged[1]:
             size = int(ranged[2]) + 1 - int(ranged[1])
             if size != self.total and length in (None, size):  # As `rclone serve s3` sends a range.
                 self.status = 206
+        self.ends_by_hanging_up = self.status == 200 and length is None and not self.is_chunked
         if self.status == 200:
             self.total = self.end = length
             self.is_ambiguous = asks_range and (stop is None or (length or 0) <= stop - start)
-            self._connection.timeout_scale = None  # A repeat would have to start from the first byte.
         elif self.status == 206 and ranged and ranged[1] and int(ranged[1]) <= start <= int(ranged[2]):
             self.offset, self.end = int(ranged[1]), int(ranged[2]) + 1
             if length not in (None, self.end - self.offset):
-                self.close()
                 raise ConnectionError("the response's length is not that of its range")
         elif self.status == 416 and asks_range:
-            self._finish()
             self.offset = self.end = start
             self.version, self.is_ambiguous = None, start < (self.total or 1)
         else:
-            raise HttpStatus(self.status, headers, self._finish())
+            self.is_file = False
 
-    def _finish(self) -> bytes:
-        """Read what is left of a body after the file's bytes, so that the connection can be used again."""
-        text = memoryview(bytearray(_ERROR_BYTES))
-        try:
-            return bytes(text[: self._receive(text)])
-        finally:
-            self.close()
+    async def rest(self, file: File) -> bytes:
+        """Read a body that is not the file's, so that the connection can be used again."""
+        text = b""
+        with contextlib.suppress(Exception):  # The status is the answer.
+            while len(text) < _ERROR_BYTES and (chunk := await self._body.content.readany()):
+                text += chunk
+        file.count(0, len(text))
+        return text
 
-    def _receive(self, buffer: memoryview) -> int:
-        try:
-            got = self._body.readinto(buffer)
-        except Exception as error:
-            if not isinstance(error, import_late("http.client").IncompleteRead):
-                raise
-            self._connection.failure = self._connection.failure or ConnectionResetError("a chunk was cut")
-            got = len(error.partial)
-        self._count(0, got)
-        return got
-
-    def read_into(self, buffer: memoryview, offset: int) -> int:
-        """Fill some of `buffer` with the file's bytes from `offset`. Returns 0 at the end of the response."""
-        while self.offset != self.end:
-            skipping = offset - self.offset
-            target = np.empty(min(skipping, _SKIP_BYTES), np.uint8).data if skipping else buffer
-            target = target if self.end is None else target[: self.end - self.offset]
-            got = 0 if self._connection.failure else self._receive(target)
-            if not got and (self._connection.failure or self.end is not None):
-                raise self._connection.failure or ConnectionResetError("the response ended early")
-            if not got:
+    async def fill(self, buffer: memoryview, start: int, file: File) -> None:
+        """Fill `buffer` with the bytes from `start`, unless the response ends first. See `offset`."""
+        content, stop = self._body.content, start + len(buffer)
+        while self.offset < stop and self.offset != self.end:
+            if not self._chunk and content.at_eof():
+                if self.end is not None:
+                    raise ConnectionResetError("the response ended early")
                 self.end = self.offset
-            self.offset += got
-            if self.offset == self.end and self._body.chunked:
-                self._finish()
-            if not skipping:
-                return got
-        return 0
+            elif not self._chunk:
+                self._chunk = memoryview((await content.readchunk())[0])
+                file.count(0, len(self._chunk))
+            at = self.offset - start
+            size = min(len(self._chunk), -at if at < 0 else min(stop, self.end or stop) - self.offset)
+            if at >= 0:
+                buffer[at : at + size] = self._chunk[:size]
+            self._chunk, self.offset = self._chunk[size:], self.offset + size
+        if self.offset == self.end and self.is_chunked:
+            await self.rest(file)
 
     def reaches(self, offset: int) -> bool:
         """Return whether to read on to `offset`, rather than make a new request."""
-        if self._connection.pid != os.getpid():
+        if self._pid != os.getpid():
             return False
         if self.status == 200:
             return offset >= self.offset
         return self.end is not None and self.offset <= offset < min(self.end, self.offset + _SKIP_BYTES)
 
     def close(self) -> None:
-        body, connection = self._body, self._connection
-        if body.closed:
-            return
-        whole = body.length == 0 or (body.chunked and body.isclosed())
-        body.close()
-        if whole and not body.will_close and connection.failure is None and connection.pid == os.getpid():
-            connection.release()
-        else:
-            connection.close()
+        """Hang up, from any thread. A response that has arrived whole has given its connection back."""
+        if self._body.connection is not None and self._pid == os.getpid():
+            self._loop.call_soon_threadsafe(self._body.close)
+
+    __del__ = close
 
 
 class HttpFile(File):
@@ -144,20 +131,31 @@ class HttpFile(File):
         self._hung_up_at = -1  # The furthest that a response without a length has reached.
         self._stream: list[_Response] = []  # Where ranges are of no use, the one response that is read on.
 
-    def _probe(self) -> tuple[int | None, int]:
-        """Return the size and version. HEAD would do, but a signed URL does not allow it."""
-        if self._info is None and self._links.gives_info:
+    async def _ask_size(self) -> None:
+        """HEAD would do, but a signed URL does not allow it."""
+        if self._links.gives_info:
             self._links.forget_redirect(self._location)  # It may lead to another file by now.
             head = memoryview(bytearray(_HEAD_BYTES))
             with contextlib.suppress(NeedsFsspec):
-                self.head = bytes(head[: self._read(head, 0, self._stream, bounded=True)])
+                self.head = bytes(head[: await self._read(head, 0, self._stream, bounded=True)])
                 assert self._seen is not None
                 self._info = self._seen[0], self._seen[1] or 0
             if self._has_ranges:
                 self.close()
+
+    async def fetch_size(self) -> None:
+        await self._ask_size()
         if self._info is None:
-            with ObjectFile(self._store, self._location) as file:
-                self._info = file.size, file.version
+            self._info = await run_on_thread(self._size_from_fsspec)
+
+    def _size_from_fsspec(self) -> tuple[int, int]:
+        with ObjectFile(self._store, self._location) as file:
+            return file.size, file.version
+
+    def _probe(self) -> tuple[int | None, int]:
+        if self._info is None:
+            run_on_loop(self._ask_size)
+        self._info = self._info or self._size_from_fsspec()
         return self._info
 
     @property
@@ -168,18 +166,34 @@ class HttpFile(File):
     def version(self) -> int:  # type: ignore[override]
         return self._probe()[1]
 
-    def _request(self, start: int, stop: int | None, timeout_scale: float) -> _Response:
+    async def _get(self, link: Link, start: int, stop: int | None, repeats: int) -> _Response:
+        """Make one request. Each repeat of a straggler waits longer, in case the whole server is slower."""
+        wanted = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"} if start or stop else {}
+        self.count(1, 0)
+        straggler = client().straggler_seconds(link) * 4**repeats
+        with silence_limit(self._links.timeout, straggler):
+            body = await client().get(link, wanted, repeats > 0)
+            response = _Response(body, self._links.version_header, start, stop)
+            if not response.is_file:
+                raise HttpStatus(response.status, body.headers, await response.rest(self))
+        if response.status != 200:  # Without ranges, a repeat would have to start from the first byte.
+            response.straggler = straggler
+        return response
+
+    async def _request(self, start: int, stop: int | None, repeats: int) -> _Response:
         """Make a request. Follow redirects, and replace a link that has expired."""
         links, location = self._links, self._location
         link = links.cached(location)
         may_be_old, learned = link is not None and link.may_expire, False
         for _ in range(_MAX_REDIRECTS):
-            link = link or links.make(location)
+            link = link or await run_on_thread(
+                links.make, location, time.monotonic(), executor=links.executor
+            )
             try:
-                return _Response(links, link, start, stop, timeout_scale, self.count)
+                return await self._get(link, start, stop, repeats)
             except HttpStatus as answer:
                 if answer.status in _REDIRECTS and (target := answer.headers.get("location")):
-                    link = links.redirect(location, link, target, answer.headers.get_all("set-cookie", []))
+                    link = links.redirect(location, link, target, answer.headers.getall("set-cookie", []))
                     continue
                 if answer.is_temporary:
                     raise
@@ -194,17 +208,15 @@ class HttpFile(File):
             except OSError as error:
                 if links.has_fallback and is_untrusted(error):  # The file system may know other authorities.
                     raise NeedsFsspec from None
-                if isinstance(error, ConnectionRefusedError):
-                    links.forget_redirect(location)
                 raise
         links.forget(location)
         raise ValueError("too many redirects")
 
-    def _open(self, start: int, stop: int | None, timeout_scale: float) -> _Response:
-        response = self._request(start, stop, timeout_scale)
+    async def _open(self, start: int, stop: int | None, repeats: int) -> _Response:
+        response = await self._request(start, stop, repeats)
         if response.is_ambiguous:
             response.close()
-            response = self._request(0, None, timeout_scale)
+            response = await self._request(0, None, repeats)
         found = response.total, response.version
         known = self._seen = self._seen or found
         self.version_read = response.version or self.version_read
@@ -222,42 +234,56 @@ class HttpFile(File):
             )
         return response
 
-    def _read(self, buffer: memoryview, offset: int, held: list[_Response], bounded: bool) -> int:
+    async def _read(self, buffer: memoryview, offset: int, held: list[_Response], bounded: bool) -> int:
         """Fill `buffer` from the response in `held`, or from new ones, resuming at the byte reached."""
-        done = 0
+        at, stop = offset, offset + len(buffer)
 
-        def request() -> int:
-            nonlocal done
-            timeout_scale = 1
-            while done < len(buffer):
-                at = offset + done
-                try:
-                    if held and not held[0].reaches(at):
-                        held.pop().close()
-                    if not held:
-                        held.append(self._open(at, offset + len(buffer) if bounded else None, timeout_scale))
-                    got = held[0].read_into(buffer[done:], at)
-                    if not got and held[0].ends_by_hanging_up and held[0].status == 200:
-                        self._confirm_end(held[0].offset)
-                except BaseException as error:
-                    if held:
-                        held.pop().close()
-                    if not isinstance(error, Straggler):
+        async def read_on(repeats: int) -> bool:
+            nonlocal at
+            if held and not held[0].reaches(at):
+                held.pop().close()
+            if not held:
+                held.append(await self._open(at, stop if bounded else None, repeats))
+            response, start = held[0], at
+            try:
+                with silence_limit(self._links.timeout, response.straggler, lambda: response.offset):
+                    await response.fill(buffer[at - offset :], at, self)
+            finally:
+                at = max(at, response.offset)
+            if at == start and response.ends_by_hanging_up:
+                self._confirm_end(response.offset)
+            return at not in (start, response.total)
+
+        async def request() -> None:
+            repeats = 0
+            async with client().turns:
+                while at < stop:
+                    try:
+                        if not await read_on(repeats):
+                            return
+                    except BaseException as error:
+                        if held:
+                            held.pop().close()
+                        if isinstance(error, Straggler):
+                            repeats += 1
+                            continue
+                        if isinstance(error, Exception):  # The first URL may lead to a server that works.
+                            self._links.forget_redirect(self._location)
                         raise
-                    timeout_scale *= 4  # The whole server may have become slower.
-                    continue
-                done += got
-                if not got or at + got == held[0].total:
-                    break
-            return done
 
-        return retrying(self._location, request, lambda: done)
+        await retrying_async(self._location, request, lambda: at)
+        return at - offset
 
     def _confirm_end(self, end: int) -> None:
         """Accept the end of a response without a length only when a second one ends at the same byte."""
         if end != self._hung_up_at:
             self._hung_up_at = max(end, self._hung_up_at)
             raise ConnectionResetError("the response has no length, and may have ended early")
+
+    async def _read_directly(self, buffer: memoryview, offset: int) -> int:
+        if not self._links.usable:
+            raise NeedsFsspec
+        return await self._read(buffer, offset, [], bounded=True)  # Dropping the response closes it.
 
     def _read_through_fsspec(self, buffer: memoryview, offset: int) -> int:
         with ObjectFile(self._store, self._location) as file:
@@ -270,29 +296,27 @@ class HttpFile(File):
         return got
 
     def read_range(self, buffer: memoryview, offset: int) -> int:
-        held: list[_Response] = []
-        try:
-            if self._links.usable:
-                return self._read(buffer, offset, held, bounded=True)
-        except NeedsFsspec:
-            pass
-        finally:
-            if held:
-                held.pop().close()
+        with contextlib.suppress(NeedsFsspec):
+            return run_on_loop(self._read_directly, buffer, offset)
         return self._read_through_fsspec(buffer, offset)
+
+    async def fetch_range(self, buffer: memoryview, offset: int) -> int:
+        with contextlib.suppress(NeedsFsspec):
+            return await self._read_directly(buffer, offset)
+        return await run_on_thread(self._read_through_fsspec, buffer, offset)
 
     def blocks(self) -> tuple[int, int] | None:
         return (BLOCK_BYTES, _BLOCKS) if self.size is not None and self._has_ranges else None
 
-    def read_block(self, buffer: memoryview, offset: int) -> int:
+    async def fetch_block(self, buffer: memoryview, offset: int) -> int:
         if not self._has_ranges:  # A server may stop honouring them in the middle of a file.
             return 0
-        if self.read_range(buffer, offset) < len(buffer):
+        if await self.fetch_range(buffer, offset) < len(buffer):
             raise changed(self._location)
         return len(buffer)
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
-        return self._read(buffer, offset, self._stream, bounded=False)
+        return run_on_loop(self._read, buffer, offset, self._stream, False)
 
     def close(self) -> None:
         while self._stream:

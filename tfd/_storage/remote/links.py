@@ -6,6 +6,7 @@ arrived when a connection drops.
 
 from __future__ import annotations
 
+import base64
 import functools
 import logging
 import math
@@ -17,14 +18,16 @@ import urllib.parse
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tfd._storage.remote.connections import TIMEOUT_SECONDS, Route, basic_auth, proxy_for, tls_context
 from tfd._storage.remote.retry import HttpStatus
 from tfd._storage.store import Location
-from tfd._util.imports import import_late, require_extra
+from tfd._util.imports import import_if_installed, import_late, require_extra
+from tfd._util.threads import Executor
 from tfd.errors import Error
 
 if TYPE_CHECKING:
     from ssl import SSLContext
+
+TIMEOUT_SECONDS = 120.0  # The default limit on one silence.
 
 _MAX_LINKS = 1 << 15
 _LOCKS = 64  # Files share them, since making a link may take a request.
@@ -55,8 +58,8 @@ class Link(NamedTuple):
 
     url: str
     headers: Mapping[str, str]  # By lower-case name.
-    route: Route
-    request: bytes  # Up to the Range header.
+    server: str
+    request: Mapping[str, Any]  # The arguments for aiohttp.
     expires: float  # By `time.time`, which unlike the monotonic clock goes on while a machine sleeps.
     is_redirect: bool = False
 
@@ -64,6 +67,36 @@ class Link(NamedTuple):
     def may_expire(self) -> bool:
         """Whether a refusal may mean only that the link is old. Credentials can end before it does."""
         return self.is_redirect or self.expires < math.inf
+
+
+@functools.cache
+def _tls_context(verify: bool | str) -> SSLContext:
+    """Return a context that trusts the system's authorities, those in a file or folder, or anybody."""
+    ssl = import_late("ssl")
+    trusted = {"capath" if os.path.isdir(verify) else "cafile": verify} if isinstance(verify, str) else {}
+    context: SSLContext = ssl.create_default_context(**trusted)
+    if not verify:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
+
+
+def proxy_for(url: str) -> str | None:
+    """Return the proxy that the environment chooses for a URL. aiohttp cannot use a SOCKS proxy."""
+    parts, request = urllib.parse.urlsplit(url), import_late("urllib.request")
+    proxies = request.getproxies()
+    proxy: str | None = proxies.get(parts.scheme)
+    if not proxy and not proxies.get("all", "").lower().startswith("socks"):
+        proxy = proxies.get("all")
+    if not proxy or request.proxy_bypass(parts.netloc.rpartition("@")[2]):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _basic_auth(url: str) -> str | None:
+    """Return the value of an Authorization header for a URL's user and password, if it has them."""
+    parts = urllib.parse.urlsplit(url)
+    pair = urllib.parse.unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
+    return None if parts.username is None else f"Basic {base64.b64encode(pair).decode()}"
 
 
 def _silence_limit(timeout: Any) -> float:
@@ -101,14 +134,16 @@ class Links:
     is_redirect = False  # `address` has followed one.
     gives_info = True  # A response gives the same version as a listing does.
     has_fallback = True  # Where a link is refused, the file system may still be allowed in.
+    executor = Executor(1)  # Runs `make`. Signing holds the GIL, so more threads would gain nothing.
 
     def __init__(self, fs: Any) -> None:
         self.fs = fs
         self.usable = True
         self.timeout = TIMEOUT_SECONDS
-        self.tls: SSLContext | bool | str = True  # A context, or the argument of `tls_context`.
+        self.tls: SSLContext | bool | str = True  # A context, or the argument of `_tls_context`.
         self.proxy: str | None = None
         self._links: dict[str, Link] = {}
+        self._outage = 0.0, ""  # When a token server last failed, and how.
         self._locks = [threading.Lock() for _ in range(_LOCKS)]
 
     def address(self, path: str) -> tuple[str, Mapping[str, str]]:
@@ -123,14 +158,20 @@ class Links:
         link = self._links.get(location.path)
         return link if link is not None and time.time() < link.expires else None
 
-    def make(self, location: Location) -> Link:
+    def make(self, location: Location, asked: float) -> Link:
         """Return a file's link. This may wait for a token server, so never call it on an event loop."""
         store: Any = location.store
         # Many threads start on a file at once, and one signature does for all.
         with self._locks[hash(location.path) % _LOCKS]:
             if (link := self.cached(location)) is None:
-                with store.logged_in() as self.fs:
-                    url, headers = self.address(location.path)
+                if asked < self._outage[0]:  # Or each waiting request would wait out a failure in its turn.
+                    raise ConnectionError(self._outage[1])
+                try:
+                    with store.logged_in() as self.fs:
+                        url, headers = self.address(location.path)
+                except ConnectionError as error:
+                    self._outage = time.monotonic(), str(error)
+                    raise
                 link = self._link(url, headers, time.time() + self.lifetime)
                 link = link._replace(is_redirect=self.is_redirect)
                 if len(self._links) >= _MAX_LINKS:
@@ -168,29 +209,28 @@ class Links:
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise ValueError("the URL, or one that it redirects to, names no web server")
         proxy = self.proxy or proxy_for(url)
-        if proxy and not proxy.startswith("http://"):
-            raise NeedsFsspec
-        secure = parts.scheme == "https"
-        tls = None if not secure else tls_context(self.tls) if isinstance(self.tls, (bool, str)) else self.tls
-        route = Route(parts.hostname, parts.port or (443 if secure else 80), tls, proxy)
+        if proxy and not proxy.startswith(("http://", "https://")):
+            raise NeedsFsspec if self.has_fallback else ValueError("the proxy is no HTTP proxy")
+        request: dict[str, Any] = {"proxy": proxy}
+        if parts.scheme == "https":
+            request["ssl"] = _tls_context(self.tls) if isinstance(self.tls, (bool, str)) else self.tls
 
         headers = {"user-agent": "tfd", "accept": "*/*", "accept-encoding": "identity"}
         headers.update((name.lower(), value) for name, value in given.items() if name.lower() != "range")
-        if auth := basic_auth(url):
+        if auth := _basic_auth(url):
             headers["authorization"] = auth
         host = parts.netloc.rpartition("@")[2]
         host = host if host.isascii() else host.encode("idna").decode()
         sent = {"host": host, **headers}
+        if proxy and parts.scheme == "http" and (auth := _basic_auth(proxy)):
+            sent["proxy-authorization"] = auth  # aiohttp may send it only with a connection's first request.
+        if re.search(r"[\r\n]", "".join(f"{name}{value}" for name, value in sent.items())):
+            raise ValueError("a header holds a line break")
         # What is encoded already stays as it is, since a signature may cover it.
         target = urllib.parse.quote((parts.path or "/") + (parts.query and f"?{parts.query}"), _URL_SIGNS)
-        if proxy and not secure:
-            target = f"http://{host}{target}"
-            if auth := basic_auth(proxy):
-                sent["proxy-authorization"] = auth
-        lines = [f"GET {target} HTTP/1.1", *(f"{name.title()}: {value}" for name, value in sent.items())]
-        if re.search(r"[\r\n]", "".join(lines)):
-            raise ValueError("a header holds a line break")
-        return Link(url, headers, route, "\r\n".join([*lines, ""]).encode(), expires)
+        request["url"] = import_late("yarl").URL(f"{parts.scheme}://{host}{target}", encoded=True)
+        request["headers"] = {name.title(): str(value) for name, value in sent.items()}
+        return Link(url, headers, host, request, expires)
 
 
 class WebLinks(Links):
@@ -315,6 +355,7 @@ class HubLinks(Links):
     """The signed URLs that the Hugging Face Hub redirects to."""
 
     gives_info, is_redirect = False, True
+    executor = Executor(_LOCKS)  # Each link takes a request.
 
     def address(self, path: str) -> tuple[str, Mapping[str, str]]:
         url = target = self.fs.url(path)
@@ -339,7 +380,7 @@ def links_for(fs: Any) -> Links:
     """Return the links to a file system's files. Unless they are `usable`, it must do the reading itself."""
     added: set[str] = set()
     for each in type(fs).__mro__:
-        if kind := _KINDS.get(each.__module__):
+        if (kind := _KINDS.get(each.__module__)) and import_if_installed("aiohttp"):
             # A subclass that replaces a method may read in its own way.
             if not any(callable(getattr(each, name, None)) for name in added - {"__init__"}):
                 return kind(fs)

@@ -42,11 +42,16 @@ def version_of(version: object) -> int:
     return int.from_bytes(hashlib.blake2b(str(version).encode(), digest_size=7).digest(), "big") | 1
 
 
+def quoted(etag: str | None) -> str | None:
+    """Spell an ETag one way. A server may quote it in its responses, and not in its listings."""
+    return etag and '"{}"'.format(etag.removeprefix("W/").strip('"'))
+
+
 def info_of(info: Mapping[str, Any]) -> FileInfo:
     """Convert fsspec's `info`, or an entry of its listings."""
-    return FileInfo(
-        int(info["size"] or 0), version_of(next((info[name] for name in _VERSIONS if info.get(name)), None))
-    )
+    name = next((name for name in _VERSIONS if info.get(name)), "")
+    version = quoted(str(info[name])) if name.lower() == "etag" else info.get(name)
+    return FileInfo(int(info["size"] or 0), version_of(version))
 
 
 class ObjectFile(File):

@@ -12,13 +12,14 @@ import os
 import random
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from tfd._storage.store import Location
 from tfd._storage.urls import server_of
 from tfd._util.cancel import sleep
 from tfd._util.imports import import_late
+from tfd._util.loop import sleep_on_loop
 from tfd.errors import Error, InputError, StaleIndexError
 
 ATTEMPTS = 6  # At least, however short the time for retries is.
@@ -137,37 +138,64 @@ def _final(url: Location, error: Exception, detail: str) -> Exception | None:
     return None
 
 
-def retrying(url: Location, request: Callable[[], _T], progress: Callable[[], int] = lambda: 0) -> _T:
-    """Call `request` until it works or the time for retries is over. That restarts when `progress` rises."""
-    failures, reached, since = 0, progress(), 0.0
-    server = server_of(url.text)
-    while True:
-        try:
-            result = request()
-            url.store.note_success()
-            _reached.add(server)
-            return result
-        except (Error, ImportError, MemoryError):
-            raise
-        except Exception as error:
-            detail = url.store.scrub(f"{type(error).__name__}: {error}", url)
-            final, told, quota = _final(url, error, detail), _retry_after(error), _quota_wait(error)
-            if isinstance(status_of(error), int):
-                _reached.add(server)
-        # Raised out here, so that the library's own exception, which may quote a credential, is not attached.
-        if final is not None:
-            raise final
-        failures, reached = 1 if progress() > reached else failures + 1, progress()
-        since = time.monotonic() if failures == 1 else since
-        spent, limit = time.monotonic() - since, _retry_seconds()
-        if (told := max(told, quota)) > quota and spent + told > limit:
+class _Tries:
+    """The tries of one request. A `with` block notes a try's failure, and `pause` decides on the next."""
+
+    def __init__(self, url: Location, progress: Callable[[], int]) -> None:
+        self._url, self._server, self._progress = url, server_of(url.text), progress
+        self._failures, self._reached, self._since = 0, progress(), 0.0
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> bool:
+        if error is None:
+            self._url.store.note_success()
+        if error is None or isinstance(status_of(error), int):
+            _reached.add(self._server)
+        if not isinstance(error, Exception) or isinstance(error, (Error, ImportError, MemoryError)):
+            return False
+        self._detail = self._url.store.scrub(f"{type(error).__name__}: {error}", self._url)
+        self._final, self._told = _final(self._url, error, self._detail), _retry_after(error)
+        self._quota = _quota_wait(error)
+        error.__traceback__ = None  # aiohttp keeps its errors, which would keep the caller's buffer.
+        return True
+
+    def pause(self) -> float:
+        """Return the seconds to wait, or raise. The library's error may quote a credential, and is gone."""
+        if self._final is not None:
+            raise vars(self).pop("_final")
+        url, detail, told = self._url, self._detail, max(self._told, self._quota)
+        failures = self._failures = 1 if self._progress() > self._reached else self._failures + 1
+        self._reached, self._since = self._progress(), time.monotonic() if failures == 1 else self._since
+        spent, limit = time.monotonic() - self._since, _retry_seconds()
+        if told > self._quota and spent + told > limit:
             why = f"The server asks for a wait of {told:.0f} s ({detail}). TFD_RETRY_SECONDS allows {limit:g}"
             raise ConnectionError(errno.EIO, why, str(url))
         # A server that has never answered is more likely a wrong address than an outage.
-        is_known = server in _reached or url.store.was_let_in
+        is_known = self._server in _reached or url.store.was_let_in
         if failures >= ATTEMPTS and (spent >= limit or not is_known):
             advice = "TFD_RETRY_SECONDS sets how long to try" if is_known else "Check the address"
             why = f"Gave up after {failures} tries in {spent:.0f} s ({detail}). {advice}"
             raise ConnectionError(errno.EIO, why, str(url))
         _log.info("trying %s again (%s)", url, detail)
-        sleep(told + _pause(1) if told else _pause(failures))
+        return told + _pause(1) if told else _pause(failures)
+
+
+def retrying(url: Location, request: Callable[[], _T], progress: Callable[[], int] = int) -> _T:
+    """Call `request` until it works or the time for retries is over. That restarts when `progress` rises."""
+    tries = _Tries(url, progress)
+    while True:
+        with tries:
+            return request()
+        sleep(tries.pause())
+
+
+async def retrying_async(
+    url: Location, request: Callable[[], Awaitable[_T]], progress: Callable[[], int] = int
+) -> _T:
+    tries = _Tries(url, progress)
+    while True:
+        with tries:
+            return await request()
+        await sleep_on_loop(tries.pause())

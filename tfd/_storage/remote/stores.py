@@ -15,7 +15,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from tfd._storage.remote.credentials import is_lapse, token_outage
-from tfd._storage.remote.http import HttpFile
 from tfd._storage.remote.links import Links, links_for
 from tfd._storage.remote.objects import ObjectFile, info_of
 from tfd._storage.remote.retry import repeat_failed_parts, retrying, status_of
@@ -43,6 +42,7 @@ from tfd._storage.urls import is_chained, path_of, protocol_of, redacted_chain, 
 from tfd._util.fork import leave_to_parent, reset_after_fork
 from tfd._util.imports import import_late, missing_extra, require_extra
 from tfd._util.lazy import cached_property
+from tfd._util.loop import run_on_thread
 from tfd._util.threads import Executor
 
 _T = TypeVar("_T")
@@ -99,6 +99,16 @@ def _walk(fs: Any, root: str, pattern: str) -> dict[str, Any]:
             if is_folder and (on_the_way or "**" in parts[:depth]):
                 waiting.append(name)
     return found
+
+
+def _holds(location: Location, source: str) -> bool:
+    """Return whether a name is taken by our own file, as it is if the answer to an earlier try was lost."""
+    with contextlib.suppress(PermissionError), open(source, "rb") as ours, location.open() as theirs:
+        size, step = os.path.getsize(source), 16 << 20
+        return theirs.size == size and all(
+            theirs.read_at(at, step) == ours.read(step) for at in range(0, size, step)
+        )
+    return False
 
 
 class FsspecStore(Store):
@@ -264,12 +274,29 @@ class FsspecStore(Store):
         self.fs  # noqa: B018
 
     def prepare_for_exit(self) -> None:
-        if self.fs.async_impl:  # Its event loop resolves host names on a thread pool.
-            self.fs.loop.set_default_executor(_InlineExecutor())
+        # The event loop resolves host names on a thread pool.
+        import_late("fsspec.asyn").get_loop().set_default_executor(_InlineExecutor())
 
     def open(self, location: Location) -> File:
-        links = self._links = self._links or links_for(self.fs)
-        return HttpFile(self, location, links) if links.usable else ObjectFile(self, location)
+        return self._open(location, self._linked())
+
+    def _linked(self) -> Links:
+        links = self._links or links_for(self.fs)
+        if links.usable:
+            import_late("tfd._storage.remote.http")
+        self._links = links
+        return links
+
+    def _open(self, location: Location, links: Links) -> File:
+        if not links.usable:
+            return ObjectFile(self, location)
+        from tfd._storage.remote.http import HttpFile
+
+        return HttpFile(self, location, links)
+
+    async def open_async(self, location: Location) -> File:
+        links = self._links or await run_on_thread(self._linked, executor=Links.executor)
+        return self._open(location, links)
 
     def stat(self, location: Location) -> FileInfo:
         with self.open(location) as file:
@@ -347,9 +374,9 @@ class FsspecStore(Store):
         if not replace and self._is_taken(location):  # This spares the upload.
             published = False
         elif self.can_rename:
-            published = self._put_by_rename(source, location, replace)
+            published = self._put_by_rename(source, location, replace) or _holds(location, source)
         else:
-            published = self._upload_if_absent(source, location)
+            published = self._upload_if_absent(source, location) or _holds(location, source)
         if not published:
             raise OSError(errno.EEXIST, os.strerror(errno.EEXIST), location.text)
 
@@ -372,8 +399,10 @@ class FsspecStore(Store):
             try:
                 self._put_file(fs, source, path, **condition)
             except OSError as error:
-                if isinstance(error, FileExistsError) or status_of(error) in (409, 412):
+                if isinstance(error, FileExistsError) or status_of(error) == 412:
                     return False
+                if status_of(error) == 409:
+                    raise ConnectionError("another write to this name is under way") from None
                 if status_of(error) == 501:  # Some S3 servers take no conditions.
                     return None
                 raise

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import IO, Any
 
-from tfd._storage.remote import connections
-from tfd._storage.remote.links import redirect_guard
+from tfd._storage.remote import links
 from tfd._storage.remote.retry import HttpStatus, retrying
 from tfd._storage.remote.stores import FsspecStore
 from tfd._storage.store import Location
-from tfd._util.cancel import result_of
 from tfd._util.imports import import_late
+from tfd._util.loop import run_on_loop
 from tfd.errors import InputError
 
 
@@ -30,10 +30,10 @@ class HttpStore(FsspecStore):
     def fs_options(self) -> dict[str, Any]:
         options = {"encoded": _is_encoded(self._url), **super().fs_options()}
         session = options["client_kwargs"] = dict(options.get("client_kwargs") or {})
-        if (proxy := connections.proxy_for(self._url)) and "proxy" not in session:
+        if (proxy := links.proxy_for(self._url)) and "proxy" not in session:
             options.setdefault("proxy", proxy)
         if options.get("headers") or session.get("headers"):
-            session["trace_configs"] = [*(session.get("trace_configs") or ()), redirect_guard()]
+            session["trace_configs"] = [*(session.get("trace_configs") or ()), links.redirect_guard()]
         if cookies := session.pop("cookies", None):  # aiohttp sends a session's cookies to every server.
             options["cookies"] = dict(cookies) | dict(options.get("cookies") or {})
         return options
@@ -46,9 +46,9 @@ class HttpStore(FsspecStore):
 
         Its `info` reports every failure as a missing file, and lets an unknown size pass.
         """
-        response = self._run(self._send("GET", location.path, Range="bytes=0-0"))
+        response = self._send("GET", location.path, Range="bytes=0-0")
         if response.status == 416 or "Content-Range" not in response.headers:
-            response = self._run(self._send("GET", location.path))  # That length may be the range's.
+            response = self._send("GET", location.path)  # That length may be the range's.
         headers = response.headers
         size = headers.get("Content-Range", headers.get("Content-Length", "")).rpartition("/")[2]
         if not size.isdecimal():
@@ -56,52 +56,49 @@ class HttpStore(FsspecStore):
                 f"The server of {location} does not give its size, so these options for aiohttp cannot work. "
                 "Download the file, or give only headers, auth, cookies, params, ssl, proxy and timeout."
             )
-        version = headers.get("ETag", "").removeprefix("W/") or headers.get("Last-Modified")
-        return {"type": "file", "size": size, "ETag": version}
+        version = {"ETag": headers.get("ETag"), "LastModified": headers.get("Last-Modified")}
+        return {"type": "file", "size": size, **version}
 
     def _upload(self, source: str, location: Location) -> None:
         def request() -> None:
             # aiohttp closes the file that it sends, so the progress is read from another descriptor.
             with open(source, "rb") as file, open(os.dup(file.fileno()), "rb") as body:
-                self._run(self._while_moving(self._send("PUT", location.path, body), file.fileno()))
+                self._send("PUT", location.path, body, functools.partial(os.lseek, file.fileno(), 0, 1))
 
         retrying(location, request)
 
     def remove(self, location: Location) -> None:
         with contextlib.suppress(FileNotFoundError):  # An earlier try may have removed it.
-            retrying(location, lambda: self._run(self._send("DELETE", location.path)))
+            retrying(location, lambda: self._send("DELETE", location.path))
 
-    def _run(self, coroutine: Any) -> Any:
-        """Run a coroutine on the file system's event loop, and wait for it."""
-        future = import_late("asyncio").run_coroutine_threadsafe(coroutine, self.fs.loop)
-        try:
-            return result_of(future)
-        finally:
-            future.cancel()
-
-    async def _send(self, method: str, path: str, body: IO[bytes] | None = None, **headers: str) -> Any:
-        """Make a request on the file system's session, and return the response without its body."""
-        fs, aiohttp = self.fs, import_late("aiohttp")
+    def _send(
+        self,
+        method: str,
+        path: str,
+        body: IO[bytes] | None = None,
+        sent: Callable[[], int] = int,
+        **headers: str,
+    ) -> Any:
+        """Make a request with all of the user's options, and return the response without its body."""
+        fs, client = self.fs, import_late("tfd._storage.remote.client")
         headers = {**(fs.kwargs.get("headers") or {}), "Accept-Encoding": "identity", **headers}
-        options = {**fs.kwargs, "headers": headers}
-        if body is not None and "timeout" not in fs.client_kwargs:  # The default is 300 s for all of it.
-            options.setdefault("timeout", aiohttp.ClientTimeout(sock_connect=connections.CONNECT_SECONDS))
-        url = import_late("yarl").URL(path, encoded=_is_encoded(path))
-        async with (await fs.set_session()).request(method, url, data=body, **options) as response:
-            if response.status >= 300 and not (response.status == 416 and "Range" in headers):
-                raise HttpStatus(response.status, response.headers)
-            return response
+        options = {
+            **fs.kwargs,
+            "headers": headers,
+            "url": import_late("yarl").URL(path, encoded=_is_encoded(path)),
+        }
+        if "timeout" not in fs.client_kwargs:  # The default is 300 s for all of an upload.
+            options.setdefault("timeout", import_late("aiohttp").ClientTimeout())
 
-    @staticmethod
-    async def _while_moving(upload: Any, descriptor: int) -> None:
-        """Wait for an upload for as long as the position in its file moves."""
-        asyncio = import_late("asyncio")
-        task, position = asyncio.ensure_future(upload), 0
-        try:
-            while not (await asyncio.wait([task], timeout=connections.TIMEOUT_SECONDS))[0]:
-                before, position = position, os.lseek(descriptor, 0, os.SEEK_CUR)
-                if position == before:
-                    raise TimeoutError("the upload has stalled")
-            task.result()
-        finally:
-            task.cancel()
+        async def request() -> Any:
+            with client.silence_limit(links.TIMEOUT_SECONDS, progress=sent):
+                session = await fs.set_session()
+                async with await client.response_to(
+                    session.request(method, data=body, **options)
+                ) as response:
+                    return response
+
+        response = run_on_loop(request)
+        if response.status >= 300 and not (response.status == 416 and "Range" in headers):
+            raise HttpStatus(response.status, response.headers)
+        return response
