@@ -9,7 +9,7 @@ import pytest
 import tfd
 from tests.support import keyed
 from tests.support.clouds import Azure, Gcs, Tokens
-from tests.support.remote import KEYS, shard
+from tests.support.remote import KEYS, replace_pauses, shard
 from tests.support.tls import certificate
 from tfd._storage.locate import locate
 from tfd._storage.remote import retry
@@ -30,9 +30,13 @@ def tokens(monkeypatch, loopback_only, tmp_path):
 def recover_after(monkeypatch, tries, repair):
     """Call `repair` during one of tfd's pauses."""
     pauses = []
-    monkeypatch.setattr(
-        retry, "sleep", lambda seconds: (pauses.append(seconds), len(pauses) == tries and repair())
-    )
+
+    def sleep(seconds):
+        pauses.append(seconds)
+        if len(pauses) == tries:
+            repair()
+
+    replace_pauses(monkeypatch, sleep)
     return pauses
 
 

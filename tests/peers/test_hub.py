@@ -1,5 +1,7 @@
 """The Hugging Face Hub, through huggingface_hub and an emulator."""
 
+import sys
+
 import pytest
 
 import tfd
@@ -28,6 +30,13 @@ def hub(monkeypatch, loopback_only):
 
 def test_tfrecord_readers(hub):
     remote.check_tfrecord_readers(hub.put, "", storage_options=hub.options)
+
+
+def test_a_missing_client_is_named(hub, monkeypatch):
+    url = hub.put("a.tfrecord", shard())
+    monkeypatch.setitem(sys.modules, "aiohttp", None)
+    with pytest.raises(ImportError, match="needs the package aiohttp. Install it with: pip install"):
+        tfd.Dataset(url, storage_options=hub.options)
 
 
 def test_tar_readers(hub):
@@ -106,7 +115,7 @@ def test_a_file_is_resolved_once_for_all_its_ranges(hub):
 @pytest.mark.parametrize(("status", "least", "most"), [(429, 290, 291), (503, 0, 1)])
 def test_a_quota_that_is_used_up_is_waited_for(hub, monkeypatch, size, status, least, most):
     monkeypatch.setenv("TFD_RETRY_SECONDS", "120")
-    monkeypatch.setattr(retry, "sleep", (pauses := []).append)
+    remote.replace_pauses(monkeypatch, (pauses := []).append)
     location, refusals = locate(hub.put("a", b"a" * size), options=hub.options), [status]
     hub.refuse = lambda request: refusals.pop() if refusals and "/resolve/" in request.path else None
     with location.open() as file:

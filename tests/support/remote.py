@@ -123,3 +123,13 @@ def told(error):
     return (
         "".join(traceback.format_exception(type(error), error, None)) + repr(error) + repr(error.__context__)
     )
+
+
+def replace_pauses(monkeypatch, sleep):
+    """Call `sleep` in place of each pause between tries, on a thread or on the event loop."""
+
+    async def sleep_on_loop(seconds):
+        sleep(seconds)
+
+    monkeypatch.setattr("tfd._storage.remote.retry.sleep", sleep)
+    monkeypatch.setattr("tfd._storage.remote.retry.sleep_on_loop", sleep_on_loop)

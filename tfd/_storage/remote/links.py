@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tfd._storage.remote.retry import HttpStatus
 from tfd._storage.store import Location
-from tfd._util.imports import import_if_installed, import_late, require_extra
+from tfd._util.imports import import_late, require_extra
 from tfd._util.threads import Executor
 from tfd.errors import Error
 
@@ -380,7 +380,7 @@ def links_for(fs: Any) -> Links:
     """Return the links to a file system's files. Unless they are `usable`, it must do the reading itself."""
     added: set[str] = set()
     for each in type(fs).__mro__:
-        if (kind := _KINDS.get(each.__module__)) and import_if_installed("aiohttp"):
+        if kind := _KINDS.get(each.__module__):
             # A subclass that replaces a method may read in its own way.
             if not any(callable(getattr(each, name, None)) for name in added - {"__init__"}):
                 return kind(fs)

@@ -283,6 +283,7 @@ class FsspecStore(Store):
     def _linked(self) -> Links:
         links = self._links or links_for(self.fs)
         if links.usable:
+            require_extra("aiohttp", "aiohttp", "Reading remote files")
             import_late("tfd._storage.remote.http")
         self._links = links
         return links
