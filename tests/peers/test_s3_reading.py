@@ -327,7 +327,7 @@ def test_a_link_names_the_host_as_it_was_signed(bucket, endpoint, host):
     from botocore.auth import _host_from_url
 
     location = locate(bucket.url("a"), options={**bucket.options, "endpoint_url": endpoint})
-    url = links.links_for(location.store.fs).make(location).url  # Signing makes no request.
+    url = links.links_for(location.store.fs).make(location, 0).url  # Signing makes no request.
     assert urllib.parse.urlsplit(url).netloc == _host_from_url(endpoint) == host
 
 

@@ -492,8 +492,23 @@ input()
     print(file=child.stdin, flush=True)
     eventually(lambda: server.requests)
     child.send_signal(signal.SIGINT)
+    sent = time.monotonic()
     errors = child.communicate(timeout=4)[1]
+    assert time.monotonic() - sent < 1
     assert errors.endswith("KeyboardInterrupt\n") and errors.count("Traceback") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shuffle", ["stream", True])
+def test_break_does_not_wait_for_a_silent_server(server, shuffle):
+    dataset = tfd.Dataset(server.add("a.tfrecord", framed(noise(4000, 4000))))
+    server.stalls = list(range(4 << 20, 16 << 20, 1 << 20))
+    for _ in tfd.Loader(dataset, 4, shuffle=shuffle):
+        eventually(lambda: server.stalled)
+        left = time.monotonic()
+        break
+    assert time.monotonic() - left < 1
+    eventually(lambda: not server.stalled)
 
 
 @pytest.mark.slow
