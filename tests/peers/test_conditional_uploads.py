@@ -1,9 +1,11 @@
 """An S3 upload that may not replace anything, on moto's server."""
 
 import contextlib
+import time
 
 import pytest
 
+import tfd
 from tests.support import services
 from tfd._storage.locate import locate
 
@@ -52,3 +54,15 @@ def test_a_server_that_takes_no_conditions_gets_a_plain_upload(s3, tmp_path):
     target.store.put(str(tmp_path / "source"), target, replace=False)
     assert s3.get("a") == b"ours"
     assert ["if-none-match" in each.headers for each in s3.requests if each.method == "PUT"] == [True, False]
+
+
+@pytest.mark.parametrize(("latency", "left"), [(0, 0), (4, 2)])
+def test_ctrl_c_removes_staged_shards_only_while_the_server_answers(s3, latency, left):
+    with pytest.raises(KeyboardInterrupt), tfd.ShardedWriter(s3.url("d/train"), max_records=10) as writer:
+        for number in range(25):
+            writer.write({"n": number})
+        s3.latency, interrupted = latency, time.monotonic()
+        raise KeyboardInterrupt
+    assert time.monotonic() - interrupted < 3
+    s3.latency = 0
+    assert len(s3.keys()) == left

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import errno
 import os
 import re
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -17,12 +19,13 @@ from tfd._storage.atomic import AtomicFile, require_rename, sync_path
 from tfd._storage.local import local
 from tfd._storage.outputs import locked
 from tfd._storage.store import TEMP_SUFFIX, Location, temp_name
-from tfd._util.threads import ordered_map
+from tfd._util.threads import TaskGroup, ordered_map
 from tfd.errors import InputError
 from tfd.writer._guard import Guard, conflict, extend_message, holds_data
 
 _ANY_SHARD = r"-\d{{5,}}-of-\d{{5,}}{}(?:\.gz|\.zlib)?"
 _ANY_INDEX = r"-00000-of-(\d{5,})(?:\.tfrecord)?(?:_unified_tot(\d+))?(?:\.[0-9a-f]{12})?\.index"
+_PATIENCE_SECONDS = 0.5
 
 _T = TypeVar("_T")
 _Moves = list[tuple[Location, Location]]
@@ -70,8 +73,16 @@ class Staging:
         )
 
     def discard(self) -> None:
-        if not self._is_kept:
-            self._clean_up(self._files)
+        if self._is_kept:
+            return
+        if self._folder.store.is_mounted or not isinstance(sys.exc_info()[1], KeyboardInterrupt):
+            return self._clean_up(self._files)
+        # After Ctrl-C, go on only while the server answers. Readers never see what is left.
+        group = TaskGroup(self._store.executor_for([self._parent]) or 1)
+        with contextlib.closing(group), contextlib.suppress(concurrent.futures.TimeoutError):
+            for removal in [group.submit(_remove_if_there, file) for file in self._files]:
+                removal.exception(_PATIENCE_SECONDS)
+            self._clean_up([])
 
     def publish(self, targets: list[Location], older: Callable[[], list[Location]]) -> None:
         """Give the shards these names, in place of the `older` ones. If that fails, no record is deleted."""
