@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +31,7 @@ from tfd._tfds.step_index import step_leaves
 from tfd._util.checks import at_least
 from tfd._util.imports import import_late
 from tfd._util.messages import warn
-from tfd.errors import InputError
+from tfd.errors import InputError, SchemaError
 
 
 class OptionError(InputError):
@@ -92,6 +92,7 @@ def prebuild(
     Raises:
         InputError: An option is invalid, or the inputs are not shards of one format.
         CorruptDataError: A file is damaged.
+        SchemaError: No record has one of the `columns` or `lengths`. The rest is built all the same.
         OSError: An input is missing, or the index cannot be written.
     """
     if workers is not None:
@@ -156,8 +157,8 @@ def _queries(
 ) -> list[Query]:
     """List the cached columns that serve readers of these features."""
     own = (table.fields(0) or []) if len(table) and (columns or lengths) else []
-    queries = [_query(text, "values", own) for text in columns]
-    for query in (_query(text, "lengths", own) for text in lengths):
+    queries = [Query.of(text, own) for text in columns]
+    for query in (_lengths(text, own) for text in lengths):
         is_array = f".{query.name}".endswith("npy" if table.config.format.fields_are_files else ".npy")
         queries += [query, query._replace(dtype="npy")] if is_array and query.counts_stored else [query]
     if examples is None:
@@ -172,29 +173,27 @@ def _queries(
     return stored
 
 
-def _query(text: str, measure: Literal["values", "lengths"], features: list[str]) -> Query:
-    """Read NAME, NAME:ITEM or, for lengths, either with =DTYPE. One of `features` is taken as it is."""
-    if text in features:
-        return Query(text, measure)
-    text, _, dtype = text.partition("=") if measure == "lengths" else (text, "", "")
-    name, _, item = text.partition(":")
+def _lengths(text: str, features: list[str]) -> Query:
+    """Read the name of a column, which may end in =DTYPE."""
+    text, _, dtype = (text, "", "") if text in features else text.partition("=")
     try:
         kind = dtype if dtype in ("", "json", "npy") else np.dtype(dtype).str
     except TypeError:
         raise OptionError(f"{dtype!r} is not a dtype, such as uint16 or json") from None
-    return Query(name, measure, tuple(item.split(".")) if item else (), kind or None)
+    return Query.of(text, features)._replace(measure="lengths", dtype=kind or None)
 
 
 def _cache(table: Table, queries: list[Query], force: bool, examples: Examples | None = None) -> None:
     """Build columns in one pass, and publish them with the JSON fields that were kept for further items."""
     scanner = examples.scanner if examples else lambda queries: None
+    absent = []
     for query in queries:
         column = open_column(table, query, queries, scanner, force and query is queries[0])
-        if len(column.absent) == len(table):
-            name = ":".join(map(str, [query.name, *query.item]))
-            warn(f"no record has '{name}'; 'tfd list' shows the features")
+        absent += [query.label] * (len(column.absent) == len(table) > 0)
     for query in dict.fromkeys([*queries, *(Query(query.name) for query in queries if query.item)]):
         find_column(table, query, publish=True)
+    if absent and examples is None:  # One split of a TFDS dataset may lack what the others have.
+        raise SchemaError(f"No record has {' or '.join(absent)}. 'tfd list' shows the features.")
 
 
 def _files_of(split: Split) -> Files:

@@ -289,9 +289,17 @@ class Dataset(Closing):
         return comparable(checked_column(self._view, Query(name, "values", path, default=default)))
 
     def columns(self, names: Sequence[str], *, default: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """Return each feature's `column` by name, from one pass over the files. `default` is by name too."""
-        queries = tuple(Query(name, default=(default or {}).get(name)) for name in feature_names(names))
-        return {q.name: comparable(checked_column(self._view, q._replace(along=queries))) for q in queries}
+        """Return each feature's `column` by name, from one pass over the files. `default` is by name too.
+
+        "json:a.b" stands for `column("json", item=["a", "b"])`, as it does for `tfd prebuild`.
+        """
+        names, known = feature_names(names), self._view.description
+        own = set(known.schema)
+        if any(":" in name and name not in own for name in names):
+            own.update(name for table in known.tables if len(table) for name in table.fields(0) or ())
+        asked = {name: Query.of(name, own)._replace(default=(default or {}).get(name)) for name in names}
+        along = tuple(asked.values())
+        return {n: comparable(checked_column(self._view, q._replace(along=along))) for n, q in asked.items()}
 
     def lengths(self, name: str, *, default: int | None = None) -> Positions:
         """Return how many values of a feature each sample has, or for tar how many bytes. See `column`."""

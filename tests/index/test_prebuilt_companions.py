@@ -253,3 +253,25 @@ def test_a_join_of_tars_scans_nothing_if_it_may_not_build(tmp_path):
     assert ds.lengths("cls").tolist() == [2]
     with pytest.raises(tfd.StaleIndexError, match="--column cls"):
         tfd.join(ds, tfd.Dataset(path, build="never")).columns(["cls"])
+
+
+def test_columns_are_named_as_prebuild_names_them(tmp_path, run):
+    records = [example(json=json.dumps({"a": {"b": n}}), **{"json:c": -n}) for n in range(3)]
+    path = write_records(tmp_path / "a.tfrecord", records)
+    assert "Columns: json:a.b, json:c" in run("prebuild", path, "--column=json:a.b", "--column=json:c").lines
+    columns = tfd.Dataset(path, build="never").columns(["json:a.b", "json:c"])
+    assert plain(columns) == {"json:a.b": [0, 1, 2], "json:c": [0, -1, -2]}
+
+
+def test_a_mistyped_column_fails_after_the_others_are_published(server, new_machine):
+    url = server.put("d/a.tfrecord", documents(3))
+    with pytest.raises(tfd.SchemaError, match="No record has 'lable' or 'tokns'"):
+        tfd.prebuild(url, columns=["lable", "label"], lengths=["tokns"])
+    new_machine()
+    assert tfd.Dataset(url, build="never").column("label").tolist() == [0, 1, 2]
+
+
+def test_the_advice_for_a_tfds_directory_builds_its_steps_too(http, tmp_path):
+    url = upload(http.add, robot_at(tmp_path))
+    with pytest.raises(tfd.StaleIndexError, match=f"none at {url}/.* tfd prebuild {url}/$"):
+        tfd.TFDSDataset(url, build="never")

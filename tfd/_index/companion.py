@@ -49,6 +49,7 @@ class Companion(DerivedFile[Container]):
     ) -> None:
         self._topic, self._fill, self._how_to_build = topic, fill, how_to_build
         self._index, self._doubt = index, ""
+        self.reads_shards = True  # Whether `fill` does.
         self.writing = ""  # The path that `fill` is called for.
         self._description = f"{topic} {index.content} {recipe}".encode().split(b" ", 2)
         digest = hashlib.blake2b(f"{topic} {recipe}".encode(), digest_size=4).hexdigest()
@@ -80,7 +81,7 @@ class Companion(DerivedFile[Container]):
         return self._doubt
 
     def write(self, path: str, force: bool) -> None:
-        if self._doubt:
+        if self._doubt and self.reads_shards:
             _log.warning("%sScanning again.", self._doubt)
         self.writing = path
         with replacement(path) as file:

@@ -62,6 +62,7 @@ class IndexConfig:
     published: Location | None = None  # A remote `index_file`. That field then names its cached copy.
     trusted: str | None = None  # The content digest of an index that another process has found fresh.
     listed: tuple[str, ...] | None = None  # The paths in the order of the inputs, if that is another.
+    directory: str | None = None  # A TFDS directory that has these files. Messages say to prebuild it all.
     # The version of each file when a live reader opened it. One that has another by now was written again.
     seen: Mapping[str, int] | None = field(default=None, compare=False)
 
@@ -122,7 +123,9 @@ class IndexConfig:
 
     def command(self, *extra: str) -> str:
         """Return the shell command that builds this index."""
-        words = ["tfd", "prebuild", *(self._as_pattern() if len(self.texts) > 4 else self.texts)]
+        is_whole = self.directory and self.index_file is None and "--force" not in extra
+        inputs = [str(self.directory)] if is_whole else self.texts
+        words = ["tfd", "prebuild", *(self._as_pattern() if len(inputs) > 4 else inputs)]
         if self.key not in (None, DEFAULT_KEY):
             words += ["--key", str(self.key)]
         if self.index_file is not None:

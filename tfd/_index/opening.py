@@ -66,8 +66,9 @@ class IndexFile(DerivedFile[Index]):
         if earlier is not None and len(neighbours.reused_parts(earlier)) == len(earlier.paths):
             return IndexFile(replace(earlier, build="auto")).open(verify)
         problem = max(found.values(), key=lambda each: each.flaw).problem
+        place = next(iter(naming.published_urls(config)), self.paths[0])
         raise StaleIndexError(
-            f'No usable index, and build="never": {problem or f"there is none at {self.paths[0]}"}. '
+            f'No usable index, and build="never": {problem or f"there is none at {place}"}. '
             f"Build it with: {config.command()}"
         )
 

@@ -26,7 +26,9 @@ from tfd.errors import Error, InputError
 def open_split(split: Split, access: Access, **options: Any) -> RecordTable:
     """Open a split's index, and check that its files hold what the metadata says."""
     try:
-        table = RecordTable(IndexConfig.of(Files(split.paths, TFRECORD), **options), access)
+        folder = split.paths[0].folder if split.paths else None
+        config = IndexConfig.of(Files(split.paths, TFRECORD), directory=folder, **options)
+        table = RecordTable(config, access)
     except FileNotFoundError as error:
         if error.filename not in map(str, split.paths):
             raise

@@ -106,7 +106,7 @@ def open_column(
     source = None if force else _source(table, query)
     if source is not None or _is_in_index(table, query):
         companion.config = replace(config, build="auto")  # It reads no shard, but those `along` would.
-        along = along if force else ()
+        along, companion.reads_shards = along if force else (), False
     return StoredColumn(companion.open(True, force))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -37,6 +37,12 @@ class Query(NamedTuple):
         False  # Without `cached`: only the dtype and shape matter, so zeros may stand for the values.
     )
     along: tuple[Query, ...] = ()  # If this one takes a pass over the shards, that builds these too.
+
+    @classmethod
+    def of(cls, text: str, features: Collection[str]) -> Query:
+        """Read NAME, or NAME:A.B for an item of JSON. One of `features` is taken as it is."""
+        name, _, item = (text, "", "") if text in features else text.partition(":")
+        return cls(name, item=tuple(item.split(".")) if item else ())
 
     @property
     def is_json(self) -> bool:

@@ -29,8 +29,11 @@ def _build(inputs: Inputs | Files, args: argparse.Namespace) -> list[Prebuilt]:
         raise console.UsageFailure(console.with_flags(str(error))) from None
 
 
-def _report(result: Prebuilt) -> None:
+def _report(result: Prebuilt, args: argparse.Namespace) -> None:
     console.line(f"Index: {result.index_file}" + ("" if result.built else " (already up to date)"))
+    for title, names in (("Columns", args.column), ("Lengths", args.lengths)):
+        if names:
+            console.line(f"{title}: {', '.join(names)}")
     for path in result.pruned:
         console.line(f"Removed: {path}")
 
@@ -49,7 +52,7 @@ def _dataset(args: argparse.Namespace) -> None:
         (result,) = _build(files, args)
     elapsed = time.perf_counter() - start
     console.line(f"Done in {elapsed:.1f}s. files={len(result.paths)}  records={result.records}")
-    _report(result)
+    _report(result, args)
 
     needed = {"index_file": args.index_file, "on_corrupt": "skip" if result.skipped_bytes else None}
     settings = [f"{name}={value!r}" for name, value in needed.items() if value]
@@ -65,5 +68,5 @@ def _directories(args: argparse.Namespace) -> None:
     for result in _build(args.paths, args):
         steps = "" if result.steps is None else f"  steps={result.steps}"
         console.line(f"{result.split}: files={len(result.paths)}  records={result.records}{steps}")
-        _report(result)
+        _report(result, args)
     console.line(f"Done in {time.perf_counter() - start:.1f}s.")
