@@ -6,6 +6,7 @@ import os
 import resource
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -70,22 +71,33 @@ def peak_memory() -> int:
 
     Its own `ru_maxrss` would not do: that starts from the peak of the process that started it.
     """
-    return _status("VmHWM") + resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
+    return (_status("VmHWM") + resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss) * 1024
 
 
 def anonymous_memory() -> int:
     """Resident bytes that no file backs: the heap, stacks and buffers, shared ones too."""
-    return _status("RssAnon", "RssShmem")
+    return _status("RssAnon", "RssShmem") * 1024
+
+
+def cpu_seconds() -> float:
+    """The CPU time of this process, and of its children that have ended."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
+def other_threads() -> int:
+    """This process's threads, native ones too, except the one that asks."""
+    return _status("Threads") - 1
 
 
 @contextmanager
-def sampling_memory() -> Iterator[list[int]]:
-    """Give a list that gets this process's anonymous memory every 10 ms while the block runs."""
-    samples, done = [anonymous_memory()], threading.Event()
+def sampling(measure: Callable[[], int]) -> Iterator[list[int]]:
+    """Give a list that gets the result of `measure` every 10 ms while the block runs."""
+    samples, done = [measure()], threading.Event()
 
     def sample() -> None:
         while not done.wait(0.01):
-            samples.append(anonymous_memory())
+            samples.append(measure())
 
     threading.Thread(target=sample, daemon=True).start()
     try:
@@ -97,9 +109,9 @@ def sampling_memory() -> Iterator[list[int]]:
 def _status(*fields: str) -> int:
     status = Path("/proc/self/status")
     if not status.exists():
-        raise Unavailable(f"memory is read from {status}, which this system lacks")
+        raise Unavailable(f"memory and threads are read from {status}, which this system lacks")
     lines = status.read_text().splitlines()
-    return sum(int(line.split()[1]) for line in lines if line.partition(":")[0] in fields) * 1024
+    return sum(int(line.split()[1]) for line in lines if line.partition(":")[0] in fields)
 
 
 @contextmanager

@@ -55,6 +55,8 @@ def litdata_batches(
     """One shuffled epoch over S3. LitData reads only from files, so it downloads its chunks to `scratch`."""
     # Its fastest transport, obstore, wants TLS, and LitData has no argument to say otherwise.
     peers.load("litdata.streaming.downloader")._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
+    if endpoint.authority:
+        os.environ["SSL_CERT_FILE"] = str(endpoint.authority)  # For obstore.
     _ignore_worker_warning()
     litdata, options = peers.load("litdata"), endpoint.storage_options("s3")
     dataset = litdata.StreamingDataset(

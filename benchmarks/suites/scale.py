@@ -15,7 +15,7 @@ import numpy as np
 
 import tfd
 from benchmarks.harness import page_cache
-from benchmarks.harness.processes import in_fresh_process, sampling_memory, silenced
+from benchmarks.harness.processes import anonymous_memory, in_fresh_process, sampling, silenced
 from benchmarks.harness.rows import Row
 from benchmarks.harness.server import serving
 from benchmarks.harness.suite import Context, Suite, check_same
@@ -129,7 +129,7 @@ def _prebuild(folder: Path) -> tuple[float, int]:
     for index in folder.glob("*.index"):
         index.unlink()
     importlib.import_module("tfd.cli._commands.prebuild")  # The command would import it on the clock.
-    with sampling_memory() as samples, silenced(), stopwatch() as watch:
+    with sampling(anonymous_memory) as samples, silenced(), stopwatch() as watch:
         status = cli.main(["prebuild", str(folder)])
     check_same("the exit status", 0, status)
     return watch.seconds, max(samples)

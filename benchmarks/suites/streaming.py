@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,7 +19,14 @@ from benchmarks.harness import archives, ballast, bare, datasets, page_cache, re
 from benchmarks.harness.archives import Archives
 from benchmarks.harness.cache import cached
 from benchmarks.harness.datasets import Shards
-from benchmarks.harness.processes import in_fresh_process, sampling_memory, silenced
+from benchmarks.harness.processes import (
+    anonymous_memory,
+    cpu_seconds,
+    in_fresh_process,
+    other_threads,
+    sampling,
+    silenced,
+)
 from benchmarks.harness.rows import Row, quantity
 from benchmarks.harness.server import Server, serving
 from benchmarks.harness.suite import Context, Suite, as_lists, check_same
@@ -40,6 +48,8 @@ _PEER_SETTLING_SECONDS, _PEER_SECONDS = 2.0, 3.0
 
 T = TypeVar("T")
 Batch = Mapping[str, Any]
+Load = Callable[[], Iterable[Batch]]
+Rate = Callable[[Any, Load], float]  # Measures a loader of some data.
 
 
 def _image(context: Context) -> Shards:
@@ -65,12 +75,37 @@ def bucket_image(context: Context) -> Iterator[Row]:
     with _served(context, data) as (server, sources):
         link = _bare(context, server, data, *bare.LONG_RANGES)
         passes = [_isolated(context, _loader_pass, context, source, "stream") for source in sources]
-        peer = _litdata(context, server, data, whole=True)  # It downloads gigabytes at a time.
+        peer = _litdata(context, server, data, _epoch_rate)  # It downloads gigabytes at a time.
     for source, done in zip(sources, passes, strict=True):
         label = f"stream order, {source.label}"
         rows = [Row(label, "/s", done.rate, *peer, min_ratio=2)] if peer else []
-        rows.append(Row(label, "B/s", done.rate * source.sample_bytes, "bare", link, min_ratio=0.6))
+        rows.append(Row(label, "B/s", done.rate * source.sample_bytes, "bare", link, min_ratio=0.85))
         yield from source.shown(*rows, _memory_row(f"private memory, {source.label}", done, BUFFER))
+
+
+@suite.measure
+def bucket_tls(context: Context) -> Iterator[Row]:
+    """Image records in the stream order over TLS, for each CPU second of the client, against LitData."""
+    data = _image(context)
+    with _served(context, data, tls=True) as (server, sources):
+        rates = [in_fresh_process(_tls_rate, server.authority, source) for source in sources]
+        peer = _litdata(context, server, data, _epoch_per_cpu_second)
+    for source, rate in zip(sources, rates, strict=True):
+        label = f"stream order over TLS, for each CPU second, {source.label}"
+        yield from source.shown(
+            Row(label, "/s", rate, *peer, min_ratio=2) if peer else Row(label, "/s", rate)
+        )
+
+
+@suite.measure
+def bucket_threads(context: Context) -> Iterator[Row]:
+    """The most threads that one rank has, from opening the data on the server to the end of a pass."""
+    for data in (_image(context), _small(context)):
+        with _served(context, data) as (_, sources):
+            for source in sources:
+                count = in_fresh_process(_most_threads, context, source)
+                label = f"threads of one rank, {source.label}"
+                yield from source.shown(Row(label, "", count, max_value=cpu_count() + 6))
 
 
 @suite.measure
@@ -80,10 +115,10 @@ def bucket_small(context: Context) -> Iterator[Row]:
     with _served(context, data) as (server, sources):
         passes = [_isolated(context, _loader_pass, context, source, "stream") for source in sources]
         # LitData needs a quarter of an hour to convert the whole set, and its pass ends within a tenth of it.
-        peer = _litdata(context, server, _small(context, 2_000_000), whole=False)
+        peer = _litdata(context, server, _small(context, 2_000_000), partial(_settled_rate, context))
     for source, done in zip(sources, passes, strict=True):
         label = f"stream order, {source.label}"
-        row = Row(label, "/s", done.rate, *peer, min_ratio=5) if peer else Row(label, "/s", done.rate)
+        row = Row(label, "/s", done.rate, *peer, min_ratio=9) if peer else Row(label, "/s", done.rate)
         yield from source.shown(row, _memory_row(f"private memory, {source.label}", done, BUFFER))
 
 
@@ -93,7 +128,8 @@ def bucket_tar(context: Context) -> Iterator[Row]:
     data = _photos(context)
     with _served(context, data) as (server, sources):
         passes = [_isolated(context, _loader_pass, context, source, "stream") for source in sources]
-        rates = _peer_rates(context, server, data, remote_peers.webdataset_batches, WEBDATASET_WORKERS)
+        rate = partial(_settled_rate, context)
+        rates = _peer_rates(context, server, data, remote_peers.webdataset_batches, WEBDATASET_WORKERS, rate)
     best = max(rates, key=rates.__getitem__)
     for source, done in zip(sources, passes, strict=True):
         label = f"stream order, {source.label}"
@@ -129,9 +165,9 @@ def bucket_scan(context: Context) -> Iterator[Row]:
                     "read_tfrecords": _scan_rate(context, source) * source.sample_bytes,
                     "tfd prebuild": _size(data) / _prebuild_seconds(context, source),
                 }
-                for name, rate in rates.items():
+                for (name, rate), target in zip(rates.items(), (0.75, 0.6), strict=True):
                     label = f"`{name}`, {source.label}"
-                    yield from source.shown(Row(label, "B/s", rate, "bare", link, min_ratio=0.6))
+                    yield from source.shown(Row(label, "B/s", rate, "bare", link, min_ratio=target))
 
 
 @suite.measure
@@ -295,9 +331,11 @@ def _local(data: Shards | Archives) -> _Source:
 
 
 @contextmanager
-def _served(context: Context, data: Shards | Archives) -> Iterator[tuple[Server, list[_Source]]]:
+def _served(
+    context: Context, data: Shards | Archives, tls: bool = False
+) -> Iterator[tuple[Server, list[_Source]]]:
     """Serve the data from the page cache, and give a source for each scheme, with its index built."""
-    with serving(context.data) as server:
+    with serving(context.data, tls=tls) as server:
         sources = []
         for scheme in SCHEMES:
             urls = [server.url(path, scheme) for path in data.paths]
@@ -365,11 +403,26 @@ def _loader_pass(
     batch: int = BATCH,
 ) -> _Pass:
     """Read one epoch, or as much of it as the time allows. The wait for the first batch is on the clock."""
-    with source.open() as dataset, sampling_memory() as memory:
+    with source.open() as dataset, sampling(anonymous_memory) as memory:
         loader = tfd.Loader(dataset, source.batch_size(batch), shuffle=shuffle, buffer_bytes=buffer_bytes)
         rate, last = _drain(loader, _seconds(context, seconds))
     _check_batch(source.data, last)
     return _Pass(rate, max(memory))
+
+
+def _tls_rate(authority: Path, source: _Source) -> float:
+    os.environ["SSL_CERT_FILE"] = str(authority)
+    with source.open() as dataset:
+        load = partial(tfd.Loader, dataset, source.batch_size(), shuffle="stream", buffer_bytes=BUFFER)
+        return _epoch_per_cpu_second(source.data, load)
+
+
+def _most_threads(context: Context, source: _Source) -> int:
+    with sampling(other_threads) as counts, source.open() as dataset:
+        loader = tfd.Loader(dataset, source.batch_size(), shuffle="stream", buffer_bytes=BUFFER)
+        last = _drain(loader, _seconds(context, _PEER_SECONDS))[1]
+    _check_batch(source.data, last)
+    return max(counts)
 
 
 def _memory_row(label: str, done: _Pass, buffer_bytes: int) -> Row:
@@ -440,12 +493,12 @@ def _loss(dataset: tfd.Dataset, classes: int, size: int, ranks: int, shuffle: An
     return softmax.held_out_loss(map(np.concatenate, zip(*each, strict=True)), len(dataset), classes)
 
 
-def _litdata(context: Context, server: Server, data: Shards, whole: bool) -> tuple[str, float] | None:
+def _litdata(context: Context, server: Server, data: Shards, rate: Rate) -> tuple[str, float] | None:
     """LitData's best setting and its samples a second, or None if it is not installed."""
     if not remote_peers.has_litdata():
         return None
     page_cache.warm(_isolated(context, remote_peers.litdata_copy, data).iterdir())
-    rates = _peer_rates(context, server, data, remote_peers.litdata_batches, LITDATA_WORKERS, whole)
+    rates = _peer_rates(context, server, data, remote_peers.litdata_batches, LITDATA_WORKERS, rate)
     best = max(rates, key=rates.__getitem__)
     return f"LitData, {best} workers", rates[best]
 
@@ -456,7 +509,7 @@ def _peer_rates(
     data: Any,
     batches: Callable[..., Any],
     workers: tuple[int, ...],
-    whole: bool = False,
+    rate: Rate,
 ) -> dict[int, float]:
     """A peer's samples a second for each number of workers. Each has a new process, in which it can fork."""
     rates, size = {}, _local(data).batch_size()
@@ -464,20 +517,33 @@ def _peer_rates(
         # The folder outlives the process, whose downloads go on to its end.
         with remote_peers.download_folder(_size(data)) as folder:
             load = partial(batches, server.endpoint, data, size, count, Path(folder))
-            rates[count] = in_fresh_process(_peer_rate, context, data, load, whole)
+            rates[count] = in_fresh_process(rate, data, load)
     return rates
 
 
-def _peer_rate(context: Context, data: Any, load: Callable[[], Iterable[Batch]], whole: bool) -> float:
-    """Time a `whole` epoch, or else a few seconds once the peer is under way, so that its start is free."""
-    batches = load()
-    if whole:
-        rate, last = _drain(batches, math.inf)
-    else:
-        batches, most = iter(batches), data.count // _local(data).batch_size() // 4
-        next(batches)
-        _drain(itertools.islice(batches, most), _seconds(context, _PEER_SETTLING_SECONDS))
-        rate, last = _drain(batches, _seconds(context, _PEER_SECONDS))
+def _epoch_rate(data: Any, load: Load) -> float:
+    rate, last = _drain(load(), math.inf)
+    _check_batch(data, last)
+    return rate
+
+
+def _epoch_per_cpu_second(data: Any, load: Load) -> float:
+    """Worker processes count, since they end with the epoch. The server does not."""
+    batches, count = load(), 0
+    before = cpu_seconds()
+    for last in batches:
+        count += _length(last)
+    seconds = cpu_seconds() - before
+    _check_batch(data, last)
+    return count / seconds
+
+
+def _settled_rate(context: Context, data: Any, load: Load) -> float:
+    """Time a few seconds once the peer is under way, so that its start is free."""
+    batches, most = iter(load()), data.count // _local(data).batch_size() // 4
+    next(batches)
+    _drain(itertools.islice(batches, most), _seconds(context, _PEER_SETTLING_SECONDS))
+    rate, last = _drain(batches, _seconds(context, _PEER_SECONDS))
     del batches
     _check_batch(data, last)
     return rate
