@@ -51,12 +51,6 @@ class LocalStore(Store):
     def __reduce__(self) -> str:
         return "LOCAL"
 
-    def connect(self) -> None:
-        pass
-
-    def prepare_for_exit(self) -> None:
-        pass
-
     def scrub(self, text: str, location: Location) -> str:
         return text
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol, cast
 import numpy as np
 
 from tfd import _core
-from tfd._storage.urls import path_of, redacted, split_query
+from tfd._storage.urls import path_of, redacted, scrub, split_query
 from tfd._util.fork import reset_after_fork
 from tfd._util.loop import run_on_thread
 from tfd._util.resources import Closing
@@ -155,9 +155,11 @@ class Store(Protocol):
 
     def connect(self) -> None:
         """Raise now if a package is missing or an option is wrong. Other calls do it when they need to."""
+        return
 
     def prepare_for_exit(self) -> None:
         """Keep requests working in an exit handler, where Python's thread pools take no more tasks."""
+        return
 
     def note_success(self) -> None:
         """Learn that a request has worked, so that a later loss of the credentials is worth waiting out."""
@@ -165,6 +167,7 @@ class Store(Protocol):
 
     def scrub(self, text: str, location: Location) -> str:
         """Take credentials out of another library's message about a file."""
+        return scrub(text)
 
     def open(self, location: Location) -> File: ...
 

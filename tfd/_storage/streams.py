@@ -11,7 +11,6 @@ import numpy as np
 
 from tfd._storage.atomic import AtomicFile
 from tfd._storage.store import File, Location, Store
-from tfd._storage.urls import scrub
 from tfd._storage.window import FileStream, Window
 from tfd._util.messages import report_unclosed
 from tfd._util.resources import Publishing
@@ -35,14 +34,6 @@ class StreamStore(Store):
     def open_output(self, location: Location) -> BinaryIO:
         """Open the stream for writing. Nothing is held back until it is complete."""
         return cast(BinaryIO, self._opener("wb"))
-
-    def connect(self) -> None:
-        pass
-
-    prepare_for_exit = connect
-
-    def scrub(self, text: str, location: Location) -> str:
-        return scrub(text)
 
     def _unsupported(self, *arguments: Any, **options: Any) -> NoReturn:
         raise OSError(errno.ESPIPE, "A stream can only be read or written in order")

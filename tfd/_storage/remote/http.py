@@ -14,8 +14,9 @@ from tfd._storage.remote.client import Straggler, client, silence_limit
 from tfd._storage.remote.links import Link, Links, NeedsFsspec
 from tfd._storage.remote.objects import ObjectFile, quoted, version_of
 from tfd._storage.remote.retry import HttpStatus, changed, is_untrusted, retrying_async
-from tfd._storage.store import File, Location
+from tfd._storage.store import IO_EXECUTOR, File, Location
 from tfd._util.loop import run_on_loop, run_on_thread
+from tfd._util.threads import Executor
 from tfd.errors import InputError
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ _ERROR_BYTES = 4096  # How much is read of a body that is not the file's.
 _MAX_REDIRECTS = 10
 _REDIRECTS = (301, 302, 303, 307, 308)
 _CONTENT_RANGE = re.compile(r"\s*bytes[ =]+(?:(\d+)-(\d+)|\*)/(\d+|\*)\s*", re.IGNORECASE)
+
+_FSSPEC = Executor(IO_EXECUTOR.limit)  # Not a shared one, whose threads may all be waiting for these calls.
 
 
 class _Response:
@@ -131,7 +134,7 @@ class HttpFile(File):
         self._hung_up_at = -1  # The furthest that a response without a length has reached.
         self._stream: list[_Response] = []  # Where ranges are of no use, the one response that is read on.
 
-    async def _ask_size(self) -> None:
+    async def fetch_size(self) -> None:
         """HEAD would do, but a signed URL does not allow it."""
         if self._links.gives_info:
             self._links.forget_redirect(self._location)  # It may lead to another file by now.
@@ -142,20 +145,14 @@ class HttpFile(File):
                 self._info = self._seen[0], self._seen[1] or 0
             if self._has_ranges:
                 self.close()
-
-    async def fetch_size(self) -> None:
-        await self._ask_size()
         if self._info is None:
-            self._info = await run_on_thread(self._size_from_fsspec)
-
-    def _size_from_fsspec(self) -> tuple[int, int]:
-        with ObjectFile(self._store, self._location) as file:
-            return file.size, file.version
+            file = ObjectFile(self._store, self._location)
+            self._info = await run_on_thread(lambda: (file.size, file.version), executor=_FSSPEC)
 
     def _probe(self) -> tuple[int | None, int]:
         if self._info is None:
-            run_on_loop(self._ask_size)
-        self._info = self._info or self._size_from_fsspec()
+            run_on_loop(self.fetch_size)
+        assert self._info is not None
         return self._info
 
     @property
@@ -280,11 +277,6 @@ class HttpFile(File):
             self._hung_up_at = max(end, self._hung_up_at)
             raise ConnectionResetError("the response has no length, and may have ended early")
 
-    async def _read_directly(self, buffer: memoryview, offset: int) -> int:
-        if not self._links.usable:
-            raise NeedsFsspec
-        return await self._read(buffer, offset, [], bounded=True)  # Dropping the response closes it.
-
     def _read_through_fsspec(self, buffer: memoryview, offset: int) -> int:
         with ObjectFile(self._store, self._location) as file:
             file.counter = self.counter
@@ -296,14 +288,13 @@ class HttpFile(File):
         return got
 
     def read_range(self, buffer: memoryview, offset: int) -> int:
-        with contextlib.suppress(NeedsFsspec):
-            return run_on_loop(self._read_directly, buffer, offset)
-        return self._read_through_fsspec(buffer, offset)
+        return run_on_loop(self.fetch_range, buffer, offset)
 
     async def fetch_range(self, buffer: memoryview, offset: int) -> int:
-        with contextlib.suppress(NeedsFsspec):
-            return await self._read_directly(buffer, offset)
-        return await run_on_thread(self._read_through_fsspec, buffer, offset)
+        if self._links.usable:
+            with contextlib.suppress(NeedsFsspec):
+                return await self._read(buffer, offset, [], bounded=True)  # Dropping the response closes it.
+        return await run_on_thread(self._read_through_fsspec, buffer, offset, executor=_FSSPEC)
 
     def blocks(self) -> tuple[int, int] | None:
         return (BLOCK_BYTES, _BLOCKS) if self.size is not None and self._has_ranges else None

@@ -71,12 +71,9 @@ class Link(NamedTuple):
 
 @functools.cache
 def _tls_context(verify: bool | str) -> SSLContext:
-    """Return a context that trusts the system's authorities, those in a file or folder, or anybody."""
-    ssl = import_late("ssl")
+    """Return a context that trusts the system's authorities, or those in a file or folder."""
     trusted = {"capath" if os.path.isdir(verify) else "cafile": verify} if isinstance(verify, str) else {}
-    context: SSLContext = ssl.create_default_context(**trusted)
-    if not verify:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context: SSLContext = import_late("ssl").create_default_context(**trusted)
     return context
 
 
@@ -140,7 +137,7 @@ class Links:
         self.fs = fs
         self.usable = True
         self.timeout = TIMEOUT_SECONDS
-        self.tls: SSLContext | bool | str = True  # A context, or the argument of `_tls_context`.
+        self.tls: SSLContext | bool | str = True  # A context, False, or the argument of `_tls_context`.
         self.proxy: str | None = None
         self._links: dict[str, Link] = {}
         self._outage = 0.0, ""  # When a token server last failed, and how.
@@ -161,7 +158,7 @@ class Links:
     def make(self, location: Location, asked: float) -> Link:
         """Return a file's link. This may wait for a token server, so never call it on an event loop."""
         store: Any = location.store
-        # Many threads start on a file at once, and one signature does for all.
+        # Many requests start on a file at once, and one signature does for all.
         with self._locks[hash(location.path) % _LOCKS]:
             if (link := self.cached(location)) is None:
                 if asked < self._outage[0]:  # Or each waiting request would wait out a failure in its turn.
@@ -213,7 +210,9 @@ class Links:
             raise NeedsFsspec if self.has_fallback else ValueError("the proxy is no HTTP proxy")
         request: dict[str, Any] = {"proxy": proxy}
         if parts.scheme == "https":
-            request["ssl"] = _tls_context(self.tls) if isinstance(self.tls, (bool, str)) else self.tls
+            request["ssl"] = (
+                _tls_context(self.tls) if self.tls is True or isinstance(self.tls, str) else self.tls
+            )
 
         headers = {"user-agent": "tfd", "accept": "*/*", "accept-encoding": "identity"}
         headers.update((name.lower(), value) for name, value in given.items() if name.lower() != "range")
@@ -282,7 +281,6 @@ class S3Links(Links):
         super().__init__(fs)
         self._region: str | None = None
         self._signers: dict[tuple[Any, ...], Any] = {}
-        self._lock = threading.Lock()
         self.timeout = _silence_limit(fs.config_kwargs.get("read_timeout"))
         special = {"proxies", "proxies_config", "client_cert", "connector_args", "http_session_cls"}
         special |= {"SSECustomerKey", "ExpectedBucketOwner"}
@@ -305,10 +303,9 @@ class S3Links(Links):
         fs = self.fs
         fs.connect()
         is_express = fs.split_path(path)[0].endswith(("--x-s3", "--xa-s3"))  # It has signatures of its own.
-        with self._lock:
-            if (key := (fs.session, self._region, is_express)) not in self._signers:
-                self._signers = {key: self._make_signer(fs, is_express)}
-            signer = self._signers[key]
+        if (key := (fs.session, self._region, is_express)) not in self._signers:
+            self._signers = {key: self._make_signer(fs, is_express)}
+        signer = self._signers[key]
         pays = "RequestPayer" in self.fs.req_kw | self.fs.s3_additional_kwargs
         url = signer.url(path, expires=self.lifetime + 600, **({"RequestPayer": "requester"} if pays else {}))
         # The signature is for the host in lower case and without the default port.
