@@ -480,7 +480,8 @@ print(size + len(file.read()))
 @pytest.mark.parametrize("call", ["list(tfd.Loader(ds, 4))", "ds.get_batch([0, 9])", "ds[5]", "list(scan)"])
 def test_ctrl_c_ends_a_process_that_waits(server, call):
     code = f"""
-import sys, tfd
+import signal, sys, tfd
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
 ds, scan = tfd.Dataset(sys.argv[1]), tfd.read_records(sys.argv[1])
 print(flush=True)
 input()
