@@ -18,7 +18,7 @@ from tfd._util.cancel import CancelToken, result_of
 from tfd._util.fork import reset_after_fork
 from tfd._util.threads import TaskGroup
 
-PROCESS_BYTES = 128 << 20  # For all remote files together. Once it is used up, each file gets one block.
+PROCESS_BYTES = 256 << 20  # For all remote files together. Once it is used up, each file gets one block.
 
 _FIRST_BLOCK_BYTES = 64 << 10
 _SNIFF_BYTES = 256 << 10  # A reader that has taken no more than this may want only the file's start.
@@ -93,7 +93,7 @@ class Prefetcher:
         self._read, self._stop, self._block_bytes = read, stop, block_bytes
         self._depth, self._threads = depth, threads
         self._blocks: collections.deque[Block] = collections.deque()
-        self._pool = _pools.setdefault(block_bytes, collections.deque(maxlen=64))
+        self._pool = _pools.setdefault(block_bytes, collections.deque(maxlen=128))
         self._group: TaskGroup | None = None
         self._is_started = False
         self.restart(offset)

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 # How much of the next files is prefetched while one is read, and of how many of them at most.
-_NEXT_BYTES = 64 << 20
+_NEXT_BYTES = 128 << 20
 _FIRST_NEXT_BYTES = 8 << 20  # During the first remote file, of which a few records may be enough.
 _NEXT_FILES = 16
 # When skipping records, only the next header is read after one this large.

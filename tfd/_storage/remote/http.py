@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 BLOCK_BYTES = 2 << 20
 
-_BLOCKS = 48  # In flight for one file.
+_BLOCKS = 64  # In flight for one file.
 _HEAD_BYTES = 1024
 _SKIP_BYTES = 1 << 20  # Reading past this much beats a new request.
 _RANGELESS_BYTES = 64 << 20  # How deep a single read goes into a file whose server ignores ranges.
