@@ -236,12 +236,27 @@ def test_a_kill_loses_nothing(data, out, step):
     """
     assert support.run_python(code, data, out, step, check=False).returncode == 9
     if step == "put":
+        assert len(list(out.glob(".*.tfd-tmp"))) >= 3
         assert all(result.deleted for result in tfd.convert(data, out, delete=True, shards=3))
+        assert not list(out.glob(".*.tfd-tmp"))
     else:
         with pytest.raises(tfd.InputError, match="in the way"):
             tfd.convert(data, out, delete=True, shards=3)
     assert records_in(out) == PAYLOADS
     assert all(read_mark(local(path)).only_copy for path in out.glob("data*"))
+
+
+def test_a_run_leaves_the_scratch_of_a_live_one(data, out, monkeypatch):
+    started = []
+
+    def run_another():
+        if not started:
+            started.append(True)
+            tfd.convert(data, out, shards=1, name="other")
+
+    interpose_at(monkeypatch, "writing", data, out, run_another)
+    tfd.convert(data, out, shards=2, shuffle=True)
+    assert sorted(records_in(out)) == sorted(PAYLOADS * 2)
 
 
 def test_linked_inputs_are_all_deleted(data, out):

@@ -6,11 +6,13 @@ must hold what this run would write. That is how a run that was killed is finish
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import hashlib
 import itertools
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Generator, Iterable, Iterator
 from typing import NamedTuple
@@ -28,7 +30,8 @@ from tfd._inputs import numbering
 from tfd._order.shuffles import FullShuffle
 from tfd._storage.atomic import AtomicFile
 from tfd._storage.damage import Shortfall
-from tfd._storage.outputs import locked
+from tfd._storage.local import local
+from tfd._storage.outputs import locked, remove_leftovers, temp_files
 from tfd._storage.store import TEMP_SUFFIX, Location
 from tfd._tools.convert.sources import Record, Source, State, TarSource, changed, open_source
 from tfd._tools.convert.transaction import Converted, Transaction, read_back
@@ -39,6 +42,7 @@ from tfd.writer._records import write_records
 from tfd.writer._shard_set import files_in, shard_name, suffix_for
 
 _POSITIONS_AT_ONCE = 1 << 14
+_SCRATCH = ".shards."
 _ANY_SHARD = r"-\d+-of-\d+\.tfrecord(?:\.\w+)?"
 
 
@@ -75,7 +79,28 @@ def reshard(job: Resharding) -> list[Converted]:
         }
         folder = job.folder.with_path(glob.escape(job.folder.path)) if job.folder.local_path else job.folder
         pattern = folder.child(f"{glob.escape(job.name)}-*-of-{count:05d}{suffix}")
-        return _NewShards(job, sources, shards, total, progress).run(pattern.text, counts)
+        with _scratch(job.folder, shards) as scratch:
+            return _NewShards(job, sources, shards, total, progress, scratch).run(pattern.text, counts)
+
+
+@contextlib.contextmanager
+def _scratch(folder: Location, outputs: Iterable[Location]) -> Iterator[str]:
+    """Yield a hidden folder, which is locked while this run lives. First remove what killed runs left."""
+    folder.store.make_folder(folder)
+    with contextlib.ExitStack() as stack:
+        with locked(folder) as is_alone:
+            others = glob.glob(f"{glob.escape(folder.path)}/{_SCRATCH}*{TEMP_SUFFIX}") if is_alone else []
+            for other in others:
+                with locked(local(other), timeout=0) as is_dead:
+                    if is_dead:
+                        shutil.rmtree(other, ignore_errors=True)
+            if others and not any(map(os.path.exists, others)):
+                remove_leftovers([file for output in outputs for file in temp_files(output.path)])
+            scratch = stack.enter_context(
+                tempfile.TemporaryDirectory(TEMP_SUFFIX, _SCRATCH, folder.local_path)
+            )
+            stack.enter_context(locked(local(scratch)))
+        yield scratch
 
 
 def _check_paths(job: Resharding) -> None:
@@ -121,9 +146,10 @@ class _NewShards(Transaction):
         counts: dict[Location, int | None],
         total: int,
         progress: Progress,
+        scratch: str,
     ) -> None:
         super().__init__(sources, counts, job.compression, job.delete)
-        self._name, self._progress = job.name, progress
+        self._name, self._progress, self._scratch = job.name, progress, scratch
         self._shuffle, self._order = job.seed is not None, FullShuffle(total, job.seed or 0)
         self._refuse_other_sets()
 
@@ -155,7 +181,7 @@ class _NewShards(Transaction):
 
     def _shuffled(self, in_order: Iterable[Record]) -> Generator[Record, None, None]:
         """Read by position: from the sources if they are plain local TFRecord files, or else from a copy."""
-        with tempfile.TemporaryDirectory(TEMP_SUFFIX, ".shards.", self.folder.local_path) as scratch:
+        with tempfile.TemporaryDirectory(dir=self._scratch) as scratch:
             paths = [source.path for source in self.sources]
             if not all(path.local_path and sniff(path)[:2] == (TFRECORD, None) for path in paths):
                 with AtomicFile(os.path.join(scratch, "records" + TEMP_SUFFIX)) as copy:
