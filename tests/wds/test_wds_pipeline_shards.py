@@ -107,6 +107,15 @@ def test_yaml_spec(tmp_path):
     assert first == urls(wds.shardspec(spec)) != urls(shards)
 
 
+def test_a_huge_resample_is_drawn_as_it_is_used(tmp_path, monkeypatch):
+    huge = {"datasets": [{"shards": str(tmp_path / "gone.tar"), "resample": 10**12}]}
+    with pytest.raises(FileNotFoundError):
+        next(iter(wds.WebDataset(huge, shardshuffle=True)))
+    monkeypatch.setattr(wds.shardlists, "_DRAWS_AT_ONCE", 4)
+    spec = {"datasets": [{"shards": "a{0..6}"}, {"shards": "b", "resample": 21}]}
+    assert sorted(urls(wds.shardspec(spec))) == [f"a{n}" for n in range(7)] + ["b"] * 21
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_spec_saved_on_windows(tmp_path, encoding):
     (tmp_path / "spec.yaml").write_bytes("datasets:\r\n- shards: é.tar\r\n".encode(encoding))

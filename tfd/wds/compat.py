@@ -86,6 +86,7 @@ class WebDataset(DataPipeline):
             if resampled:
                 raise InputError("resampled=True takes URLs. In a spec, use the key 'resample' or repeat().")
             shards = MultiShardSample(urls, seed=self.seed, allow_pipe=allow_pipe)
+            shardshuffle = shardshuffle if shards.turns == 1 else None  # That would draw them all at once.
         elif resampled:
             shards = ResampledShards(
                 urls, seed=self.seed, deterministic=seed is not None, empty_check=empty_check

@@ -30,6 +30,8 @@ from tfd.wds._epochs import EpochPass, current_worker, rank_and_world_size
 from tfd.wds.filters import FilterFunction
 from tfd.wds.gopen import _as_url
 
+_DRAWS_AT_ONCE = 1 << 18
+
 
 def envlookup(m: re.Match[str]) -> str:
     """Return `$WDS_X` for a match whose first group is X."""
@@ -493,14 +495,24 @@ class MultiShardSample(EpochIterable):
             _parse_entry(entry, f"{where}, dataset {number}", prefix, spec.get("buckets"), allow_pipe)
             for number, entry in enumerate(spec["datasets"], 1)
         ]
+        # A huge `resample` is drawn in several turns, each with its share of every dataset.
+        self.turns = 1 + sum(each.perepoch for each in self.sources if each.resample) // _DRAWS_AT_ONCE
 
     def _iterate(self, epoch_pass: EpochPass) -> Iterator[Any]:
-        rng, drawn = epoch_pass.rng(self.seed), []
-        for source in self.sources:
-            draw = rng.choices if source.resample else rng.sample
-            drawn += draw(source.urls, k=source.perepoch if source.perepoch > 0 else len(source.urls))
-        rng.shuffle(drawn)
-        return ({"url": url} for url in drawn)
+        rng = epoch_pass.rng(self.seed)
+        chosen: dict[int, list[str]] = {}
+        for turn in range(self.turns):
+            drawn = []
+            for number, source in enumerate(self.sources):
+                count = source.perepoch if source.perepoch > 0 else len(source.urls)
+                start, stop = count * turn // self.turns, count * (turn + 1) // self.turns
+                if source.resample:
+                    drawn += rng.choices(source.urls, k=stop - start)
+                else:
+                    chosen[number] = chosen[number] if turn else rng.sample(source.urls, count)
+                    drawn += chosen[number][start:stop]
+            rng.shuffle(drawn)
+            yield from ({"url": url} for url in drawn)
 
 
 def shardspec(spec: _Spec, *, allow_pipe: bool = False) -> EpochIterable:
