@@ -74,15 +74,13 @@ def dict_to_example(
     for name in config:
         if name not in data:
             raise cannot_store(name, "the config names it, but the data lacks it")
-    features = {
-        name: _configured(name, value, config[name]) if name in config else flatten(name, value)
-        for name, value in data.items()
-    }
-    # An object array, unlike a list, is of the bytes kind even when it is empty.
-    typed: dict[str, Any] = {
-        name: [] if values is None else np.array(values, object) if isinstance(values, list) else values
-        for name, values in features.items()
-    }
+    typed = dict(data)
+    for name, value in data.items():
+        if name in config or isinstance(value, Ragged):  # Or a Ragged would make it a SequenceExample.
+            values = _configured(name, value, config[name]) if name in config else flatten(name, value)
+            # An object array, unlike a list, is of the bytes kind even when it is empty.
+            as_bytes = isinstance(values, list)
+            typed[name] = np.array(values, object) if as_bytes else [] if values is None else values
     example: Example = import_late("tfd.pb2").Example.FromString(encode_example(typed))
     return example
 

@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from tfd._features.arrays import from_npy
 from tfd._util.imports import MissingExtra, require_extra
 from tfd.errors import InputError, SampleError
 from tfd.image._pillow import decode_image, open_image
@@ -76,7 +77,7 @@ def _check_inflated(size: int, limit: int) -> None:
 
 
 def npy_loads(data: bytes) -> Any:
-    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    return from_npy(bytes(data))
 
 
 def npz_loads(data: bytes, limit: int = _MAX_INFLATED_BYTES) -> dict[str, Any]:

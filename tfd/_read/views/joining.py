@@ -138,6 +138,11 @@ class Joined(View):
                 batch[name] = self._with_nulls(name, column, has, positions)
         return batch
 
+    def sample(self, position: int, context: Context) -> Any:
+        found = self.matches(positions := np.array([position], np.int64))
+        theirs = (self.other.sample(match, context) for match in found.tolist())
+        return next(self._samples(positions, found, [self.parent.sample(position, context)], theirs))
+
     def _samples(
         self, positions: Positions, found: Positions, given: Any, theirs: Iterator[Any]
     ) -> Iterator[Any]:
