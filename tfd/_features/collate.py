@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from tfd import _core
 from tfd._features import exact, sparse
 from tfd._features.columns import tuple_like
 from tfd._features.ragged import Ragged, TensorRagged, as_array, object_array, offsets_of, unchecked_ragged
@@ -15,6 +17,7 @@ from tfd._features.sparse import Sparse
 from tfd.errors import SchemaError
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
+_FORM = operator.attrgetter("shape", "dtype")
 
 
 class Field(NamedTuple):
@@ -35,7 +38,10 @@ def collate(samples: Sequence[Any], schema: Schema, encoded: Container[str] = ()
     the fields at the paths `encoded`, which a decoder is waiting for; a sample that lacks one gets None.
     """
 
-    def dicts(items: Sequence[Mapping[Any, Any]], prefix: str) -> dict[Any, Any]:
+    def dicts(lists: dict[Any, list[Any]], prefix: str) -> dict[Any, Any]:
+        return {name: column(items, name, f"{prefix}{name}") for name, items in lists.items()}
+
+    def transposed(items: Sequence[Mapping[Any, Any]], prefix: str) -> dict[Any, list[Any]]:
         names = items[0].keys()
         if differing := [item for item in items if item.keys() != names]:
             names = dict.fromkeys(name for item in items for name in item).keys()
@@ -44,7 +50,7 @@ def collate(samples: Sequence[Any], schema: Schema, encoded: Container[str] = ()
                     f"The samples of a batch have different fields: {list(items[0])} and "
                     f"{list(differing[0])}. Make the mapped function return the same fields for each."
                 )
-        return {name: column([item.get(name) for item in items], name, f"{prefix}{name}") for name in names}
+        return {name: [item.get(name) for item in items] for name in names}
 
     def column(items: Sequence[Any], name: Any, path: str) -> Any:
         collated = "objects" if path in encoded else schema[name].collated if name in schema else None
@@ -53,13 +59,13 @@ def collate(samples: Sequence[Any], schema: Schema, encoded: Container[str] = ()
         if all(isinstance(item, dict) for item in items) and (
             encoded or all(item.keys() == items[0].keys() for item in items)
         ):
-            return dicts(items, f"{path}/")
+            return dicts(_core.lists_of(items) or transposed(items, f"{path}/"), f"{path}/")
         return _stacked(items, name)
 
     if not samples:
         return {}
-    if all(isinstance(sample, Mapping) for sample in samples):
-        return dicts(samples, "")
+    if (lists := _core.lists_of(samples)) or all(isinstance(sample, Mapping) for sample in samples):
+        return dicts(lists or transposed(samples, ""), "")
     if all(isinstance(sample, tuple) and len(sample) == len(samples[0]) for sample in samples):
         columns = enumerate(zip(*samples, strict=True))
         return tuple_like(samples[0], [column(items, number, str(number)) for number, items in columns])
@@ -67,9 +73,15 @@ def collate(samples: Sequence[Any], schema: Schema, encoded: Container[str] = ()
 
 
 def _stacked(items: Sequence[Any], name: Any) -> Any:
-    first = items[0]
-    if all(isinstance(item, _NUMBERS) for item in items):
+    first, types = items[0], set(map(type, items))
+    if types <= {bytes, str}:
+        return object_array(items)
+    if all(issubclass(kind, _NUMBERS) for kind in types):
         return exact.array_of(items, name)
+    if types == {np.ndarray} and first.dtype.kind in "biufc" and first.dtype.isnative:
+        forms = list(map(_FORM, items))
+        if forms.count(forms[0]) == len(forms):
+            return np.array(items)
     if all(_is_array(item) and item.shape == first.shape for item in items):
         torch = _torch_of(items)
         return torch.stack(items) if torch else np.stack(exact.promoted(list(map(np.asarray, items)), name))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tfd import _core
 from tfd._features import exact, sparse
 from tfd._features.nested import Nested, uniform_levels, wrap_in_lists
 from tfd._features.ragged import ABSENT, Ragged, object_array, offsets_of, unchecked_ragged
@@ -57,8 +58,7 @@ def with_column(batch: Mapping[Any, Any], name: str, column: Any) -> dict[Any, A
 def split_rows(batch: Any, count: int, split: Callable[[Any], Iterable[Any]] = iter) -> list[Any]:
     """Turn a batch into samples. `split` gives the rows of one column."""
     if isinstance(batch, Mapping):
-        rows = zip(*[split_rows(column, count, split) for column in batch.values()], strict=True)
-        return [dict(zip(batch, row, strict=True)) for row in rows] if batch else [{} for _ in range(count)]
+        return _core.dicts_of({name: split_rows(part, count, split) for name, part in batch.items()}, count)
     if isinstance(batch, tuple) and not isinstance(batch, Nested):
         rows = zip(*[split_rows(column, count, split) for column in batch], strict=True)
         return [tuple_like(batch, row) for row in rows]

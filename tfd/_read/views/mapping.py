@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from tfd import _core
 from tfd._features.collate import Field, Schema
 from tfd._order.shuffles import derive
 from tfd._read.columns.reading import Query
@@ -17,6 +19,9 @@ from tfd.errors import SampleError, SchemaError
 
 if TYPE_CHECKING:
     from tfd._read.views.view import Positions
+
+
+_NOT_RANDOM: Any = None, None, None
 
 
 class _Step(NamedTuple):
@@ -32,6 +37,13 @@ def _fields(sample: Any) -> set[Any]:
         return {0}
     items = dict(sample) if isinstance(sample, Mapping) else dict(enumerate(sample))
     return set(items).union(*(_fields(item) for item in items.values() if isinstance(item, dict)))
+
+
+@functools.cache
+def _generator_types() -> Any:
+    """Return the types that make a sample's generator. NumPy imports `random` on first use, which is slow."""
+    np.random.bit_generator.ISpawnableSeedSequence.register(_core.SampleSeed)
+    return np.random.Generator, np.random.PCG64, _core.SampleSeed
 
 
 class Mapped(View):
@@ -64,43 +76,56 @@ class Mapped(View):
     def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
         raise computed(query)
 
-    def _seeds(self, context: Context) -> dict[tuple[int, int], int]:
-        return {each: derive("random_map", *each, context.seed, context.epoch) << 64 for each in self._random}
+    def _function(self, context: Context) -> Callable[[Any, int, int], Any]:
+        """Return the function of a sample, its position and its draw that applies all the steps."""
+        steps = [
+            (
+                function,
+                randomness and derive("random_map", *randomness, context.seed, context.epoch),
+                declared,
+            )
+            for function, randomness, declared in self.steps
+        ]
+        generator, bits, seed = _generator_types() if self._random else _NOT_RANDOM
 
-    def _apply(self, sample: Any, position: int, draw: int, seeds: dict[Any, int], context: Context) -> Any:
-        check_cancelled()
-        try:
-            for function, randomness, declared in self.steps:
-                if randomness is None:
-                    sample = function(sample)
-                else:
-                    rng = np.random.Generator(np.random.PCG64(draw << 128 | seeds[randomness] | position))
-                    sample = function(sample, rng)
-                if declared and (absent := declared.keys() - _fields(sample)):
-                    option = declared[name := absent.pop()].collated
-                    raise SchemaError(f"{option} names {name!r}, which the function has not returned.")
-        except Exception as error:
-            if (
-                isinstance(error, SampleError)
-                and error.url is None
-                and (files := files_of(self, position, context))
-            ):
-                error.url = " joined with ".join(files)
-                error.args = (f"{error.url}: {error}",)
-            attach_sample(error, self, position, context)
-            raise
-        return sample
+        def apply(sample: Any, position: int, draw: int) -> Any:
+            check_cancelled()
+            try:
+                for function, key, declared in steps:
+                    if key is None:
+                        sample = function(sample)
+                    else:
+                        sample = function(sample, generator(bits(seed(draw, key, position))))
+                    if declared and (absent := declared.keys() - _fields(sample)):
+                        option = declared[name := absent.pop()].collated
+                        raise SchemaError(f"{option} names {name!r}, which the function has not returned.")
+            except Exception as error:
+                self._blame(error, position, context)
+                raise
+            return sample
+
+        return apply
+
+    def _blame(self, error: Exception, position: int, context: Context) -> None:
+        if (
+            isinstance(error, SampleError)
+            and error.url is None
+            and (files := files_of(self, position, context))
+        ):
+            error.url = " joined with ".join(files)
+            error.args = (f"{error.url}: {error}",)
+        attach_sample(error, self, position, context)
 
     def sample(self, position: int, context: Context) -> Any:
         inner = context._replace(encoded=frozenset()) if context.encoded else context
         sample = self.children[0].sample(position, inner)
-        return self._apply(sample, position, context.each_draw(1)[0], self._seeds(context), context)
+        return self._function(context)(sample, position, context.each_draw(1)[0])
 
     def read(self, positions: Positions, context: Context) -> Any:
         # The function gets decoded what a leaf decodes by itself.
         given = self.children[0].read(positions, context._replace(as_samples=True, encoded=frozenset()))
         rows = zip(given, positions.tolist(), context.each_draw(len(positions)), strict=True)
-        seeds = self._seeds(context)
+        apply = self._function(context)
         # Not `map`, which would take a StopIteration from the function for the end of the batch.
-        samples = (self._apply(sample, at, draw, seeds, context) for sample, at, draw in rows)
+        samples = (apply(sample, at, draw) for sample, at, draw in rows)
         return context.from_samples(samples, self.description.schema)
