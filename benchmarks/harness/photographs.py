@@ -3,12 +3,15 @@
 import importlib.metadata
 import io
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks.harness import archives, peers
 from benchmarks.harness.archives import Archives, Sample
+from benchmarks.harness.cache import cached
+from benchmarks.harness.datasets import encode_example, write_tfrecord
 from benchmarks.harness.suite import Context
 
 SIDE, QUALITY = 256, 90
@@ -23,6 +26,21 @@ def jpegs(context: Context, count: int = 3_072, shards: int = 12) -> Archives:
 def snapshots(context: Context, shards: int) -> Archives:
     """Plain tars of 500×375 JPEGs of about 100 KB, as in ImageNet, in `jpg`, and class numbers in `cls`."""
     return archives.dataset(context, "snapshots", context.scaled(2_048), shards, ".tar", snapshot_samples)
+
+
+def thumbnails(context: Context) -> Path:
+    """A TFRecord file with a 32×32 PNG in the `png` of each record."""
+    count = context.scaled(2_048, at_least=256)
+
+    def pngs() -> Iterator[bytes]:
+        photographs, rng = _originals(), np.random.default_rng(8)
+        for position in range(count):
+            left, top, file = rng.integers(480), rng.integers(260), io.BytesIO()
+            crop = photographs[position % 2].resize((32, 32), box=(left, top, left + 160, top + 160))
+            crop.save(file, "PNG", icc_profile=None)
+            yield encode_example({"png": [file.getvalue()]})
+
+    return cached(context.data / f"thumbnails-{count}/a.tfrecord", lambda path: write_tfrecord(path, pngs()))
 
 
 def _originals() -> list[Any]:

@@ -1,14 +1,16 @@
 """From JPEG files to batches of augmented images, against other image loaders."""
 
 import math
+import time
 import warnings
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 import tfd
-from benchmarks.harness import image_peers, page_cache, photographs
+from benchmarks.harness import image_peers, page_cache, peers, photographs
 from benchmarks.harness.image_peers import BATCH_SIZE, OP, SIDE, Batches
 from benchmarks.harness.rows import Row
 from benchmarks.harness.suite import Context, Suite, check_same
@@ -55,12 +57,43 @@ def crops_pillow(context: Context) -> Iterator[Row]:
     yield Row(_LABEL, "/s", ours, best, rates[best], min_ratio=2.5)
 
 
-def _rates(context: Context, peers: dict[str, Batches]) -> tuple[float, dict[str, float]]:
+@suite.measure
+def small_png(context: Context) -> Iterator[Row]:
+    """CPU time to decode a batch of 32×32 PNG files, as in CIFAR, against tf.data."""
+    tf, path, size = peers.load("tensorflow"), str(photographs.thumbnails(context)), 256
+    ds = tfd.Dataset(path, {"png": tfd.FixedLenFeature([], "string")}, key=None)
+    ours = tfd.Loader(ds.decode_images({"png": tfd.image.Resize((32, 32))}), size, shuffle=False, epochs=None)
+
+    def decode(record: Any) -> Any:
+        sample = tf.io.parse_single_example(record, {"png": tf.io.FixedLenFeature([], tf.string)})
+        return {"png": tf.io.decode_png(sample["png"], 3)}
+
+    records = tf.data.TFRecordDataset(path, buffer_size=1 << 20).repeat()
+    sides = {
+        "tfd": iter(ours),
+        "tf.data": iter(records.map(decode).batch(size)),
+        "tf.data, parallel": iter(records.map(decode, tf.data.AUTOTUNE).batch(size)),
+    }
+    check_same("the first batch", *(np.asarray(next(side)["png"]).tobytes() for side in sides.values()))
+
+    def turn(batches: Iterator[Any], count: int = 2 if context.smoke else 32) -> float:
+        start = time.process_time()
+        for _ in range(count):
+            next(batches)
+        time.sleep(0.05)  # What it makes ahead must not count as the next side's time.
+        return (time.process_time() - start) / count
+
+    times = alternate({name: partial(turn, batches) for name, batches in sides.items()}, context.rounds(3))
+    label = f"32×32 PNG, CPU time of {size}"
+    yield Row(label, "s", times.pop("tfd"), "tf.data", min(times.values()), max_factor=0.7)
+
+
+def _rates(context: Context, others: dict[str, Batches]) -> tuple[float, dict[str, float]]:
     """Images a second, for tfd and for each peer."""
     data = photographs.snapshots(context, shards=8)
     page_cache.warm(data.paths)
     ds = tfd.Dataset(data.files, ["jpg", "cls"], index_file=data.tfd_index()).decode_images({"jpg": OP})
-    sides = {**peers, "tfd": ((b["jpg"], b["cls"]) for b in tfd.Loader(ds, BATCH_SIZE, epochs=None))}
+    sides = {**others, "tfd": ((b["jpg"], b["cls"]) for b in tfd.Loader(ds, BATCH_SIZE, epochs=None))}
     for name, batches in sides.items():
         images = next(batches)[0]
         shape = np.shape(images.as_array() if hasattr(images, "as_array") else images)

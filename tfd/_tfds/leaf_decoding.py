@@ -106,6 +106,8 @@ def _resolve_shape(shape: Shape, count: int) -> tuple[int, ...]:
 def _decode_item(feature: Feature, data: Any, shape: Shape, out: NDArray[Any] | None) -> NDArray[Any]:
     if feature.encoding == "image":
         array = decode_pixels(data, feature.dtype, shape[2], out)
+        if array is out:
+            return array
         if any(size not in (None, found) for size, found in zip(shape, array.shape, strict=True)):
             raise ValueError(f"expected an image of shape {shape}, found {array.shape}")
         return array

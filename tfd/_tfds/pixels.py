@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfd.image._jpeg import START_OF_IMAGE, Encoded
-from tfd.image._pillow import decode_image, identify, load_pixels
+from tfd.image._pillow import decode_image, decode_png, identify, load_pixels, read_png
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -23,6 +23,10 @@ def decode_pixels(
         return np.ascontiguousarray(decode_pixels(data, "uint8", 4)).view("<f4")
     if data[:2] == START_OF_IMAGE:
         pixels = _jpeg(data, channels, out)
+        if pixels is out and channels == out.shape[2] and dtype == "uint8":
+            return pixels
+    elif (png := read_png(data)) and (plain := decode_png(png)) is not None:
+        pixels = plain.copy()
     else:
         image = identify(data)
         # A colour that stands for transparency adds a channel only on request, unless it is a palette's.

@@ -18,7 +18,7 @@ from tfd.errors import InputError
 from tfd.image import _jpeg
 from tfd.image._jpeg import END_OF_IMAGE, START_OF_IMAGE, Encoded, Header, Pixels
 from tfd.image._ops import Crop, Decode
-from tfd.image._pillow import identify, load_pixels, pillow
+from tfd.image._pillow import Png, decode_png, identify, load_pixels, pillow, read_png
 
 _LARGE_SIDE = 512
 _ORIENTATION_TAG = 0x0112
@@ -36,7 +36,7 @@ _TURNS = {
 
 
 @functools.cache
-def _resizer() -> Any:
+def _cykooz() -> Any:
     return import_if_installed("cykooz_resizer")
 
 
@@ -46,7 +46,7 @@ def image_decoders(ops: Mapping[str, Decode]) -> dict[str, Decoder]:
     if not pairs or not all(isinstance(name, str) and isinstance(op, Decode) for name, op in pairs):
         raise InputError(f'decode_images takes a dict such as {{"jpg": tfd.image.Decode()}}, not {ops!r}')
     pillow()  # It can do the work of the other two, which lack wheels for some Pythons.
-    if _jpeg.simplejpeg() is None or _resizer() is None:
+    if _jpeg.simplejpeg() is None or _cykooz() is None:
         warn(
             "decode_images is using only Pillow, which is slower. "
             f"Install the rest with: {install_command('simplejpeg cykooz.resizer')}"
@@ -55,7 +55,7 @@ def image_decoders(ops: Mapping[str, Decode]) -> dict[str, Decoder]:
 
 
 class ImageDecoder:
-    """Applies an operation. A header is a plain JPEG's `Header`, an unloaded Pillow image, or RGB pixels."""
+    """Applies an operation. A header is a JPEG's `Header`, a `Png`, an unloaded Pillow image, or pixels."""
 
     method, noun, ndim = "decode_images", "image", 3
 
@@ -67,21 +67,22 @@ class ImageDecoder:
             if file.dtype != np.uint8 or file.ndim != 3 or file.shape[2] not in (1, 3, 4):
                 raise ValueError(f"it holds {file.dtype} of shape {file.shape}, not an image file or pixels")
             return np.broadcast_to(file[..., :3], (*file.shape[:2], 3))
-        header, limit = _jpeg.read_header(file) or identify(self._terminated(file)), self.op.max_pixels
-        if header.height * header.width > limit:
+        header = _jpeg.read_header(file) or read_png(file) or identify(self._terminated(file))
+        if header.height * header.width > (limit := self.op.max_pixels):
             raise ValueError(f"it declares {header.width}×{header.height} pixels, and max_pixels is {limit}")
         return header
 
     def decode(self, files: Iterable[Probed], count: int) -> NDArray[Any]:
         size, last_file, last_numbers = self.op.size, None, None
         out = np.empty(count, object) if size is None else np.empty((count, *size, 3), np.uint8)
+        resizer = _Resizer()
         for row, (file, header, numbers) in enumerate(files):
             if size is None:
                 out[row] = np.require(self._pixels(file, header, numbers)[0], requirements=["C", "W"])
             elif numbers is last_numbers and type(file) is type(last_file) is bytes and file == last_file:
                 out[row] = out[row - 1]  # A window of steps repeats its episode's first or last frame.
             else:
-                _write(*self._pixels(file, header, numbers), out[row])
+                _write(resizer, *self._pixels(file, header, numbers), out[row])
             last_file, last_numbers = file, numbers
         return out
 
@@ -98,6 +99,9 @@ class ImageDecoder:
             if decoded := _decode_plain_jpeg(data, header, self.op, numbers):
                 return decoded
             header = identify(data)
+        elif isinstance(header, Png):
+            plain = decode_png(header, "RGB")
+            header = identify(file) if plain is None else plain
         pixels = header if isinstance(header, np.ndarray) else _decode_with_pillow(header, self.op)
         return pixels, self.op._crop(pixels.shape[0], pixels.shape[1], numbers), 1
 
@@ -115,7 +119,7 @@ def _decode_plain_jpeg(
         shrink = next((factor for factor in (8, 4, 2) if factor <= excess), 1)
     rows = _span(crop.top, crop.height, crop.size[0], crop.resized_first, shrink)[1]
     pixels = _jpeg.decode_top(data, header, rows if turn == _UPRIGHT else height, shrink)
-    return None if pixels is None else (_turned(pixels, turn), crop, shrink)
+    return None if pixels is None else (pixels if turn is _UPRIGHT else _turned(pixels, turn), crop, shrink)
 
 
 def _decode_with_pillow(image: Any, op: Decode) -> Pixels:
@@ -142,11 +146,11 @@ def _rgb(image: Any) -> Pixels:
     return pixels if pixels.dtype == np.uint8 else np.dstack([(pixels >> 8).astype(np.uint8)] * 3)
 
 
-def _write(pixels: Pixels, crop: Crop, shrink: int, out: Pixels) -> None:
+def _write(resizer: _Resizer, pixels: Pixels, crop: Crop, shrink: int, out: Pixels) -> None:
     """Resize the crop into `out`, in the middle of black if it is smaller."""
-    resized = _resize(pixels, crop, shrink)
+    resized = resizer.resize(pixels, crop, shrink)
     if crop.flip:
-        _core.copy_mirrored(resized, out, crop.size[1])
+        _core.copy_mirrored(np.ascontiguousarray(resized), out, crop.size[1])
     elif resized.shape == out.shape:
         out[...] = resized
     else:
@@ -161,27 +165,31 @@ def _span(start: float, length: float, size: int, with_margin: bool, shrink: int
     return max(0, math.floor((start - margin) / shrink)), math.ceil((start + length + margin) / shrink)
 
 
-def _resize(pixels: Pixels, crop: Crop, shrink: int) -> Pixels:
-    rows, columns = crop.size
-    top, bottom = _span(crop.top, crop.height, rows, crop.resized_first, shrink)
-    left, right = _span(crop.left, crop.width, columns, crop.resized_first, shrink)
-    part = pixels[top:bottom, left:right]
-    height, width = part.shape[:2]
-    x, y = crop.left / shrink - left, crop.top / shrink - top
-    # Rounding must not push the box past the edge.
-    end_x, end_y = min(width, x + crop.width / shrink), min(height, y + crop.height / shrink)
-    if (library := _resizer()) is None:
-        image = pillow().fromarray(part)
-        return np.asarray(image.resize((columns, rows), pillow().BILINEAR, (x, y, end_x, end_y)))
-    source = library.ImageData(width, height, library.PixelType.U8x3, part.tobytes())
-    target = library.ImageData(columns, rows, library.PixelType.U8x3)
-    options = _bilinear().copy()
-    options.crop_box = library.CropBox(x, y, end_x - x, end_y - y)
-    library.Resizer().resize(source, target, options)
-    return np.frombuffer(target.get_buffer(), np.uint8).reshape(rows, columns, 3)
+class _Resizer:
+    """Resizes the crops of one batch, and keeps the library's buffers from one to the next."""
 
+    def __init__(self) -> None:
+        self._size: tuple[int, int] | None = None
 
-@functools.cache
-def _bilinear() -> Any:
-    library = _resizer()
-    return library.ResizeOptions(library.ResizeAlg.convolution(library.FilterType.bilinear))
+    def resize(self, pixels: Pixels, crop: Crop, shrink: int) -> Pixels:
+        rows, columns = size = crop.size
+        if shrink == 1 and crop[:4] == (0, 0, rows, columns):
+            return pixels[:rows, :columns]
+        top, bottom = _span(crop.top, crop.height, rows, crop.resized_first, shrink)
+        left, right = _span(crop.left, crop.width, columns, crop.resized_first, shrink)
+        part = pixels[top:bottom, left:right]
+        height, width = part.shape[:2]
+        x, y = crop.left / shrink - left, crop.top / shrink - top
+        # Rounding must not push the box past the edge.
+        end_x, end_y = min(width, x + crop.width / shrink), min(height, y + crop.height / shrink)
+        if (library := _cykooz()) is None:
+            image = pillow().fromarray(part)
+            return np.asarray(image.resize((columns, rows), pillow().BILINEAR, (x, y, end_x, end_y)))
+        if size != self._size:
+            self._size, self._rgb, self._resizer = size, library.PixelType.U8x3, library.Resizer()
+            self._target = library.ImageData(columns, rows, self._rgb)
+            self._options = library.ResizeOptions(library.ResizeAlg.convolution(library.FilterType.bilinear))
+        source = library.ImageData(width, height, self._rgb, _core.pixel_bytes(part))
+        self._options.crop_box = library.CropBox(x, y, end_x - x, end_y - y)
+        self._resizer.resize(source, self._target, self._options)
+        return np.ndarray((rows, columns, 3), np.uint8, self._target.get_buffer())

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tfd import _core
 from tfd._util.imports import import_if_installed
 
 Encoded = bytes | bytearray | memoryview
@@ -19,10 +20,6 @@ Pixels = NDArray[np.uint8]
 
 START_OF_IMAGE, END_OF_IMAGE = b"\xff\xd8", b"\xff\xd9"
 
-_PROGRESSIVE = 0xC2
-_FRAME_MARKERS = (0xC0, 0xC1, _PROGRESSIVE)
-_PLAIN_MARKERS = frozenset([0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)])  # tables, comments, metadata
-_START_OF_SCAN = 0xDA
 _CONTEXT_ROWS = 2  # Upsampling a row's colour takes the rows beside it.
 
 
@@ -42,39 +39,17 @@ def simplejpeg() -> Any:
 
 
 def read_header(data: Encoded) -> Header | None:
-    """Read the header of an 8-bit grayscale or colour JPEG, or return None.
-
-    This accepts only a header that can be read in one way: well-known segments without gaps, one of them
-    the frame, up to the first scan.
-    """
-    if data[:2] != START_OF_IMAGE:
-        return None
-    frame, at, last = 0, 2, len(data) - 10
-    while at <= last and data[at] == 0xFF:
-        marker, length = data[at + 1], data[at + 2] << 8 | data[at + 3]
-        if marker == _START_OF_SCAN and frame:
-            height, width = data[frame + 5] << 8 | data[frame + 6], data[frame + 7] << 8 | data[frame + 8]
-            channels = data[frame + 9]
-            if not height or not width or channels not in (1, 3):
-                break
-            single_scan = data[frame + 1] != _PROGRESSIVE and data[at + 4] == channels
-            return Header(height, width, channels, frame + 5, at, single_scan)
-        if marker in _FRAME_MARKERS and not frame and data[at + 4] == 8 and length == 8 + 3 * data[at + 9]:
-            frame = at
-        elif marker not in _PLAIN_MARKERS or length < 2:
-            break
-        at += 2 + length
-    return None
+    """Read the header of a plain 8-bit grayscale or colour JPEG, or return None."""
+    fields = _core.jpeg_header(data)
+    return fields and Header._make(fields)
 
 
 def decode_jpeg(data: Encoded, colorspace: str, **options: Any) -> Pixels | None:
     """Call simplejpeg with the accurate DCT. Return None if it is not installed, or objects to the file."""
-    if simplejpeg() is None:
+    if (library := simplejpeg()) is None:
         return None
     try:
-        pixels: Pixels = simplejpeg().decode_jpeg(
-            data, colorspace, fastdct=False, fastupsample=False, **options
-        )
+        pixels: Pixels = library.decode_jpeg(data, colorspace, fastdct=False, fastupsample=False, **options)
     except ValueError:
         return None
     return pixels

@@ -4,15 +4,26 @@ from __future__ import annotations
 
 import functools
 import io
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tfd import _core
 from tfd._util.imports import require_extra
 from tfd.image._jpeg import Encoded, decode_jpeg, read_header
 
 _BITS_TAG, _PHOTOMETRIC_TAG = 0x0102, 0x0106
+_PNG_MODES = {0: "L", 2: "RGB", 4: "LA", 6: "RGBA"}  # By colour type.
+
+
+class Png(NamedTuple):
+    """A plain PNG file. Pillow takes longer to open a small one than to decode its stream."""
+
+    height: int
+    width: int
+    colour_type: int
+    stream: bytes
 
 
 @functools.cache
@@ -27,6 +38,34 @@ def identify(data: Encoded) -> Any:
         return pillow().open(io.BytesIO(data))
     except pillow().UnidentifiedImageError:
         raise ValueError(f"not an image that Pillow knows; it starts with {bytes(data[:12])!r}") from None
+
+
+def _is_too_large(height: int, width: int) -> bool:
+    """Return whether Pillow would warn of an image of this size, or refuse it."""
+    limit = pillow().MAX_IMAGE_PIXELS
+    return limit is not None and height * width > limit
+
+
+def read_png(data: Encoded) -> Png | None:
+    """Read the chunks of a plain PNG without a palette, or return None."""
+    fields = _core.png_header(data)
+    if fields is None or fields[2] not in _PNG_MODES or _is_too_large(fields[0], fields[1]):
+        return None
+    return Png._make(fields)
+
+
+def decode_png(png: Png, mode: str | None = None) -> NDArray[np.uint8] | None:
+    """Return read-only (height, width, channels) in L, LA, RGB or RGBA, or None if the stream is damaged."""
+    height, width, colour_type, stream = png
+    stored = _PNG_MODES[colour_type]
+    image = pillow().new(stored, (width, height))
+    try:
+        image.frombytes(stream, "zip", stored)
+    except ValueError:
+        return None
+    if mode and mode != stored:
+        image = image.convert(mode)
+    return np.ndarray((height, width, len(mode or stored)), np.uint8, image.tobytes())
 
 
 def _is_deep(image: Any) -> bool:
@@ -75,8 +114,8 @@ def decode_image(data: Encoded, mode: str | None = None, out: NDArray[Any] | Non
 
 
 def _decode_plain_jpeg(data: Encoded, mode: str | None, out: NDArray[Any] | None) -> NDArray[Any] | None:
-    header, limit = read_header(data), pillow().MAX_IMAGE_PIXELS
-    if header is None or (limit is not None and header.height * header.width > limit):
+    header = read_header(data)
+    if header is None or _is_too_large(header.height, header.width):
         return None
     if header.channels == 1 and mode in ("L", None):
         pixels = decode_jpeg(data, "GRAY")

@@ -53,7 +53,7 @@ class Decoder(Protocol):
 def random_numbers(key: int, position: int, count: int) -> list[float]:
     """Return a sample's random numbers, in [0, 1). They are a stored format: never change them."""
     words = hashlib.shake_128(struct.pack("<QQ", key, position)).digest(4 * count)
-    return [word / 2**32 for word in struct.unpack(f"<{count}I", words)]
+    return [word * 2.0**-32 for word in struct.unpack(f"<{count}I", words)]
 
 
 class _Field(NamedTuple):
@@ -139,6 +139,8 @@ class Decoded(View):
         """Return the files in the first of a sample's values that has some, and the shape of their list."""
         why = 'the sample has no such field; separate the names of alternatives with ";"'
         for value in values:
+            if type(value) is bytes:
+                return [value], ()
             if value is None:
                 continue
             files, shape = _flatten(value, field.decoder.ndim)
