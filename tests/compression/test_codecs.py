@@ -16,6 +16,7 @@ import tfd
 from tests.support import example, frame
 from tests.support.tar import END, members, sample
 from tfd import wds
+from tfd._compression.codecs import CODECS
 from tfd._formats import TAR, TFRECORD
 from tfd._formats.sniff import Kind, open_window, sniff
 from tfd._storage.local import local
@@ -183,3 +184,19 @@ def test_a_long_read_stops_when_its_task_is_cancelled(tmp_path, compress):
                     window.stream.read_into(memoryview(bytearray(2 << 20)))
 
     contextvars.copy_context().run(task)
+
+
+@pytest.mark.parametrize("size", [0, 1, 128 << 10, 300_000])
+def test_zstd_is_written_in_small_frames_however_the_bytes_come(size):
+    zstandard = pytest.importorskip("zstandard")
+    content, files = random.Random(0).randbytes(size), set()
+    for step in (5000, 1 << 20):
+        compressor = CODECS["zstd"].compressor(6)
+        pieces = [compressor.compress(content[at : at + step]) for at in range(0, size, step)]
+        files.add(b"".join(pieces) + compressor.flush())
+    (rest,), frames = files, []
+    while rest:
+        decoder = zstandard.ZstdDecompressor().decompressobj()
+        frames.append(decoder.decompress(rest))
+        rest = decoder.unused_data
+    assert frames == [content[at : at + (128 << 10)] for at in range(0, size or 1, 128 << 10)]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tfd._compression import bzip2, deflate, hadoop, xz, zstd
 from tfd._compression.decoder import MemberDecoder
 from tfd._storage.store import File
-from tfd._util.imports import import_late, require_extra
+from tfd._util.imports import import_late
 from tfd.errors import InputError
 
 MAGIC_BYTES = 10
@@ -32,7 +32,7 @@ class Codec(NamedTuple):
     block_ends: Callable[[File, int, int], Iterator[tuple[int, int, bytes]]] | None = None
     # What an idle decoder counts for in the decoder cache, by its usual memory use.
     weight: int = 1
-    # Given a level, an object with `compress` and `flush` that writes one member. None if tfd only reads.
+    # Given a level, an object with `compress` and `flush` that writes one stream. None if tfd only reads.
     compressor: Callable[[int], Any] | None = None
 
 
@@ -40,11 +40,6 @@ class Codec(NamedTuple):
 _ZLIB_HEADERS = [
     re.escape(word.to_bytes(2, "big")) for word in range(0, 0x8000, 31) if word & 0x0F20 == 0x0800
 ]
-
-
-def _zstd_compressor(level: int) -> Any:
-    library = require_extra("zstandard", "zstandard", "Writing zstd files")
-    return library.ZstdCompressor(write_checksum=True).compressobj()
 
 
 CODECS = {
@@ -97,7 +92,7 @@ CODECS = {
             re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
             zstd.start,
             weight=4,
-            compressor=_zstd_compressor,
+            compressor=lambda level: zstd.Compressor(),
         ),
         Codec("snappy", (".snappy",), (), None, functools.partial(hadoop.start, "snappy")),
         Codec("lz4", (".lz4",), (), None, functools.partial(hadoop.start, "lz4")),

@@ -7,6 +7,7 @@ from tfd._util.imports import require_extra
 
 _MAX_WINDOW = 1 << 31  # What `zstd --long=31` writes.
 _RLE_BLOCK = 1
+_FRAME_BYTES = 128 << 10  # One block, the least that a read decodes.
 
 
 class _Zstd(MemberDecoder):
@@ -69,3 +70,25 @@ class _Zstd(MemberDecoder):
 
 def start(head: memoryview, exact: bool) -> MemberDecoder:
     return _Zstd()
+
+
+class Compressor:
+    """Writes many small frames, since a random read can only start at one."""
+
+    def __init__(self) -> None:
+        library = require_extra("zstandard", "zstandard", "Writing zstd files")
+        # Given its size, `zstandard.decompress` would return the first frame as if it were the whole file.
+        self._compress = library.ZstdCompressor(write_checksum=True, write_content_size=False).compress
+        self._held = bytearray()
+
+    def compress(self, data: bytes | memoryview) -> bytes:
+        self._held += data
+        frames = []
+        while len(self._held) > _FRAME_BYTES:
+            frames.append(self._compress(self._held[:_FRAME_BYTES]))
+            del self._held[:_FRAME_BYTES]
+        return b"".join(frames)
+
+    def flush(self) -> bytes:
+        """Return the last frame."""
+        return bytes(self._compress(self._held))
