@@ -116,3 +116,14 @@ def test_refusals(tmp_path):
             writer.write_batch(tfd.parse_example([b""], spec))
     with pytest.raises(tfd.SchemaError, match="is a feature list"):
         tfd.Dataset(writer.path, spec)[0]
+
+
+@pytest.mark.parametrize("size", [[3, 3], [2, 2], [2**40, 2**40]])
+def test_values_are_sorted_by_index_and_equal_indices_keep_their_order(size):
+    rng, spec = np.random.default_rng(0), {"m": tfd.SparseFeature(["row", "col"], "v", "int64", size)}
+    for _ in range(40):
+        stored = [rng.integers(3, size=(rng.integers(4), 2)) for _ in range(2)]
+        examples = [{"row": at[:, 0], "col": at[:, 1], "v": np.arange(len(at))} for at in stored]
+        found = tfd.parse_example([tfd.dict_to_example(e).SerializeToString() for e in examples], spec)["m"]
+        wanted = sorted([n, *index, v] for n, at in enumerate(stored) for v, index in enumerate(at.tolist()))
+        assert np.column_stack([found.indices, found.values]).tolist() == wanted

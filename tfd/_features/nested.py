@@ -24,9 +24,9 @@ class Uniform(NamedTuple):
 class Coordinates(NamedTuple):
     """Where each value of a SparseFeature lies within its record."""
 
-    indices: NDArray[np.int64]  # Of shape [values, axes].
+    axes: list[NDArray[np.int64]]
     size: tuple[int, ...]
-    order: NDArray[np.int64]  # The stored value that belongs to each row of `indices`.
+    order: NDArray[np.int64] | None  # The stored value that belongs to each coordinate, if they were sorted.
 
 
 class Nested(NamedTuple):
@@ -43,7 +43,8 @@ class Nested(NamedTuple):
     missing: NDArray[np.uint8] | None = None  # For a Ragged column.
 
     def _sparse(self, at: Coordinates) -> Sparse:
-        return from_rows(np.diff(self.levels[0]), at.indices, self.values[at.order], at.size)
+        values = self.values if at.order is None else self.values[at.order]
+        return from_rows(np.diff(self.levels[0]), at.axes, values, at.size)
 
     def _unpadded(self) -> Any:
         grouped = self.values
@@ -86,9 +87,9 @@ class Nested(NamedTuple):
             kind = pa.from_numpy_dtype(self.values.dtype)
             array = pa.Array.from_buffers(kind, len(self.values), [None, pa.py_buffer(self.values)])
         if at := self.coordinates:
-            levels = [Uniform(*at.indices.shape), *self.levels]
-            indices = Nested(at.indices.ravel(), levels).arrow(pa)
-            values = wrap_in_lists(pa, array.take(at.order), self.levels)
+            levels = [Uniform(len(array), len(at.axes)), *self.levels]
+            indices = Nested(np.column_stack(at.axes).ravel(), levels).arrow(pa)
+            values = wrap_in_lists(pa, array if at.order is None else array.take(at.order), self.levels)
             mask = None if self.absent is None else pa.array(np.isin(np.arange(len(values)), self.absent))
             return pa.StructArray.from_arrays([indices, values], ["indices", "values"], mask=mask)
         return with_nulls(pa, wrap_in_lists(pa, array, self.levels), self.absent)

@@ -13,6 +13,7 @@ from tfd import _core
 from tfd._features import partitions
 from tfd._features.nested import Coordinates, Nested, Uniform, uniform_levels
 from tfd._features.ragged import unchecked_ragged
+from tfd._features.sparse import sorting_order
 from tfd._features.specs import (
     KINDS,
     FixedLenFeature,
@@ -315,9 +316,9 @@ def _coordinates(
                 "Check the keys, or read both with VarLenFeature."
             )
         axes.append(numbers)
-    records = np.repeat(np.arange(len(counts)), counts)
-    order = np.arange(len(records)) if spec.already_sorted else np.lexsort([*axes[::-1], records])
-    return Coordinates(np.column_stack(axes)[order], tuple(np.ravel(spec.size).tolist()), order)
+    size = tuple(np.ravel(spec.size).tolist())
+    order = None if spec.already_sorted else sorting_order(axes, ends, size)
+    return Coordinates(axes if order is None else [axis[order] for axis in axes], size, order)
 
 
 def _in_other_map(what: str, spec: Spec, wanted_list: bool) -> SchemaError:

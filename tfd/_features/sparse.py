@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -72,7 +72,7 @@ class Sparse:
             return self._row(np.flatnonzero(self.indices[:, 0] == range(len(self))[operator.index(item)]))
         rows = self._rows()[item]
         return from_rows(
-            rows.lengths, self.indices[rows.values, 1:], self.values[rows.values], self.shape[1:]
+            rows.lengths, self.indices[rows.values, 1:].T, self.values[rows.values], self.shape[1:]
         )
 
     def __iter__(self) -> Iterator[Any]:
@@ -108,17 +108,35 @@ class Sparse:
         return f"<Sparse: shape {self.shape}, {len(self.values)} values of {self.dtype}>"
 
 
-def from_rows(lengths: ArrayLike, indices: NDArray[np.int64], values: Any, size: Sequence[int]) -> Sparse:
-    """Make a batch from each row's number of values, and their coordinates within the rows."""
+def from_rows(lengths: ArrayLike, axes: Iterable[Any], values: Any, size: Sequence[int]) -> Sparse:
+    """Make a batch from each row's number of values, and their coordinates on each further axis."""
     counts = np.asarray(lengths, np.int64)
     rows = np.repeat(np.arange(len(counts)), counts)
-    return Sparse(np.column_stack([rows, indices]), values, (len(counts), *size))
+    return Sparse(np.column_stack([rows, *axes]), values, (len(counts), *size))
+
+
+def sorting_order(axes: list[Any], offsets: Any, size: tuple[int, ...]) -> NDArray[np.int64] | None:
+    """Return the stable order that sorts each row's values by coordinates. None if they are sorted."""
+    falls = np.zeros(offsets[-1] + 1, bool)
+    for axis in reversed(axes):
+        falls[1:-1] = (axis[1:] < axis[:-1]) | (falls[1:-1] & (axis[1:] == axis[:-1]))
+    falls[offsets] = False
+    if not falls.any():
+        return None
+    rows = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+    try:
+        # One number for each value, which ends in its position, sorts many times faster than `lexsort`.
+        span = 1 << len(rows).bit_length()
+        keys = np.ravel_multi_index((rows, *axes, np.arange(len(rows))), (len(offsets), *size, span))
+    except ValueError:  # An index is outside the size, or the numbers would pass int64.
+        return np.lexsort([*axes[::-1], rows])
+    return np.sort(keys) & (span - 1)
 
 
 def stack(rows: Sequence[Sparse]) -> Sparse:
     """Make a batch of arrays of one shape and dtype."""
     indices, values = np.concatenate([r.indices for r in rows]), np.concatenate([r.values for r in rows])
-    return from_rows([len(row.values) for row in rows], indices, values, rows[0].shape)
+    return from_rows([len(row.values) for row in rows], indices.T, values, rows[0].shape)
 
 
 def concatenate(parts: Sequence[Sparse]) -> Sparse:
