@@ -10,6 +10,7 @@ import pytest
 
 import tfd
 from tfd import pb2
+from tfd._features.values import flatten, unify
 
 ID = 123456789
 ROUNDED = f"'x'.*{ID} would become 123456792"
@@ -148,3 +149,52 @@ def test_a_default_fills_a_feature_that_a_rewritten_record_lacks(tmp_path):
     rewritten(tmp_path, tfd.Dataset(tmp_path / "a").get_batch([0, 1]))
     ds = tfd.Dataset(tmp_path / "copy", {"age": tfd.FixedLenFeature([], "int64", -1)})
     assert ds.get_batch([0, 1])["age"].tolist() == [3, -1]
+
+
+def random_steps(rng):
+    """Steps in the forms that the kernel reads itself, and in those that it must leave to be converted."""
+    numbers = rng.choice(
+        [[0, -1, 2**40, True], [0.5, -0.0, 1e30], [3, 0.5], [1, 2**63], [0.5, 1e39], [ID, 0.5]]
+    )
+    pool = rng.choice([numbers, numbers, [b"a\0", "é", b""], [b"a", 1]])
+    dtypes = rng.sample(["?", "u1", "i4", "i8", "u8", "f2", "f4", "f8", ">i4"], 2)
+    width, count = rng.randrange(3), rng.randrange(4)
+    table = np.arange(count * width).reshape(count, width)
+    return rng.choice(
+        [
+            rng.choices(pool, k=count),
+            [rng.choice([list, tuple])(rng.choices(pool, k=rng.randrange(3))) for _ in range(count)],
+            [np.arange(rng.randrange(3)).astype(dtypes[0]) for _ in range(count)],
+            [np.arange(rng.randrange(3)).astype(rng.choice(dtypes)) for _ in range(count)],
+            table.astype(dtypes[0], order=rng.choice("CF")),
+        ]
+    )
+
+
+def test_steps_and_rows_are_stored_as_if_each_were_converted_alone(tmp_path):
+    rng, wanted = random.Random(0), []
+    with tfd.TFRecordWriter(tmp_path / "a.tfrecord") as writer:
+        for steps in (random_steps(rng) for _ in range(300)):
+            ways = [
+                (writer.write, {}, {"x": steps}),
+                (writer.write_batch, {}, {"x": [steps, steps]}),
+                (writer.write_batch, {"x": steps}, None),
+            ]
+            try:
+                parts = unify("x", [flatten("x", step) for step in steps])
+            except tfd.SchemaError:
+                for write, *arguments in ways:
+                    with pytest.raises(tfd.SchemaError, match="'x'"):
+                        write(*arguments)
+                continue
+            for write, *arguments in ways:
+                write(*arguments)
+            typed = [np.array(p, object) if isinstance(p, list) else [] if p is None else p for p in parts]
+            features = [tfd.dict_to_example({"x": p}).features.feature["x"] for p in typed]
+            wanted += [features] * 3 + features
+    for record, features in zip(tfd.read_records(writer.path), wanted, strict=True):
+        found = pb2.SequenceExample.FromString(bytes(record))
+        if isinstance(features, list):
+            assert list(found.feature_lists.feature_list["x"].feature) == features
+        else:
+            assert found.context.feature["x"] == features

@@ -19,7 +19,6 @@ from tfd._features.values import (
     check_pandas_integers,
     convert,
     flatten,
-    flatten_steps,
     from_scalars,
     is_scalar_type,
     rows_of,
@@ -43,14 +42,10 @@ def encode_example(features: Mapping[str, Any], feature_lists: Mapping[str, Any]
     """Serialize an Example, or a SequenceExample if there are `feature_lists` or a `Ragged` value."""
     if type(features) is not dict:
         features = as_dict(features, "a record")
-    lists = None
-    if feature_lists is not None:
-        lists = {
-            name: flatten_steps(name, steps)
-            for name, steps in as_dict(feature_lists, "feature_lists").items()
-        }
+    if feature_lists is not None and type(feature_lists) is not dict:
+        feature_lists = as_dict(feature_lists, "feature_lists")
     try:
-        return _core.encode_record(features, lists, convert)
+        return _core.encode_record(features, feature_lists, convert)
     except _core.MessageTooLarge as error:
         raise too_large(error.args[0]) from None
 
@@ -248,6 +243,21 @@ def _offsets(name: str, column: Any, limit: int) -> NDArray[np.int64]:
     return offsets
 
 
+def _are_arrays(rows: Any) -> bool:
+    """Return whether all rows are arrays of numbers of one dtype, so that joining them changes no value."""
+    is_plain = set(map(type, rows)) == {np.ndarray}
+    return is_plain and rows[0].dtype.kind in "biuf" and len({row.dtype for row in rows}) == 1
+
+
+def _joined(name: str, rows: list[Any]) -> tuple[Values | _core.Strings, NDArray[np.int64]] | None:
+    """Return the values and offsets of rows that are all such arrays, or all lists of strings."""
+    if _are_arrays(rows):
+        return flatten(name, np.concatenate(rows, None)), offsets_of([row.size for row in rows])
+    if set(map(type, rows)) <= {list, tuple} and (strings := _core.strings_of(itertools.chain(*rows))):
+        return strings, offsets_of(list(map(len, rows)))
+    return None
+
+
 def _feature(name: str, column: Any) -> _Column:
     if _is_nested(column):
         raise cannot_store(
@@ -264,6 +274,8 @@ def _feature(name: str, column: Any) -> _Column:
     if count and (strings := _core.strings_of(rows)) is not None:
         return _Column(name, strings, _even_offsets(count, len(strings) // count))
     items = rows.ravel().tolist() if isinstance(rows, np.ndarray) else list(rows)
+    if len(items) == count and (found := _core.numbers_of(items) or _joined(name, items)):
+        return _Column(name, *found)
     if count and all(map(is_scalar_type, set(map(type, items)))):
         return _Column(name, from_scalars(name, items), _even_offsets(count, len(items) // count))
     parts: list[Any] = unify(name, (flatten(name, row) for row in rows))
@@ -283,6 +295,7 @@ def _feature_list(name: str, column: Any) -> _Column:
         count, length, *rest = rows.shape
         steps = _feature(name, rows.reshape(count * length, *rest))
         return _Column(name, steps.values, _even_offsets(count, length), steps.rows)
-    lists = [rows_of(name, row, "steps") for row in rows]
-    steps = _feature(name, list(itertools.chain.from_iterable(lists)))
+    lists: list[Any] = [row if type(row) is list else rows_of(name, row, "steps") for row in rows]
+    is_even = _are_arrays(lists) and len({row.shape[1:] for row in lists}) == 1 and any(map(len, lists))
+    steps = _feature(name, np.concatenate(lists) if is_even else list(itertools.chain.from_iterable(lists)))
     return _Column(name, steps.values, _starts(lists), steps.rows)

@@ -283,10 +283,13 @@ def unify(name: str, parts: Iterable[Values]) -> list[Values]:
 
 def flatten_steps(name: str, value: Any) -> tuple[Values, ...]:
     """Flatten each step of a feature list."""
-    return tuple(unify(name, (flatten(name, step) for step in rows_of(name, value, "steps"))))
+    steps = rows_of(name, value, "steps")
+    if isinstance(steps, np.ndarray) and steps.size and steps.dtype.kind in "biuf":
+        return tuple(np.asarray(_flatten_array(name, steps)).reshape(len(steps), -1))
+    return tuple(unify(name, (flatten(name, step) for step in steps)))
 
 
-def convert(name: str, value: Any) -> Values | tuple[Values, ...]:
+def convert(name: str, value: Any, has_steps: bool = False) -> Values | tuple[Values, ...]:
     """Convert a value that the kernel's encoder cannot read directly. The encoder calls this."""
     check_name(name)
-    return flatten_steps(name, value) if isinstance(value, Ragged) else flatten(name, value)
+    return flatten_steps(name, value) if has_steps or isinstance(value, Ragged) else flatten(name, value)

@@ -157,6 +157,32 @@ def strings_of(items):
         PyBuffer_Release(&view)
 
 
+def numbers_of(list rows not None):
+    """Return (values, offsets) for rows that are Python numbers, or lists or tuples of them.
+
+    None unless there are values, all floats or all ints, and all fit. The caller then converts or rejects.
+    """
+    cdef Buffer values = Buffer(), offsets = Buffer()
+    cdef int overflow = 0
+    cdef bint is_float = False
+    vec_grow(&values.vec, 512)
+    vec_append64(&offsets.vec, 0)
+    for row in rows:
+        if type(row) is not list and type(row) is not tuple:
+            row = (row,)
+        if (is_float or not values.vec.n) and append_floats(&values.vec, row):
+            is_float = values.vec.n > 0
+        else:
+            for item in row:
+                if is_float or not isinstance(item, int):
+                    return None
+                vec_append64(&values.vec, PyLong_AsLongLongAndOverflow(item, &overflow))
+                if overflow:
+                    return None
+        vec_append64(&offsets.vec, values.vec.n // (4 if is_float else 8))
+    return (values.array(FLOAT32 if is_float else INT64), offsets.array(INT64)) if values.vec.n else None
+
+
 @cython.final
 cdef class ColumnEncoder:
     """Turns columns of `count` rows into records. All input is validated before the first is made."""

@@ -236,19 +236,65 @@ cdef class DictDraft:
         if not self.read(value, &drafted):
             value = self.convert(name, value)
             if type(value) is tuple:
-                return self.add_steps(name, value)
+                return self.add_steps(name, value, True)
             self.read_converted(value, &drafted)
         return draft_add(&self.draft, text, drafted, False)
 
-    cdef int add_steps(self, name, steps) except -1:
+    cdef bint read_array_steps(self, array) except -1:
+        """Draft each row of an array of numbers as a step. False if it needs converting first."""
+        cdef Py_buffer view, step
+        cdef size_t i, at
+        cdef int kind
+        try:
+            PyObject_GetBuffer(array, &view, PyBUF_RECORDS_RO)
+        except ValueError:
+            return False
+        try:
+            if not (view.ndim and view.len and PyBuffer_IsContiguous(&view, b"C")):
+                return False
+            step = view
+            step.len, step.strides = view.len // view.shape[0], NULL
+            for i in range(<size_t>view.shape[0]):
+                step.buf, at = <uint8_t*>view.buf + i * step.len, self.draft.scratch.n
+                kind = append_numbers(&self.draft.scratch, &step)
+                if kind == KIND_NONE:
+                    return False
+                draft_step(&self.draft, value_since(&self.draft, <Kind>kind, at))
+        finally:
+            PyBuffer_Release(&view)
+        return True
+
+    cdef bint read_steps(self, steps) except -1:
+        """Draft steps of common types and one kind, which empty lists take too. False for any others."""
+        cdef DraftValue drafted
+        cdef Kind kind = KIND_NONE
+        cdef size_t at = self.draft.scratch.n
+        if type(steps) is not list and type(steps) is not tuple:
+            return type(steps) is ndarray and self.read_array_steps(steps)
+        for value in steps:
+            if not self.read(value, &drafted):
+                return False
+            kind, self.draft.scratch.n = drafted.kind, at
+            if kind != KIND_NONE:
+                break
+        for value in steps:
+            if not self.read(value, &drafted) or (drafted.kind != kind and drafted.kind != KIND_NONE):
+                return False
+            drafted.kind = kind
+            draft_step(&self.draft, drafted)
+        return True
+
+    cdef int add_steps(self, name, steps, bint is_converted) except -1:
         cdef Span text
         cdef DraftValue drafted
         cdef size_t at = self.draft.scratch.n
         self.read_name(name, &text)
         self.draft.is_sequence = True
-        for value in steps:
-            self.read_converted(value, &drafted)
-            draft_step(&self.draft, drafted)
+        if is_converted or not self.read_steps(steps):
+            self.draft.scratch.n = at
+            for value in steps if is_converted else self.convert(name, steps, True):
+                self.read_converted(value, &drafted)
+                draft_step(&self.draft, drafted)
         return draft_add(&self.draft, text, steps_since(&self.draft, at), True)
 
     cdef int fill(self, dict features, dict feature_lists, convert) except -1:
@@ -261,7 +307,7 @@ cdef class DictDraft:
         if feature_lists is not None:
             self.draft.is_sequence = True
             for name, steps in feature_lists.items():
-                self.add_steps(name, steps)
+                self.add_steps(name, steps, False)
         return 0
 
 
@@ -270,7 +316,7 @@ def encode_record(dict features not None, dict feature_lists, convert, /):
 
     `convert(name, value)` is called for each value of an uncommon type, and must raise for a bad name.
     It returns an int64 or float32 array, a list of bytes, or None for no values of no kind; or a tuple of
-    those, to make a feature list. `feature_lists` maps names to such tuples.
+    those, to make a feature list. `convert(name, steps, True)` returns that for one of `feature_lists`.
     """
     cdef DictDraft record = DictDraft.__new__(DictDraft)
     record.fill(features, feature_lists, convert)
