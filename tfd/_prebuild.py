@@ -22,10 +22,10 @@ from tfd._read.tables import open_table
 from tfd._storage.damage import OnCorrupt
 from tfd._storage.locate import PathLike, locate_all, locate_output
 from tfd._tfds.decoding import BatchDecoder
-from tfd._tfds.examples import Examples, shape_of
+from tfd._tfds.examples import Examples
 from tfd._tfds.opening import open_split
 from tfd._tfds.prepared import Prepared, prepared_in
-from tfd._tfds.schema import steps_name
+from tfd._tfds.schema import shape_of, steps_name
 from tfd._tfds.splits import Split
 from tfd._tfds.step_index import step_leaves
 from tfd._util.checks import at_least

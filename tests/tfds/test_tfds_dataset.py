@@ -240,3 +240,27 @@ def test_sampler_loader_and_pickle(toy, io):
         assert plain(batch["inner"]["pairs"]) == [decoded(n)["inner"]["pairs"] for n in numbers[positions]]
     last = list(tfd.Loader(dataset, 4, remainder="pad"))[-1]
     assert (last["__mask__"].sum(), len(last["inner"]["pairs"])) == (1, 4)
+
+
+@pytest.mark.parametrize(
+    "dtype", ["int64", "uint64", "uint8", "bool", "float16", "float32", "float64", "string"]
+)
+def test_one_example_is_what_a_batch_gives(tmp_path, dtype):
+    values = [b"a\0", b""] if dtype == "string" else [0.5, 1e30] if "float" in dtype else [-1, 300]
+    features = group(
+        scalar=tensor(dtype),
+        inner=group(pair=tensor(dtype, 2), table=tensor(dtype, 2, 1), nothing=group()),
+        free=tensor(dtype, -1),
+        rows=tensor(dtype, -1, 2),
+        steps=sequence(tensor(dtype, 2)),
+        maybe=tensor(dtype, optional=True),
+    )
+    fixed = {"scalar": values[:1], "inner/pair": values, "inner/table": values}
+    full = fixed | {"free": values, "rows": values * 2, "steps": values * 3, "maybe": values[1:]}
+    ds = tfd.TFDSDataset(
+        prepare(tmp_path, features, {"train": [[full, fixed, full | {"steps": values[:1]}]]})
+    )
+    for position, sample in enumerate(ds.__getitems__([0, 1])):
+        assert repr(ds[position]) == repr(sample)
+    with pytest.raises(tfd.SchemaError, match="'steps': expected a multiple of 2"):
+        ds[2]

@@ -41,7 +41,9 @@ def parse_single_example(record: Record, features: Specs) -> Values:
     Raises:
         SchemaError: A spec is invalid, or the record is malformed or does not match it.
     """
-    return to_sample(_parse([from_tensor(record)], cached_parser(features, None, False))[0])
+    record, parser = from_tensor(record), cached_parser(features, None, False)
+    sample = parser.prepared and parser.prepared.sample_of(record, True)
+    return sample or to_sample(_parse([record], parser)[0])
 
 
 def parse_example(records: Iterable[Record] | Record, features: Specs) -> Values:

@@ -11,12 +11,19 @@ from tfd import _core
 from tfd._features.columns import split_rows, to_arrow
 from tfd._features.nested import Nested, Uniform, to_columns, with_nulls, wrap_in_lists
 from tfd._features.parser import Locate, Parser
-from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
+from tfd._features.ragged import Ragged, object_array, offsets_of, unchecked_ragged
 from tfd._features.schemaless import Schemaless
-from tfd._features.specs import VarLenFeature
+from tfd._features.specs import FixedLenFeature, VarLenFeature
 from tfd._tfds.choosing import is_under
-from tfd._tfds.leaf_decoding import SchemaMismatch, Stored, absent_records, decode_leaf, stored_keys
-from tfd._tfds.schema import Leaf, Path, Schema, empty_groups, leaves, numpy_dtype
+from tfd._tfds.leaf_decoding import (
+    SchemaMismatch,
+    Stored,
+    absent_records,
+    decode_leaf,
+    stored_dtype,
+    stored_keys,
+)
+from tfd._tfds.schema import Leaf, Path, Schema, empty_groups, leaves, numpy_dtype, shape_of
 from tfd.errors import SchemaError
 
 
@@ -37,6 +44,28 @@ class _Nullable(NamedTuple):
     absent: Any
 
 
+class _Plain(NamedTuple):
+    """How to give a feature whose stored values need only a shape and a cast. -1 is any length."""
+
+    shape: tuple[int, ...]
+    cast: str | None
+
+
+def _plain_form(leaf: Leaf) -> _Plain | None:
+    feature, shape = leaf.feature, tuple(-1 if size is None else size for size in shape_of(leaf))
+    if feature.encoding != "none" or feature.optional or feature.dtype == "float16" or len(leaf.outer) > 1:
+        return None
+    if 0 in shape or -1 in shape[1:] or (len(shape) > 1 and feature.dtype == "string"):
+        return None
+    is_stored = feature.dtype == stored_dtype(feature)
+    return _Plain(shape, None if is_stored else numpy_dtype(feature.dtype).name)
+
+
+def _decode_one(leaf: Leaf, values: list[Any]) -> Any:
+    stored = [Stored(object_array(v) if type(v) is list else v, np.array([0, len(v)])) for v in values]
+    return decode_leaf(leaf.feature, [sequence.length for sequence in leaf.outer], stored)
+
+
 class BatchDecoder:
     """Decodes batches by a schema; with None, it gives the stored features. Threads can share one."""
 
@@ -48,6 +77,31 @@ class BatchDecoder:
         self._parser = Parser({key: VarLenFeature(dtype) for keys in self._keys for key, dtype in keys})
         # Values that are decoded further need no copy of their own.
         self._views = all(leaf.feature.dtype != "string" for leaf in self.leaves)
+        self._plain = list(map(_plain_form, self.leaves))
+        fixed = {
+            leaf.key: FixedLenFeature(plain.shape, keys[0][1])
+            for leaf, keys, plain in zip(self.leaves, self._keys, self._plain, strict=True)
+            if plain and -1 not in plain.shape
+        }
+        self._single = Parser(self._parser.specs | fixed) if self._keys and all(self._keys) else None
+
+    def sample(self, reader: Any, position: int) -> dict[str, Any] | None:
+        """Decode one record of a table. None if it is unusual, for `columns` to decode or reject."""
+        if not (stored := self._single and reader.sample_at(position, self._single.prepared, True)):
+            return None
+        items = []
+        try:
+            for leaf, keys, plain in zip(self.leaves, self._keys, self._plain, strict=True):
+                if plain is None:
+                    value = as_samples(_decode_one(leaf, [stored[key] for key, _ in keys]), 1)[0]
+                else:
+                    value = stored[keys[0][0]]
+                    value = value.astype(plain.cast) if plain.cast else value
+                    value = value.reshape(plain.shape) if len(plain.shape) > 1 else value
+                items.append((leaf.path or ("",), value))
+        except (SchemaMismatch, ValueError):
+            return None
+        return nest(items + [(path, {}) for path in self._empty] if self._empty else items)
 
     def columns(self, batch: _core.Batch, locate: Locate, nulls: bool = False) -> dict[str, Any]:
         """Decode a batch. With `nulls`, it is for `arrow`, where an optional feature's None is null."""

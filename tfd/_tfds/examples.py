@@ -26,16 +26,12 @@ from tfd._tfds.leaf_decoding import (
     item_size,
     stored_keys,
 )
-from tfd._tfds.schema import Leaf, Schema, leaves, rewritten, steps_name
+from tfd._tfds.schema import Leaf, Schema, leaves, rewritten, shape_of, steps_name
 from tfd._tfds.step_index import StepIndex, step_leaves
 from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
     from tfd._read.views.view import Positions
-
-
-def shape_of(leaf: Leaf) -> tuple[int | None, ...]:
-    return (*(sequence.length for sequence in leaf.outer), *leaf.feature.shape)
 
 
 def first_sizes(column: Any) -> Positions:
@@ -92,7 +88,9 @@ class Examples(Records):
         batch = self._decoder_for(context.encoded).columns(*self.table.batch(positions, context.reads))
         return as_samples(batch, len(positions)) if context.as_samples else batch
 
-    sample = View.sample
+    def sample(self, position: int, context: Context) -> Any:
+        sample = self._decoder_for(context.encoded).sample(self.table.reader, position)
+        return sample or View.sample(self, position, context)
 
     def step_index(self) -> StepIndex:
         name = steps_name(self._schema)

@@ -230,6 +230,10 @@ def parse_node(node: Any, path: Path = ()) -> Schema:
         raise SchemaError(f"feature {'/'.join(path) or '(top level)'!r} cannot be read: {why}") from None
 
 
+def shape_of(leaf: Leaf) -> tuple[int | None, ...]:
+    return (*(sequence.length for sequence in leaf.outer), *leaf.feature.shape)
+
+
 def numpy_dtype(name: str) -> np.dtype[Any]:
     """Return the NumPy dtype for a feature's. NumPy lacks bfloat16, which float32 holds exactly."""
     return np.dtype({"string": "object", "bfloat16": "float32"}.get(name, name))

@@ -18,10 +18,10 @@ from tfd._read.views import tracing as views
 from tfd._read.views.view import PLAIN, Context, Description
 from tfd._tfds.choosing import as_image_file, is_under
 from tfd._tfds.decoding import as_samples, mismatch_error, nest
-from tfd._tfds.examples import Examples, first_sizes, shape_of
+from tfd._tfds.examples import Examples, first_sizes
 from tfd._tfds.goals import Goal
 from tfd._tfds.leaf_decoding import SchemaMismatch, decode_leaf, grouped, stored_keys
-from tfd._tfds.schema import Leaf, Schema, leaves, steps_name
+from tfd._tfds.schema import Leaf, Schema, leaves, shape_of, steps_name
 from tfd._tfds.step_index import is_addressable
 from tfd.errors import SchemaError
 

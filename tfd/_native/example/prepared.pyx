@@ -60,7 +60,8 @@ cdef class Prepared:
         vec_append64(&self.scalar.vec, 0)
         self.one_int, self.one_float = self.scalar.array(INT64), self.scalar.array(FLOAT32)
 
-    cdef dict sample_of(self, payload, bint copy):
+    cpdef dict sample_of(self, payload, bint copy):
+        """Return one record's values, or None if it does not fit."""
         cdef Parsed parsed = self.parser.parse([Batch([payload])])[0]
         if parsed.stop.problem:
             return None
