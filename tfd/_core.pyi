@@ -302,6 +302,15 @@ def survey(batch: Batch, lists: bool) -> dict[str, tuple[list[str | None], int, 
 def permute(
     values: NDArray[np.int64], size: int, key: int, salts: NDArray[np.int64] | None = None
 ) -> NDArray[np.int64]: ...
+def drawn(
+    table: NDArray[np.uint64], sources: NDArray[np.int64], draws: NDArray[np.int64]
+) -> NDArray[np.int64]: ...
+def gather_several(
+    tables: list[Any],
+    sources: NDArray[np.int64],
+    positions: NDArray[np.int64],
+    reads: BatchReads | None = None,
+) -> Batch | None: ...
 def interleave(
     values: NDArray[np.int64], counts: NDArray[np.int64]
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]: ...
@@ -355,7 +364,7 @@ class Frames:
         episodes: NDArray[np.int64],
         steps: NDArray[np.int64],
         column: int,
-        kind_name: str,
+        kind_name: str | None,
         copy: bool,
         reads: BatchReads | None = None,
     ) -> tuple[NDArray[Any], NDArray[np.int64]]: ...

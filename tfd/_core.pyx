@@ -15,7 +15,7 @@ from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from cpython.sequence cimport PySequence_Fast_ITEMS
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize, PyUnicode_DecodeUTF8
 from libc.errno cimport EINTR, EMFILE, ENFILE, errno
-from libc.math cimport INFINITY, fabsf
+from libc.math cimport INFINITY, fabsf, sqrt
 from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport memchr, memcmp, memcpy, memmove, memset, strlen
@@ -68,6 +68,7 @@ include "_native/storage/gather.pyx"
 include "_native/lookup/key_table.pyx"
 include "_native/lookup/reader.pyx"
 include "_native/lookup/records.pyx"
+include "_native/lookup/several.pyx"
 include "_native/lookup/samples.pyx"
 include "_native/lookup/steps.pyx"
 
@@ -75,6 +76,7 @@ include "_native/indexing/rows.pyx"
 include "_native/indexing/slots.pyx"
 
 include "_native/arrays/permutation.pyx"
+include "_native/arrays/mixing.pyx"
 include "_native/arrays/stream.pyx"
 include "_native/arrays/pixels.pyx"
 include "_native/arrays/mapping.pyx"

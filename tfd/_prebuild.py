@@ -15,6 +15,7 @@ from tfd._index.config import IndexConfig
 from tfd._index.opening import publish_index
 from tfd._inputs.resolve import Files, Inputs, as_list, resolve
 from tfd._read.columns.building import find_column, open_column
+from tfd._read.columns.pieces import publish_pieces
 from tfd._read.columns.reading import Query
 from tfd._read.scan.reader import missing_shard
 from tfd._read.table import Access, Table
@@ -192,6 +193,8 @@ def _cache(table: Table, queries: list[Query], force: bool, examples: Examples |
         absent += [query.label] * (len(column.absent) == len(table) > 0)
     for query in dict.fromkeys([*queries, *(Query(query.name) for query in queries if query.item)]):
         find_column(table, query, publish=True)
+        if query.measure == "lengths" and examples is None:
+            publish_pieces(table, query)
     if absent and examples is None:  # One split of a TFDS dataset may lack what the others have.
         raise SchemaError(f"No record has {' or '.join(absent)}. 'tfd list' shows the features.")
 

@@ -91,30 +91,3 @@ def permute(const int64_t[::1] values not None, int64_t size, uint64_t key, cons
             permutation_rekey(&p, key, salt)
         out[i] = permutation_at(&p, out[i], FEISTEL_ROUNDS)
     return buffer.array(INT64)
-
-
-def interleave(const int64_t[::1] values not None, const int64_t[::1] counts not None):
-    """Assign range(sum(counts)) to sources so that each gets its count, evenly spread.
-
-    Returns each number's source, and how many lower values that source has.
-    """
-    cdef Buffer sources = Buffer(), ranks = Buffer()
-    cdef uint64_t total = 0, left, x, before, after
-    cdef Py_ssize_t i, source = 0
-    for i in range(counts.shape[0]):
-        if counts[i] < 0 or (total + counts[i]) >> 62:
-            raise ValueError("the counts are negative, or too large")
-        total += counts[i]
-    for i in range(values.shape[0]):
-        x, left, before = values[i], total, 0
-        if x >= total:
-            raise ValueError(f"{values[i]} is outside a range of {total}")
-        for source in range(counts.shape[0]):
-            before, after = scale_rounded(x, counts[source], left), scale_rounded(x + 1, counts[source], left)
-            if after > before:
-                break
-            x -= before
-            left -= counts[source]
-        vec_append64(&sources.vec, source)
-        vec_append64(&ranks.vec, before)
-    return sources.array(INT64), ranks.array(INT64)

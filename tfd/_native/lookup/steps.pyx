@@ -75,7 +75,11 @@ cdef int64_t frame_values(
         if not ranges[i].complete or tfd_crc32c(0, stored.p, stored.n) != ranges[i].crc:
             return i
         values.kind, values.values, values.later = kind, stored, pieces_of(span_at(stored.p, 0))
-        more = append_values(out, &values) if kind == KIND_BYTES else append_run(out, kind, stored)
+        if kind == KIND_NONE:
+            vec_append(out, stored)
+            more = stored.n
+        else:
+            more = append_values(out, &values) if kind == KIND_BYTES else append_run(out, kind, stored)
         if more < 0:
             return i
         total += more
@@ -139,9 +143,12 @@ cdef class Frames:
         self, Records records not None, const int64_t[::1] episodes not None,
         const int64_t[::1] steps not None, uint32_t column, kind_name, bint copy, BatchReads reads=None,
     ):
-        """Read one column at some steps of the records at `episodes`. Returns (values, step offsets)."""
+        """Read one column at some steps of the records at `episodes`. Returns (values, step offsets).
+
+        With no `kind_name`, the values are the frames' bytes.
+        """
         cdef size_t count = steps.shape[0], i
-        cdef Kind kind = kind_named(kind_name)
+        cdef Kind kind = KIND_NONE if kind_name is None else kind_named(kind_name)
         cdef Buffer located = self.locate(records, episodes, steps, column), out = Buffer(), ends = Buffer()
         cdef Range* ranges = <Range*>located.vec.p
         cdef Buffer data = gather_ranges(records.shards, ranges, count, reads)
@@ -149,6 +156,8 @@ cdef class Frames:
             i = frame_values(data.vec.p, ranges, count, kind, &out.vec, &ends.vec)
         if i < count:
             raise ReadFault(episodes[i])
+        if kind == KIND_NONE:
+            return out.array(np.uint8), ends.array(INT64)
         if kind != KIND_BYTES:
             return out.array(INT64 if kind == KIND_INT64 else FLOAT32), ends.array(INT64)
         owners = None if copy else [borrow(data)]

@@ -163,8 +163,6 @@ def _choices(name: str) -> list[bytes]:
 class TarBatches:
     """A name such as "jpg;png" takes the first field that is present, under the first name."""
 
-    shared_parser = None
-
     def __init__(self, table: TarTable, features: Features, copy: bool) -> None:
         self.table, self.copy = table, copy
         self._defaults: dict[str, bytes] = {}

@@ -101,23 +101,27 @@ class RecordTable(Table):
         return self.reader.extents(positions, positions & 0, None)
 
     def column(self, query: Query, positions: Positions, reads: Reads = None) -> Rows:
-        name, (batch, locate) = query.name, self.batch(positions, reads)
+        return column_of(query, *self.batch(positions, reads))
 
-        def parse(dtype: str) -> tuple[Parser, _core.Parsed]:
-            return _parser(name, dtype).resolve_lists(batch, _parser(name, dtype).kernel.parse([batch])[0])
 
-        parser, parsed = parse("int64")
-        if (failure := parsed.failure) and failure[0] == "kind":
-            parser, parsed = parse(DTYPES[str(failure[4])])
-        if (failure := parsed.failure) and failure[0] == "kind":
-            problem = "has another type here than in other records, and a column has one type"
-            raise SchemaError(f"{locate(failure[1])}: {name!r} {problem}.")
-        levels: list[Any]
-        values, levels, _, absent, *_ = parser.finish(parsed, locate, "binary")[0][name]
-        offsets: Any = functools.reduce(np.take, levels)  # A feature list's steps are joined.
-        values = unchecked_ragged(values[1], values[0]) if isinstance(values, tuple) else values
-        rows = Rows(unchecked_ragged(values, offsets), np.empty(0, np.int64) if absent is None else absent)
-        return measured(rows, query, locate)
+def column_of(query: Query, batch: _core.Batch, locate: Callable[[int], str]) -> Rows:
+    name = query.name
+
+    def parse(dtype: str) -> tuple[Parser, _core.Parsed]:
+        return _parser(name, dtype).resolve_lists(batch, _parser(name, dtype).kernel.parse([batch])[0])
+
+    parser, parsed = parse("int64")
+    if (failure := parsed.failure) and failure[0] == "kind":
+        parser, parsed = parse(DTYPES[str(failure[4])])
+    if (failure := parsed.failure) and failure[0] == "kind":
+        problem = "has another type here than in other records, and a column has one type"
+        raise SchemaError(f"{locate(failure[1])}: {name!r} {problem}.")
+    levels: list[Any]
+    values, levels, _, absent, *_ = parser.finish(parsed, locate, "binary")[0][name]
+    offsets: Any = functools.reduce(np.take, levels)  # A feature list's steps are joined.
+    values = unchecked_ragged(values[1], values[0]) if isinstance(values, tuple) else values
+    rows = Rows(unchecked_ragged(values, offsets), np.empty(0, np.int64) if absent is None else absent)
+    return measured(rows, query, locate)
 
 
 @functools.lru_cache(64)
@@ -131,10 +135,6 @@ class RecordBatches:
     def __init__(self, table: RecordTable, features: Features, copy: bool) -> None:
         self.parser = parser_for(features)
         self.table, self.copy, self._reads_all = table, copy, features is None
-        is_shared = copy and table.is_direct and isinstance(self.parser, Parser)
-        self.shared_parser: Any = (
-            self.parser if is_shared else None
-        )  # For a view to parse several tables at once.
 
     def for_column(self, query: Query, spec: Spec | None) -> tuple[Query, Spec | None]:
         return query, spec

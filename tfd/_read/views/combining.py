@@ -3,40 +3,30 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfd import _core
 from tfd._features.columns import common_form, concatenate, in_form, merge
 from tfd._features.ragged import offsets_of
 from tfd._read.columns.reading import Query
+from tfd._read.views.gathering import Gatherer, grouped
 from tfd._read.views.identity import digest
 from tfd._read.views.selection import Choice, Picked, Sliced
-from tfd._read.views.tracing import raw_of
 from tfd._read.views.view import PLAIN, Context, Found, Part, Search, View, combined
 from tfd._util.lazy import cached_property
 
 if TYPE_CHECKING:
     from tfd._read.views.view import Positions
 
-_FEW_SAMPLES = 24  # Up to so many, reading one by one is quicker than splitting a batch and merging it again.
-
-
-def grouped(labels: Positions) -> Iterator[tuple[int, Positions]]:
-    """Yield each label with the rows that have it."""
-    order = np.argsort(labels, kind="stable")
-    used, starts = np.unique(labels[order], return_index=True)
-    return zip(used.tolist(), np.split(order, starts[1:]), strict=False)
-
 
 class Union(Choice):
     """Subclasses say which child each sample is from."""
 
-    def route(self, positions: Positions) -> tuple[Positions, Positions]:
-        """Return each position's child, and its position there."""
-        raise NotImplementedError
+    @cached_property
+    def _gatherer(self) -> Gatherer:
+        return Gatherer(self.children)
 
     def one(self, position: int) -> tuple[View, int]:
         children, positions = self.route(np.array([position], np.int64))
@@ -50,6 +40,10 @@ class Union(Choice):
         return parts or [Part(self.children[0], positions, context)]
 
     def read(self, positions: Positions, context: Context) -> Any:
+        if self._gatherer.together and len(positions):
+            batch = self._gatherer.read(*self.route(positions, context.epoch), context)
+            if batch is not None:
+                return batch
         if context.as_samples or self.description.is_mapped:
             # Parsed and collated columns differ in form, so beside a map all of the samples are collated.
             parts = self.parts(positions, context._replace(as_samples=True))
@@ -63,6 +57,13 @@ class Union(Choice):
             batches = [in_form(b, form, len(part.positions)) for b, part in zip(batches, parts, strict=True)]
         places: list[Any] = [part.rows for part in parts]
         return batches[0] if len(parts) == 1 else merge(batches, places, self.description.paddings)
+
+    def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
+        if positions is not None and not query.cached and self._gatherer.together:
+            column = self._gatherer.column(query, *self.route(positions), context)
+            if column is not None:
+                return column
+        return super().column(query, positions, context)
 
     @cached_property
     def _forms(self) -> dict[frozenset[str], dict[str, Any]]:
@@ -89,17 +90,9 @@ class Concatenated(Union):
         child = bisect.bisect_right(self._bounds, position) - 1
         return self.children[child], position - self._bounds[child]
 
-    def route(self, positions: Positions) -> tuple[Positions, Positions]:
+    def route(self, positions: Positions, epoch: int = 0) -> tuple[Positions, Positions]:
         children = np.searchsorted(self.starts, positions, "right") - 1
         return children, positions - self.starts[children]
-
-    def read(self, positions: Positions, context: Context) -> Any:
-        spec = (parser := self.description.parser) and parser.prepared
-        if spec and len(positions) <= _FEW_SAMPLES and not context.as_samples and context.reads is None:
-            columns = spec.columns(_core.Batch([raw_of(self, at) for at in positions.tolist()]), True)
-            if columns is not None:
-                return columns
-        return super().read(positions, context)
 
     def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
         if positions is not None:

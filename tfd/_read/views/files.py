@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import contextlib
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tfd import _core
+from tfd._features.columns import split_rows
+from tfd._features.nested import Nested, to_columns
+from tfd._features.parser import Parser
 from tfd._features.schemaless import Features
-from tfd._features.specs import RaggedFeature, SparseFeature, VarLenFeature, normalize_specs
+from tfd._features.specs import RaggedFeature, SparseFeature, Spec, VarLenFeature, normalize_specs
 from tfd._read.columns.building import Scan, find_column, open_column
 from tfd._read.columns.reading import Query, Rows
 from tfd._read.columns.shaping import from_rows, from_stored
 from tfd._read.columns.stored import StoredColumn
 from tfd._read.table import Table
+from tfd._read.tables.tfrecord import RecordBatches, column_of
 from tfd._read.views.identity import digest
 from tfd._read.views.selection import Runs
 from tfd._read.views.tracing import Leaf
-from tfd._read.views.view import PLAIN, Context, Description, Found, Search, View
+from tfd._read.views.view import PLAIN, Context, Description, Found, Search, Together, View
 from tfd._storage.store import Location
 from tfd.errors import SchemaError
 
@@ -48,7 +55,6 @@ class Records(Leaf):
             [table],
             max(1, table.stored_bytes // max(1, len(table))),
             is_uneven=features is None,
-            parser=batches.shared_parser,
         )
         super().__init__(len(table), description)
         self._specs = normalize_specs(features) if isinstance(features, Mapping) else {}
@@ -87,7 +93,18 @@ class Records(Leaf):
     def origin(self, position: int) -> tuple[str, str]:
         return self.table.origin(position)
 
-    def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
+    @classmethod
+    def together(cls, views: Sequence[Records]) -> Together | None:
+        each = [view.batches for view in views if isinstance(view.batches, RecordBatches)]
+        if cls is not Records or len(each) < len(views) or len({one.copy for one in each}) > 1:
+            return None
+        # Specs may hold arrays, so equal ones are told by their pickles.
+        if len(set(map(pickle.dumps, {one.parser for one in each}))) > 1:
+            return None
+        return _Alike(views, each[0])
+
+    def with_spec(self, query: Query) -> tuple[Query, Spec | None]:
+        """Return the query for what is stored, and the spec that shapes its column."""
         spec = None if query.item or query.dtype else self._specs.get(query.name)
         if isinstance(spec, SparseFeature):
             if query.measure != "lengths":
@@ -95,7 +112,10 @@ class Records(Leaf):
             query, spec = query._replace(name=spec.value_key), VarLenFeature(spec.dtype)
         if isinstance(spec, RaggedFeature) and spec.value_key:
             query = query._replace(name=spec.value_key)
-        query, spec = self.batches.for_column(query, spec)
+        return self.batches.for_column(query, spec)
+
+    def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
+        query, spec = self.with_spec(query)
 
         def describe(row: int) -> str:
             return self.table.describe(row if positions is None else int(positions[row]))
@@ -160,6 +180,35 @@ class Records(Leaf):
             self.repeats_reported = True
             self.table.report_repeats("warn")
         return Found(self.table.find_all(search.keys), self.repeats_keys)
+
+
+class _Alike(Together):
+    """Gathers records from all the tables, and parses them once. Its errors are dropped, and name nothing."""
+
+    def __init__(self, views: Sequence[Records], batches: RecordBatches) -> None:
+        self.first, self.tables = views[0], [view.table for view in views]
+        self.parser, self.copy = batches.parser, batches.copy
+
+    def read(self, sources: Positions, positions: Positions, context: Context) -> Any:
+        if not isinstance(parser := self.parser, Parser):
+            return None  # Without a spec, each table has features and types of its own.
+        if (batch := _core.gather_several(self.tables, sources, positions, context.reads)) is None:
+            return None
+        with contextlib.suppress(SchemaError, MemoryError):
+            if parser.prepared and not context.as_samples:
+                return parser.prepared.columns(batch, self.copy)
+            parsed = parser.parse(batch, str, "bytes" if self.copy else "views")
+            return (
+                split_rows(parsed, batch.count, Nested.samples) if context.as_samples else to_columns(parsed)
+            )
+        return None
+
+    def column(self, query: Query, sources: Positions, positions: Positions, context: Context) -> Any:
+        batch = None if query.blank else _core.gather_several(self.tables, sources, positions, context.reads)
+        with contextlib.suppress(SchemaError, MemoryError):
+            query, spec = self.first.with_spec(query)
+            return batch and from_rows(column_of(query, batch, str), query, spec, None, str)
+        return None
 
 
 class _Reordered(Runs):

@@ -14,10 +14,12 @@ from tfd import _core
 from tfd._features.collate import Field
 from tfd._order.shuffles import derive
 from tfd._read.columns.reading import Query
-from tfd._read.views.combining import Union, grouped
+from tfd._read.views.combining import Union
+from tfd._read.views.gathering import Gatherer, grouped
 from tfd._read.views.identity import digest
 from tfd._read.views.packing import Packed
-from tfd._read.views.view import PLAIN, Context, Found, Part, Search, View, combined, walk
+from tfd._read.views.view import PLAIN, Context, Found, Part, Search, Together, View, combined, walk
+from tfd._util.lazy import cached_property
 from tfd.errors import InputError, SchemaError
 
 if TYPE_CHECKING:
@@ -43,33 +45,6 @@ def _block_size(view: View, count: int) -> int:
     if row_lengths([view]):
         most, fewest = _BLOCK_ROWS, _FEWEST_PACKED_BLOCKS
     return max(1, min(most, min(count, view.length) // fewest))
-
-
-def _in_blocks(draws: Positions, size: int, block: int, count: int, key: int) -> Positions:
-    """Map the numbers of draws to positions, so that each pass of `size` draws is a permutation of blocks.
-
-    The blocks are divided into as many stripes as `count` draws take blocks, and each round takes one from
-    every stripe. So an epoch covers sorted data evenly, however little of it is drawn.
-    """
-    passes, positions = np.divmod(draws, size)
-    whole, stripes = size // block, min(count, size) // block
-    rounds, extra = divmod(whole, stripes)
-    inside = positions < whole * block  # The short block comes last.
-    numbers, within = np.divmod(positions[inside], block)
-    own, (turn, stripe) = passes[inside], np.divmod(numbers, stripes)
-    full = turn < rounds
-    stripe[full] = _core.permute(stripe[full], stripes, derive(key, "stripes"), (own * rounds + turn)[full])
-    if extra:  # A last round visits the stripes that have one more block.
-        longer = _core.permute(stripe[~full], extra, derive(key, "longer"), own[~full])
-        stripe[~full] = ((longer + 1) * stripes - 1) // extra
-    first, end = (at * rounds + at * extra // stripes for at in (stripe, stripe + 1))
-    for length in rounds, rounds + 1:
-        chosen = end - first == length
-        salts = (own * stripes + stripe)[chosen]
-        first[chosen] += _core.permute(turn[chosen], length, derive(key, "blocks"), salts)
-    positions[inside] = first * block + within
-    # The shift moves the blocks' edges from pass to pass.
-    return (positions + _core.permute(passes & 0, size, derive(key, "shift"), passes)) % size
 
 
 class Mixed(Union):
@@ -112,26 +87,22 @@ class Mixed(Union):
         """Each pass over a child has a seed of its own, or a sample would be augmented alike every time."""
         return context._replace(seed=derive("pass", context.seed, number))
 
-    def _drawn(self, children: Positions, draws: Positions) -> Positions:
-        positions = np.empty_like(draws)
-        for number in np.unique(children).tolist():
-            chosen, size = children == number, self.children[number].length
-            key = derive("mix", self.seed, number)
-            if self.blocks:
-                count = int(self.counts[number])
-                positions[chosen] = _in_blocks(draws[chosen], size, self.blocks[number], count, key)
-            else:
-                passes, within = np.divmod(draws[chosen], size)
-                positions[chosen] = _core.permute(within, size, key, passes)
-        return positions
+    @cached_property
+    def _table(self) -> NDArray[np.uint64]:
+        rows = []
+        for number, child in enumerate(self.children):
+            key, block = derive("mix", self.seed, number), self.blocks[number] if self.blocks else 0
+            keys = (derive(key, name) for name in ("stripes", "longer", "blocks", "shift"))
+            rows.append([child.length, int(self.counts[number]), block, key, *keys])
+        return np.array(rows, np.uint64)
 
-    def route(self, positions: Positions) -> tuple[Positions, Positions]:
-        children, draws = self._draws(positions, 0)
-        return children, self._drawn(children, draws)
+    def route(self, positions: Positions, epoch: int = 0) -> tuple[Positions, Positions]:
+        children, draws = self._draws(positions, epoch)
+        return children, _core.drawn(self._table, children, draws)
 
     def parts(self, positions: Positions, context: Context) -> list[Part]:
         children, draws = self._draws(positions, context.epoch)
-        labels, width, inner = children, len(self.children), self._drawn(children, draws)
+        labels, width, inner = children, len(self.children), _core.drawn(self._table, children, draws)
         is_random = [child.description.random_layers > 0 for child in self.children]
         if any(is_random):
             passes = draws // np.array([child.length for child in self.children])[children]
@@ -180,6 +151,11 @@ class Labelled(View):
         super().__init__(parent.length, known.changed(schema={**known.schema, name: Field()}), [parent])
         self.name, self.number = name, np.int64(number)
 
+    @classmethod
+    def together(cls, views: Sequence[Labelled]) -> Together | None:
+        labels = _Labels(views)
+        return labels if labels.inner.together and len({view.name for view in views}) == 1 else None
+
     def _with(self, fields: Any, label: Any) -> dict[str, Any]:
         if not isinstance(fields, Mapping) or self.name in fields:
             raise InputError(
@@ -199,6 +175,21 @@ class Labelled(View):
             return self.children[0].column(query, positions, context)
         count = self.length if positions is None else len(positions)
         return np.full(count, self.number if query.measure == "values" else 1)
+
+
+class _Labels(Together):
+    def __init__(self, views: Sequence[Labelled]) -> None:
+        self.inner, self.name = Gatherer([view.children[0] for view in views]), views[0].name
+        self.numbers = np.array([view.number for view in views])
+
+    def read(self, sources: Positions, positions: Positions, context: Context) -> Any:
+        if (given := self.inner.read(sources, positions, context)) is None:
+            return None
+        labels = self.numbers[sources]
+        if not context.as_samples:
+            return None if self.name in given else {**given, self.name: labels}
+        pairs = list(zip(given, labels, strict=True))
+        return None if self.name in pairs[0][0] else [{**sample, self.name: label} for sample, label in pairs]
 
 
 def refuse_overlap(view: View, chosen: range | Positions) -> None:

@@ -6,7 +6,7 @@ The rows that a seed gives are a stored format: never change them, nor the const
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,13 +18,19 @@ from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
 from tfd._index.companion import Companion
 from tfd._index.container import ContainerWriter
 from tfd._order.shuffles import derive
+from tfd._read.columns.pieces import LONG, Pieces, can_divide
 from tfd._read.columns.reading import Query
 from tfd._read.table import Table
+from tfd._read.views.combining import Concatenated
+from tfd._read.views.files import Records
+from tfd._read.views.gathering import Gatherer, grouped
 from tfd._read.views.identity import digest
+from tfd._read.views.packed_rows import ADDED, RowReader
 from tfd._read.views.tokens import Tokens
 from tfd._read.views.tracing import describe
-from tfd._read.views.view import PLAIN, Context, Part, View, computed, in_chunks
+from tfd._read.views.view import PLAIN, Context, Part, Together, View, computed, in_chunks
 from tfd._util.cancel import check_cancelled
+from tfd._util.lazy import cached_property
 from tfd.errors import InputError, SchemaError, StaleIndexError
 
 if TYPE_CHECKING:
@@ -39,7 +45,6 @@ _SHUFFLED = 32  # The seed shuffles each window of this many documents.
 _REACH = 48  # A row's documents lie within this many rows' worth of tokens, so that reads stay long.
 _STRETCH = 1 << 18  # Documents that are planned together.
 _PLANS_KEPT = 16
-_ADDED = "segment_ids", "positions"
 
 
 class Packing(NamedTuple):
@@ -58,7 +63,7 @@ class Packed(View):
 
     def __init__(self, parent: View, packing: Packing) -> None:
         self.parent, self.packing = parent, packing
-        if taken := {tokens.name for tokens in packing.features} & set(_ADDED):
+        if taken := {tokens.name for tokens in packing.features} & set(ADDED):
             raise InputError(f"pack adds a column {min(taken)!r}, so it cannot pack a feature of that name.")
         sizes = self._sizes()
         settings = packing.length, packing.mode, packing.has_eos, packing.seed
@@ -67,20 +72,44 @@ class Packed(View):
         )
         self._open()
         names = [(tokens.name, tokens.query.dtype, *tokens.query.item) for tokens in packing.features]
-        length = len(self._ends) - 1
+        length = len(self.plan.offsets) - 1
         description = parent.description.changed(
             "the arguments of pack (in tfd 0.2, arrays were packed as with shape=())",
             identity=digest("pack", self._recipe, names),
-            schema=dict.fromkeys([*(name for name, *_ in names), *_ADDED], Field()),
+            schema=dict.fromkeys([*(name for name, *_ in names), *ADDED], Field()),
             sample_bytes=-(-parent.description.sample_bytes * parent.length // length),
             shortest_run=256,  # A run of each source in a mix costs up to _REACH rows more than it uses.
             is_uneven=False,
             random_layers=0,
         )
         super().__init__(length, description, [parent])
+        self.pieces: dict[
+            View, list[Pieces]
+        ] = {}  # For each table with long documents: one for each feature.
+        self.long = self._with_pieces(np.flatnonzero(sizes > max(LONG, 2 * packing.length)))
+
+    def _with_pieces(self, documents: Positions) -> Positions:
+        """Open the pieces of these documents, and return the documents that have them."""
+        gatherer, features = Gatherer([self.parent]), self.packing.features
+        ends, records = gatherer.locate(np.zeros_like(documents), documents)
+        has = np.zeros(len(documents), bool)
+        for number, rows in grouped(ends):
+            leaf = gatherer.ends[number]
+            if type(leaf) is Records and all(can_divide(leaf.table, t.query, t.dtype) for t in features):
+                try:
+                    each = [
+                        Pieces(leaf.table, leaf.stored_as(t.query)[0], t.dtype, t.width) for t in features
+                    ]
+                except StaleIndexError:
+                    if leaf.table.config.build != "never":
+                        raise
+                    continue
+                self.pieces[leaf] = each
+                has[rows] = np.all([np.isin(records[rows], pieces.records) for pieces in each], axis=0)
+        return documents[has]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_segments", "_ends")}
+        return {name: value for name, value in vars(self).items() if name not in ("plan", "_rows")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -111,44 +140,26 @@ class Packed(View):
 
         companion = Companion(config, table.index, "pack", self._recipe, write)
         file = companion.open(verify=True)
-        self._segments, self._ends = file.array("segments", _core.SEGMENT), file.array("ends", "<i8")
+        self.plan = unchecked_ragged(file.array("segments", _core.SEGMENT), file.array("ends", "<i8"))
 
     def _segments_of(self, positions: Positions) -> Ragged:
-        starts = self._ends[positions]
-        counts = self._ends[positions + 1] - starts
+        starts = self.plan.offsets[positions]
+        counts = self.plan.offsets[positions + 1] - starts
         offsets = offsets_of(counts)
         taken = (starts - offsets[:-1]).repeat(counts) + np.arange(offsets[-1])
-        return unchecked_ragged(self._segments.take(taken), offsets)
+        return unchecked_ragged(self.plan.values.take(taken), offsets)
+
+    @cached_property
+    def _rows(self) -> RowReader:
+        return RowReader(self.parent, self.packing.features, self.packing.length, self.long, self.pieces)
+
+    @classmethod
+    def together(cls, views: Sequence[Packed]) -> Together | None:
+        forms = {(view.packing.length, *(tokens.form for tokens in view.packing.features)) for view in views}
+        return _Packs(views) if len(forms) == 1 else None
 
     def read(self, positions: Positions, context: Context) -> Any:
-        rows, length, batch = self._segments_of(positions), self.packing.length, {}
-        documents, owners = np.unique(rows.values["document"], return_inverse=True)
-        for tokens in self.packing.features:
-            read = tokens.read(self.parent, documents, Context(reads=context.reads))
-            filled = (
-                None
-                if read is None
-                else _core.fill_rows(
-                    rows.values,
-                    rows.offsets,
-                    length,
-                    read.values,
-                    read.offsets,
-                    owners,
-                    tokens.pad,
-                    tokens.eos,
-                )
-            )
-            if filled is None:
-                raise SchemaError(
-                    f"{tokens.name!r} has another type or length than was planned for, in the batch of "
-                    f"{describe(self.parent, int(documents[0]), PLAIN)}. Give all samples one type, and pack "
-                    "again."
-                )
-            batch[tokens.name] = filled[0].view(tokens.dtype).reshape(len(positions), length, *tokens.shape)
-        assert filled is not None
-        batch |= {name: column.reshape(-1, length) for name, column in zip(_ADDED, filled[1:], strict=True)}
-        return context.from_columns(batch, len(positions))
+        return self._rows.read(self._segments_of(positions), context)
 
     def parts(self, positions: Positions, context: Context) -> list[Part]:
         rows = self._segments_of(positions)
@@ -160,13 +171,37 @@ class Packed(View):
     def extents(
         self, positions: Positions, steps: Positions, context: Context
     ) -> Iterator[tuple[Table, Extents]]:
-        ((_, documents, context, owners),) = self.parts(positions, context)
-        order = steps[owners].argsort(kind="stable")  # A long document is kept once, from its first step on.
-        documents, firsts = np.unique(documents[order], return_index=True)
-        return self.parent.extents(documents, steps[owners][order[firsts]], context)
+        order = steps.argsort(kind="stable")
+        rows = self._segments_of(positions[order])
+        return self._rows.extents(
+            rows.values, steps[order].repeat(rows.lengths), context._replace(draws=None)
+        )
 
     def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
         raise computed(query)
+
+
+class _Packs(Together):
+    """Reads the rows of several packs as those of one pack of all their documents."""
+
+    def __init__(self, packs: Sequence[Packed]) -> None:
+        self.packs, parent = packs, Concatenated([pack.parent for pack in packs])
+        long = np.concatenate([pack.long + start for pack, start in zip(packs, parent.starts, strict=False)])
+        pieces = {leaf: each for pack in packs for leaf, each in pack.pieces.items()}
+        self.starts, (features, length, *_) = parent.starts, packs[0].packing
+        self.rows = RowReader(parent, features, length, long, pieces)
+
+    def read(self, sources: Positions, positions: Positions, context: Context) -> Any:
+        plans, taken = [self.packs[source].plan for source in sources.tolist()], []
+        for plan, at in zip(plans, positions.tolist(), strict=True):
+            taken.append(plan.values[plan.offsets.item(at) : plan.offsets.item(at + 1)].tobytes())
+        segments = np.frombuffer(bytearray().join(taken), _core.SEGMENT)
+        counts = np.array([len(row) // segments.itemsize for row in taken])
+        segments["document"] += self.starts[sources].repeat(counts)
+        try:
+            return self.rows.read(unchecked_ragged(segments, offsets_of(counts)), context)
+        except SchemaError:
+            return None
 
 
 def _plan(sizes: Positions, packing: Packing, ends: list[Positions]) -> Iterator[NDArray[Any]]:

@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 class Choice(View):
     """Each of its samples is one of its children's, as it is."""
 
+    def route(self, positions: Positions, epoch: int = 0) -> tuple[Positions, Positions]:
+        """Return each position's child, and its position there."""
+        raise NotImplementedError
+
     def one(self, position: int) -> tuple[View, int]:
         """Do `parts` for one position, quickly."""
         raise NotImplementedError
@@ -47,6 +51,9 @@ class Selection(Choice):
     def inverse(self, positions: Positions) -> Found:
         """Return where the parent's positions are in this view."""
         raise NotImplementedError
+
+    def route(self, positions: Positions, epoch: int = 0) -> tuple[Positions, Positions]:
+        return np.zeros_like(positions), self.many(positions)
 
     def parts(self, positions: Positions, context: Context) -> list[Part]:
         return [Part(self.parent, self.many(positions), context)]

@@ -37,7 +37,7 @@ class Tokens:
             np.atleast_1d(view.column(query._replace(blank=True), one)[0]) for one in filled[:, None]
         ]
         self.shape = self._shape_of(documents) if shape is None else shape
-        self._width, self._counted = math.prod(self.shape), documents[0].size // int(lengths[filled[0]])
+        self.width, self._counted = math.prod(self.shape), documents[0].size // int(lengths[filled[0]])
         self.dtype = dtype = documents[0].dtype
         if dtype.kind not in "biuf":
             raise SchemaError(
@@ -48,6 +48,11 @@ class Tokens:
         if not exact.holds(dtype, fillers):
             raise InputError(f"{self.name!r} is {dtype}, which cannot hold the pad and eos {given}.")
         self.pad, self.eos = fillers[:1].astype(dtype).tobytes(), fillers[1:].astype(dtype).tobytes()
+
+    @property
+    def form(self) -> tuple[Any, ...]:
+        """All that `read` and the filling of rows depend on."""
+        return self.query, self.shape, self._is_inferred, self.dtype, self.pad, self.eos
 
     def _refuse_text(self, view: View) -> None:
         """As raw values, the characters of JSON would be the tokens. Only a model of bytes wants that."""
@@ -84,9 +89,9 @@ class Tokens:
 
     def counts(self, view: View) -> Positions:
         """Return how many tokens each document has."""
-        if self._counted == self._width:
+        if self._counted == self.width:
             return self._lengths(view)
-        counts, rest = np.divmod(self._lengths(view) * self._counted, self._width)
+        counts, rest = np.divmod(self._lengths(view) * self._counted, self.width)
         for at in np.flatnonzero(rest)[:1].tolist():
             raise SchemaError(
                 f"{self.name!r} in {describe(view, at, PLAIN)} is not a whole number of tokens of shape "
@@ -106,7 +111,7 @@ class Tokens:
             and values.shape[-len(self.shape) :] != self.shape
         ):
             raise self._uneven()
-        offsets = offsets.astype(np.int64) * math.prod(values.shape[1:]) // self._width
+        offsets = offsets.astype(np.int64) * math.prod(values.shape[1:]) // self.width
         converted = np.ascontiguousarray(values, self.dtype) if values.dtype != object else values[:0]
         # Another source of a join or a concat may have integers of another width.
         is_other = values.dtype != self.dtype and len(values)

@@ -10,7 +10,6 @@ import numpy as np
 from tfd import _core
 from tfd._features.collate import Field, Schema, collate
 from tfd._features.columns import concatenate, split_rows
-from tfd._features.parser import Parser
 from tfd._order.stream import SampleSizes
 from tfd._read.columns.reading import Query
 from tfd._read.table import Table
@@ -69,7 +68,6 @@ class Description(NamedTuple):
     repeats_samples: bool = False  # A mix gives a sample at several positions without being told to.
     splits: Mapping[Hashable, tuple[float, float]] = {}  # For each hash that has split it off: its range.
     settings: frozenset[str] = frozenset()  # The arguments that the identity depends on, for messages.
-    parser: Parser | None = None  # One that makes a batch of any of its records, if those are local.
 
     @property
     def paddings(self) -> dict[Any, Any]:
@@ -81,7 +79,7 @@ class Description(NamedTuple):
 
     def changed(self, setting: str = "", **changes: Any) -> Description:
         """Describe a view whose samples are no longer just records."""
-        return self._replace(parser=None, settings=self.settings | ({setting} - {""}), **changes)
+        return self._replace(settings=self.settings | ({setting} - {""}), **changes)
 
 
 def combined(identity: str, views: Sequence[View]) -> Description:
@@ -108,7 +106,6 @@ def combined(identity: str, views: Sequence[View]) -> Description:
         any(one.repeats_samples for one in each),
         {key: (min(d.splits[key][0] for d in each), max(d.splits[key][1] for d in each)) for key in hashes},
         frozenset().union(*(one.settings for one in each)),
-        each[0].parser if all(one.parser is each[0].parser for one in each) else None,
     )
 
 
@@ -126,6 +123,19 @@ class Found(NamedTuple):
 
     positions: Positions
     is_repeated: bool
+
+
+class Together:
+    """Reads from several views at once: each of `sources` is the number of a position's view.
+
+    A method gives None for whatever is unusual or wrong. Each view is then read by itself, and explains it.
+    """
+
+    def read(self, sources: Positions, positions: Positions, context: Context) -> Any:
+        raise NotImplementedError
+
+    def column(self, query: Query, sources: Positions, positions: Positions, context: Context) -> Any:
+        return None
 
 
 class View:
@@ -149,6 +159,11 @@ class View:
     def sample(self, position: int, context: Context) -> Any:
         """Read one sample. The context is `as_samples`."""
         return next(iter(self.read(np.array([position], np.int64), context)))
+
+    @classmethod
+    def together(cls, views: Sequence[Any]) -> Together | None:
+        """Return what reads these views of this class at once, if they are enough alike."""
+        return None
 
     def parts(self, positions: Positions, context: Context) -> list[Part]:
         """Say what the samples are made of. By default, each is made of the first child's."""

@@ -1,0 +1,218 @@
+"""A batch from many sources is read at once, and a packed row reads only its part of a long document."""
+
+import hashlib
+import pickle
+import random
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tfd
+from tests.support import example, flip, offsets, write_records
+from tfd import _core
+from tfd._read.columns import pieces
+from tfd._read.views import files, packing
+from tfd._read.views.view import View
+
+FROZEN = Path(__file__).parents[1] / "data" / "pieces-v1"
+SPECS = [
+    lambda: {"id": tfd.FixedLenFeature([], "int64"), "t": tfd.VarLenFeature("int64")},
+    lambda: {"id": tfd.FixedLenFeature([], "int64"), "t": tfd.FixedLenSequenceFeature([], "int64", True)},
+    lambda: {"key": tfd.FixedLenFeature([], "string"), "t": tfd.RaggedFeature("int64")},
+]
+
+
+def payloads(source):
+    ids = range(100 * source, 100 * source + 30)
+    return [example(key=f"k{n}".encode(), id=n, t=[n] * (1 + n % 7)) for n in ids]
+
+
+def sources(folder, spec=SPECS[0]):
+    return [tfd.Dataset(write_records(folder / f"{n}.tfrecord", payloads(n)), spec()) for n in range(4)]
+
+
+def plain(batch):
+    return {name: [np.asarray(row).tolist() for row in column] for name, column in batch.items()}
+
+
+def composed(rng, leaves, depth):
+    if not depth:
+        return rng.choice(leaves)
+    views = [composed(rng, leaves, rng.randrange(depth)) for _ in range(3)]
+    views = [rng.choice([ds, ds[::-1], ds[1:][::2], ds.select([len(ds) - 1, 0, 1, 0])]) for ds in views]
+    return rng.choice([tfd.concat(views), tfd.mix(views, [1, 2, 3], 40, resample=False, allow_overlap=True)])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_one_gather_gives_what_a_read_of_each_source_does(tmp_path, monkeypatch, seed):
+    leaves = sources(tmp_path, SPECS[seed % 3])
+    leaves = [tfd.pack(ds, "t", 8, eos=-1) for ds in leaves] if seed % 4 == 3 else leaves
+
+    def batches():
+        rng = random.Random(seed)
+        views = [composed(rng, leaves, 2) for _ in range(3)]
+        ds = tfd.mix(views, resample=True, source_column="from" if seed % 2 else None)
+        loader = tfd.Loader(pickle.loads(pickle.dumps(ds)), 16, epochs=2, threads=0)
+        return [*map(plain, loader), repr(ds.__getitems__([5, 0, 5]))]
+
+    with monkeypatch.context() as patch:
+        patch.delattr(files.RecordBatches, "columns")
+        together = batches()
+    monkeypatch.setattr(files.Records, "together", View.together)
+    monkeypatch.setattr(packing.Packed, "together", View.together)
+    assert len(together) > 2 and together == batches()
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_damage_is_blamed_on_its_own_file_and_record(tmp_path, packed):
+    ds = tfd.concat([tfd.pack(ds, "t", 8) if packed else ds for ds in sources(tmp_path)])
+    flip(tmp_path / "2.tfrecord", offsets(payloads(2))[7] + 20)
+    with pytest.raises(tfd.CorruptDataError, match=r"2\.tfrecord.*record 7 \(key 'k207'\)"):
+        ds.get_batch(np.arange(len(ds)))
+
+
+def test_a_record_that_does_not_fit_the_spec_is_named(tmp_path):
+    odd = write_records(tmp_path / "odd.tfrecord", [example(id=1), example(id=[1, 2])])
+    ds = tfd.mix([*sources(tmp_path), tfd.Dataset(odd, SPECS[0]())], source_column="from")
+    with pytest.raises(tfd.SchemaError, match=r"odd\.tfrecord, record 1 .*'id'"):
+        ds.get_batch(np.arange(len(ds)))
+
+
+def test_sources_keep_their_own_specs_and_may_be_closed(tmp_path):
+    path = write_records(tmp_path / "a.tfrecord", [example(id=1)])
+    each = [tfd.Dataset(path, {"n": tfd.FixedLenFeature([], "int64", n)}) for n in (5, 6, 6)]
+    assert tfd.concat(each).get_batch([0, 1, 2])["n"].tolist() == [5, 6, 6]
+    alike = tfd.concat(each[1:])
+    each[2].close()
+    assert alike.get_batch([1, 0])["n"].tolist() == [6, 6]
+
+
+@pytest.mark.parametrize("largest", [3, 1000, 2**59])
+def test_interleaving_is_exact_for_any_counts(largest):
+    rng = random.Random(largest)
+    for _ in range(50):
+        counts = [rng.choice([0, 1, rng.randrange(largest)]) for _ in range(6)] + [1]
+        values, expected = [0, sum(counts) - 1, *(rng.randrange(sum(counts)) for _ in range(20))], []
+        for x in values:
+            for source, count in enumerate(counts):
+                left = sum(counts[source:])
+                before, after = ((at * count + left // 2) // left for at in (x, x + 1))
+                if after > before:
+                    expected.append((source, before))
+                    break
+                x -= before
+        assert list(zip(*_core.interleave(np.array(values), np.array(counts)), strict=True)) == expected
+
+
+def documents(folder, name, sizes):
+    rows = [np.arange(2 * size) * 37 % 50_000 for size in sizes]
+    return write_records(
+        folder / name,
+        [example(t=row.tolist(), f=(row / 2).tolist(), raw=row.astype(">u2").tobytes()) for row in rows],
+    )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_pieces_give_the_rows_that_whole_documents_do(tmp_path, monkeypatch, seed):
+    rng = random.Random(seed)
+    monkeypatch.setattr(pieces, "LONG", 20)
+    monkeypatch.setattr(pieces, "PIECE", 4)
+    paths = [
+        documents(tmp_path, name, rng.sample([1, 3, 24, 32, 41, 48, 90], 7)) for name in ("a", "b.tfrecord")
+    ]
+    options = {
+        "mode": rng.choice(["fit", "split"]),
+        "shape": rng.choice([None, [2]]),
+        "dtype": {"raw": ">u2"},
+    }
+    length, eos = rng.choice([3, 8]), rng.choice([None, {"t": 7, "raw": 9}])
+
+    def rows(long):
+        monkeypatch.setattr(packing, "LONG", long)
+        a, b = (tfd.Dataset(path) for path in paths)
+        views = a, tfd.concat([b[::-1], a[2:]])
+        packs = [tfd.pack(ds, ["t", "f", "raw"], length, eos=eos, **options) for ds in views]
+        assert all(bool(len(pack._view.long)) == (long == 20) for pack in packs)
+        ds = pickle.loads(pickle.dumps(tfd.mix(packs, resample=True)))
+        return [plain(batch) for one in (ds, packs[0]) for batch in tfd.Loader(one, 9, threads=0)]
+
+    assert rows(20) == rows(10**6)
+
+
+def frozen_rows(ds):
+    packed = tfd.pack(ds, "t", 2048, eos=1)
+    return packed, hashlib.sha256(packed.get_batch(np.arange(len(packed)))["t"].tobytes()).hexdigest()[:16]
+
+
+def test_a_frozen_piece_index_opens(tmp_path, monkeypatch):
+    folder = shutil.copytree(FROZEN, tmp_path / "old")
+    monkeypatch.delattr(pieces.Pieces, "_locate")
+    packed, digest = frozen_rows(tfd.Dataset(folder / "a.tfrecord", key=None))
+    assert packed._view.long.tolist() == [1] and digest == "db8b33fb460f0ef6"
+
+
+@pytest.fixture
+def long_document(tmp_path):
+    return write_records(tmp_path / "a.tfrecord", [example(t=[n % 100 for n in range(40_000)])])
+
+
+def test_a_row_reads_and_checks_only_its_own_pieces(long_document):
+    packed = tfd.pack(tfd.Dataset(long_document), "t", 1000, seed=None)
+    flip(long_document, 20_500, 1)
+    assert packed[3]["t"].tolist() == list(range(100)) * 10
+    with pytest.raises(tfd.CorruptDataError, match=r"a\.tfrecord.*record 0"):
+        packed[20]
+
+
+def test_unverified_damage_does_not_get_a_checksum(long_document):
+    (ds := tfd.Dataset(long_document, verify=False)).lengths("t")
+    flip(long_document, 20_500, 1)
+    leaf = ds._view
+    assert not len(pieces.Pieces(leaf.table, pieces.Query("t"), np.dtype("i8")).records)
+
+
+def test_without_building_pieces_are_used_if_prebuilt(long_document):
+    def long():
+        return tfd.pack(tfd.Dataset(long_document, build="never"), "t", 1000)._view.long.tolist()
+
+    tfd.Dataset(long_document).lengths("t")
+    assert long() == []
+    tfd.prebuild(long_document, lengths=["t"])
+    assert long() == [0]
+
+
+def test_a_filtered_view_of_repeated_keys_lists_its_keys_once(tmp_path, monkeypatch):
+    keys = [f"k{n}".encode() for n in [*range(500), 7]]
+    ds = tfd.Dataset(
+        write_records(tmp_path / "a.tfrecord", [example(key=k) for k in keys]), on_duplicate="last"
+    )
+    view, listed, original = ds.select(np.arange(0, 500, 7)), [], files.Records.keys
+
+    def counted(self, positions, strict=True):
+        listed.append(len(positions))
+        return original(self, positions, strict)
+
+    monkeypatch.setattr(files.Records, "keys", counted)
+    assert [f"k{n}" in view for n in range(100)] == [n % 7 == 0 for n in range(100)]
+    assert sum(listed) <= len(view) + 2 * 100
+    joined = tfd.join(ds[:500], view, on_missing="keep")
+    listed.clear()
+    assert [joined[n]["key"] for n in range(50)] == [[key] for key in keys[:50]]
+    assert sum(listed) <= 5 * 50
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 1, "start_method": "fork"}])
+def test_all_that_a_mix_of_packs_needs_is_read_ahead(tmp_path, monkeypatch, options):
+    rows = np.split(np.arange(1, 40_001), [5, 17_000, 17_300, 39_000])
+    for name, own in ("a", rows[:2]), ("b", rows[2:]):
+        with tfd.TFRecordWriter(tmp_path / f"{name}.tfrecord.gz") as writer:
+            for row in own:
+                writer.write({"t": row})
+    packs = [tfd.pack(tfd.Dataset(tmp_path / f"{name}.tfrecord.gz"), "t", 512, eos=0) for name in "ab"]
+    assert all(len(pack._view.long) == 1 for pack in packs)
+    monkeypatch.delattr("tfd._read.external.ExternalShards.read_many")
+    with tfd.Loader(tfd.mix(packs, list(map(len, packs))), 8, remainder="keep", **options) as loader:
+        tokens = np.concatenate([batch["t"][batch["t"] > 0] for batch in loader])
+    assert sorted(tokens.tolist()) == list(range(1, 40_001))

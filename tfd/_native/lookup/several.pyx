@@ -1,0 +1,115 @@
+# One batch from the records of several tables.
+
+cdef int locate_several(
+    PyObject** readers, const int64_t* positions, size_t count, Row* rows, Range* ranges
+) except -1 nogil:
+    cdef size_t i
+    cdef uint64_t total = 0
+    for i in range(count):
+        if i + 2 * PREFETCH_DISTANCE < count:
+            (<Records>readers[i + 2 * PREFETCH_DISTANCE]).table.prefetch_row(
+                positions[i + 2 * PREFETCH_DISTANCE]
+            )
+        (<Records>readers[i]).table.require(positions[i])
+        rows[i] = (<Records>readers[i]).table.row(positions[i])[0]
+        ranges[i].file, ranges[i].offset, ranges[i].at = rows[i].file, rows[i].offset, total
+        ranges[i].size, ranges[i].complete = <uint64_t>rows[i].length + FRAME_OVERHEAD, False
+        ranges[i].crc_start = FRAME_HEADER if (<Records>readers[i]).verify else 0
+        total += ranges[i].size
+    for i in range(count):
+        (<Records>readers[i]).table.index.check_unchanged()
+    return 0
+
+
+cdef int copy_several(
+    PyObject** readers, Range* ranges, size_t count, uint8_t* out, uint64_t* read
+) except -1 nogil:
+    """Do `gather_local`, but stop at a range that is not local."""
+    cdef size_t i, j
+    cdef uint64_t began
+    cdef bint advised = False
+    for i in range(count):
+        j = i + PAGE_DISTANCE
+        if j < count:
+            (<Records>readers[j]).shards.prefetch(ranges[j].file, ranges[j].offset, 1)
+        j = i + PREFETCH_DISTANCE
+        if j < count:
+            (<Records>readers[j]).shards.prefetch(
+                ranges[j].file, ranges[j].offset, min(ranges[j].size, <uint64_t>512)
+            )
+        if ranges[i].complete:
+            continue
+        if load_acquire(&(<Records>readers[i]).shards.get(ranges[i].file).state) == SHARD_EXTERNAL:
+            break
+        read[0] += 1
+        read[1] += ranges[i].size
+        began = now_ns() if not advised and (is_timing_sample(i) or ranges[i].size >= LARGE_FRAME) else 0
+        gather_one((<Records>readers[i]).shards, &ranges[i], out + ranges[i].at)
+        if began and came_from_disk(now_ns() - began, ranges[i].size):
+            advised = True
+            for j in range(i + 1, count):
+                advise_ranges((<Records>readers[j]).shards, &ranges[j], 1)
+    return 0
+
+
+cdef Batch fetch_several(list readers, const int64_t* positions, BatchReads reads):
+    cdef size_t count = len(readers), i
+    cdef PyObject** each = PySequence_Fast_ITEMS(readers)
+    cdef Buffer row_buffer = Buffer(), range_buffer = Buffer(), data = Buffer()
+    cdef Row* rows = <Row*>vec_extend(&row_buffer.vec, count * sizeof(Row))
+    cdef Range* ranges = <Range*>vec_extend(&range_buffer.vec, count * sizeof(Range))
+    cdef Batch batch = Batch([])
+    cdef Span* spans = <Span*>vec_extend(&batch.spans, count * sizeof(Span))
+    cdef uint64_t[2] local = [0, 0]
+    cdef uint8_t* out
+    cdef Prefetched prefetched
+    guard_arm()
+    with nogil:
+        locate_several(each, positions, count, rows, ranges)
+        out = vec_extend(&data.vec, ranges[count - 1].at + ranges[count - 1].size)
+    for prefetched in () if reads is None else tuple(reads.prefetched):
+        for i in range(0 if prefetched is None else count):
+            first_file = reads.first_files.get((<Records>each[i]).shards)
+            if first_file is not None:
+                gather_prefetched(prefetched, first_file, &ranges[i], 1, out)
+    with nogil:
+        copy_several(each, ranges, count, out, local)
+        for i in range(count):
+            if not ranges[i].complete or not (
+                frame_matches_crc(out + ranges[i].at, &rows[i], ranges[i].crc) if ranges[i].crc_start
+                else frame_matches(out + ranges[i].at, &rows[i], False)
+            ):
+                break
+            spans[i] = span_at(out + ranges[i].at + FRAME_HEADER, rows[i].length)
+            batch.size += rows[i].length
+            batch.count += 1
+    if batch.count < count:
+        return None
+    batch.held.append(borrow(data))
+    if reads is not None and reads.counter is not None:
+        reads.counter.add(local[0], local[1], data.vec.n)
+    return batch
+
+
+def gather_several(
+    list tables not None, const int64_t[::1] sources not None, const int64_t[::1] positions not None,
+    BatchReads reads=None,
+):
+    """Read each position through the `reader` of the table that `sources` names, into one Batch.
+
+    None if there are no positions, or one is faulty or is neither local nor read ahead. Each table's own
+    `gather` can then read it, recover, or explain the fault.
+    """
+    cdef list readers = []
+    cdef Py_ssize_t i
+    if sources.shape[0] != positions.shape[0]:
+        raise ValueError("there must be a source for each position")
+    try:
+        for i in range(sources.shape[0]):
+            if <size_t>sources[i] >= <size_t>len(tables):
+                raise ValueError("there is no such table")
+            reader = tables[sources[i]].reader
+            readers.append(reader if type(reader) is Records else <Records?>reader.itself())
+        return fetch_several(readers, &positions[0], reads) if readers else None
+    except FAULTS:
+        return None
