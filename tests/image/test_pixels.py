@@ -244,11 +244,14 @@ def test_mirroring_fills_exactly_its_buffer():
     for rows, width in itertools.product((1, 3), range(1, 6)):
         pixels = np.arange(rows * width * 3, dtype=np.uint8).reshape(rows, width, 3)
         out = np.zeros(pixels.size + 3, np.uint8)
-        _core.copy_mirrored(pixels, out[:-3], width)
+        _core.copy_pixels(pixels, out[:-3], True)
         assert out.tolist() == [*pixels[:, ::-1].reshape(-1), 0, 0, 0]
-        for target, wrong in ((out, width), (out[:-3], 0), (out[:-3], 7), (out[:-3], 2**64 // 3 + 1)):
+        for target in (out, out[:-4]):
             with pytest.raises(ValueError, match="whole rows"):
-                _core.copy_mirrored(pixels, target, wrong)
+                _core.copy_pixels(pixels, target, True)
+        for wrong in (pixels[0], pixels[..., :2], pixels.astype(np.uint16)):
+            with pytest.raises(ValueError, match="not RGB"):
+                _core.copy_pixels(wrong)
 
 
 @pytest.mark.parametrize(

@@ -74,11 +74,13 @@ def test_a_jpeg_header_is_read_only_if_it_is_whole():
     assert not any(_jpeg.read_header(data[:end]) for end in range(header.scan_offset + 10))
 
 
-def test_pixel_bytes_of_any_view():
+def test_copying_any_view():
     pixels = np.random.default_rng(0).integers(256, size=(150, 160, 4), dtype=np.uint8)
     rgb = pixels[..., :3].copy()
-    for view in (rgb, rgb[3:, 5:-2], rgb[::-1], rgb[:, ::-1], rgb.swapaxes(0, 1), pixels[..., :3], rgb[:2]):
-        assert _core.pixel_bytes(view) == view.tobytes()
+    gray = np.broadcast_to(pixels[..., :1], rgb.shape)
+    for view in (rgb, rgb[3:, 5:-2], rgb[::-1, ::-1], rgb.swapaxes(0, 1), pixels[..., :3], rgb[:2], gray):
+        assert _core.copy_pixels(view) == view.tobytes()
+        assert _core.copy_pixels(view, mirrored=True) == view[:, ::-1].tobytes()
 
 
 @pytest.mark.filterwarnings("ignore:decode_images is using only Pillow")

@@ -147,12 +147,10 @@ def _rgb(image: Any) -> Pixels:
 
 
 def _write(resizer: _Resizer, pixels: Pixels, crop: Crop, shrink: int, out: Pixels) -> None:
-    """Resize the crop into `out`, in the middle of black if it is smaller."""
+    """Resize the crop into `out`, in the middle of black if it is smaller, which no flipped one is."""
     resized = resizer.resize(pixels, crop, shrink)
-    if crop.flip:
-        _core.copy_mirrored(np.ascontiguousarray(resized), out, crop.size[1])
-    elif resized.shape == out.shape:
-        out[...] = resized
+    if resized.shape == out.shape:
+        _core.copy_pixels(resized, out, crop.flip)
     else:
         top, left = (out.shape[0] - crop.size[0]) // 2, (out.shape[1] - crop.size[1]) // 2
         out.fill(0)
@@ -189,7 +187,7 @@ class _Resizer:
             self._size, self._rgb, self._resizer = size, library.PixelType.U8x3, library.Resizer()
             self._target = library.ImageData(columns, rows, self._rgb)
             self._options = library.ResizeOptions(library.ResizeAlg.convolution(library.FilterType.bilinear))
-        source = library.ImageData(width, height, self._rgb, _core.pixel_bytes(part))
+        source = library.ImageData(width, height, self._rgb, _core.copy_pixels(part))
         self._options.crop_box = library.CropBox(x, y, end_x - x, end_y - y)
         self._resizer.resize(source, self._target, self._options)
         return np.ndarray((rows, columns, 3), np.uint8, self._target.get_buffer())

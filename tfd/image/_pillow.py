@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tfd import _core
 from tfd._util.imports import require_extra
-from tfd.image._jpeg import Encoded, decode_jpeg, read_header
+from tfd.image._jpeg import Encoded, decode_jpeg
 
 _BITS_TAG, _PHOTOMETRIC_TAG = 0x0102, 0x0106
 _PNG_MODES = {0: "L", 2: "RGB", 4: "LA", 6: "RGBA"}  # By colour type.
@@ -58,7 +58,7 @@ def decode_png(png: Png, mode: str | None = None) -> NDArray[np.uint8] | None:
     """Return read-only (height, width, channels) in L, LA, RGB or RGBA, or None if the stream is damaged."""
     height, width, colour_type, stream = png
     stored = _PNG_MODES[colour_type]
-    image = pillow().new(stored, (width, height))
+    image = pillow().new(stored, (width, height), None)  # Not filled, as when Pillow loads a file.
     try:
         image.frombytes(stream, "zip", stored)
     except ValueError:
@@ -114,15 +114,15 @@ def decode_image(data: Encoded, mode: str | None = None, out: NDArray[Any] | Non
 
 
 def _decode_plain_jpeg(data: Encoded, mode: str | None, out: NDArray[Any] | None) -> NDArray[Any] | None:
-    header = read_header(data)
-    if header is None or _is_too_large(header.height, header.width):
+    header = _core.jpeg_header(data)
+    if header is None or _is_too_large(height := header[0], width := header[1]):
         return None
-    if header.channels == 1 and mode in ("L", None):
+    if header[2] == 1 and mode in ("L", None):
         pixels = decode_jpeg(data, "GRAY")
         return None if pixels is None else pixels[..., 0]
     if mode not in ("RGB", "RGBA", None):
         return None
     mode = mode or "RGB"
-    if out is None or out.shape != (header.height, header.width, len(mode)) or out.dtype != np.uint8:
+    if out is None or out.shape != (height, width, len(mode)) or out.dtype != np.uint8:
         return decode_jpeg(data, mode)
     return None if decode_jpeg(data, mode, buffer=out) is None else out

@@ -73,33 +73,40 @@ def png_header(data):
     return None
 
 
-def pixel_bytes(pixels):
-    """Return `pixels.tobytes()`. A crop of RGB pixels is copied without the GIL."""
-    cdef Borrowed held = borrow(pixels, PyBUF_RECORDS_RO)
-    cdef Py_buffer* view = &held.view
-    if view.len < NOGIL_BYTES or view.ndim != 3 or view.itemsize != 1:
-        return pixels.tobytes()
-    if view.strides[2] != 1 or view.strides[1] != view.shape[2]:
-        return pixels.tobytes()
-    cdef bytes result = PyBytes_FromStringAndSize(NULL, view.len)
-    cdef char* to = PyBytes_AS_STRING(result)
-    cdef Py_ssize_t row, size = view.shape[1] * view.shape[2]
-    with nogil:
-        for row in range(view.shape[0]):
-            memcpy(to + row * size, <char*>view.buf + row * view.strides[0], size)
-    return result
-
-
-def copy_mirrored(pixels, out, size_t width):
-    """Copy rows of `width` three-byte pixels into `out`, each from right to left."""
-    cdef Borrowed source = borrow(pixels), target = borrow(out, PyBUF_WRITABLE)
-    cdef const uint8_t* p = source.span.p
-    cdef uint8_t* to = <uint8_t*>target.span.p
-    cdef size_t size = source.span.n, row = 0, at
-    if target.span.n != size or not 0 < width <= size // 3 or size % (3 * width):
-        raise ValueError("the buffers do not hold the same whole rows")
-    with nogil:
-        while row < size:
+cdef void copy_rows(Py_buffer* source, uint8_t* to, bint mirrored) noexcept nogil:
+    cdef Py_ssize_t row, at, channel, width = source.shape[1], across = source.strides[1]
+    cdef Py_ssize_t deep = source.strides[2], first = (width - 1) * across if mirrored else 0
+    cdef const uint8_t* p
+    across = -across if mirrored else across
+    for row in range(source.shape[0]):
+        p = <const uint8_t*>source.buf + row * source.strides[0] + first
+        if across == 3 and deep == 1:
+            memcpy(to, p, 3 * width)
+        elif deep == 1:
             for at in range(width):
-                memcpy(to + row + 3 * at, p + row + 3 * (width - 1 - at), 3)
-            row += 3 * width
+                memcpy(to + 3 * at, p + at * across, 3)
+        else:
+            for at in range(width):
+                for channel in range(3):
+                    to[3 * at + channel] = p[at * across + channel * deep]
+        to += 3 * width
+
+
+def copy_pixels(pixels, out=None, bint mirrored=False):
+    """Copy any view of RGB pixels into the buffer `out`, or into new bytes, and return that.
+
+    NumPy holds the GIL to make bytes, lets it go for the smallest copy, and mirrors ten times as slowly.
+    """
+    cdef Borrowed source = borrow(pixels, PyBUF_RECORDS_RO)
+    if source.view.ndim != 3 or source.view.shape[2] != 3 or source.view.itemsize != 1:
+        raise ValueError("these are not RGB pixels")
+    result = PyBytes_FromStringAndSize(NULL, source.span.n) if out is None else out
+    cdef Borrowed target = borrow(result, PyBUF_SIMPLE if out is None else PyBUF_WRITABLE)
+    if target.span.n != source.span.n:
+        raise ValueError("the buffers do not hold the same whole rows")
+    if source.span.n < NOGIL_BYTES:
+        copy_rows(&source.view, <uint8_t*>target.span.p, mirrored)
+    else:
+        with nogil:
+            copy_rows(&source.view, <uint8_t*>target.span.p, mirrored)
+    return result

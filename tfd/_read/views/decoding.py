@@ -108,8 +108,12 @@ class Decoded(View):
         def probed() -> Iterator[Probed]:
             nonlocal position
             count = decoder.random_count
-            for files, position, draw in zip(rows, positions, context.each_draw(len(rows)), strict=True):
-                numbers = random_numbers(derive(key, draw) if draw else key, position, count) if count else []
+            # In one go, which is faster than between files, whose decoding empties the CPU's caches.
+            drawn = [
+                random_numbers(derive(key, draw) if draw else key, at, count) if count else []
+                for at, draw in zip(positions, context.each_draw(len(rows)), strict=True)
+            ]
+            for files, position, numbers in zip(rows, positions, drawn, strict=True):  # noqa: B007
                 for file in files:
                     check_cancelled()
                     yield file, decoder.probe(file), numbers
