@@ -85,6 +85,9 @@ def seeds():
         "jpeg": [
             _saved(lambda file, image: image.save(file, "JPEG"), Image.radial_gradient("L").resize((24, 40)))
         ],
+        "png": [
+            _saved(lambda file, image: image.save(file, "PNG"), Image.radial_gradient("L").resize((6, 4)))
+        ],
         "hadoop": [struct.pack(">II", 5, len(chunk)) + chunk for chunk in (b"\x05\x10hello", b"\x50hello")],
         "packing": [bytes([15, 3, 0, 16, 40, 7, 9, 1])],
         "ten": [ten.encode_buffer([np.arange(6, dtype="u1").reshape(2, 3), np.ones(2, "f4")])],

@@ -28,7 +28,7 @@ from tfd._formats.tfrecord import read_chunks
 from tfd._index.container import ForeignFile
 from tfd._index.layout import SAMPLE_SECTIONS, Index
 from tfd._storage.window import Stream, Window
-from tfd.image import _jpeg
+from tfd.image import _jpeg, _pillow
 from tfd.pb2 import SequenceExample
 from tfd.wds import tenbin as ten_format
 
@@ -331,6 +331,13 @@ def jpeg(data):
         assert pixels is None or pixels.shape[1:] == (header.width, 3)
 
 
+def png(data):
+    header = _pillow.read_png(data)
+    if header and header.height * header.width <= _ROOM:
+        pixels = _pillow.decode_png(header)
+        assert pixels is None or pixels.tobytes() == _pillow.open_image(data).tobytes()
+
+
 def hadoop(data):
     for name in ("snappy", "lz4"):
         decoder, rest, out = (
@@ -366,5 +373,5 @@ def packing(data):
 
 TARGETS = {
     target.__name__: target
-    for target in (framing, example, tar, index, ten, tensor, npy, jpeg, hadoop, packing)
+    for target in (framing, example, tar, index, ten, tensor, npy, jpeg, png, hadoop, packing)
 }
