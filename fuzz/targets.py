@@ -13,6 +13,7 @@ import mmap
 import os
 import struct
 import tempfile
+from types import SimpleNamespace
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -270,6 +271,8 @@ def _use_index(index, prefix):
         lambda: samples.sample_at(0, {"txt": [b"txt"]}),
         lambda: records.feature("ant", "key"),
         lambda: records.gather(positions),
+        lambda: _core.gather_several([SimpleNamespace(reader=records)], positions & 0, positions),
+        lambda: frames.read(records, positions, positions, 0, None, True),
         lambda: samples.places(1),
         lambda: samples.sample_at(0),
         lambda: samples.gather(positions, None, False),

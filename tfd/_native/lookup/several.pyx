@@ -100,16 +100,18 @@ def gather_several(
     None if there are no positions, or one is faulty or is neither local nor read ahead. Each table's own
     `gather` can then read it, recover, or explain the fault.
     """
-    cdef list readers = []
+    cdef list readers = [], known = [None] * len(tables)
     cdef Py_ssize_t i
     if sources.shape[0] != positions.shape[0]:
         raise ValueError("there must be a source for each position")
     try:
         for i in range(sources.shape[0]):
-            if <size_t>sources[i] >= <size_t>len(tables):
+            if <size_t>sources[i] >= <size_t>len(known):
                 raise ValueError("there is no such table")
-            reader = tables[sources[i]].reader
-            readers.append(reader if type(reader) is Records else <Records?>reader.itself())
+            if known[sources[i]] is None:
+                reader = tables[sources[i]].reader
+                known[sources[i]] = reader if type(reader) is Records else <Records?>reader.itself()
+            readers.append(known[sources[i]])
         return fetch_several(readers, &positions[0], reads) if readers else None
     except FAULTS:
         return None
