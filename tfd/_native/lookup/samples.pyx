@@ -41,10 +41,14 @@ cdef object member_values(
         ranges[i].file, ranges[i].offset = rows[owners[i]].file, members[i].header
         ranges[i].size, ranges[i].crc_start = member_extent(&members[i]), 0
     cdef Buffer data = gather_ranges(shards, ranges, count, reads)
+    with nogil:
+        for i in range(count):
+            if ranges[i].complete:
+                ranges[i].crc = tfd_crc32c(0, data.vec.p + ranges[i].at, members[i].header_size)
     expanded = []
     for i in range(count):
         entry = data.vec.p + ranges[i].at
-        if not ranges[i].complete or tfd_crc32c(0, entry, members[i].header_size) != members[i].crc:
+        if not ranges[i].complete or ranges[i].crc != members[i].crc:
             raise ReadFault(positions[owners[i]])
         spans[i] = span_at(entry + members[i].header_size, members[i].stored)
         if members[i].kind == ENTRY_SPARSE:
@@ -228,6 +232,11 @@ cdef class Samples(Reader):
             gather_rows(self.table, positions, count, rows)
             for i in range(count):
                 self.table.prefetch_key(positions[i])
+                prefetch_span(span_at(<const uint8_t*>self.members_of(&rows[i]), 2 * sizeof(Member)), 128)
+            for i in range(count):  # So that the loops that hold the GIL do not wait for memory.
+                if rows[i].length:
+                    self.field_of(&rows[i], self.members_of(&rows[i]), &field)
+                    prefetch_span(field, 1)
         for i in range(count):
             members = self.members_of(&rows[i])
             for column in range(rows[i].length if wanted is None else len(wanted)):
