@@ -255,3 +255,25 @@ def test_the_frozen_orders_and_states_of_version_3(tmp_path):
 def test_unshuffled_buckets_resume_with_the_remainder_that_was_the_default():
     state, following = json.loads((ROOT / "tests/data/defaults-0.2/unshuffled-buckets.json").read_text())
     assert flat(restored(tfd.Sampler(50, 4, shuffle=False, buckets=np.arange(50) % 3), state)) == following
+
+
+@pytest.mark.parametrize(
+    "names, dtype",
+    [
+        ([False, True], bool),
+        ([-128, 0, 127], "i1"),
+        ([-300, 5, 65_235], "i8"),
+        ([-300, 5, 65_236], "i8"),
+        ([2**64 - 257, 2**64 - 1], "u8"),
+        ([-(2**63), 2**63 - 1], ">i8"),
+        ([-4096, 1, 2], "f2"),
+        ([2.0**53, 2.0**53 + 2], "f8"),
+    ],
+)
+def test_the_order_depends_only_on_how_the_buckets_sort(names, dtype):
+    ranks = np.random.default_rng(0).integers(len(names), size=200)
+    numbered, named = (
+        [batch.tolist() for batch in tfd.Sampler(200, 4, buckets=np.array(ids, kind)[ranks])]
+        for ids, kind in [(names, dtype), (list("abc"), "U1")]
+    )
+    assert numbered == named

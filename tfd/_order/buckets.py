@@ -34,6 +34,13 @@ def _grouped(buckets: ArrayLike, length: int) -> tuple[list[Any], Positions, Pos
             "buckets must name each sample's bucket, all by whole numbers or all by strings. To cut a "
             "measure into ranges, use np.digitize."
         )
+    if ids.dtype.kind in "biuf" and length and (span := int(ids.max()) - int(low := ids.min())) < 1 << 16:
+        small = np.min_scalar_type(span)  # NumPy sorts numbers of 8 or 16 bits by counting.
+        exact = np.result_type(ids.dtype, np.float32) if ids.dtype.kind == "f" else small
+        codes = np.subtract(ids, low, np.empty(length, small), dtype=exact, casting="unsafe")
+        members, sizes = np.argsort(codes, kind="stable"), np.bincount(codes)
+        sizes = sizes[sizes > 0]
+        return ids[members[np.cumsum(sizes) - sizes]].tolist(), sizes, members
     members = np.argsort(ids, kind="stable")
     ids = ids[members]
     firsts = np.flatnonzero(np.append(True, ids[1:] != ids[:-1]))
