@@ -15,6 +15,8 @@ from tfd._features.ragged import Ragged, TensorRagged, unchecked_ragged
 from tfd._features.sparse import Sparse
 from tfd.errors import SchemaError
 
+_PLAIN = {bytes, str, memoryview, int, float, bool, type(None)}
+
 
 def _tensor(array: Any) -> Any:
     name = array.dtype.name
@@ -49,6 +51,8 @@ def to_tensors(column: Any, pin: bool) -> Any:
         converted.update({name: to_tensors(item, pin) for name, item in column.items()})
         return converted
     elif isinstance(column, (list, tuple)):
+        if type(column) is list and set(map(type, column)) <= _PLAIN:
+            return column.copy()
         items = [to_tensors(item, pin) for item in column]
         return items if isinstance(column, list) else tuple_like(column, items)
     return column.pin_memory() if pin and hasattr(column, "pin_memory") else column
