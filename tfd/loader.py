@@ -32,8 +32,8 @@ class Loader(Resumable, Closing):
         ds: A `Dataset`, or any object with `__len__` and either `get_batch` or `__getitem__`.
         transform: Applied to each batch, on the threads or in the workers. It is given `__mask__`, and what
             it returns keeps the mask. If it changes the number of rows, it must return its own.
-        threads: By default one for each CPU, up to 4, and none for small batches that take under 0.3 ms and
-            run no function of yours. With 0, batches are made in the caller.
+        threads: By default one for each CPU in this rank's share of the host, and fewer or none where that
+            proves faster. With 0, batches are made in the caller.
         workers: Make the batches in this many processes instead, for functions that hold the GIL. They last
             until the loader is closed or collected.
         start_method: How workers start: "fork", "spawn" or "forkserver". By default, as in multiprocessing.

@@ -2,16 +2,21 @@
 
 import io
 import itertools
+import time
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
+
+import numpy as np
 
 import tfd
 from benchmarks.harness import archives, datasets, page_cache, peers, photographs, prepared
 from benchmarks.harness.gil import gil_share
 from benchmarks.harness.rows import Row
-from benchmarks.harness.suite import Context, Suite
+from benchmarks.harness.suite import Context, Suite, check_same
+from benchmarks.harness.timing import alternate, steady_rate, stopwatch
 
-suite = Suite(["numpy", "simplejpeg", "cykooz.resizer", "pillow"])
+suite = Suite(["numpy", "simplejpeg", "cykooz.resizer", "pillow", "torch"])
 
 _TINY = 32
 
@@ -101,3 +106,61 @@ def gil_mix(context: Context) -> Iterator[Row]:
 def gil_png(context: Context) -> Iterator[Row]:
     """The GIL's share of decoding 32×32 PNGs."""
     yield from _gil_rows(context, "32×32 PNGs", _tiny(context, "PNG"), 256, 35)
+
+
+@suite.measure
+def default_threads(context: Context) -> Iterator[Row]:
+    """The default against `threads=0`, where threads mostly compete for the GIL."""
+
+    def rate(batches: Iterator[Any], size: int) -> float:
+        return size * steady_rate(lambda: len([next(batches)]), *((0, 0) if context.smoke else (0.1, 0.5)))
+
+    for name, ds in {"32×32 JPEGs": _tiny(context, "JPEG"), "a mix of 100": _mix(context)}.items():
+        size = min(256, len(ds))
+        with tfd.Loader(ds, size, epochs=None) as ours, tfd.Loader(ds, size, epochs=None, threads=0) as plain:
+            sides = {"default": partial(rate, iter(ours), size), "none": partial(rate, iter(plain), size)}
+            rates = alternate(sides, context.rounds(5))
+        yield Row(
+            f"default threads, {name}", "/s", rates["default"], "`threads=0`", rates["none"], min_ratio=0.95
+        )
+
+
+@suite.measure
+def buckets_start(context: Context) -> Iterator[Row]:
+    """The first batch with `buckets=` of 10 million samples, against sorting their ids as bytes."""
+    ids = np.random.default_rng(0).integers(16, size=context.scaled(10_000_000, 4096))
+    as_bytes = ids.astype(np.uint8)
+
+    def first_batch() -> float:
+        with stopwatch() as watch:
+            batch = next(iter(tfd.Sampler(len(ids), 64, buckets=ids)))
+        check_same("the buckets in a batch", 1, len(set(ids[batch].tolist())))
+        return watch.seconds
+
+    def sort() -> float:
+        with stopwatch() as watch:
+            np.argsort(as_bytes, kind="stable")
+        return watch.seconds
+
+    times = alternate({"tfd": first_batch, "sort": sort}, context.rounds(5))
+    label = f"first batch with `buckets=`, {len(ids):,} samples"
+    yield Row(label, "s", times["tfd"], "sorting them as bytes", times["sort"], max_factor=3)
+
+
+@suite.measure
+def torch_bytes(context: Context) -> Iterator[Row]:
+    """The CPU time of `tfd.torch.DataLoader` against `Loader`, on small records with two bytes columns."""
+    ds, count = _small(context), context.scaled(1_000, 2)
+
+    def cost(loader: Any) -> float:
+        began = time.process_time()
+        samples = sum(len(batch["key"]) for batch in itertools.islice(loader, count))
+        return (time.process_time() - began) / samples
+
+    loaders = {
+        "torch": peers.load("tfd.torch").DataLoader(ds, 256, shuffle=True),
+        "plain": tfd.Loader(ds, 256),
+    }
+    costs = alternate({name: partial(cost, loader) for name, loader in loaders.items()}, context.rounds(9))
+    label = "CPU time for a sample, `tfd.torch.DataLoader`, small"
+    yield Row(label, "s", costs["torch"], "`Loader`", costs["plain"], max_factor=1.4)

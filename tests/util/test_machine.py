@@ -82,3 +82,24 @@ def test_without_a_home_the_cache_is_a_private_temporary_folder(tmp_path, homele
 def test_without_a_home_the_skill_is_not_installed(tmp_path, homeless):
     assert main(["install-skill"]) == 2
     assert not (tmp_path / "~").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="affinity is Linux's")
+@pytest.mark.parametrize(
+    "variables, own, share",
+    [
+        ({}, 96, 96),
+        ({"LOCAL_WORLD_SIZE": "8"}, 96, 12),
+        ({"LOCAL_WORLD_SIZE": "8"}, 12, 12),  # The launcher has bound it to its part already.
+        ({"LOCAL_WORLD_SIZE": "8", "SLURM_STEP_TASKS_PER_NODE": "1(x4)"}, 96, 12),
+        ({"SLURM_STEP_TASKS_PER_NODE": "4(x2),3"}, 96, 24),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "200"}, 96, 1),
+        ({"LOCAL_WORLD_SIZE": "0"}, 96, 96),
+    ],
+)
+def test_a_ranks_share_of_the_cpus(tmp_path, monkeypatch, variables, own, share):
+    monkeypatch.setattr(mounts, "_PROC", str(tmp_path))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(96 if pid else own)))
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert mounts.cpu_share() == share

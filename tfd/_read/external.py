@@ -22,7 +22,7 @@ from tfd._storage.damage import Damage
 from tfd._storage.store import File, FileInfo, IoCounter, executor_for, most_requests
 from tfd._util.lazy import cached_property
 from tfd._util.loop import run_on_thread
-from tfd._util.machine import cpu_count
+from tfd._util.machine import cpu_share
 from tfd._util.messages import warn
 from tfd._util.threads import Executor, ordered_map
 from tfd.errors import CorruptDataError, StaleIndexError
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 _SLOW_FILE = 1 << 20
 _SLOW_SPANS = 8 << 20
 
-_INFLATING = Executor(cpu_count())  # For the stored bytes that coroutines have fetched.
+_INFLATING = Executor(cpu_share())  # For the stored bytes that coroutines have fetched.
 
 
 def _items(index: Index, section: str, shard: int) -> Callable[[int, int], NDArray[Any]]:

@@ -17,7 +17,7 @@ from tfd._order.shuffles import derive
 from tfd._read.masks import masked, with_mask_kept
 from tfd._read.views.tracing import attach_sample, describe, files_of
 from tfd._read.views.view import Context, View, evenly
-from tfd._read.windows import PrefetchedBytes
+from tfd._read.windows import shared_reads
 from tfd._storage.damage import Damage, damage_of
 from tfd._storage.store import IoCounter
 from tfd._util.checks import check_choice
@@ -27,6 +27,7 @@ from tfd.errors import CorruptDataError, SchemaError
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    from tfd._read.requests import Extents
     from tfd._read.views.view import Positions
 
     Mask = NDArray[np.bool_]
@@ -95,15 +96,16 @@ class BatchMaker:
         if self.worker_init is not None:
             self.worker_init(number)
 
-    def make_in_worker(self, job: tuple[Step, PrefetchedBytes | None]) -> BatchResult:
+    def make_in_worker(self, job: tuple[Step, Extents | None], memory: memoryview) -> BatchResult:
         """Seed the global generators by the step, or every forked worker would draw the same numbers."""
-        step, prefetched = job
+        step, extents = job
         seed = derive("worker", step.context.seed, step.context.epoch, step.start)
         random.seed(seed)
         np.random.seed(seed >> 32)
         if torch := sys.modules.get("torch"):
             torch.default_generator.manual_seed(seed)
-        return self.make(step, prefetched.opened(self.view) if prefetched else _core.BatchReads([], {}))
+        reads = _core.BatchReads([], {}) if extents is None else shared_reads(self.view, extents, memory)
+        return self.make(step, reads)
 
     def make(self, step: Step, reads: _core.BatchReads) -> BatchResult:
         io = reads.counter = IoCounter()

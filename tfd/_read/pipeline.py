@@ -10,7 +10,8 @@ import multiprocessing
 import os
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
-from typing import Any, TypeVar
+from concurrent.futures import Future
+from typing import Any
 
 from tfd import _core
 from tfd._order.order import ReadPosition
@@ -18,35 +19,21 @@ from tfd._order.schedule import Schedule
 from tfd._read.loading import BatchMaker, BatchResult, Failure, Step
 from tfd._read.masks import masked
 from tfd._read.planner import Planner
+from tfd._read.tuning import ThreadTuner, map_while_quick
 from tfd._read.views.view import Context
-from tfd._read.windows import PrefetchedBytes, is_cached, slow_order_advice
+from tfd._read.windows import is_cached, share_reads, slow_order_advice
 from tfd._storage.damage import Skipped
 from tfd._storage.store import IoCounter
+from tfd._util.cancel import result_of
 from tfd._util.checks import at_least, check_choice
-from tfd._util.machine import cpu_count, memory_bytes
+from tfd._util.machine import cpu_share, local_world_size, memory_bytes
 from tfd._util.messages import add_note, warn
 from tfd._util.processes import CALLS_PER_WORKER, WorkerPool
-from tfd._util.threads import ordered_map
+from tfd._util.threads import TaskGroup, ordered_map
 
-_MOST_THREADS = 4
+_WORKERS_PER_THREAD = 4  # One thread sends them their steps, and one receives their batches.
 _LIGHT_BYTES = 256 << 10
-_QUICK_SECONDS = 0.0003
-_MOST_EXCESS_SECONDS = 0.05
 _FAILURE_SPAN, _MOST_FAILURES = 100, 0.9  # More failures than that, among so many samples, are a bug.
-
-_T = TypeVar("_T")
-
-
-def _map_while_quick(load: Callable[[ReadPosition], _T], steps: Iterator[ReadPosition]) -> Iterator[_T]:
-    """Load in the caller for as long as that costs about as little as a handover from a thread would."""
-    excess = 0.0
-    for progress in steps:
-        began = time.thread_time()
-        loaded = load(progress)
-        excess = max(0.0, excess + time.thread_time() - began - _QUICK_SECONDS)
-        yield loaded
-        if excess > _MOST_EXCESS_SECONDS:
-            return
 
 
 @dataclasses.dataclass(eq=False)
@@ -65,14 +52,15 @@ class Pipeline:
         check_choice("start_method", self.start_method, None, *multiprocessing.get_all_start_methods())
         for name in ("prefetch", "buffer_bytes", "workers", *["threads"] * (self.threads is not None)):
             setattr(self, name, at_least(name, getattr(self, name), 0))
-        self.buffer_bytes = min(self.buffer_bytes, memory_bytes() // 2)
+        self.buffer_bytes = min(self.buffer_bytes, memory_bytes() // 2 // local_world_size())
+        self._tuner: ThreadTuner | None = None
         self.skipped, self._io, self._waited = Skipped(), IoCounter(), 0.0
         self._pool: WorkerPool | None = None
         self._advised = False
         self._recent_samples = self._recent_failures = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_pool": None}
+        return {**vars(self), "_pool": None, "_tuner": None}
 
     def close(self) -> None:
         if self._pool is not None:
@@ -143,17 +131,19 @@ class Pipeline:
             self._pool = WorkerPool(
                 maker.make_in_worker, maker.prepare_worker, self.workers, self.start_method
             )
-        threads = CALLS_PER_WORKER * self.workers or (
-            min(cpu_count(), _MOST_THREADS) if self.threads is None else self.threads
-        )
         has_functions = known.is_mapped or maker.transform or maker.collate
         is_light = known.sample_bytes * schedule.batch_size <= _LIGHT_BYTES and not has_functions
         planner = self._start_planner(schedule, first)
         load, steps = functools.partial(self._load, schedule, planner), itertools.chain([first], steps)
         with planner or contextlib.nullcontext():
-            if is_light and self.threads is None and not self.workers:
-                yield from _map_while_quick(load, steps)
-            yield from ordered_map(load, steps, threads, max(1, threads - 1 + self.prefetch))
+            if self._pool is not None:
+                yield from self._from_workers(self._pool, schedule, planner, steps)
+            elif self.threads is not None:
+                yield from ordered_map(load, steps, self.threads, max(1, self.threads - 1 + self.prefetch))
+            else:
+                yield from map_while_quick(load, steps) if is_light else ()
+                self._tuner = self._tuner or ThreadTuner(cpu_share(), self.prefetch)
+                yield from self._tuner.map(load, steps)
 
     def _start_planner(self, schedule: Schedule, start: ReadPosition) -> Planner | None:
         view = self.maker.view
@@ -164,28 +154,49 @@ class Pipeline:
             warn(advice)
         return Planner(view, schedule, start, self.buffer_bytes, self._io)
 
-    def _load(
-        self, schedule: Schedule, planner: Planner | None, progress: ReadPosition
-    ) -> tuple[ReadPosition, BatchResult]:
-        maker = self.maker
-        step = Step(
+    def _step(self, schedule: Schedule, progress: ReadPosition) -> Step:
+        return Step(
             schedule.positions(progress),
-            schedule.mask(progress) if maker.skips or schedule.remainder == "pad" else None,
+            schedule.mask(progress) if self.maker.skips or schedule.remainder == "pad" else None,
             Context(schedule.order.seed, progress.epoch, schedule.draws(progress)),
             progress.position + schedule.rank * schedule.batch_size,
             progress,
         )
+
+    def _load(
+        self, schedule: Schedule, planner: Planner | None, progress: ReadPosition
+    ) -> tuple[ReadPosition, BatchResult]:
+        step = self._step(schedule, progress)
+        if planner is None:
+            result = self.maker.make(step, _core.BatchReads([], {}))
+        else:
+            with planner.reading(progress) as reads:
+                result = self.maker.make(step, reads)
+        return self._finished(schedule, step, result)
+
+    def _from_workers(
+        self, pool: WorkerPool, schedule: Schedule, planner: Planner | None, steps: Iterator[ReadPosition]
+    ) -> Iterator[tuple[ReadPosition, BatchResult]]:
+        def send(progress: ReadPosition) -> Future[tuple[ReadPosition, BatchResult]]:
+            step = self._step(schedule, progress)
+            finish = functools.partial(self._finished, schedule, step)
+            if planner is None:
+                return pool.submit(lambda _: (step, None), receivers, finish)
+            with planner.reading(progress) as reads:
+                share = functools.partial(share_reads, self.maker.view, step.positions, step.context, reads)
+                return pool.submit(lambda allocate: (step, share(allocate)), receivers, finish)
+
+        threads, ahead = -(-self.workers // _WORKERS_PER_THREAD), CALLS_PER_WORKER * self.workers - 1
         with (
-            planner.reading(progress)
-            if planner
-            else contextlib.nullcontext(_core.BatchReads([], {})) as reads
+            contextlib.closing(TaskGroup(threads)) as receivers,
+            contextlib.closing(ordered_map(send, steps, threads, ahead + self.prefetch)) as calls,
         ):
-            if self._pool is None:
-                result = maker.make(step, reads)
-            else:
-                result = self._pool.call(
-                    (step, planner and PrefetchedBytes.of(maker.view, step.positions, step.context, reads))
-                )
+            yield from (result_of(call) for call in calls)
+
+    def _finished(
+        self, schedule: Schedule, step: Step, result: BatchResult
+    ) -> tuple[ReadPosition, BatchResult]:
+        progress = step.progress
         self._io.add(result.io.requests, result.io.bytes, result.io.used)
         if step.mask is None and schedule.is_short(progress.position) and isinstance(result.batch, Mapping):
             result = result._replace(batch=masked(result.batch, schedule.mask(progress)))

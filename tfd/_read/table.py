@@ -23,7 +23,7 @@ from tfd._storage.damage import Skipped
 from tfd._storage.store import IoCounter, Location, most_requests
 from tfd._storage.window import OutOfMemory
 from tfd._util.checks import check_choice
-from tfd._util.machine import cpu_count, is_local_disk, memory_bytes
+from tfd._util.machine import cpu_share, is_local_disk, memory_bytes
 from tfd._util.messages import warn
 from tfd._util.threads import ordered_map
 from tfd.errors import Error, MissingShardError, SchemaError, StaleIndexError
@@ -281,7 +281,7 @@ class Table:
             return limit, limit
         if self.is_direct:
             return _DISK_REQUESTS, _DISK_REQUESTS
-        return max(1, cpu_count() - 1), cpu_count()  # Inflating takes CPUs from the batches.
+        return max(1, cpu_share() - 1), cpu_share()  # Inflating takes CPUs from the batches.
 
     def read_into(self, file: int, offset: int, buffer: memoryview, counter: IoCounter | None) -> int:
         """Fill a buffer with a file's content, in one request. It is short if the file has changed."""

@@ -6,9 +6,9 @@ import bisect
 import contextlib
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -105,27 +105,27 @@ def _extents_of(view: View, positions: Positions, steps: Positions, context: Con
     return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, _core.EXTENT), *parts])
 
 
-class PrefetchedBytes(NamedTuple):
-    """What was read ahead for one batch, in a form that can go to a worker."""
+def share_reads(
+    view: View,
+    positions: Positions,
+    context: Context,
+    reads: _core.BatchReads,
+    allocate: Callable[[int], memoryview],
+) -> Extents | None:
+    """Copy what was read ahead for a batch into a worker's shared memory. Returns the ranges copied."""
+    with contextlib.suppress(*READ_FAULTS):  # The batch will meet the same error.
+        wanted = unmerged(_extents_of(view, positions, positions & 0, context))
+        return reads.extract(wanted.requests, allocate(wanted.size))
+    return None
 
-    extents: Extents
-    data: NDArray[np.uint8]
 
-    @staticmethod
-    def of(
-        view: View, positions: Positions, context: Context, reads: _core.BatchReads
-    ) -> PrefetchedBytes | None:
-        with contextlib.suppress(*READ_FAULTS):  # The batch will meet the same error.
-            extents = _extents_of(view, positions, positions & 0, context)
-            return PrefetchedBytes(*reads.extract(unmerged(extents).requests))
-        return None
-
-    def opened(self, view: View) -> _core.BatchReads:
-        prefetched = unmerged(self.extents)
-        prefetched.keep_in(self.data.data)
-        for request in range(len(prefetched.requests)):
-            prefetched.finish(request)
-        return _core.BatchReads([prefetched], {table.shards: n for table, n in _first_files(view).items()})
+def shared_reads(view: View, extents: Extents, memory: memoryview) -> _core.BatchReads:
+    """In the worker, read from where `share_reads` has put the bytes."""
+    prefetched = unmerged(extents)
+    prefetched.keep_in(memory)
+    for request in range(len(prefetched.requests)):
+        prefetched.finish(request)
+    return _core.BatchReads([prefetched], {table.shards: n for table, n in _first_files(view).items()})
 
 
 @dataclass(eq=False)

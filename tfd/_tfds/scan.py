@@ -29,7 +29,7 @@ from tfd._tfds.schema import Leaf, Schema, class_names, leaves
 from tfd._tfds.splits import Instruction
 from tfd._tfds.video import checked_fps
 from tfd._util.checks import at_least
-from tfd._util.machine import cpu_count
+from tfd._util.machine import cpu_share
 from tfd.errors import InputError, SchemaError
 
 
@@ -52,7 +52,7 @@ class TFDSScan(Scan):
         return sum(shard.num_examples or 0 for shard in self._shards)
 
     def _start_pass(self) -> tuple[RangeReader, int, int]:
-        threads = self._threads or min(cpu_count(), MAX_THREADS)
+        threads = self._threads or min(cpu_share(), MAX_THREADS)
         reader = self._reader._replace(threads=min(1, threads - 1))
         if threads == 1 or all(leaf.feature.encoding == "none" for leaf in self._decoder.leaves):
             return reader, 0, 0  # What is left after parsing holds the GIL, so threads would gain nothing.

@@ -18,6 +18,14 @@ _LOCAL = frozenset(
 )
 
 _PROC = "/proc/self"
+_LOCAL_WORLD_SIZES = (
+    "LOCAL_WORLD_SIZE",
+    "LOCAL_SIZE",
+    "HOROVOD_LOCAL_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
 
 
 def _unescaped(field: bytes) -> str:
@@ -105,6 +113,23 @@ def cpu_count() -> int:
     if sys.platform == "linux":
         return min([len(os.sched_getaffinity(0)), *_cpu_quotas()])
     return os.cpu_count() or 1
+
+
+def local_world_size() -> int:
+    """Count the job's ranks on this host, if the launcher says."""
+    for name in _LOCAL_WORLD_SIZES:
+        if found := re.match(r"[1-9][0-9]*", os.environ.get(name, "")):  # Slurm writes "8(x2),4".
+            return int(found[0])
+    return 1
+
+
+def cpu_share() -> int:
+    """Count this rank's part of the CPUs."""
+    host = cpu_count()
+    if sys.platform == "linux":  # A rank that is bound to its own CPUs must not divide those again.
+        with contextlib.suppress(OSError):
+            host = min([len(os.sched_getaffinity(0) | os.sched_getaffinity(os.getppid())), *_cpu_quotas()])
+    return min(cpu_count(), math.ceil(host / local_world_size()))
 
 
 @functools.cache

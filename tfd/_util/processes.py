@@ -9,6 +9,7 @@ import contextlib
 import functools
 import importlib
 import io
+import mmap
 import multiprocessing
 import os
 import pickle
@@ -19,7 +20,8 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from multiprocessing.connection import Connection, wait
 from multiprocessing.context import BaseContext
 from typing import Any
@@ -29,6 +31,7 @@ import numpy as np
 from tfd._util.cancel import POLL_SECONDS, check_cancelled
 from tfd._util.fork import reset_after_fork
 from tfd._util.machine import nameless_file
+from tfd._util.threads import TaskGroup
 from tfd.errors import Error
 
 CALLS_PER_WORKER = 2  # So that a worker has its next call at hand.
@@ -126,26 +129,40 @@ class _Pickler(pickle.Pickler):
 
 
 class _Channel:
-    """Carries one object at a time, either way. Only its parts' sizes go through the pipe."""
+    """Carries one object at a time, either way. Only where its parts lie goes through the pipe.
+
+    Before the parts there may be bytes that both sides use in place.
+    """
 
     def __init__(self, pipe: Connection, memory: Connection) -> None:
         self.pipe, self.memory = pipe, memory  # A Connection can take any descriptor to a new process.
         self.unanswered = False
+        self.shared = 0
+        self._mapped: mmap.mmap | bytearray = bytearray()
 
-    def send(self, value: Any) -> None:
+    def share(self, size: int) -> memoryview:
+        """Return the first bytes of the memory. They last until the worker answers."""
+        if size > len(self._mapped):
+            # Writing reports a lack of space, where touching a hole in the mapping would kill the process.
+            if (end := os.fstat(self.memory.fileno()).st_size) < size:
+                self._copy(os.pwritev, [memoryview(bytes(size - end))], end)
+            self._mapped = mmap.mmap(self.memory.fileno(), 0)
+        self.shared = size
+        return memoryview(self._mapped)[:size]
+
+    def send(self, value: Any, start: int = 0) -> None:
         file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
         _Pickler(file, 5, buffer_callback=buffers.append).dump(value)
         parts = [file.getbuffer(), *(buffer.raw() for buffer in buffers)]
-        self._copy(os.pwritev, parts)
-        self.pipe.send([len(part) for part in parts])
+        self._copy(os.pwritev, parts, start)
+        self.pipe.send([start, *map(len, parts)])
 
-    def receive(self, sizes: list[int]) -> Any:
-        parts = [np.empty(size, np.uint8).data for size in sizes]
-        self._copy(os.preadv, parts)
+    def receive(self, layout: list[int]) -> Any:
+        parts = [np.empty(size, np.uint8).data for size in layout[1:]]
+        self._copy(os.preadv, parts, layout[0])
         return pickle.loads(parts[0], buffers=parts[1:])
 
-    def _copy(self, transfer: Callable[[int, Any, int], int], parts: list[memoryview]) -> None:
-        offset = 0
+    def _copy(self, transfer: Callable[[int, Any, int], int], parts: list[memoryview], offset: int) -> None:
         for part in parts:
             while part:
                 if not (count := transfer(self.memory.fileno(), [part[:_MOST_AT_ONCE]], offset)):
@@ -161,12 +178,13 @@ def _serve(
     with contextlib.suppress(EOFError, ConnectionError):
         while ready := wait([channel.pipe for channel in channels]):
             for channel in (each for each in channels if each.pipe in ready):
-                argument, reports = channel.receive(channel.pipe.recv())
+                argument, reports = channel.receive(layout := channel.pipe.recv())
                 try:
                     if not prepared:
                         prepare(number)
                         prepared = True
-                    channel.send((function(argument, *([channel.pipe.send] if reports else [])), None))
+                    extra = channel.pipe.send if reports else channel.share(layout[0])
+                    channel.send((function(argument, extra), None))
                 except Exception as error:
                     channel.send((None, error))
 
@@ -237,18 +255,59 @@ class WorkerPool:
             code: int | None = process.exitcode
             return code
 
-    def call(self, argument: Any, on_progress: Callable[[int], None] | None = None) -> Any:
-        """Return `function(argument)` from a worker, or raise its exception.
+    def call(self, argument: Any, on_progress: Callable[[int], None]) -> Any:
+        """Return `function(argument, report)` from a worker. `report` passes numbers on to `on_progress`."""
+        with contextlib.ExitStack() as stack:
+            return self._result(*self._send(stack, lambda _: argument, True), on_progress)
 
-        With `on_progress`, the function gets a second argument, which passes numbers on to it.
+    def submit(
+        self,
+        prepare: Callable[[Callable[[int], memoryview]], Any],
+        group: TaskGroup,
+        then: Callable[[Any], Any],
+    ) -> Future[Any]:
+        """Start `function(argument, memory)` in a worker. A thread of `group` applies `then` to its result.
+
+        `prepare` returns the argument. It is given a function that allocates the shared `memory`.
         """
-        process, channel = self._idle.get()
-        try:
+        with contextlib.ExitStack() as stack:
+            process, channel = self._send(stack, prepare, False)
+            check_cancelled()
+            future = group.submit(lambda: then(self._result(process, channel, None)))
+            release = stack.pop_all().close
+        future.add_done_callback(lambda _: release())
+        return future
+
+    def _send(
+        self, stack: contextlib.ExitStack, prepare: Callable[..., Any], reports: bool
+    ) -> tuple[Any, _Channel]:
+        """Send a call through an idle channel, which is taken until `stack` closes."""
+        while True:
+            check_cancelled()
+            with contextlib.suppress(queue.Empty):
+                process, channel = self._idle.get(timeout=POLL_SECONDS)
+                break
+        stack.callback(self._idle.put, (process, channel))
+        with self._explaining(process):
             if channel.unanswered:  # Its caller was cancelled.
                 self._answer(process, channel, None)
-            channel.send((argument, on_progress is not None))
-            channel.unanswered = True
+        argument = prepare(channel.share)
+        with self._explaining(process):
+            channel.send((argument, reports), channel.shared)
+        channel.unanswered = True
+        return process, channel
+
+    def _result(self, process: Any, channel: _Channel, on_progress: Callable[[int], None] | None) -> Any:
+        with self._explaining(process):
             result, error = self._answer(process, channel, on_progress)
+        if error is not None:
+            raise error
+        return result
+
+    @contextlib.contextmanager
+    def _explaining(self, process: Any) -> Iterator[None]:
+        try:
+            yield
         except (EOFError, ConnectionError):
             code = self._exit_code(process, 1.0) or 0
             end = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
@@ -258,11 +317,6 @@ class WorkerPool:
             raise Error(
                 f"The worker process {process.pid} {end}. {advice} To debug your functions, use no workers."
             ) from None
-        finally:
-            self._idle.put((process, channel))
-        if error is not None:
-            raise error
-        return result
 
     def _answer(self, process: Any, channel: _Channel, on_progress: Callable[[int], None] | None) -> Any:
         while True:

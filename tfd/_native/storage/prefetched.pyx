@@ -168,22 +168,32 @@ cdef class BatchReads:
     def __cinit__(self, list prefetched not None, dict first_files not None):
         self.prefetched, self.first_files = prefetched, first_files
 
-    def extract(self, extents):
-        """Return those of the extents that were read ahead, and their bytes end to end."""
-        cdef Borrowed held = borrow(extents)
-        cdef Buffer found = Buffer(), data = Buffer()
+    def extract(self, extents, memory):
+        """Copy those of the extents that were read ahead into `memory`, end to end, and return them."""
+        cdef Borrowed held = borrow(extents), out = borrow(memory, PyBUF_WRITABLE)
+        cdef Buffer found = Buffer(), sources = Buffer()
         cdef Prefetched prefetched
         cdef const uint8_t* source
         cdef Extent extent
-        cdef size_t i
+        cdef size_t i, at = 0, size
+        owners = tuple(self.prefetched)
         for i in range(held.span.n // sizeof(Extent)):
             memcpy(&extent, held.span.p + i * sizeof(Extent), sizeof(Extent))
-            for prefetched in self.prefetched:
+            for prefetched in owners:
                 if prefetched is None:
                     continue
                 source = prefetched.view(extent.file, extent.offset, extent.size)
                 if source != NULL:
                     append_extent(&found.vec, extent.file, 0, extent.offset, extent.size)
-                    memcpy(vec_extend(&data.vec, extent.size), source, extent.size)
+                    vec_append64(&sources.vec, <uintptr_t>source)
+                    at += extent.size
                     break
-        return found.array(EXTENT), data.array(np.uint8)
+        if at > out.span.n:
+            raise ValueError("the memory is too small")
+        with nogil:
+            at = 0
+            for i in range(sources.vec.n // 8):
+                size = (<Extent*>found.vec.p)[i].size
+                memcpy(<uint8_t*>out.span.p + at, <void*><uintptr_t>load64(sources.vec.p + 8 * i), size)
+                at += size
+        return found.array(EXTENT)

@@ -29,7 +29,7 @@ from tfd._read.tables import RecordTable
 from tfd._storage.damage import OnCorrupt, Shortfall, Skipped
 from tfd._util.checks import at_least, check_choice
 from tfd._util.lazy import cached_property
-from tfd._util.machine import cpu_count
+from tfd._util.machine import cpu_share
 from tfd.errors import Error, SchemaError
 
 # The values of records this large are copied on the threads. Smaller ones are made where they are used.
@@ -78,13 +78,13 @@ class TFRecordScan(Scan):
             self.skipped.count(loss)
         on_damage = self.skipped.count if self._on_corrupt == "skip" else None
         # The caller's thread has work too: it makes the batches' Python objects.
-        readers = parsers = self._threads or max(1, min(cpu_count() - 1, MAX_THREADS))
+        readers = parsers = self._threads or max(1, min(cpu_share() - 1, MAX_THREADS))
         if parsers == 1 and not self._prefetch:
             readers = parsers = 0
         elif parsers == 1 and self._threads is None and self._prefetch == 1:
             # With two CPUs, a third thread costs more in hand-overs than it saves. Views need no copying,
             # which frees the caller's CPU for reading.
-            readers, parsers = 1 if self._copy else cpu_count(), 0
+            readers, parsers = 1 if self._copy else cpu_share(), 0
         return (
             self._reader._replace(threads=readers, on_damage=on_damage),
             parsers,
