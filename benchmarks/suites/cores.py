@@ -112,14 +112,15 @@ def gil_png(context: Context) -> Iterator[Row]:
 def default_threads(context: Context) -> Iterator[Row]:
     """The default against `threads=0`, where threads mostly compete for the GIL."""
 
-    def rate(batches: Iterator[Any], size: int) -> float:
-        return size * steady_rate(lambda: len([next(batches)]), *((0, 0) if context.smoke else (0.1, 0.5)))
+    def rate(ds: tfd.Dataset, threads: int | None) -> float:
+        size = min(256, len(ds))
+        with tfd.Loader(ds, size, epochs=None, threads=threads) as loader:
+            batches = iter(loader)
+            return size * steady_rate(lambda: len([next(batches)]), *((0, 0) if context.smoke else (0.5, 1)))
 
     for name, ds in {"32×32 JPEGs": _tiny(context, "JPEG"), "a mix of 100": _mix(context)}.items():
-        size = min(256, len(ds))
-        with tfd.Loader(ds, size, epochs=None) as ours, tfd.Loader(ds, size, epochs=None, threads=0) as plain:
-            sides = {"default": partial(rate, iter(ours), size), "none": partial(rate, iter(plain), size)}
-            rates = alternate(sides, context.rounds(5))
+        sides = {"default": partial(rate, ds, None), "none": partial(rate, ds, 0)}
+        rates = alternate(sides, context.rounds(3), warm_up=False)
         yield Row(
             f"default threads, {name}", "/s", rates["default"], "`threads=0`", rates["none"], min_ratio=0.95
         )
