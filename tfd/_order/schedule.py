@@ -74,14 +74,10 @@ class Schedule(NamedTuple):
 
     def after(self, progress: ReadPosition, steps: int = 1) -> ReadPosition:
         """Advance by `steps` within the epoch. The last step also consumes a dropped remainder."""
-        moved = progress._replace(
-            position=min(self.order.length, progress.position + steps * self.global_batch_size)
-        )
-        return (
-            moved._replace(position=self.order.length)
-            if steps and self.order.length - moved.position < self._least_step
-            else moved
-        )
+        position = min(self.order.length, progress.position + steps * self.global_batch_size)
+        if steps and self.order.length - position < self._least_step:
+            position = self.order.length
+        return ReadPosition(progress.epoch, position, progress.first_epoch)
 
     def steps(self, progress: ReadPosition) -> Iterator[ReadPosition]:
         """Yield the progress before each of this rank's steps, to the end of the run."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,9 @@ def derive(*parts: int | str) -> int:
     )
 
 
+_derive_cached = functools.lru_cache(16)(derive)  # Every step of an epoch asks for the same key.
+
+
 class FullShuffle(Order):
     has_runs = False
 
@@ -32,7 +36,7 @@ class FullShuffle(Order):
         self.period = length
 
     def at(self, epoch: int, indices: Positions) -> Positions:
-        return _core.permute(indices, self.length, derive("shuffle", self.seed, epoch))
+        return _core.permute(indices, self.length, _derive_cached("shuffle", self.seed, epoch))
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"shuffle": True}

@@ -109,7 +109,8 @@ class BatchMaker:
 
     def make(self, step: Step, reads: _core.BatchReads) -> BatchResult:
         io = reads.counter = IoCounter()
-        batch, losses = self._make(step._replace(context=step.context._replace(reads=reads, failures=[])))
+        context = step.context._replace(reads=reads, failures=[], as_samples=self.collate is not None)
+        batch, losses = self._make(Step(step.positions, step.mask, context, step.start, step.progress))
         return BatchResult(batch, losses, io)
 
     def _make(self, step: Step) -> tuple[Any, list[Damage | Failure]]:
@@ -184,7 +185,7 @@ class BatchMaker:
         return f"a sample: {text}" if name in text or has_place else f"{name}: {type(error).__name__}: {text}"
 
     def _batch(self, step: Step) -> Any:
-        batch = self.view.read(step.positions, step.context._replace(as_samples=self.collate is not None))
+        batch = self.view.read(step.positions, step.context)
         if self.collate is not None:
             batch = self._called(self.collate, list(batch), step)
         if (mask := step.mask if self.masks else None) is not None and (

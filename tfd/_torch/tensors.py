@@ -16,9 +16,12 @@ from tfd._features.sparse import Sparse
 from tfd.errors import SchemaError
 
 _PLAIN = {bytes, str, memoryview, int, float, bool, type(None)}
+_USUAL = set(map(np.dtype, ["int64", "int32", "uint8", "bool", "float32"]))
 
 
 def _tensor(array: Any) -> Any:
+    if array.dtype in _USUAL and array.flags.carray:
+        return torch.from_numpy(array)
     name = array.dtype.name
     if array.dtype.kind == "u" and not hasattr(torch, name):  # Before 2.3, PyTorch has only uint8.
         if array.max(initial=0) >= np.uint64(1 << 63):
@@ -51,7 +54,7 @@ def to_tensors(column: Any, pin: bool) -> Any:
         converted.update({name: to_tensors(item, pin) for name, item in column.items()})
         return converted
     elif isinstance(column, (list, tuple)):
-        if type(column) is list and set(map(type, column)) <= _PLAIN:
+        if type(column) is list and _PLAIN.issuperset(map(type, column)):
             return column.copy()
         items = [to_tensors(item, pin) for item in column]
         return items if isinstance(column, list) else tuple_like(column, items)
