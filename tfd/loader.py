@@ -41,6 +41,7 @@ class Loader(Resumable, Closing):
         buffer_bytes: The most memory to read ahead into, when the data is not in the page cache. It never
             changes the order. Half holds the batches in use, and half is filled with up to 2 million further
             records. Under a full shuffle of data larger than this, batches can therefore come in bursts.
+            It is cut to half of this rank's share of the host's memory.
         on_corrupt: "skip" replaces a damaged record with another, warns, and counts it in `.skipped`.
         on_error: "skip" does the same for a sample on which a decoder or a function of yours raises an
             exception, unless nearly all do. The batch's samples are retried one by one to find it.
