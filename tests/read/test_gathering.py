@@ -1,11 +1,14 @@
 """A batch from many sources is read at once, and a packed row reads only its part of a long document."""
 
 import hashlib
+import io
 import pickle
 import random
 import shutil
+import tarfile
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 
@@ -216,3 +219,71 @@ def test_all_that_a_mix_of_packs_needs_is_read_ahead(tmp_path, monkeypatch, opti
     with tfd.Loader(tfd.mix(packs, list(map(len, packs))), 8, remainder="keep", **options) as loader:
         tokens = np.concatenate([batch["t"][batch["t"] > 0] for batch in loader])
     assert sorted(tokens.tolist()) == list(range(1, 40_001))
+
+
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+def write_documents(path, samples):
+    if path.suffix == ".tfrecord":
+        return write_records(path, [example(**sample) for sample in samples])
+    with tarfile.open(path, "w:gz" if path.suffix == ".gz" else "w") as archive:
+        for number, sample in enumerate(samples):
+            for field, data in sample.items():
+                (info := tarfile.TarInfo(f"{number}.{field}")).size = len(data)
+                archive.addfile(info, io.BytesIO(data))
+    return path
+
+
+@pytest.mark.parametrize("name", ["a.tar", "a.tar.gz", "a.tfrecord"])
+@pytest.mark.parametrize("shape", [(), (2,)])
+def test_pieces_of_arrays_give_the_rows_that_whole_ones_do(tmp_path, monkeypatch, name, shape):
+    monkeypatch.setattr(pieces, "LONG", 20)
+    monkeypatch.setattr(pieces, "PIECE", 4)
+    rng = np.random.default_rng(0)
+    rows = [rng.integers(999, size=(size, *shape), dtype="i4") for size in (41, 3, 90, 32, 50, 50, 50, 50)]
+    files = [*map(npy, rows[:4]), npy(rows[4].astype(">i4")), npy(rows[5].astype("i2")), npy(rows[6]) + b"x"]
+    files.append(npy(np.asfortranarray(rows[7])))
+    samples = [
+        {"t.npy": file, "raw": row.astype(">u2").tobytes()} for file, row in zip(files, rows, strict=True)
+    ]
+    ds = tfd.Dataset(write_documents(tmp_path / name, samples))
+
+    def batches(long, mode):
+        monkeypatch.setattr(packing, "LONG", long)
+        options = {"dtype": {"raw": ">u2"}, "shape": {"raw": shape}, "eos": {"t.npy": 7}, "mode": mode}
+        packed = tfd.pack(ds, ["t.npy", "raw"], 7, **options)
+        assert packed._view.long.tolist() == ([0, 2, 3] + [7] * (not shape)) * (long == 20)
+        return [plain(batch) for batch in tfd.Loader(pickle.loads(pickle.dumps(packed)), 9, threads=0)]
+
+    for mode in "fit", "split":
+        assert batches(20, mode) == batches(10**6, mode)
+
+
+@pytest.mark.parametrize("name", ["a.tar", "a.tar.gz"])
+def test_all_that_rows_need_of_a_remote_member_is_read_ahead(tmp_path, monkeypatch, name):
+    path = write_documents(tmp_path / name, [{"npy": npy(np.arange(1, 40_001))}])
+    with fsspec.open(url := f"memory://{tmp_path.name}/{name}", "wb") as file:
+        file.write(path.read_bytes())
+    packed = tfd.pack(tfd.Dataset(url), "npy", 500)
+    assert len(packed._view.long) == 1
+    monkeypatch.delattr("tfd._read.external.ExternalShards.read_many")
+    with tfd.Loader(packed, 8) as loader:
+        assert sorted(np.concatenate([batch["npy"] for batch in loader]).flat) == list(range(1, 40_001))
+
+
+def test_a_range_of_a_member_is_bounded_and_its_header_is_checked(tmp_path):
+    path = write_documents(tmp_path / "a.tar", [{"bin": b"0123456789"}])
+    table = tfd.Dataset(path)._view.table
+
+    def read(start, size):
+        return bytes(table.read_ranges("x;bin", *np.array([[0], [start], [size]]))[0])
+
+    assert read(7, 3) == b"789"
+    with pytest.raises(ValueError, match="outside"):
+        read(7, 4)
+    flip(path, 140, 1)
+    with pytest.raises((tfd.CorruptDataError, tfd.StaleIndexError), match=r"a\.tar"):
+        read(7, 3)

@@ -315,3 +315,19 @@ cdef class Samples(Reader):
     def places(self, position, /):
         """Return {field: (header offset, header size, header CRC, stored size, size)} for a position."""
         return self.call(PLACES, position)
+
+    def read_extents(self, const Extent[::1] extents not None, BatchReads reads=None):
+        """Return the extents' bytes, end to end, and how many come before the first that is cut short."""
+        cdef size_t count = extents.shape[0], i, whole = 0
+        cdef Buffer range_buffer = Buffer()
+        cdef Range* ranges = <Range*>vec_extend(&range_buffer.vec, count * sizeof(Range))
+        for i in range(count):
+            if extents[i].size >> 61:
+                index_fault()
+            ranges[i].file, ranges[i].offset = extents[i].file, extents[i].offset
+            ranges[i].size, ranges[i].crc_start = extents[i].size, 0
+        guard_arm()
+        cdef Buffer data = gather_ranges(self.shards, ranges, count, reads)
+        while whole < count and ranges[whole].complete:
+            whole += 1
+        return data.array(np.uint8), whole

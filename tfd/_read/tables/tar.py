@@ -117,6 +117,38 @@ class TarTable(Table):
     def fields(self, position: int) -> list[str]:
         return list(self.reader.places(position))
 
+    def member_place(self, position: int, name: str) -> tuple[int, ...]:
+        """Return a member's file, and its item of `places`. LookupError if it is absent or sparse."""
+        places = self.reader.places(position)
+        place = [places[field] for field in name.split(";") if field in places][0]  # noqa: RUF015
+        if place[3] != place[4]:
+            raise LookupError(f"{self.describe(position)}: {name!r} is sparse, so it must be read whole.")
+        return self.key_table.place(position)[0], *place
+
+    def range_extents(self, name: str, positions: Positions, starts: Positions, sizes: Positions) -> Extents:
+        """Return what `read_ranges` reads: for each range, its member's header and then itself."""
+        places = np.array([self.member_place(at, name) for at in positions.tolist()], np.int64)
+        files, headers, header_sizes, _, stored, _ = places.reshape(-1, 6).T
+        if ((starts < 0) | (sizes < 0) | (starts + sizes > stored)).any():
+            raise ValueError(f"A range lies outside its member {name!r}.")
+        extents = np.zeros((len(positions), 2), _core.EXTENT)
+        extents["file"], extents["size"] = files[:, None], np.c_[header_sizes, sizes]
+        extents["offset"] = np.c_[headers, headers + header_sizes + starts]
+        return extents.reshape(-1)
+
+    @recovering
+    def read_ranges(
+        self, name: str, positions: Positions, starts: Positions, sizes: Positions, reads: Reads = None
+    ) -> list[NDArray[np.uint8]]:
+        """Read a range of one member of each sample. As in a whole read, only its header can be checked."""
+        extents = self.range_extents(name, positions, starts, sizes)
+        data, whole = self.reader.read_extents(extents, reads)
+        parts = np.split(data, extents["size"].cumsum(dtype=np.int64))
+        for row, at in enumerate(positions.tolist()):
+            if row >= whole // 2 or _core.crc32c(parts[2 * row]) != self.member_place(at, name)[3]:
+                raise _core.ReadFault(at)
+        return parts[1::2]
+
     def batches(self, features: Features, copy: bool) -> TarBatches:
         return TarBatches(self, features, copy)
 

@@ -83,9 +83,7 @@ class Packed(View):
             random_layers=0,
         )
         super().__init__(length, description, [parent])
-        self.pieces: dict[
-            View, list[Pieces]
-        ] = {}  # For each table with long documents: one for each feature.
+        self.pieces: dict[View, list[Pieces]] = {}  # For each leaf with long documents, one per feature.
         self.long = self._with_pieces(np.flatnonzero(sizes > max(LONG, 2 * packing.length)))
 
     def _with_pieces(self, documents: Positions) -> Positions:
@@ -95,10 +93,10 @@ class Packed(View):
         has = np.zeros(len(documents), bool)
         for number, rows in grouped(ends):
             leaf = gatherer.ends[number]
-            if type(leaf) is Records and all(can_divide(leaf.table, t.query, t.dtype) for t in features):
+            if type(leaf) is Records and all(can_divide(t.query, t.dtype) for t in features):
                 try:
                     each = [
-                        Pieces(leaf.table, leaf.stored_as(t.query)[0], t.dtype, t.width) for t in features
+                        Pieces(leaf.table, leaf.stored_as(t.query)[0], t.dtype, t.shape) for t in features
                     ]
                 except StaleIndexError:
                     if leaf.table.config.build != "never":
