@@ -287,3 +287,19 @@ def test_a_range_of_a_member_is_bounded_and_its_header_is_checked(tmp_path):
     flip(path, 140, 1)
     with pytest.raises((tfd.CorruptDataError, tfd.StaleIndexError), match=r"a\.tar"):
         read(7, 3)
+
+
+def test_pieces_are_read_through_a_join_unless_it_replaces_them(tmp_path):
+    rows = np.arange(80_000).reshape(4, -1)
+    a, b, labels = (
+        tfd.Dataset(write_documents(tmp_path / f"{name}.tar", samples))
+        for name, samples in [
+            ("a", [{"npy": npy(row)} for row in rows]),
+            ("b", [{"npy": npy(-row)} for row in rows]),
+            ("labels", [{"cls": b"1"}] * 4),
+        ]
+    )
+    for other, long, sign in (labels, [0, 1], 1), (b, [], -1):
+        packed = tfd.pack(tfd.join(a[::-1], other)[1::2], "npy", 1000, seed=None, mode="split")
+        assert packed._view.long.tolist() == long
+        assert np.array_equal(packed.get_batch(np.arange(40))["npy"].reshape(2, -1), sign * rows[[2, 0]])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -178,6 +178,9 @@ class Joined(View):
                 "dataset has. Open both with the same spec for it, or leave it out of one with features=."
             )
         return _replaced(name, own, new, has, {}) if fits else new
+
+    def leaves_alone(self, features: Sequence[str]) -> bool:
+        return not any(stores(self.other, name) for name in features)
 
     def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
         along = (*query.along, query) if query.cached else ()  # Asking who stores it may take a pass.

@@ -38,7 +38,7 @@ class RowReader:
         pieces: Mapping[View, list[Pieces]],
     ) -> None:
         self.parent, self.features, self.length = parent, features, length
-        self.long, self.pieces, self.gatherer = long, pieces, Gatherer([parent])
+        self.long, self.pieces, self.gatherer = long, pieces, Gatherer([parent], [t.name for t in features])
 
     def _divide(self, documents: Positions) -> tuple[Any, list[tuple[list[Pieces], Positions, Positions]]]:
         """Return the segments of short documents, and for each table its pieces, segments and records."""

@@ -88,7 +88,8 @@ class Packed(View):
 
     def _with_pieces(self, documents: Positions) -> Positions:
         """Open the pieces of these documents, and return the documents that have them."""
-        gatherer, features = Gatherer([self.parent]), self.packing.features
+        features = self.packing.features
+        gatherer = Gatherer([self.parent], [tokens.name for tokens in features])
         ends, records = gatherer.locate(np.zeros_like(documents), documents)
         has = np.zeros(len(documents), bool)
         for number, rows in grouped(ends):
