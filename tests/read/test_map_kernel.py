@@ -51,3 +51,10 @@ def test_dicts_and_lists():
 def test_arrays_of_different_types_are_still_checked():
     with pytest.raises(SchemaError, match="would round"):
         collate([np.zeros(1), np.array([2**53 + 1])], {})
+
+
+def test_a_map_may_give_numbers_and_arrays_of_no_axes(tmp_path):
+    with tfd.TFRecordWriter(path := tmp_path / "a.tfrecord") as writer:
+        writer.write_batch({"n": [0, 1]})
+    ds = tfd.Dataset(path).map(lambda sample: [np.array(5), 7][sample["n"].item()])
+    np.testing.assert_array_equal(ds.get_batch([0, 1]), [5, 7], strict=True)

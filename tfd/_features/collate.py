@@ -89,6 +89,10 @@ def _stacked(items: Sequence[Any], name: Any) -> Any:
         isinstance(item, Sparse) and (item.shape, item.dtype) == (first.shape, first.dtype) for item in items
     ):
         return sparse.stack(items)
+    if np.ndarray in types and not any(
+        getattr(item, "shape", not isinstance(item, _NUMBERS)) for item in items
+    ):
+        return _stacked([item[()] if type(item) is np.ndarray else item for item in items], name)
     if any(_is_array(item) or isinstance(item, _NUMBERS) for item in items):
         shapes = dict.fromkeys(str(getattr(item, "shape", type(item).__name__)) for item in items)
         raise SchemaError(

@@ -113,6 +113,8 @@ class TaskGroup:
                 try:
                     check_cancelled()
                     future.set_result(function(*arguments))
+                except Cancelled:  # Its traceback would keep all that the task used, in a cycle.
+                    future.set_exception(Cancelled())
                 except BaseException as error:
                     future.set_exception(error)
             self._unfinished.discard(future)
