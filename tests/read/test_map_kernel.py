@@ -7,6 +7,7 @@ import pickle
 import numpy as np
 import pytest
 
+import tfd
 from tfd import SchemaError, _core
 from tfd._features.collate import collate
 from tfd._read.views.mapping import _generator_types
