@@ -15,7 +15,7 @@ from tfd._features.ragged import object_array
 from tfd._storage.atomic import AtomicFile
 from tfd._tfds.leaf_decoding import SchemaMismatch, Stored, decode_leaf
 from tfd._tfds.schema import Feature
-from tfd._util.imports import require_extra
+from tfd._util.media import pyav
 from tfd.errors import InputError, SchemaError
 
 if TYPE_CHECKING:
@@ -28,10 +28,6 @@ def checked_fps(fps: Any) -> float:
     if isinstance(fps, bool) or not isinstance(fps, numbers.Real) or not 0 < float(fps) < math.inf:
         raise InputError(f"fps must be a positive number, not {fps!r}")
     return float(fps)
-
-
-def _av() -> Any:
-    return require_extra("av", "av", "Writing video")
 
 
 class VideoFrameSequence:
@@ -101,7 +97,7 @@ class VideoFrameSequence:
 
     def iter_frames(self) -> Iterator[Any]:
         """Yield the frames as PyAV `VideoFrame` objects, with timestamps."""
-        av, tick = _av(), 1 / self._rate
+        av, tick = pyav("Writing video"), 1 / self._rate
         for number, pixels in enumerate(self):
             frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
             frame.pts, frame.time_base = number, tick
@@ -149,7 +145,7 @@ class VideoFrameSequence:
             InputError: There are no frames.
             SchemaError: The frames differ in size.
         """
-        av = _av()
+        av = pyav("Writing video")
         if not len(self):
             raise InputError(f"{self._where} has no frames to write.")
         if isinstance(target, (str, os.PathLike)):

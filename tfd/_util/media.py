@@ -1,0 +1,42 @@
+"""Opens audio and video with PyAV, so that a file is only ever data."""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+
+from tfd._util.imports import require_extra
+
+# FFmpeg picks a format by content, and some formats are lists of other files or URLs. These hold their data.
+_FORMATS = (
+    "mov,matroska,avi,asf,flv,mpeg,mpegts,mxf,nut,ogg,ivf,h264,hevc,m4v,mpegvideo,yuv4mpegpipe,gif,apng,"
+    "aac,ac3,aiff,amr,ape,au,caf,dts,eac3,flac,mp3,nistsphere,tta,w64,wav,wv"
+)
+
+
+def pyav(purpose: str) -> Any:
+    """Return the module `av`, or raise an error that says how to install it."""
+    return require_extra("av", "av", purpose)
+
+
+def open_media(file: Any, purpose: str, **options: str) -> Any:
+    """Return a PyAV container, which the caller closes. It opens no other file, and no URL.
+
+    Args:
+        file: The bytes of a file, or an object with `read`, `seek` and `tell`.
+        purpose: Starts the error if PyAV is missing: "Decoding audio".
+        **options: For FFmpeg's demuxer.
+
+    Raises:
+        ValueError: The file is empty, damaged or not audio or video.
+    """
+    av = pyav(purpose)
+    source = file if hasattr(file, "read") else io.BytesIO(file)
+    if not source.seek(0, io.SEEK_END):
+        raise ValueError("the file is empty")
+    source.seek(0)
+    options |= {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+    try:
+        return av.open(source, "r", container_options=options, metadata_errors="replace")
+    except av.FFmpegError as error:
+        raise ValueError("the file is damaged, or is not audio or video in a known format") from error
