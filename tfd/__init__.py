@@ -154,6 +154,7 @@ _MODULES = {
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 _PUBLIC_MODULES = (
+    "audio",
     "image",
     "io",
     "pb2",

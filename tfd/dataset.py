@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
     from tfd._read.views.view import Positions
+    from tfd.audio import Decode as AudioDecode
     from tfd.image import Decode
 
 __all__ = ["Dataset"]
@@ -367,6 +368,23 @@ class Dataset(Closing):
         `ragged` and `objects` are as for `map`.
         """
         return self._of(Mapped(self._view, fn, operator.index(seed), _declared(ragged, objects)))
+
+    def decode_audio(self, ops: Mapping[str, AudioDecode], seed: int = 0) -> Dataset:
+        """Return a view with float32 samples in place of some fields' audio files, decoded at each read.
+
+        A file's content decides its format: WAV, FLAC, MP3, Ogg, Opus, M4A and others. Of a video, the first
+        audio stream is decoded.
+
+        Args:
+            ops: An operation of `tfd.audio` for each field. Fields are named as in `decode_images`.
+            seed: As in `decode_images`.
+
+        Raises:
+            ImportError: soundfile, soxr or PyAV is not installed.
+            SchemaError: At a read, a field is missing or cannot be decoded.
+        """
+        decoders = import_late("tfd.audio._decoder").audio_decoders(ops)
+        return self._of(Decoded(self._view, decoders, operator.index(seed)))
 
     def decode_images(self, ops: Mapping[str, Decode], seed: int = 0) -> Dataset:
         """Return a view with RGB pixels in place of some fields' image files, decoded at each read.

@@ -7,6 +7,7 @@ import pytest
 
 import tfd
 from tests.support import example, write_records
+from tests.support.audio import noise, recording
 from tests.support.decoding import column, same
 from tests.support.images import opened, picture
 from tests.support.tar import member, store
@@ -52,7 +53,23 @@ def images():
     )
 
 
-@pytest.fixture(params=[images], scope="module")
+def recordings():
+    kinds = ["FLAC", "WAV", "AIFF"] + ["FLAC"] * 3
+    files = [recording(noise(4000, seed=n), kind=kind) for n, kind in enumerate(kinds)]
+    return Codec(
+        "decode_audio",
+        "recording",
+        files,
+        np.stack([noise(4000, seed=n) for n in range(6)]),
+        tfd.audio.RandomCrop(0.25, 16_000),
+        tfd.audio.Decode(16_000),
+        tfd.audio.RandomCrop(0.01, 8000),
+        (80,),
+        {"empty": b"", "not audio": b"<html>", "truncated": files[1][:-500]},
+    )
+
+
+@pytest.fixture(params=[recordings, images], scope="module")
 def codec(request):
     return request.param()
 
@@ -122,7 +139,8 @@ def test_before_and_after_other_views(codec, ds, tmp_path):
     same(column(codec.decode(ds.map(dict))), once)
     same(column(codec.decode(tfd.Dataset(tmp_path / "a.tfrecord").map(dict))), once)
     same(column(decoded.map(dict)), once)
-    same(column(codec.decode(decoded)), once)
+    if codec.method != "decode_audio":  # Samples do not say their rate, so they are refused.
+        same(column(codec.decode(decoded)), once)
     same(column(codec.decode(tfd.concat([ds, ds]))), twice)
     same(column(tfd.concat([decoded, decoded])), twice)
     same(column(tfd.concat([decoded, decoded.map(dict)])), twice)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # In `Ragged.missing`, the record lacks the feature. The kernel also uses 2, for a feature with no type.
 ABSENT = 1
+_LONG_ROW = 1024  # Rows of more values are faster to copy one by one than through a mask.
 
 
 class Ragged:
@@ -88,15 +89,18 @@ class Ragged:
         return [flat[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist())]
 
     def to_padded(
-        self, length: int | None = None, value: Any = 0, dtype: DTypeLike | None = None
-    ) -> NDArray[Any]:
+        self, length: int | None = None, value: Any = 0, dtype: DTypeLike | None = None, *, mask: bool = False
+    ) -> Any:
         """Return a dense array. Deeper levels are padded to their longest row.
 
         Args:
             length: Rows are cut or padded to this. By default, it is the longest row's length.
             value: The padding. For bytes, the default is `b""`.
             dtype: The result's dtype. By default, that of the values.
+            mask: Return (array, mask). The mask has the ragged axes, and is False at the padding.
         """
+        if mask:
+            return self.to_padded(length, value, dtype), self._trues().to_padded(length)
         if self.dtype == object and type(value) is int and value == 0:
             value = b""
         values = self.values.to_padded(None, value, dtype) if isinstance(self.values, Ragged) else self.values
@@ -106,11 +110,19 @@ class Ragged:
         padded = np.empty((len(self), width, *values.shape[1:]), values.dtype if dtype is None else dtype)
         if padded.dtype.kind in "biuf" and not exact.holds(padded.dtype, np.asarray(value)):
             raise ValueError(f"{padded.dtype} cannot hold the padding {value!r}. Pass a dtype that can.")
+        if len(values) > _LONG_ROW * len(self) and padded.dtype != object:
+            for out, start, size in zip(padded, self.offsets.tolist(), lengths.tolist(), strict=False):
+                out[:size], out[size:] = values[start : start + min(size, width)], value
+            return padded
         padded.fill(value)
         if width < longest:
             values = values[np.arange(len(values)) - np.repeat(self.offsets[:-1], lengths) < width]
         padded[np.arange(width) < lengths[:, None]] = values
         return padded
+
+    def _trues(self) -> Ragged:
+        values = self.values._trues() if isinstance(self.values, Ragged) else np.ones(len(self.values), bool)
+        return unchecked_ragged(values, self.offsets)
 
     def __eq__(self, other: object) -> bool:
         return self.to_list() == other.to_list() if isinstance(other, Ragged) else NotImplemented
@@ -166,7 +178,16 @@ class TensorRagged(Ragged):
         ragged._offsets = offsets  # type: ignore[attr-defined]
         return ragged
 
-    def to_padded(self, length: int | None = None, value: Any = 0, dtype: Any = None) -> Any:
+    def _trues(self) -> Ragged:
+        values = self.values
+        trues = values._trues() if isinstance(values, Ragged) else values.new_ones(len(values), dtype=bool)
+        return self._with(trues, self._offsets)
+
+    def to_padded(
+        self, length: int | None = None, value: Any = 0, dtype: Any = None, *, mask: bool = False
+    ) -> Any:
+        if mask:
+            return self.to_padded(length, value, dtype), self._trues().to_padded(length)
         values: Any = self.values.to_padded(None, value) if isinstance(self.values, Ragged) else self.values
         rows = unchecked_ragged(np.arange(len(values)), self._host_offsets).to_padded(length, -1)
         padded = values.new_full((*rows.shape, *values.shape[1:]), value)
