@@ -11,6 +11,7 @@ nav:
       - guides/reading.md
       - guides/batches.md
       - guides/images.md
+      - guides/speech-and-video.md
       - guides/training.md
       - guides/choosing.md
       - guides/streaming.md

@@ -80,7 +80,8 @@ def prebuild(
         prune: Then remove superseded indexes, and the indexes and cached columns of data that is gone.
         on_corrupt: "skip" leaves damaged records out of the index, with a warning.
         columns: Features to cache for `Dataset.column`. "json:a.b" is the item `["a", "b"]` of "json".
-            For RLDS, "action" and "steps/action" both name a feature of the steps.
+            For RLDS, "action" and "steps/action" both name a feature of the steps. "flac=duration" is
+            a `header`.
         lengths: Features to cache for `Dataset.lengths` and `pack`. "tokens=uint16" and "json:ids"
             stand for its `dtype` and `item`.
         ray: Scan each file as a Ray task: on the cluster at this address or, for True, as `ray.init()` does.

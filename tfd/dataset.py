@@ -41,6 +41,7 @@ from tfd._storage.locate import PathLike
 from tfd._util.checks import at_least, check_choice
 from tfd._util.imports import import_late
 from tfd._util.messages import warn
+from tfd._util.probing import HEADERS
 from tfd._util.resources import Closing
 from tfd._util.sharing import Shared
 from tfd.errors import CorruptDataError, Error, InputError, StaleIndexError
@@ -268,13 +269,22 @@ class Dataset(Closing):
         view = picked(self._view, chosen)
         return self._of(view if is_mask else separate_repeats(view, chosen))
 
-    def column(self, name: str, *, item: str | Sequence[str | int] = (), default: Any = None) -> Any:
+    def column(
+        self,
+        name: str,
+        *,
+        item: str | Sequence[str | int] = (),
+        header: str | None = None,
+        default: Any = None,
+    ) -> Any:
         """Return one stored feature of every sample. The first call scans the files, and caches the result.
 
         Args:
             name: A feature or a tar field, whether or not it is among the dataset's `features`.
             item: The feature is JSON, and this key of it is wanted. A list of keys goes deeper.
-            default: Stands for an absent value, in place of the spec's default.
+            header: The feature is a media file, and this is wanted of it: "duration" in seconds,
+                "sample_rate", "channels", "width", "height", "frames" or "fps". `name` may be "flac;mp3".
+            default: Stands for an absent value or an unreadable header, in place of the spec's default.
 
         Returns:
             An array, which may be read-only, with a row for each sample. It has the shape of the spec or,
@@ -287,16 +297,21 @@ class Dataset(Closing):
             InputError: The samples come from a function.
         """
         path = (item,) if isinstance(item, (str, int)) else tuple(item)
-        return comparable(checked_column(self._view, Query(name, "values", path, default=default)))
+        if header is not None:
+            check_choice("header", header, *HEADERS)
+            if path:
+                raise InputError("item= reads JSON, and header= a media file. Pass only one.")
+        return comparable(checked_column(self._view, Query(name, "values", path, header, default)))
 
     def columns(self, names: Sequence[str], *, default: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Return each feature's `column` by name, from one pass over the files. `default` is by name too.
 
-        "json:a.b" stands for `column("json", item=["a", "b"])`, as it does for `tfd prebuild`.
+        "json:a.b" stands for `column("json", item=["a", "b"])`, and "flac=duration" for
+        `column("flac", header="duration")`, as they do for `tfd prebuild`.
         """
         names, known = feature_names(names), self._view.description
         own = set(known.schema)
-        if any(":" in name and name not in own for name in names):
+        if any({":", "="} & set(name) and name not in own for name in names):
             own.update(name for table in known.tables if len(table) for name in table.fields(0) or ())
         asked = {name: Query.of(name, own)._replace(default=(default or {}).get(name)) for name in names}
         along = tuple(asked.values())

@@ -100,7 +100,7 @@ class Examples(Records):
     def scanner(self, queries: list[Query]) -> Scan | None:
         stepped = step_leaves(self._schema or {}, steps_name(self._schema))
         keys = {key for leaf in stepped for key, _ in stored_keys(leaf)}
-        return self.step_index().scan if all(query.name in keys for query in queries) else None
+        return self.step_index().scan if all(q.name in keys and not q.header for q in queries) else None
 
     def stored_as(self, query: Query) -> list[Query]:
         if query.measure == "lengths" and query.name == steps_name(self._schema):
@@ -116,7 +116,7 @@ class Examples(Records):
         return [Query(key) for key, _ in stored_keys(leaf)]
 
     def has(self, query: Query) -> bool:
-        return super().has(query) if self._schema is None or query.item else True
+        return super().has(query) if self._schema is None or query.item or query.header else True
 
     def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
         if self._schema is None or query.item or query.dtype:

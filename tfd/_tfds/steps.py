@@ -247,7 +247,9 @@ class Steps(views.Leaf):
             raise SchemaError(f"The steps have no single feature {name!r}. Name one of: {names}.")
         _under(self._known, _name_of(leaf))
         if query.item or query.dtype:
-            raise SchemaError(f"A step's {name!r} is decoded by its schema. Leave out item= and dtype=.")
+            raise SchemaError(
+                f"A step's {name!r} is decoded by its schema. Leave out item=, dtype= and header=."
+            )
         shape = shape_of(leaf)[1:]
         if not is_values and (not shape or shape[0] is not None):
             return np.full(len(steps), shape[0] if shape else 1, np.int64)

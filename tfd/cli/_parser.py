@@ -211,8 +211,8 @@ COMMANDS = {
                 "--column",
                 action="append",
                 metavar="NAME",
-                help="also cache this feature for Dataset.column; json:KEY takes a key of a JSON field; "
-                "may be repeated",
+                help="also cache this feature for Dataset.column; json:KEY takes a key of a JSON field, "
+                "and NAME=HEADER a media file's header, as in flac=duration; may be repeated",
             ),
             Argument(
                 "--lengths",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import json
 import os
 import pickle
@@ -18,6 +19,7 @@ from tfd import _core
 from tfd._index.companion import Companion, Fill, parts_of, reuse_keys
 from tfd._index.container import Container, ContainerWriter
 from tfd._index.stamps import PART, PARTS, Stamp, current_stamps, opened_stamps, recorded_stamps
+from tfd._read.columns.headers import header_rows
 from tfd._read.columns.reading import Query, Rows, measured
 from tfd._read.columns.stored import VERSION, StoredColumn, write_column
 from tfd._read.requests import Costs, Requests
@@ -38,6 +40,7 @@ Scanner = Callable[[list[Query]], Scan | None]  # Gives a scan that reads less t
 
 _CHUNK_BYTES = 2 << 20
 _REMOTE_THREADS = 32
+_HEADER_GAP = 32 << 10  # A larger gap between the parts of members is not read.
 _JSON_BYTES = 256 << 20  # A JSON field is kept for further items up to this size, or a quarter of the data.
 
 
@@ -69,7 +72,7 @@ def _is_in_index(table: Table, query: Query) -> bool:
 def _source(table: Table, query: Query) -> StoredColumn | None:
     """Return the cached values that lengths or an item can be taken from."""
     is_derived = query[:4] != (whole := Query(query.name))[:4] and not _is_in_index(table, query)
-    return find_column(table, whole) if is_derived else None
+    return find_column(table, whole) if is_derived and not query.header else None
 
 
 def open_column(
@@ -230,6 +233,17 @@ def prefetch(table: Table, extents: list[NDArray[Any]], costs: Costs) -> _core.B
 
 
 def _scan(table: Table, queries: list[Query], positions: Positions) -> Callable[[Query], Rows]:
-    extents = [] if table.is_direct else [table.column_extents(query, positions) for query in queries]
-    reads = prefetch(table, [each for each in extents if each is not None], table.costs())
-    return lambda query: table.column(query, positions, reads)
+    def fetch(extents: list[NDArray[Any]]) -> _core.BatchReads | None:
+        return prefetch(table, extents, costs._replace(gaps=np.minimum(costs.gaps, _HEADER_GAP)))
+
+    @functools.cache
+    def headers(name: str) -> dict[str, Rows]:
+        wanted = {query.header for query in queries if query.header and query.name == name}
+        return header_rows(table, name, wanted, positions, reads, fetch if in_part else None)
+
+    costs, file = table.costs(), table.key_table.place(int(positions[0]))[0]
+    in_part = table.config.format.fields_are_files and not table.index.shards["compression"][file]
+    whole = [] if table.is_direct else [query for query in queries if not (in_part and query.header)]
+    extents = [table.column_extents(query, positions) for query in whole]
+    reads = prefetch(table, [each for each in extents if each is not None], costs)
+    return lambda q: headers(q.name)[q.header] if q.header else table.column(q, positions, reads)

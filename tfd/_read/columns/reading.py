@@ -11,6 +11,7 @@ import numpy as np
 from tfd._features import exact
 from tfd._features.arrays import from_npy
 from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
+from tfd._util.probing import HEADERS
 from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ class Query(NamedTuple):
     name: str
     measure: Literal["values", "lengths"] = "values"
     item: tuple[str | int, ...] = ()  # The feature is JSON, and this is the path to the value.
-    dtype: str | None = None  # The feature's bytes are an array: "npy", "json", or raw values of a dtype.
+    dtype: str | None = None  # How to read the feature's bytes: "npy", "json", a dtype, or one of HEADERS.
     default: Any = None
     cached: bool = True  # False reads the records, and gives a Ragged whose values keep any further axes.
     blank: bool = (
@@ -40,7 +41,10 @@ class Query(NamedTuple):
 
     @classmethod
     def of(cls, text: str, features: Collection[str]) -> Query:
-        """Read NAME, or NAME:A.B for an item of JSON. One of `features` is taken as it is."""
+        """Read NAME, NAME=HEADER, or NAME:A.B for an item of JSON. One of `features` is taken as it is."""
+        name, _, header = text.rpartition("=")
+        if name and header in HEADERS and text not in features:
+            return cls(name, dtype=header)
         name, _, item = (text, "", "") if text in features else text.partition(":")
         return cls(name, item=tuple(item.split(".")) if item else ())
 
@@ -49,12 +53,18 @@ class Query(NamedTuple):
         return bool(self.item) or self.dtype == "json"
 
     @property
+    def header(self) -> str | None:
+        return self.dtype if self.dtype in HEADERS else None
+
+    @property
     def counts_stored(self) -> bool:
         """Whether it asks how much is stored, which for tar the index knows."""
         return self.measure == "lengths" and self.dtype is None and not self.item
 
     @property
     def label(self) -> str:
+        if self.header:
+            return f"a readable {self.header!r} in {self.name!r}"
         return repr(self.name) + "".join(f"[{step!r}]" for step in self.item)
 
 

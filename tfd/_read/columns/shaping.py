@@ -108,8 +108,9 @@ def from_rows(
     values = _typed(ragged.values, query, spec, lambda: describe(int((lengths > 0).argmax())))
     if len(absent):
         if (default := _default(query, spec)) is None:
+            why = ": the file is absent, empty, cut or of another kind" if query.header else ""
             raise SchemaError(
-                f"{describe(int(absent[0]))}: {what} is missing. Check its name, or give it a default."
+                f"{describe(int(absent[0]))}: {what} is missing{why}. Check its name, or give it a default."
             )
         values = np.insert(values, offsets[absent].repeat(len(default)), np.tile(default, len(absent)))
         lengths[absent] = len(default)

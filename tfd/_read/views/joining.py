@@ -184,7 +184,8 @@ class Joined(View):
 
     def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
         along = (*query.along, query) if query.cached else ()  # Asking who stores it may take a pass.
-        if not stores(self.other, name := query.name, along):
+        name = query.name
+        if not any(stores(self.other, each, along) for each in (name.split(";") if query.header else [name])):
             return self.parent.column(query, positions, context)
         positions = np.arange(self.length) if positions is None else positions
         has = self._has(name, found := self.matches(positions))

@@ -87,7 +87,9 @@ class Tabular(Leaf):
 
     def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
         if query.item or query.dtype not in (None, "npy"):  # `pack` guesses that from the name.
-            raise InputError(f"{query.name!r} comes from a table, where item= and dtype= do not apply.")
+            raise InputError(
+                f"{query.name!r} comes from a table, where item=, dtype= and header= do not apply."
+            )
         column = self._columns[query.name].take(np.arange(self.length) if positions is None else positions)
         if query.measure == "values":
             return column
