@@ -122,10 +122,9 @@ def test_audio_and_video_go_to_their_libraries(monkeypatch):
         with open(path, "rb") as file:
             return path[-4:], file.read()
 
-    for name in "torchaudio", "torchvision.io":
-        monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(load=load, read_video=load))
-    found = wds.Decoder([wds.torch_audio, wds.torch_video])({"wav": b"a", "mp4": b"v", "cls": b"1"})
-    assert found == {"wav": (".wav", b"a"), "mp4": (".mp4", b"v"), "cls": 1}
+    monkeypatch.setitem(sys.modules, "torchvision.io", types.SimpleNamespace(read_video=load))
+    found = wds.Decoder([wds.torch_audio, wds.torch_video])({"mp4": b"v", "cls": b"1"})
+    assert found == {"mp4": (".mp4", b"v"), "cls": 1}
 
 
 def test_enforce_security(monkeypatch):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import io
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,10 +24,10 @@ PURPOSE = "Decoding audio"
 _UNKNOWN_SIZE = 0x7F000000  # A program that writes to a pipe declares about 2 or 4 GiB.
 _UNKNOWN_FRAMES = 1 << 62
 # libsndfile shortens a cut file without an error, and says so only in its log.
-_CUT = re.compile(r"(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)|end-of-stream bit.\s+Ogg ?: Junk")
+_CUT = re.compile(r"(?:data|riff|SSND|Data Size) *: (\d+) \(should be (\d+)|end-of-stream bit.\s+Ogg ?: Junk")
 _XING = re.compile(rb"(?s)\xff.{12,37}?(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})")
 # FFmpeg estimates the duration of other formats.
-_EXACT = {"ape", "asf", "caf", "flac", "matroska", "mov", "nistsphere", "tta", "w64", "wav", "wv"}
+_EXACT = {"ape", "asf", "caf", "flac", "matroska", "mov", "nistsphere", "tta", "wav", "wv"}
 
 
 class Recording:
@@ -38,10 +40,21 @@ class Recording:
             self.frames, self.channels = self._samples.shape
             return
         self.frames, self.channels, self.rate = file.frames, file.channels, file.samplerate
-        check_size(self.frames * self.channels, max_samples)
-        cut = _CUT.search(file.extra_info)
-        if cut and (not cut[1] or int(cut[2]) + 1 < int(cut[1]) < _UNKNOWN_SIZE):
-            raise ValueError("the file is truncated")
+        with self.closed_on_error():
+            check_size(self.frames * self.channels, max_samples)
+            cut = _CUT.search(file.extra_info)
+            if cut and (not cut[1] or int(cut[2]) + 1 < int(cut[1]) < _UNKNOWN_SIZE):
+                raise ValueError("the file is truncated")
+
+    @contextmanager
+    def closed_on_error(self) -> Iterator[None]:
+        """Close the file, which the traceback of a skipped sample would otherwise keep open."""
+        try:
+            yield
+        except ValueError:
+            if self._file is not None:
+                self._file.close()
+            raise
 
     def read(self, start: int, stop: int) -> Samples:
         """Return [time, channels], and close the file."""
@@ -52,7 +65,7 @@ class Recording:
             try:
                 if first:  # A lossy codec gives other samples after a seek.
                     file.seek(first)
-                file.seekable = bool  # Or soundfile seeks after the read, which goes through an MP3 again.
+                file.seekable = lambda: False  # Or soundfile seeks after the read, which takes time.
                 samples: Samples = file.read(stop - first, "float32", always_2d=True)
             except RuntimeError as error:
                 raise ValueError("the file is truncated or damaged") from error
@@ -75,7 +88,7 @@ def _suits_soundfile(data: bytes) -> bool:
         return len(data) - start <= int.from_bytes(xing[1], "big") + 128  # The size of an ID3v1 tag.
     if data[:4] == b"OggS":
         return data.find(b"OggS\0\2", 1) < 0
-    return data[start : start + 4] in (b"RIFF", b"fLaC", b"FORM", b".snd")
+    return data[start : start + 4] in (b"RIFF", b"riff", b"fLaC", b"FORM", b".snd")
 
 
 def _open_soundfile(data: bytes) -> Any:

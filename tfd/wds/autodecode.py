@@ -21,6 +21,7 @@ import numpy as np
 
 from tfd._features.arrays import from_npy
 from tfd._util.imports import MissingExtra, require_extra
+from tfd.audio._files import Recording
 from tfd.errors import InputError, SampleError
 from tfd.image._pillow import decode_image, open_image
 from tfd.wds import tenbin
@@ -286,11 +287,13 @@ def call_extension_handler(
 
 
 def torch_audio(key: str, data: bytes) -> Any:
-    """Decode an audio field to (waveform, sample rate), with torchaudio."""
+    """Decode an audio field to (waveform, sample rate): a float32 tensor of [channels, time], and Hz."""
     extension = key.rpartition(".")[2].lower()
     if extension not in ("flac", "m4a", "mp3", "ogg", "sox", "wav", "wma"):
         return None
-    return _through_file(require_extra("torchaudio", "torchaudio", "Decoding audio").load, extension, data)
+    recording = Recording(data)
+    waveform = np.ascontiguousarray(recording.read(0, recording.frames).T)
+    return _cached_extra("torch", "Decoding to tensors").from_numpy(waveform), recording.rate
 
 
 def torch_video(key: str, data: bytes) -> Any:
