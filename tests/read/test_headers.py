@@ -84,20 +84,26 @@ def test_alternatives_and_several_headers_from_one_pass(tmp_path, monkeypatch, k
     assert len(calls) == 3
 
 
-def test_durations_equal_a_whole_decode(tmp_path):
+def test_durations_equal_those_of_decode_audio(tmp_path):
     files = [sound(kind="MP3"), sound(kind="OGG"), sound(kind="OGG", subtype="OPUS"), muxed("mp3", "mp3")]
     files += [
         muxed("ogg", "libopus"),
         muxed("webm", "libopus"),
-        muxed("mp4", "aac"),
         muxed("wav", "pcm_s16le"),
+        muxed("mp4", "alac"),
     ]
-    bare = [muxed("mp3", "mp3", write_xing="0"), muxed("adts", "aac")]
+    files += [
+        muxed("mp4", "aac"),
+        muxed("mp4", "aac", movflags="frag_keyframe+empty_moov"),
+        muxed("adts", "aac"),
+    ]
+    files += [muxed("mp3", "mp3", write_xing="0"), files[0] * 2, files[1] + sound(4000, "OGG")]
     variable = sound(48000, "MP3", bitrate_mode="VARIABLE", compression_level=0.5)
-    bare += [variable[variable.index(variable[:2], 4) :]]  # Without the frame that has the length.
-    decoded = [sum(f.samples for f in av.open(io.BytesIO(data)).decode(audio=0)) / 16000 for data in bare]
-    ds = dataset(tmp_path, [{"a": data} for data in files + bare])
-    assert ds.column("a", header="duration").tolist() == [0.5] * len(files) + decoded
+    files += [variable[variable.index(variable[:2], 4) :]]  # Without the frame that has the length.
+    ds = dataset(tmp_path, [{"a": data} for data in files])
+    lengths = [len(sample["a"]) for sample in ds.decode_audio({"a": tfd.audio.Decode(16000)})]
+    assert lengths[:8] == [8000] * 8
+    assert (ds.column("a", header="duration") * 16000).round().tolist() == lengths
 
 
 def test_videos(tmp_path):
@@ -144,6 +150,7 @@ def test_a_list_of_files_gives_a_value_for_each(tmp_path):
 @pytest.mark.parametrize("kind", ["tar", "tfrecord"])
 def test_bad_files_are_named_or_get_the_default(tmp_path, kind):
     whole = [sound(), sound(kind="MP3"), muxed("mp4", "aac"), video(tmp_path / "a.mp4", movflags="faststart")]
+    whole += [sound(kind="WAV"), sound(48000, "OGG"), muxed("webm", "libopus", 48000)]
     bad = [b"", b"some text", picture(), sound()[:20], *(data[: len(data) * 2 // 3] for data in whole)]
     ds = dataset(tmp_path, [{"a": sound()}, *({"a": data} for data in bad), {"b": b""}], kind)
     with pytest.raises(tfd.SchemaError, match=r"(sample 'k1'|record 1).*empty, cut"):

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import io
-import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
 from tfd._util.cancel import check_cancelled
 from tfd._util.imports import require_extra
 from tfd._util.media import open_media
+from tfd._util.recording import measure
 
 HEADERS = {
     "duration": float, "sample_rate": int, "channels": int,
@@ -27,18 +26,16 @@ def read_headers(file: Any, wanted: Collection[str]) -> dict[str, float]:
     start = file.read(8)
     is_container = start[4:] == b"ftyp" or start[:4] == b"\x1aE\xdf\xa3"  # MP4 or Matroska.
     sound, size = {"duration", "sample_rate", "channels"}, {"width", "height"}
-    readers = [(_image, size), (_sound, set() if is_container else sound)]
     # These fail separately, so that a value does not depend on what else is wanted.
-    readers += [(_media, size), (_media, {"duration"}), (_media, HEADERS.keys() - size - {"duration"})]
-    for reader, known in readers:
+    media = [(_media, size), (_media, {"duration"}), (_media, HEADERS.keys() - size - {"duration"})]
+    readers = [*media, (_sound, {"duration"})] if is_container else [(_sound, sound), *media]
+    for reader, known in [(_image, size), *readers]:
         if start and (missing := known.intersection(wanted) - found.keys()):
             file.seek(0)
             try:
                 found.update(pair for pair in reader(file, missing) if pair[0] in missing)
             except (ImportError, MemoryError):
                 raise
-            except EOFError:
-                return {}
             except Exception:  # Codecs raise many kinds.
                 check_cancelled()
     return found
@@ -53,65 +50,33 @@ def _image(file: Any, wanted: set[str]) -> _Found:
 
 
 def _sound(file: Any, wanted: set[str]) -> _Found:
-    is_counted = _mp3_states_length(file)
-    with require_extra("soundfile", "soundfile", _PURPOSE).SoundFile(file) as sound:
-        yield from (("sample_rate", sound.samplerate), ("channels", sound.channels))
-        if sound.frames < 2**62 and (is_counted or sound.format != "MP3"):  # Otherwise it is a guess.
-            if sound.format == "FLAC" and sound.frames:
-                try:
-                    sound.seek(sound.frames - 1)
-                except RuntimeError:
-                    raise EOFError from None
-            yield "duration", sound.frames / sound.samplerate
-
-
-def _mp3_states_length(file: Any) -> bool:
-    """Return whether the first frame has a Xing header with a count. EOFError if the file is shorter."""
-    tag = file.read(10)
-    start = 10 + sum(byte << 7 * n for n, byte in enumerate(tag[:5:-1])) if tag[:3] == b"ID3" else 0
-    file.seek(start)
-    found = re.match(rb"\xff.{12,37}?(?:Xing|Info)\0\0\0(.)....(....)", file.read(64), re.DOTALL)
-    if found and found[1][0] & 3 == 3 and int.from_bytes(found[2], "big") > file.seek(0, io.SEEK_END):
-        raise EOFError
-    file.seek(0)
-    return bool(found and found[1][0] & 1)
+    frames, rate, channels = measure(file)
+    yield from (("duration", frames / rate), ("sample_rate", rate), ("channels", channels))
 
 
 def _media(file: Any, wanted: set[str]) -> _Found:
     with open_media(file, _PURPOSE) as container:
         videos = [s for s in container.streams.video if not s.disposition & s.disposition.attached_pic]
         audio, video = (next(iter(streams), None) for streams in (container.streams.audio, videos))
-        # An MP4 that is not in fragments has all its packets in its index. Others are counted.
-        indexed = [s for s in (audio, video) if s and s.frames and container.format.name.startswith("mov")]
-        if any(last.pos + last.size > container.size for s in indexed for last in s.index_entries[-1:]):
-            raise EOFError
-        if audio:
+        kind = container.format.name.partition(",")[0]
+        # An MP4 that is not in fragments has all its packets in its index.
+        indexes = {s: s.index_entries for s in (audio, video) if s and s.frames and kind == "mov"}
+        if any(index[-1].pos + index[-1].size > container.size for index in indexes.values()):
+            raise ValueError("the file is truncated")
+        if audio and kind in ("mov", "matroska"):
             yield from (("sample_rate", audio.rate), ("channels", audio.channels))
-        if video and (fps := float(video.average_rate or video.guessed_rate)):
-            yield "fps", fps
-        if video and wanted & {"width", "height"}:
+        if audio and audio in indexes:
+            last = next(entry for entry in reversed(indexes[audio]) if not entry.is_discard)
+            padded = (last.timestamp - audio.start_time) * audio.time_base + audio.frame_size / audio.rate
+            yield "duration", padded if audio.name == "aac" else float(audio.duration * audio.time_base)
+        if not video:
+            return
+        yield "fps", (fps := float(video.average_rate or video.guessed_rate))
+        if "width" in wanted or "height" in wanted:
             frame = next(container.decode(video))  # Only a frame tells the rotation.
             size = (frame.height, frame.width) if frame.rotation % 180 == 90 else (frame.width, frame.height)
             yield from zip(("width", "height"), size, strict=True)
-        if video and ("frames" in wanted or ("duration" in wanted and not audio)):
-            frames = (
-                sum(not e.is_discard for e in video.index_entries)
-                if video in indexed
-                else _count(file, video)
-            )
-            yield from (("frames", frames), *([] if audio else [("duration", frames / fps)]))
-        if audio and "duration" in wanted:
-            seconds = (
-                audio.duration * audio.time_base if audio in indexed else _count(file, audio) / audio.rate
-            )
-            yield "duration", float(seconds)
-
-
-def _count(file: Any, stream: Any) -> int:
-    """Count a stream's frames or samples by reading the whole file. Its container may read no more."""
-    with open_media(file, _PURPOSE) as container:
-        if stream.type == "audio":
-            return sum(frame.samples for frame in container.decode(container.streams[stream.index]))
-        return sum(
-            bool(p.size) and not p.is_discard for p in container.demux(container.streams[stream.index])
-        )
+        elif "frames" in wanted or ("duration" in wanted and not audio):
+            packets = indexes[video] if video in indexes else container.demux(video)
+            frames = sum(bool(packet.size) and not packet.is_discard for packet in packets)
+            yield from (("frames", frames), ("duration", frames / fps))

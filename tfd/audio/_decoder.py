@@ -13,7 +13,7 @@ from tfd._features.ragged import offsets_of, unchecked_ragged
 from tfd._read.views.decoding import Decoder, Probed
 from tfd._util.checks import at_least
 from tfd._util.imports import require_extra
-from tfd.audio._files import MAX_SAMPLES, PURPOSE, Recording, Samples, check_size
+from tfd._util.recording import MAX_SAMPLES, PURPOSE, Recording, Samples, check_size
 from tfd.errors import InputError
 
 _FILTER_REACH = 256  # How far the resampler looks to each side, in samples at the lower rate.

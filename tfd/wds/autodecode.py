@@ -21,7 +21,7 @@ import numpy as np
 
 from tfd._features.arrays import from_npy
 from tfd._util.imports import MissingExtra, require_extra
-from tfd.audio._files import Recording
+from tfd._util.recording import Recording
 from tfd.errors import InputError, SampleError
 from tfd.image._pillow import decode_image, open_image
 from tfd.wds import tenbin

@@ -6,7 +6,7 @@ import io
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ _UNKNOWN_FRAMES = 1 << 62
 # libsndfile shortens a cut file without an error, and says so only in its log.
 _CUT = re.compile(r"(?:data|riff|SSND|Data Size) *: (\d+) \(should be (\d+)|end-of-stream bit.\s+Ogg ?: Junk")
 _XING = re.compile(rb"(?s)\xff.{12,37}?(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})")
+_PLAIN = b"RIFF", b"riff", b"fLaC", b"FORM", b".snd"
 # FFmpeg estimates the duration of other formats.
 _EXACT = {"ape", "asf", "caf", "flac", "matroska", "mov", "nistsphere", "tta", "wav", "wv"}
 
@@ -42,8 +43,7 @@ class Recording:
         self.frames, self.channels, self.rate = file.frames, file.channels, file.samplerate
         with self.closed_on_error():
             check_size(self.frames * self.channels, max_samples)
-            cut = _CUT.search(file.extra_info)
-            if cut and (not cut[1] or int(cut[2]) + 1 < int(cut[1]) < _UNKNOWN_SIZE):
+            if _is_cut(file):
                 raise ValueError("the file is truncated")
 
     @contextmanager
@@ -79,16 +79,47 @@ def check_size(samples: float, limit: int) -> None:
         raise ValueError(f"it declares at least {samples:.0f} samples, and max_samples is {limit}")
 
 
+def measure(file: Any) -> tuple[int, int, int]:
+    """Return a file object's frames, rate and channels: from its two ends if they tell, or by decoding it."""
+    file.seek(start := _tag_size(file.read(10)))
+    head, size = file.read(64), file.seek(0, io.SEEK_END)
+    if xing := _XING.match(head):
+        is_told = 0 <= size - start - int.from_bytes(xing[1], "big") <= 128
+    elif head[:4] == b"OggS":  # The last page ends the stream that the first began.
+        file.seek(max(0, size - 16384))
+        is_told = file.read().rpartition(b"OggS\0\4")[2][8:12] == head[14:18]
+    else:
+        is_told = head[:4] in _PLAIN
+    soundfile = require_extra("soundfile", "soundfile", PURPOSE)
+    file.seek(0)
+    if is_told:
+        with suppress(soundfile.LibsndfileError), FORK_BARRIER, soundfile.SoundFile(file) as sound:
+            if 0 < sound.frames < _UNKNOWN_FRAMES and not _is_cut(sound):
+                if sound.format == "FLAC":
+                    sound.seek(sound.frames - 1)  # That fails if it is cut.
+                return sound.frames, sound.samplerate, sound.channels
+    file.seek(0)
+    recording = Recording(file.read())
+    return len(recording.read(0, recording.frames)), recording.rate, recording.channels
+
+
+def _is_cut(file: Any) -> bool:
+    cut = _CUT.search(file.extra_info)
+    return bool(cut and (not cut[1] or int(cut[2]) + 1 < int(cut[1]) < _UNKNOWN_SIZE))
+
+
+def _tag_size(data: bytes) -> int:
+    return 10 + sum(byte << 7 * n for n, byte in enumerate(data[9:5:-1])) if data[:3] == b"ID3" else 0
+
+
 def _suits_soundfile(data: bytes) -> bool:
-    start = 0
-    if data[:3] == b"ID3":
-        start = 10 + sum(byte << shift for byte, shift in zip(data[6:10], (21, 14, 7, 0), strict=False))
+    start = _tag_size(data)
     # libsndfile stops after the first of several joined streams, and at a guess if an MP3 has no length.
     if xing := _XING.match(data, start):
         return len(data) - start <= int.from_bytes(xing[1], "big") + 128  # The size of an ID3v1 tag.
     if data[:4] == b"OggS":
         return data.find(b"OggS\0\2", 1) < 0
-    return data[start : start + 4] in (b"RIFF", b"riff", b"fLaC", b"FORM", b".snd")
+    return data[start : start + 4] in _PLAIN
 
 
 def _open_soundfile(data: bytes) -> Any:
