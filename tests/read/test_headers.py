@@ -205,3 +205,22 @@ def test_the_guide_runs(tmp_path, monkeypatch):
         exec(code, names)
     assert names["seconds"].tolist() == names["usable"].column("flac;mp3", header="duration").tolist()
     assert names["speech"][2]["text"] == "ça 3".encode()
+
+
+def test_a_join_takes_the_second_file_where_there_is_one(tmp_path):
+    first = dataset(tmp_path, [{"flac": sound(4000)}] * 3)
+    second = dataset(tmp_path, [{"flac": sound(8000)}, {"txt": b"a"}], "tfrecord")
+    joined = tfd.join(first, second, on_missing="keep")
+    assert joined.column("flac;wav", header="duration").tolist() == [0.5, 0.25, 0.25]
+    with pytest.raises(tfd.InputError, match="header="):
+        tfd.join(first, {"key": ["k0", "k1", "k2"], "wav": [b""] * 3}).column("flac;wav", header="duration")
+
+
+def test_only_a_new_shard_is_read(tmp_path, monkeypatch):
+    dataset(tmp_path, [{"flac": sound(4000)}] * 2)
+    tfd.Dataset(tmp_path).column("flac", header="duration")
+    (tmp_path / "b.tar").write_bytes(member("new.flac", sound()) + bytes(1024))
+    calls, read = [], headers.read_headers
+    monkeypatch.setattr(headers, "read_headers", lambda *args: calls.append(1) or read(*args))
+    assert tfd.Dataset(tmp_path).column("flac", header="duration").tolist() == [0.25, 0.25, 0.5]
+    assert len(calls) == 1

@@ -184,14 +184,15 @@ class Joined(View):
 
     def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
         along = (*query.along, query) if query.cached else ()  # Asking who stores it may take a pass.
-        name = query.name
-        if not any(stores(self.other, each, along) for each in (name.split(";") if query.header else [name])):
+        name, choices = query.name, query.name.split(";") if query.header else [query.name]
+        if not (theirs := [each for each in choices if stores(self.other, each, along)]):
             return self.parent.column(query, positions, context)
         positions = np.arange(self.length) if positions is None else positions
-        has = self._has(name, found := self.matches(positions))
-        gives_way = (self.keeps or self._is_uneven) and stores(self.parent, name, along)
+        has = self._has(theirs[0], found := self.matches(positions))
+        gives_way = (self.keeps or self._is_uneven) and any(stores(self.parent, n, along) for n in choices)
         if gives_way and self._is_uneven:
-            has[found >= 0] = self.other.column(Query(name, "lengths", default=-1), found[found >= 0]) >= 0
+            lengths = [self.other.column(Query(n, "lengths", default=-1), found[found >= 0]) for n in theirs]
+            has[found >= 0] = np.max(lengths, axis=0) >= 0
         column = self.other.column(query, found[has], context.take(has))
         if has.all():
             return column
