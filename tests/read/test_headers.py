@@ -224,3 +224,11 @@ def test_only_a_new_shard_is_read(tmp_path, monkeypatch):
     monkeypatch.setattr(headers, "read_headers", lambda *args: calls.append(1) or read(*args))
     assert tfd.Dataset(tmp_path).column("flac", header="duration").tolist() == [0.25, 0.25, 0.5]
     assert len(calls) == 1
+
+
+def test_tfds_images(tmp_path):
+    from tests.support.rlds import robot_at  # It needs Pillow.
+
+    episodes = tfd.TFDSDataset(robot_at(tmp_path / "robot"), split="train")
+    widths = episodes.column("steps/seen/image", header="width", default=0)
+    assert [row.tolist() for row in widths] == [[2] * n or [0] for n in (0, 5, 1, 0, 3, 4, 0)]
