@@ -51,7 +51,7 @@ if TYPE_CHECKING:
 
     from tfd._read.views.view import Positions
     from tfd.audio import Decode as AudioDecode
-    from tfd.image import Decode
+    from tfd.image import Decode, Mask
 
 __all__ = ["Dataset"]
 
@@ -401,13 +401,15 @@ class Dataset(Closing):
         decoders = import_late("tfd.audio._decoder").audio_decoders(ops)
         return self._of(Decoded(self._view, decoders, operator.index(seed)))
 
-    def decode_images(self, ops: Mapping[str, Decode], seed: int = 0) -> Dataset:
+    def decode_images(self, ops: Mapping[Any, Decode | Sequence[Decode] | Mask], seed: int = 0) -> Dataset:
         """Return a view with RGB pixels in place of some fields' image files, decoded at each read.
 
         Args:
             ops: An operation of `tfd.image` for each field. A field is a name, a path such as
                 "observation/image", or alternatives such as "jpg;png". In a batch it becomes one uint8 array
                 of shape [batch, height, width, 3], with a time axis after the first if it had one.
+                A tuple of fields shares the first one's random draws, and a `box` describes that one.
+                A list of operations decodes the image once, and gives a tuple of columns.
             seed: Random crops depend on it and on the field's name, and otherwise are seeded as in
                 `random_map`.
 
@@ -415,8 +417,8 @@ class Dataset(Closing):
             ImportError: Pillow is not installed.
             SchemaError: At a read, a field is missing or cannot be decoded.
         """
-        decoders = import_late("tfd.image._decoder").image_decoders(ops)
-        return self._of(Decoded(self._view, decoders, operator.index(seed)))
+        decoders, links = import_late("tfd.image._fields").image_decoders(ops)
+        return self._of(Decoded(self._view, decoders, operator.index(seed), links))
 
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch for random views and resampled mixes, when read without a Loader or Sampler."""

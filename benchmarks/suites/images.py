@@ -1,5 +1,6 @@
 """From JPEG files to batches of augmented images, against other image loaders."""
 
+import io
 import math
 import time
 import warnings
@@ -55,6 +56,50 @@ def crops_pillow(context: Context) -> Iterator[Row]:
     )
     best = max(rates, key=rates.__getitem__)
     yield Row(_LABEL, "/s", ours, best, rates[best], min_ratio=2.5)
+
+
+@suite.measure
+def ten_crops(context: Context) -> Iterator[Row]:
+    """Two crops of 224 and eight of 96 pixels of each JPEG, as in DINO, against Pillow on the same boxes."""
+    pillow, data = peers.load("PIL.Image"), photographs.snapshots(context, shards=8)
+    ds = tfd.Dataset(data.files, ["jpg"], index_file=data.tfd_index())
+    large = tfd.image.RandomResizedCrop(224, flip=True, scale=(0.4, 1), box="box")
+    small = tfd.image.RandomResizedCrop(96, flip=True, scale=(0.05, 0.4), box="box")
+    ops, positions = [large] * 2 + [small] * 8, range(min(len(ds), 64))
+    view = ds.decode_images({"jpg": ops})
+    boxes = np.array(view.get_batch(positions)["box"], int).swapaxes(0, 1).tolist()
+
+    def ours() -> Any:
+        return view.get_batch(positions)["jpg"]
+
+    def theirs() -> Any:
+        columns = [np.empty((len(positions), *op.size, 3), np.uint8) for op in ops]
+        for row, file in enumerate(ds.get_batch(positions)["jpg"]):
+            image = pillow.open(io.BytesIO(file))
+            for out, (*_, top, left, height, width, flip) in zip(columns, boxes[row], strict=True):
+                crop = image.crop((left, top, left + width, top + height)).resize(
+                    out.shape[1:3], pillow.BILINEAR
+                )
+                out[row] = crop.transpose(pillow.FLIP_LEFT_RIGHT) if flip else crop
+        return columns
+
+    distance = max(np.abs(a.astype(int) - b).max() for a, b in zip(ours(), theirs(), strict=True))
+    check_same("whether the pixels are within 2 levels", True, bool(distance <= 2))
+
+    def turn(side: Any) -> float:
+        start = time.process_time()
+        side()
+        return len(positions) / (time.process_time() - start)
+
+    rates = alternate({"tfd": partial(turn, ours), "Pillow": partial(turn, theirs)}, context.rounds(5))
+    yield Row(
+        "ten crops of a 500×375 JPEG, images per CPU second",
+        "/s",
+        rates["tfd"],
+        "Pillow",
+        rates["Pillow"],
+        min_ratio=2,
+    )
 
 
 @suite.measure

@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 
 import tfd
 from tests.support import example, write_records
+from tests.support.tar import member, store
 
 
 def picture(height=30, width=40, seed=0, kind="JPEG", mode="RGB", grain=1, **options):
@@ -70,6 +71,14 @@ def dataset_of(path, files, features=None):
     ]
     write_records(path, records)
     return tfd.Dataset(path, features)
+
+
+def tar_of(folder, samples):
+    """A new archive in `folder` of these dicts of files, with the keys "k0", "k1" and so on."""
+    members = [member(f"k{n}.{name}", file) for n, each in enumerate(samples) for name, file in each.items()]
+    path = folder / f"{len(list(folder.iterdir()))}.tar"
+    store(path, b"".join(members) + bytes(1024))
+    return tfd.Dataset(path)
 
 
 def distance(first, second):

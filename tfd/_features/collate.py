@@ -31,6 +31,10 @@ class Field(NamedTuple):
 Schema = Mapping[Any, Field]
 
 
+class Parts(tuple[Any, ...]):
+    """A field of a sample whose items are collated apart, where any other tuple would be one object."""
+
+
 def collate(samples: Sequence[Any], schema: Schema, encoded: Container[str] = ()) -> Any:
     """Turn samples into columns. Dicts and tuples are collated item by item.
 
@@ -56,6 +60,8 @@ def collate(samples: Sequence[Any], schema: Schema, encoded: Container[str] = ()
         collated = "objects" if path in encoded else schema[name].collated if name in schema else None
         if collated:
             return _ragged(items, name) if collated == "ragged" else object_array(items)
+        if all(type(item) is Parts and len(item) == len(items[0]) for item in items):
+            return tuple(_stacked(part, name) for part in zip(*items, strict=True))
         if all(isinstance(item, dict) for item in items) and (
             encoded or all(item.keys() == items[0].keys() for item in items)
         ):

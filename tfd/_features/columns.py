@@ -164,6 +164,8 @@ def merge(batches: Sequence[Any], places: Sequence[Rows], paddings: Mapping[Any,
         if isinstance(template, dict) and all(isinstance(part, dict | None) for part in parts):
             names = dict.fromkeys(field for part in parts for field in part or ())
             return {field: merged([(part or {}).get(field) for part in parts], field) for field in names}
+        if type(template) is tuple and all(type(p) is tuple and len(p) == len(template) for p in parts):
+            return tuple(merged(columns, name) for columns in zip(*parts, strict=True))
         parts = [
             _absent(template, len(at), name) if p is None else p for p, at in zip(parts, places, strict=True)
         ]
@@ -179,7 +181,7 @@ def merge(batches: Sequence[Any], places: Sequence[Rows], paddings: Mapping[Any,
 
 
 def _absent(template: Any, count: int, name: Any) -> Any:
-    if isinstance(template, dict) or not can_be_absent(template):
+    if isinstance(template, dict | tuple) or not can_be_absent(template):
         raise _mismatch(name)
     return spread(template[:0], np.zeros(count, bool))
 
@@ -193,6 +195,8 @@ def common_form(batches: Sequence[Mapping[str, Any]], paddings: Mapping[Any, Any
             groups = [batch.get(name, {}) for batch in batches]
             if all(isinstance(group, dict) for group in groups) and (inner := common_form(groups, paddings)):
                 form[name] = inner
+        elif any(type(column) is tuple for column in present):
+            continue  # `merge` refuses those that differ.
         elif name not in paddings and len({getattr(c, "shape", ())[1:] or type(c) for c in present}) > 1:
             values = [as_ragged(column).values for column in present if not isinstance(column, Sparse)]
             tails = {each.shape[1:] if isinstance(each, np.ndarray) else None for each in values}

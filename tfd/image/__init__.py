@@ -1,5 +1,6 @@
 """What `Dataset.decode_images` can do to an image."""
 
-from tfd.image._ops import CenterCrop, Decode, RandomResizedCrop, Resize
+from tfd.image._masks import Mask
+from tfd.image._ops import CenterCrop, Cover, Decode, RandomResizedCrop, Resize
 
-__all__ = ["CenterCrop", "Decode", "RandomResizedCrop", "Resize"]
+__all__ = ["CenterCrop", "Cover", "Decode", "Mask", "RandomResizedCrop", "Resize"]

@@ -3,88 +3,114 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tfd import _core
-from tfd._read.views.decoding import Decoder, Probed
-from tfd._util.imports import import_if_installed, install_command
-from tfd._util.messages import warn
+from tfd._read.views.decoding import Outputs, Probed
+from tfd._util.imports import import_if_installed
 from tfd.errors import InputError
 from tfd.image import _jpeg
 from tfd.image._jpeg import END_OF_IMAGE, START_OF_IMAGE, Encoded, Header, Pixels
-from tfd.image._ops import Crop, Decode
-from tfd.image._pillow import Png, decode_png, identify, load_pixels, pillow, read_png
+from tfd.image._masks import Layout
+from tfd.image._ops import Cover, Crop, Decode
+from tfd.image._pillow import (
+    UPRIGHT,
+    Png,
+    Turn,
+    decode_png,
+    identify,
+    load_pixels,
+    pillow,
+    read_png,
+    turn_of,
+    turned,
+)
 
 _LARGE_SIDE = 512
-_ORIENTATION_TAG = 0x0112
-# For each EXIF orientation: whether to swap the axes, and then the step through the rows and the columns.
-_UPRIGHT = (False, 1, 1)
-_TURNS = {
-    2: (False, 1, -1),
-    3: (False, -1, -1),
-    4: (False, -1, 1),
-    5: (True, 1, 1),
-    6: (True, 1, -1),
-    7: (True, -1, -1),
-    8: (True, -1, 1),
-}
+# For each interpolation: cykooz's name for it, and how many pixels it reaches to each side.
+_FILTERS = {"bilinear": ("bilinear", 1), "bicubic": ("catmull_rom", 2), "lanczos": ("lanczos3", 3)}
 
 
 @functools.cache
-def _cykooz() -> Any:
+def cykooz() -> Any:
     return import_if_installed("cykooz_resizer")
 
 
-def image_decoders(ops: Mapping[str, Decode]) -> dict[str, Decoder]:
-    """Check the operations and the libraries, and return a decoder for each field."""
-    pairs = ops.items() if isinstance(ops, Mapping) else ()
-    if not pairs or not all(isinstance(name, str) and isinstance(op, Decode) for name, op in pairs):
-        raise InputError(f'decode_images takes a dict such as {{"jpg": tfd.image.Decode()}}, not {ops!r}')
-    pillow()  # It can do the work of the other two, which lack wheels for some Pythons.
-    if _jpeg.simplejpeg() is None or _cykooz() is None:
-        warn(
-            "decode_images is using only Pillow, which is slower. "
-            f"Install the rest with: {install_command('simplejpeg cykooz.resizer')}"
-        )
-    return {name: ImageDecoder(op) for name, op in pairs}
-
-
 class ImageDecoder:
-    """Applies an operation. A header is a JPEG's `Header`, a `Png`, an unloaded Pillow image, or pixels."""
+    """Applies an operation, or each of a list, to an image that it decodes once.
+
+    A header is a JPEG's `Header`, a `Png`, an unloaded Pillow image, pixels, or None for a missing image.
+    """
 
     method, noun, ndim = "decode_images", "image", 3
 
-    def __init__(self, op: Decode) -> None:
-        self.op, self.random_count = op, op._random_count
+    def __init__(self, ops: Decode | Sequence[Decode], with_boxes: bool = True) -> None:
+        self.ops, self.is_tuple = ([ops], False) if isinstance(ops, Decode) else (list(ops), True)
+        self.op, self.with_boxes = self.ops[0], with_boxes
+        # Each operation takes the next of the sample's random numbers. That is a stored format.
+        *self._starts, self.random_count = itertools.accumulate(
+            (op._random_count for op in self.ops), initial=0
+        )
+        for name in ("exif_rotate", "allow_truncated", "max_pixels", "missing"):
+            if len({getattr(op, name) for op in self.ops}) > 1:
+                raise InputError(f"the operations on one image must have the same {name}")
 
     def probe(self, file: Encoded | Pixels) -> Any:
         if isinstance(file, np.ndarray):
             if file.dtype != np.uint8 or file.ndim != 3 or file.shape[2] not in (1, 3, 4):
                 raise ValueError(f"it holds {file.dtype} of shape {file.shape}, not an image file or pixels")
             return np.broadcast_to(file[..., :3], (*file.shape[:2], 3))
+        if not len(file) and self.op.missing == "zeros":
+            return None
         header = _jpeg.read_header(file) or read_png(file) or identify(self._terminated(file))
         if header.height * header.width > (limit := self.op.max_pixels):
             raise ValueError(f"it declares {header.width}×{header.height} pixels, and max_pixels is {limit}")
         return header
 
-    def decode(self, files: Iterable[Probed], count: int) -> NDArray[Any]:
-        size, last_file, last_numbers = self.op.size, None, None
-        out = np.empty(count, object) if size is None else np.empty((count, *size, 3), np.uint8)
-        resizer = _Resizer()
+    def decode(self, files: Iterable[Probed], count: int) -> Outputs:
+        outs = [np.empty(count, object) if op.size is None else _rows(count, op.size) for op in self.ops]
+        resizers, last_file, last_numbers = [_Resizer() for _ in outs], None, None
+        layouts: list[Layout] = []
+        is_first = True
         for row, (file, header, numbers) in enumerate(files):
-            if size is None:
-                out[row] = np.require(self._pixels(file, header, numbers)[0], requirements=["C", "W"])
-            elif numbers is last_numbers and type(file) is type(last_file) is bytes and file == last_file:
-                out[row] = out[row - 1]  # A window of steps repeats its episode's first or last frame.
+            if header is None:
+                layout = Layout((0, 0), UPRIGHT, [])
+            elif numbers is last_numbers and type(file) is bytes and file == last_file:
+                for out in outs:  # A window of steps repeats its episode's first or last frame.
+                    out[row] = out[row - 1].copy() if out.dtype == object else out[row - 1]
             else:
-                _write(resizer, *self._pixels(file, header, numbers), out[row])
-            last_file, last_numbers = file, numbers
-        return out
+                pixels, layout, shrink = self._pixels(file, header, numbers)
+                for at, (op, crop) in enumerate(zip(self.ops, layout.crops, strict=True)):
+                    if op.size is None:
+                        outs[at][row] = np.require(
+                            pixels.copy() if self.is_tuple else pixels, requirements=["C", "W"]
+                        )
+                        continue
+                    if isinstance(op, Cover) and crop.size != outs[at].shape[1:3]:
+                        if not is_first:
+                            raise InputError(
+                                f"Cover gives the sizes {outs[at].shape[1:3]} and {crop.size} in one batch. "
+                                "Pass buckets=cover.bucket(widths, heights) to the Loader."
+                            )
+                        outs[at] = _rows(count, crop.size)
+                    _write(resizers[at], pixels, crop, shrink, outs[at][row])
+                is_first = False
+            layouts.append(layout)
+            last_file, last_numbers = file if type(file) is bytes else None, numbers
+        if missing := [row for row, layout in enumerate(layouts) if not layout.crops]:
+            for out in outs:
+                out[missing] = 0
+        boxes: dict[str, list[Any]] = {}
+        for at, op in enumerate(self.ops):
+            if op.box and self.with_boxes:
+                rows = [_box(layout, at, outs[at].shape[1:3]) for layout in layouts]
+                boxes.setdefault(op.box, []).append(np.array(rows, np.float32).reshape(count, 7))
+        return Outputs(outs, self.is_tuple, boxes, layouts)
 
     def _terminated(self, file: Encoded) -> bytes:
         """Return the bytes, with the end marker that a truncated JPEG lacks if the operation allows it."""
@@ -92,53 +118,71 @@ class ImageDecoder:
         may_be_cut = self.op.allow_truncated and data.startswith(START_OF_IMAGE)
         return data + END_OF_IMAGE if may_be_cut and not data.endswith(END_OF_IMAGE) else data
 
-    def _pixels(self, file: Any, header: Any, numbers: Sequence[float]) -> tuple[Pixels, Crop, int]:
-        """Return the pixels, at least down to the crop's end; the crop; and by how much they shrank."""
+    def _layout(self, shape: tuple[int, int], turn: Turn, numbers: Sequence[float]) -> Layout:
+        crops = [op._crop(*shape, numbers[at:]) for op, at in zip(self.ops, self._starts, strict=True)]
+        return Layout(shape, turn, crops)
+
+    def _pixels(self, file: Any, header: Any, numbers: Sequence[float]) -> tuple[Pixels, Layout, int]:
+        """Return the pixels, at least down to the crops' end; the crops; and by how much they shrank."""
         if isinstance(header, Header):
             data = self._terminated(file)
-            if decoded := _decode_plain_jpeg(data, header, self.op, numbers):
+            if decoded := self._plain_jpeg(data, header, numbers):
                 return decoded
             header = identify(data)
         elif isinstance(header, Png):
             plain = decode_png(header, "RGB")
             header = identify(file) if plain is None else plain
-        pixels = header if isinstance(header, np.ndarray) else _decode_with_pillow(header, self.op)
-        return pixels, self.op._crop(pixels.shape[0], pixels.shape[1], numbers), 1
+        pixels, turn = (header, UPRIGHT) if isinstance(header, np.ndarray) else _with_pillow(header, self.op)
+        return pixels, self._layout((pixels.shape[0], pixels.shape[1]), turn, numbers), 1
+
+    def _plain_jpeg(
+        self, data: bytes, header: Header, numbers: Sequence[float]
+    ) -> tuple[Pixels, Layout, int] | None:
+        if data.rfind(END_OF_IMAGE, header.scan_offset) < 0:
+            raise ValueError("the JPEG file is truncated; allow_truncated=True decodes what there is")
+        height, width, shrink = header.height, header.width, 1
+        turn = turn_of(identify(data)) if self.op.exif_rotate else UPRIGHT
+        layout = self._layout((width, height) if turn[0] else (height, width), turn, numbers)
+        if min(height, width) >= _LARGE_SIDE and all(op.scaled_decoding for op in self.ops):
+            excess = min(min(crop.height / crop.size[0], crop.width / crop.size[1]) for crop in layout.crops)
+            shrink = next((factor for factor in (8, 4, 2) if factor <= excess), 1)
+        rows = max(
+            _span(crop.top, crop.height, crop.size[0], _reach(crop), shrink)[1] for crop in layout.crops
+        )
+        pixels = _jpeg.decode_top(data, header, rows if turn == UPRIGHT else height, shrink)
+        return (
+            None if pixels is None else (pixels if turn is UPRIGHT else turned(pixels, turn), layout, shrink)
+        )
 
 
-def _decode_plain_jpeg(
-    data: bytes, header: Header, op: Decode, numbers: Sequence[float]
-) -> tuple[Pixels, Crop, int] | None:
-    if data.rfind(END_OF_IMAGE, header.scan_offset) < 0:
-        raise ValueError("the JPEG file is truncated; allow_truncated=True decodes what there is")
-    height, width, shrink = header.height, header.width, 1
-    turn = _turn_of(identify(data)) if op.exif_rotate else _UPRIGHT
-    crop = op._crop(width, height, numbers) if turn[0] else op._crop(height, width, numbers)
-    if op.scaled_decoding and min(height, width) >= _LARGE_SIDE:
-        excess = min(crop.height / crop.size[0], crop.width / crop.size[1])
-        shrink = next((factor for factor in (8, 4, 2) if factor <= excess), 1)
-    rows = _span(crop.top, crop.height, crop.size[0], crop.resized_first, shrink)[1]
-    pixels = _jpeg.decode_top(data, header, rows if turn == _UPRIGHT else height, shrink)
-    return None if pixels is None else (pixels if turn is _UPRIGHT else _turned(pixels, turn), crop, shrink)
+def _rows(count: int, size: tuple[int, int]) -> Pixels:
+    return np.empty((count, *size, 3), np.uint8)
 
 
-def _decode_with_pillow(image: Any, op: Decode) -> Pixels:
-    if image.format == "TIFF":  # Pillow turns these upright as it loads them, so that may have to be undone.
-        swap, down, across = _UPRIGHT if op.exif_rotate else _turn_of(image)
-        return _turned(_rgb(image), (True, across, down) if swap else (False, down, across))
-    return _turned(_rgb(image), _turn_of(image) if op.exif_rotate else _UPRIGHT)
+def _box(layout: Layout, at: int, size: Sequence[int]) -> Sequence[float]:
+    """Return a row of a `box` column. Padding counts as a part of the box that lies outside the image."""
+    if not layout.crops:
+        return (0,) * 7
+    crop = layout.crops[at]
+    (rows, columns), (top, left) = size or crop.size, crop.corner(size or crop.size)
+    down, across = crop.height / crop.size[0], crop.width / crop.size[1]
+    return (
+        *layout.shape,
+        crop.top - top * down,
+        crop.left - left * across,
+        rows * down,
+        columns * across,
+        crop.flip,
+    )
 
 
-def _turn_of(image: Any) -> tuple[bool, int, int]:
-    try:
-        return _TURNS.get(image.getexif().get(_ORIENTATION_TAG), _UPRIGHT)
-    except Exception:  # The EXIF block is damaged, which says nothing of the picture.
-        return _UPRIGHT
-
-
-def _turned(pixels: Pixels, turn: tuple[bool, int, int]) -> Pixels:
-    swap, down, across = turn
-    return (pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across]
+def _with_pillow(image: Any, op: Decode) -> tuple[Pixels, Turn]:
+    if image.format != "TIFF":
+        return turned(_rgb(image), turn := turn_of(image) if op.exif_rotate else UPRIGHT), turn
+    swap, down, across = turn = turn_of(image)  # Pillow turns these upright as it loads them.
+    if op.exif_rotate:
+        return _rgb(image), turn
+    return turned(_rgb(image), (True, across, down) if swap else turn), UPRIGHT
 
 
 def _rgb(image: Any) -> Pixels:
@@ -152,19 +196,24 @@ def _write(resizer: _Resizer, pixels: Pixels, crop: Crop, shrink: int, out: Pixe
     if resized.shape == out.shape:
         _core.copy_pixels(resized, out, crop.flip)
     else:
-        top, left = (out.shape[0] - crop.size[0]) // 2, (out.shape[1] - crop.size[1]) // 2
+        top, left = crop.corner(out.shape)
         out.fill(0)
         out[top : top + crop.size[0], left : left + crop.size[1]] = resized
 
 
-def _span(start: float, length: float, size: int, with_margin: bool, shrink: int) -> tuple[int, int]:
+def _reach(crop: Crop) -> int:
+    """Return how far outside the box the filter reads, in pixels of the result."""
+    return _FILTERS[crop.interpolation][1] if crop.resized_first else 0
+
+
+def _span(start: float, length: float, size: int, reach: int, shrink: int) -> tuple[int, int]:
     """Return the range of decoded pixels that the filter reads, along one axis."""
-    margin = max(shrink, length / size) if with_margin else 0
+    margin = max(shrink, length / size) * reach
     return max(0, math.floor((start - margin) / shrink)), math.ceil((start + length + margin) / shrink)
 
 
 class _Resizer:
-    """Resizes the crops of one batch, and keeps the library's buffers from one to the next."""
+    """Resizes one operation's crops of a batch, and keeps the library's buffers from one to the next."""
 
     def __init__(self) -> None:
         self._size: tuple[int, int] | None = None
@@ -173,20 +222,21 @@ class _Resizer:
         rows, columns = size = crop.size
         if shrink == 1 and crop[:4] == (0, 0, rows, columns):
             return pixels[:rows, :columns]
-        top, bottom = _span(crop.top, crop.height, rows, crop.resized_first, shrink)
-        left, right = _span(crop.left, crop.width, columns, crop.resized_first, shrink)
+        top, bottom = _span(crop.top, crop.height, rows, _reach(crop), shrink)
+        left, right = _span(crop.left, crop.width, columns, _reach(crop), shrink)
         part = pixels[top:bottom, left:right]
         height, width = part.shape[:2]
         x, y = crop.left / shrink - left, crop.top / shrink - top
         # Rounding must not push the box past the edge.
         end_x, end_y = min(width, x + crop.width / shrink), min(height, y + crop.height / shrink)
-        if (library := _cykooz()) is None:
-            image = pillow().fromarray(part)
-            return np.asarray(image.resize((columns, rows), pillow().BILINEAR, (x, y, end_x, end_y)))
+        if (library := cykooz()) is None:
+            image, kind = pillow().fromarray(part), getattr(pillow(), crop.interpolation.upper())
+            return np.asarray(image.resize((columns, rows), kind, (x, y, end_x, end_y)))
         if size != self._size:
             self._size, self._rgb, self._resizer = size, library.PixelType.U8x3, library.Resizer()
             self._target = library.ImageData(columns, rows, self._rgb)
-            self._options = library.ResizeOptions(library.ResizeAlg.convolution(library.FilterType.bilinear))
+            kind = getattr(library.FilterType, _FILTERS[crop.interpolation][0])
+            self._options = library.ResizeOptions(library.ResizeAlg.convolution(kind))
         source = library.ImageData(width, height, self._rgb, _core.copy_pixels(part))
         self._options.crop_box = library.CropBox(x, y, end_x - x, end_y - y)
         self._resizer.resize(source, self._target, self._options)

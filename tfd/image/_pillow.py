@@ -15,6 +15,20 @@ from tfd.image._jpeg import Encoded, decode_jpeg
 
 _BITS_TAG, _PHOTOMETRIC_TAG = 0x0102, 0x0106
 _PNG_MODES = {0: "L", 2: "RGB", 4: "LA", 6: "RGBA"}  # By colour type.
+_ORIENTATION_TAG = 0x0112
+
+# For each EXIF orientation: whether to swap the axes, and then the step through the rows and the columns.
+Turn = tuple[bool, int, int]
+UPRIGHT = (False, 1, 1)
+_TURNS = {
+    2: (False, 1, -1),
+    3: (False, -1, -1),
+    4: (False, -1, 1),
+    5: (True, 1, 1),
+    6: (True, 1, -1),
+    7: (True, -1, -1),
+    8: (True, -1, 1),
+}
 
 
 class Png(NamedTuple):
@@ -38,6 +52,18 @@ def identify(data: Encoded) -> Any:
         return pillow().open(io.BytesIO(data))
     except pillow().UnidentifiedImageError:
         raise ValueError(f"not an image that Pillow knows; it starts with {bytes(data[:12])!r}") from None
+
+
+def turn_of(image: Any) -> Turn:
+    try:
+        return _TURNS.get(image.getexif().get(_ORIENTATION_TAG), UPRIGHT)
+    except Exception:  # The EXIF block is damaged, which says nothing of the picture.
+        return UPRIGHT
+
+
+def turned(pixels: NDArray[Any], turn: Turn) -> NDArray[Any]:
+    swap, down, across = turn
+    return (pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across]
 
 
 def _is_too_large(height: int, width: int) -> bool:

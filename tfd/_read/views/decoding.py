@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tfd._features.collate import Field, Schema
+from tfd._features.collate import Field, Parts, Schema
 from tfd._features.columns import by_name, in_shape, with_column
 from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
 from tfd._order.shuffles import derive
@@ -17,15 +18,17 @@ from tfd._read.views.tracing import attach_sample, describe
 from tfd._read.views.view import Context, View
 from tfd._util.cancel import check_cancelled
 from tfd._util.messages import add_note
-from tfd.errors import Error, SchemaError
+from tfd.errors import Error, InputError, SchemaError
 
 if TYPE_CHECKING:
     from tfd._read.views.view import Positions
 
 Shape = tuple[int, ...]
 # A file's bytes, its header, and its sample's random numbers: one list, which the sample's files share.
-Probed = tuple[Any, Any, Sequence[float]]
+# If the field follows another, the third is the note on its file there.
+Probed = tuple[Any, Any, Any]
 
+_NO_FIELD = "there is no such field"
 _LIST_SPEC = 'give the spec VarLenFeature("string")'
 
 
@@ -44,10 +47,27 @@ class Decoder(Protocol):
         """Return a file's header, or refuse the file, without decoding it."""
 
     def decode(self, files: Iterable[Probed], count: int) -> Any:
-        """Return an array or a Ragged, with a row for each of the `count` files.
+        """Return an array, a Ragged or `Outputs`, with a row for each of the `count` files.
 
         Finish each file before taking the next: an exception is reported for the last one taken.
         """
+
+
+class Outputs(NamedTuple):
+    """What a decoder returns if that is more than one column."""
+
+    columns: list[Any]
+    is_tuple: bool = False  # If not, each list has one column, which is given by itself.
+    others: Mapping[str, list[Any]] = {}  # New fields.
+    notes: Sequence[Any] = ()  # One for each file, for the fields that follow this one.
+
+
+class Link(NamedTuple):
+    """How a field depends on the others of its view, and on being there."""
+
+    draws: str | None = None  # The field whose random numbers it takes, if not its own.
+    follows: str | None = None  # An earlier field, whose `Outputs` its `decode` gets as a third argument.
+    optional: bool = False  # An absent value is an empty file.
 
 
 def random_numbers(key: int, position: int, count: int) -> list[float]:
@@ -61,14 +81,19 @@ class _Field(NamedTuple):
     decoder: Decoder
     is_list: bool  # By its spec or schema, or `ragged`.
     is_ragged: bool  # By the `ragged` of a map.
+    link: Link
 
 
 class Decoded(View):
     """The parent's samples, with arrays in place of some fields' files."""
 
-    def __init__(self, parent: View, decoders: Mapping[str, Decoder], seed: int) -> None:
+    def __init__(
+        self, parent: View, decoders: Mapping[str, Decoder], seed: int, links: Mapping[str, Link] = {}
+    ) -> None:
         known = parent.description
-        self.fields = [_field(known.schema, name.split(";"), decoder) for name, decoder in decoders.items()]
+        self.fields = [
+            _field(known.schema, n.split(";"), d, links.get(n, Link())) for n, d in decoders.items()
+        ]
         self._encoded = frozenset(name for field in self.fields for name in field.names)
         random = frozenset(decoder.method for decoder in decoders.values() if decoder.random_count)
         self.seed, layers = seed, known.random_layers + bool(random)
@@ -85,25 +110,39 @@ class Decoded(View):
 
     def _decode(self, given: Any, positions: list[int], context: Context) -> Any:
         """Decode each field of a batch, or of one sample if the context is `as_samples`."""
+        done: dict[str | None, tuple[Outputs, list[int]]] = {}
         for field in self.fields:
             named = by_name(given) if isinstance(given, Mapping) else {}
             columns = [[named[n]] if context.as_samples else named[n] for n in field.names if n in named]
-            if columns:
-                column = self._column(field, columns, positions, context)
-                for name in named.keys() & field.names[1:]:
-                    given = with_column(given, name, None)
-                given = with_column(given, field.names[0], column[0] if context.as_samples else column)
-            elif positions:
-                raise self._error(field, positions[0], context, _why_absent(given, field.names))
+            if not columns:
+                why = _why_absent(given, field.names)
+                if field.link.optional and why.startswith(_NO_FIELD):
+                    columns = [[None] * len(positions)]
+                elif positions:
+                    raise self._error(field, positions[0], context, why)
+            if columns and (not field.link.follows or field.link.follows in done):
+                decoded = self._columns(field, columns, positions, context, done)
+                if taken := (named.keys() & decoded) - {field.names[0]}:
+                    raise InputError(
+                        f"The samples have a field {taken.pop()!r}; give the new one another name."
+                    )
+                for name, column in (dict.fromkeys(named.keys() & field.names[1:]) | decoded).items():
+                    given = with_column(given, name, column)
         return given
 
-    def _column(self, field: _Field, columns: list[Any], positions: list[int], context: Context) -> Any:
-        """Decode the first value that each row has in `columns`, into the form of the first column."""
+    def _columns(
+        self, field: _Field, columns: list[Any], positions: list[int], context: Context, done: dict[Any, Any]
+    ) -> dict[str, Any]:
+        """Decode the first value that each row has in `columns`, into the form of the first column.
+
+        `done` has the outputs of earlier fields and the offsets of their rows, and gets this one's.
+        """
+        leader, starts = done.get(field.link.follows, (None, []))
         decoder, position = field.decoder, 0  # The sample being worked on, which an error names.
         rows: list[list[Any]] = []
         shapes: list[Shape] = []
         seeds = self.description.random_layers, self.seed, context.seed, context.epoch
-        key = derive(decoder.method, *seeds, field.names[0])
+        key = derive(decoder.method, *seeds, field.link.draws or field.names[0])
 
         def probed() -> Iterator[Probed]:
             nonlocal position
@@ -113,10 +152,15 @@ class Decoded(View):
                 random_numbers(derive(key, draw) if draw else key, at, count) if count else []
                 for at, draw in zip(positions, context.each_draw(len(rows)), strict=True)
             ]
-            for files, position, numbers in zip(rows, positions, drawn, strict=True):  # noqa: B007
-                for file in files:
+            for row, (files, position) in enumerate(zip(rows, positions, strict=True)):  # noqa: B007
+                extras = leader.notes[starts[row] : starts[row + 1]] if leader else [drawn[row]]
+                if files and len(extras) not in (1, len(files)):
+                    raise ValueError(
+                        f"it has {len(files)} files, and {field.link.follows!r} has {len(extras)}"
+                    )
+                for file, extra in zip(files, itertools.cycle(extras)):
                     check_cancelled()
-                    yield file, decoder.probe(file), numbers
+                    yield file, decoder.probe(file), extra
 
         is_ragged = field.is_list and not context.as_samples
         is_ragged &= field.is_ragged or isinstance(columns[0], Ragged)
@@ -129,15 +173,25 @@ class Decoded(View):
                 if len(shape) != 1 if is_ragged else shape != shapes[0]:
                     raise ValueError(self._why_uneven(decoder, shape))
             offsets = offsets_of([len(files) for files in rows])
-            column = decoder.decode(probed(), int(offsets[-1]))
+            result = decoder.decode(probed(), int(offsets[-1]), *([leader] if leader else []))
         except (Error, MemoryError):
             raise
         except Exception as error:  # Codecs raise many kinds.
             raise self._error(field, position, context, str(error) or type(error).__name__) from error
-        if is_ragged:
-            return unchecked_ragged(column, offsets)
+        outputs = result if isinstance(result, Outputs) else Outputs([result])
+        done[field.names[0]] = outputs, offsets.tolist()
         shape = shapes[0] if rows else getattr(columns[0], "shape", ())[1:] if field.is_list else ()
-        return in_shape(column, (len(rows), *shape))
+
+        def formed(parts: list[Any]) -> Any:
+            parts = [
+                unchecked_ragged(p, offsets) if is_ragged else in_shape(p, (len(rows), *shape)) for p in parts
+            ]
+            whole = Parts(part[0] for part in parts) if context.as_samples else tuple(parts)
+            return whole if outputs.is_tuple else whole[0]
+
+        return {
+            name: formed(parts) for name, parts in {field.names[0]: outputs.columns, **outputs.others}.items()
+        }
 
     def _files(self, field: _Field, values: list[Any]) -> tuple[list[Any], Shape]:
         """Return the files in the first of a sample's values that has some, and the shape of their list."""
@@ -156,6 +210,8 @@ class Decoded(View):
                 raise ValueError(f"it holds {len(files)} values; for lists, {_LIST_SPEC}")
             how = "name the field in `ragged` of the map" if self.description.is_mapped else _LIST_SPEC
             why = f"it holds no {field.decoder.noun}; to allow empty lists, {how}"
+        if field.link.optional:
+            return ([], (0,)) if field.is_ragged else ([b""], ())
         raise ValueError(why)
 
     def _why_uneven(self, decoder: Decoder, shape: Shape) -> str:
@@ -172,10 +228,10 @@ class Decoded(View):
         return error
 
 
-def _field(schema: Schema, names: list[str], decoder: Decoder) -> _Field:
+def _field(schema: Schema, names: list[str], decoder: Decoder, link: Link) -> _Field:
     whole, last = (schema.get(name, Field()) for name in (names[0], names[0].rpartition("/")[2]))
     is_ragged = "ragged" in (whole.collated, last.collated)
-    return _Field(names, decoder, is_ragged or whole.is_list, is_ragged)
+    return _Field(names, decoder, is_ragged or whole.is_list, is_ragged, link)
 
 
 def _flatten(value: Any, ndim: int) -> tuple[list[Any], Shape]:
@@ -198,4 +254,4 @@ def _why_absent(given: Any, names: list[str]) -> str:
         return "the sample is not a dict; decode before the map, or return a dict from it"
     if any(other.startswith(f"{name}/") for other in by_name(given) for name in names):
         return "it is a group of fields; name one of them"
-    return f"there is no such field, only {', '.join(by_name(given))}"
+    return f"{_NO_FIELD}, only {', '.join(by_name(given))}"
