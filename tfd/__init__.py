@@ -34,6 +34,7 @@ if _typing.TYPE_CHECKING:
         int64,
         string,
     )
+    from tfd._order.budget import Budget
     from tfd._pack import pack
     from tfd._prebuild import Prebuilt, prebuild
     from tfd._read.scan.base import Scan
@@ -58,6 +59,7 @@ if _typing.TYPE_CHECKING:
     from tfd.writer import ShardedWriter, TFRecordWriter
 
 __all__ = [
+    "Budget",
     "Converted",
     "CorruptDataError",
     "DataWarning",
@@ -137,6 +139,7 @@ _MODULES = {
     "_read.scan.tfrecords": "TFRecordScan infer_features read_tfrecords",
     "_storage.damage": "Skipped",
     "_tfds.choosing": "SkipDecoding",
+    "_order.budget": "Budget",
     "_tfds.dataset": "TFDSDataset",
     "_tfds.scan": "TFDSScan read_tfds",
     "_tfds.video": "VideoFrameSequence",

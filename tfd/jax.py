@@ -18,6 +18,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from tfd import loader
 from tfd._features.exact import is_numeric
+from tfd._order.budget import Budget
 from tfd._order.order import ReadPosition
 from tfd._order.schedule import Schedule
 from tfd._util.checks import at_least
@@ -57,6 +58,11 @@ class Loader(loader.Loader):
     def __init__(self, ds: Dataset | Sized, batch_size: int, sharding: Sharding, **options: Any) -> None:
         if not isinstance(sharding, Sharding):
             raise InputError(f'sharding must be such as NamedSharding(mesh, P("data")), not {sharding!r}')
+        if isinstance(batch_size, Budget):
+            raise InputError(
+                "A Budget's batches differ in rows, but a global array needs equal shards. Pass a batch size "
+                "and buckets=, or use tfd.Loader."
+            )
         if any(options.pop(name, None) is not None for name in ("rank", "world_size")):
             raise InputError("The sharding decides what each process reads. Leave out rank and world_size.")
         remainder = options.get("remainder") or ("drop" if options.get("shuffle", True) else "pad")

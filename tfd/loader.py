@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from tfd._order import frameworks, ranks
+from tfd._order.budget import Budget
 from tfd._order.cursor import Cursor
 from tfd._order.order import Shuffle
 from tfd._order.resumable import Resumable
@@ -14,6 +15,7 @@ from tfd._order.sampling import DEFAULT_WINDOW, Sampling
 from tfd._order.schedule import Remainder
 from tfd._read.loading import BatchMaker
 from tfd._read.pipeline import Pipeline
+from tfd._read.views.mixing import sources_of
 from tfd._storage.damage import OnCorrupt
 from tfd._util.checks import from_arguments
 from tfd._util.resources import Closing
@@ -58,7 +60,7 @@ class Loader(Resumable, Closing):
     def __init__(
         self,
         ds: Dataset | Sized,
-        batch_size: int,
+        batch_size: int | Budget,
         *,
         shuffle: Shuffle = True,
         seed: int = 0,
@@ -71,7 +73,7 @@ class Loader(Resumable, Closing):
         run_length: int | None = None,
         epochs: int | None = 1,
         weights: ArrayLike | None = None,
-        buckets: ArrayLike | None = None,
+        buckets: ArrayLike | Sequence[ArrayLike] | None = None,
         transform: Callable[[Any], Any] | None = None,
         threads: int | None = None,
         prefetch: int = 2,
@@ -85,7 +87,9 @@ class Loader(Resumable, Closing):
         arguments, self.dataset = locals(), as_dataset(ds, "Loader")
         view, known = self.dataset._view, self.dataset._view.description
         sampling = from_arguments(Sampling, arguments)
-        schedule = sampling.schedule(view.length, known.sizes, *ranks.resolve(rank, world_size))
+        schedule = sampling.schedule(
+            view.length, known.sizes, *ranks.resolve(rank, world_size), lambda: sources_of(view)
+        )
         self._cursor = Cursor(schedule, known.identity, known.settings, restart)
         self._pipeline = from_arguments(
             Pipeline, arguments, maker=from_arguments(BatchMaker, arguments, view=view)
@@ -118,7 +122,7 @@ class Loader(Resumable, Closing):
         return self._cursor.loop(self._pipeline.batches)
 
 
-def loader_arguments(ds: Dataset, batch_size: int, options: dict[str, Any]) -> dict[str, Any]:
+def loader_arguments(ds: Dataset, batch_size: int | Budget, options: dict[str, Any]) -> dict[str, Any]:
     """Return all of Loader's arguments, for an adapter that takes some of them as `**options`."""
     bound = inspect.signature(Loader).bind(ds, batch_size, **options)
     bound.apply_defaults()

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Sized
+from collections.abc import Generator, Iterator, Sequence, Sized
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from tfd._order import frameworks, ranks
+from tfd._order.budget import Budget
 from tfd._order.cursor import Cursor
 from tfd._order.order import ReadPosition, Shuffle
 from tfd._order.resumable import Resumable
@@ -15,6 +16,7 @@ from tfd._order.sampling import DEFAULT_WINDOW, Sampling
 from tfd._order.schedule import Remainder, Schedule
 from tfd._order.seeded import seeded
 from tfd._order.torch_loader import items_for_first_batch
+from tfd._read.views.mixing import sources_of
 from tfd._util.checks import at_least, from_arguments
 from tfd.dataset import Dataset
 from tfd.errors import InputError
@@ -40,13 +42,14 @@ def _batches(
 class Sampler(Resumable):
     """Iterates over this rank's batches of positions, as int64 arrays. Fits `DataLoader(batch_sampler=...)`.
 
-    The order depends only on the seed and the epoch, and takes no memory but for `weights` and `buckets`.
+    The order depends only on the seed and the epoch, and takes no memory but for `weights`, `buckets` and a
+    `Budget`.
     Each step takes its next `batch_size * world_size` positions and divides them among the ranks. Iterating
     again continues where the last iteration ended, unless that was the first and took only one batch.
 
     Args:
         ds_or_length: A dataset, or its length.
-        batch_size: The batch size of one rank.
+        batch_size: The batch size of one rank, or a `Budget`.
         shuffle: True shuffles fully, and False gives the dataset's own order. "stream" trains as well and is
             read in runs: use it for object storage, compressed shards and data larger than memory.
         seed: Selects the order. It must be the same on every rank.
@@ -71,7 +74,8 @@ class Sampler(Resumable):
             one bucket. `remainder` applies to each bucket, and "spread" evens out its last two steps.
             "drop" refuses a bucket smaller than a global batch, "keep" one whose last step leaves a rank
             empty, and "spread" one with fewer samples than ranks. Global batches stay the same while
-            `batch_size * world_size` does, except under "spread" with a `batch_size` of 1.
+            `batch_size * world_size` does, except in the stream order, or under "spread" with a `batch_size`
+            of 1. For a mix, pass a list of one array for each source.
 
     Raises:
         InputError: An argument is out of range, or the dataset is too small to give every rank a batch.
@@ -80,7 +84,7 @@ class Sampler(Resumable):
     def __init__(
         self,
         ds_or_length: Sized | int,
-        batch_size: int,
+        batch_size: int | Budget,
         *,
         shuffle: Shuffle = True,
         seed: int = 0,
@@ -93,14 +97,16 @@ class Sampler(Resumable):
         run_length: int | None = None,
         epochs: int | None = 1,
         weights: ArrayLike | None = None,
-        buckets: ArrayLike | None = None,
+        buckets: ArrayLike | Sequence[ArrayLike] | None = None,
     ) -> None:
         sampling = from_arguments(Sampling, locals())
         self._note_process(rank)
         length = len(ds_or_length) if isinstance(ds_or_length, Sized) else at_least("length", ds_or_length, 0)
         if isinstance(ds_or_length, Dataset):
-            known = ds_or_length._view.description
-            schedule = sampling.schedule(length, known.sizes, *ranks.resolve(rank, world_size))
+            view, known = ds_or_length._view, ds_or_length._view.description
+            schedule = sampling.schedule(
+                length, known.sizes, *ranks.resolve(rank, world_size), lambda: sources_of(view)
+            )
             self._cursor = Cursor(schedule, known.identity, known.settings)
         else:
             self._cursor = Cursor(sampling.schedule(length, None, *ranks.resolve(rank, world_size)), None)

@@ -13,6 +13,7 @@ if not TYPE_CHECKING:
 import torch.utils.data
 
 from tfd._order import frameworks
+from tfd._order.budget import Budget
 from tfd._order.order import Shuffle
 from tfd._storage.damage import Skipped
 from tfd._torch.feed import Feed
@@ -37,7 +38,7 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
 
     Args:
         dataset: A `tfd.Dataset`, or a source of your own, as for `tfd.Loader`.
-        batch_size: The batch size of one rank.
+        batch_size: The batch size of one rank, or a `tfd.Budget`, with which the attribute is None.
         shuffle: False, True or "stream". By default False, or with `weights`, True.
         num_workers: Processes that make the batches. With 0, threads do.
         collate_fn: Makes a batch from a list of samples, in place of the dataset's columns.
@@ -67,7 +68,7 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
     def __init__(
         self,
         dataset: Dataset | Sized,
-        batch_size: int = 1,
+        batch_size: int | Budget = 1,
         shuffle: Shuffle | None = None,
         *,
         num_workers: int = 0,
@@ -104,7 +105,9 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
         self._sampler = FeedSampler(self._feed)
         batches = FeedBatchSampler(self._sampler)
         super().__init__(dataset, batch_sampler=batches, collate_fn=self._sampler.collate)
-        self.__dict__.update(sampler=batches.sampler, batch_size=batch_size, drop_last=batches.drop_last)
+        self.__dict__.update(
+            sampler=batches.sampler, batch_size=batches.batch_size, drop_last=batches.drop_last
+        )
 
     def __iter__(self) -> Iterator[Any]:
         self._feed.is_starting = frameworks.calling() is None
@@ -145,8 +148,12 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
 
     @property
     def total_batch_size(self) -> int:
-        """The batch size of all ranks together, as on a loader that Accelerate has prepared."""
-        return self._feed.schedule().global_batch_size
+        """The batch size of all ranks together, as on a loader that Accelerate has prepared.
+
+        With a `Budget`, it is the mean.
+        """
+        schedule = self._feed.schedule()
+        return round(schedule.global_batch_size * schedule.order.density)
 
     @property
     def total_dataset_length(self) -> int:

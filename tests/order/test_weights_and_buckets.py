@@ -166,8 +166,6 @@ def test_a_state_for_other_weights_or_buckets_is_refused():
         ({"buckets": [0, 0.5, 0]}, "whole numbers"),
         ({"buckets": ["a", None, "a"]}, "whole numbers"),
         ({"buckets": ["a", "b", "a"]}, "Bucket 'b' has 1 samples, fewer than one global batch of 2"),
-        ({"buckets": [0, 0, 0], "shuffle": "stream"}, "may lie anywhere"),
-        ({"buckets": [0, 0, 0], "block_size": 2}, "may lie anywhere"),
     ],
 )
 def test_bad_input(options, message):

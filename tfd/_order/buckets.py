@@ -67,19 +67,21 @@ class BucketOrder(Order):
         world_size: int,
         remainder: str,
         is_default: bool,
+        checks: bool = True,
     ) -> None:
+        self._checks = checks
         self.samples, self.shuffle, self.seed, self._is_default = samples, shuffle, seed, is_default
         self._world_size, self.step_size = world_size, batch_size * world_size
-        self._names, self._sizes, self._members = _grouped(buckets, samples)
-        self._firsts = np.cumsum(self._sizes) - self._sizes
-        self.fingerprint = fingerprint(self._sizes, self._members)
-        self.weights = None if weights is None else Weights(weights, samples, self._members)
+        self._names, self.sizes, self.members = _grouped(buckets, samples)
+        self.firsts = np.cumsum(self.sizes) - self.sizes
+        self.fingerprint = fingerprint(self.sizes, self.members)
+        self.weights = None if weights is None else Weights(weights, samples, self.members)
         self.has_draws, self.has_shares = weights is not None, weights is None
         self._cut_into_steps(remainder)
 
     def _cut_into_steps(self, remainder: str) -> BucketOrder:
         self.remainder, samples = remainder, self.samples
-        whole, rest = np.divmod(self._sizes, self.step_size)
+        whole, rest = np.divmod(self.sizes, self.step_size)
         # Two steps that share a rest out need two samples for each rank.
         keeps_rest = remainder != "drop" and not (
             remainder == "spread" and self.step_size == self._world_size
@@ -90,14 +92,14 @@ class BucketOrder(Order):
             self._refuse_small(self._names, rest)
             self.steps = int(self._step_ends[-1])
         else:
-            self._bounds = np.append(0, self.weights.ends[self._firsts + self._sizes - 1])
+            self._bounds = np.append(0, self.weights.ends[self.firsts + self.sizes - 1])
             self.steps = samples // self.step_size + (remainder != "drop" and samples % self.step_size > 0)
         self.length = self.steps * self.step_size
         self.period = self.length if self.shuffle else self.step_size
         return self
 
     def _refuse_small(self, names: list[Any], rest: Positions) -> None:
-        sizes, ranks = self._sizes, self._world_size
+        sizes, ranks = self.sizes, self._world_size
         if self.remainder == "drop":
             small = sizes < self.step_size
             why = f"fewer than one global batch of {self.step_size}, so it would never be read"
@@ -110,7 +112,7 @@ class BucketOrder(Order):
             small = (sizes < ranks) & (self.remainder == "spread")
             why = f"so its step would be empty on some of the {ranks} ranks"
             advice = 'Merge it with another, or pass remainder="pad".'
-        if small.any():
+        if self._checks and small.any():
             first, others = int(small.argmax()), int(small.sum()) - 1
             more = f" The same holds for {others} more." if others else ""
             raise InputError(f"Bucket {names[first]!r} has {sizes[first]} samples, {why}.{more} {advice}")
@@ -159,29 +161,29 @@ class BucketOrder(Order):
         """They are from the same buckets."""
         steps, within = np.divmod(indices, self.step_size)
         if self.weights is None:
-            buckets, starts, _ = self._spans(epoch, steps)
+            buckets, starts, _ = self.spans(epoch, steps)
             return self._member(epoch, buckets, starts + within + distance)
         points = below(self.weights.total, steps, derive("bucket draws", self.seed, epoch))
         buckets = np.searchsorted(self._bounds, points, "right") - 1
         low, high = self._bounds[buckets], self._bounds[buckets + 1]
         points = low + below(high - low, indices + distance * self.steps, derive("weights", self.seed, epoch))
-        return self._members[self.weights.owners(points)]
+        return self.members[self.weights.owners(points)]
 
     def share(self, epoch: int, steps: Positions, rank: int) -> Share:
-        buckets, starts, stops = self._spans(epoch, steps)
+        buckets, starts, stops = self.spans(epoch, steps // self.step_size)
         each, extra = np.divmod(stops - starts, self._world_size)
         counts = each + (rank < extra)
         starts += rank * each + np.minimum(rank, extra) - (np.cumsum(counts) - counts)
         buckets, numbers = np.repeat(buckets, counts), np.repeat(starts, counts) + np.arange(counts.sum())
-        mask = numbers < self._sizes[buckets]
+        mask = numbers < self.sizes[buckets]
         return Share(self._member(epoch, buckets, numbers), mask, np.repeat(steps, counts))
 
-    def _spans(self, epoch: int, steps: Positions) -> tuple[Positions, Positions, Positions]:
+    def spans(self, epoch: int, steps: Positions) -> tuple[Positions, Positions, Positions]:
         """Return each step's bucket, and where the step starts and stops in that bucket's order."""
         if self.shuffle:
             steps = _core.permute(steps, self.steps, derive("bucket steps", self.seed, epoch))
         buckets = np.searchsorted(self._step_ends, steps, "right")
-        counts, sizes = self._counts[buckets], self._sizes[buckets]
+        counts, sizes = self._counts[buckets], self.sizes[buckets]
         numbers = steps - self._step_ends[buckets] + counts
 
         def edge(number: Positions) -> Positions:
@@ -196,11 +198,11 @@ class BucketOrder(Order):
 
     def _member(self, epoch: int, buckets: Positions, numbers: Positions) -> Positions:
         """Return the positions at these places of their buckets' orders. Padding starts a bucket again."""
-        numbers = numbers % self._sizes[buckets]
+        numbers = numbers % self.sizes[buckets]
         if self.shuffle:
             order = np.argsort(buckets, kind="stable")
             for chosen in np.split(order, np.flatnonzero(np.diff(buckets[order])) + 1):
                 bucket = int(buckets[chosen[0]])
                 key = derive("bucket", self.seed, epoch, bucket)
-                numbers[chosen] = _core.permute(numbers[chosen], int(self._sizes[bucket]), key)
-        return self._members[self._firsts[buckets] + numbers]
+                numbers[chosen] = _core.permute(numbers[chosen], int(self.sizes[bucket]), key)
+        return self.members[self.firsts[buckets] + numbers]

@@ -11,7 +11,7 @@ from tfd._order.schedule import Schedule
 from tfd._util.checks import at_least
 from tfd.errors import InputError
 
-_NEWEST_VERSION = 4
+_NEWEST_VERSION = 5
 
 _T = TypeVar("_T")
 Producer = Callable[[Schedule, Iterator[ReadPosition]], Generator[tuple[ReadPosition, _T], None, None]]
@@ -55,6 +55,8 @@ class Cursor:
 
     def seek(self, progress: ReadPosition, restored: bool = False, pinned: bool = False) -> None:
         self.progress, self.is_restored, self._pinned = progress, restored, pinned
+        if not progress.position and (order := self.schedule.order.restarted()) is not self.schedule.order:
+            self.schedule = self.schedule._replace(order=order)
         self.loop_start, self.step = self.next_start(), None
         self._seeks, self._undo, self._may_look = self._seeks + 1, None, True
 
@@ -175,7 +177,7 @@ class Cursor:
             raise InputError(
                 f"The state has version {version!r}; this tfd reads up to {_NEWEST_VERSION}. Upgrade tfd."
             )
-        identity = {"weights": None, "buckets": None, **self._own_order.identity()}
+        identity = {"weights": None, "buckets": None, "budget": None, **self._own_order.identity()}
         if None not in (saved := state.get("dataset"), self._dataset) and saved != self._dataset:
             former = getattr(self._dataset, "former", None)  # See `Renamed`.
             if state.get("length") != own["length"] or former is None or saved != former():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -32,7 +32,8 @@ class Share(NamedTuple):
 
     positions: Positions
     mask: NDArray[np.bool_]  # False for padding.
-    steps: Positions
+    steps: Positions  # The index at which each sample's step starts.
+    draws: Positions | None = None
 
 
 class Order:
@@ -47,9 +48,20 @@ class Order:
     )
     has_draws = False  # Samples are drawn with replacement, so each draw needs its own random numbers.
     has_shares = False  # Steps differ in size, and `share` says what a rank gets.
+    density = 1.0  # The mean number of samples at an index.
+    budget: Any = None  # If an index is a batch: its Budget.
 
     def __init__(self, length: int, seed: int) -> None:
         self.length, self.seed = length, seed
+
+    @property
+    def base(self) -> Order:
+        """The order that this one regroups, or else itself."""
+        return self
+
+    def drawn(self, epoch: int) -> Positions:
+        """Return an epoch's positions, in a sequence that depends on no batch size or number of ranks."""
+        return np.arange(self.length)
 
     def at(self, epoch: int, indices: Positions) -> Positions:
         """Return the dataset positions at these indices of an epoch."""
@@ -60,8 +72,16 @@ class Order:
         return self.at(epoch, (indices + distance) % self.length)
 
     def share(self, epoch: int, steps: Positions, rank: int) -> Share:
-        """Return one rank's batches for these steps, end to end."""
+        """Return one rank's batches for the steps that start at these indices, end to end."""
         raise NotImplementedError
+
+    def spares(self, epoch: int, position: int, rank: int) -> Iterator[Positions]:
+        """If it regroups another order, yield positions that would fit in one rank's batch."""
+        raise NotImplementedError
+
+    def restarted(self) -> Order:
+        """Return the order in which to begin an epoch, even one that was resumed."""
+        return self
 
     def cut(self, epoch: int, start: int, stop: int) -> int:
         """Move `stop` back to where runs end, if they do after `start`."""

@@ -17,9 +17,9 @@ class Resumable:
     _cursor: Cursor
 
     @property
-    def batch_size(self) -> int:
-        """The batch size of one rank."""
-        return self._cursor.schedule.batch_size
+    def batch_size(self) -> Any:
+        """The batch size of one rank, or its `Budget`."""
+        return self._cursor.schedule.order.budget or self._cursor.schedule.batch_size
 
     @property
     def rank(self) -> int:
@@ -94,14 +94,16 @@ class Resumable:
             `position` counts the samples of `epoch` that all ranks together have consumed. `first_epoch` is
             where the loop began. `length`, `shuffle`, `seed`, `block_size` and `window` define the order;
             the last two are None without block shuffling. `dataset` is a digest of the files' content and
-            the views over them, or None for a Sampler that was given only a length.
+            the views over them, or None for a Sampler that was given only a length. Version 5 is for
+            a `Budget`, where `position` counts batches, and for `buckets` in the stream order or of a mix.
         """
         return self._cursor.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from a saved state. The batch size and the number of ranks may have changed.
 
-        With `buckets`, their product and `remainder` can change only between epochs.
+        With `buckets`, their product and `remainder` can change only between epochs. A `Budget` must
+        stay the same.
 
         Args:
             state: What `state_dict` of a Sampler or Loader returned.

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tfd._order.buckets import BucketOrder
+from tfd._order.budget import Budget, BudgetOrder
 from tfd._order.order import Order, ReadPosition, Shuffle
+from tfd._order.pools import PooledBuckets, Sources, Values, is_per_source
 from tfd._order.schedule import Schedule
 from tfd._order.shuffles import BlockShuffle, FullShuffle
 from tfd._order.stream import SampleSizes, StreamOrder, choose_shape, uneven_lanes
@@ -26,7 +30,7 @@ DEFAULT_WINDOW = 64
 class Sampling:
     """The arguments of `Sampler`, apart from the dataset and the ranks."""
 
-    batch_size: int
+    batch_size: Any  # A number or a Budget.
     shuffle: Shuffle
     seed: int
     remainder: Any
@@ -36,28 +40,30 @@ class Sampling:
     run_length: int | None
     epochs: int | None
     weights: ArrayLike | None
-    buckets: ArrayLike | None
+    buckets: Any
 
     def __post_init__(self) -> None:
         self._is_default = self.remainder is None
-        self.remainder = self.remainder or ("drop" if self.shuffle else "spread")
+        self.has_budget = isinstance(self.batch_size, Budget)
+        self.remainder = self.remainder or ("drop" if self.shuffle and not self.has_budget else "spread")
         check_choice("remainder", self.remainder, "drop", "pad", "keep", "spread")
         if not hasattr(self.seed, "__index__"):
             raise InputError(f"seed must be a whole number, the same on every rank, not {self.seed!r}")
         self.seed = operator.index(self.seed)
-        for name in ("batch_size", "block_size", "window", "lanes", "run_length", "epochs"):
-            if (value := getattr(self, name)) is not None or name in ("batch_size", "window"):
+        if not self.has_budget:
+            self.batch_size = at_least("batch_size", self.batch_size, 1)
+        elif self.remainder == "keep":
+            self.remainder = "spread"  # No rank has a step more than another.
+        for name in ("block_size", "window", "lanes", "run_length", "epochs"):
+            if (value := getattr(self, name)) is not None or name == "window":
                 setattr(self, name, at_least(name, value, 1))
         if self.weights is not None and not self.shuffle:
             raise InputError(
                 "weights draws samples at random, so it cannot keep their order. Pass shuffle=True or "
                 '"stream".'
             )
-        if self.buckets is not None and (self.shuffle == "stream" or self.block_size):
-            raise InputError(
-                'buckets cannot be used with shuffle="stream" or block_size: those read runs of neighbours, '
-                "and a bucket's samples may lie anywhere. Pass shuffle=True or False, without block_size."
-            )
+        if self.buckets is not None and self.has_budget:
+            raise InputError("A Budget groups the samples by their sizes. Pass it or buckets, not both.")
         if isinstance(self.shuffle, str):
             check_choice("shuffle", self.shuffle, True, False, "stream")
             if self.block_size:
@@ -69,15 +75,29 @@ class Sampling:
                 'lanes and run_length apply only to shuffle="stream". Pass that, or leave them out.'
             )
 
-    def _order(self, length: int, sizes: SampleSizes | None, world_size: int) -> Order:
+    def _order(
+        self,
+        length: int,
+        sizes: SampleSizes | None,
+        sources: Callable[[], Sources],
+        rank: int,
+        world_size: int,
+    ) -> Order:
+        base, job = partial(self._base, length, sizes, world_size), (rank, world_size, self.remainder)
+        if self.has_budget:
+            return BudgetOrder(base, self.batch_size, length, sources(), *job)
+        if self.buckets is None:
+            return base(self.batch_size)
+        if self.shuffle == "stream" or self.block_size or is_per_source(self.buckets):
+            ids = Values("buckets", self.buckets, length, sources())
+            return PooledBuckets(base(self.batch_size), ids, self.batch_size, *job)
+        steps = self.batch_size, world_size, self.remainder, self._is_default
+        return BucketOrder(self.buckets, self.weights, length, self.seed, bool(self.shuffle), *steps)
+
+    def _base(self, length: int, sizes: SampleSizes | None, world_size: int, batch_size: int) -> Order:
         order, seed = Order(length, self.seed), self.seed
-        if self.buckets is not None:
-            steps = self.batch_size, world_size, self.remainder, self._is_default
-            return BucketOrder(self.buckets, self.weights, length, seed, bool(self.shuffle), *steps)
         if self.shuffle == "stream":
-            shape = choose_shape(
-                sizes or SampleSizes(), self.batch_size, world_size, self.lanes, self.run_length
-            )
+            shape = choose_shape(sizes or SampleSizes(), batch_size, world_size, self.lanes, self.run_length)
             order = StreamOrder(length, seed, shape)
             if (lanes := shape.lanes) % world_size:
                 warn(
@@ -92,21 +112,32 @@ class Sampling:
             )
         return order if self.weights is None else WeightedOrder(order, self.weights)
 
-    def schedule(self, length: int, sizes: SampleSizes | None, rank: int, world_size: int) -> Schedule:
+    def schedule(
+        self,
+        length: int,
+        sizes: SampleSizes | None,
+        rank: int,
+        world_size: int,
+        sources: Callable[[], Sources] = lambda: Sources([], False),
+    ) -> Schedule:
         """Return one rank's schedule for a dataset. `sizes` is None if only its length is known."""
         if length == 0:
             raise InputError("The dataset is empty, so there is nothing to sample. Check its inputs.")
-        order = self._order(length, sizes, world_size)
-        schedule = Schedule(order, self.batch_size, rank, world_size, self.remainder, self.epochs)
+        order = self._order(length, sizes, sources, rank, world_size)
+        schedule = Schedule(
+            order, 1 if self.has_budget else self.batch_size, rank, world_size, self.remainder, self.epochs
+        )
         if self.remainder in ("keep", "spread") and order.length < world_size:
             raise InputError(
                 f"The dataset has {length} samples for {world_size} ranks, so every epoch would be empty on "
                 'some. Use remainder="pad".'
             )
+        if isinstance(order, PooledBuckets) and not order.length:
+            raise InputError('The buckets may not fill a single step. Merge some, or pass remainder="pad".')
         if schedule.is_finished(ReadPosition()):
             raise InputError(
                 f"The dataset has {length} samples, fewer than one global batch of "
-                f"{schedule.global_batch_size} (batch_size {self.batch_size} × {world_size} ranks), so every "
-                'epoch would be empty. Use a smaller batch_size, or remainder="pad" or "keep".'
+                f"{schedule.global_batch_size} (batch_size {schedule.batch_size} × {world_size} ranks), so "
+                'every epoch would be empty. Use a smaller batch_size, or remainder="pad" or "keep".'
             )
         return schedule

@@ -50,7 +50,7 @@ class Schedule(NamedTuple):
         """The fewest samples that make a step of their own."""
         if self.remainder == "drop":
             return self.global_batch_size
-        return self.world_size if self.remainder == "spread" else 1
+        return self.world_size if self.remainder == "spread" and not self.order.budget else 1
 
     def _rank_offset(self, position: int) -> int:
         """Return this rank's place in a step."""
@@ -65,6 +65,12 @@ class Schedule(NamedTuple):
     def is_short(self, position: int) -> bool:
         """Return whether "spread" has fewer samples left than ranks, after resuming on more. It then pads."""
         return self.remainder == "spread" and 0 < self.order.length - position < self.world_size
+
+    def must_pad(self, progress: ReadPosition) -> bool:
+        """Return whether a step has too few samples for the ranks, and so is padded under any remainder."""
+        if self.order.base is self.order:
+            return self.is_short(progress.position)
+        return not self.mask(progress).all()
 
     def next_epoch(self, progress: ReadPosition) -> ReadPosition:
         """Return the start of the next epoch. After a run's last epoch, that starts a new run."""
@@ -119,18 +125,17 @@ class Schedule(NamedTuple):
         return np.arange(start, start + size, dtype=np.int64)
 
     def _share(self, epoch: int, start: int, stop: int) -> Share | None:
-        """Return this rank's part of the steps between two indices, if buckets make those differ in size."""
+        """Return this rank's part of the steps between two indices, if those differ in size."""
         if not self.order.has_shares:
             return None
-        size = self.global_batch_size
-        return self.order.share(epoch, np.arange(start // size, -(-stop // size)), self.rank)
+        return self.order.share(epoch, np.arange(start, stop, self.global_batch_size), self.rank)
 
     def stretch(
         self, epoch: int, origin: int, start: int, stop: int
     ) -> tuple[Positions, Positions, Positions | None]:
         """Return this rank's positions between two indices, their steps from `origin`, and their draws."""
-        if share := self._share(epoch, start, stop):
-            return share.positions, share.steps - origin // self.global_batch_size, None
+        if share := self._share(epoch, origin, stop):
+            return share.positions, (share.steps - origin) // self.global_batch_size, share.draws
         starts = np.arange(0, stop - origin, self.global_batch_size)
         indices = starts[:, None] + self.indices(ReadPosition(epoch, origin))
         inside = (indices >= start) & (indices < stop)
@@ -139,13 +144,15 @@ class Schedule(NamedTuple):
 
     def samples_per_epoch(self) -> int:
         """Count what this rank's batches hold in a whole epoch, with any padding."""
-        if share := self._share(0, 0, self.order.length):
+        if share := self._share(0, 0, self.steps_left(0) * self.global_batch_size):
             return len(share.positions)
         steps = self.steps_left(0) - 1
         return steps * self.batch_size + len(self.indices(self.after(ReadPosition(), steps)))
 
     def draws(self, progress: ReadPosition) -> Positions | None:
         """Under weights, number the draws of this rank's batch from 1, among all of the epoch's."""
+        if self.order.has_draws and (share := self._share(*progress[:2], progress.position + 1)):
+            return share.draws
         return self.indices(progress) + 1 if self.order.has_draws else None
 
     def positions(self, progress: ReadPosition) -> Positions:
@@ -162,6 +169,9 @@ class Schedule(NamedTuple):
 
         The first are those of this rank's next steps, which are read ahead anyway. Later ones are further on.
         """
+        if self.order.base is not self.order:
+            yield from self.order.spares(progress.epoch, progress.position, self.rank)
+            return
         indices, size = self.indices(progress), self.global_batch_size
         steps = -(-self.order.length // size)
         for ahead in [

@@ -101,11 +101,13 @@ class WeightedOrder(Order):
         self.cut, self.buffer_advice, self.layout = order.cut, order.buffer_advice, order.layout  # type: ignore[method-assign]
 
     def at(self, epoch: int, indices: Positions) -> Positions:
-        draws, key, total = (
-            self._order.at(epoch, indices),
-            derive("weights", self.seed, epoch),
-            self._weights.total,
-        )
+        return self._owners(epoch, self._order.at(epoch, indices))
+
+    def drawn(self, epoch: int) -> Positions:
+        return self._owners(epoch, np.arange(self.length))
+
+    def _owners(self, epoch: int, draws: Positions) -> Positions:
+        key, total = derive("weights", self.seed, epoch), self._weights.total
         if not self.has_runs:
             return self._weights.owners(below(total, draws, key))
         # Each draw is from its own equal part of the line, so that a run of draws is a run of samples.

@@ -36,6 +36,10 @@ _LIGHT_BYTES = 256 << 10
 _FAILURE_SPAN, _MOST_FAILURES = 100, 0.9  # More failures than that, among so many samples, are a bug.
 
 
+def _rows(schedule: Schedule) -> float:
+    return schedule.batch_size * schedule.order.density
+
+
 @dataclasses.dataclass(eq=False)
 class Pipeline:
     """The options are those of `Loader`. `finish` is applied to each batch in this process, on a thread."""
@@ -108,8 +112,8 @@ class Pipeline:
     def _refuse_many(self, schedule: Schedule, progress: ReadPosition, failures: list[Failure]) -> None:
         samples = self._recent_samples + int(schedule.mask(progress).sum())
         failed = self._recent_failures + len(failures)
-        share = min(self.maker.view.length, schedule.order.length) // schedule.world_size
-        is_enough = samples >= min(_FAILURE_SPAN, share, schedule.steps_left(0) * schedule.batch_size)
+        share = min(self.maker.view.length, schedule.order.base.length) // schedule.world_size
+        is_enough = samples >= min(_FAILURE_SPAN, share, schedule.steps_left(0) * _rows(schedule))
         self._recent_samples, self._recent_failures = (0, 0) if is_enough else (samples, failed)
         if is_enough and failures and failed > _MOST_FAILURES * samples:
             add_note(
@@ -132,7 +136,7 @@ class Pipeline:
                 maker.make_in_worker, maker.prepare_worker, self.workers, self.start_method
             )
         has_functions = known.is_mapped or maker.transform or maker.collate
-        is_light = known.sample_bytes * schedule.batch_size <= _LIGHT_BYTES and not has_functions
+        is_light = known.sample_bytes * _rows(schedule) <= _LIGHT_BYTES and not has_functions
         planner = self._start_planner(schedule, first)
         load, steps = functools.partial(self._load, schedule, planner), itertools.chain([first], steps)
         with planner or contextlib.nullcontext():
@@ -198,6 +202,6 @@ class Pipeline:
     ) -> tuple[ReadPosition, BatchResult]:
         progress = step.progress
         self._io.add(result.io.requests, result.io.bytes, result.io.used)
-        if step.mask is None and schedule.is_short(progress.position) and isinstance(result.batch, Mapping):
+        if step.mask is None and schedule.must_pad(progress) and isinstance(result.batch, Mapping):
             result = result._replace(batch=masked(result.batch, schedule.mask(progress)))
         return progress, result if self.finish is None else result._replace(batch=self.finish(result.batch))

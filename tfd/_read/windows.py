@@ -64,12 +64,12 @@ def is_cached(view: View, schedule: Schedule, epoch: int, start: int, stop: int)
 
 def _sharing(schedule: Schedule) -> int:
     """Return how many ranks divide an order's runs among them. With 1, all read the same runs."""
-    return schedule.world_size if schedule.order.is_strided else 1
+    return schedule.world_size if schedule.order.base.is_strided else 1
 
 
 def slow_order_advice(view: View, schedule: Schedule, buffer_bytes: int) -> str | None:
     """Return a warning if this order must read uncached data several times over, or record by record."""
-    order, tables, size = schedule.order, view.description.tables, view.description.sample_bytes
+    order, tables, size = schedule.order.base, view.description.tables, view.description.sample_bytes
     if all(table.is_direct for table in tables) and sum(t.stored_bytes for t in tables) < memory_bytes() // 2:
         return None  # It will be cached after one epoch.
     indices, advice = order.buffer_advice()
@@ -161,9 +161,10 @@ class WindowPlanner:
         self._samples_per_window = self._samples_that_fit(view.description.sample_bytes, 1)
         # Windows start at one batch and grow, so that the first batches come early. That is skipped where a
         # batch's samples lie so close that reading them would read their whole runs.
-        order = schedule.order
-        runs = min(order.period, order.length) * view.description.sample_bytes // _sharing(schedule)
-        self._ramp = order.period if runs <= schedule.batch_size * self._costs.gaps.max(initial=0) else 0
+        order, base = schedule.order, schedule.order.base
+        runs = min(base.period, base.length) * view.description.sample_bytes // _sharing(schedule)
+        are_close = runs <= schedule.batch_size * self._costs.gaps.max(initial=0)
+        self._ramp = order.period if are_close or order.budget else 0
         self._spare: list[NDArray[np.uint8]] = []
 
     def each(self, progress: ReadPosition) -> Iterator[PlannedWindow]:
@@ -213,7 +214,7 @@ class WindowPlanner:
 
     def _costs_for(self, epoch: int, extents: Extents) -> Costs:
         """Keep the stream order's requests from reading across the runs of other ranks and later rounds."""
-        order, stored = self._schedule.order, sum(table.stored_bytes for table in self._tables)
+        order, stored = self._schedule.order.base, sum(table.stored_bytes for table in self._tables)
         if stored <= _SMALL_DATA or "lanes" not in (layout := order.layout(epoch)):
             return self._costs
         # A run's size in the files includes what the view leaves out. Compressed gaps are inflated anyway.
@@ -230,9 +231,9 @@ class WindowPlanner:
         return planned < size + _LOCAL_RECORD_BYTES * extents or not all(t.is_direct for t in self._tables)
 
     def _samples_that_fit(self, size: float, extents: float) -> int:
-        """Count the samples of a window, given the bytes and the extents of one."""
+        """Count the indices of a window, given the bytes and the extents of one sample."""
         fitting = 0.98 * self._budget / (size + _EXTENT_BYTES * extents)
-        return int(min(fitting, _MOST_EXTENTS / max(1, extents)))
+        return int(min(fitting, _MOST_EXTENTS / max(1, extents)) / self._schedule.order.density)
 
     def _extents(self, window: PlannedWindow) -> tuple[Extents, int]:
         """Return what this rank reads in a window, and for how many samples."""

@@ -56,7 +56,9 @@ class Loop:
                 self._step = progress, batch.get(MASK_COLUMN) if isinstance(batch, Mapping) else None
                 self.end_of_dataloader = next(schedule.steps(schedule.after(progress)), None) is None
                 left = schedule.order.length - progress.position
-                self.remainder = left if trims and left < schedule.global_batch_size else 0
+                self.remainder = (
+                    left if trims and not schedule.order.budget and left < schedule.global_batch_size else 0
+                )
                 if accelerator and accelerator.device_placement:
                     batch = accelerate.utils.send_to_device(batch, accelerator.device, non_blocking=is_pinned)
                 yield batch

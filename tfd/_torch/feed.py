@@ -18,6 +18,7 @@ from tfd._order.sampling import Sampling
 from tfd._order.schedule import Schedule
 from tfd._read.loading import BatchMaker
 from tfd._read.pipeline import Pipeline
+from tfd._read.views.mixing import sources_of
 from tfd._torch import accelerate, lightning
 from tfd._torch.tensors import to_tensors
 from tfd._util.checks import from_arguments
@@ -90,7 +91,9 @@ class Feed:
     def _new_schedule(self, rank: int, world_size: int, remainder: Any, batch_size: int) -> Schedule:
         view = self.dataset._view
         sampling = dataclasses.replace(self.sampling, remainder=remainder, batch_size=batch_size)
-        return sampling.schedule(view.length, view.description.sizes, rank, world_size)
+        return sampling.schedule(
+            view.length, view.description.sizes, rank, world_size, lambda: sources_of(view)
+        )
 
     def schedule(self, starting: bool = False, whole: bool = False) -> Schedule:
         """Return the schedule for the job as it is now. A loader may be made before its ranks are known."""
@@ -106,11 +109,14 @@ class Feed:
                 raise
             rank, size = self._job[:2]  # Lightning sets only half of the variables at first.
         if accelerator and accelerator.split_batches:
+            if self.sampling.has_budget:
+                raise InputError("A Budget is for one rank's batch. Turn split_batches off.")
             batch_size, rest = divmod(batch_size, size)
             if rest:
                 raise InputError(f"With split_batches, batch_size must be a multiple of the {size} ranks.")
         # An evaluation may gather with functions for which all ranks need batches of one size.
         pads = size > 1 and (accelerator.even_batches if accelerator else frameworks.accelerate())
+        pads = pads and not self.sampling.has_budget
         remainder = self.remainder or ("pad" if pads and not self.sampling.shuffle else "spread")
         if (job := (rank, size, remainder, batch_size)) != self._job:
             self._schedule, self._job = self._new_schedule(*job), job

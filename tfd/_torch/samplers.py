@@ -63,7 +63,8 @@ class FeedBatchSampler:
             raise InputError(
                 "A tfd.torch.DataLoader keeps its own order. For a fixed one, pass shuffle=False."
             )
-        self.sampler, self.batch_size = sampler, sampler.feed.sampling.batch_size
+        sampling = sampler.feed.sampling
+        self.sampler, self.batch_size = sampler, None if sampling.has_budget else sampling.batch_size
         if self.drop_last and drop_last is False:
             raise InputError(
                 "A DataLoader that drops its last batch would lose predictions. Keep that batch."

@@ -6,12 +6,14 @@ The samples that a seed gives are a stored format: never change them, nor the co
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tfd import _core
 from tfd._features.collate import Field
+from tfd._order.pools import Sources
 from tfd._order.shuffles import derive
 from tfd._read.columns.reading import Query
 from tfd._read.views.combining import Union
@@ -190,6 +192,23 @@ class _Labels(Together):
             return None if self.name in given else {**given, self.name: labels}
         pairs = list(zip(given, labels, strict=True))
         return None if self.name in pairs[0][0] else [{**sample, self.name: label} for sample, label in pairs]
+
+
+def sources_of(view: View) -> Sources:
+    """Describe the mix whose samples a view gives one for one, if there is such a mix."""
+    resampled, mix = {each for each in walk(view) if isinstance(each, Resampled)}, view
+    while not isinstance(mix, Mixed | Packed) and len(mix.children) == 1:
+        mix = mix.children[0]
+    if not isinstance(mix, Mixed) or resampled - {mix}:
+        return Sources([], bool(resampled))
+    return Sources([child.length for child in mix.children], bool(resampled), partial(_route, view))
+
+
+def _route(view: View, positions: Positions, seed: int, epoch: int) -> tuple[Positions, Positions]:
+    context = Context(seed, epoch)
+    while not isinstance(view, Mixed):
+        ((view, positions, context, _),) = view.parts(positions, context)
+    return view.route(positions, context.epoch)
 
 
 def refuse_overlap(view: View, chosen: range | Positions) -> None:
