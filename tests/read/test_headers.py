@@ -46,7 +46,9 @@ def video(path, frames=12, rotation=0, side=32, **options):
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream("libx264", rate=24, width=2 * side, height=side)
         stream.options = {"preset": "ultrafast", "bf": "2"}
-        stream.set_display_rotation(rotation)
+        if rotation:
+            pytest.importorskip("av", "18.1")
+            stream.set_display_rotation(rotation)
         for _ in range(frames):
             pixels = random.integers(0, 256, (side, 2 * side, 3), np.uint8)
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
@@ -151,6 +153,7 @@ def test_a_list_of_files_gives_a_value_for_each(tmp_path):
 def test_bad_files_are_named_or_get_the_default(tmp_path, kind):
     whole = [sound(), sound(kind="MP3"), muxed("mp4", "aac"), video(tmp_path / "a.mp4", movflags="faststart")]
     whole += [sound(kind="WAV"), sound(48000, "OGG"), muxed("webm", "libopus", 48000)]
+    whole += [video(tmp_path / "a.mkv", 72)]
     bad = [b"", b"some text", picture(), sound()[:20], *(data[: len(data) * 2 // 3] for data in whole)]
     ds = dataset(tmp_path, [{"a": sound()}, *({"a": data} for data in bad), {"b": b""}], kind)
     with pytest.raises(tfd.SchemaError, match=r"(sample 'k1'|record 1).*empty, cut"):

@@ -77,6 +77,16 @@ def _media(file: Any, wanted: set[str]) -> _Found:
             size = (frame.height, frame.width) if frame.rotation % 180 == 90 else (frame.width, frame.height)
             yield from zip(("width", "height"), size, strict=True)
         elif "frames" in wanted or ("duration" in wanted and not audio):
-            packets = indexes[video] if video in indexes else container.demux(video)
-            frames = sum(bool(packet.size) and not packet.is_discard for packet in packets)
+            frames = sum(not e.is_discard for e in indexes[video]) if video in indexes else _count(video)
             yield from (("frames", frames), ("duration", frames / fps))
+
+
+def _count(video: Any) -> int:
+    """Count a stream's frames by reading all of its container's packets."""
+    container, frames, end = video.container, 0, 0.0
+    for packet in container.demux():
+        frames += packet.stream is video and packet.size > 0 and not packet.is_discard
+        end = max(end, ((packet.pts or 0) + (packet.duration or 0)) * (packet.time_base or 0))
+    if "matroska" in container.format.name and end + 0.5 < (container.duration or 0) / 1e6:
+        raise ValueError("the file is truncated")
+    return frames
