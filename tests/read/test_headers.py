@@ -207,6 +207,7 @@ def test_the_guide_runs(tmp_path, monkeypatch):
     ):
         exec(code, names)
     assert names["seconds"].tolist() == names["usable"].column("flac;mp3", header="duration").tolist()
+    assert sorted(names["mask"].sum(axis=1)) == [4000 * n for n in range(1, 9)]
     assert names["speech"][2]["text"] == "ça 3".encode()
 
 
