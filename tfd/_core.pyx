@@ -64,6 +64,7 @@ include "_native/storage/index_map.pyx"
 include "_native/storage/shards.pyx"
 include "_native/storage/prefetched.pyx"
 include "_native/storage/gather.pyx"
+include "_native/storage/memory_file.pyx"
 
 include "_native/lookup/key_table.pyx"
 include "_native/lookup/reader.pyx"

@@ -1,9 +1,11 @@
 """What is particular to audio. test_decoders.py has what every decoder does."""
 
+import gc
 import os
 import pickle
 import socket
 import struct
+import sys
 
 import numpy as np
 import pytest
@@ -177,9 +179,25 @@ def test_a_playlist_opens_no_file_and_no_url(view, tmp_path, monkeypatch):
             server.accept()
 
 
-def test_without_memfd_as_on_macos(view, monkeypatch):
-    monkeypatch.delattr(os, "memfd_create", raising=False)
-    assert view([recording(noise(99))])[0]["wav"].tolist() == noise(99).tolist()
+@pytest.mark.parametrize("kind", ["FLAC", "MP3"])
+def test_the_codec_never_calls_back_into_python(view, kind):
+    def calls(seconds):
+        ds, events = view([recording(tone(16_000, seconds), kind=kind)]), []
+        ds[0]
+        gc.collect(0)
+        sys.setprofile(lambda frame, event, _: events.append(event))
+        ds[0]
+        sys.setprofile(None)
+        return events.count("call")
+
+    assert calls(5) <= calls(0.2) + 2
+
+
+def test_a_flac_file_with_a_changed_byte_is_refused(view):
+    file = bytearray(recording(noise(20_000)))
+    file[len(file) // 2] ^= 1
+    with pytest.raises(tfd.SchemaError, match="'k0'.*damaged"):
+        view([bytes(file)])[0]
 
 
 def test_wrong_arguments_and_samples_without_a_rate(view):
@@ -209,3 +227,16 @@ def test_padding_with_a_mask(size, length):
 def test_a_mask_has_each_ragged_axis():
     nested = tfd.Ragged(tfd.Ragged([0, 0, 0], [0, 1, 3]), [0, 2, 2])
     assert nested.to_padded(mask=True)[1].tolist() == [[[True, False], [True, True]], [[False] * 2] * 2]
+
+
+@pytest.mark.parametrize(
+    "container, codec, rate",
+    [("mp3", "libmp3lame", 44_100), ("mp3", "libmp3lame", 8000), ("ogg", "libopus", 48_000),
+     ("flac", "flac", 16_000), ("wav", "pcm_mulaw", 8000), ("mp4", "alac", 16_000), ("sox", "pcm_s32le", 8000)],
+)  # fmt: skip
+def test_whole_files_of_any_length_are_not_taken_for_cut(view, container, codec, rate):
+    lengths = np.random.default_rng(0).integers(1200, 9000, 6).tolist()
+    files = [muxed(noise(length), rate, container, codec) for length in lengths]
+    if container == "mp3":
+        files[0] += b"TAG" + bytes(125)
+    assert view(files, Decode(rate)).get_batch(range(6))["wav"].lengths.tolist() == lengths

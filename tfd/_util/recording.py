@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import io
-import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tfd import _core
 from tfd._util.cancel import check_cancelled
 from tfd._util.fork import FORK_BARRIER
 from tfd._util.imports import require_extra
@@ -23,6 +22,7 @@ MAX_SAMPLES = 500_000_000
 PURPOSE = "Decoding audio"
 _UNKNOWN_SIZE = 0x7F000000  # A program that writes to a pipe declares about 2 or 4 GiB.
 _UNKNOWN_FRAMES = 1 << 62
+_LOSSLESS = range(1, 8)  # libsndfile's integer and float encodings. Others may differ after a seek.
 # libsndfile shortens a cut file without an error, and says so only in its log.
 _CUT = re.compile(r"(?:data|riff|SSND|Data Size) *: (\d+) \(should be (\d+)|end-of-stream bit.\s+Ogg ?: Junk")
 _XING = re.compile(rb"(?s)\xff.{12,37}?(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})")
@@ -35,42 +35,40 @@ class Recording:
     """An open file, which can be read once. `frames` is the number of samples in each channel."""
 
     def __init__(self, data: bytes, max_samples: int = MAX_SAMPLES) -> None:
-        self._file = file = _open_soundfile(data)
-        if file is None:
+        self._samples: Samples | None = None
+        if not (_suits_soundfile(data) and self._open(data)):
             self._samples, self.rate = _decode_with_pyav(data, max_samples)
             self.frames, self.channels = self._samples.shape
-            return
-        self.frames, self.channels, self.rate = file.frames, file.channels, file.samplerate
-        with self.closed_on_error():
-            check_size(self.frames * self.channels, max_samples)
-            if _is_cut(file):
-                raise ValueError("the file is truncated")
+        check_size(self.frames * self.channels, max_samples)
 
-    @contextmanager
-    def closed_on_error(self) -> Iterator[None]:
-        """Close the file, which the traceback of a skipped sample would otherwise keep open."""
-        try:
-            yield
-        except ValueError:
-            if self._file is not None:
-                self._file.close()
-            raise
+    def _open(self, data: bytes) -> bool:
+        """Open with soundfile's libsndfile, through the C interface, which takes the kernel's callbacks."""
+        soundfile = require_extra("soundfile", "soundfile", PURPOSE)
+        self._ffi, self._library = ffi, library = soundfile._ffi, soundfile._snd
+        callbacks, info = ffi.new("uintptr_t[]", _core.memory_file_callbacks()), ffi.new("SF_INFO*")
+        memory = ffi.new("int64_t[]", [int(ffi.cast("intptr_t", ffi.from_buffer(data))), len(data), 0])
+        file = library.sf_open_virtual(ffi.cast("SF_VIRTUAL_IO*", callbacks), library.SFM_READ, info, memory)
+        if not file:
+            return False
+        self._file = ffi.gc(file, lambda file, _kept=(data, memory): library.sf_close(file))
+        self.frames, self.channels, self.rate = info.frames, info.channels, info.samplerate
+        self._seeks_exactly = info.format & 0xFFFF in _LOSSLESS
+        log = ffi.new("char[]", 1 << 14)
+        library.sf_command(file, library.SFC_GET_LOG_INFO, log, len(log))
+        if _is_cut(ffi.string(log).decode("latin-1")):
+            raise ValueError("the file is truncated")
+        return bool(0 < self.frames < _UNKNOWN_FRAMES)
 
     def read(self, start: int, stop: int) -> Samples:
-        """Return [time, channels], and close the file."""
-        if self._file is None:
+        """Return float32 samples, as [time, channels]."""
+        if self._samples is not None:
             return self._samples[start:stop]
-        with self._file as file:
-            first = 0 if start and file.format != "FLAC" and file.subtype[:3] not in ("PCM", "FLO") else start
-            try:
-                if first:  # A lossy codec gives other samples after a seek.
-                    file.seek(first)
-                file.seekable = lambda: False  # Or soundfile seeks after the read, which takes time.
-                samples: Samples = file.read(stop - first, "float32", always_2d=True)
-            except RuntimeError as error:
-                raise ValueError("the file is truncated or damaged") from error
-        if len(samples) < stop - first:
-            raise ValueError(f"the file is truncated: it declares {self.frames / self.rate:.2f} s")
+        first = start if self._seeks_exactly else 0
+        samples = np.empty((stop - first, self.channels), np.float32)
+        library, file, out = self._library, self._file, self._ffi.from_buffer("float[]", samples)
+        lost = first and library.sf_seek(file, first, 0) != first
+        if lost or library.sf_readf_float(file, out, len(samples)) < len(samples) or library.sf_error(file):
+            raise ValueError(f"the file is truncated or damaged: it declares {self.frames / self.rate:.2f} s")
         return samples[start - first :]
 
 
@@ -94,7 +92,7 @@ def measure(file: Any) -> tuple[int, int, int]:
     file.seek(0)
     if is_told:
         with suppress(soundfile.LibsndfileError), FORK_BARRIER, soundfile.SoundFile(file) as sound:
-            if 0 < sound.frames < _UNKNOWN_FRAMES and not _is_cut(sound):
+            if 0 < sound.frames < _UNKNOWN_FRAMES and not _is_cut(sound.extra_info):
                 if sound.format == "FLAC":
                     sound.seek(sound.frames - 1)  # That fails if it is cut.
                 return sound.frames, sound.samplerate, sound.channels
@@ -103,8 +101,8 @@ def measure(file: Any) -> tuple[int, int, int]:
     return len(recording.read(0, recording.frames)), recording.rate, recording.channels
 
 
-def _is_cut(file: Any) -> bool:
-    cut = _CUT.search(file.extra_info)
+def _is_cut(log: str) -> bool:
+    cut = _CUT.search(log)
     return bool(cut and (not cut[1] or int(cut[2]) + 1 < int(cut[1]) < _UNKNOWN_SIZE))
 
 
@@ -120,24 +118,6 @@ def _suits_soundfile(data: bytes) -> bool:
     if data[:4] == b"OggS":
         return data.find(b"OggS\0\2", 1) < 0
     return data[start : start + 4] in _PLAIN
-
-
-def _open_soundfile(data: bytes) -> Any:
-    if not _suits_soundfile(data):
-        return None
-    soundfile = require_extra("soundfile", "soundfile", PURPOSE)
-    source: Any = io.BytesIO(data)
-    if hasattr(os, "memfd_create"):  # A file object would take the GIL for each read: twice for an MP3 frame.
-        with open(os.memfd_create("audio"), "wb") as memory:
-            memory.write(data)
-            memory.seek(0)
-            source = os.dup(memory.fileno())  # libsndfile closes it, also if it fails.
-    try:
-        with FORK_BARRIER:  # soundfile holds a lock of its own.
-            file = soundfile.SoundFile(source)
-    except soundfile.LibsndfileError:
-        return None
-    return file if 0 < file.frames < _UNKNOWN_FRAMES else None
 
 
 def _decode_with_pyav(data: bytes, max_samples: int) -> tuple[Samples, int]:

@@ -77,10 +77,9 @@ class AudioDecoder:
         if isinstance(file, np.ndarray):
             raise ValueError(f"it holds {file.dtype} values, whose sample rate is unknown, not an audio file")
         op, recording = self.op, Recording(bytes(file), self.op.max_samples)
-        with recording.closed_on_error():
-            check_size(recording.frames * op.channels * op.sample_rate / recording.rate, op.max_samples)
-            if op.channels > 1 and recording.channels not in (1, op.channels):
-                raise ValueError(f"it has {recording.channels} channels, not {op.channels}; pass channels=1")
+        check_size(recording.frames * op.channels * op.sample_rate / recording.rate, op.max_samples)
+        if op.channels > 1 and recording.channels not in (1, op.channels):
+            raise ValueError(f"it has {recording.channels} channels, not {op.channels}; pass channels=1")
         return recording
 
     def decode(self, files: Iterable[Probed], count: int) -> Any:
