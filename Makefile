@@ -95,7 +95,7 @@ format: $(STAMPS)/group-lint ## Sort imports and format the code
 	$(RUN) ruff check --select I --fix .
 	$(RUN) ruff format .
 
-bench: build $(STAMPS)/group-bench .peers/tfd-utils/.stamp .peers/litdata/.stamp .peers/lhotse/.stamp .peers/image-loaders/.stamp ## Measure tfd beside its peers; options go in ARGS="..."
+bench: build $(STAMPS)/group-bench .peers/tfd-utils/.stamp .peers/litdata/.stamp .peers/lhotse/.stamp .peers/decord/.stamp .peers/image-loaders/.stamp ## Measure tfd beside its peers; options go in ARGS="..."
 	$(RUN) python -m benchmarks $(ARGS)
 
 man: build $(STAMPS)/group-test ## Regenerate the man pages and completion scripts from the command's parser

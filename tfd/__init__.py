@@ -165,6 +165,7 @@ _PUBLIC_MODULES = (
     "tar_converter",
     "tar_random_access",
     "train",
+    "video",
     "wds",
     "writer",
 )

@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from tfd._read.views.view import Positions
     from tfd.audio import Decode as AudioDecode
     from tfd.image import Decode, Mask
+    from tfd.video._clips import Clip
 
 __all__ = ["Dataset"]
 
@@ -418,6 +419,24 @@ class Dataset(Closing):
             SchemaError: At a read, a field is missing or cannot be decoded.
         """
         decoders, links = import_late("tfd.image._fields").image_decoders(ops)
+        return self._of(Decoded(self._view, decoders, operator.index(seed), links))
+
+    def decode_video(self, clips: Mapping[str, Clip], seed: int = 0) -> Dataset:
+        """Return a view with RGB frames in place of some fields' video files, decoded at each read.
+
+        Of an MP4 or MOV file in a plain tar, only the index and the clip's packets are read, unless a map
+        comes first. Other files, and TFRecord records, are read whole.
+
+        Args:
+            clips: A `tfd.video.RandomClip` or `EvenFrames` for each field, which is named as in
+                `decode_images`. It becomes uint8 of shape [batch, time, height, width, 3].
+            seed: Random clips and crops depend on it, as in `decode_images`.
+
+        Raises:
+            ImportError: PyAV is not installed.
+            SchemaError: At a read, a field is missing or cannot be decoded.
+        """
+        decoders, links = import_late("tfd.video._decoder").video_decoders(clips)
         return self._of(Decoded(self._view, decoders, operator.index(seed), links))
 
     def set_epoch(self, epoch: int) -> None:

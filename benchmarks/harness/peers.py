@@ -16,9 +16,11 @@ from benchmarks.harness.processes import silenced
 from tfd.pb2 import Example
 
 # tfd-utils has a folder of its own, since it pins protobuf and installs another `tfd` command. So have
-# LitData and Lhotse, which would bring in packages that they do not need here. DALI and turboloader share
-# one.
-sys.path += [str(ROOT / ".peers" / name) for name in ("tfd-utils", "litdata", "lhotse", "image-loaders")]
+# LitData and Lhotse, which would bring in packages that they do not need here, and decord. DALI and
+# turboloader share one.
+sys.path += [
+    str(ROOT / ".peers" / name) for name in ("tfd-utils", "litdata", "lhotse", "decord", "image-loaders")
+]
 
 # Name in the tables -> constructor arguments.
 TFD_UTILS_MODES: dict[str, dict[str, bool]] = {

@@ -87,8 +87,6 @@ def test_errors_install_what_the_extras_do():
     calls = r'(?:require_extra\("[^"]+", |_cached_extra\(|install_command\()["\']([^"\']+)'
     for path in (ROOT / "tfd").rglob("*.py"):
         named.update(" ".join(re.findall(calls, path.read_text())).split())
-    # Only webdataset's torch_audio and torch_video use these, whose versions must match the user's torch.
-    named -= {"torchaudio", "torchvision"}
     assert {"pillow", "ray[data]"} <= named
     assert set(shlex.split(install_command(" ".join({"fsspec", *named})))[2:]) <= specs
 

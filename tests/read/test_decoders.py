@@ -69,7 +69,28 @@ def recordings():
     )
 
 
-@pytest.fixture(params=[recordings, images], scope="module")
+def videos():
+    made = pytest.importorskip("tests.support.video")
+    kinds = ["mp4", "matroska", "mpegts"] + ["mp4"] * 3
+    files = [made.video(12, seed=n, kind=kind) for n, kind in enumerate(kinds)]
+    return Codec(
+        "decode_video",
+        "video",
+        files,
+        np.stack([made.played(file)[0][2::4] for file in files]),
+        tfd.video.EvenFrames(3, op=tfd.image.CenterCrop((32, 48))),
+        tfd.video.EvenFrames(3),
+        tfd.video.RandomClip(2, stride=2, op=tfd.image.RandomResizedCrop((8, 12), flip=True)),
+        (2, 8, 12, 3),
+        {
+            "empty": b"",
+            "not audio or video": b"<html>",
+            "truncated": made.video(12, muxer={"index_first": True})[:-20],
+        },
+    )
+
+
+@pytest.fixture(params=[recordings, images, videos], scope="module")
 def codec(request):
     return request.param()
 

@@ -6,7 +6,6 @@ import pickle
 import random
 import sys
 import tarfile
-import types
 import warnings
 
 import pytest
@@ -115,16 +114,6 @@ def test_a_folder_of_shards_is_used_up(tmp_path, mode, left):
     shards = wds.shardlists.DirectoryShardList(tmp_path, poll=None, mode=mode)
     assert sorted(keys(wds.tarfile_samples(shards))) == all_keys(2)
     assert sorted(os.listdir(tmp_path)) == left
-
-
-def test_audio_and_video_go_to_their_libraries(monkeypatch):
-    def load(path, **options):
-        with open(path, "rb") as file:
-            return path[-4:], file.read()
-
-    monkeypatch.setitem(sys.modules, "torchvision.io", types.SimpleNamespace(read_video=load))
-    found = wds.Decoder([wds.torch_audio, wds.torch_video])({"mp4": b"v", "cls": b"1"})
-    assert found == {"mp4": (".mp4", b"v"), "cls": 1}
 
 
 def test_enforce_security(monkeypatch):

@@ -9,8 +9,8 @@ from tfd._util.imports import require_extra
 
 # FFmpeg picks a format by content, and some formats are lists of other files or URLs. These hold their data.
 _FORMATS = (
-    "mov,matroska,avi,asf,flv,mpeg,mpegts,mxf,nut,ogg,ivf,h264,hevc,m4v,mpegvideo,yuv4mpegpipe,gif,apng,"
-    "aac,ac3,aiff,amr,ape,au,caf,dts,eac3,flac,mp3,nistsphere,sox,tta,w64,wav,wv"
+    "mov,matroska,avi,asf,flv,mpeg,mpegts,mxf,nut,ogg,ivf,h264,hevc,m4v,mjpeg,mpegvideo,yuv4mpegpipe,gif,"
+    "apng,aac,ac3,aiff,amr,ape,au,caf,dts,eac3,flac,mp3,nistsphere,sox,tta,w64,wav,wv"
 )
 
 

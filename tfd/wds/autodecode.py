@@ -12,7 +12,6 @@ import json
 import os
 import pickle
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +23,7 @@ from tfd._util.imports import MissingExtra, require_extra
 from tfd._util.recording import Recording
 from tfd.errors import InputError, SampleError
 from tfd.image._pillow import decode_image, open_image
+from tfd.video._decoder import whole_video
 from tfd.wds import tenbin
 from tfd.wds.utils import _refuse_if_secure
 
@@ -297,19 +297,14 @@ def torch_audio(key: str, data: bytes) -> Any:
 
 
 def torch_video(key: str, data: bytes) -> Any:
-    """Decode a video field to (frames, audio, metadata), with torchvision."""
+    """Decode a video field to (uint8 [time, height, width, 3], float32 [channels, time], their rates)."""
     extension = key.rpartition(".")[2].lower()
     if extension not in ("avi", "h264", "mjpeg", "mov", "mp4", "mpg", "ogv", "webm", "wmv"):
         return None
-    read = require_extra("torchvision.io", "torchvision", "Decoding video").read_video
-    return _through_file(functools.partial(read, pts_unit="sec"), extension, data)
-
-
-def _through_file(load: Callable[[str], Any], extension: str, data: bytes) -> Any:
-    with tempfile.NamedTemporaryFile(suffix=f".{extension}") as file:
-        file.write(data)
-        file.flush()
-        return load(file.name)
+    torch = _cached_extra("torch", "Decoding to tensors")
+    frames, fps, has_audio = whole_video(data)
+    audio, rate = torch_audio("m4a", data) if has_audio else (torch.empty(1, 0), None)
+    return torch.from_numpy(frames), audio, {"video_fps": fps} | ({"audio_fps": rate} if rate else {})
 
 
 def gzfilter(key: str, data: bytes) -> Continue | None:

@@ -20,6 +20,7 @@ from tfd._formats.tfrecord import MAX_RECORD
 from tfd._index.layout import SAMPLE_SECTIONS, Index
 from tfd._read.columns.reading import Query, Rows, binary, measured, rows_of
 from tfd._read.table import DUPLICATE_ADVICE, TRUNCATED, Table, recovering
+from tfd._read.tables.member import Member, encoded
 from tfd._storage.damage import Damage
 from tfd.errors import Error, InputError, SchemaError
 
@@ -189,7 +190,7 @@ class TarTable(Table):
 
 def _choices(name: str) -> list[bytes]:
     """Return the fields to try in order."""
-    return name.encode("utf-8", "surrogateescape").split(b";")
+    return encoded(name).split(b";")
 
 
 class TarBatches:
@@ -230,20 +231,48 @@ class TarBatches:
         sample = self.table.reader.sample_at(position, self._named) if self.copy else None
         return sample or self.samples(np.array([position], np.int64))[0]
 
-    def columns(self, target: Positions | list[Any], reads: Reads = None) -> dict[str, Any]:
-        """Read an array of positions, or a list of keys."""
-        keys, found, rows, numbers, values = self.table.reader.gather(target, self.choices, self.copy, reads)
-        names = found if self.wanted is None else self._firsts
+    def _members(
+        self, positions: Any, reads: Reads, in_part: frozenset[str]
+    ) -> tuple[list[str], list[list[bytes]], dict[tuple[int, int], Member]]:
+        """Return the columns, the choices of those that are read whole, and the others' members by cell."""
+        fields = {row: self.table.fields(at) for row, at in enumerate(positions.tolist())}
+        named = self._named
+        if named is None:
+            named = {field: [encoded(field)] for own in fields.values() for field in own}
+        members = {}
+        for column, (name, choices) in enumerate(named.items()):
+            for row, own in fields.items() if name in in_part else ():
+                if found := [field for choice in choices for field in own if encoded(field) == choice]:
+                    members[column, row] = Member(self.table, int(positions[row]), found[0], reads)
+        return list(named), [[] if name in in_part else own for name, own in named.items()], members
+
+    def extents_in_part(self, positions: Positions, steps: Positions, in_part: frozenset[str]) -> Extents:
+        _, choices, members = self._members(positions, None, in_part)
+        heads = [(m.file, steps[row], m.offset, m.header_size + m.head) for (_, row), m in members.items()]
+        return np.concatenate(
+            [self.table.reader.extents(positions, steps, choices), np.array(heads, _core.EXTENT)]
+        )
+
+    def columns(
+        self, target: Positions | list[Any], reads: Reads = None, in_part: frozenset[str] = frozenset()
+    ) -> dict[str, Any]:
+        """Read an array of positions, or a list of keys. The fields `in_part` give unread `Member`s."""
+        names, choices, members = self._members(target, reads, in_part) if in_part else ([], self.choices, {})
+        keys, found, rows, numbers, values = self.table.reader.gather(target, choices, self.copy, reads)
+        names = (names or found or []) if self.wanted is None else self._firsts
         if rows is None:
             columns = [values[number :: len(names)].copy() for number in range(len(names))]
             return {KEY_COLUMN: object_array(keys), **dict(zip(names, columns, strict=True))}
         table = np.empty((len(names), len(keys)), object)
         table[numbers, rows] = values
+        for cell, member in members.items():
+            table[cell] = member
         if self.wanted is not None:
             absent = np.ones(table.shape, bool)
             absent[numbers, rows] = False
             for row, column in np.argwhere(absent.T).tolist():
-                table[column, row] = self._default(target, row, self.wanted[column])
+                if (column, row) not in members:
+                    table[column, row] = self._default(target, row, self.wanted[column])
         return {KEY_COLUMN: object_array(keys), **dict(zip(names, table, strict=True))}
 
     def paddings(self) -> dict[str, Any]:
@@ -262,8 +291,10 @@ class TarBatches:
             'Name alternatives as "jpg;png".'
         )
 
-    def samples(self, positions: Positions, reads: Reads = None) -> list[dict[str, Any]]:
-        columns = self.columns(positions, reads)
+    def samples(
+        self, positions: Positions, reads: Reads = None, in_part: frozenset[str] = frozenset()
+    ) -> list[dict[str, Any]]:
+        columns = self.columns(positions, reads, in_part)
         rows = zip(*[column.tolist() for column in columns.values()], strict=True)
         return [
             {name: value for name, value in zip(columns, row, strict=True) if value is not None}

@@ -14,10 +14,12 @@ from tfd._features.collate import Field, Parts, Schema
 from tfd._features.columns import by_name, in_shape, with_column
 from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
 from tfd._order.shuffles import derive
+from tfd._read.tables.member import Member
 from tfd._read.views.tracing import attach_sample, describe
-from tfd._read.views.view import Context, View
+from tfd._read.views.view import Context, Part, View
 from tfd._util.cancel import check_cancelled
 from tfd._util.messages import add_note
+from tfd._util.threads import ordered_map
 from tfd.errors import Error, InputError, SchemaError
 
 if TYPE_CHECKING:
@@ -29,6 +31,7 @@ Shape = tuple[int, ...]
 Probed = tuple[Any, Any, Any]
 
 _NO_FIELD = "there is no such field"
+_OVERLAPPED = 32  # So many samples of a batch wait for their ranges of remote files at once.
 _LIST_SPEC = 'give the spec VarLenFeature("string")'
 
 
@@ -36,6 +39,8 @@ class Decoder(Protocol):
     """Decodes one kind of file. It is shared by threads, and pickled for workers.
 
     A file is bytes, or an array that has been decoded already. A bad one may raise any exception.
+    If it has the attribute `reads_in_part`, a file may also be a `Member`. `probe` is then given the sample's
+    random numbers too, and does all the reading.
     """
 
     method: str  # The method of Dataset. The random numbers depend on it.
@@ -95,18 +100,33 @@ class Decoded(View):
             _field(known.schema, n.split(";"), d, links.get(n, Link())) for n, d in decoders.items()
         ]
         self._encoded = frozenset(name for field in self.fields for name in field.names)
+        # A user's function must get bytes.
+        in_part = [f for f in self.fields if hasattr(f.decoder, "reads_in_part") and not known.is_mapped]
+        self._in_part = frozenset(name for field in in_part for name in field.names)
+        is_remote = in_part and any(not p.store.is_mounted for t in known.tables for p in t.config.paths)
+        self._threads = _OVERLAPPED if is_remote else 0
         random = frozenset(decoder.method for decoder in decoders.values() if decoder.random_count)
         self.seed, layers = seed, known.random_layers + bool(random)
         self.random_stream = (random, known.identity, layers, seed) if random else None
         schema = {n: f._replace(padding=None) if n in decoders else f for n, f in known.schema.items()}
         super().__init__(parent.length, known.changed(schema=schema, random_layers=layers), [parent])
 
+    def parts(self, positions: Positions, context: Context) -> list[Part]:
+        return super().parts(positions, context._replace(in_part=context.in_part | self._in_part))
+
     def read(self, positions: Positions, context: Context) -> Any:
-        given = self.children[0].read(positions, context._replace(encoded=context.encoded | self._encoded))
+        inner = context._replace(
+            encoded=context.encoded | self._encoded, in_part=context.in_part | self._in_part
+        )
+        given = self.children[0].read(positions, inner)
         if not context.as_samples:
             return self._decode(given, positions.tolist(), context)
         rows = enumerate(zip(given, positions.tolist(), strict=True))
-        return (self._decode(sample, [position], context.take([row])) for row, (sample, position) in rows)
+        jobs = ((sample, [position], context.take([row])) for row, (sample, position) in rows)
+        return self._overlapped(self._decode, jobs, len(positions))
+
+    def _overlapped(self, function: Any, jobs: Iterable[Any], count: int) -> Iterator[Any]:
+        return ordered_map(lambda job: function(*job), jobs, self._threads * (count > 1), self._threads)
 
     def _decode(self, given: Any, positions: list[int], context: Context) -> Any:
         """Decode each field of a batch, or of one sample if the context is `as_samples`."""
@@ -152,6 +172,8 @@ class Decoded(View):
                 random_numbers(derive(key, draw) if draw else key, at, count) if count else []
                 for at, draw in zip(positions, context.each_draw(len(rows)), strict=True)
             ]
+            jobs = ((file, numbers) for files, numbers in zip(rows, drawn, strict=True) for file in files)
+            ahead = hasattr(decoder, "reads_in_part") and self._overlapped(decoder.probe, jobs, len(rows))
             for row, (files, position) in enumerate(zip(rows, positions, strict=True)):  # noqa: B007
                 extras = leader.notes[starts[row] : starts[row + 1]] if leader else [drawn[row]]
                 if files and len(extras) not in (1, len(files)):
@@ -160,7 +182,7 @@ class Decoded(View):
                     )
                 for file, extra in zip(files, itertools.cycle(extras)):
                     check_cancelled()
-                    yield file, decoder.probe(file), extra
+                    yield file, next(ahead) if ahead else decoder.probe(file), extra
 
         is_ragged = field.is_list and not context.as_samples
         is_ragged &= field.is_ragged or isinstance(columns[0], Ragged)
@@ -177,6 +199,8 @@ class Decoded(View):
         except (Error, MemoryError):
             raise
         except Exception as error:  # Codecs raise many kinds.
+            if any(isinstance(file, Member) and file.failure is error for files in rows for file in files):
+                raise
             raise self._error(field, position, context, str(error) or type(error).__name__) from error
         outputs = result if isinstance(result, Outputs) else Outputs([result])
         done[field.names[0]] = outputs, offsets.tolist()
@@ -236,7 +260,7 @@ def _field(schema: Schema, names: list[str], decoder: Decoder, link: Link) -> _F
 
 def _flatten(value: Any, ndim: int) -> tuple[list[Any], Shape]:
     """Return the files in a value, and the shape of the lists that they are in."""
-    if isinstance(value, (bytes, bytearray, memoryview)):
+    if isinstance(value, (bytes, bytearray, memoryview, Member)):
         return [value], ()
     if not isinstance(value, (list, tuple, np.ndarray, Ragged)):
         raise ValueError(f"it holds {type(value).__name__}, not the bytes of a file")

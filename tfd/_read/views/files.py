@@ -20,6 +20,7 @@ from tfd._read.columns.reading import Query, Rows
 from tfd._read.columns.shaping import from_rows, from_stored
 from tfd._read.columns.stored import StoredColumn
 from tfd._read.table import Table
+from tfd._read.tables.tar import TarBatches
 from tfd._read.tables.tfrecord import RecordBatches, column_of
 from tfd._read.views.identity import digest
 from tfd._read.views.selection import Runs
@@ -73,9 +74,10 @@ class Records(Leaf):
         return self.batches.sample(position)
 
     def read(self, positions: Positions, context: Context) -> Any:
-        return (self.batches.samples if context.as_samples else self.batches.columns)(
-            positions, context.reads
-        )
+        read: Any = self.batches.samples if context.as_samples else self.batches.columns
+        if context.in_part and isinstance(self.batches, TarBatches):
+            return read(positions, context.reads, context.in_part)
+        return read(positions, context.reads)
 
     def extents(
         self, positions: Positions, steps: Positions, context: Context
@@ -85,7 +87,10 @@ class Records(Leaf):
         packed.sort()
         steps = packed & (1 << _STEP_BITS) - 1
         packed >>= _STEP_BITS
-        yield self.table, self.table.reader.extents(packed, steps, self.batches.choices)
+        if context.in_part and isinstance(self.batches, TarBatches):
+            yield self.table, self.batches.extents_in_part(packed, steps, context.in_part)
+        else:
+            yield self.table, self.table.reader.extents(packed, steps, self.batches.choices)
 
     def raw(self, position: int) -> bytes:
         return self.table.raw(position)

@@ -33,6 +33,7 @@ class Context(NamedTuple):
     encoded: frozenset[str] = frozenset()  # The fields that a view further up is going to decode.
     reads: _core.BatchReads | None = None  # What was read ahead.
     failures: list[Exception] | None = None  # Collects the exceptions that are one sample's fault.
+    in_part: frozenset[str] = frozenset()  # Of `encoded`: those that may come as an unread `Member`.
 
     def take(self, rows: Any) -> Context:
         """Return the context of `positions[rows]`."""
