@@ -1,6 +1,7 @@
 """What is particular to audio. test_decoders.py has what every decoder does."""
 
 import gc
+import io
 import os
 import pickle
 import socket
@@ -231,12 +232,21 @@ def test_a_mask_has_each_ragged_axis():
 
 @pytest.mark.parametrize(
     "container, codec, rate",
-    [("mp3", "libmp3lame", 44_100), ("mp3", "libmp3lame", 8000), ("ogg", "libopus", 48_000),
-     ("flac", "flac", 16_000), ("wav", "pcm_mulaw", 8000), ("mp4", "alac", 16_000), ("sox", "pcm_s32le", 8000)],
-)  # fmt: skip
+    [
+        ("mp3", "libmp3lame", 44_100),
+        ("mp3", "libmp3lame", 8000),
+        ("ogg", "libopus", 48_000),
+        ("flac", "flac", 16_000),
+        ("wav", "pcm_mulaw", 8000),
+        ("mp4", "alac", 16_000),
+        ("sox", "pcm_s32le", 8000),
+    ],
+)
 def test_whole_files_of_any_length_are_not_taken_for_cut(view, container, codec, rate):
     lengths = np.random.default_rng(0).integers(1200, 9000, 6).tolist()
     files = [muxed(noise(length), rate, container, codec) for length in lengths]
     if container == "mp3":
+        # The encoder may leave some padding in the declared length.
+        lengths = [sum(frame.samples for frame in av.open(io.BytesIO(f)).decode(audio=0)) for f in files]
         files[0] += b"TAG" + bytes(125)
     assert view(files, Decode(rate)).get_batch(range(6))["wav"].lengths.tolist() == lengths
