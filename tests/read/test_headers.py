@@ -125,6 +125,10 @@ def test_videos(tmp_path):
         [24] * 5,
         [0.5, 0.25, 0.5, 0.5, 0.75],
     ]
+    clips = ds.decode_video({"mp4": tfd.video.EvenFrames(2)})
+    assert [row["mp4"].shape[1:3] for row in clips] == list(
+        zip(found["mp4=height"], found["mp4=width"], strict=True)
+    )
     with pytest.raises(tfd.SchemaError, match="sample 'k0': a readable 'channels' in 'mp4' is missing"):
         ds.column("mp4", header="channels")
 
@@ -165,17 +169,17 @@ def test_bad_files_are_named_or_get_the_default(tmp_path, kind):
 
 
 def test_a_failed_read_is_not_cached_as_a_bad_file(tmp_path, monkeypatch):
-    ds, read = dataset(tmp_path, [{"a": muxed("adts", "aac", 160000)}]), TarTable.read_ranges
+    ds, read = dataset(tmp_path, [{"a": sound(160_000, "CAF")}]), TarTable.read_ranges
 
-    def failing(table, name, positions, *rest):
-        if len(positions) == 1:
+    def failing(table, name, positions, starts, *rest):
+        if 0 < starts[0] < 100_000:
             raise OSError("the disk failed")
-        return read(table, name, positions, *rest)
+        return read(table, name, positions, starts, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="the disk failed"):
         patch.setattr(TarTable, "read_ranges", failing)
         ds.column("a", header="duration", default=0)
-    assert ds.column("a", header="duration")[0] == pytest.approx(10, abs=0.2)
+    assert ds.column("a", header="duration")[0] == 10
 
 
 def test_a_bucket_sends_only_the_ends_of_members(tmp_path):

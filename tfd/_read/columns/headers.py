@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any
@@ -11,76 +10,62 @@ import numpy as np
 
 from tfd._features.ragged import Ragged, bytes_of
 from tfd._read.columns.reading import Query, Rows, rows_of
+from tfd._read.tables.member import Member
 from tfd._read.tables.tar import TarTable
 from tfd._util.probing import HEADERS, read_headers
 from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
-    from tfd._read.requests import Extents
     from tfd._read.table import Positions, Reads, Table
 
-    Fetch = Callable[[list[Extents]], Reads]
+    Fetch = Callable[[list[Any]], Reads]
 
 _END = 16 << 10  # So much of a member's start and of its end are read ahead. The end shows a cut.
 _LARGEST_READ = 4 << 20
 
 
-class _Member(io.RawIOBase):
-    """A tar member as a file, which reads what it is asked for beyond the `parts` that it has."""
+class _File(Member, io.RawIOBase):
+    """A member for libraries that take a short read for the end. Each request is larger than the last."""
 
-    def __init__(self, size: int, parts: dict[int, Any], fetch: Callable[[int, int], Any]) -> None:
-        self.size, self.parts, self.fetch = size, parts, fetch
-        self.at, self.step = 0, _END
-        self.failure: BaseException | None = None  # Codecs would hide it, or take it for a bad file.
+    _step = _END
 
     def seekable(self) -> bool:
         return True
 
     readable = seekable
 
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self.at = max(0, offset + (0, self.at, self.size)[whence])
-        return self.at
+    def read(self, size: int = -1) -> bytes:
+        parts, stop = [], self.size if size < 0 else min(self.size, self._at + size)
+        while self._at < stop and not self.failure:
+            if not self._known(self._at):
+                self._step = min(2 * self._step, _LARGEST_READ)
+                self.fetch(self._at, max(stop, self._at + self._step))
+            parts.append(super().read(stop - self._at))
+        return b"".join(parts)
 
     def readinto(self, buffer: Any) -> int:
-        out, first = memoryview(buffer), self.at
-        while self.at < (stop := min(self.size, first + len(out))) and not self.failure:
-            start = next((n for n, part in self.parts.items() if n <= self.at < n + len(part)), self.at)
-            try:
-                if start not in self.parts:
-                    self.step = min(2 * self.step, _LARGEST_READ)
-                    self.parts = dict(list(self.parts.items())[-16:])
-                    self.parts[start] = self.fetch(start, min(self.step, self.size - start))
-            except BaseException as error:
-                self.failure = error
-                break
-            part = self.parts[start][self.at - start : stop - start]
-            out[self.at - first : self.at - first + len(part)] = part
-            self.at += len(part)
-        return self.at - first
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
 
 
 def _members(table: TarTable, name: str, positions: Positions, fetch: Fetch) -> Iterator[list[Any]]:
-    places = {}
-    for at in positions.tolist():
-        with contextlib.suppress(LookupError):  # It is absent or sparse.
-            places[at] = table.member_place(at, name)[-1]
-    owners, sizes = np.repeat(np.array(list(places), int), 2), np.array(list(places.values()), int)
-    starts = np.c_[0 * sizes, np.maximum(sizes - _END, 0)].ravel()
-    ranges = name, owners, starts, np.minimum(sizes, _END).repeat(2)
-    reads = fetch([table.range_extents(*ranges)]) if places else None
-    parts = zip(starts.tolist(), table.read_ranges(*ranges, reads) if places else (), strict=True)
-    for at in positions.tolist():
+    def file_at(at: int, reads: Reads = None) -> _File | None:
+        field = next(filter(table.fields(at).__contains__, name.split(";")), None)
+        return None if field is None else _File(table, at, field, reads)
 
-        def read(start: int, size: int, at: int = at) -> Any:
-            return table.read_ranges(name, np.array([at]), np.array([start]), np.array([size]), reads)[0]
-
-        if at in places:
-            yield [member := _Member(places[at], dict([next(parts), next(parts)]), read)]
-            if member.failure:
-                raise member.failure
-        else:
-            yield from _whole(table, name, np.array([at]), None)
+    large = {f.position: f.size for f in map(file_at, positions.tolist()) if f and not f._is_whole}
+    owners = np.repeat(np.array(list(large), np.int64), 2)
+    starts = np.array([(0, size - _END) for size in large.values()], np.int64).ravel()
+    small = table.column_extents(Query(name), np.setdiff1d(positions, owners))
+    reads = fetch([small, table.range_extents(name, owners, starts, np.full_like(starts, _END))])
+    for at in positions.tolist():
+        if file := file_at(at, reads):
+            file.fetch(0, _END)
+            file.fetch(max(0, file.size - _END), file.size)
+        yield [file] if file else []
+        if file and file.failure:
+            raise file.failure
 
 
 def _whole(table: Table, name: str, positions: Positions, reads: Reads) -> Iterator[list[Any]]:
