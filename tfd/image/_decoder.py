@@ -53,9 +53,8 @@ class ImageDecoder:
         self.ops, self.is_tuple = ([ops], False) if isinstance(ops, Decode) else (list(ops), True)
         self.op, self.with_boxes = self.ops[0], with_boxes
         # Each operation takes the next of the sample's random numbers. That is a stored format.
-        *self._starts, self.random_count = itertools.accumulate(
-            (op._random_count for op in self.ops), initial=0
-        )
+        *starts, self.random_count = itertools.accumulate((op._random_count for op in self.ops), initial=0)
+        self._draws = list(zip(self.ops, starts, strict=True))
         for name in ("exif_rotate", "allow_truncated", "max_pixels", "missing"):
             if len({getattr(op, name) for op in self.ops}) > 1:
                 raise InputError(f"the operations on one image must have the same {name}")
@@ -85,10 +84,10 @@ class ImageDecoder:
                     out[row] = out[row - 1].copy() if out.dtype == object else out[row - 1]
             else:
                 pixels, layout, shrink = self._pixels(file, header, numbers)
-                for at, (op, crop) in enumerate(zip(self.ops, layout.crops, strict=True)):
-                    if op.size is None:
-                        outs[at][row] = np.require(
-                            pixels.copy() if self.is_tuple else pixels, requirements=["C", "W"]
+                for at, crop in enumerate(layout.crops):
+                    if (op := self.ops[at]).size is None:
+                        outs[at][row] = (
+                            np.require(pixels, requirements=["C", "W"]) if at == 0 else pixels.copy()
                         )
                         continue
                     if isinstance(op, Cover) and crop.size != outs[at].shape[1:3]:
@@ -119,8 +118,7 @@ class ImageDecoder:
         return data + END_OF_IMAGE if may_be_cut and not data.endswith(END_OF_IMAGE) else data
 
     def _layout(self, shape: tuple[int, int], turn: Turn, numbers: Sequence[float]) -> Layout:
-        crops = [op._crop(*shape, numbers[at:]) for op, at in zip(self.ops, self._starts, strict=True)]
-        return Layout(shape, turn, crops)
+        return Layout(shape, turn, [op._crop(shape[0], shape[1], numbers[at:]) for op, at in self._draws])
 
     def _pixels(self, file: Any, header: Any, numbers: Sequence[float]) -> tuple[Pixels, Layout, int]:
         """Return the pixels, at least down to the crops' end; the crops; and by how much they shrank."""

@@ -88,7 +88,7 @@ class Decode:
         self.max_pixels = at_least("max_pixels", max_pixels, 1)
 
     def _crop(self, height: int, width: int, numbers: Sequence[float]) -> Crop:
-        return Crop(0, 0, height, width, self.size or (height, width), interpolation=self.interpolation)
+        return Crop(0, 0, height, width, self.size or (height, width), False, False, self.interpolation)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in vars(self).items())})"
