@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 import tfd
 from tests.support.decoding import column, same
 from tests.support.images import cropped, distance, opened, picture, tar_of, uninstalled
+from tests.support.tfds_metadata import group, node, prepare, sequence
 from tfd.image import CenterCrop, Cover, Decode, RandomResizedCrop, Resize, _jpeg
 
 pytestmark = pytest.mark.filterwarnings("ignore:decode_images is using only Pillow")
@@ -124,6 +125,35 @@ def test_missing_images_are_black(tmp_path):
         same(view.get_batch([0])["a"], np.zeros((1, 5, 5, 3), np.uint8))
         with pytest.raises(tfd.SchemaError, match="'k3'"):
             view[3]
+
+
+def test_windows_of_a_camera_that_one_robot_lacks(tmp_path):
+    image = node("image_feature.Image", "image", dtype="uint8", shape={"dimensions": ["60", "80", "3"]})
+
+    def steps(*names):
+        features = group(
+            steps=sequence(group(seen=group(**dict.fromkeys(names, image))), "dataset_feature.Dataset")
+        )
+        episode = {f"steps/seen/{name}": FILES[:2] for name in names}
+        return tfd.TFDSDataset(prepare(tmp_path / names[-1], features, {"train": [[episode]]})).steps(
+            {"seen": [-1, 0]}
+        )
+
+    robots, op = [steps("image", "wrist"), steps("image")], Resize((4, 4), missing="zeros")
+    ops = {("seen/image", "seen/wrist"): op}
+    for view in (tfd.concat(robots).decode_images(ops), tfd.concat([r.decode_images(ops) for r in robots])):
+        expected = column(view, "seen", "image") * np.array([1, 1, 0, 0], np.uint8).reshape(4, 1, 1, 1, 1)
+        same(column(view, "seen", "wrist"), expected)
+        same(view.get_batch([2, 3])["seen"]["wrist"], expected[2:])
+    with pytest.raises(tfd.SchemaError, match="absent.*in a tuple"):
+        tfd.concat(robots).decode_images({"seen/wrist": op}).get_batch([2, 3])
+
+
+def test_a_join_has_no_null_for_a_tuple_of_columns(ds):
+    joined = tfd.join(ds, ds[:2].decode_images({"a": [SMALL, SMALL]}), on_missing="keep")
+    assert joined.get_batch([0, 1])["box"][1].shape == (2, 7)
+    with pytest.raises(tfd.SchemaError, match="Only some of the joined"):
+        joined.get_batch([0, 3])
 
 
 @pytest.mark.parametrize(

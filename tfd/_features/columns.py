@@ -95,7 +95,7 @@ def absent_rows(column: Any) -> NDArray[np.bool_]:
         return np.asarray(column.missing == ABSENT)
     if isinstance(column, np.ndarray) and can_be_absent(column):
         return np.array([item is None for item in column], bool)
-    return np.zeros(len(column), bool)
+    return np.zeros(len(column[0] if type(column) is tuple else column), bool)
 
 
 def spread(column: Any, present: NDArray[np.bool_], fill: Any = None) -> Any:
@@ -186,14 +186,20 @@ def _absent(template: Any, count: int, name: Any) -> Any:
     return spread(template[:0], np.zeros(count, bool))
 
 
-def common_form(batches: Sequence[Mapping[str, Any]], paddings: Mapping[Any, Any]) -> dict[str, Any]:
-    """Given an empty batch of each dataset, return the columns in which they differ, in a type for all."""
+def common_form(
+    batches: Sequence[Mapping[str, Any]], paddings: Mapping[Any, Any], encoded: Iterable[str] = ()
+) -> dict[str, Any]:
+    """Given an empty batch of each dataset, return the columns in which they differ, in a type for all.
+
+    A decoder waits for the columns at the paths `encoded`, and decides what their absence means.
+    """
     form: dict[str, Any] = {}
     for name in dict.fromkeys(name for batch in batches for name in batch):
         present = [batch[name] for batch in batches if name in batch]
         if any(isinstance(column, dict) for column in present):
             groups = [batch.get(name, {}) for batch in batches]
-            if all(isinstance(group, dict) for group in groups) and (inner := common_form(groups, paddings)):
+            below = [path.removeprefix(f"{name}/") for path in encoded if path.startswith(f"{name}/")]
+            if all(isinstance(g, dict) for g in groups) and (inner := common_form(groups, paddings, below)):
                 form[name] = inner
         elif any(type(column) is tuple for column in present):
             continue  # `merge` refuses those that differ.
@@ -204,6 +210,8 @@ def common_form(batches: Sequence[Mapping[str, Any]], paddings: Mapping[Any, Any
             form[name] = as_ragged(present[0]) if fits else np.empty(0, object)
         elif len(present) < len(batches) and can_be_absent(present[0]):
             form[name] = present[0]
+        elif len(present) < len(batches) and name in encoded:
+            form[name] = np.empty(0, object)
     return form
 
 

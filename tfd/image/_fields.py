@@ -40,11 +40,13 @@ def image_decoders(ops: Mapping[Any, Any]) -> tuple[dict[str, Any], dict[str, Li
             optional = each[0].missing == "zeros"
             if is_image:
                 decoders[name] = ImageDecoder(op, with_boxes=name == names[0])
-                links[name] = Link(draws=names[0].split(";")[0], optional=optional)
-                images |= dict.fromkeys([name, *name.split(";")], name)
+                first = names[0].split(";")[0]
+                is_neighbour = first.rpartition("/")[0] == name.split(";")[0].rpartition("/")[0]
+                links[name] = Link(draws=first, optional=optional, like=first if is_neighbour else None)
+                images |= dict.fromkeys([name, *name.split(";")], name.split(";")[0])
             else:
                 decoders[name] = MaskDecoder(op)
-                links[name] = Link(follows=images[op.of].split(";")[0], optional=optional)
+                links[name] = Link(follows=images[op.of], optional=optional, like=images[op.of])
             outputs.append(name.split(";")[0])
         outputs += {one.box for one in each if is_image and one.box}
     if repeated := [name for name in outputs if outputs.count(name) > 1]:

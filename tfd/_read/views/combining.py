@@ -74,7 +74,7 @@ class Union(Choice):
         if encoded not in self._forms:
             nothing, context = np.empty(0, np.int64), Context(encoded=encoded)
             empty = [child.read(nothing, context) for child in self.children if child.length]
-            self._forms[encoded] = common_form(empty, self.description.paddings)
+            self._forms[encoded] = common_form(empty, self.description.paddings, encoded)
         return self._forms[encoded]
 
 

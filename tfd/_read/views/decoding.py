@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import math
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -73,6 +74,7 @@ class Link(NamedTuple):
     draws: str | None = None  # The field whose random numbers it takes, if not its own.
     follows: str | None = None  # An earlier field, whose `Outputs` its `decode` gets as a third argument.
     optional: bool = False  # An absent value is an empty file.
+    like: str | None = None  # An earlier field. If that has a list, an absent value is as many empty files.
 
 
 def random_numbers(key: int, position: int, count: int) -> list[float]:
@@ -130,7 +132,7 @@ class Decoded(View):
 
     def _decode(self, given: Any, positions: list[int], context: Context) -> Any:
         """Decode each field of a batch, or of one sample if the context is `as_samples`."""
-        done: dict[str | None, tuple[Outputs, list[int]]] = {}
+        done: dict[str | None, tuple[Outputs, list[int], list[Shape]]] = {}
         for field in self.fields:
             named = by_name(given) if isinstance(given, Mapping) else {}
             columns = [[named[n]] if context.as_samples else named[n] for n in field.names if n in named]
@@ -155,9 +157,10 @@ class Decoded(View):
     ) -> dict[str, Any]:
         """Decode the first value that each row has in `columns`, into the form of the first column.
 
-        `done` has the outputs of earlier fields and the offsets of their rows, and gets this one's.
+        `done` has the outputs of earlier fields and their rows' offsets and shapes, and gets this one's.
         """
-        leader, starts = done.get(field.link.follows, (None, []))
+        leader, starts, _ = done.get(field.link.follows, (None, [], []))
+        blanks = done[field.link.like][2] if field.link.like in done else None
         decoder, position = field.decoder, 0  # The sample being worked on, which an error names.
         rows: list[list[Any]] = []
         shapes: list[Shape] = []
@@ -188,7 +191,7 @@ class Decoded(View):
         is_ragged &= field.is_ragged or isinstance(columns[0], Ragged)
         try:
             for position, *values in zip(positions, *columns, strict=True):  # noqa: B007
-                files, shape = self._files(field, values)
+                files, shape = self._files(field, values, blanks[len(rows)] if blanks else None)
                 rows.append(files)
                 shapes.append(shape)
                 is_ragged &= bool(shapes[0])  # If not, what is ragged is the rows of one decoded file.
@@ -203,8 +206,9 @@ class Decoded(View):
                 raise
             raise self._error(field, position, context, str(error) or type(error).__name__) from error
         outputs = result if isinstance(result, Outputs) else Outputs([result])
-        done[field.names[0]] = outputs, offsets.tolist()
         shape = shapes[0] if rows else getattr(columns[0], "shape", ())[1:] if field.is_list else ()
+        shape = blanks[0] if blanks and field.link.optional and not rows else shape
+        done[field.names[0]] = outputs, offsets.tolist(), shapes or [shape]
 
         def formed(parts: list[Any]) -> Any:
             parts = [
@@ -217,7 +221,7 @@ class Decoded(View):
             name: formed(parts) for name, parts in {field.names[0]: outputs.columns, **outputs.others}.items()
         }
 
-    def _files(self, field: _Field, values: list[Any]) -> tuple[list[Any], Shape]:
+    def _files(self, field: _Field, values: list[Any], blank: Shape | None) -> tuple[list[Any], Shape]:
         """Return the files in the first of a sample's values that has some, and the shape of their list."""
         why = 'the sample has no such field; separate the names of alternatives with ";"'
         for value in values:
@@ -235,7 +239,12 @@ class Decoded(View):
             how = "name the field in `ragged` of the map" if self.description.is_mapped else _LIST_SPEC
             why = f"it holds no {field.decoder.noun}; to allow empty lists, {how}"
         if field.link.optional:
-            return ([], (0,)) if field.is_ragged else ([b""], ())
+            if blank is None and field.is_list and not field.is_ragged:
+                raise ValueError(
+                    "it is absent; to give its list a length, put it after a neighbour in a tuple"
+                )
+            shape = ((0,) if field.is_ragged else ()) if blank is None else blank
+            return [b""] * math.prod(shape), shape
         raise ValueError(why)
 
     def _why_uneven(self, decoder: Decoder, shape: Shape) -> str:

@@ -106,7 +106,9 @@ class Joined(View):
         """Spread a column over the rows that have a value."""
         if has.all():
             return column
-        if isinstance(column, dict) or (isinstance(column, np.ndarray) and column.dtype.kind not in "fcmMO"):
+        if isinstance(column, dict | tuple) or (
+            isinstance(column, np.ndarray) and column.dtype.kind not in "fcmMO"
+        ):
             key = joining_key(self.parent, self.on, int(positions[has.argmin()]))
             raise SchemaError(
                 f"The join has no {name!r} for the key {key!r}, and its type has no NaN. Fill the gaps, make "
@@ -167,7 +169,7 @@ class Joined(View):
         if not has.any():
             return own
         values, paddings = new.values if isinstance(new, Ragged) else new, self.description.paddings
-        fits = getattr(own, "dtype", None) == values.dtype and name not in paddings
+        fits = type(new) is not tuple and getattr(own, "dtype", None) == values.dtype and name not in paddings
         if fits and isinstance(own, np.ndarray):
             lengths = new.lengths if isinstance(new, Ragged) else np.ones(1)
             fits = isinstance(values, np.ndarray) and bool((lengths == math.prod(own.shape[1:])).all())
