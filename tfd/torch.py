@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import TYPE_CHECKING, Any
 
@@ -150,10 +151,10 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
     def total_batch_size(self) -> int:
         """The batch size of all ranks together, as on a loader that Accelerate has prepared.
 
-        With a `Budget`, it is the mean.
+        With a `Budget`, it counts a rank's mean batch, rounded up.
         """
         schedule = self._feed.schedule()
-        return round(schedule.global_batch_size * schedule.order.density)
+        return schedule.global_batch_size * math.ceil(schedule.order.density)
 
     @property
     def total_dataset_length(self) -> int:

@@ -1,12 +1,15 @@
 """A Budget, and buckets in the orders that read runs: equal steps, every sample once, and exact resuming."""
 
+import json
 import pickle
 import random
+import zlib
 
 import numpy as np
 import pytest
 
 import tfd
+from tests.support import ROOT
 from tests.support.orders import alone, flat, numbers, restored, rows, saved  # noqa: F401
 
 ORDERS = [
@@ -118,7 +121,7 @@ def test_a_mix_takes_an_array_for_each_source(tmp_path, resample, more):
     by_id = numbers(loader := tfd.Loader(mix, 8, buckets=[own // 10 for own in each], **options))
     assert len(by_id) == len(loader) and all(len(set(sizes[b] // 10)) == 1 for b in by_id)
     assert samples([by_size]) == samples([by_id]) == sorted(flat(tfd.Loader(mix, 8, **options)))
-    with pytest.raises(tfd.InputError, match=r"sample 2 of source 1 is 99"):
+    with pytest.raises(tfd.InputError, match=r"sample 2 of source 1 \(.*k102.*\) is 99"):
         tfd.Loader(mix, tfd.Budget([each[0], np.where(np.arange(300) == 2, 99, 1)], 90))
     if resample:
         with pytest.raises(tfd.InputError, match="one array for each source"):
@@ -153,3 +156,19 @@ def test_a_state_for_another_budget_is_refused():
     for other in (4, tfd.Budget(sizes, 90), tfd.Budget(sizes[::-1], 60), tfd.Budget(sizes, 60, max_rows=2)):
         with pytest.raises(tfd.InputError, match="another order: budget is"):
             restored(tfd.Sampler(50, other), state)
+
+
+def frozen(kind, options, ranks, state=None, steps=None):
+    sizes = sizes_of(3000)
+    options = options | {"weights": np.arange(3000) % 3 if options.get("weights") else None, "seed": 3}
+    size, more = (tfd.Budget(sizes, 90), {}) if kind == "budget" else (12 // ranks, {"buckets": sizes // 8})
+    batches, state = job(3000, size, ranks, state, steps, **options, **more)
+    return zlib.crc32(json.dumps(batches).encode()), state
+
+
+def test_orders_and_states_are_frozen():
+    for kind, options, start, state, rest in json.loads(
+        (ROOT / "tests/data/state-v5/states.json").read_text()
+    ):
+        assert frozen(kind, options, 2, steps=40) == (start, state)
+        assert frozen(kind, options, 3, state)[0] == rest

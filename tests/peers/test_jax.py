@@ -169,6 +169,7 @@ def test_no_number_is_changed(ds, fits, changes):
     [
         (5, {}, "batch of 5"),
         (0, {}, "batch_size"),
+        (tfd.Budget([1], 4), {}, "differ in rows"),
         (4, {"remainder": "keep"}, "equal shards"),
         (4, {"remainder": "spread"}, "equal shards"),
         (4, {"world_size": 1}, "Leave out rank"),

@@ -151,6 +151,9 @@ def random_order(rng, length):
             {"shuffle": "stream", "lanes": 6, "run_length": 3},
             {"block_size": 3, "window": 2},
             {"buckets": np.arange(length) % 2},
+            {"buckets": np.arange(length) % 2, "shuffle": "stream"},
+            {"budget": tfd.Budget(np.arange(length) % 4, 5, max_rows=3)},
+            {"budget": tfd.Budget(np.arange(length) % 4, 5, max_rows=3), "shuffle": "stream"},
             {"weights": np.arange(length) % 3},
         ]
     ) | {"seed": rng.randrange(9), "remainder": rng.choice(["drop", "pad", "keep", "spread"])}
@@ -164,7 +167,8 @@ def rows_of(batch):
 
 def run(ds, options, size, ranks, state=None, steps=None):
     """Runs every rank, in its second epoch. Returns all that they read, and their state."""
-    rows, states = [], []
+    rows, states, options = [], [], dict(options)
+    size = options.pop("budget", size)
     for rank in range(ranks):
         loader = tfd.Loader(ds, size, rank=rank, world_size=ranks, **options)
         loader.set_epoch(1) if state is None else loader.load_state_dict(state)

@@ -493,3 +493,19 @@ def test_a_bug_in_reading_ahead_is_raised(uncached, monkeypatch):
     with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
         patched.setattr(Requests, "fetch", lambda *_: 1 / 0)
         next(iter(tfd.Loader(ds, 50)))
+
+
+@pytest.mark.parametrize("kind, workers", [("budget", 0), ("budget", 1), ("buckets", 0)])
+def test_regrouped_batches_are_read_ahead_even_after_resuming_on_other_ranks(remote, kind, workers):
+    ds, sizes = remote(), 1 + np.arange(COUNT) % 7
+    size, more = (tfd.Budget(sizes, 60), {}) if kind == "budget" else (12, {"buckets": sizes})
+    options = STREAM | more | {"rank": 1, "world_size": 2}
+    earlier = tfd.Sampler(ds, size if kind == "budget" else 8, **options | {"world_size": 3})
+    list(itertools.islice(earlier, 5))
+    wanted = [
+        batch.tolist() for batch in restored(tfd.Sampler(ds, size, epochs=2, **options), saved(earlier))
+    ]
+    with tfd.Loader(ds, size, epochs=2, buffer_bytes=8 << 20, workers=workers, **options) as loader:
+        batches = list(restored(loader, saved(earlier)))
+    assert [list(batch["blob"]) for batch in batches] == [list(map(blob, batch)) for batch in wanted]
+    assert loader.stats()["requests"] < sum(map(len, wanted)) / 10

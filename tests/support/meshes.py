@@ -34,6 +34,7 @@ ORDERS = {
     "stream": {"shuffle": "stream", "lanes": 4, "run_length": 4, "remainder": "pad"},
     "weights": {"weights": np.arange(COUNT) % 3},
     "buckets": {"buckets": np.arange(COUNT) % 2, "remainder": "pad"},
+    "stream buckets": {"shuffle": "stream", "buckets": np.arange(COUNT) % 2, "remainder": "pad"},
 }
 
 

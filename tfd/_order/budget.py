@@ -48,8 +48,9 @@ class Budget:
     ) -> None:
         if not isinstance(limit, numbers.Real) or not 0 < float(limit) < math.inf:
             raise InputError(f"A Budget's limit must be a positive number, not {limit!r:.80}")
-        self.sizes, self.limit = sizes, float(limit)
-        self.max_rows = None if max_rows is None else at_least("max_rows", max_rows, 1)
+        self.sizes: Any = sizes
+        self.limit: float = float(limit)
+        self.max_rows: int | None = None if max_rows is None else at_least("max_rows", max_rows, 1)
 
 
 def _batches(rows: Positions, ends: list[int], is_sorted: bool) -> tuple[Positions, Positions]:
@@ -84,7 +85,7 @@ class BudgetOrder(PooledOrder):
             raise InputError(
                 f"The size of {values.describe(int(bad[0]))} is {sizes[bad[0]]}, but must be from 0 to the "
                 f"budget of {budget.limit:g}. Filter out such samples ({len(bad)} in all), or raise the "
-                "budget if they are too large. ds.key(position) gives a sample's key."
+                "budget if they are too large."
             )
         most = min(length, budget.max_rows or length)
         with np.errstate(divide="ignore", over="ignore"):
@@ -160,7 +161,7 @@ class BudgetOrder(PooledOrder):
         return self._shared(epoch, steps, starts, real, np.maximum(real, 1))
 
     def _fits(self, others: Positions, own: Positions) -> NDArray[np.bool_]:
-        return self._rows[others] >= len(own)
+        return np.asarray(self._rows[others] >= len(own))
 
     def identity(self) -> dict[str, Any]:
         return self._base.identity() | {"budget": self._fingerprint}

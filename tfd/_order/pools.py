@@ -34,6 +34,7 @@ class Sources(NamedTuple):
     lengths: list[int]  # Empty if the dataset is no mix, or one whose sources cannot take an array each.
     varies: bool  # A position has another sample in each epoch.
     route: Callable[[Positions, int, int], tuple[Positions, Positions]] | None = None
+    name: Callable[[int | None, int], str] | None = None  # Names a sample of a source, or of the dataset.
 
 
 def is_per_source(values: Any) -> bool:
@@ -44,7 +45,7 @@ class Values:
     """An argument that has a value for each sample of the dataset, or of each source of a mix."""
 
     def __init__(self, name: str, values: Any, length: int, sources: Sources) -> None:
-        self._sources, lengths = None, sources.lengths
+        self._sources, self._name, lengths = None, sources.name, sources.lengths
         if is_per_source(values) and lengths:
             if len(values) != len(lengths):
                 raise InputError(f"{name} has {len(values)} arrays for the mix's {len(lengths)} sources.")
@@ -60,13 +61,14 @@ class Values:
         if self._sources is None or self._sources.route is None:
             return positions
         sources, inner = self._sources.route(positions, seed, epoch)
-        return self._firsts[sources] + inner
+        return np.asarray(self._firsts[sources] + inner)
 
     def describe(self, place: int) -> str:
-        source = int(np.searchsorted(self._firsts, place, "right")) - 1
-        if self._sources is None:
-            return f"sample {place}"
-        return f"sample {place - self._firsts[source]} of source {source}"
+        source, text = None, f"sample {place}"
+        if self._sources is not None:
+            source = int(np.searchsorted(self._firsts, place, "right")) - 1
+            text = f"sample {(place := place - int(self._firsts[source]))} of source {source}"
+        return f"{text} ({self._name(source, place)})" if self._name else text
 
 
 class Plan(NamedTuple):
@@ -80,12 +82,13 @@ class Plan(NamedTuple):
 
 def spans(starts: Positions, counts: Positions) -> Positions:
     """Return these ranges, end to end."""
-    return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+    return np.asarray(np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum()))
 
 
 def split_to(count: int, starts: Positions, stops: Positions) -> tuple[Positions, Positions]:
     """Split the longest ranges evenly until there are `count`, or leave the last ones out."""
-    sizes, parts = stops - starts, np.ones(len(starts), np.int64)
+    sizes = stops - starts
+    parts: Any = np.ones(len(starts), np.int64)
     longest = np.argsort(-sizes, kind="stable")[: max(0, count - len(sizes))]
     heap = [(-float(sizes[n]), n) for n in longest.tolist()]
     for _ in range(count - len(sizes)):

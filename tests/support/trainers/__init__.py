@@ -6,6 +6,7 @@ import numpy as np
 
 COUNT, BATCH, EPOCHS = 21, 4, 3
 BUCKETS = [0] * 13 + [1] * 8  # They take as many steps as the samples would together.
+SIZES = [4] * 9 + [3] * 12  # So do these, under a budget of 12.
 
 
 class Case(NamedTuple):
@@ -24,6 +25,7 @@ def orders():
         "weights": {"weights": np.arange(1, COUNT + 1)},
         "buckets": {"buckets": BUCKETS},
         "shuffled buckets": {"shuffle": True, "buckets": BUCKETS},
+        "stream buckets": {"shuffle": "stream", "buckets": BUCKETS},
     }
     for name, options in named.items():
         yield name, Case(options)
@@ -34,6 +36,8 @@ def orders():
 SHUFFLED, ENDLESS = {"shuffle": True}, {"shuffle": True, "epochs": None}
 COMMON = {
     **dict(orders()),
+    "budget": Case({"budget": 12}),
+    "stream budget": Case({"budget": 12, "shuffle": "stream"}),
     "workers": Case({"shuffle": True, "num_workers": 1, "pin_memory": True}),
     "accumulating": Case(SHUFFLED, {"accumulate": 2}),
     "accumulating, stream": Case({"shuffle": "stream", "remainder": "drop"}, {"accumulate": 4}),
@@ -78,6 +82,7 @@ CASES = {
         **UNDER_ACCELERATE,
         "skipping": Case(SHUFFLED, {"skip": True}),
         "skipping, workers": Case({"shuffle": "stream", "num_workers": 1}, {"skip": True}),
+        "skipping, budget": Case({**SHUFFLED, "budget": 12}, {"skip": True}),
         "short evaluations": Case({}, {"evaluate": 2}),
         "short evaluations, shuffled": Case(SHUFFLED, {"evaluate": 2}),
         "two loaders": Case(SHUFFLED, {"combine": "min_size"}),

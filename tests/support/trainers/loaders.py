@@ -6,7 +6,7 @@ import torch
 from torch.utils import data
 
 import tfd.torch
-from tests.support.trainers import BATCH
+from tests.support.trainers import BATCH, SIZES
 
 SHORT = 14  # The samples of a second loader.
 
@@ -20,7 +20,9 @@ class Endless(data.IterableDataset):
 
 
 def ours(ds, options, **more):
-    return tfd.torch.DataLoader(ds, BATCH, **options, **more)
+    options = dict(options)
+    size = tfd.Budget(SIZES[: len(ds)], options.pop("budget")) if "budget" in options else BATCH
+    return tfd.torch.DataLoader(ds, size, **options, **more)
 
 
 def pytorch(ds, options, **more):

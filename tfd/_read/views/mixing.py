@@ -20,6 +20,7 @@ from tfd._read.views.combining import Union
 from tfd._read.views.gathering import Gatherer, grouped
 from tfd._read.views.identity import digest
 from tfd._read.views.packing import Packed
+from tfd._read.views.tracing import describe
 from tfd._read.views.view import PLAIN, Context, Found, Part, Search, Together, View, combined, walk
 from tfd._util.lazy import cached_property
 from tfd.errors import InputError, SchemaError
@@ -199,9 +200,14 @@ def sources_of(view: View) -> Sources:
     resampled, mix = {each for each in walk(view) if isinstance(each, Resampled)}, view
     while not isinstance(mix, Mixed | Packed) and len(mix.children) == 1:
         mix = mix.children[0]
+    name = partial(_name, view, mix)
     if not isinstance(mix, Mixed) or resampled - {mix}:
-        return Sources([], bool(resampled))
-    return Sources([child.length for child in mix.children], bool(resampled), partial(_route, view))
+        return Sources([], bool(resampled), None, name)
+    return Sources([child.length for child in mix.children], bool(resampled), partial(_route, view), name)
+
+
+def _name(view: View, mix: View, source: int | None, position: int) -> str:
+    return describe(view if source is None else mix.children[source], position, PLAIN)
 
 
 def _route(view: View, positions: Positions, seed: int, epoch: int) -> tuple[Positions, Positions]:
