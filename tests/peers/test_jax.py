@@ -73,7 +73,18 @@ def expected(ds, order, **options):
     return samples(tfd.Loader(ds, meshes.BATCH, **options))
 
 
-@pytest.mark.parametrize("order", meshes.ORDERS)
+ON_ANY_MESH = [order for order in meshes.ORDERS if order != "stream buckets"]
+
+
+@pytest.mark.parametrize("case", [*meshes.LAYOUTS, "resumed"])
+def test_stream_buckets_depend_on_the_mesh_but_give_each_sample_once(job, case):
+    ours, theirs = (report[f"{case}, stream buckets"] for report in job[1])
+    assert ours == theirs and all(len({n % 2 for n in batch["id"]}) == 1 for batch in ours)
+    real = [n for batch in ours for n in np.compress(batch["__mask__"], batch["id"])]
+    assert sorted(real) == sorted([*range(meshes.COUNT)] * (1 + (case == "resumed")))
+
+
+@pytest.mark.parametrize("order", ON_ANY_MESH)
 @pytest.mark.parametrize("layout", meshes.LAYOUTS)
 def test_every_mesh_gets_the_global_batches_of_one_loader(job, layout, order):
     ds, reports = job
@@ -81,7 +92,7 @@ def test_every_mesh_gets_the_global_batches_of_one_loader(job, layout, order):
     assert ours == theirs and samples(ours) == expected(ds, order)
 
 
-@pytest.mark.parametrize("order", meshes.ORDERS)
+@pytest.mark.parametrize("order", ON_ANY_MESH)
 def test_an_orbax_checkpoint_resumes_on_other_meshes(job, order):
     ds, reports = job
     assert [samples(report[f"resumed, {order}"]) for report in reports] == [expected(ds, order, epochs=2)] * 2
