@@ -4,6 +4,7 @@ import io
 import socket
 import struct
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -35,7 +36,12 @@ INDEXED = {
     "negative offsets": {"muxer": {"movflags": "negative_cts_offsets"}},
     "with sound": {"audio": True},
     "MOV": {"kind": "mov", "codec": "mpeg4", "coder": {"bf": "2"}},
-    "HEVC": {"codec": "hevc", "coder": {"x265-params": "log-level=none:pools=none:keyint=10:scenecut=0"}},
+    # The encoder overruns its buffers on smaller frames.
+    "HEVC": {
+        "codec": "hevc",
+        "size": (128, 128),
+        "coder": {"x265-params": "log-level=none:pools=none:keyint=10:scenecut=0"},
+    },
 }
 OTHERS = {
     "fragments": {"muxer": {"movflags": "frag_keyframe+empty_moov"}},
@@ -43,6 +49,7 @@ OTHERS = {
     "Matroska": {"kind": "matroska", "stamps": UNEVEN + 3000, "audio": False, "coder": {"x264-params": OPEN}},
     "WebM": {"kind": "webm", "codec": "libvpx-vp9", "coder": {"deadline": "realtime"}},
     "MPEG-TS": {"kind": "mpegts"},
+    "intra refresh": {"coder": {"x264-params": "keyint=10:intra-refresh=1"}},
     "AVI": {"kind": "avi"},
     "bare": {"kind": "h264"},
 }
@@ -243,6 +250,11 @@ BAD = {
     "cut before its index": (lambda: video()[:3000], "damaged"),
     "cut after its index": (lambda: video(muxer={"index_first": True})[:-900], "truncated"),
     "cut Matroska": (lambda: (file := video(kind="matroska"))[: len(file) // 2], "truncated"),
+    "cut fragment": (lambda: video(**OTHERS["fragments"])[:-400], "truncated"),
+    "huge packet": (
+        lambda: patched(video(**OTHERS["fragments"]), b"trun", 16, 2**31 - 9),
+        "damaged|truncated",
+    ),
     "no video": (sound_only, "no video stream"),
     "huge count": (lambda: patched(video(), b"stsz", 8, 2**31 - 1), "damaged|truncated"),
     "zeroed": (lambda: (file := video())[:1500] + bytes(1500) + file[3000:], "damaged|Invalid data"),
@@ -295,3 +307,11 @@ def test_a_member_opens_no_file_and_no_url(tmp_path, monkeypatch):
 def test_wrong_arguments(options):
     with pytest.raises(tfd.InputError, match=next(iter(options))):
         RandomClip(4, **options)
+
+
+def test_the_manuals_sample(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/guides/speech-and-video.md").read_text()
+    store(tmp_path / "videos/a.tar", archive([video(8)] * 8))
+    monkeypatch.chdir(tmp_path)
+    exec(page.partition("\n## Video")[2].split("```")[1].removeprefix("python"), names := {"tfd": tfd})
+    assert names["batch"]["mp4"].shape == (8, 16, 224, 224, 3)

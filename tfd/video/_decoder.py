@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,10 @@ from tfd.video._clips import Clip
 from tfd.video._packets import Run, read_runs, video_stream
 
 Pixels = NDArray[np.uint8]
+
+
+class _Missing(ValueError):
+    pass
 
 
 def video_decoders(clips: Mapping[str, Clip]) -> tuple[dict[str, Decoder], dict[str, Link]]:
@@ -46,7 +51,7 @@ class VideoDecoder:
         self.clip, self._images = clip, ImageDecoder(clip.op)
         self.random_count = clip._random_count + clip.op._random_count
 
-    def probe(self, file: Any, numbers: Sequence[float] = ()) -> Any:
+    def probe(self, file: Any, numbers: Sequence[float] = (), seeks: bool = True) -> Any:
         draw = numbers[0] if numbers else 0.0
         if isinstance(file, np.ndarray):
             if self.clip.fps or not len(file):
@@ -55,7 +60,9 @@ class VideoDecoder:
         if self.clip.op.missing == "zeros" and not (file.size if isinstance(file, Member) else len(file)):
             return [b""] * self.clip.frames
         try:
-            return read_runs(file, self.clip, draw)
+            return read_runs(file, self.clip, draw, seeks)
+        except MemoryError as error:  # FFmpeg's answer to an absurd length.
+            raise ValueError("the video is damaged, or too large for memory") from error
         finally:
             if isinstance(file, Member) and file.failure:
                 raise file.failure
@@ -64,8 +71,8 @@ class VideoDecoder:
         length, images = self.clip.frames, self._images
 
         def frames() -> Iterator[Probed]:
-            for _, header, numbers in files:
-                for frame in _upright(self._frames(*header)) if isinstance(header, tuple) else header:
+            for file, header, numbers in files:
+                for frame in self._pixels(file, header, numbers) if isinstance(header, tuple) else header:
                     yield frame, images.probe(frame), numbers[self.clip._random_count :]
 
         (flat,), _, boxes, _ = images.decode(frames(), count * length)
@@ -74,6 +81,14 @@ class VideoDecoder:
             clips = object_array([np.stack(list(clip)) for clip in clips])
         return Outputs([clips], others={name: [rows[::length].copy()] for name, (rows,) in boxes.items()})
 
+    def _pixels(self, file: Any, header: Any, numbers: Sequence[float]) -> Iterator[Pixels]:
+        done = 0
+        try:
+            for done, pixels in enumerate(_upright(self._frames(*header)), 1):  # noqa: B007
+                yield pixels
+        except _Missing:  # With intra refresh, what is called a keyframe gives no picture by itself.
+            yield from _upright(itertools.islice(self._frames(*self.probe(file, numbers, False)), done, None))
+
     def _frames(self, codec: Any, runs: list[Run]) -> Iterator[Any]:
         codec.thread_count, codec.options = 1, {"max_pixels": str(self.clip.op.max_pixels)}
         if codec.width * codec.height > (limit := self.clip.op.max_pixels):
@@ -81,15 +96,15 @@ class VideoDecoder:
         for run in runs:
             waiting = run.wanted[::-1]
             for number, frame in enumerate(_decoded(codec, run)):
+                if frame.is_corrupt:  # Even if it is not wanted, since others are predicted from it.
+                    raise ValueError("a frame of the video is damaged")
                 while waiting and waiting[-1] == (number if run.counted else frame.pts):
-                    if frame.is_corrupt:
-                        raise ValueError("a frame of the video is damaged")
                     waiting.pop()
                     yield frame
-                if not waiting:
+                if run.counted and not waiting:
                     break
-            else:
-                raise ValueError("a frame of the video is damaged or missing")
+            if waiting:
+                raise _Missing("a frame of the video is damaged or missing")
             codec.flush_buffers()
 
 
@@ -114,7 +129,7 @@ def whole_video(data: bytes) -> tuple[Pixels, float, bool]:
         stream = video_stream(container)
         fps, has_audio = float(stream.average_rate or stream.guessed_rate), bool(container.streams.audio)
     decoder = VideoDecoder(Clip(1))
-    return np.stack(list(_upright(decoder._frames(*decoder.probe(data))))), fps, has_audio
+    return np.stack(list(decoder._pixels(data, decoder.probe(data), ()))), fps, has_audio
 
 
 def _upright(frames: Iterable[Any]) -> Iterator[Pixels]:

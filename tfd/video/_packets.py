@@ -30,22 +30,19 @@ class Run(NamedTuple):
     counted: bool = False
 
 
-def read_runs(file: Any, clip: Clip, draw: float) -> tuple[Any, list[Run]]:
+def read_runs(file: Any, clip: Clip, draw: float, seeks: bool) -> tuple[Any, list[Run]]:
     """Return a video's codec, and what it must decode for a clip."""
     source = file if isinstance(file, Member) else io.BytesIO(file)
-    # An MP4's index says all that is needed, so FFmpeg need not try some packets out.
-    options = {"probesize": "32", "codec_whitelist": "none"} if _fetch_index(source) else {}
-    with open_media(source, "Decoding video", **options) as container:
-        stream = video_stream(container)
-        runs = _from_index(source, container, stream, clip, draw) if options and stream.frames else None
-        if runs:
-            return stream.codec_context, runs
-        if not options:
-            return stream.codec_context, _from_all(container, stream, clip, draw)
+    if seeks and _fetch_index(source):
+        # The index says all that is needed, so FFmpeg need not try some packets out.
+        with open_media(source, "Decoding video", probesize="32", codec_whitelist="none") as container:
+            stream = video_stream(container)
+            if stream.frames and (runs := _from_index(source, container, stream, clip, draw)):
+                return stream.codec_context, runs
     _fetch(source, 0, source.seek(0, io.SEEK_END))
     with open_media(source, "Decoding video") as container:
         stream = video_stream(container)
-        return stream.codec_context, _from_all(container, stream, clip, draw)
+        return stream.codec_context, _from_all(container, stream, clip, draw, seeks)
 
 
 def video_stream(container: Any) -> Any:
@@ -64,7 +61,7 @@ def _fetch(source: Any, start: int, stop: int) -> None:
 
 
 def _fetch_index(source: Any) -> bool:
-    """Fetch an MP4's index, and return True. Of any other file, fetch all."""
+    """Fetch an MP4's index, or return False if the file has none."""
     at, size = 0, source.seek(0, io.SEEK_END)
     for _ in range(_MOST_BOXES):
         source.seek(at)
@@ -76,7 +73,6 @@ def _fetch_index(source: Any) -> bool:
             _fetch(source, at, at + length + 64)
             return True
         at += length
-    _fetch(source, 0, size)
     return False
 
 
@@ -93,17 +89,13 @@ def _from_index(source: Any, container: Any, stream: Any, clip: Clip, draw: floa
     if (places + sizes > source.seek(0, io.SEEK_END)).any():
         raise ValueError(_TRUNCATED)
     shown, keys = np.flatnonzero(flags & _DISCARDED == 0), np.flatnonzero(flags & _KEYFRAME)
-    if (
-        not len(shown)
-        or not len(keys)
-        or keys[0]
-        or min(np.diff(places).min(initial=1), np.diff(stamps).min(initial=1)) <= 0
-    ):
+    is_in_order = (np.diff(places) > 0).all() and (np.diff(stamps) > 0).all()
+    if not (is_in_order and len(shown) and flags[0] & _KEYFRAME):
         return None
     for other in container.streams:
         if other is not stream:
             other.discard = type(other.discard).all
-    tick = float(stream.time_base)
+    tick, ends = float(stream.time_base), np.append(stamps[keys[1:]], 1 << 60)
     span = ((clip.frames - 1) / clip.fps + _ROUNDING) / tick if clip.fps else 0
 
     def run(key: int, numbers: list[int]) -> Run | None:
@@ -111,10 +103,7 @@ def _from_index(source: Any, container: Any, stream: Any, clip: Clip, draw: floa
         last = min(last + _REORDERED, len(places) - 1)
         _fetch(source, int(places[start]), int(places[last] + sizes[last]))
         # FFmpeg seeks by the time of showing, which is later. Landing early costs only bytes.
-        container.seek(
-            int(stamps[keys[key + 1]] - 1 if key + 1 < len(keys) else stamps[-1] * 2 + (1 << 40)),
-            stream=stream,
-        )
+        container.seek(int(ends[key]) - 1, stream=stream)
         ranks = [number - int(np.searchsorted(shown, start)) for number in numbers]
         packets: list[Any] = []
         seen: list[int] = []
@@ -149,7 +138,7 @@ def _from_index(source: Any, container: Any, stream: Any, clip: Clip, draw: floa
     return runs if len(runs) == len(groups) else None
 
 
-def _from_all(container: Any, stream: Any, clip: Clip, draw: float) -> list[Run]:
+def _from_all(container: Any, stream: Any, clip: Clip, draw: float, seeks: bool) -> list[Run]:
     """Read every packet, for a container without an index of all its frames."""
     packets: list[Any] = []
     end, tick = 0.0, float(stream.time_base)
@@ -160,11 +149,8 @@ def _from_all(container: Any, stream: Any, clip: Clip, draw: float) -> list[Run]
         if packet.size and packet.stream is stream and (packets or packet.is_keyframe):
             packets.append(packet)
     is_short = "matroska" in container.format.name and end + 0.5 < (container.duration or 0) / 1e6
-    is_short |= (
-        "mp4" in container.format.name
-        and len(packets) < len(stream.index_entries) - _REORDERED
-        and stream.index_entries[0].is_keyframe
-    )
+    if "mp4" in container.format.name:  # In fragments.
+        is_short = any(last.pos + last.size > container.size for last in stream.index_entries[-1:])
     if is_short or not packets or packets[-1].is_corrupt:
         raise ValueError(_TRUNCATED if packets else "its video stream has no frames")
     stamps = [packet.pts for packet in packets if not packet.is_discard]
@@ -175,8 +161,8 @@ def _from_all(container: Any, stream: Any, clip: Clip, draw: float) -> list[Run]
         stamps = sorted(stamp for stamp in stamps if stamp >= packets[0].pts)
     wanted = [stamps[number] for number in clip._choose(np.array(stamps) * tick, draw)]
     wanted = _on_screen(stamps, wanted[0], clip, tick) if clip.fps else wanted
-    if counted:
-        return [Run(packets, wanted, True)]
+    if counted or not seeks:
+        return [Run(packets, wanted, counted)]
     keys = [number for number, packet in enumerate(packets) if packet.is_keyframe]
     groups: dict[int, list[int]] = {}
     for stamp in wanted:
