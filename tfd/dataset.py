@@ -284,7 +284,8 @@ class Dataset(Closing):
             name: A feature or a tar field, whether or not it is among the dataset's `features`.
             item: The feature is JSON, and this key of it is wanted. A list of keys goes deeper.
             header: The feature is a media file, and this is wanted of it: "duration" in seconds,
-                "sample_rate", "channels", "width", "height", "frames" or "fps". `name` may be "flac;mp3".
+                "sample_rate", "channels", "width", "height", "upright_width" and "upright_height" (after EXIF
+                rotation), "frames" or "fps". `name` may be "flac;mp3".
             default: Stands for an absent value or an unreadable header, in place of the spec's default.
 
         Returns:

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import tfd
+from tests.support import example, write_records
 from tests.support.audio import muxed, noise, recording
 from tests.support.tar import member, store
 from tfd.audio import Decode, RandomCrop
@@ -250,3 +251,43 @@ def test_whole_files_of_any_length_are_not_taken_for_cut(view, container, codec,
         lengths = [sum(frame.samples for frame in av.open(io.BytesIO(f)).decode(audio=0)) for f in files]
         files[0] += b"TAG" + bytes(125)
     assert view(files, Decode(rate)).get_batch(range(6))["wav"].lengths.tolist() == lengths
+
+
+def corpus(folder, field, count):
+    store(folder / f"{field}.tar", member(f"k.{field}", recording(noise(count))) + bytes(1024))
+    return tfd.Dataset(folder / f"{field}.tar")
+
+
+@pytest.mark.parametrize("combine", [tfd.concat, lambda parts: tfd.mix(parts, weights=[1, 1])])
+@pytest.mark.parametrize("other", ["wav", "audio"])
+def test_combined_datasets_must_decode_to_one_name(tmp_path, combine, other):
+    a, b, op = corpus(tmp_path, "flac", 5), corpus(tmp_path, "wav", 9), Decode(16_000)
+    if other == "audio":
+        write_records(tmp_path / "a.tfrecord", [example(key=b"k", audio=recording(noise(9)))])
+        b = tfd.Dataset(tmp_path / "a.tfrecord")
+    first = a.decode_audio({"flac": op})
+    for second in (b.decode_audio({other: op}), b):
+        for size in (1, 2):
+            with pytest.raises(tfd.SchemaError, match="Only some .* decode .*'flac'.* one name"):
+                list(tfd.Loader(combine([first, second]), size))
+    names = {f"flac;{other}": op}
+    after = combine([a, b]).decode_audio(names)
+    mapped = after.map(lambda sample: {"flac": sample["flac"] / 2}, ragged=["flac"])
+    for ds in (after, mapped, combine([first, b.decode_audio(names)])):
+        (batch,) = tfd.Loader(ds, 2)
+        assert sorted(batch["flac"].lengths) == [5, 9]
+
+
+@pytest.mark.parametrize("kind", ["flac", "mp3", "vorbis", "opus"])
+@pytest.mark.parametrize("rate", [16_000, 8_000])
+def test_a_crop_of_a_cut_file_is_refused_or_is_that_of_the_whole_file(view, kind, rate):
+    file, op, refused = FORMATS[kind](noise(48_000), 16_000), RandomCrop(0.25, rate), 0
+    whole = view([file] * 8, op)
+    for share in (0.5, 0.9, 0.9999):
+        cut = view([file[: int(len(file) * share)]] * 8, op)
+        for at in range(8):
+            try:
+                np.testing.assert_array_equal(cut[at]["wav"], whole[at]["wav"])
+            except tfd.SchemaError:
+                refused += 1
+    assert refused

@@ -240,3 +240,45 @@ def test_tfds_images(tmp_path):
     episodes = tfd.TFDSDataset(robot_at(tmp_path / "robot"), split="train")
     widths = episodes.column("steps/seen/image", header="width", default=0)
     assert [row.tolist() for row in widths] == [[2] * n or [0] for n in (0, 5, 1, 0, 3, 4, 0)]
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
+def test_upright_sizes_give_the_buckets_of_turned_photos(tmp_path, kind):
+    members = []
+    for orientation in range(1, 9):
+        (exif := Image.Exif())[0x0112] = orientation
+        Image.new("RGB", (40, 24)).save(out := io.BytesIO(), kind, exif=exif)
+        members.append(member(f"{orientation}.jpg", out.getvalue()))
+    (tmp_path / "a.tar").write_bytes(b"".join(members) + bytes(1024))
+    ds, cover = tfd.Dataset(tmp_path / "a.tar"), tfd.image.Cover([(6, 10), (10, 6)], exif_rotate=True)
+    widths, heights = (ds.column("jpg", header=f"upright_{side}") for side in ("width", "height"))
+    assert widths.tolist() == heights.tolist()[::-1] == [40] * 4 + [24] * 4
+    assert ds.column("jpg", header="width").tolist() == [40] * 8
+    images = ds.decode_images({"jpg": cover})
+    batches = tfd.Loader(images, 4, buckets=cover.bucket(widths, heights))
+    assert sorted(batch["jpg"].shape for batch in batches) == [(4, 6, 10, 3), (4, 10, 6, 3)]
+    with pytest.raises(tfd.InputError, match='header="upright_width"'):
+        list(tfd.Loader(images, 8))
+
+
+@pytest.mark.parametrize("subtype", ["VORBIS", "OPUS"])
+def test_an_ogg_file_cut_in_its_last_page_is_refused(tmp_path, subtype):
+    file = sound(48000, "OGG", subtype=subtype)
+    cuts = [file[: file.rfind(b"OggS") + kept] for kept in (5, 20, 30)] + [file[:-1]]
+    members = [member(f"{n}.ogg", each) for n, each in enumerate([file, file + b"TAG" + bytes(125), *cuts])]
+    (tmp_path / "a.tar").write_bytes(b"".join(members) + bytes(1024))
+    ds = tfd.Dataset(tmp_path / "a.tar")
+    assert ds.column("ogg", header="duration", default=0).tolist() == [3, 3, 0, 0, 0, 0]
+    for at in range(2, 6):
+        with pytest.raises(tfd.SchemaError, match="truncated"):
+            ds.decode_audio({"ogg": tfd.audio.Decode(16_000)})[at]
+
+
+def test_a_served_folder_with_a_local_column_is_scanned_once(tmp_path, caplog):
+    (tmp_path / "a.tar").write_bytes(member("k.flac", sound()) + bytes(1024))
+    tfd.Dataset(tmp_path / "a.tar").column("flac", header="duration")
+    with Server({p.name: p.read_bytes() for p in tmp_path.glob("a*") if p.is_file()}) as server:
+        for scans in (1, 0):
+            caplog.clear()
+            assert tfd.Dataset(server.url("a.tar")).column("flac", header="duration").tolist() == [0.5]
+            assert caplog.text.count("Scanning again") == scans

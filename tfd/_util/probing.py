@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any
 
 from tfd._util.cancel import check_cancelled
@@ -12,11 +13,12 @@ from tfd._util.recording import measure
 
 HEADERS = {
     "duration": float, "sample_rate": int, "channels": int,
-    "width": int, "height": int, "frames": int, "fps": float,
+    "width": int, "height": int, "frames": int, "fps": float, "upright_width": int, "upright_height": int,
 }  # fmt: skip
 
 _PURPOSE = "Reading this header"
 _ORIENTATION_TAG = 0x0112
+_SIZES = "width", "height", "upright_width", "upright_height"
 _Found = Iterator[tuple[str, float]]
 
 
@@ -25,7 +27,7 @@ def read_headers(file: Any, wanted: Collection[str]) -> dict[str, float]:
     found: dict[str, float] = {}
     start = file.read(8)
     is_container = start[4:] == b"ftyp" or start[:4] == b"\x1aE\xdf\xa3"  # MP4 or Matroska.
-    sound, size = {"duration", "sample_rate", "channels"}, {"width", "height"}
+    sound, size = {"duration", "sample_rate", "channels"}, set(_SIZES)
     # These fail separately, so that a value does not depend on what else is wanted.
     media = [(_media, size), (_media, {"duration"}), (_media, HEADERS.keys() - size - {"duration"})]
     readers = [*media, (_sound, {"duration"})] if is_container else [(_sound, sound), *media]
@@ -43,10 +45,14 @@ def read_headers(file: Any, wanted: Collection[str]) -> dict[str, float]:
 
 def _image(file: Any, wanted: set[str]) -> _Found:
     image = require_extra("PIL.Image", "pillow", _PURPOSE).open(file)
-    # Pillow turns a TIFF upright, which `decode_images` does only on request.
-    is_turned = image.format == "TIFF" and image.tag_v2.get(_ORIENTATION_TAG) in (5, 6, 7, 8)
+    size, is_tiff, is_turned = image.size, image.format == "TIFF", False
+    if is_tiff or wanted - {"width", "height"}:  # To find a PNG's EXIF, Pillow may decode it.
+        with suppress(Exception):  # As in decoding, a damaged EXIF block turns nothing.
+            is_turned = image.getexif().get(_ORIENTATION_TAG) in (5, 6, 7, 8)
+    other = size[::-1] if is_turned else size
     if image.format != "MPEG":
-        yield from zip(("width", "height"), image.size[:: -1 if is_turned else 1], strict=True)
+        # Pillow turns a TIFF upright, which `decode_images` does only on request.
+        yield from zip(_SIZES, other + size if is_tiff else size + other, strict=True)
 
 
 def _sound(file: Any, wanted: set[str]) -> _Found:
@@ -72,10 +78,10 @@ def _media(file: Any, wanted: set[str]) -> _Found:
         if not video:
             return
         yield "fps", (fps := float(video.average_rate or video.guessed_rate))
-        if "width" in wanted or "height" in wanted:
+        if wanted.intersection(_SIZES):
             frame = next(container.decode(video))  # Only a frame tells the rotation.
             size = (frame.height, frame.width) if frame.rotation % 180 == 90 else (frame.width, frame.height)
-            yield from zip(("width", "height"), size, strict=True)
+            yield from zip(_SIZES, size * 2, strict=True)
         elif "frames" in wanted or ("duration" in wanted and not audio):
             frames = sum(not e.is_discard for e in indexes[video]) if video in indexes else _count(video)
             yield from (("frames", frames), ("duration", frames / fps))

@@ -92,9 +92,11 @@ class ImageDecoder:
                         continue
                     if isinstance(op, Cover) and crop.size != outs[at].shape[1:3]:
                         if not is_first:
+                            kind = "upright_" if op.exif_rotate else ""
                             raise InputError(
                                 f"Cover gives the sizes {outs[at].shape[1:3]} and {crop.size} in one batch. "
-                                "Pass buckets=cover.bucket(widths, heights) to the Loader."
+                                "Pass buckets=cover.bucket(widths, heights) to the Loader, with the columns "
+                                f'of header="{kind}width" and header="{kind}height".'
                             )
                         outs[at] = _rows(count, crop.size)
                     _write(resizers[at], pixels, crop, shrink, outs[at][row])

@@ -16,6 +16,7 @@ from tfd._read.views.identity import digest
 from tfd._read.views.selection import Choice, Picked, Sliced
 from tfd._read.views.view import PLAIN, Context, Found, Part, Search, View, combined
 from tfd._util.lazy import cached_property
+from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
     from tfd._read.views.view import Positions
@@ -72,10 +73,22 @@ class Union(Choice):
     def _form(self, encoded: frozenset[str]) -> dict[str, Any]:
         """Return the columns in which the children differ. They get one type, whichever a batch is from."""
         if encoded not in self._forms:
+            self._check_decoded()
             nothing, context = np.empty(0, np.int64), Context(encoded=encoded)
             empty = [child.read(nothing, context) for child in self.children if child.length]
             self._forms[encoded] = common_form(empty, self.description.paddings, encoded)
         return self._forms[encoded]
+
+    def _check_decoded(self) -> None:
+        """Refuse a decoded field that a child lacks, whose empty rows a model would take for data."""
+        each = [child.description for child in self.children if child.length]
+        decoded = frozenset().union(*(own.decoded for own in each))
+        if names := sorted({name for own in each for name in decoded - own.decoded - own.schema.keys()}):
+            raise SchemaError(
+                f"Only some of the combined datasets decode {' and '.join(map(repr, names))}. To give them "
+                "one name, combine the datasets first and then decode, with the names joined by a semicolon, "
+                'as in mix([a, b]).decode_audio({"flac;wav": op}). Or use map to give all the same fields.'
+            )
 
 
 class Concatenated(Union):

@@ -111,7 +111,9 @@ class Decoded(View):
         self.seed, layers = seed, known.random_layers + bool(random)
         self.random_stream = (random, known.identity, layers, seed) if random else None
         schema = {n: f._replace(padding=None) if n in decoders else f for n, f in known.schema.items()}
-        super().__init__(parent.length, known.changed(schema=schema, random_layers=layers), [parent])
+        decoded = known.decoded | {field.names[0] for field in self.fields}
+        description = known.changed(schema=schema, random_layers=layers, decoded=decoded)
+        super().__init__(parent.length, description, [parent])
 
     def parts(self, positions: Positions, context: Context) -> list[Part]:
         return super().parts(positions, context._replace(in_part=context.in_part | self._in_part))

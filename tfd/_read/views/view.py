@@ -69,6 +69,7 @@ class Description(NamedTuple):
     repeats_samples: bool = False  # A mix gives a sample at several positions without being told to.
     splits: Mapping[Hashable, tuple[float, float]] = {}  # For each hash that has split it off: its range.
     settings: frozenset[str] = frozenset()  # The arguments that the identity depends on, for messages.
+    decoded: frozenset[str] = frozenset()  # The fields whose files are decoded, in some samples or all.
 
     @property
     def paddings(self) -> dict[Any, Any]:
@@ -107,6 +108,7 @@ def combined(identity: str, views: Sequence[View]) -> Description:
         any(one.repeats_samples for one in each),
         {key: (min(d.splits[key][0] for d in each), max(d.splits[key][1] for d in each)) for key in hashes},
         frozenset().union(*(one.settings for one in each)),
+        frozenset().union(*(one.decoded for one in each)),
     )
 
 
