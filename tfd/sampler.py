@@ -75,7 +75,7 @@ class Sampler(Resumable):
             "drop" refuses a bucket smaller than a global batch, "keep" one whose last step leaves a rank
             empty, and "spread" one with fewer samples than ranks. Global batches stay the same while
             `batch_size * world_size` does, except in the stream order, or under "spread" with a `batch_size`
-            of 1. For a mix, pass a list of one array for each source.
+            of 1. For a mix or concat, pass a list of one array for each source.
 
     Raises:
         InputError: An argument is out of range, or the dataset is too small to give every rank a batch.

@@ -172,3 +172,65 @@ def test_orders_and_states_are_frozen():
     ):
         assert frozen(kind, options, 2, steps=40) == (start, state)
         assert frozen(kind, options, 3, state)[0] == rest
+
+
+def repeats(batches):
+    return sum(len(batch) - len(set(batch)) for batch in batches) / sum(map(len, batches))
+
+
+@pytest.mark.parametrize("shuffle", [True, "stream"])
+@pytest.mark.parametrize("kind", ["mix", "fixed mix", "weights", "concat", "select"])
+def test_copies_of_a_sample_rarely_share_a_batch(tmp_path, kind, shuffle):
+    sizes = np.random.default_rng(0).lognormal(2, 0.6, 1200).clip(1, 30)
+    a, b, more = rows(tmp_path, range(200), "a"), rows(tmp_path, range(200, 1200), "b"), {"shuffle": shuffle}
+    ds, each = tfd.concat([a, b]), [sizes[:200], sizes[200:]]
+    if "mix" in kind:
+        ds = tfd.mix([a, b], [1, 1], resample=kind == "mix")
+    elif kind == "weights":
+        more["weights"] = np.where(np.arange(1200) < 200, 5, 1)
+    elif kind == "concat":
+        ds, each = tfd.concat([a, a, a, b]), each[:1] * 2 + each
+    else:
+        ds = ds.select(np.r_[:200, :200, :1200])
+    ds = ds.map(dict, ragged="tokens")
+    batches = numbers(tfd.Loader(ds, tfd.Budget(each, 200), **more))
+    assert all(len(batch) * sizes[batch].max() <= 200 for batch in batches)
+    assert len(np.concatenate(batches)) == len(ds) and repeats(batches) < 0.02
+    batches = numbers(tfd.Loader(ds, 16, buckets=[np.digitize(own, [5, 8, 12]) for own in each], **more))
+    assert all(len(set(np.digitize(sizes[batch], [5, 8, 12]))) == 1 for batch in batches)
+    assert repeats(batches) < 0.02
+
+
+def test_arrays_that_match_no_sources_are_refused(tmp_path):
+    ds = rows(tmp_path, range(5))
+    for view in (ds, tfd.concat([ds, ds, ds])):
+        with pytest.raises(tfd.InputError, match="sizes has 2 arrays for"):
+            tfd.Loader(view, tfd.Budget([[1, 2], [1, 2, 3]], 10))
+
+
+def only_large(sample):
+    if sample["n"] < 20:
+        raise ValueError("bad")
+    return sample
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_last_substitute_fits_the_budget(tmp_path, workers):
+    ds, sizes = rows(tmp_path, range(60)).map(only_large, ragged="tokens"), np.repeat([1, 10, 10], 20)
+    with tfd.Loader(ds, tfd.Budget(sizes, 20), on_error="skip", workers=workers) as loader:
+        batches = list(loader)
+    assert all(len(batch["n"]) * sizes[batch["n"]].max() <= 20 for batch in batches)
+    assert sorted(n for b in batches for n in b["n"][b["__mask__"]]) == list(range(20, 60))
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "stream"])
+def test_an_epoch_over_its_margin_leaves_out_no_samples_in_particular(tmp_path, monkeypatch, shuffle):
+    monkeypatch.setattr("tfd._order.budget.BudgetOrder._count_batches", lambda self: 16)
+    sizes, parts = sizes_of(100), [rows(tmp_path, range(50), "a"), rows(tmp_path, range(50, 100), "b")]
+    mix, budget = tfd.mix(parts, [1, 1]).map(dict, ragged="tokens"), tfd.Budget([sizes[:50], sizes[50:]], 80)
+    with pytest.warns(Warning, match="leaves out"):
+        seen = np.bincount(flat(tfd.Loader(mix, budget, shuffle=shuffle, epochs=40)), minlength=100)
+    assert seen.min() > 0.5 * seen.mean()
+    for half in (np.arange(100) < 50, sizes < np.median(sizes)):
+        assert seen[half].mean() == pytest.approx(seen[~half].mean(), rel=0.1)

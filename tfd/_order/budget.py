@@ -11,7 +11,7 @@ import numpy as np
 
 from tfd import _core
 from tfd._order.order import Order, Share
-from tfd._order.pools import Plan, PooledOrder, Sources, Values, deal, is_per_source, split_to
+from tfd._order.pools import Plan, PooledOrder, Sources, Values, apart, deal, is_per_source, split_to
 from tfd._order.shuffles import derive
 from tfd._order.weights import fingerprint
 from tfd._util.checks import at_least
@@ -34,8 +34,8 @@ class Budget:
     `shuffle=False` keeps the dataset's order. Batches are split until all ranks and epochs have as many.
 
     Args:
-        sizes: A number for each sample, such as its seconds or tokens. For a mix, a list of one array for
-            each source.
+        sizes: A number for each sample, such as its seconds or tokens. For a mix or concat, a list of one
+            array for each source.
         limit: The budget of one rank's batch, in the same unit.
         max_rows: The most samples in a batch.
 
@@ -53,13 +53,13 @@ class Budget:
         self.max_rows: int | None = None if max_rows is None else at_least("max_rows", max_rows, 1)
 
 
-def _batches(rows: Positions, ends: list[int], is_sorted: bool) -> tuple[Positions, Positions]:
+def _batches(rows: Positions, ends: list[int]) -> tuple[Positions, Positions]:
     """Cut each pool into the fewest batches. A sample can be in a batch of at most its `rows`."""
     edges, at = [0], 0
     for end in ends:
         while at < end:
             stop = min(end, at + rows.item(at))
-            if not is_sorted:
+            if rows[at:stop].min() < stop - at:
                 stop = at + int((np.minimum.accumulate(rows[at:stop]) > np.arange(stop - at)).sum())
             edges.append(at := stop)
     return np.array(edges[:-1]), np.array(edges[1:])
@@ -91,9 +91,9 @@ class BudgetOrder(PooledOrder):
         with np.errstate(divide="ignore", over="ignore"):
             rows = np.minimum(budget.limit / sizes, most).astype(np.int64)
         self._rows = rows - (rows * sizes > budget.limit)  # The quotient may have been rounded up.
-        typical = len(rows) // len(_batches(np.sort(self._rows), [len(rows)], True)[0])
+        typical = len(rows) // len(_batches(np.sort(self._rows), [len(rows)])[0])
         super().__init__(base(typical), values, *job)
-        self._pool, self._is_sorted = _POOL_BATCHES * typical, bool(self._base.identity()["shuffle"])
+        self._pool = _POOL_BATCHES * typical
         self._fingerprint = fingerprint(sizes.view(np.int64), self._rows)
         self._least = self._count_batches()
         self.length = self._count_for(self._world_size)
@@ -104,42 +104,51 @@ class BudgetOrder(PooledOrder):
         """Count the batches of an epoch with a margin, in a way that no number of ranks changes."""
         counts, length = [], self._base.length
         for epoch in range(_TRIAL_EPOCHS if self._varies else 1):
-            positions = self._base.drawn(epoch)
-            if not self._is_sorted:
-                rows, ends = self._rows[self._values.places(positions, self.seed, epoch)], [length]
-            else:
+            positions, pools = self._base.drawn(epoch), np.arange(length) // self._pool * self._is_shuffled
+            if self._is_shuffled:
                 positions = positions[_core.permute(np.arange(length), length, derive("trial", epoch))]
-                rows = self._rows[self._values.places(positions, self.seed, epoch)]
-                ends = [*range(self._pool, length, self._pool), length]
-                rows = np.concatenate([np.sort(pool) for pool in np.split(rows, ends[:-1])])
-            counts.append(len(_batches(rows, ends, self._is_sorted)[0]))
+            places = self._values.places(positions, self.seed, epoch)
+            counts.append(len(self._cut(places, self._values.origins(positions, self.seed, epoch), pools)[1]))
         count = max(counts)
         return min(
-            length, count + self._is_sorted * count // 100 + self._varies * 3 * count // math.isqrt(length)
+            length, count + self._is_shuffled * count // 100 + self._varies * 3 * count // math.isqrt(length)
         )
+
+    def _cut(self, places: Positions, origins: Positions | None, pools: Positions) -> tuple[Positions, ...]:
+        """Return the samples in order, and where batches start and stop. `origins` keeps copies apart."""
+        indices, counts, rows = np.arange(len(places)), np.bincount(pools), self._rows[places]
+        if self._is_shuffled:
+            indices = np.lexsort((-self._sizes[places], pools))
+            if origins is not None:  # Copies move in among larger samples, where they pad only themselves.
+                back = indices[::-1]
+                indices = back[apart(origins[back], counts[::-1], rows[back])][::-1]
+        return indices, *_batches(rows[indices], np.cumsum(counts).tolist())
 
     def _count_for(self, ranks: int) -> int:
         return min(self._base.length, -(-self._least // ranks) * ranks)
 
     def _make_plan(self, epoch: int, ranks: int) -> Plan:
         places, count = self._places(epoch), self._count_for(ranks)
-        every, size = np.arange(len(places)), self._pool if self._is_sorted else len(places)
-        streams, sizes = ranks if self._base.is_strided else 1, self._sizes[places]
+        every, size = np.arange(len(places)), self._pool if self._is_shuffled else len(places)
+        streams = ranks if self._base.is_strided else 1
+        origins = self._values.origins(self._base.at(epoch, every), self.seed, epoch)
         while True:  # Larger pools need fewer batches, and a single one needs the fewest.
             pools, rounds = self._pools(epoch, every, size * streams)
             pools = pools * streams + every % streams
-            indices = np.lexsort((-sizes, pools)) if self._is_sorted else every
-            ends = np.cumsum(np.bincount(pools)).tolist()
-            starts, stops = _batches(self._rows[places[indices]], ends, self._is_sorted)
-            if len(starts) <= count or len(ends) == 1:
+            indices, starts, stops = self._cut(places, origins, pools)
+            if len(starts) > count and not pools.any():  # Copies may meet, rather than be left out.
+                indices, starts, stops = self._cut(places, None, pools)
+            if len(starts) <= count or not pools.any():
                 break
             size, streams = 2 * size, 1 if size * streams >= len(places) else streams
         starts, stops = split_to(max(count, len(starts)), starts, stops)
-        if self._is_sorted:
-            keys = _core.permute(np.arange(len(starts)), len(starts), derive("budget", self.seed, epoch))
+        keys = _core.permute(np.arange(len(starts)), len(starts), derive("budget", self.seed, epoch))
+        if self._is_shuffled:
             mixed = np.lexsort((keys, pools[indices[starts]]))
             mixed = mixed[deal(indices[starts[mixed]] % streams, np.arange(len(starts)) % streams)]
-            starts, stops = starts[mixed], stops[mixed]
+        else:  # Any surplus is drawn at random, since the epoch's end may always have the same samples.
+            mixed = np.argsort(keys >= count, kind="stable")
+        starts, stops = starts[mixed], stops[mixed]
         if (left := int((stops - starts)[count:].sum())) and not self.has_draws:
             warn(f"Epoch {epoch} of the mix has unusually large samples, so it leaves out {left} of them.")
         own = np.arange((self._rank - self.length + count) % self._world_size, count, self._world_size)

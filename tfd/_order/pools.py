@@ -31,10 +31,11 @@ _BUCKET_POOL, _MOST_SPARES = 1024, 1 << 16
 class Sources(NamedTuple):
     """What an order knows of a mix. `route` maps positions, a seed and an epoch to sources and positions."""
 
-    lengths: list[int]  # Empty if the dataset is no mix, or one whose sources cannot take an array each.
+    lengths: list[int]  # Empty if the dataset is no mix or concat whose sources can take an array each.
     varies: bool  # A position has another sample in each epoch.
     route: Callable[[Positions, int, int], tuple[Positions, Positions]] | None = None
     name: Callable[[int | None, int], str] | None = None  # Names a sample of a source, or of the dataset.
+    origins: Callable[[Positions, int, int], Positions] | None = None  # Equal for the copies of a sample.
 
 
 def is_per_source(values: Any) -> bool:
@@ -46,9 +47,13 @@ class Values:
 
     def __init__(self, name: str, values: Any, length: int, sources: Sources) -> None:
         self._sources, self._name, lengths = None, sources.name, sources.lengths
-        if is_per_source(values) and lengths:
+        self._origins = sources.origins
+        if is_per_source(values):
             if len(values) != len(lengths):
-                raise InputError(f"{name} has {len(values)} arrays for the mix's {len(lengths)} sources.")
+                raise InputError(
+                    f"{name} has {len(values)} arrays for {len(lengths)} sources of a mix or concat. "
+                    f"Pass an array for each, or a single one of the shape ({length},)."
+                )
             parts = [one_per_sample(f"{name}[{n}]", own, lengths[n]) for n, own in enumerate(values)]
             self.array, self._sources = np.concatenate(parts), sources
         else:
@@ -62,6 +67,9 @@ class Values:
             return positions
         sources, inner = self._sources.route(positions, seed, epoch)
         return np.asarray(self._firsts[sources] + inner)
+
+    def origins(self, positions: Positions, seed: int, epoch: int) -> Positions:
+        return self._origins(positions, seed, epoch) if self._origins else positions
 
     def describe(self, place: int) -> str:
         source, text = None, f"sample {place}"
@@ -111,6 +119,25 @@ def deal(items: Positions, slots: Positions) -> Positions:
     return result
 
 
+def apart(origins: Positions, counts: Positions, gaps: Any) -> Positions:
+    """Reorder runs of `counts` samples so that each copy comes about `gaps` places after the one before it.
+
+    Copies move towards the end of their run, and back from it where there is no room.
+    """
+    ends, every = np.repeat(np.cumsum(counts), counts), np.arange(len(origins))
+    places = np.argsort(origins, kind="stable")
+    is_first = (np.diff(origins[places], prepend=-1) | np.diff(ends[places], prepend=-1)) != 0
+    if is_first.all():
+        return every
+    samples, firsts = np.cumsum(is_first) - 1, np.flatnonzero(is_first)
+    copies, numbers = np.bincount(samples)[samples], every - firsts[samples]
+    gaps = np.minimum((every * 0 + gaps)[places] * 5 // 4, np.repeat(counts, counts)[places] // copies)
+    shift = numbers * gaps - samples * 2 * len(places)  # Gives each sample its own running maximum.
+    moved = np.maximum.accumulate(places - shift) + shift
+    moved = np.minimum(moved, ends[places] - 1 - (copies - 1 - numbers) * gaps)
+    return places[np.lexsort((places, moved))]
+
+
 class PooledOrder(Order):
     """Plans a whole epoch at once. Every epoch has as many groups, since trainers ask for the length once.
 
@@ -127,6 +154,7 @@ class PooledOrder(Order):
         self._rank, self._world_size = rank, world_size
         self.has_runs, self.has_draws, self.is_strided = base.has_runs, base.has_draws, base.is_strided
         self._varies = values.varies or base.has_draws
+        self._is_shuffled = bool(base.identity()["shuffle"])
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -251,6 +279,9 @@ class PooledBuckets(PooledOrder):
         cut = self._cut(self._codes[self._places(epoch)], checks=False)
         buckets, starts, stops = cut.spans(epoch, np.arange(cut.steps))
         firsts, indices = cut.firsts[buckets], cut.members
+        if self._is_shuffled:
+            origins = self._values.origins(self._base.at(epoch, indices), self.seed, epoch)
+            indices = indices[apart(origins, cut.sizes, self.unit)]
         starts, stops = firsts + starts, firsts + np.minimum(stops, cut.sizes[buckets])
         arrival = np.argsort(indices[stops - 1])
         starts, stops = split_to(self.length // self.unit, starts[arrival], stops[arrival])

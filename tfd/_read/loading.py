@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tfd import _core
+from tfd._order.budget import BudgetOrder
 from tfd._order.order import ReadPosition
 from tfd._order.schedule import Schedule
 from tfd._order.shuffles import derive
@@ -127,7 +128,7 @@ class BatchMaker:
                 if (mended := self._mended(step, intact, whole)) is None:
                     raise
             losses += [loss for loss, real in zip(found, step.mask, strict=True) if loss and real]
-            step = mended._replace(mask=step.mask & intact)
+            step = mended._replace(mask=(step.mask & intact)[: len(mended.positions)])
         return self._batch(step), losses
 
     def _mended(self, step: Step, intact: Mask, whole: bool) -> Step | None:
@@ -150,6 +151,8 @@ class BatchMaker:
         if not works.any():  # Then any one sample will do, from whatever bucket.
             length = self.schedule.order.length
             fill(self.schedule.order.at(step.progress.epoch, evenly(length, _SUBSTITUTE_TRIES)).tolist(), [0])
+            if isinstance(self.schedule.order, BudgetOrder):  # It may be too large to repeat.
+                works = works[:1]
         if not works.any():
             return None
         rows = np.arange(len(works))  # A repeat keeps the draw with which it has been seen to work.

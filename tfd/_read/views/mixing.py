@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from tfd._features.collate import Field
 from tfd._order.pools import Sources
 from tfd._order.shuffles import derive
 from tfd._read.columns.reading import Query
-from tfd._read.views.combining import Union
+from tfd._read.views.combining import Concatenated, Union
 from tfd._read.views.gathering import Gatherer, grouped
 from tfd._read.views.identity import digest
 from tfd._read.views.packing import Packed
@@ -196,25 +196,38 @@ class _Labels(Together):
 
 
 def sources_of(view: View) -> Sources:
-    """Describe the mix whose samples a view gives one for one, if there is such a mix."""
+    """Describe the mix or concat whose samples a view gives one for one, if there is one."""
     resampled, mix = {each for each in walk(view) if isinstance(each, Resampled)}, view
     while not isinstance(mix, Mixed | Packed) and len(mix.children) == 1:
         mix = mix.children[0]
-    name = partial(_name, view, mix)
-    if not isinstance(mix, Mixed) or resampled - {mix}:
-        return Sources([], bool(resampled), None, name)
-    return Sources([child.length for child in mix.children], bool(resampled), partial(_route, view), name)
+    has_sources = isinstance(mix, Mixed | Concatenated) and not resampled - {mix}
+    lengths, route = [child.length for child in mix.children if has_sources], partial(_route, view, mix)
+    return Sources(lengths, bool(resampled), route, partial(_name, view, mix), partial(_origins, view))
 
 
 def _name(view: View, mix: View, source: int | None, position: int) -> str:
     return describe(view if source is None else mix.children[source], position, PLAIN)
 
 
-def _route(view: View, positions: Positions, seed: int, epoch: int) -> tuple[Positions, Positions]:
+def _route(view: View, mix: View, positions: Positions, seed: int, epoch: int) -> tuple[Positions, Positions]:
     context = Context(seed, epoch)
-    while not isinstance(view, Mixed):
+    while view is not mix:
         ((view, positions, context, _),) = view.parts(positions, context)
-    return view.route(positions, context.epoch)
+    return cast("Union", mix).route(positions, context.epoch)
+
+
+def _origins(view: View, positions: Positions, seed: int, epoch: int) -> Positions:
+    """Number the samples at these positions, so that only the copies of one sample are equal."""
+    found, firsts, total = np.empty_like(positions), dict[str, int](), 0
+    todo = [(view, positions, Context(seed, epoch), np.arange(len(positions)))]
+    while todo:  # The first part is done last, so a joined sample counts as its parent's.
+        view, positions, context, rows = todo.pop()
+        if view.children and not isinstance(view, Packed):
+            todo += [(*part[:3], rows[part.rows]) for part in view.parts(positions, context)]
+        else:
+            found[rows] = positions + firsts.setdefault(view.description.identity, total)
+            total += view.length
+    return found
 
 
 def refuse_overlap(view: View, chosen: range | Positions) -> None:
