@@ -11,6 +11,7 @@ import pytest
 
 import tfd
 from tests.support import run_python
+from tests.support.rlds import robot_at
 from tests.support.tfds_metadata import MODULE, edit, flat, group, node, plain, prepare, sequence, tensor
 
 SHARD = "toy-train.tfrecord-00001-of-00003"
@@ -264,3 +265,15 @@ def test_one_example_is_what_a_batch_gives(tmp_path, dtype):
         assert repr(ds[position]) == repr(sample)
     with pytest.raises(tfd.SchemaError, match="'steps': expected a multiple of 2"):
         ds[2]
+
+
+def test_a_name_is_looked_up_and_the_schema_is_shown(tmp_path, monkeypatch):
+    robot_at(tmp_path / "arm/1.9.0")
+    robot_at(tmp_path / "arm/1.10.0", first=1)
+    assert tfd.TFDSDataset("arm:1.9.0", data_dir=tmp_path)[0]["id"] == 0
+    with pytest.raises(tfd.InputError, match="Check the name and data_dir"):
+        tfd.TFDSDataset("leg", data_dir=tmp_path)
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    ds = tfd.TFDSDataset("arm", features=["id", "steps/action"])
+    assert ds[0]["id"] == 1
+    assert ds[1:].schema == {"id": "Tensor int64 ()", "steps/action": "Dataset of Tensor float32 (2,)"}

@@ -13,14 +13,14 @@ from tfd._read.views.combining import Concatenated
 from tfd._read.views.identity import digest
 from tfd._read.views.selection import Runs, Selection, Sliced
 from tfd._read.views.view import View, walk
-from tfd._storage.locate import PathLike, locate_absolute
+from tfd._storage.locate import PathLike
 from tfd._tfds.choosing import selected, undecoded
 from tfd._tfds.decoding import BatchDecoder
 from tfd._tfds.examples import Examples
 from tfd._tfds.goals import Goal
 from tfd._tfds.opening import Slices
-from tfd._tfds.prepared import Prepared
-from tfd._tfds.schema import Schema, class_names
+from tfd._tfds.prepared import Prepared, find_directory
+from tfd._tfds.schema import Schema, class_names, describe, leaves
 from tfd._tfds.splits import Instruction
 from tfd._tfds.steps import Steps, Windows
 from tfd.dataset import Dataset
@@ -50,11 +50,13 @@ class TFDSDataset(Dataset):
     """The examples of a prepared TFDS directory, in file order, decoded and nested as its schema is.
 
     Args:
-        directory: The folder of one version, with its dataset_info.json; a path or a URL.
+        directory: The folder of one version, with its dataset_info.json; a path or a URL. Or a name, such
+            as "mnist" or "c4/en:3.*.*".
         split: A name, slices such as "train[:10%]+test", or one of `tfds.even_splits`.
             Each split has an index of its own.
         features: The paths to read, such as ["image", "steps/action"]. By default, all.
         decoders: `SkipDecoding()` for the features to give as stored, by path or nested as the schema is.
+        data_dir: Where a name is looked up. By default $TFDS_DATA_DIR, or ~/tensorflow_datasets.
 
     The other arguments are those of `Dataset`. `index_file` suits a selection from one split only, and
     always covers that whole split. Otherwise a slice needs only the shards that it touches.
@@ -75,6 +77,7 @@ class TFDSDataset(Dataset):
         features: Any = None,
         decoders: Any = None,
         *,
+        data_dir: PathLike | None = None,
         index_file: PathLike | None = None,
         io: IoMode = "auto",
         verify: bool = True,
@@ -84,7 +87,7 @@ class TFDSDataset(Dataset):
         fs: Any = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        prepared = Prepared(locate_absolute(directory, fs, storage_options))
+        prepared = Prepared(find_directory(directory, None, data_dir, False, fs, storage_options))
         self._schema = chosen_schema(prepared, features, decoders)
         slices = prepared.select(split)
         splits = {part.split.name: part.split for part in slices}
@@ -122,6 +125,11 @@ class TFDSDataset(Dataset):
         is_same = (identity := view.description.identity) == self._view.description.identity
         dataset._steps_identity = self._steps_identity if is_same else digest("steps of", identity)
         return dataset
+
+    @property
+    def schema(self) -> dict[str, str]:
+        """For the path of each stored feature that is read, its class, dtype and shape, as in `tfd info`."""
+        return {leaf.key: describe(leaf) for leaf in leaves(self._schema or {})}
 
     @property
     def class_names(self) -> dict[str, list[str]]:

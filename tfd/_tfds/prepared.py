@@ -254,7 +254,7 @@ def _default_config(folder: Location) -> str | None:
     with folder.optional():  # A name with a version can be read without the right to list.
         configs = [] if _versions(folder) else _configs(folder)
     if len(configs) > 1:
-        raise NotPrepared(f"{folder} has no default config. Choose one with config=: {', '.join(configs)}.")
+        raise NotPrepared(f"{folder} has no default config. Add one as name/config: {', '.join(configs)}.")
     return next(iter(configs), None)
 
 
@@ -285,7 +285,7 @@ def _find(text: str, root: Location) -> Location:
         others = f" Its {what} there are: {', '.join(present)}." if present else ""
     raise NotPrepared(
         f"{text!r} is not a folder with a {INFO_FILE}, nor a dataset prepared under {root}.{others} "
-        "Check the name and data_dir, or pass download=True."
+        "Check the name and data_dir, or pass download=True to read_tfds."
     )
 
 
@@ -297,7 +297,7 @@ def find_directory(
     fs: Any,
     storage_options: Mapping[str, Any] | None,
 ) -> Location:
-    """Resolve one input of `read_tfds`."""
+    """Return the directory that a path, a URL or a dataset's name stands for."""
     if not isinstance(given, (str, bytes, os.PathLike, Location)):
         raise InputError(f"input is a directory, a dataset's name, or a list of them, not {given!r}")
     if not _is_name(given, fs, data_dir):
