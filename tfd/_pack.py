@@ -28,6 +28,7 @@ def pack(
     length: int,
     *,
     mode: Literal["fit", "split"] = "fit",
+    overlong: Literal["cut", "truncate", "drop"] = "cut",
     eos: float | Mapping[str, float] | None = None,
     pad: float | Mapping[str, float] = 0,
     seed: int | None = 0,
@@ -38,15 +39,18 @@ def pack(
     """Return a view whose samples are rows of `length` tokens, filled with neighbouring documents.
 
     A row has the packed features, `segment_ids` (from 1; 0 is padding) and `positions` (from 0 in each
-    segment). No token is lost or repeated. The rows are planned once, from `ds.lengths`, and the
-    latest 16 plans are cached.
+    segment). By default no token is lost or repeated. The rows are planned once, from `ds.lengths`, and
+    the latest 16 plans are cached.
 
     Args:
         ds: The documents. Their tokens must be stored, not computed by a `map`.
         features: The feature to pack, or several that have equal lengths in each document.
         length: The tokens in a row.
-        mode: "fit" keeps documents whole, and cuts only those longer than a row. "split" joins the documents
-            and cuts them wherever a row ends, so that only the last row has padding.
+        mode: "fit" keeps documents whole if they fit in a row. "split" joins the documents and cuts them
+            wherever a row ends, so that only the last row has padding.
+        overlong: In either mode, what happens to a document that, with its eos, is longer than a row. "cut"
+            continues it in other rows. "truncate" keeps its first `length` tokens, and so not its eos.
+            "drop" leaves it out. A `DataWarning` counts the documents and tokens that are affected.
         eos: Added after each document. With several features, it must be a dict by name, and those that it
             leaves out get their `pad`.
         pad: Fills the rest of a row. It too can be a dict by name.
@@ -59,11 +63,12 @@ def pack(
 
     Raises:
         SchemaError: A document lacks a feature, or its features differ in length.
-        InputError: An argument is invalid, or there are no tokens.
+        InputError: An argument is invalid, or there are no tokens to keep.
     """
     if not isinstance(ds, Dataset):
         raise TypeError(f"pack takes a tfd.Dataset, not {type(ds).__name__}")
     check_choice("mode", mode, "fit", "split")
+    check_choice("overlong", overlong, "cut", "truncate", "drop")
     if not (names := feature_names(features)) or at_least("length", length, 1) > _LONGEST_ROW:
         raise InputError(f"pack needs a feature's name, and a length of at most {_LONGEST_ROW:,}.")
     if len(names) > 1 and not (eos is None or isinstance(eos, Mapping)):
@@ -91,7 +96,7 @@ def pack(
             Tokens(ds._view, Query(name, "values", path, own or kind, cached=False), frame, *fillers)
         )
     seed = None if seed is None else operator.index(seed)
-    packing = Packing(tuple(packed), operator.index(length), mode, eos is not None, seed)
+    packing = Packing(tuple(packed), operator.index(length), mode, eos is not None, seed, overlong)
     return ds._of(Packed(ds._view, packing))
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import itertools
 import pickle
 import random
 
@@ -172,3 +173,68 @@ def test_a_join_may_have_tokens_of_another_width(tmp_path, spec):
     assert packed("k0")[1]["tokens"].dtype == "i4"
     with pytest.raises(tfd.SchemaError, match="another type"):
         packed("k0")[2]
+
+
+def shortened(docs, length, overlong, eos=()):
+    docs = [[*doc, *eos] for doc in docs]
+    return [doc[:length] for doc in docs if doc and (overlong == "truncate" or len(doc) <= length)]
+
+
+@pytest.mark.parametrize("overlong", ["truncate", "drop"])
+@pytest.mark.parametrize("length, eos", [(1, None), (7, None), (2, EOS), (7, EOS)])
+def test_overlong_documents_are_truncated_or_dropped(tmp_path, monkeypatch, overlong, length, eos):
+    monkeypatch.setattr(packing, "_STRETCH", 32)
+    sizes = random.Random(length).choices([0, 1, 2, length - 1, length, length + 1, 5 * length], k=50)
+    ds = dataset(tmp_path, docs := documents([9] * 32 + sizes + [9] * 20))
+    kept = shortened(docs, length, overlong, [eos] * (eos is not None))
+    whole = [len(doc) + (eos is not None) for doc in docs]
+    count, lost = sum(size > length for size in whole), sum(whole) - sum(map(len, kept))
+
+    def pack(**options):
+        with pytest.warns(
+            tfd.DataWarning, match=f"{count} of 102 doc.* {lost} of {sum(whole):,} tok.* record 0 "
+        ):
+            return tfd.pack(ds, ["tokens", "weights"], length, overlong=overlong, **options)
+
+    ends = eos and {"tokens": eos, "weights": eos / 2}
+    for fit in pack(eos=ends), pickle.loads(pickle.dumps(pack(eos=ends))):  # The second plan is cached.
+        assert sorted(part for row in segments(fit) for part in row) == sorted(kept)
+        assert all((row["weights"] * 2 == row["tokens"]).all() for row in fit)
+    split, flat = segments(pack(eos=ends, mode="split", seed=None)), [token for doc in kept for token in doc]
+    assert [token for row in split for part in row for token in part] == flat
+    assert len(split) == -(-len(flat) // length)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_state_is_for_one_overlong(tmp_path):
+    ds = dataset(tmp_path, documents([3, 4, 2]))
+    samplers = [
+        tfd.Sampler(tfd.pack(ds, "tokens", 4, overlong=how), 1) for how in ("cut", "truncate", "drop")
+    ]
+    for saved, other in itertools.permutations(samplers, 2):
+        saved.load_state_dict(saved.state_dict())
+        with pytest.raises(tfd.InputError, match="arguments of pack"):
+            other.load_state_dict(saved.state_dict())
+
+
+def test_overlong_is_checked_and_must_leave_something(tmp_path):
+    ds = dataset(tmp_path, documents([5, 0, 4]))
+    with pytest.raises(tfd.InputError, match="overlong"):
+        tfd.pack(ds, "tokens", 4, overlong="skip")
+    for options in ({"length": 3}, {"length": 4, "eos": 0}):
+        with pytest.raises(tfd.InputError, match="2 of 3 documents.*Nothing is left"):
+            tfd.pack(ds, "tokens", overlong="drop", **options)
+
+
+@pytest.mark.parametrize("shuffle", [True, "stream"])
+def test_a_mix_of_packs_that_shorten_long_documents(tmp_path, shuffle):
+    ds = dataset(tmp_path, docs := documents([3, 17_000, 300, 299, 20, 400]))
+    with pytest.warns(tfd.DataWarning, match="3 of 6 documents"):
+        packs = [tfd.pack(ds, "tokens", 300, eos=EOS, overlong=how) for how in ("truncate", "drop")]
+    assert [pack._view.long.tolist() for pack in packs] == [[1], []]  # Only that one is read in pieces.
+    with tfd.Loader(tfd.mix(packs, resample=False), 4, shuffle=shuffle, remainder="keep") as loader:
+        rows = [
+            {name: column[at] for name, column in b.items()} for b in loader for at in range(len(b["tokens"]))
+        ]
+    kept = shortened(docs, 300, "truncate", [EOS]) + shortened(docs, 300, "drop", [EOS])
+    assert sorted(part for row in segments(rows) for part in row) == sorted(kept)

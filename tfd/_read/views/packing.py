@@ -31,6 +31,7 @@ from tfd._read.views.tracing import describe
 from tfd._read.views.view import PLAIN, Context, Part, Together, View, computed, in_chunks
 from tfd._util.cancel import check_cancelled
 from tfd._util.lazy import cached_property
+from tfd._util.messages import warn
 from tfd.errors import InputError, SchemaError, StaleIndexError
 
 if TYPE_CHECKING:
@@ -53,6 +54,14 @@ class Packing(NamedTuple):
     mode: str
     has_eos: bool
     seed: int | None
+    overlong: str = "cut"
+
+    def kept(self, sizes: Positions) -> Positions:
+        """Return how many tokens each document puts into rows, counting its eos."""
+        kept = sizes + self.has_eos
+        if self.overlong != "cut":
+            kept[kept > self.length] = self.length if self.overlong == "truncate" else 0
+        return kept
 
 
 class Packed(View):
@@ -66,18 +75,25 @@ class Packed(View):
         if taken := {tokens.name for tokens in packing.features} & set(ADDED):
             raise InputError(f"pack adds a column {min(taken)!r}, so it cannot pack a feature of that name.")
         sizes = self._sizes()
-        settings = packing.length, packing.mode, packing.has_eos, packing.seed
+        settings = [packing.length, packing.mode, packing.has_eos, packing.seed]
+        if packing.overlong != "cut":  # Stored plans and states do not name the default.
+            settings.append(packing.overlong)
+            self._report_overlong(sizes)
         self._recipe = json.dumps(
             [VERSION, parent.description.identity, len(sizes), _core.crc32c(sizes), *settings]
         )
         self._open()
         names = [(tokens.name, tokens.query.dtype, *tokens.query.item) for tokens in packing.features]
         length = len(self.plan.offsets) - 1
+        stored = parent.description.sample_bytes * parent.length
+        if packing.overlong == "drop":  # Dropped documents are never read.
+            total, sizes = int(sizes.sum()), np.minimum(sizes, packing.kept(sizes))
+            stored = -(-stored * int(sizes.sum()) // total)
         description = parent.description.changed(
             "the arguments of pack (in tfd 0.2, arrays were packed as with shape=())",
             identity=digest("pack", self._recipe, names),
             schema=dict.fromkeys([*(name for name, *_ in names), *ADDED], Field()),
-            sample_bytes=-(-parent.description.sample_bytes * parent.length // length),
+            sample_bytes=-(-stored // length),
             shortest_run=256,  # A run of each source in a mix costs up to _REACH rows more than it uses.
             is_uneven=False,
             random_layers=0,
@@ -85,6 +101,25 @@ class Packed(View):
         super().__init__(length, description, [parent])
         self.pieces: dict[View, list[Pieces]] = {}  # For each leaf with long documents, one per feature.
         self.long = self._with_pieces(np.flatnonzero(sizes > max(LONG, 2 * packing.length)))
+
+    def _report_overlong(self, sizes: Positions) -> None:
+        packing = self.packing
+        whole, kept = sizes + packing.has_eos, packing.kept(sizes)
+        if not len(overlong := np.flatnonzero(kept < whole)):
+            return
+        total, lost, counting = (
+            int(whole.sum()),
+            int((whole - kept).sum()),
+            ", counting eos" * packing.has_eos,
+        )
+        message = (
+            f'overlong="{packing.overlong}" affects {len(overlong):,} of {len(sizes):,} documents, which '
+            f"have over {packing.length:,} tokens{counting}. It leaves out {lost:,} of {total:,} tokens "
+            f"({lost / total:.1%}), starting with {describe(self.parent, int(overlong[0]), PLAIN)}."
+        )
+        if not kept[sizes > 0].any():
+            raise InputError(f'{message} Nothing is left to pack: raise length, or pass overlong="truncate".')
+        warn(message)
 
     def _with_pieces(self, documents: Positions) -> Positions:
         """Open the pieces of these documents, and return the documents that have them."""
@@ -214,7 +249,7 @@ def _plan(sizes: Positions, packing: Packing, ends: list[Positions]) -> Iterator
             within = slots % _SHUFFLED
             slots += _core.permute(within, _SHUFFLED, key, slots // _SHUFFLED) - within
             documents = slots[slots < len(sizes)]
-        own = sizes[documents] + packing.has_eos
+        own = packing.kept(sizes[documents])
         if packing.mode == "fit":
             segments, stops = _core.pack_whole(documents, own, packing.length, _REACH * packing.length)
         else:
