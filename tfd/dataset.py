@@ -412,6 +412,7 @@ class Dataset(Closing):
                 of shape [batch, height, width, 3], with a time axis after the first if it had one.
                 A tuple of fields shares the first one's random draws, and a `box` describes that one.
                 A missing field gets as many frames as the first, if both are in one group.
+                Of steps, it otherwise gets as many as the other images of its group.
                 A list of operations decodes the image once, and gives a tuple of columns.
             seed: Random crops depend on it and on the field's name, and otherwise are seeded as in
                 `random_map`.

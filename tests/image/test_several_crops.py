@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 import tfd
 from tests.support.decoding import column, same
 from tests.support.images import cropped, distance, opened, picture, tar_of, uninstalled
-from tests.support.tfds_metadata import group, node, prepare, sequence
+from tests.support.tfds_metadata import flat, group, node, prepare, sequence
 from tfd.image import CenterCrop, Cover, Decode, RandomResizedCrop, Resize, _jpeg
 
 pytestmark = pytest.mark.filterwarnings("ignore:decode_images is using only Pillow")
@@ -147,6 +147,35 @@ def test_windows_of_a_camera_that_one_robot_lacks(tmp_path):
         same(view.get_batch([2, 3])["seen"]["wrist"], expected[2:])
     with pytest.raises(tfd.SchemaError, match="absent.*in a tuple"):
         tfd.concat(robots).decode_images({"seen/wrist": op}).get_batch([2, 3])
+
+
+@pytest.mark.parametrize("offsets", [0, [0], [-1, 0]])
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_any_absent_camera_has_the_time_axis_of_the_others(tmp_path, offsets, together, is_mapped):
+    image = node("image_feature.Image", "image", dtype="uint8", shape={"dimensions": ["60", "80", "3"]})
+
+    def steps(*names):
+        seen = group(seen=group(**dict.fromkeys(names, image)))
+        features = group(steps=sequence(seen, "dataset_feature.Dataset"))
+        episode = {f"steps/seen/{name}": FILES[:2] for name in names}
+        ds = tfd.TFDSDataset(prepare(tmp_path / "".join(names), features, {"train": [[episode]]}))
+        ds = ds.steps({"seen": offsets}, goal="seen")
+        return ds.map(lambda s: {"now": s["seen"], "goal": s["__goal__"]["seen"]}) if is_mapped else ds
+
+    now, goal = ("now", "goal") if is_mapped else ("seen", "__goal__/seen")
+    names, op = [f"{where}/{name}" for where in (now, goal) for name in "ab"], Resize((4, 4), missing="zeros")
+    ops = {tuple(names): op} if together else dict.fromkeys(names, op)
+    robots = [steps("a", "b"), steps("a"), steps("b")]
+    for view in (tfd.concat(robots).decode_images(ops), tfd.concat([r.decode_images(ops) for r in robots])):
+        for rows in ([0, 2, 4], [2, 3], [4]):
+            batch = flat(view.get_batch(rows))
+            for name in names:
+                time = np.shape(offsets) if name.startswith(now) else ()
+                assert batch[name].shape == (len(rows), *time, 4, 4, 3)
+                has = [row // 2 != (2 if name.endswith("a") else 1) for row in rows]
+                assert [frames.any() for frames in batch[name]] == has
+                same(flat(view[rows[0]])[name], batch[name][0])
 
 
 def test_a_join_has_no_null_for_a_tuple_of_columns(ds):

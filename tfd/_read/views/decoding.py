@@ -102,6 +102,8 @@ class Decoded(View):
             _field(known.schema, n.split(";"), d, links.get(n, Link())) for n, d in decoders.items()
         ]
         self._encoded = frozenset(name for field in self.fields for name in field.names)
+        # Any field that a map has made of these may be a window of steps, and so may one that is never there.
+        self._has_windows = "__step__" in known.schema and any(f.is_list for f in known.schema.values())
         # A user's function must get bytes.
         in_part = [f for f in self.fields if hasattr(f.decoder, "reads_in_part") and not known.is_mapped]
         self._in_part = frozenset(name for field in in_part for name in field.names)
@@ -135,6 +137,8 @@ class Decoded(View):
     def _decode(self, given: Any, positions: list[int], context: Context) -> Any:
         """Decode each field of a batch, or of one sample if the context is `as_samples`."""
         done: dict[str | None, tuple[Outputs, list[int], list[Shape]]] = {}
+        named = by_name(given) if isinstance(given, Mapping) else {}
+        files = {n: [named[n]] if context.as_samples else named[n] for n in self._encoded & named.keys()}
         for field in self.fields:
             named = by_name(given) if isinstance(given, Mapping) else {}
             columns = [[named[n]] if context.as_samples else named[n] for n in field.names if n in named]
@@ -145,7 +149,7 @@ class Decoded(View):
                 elif positions:
                     raise self._error(field, positions[0], context, why)
             if columns and (not field.link.follows or field.link.follows in done):
-                decoded = self._columns(field, columns, positions, context, done)
+                decoded = self._columns(field, columns, positions, context, done, files)
                 if taken := (named.keys() & decoded) - {field.names[0]}:
                     raise InputError(
                         f"The samples have a field {taken.pop()!r}; give the new one another name."
@@ -155,7 +159,13 @@ class Decoded(View):
         return given
 
     def _columns(
-        self, field: _Field, columns: list[Any], positions: list[int], context: Context, done: dict[Any, Any]
+        self,
+        field: _Field,
+        columns: list[Any],
+        positions: list[int],
+        context: Context,
+        done: dict[Any, Any],
+        undecoded: dict[str, Any],
     ) -> dict[str, Any]:
         """Decode the first value that each row has in `columns`, into the form of the first column.
 
@@ -191,9 +201,13 @@ class Decoded(View):
 
         is_ragged = field.is_list and not context.as_samples
         is_ragged &= field.is_ragged or isinstance(columns[0], Ragged)
+        is_window = field.link.optional and self._may_be_window(field)
         try:
             for position, *values in zip(positions, *columns, strict=True):  # noqa: B007
-                files, shape = self._files(field, values, blanks[len(rows)] if blanks else None)
+                blank = blanks[len(rows)] if blanks else None
+                if blank is None and is_window and all(value is None for value in values):
+                    blank = _window_beside(field, undecoded, len(rows))
+                files, shape = self._files(field, values, blank)
                 rows.append(files)
                 shapes.append(shape)
                 is_ragged &= bool(shapes[0])  # If not, what is ragged is the rows of one decoded file.
@@ -209,7 +223,9 @@ class Decoded(View):
             raise self._error(field, position, context, str(error) or type(error).__name__) from error
         outputs = result if isinstance(result, Outputs) else Outputs([result])
         shape = shapes[0] if rows else getattr(columns[0], "shape", ())[1:] if field.is_list else ()
-        shape = blanks[0] if blanks and field.link.optional and not rows else shape
+        if field.link.optional and not rows and not len(shape):  # A mix compares empty batches.
+            beside = [getattr(column, "shape", ())[1:] for column in _group_of(field, undecoded)]
+            shape = blanks[0] if blanks else beside[0] if beside and is_window else ()
         done[field.names[0]] = outputs, offsets.tolist(), shapes or [shape]
 
         def formed(parts: list[Any]) -> Any:
@@ -223,6 +239,11 @@ class Decoded(View):
             name: formed(parts) for name, parts in {field.names[0]: outputs.columns, **outputs.others}.items()
         }
 
+    def _may_be_window(self, field: _Field) -> bool:
+        known = self.description
+        is_single = field.names[0] in known.schema and not (known.is_mapped or field.is_list)
+        return self._has_windows and not (is_single or field.is_ragged)
+
     def _files(self, field: _Field, values: list[Any], blank: Shape | None) -> tuple[list[Any], Shape]:
         """Return the files in the first of a sample's values that has some, and the shape of their list."""
         why = 'the sample has no such field; separate the names of alternatives with ";"'
@@ -232,7 +253,8 @@ class Decoded(View):
             if value is None:
                 continue
             files, shape = _flatten(value, field.decoder.ndim)
-            if field.is_list or (self.description.is_mapped and shape not in ((0,), (1,))):
+            is_window = self._has_windows and shape == (1,)
+            if field.is_list or is_window or (self.description.is_mapped and shape not in ((0,), (1,))):
                 return files, shape
             if len(files) == 1:
                 return files, ()
@@ -267,6 +289,23 @@ def _field(schema: Schema, names: list[str], decoder: Decoder, link: Link) -> _F
     whole, last = (schema.get(name, Field()) for name in (names[0], names[0].rpartition("/")[2]))
     is_ragged = "ragged" in (whole.collated, last.collated)
     return _Field(names, decoder, is_ragged or whole.is_list, is_ragged, link)
+
+
+def _group_of(field: _Field, columns: dict[str, Any]) -> list[Any]:
+    group = field.names[0].rpartition("/")[0]
+    return [column for name, column in columns.items() if name.rpartition("/")[0] == group]
+
+
+def _window_beside(field: _Field, columns: dict[str, Any], row: int) -> Shape:
+    """Return the shape of an absent field's window of steps: that of the other files in its group."""
+    values = [column[row] for column in _group_of(field, columns)]
+    shapes = {_flatten(value, field.decoder.ndim)[1] for value in values if value is not None}
+    if len(shapes) != 1:
+        raise ValueError(
+            "it is absent, and its group does not tell how many frames it has; put it after a neighbour "
+            'in a tuple, or have a map return b"" for each frame'
+        )
+    return shapes.pop()
 
 
 def _flatten(value: Any, ndim: int) -> tuple[list[Any], Shape]:
