@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,17 +12,19 @@ from tfd._read.table import Access, IoMode
 from tfd._read.views.combining import Concatenated
 from tfd._read.views.identity import digest
 from tfd._read.views.selection import Runs, Selection, Sliced
-from tfd._read.views.view import View, walk
+from tfd._read.views.view import View
 from tfd._storage.locate import PathLike
 from tfd._tfds.choosing import selected, undecoded
 from tfd._tfds.decoding import BatchDecoder
+from tfd._tfds.episodes import Episodes
 from tfd._tfds.examples import Examples
 from tfd._tfds.goals import Goal
 from tfd._tfds.opening import Slices
 from tfd._tfds.prepared import Prepared, find_directory
 from tfd._tfds.schema import Schema, class_names, describe, leaves
 from tfd._tfds.splits import Instruction
-from tfd._tfds.steps import Steps, Windows
+from tfd._tfds.steps import KEPT, Steps, Windows
+from tfd._tfds.transforming import transformed
 from tfd.dataset import Dataset
 from tfd.errors import SchemaError
 
@@ -44,6 +46,12 @@ def _sources(view: View, positions: Positions) -> tuple[list[View], Positions, P
         views, which, rows[at] = _sources(view.children[number], rows[at])
         owners[at] = np.array([found.setdefault(each, len(found)) for each in views])[which]
     return list(found), owners, rows
+
+
+def _chooses_from(view: View, decoder: BatchDecoder) -> bool:
+    if isinstance(view, (Selection, Concatenated)):
+        return all(_chooses_from(child, decoder) for child in set(view.children))
+    return isinstance(view, (Examples, Episodes)) and view.decoder is decoder
 
 
 class TFDSDataset(Dataset):
@@ -115,10 +123,8 @@ class TFDSDataset(Dataset):
 
     def _of(self, view: View) -> Dataset:
         """A view that only chooses among these examples is a TFDSDataset too."""
-        for each in walk(view):
-            is_ours = isinstance(each, Examples) and each.decoder is self._decoder
-            if not is_ours and not isinstance(each, (Selection, Concatenated)):
-                return super()._of(view)
+        if not _chooses_from(view, self._decoder):
+            return super()._of(view)
         dataset = TFDSDataset.__new__(TFDSDataset)
         dataset._view, dataset._context = view, self._context
         dataset._schema, dataset._decoder = self._schema, self._decoder
@@ -136,9 +142,43 @@ class TFDSDataset(Dataset):
         """For the path of each ClassLabel whose names were saved, the names in order of label."""
         return class_names(self._schema)
 
+    def _episode_schema(self) -> Schema:
+        if self._schema is None:
+            raise SchemaError("Steps cannot be told apart without features.json. Restore that file.")
+        return self._schema
+
+    def map_steps(self, fn: Callable[[Any], Mapping[str, Any]], reads: str | Iterable[str]) -> TFDSDataset:
+        """Return these RLDS episodes with features of their steps added or replaced, and steps dropped.
+
+        `fn` runs now, once for each episode. Its results stay in memory, which workers share. They are never
+        cached on disk: to keep them, `write` the view. The result can be sliced, and mapped again.
+
+        Args:
+            fn: Takes nested dicts of arrays over time, in which `steps["a/b"]` is `steps["a"]["b"]`. Returns
+                a dict, nested or by path, with numbers or text for each step, of one dtype and shape in all
+                episodes. Steps where its "__keep__" is false are dropped, and so is an episode with none
+                left. Windows, goals, `__step__` and `__episode__` then count only what is kept.
+            reads: The paths that `fn` gets: within the steps, or else of the episode's metadata. They are
+                read as `column` reads them. Images are left out.
+
+        Raises:
+            SchemaError: `reads` names an image or no feature, or a result does not fit its episode. An
+                exception from `fn` gains a note that names the episode.
+        """
+        paths = [reads] if isinstance(reads, str) else list(reads)
+        sources = _sources(self._view, np.arange(len(self)))
+        view, decoder, kept = transformed(*sources, self._episode_schema(), fn, paths)
+        known = self._view.description.changed(KEPT, schema=view.description.schema)
+        view.description = known._replace(identity=digest(known.identity, kept)) if kept else known
+        dataset = TFDSDataset.__new__(TFDSDataset)
+        dataset._view, dataset._context = view, self._context
+        dataset._schema, dataset._decoder = decoder.schema, decoder
+        dataset._steps_identity = digest(self._steps_identity, kept) if kept else self._steps_identity
+        return dataset
+
     def steps(
         self,
-        offsets: Mapping[str, int | Iterable[int]] | None = None,
+        offsets: Mapping[str, int | Iterable[Any]] | None = None,
         *,
         metadata: str | Iterable[str] = (),
         goal: str | Iterable[str] = (),
@@ -148,9 +188,10 @@ class TFDSDataset(Dataset):
         """Return a Dataset with a sample for each RLDS step, which reads and decodes only what it needs.
 
         `offsets` maps a path within the steps to the steps to take, counted from the sample's own: a list
-        gives a time axis, and a number none. By default it is every feature at 0. At an episode's ends the
-        edge is repeated, and `sample["__valid__"][path]` is false there. `sample["__episode__"]` is the
-        episode's position in this dataset, and `sample["__step__"]` the step's in its episode.
+        gives a time axis, nested lists an axis each, and a number none. By default it is every feature at 0.
+        At an episode's ends the edge is repeated, and `sample["__valid__"][path]` is false there.
+        `sample["__episode__"]` is the episode's position in this dataset, and `sample["__step__"]` the step's
+        in its episode.
 
         `metadata` names features of the episode to add to each of its steps, under their own paths. They are
         read as `column` reads them.
@@ -164,9 +205,7 @@ class TFDSDataset(Dataset):
         The first call scans the split once for where each step's values are, and keeps that by the index.
         Raises SchemaError if the dataset has no steps, or `offsets` names no feature of them.
         """
-        if self._schema is None:
-            raise SchemaError("Steps cannot be told apart without features.json. Restore that file.")
-        windows = Windows(self._schema, offsets)
+        windows = Windows(self._episode_schema(), offsets)
         drawn = Goal.of(goal, goal_within, seed)
         if drawn is not None:
             windows.add_goal(drawn.paths)
@@ -175,7 +214,7 @@ class TFDSDataset(Dataset):
         views: list[Steps] = []
         firsts, lengths, total = np.empty_like(rows), np.empty_like(rows), 0
         for number, source in enumerate(sources):
-            assert isinstance(source, Examples)
+            assert isinstance(source, (Examples, Episodes))
             at = np.flatnonzero(owners == number)
             views.append(Steps(source, rows[at], at, windows, paths, drawn, self._steps_identity))
             firsts[at], lengths[at] = total + views[-1].starts[:-1], np.diff(views[-1].starts)
