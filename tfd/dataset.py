@@ -15,6 +15,7 @@ import numpy as np
 from tfd._features.collate import Field, Schema
 from tfd._features.schemaless import Features, feature_names
 from tfd._features.text import comparable
+from tfd._formats import TFRECORD
 from tfd._formats.tar.listing import KeyRule
 from tfd._index.config import Build, IndexConfig
 from tfd._inputs.resolve import Inputs, resolve
@@ -27,10 +28,10 @@ from tfd._read.table import Access, IoMode
 from tfd._read.tables import open_table
 from tfd._read.views.copies import separate_repeats
 from tfd._read.views.decoding import Decoded
-from tfd._read.views.files import Records, in_order_of
+from tfd._read.views.files import Payloads, Records, in_order_of
 from tfd._read.views.flattening import picked, sliced
 from tfd._read.views.keys import split, unique
-from tfd._read.views.mapping import Mapped
+from tfd._read.views.mapping import Mapped, Parsed
 from tfd._read.views.mixing import refuse_overlap
 from tfd._read.views.presence import checked_column
 from tfd._read.views.sources import Source
@@ -70,7 +71,9 @@ class Dataset(Closing):
 
     Args:
         inputs: A file, folder, pattern, or a list of them. A list keeps its order.
-        features: A dict of specs; or a list of the names to read; or None for every feature.
+        features: A dict of specs; or a list of the names to read; or None for every feature. For
+            TFRecord records of any kind: `bytes`, which gives them as they are, or a function of a record's
+            bytes, which is applied as by `map`.
         key: The feature that holds the keys. "auto" is "key" if the first record has it; None is no keys.
         key_rule: Whether a tar member's name splits at its "first_dot" (the default) or its "last_dot".
         copy: False gives bytes values as read-only memoryviews.
@@ -104,7 +107,7 @@ class Dataset(Closing):
     def __init__(
         self,
         inputs: Inputs,
-        features: Features = None,
+        features: Features | Callable[[bytes], Any] = None,
         key: str | None = "auto",
         *,
         copy: bool = True,
@@ -124,6 +127,11 @@ class Dataset(Closing):
         files = resolve(
             inputs, check_content=check_fresh, one_split=True, fs=fs, storage_options=storage_options
         )
+        if callable(features) and files.format is not TFRECORD:
+            raise InputError(
+                f"{files.paths[0]} is a tar archive, whose samples have several members. A function or "
+                "`bytes` in place of a spec is for TFRecord files. Use Dataset(files).map(function)."
+            )
         config = IndexConfig.of(
             files,
             key,
@@ -141,8 +149,12 @@ class Dataset(Closing):
                 raise
             # No key was asked for, so an index that was built for another one serves, by position.
             table, key = open_table(replace(config, key=None), access), None
-        view = Records(table, "auto" if files.format.own_key else key, features, copy, policy)
-        self._view = in_order_of(view, files.paths)
+        if callable(features):
+            view = in_order_of(Payloads(table, key, copy, policy), files.paths)
+            self._view = view if features is bytes else Parsed(view, features, None, {})
+        else:
+            key = "auto" if files.format.own_key else key
+            self._view = in_order_of(Records(table, key, features, copy, policy), files.paths)
 
     def _of(self, view: View) -> Dataset:
         dataset = Dataset.__new__(Dataset)
@@ -240,10 +252,11 @@ class Dataset(Closing):
         """Return whether a sample has this key, or if mapped samples are text or numbers, this value."""
         if getattr(item, "shape", None) == () or hasattr(item, "as_py"):
             item = as_python(item)
-        if isinstance(item, _KEY_TYPES) and not (
-            self._view.description.is_mapped and len(self) and isinstance(self[0], _KEY_TYPES)
-        ):
-            return bool(find(self._view, [item])[0] >= 0)
+        if isinstance(item, _KEY_TYPES):
+            first = self[0] if self._view.description.is_mapped and len(self) else None
+            # Only bytes can equal bytes, so among those anything else is meant as a key.
+            if not isinstance(first, _KEY_TYPES) or (type(first) is bytes and not isinstance(item, bytes)):
+                return bool(find(self._view, [item])[0] >= 0)
         return item in iter(self)
 
     def select(self, positions: ArrayLike) -> Dataset:

@@ -180,6 +180,7 @@ def test_info(run):
     paths = [write_keyed("data/a.tfrecord", "abc").resolve(), write_keyed("data/b.tfrecord", "c").resolve()]
     facts = json.loads(run("info", "data", "--json").data)
     assert facts == {
+        "other_records": False,
         "format": "tfrecord",
         "records": 4,
         "data_bytes": sum(map(os.path.getsize, paths)),
@@ -244,6 +245,11 @@ def test_records_that_are_not_examples(run, payload):
     assert run("list", path).lines == [
         f"The first record ({len(payload)} bytes) is not an Example or a SequenceExample."
     ]
+    for command in ("info", "list", "show"):
+        result = run(command, path)
+        assert result.status == 0 and "tfd.Dataset(files, YourMessage.FromString)" in str(result)
+    assert "is not an Example" in run("info", path).data.decode()
+    assert strict_json(run("info", path, "--json").data)["other_records"] is True
     value = strict_json(run("cat", path).data)["__raw__"]
     assert (value.encode() if isinstance(value, str) else base64.b64decode(value["base64"])) == payload
 

@@ -47,7 +47,8 @@ def test_sequence_examples(run):
 @pytest.mark.parametrize("payload", [b"\xff\xfe", b"plain text", b"\x08\x01"])
 def test_other_payloads_have_none(run, payload):
     path = write_records("a.tfrecord", [payload])
-    assert after_index(run, path) == []
+    what, how = after_index(run, path)
+    assert "none: the first record is not an Example" in what and "tfd.Dataset(files, " in how
     assert schema(run, path) is None
 
 

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 # Describes, for an error message, where the record with this number in the batch came from.
 Locate = Callable[[int], str]
 
+OTHER_RECORDS = "Read such records with tfd.Dataset(files, YourMessage.FromString), or (files, bytes)."
 DTYPES = {kind: dtype for dtype, kind in KINDS.items()}
 _PLAIN = FixedLenFeature, VarLenFeature
 
@@ -343,7 +344,7 @@ def _values(count: int, dtype: str) -> str:
 
 
 def not_an_example(where: str) -> SchemaError:
-    return SchemaError(f"{where} is not an Example. Read its bytes with Dataset.raw or tfd.read_records.")
+    return SchemaError(f"{where} is not an Example. {OTHER_RECORDS}")
 
 
 _MAX_CACHED_PARSERS = 64

@@ -50,7 +50,7 @@ def _mixed_kinds(parser: Parser, failure: tuple[Any, ...], locate: Locate) -> Sc
 
 
 def feature_names(features: Sequence[str]) -> list[str]:
-    names = [features] if isinstance(features, str) else list(features)
+    names: list[Any] = [features] if isinstance(features, str) or callable(features) else list(features)
     if not all(isinstance(name, str) for name in names):
         raise SchemaError(f"features is a dict of specs, a list of names, or None, not {features!r}")
     return list(dict.fromkeys(names))

@@ -353,9 +353,9 @@ class Table:
         raise _core.IndexFault("the index's counts disagree with its rows")
 
     def missing_key_error(self, position: int, advice: str) -> SchemaError:
-        names = self.fields(position)
-        has = "It is not an Example"
-        if names is not None:
+        if (names := self.fields(position)) is None:
+            has, advice = "It is not an Example", "Such records have no keys: read them by position."
+        else:
             has = f"Its features are: {', '.join(sorted(names)) or 'none'}"
         return SchemaError(
             f"{self.describe(position)} has no value for the key feature {self.config.key!r}. {has}. {advice}"

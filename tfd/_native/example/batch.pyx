@@ -39,6 +39,10 @@ cdef class Batch:
     def __dealloc__(self):
         free(self.spans.p)
 
+    def payloads(self, bint copy):
+        """Return an object array of the records, as bytes or as read-only views."""
+        return spans_to_objects(<Span*>self.spans.p, self.count, None if copy else self.held)
+
     cdef inline Span record(self, size_t i) noexcept nogil:
         return (<Span*>self.spans.p)[i]
 

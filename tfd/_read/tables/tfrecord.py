@@ -14,7 +14,7 @@ from tfd import _core
 from tfd._features.collate import Field, Schema
 from tfd._features.columns import split_rows
 from tfd._features.nested import Nested, to_columns
-from tfd._features.parser import DTYPES, Parser
+from tfd._features.parser import DTYPES, Parser, not_an_example
 from tfd._features.ragged import unchecked_ragged
 from tfd._features.schemaless import Features, Schemaless, parser_for
 from tfd._features.specs import FixedLenFeature, Spec, VarLenFeature, default_values
@@ -40,7 +40,7 @@ class RecordTable(Table):
         return _core.Records(keys, shards, self.access.verify, recover=recover)
 
     def not_an_example(self, position: int) -> SchemaError:
-        return SchemaError(f"{self.describe(position)} is not an Example. Read its bytes as they are.")
+        return not_an_example(self.describe(position))
 
     def _explain(self, fault: _core.ReadFault | _core.NotAnExample) -> Error:
         position = fault.args[0]
@@ -84,7 +84,7 @@ class RecordTable(Table):
 
     def fields(self, position: int) -> list[str] | None:
         try:
-            return list(_core.example_features(self.raw(position)))
+            return list(_core.survey(_core.Batch([self.raw(position)]), False))
         except _core.MalformedMessage:
             return None
 

@@ -21,7 +21,7 @@ from tfd._read.columns.shaping import from_rows, from_stored
 from tfd._read.columns.stored import StoredColumn
 from tfd._read.table import Table
 from tfd._read.tables.tar import TarBatches
-from tfd._read.tables.tfrecord import RecordBatches, column_of
+from tfd._read.tables.tfrecord import RecordBatches, RecordTable, column_of
 from tfd._read.views.identity import digest
 from tfd._read.views.selection import Runs
 from tfd._read.views.tracing import Leaf
@@ -185,6 +185,23 @@ class Records(Leaf):
             self.repeats_reported = True
             self.table.report_repeats("warn")
         return Found(self.table.find_all(search.keys), self.repeats_keys)
+
+
+class Payloads(Records):
+    """A TFRecord table's records, unparsed. Views above treat them as they do a function's samples."""
+
+    table: RecordTable
+
+    def __init__(self, table: Table, key: str | None, copy: bool, on_duplicate: str) -> None:
+        super().__init__(table, key, None, copy, on_duplicate)
+        self.description, self._copy = self.description.changed(is_mapped=True, is_uneven=False), copy
+
+    def sample(self, position: int, context: Context) -> Any:
+        return self.raw(position) if self._copy else memoryview(self.raw(position))
+
+    def read(self, positions: Positions, context: Context) -> Any:
+        payloads = self.table.batch(positions, context.reads)[0].payloads(self._copy)
+        return payloads.tolist() if context.as_samples else payloads
 
 
 class _Alike(Together):

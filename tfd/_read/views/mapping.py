@@ -15,7 +15,7 @@ from tfd._read.columns.reading import Query
 from tfd._read.views.tracing import attach_sample, files_of
 from tfd._read.views.view import PLAIN, Context, View, computed
 from tfd._util.cancel import check_cancelled
-from tfd.errors import SampleError, SchemaError
+from tfd.errors import InputError, SampleError, SchemaError
 
 if TYPE_CHECKING:
     from tfd._read.views.view import Positions
@@ -129,3 +129,15 @@ class Mapped(View):
         # Not `map`, which would take a StopIteration from the function for the end of the batch.
         samples = (apply(sample, at, draw) for sample, at, draw in rows)
         return context.from_samples(samples, self.description.schema)
+
+
+class Parsed(Mapped):
+    """Applies the function that stands in place of a spec. As under a spec, `raw` gives the whole record."""
+
+    no_record = ""
+
+    def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
+        raise InputError(
+            f"Cannot take {query.name!r} from records that your function parses: columns are read from "
+            "Examples, opened with a spec. Collect the values in a loop, or write them as Examples."
+        )

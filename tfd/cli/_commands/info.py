@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 import tfd
+from tfd._features.parser import OTHER_RECORDS
 from tfd._formats import TFRECORD, Format
 from tfd._formats.sniff import sniff
 from tfd._index.config import IndexConfig
@@ -42,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
             facts, rows = _facts(table), partial(_rows, files.format)
             if args.key_feature not in (None, "auto") and facts["key"] is None and len(table):
                 raise table.missing_key_error(0, "Name one of them with --key.")
-            facts["schema"] = _schema(table, files, args)
+            facts |= _contents(table, files, args)
     if args.json:
         print(json.dumps(facts, indent=2))
         return
@@ -96,10 +97,13 @@ def _rows(format: Format, facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if format.own_key:
         yield "Keys", f"{facts['distinct_keys']:,} distinct, from the members' names"
     elif facts["key"] is None:
-        yield "Keys", "none (name their feature with --key)"
+        yield "Keys", "none" if facts["other_records"] else "none (name their feature with --key)"
     else:
         yield "Keys", f"{facts['distinct_keys']:,} distinct, in feature '{facts['key']}'"
     yield "Index", f"{facts['index_file']} ({_size(facts['index_bytes'])})"
+    if facts["other_records"]:
+        yield "Features", "none: the first record is not an Example or a SequenceExample"
+        yield "", OTHER_RECORDS
     schema = facts["schema"] or {}
     if schema.get("fields"):
         yield "Fields", ", ".join(schema["fields"])
@@ -139,22 +143,24 @@ def _size(count: int) -> str:
     return f"{count} bytes"
 
 
-def _schema(table: Table, files: Files, args: argparse.Namespace) -> dict[str, Any] | None:
-    """Infer the schema from the first records. Return None if the records are not Examples."""
+def _contents(table: Table, files: Files, args: argparse.Namespace) -> dict[str, Any]:
+    """Return the schema that the first records suggest, if any, and whether they are not Examples at all."""
+    schema: dict[str, Any] | None = None
     if isinstance(table, TarTable):  # From the index alone, so that no member is read or inflated.
         first_samples = range(min(_TAR_SAMPLES, len(table)))
-        return {"fields": sorted({name for at in first_samples for name in table.reader.places(at)})}
+        schema = {"fields": sorted({name for at in first_samples for name in table.reader.places(at)})}
+        return {"schema": schema, "other_records": False}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", tfd.DataWarning)  # Opening the index has told of the damage.
         first = next(iter(tfd.read_records(files.paths, on_corrupt=args.on_corrupt)), None)
         if first is None or from_payload(first).opaque is not None:
-            return None
+            return {"schema": None, "other_records": first is not None}
         specs = partial(tfd.infer_features, files.paths, on_corrupt=args.on_corrupt)
         try:
-            return {"features": _described(specs()), "feature_lists": _described(specs(feature_lists=True))}
+            schema = {"features": _described(specs()), "feature_lists": _described(specs(feature_lists=True))}
         except tfd.SchemaError as error:
             console.warn(f"the first records have no common schema: {error}")
-            return None
+    return {"schema": schema, "other_records": False}
 
 
 def _described(specs: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from tfd._features.parser import OTHER_RECORDS
 from tfd.cli import _console as console
 from tfd.cli import _source as source
 from tfd.cli._records import Feature, Record, as_text
@@ -31,7 +32,7 @@ def run_list(args: argparse.Namespace) -> None:
         return
     if record.opaque is not None:
         console.line(f"The first record ({len(record.opaque)} bytes) is not an Example or a SequenceExample.")
-        console.note("'tfd cat' prints such records whole.")
+        console.note(f"'tfd cat' prints such records whole. {OTHER_RECORDS}")
         return
 
     rows = [(name, kind or "Unknown") for name, (kind, _) in record.features.items()]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 
 import tfd
 from tfd._features.columns import by_name
+from tfd._features.parser import OTHER_RECORDS
 from tfd._formats.sniff import compression_of
 from tfd._inputs.names import format_by_name
 from tfd._inputs.resolve import Files
@@ -74,11 +76,13 @@ def _of_files(files: Files, args: argparse.Namespace) -> PageContents:
     title = files.paths[0].name + (f" and {count - 1:,} more" if count > 1 else "")
     facts = [files.format.title, console.counted(count, "file")]
     key = source.key_name(files, args)
-    samples = (
-        Sample(record.key(key), [field for field in _fields(record) if not field.name == key == TAR_KEY])
-        for record in source.in_order(files, args)
-    )
-    return PageContents(title, facts, samples)
+
+    def sample(number: int, record: Record) -> Sample:
+        if record.opaque is not None and not number:
+            console.note(f"The first record is not an Example. {OTHER_RECORDS}")
+        return Sample(record.key(key), [each for each in _fields(record) if not each.name == key == TAR_KEY])
+
+    return PageContents(title, facts, itertools.starmap(sample, enumerate(source.in_order(files, args))))
 
 
 def _values(feature: Feature) -> Any:
