@@ -28,6 +28,7 @@ _FEATURES: dict[str, Features] = {
     "small": {**_COMMON, "vec": ((16,), "float32"), "data": ((), "string")},
     "image": {**_COMMON, "image": ((), "string")},
     "documents": _COMMON,
+    "raw": {},
 }
 
 
@@ -110,6 +111,11 @@ def image(context: Context, count: int = 10_000, shards: int = 8) -> Shards:
     return _dataset(context, "image", context.scaled(count), shards, _image_records)
 
 
+def raw(context: Context, count: int = 10_000, shards: int = 8) -> Shards:
+    """Records that are not Examples: each is the `image` of that dataset's record, alone."""
+    return _dataset(context, "raw", context.scaled(count), shards, _raw_records)
+
+
 def documents(context: Context, count: int = 250_000, shards: int = 8) -> Shards:
     """Records of `key`, `label` and `tokens`, of which there are log-normally many (μ = 6, σ = 1.1)."""
     return _dataset(context, "documents", context.scaled(count), shards, _document_records)
@@ -146,6 +152,10 @@ def _image_records(positions: range) -> Iterator[bytes]:
     for start in _keys_and_labels(positions, rng):
         body = start + image_head + rng.bytes(IMAGE_BYTES)
         yield _field_head(1, len(body)) + body
+
+
+def _raw_records(positions: range) -> Iterator[bytes]:
+    return (record[-IMAGE_BYTES:] for record in _image_records(positions))
 
 
 def _document_records(positions: range) -> Iterator[bytes]:

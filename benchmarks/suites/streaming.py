@@ -183,6 +183,21 @@ def bucket_shuffle(context: Context) -> Iterator[Row]:
 
 
 @suite.measure
+def bucket_raw(context: Context) -> Iterator[Row]:
+    """The wait for an epoch of raw records from the server, against the same bytes in Examples."""
+    raw, examples = (make(context, 10_000, _shards(context)) for make in (datasets.raw, datasets.image))
+    with _served(context, raw) as (_, ours), _served(context, examples) as (_, theirs):
+        for (source, peer), shuffle in itertools.product(zip(ours, theirs, strict=True), ("stream", True)):
+            epoch = partial(_isolated, context, _epoch_seconds, shuffle)
+            sides = {"raw": partial(epoch, source, _as_image), "peer": partial(epoch, peer, peer.features)}
+            seconds = alternate(sides, context.rounds(3), warm_up=False)
+            label = f"{'full shuffle' if shuffle is True else 'stream order'}, an epoch, {source.label}"
+            yield from source.shown(
+                Row(label, "s", seconds["raw"], "in Examples", seconds["peer"], max_factor=1.1)
+            )
+
+
+@suite.measure
 def bucket_start(context: Context) -> Iterator[Row]:
     """The first batch of the stream order: in a fresh epoch, and resumed at 90% on another world size."""
     for data in (_image(context), _small(context)):
@@ -320,9 +335,12 @@ class _Source:
         """Smaller only where `--scale` leaves too few records."""
         return min(size, self.data.count // 32)
 
-    def open(self, index: Path | None = None) -> tfd.Dataset:
-        features = self.data.tfd_spec() if isinstance(self.data, Shards) else None
-        options = self.storage_options
+    @property
+    def features(self) -> Any:
+        return (self.data.tfd_spec() or bytes) if isinstance(self.data, Shards) else None
+
+    def open(self, index: Path | None = None, features: Any = None) -> tfd.Dataset:
+        features, options = features or self.features, self.storage_options
         return tfd.Dataset(self.inputs, features, index_file=index or self.index, storage_options=options)
 
 
@@ -408,6 +426,22 @@ def _loader_pass(
         rate, last = _drain(loader, _seconds(context, seconds))
     _check_batch(source.data, last)
     return _Pass(rate, max(memory))
+
+
+def _as_image(record: bytes) -> dict[str, bytes]:
+    return {"image": record}
+
+
+def _epoch_seconds(shuffle: Any, source: _Source, features: Any) -> float:
+    """Time one epoch, and compare its last images with the ends of the records in the local files."""
+    options = {"batch_size": source.batch_size(), "shuffle": shuffle, "remainder": "keep"}
+    with source.open(features=features) as dataset:
+        rate, last = _drain(tfd.Loader(dataset, buffer_bytes=BUFFER, **options), math.inf)
+        *_, positions = tfd.Sampler(dataset, **options)
+    with _local(source.data).open() as local:
+        expected = [local.raw(position)[-datasets.IMAGE_BYTES :] for position in positions]
+    check_same("the last batch's images", expected, list(last["image"]))
+    return source.data.count / rate
 
 
 def _tls_rate(authority: Path, source: _Source) -> float:
