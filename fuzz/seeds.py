@@ -81,6 +81,9 @@ def seeds():
             bytes.fromhex("080712041202080222050102616263"),  # Strings in tensor_content.
             bytes.fromhex("08031204120208053a020102"),  # Two values for a shape of five.
         ],
+        "stored_array": [
+            tfd.io.serialize_tensor(np.ones(shape, "f2")) for shape in ((), (0,), (2, 2), (2, 70))
+        ],
         "npy": [_saved(np.save, np.eye(2, dtype="f2"))],
         "jpeg": [
             _saved(lambda file, image: image.save(file, "JPEG"), Image.radial_gradient("L").resize((24, 40)))

@@ -319,6 +319,19 @@ def tensor(data):
         assert tfd.io.serialize_tensor(tfd.io.parse_tensor(serialized)) == serialized
 
 
+def stored_array(data):
+    """Whatever the kernel takes for a tensor, the protobuf library reads as the same array."""
+    for shape in ([], [-1], [2, -1], [-1, 2], [2, 2]):
+        unit = 2 * abs(int(np.prod(shape)))
+        batch, sizes = _core.Batch([exact(data)]), np.array(shape, np.int64)
+        if raw := _core.join_arrays(batch, 0, sizes, unit):
+            assert raw[0].tobytes() == data and raw[1][1] * unit == len(data)
+        if joined := _core.join_arrays(batch, 19, sizes, unit):
+            array = tfd.io.parse_tensor(data, "float16")
+            assert array.shape == tuple(joined[1][1] if size < 0 else size for size in shape)
+            assert array.tobytes() == joined[0].tobytes()
+
+
 def npy(data):
     try:
         array = from_npy(data)
@@ -376,5 +389,5 @@ def packing(data):
 
 TARGETS = {
     target.__name__: target
-    for target in (framing, example, tar, index, ten, tensor, npy, jpeg, png, hadoop, packing)
+    for target in (framing, example, tar, index, ten, tensor, stored_array, npy, jpeg, png, hadoop, packing)
 }

@@ -28,7 +28,9 @@ if _typing.TYPE_CHECKING:
         FixedLenFeature,
         FixedLenSequenceFeature,
         RaggedFeature,
+        RawFeature,
         SparseFeature,
+        TensorFeature,
         VarLenFeature,
         float32,
         int64,
@@ -73,6 +75,7 @@ __all__ = [
     "Problem",
     "Ragged",
     "RaggedFeature",
+    "RawFeature",
     "RecordIterator",
     "Report",
     "Sampler",
@@ -91,6 +94,7 @@ __all__ = [
     "TFRecordScan",
     "TFRecordWriter",
     "TarRandomAccess",
+    "TensorFeature",
     "VarLenFeature",
     "VideoFrameSequence",
     "__version__",
@@ -127,8 +131,8 @@ _MODULES = {
     ),
     "_features.ragged": "Ragged",
     "_features.specs": (
-        "FixedLenFeature FixedLenSequenceFeature RaggedFeature SparseFeature VarLenFeature "
-        "float32 int64 string"
+        "FixedLenFeature FixedLenSequenceFeature RaggedFeature RawFeature SparseFeature TensorFeature "
+        "VarLenFeature float32 int64 string"
     ),
     "_features.sparse": "Sparse",
     "_prebuild": "Prebuilt prebuild",

@@ -275,6 +275,10 @@ class Batch:
     def size(self) -> int: ...
     def payloads(self, copy: bool) -> NDArray[Any]: ...
 
+def join_arrays(
+    values: Batch, dtype: int, shape: NDArray[np.int64], unit: int
+) -> tuple[NDArray[np.uint8], NDArray[np.int64]] | None: ...
+
 @final
 class Parsed:
     @property

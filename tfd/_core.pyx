@@ -52,6 +52,7 @@ include "_native/example/features.pyx"
 include "_native/example/batch.pyx"
 include "_native/example/layouts.pyx"
 include "_native/example/parser.pyx"
+include "_native/example/arrays.pyx"
 include "_native/example/prepared.pyx"
 include "_native/example/survey.pyx"
 

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tfd._features import parsing
-from tfd._features.parsing import Record, Specs, Values
+from tfd._features.arrays import Record
+from tfd._features.parsing import Specs, Values
 from tfd._features.specs import (
     FixedLenFeature,
     FixedLenSequenceFeature,

@@ -91,6 +91,42 @@ def sparse(context: Context) -> Iterator[Row]:
         yield _compare(context, f"`SparseFeature`, {order}, 10 batches", ours, "TensorFlow", theirs, 0.7)
 
 
+def _drain(batches: Any) -> None:
+    for _ in batches:
+        pass
+
+
+def _tf_arrays(tf: Any, path: Path, shape: tuple[int, ...], size: int, is_raw: bool) -> Any:
+    """Return tf.data's batches. Only `parse_tensor` must be called for each record."""
+
+    def parse(records: Any) -> Any:
+        stored = tf.io.parse_example(records, {"x": tf.io.FixedLenFeature([], tf.string)})["x"]
+        return tf.reshape(tf.io.decode_raw(stored, tf.float16), [-1, *shape]) if is_raw else stored
+
+    batches = tf.data.TFRecordDataset(str(path)).batch(size).map(parse)
+    if is_raw:
+        return batches
+    return batches.unbatch().map(lambda stored: tf.io.parse_tensor(stored, tf.float16)).batch(size)
+
+
+@suite.measure
+def stored_arrays(context: Context) -> Iterator[Row]:
+    """Batches of float16 arrays that are stored as bytes, read in order from a file."""
+    tf, rng = peers.load("tensorflow"), np.random.default_rng(0)
+    stores: dict[Any, Any] = {tfd.RawFeature: np.ndarray.tobytes, tfd.TensorFeature: tfd.io.serialize_tensor}
+    for label, shape, count, size in (("1 KB", (16, 32), 50_000, 256), ("3 MB", (896, 1643), 64, 8)):
+        arrays = rng.random((size, *shape), np.float32).astype(np.float16)
+        for kind, store in stores.items():
+            with context.scratch() as folder:
+                stored = list(map(store, arrays)) * max(1, context.scaled(count) // size)
+                path = _write(folder / "a.tfrecord", {"x": stored})
+                scan = tfd.read_tfrecords(path, features={"x": kind(shape, "float16")}, batch_size=size)
+                theirs = _tf_arrays(tf, path, shape, size, kind is tfd.RawFeature)
+                check_same(label, next(iter(scan))["x"].tobytes(), next(iter(theirs)).numpy().tobytes())
+                name = f"`{kind.__name__}` of {label}, {len(stored):,} records"
+                yield _compare(context, name, partial(_drain, scan), "tf.data", partial(_drain, theirs), 0.5)
+
+
 @suite.measure
 def one_example(context: Context) -> Iterator[Row]:
     """Reading records of four features one at a time."""

@@ -330,6 +330,27 @@ def noise(dtype, shape):
     return np.asarray(numbers * (0.3 + 1j if dtype.kind == "c" else 1)).astype(dtype)
 
 
+@pytest.mark.parametrize("dtype", NUMBERS, ids=str)
+def test_raw_and_tensor_features(dtype):
+    def parse(stored, spec):
+        records = [tfd.dict_to_example({"x": value}).SerializeToString() for value in stored]
+        return tfd.parse_example(records, {"x": spec})["x"]
+
+    for shape in [(), (0,), (2, 0, 3), (200,), (2, 3, 4)]:
+        arrays = noise(dtype, (3, *shape))
+        for store in (
+            lambda array: tf.io.serialize_tensor(array).numpy(),
+            lambda array: tf.make_tensor_proto(array).SerializeToString(),
+        ):
+            stored = [store(np.asarray(array)) for array in arrays]
+            wanted = tf.stack([tf.io.parse_tensor(value, dtype) for value in stored])
+            assert_same_array(parse(stored, tfd.TensorFeature(shape, wanted.dtype)), wanted)
+        if dtype not in (np.uint32, np.uint64):  # TensorFlow's decode_raw lacks these.
+            stored = [array.tobytes() for array in arrays]
+            wanted = tf.reshape(tf.io.decode_raw(stored, dtype), arrays.shape)
+            assert_same_array(parse(stored, tfd.RawFeature(shape, wanted.dtype)), wanted)
+
+
 @pytest.mark.parametrize("dtype", [*NUMBERS, *map(np.dtype, "OSU")], ids=str)
 def test_tensors(dtype):
     for shape in [(), (0,), (1,), (2, 0, 3), (200,), (2, 3, 4)]:

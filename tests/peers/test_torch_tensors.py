@@ -117,3 +117,17 @@ def test_mapped_tensors_through_other_views(tmp_path, make):
     for view in (ds, tfd.concat([ds[:2], ds[2:]]), tfd.join(plain, ds), ds.map(dict)):
         rows = next(iter(make(view, 5, shuffle=False)))["x"]
         assert rows.to_list() == ROWS and rows.offsets.equal(torch.tensor([0, 0, 1, 3, 3, 4]))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "multiprocessing_context": "fork"}])
+def test_stored_arrays_of_bfloat16(tmp_path, options):
+    arrays = [np.full((size, 2), size / 2, ml_dtypes.bfloat16) for size in (1, 3)]
+    with tfd.TFRecordWriter(tmp_path / "a.tfrecord") as writer:
+        for array in arrays:
+            writer.write({"raw": array[0].tobytes(), "tensor": tfd.io.serialize_tensor(array)})
+    spec = {"raw": tfd.RawFeature([2], "bfloat16"), "tensor": tfd.TensorFeature([None, 2], "bfloat16")}
+    with DataLoader(tfd.Dataset(tmp_path / "a.tfrecord", spec), 2, shuffle=False, **options) as loader:
+        (batch,) = loader
+    assert batch["raw"].dtype == batch["tensor"].dtype == torch.bfloat16
+    assert batch["raw"].tolist() == [[0.5, 0.5], [1.5, 1.5]]
+    assert batch["tensor"].to_list() == [array.tolist() for array in arrays]

@@ -12,6 +12,12 @@ import numpy as np
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
 
+Record = bytes | bytearray | memoryview
+
+
+def from_tensor(records: Any) -> Any:
+    return records.numpy() if hasattr(records, "numpy") else records
+
 
 def from_raw(data: bytes, dtype: DTypeLike) -> NDArray[Any]:
     """Return a writable array of the values in `data`. Raises ValueError."""

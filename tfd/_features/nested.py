@@ -41,6 +41,7 @@ class Nested(NamedTuple):
     absent: NDArray[np.int64] | None = None  # The records that are null in Arrow.
     coordinates: Coordinates | None = None
     missing: NDArray[np.uint8] | None = None  # For a Ragged column.
+    shape: tuple[int, ...] = ()  # With one -1: each record is an array of this shape, though a column is not.
 
     def _sparse(self, at: Coordinates) -> Sparse:
         values = self.values if at.order is None else self.values[at.order]
@@ -73,6 +74,9 @@ class Nested(NamedTuple):
         if self.coordinates:
             return list(self._sparse(self.coordinates))
         grouped = self._unpadded()
+        if -1 in self.shape[1:]:
+            rows = np.split(self.values, _value_offsets(self.levels)[1:])[:-1]
+            return [row.reshape(self.shape) for row in rows]
         if self.values.dtype != object:
             return list(grouped)
         return grouped.to_list() if isinstance(grouped, Ragged) else list(grouped.tolist())
@@ -83,6 +87,11 @@ class Nested(NamedTuple):
             offsets, data = self.values
             buffers = [None, pa.py_buffer(_offsets32(offsets)), pa.py_buffer(data)]
             array = pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
+        elif self.values.dtype.kind == "c":  # Arrow has no complex numbers, nor bfloat16.
+            pairs = self.values.view(self.values.real.dtype)
+            array = Nested(pairs, [Uniform(len(self.values), 2)]).arrow(pa)
+        elif self.values.dtype.kind not in "iuf":
+            array = pa.array(self.values if self.values.dtype == bool else self.values.astype(np.float32))
         else:
             kind = pa.from_numpy_dtype(self.values.dtype)
             array = pa.Array.from_buffers(kind, len(self.values), [None, pa.py_buffer(self.values)])
@@ -93,6 +102,14 @@ class Nested(NamedTuple):
             mask = None if self.absent is None else pa.array(np.isin(np.arange(len(values)), self.absent))
             return pa.StructArray.from_arrays([indices, values], ["indices", "values"], mask=mask)
         return with_nulls(pa, wrap_in_lists(pa, array, self.levels), self.absent)
+
+
+def _value_offsets(levels: list[Uniform | NDArray[Any]]) -> NDArray[Any]:
+    """Return where each record's values start and end. The last level must be Uniform."""
+    offsets = np.arange(levels[-1][0] + 1)
+    for level in reversed(levels):
+        offsets = offsets * level.length if isinstance(level, Uniform) else level[offsets]
+    return offsets
 
 
 def with_nulls(pa: Any, array: Any, rows: NDArray[np.int64] | None) -> Any:

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tfd import _core
-from tfd._features import partitions
+from tfd._features import partitions, stored_arrays
 from tfd._features.nested import Coordinates, Nested, Uniform, uniform_levels
 from tfd._features.ragged import unchecked_ragged
 from tfd._features.sparse import sorting_order
 from tfd._features.specs import (
     KINDS,
+    ArrayFeature,
     FixedLenFeature,
     FixedLenSequenceFeature,
     RaggedFeature,
@@ -37,6 +38,7 @@ Locate = Callable[[int], str]
 OTHER_RECORDS = "Read such records with tfd.Dataset(files, YourMessage.FromString), or (files, bytes)."
 DTYPES = {kind: dtype for dtype, kind in KINDS.items()}
 _PLAIN = FixedLenFeature, VarLenFeature
+_NEVER_LISTS = FixedLenFeature, SparseFeature, ArrayFeature
 
 # Every reader of batches, by position or in order, imports this module. This affects the whole process.
 if os.environ.get("TFD_TUNE_MALLOC") != "0":
@@ -129,11 +131,15 @@ class Parser:
         stored = (
             spec.value_key if isinstance(spec, (RaggedFeature, SparseFeature)) and spec.value_key else name
         )
-        column = _Column(_encode(stored), in_lists, KINDS[spec.dtype], required=name in self._required)
+        kind = "bytes" if isinstance(spec, ArrayFeature) else KINDS[spec.dtype]
+        column = _Column(_encode(stored), in_lists, kind, required=name in self._required)
         padding = None
-        if isinstance(spec, FixedLenFeature):
-            if in_lists:
-                raise SchemaError("a feature list takes FixedLenSequenceFeature, not FixedLenFeature")
+        if in_lists and isinstance(spec, (FixedLenFeature, ArrayFeature)):
+            raise SchemaError(f"a feature list takes FixedLenSequenceFeature, not {type(spec).__name__}")
+        if isinstance(spec, ArrayFeature):
+            blank = (stored_arrays.stored_form(spec),) if self._nulls else None
+            column = column._replace(size=1, required=True, default=blank)
+        elif isinstance(spec, FixedLenFeature):
             size, default = math.prod(spec.shape), None
             if spec.default_value is not None:
                 values = default_values(spec.default_value, spec.dtype, size)
@@ -184,7 +190,7 @@ class Parser:
         parser = self
         while (failure := parsed.failure) is not None and failure[0] == "other map":
             field = parser._field_of(failure[2])
-            if field.in_lists or isinstance(field.spec, (FixedLenFeature, SparseFeature)):
+            if field.in_lists or isinstance(field.spec, _NEVER_LISTS):
                 break
             if field.name not in parser._variants:
                 listed = frozenset([*(parser._listed or ()), field.name])
@@ -213,6 +219,8 @@ class Parser:
 
     def _nested(self, field: _Field, parsed: _core.Parsed, locate: Locate, bytes_as: str) -> Nested:
         spec = field.spec
+        if isinstance(spec, ArrayFeature):
+            return stored_arrays.to_nested(spec, field.name, parsed.take(field.column, "batch")[0], locate)
         values, ends, steps = parsed.take(field.column, bytes_as)
         if isinstance(spec, FixedLenFeature):
             return Nested(values, uniform_levels(parsed.count, tuple(spec.shape)))
@@ -284,6 +292,12 @@ class Parser:
         what = f"feature{' list' if column.in_lists else ''} {name!r}"
         if problem == "other map":
             return _in_other_map(f"{where}: {name!r}", spec, column.in_lists)
+        if isinstance(spec, ArrayFeature):
+            found = {"missing": "no such feature", "count": f"{count} values"}.get(problem, f"{kind}_list")
+            return SchemaError(
+                f"{where}: {what}: expected one bytes value for a {type(spec).__name__}, found {found}. "
+                "Check its name, or use another spec."
+            )
         what += f", step {step}" if step >= 0 else ""
         expected = DTYPES[column.kind]
         if column.size >= 0:
@@ -323,7 +337,7 @@ def _coordinates(
 
 
 def _in_other_map(what: str, spec: Spec, wanted_list: bool) -> SchemaError:
-    if isinstance(spec, (FixedLenFeature, SparseFeature)):
+    if isinstance(spec, _NEVER_LISTS):
         return SchemaError(f"{what} is a feature list. Use FixedLenSequenceFeature or VarLenFeature for it.")
     if wanted_list and isinstance(spec, FixedLenSequenceFeature) and not spec.allow_missing:
         return SchemaError(

@@ -8,17 +8,13 @@ from typing import Any
 import numpy as np
 
 from tfd import _core
+from tfd._features.arrays import Record, from_tensor
 from tfd._features.nested import Nested, to_columns, to_sample
 from tfd._features.parser import Parser, cached_parser
 from tfd._features.specs import FixedLenSequenceFeature
 
-Record = bytes | bytearray | memoryview
 Specs = Mapping[str, Any]
 Values = dict[str, Any]
-
-
-def from_tensor(records: Any) -> Any:
-    return records.numpy() if hasattr(records, "numpy") else records
 
 
 def _parse(records: Iterable[Record], parser: Parser) -> tuple[dict[str, Nested], dict[str, Nested]]:

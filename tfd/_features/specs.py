@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, get_args
 
 import numpy as np
 
+from tfd._features.tensors import numpy_dtype, type_name
 from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
@@ -33,7 +34,8 @@ def dtype_name(dtype: Any) -> str:
     name = dtype if isinstance(dtype, str) else getattr(dtype, "name", None) or getattr(dtype, "__name__", "")
     if name not in _DTYPES:
         raise SchemaError(
-            f"An Example stores int64, float32 and string, not {dtype!r}. Read one of those, and cast it."
+            f"An Example stores int64, float32 and string, not {dtype!r}. Read one of those, and cast it. "
+            "For an array stored as bytes, use RawFeature (tobytes) or TensorFeature (serialize_tensor)."
         )
     return _DTYPES[name]
 
@@ -236,9 +238,60 @@ class SparseFeature:
         vars(self).update(index_key=keys, dtype=dtype_name(self.dtype), size=tuple(sizes.tolist()))
 
 
-Spec = FixedLenFeature | VarLenFeature | FixedLenSequenceFeature | RaggedFeature | SparseFeature
+@dataclass(frozen=True)
+class ArrayFeature:
+    """An array that is stored as one bytes value."""
 
-_SPECS: dict[str, Any] = {cls.__name__: cls for cls in get_args(Spec)}
+    shape: Sequence[int | None]
+    dtype: Any
+
+    def __post_init__(self) -> None:
+        given: Any = self.shape if np.iterable(self.shape) else [self.shape]
+        try:
+            sizes = _shape([1 if size is None else size for size in given])
+        except SchemaError:
+            sizes = ()
+        shape = tuple(None if own is None else size for own, size in zip(given, sizes, strict=False))
+        if len(shape) != len(given) or shape.count(None) > (0 not in shape):
+            raise SchemaError(f"A shape is a list of sizes, of which one may be None, not {self.shape!r}.")
+        name = type_name(self.dtype)
+        is_swapped = isinstance(self.dtype, (str, np.dtype)) and str(self.dtype).startswith(">")
+        if numpy_dtype(name).hasobject or is_swapped:
+            raise SchemaError(
+                f"{type(self).__name__} reads little-endian numbers, not {self.dtype!r}. Read the bytes with "
+                'FixedLenFeature([], "string"), and pass them to tfd.io.decode_raw or parse_tensor.'
+            )
+        vars(self).update(shape=shape, dtype=name)
+
+
+class RawFeature(ArrayFeature):
+    """An array that was stored by `tobytes`, read as `decode_raw` and a reshape would.
+
+    Args:
+        shape: The shape of one record's array. One size may be None, which makes the column a Ragged.
+        dtype: The type of its numbers, such as "uint8" or "float16". "bfloat16" needs `ml_dtypes`.
+
+    Raises:
+        SchemaError: The shape or the dtype is invalid.
+    """
+
+
+class TensorFeature(ArrayFeature):
+    """An array that was stored by `serialize_tensor`. It must have this shape and dtype: nothing is cast.
+
+    Args:
+        shape: The shape of one record's array. One size may be None, which makes the column a Ragged.
+        dtype: The type of its numbers, such as "uint8" or "float16". "bfloat16" needs `ml_dtypes`.
+
+    Raises:
+        SchemaError: The shape or the dtype is invalid.
+    """
+
+
+_TFSpec = FixedLenFeature | VarLenFeature | FixedLenSequenceFeature | RaggedFeature | SparseFeature
+Spec = _TFSpec | ArrayFeature
+
+_SPECS: dict[str, Any] = {cls.__name__: cls for cls in (*get_args(_TFSpec), RawFeature, TensorFeature)}
 
 
 def _normalize_spec(name: str, spec: Any) -> Spec:

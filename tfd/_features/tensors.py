@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfd._features.arrays import from_raw
-from tfd._features.parsing import Record, from_tensor
+from tfd._features.arrays import Record, from_raw, from_tensor
 from tfd._features.ragged import as_array, object_array
 from tfd._features.values import from_scalars
 from tfd._util.imports import import_late, require_extra
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 # TensorFlow's number for each dtype, and the field that holds its values when `tensor_content` does not.
-_TYPES = {
+TYPES = {
     "float32": (1, "float_val"),
     "float64": (2, "double_val"),
     "int32": (3, "int_val"),
@@ -37,26 +36,26 @@ _TYPES = {
     "uint32": (22, "uint32_val"),
     "uint64": (23, "uint64_val"),
 }
-_NAMES = {number: name for name, (number, _) in _TYPES.items()}
+_NAMES = {number: name for name, (number, _) in TYPES.items()}
 
 # A message may list fewer values than its shape holds, so a few bytes could ask for any amount of memory.
 MAX_FILLED_BYTES = 256 << 20
 
 
-def _name(dtype: Any) -> str:
+def type_name(dtype: Any) -> str:
     name: str = getattr(dtype, "name", dtype)
-    if not (isinstance(name, str) and name in _TYPES):
+    if not (isinstance(name, str) and name in TYPES):
         try:
             found = np.dtype(dtype)
         except TypeError:
-            raise SchemaError(f"{dtype!r} is not a dtype. Use one of {', '.join(_TYPES)}.") from None
+            raise SchemaError(f"{dtype!r} is not a dtype. Use one of {', '.join(TYPES)}.") from None
         name = "string" if found.kind in "OSUT" else found.name
-    if name not in _TYPES:
-        raise SchemaError(f"A tensor cannot hold {name}. Use one of {', '.join(_TYPES)}.")
+    if name not in TYPES:
+        raise SchemaError(f"A tensor cannot hold {name}. Use one of {', '.join(TYPES)}.")
     return name
 
 
-def _dtype(name: str) -> np.dtype[Any]:
+def numpy_dtype(name: str) -> np.dtype[Any]:
     kind: Any = object if name == "string" else name
     if name == "bfloat16":
         kind = require_extra("ml_dtypes", "ml-dtypes", "A bfloat16 tensor").bfloat16
@@ -105,16 +104,16 @@ def serialize_tensor(tensor: Any, name: str | None = None) -> bytes:
         SchemaError: TensorFlow has no such dtype, the lists are uneven, or float32 cannot hold a number.
     """
     array = _as_tensor(from_tensor(tensor))
-    kind = _name(array.dtype)
+    kind = type_name(array.dtype)
     shape = {"dim": [{"size": size} for size in array.shape]}
-    proto = import_late("tfd.pb2._tensor").TensorProto(dtype=_TYPES[kind][0], tensor_shape=shape)
+    proto = import_late("tfd.pb2._tensor").TensorProto(dtype=TYPES[kind][0], tensor_shape=shape)
     if kind == "string":
         strings = _strings(array)
         _check_size(sum(map(len, strings)))
         proto.string_val.extend(strings)
     else:
         _check_size(array.nbytes)
-        proto.tensor_content = array.astype(_dtype(kind), copy=False).tobytes()
+        proto.tensor_content = array.astype(numpy_dtype(kind), copy=False).tobytes()
     serialized: bytes = proto.SerializeToString()
     return serialized
 
@@ -150,16 +149,16 @@ def parse_tensor(serialized: Record, out_type: Any = None, name: str | None = No
         raise _not_a_tensor("they are not a protobuf message") from None
     if (kind := _NAMES.get(proto.dtype)) is None:
         raise _not_a_tensor(f"TensorFlow's dtype number {proto.dtype} is not one of an array")
-    if out_type is not None and _name(out_type) != kind:
+    if out_type is not None and type_name(out_type) != kind:
         raise SchemaError(
-            f"The tensor holds {kind}, not {_name(out_type)}. Change out_type, or leave it out."
+            f"The tensor holds {kind}, not {type_name(out_type)}. Change out_type, or leave it out."
         )
-    shape, dtype = [dim.size for dim in proto.tensor_shape.dim], _dtype(kind)
+    shape, dtype = [dim.size for dim in proto.tensor_shape.dim], numpy_dtype(kind)
     if proto.tensor_shape.unknown_rank or min(shape, default=0) < 0 or len(shape) > 64:
         raise _not_a_tensor("its shape is unknown, or has more than 64 axes")
     count, content = math.prod(shape), proto.tensor_content
     if not content or not count:
-        values = _filled(_listed(proto, _TYPES[kind][1], dtype), count)
+        values = _filled(_listed(proto, TYPES[kind][1], dtype), count)
     elif kind == "string":
         values = _split_strings(content, count)
     elif len(content) != count * dtype.itemsize:
@@ -175,7 +174,9 @@ def parse_tensor(serialized: Record, out_type: Any = None, name: str | None = No
 
 
 def _not_a_tensor(why: str) -> SchemaError:
-    return SchemaError(f"These bytes are not a valid tensor: {why}. For what tobytes() gave, use decode_raw.")
+    return SchemaError(
+        f"These bytes are not a valid tensor: {why}. For what tobytes() gave, use RawFeature or decode_raw."
+    )
 
 
 def _numbers(data: bytes, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -242,7 +243,7 @@ def decode_raw(
     Raises:
         SchemaError: The values differ in length, or are not a whole number of `out_type`.
     """
-    given, dtype = from_tensor(input_bytes), _dtype(_name(out_type))
+    given, dtype = from_tensor(input_bytes), numpy_dtype(type_name(out_type))
     if isinstance(given, np.ndarray) and given.dtype.kind == "S":
         raise TypeError("NumPy's bytes dtype drops trailing zero bytes. Pass a list, or an object array.")
     if dtype.hasobject or (fixed_length is not None and fixed_length < 1):

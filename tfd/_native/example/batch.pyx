@@ -11,6 +11,7 @@ cdef class Batch:
 
     cdef Vec spans
     cdef list held
+    cdef object owner
     cdef readonly size_t count
     cdef readonly size_t size
 
@@ -45,6 +46,14 @@ cdef class Batch:
 
     cdef inline Span record(self, size_t i) noexcept nogil:
         return (<Span*>self.spans.p)[i]
+
+
+cdef Batch batch_of_spans(Buffer spans, owner):
+    """Move a buffer's spans into a Batch, which keeps their `owner` alive."""
+    cdef Batch batch = Batch([])
+    batch.spans, batch.count, batch.owner = spans.vec, spans.vec.n // sizeof(Span), owner
+    memset(&spans.vec, 0, sizeof(Vec))
+    return batch
 
 
 cdef inline bytes copy_out(Span data):

@@ -231,7 +231,7 @@ cdef class Parsed:
     def take(self, size_t column, str bytes_as not None):
         """Return a column's (values, offsets, step offsets). Offsets that it does not need are None.
 
-        Bytes are an object array of "bytes" or of "views", or for "binary" a pair (offsets, data).
+        Bytes are an object array of "bytes" or of "views", for "binary" a pair (offsets, data), or a "batch".
         """
         if column >= self.width or self.stop.problem != PROBLEM_NONE:
             raise ValueError("there is no such column")
@@ -244,6 +244,8 @@ cdef class Parsed:
             values = buffer.array(INT64 if kind == KIND_INT64 else FLOAT32)
         elif bytes_as == "binary":
             values = spans_to_binary(spans, count)
+        elif bytes_as == "batch":
+            values = batch_of_spans(buffer, self)
         else:
             values = spans_to_objects(spans, count, self.batch.held if bytes_as == "views" else None)
         return (

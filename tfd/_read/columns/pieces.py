@@ -43,7 +43,8 @@ PIECE = 256
 
 def can_divide(query: Query, dtype: np.dtype[Any]) -> bool:
     """Return whether the values are a list of numbers, raw ones or a .npy file."""
-    return dtype.kind in "biuf" and bool(query.dtype or dtype.name in KINDS) and not query.is_json
+    is_plain = not query.is_json and query.dtype != "tensor"
+    return dtype.kind in "biuf" and bool(query.dtype or dtype.name in KINDS) and is_plain
 
 
 def _lengths(table: Table, query: Query) -> Positions:

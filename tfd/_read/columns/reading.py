@@ -11,6 +11,7 @@ import numpy as np
 from tfd._features import exact
 from tfd._features.arrays import from_npy
 from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
+from tfd._features.tensors import parse_tensor
 from tfd._util.probing import HEADERS
 from tfd.errors import SchemaError
 
@@ -31,7 +32,7 @@ class Query(NamedTuple):
     name: str
     measure: Literal["values", "lengths"] = "values"
     item: tuple[str | int, ...] = ()  # The feature is JSON, and this is the path to the value.
-    dtype: str | None = None  # How to read the feature's bytes: "npy", "json", a dtype, or one of HEADERS.
+    dtype: str | None = None  # How to read its bytes: "npy", "json", "tensor", a dtype, or in HEADERS.
     default: Any = None
     cached: bool = True  # False reads the records, and gives a Ragged whose values keep any further axes.
     blank: bool = (
@@ -149,6 +150,8 @@ def _decoded(rows: Rows, query: Query, fail: _Fail) -> Rows:
 
 def _decode(data: bytes, query: Query) -> Any:
     """Return a list or an array of values, or None if there is no such item."""
+    if query.dtype == "tensor":
+        return np.ravel(parse_tensor(data))
     if not query.is_json:
         return np.atleast_1d(from_npy(data)) if query.dtype == "npy" else np.frombuffer(data, query.dtype)
     value: Any = json.loads(data)

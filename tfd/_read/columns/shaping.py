@@ -17,7 +17,8 @@ from tfd._features.ragged import (
     offsets_of,
     unchecked_ragged,
 )
-from tfd._features.specs import FixedLenFeature, FixedLenSequenceFeature, Spec, default_values
+from tfd._features.specs import ArrayFeature, FixedLenFeature, FixedLenSequenceFeature, Spec, default_values
+from tfd._read.columns.arrays import array_column
 from tfd._read.columns.reading import Query, Rows
 from tfd._read.columns.stored import StoredColumn
 from tfd.errors import SchemaError
@@ -36,6 +37,12 @@ def from_stored(
     describe: Callable[[int], str],
 ) -> Any:
     """Return the column at some positions, or all of it. Where it can be, that is the mapped file itself."""
+    if isinstance(spec, ArrayFeature):
+        offsets = (
+            column.offsets if len(column.offsets) else np.arange(column.length + 1) * (column.width or 0)
+        )
+        stored = Rows(unchecked_ragged(column.values, offsets), column.absent)
+        return array_column(stored, query, spec, positions, describe)
     is_empty = len(column.absent) == column.length and query.default is not None
     shape = _shape(query, spec, np.size(query.default) if is_empty else column.width)
     is_dense = not len(column.offsets) and isinstance(column.values, np.ndarray)
@@ -103,6 +110,8 @@ def from_rows(
     rows: Rows, query: Query, spec: Spec | None, shape: tuple[int, ...] | None, describe: Callable[[int], str]
 ) -> Any:
     """Fill in the absent rows, and give all of them a shape. `describe` says where a row is from."""
+    if isinstance(spec, ArrayFeature):
+        return array_column(rows, query, spec, None, describe)
     (ragged, absent, _), what = rows, query.label
     lengths, offsets = ragged.lengths, ragged.offsets
     values = _typed(ragged.values, query, spec, lambda: describe(int((lengths > 0).argmax())))

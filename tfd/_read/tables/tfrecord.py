@@ -17,7 +17,7 @@ from tfd._features.nested import Nested, to_columns
 from tfd._features.parser import DTYPES, Parser, not_an_example
 from tfd._features.ragged import unchecked_ragged
 from tfd._features.schemaless import Features, Schemaless, parser_for
-from tfd._features.specs import FixedLenFeature, Spec, VarLenFeature, default_values
+from tfd._features.specs import ArrayFeature, FixedLenFeature, Spec, VarLenFeature, default_values
 from tfd._formats.tfrecord import BAD_HEADER, BAD_PAYLOAD, HEADER, OVERHEAD
 from tfd._index.layout import Index
 from tfd._read.columns.reading import Query, Rows, measured
@@ -28,6 +28,8 @@ from tfd.errors import Error, SchemaError
 if TYPE_CHECKING:
     from tfd._read.requests import Extents
     from tfd._read.table import Positions, Reads, Recover
+
+_SHAPED = FixedLenFeature, ArrayFeature
 
 
 class RecordTable(Table):
@@ -147,7 +149,7 @@ class RecordBatches:
             return dict.fromkeys(self.parser.names or (), Field())
         paddings = self.paddings()
         return {
-            name: Field(paddings.get(name), is_list=not isinstance(spec, FixedLenFeature) or bool(spec.shape))
+            name: Field(paddings.get(name), is_list=not isinstance(spec, _SHAPED) or bool(spec.shape))
             for name, spec in self.parser.specs.items()
         }
 

@@ -14,7 +14,15 @@ from tfd._features.columns import split_rows
 from tfd._features.nested import Nested, to_columns
 from tfd._features.parser import Parser
 from tfd._features.schemaless import Features
-from tfd._features.specs import RaggedFeature, SparseFeature, Spec, VarLenFeature, normalize_specs
+from tfd._features.specs import (
+    ArrayFeature,
+    RaggedFeature,
+    SparseFeature,
+    Spec,
+    VarLenFeature,
+    normalize_specs,
+)
+from tfd._read.columns.arrays import stored_dtype
 from tfd._read.columns.building import Scan, find_column, open_column
 from tfd._read.columns.reading import Query, Rows
 from tfd._read.columns.shaping import from_rows, from_stored
@@ -111,6 +119,9 @@ class Records(Leaf):
     def with_spec(self, query: Query) -> tuple[Query, Spec | None]:
         """Return the query for what is stored, and the spec that shapes its column."""
         spec = None if query.item or query.dtype else self._specs.get(query.name)
+        if isinstance(spec, ArrayFeature):
+            is_lengths = query.measure == "lengths"
+            return (self.stored_as(query)[0], None) if is_lengths else (query._replace(blank=False), spec)
         if isinstance(spec, SparseFeature):
             if query.measure != "lengths":
                 raise SchemaError(f"{query.name!r} is a SparseFeature, not a column. Read it with get_batch.")
@@ -140,7 +151,10 @@ class Records(Leaf):
 
     def stored_as(self, query: Query) -> list[Query]:
         """List the cached columns that answer a query."""
-        return [query._replace(name=getattr(self._specs.get(query.name), "value_key", None) or query.name)]
+        spec = self._specs.get(query.name)
+        if isinstance(spec, ArrayFeature) and query.counts_stored:
+            query = query._replace(dtype=stored_dtype(spec))
+        return [query._replace(name=getattr(spec, "value_key", None) or query.name)]
 
     def scanner(self, queries: list[Query]) -> Scan | None:
         """Return a way to build these columns without reading whole records, if there is one."""

@@ -129,11 +129,12 @@ class Packed(View):
         has = np.zeros(len(documents), bool)
         for number, rows in grouped(ends):
             leaf = gatherer.ends[number]
-            if type(leaf) is Records and all(can_divide(t.query, t.dtype) for t in features):
+            if type(leaf) is not Records:
+                continue
+            stored = [(leaf.stored_as(t.query._replace(measure="lengths"))[0], t) for t in features]
+            if all(can_divide(query, t.dtype) for query, t in stored):
                 try:
-                    each = [
-                        Pieces(leaf.table, leaf.stored_as(t.query)[0], t.dtype, t.shape) for t in features
-                    ]
+                    each = [Pieces(leaf.table, query, t.dtype, t.shape) for query, t in stored]
                 except StaleIndexError:
                     if leaf.table.config.build != "never":
                         raise
