@@ -61,6 +61,18 @@ def robot(context: Context, count: int = 320) -> Directory:
     return _directory(context, "robot", count, schema, lambda positions: _episodes(positions, frames()))
 
 
+def motions(context: Context, count: int = 100_000) -> Directory:
+    """RLDS episodes of 200 steps, with only an `action`."""
+    step = _dict(action=_tensor("float32", 7))
+    schema = _dict(steps=_node("dataset_feature.Dataset", sequence={"feature": step, "length": "-1"}))
+    return _directory(context, "motions", context.scaled(count, _SHARDS), schema, _motions)
+
+
+def _motions(positions: range) -> Iterator[Values]:
+    rng = np.random.default_rng([10, positions.start])
+    return ({"steps/action": rng.random((200, 7), np.float32)} for _ in positions)
+
+
 def _sentences(positions: range) -> Iterator[Values]:
     labels = np.random.default_rng([7, positions.start]).integers(_CLASSES, size=(len(positions), 1))
     pages = (sample["txt"] for sample in archives.text_samples(positions))

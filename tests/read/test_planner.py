@@ -231,6 +231,29 @@ def test_steps_are_read_ahead(tmp_path, server):
     assert len(server.requests) < len(steps) / 2
 
 
+@pytest.mark.parametrize("shuffle", [True, "stream"])
+def test_only_kept_steps_are_read_ahead(tmp_path, server, shuffle):
+    for path in prepare(
+        tmp_path, FEATURES, {"train": [[episode(0, 9), episode(1, 3), episode(2, 5)]]}
+    ).iterdir():
+        server.add(f"robot/{path.name}", path.read_bytes())
+
+    def change(steps):
+        return {"n": (n := steps["action"][:, 0].astype(int)), "__keep__": (n % 3 > 0) & (steps["id"] != 1)}
+
+    def loader(folder):
+        episodes = tfd.TFDSDataset(folder)[::-1].map_steps(change, ["action", "id"])
+        steps = episodes.steps({"n": [[0, 1]], "seen/image": [-1, 0]}, goal="seen/image")
+        return tfd.Loader(steps, 3, shuffle=shuffle, seed=5)
+
+    ours = loader(server.url("robot/"))
+    server.requests = []
+    assert repr(batches := list(ours)) == repr(list(loader(tmp_path)))
+    assert len(server.requests) == ours.stats()["requests"] <= 3
+    for batch in batches:
+        assert batch["seen"]["image"][:, 1, 0, 0, 0].tolist() == batch["n"][:, 0, 0].tolist()
+
+
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("mixed", [False, True])
 def test_goals_are_read_ahead(tmp_path, server, mixed, weighted):

@@ -151,7 +151,7 @@ class TFDSDataset(Dataset):
         """Return these RLDS episodes with features of their steps added or replaced, and steps dropped.
 
         `fn` runs now, once for each episode. Its results stay in memory, which workers share. They are never
-        cached on disk: to keep them, `write` the view. The result can be sliced, and mapped again.
+        cached on disk, since a function may change unseen. The result can be sliced, and mapped again.
 
         Args:
             fn: Takes nested dicts of arrays over time, in which `steps["a/b"]` is `steps["a"]["b"]`. Returns
@@ -165,6 +165,8 @@ class TFDSDataset(Dataset):
             SchemaError: `reads` names an image or no feature, or a result does not fit its episode. An
                 exception from `fn` gains a note that names the episode.
         """
+        if not len(self):
+            return self
         paths = [reads] if isinstance(reads, str) else list(reads)
         sources = _sources(self._view, np.arange(len(self)))
         view, decoder, kept = transformed(*sources, self._episode_schema(), fn, paths)

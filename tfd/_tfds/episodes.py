@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -50,7 +51,7 @@ class Computed(NamedTuple):
 
 
 class Episodes(View):
-    """The episodes in `rows` of `source`, whose kept steps lie between `starts` in `computed`.
+    """The episodes in `rows` of `source`. Their kept steps lie between `starts` in `computed` and `kept`.
 
     `kept` has each one's number in its record. `decoder` has the schema that the samples have now.
     """
@@ -75,9 +76,10 @@ class Episodes(View):
             key: leaf for key, leaf in source.leaves.items() if not any(overlap(key, k) for k in computed)
         } | {leaf.key: leaf for leaf in decoder.leaves if leaf.key in computed}
 
-    def stored_steps(self, steps: Positions) -> Positions:
-        """Return kept steps' numbers in their records."""
-        return self.kept.array[steps - self.starts[0]].astype(np.int64)
+    def holding(self) -> Episodes:
+        other = copy.copy(self)
+        other.source = self.source.holding()
+        return other
 
     def _changed(self, leaf: Leaf, stored: Any, positions: Positions) -> Any:
         """Return a feature of these episodes, given the column that their records hold, if any."""
@@ -92,7 +94,7 @@ class Episodes(View):
         firsts = (
             stored.offsets[:-1] if isinstance(stored, Ragged) else np.arange(len(stored)) * stored.shape[1]
         )
-        items = items_of(stored)[np.repeat(firsts, lengths) + self.stored_steps(steps)]
+        items = items_of(stored)[np.repeat(firsts, lengths) + self.kept.array[steps]]
         return unchecked_ragged(items, offsets)
 
     def read(self, positions: Positions, context: Context) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from tfd._features.collate import Field
 from tfd._features.ragged import Ragged, bytes_of, object_array
 from tfd._read.columns.building import Scan
 from tfd._read.columns.reading import Query
+from tfd._read.columns.stored import StoredColumn
 from tfd._read.tables import RecordTable
 from tfd._read.views.files import Records
 from tfd._read.views.view import PLAIN, Context, View
@@ -54,6 +56,7 @@ class Examples(Records):
     """
 
     table: RecordTable
+    _held: dict[tuple[Any, ...], StoredColumn] | None = None
 
     def __init__(
         self,
@@ -96,6 +99,16 @@ class Examples(Records):
         name = steps_name(self._schema)
         assert self._schema is not None and name is not None
         return StepIndex(self.table, self._schema, name)
+
+    def holding(self) -> Examples:
+        """Return a copy that keeps its columns mapped, for reading in parts: opening one checks all of it."""
+        other = copy.copy(self)
+        other._held = {}
+        return other
+
+    def cached(self, query: Query) -> StoredColumn:
+        held = {} if self._held is None else self._held
+        return held.get(query[:4]) or held.setdefault(query[:4], super().cached(query))
 
     def scanner(self, queries: list[Query]) -> Scan | None:
         stepped = step_leaves(self._schema or {}, steps_name(self._schema))

@@ -185,7 +185,7 @@ class Steps(views.Leaf):
         if self.mapped is None:
             return rows, steps
         rows = self.mapped.rows[rows]
-        return rows, self.index.starts[rows] + self.mapped.stored_steps(steps)
+        return rows, self.index.starts[rows] + self.mapped.kept.array[steps]
 
     def _episode_values(self, leaf: Leaf, context: Context) -> Any:
         if (key := (leaf.key, leaf.key in context.encoded)) not in self._values:
@@ -246,17 +246,18 @@ class Steps(views.Leaf):
         return as_samples(batch, len(positions)) if context.as_samples else batch
 
     def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
-        episodes, steps, first, _ = self._places(np.arange(self.length) if positions is None else positions)
         name, is_values = query.name, query.measure == "values"
+        leaf = self._known.get(name) or next((f for f in self._known.values() if f.key == name), None)
+        is_whole = positions is None and is_values and not (query.item or query.dtype)
+        if is_whole and self.mapped and leaf and leaf.key in self.computed:
+            return self.mapped.column(Query(leaf.key), self.own).values  # With no search for each step.
+        episodes, steps, first, _ = self._places(np.arange(self.length) if positions is None else positions)
         if name in ("__episode__", "__step__"):
             numbers = steps - first if name == "__step__" else self.numbers[episodes]
             return numbers if is_values else np.ones_like(numbers)
         along = [self._known[q.name].key if q.name in self._known else q.name for q in query.along]
         along = [key for key in along if key in self.source.leaves and key not in self.computed]
         query = query._replace(along=tuple(map(Query, along)))
-        leaf = self._known.get(name) or next(
-            (leaf for leaf in self._known.values() if leaf.key == name), None
-        )
         if leaf is None and name in self._outside:
             rows, owners = np.unique(self.rows[episodes], return_inverse=True)
             return self.source.column(query, rows)[owners]

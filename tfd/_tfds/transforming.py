@@ -54,20 +54,20 @@ def _with(group: Any, path: list[str], feature: Feature) -> Schema:
 
 
 class Transform:
-    """One call of `map_steps`. `name` is that of the steps, of which at most `total` are kept.
+    """One call of `map_steps`. `name` is that of the steps, and `lengths` those of all the episodes.
 
     What it collects is numbered through all the kept steps, in the order of the calls of `run`.
     """
 
-    def __init__(self, fn: Callable[[Any], Any], reads: list[str], name: str, total: int) -> None:
-        self._fn, self._reads, self._name, self._total = fn, reads, name, total
+    def __init__(self, fn: Callable[[Any], Any], reads: list[str], name: str, lengths: Positions) -> None:
+        self._fn, self._reads, self._name, self._total = fn, reads, name, int(lengths.sum())
         self._layout: dict[str, tuple[Any, tuple[int, ...]]] = {}  # What every episode must give.
         self._arrays: dict[str, NDArray[Any]] = {}  # Their unused ends are never touched, so take no memory.
         self._texts: dict[bytes, int] = {}
-        self.count = 0
+        self.kept, self.count = np.empty(self._total, np.int32), 0  # Each step's number in its record.
 
-    def run(self, view: Examples | Episodes, rows: Positions, lengths: Positions) -> NDArray[np.bool_]:
-        """Transform episodes of these lengths, and return which of their steps are kept."""
+    def run(self, view: Examples | Episodes, rows: Positions, lengths: Positions) -> Positions:
+        """Transform episodes of these lengths, and return how many steps each keeps, and a CRC of which."""
         name, starts = self._name, offsets_of(lengths)
         chosen = {leaf.key: leaf for path in self._reads for leaf in _to_read(view.leaves, name, path)}
         inner = [leaf for leaf in chosen.values() if leaf.path[0] == name]
@@ -76,7 +76,7 @@ class Transform:
             if overlap(leaf.key, name_of(other)):
                 raise SchemaError(f"Both the episodes and their steps have {leaf.key!r}. Read only one.")
         earlier = list(view.computed) if isinstance(view, Episodes) else []
-        along, keep = tuple(map(Query, chosen)), np.ones(starts[-1], bool)
+        along, found = tuple(map(Query, chosen)), np.zeros((2, len(rows)), np.int64)
         for chunk in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(starts[:-1] // _CHUNK_STEPS)) + 1):
 
             def column(key: str, chunk: Positions = chunk) -> Any:
@@ -106,30 +106,35 @@ class Transform:
                     for path, values in carried.items():
                         if not any(overlap(path, other) for other in new):
                             new[path] = values[start:stop]
-                    self._add(new, keep[starts[at] : starts[at + 1]])
+                    steps = self._add(new, stop - start)
                 except ValueError as error:
                     where = describe(view, int(rows[at]), PLAIN)
                     raise SchemaError(f"map_steps, for the episode in {where}: {error}.") from None
-        return keep
+                if isinstance(view, Episodes):
+                    steps = view.kept.array[view.starts[rows[at]] + steps]
+                (kept := self.kept[self.count : self.count + len(steps)])[:] = steps
+                found[:, at] = len(kept), _core.crc32c(kept)
+                self.count += len(kept)
+        return found
 
-    def _add(self, new: dict[str, Any], keep: NDArray[np.bool_]) -> None:
-        """Check what the function returned for an episode, and note in `keep` which steps it keeps."""
-        arrays, layout = {}, {}
+    def _add(self, new: dict[str, Any], length: int) -> Positions:
+        """Check and store what the function returned for an episode. Return the steps that it keeps."""
+        arrays, layout, keep = {}, {}, None
         for path, value in new.items():
             # NumPy's own text types would cut off trailing zero bytes.
             if (array := np.asarray(value)).dtype.kind in "SU":
                 array = np.array(value, object)
-            if array.shape[:1] != keep.shape:
-                raise ValueError(
-                    f"{path!r} has shape {array.shape}. Give a value for each of {len(keep)} steps"
-                )
+            if array.shape[:1] != (length,):
+                raise ValueError(f"{path!r} has shape {array.shape}. Give a value for each of {length} steps")
             if path == _KEEP:
                 if array.dtype != bool or array.ndim > 1:
-                    raise ValueError(f"{path} is one bool a step, not {array.dtype} of shape {array.shape}")
-                keep[:] = array
+                    raise ValueError(
+                        f"{path} needs one bool for each step, not {array.dtype} of shape {array.shape}"
+                    )
+                keep = array
             else:
                 arrays[path], layout[path] = array, (array.dtype, array.shape[1:])
-        steps = keep.nonzero()[0]
+        steps = np.arange(length) if keep is None else keep.nonzero()[0]
         if not self.count:  # An episode that is dropped may return anything, so a later one decides.
             self._begin(layout)
         elif len(steps) and layout != self._layout:
@@ -147,7 +152,7 @@ class Transform:
             self._arrays[path][self.count : self.count + len(steps)] = (
                 self._numbered(path, kept) if kept.dtype == object else kept
             )
-        self.count += len(steps)
+        return steps
 
     def _begin(self, layout: dict[str, tuple[Any, tuple[int, ...]]]) -> None:
         self._layout, self._arrays = layout, {}
@@ -189,27 +194,20 @@ def transformed(
     lengths = [
         view.column(Query(name, "lengths"), rows[at]) for view, at in zip(sources, places, strict=True)
     ]
-    transform = Transform(fn, reads, name, total := sum(int(each.sum()) for each in lengths))
-    parts, checks, order = [], np.zeros(len(rows), np.int64), np.full(len(rows), -1)
+    transform = Transform(fn, reads, name, every := np.concatenate(lengths))
+    parts, checks, order = [], np.zeros(len(rows), "<u4"), np.full(len(rows), -1)
     for view, at, sizes in zip(sources, places, lengths, strict=True):
-        first, keep = transform.count, transform.run(view, rows[at], sizes)
-        is_mapped = isinstance(view, Episodes)
-        longest = int(sizes.max(initial=0))
-        numbers = view.kept.array if is_mapped else np.arange(longest, dtype=np.min_scalar_type(longest))
-        firsts = view.starts[rows[at]] - view.starts[0] if is_mapped else np.zeros_like(sizes)
-        kept, counts = np.empty(transform.count - first, numbers.dtype), [0]
-        for number, (start, stop) in enumerate(itertools.pairwise(offsets_of(sizes).tolist())):
-            own = numbers[firsts[number] :][: stop - start][keep[start:stop]]
-            kept[counts[-1] : counts[-1] + len(own)] = own
-            counts.append(counts[-1] + len(own))
-            checks[at[number]] = _core.crc32c(keep[start:stop].view(np.uint8))
-        left = at[np.diff(counts) > 0]
-        order[left] = order.max(initial=-1) + 1 + np.arange(len(left))
-        source, records = (view.source, view.rows[rows[left]]) if is_mapped else (view, rows[left])
-        parts.append((source, records, first + np.unique(counts), Shared(kept)))
+        first = transform.count
+        counts, checks[at] = transform.run(view.holding(), rows[at], sizes)
+        left = at[counts > 0]
+        order[left] = order.max() + 1 + np.arange(len(left))
+        source, own = (
+            (view.source, view.rows[rows[left]]) if isinstance(view, Episodes) else (view, rows[left])
+        )
+        parts.append((source, own, first + offsets_of(counts[counts > 0])))
     changed, computed = transform.results(schema)
-    decoder = BatchDecoder(changed)
-    views = [Episodes(*part, computed, decoder) for part in parts]
-    is_whole = transform.count == total and (order >= 0).all()
-    which = None if is_whole else hashlib.blake2b(checks.astype("<u4").tobytes(), digest_size=8).hexdigest()
+    kept, decoder = Shared(transform.kept[: transform.count]), BatchDecoder(changed)
+    views = [Episodes(*part, kept, computed, decoder) for part in parts]
+    is_whole = transform.count == every.sum() and every.all()
+    which = None if is_whole else hashlib.blake2b(checks.tobytes(), digest_size=8).hexdigest()
     return Picked(views[0] if len(views) == 1 else Concatenated(views), order[order >= 0]), decoder, which
