@@ -11,7 +11,7 @@ STAMPS := $(VENV)/stamps
 INSTALL := python -m pip install --quiet --disable-pip-version-check
 PYTEST := python -m pytest --numprocesses $(WORKERS)
 KERNEL := tfd/_core.pyx $(wildcard tfd/_native/*/*)
-PEER_FOLDERS := .peers/tfd-utils/.stamp .peers/protobuf-4.25/.stamp
+PEER_FOLDERS := .peers/tfd-utils/.stamp .peers/protobuf-4.25/.stamp .peers/lhotse/.stamp .peers/decord/.stamp
 
 RUN := env PATH="$(BIN):$$PATH"
 

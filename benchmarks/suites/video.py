@@ -2,7 +2,9 @@
 
 import io
 import itertools
+import platform
 import random
+import sys
 import tarfile
 import time
 from collections.abc import Iterator
@@ -17,7 +19,7 @@ from benchmarks.harness import peers
 from benchmarks.harness.cache import cached
 from benchmarks.harness.rows import Row
 from benchmarks.harness.server import serving
-from benchmarks.harness.suite import Context, Suite, check_same
+from benchmarks.harness.suite import Context, Suite, Unavailable, check_same
 from benchmarks.harness.timing import alternate
 
 suite = Suite(["numpy", "av", "decord", "webdataset"])
@@ -47,6 +49,8 @@ def clip_bytes(context: Context) -> Iterator[Row]:
 @suite.measure
 def clips(context: Context) -> Iterator[Row]:
     """Clips for each second of this process's CPU time. Both resize as they decode, on one thread a clip."""
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        raise Unavailable("this system lacks a wheel of decord")
     path, decord, webdataset = _archive(context), peers.load("decord"), peers.load("webdataset")
     rng, clip = random.Random(0), tfd.video.RandomClip(_FRAMES, stride=_STRIDE, op=tfd.image.Resize(_SIZE))
 
