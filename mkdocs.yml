@@ -23,6 +23,7 @@ nav:
       - guides/tar.md
       - guides/webdataset.md
       - guides/tfds.md
+      - guides/robots.md
       - guides/remote.md
       - guides/compression.md
       - guides/ray.md

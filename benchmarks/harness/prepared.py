@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import archives, page_cache, photographs
+from benchmarks.harness import archives, page_cache, photographs, robot_mix
 from benchmarks.harness.cache import cached
 from benchmarks.harness.datasets import encode_example, shard_positions, write_tfrecord
 from benchmarks.harness.suite import Context
@@ -73,6 +73,50 @@ def _motions(positions: range) -> Iterator[Values]:
     return ({"steps/action": rng.random((200, 7), np.float32)} for _ in positions)
 
 
+def robots(context: Context, count: int = 96) -> Path:
+    """A data_dir with the datasets of examples/robots.py. A tenth of the steps are idle."""
+    count, sides = context.scaled(count, _SHARDS), (photographs.SIDE, photographs.SIDE, 3)
+    frames = functools.cache(lambda: list(photographs.samples(range(min(_DISTINCT_FRAMES, 4 * count)))))
+    image = _node(
+        "image_feature.Image", image={"shape": _shape(*sides), "dtype": "uint8", "encodingFormat": "jpeg"}
+    )
+
+    def frame(rng: np.random.Generator) -> bytes:
+        """A photograph, with a random comment that makes the file unique."""
+        file: bytes = frames()[rng.integers(len(frames()))]["jpg"]
+        return file[:2] + b"\xff\xfe\x00\x0a" + rng.bytes(8) + file[2:]
+
+    def episodes(cameras: list[str], actions: int, states: int, positions: range) -> Iterator[Values]:
+        rng = np.random.default_rng([10, actions, states, positions.start])
+        for position in positions:
+            length = int(rng.integers(30, 71))
+            action, moves = rng.normal(0, 1, (2, length, 16)).astype(np.float32)
+            is_idle = rng.random(length) < 0.1
+            moves[np.roll(is_idle, 1)] = 0
+            state = moves[:, :states].cumsum(axis=0)
+            action[is_idle, :6] = state[is_idle, :6] if actions > 7 else 0
+            text = b"" if position % 7 == 3 else b"put block %d in the bowl" % position
+            yield {
+                **{f"steps/observation/{camera}": [frame(rng) for _ in range(length)] for camera in cameras},
+                "steps/observation/state": state,
+                "steps/action": action[:, :actions],
+                "steps/language_instruction": [text] * length,
+            }
+
+    root = context.data / f"tfds-robots-{count}-v{_VERSION}"
+    for name, (_, cameras, actions, states) in robot_mix.ROBOTS.items():
+        step = _dict(
+            observation=_dict(**dict.fromkeys(cameras, image), state=_tensor("float32", states)),
+            action=_tensor("float32", actions),
+            language_instruction=_node("text_feature.Text", text={}),
+        )
+        schema = _dict(steps=_node("dataset_feature.Dataset", sequence={"feature": step, "length": "-1"}))
+        _directory(
+            context, name, count, schema, functools.partial(episodes, cameras, actions, states), root / name
+        )
+    return root
+
+
 def _sentences(positions: range) -> Iterator[Values]:
     labels = np.random.default_rng([7, positions.start]).integers(_CLASSES, size=(len(positions), 1))
     pages = (sample["txt"] for sample in archives.text_samples(positions))
@@ -105,7 +149,12 @@ def _episodes(positions: range, frames: list[archives.Sample]) -> Iterator[Value
 
 
 def _directory(
-    context: Context, name: str, count: int, schema: Node, generate: Callable[[range], Iterator[Values]]
+    context: Context,
+    name: str,
+    count: int,
+    schema: Node,
+    generate: Callable[[range], Iterator[Values]],
+    home: Path | None = None,
 ) -> Directory:
     def write(folder: Path) -> None:
         folder.mkdir()
@@ -120,7 +169,8 @@ def _directory(
         (folder / "dataset_info.json").write_text(json.dumps(info))
         (folder / "features.json").write_text(json.dumps(schema))
 
-    return Directory(name, cached(context.data / f"tfds-{name}-{count}-v{_VERSION}" / "1.0.0", write), count)
+    home = home or context.data / f"tfds-{name}-{count}-v{_VERSION}"
+    return Directory(name, cached(home / "1.0.0", write), count)
 
 
 def _node(kind: str, **body: Any) -> Node:

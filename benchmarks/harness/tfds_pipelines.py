@@ -14,15 +14,15 @@ FLAT_SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
-def _tfds() -> Any:
+def load_tfds() -> Any:
     warnings.filterwarnings("ignore", "The `deterministic` argument has no effect")
     peers.load("tensorflow_datasets.core.utils.gcs_utils")._is_gcs_disabled = True
     return peers.load("tensorflow_datasets")
 
 
-def _as_dataset(directory: Path, decoders: Any = None, ordered: bool = False, **settings: Any) -> Any:
+def as_dataset(directory: Path, decoders: Any = None, ordered: bool = False, **settings: Any) -> Any:
     """Without autocache, which would serve every pass after the first from decoded tensors in memory."""
-    tfds, options = _tfds(), peers.load("tensorflow").data.Options()
+    tfds, options = load_tfds(), peers.load("tensorflow").data.Options()
     options.deterministic = ordered
     config = tfds.ReadConfig(
         options=options, try_autocache=False, skip_prefetch=True, assert_cardinality=False, **settings
@@ -32,7 +32,7 @@ def _as_dataset(directory: Path, decoders: Any = None, ordered: bool = False, **
 
 def flat_batches(directory: Path, size: int, ordered: bool = False, **settings: Any) -> Iterator[Any]:
     """`batch`, since `as_dataset(batch_size=...)` pads, which these features do not need."""
-    return iter(_as_dataset(directory, None, ordered, **settings).repeat().batch(size).prefetch(2))
+    return iter(as_dataset(directory, None, ordered, **settings).repeat().batch(size).prefetch(2))
 
 
 def parsed_batches(directory: Path, size: int, features: Mapping[str, Any], files: int) -> Iterator[Any]:
@@ -50,7 +50,7 @@ def parsed_batches(directory: Path, size: int, features: Mapping[str, Any], file
 
 def step_batches(directory: Path, size: int, buffer: int, decode_first: bool) -> Iterator[Any]:
     """Shuffled steps. The buffer holds pixels, as by default, or else JPEGs that are decoded after it."""
-    tf, tfds = peers.load("tensorflow"), _tfds()
+    tf, tfds = peers.load("tensorflow"), load_tfds()
 
     def wanted(step: Any) -> Any:  # PartialDecoding cannot choose within a Dataset feature
         return {name: step[name] for name in ("observation", "action")}
@@ -59,7 +59,7 @@ def step_batches(directory: Path, size: int, buffer: int, decode_first: bool) ->
         step["observation"]["image"] = tf.io.decode_jpeg(step["observation"]["image"], channels=3)
         return step
 
-    episodes = _as_dataset(
+    episodes = as_dataset(
         directory,
         None if decode_first else {"steps": tfds.decode.SkipDecoding()},
         interleave_cycle_length=2,
