@@ -85,6 +85,16 @@ def test_steps_and_episodes(robot):
     episodes = column(robot.decode_images({"steps/seen/image": WHOLE}), "steps", "seen", "image")
     assert episodes.lengths.tolist() == [4, 2]
     same(episodes.values, PIXELS)
+    same(frames([[0, 1], [1, 0]], RANDOM), windows[:, [[0, 1], [1, 2]]])
+
+
+def test_kept_steps_and_episodes(robot):
+    lengths = iter([4, 2])
+    kept = robot.map_steps(lambda _: {"__keep__": np.arange(next(lengths)) != 1}, reads=[])
+    steps = kept.steps({"seen": [0, 1]}).decode_images({"seen/image": WHOLE})
+    same(column(steps, "seen", "image"), PIXELS[[[0, 2], [2, 3], [3, 3], [4, 4]]])
+    episodes = column(kept.decode_images({"steps/seen/image": WHOLE}), "steps", "seen", "image")
+    same(episodes.values, PIXELS[[0, 2, 3, 4]])
 
 
 def test_a_maps_pixels_may_differ_in_size(ds):

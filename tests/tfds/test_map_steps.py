@@ -125,6 +125,12 @@ def test_a_result_replaces_a_group_and_what_was_read_may_be_returned(robot):
     assert episodes.steps().column("action")[1].tolist() == [91.5, -1]
 
 
+def test_metadata_can_be_given_to_each_step_under_its_own_name(robot):
+    episodes = tfd.TFDSDataset(robot, "test")
+    mapped = episodes.map_steps(lambda steps: {"id": steps["id"] + np.arange(2)}, "id")
+    assert mapped.steps({"id": 0}).column("id").tolist() == [9, 10]
+
+
 def test_images_are_not_read_and_columns_are_checked_once(robot, monkeypatch):
     episodes, seen, checked = tfd.TFDSDataset(robot), [], []
     episodes.map_steps(odd, "action")
@@ -180,7 +186,17 @@ def test_nothing_kept(robot):
     assert len(nothing) == len(nothing.map_steps(odd, "action").steps({"n": [0, 1]}).column("n")) == 0
 
 
-@pytest.mark.parametrize("view", [lambda ds: ds, lambda ds: ds.steps(), lambda ds: ds[1:].steps()])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda ds: ds,
+        lambda ds: ds.steps(),
+        lambda ds: ds[1:].steps(),
+        lambda ds: ds.select([1, 0]).steps(),
+        lambda ds: tfd.concat([ds[1:], ds[:1]]),
+        lambda ds: ds.map_steps(lambda steps: {}, []).steps(),
+    ],
+)
 @pytest.mark.parametrize("split", ["train", "train+test"])
 def test_a_state_is_refused_if_other_steps_are_kept(robot, view, split):
     def sampler(dropped):

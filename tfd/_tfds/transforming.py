@@ -101,8 +101,9 @@ class Transform:
                     if not isinstance(result, Mapping):
                         raise ValueError(f"it returned {type(result).__name__}, not a dict")
                     new = by_name(result)
-                    for leaf in outer:  # As in `return {**steps, ...}`.
-                        new.pop(leaf.key, None)
+                    for key, values in metadata:  # As in `return {**steps, ...}`.
+                        if new.get(joined := "/".join(key)) is values[number]:
+                            del new[joined]
                     for path, values in carried.items():
                         if not any(overlap(path, other) for other in new):
                             new[path] = values[start:stop]
