@@ -21,7 +21,7 @@ import tfd
 from benchmarks import ROOT
 from benchmarks.harness import prepared, tfds_pipelines
 from benchmarks.harness.prepared import Directory
-from benchmarks.harness.processes import anonymous_memory, compile_tfd, private_memory
+from benchmarks.harness.processes import anonymous_memory, compile_tfd, private_memory, sampling
 from benchmarks.harness.rows import Row
 from benchmarks.harness.server import serving
 from benchmarks.harness.suite import Context, Suite, as_lists, check_same
@@ -145,10 +145,11 @@ def tfds_map_steps(context: Context) -> Iterator[Row]:
     data = prepared.motions(context)
     tfd.prebuild(data.path, columns=["action"])
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as rank:
-        seconds, own, memory, worker = rank.submit(_map_steps, data.path).result()
+        seconds, own, memory, moving, worker = rank.submit(_map_steps, data.path).result()
     label = f"`map_steps` over {data.count:,} episodes"
     yield Row(label, "s", seconds, "1.5× the function's own time + 5 s", 1.5 * own + 5, max_factor=1)
-    yield Row(f"{label}, a rank's memory", "B", memory, max_value=1e9)
+    yield Row(f"{label}, a rank's peak memory", "B", memory, max_value=1e9)
+    yield Row(f"{label}, the same while it spawns its first worker", "B", moving, max_value=1e9)
     yield Row(f"{label}, a spawned worker's private memory", "B", worker, "a rank", memory, max_factor=1)
 
 
@@ -157,8 +158,8 @@ def _standardize(steps: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {"action": 2 * action - 1, "__keep__": np.abs(action[:, :6]).max(axis=1) > 0.6}
 
 
-def _map_steps(path: Path) -> tuple[float, float, int, int]:
-    """The time of `map_steps` and of its function alone, this process's memory, and a worker's."""
+def _map_steps(path: Path) -> tuple[float, float, int, int, int]:
+    """The time of `map_steps` and of its function alone, this process's two peaks, and a worker's memory."""
     own = 0.0
 
     def timed(steps: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -169,20 +170,22 @@ def _map_steps(path: Path) -> tuple[float, float, int, int]:
         return result
 
     episodes = tfd.TFDSDataset(path, build="never")
-    with stopwatch() as watch:
+    with sampling(anonymous_memory) as memory, stopwatch() as watch:
         steps = episodes.map_steps(timed, reads=["action"]).steps({"action": range(8)})
     want = _standardize(episodes[-1]["steps"])
     check_same(
         "the last action", want["action"][want["__keep__"]][-1].tolist(), steps[-1]["action"][0].tolist()
     )
-    memory, spawn = anonymous_memory(), multiprocessing.get_context("spawn")
+    memory.append(anonymous_memory())
+    spawn = multiprocessing.get_context("spawn")
     ours, theirs = spawn.Pipe(duplex=False)
     worker = spawn.Process(target=_read_as_worker, args=(steps, theirs))
-    worker.start()
+    with sampling(anonymous_memory) as moving:  # The results are copied to shared memory.
+        worker.start()
     theirs.close()
     used = ours.recv()
     worker.join()
-    return watch.seconds, own, memory, used
+    return watch.seconds, own, max(memory), max(memory + moving), used
 
 
 def _read_as_worker(steps: tfd.Dataset, pipe: Any) -> None:

@@ -248,7 +248,8 @@ def test_only_kept_steps_are_read_ahead(tmp_path, server, shuffle):
 
     ours = loader(server.url("robot/"))
     server.requests = []
-    assert repr(batches := list(ours)) == repr(list(loader(tmp_path)))
+    batches = list(ours)
+    assert repr(batches) == repr(list(loader(tmp_path)))
     assert len(server.requests) == ours.stats()["requests"] <= 3
     for batch in batches:
         assert batch["seen"]["image"][:, 1, 0, 0, 0].tolist() == batch["n"][:, 0, 0].tolist()
