@@ -92,7 +92,7 @@ def robot_mix(data_dir, **options):
 
 
 def train(args):
-    loader = tfd.Loader(robot_mix(args.data_dir), args.batch_size, seed=0, epochs=None)
+    loader = tfd.Loader(robot_mix(args.data_dir), args.batch_size, shuffle="stream", seed=0, epochs=None)
     if args.checkpoint.exists():
         loader.load_state_dict(json.loads(args.checkpoint.read_text()))
 

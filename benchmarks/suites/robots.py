@@ -4,6 +4,7 @@ import os
 import runpy
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -75,14 +76,13 @@ def robots_bucket(context: Context) -> Iterator[Row]:
         options = {"build": "never", "storage_options": server.storage_options("s3")}
         ds = example["robot_mix"](server.url(root, "s3"), **options)
         before = server.traffic()
-        with stopwatch() as watch, tfd.Loader(ds, _BATCH_SIZE) as loader:
+        with stopwatch() as watch, tfd.Loader(ds, _BATCH_SIZE, shuffle="stream") as loader:
             count = sum(len(batch["robot"]) for batch in loader)
         fetched = (server.traffic() - before).bytes
     yield Row("the mix from `s3://`", "/s", count / watch.seconds, "the target", 1_000, min_ratio=1)
 
-    yield Row(
-        "fetched for the mix, `s3://`", "B", fetched, "the frames used", _used(example, root), max_factor=1.3
-    )
+    for peer, used in _used(example, root).items():
+        yield Row("fetched for the mix, `s3://`", "B", fetched, peer, used, max_factor=1.3)
 
 
 def _wait_until_idle() -> None:
@@ -92,15 +92,12 @@ def _wait_until_idle() -> None:
         time.sleep(0.05)
 
 
-def _used(example: dict[str, Any], root: Path) -> int:
-    """The size of the frames in an epoch. Each counts once, however many samples have it."""
+def _used(example: dict[str, Any], root: Path) -> dict[str, int]:
+    """The size of an epoch's frames: once for each sample that has them, and once in all."""
     robots = [example["steps_of"](name, root) for name in robot_mix.ROBOTS]
     mixed = tfd.mix(robots, [robot[0] for robot in robot_mix.ROBOTS.values()])
-    files: set[bytes] = set()
-    for batch in tfd.Loader(mixed.map(_files, objects=["files"]), _BATCH_SIZE):
-        files.update(*batch["files"])
-    return sum(map(len, files))
-
-
-def _files(step: Any) -> Any:
-    return {"files": {step["goal"]["primary"], *np.concatenate(list(step["image"].values()))}}
+    files: Counter[bytes] = Counter()
+    for step in mixed:
+        files.update({step["goal"]["primary"], *np.concatenate(list(step["image"].values()))})
+    each = sum(len(file) * count for file, count in files.items())
+    return {"the samples' frames": each, "the distinct frames": sum(map(len, files))}
