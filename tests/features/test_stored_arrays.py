@@ -108,9 +108,11 @@ def test_missing_features(tmp_path, kind):
 
 @both
 @pytest.mark.parametrize("frame", [(), (2,)])
-@pytest.mark.parametrize("dtype", ["uint16", "int64"])
+@pytest.mark.parametrize("dtype", ["uint16", "int64", "bfloat16"])
 def test_packing(tmp_path, kind, frame, dtype):
     rng = np.random.default_rng(0)
+    if dtype == "bfloat16":
+        pytest.importorskip("ml_dtypes")
     documents = [rng.integers(1, 999, (size, *frame)).astype(dtype) for size in (5, 0, 20_000, 11)]
     path = write(tmp_path / "a.tfrecord", map(STORE[kind], documents))
     packed = tfd.pack(
@@ -119,7 +121,7 @@ def test_packing(tmp_path, kind, frame, dtype):
     rows = packed.get_batch(range(len(packed)))
     assert rows["x"].dtype == dtype
     assert np.array_equal(rows["x"][rows["segment_ids"] > 0], np.concatenate(documents))
-    assert len(packed._view.long) == (kind is tfd.RawFeature)
+    assert len(packed._view.long) == (kind is tfd.RawFeature and dtype != "bfloat16")
 
 
 @both

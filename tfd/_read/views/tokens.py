@@ -39,7 +39,7 @@ class Tokens:
         self.shape = self._shape_of(documents) if shape is None else shape
         self.width, self._counted = math.prod(self.shape), documents[0].size // int(lengths[filled[0]])
         self.dtype = dtype = documents[0].dtype
-        if dtype.kind not in "biuf":
+        if dtype.kind == "c" or not exact.is_numeric(dtype):
             raise SchemaError(
                 f'{query.label} holds text or bytes. For raw numbers, pass their type, as in dtype="uint16".'
             )
