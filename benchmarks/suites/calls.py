@@ -97,16 +97,15 @@ def _drain(batches: Any) -> None:
 
 
 def _tf_arrays(tf: Any, path: Path, shape: tuple[int, ...], size: int, is_raw: bool) -> Any:
-    """Return tf.data's batches. Only `parse_tensor` must be called for each record."""
+    """Return tf.data's batches. `parse_tensor` takes one value, and unrolled it beats `map` and `map_fn`."""
 
     def parse(records: Any) -> Any:
         stored = tf.io.parse_example(records, {"x": tf.io.FixedLenFeature([], tf.string)})["x"]
-        return tf.reshape(tf.io.decode_raw(stored, tf.float16), [-1, *shape]) if is_raw else stored
+        if is_raw:
+            return tf.reshape(tf.io.decode_raw(stored, tf.float16), [-1, *shape])
+        return tf.stack([tf.io.parse_tensor(one, tf.float16) for one in tf.unstack(stored, size)])
 
-    batches = tf.data.TFRecordDataset(str(path)).batch(size).map(parse)
-    if is_raw:
-        return batches
-    return batches.unbatch().map(lambda stored: tf.io.parse_tensor(stored, tf.float16)).batch(size)
+    return tf.data.TFRecordDataset(str(path)).batch(size).map(parse)
 
 
 @suite.measure
@@ -120,11 +119,17 @@ def stored_arrays(context: Context) -> Iterator[Row]:
             with context.scratch() as folder:
                 stored = list(map(store, arrays)) * max(1, context.scaled(count) // size)
                 path = _write(folder / "a.tfrecord", {"x": stored})
-                scan = tfd.read_tfrecords(path, features={"x": kind(shape, "float16")}, batch_size=size)
+                spec = {"x": kind(shape, "float16")}
                 theirs = _tf_arrays(tf, path, shape, size, kind is tfd.RawFeature)
-                check_same(label, next(iter(scan))["x"].tobytes(), next(iter(theirs)).numpy().tobytes())
-                name = f"`{kind.__name__}` of {label}, {len(stored):,} records"
-                yield _compare(context, name, partial(_drain, scan), "tf.data", partial(_drain, theirs), 0.5)
+                for way, ours in (
+                    ("a `Loader`", tfd.Loader(tfd.Dataset(path, spec), size, shuffle=False)),
+                    ("a scan", tfd.read_tfrecords(path, features=spec, batch_size=size)),
+                ):
+                    check_same(label, [*ours][-1]["x"].tobytes(), next(iter(theirs)).numpy().tobytes())
+                    name = f"{len(stored):,} `{kind.__name__}`s of {label}, by {way}"
+                    yield _compare(
+                        context, name, partial(_drain, ours), "tf.data", partial(_drain, theirs), 0.5
+                    )
 
 
 @suite.measure
