@@ -254,7 +254,10 @@ def _default_config(folder: Location) -> str | None:
     with folder.optional():  # A name with a version can be read without the right to list.
         configs = [] if _versions(folder) else _configs(folder)
     if len(configs) > 1:
-        raise NotPrepared(f"{folder} has no default config. Add one as name/config: {', '.join(configs)}.")
+        raise NotPrepared(
+            f"{folder} has no default config. Choose one as name/config, or with config=: "
+            f"{', '.join(configs)}."
+        )
     return next(iter(configs), None)
 
 
