@@ -263,3 +263,28 @@ def test_a_spawned_worker_has_the_same_memory(robot):
     worker.start()
     worker.join()
     assert steps.column("n").tolist() == [-1, 13, 41, 51, 53]
+
+
+def test_every_spelling_of_a_path_names_one_feature(robot):
+    def change(steps):
+        assert "seen/state" in steps and "seen/other" not in steps and steps.get("seen/other") is None
+        steps["seen/state"] = steps.get("seen/state") + 100
+        steps["seen"]["state"] += 1
+        steps["copy"] = steps["seen/state"]
+        return {**steps, "steps/action": steps["action"] * 2}
+
+    episodes = tfd.TFDSDataset(robot)
+    before = episodes.steps().columns(["action", "seen/state"])
+    after = episodes.map_steps(change, ["steps/action", "seen/state"]).steps()
+    assert plain(after.column("action")) == plain(before["action"] * 2)
+    assert (
+        plain(after.column("seen/state")) == plain(after.column("copy")) == plain(before["seen/state"] + 101)
+    )
+
+
+def test_one_bool_keeps_or_drops_a_whole_episode(robot):
+    episodes = tfd.TFDSDataset(robot)
+    kept = episodes.map_steps(lambda steps: {"__keep__": len(steps["action"]) > 2}, "action")
+    assert kept.lengths("steps").tolist() == [n for n in episodes.lengths("steps").tolist() if n > 2]
+    with pytest.raises(tfd.SchemaError, match="starts with __"):
+        episodes.map_steps(lambda steps: {"seen": {"__keep__": numbers(steps) > 0}}, "action")

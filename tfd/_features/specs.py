@@ -312,5 +312,8 @@ def _normalize_spec(name: str, spec: Any) -> Spec:
 
 def normalize_specs(features: Mapping[str, Any] | None) -> dict[str, Spec]:
     if not isinstance(features, (Mapping, type(None))):
-        raise SchemaError(f"features is a dict from names to specs such as FixedLenFeature, not {features!r}")
+        advice = ". For records that are not Examples, use tfd.Dataset or read_records" * callable(features)
+        raise SchemaError(
+            f"features is a dict from names to specs such as FixedLenFeature, not {features!r}{advice}"
+        )
     return {name: _normalize_spec(name, spec) for name, spec in (features or {}).items()}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -117,13 +116,3 @@ class Episodes(View):
             return self._changed(leaf, None, positions)
         query = query._replace(along=tuple(q for q in query.along if q.name not in self.computed))
         return self._changed(leaf, self.source.values(leaf, self.rows[positions], query, context), positions)
-
-
-class Paths(dict[str, Any]):
-    """Nested dicts that also take a path such as "a/b"."""
-
-    def __missing__(self, path: str) -> Any:
-        group, _, rest = path.partition("/")
-        if not isinstance(self.get(group), Mapping):
-            raise KeyError(path)
-        return Paths(self[group])[rest]

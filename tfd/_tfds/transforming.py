@@ -20,10 +20,11 @@ from tfd._read.views.tracing import attach_sample, describe
 from tfd._read.views.view import PLAIN, View
 from tfd._tfds.choosing import is_under
 from tfd._tfds.decoding import BatchDecoder, as_samples, nest
-from tfd._tfds.episodes import Computed, Episodes, Paths, items_of, overlap
+from tfd._tfds.episodes import Computed, Episodes, items_of, overlap
 from tfd._tfds.examples import Examples
 from tfd._tfds.schema import Feature, Leaf, Schema
 from tfd._tfds.steps import name_of, require_steps
+from tfd._util.messages import add_note
 from tfd._util.sharing import Shared
 from tfd.errors import SchemaError
 
@@ -34,6 +35,36 @@ if TYPE_CHECKING:
 
 _KEEP = "__keep__"
 _CHUNK_STEPS = 1 << 15  # Episodes are copied out of the columns' mappings this many steps at a time.
+
+
+class Paths(dict[str, Any]):
+    """Nested dicts in which a path such as "a/b" is another name for the same item."""
+
+    def _place(self, path: Any) -> tuple[dict[str, Any], Any]:
+        group: dict[str, Any] = self
+        while not dict.__contains__(group, path) and "/" in str(path):
+            name, rest = path.split("/", 1)
+            if not isinstance(inner := dict.get(group, name), dict):
+                break
+            group, path = inner, rest
+        return group, path
+
+    def __missing__(self, path: str) -> Any:
+        if path not in self:
+            raise KeyError(path)
+        return self.get(path)
+
+    def __contains__(self, path: object) -> bool:
+        return dict.__contains__(*self._place(path))
+
+    def __setitem__(self, path: str, value: Any) -> None:
+        dict.__setitem__(*self._place(path), value)
+
+    def get(self, path: str, default: Any = None) -> Any:
+        return dict.get(*self._place(path), default)
+
+    def pop(self, path: str, *default: Any) -> Any:
+        return dict.pop(*self._place(path), *default)
 
 
 def _to_read(known: dict[str, Leaf], name: str, path: str) -> list[Leaf]:
@@ -68,7 +99,7 @@ class Transform:
 
     def run(self, view: Examples | Episodes, rows: Positions, lengths: Positions) -> Positions:
         """Transform episodes of these lengths, and return how many steps each keeps, and a CRC of which."""
-        name, starts = self._name, offsets_of(lengths)
+        name, prefix, starts = self._name, f"{self._name}/", offsets_of(lengths)
         chosen = {leaf.key: leaf for path in self._reads for leaf in _to_read(view.leaves, name, path)}
         inner = [leaf for leaf in chosen.values() if leaf.path[0] == name]
         outer = [leaf for leaf in chosen.values() if leaf.path[0] != name]
@@ -96,11 +127,15 @@ class Transform:
                     result = self._fn(Paths(nest(episode)))
                 except Exception as error:
                     attach_sample(error, view, int(rows[at]), PLAIN, "the episode in ")
+                    if isinstance(error, KeyError):
+                        add_note(error, "The function gets only what `reads` names, and no images.")
                     raise
                 try:
                     if not isinstance(result, Mapping):
                         raise ValueError(f"it returned {type(result).__name__}, not a dict")
                     new = by_name(result)
+                    for path in [path for path in new if path.startswith(prefix)]:  # As `schema` spells it.
+                        new[path if prefix + path in view.leaves else path[len(prefix) :]] = new.pop(path)
                     for key, values in metadata:  # As in `return {**steps, ...}`.
                         if new.get(joined := "/".join(key)) is values[number]:
                             del new[joined]
@@ -125,8 +160,13 @@ class Transform:
             # NumPy's own text types would cut off trailing zero bytes.
             if (array := np.asarray(value)).dtype.kind in "SU":
                 array = np.array(value, object)
+            if path == _KEEP and not array.ndim:
+                array = array.repeat(length)
             if array.shape[:1] != (length,):
-                raise ValueError(f"{path!r} has shape {array.shape}. Give a value for each of {length} steps")
+                raise ValueError(
+                    f"{path!r} has shape {array.shape}. Give a value for each of {length} steps. To drop "
+                    f"some, pad it, and return a {_KEEP} that is false there"
+                )
             if path == _KEEP:
                 if array.dtype != bool or array.ndim > 1:
                     raise ValueError(
@@ -158,8 +198,10 @@ class Transform:
     def _begin(self, layout: dict[str, tuple[Any, tuple[int, ...]]]) -> None:
         self._layout, self._arrays = layout, {}
         for path, (dtype, shape) in layout.items():
-            if path.startswith("__") or any(path != other and overlap(path, other) for other in layout):
-                raise ValueError(f"{path!r} starts with __ or overlaps another feature. Rename it")
+            if "/__" in f"/{path}" or any(path != other and overlap(path, other) for other in layout):
+                raise ValueError(
+                    f"{path!r} has a name that starts with __, or overlaps another feature. Rename it"
+                )
             if dtype.kind not in "biufcO":
                 raise ValueError(f"{path!r} holds {dtype}. Return numbers or text")
             self._arrays[path] = np.empty((self._total, *shape), np.uint32 if dtype.kind == "O" else dtype)
