@@ -29,6 +29,7 @@ nav:
       - guides/ray.md
       - guides/writing.md
       - guides/convert.md
+      - guides/datasets.md
       - guides/indexes.md
       - guides/large-datasets.md
       - guides/integrity.md
