@@ -21,6 +21,7 @@ EXIT_STATUSES = {
     "2": "Wrong usage.",
     "130": "Interrupted.",
 }
+DIFF_STATUSES = EXIT_STATUSES | {"0": "Nothing differs.", "1": "The datasets differ.", "2": "Any error."}
 ENVIRONMENT = {
     "TFD_RETRY_SECONDS": "For how long a failing request to a server is repeated. The default is 120.",
     "TFD_CACHE_DIR": "Where an index goes when the data's directory is read-only or remote. "
@@ -90,7 +91,7 @@ def pages() -> dict[str, str]:
     for name, command in COMMANDS.items():
         sections = {
             "examples": examples(command.examples),
-            "exit status": statuses,
+            "exit status": definitions(DIFF_STATUSES) if name == "diff" else statuses,
             "see also": references(["tfd"]),
         }
         result[f"tfd-{name}.1"] = page(command_parser(name), command.summary, sections)

@@ -49,6 +49,7 @@ if _typing.TYPE_CHECKING:
     from tfd._tfds.scan import TFDSScan, read_tfds
     from tfd._tfds.video import VideoFrameSequence
     from tfd._tools.convert import Converted, convert
+    from tfd._tools.diff import Diff, diff
     from tfd._tools.repair import repair
     from tfd._tools.report import Problem, Report
     from tfd._tools.verify import verify
@@ -66,6 +67,7 @@ __all__ = [
     "CorruptDataError",
     "DataWarning",
     "Dataset",
+    "Diff",
     "Error",
     "FixedLenFeature",
     "FixedLenSequenceFeature",
@@ -101,6 +103,7 @@ __all__ = [
     "concat",
     "convert",
     "dict_to_example",
+    "diff",
     "float32",
     "infer_features",
     "int64",
@@ -148,6 +151,7 @@ _MODULES = {
     "_tfds.scan": "TFDSScan read_tfds",
     "_tfds.video": "VideoFrameSequence",
     "_tools.convert": "Converted convert",
+    "_tools.diff": "Diff diff",
     "_tools.repair": "repair",
     "_tools.report": "Problem Report",
     "_tools.verify": "verify",

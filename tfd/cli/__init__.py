@@ -33,10 +33,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return failure.status
     except (Error, OSError) as error:
         console.error(error)
-        return 1
+        return COMMANDS[args.command].error_status
     except MemoryError as error:
         console.error(error if str(error) else MemoryError("Out of memory. Allow the process more."))
-        return 1
+        return COMMANDS[args.command].error_status
     except KeyboardInterrupt:
         return 130
     finally:

@@ -35,6 +35,7 @@ class Subcommand(NamedTuple):
     description: str
     arguments: Sequence[Argument]
     examples: dict[str, str]  # what it does -> the command line
+    error_status: int = 1
 
 
 def _ray_address(text: str) -> str:
@@ -411,6 +412,42 @@ COMMANDS = {
             "Check a dataset after copying it": "tfd verify train/",
             "List the damaged files": "tfd verify train/ --json | jq -r '.problems[].path' | uniq",
         },
+    ),
+    "diff": Subcommand(
+        run="diff:run",
+        summary="compare two datasets, by key or by content",
+        operands="PATH PATH",
+        description="Count the records that the second dataset adds, removes, changes and keeps the same, "
+        "with examples of their keys and the features that differ. The formats, and the order of records and "
+        "of features, do not matter. Builds the indexes if need be. "
+        "The exit status is 0 if nothing differs, 1 if something does, and 2 for any error.",
+        arguments=[
+            Argument("paths", nargs=2, metavar="PATH", help="a data file, directory, URL or quoted glob"),
+            Argument(
+                "--by",
+                choices=["key", "content"],
+                default="key",
+                help="pair records by key, and read no TFRecord record whose checksum is unchanged (the "
+                "default); or read everything, and find the records that both hold under any key or none",
+            ),
+            Argument(
+                "--features",
+                type=lambda text: text.split(","),
+                action="extend",
+                metavar="NAME,...",
+                help="compare only these features or tar fields",
+            ),
+            Argument("--split", action="append", help="for TFDS, the split; give it twice for one of each"),
+            _count("-n", "--limit", least=0, default=5, help="examples of each kind (default: 5)"),
+            _flag("--json", help="print one JSON object"),
+            _KEY_FEATURE,
+            _KEY_RULE,
+        ],
+        examples={
+            "See what changed": "tfd diff v1/ v2/",
+            "Find test images in the training set": "tfd diff test/ train/ --by content --features image",
+        },
+        error_status=2,
     ),
     "repair": Subcommand(
         run="integrity:run_repair",

@@ -5,7 +5,7 @@
 #    source ~/.local/share/bash_completion/tfd
 # See also: https://github.com/scop/bash-completion/blob/main/doc/configuration.md
 
-_shtab_tfd_subparsers=(list extract get prebuild convert info keys cat show verify repair completion install-skill)
+_shtab_tfd_subparsers=(list extract get prebuild convert info keys cat show verify diff repair completion install-skill)
 
 _shtab_tfd_list_option_strings=(-h --help --key --key-rule --on-corrupt --storage-options)
 _shtab_tfd_extract_option_strings=(-h --help -o --output-dir --key --index-file --on-corrupt --key-rule --storage-options)
@@ -17,6 +17,7 @@ _shtab_tfd_keys_option_strings=(-h --help -0 --null --duplicates --key --index-f
 _shtab_tfd_cat_option_strings=(-h --help -n --limit --at --features --key --index-file --on-corrupt --key-rule --storage-options)
 _shtab_tfd_show_option_strings=(-h --help -n --limit -o --output --split --key --key-rule --on-corrupt --storage-options)
 _shtab_tfd_verify_option_strings=(-h --help --json -w --workers --key --index-file --storage-options)
+_shtab_tfd_diff_option_strings=(-h --help --by --features --split -n --limit --json --key --key-rule --storage-options)
 _shtab_tfd_repair_option_strings=(-h --help -o --output --force --json --storage-options)
 _shtab_tfd_completion_option_strings=(-h --help)
 _shtab_tfd_install_skill_option_strings=(-h --help --dir)
@@ -47,6 +48,7 @@ _shtab_tfd_show__o_COMPGEN=_shtab_compgen_files
 _shtab_tfd_show___output_COMPGEN=_shtab_compgen_files
 _shtab_tfd_verify_pos_0_COMPGEN=_shtab_compgen_files
 _shtab_tfd_verify___index_file_COMPGEN=_shtab_compgen_files
+_shtab_tfd_diff_pos_0_COMPGEN=_shtab_compgen_files
 _shtab_tfd_repair_pos_0_COMPGEN=_shtab_compgen_files
 _shtab_tfd_repair__o_COMPGEN=_shtab_compgen_files
 _shtab_tfd_repair___output_COMPGEN=_shtab_compgen_files
@@ -69,8 +71,10 @@ _shtab_tfd_cat___on_corrupt_choices=(raise skip)
 _shtab_tfd_cat___key_rule_choices=(last_dot first_dot)
 _shtab_tfd_show___key_rule_choices=(last_dot first_dot)
 _shtab_tfd_show___on_corrupt_choices=(raise skip)
+_shtab_tfd_diff___by_choices=(key content)
+_shtab_tfd_diff___key_rule_choices=(last_dot first_dot)
 _shtab_tfd_completion_pos_0_choices=(bash zsh)
-_shtab_tfd_pos_0_choices=(list extract get prebuild convert info keys cat show verify repair completion install-skill)
+_shtab_tfd_pos_0_choices=(list extract get prebuild convert info keys cat show verify diff repair completion install-skill)
 
 _shtab_tfd_list_pos_0_nargs=+
 _shtab_tfd_list__h_nargs=0
@@ -115,6 +119,10 @@ _shtab_tfd_verify_pos_0_nargs=+
 _shtab_tfd_verify__h_nargs=0
 _shtab_tfd_verify___help_nargs=0
 _shtab_tfd_verify___json_nargs=0
+_shtab_tfd_diff_pos_0_nargs=2
+_shtab_tfd_diff__h_nargs=0
+_shtab_tfd_diff___help_nargs=0
+_shtab_tfd_diff___json_nargs=0
 _shtab_tfd_repair_pos_0_nargs=1
 _shtab_tfd_repair__h_nargs=0
 _shtab_tfd_repair___help_nargs=0

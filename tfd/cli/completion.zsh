@@ -13,6 +13,7 @@ _shtab_tfd_commands() {
     cat:'print records as JSON Lines'
     completion:'print a completion script for bash or zsh'
     convert:'convert tar to TFRecord, or compress, decompress or reshard TFRecord'
+    diff:'compare two datasets, by key or by content'
     extract:'print the record with a given key and save its images'
     get:'print one feature of the record with a given key'
     info:'count a dataset'"'"'s files, records and keys, and show its schema'
@@ -77,6 +78,22 @@ _shtab_tfd_convert_options=(
 
 # guard to ensure default positional specs are added only once per session
 _shtab_tfd_convert_defaults_added=0
+
+_shtab_tfd_diff_options=(
+  "(- : *)"{-h,--help}"[show this help message and exit]"
+  "--by=[pair records by key, and read no TFRecord record whose checksum is unchanged (the default)]:by:(key content)"
+  "*--features=[compare only these features or tar fields]:NAME,...:"
+  "*--split=[for TFDS, the split]:split:"
+  {-n,--limit=}"[examples of each kind]:N:"
+  "--json[print one JSON object]"
+  "--key=[the feature that holds each TFRecord record\'s key]:NAME:"
+  "--key-rule=[where a tar member\'s name splits into key and feature\: a.seg.png is key a.seg with last_dot (the default), and key a with first_dot, as in WebDataset]:key_rule:(last_dot first_dot)"
+  "--storage-options=[fsspec\'s options for URLs, such as \{\"anon\"\: true\}]:JSON:"
+  ":a data file, directory, URL or quoted glob:_files"
+)
+
+# guard to ensure default positional specs are added only once per session
+_shtab_tfd_diff_defaults_added=0
 
 _shtab_tfd_extract_options=(
   "(- : *)"{-h,--help}"[show this help message and exit]"
@@ -236,6 +253,7 @@ _shtab_tfd() {
         cat) _arguments -C -s $_shtab_tfd_cat_options ;;
         completion) _arguments -C -s $_shtab_tfd_completion_options ;;
         convert) _arguments -C -s $_shtab_tfd_convert_options ;;
+        diff) _arguments -C -s $_shtab_tfd_diff_options ;;
         extract) _arguments -C -s $_shtab_tfd_extract_options ;;
         get) _arguments -C -s $_shtab_tfd_get_options ;;
         info) _arguments -C -s $_shtab_tfd_info_options ;;

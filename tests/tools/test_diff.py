@@ -1,0 +1,106 @@
+"""`tfd.diff` and `tfd diff`."""
+
+import collections
+import io
+import json
+import random
+import tarfile
+
+import pytest
+
+import tfd
+from tests.support import example, field, flip, write_records
+from tfd.cli import main
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, records):
+        (tmp_path / name).mkdir()
+        payloads = [each if isinstance(each, bytes) else example(each) for each in records]
+        return str(write_records(tmp_path / name / "a.tfrecord", payloads))
+
+    return write
+
+
+def rows(*pairs):
+    return [{"key": key.encode(), "txt": text.encode()} for key, text in pairs]
+
+
+def counts(found):
+    return found.added, found.removed, found.changed, found.same
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_counts_are_those_of_a_model_with_repeated_keys(write, seed):
+    rng = random.Random(seed)
+    a, b = (
+        [(f"k{rng.randrange(12)}", str(rng.randrange(3 + seed))) for _ in range(n)] for n in (15, 9 + seed)
+    )
+    x, y = collections.Counter(a), collections.Counter(b)
+    left, right = (collections.Counter(key for key, _ in rest.elements()) for rest in (x - y, y - x))
+    expected = tuple(each.total() for each in (right - left, left - right, left & right, x & y))
+    old, new = tfd.Dataset(write("a", rows(*a))), tfd.Dataset(write("b", rows(*b)))
+    assert counts(tfd.diff(old, new)) == expected
+    assert counts(tfd.diff(old[::-1], tfd.concat([new[4:], new[:4]]))) == expected
+    assert counts(tfd.diff(old.map(dict), new)) == expected
+    held = [at for at, (_, text) in enumerate(b) if text in {text for _, text in a}]
+    assert tfd.diff(old, new, "content").positions["same"].tolist() == held
+
+
+@pytest.mark.parametrize("by", ["key", "content"])
+def test_the_order_of_features_is_no_change_and_unknown_fields_are(write, by):
+    record = {"key": b"k", "x": [float("nan")], "y": [1]}
+    a = write("a", [record])
+    assert not tfd.diff(a, write("b", [dict(reversed(record.items()))]), by)
+    assert tfd.diff(a, write("c", [example(record) + field(9, b"more")]), by)
+
+
+def test_unchanged_records_are_read_only_by_content(write):
+    a, b = write("a", rows(("k", "1"), ("l", "2"))), write("b", rows(("k", "1"), ("l", "3")))
+    old, new = tfd.Dataset(a), tfd.Dataset(b)
+    flip(b, 20)
+    assert counts(tfd.diff(old, new)) == (0, 0, 1, 1)
+    with pytest.raises(tfd.CorruptDataError):
+        tfd.diff(old, new, "content")
+
+
+def test_records_without_keys_and_an_empty_side(write):
+    a, b = write("a", [b"\xff1", b"\x08\x01"]), write("b", [b"\x08\x02", b"\xff1"])
+    assert counts(tfd.diff(a, b, "content")) == (1, 1, 0, 1)
+    keyed = tfd.Dataset(write("c", rows(("k", "1"))))
+    for bad in a, write("d", [*rows(("k", "1")), {"txt": b"2"}]):
+        with pytest.raises(tfd.SchemaError, match='by="content"'):
+            tfd.diff(keyed, bad)
+    for by in "key", "content":
+        assert counts(tfd.diff(keyed[:0], keyed, by)) == (1, 0, 0, 0)
+        assert counts(tfd.diff(keyed, keyed[:0], by)) == (0, 1, 0, 0)
+
+
+def test_chosen_features(write):
+    a = write("a", [{"key": b"k", "txt": b"1", "n": [1]}, {"key": b"l", "n": [1]}])
+    b = write("b", [{"key": b"m", "n": [1]}, {"key": b"k", "txt": b"1", "n": [2]}])
+    assert tfd.diff(a, b, "content", features=["txt"]).positions["same"].tolist() == [1]
+    assert counts(tfd.diff(a, b, features=["txt"])) == (1, 1, 0, 1)
+    assert not tfd.diff(tfd.Dataset(a, ["txt"])[:1], tfd.Dataset(b, ["txt"])[1:])
+    with pytest.raises(tfd.SchemaError, match="'text'"):
+        tfd.diff(a, b, "content", features=["text"])
+
+
+def test_the_command_on_tar_and_tfrecord(write, tmp_path, capsys):
+    with tarfile.open(tar := str(tmp_path / "a.tar"), "w") as archive:
+        for name in "klm":
+            info = tarfile.TarInfo(f"{name}.txt")
+            info.size = 1
+            archive.addfile(info, io.BytesIO(b"1"))
+    b = write("b", rows(("k", "1"), ("l", "2"), ("n", "1")))
+    assert main(["diff", tar, b]) == 1
+    assert capsys.readouterr().out == (
+        "added: 1\n  n\nremoved: 1\n  m\nchanged: 1\n  l: txt\nsame: 1\nfeatures that differ:\n  txt: 1\n"
+    )
+    assert main(["diff", tar, b, "--by", "content", "--json"]) == 1
+    assert [each["key"] for each in json.loads(capsys.readouterr().out)["examples"]["same"]] == ["k", "n"]
+    assert main(["diff", tar, tar]) == 0
+    assert main(["diff", tar, str(tmp_path / "absent")]) == 2
+    assert main(["diff", tar, write("c", [b"\xff"])]) == 2
+    assert "--by content" in capsys.readouterr().err

@@ -1,0 +1,156 @@
+"""What a view's samples hold, in a form that can be compared between formats."""
+
+from __future__ import annotations
+
+import hashlib
+import marshal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfd import _core
+from tfd._read.table import Table, recovering
+from tfd._read.tables import RecordTable
+from tfd._read.views.files import Payloads, Records
+from tfd._read.views.selection import Choice
+from tfd._read.views.view import Context, View, in_chunks, walk
+from tfd.dataset import Dataset
+from tfd.errors import SchemaError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from tfd._read.views.view import Positions
+
+WHOLE = "(record)"  # Stands for what is in no feature.
+_CHUNK_BYTES = 8 << 20
+
+
+def is_stored(view: View) -> bool:
+    """Return whether the samples are whole records, and not parts of them or computed."""
+    return all(
+        isinstance(each, (Choice, Payloads))
+        or (isinstance(each, Records) and each.description.is_uneven)
+        or (isinstance(each, Records) and set(getattr(each, "leaves", [""])) <= set(each.description.schema))
+        for each in walk(view)
+    )
+
+
+class Contents:
+    """Reads a dataset's records if `stored`, and otherwise its samples. `names` are the features to keep."""
+
+    def __init__(self, dataset: Dataset, stored: bool, names: Sequence[str] | None) -> None:
+        self.view, self.context, self.stored, self.names = dataset._view, dataset._context, stored, names
+        self.key_names = {t.index.key_name(t.config) for t in self.view.description.tables} - {None}
+        self.chunk = max(1, min(4096, _CHUNK_BYTES // self.view.description.sample_bytes))
+        self.found: set[str] = set()  # Of `names`.
+
+    def _stored(self, view: View, positions: Positions) -> NDArray[Any]:
+        if isinstance(view, Records) and isinstance(view.table, RecordTable):
+            return view.table.batch(positions)[0].payloads(True)
+        items = np.empty(len(positions), object)
+        if isinstance(view, Records):
+            items[:] = view.batches.samples(positions)
+        for part in view.parts(positions, self.context):
+            items[part.rows] = self._stored(part.view, part.positions)
+        return items
+
+    def read(self, positions: Positions) -> Iterator[Any]:
+        for start in range(0, len(positions), self.chunk):
+            some = positions[start : start + self.chunk]
+            yield from self._stored(self.view, some) if self.stored else self.view.read(some, self.context)
+
+    def features(self, item: Any, thorough: bool = True) -> dict[str, bytes]:
+        """Return each feature but the key, as bytes that are equal if the values are."""
+        found: dict[str, Any]
+        if not self.stored:
+            found = dict(_flattened(item, ""))
+        elif isinstance(item, dict):
+            found = {name: ("bytes", [bytes(v)]) for name, v in item.items() if not isinstance(v, str)}
+        else:
+            found = _parsed(item, thorough)
+        if self.names is None:
+            return {name: marshal.dumps(v, 2) for name, v in found.items() if name not in self.key_names}
+        kept = {name: marshal.dumps(found[name], 2) for name in self.names if name in found}
+        self.found.update(kept)
+        return kept
+
+    def digests(self, positions: Positions) -> NDArray[np.bytes_]:
+        """Return a digest of each sample's features, which is empty if it has none."""
+        each = (sorted(self.features(item).items()) for item in self.read(positions))
+        digests = (hashlib.sha256(marshal.dumps(own, 2)).digest() if own else b"" for own in each)
+        return np.fromiter(digests, "S16", len(positions))
+
+
+def _parsed(payload: bytes, thorough: bool) -> dict[str, Any]:
+    """If `thorough`, fields that a SequenceExample does not define are found too."""
+    try:
+        found: dict[str, Any] = _core.example_features(payload)
+        for name, steps in _core.example_feature_lists(payload).items():
+            found[name] = found.get(name), steps
+    except ValueError:
+        return {WHOLE: payload}
+    if thorough:
+        from tfd.pb2 import SequenceExample
+
+        if not any(any(value) for value in found.values()):  # Other messages often parse as empty Examples.
+            return {WHOLE: payload}
+        message = SequenceExample.FromString(payload)
+        message.ClearField("context")
+        message.ClearField("feature_lists")
+        if rest := message.SerializeToString():
+            found[WHOLE] = rest
+    return found
+
+
+def _flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, Mapping):
+        yield path or WHOLE, _plain([value] if isinstance(value, (str, bytes, memoryview)) else value)
+        return
+    for name, inner in value.items():
+        yield from _flattened(inner, f"{path}/{name}" if path else str(name))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, (str, bytes, memoryview)):
+        return value.encode("utf-8", "surrogateescape") if isinstance(value, str) else bytes(value)
+    if value is None or isinstance(value, Mapping):
+        return None if value is None else sorted(_flattened(value, ""))
+    if isinstance(value, (int, float)) or hasattr(value, "__array__"):
+        try:
+            array = np.atleast_1d(value)
+        except (TypeError, ValueError):  # Ragged.
+            array = np.empty(0, object)
+        if array.dtype.kind not in "OSU":
+            return array.dtype.str, array.shape, array.tobytes()
+        value = array.tolist() if array.size else value
+    if not hasattr(value, "__len__"):
+        raise SchemaError(f"diff cannot compare a {type(value).__name__}. Map it to arrays, bytes or text.")
+    return [_plain(inner) for inner in value]
+
+
+@recovering
+def _table_marks(table: Table) -> NDArray[np.uint64]:
+    marks, rows = np.empty(len(table), np.uint64), table.index.array("rows", _core.ROW)
+    words = rows.view("<u8")[1::3]  # Each row's length and CRC.
+    for start in range(0, len(table), 1 << 16):
+        stop = min(len(table), start + (1 << 16))
+        hashed = _core.hash_rows(table.key_table, None, start, stop, 1)[0]
+        np.bitwise_xor(hashed["hash"], words[start:stop], out=marks[start:stop])
+    return marks
+
+
+def marks(view: View, context: Context) -> NDArray[np.uint64] | None:
+    """Return a mix of each record's key, length and CRC, or None unless the indexes have them for all."""
+    tables = view.description.tables
+    if not all(isinstance(table, RecordTable) and table.counts["keyed"] == len(table) for table in tables):
+        return None
+    if isinstance(view, Records):
+        return _table_marks(view.table)
+    inner: dict[View, Any] = {child: marks(child, context) for child in set(view.children)}
+    found = np.empty(view.length, np.uint64)
+    for positions in in_chunks(view.length, 1 << 18):
+        for part in view.parts(positions, context):
+            found[positions[part.rows]] = inner[part.view][part.positions]
+    return found

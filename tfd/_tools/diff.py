@@ -1,0 +1,151 @@
+"""Compares two datasets, by key or by content."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from tfd._features.schemaless import feature_names
+from tfd._inputs.resolve import Inputs
+from tfd._tools.contents import Contents, is_stored, marks
+from tfd._util.checks import at_least, check_choice
+from tfd.dataset import Dataset
+from tfd.errors import SchemaError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from tfd._read.views.view import Positions
+
+
+@dataclass(frozen=True)
+class Diff:
+    """What `diff` found: true if a record was added, removed or changed.
+
+    `features` counts the changed records in which each feature differs. `positions` and `examples` have
+    the records of each of the four counts: those in `a` for "removed", and otherwise those in `b`.
+    An example has a `position`, a `key` or None, and if it changed, the `features` that differ.
+    """
+
+    added: int
+    removed: int
+    changed: int
+    same: int
+    features: dict[str, int]
+    examples: dict[str, list[dict[str, Any]]] = field(repr=False)
+    positions: dict[str, Positions] = field(repr=False, compare=False)
+
+    def __bool__(self) -> bool:
+        return bool(self.added or self.removed or self.changed)
+
+
+def diff(
+    a: Dataset | Inputs,
+    b: Dataset | Inputs,
+    by: Literal["key", "content"] = "key",
+    *,
+    features: Sequence[str] | None = None,
+    examples: int = 5,
+) -> Diff:
+    """Compare two datasets, whatever their formats and the order of their records and features.
+
+    Args:
+        a: The older data: any view, or inputs for `Dataset`. If either is mapped, joined or reads only some
+            features, samples are compared. Otherwise the stored records are.
+        b: The newer data.
+        by: "key" pairs records by key; of a repeated key, equal records first. TFRecord records with the
+            same length and CRC in the indexes are taken as the same, unread. "content" reads everything and
+            ignores keys: a record is the same if the other side has one with its SHA-256 digest.
+        features: The only features to compare. By content, a record with none of them matches nothing.
+        examples: How many records of each kind to name.
+
+    Raises:
+        SchemaError: By key, a record has no key. Or no record that was read has one of `features`.
+    """
+    check_choice("by", by, "key", "content")
+    examples = at_least("examples", examples, 0)
+    datasets = [side if isinstance(side, Dataset) else Dataset(side) for side in (a, b)]
+    stored, names = all(is_stored(ds._view) for ds in datasets), feature_names(features or []) or None
+    old, new = (Contents(ds, stored, names) for ds in datasets)
+    changes: dict[int, list[str]] = {}
+    if by == "key":
+        removed, added = _by_key(old, new, changes)
+    else:
+        x, y = (side.digests(np.arange(side.view.length)) for side in (old, new))
+        removed, added = (np.flatnonzero(~np.isin(p, q) | (p == b"")) for p, q in ((x, y), (y, x)))
+    found = {"added": added, "removed": removed, "changed": np.sort(np.fromiter(changes, np.int64))}
+    is_same = np.ones(new.view.length, bool)
+    is_same[added] = is_same[found["changed"]] = False
+    found["same"] = np.flatnonzero(is_same)
+    was_read = new.view.length > (len(added) if by == "key" else 0)
+    if was_read and (unknown := [name for name in names or () if name not in old.found | new.found]):
+        raise SchemaError(f"No record has the feature {unknown[0]!r}. See their names with `tfd info`.")
+    shown = {
+        kind: [_example(old if kind == "removed" else new, p) for p in at[:examples].tolist()]
+        for kind, at in found.items()
+    }
+    for example in shown["changed"]:
+        example["features"] = changes[example["position"]]
+    counts = dict(collections.Counter(name for own in changes.values() for name in own).most_common())
+    return Diff(len(added), len(removed), len(changes), len(found["same"]), counts, shown, found)
+
+
+def _example(side: Contents, position: int) -> dict[str, Any]:
+    try:
+        return {"position": position, "key": side.view.keys(np.array([position]), False)[0]}
+    except SchemaError:
+        return {"position": position, "key": None}
+
+
+def _paired(x: NDArray[Any], y: NDArray[Any]) -> tuple[Positions, Positions]:
+    """Pair equal values, each at most once, and return where the pairs are in `x` and in `y`."""
+    i, j = np.argsort(x, kind="stable"), np.argsort(y, kind="stable")
+    x, y = x[i], y[j]
+    at = np.searchsorted(y, x) + np.arange(len(x)) - np.searchsorted(x, x)
+    has = at < np.searchsorted(y, x, "right")
+    return i[has], j[at[has]]
+
+
+def _unsettled(old: Contents, new: Contents) -> tuple[Positions, Positions]:
+    """Return the records of each side that the indexes do not show to be in the other."""
+    if old.stored and old.names is None:
+        x, y = marks(old.view, old.context), marks(new.view, new.context)
+        if x is not None and y is not None:
+            common = min(len(x), len(y))
+            moved = np.flatnonzero(x[:common] != y[:common])
+            i, j = (np.r_[moved, common : len(side)] for side in (x, y))
+            p, q = _paired(x[i], y[j])
+            return np.delete(i, p), np.delete(j, q)
+    return np.arange(old.view.length), np.arange(new.view.length)
+
+
+def _by_key(old: Contents, new: Contents, changes: dict[int, list[str]]) -> tuple[Positions, Positions]:
+    """Return the removed and the added records, and note the features that differ in the changed ones."""
+    i, j = _unsettled(old, new)
+    try:
+        keys = [key for side, at in ((old, i), (new, j)) if len(at) for key in side.view.keys(at)]
+    except SchemaError as error:
+        raise SchemaError(f'{error} To compare records without keys, use by="content".') from None
+    numbers: dict[str, int] = {}
+    ids = np.fromiter(map(numbers.setdefault, keys, range(len(keys))), np.int64, len(keys))
+    x, y = ids[: len(i)], ids[len(i) :]
+    repeated = (np.bincount(x, minlength=len(ids)) > 1) | (np.bincount(y, minlength=len(ids)) > 1)
+    u, v = np.flatnonzero(repeated[x]), np.flatnonzero(repeated[y])
+    p, q = _paired(*(np.rec.fromarrays([own, side.digests(at)]) for side, own, at in (
+        (old, x[u], i[u]), (new, y[v], j[v])
+    )))  # fmt: skip
+    i, x, j, y = np.delete(i, u[p]), np.delete(x, u[p]), np.delete(j, v[q]), np.delete(y, v[q])
+    p, q = _paired(x, y)
+    for position, one, other in zip(j[q].tolist(), old.read(i[p]), new.read(j[q]), strict=True):
+        if old.stored and old.names is None and one == other:
+            continue
+        for thorough in (False, True)[: 1 + old.stored]:
+            before, after = old.features(one, thorough), new.features(other, thorough)
+            if before != after:
+                changes[position] = sorted({name for name, _ in before.items() ^ after.items()})
+                break
+    return np.delete(i, p), np.delete(j, q)
