@@ -47,7 +47,10 @@ def arguments(line):
         yield from (f" {word}" in line and sorted(glob.glob(word))) or [word]
 
 
-GUIDES = [f"docs/guides/{name}.md" for name in ("reading", "batches", "training", "choosing", "streaming")]
+GUIDES = [
+    f"docs/guides/{name}.md"
+    for name in ("reading", "batches", "training", "choosing", "streaming", "datasets")
+]
 
 
 @pytest.mark.parametrize(
@@ -64,6 +67,6 @@ def test_samples_run_in_order(name):
             program = shlex.split(line, comments=True)[:1]
             assert program in ([], ["tfd"], ["make"], ["pip"]), f"cannot run: {line}"
             if program == ["tfd"]:
-                assert main(list(arguments(line))) == 0, line
+                assert main(list(arguments(line))) == int("# exits with 1 if they differ" in line), line
                 commands += 1
     assert any(value is tfd for value in namespace.values()) and (commands or name.startswith("docs/"))

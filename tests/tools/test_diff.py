@@ -4,6 +4,7 @@ import collections
 import io
 import json
 import random
+import shutil
 import tarfile
 
 import pytest
@@ -104,3 +105,26 @@ def test_the_command_on_tar_and_tfrecord(write, tmp_path, capsys):
     assert main(["diff", tar, str(tmp_path / "absent")]) == 2
     assert main(["diff", tar, write("c", [b"\xff"])]) == 2
     assert "--by content" in capsys.readouterr().err
+
+
+def test_a_key_that_only_one_side_knows_is_no_content(write):
+    a, b = write("a", [{"id": [1], "x": [5]}, {"id": [2]}]), write("b", [{"id": [3]}, {"id": [4], "x": [5]}])
+    assert counts(tfd.diff(tfd.Dataset(a, key="id"), b, "content")) == (0, 0, 0, 2)
+
+
+@pytest.mark.parametrize("name", ["para_crawl/1.2.0", "bridge_dataset/1.0.0"])
+def test_tfds(samples, tmp_path, name):
+    ds = tfd.TFDSDataset(folder := shutil.copytree(samples / "tfds" / name, tmp_path / name))
+    assert tfd.diff(ds[:1], ds, "content").positions["same"].tolist() == [0]
+    assert tfd.diff(ds[:1].map(dict), ds[:2], "content").positions["same"].tolist() == [0]
+    assert main(["diff", str(folder), str(folder), "--by", "content", "--split", "train"]) == 0
+    assert main(["diff", str(folder), str(folder), "--split", "train"]) == 2
+
+
+def test_remote(write):
+    memory = pytest.importorskip("fsspec").filesystem("memory")
+    memory.put(write("b", rows(("l", "3"), ("k", "1"))), "/diff/a.tfrecord")
+    try:
+        assert counts(tfd.diff(write("a", rows(("k", "1"), ("l", "2"))), "memory://diff/")) == (0, 0, 1, 1)
+    finally:
+        memory.rm("/diff", recursive=True)

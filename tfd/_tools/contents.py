@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 import marshal
 from collections.abc import Iterator, Mapping, Sequence
+from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -42,7 +42,7 @@ class Contents:
 
     def __init__(self, dataset: Dataset, stored: bool, names: Sequence[str] | None) -> None:
         self.view, self.context, self.stored, self.names = dataset._view, dataset._context, stored, names
-        self.key_names = {t.index.key_name(t.config) for t in self.view.description.tables} - {None}
+        self.ignored = {t.index.key_name(t.config) for t in self.view.description.tables} - {None}
         self.chunk = max(1, min(4096, _CHUNK_BYTES // self.view.description.sample_bytes))
         self.found: set[str] = set()  # Of `names`.
 
@@ -62,7 +62,7 @@ class Contents:
             yield from self._stored(self.view, some) if self.stored else self.view.read(some, self.context)
 
     def features(self, item: Any, thorough: bool = True) -> dict[str, bytes]:
-        """Return each feature but the key, as bytes that are equal if the values are."""
+        """Return each feature that is not `ignored`, as bytes that are equal if the values are."""
         found: dict[str, Any]
         if not self.stored:
             found = dict(_flattened(item, ""))
@@ -71,15 +71,15 @@ class Contents:
         else:
             found = _parsed(item, thorough)
         if self.names is None:
-            return {name: marshal.dumps(v, 2) for name, v in found.items() if name not in self.key_names}
+            return {name: marshal.dumps(v, 2) for name, v in found.items() if name not in self.ignored}
         kept = {name: marshal.dumps(found[name], 2) for name in self.names if name in found}
         self.found.update(kept)
         return kept
 
     def digests(self, positions: Positions) -> NDArray[np.bytes_]:
-        """Return a digest of each sample's features, which is empty if it has none."""
+        """Return a digest of each sample's features, which is empty if it has none of `names`."""
         each = (sorted(self.features(item).items()) for item in self.read(positions))
-        digests = (hashlib.sha256(marshal.dumps(own, 2)).digest() if own else b"" for own in each)
+        digests = (sha256(marshal.dumps(own, 2)).digest() if own or not self.names else b"" for own in each)
         return np.fromiter(digests, "S16", len(positions))
 
 

@@ -64,13 +64,15 @@ def diff(
         examples: How many records of each kind to name.
 
     Raises:
-        SchemaError: By key, a record has no key. Or no record that was read has one of `features`.
+        SchemaError: By key, a record has no key. Or one of `features` is in no record.
     """
     check_choice("by", by, "key", "content")
     examples = at_least("examples", examples, 0)
     datasets = [side if isinstance(side, Dataset) else Dataset(side) for side in (a, b)]
     stored, names = all(is_stored(ds._view) for ds in datasets), feature_names(features or []) or None
     old, new = (Contents(ds, stored, names) for ds in datasets)
+    # Their key features. By key, one that both have is compared like any other.
+    old.ignored = new.ignored = old.ignored ^ new.ignored if by == "key" else old.ignored | new.ignored
     changes: dict[int, list[str]] = {}
     if by == "key":
         removed, added = _by_key(old, new, changes)
@@ -81,9 +83,11 @@ def diff(
     is_same = np.ones(new.view.length, bool)
     is_same[added] = is_same[found["changed"]] = False
     found["same"] = np.flatnonzero(is_same)
-    was_read = new.view.length > (len(added) if by == "key" else 0)
-    if was_read and (unknown := [name for name in names or () if name not in old.found | new.found]):
-        raise SchemaError(f"No record has the feature {unknown[0]!r}. See their names with `tfd info`.")
+    was_read = old.view.length and new.view.length > (len(added) if by == "key" else 0)
+    seen = old.found | new.found if by == "key" else old.found & new.found
+    if was_read and (unknown := [name for name in names or () if name not in seen]):
+        which = "first" if unknown[0] not in old.found else "second"
+        raise SchemaError(f"The {which} dataset has no feature {unknown[0]!r}. See `tfd info` for the names.")
     shown = {
         kind: [_example(old if kind == "removed" else new, p) for p in at[:examples].tolist()]
         for kind, at in found.items()
@@ -135,9 +139,7 @@ def _by_key(old: Contents, new: Contents, changes: dict[int, list[str]]) -> tupl
     x, y = ids[: len(i)], ids[len(i) :]
     repeated = (np.bincount(x, minlength=len(ids)) > 1) | (np.bincount(y, minlength=len(ids)) > 1)
     u, v = np.flatnonzero(repeated[x]), np.flatnonzero(repeated[y])
-    p, q = _paired(*(np.rec.fromarrays([own, side.digests(at)]) for side, own, at in (
-        (old, x[u], i[u]), (new, y[v], j[v])
-    )))  # fmt: skip
+    p, q = _paired(np.rec.fromarrays([x[u], old.digests(i[u])]), np.rec.fromarrays([y[v], new.digests(j[v])]))
     i, x, j, y = np.delete(i, u[p]), np.delete(x, u[p]), np.delete(j, v[q]), np.delete(y, v[q])
     p, q = _paired(x, y)
     for position, one, other in zip(j[q].tolist(), old.read(i[p]), new.read(j[q]), strict=True):

@@ -16,7 +16,10 @@ from tfd.errors import DataWarning
 
 # How the library's advice names an argument, and the flag that does the same.
 _FLAGS = (
-    (r'\b(on_corrupt|key_rule|by)=["\'](\w+)["\']', lambda found: f"--{found[1].replace('_', '-')} {found[2]}"),
+    (
+        r'\b(on_corrupt|key_rule|by)=["\'](\w+)["\']',
+        lambda found: f"--{found[1].replace('_', '-')} {found[2]}",
+    ),
     (r"\b\w+= or (--[a-z-]+)", lambda found: found[1]),
     (r"(?<= )(index_file|key_rule)=(?![\w\"'])", lambda found: f"--{found[1].replace('_', '-')}"),
     (r"^key= and on_corrupt=", lambda found: "--key and --on-corrupt"),
