@@ -26,6 +26,7 @@ from tfd._read.columns.reading import Query
 from tfd._read.keys import OnMissing, as_python, flatten_keys
 from tfd._read.table import Access, IoMode
 from tfd._read.tables import open_table
+from tfd._read.views.arrow import ArrowStream
 from tfd._read.views.copies import separate_repeats
 from tfd._read.views.decoding import Decoded
 from tfd._read.views.files import Payloads, Records, in_order_of
@@ -33,7 +34,7 @@ from tfd._read.views.flattening import picked, sliced
 from tfd._read.views.keys import split, unique
 from tfd._read.views.mapping import Mapped, Parsed
 from tfd._read.views.mixing import refuse_overlap
-from tfd._read.views.presence import checked_column
+from tfd._read.views.presence import checked_column, summary
 from tfd._read.views.sources import Source
 from tfd._read.views.tracing import key_of, raw_of
 from tfd._read.views.view import Context, View, find, in_chunks
@@ -58,6 +59,7 @@ if TYPE_CHECKING:
 __all__ = ["Dataset"]
 
 _CHUNK_BYTES, _CHUNK_SAMPLES = 2 << 20, 256  # What iterating reads at once.
+_SAMPLES_SHOWN = 3
 _FEW_POSITIONS = 64  # Up to so many, Python's `min` and `max` are quicker than NumPy's.
 _MASK_RANGES = {(0, 0), (0, 1), (1, 1), (-2, -2), (-2, -1), (-1, -1)}
 _KEY_TYPES = (str, bytes, int, float, np.number)
@@ -103,6 +105,7 @@ class Dataset(Closing):
     _view: View
     _context = Context(as_samples=True)  # It has the epoch of `set_epoch`.
     _shared_epoch: Shared | None = None  # That epoch and the process that set it, for PyTorch's workers.
+    _arrow: ArrowStream | None = None  # Kept for its schema, which DuckDB asks for several times in a query.
 
     def __init__(
         self,
@@ -517,7 +520,26 @@ class Dataset(Closing):
             table.close()
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__}: {len(self)} samples, {self._view.description.identity}>"
+        facts = "; ".join(summary(self._view))
+        return f"<{type(self).__name__}: {facts}; {self._view.description.identity}>"
+
+    def _repr_html_(self) -> str:
+        """Show the first samples in a notebook."""
+        page, names = import_late("tfd._page"), getattr(self, "class_names", {})
+        samples = (page.Sample(None, page.fields_of(self[at], names)) for at in range(len(self)))
+        contents = page.PageContents(type(self).__name__, summary(self._view), samples)
+        return str(page.in_notebook(contents, _SAMPLES_SHOWN))
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """Export the samples to DuckDB, Polars or pyarrow.
+
+        Bytes are strings if all of a feature's are UTF-8. An absent feature is null. Without a spec, one that
+        always has a single value is not a list. The first export reads the view once more to learn this; of
+        mapped or decoded samples it tries 1,024, and a later one that does not fit is an error.
+        """
+        if self._arrow is None or self._arrow.context.epoch != self._context.epoch:
+            self._arrow = ArrowStream(self._view, self._context)
+        return self._arrow.reader().__arrow_c_stream__(requested_schema)
 
 
 def _one_by_one(view: View, positions: Positions, context: Context) -> Iterator[Any]:

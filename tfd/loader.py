@@ -95,6 +95,7 @@ class Loader(Resumable, Closing):
             Pipeline, arguments, maker=from_arguments(BatchMaker, arguments, view=view)
         )
         self._note_process(rank)
+        self._settings = f"{batch_size=}, {shuffle=}, {seed=}, {threads=}, {workers=}"
         self.skipped = self._pipeline.skipped
 
     @property
@@ -115,6 +116,14 @@ class Loader(Resumable, Closing):
             the time that your loop waited for batches.
         """
         return self._pipeline.stats()
+
+    def __repr__(self) -> str:
+        schedule, at = self._cursor.schedule, self._cursor.progress
+        return (
+            f"<{type(self).__name__}: {self._settings}, remainder={schedule.remainder!r}, "
+            f"epochs={schedule.epochs}; rank {schedule.rank} of {schedule.world_size}; "
+            f"epoch {at.epoch}, position {at.position:,}; {self.dataset!r}>"
+        )
 
     def __iter__(self) -> Iterator[Any]:
         self._refuse_trainers()

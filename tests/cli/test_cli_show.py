@@ -16,7 +16,8 @@ from tests.support import example, flip, write_records
 from tests.support import tfds_metadata as meta
 from tests.support.servers import Server
 from tests.support.tar import member
-from tfd.cli import _page, main
+from tfd import _page
+from tfd.cli import main
 
 MARKUP = "\"'><script>alert(1)<script><img src=x>&amp;"
 CONTROLS = "a\x1b[31m\x07\x9b\u202e\rb"
@@ -109,7 +110,7 @@ def test_a_full_page_ends(monkeypatch, capsys):
 def test_without_pillow(monkeypatch):
     small = png(8, 8)
     path = tar(("a.png", small), ("b.png", png(400, 400)))
-    monkeypatch.setattr("tfd.cli._page.pillow", lambda: __import__("absent_pillow"))
+    monkeypatch.setattr("tfd._page.pillow", lambda: __import__("absent_pillow"))
     page = show(path)
     assert page.images == [small] and "pillow>=" in page.text
 

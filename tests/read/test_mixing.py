@@ -131,7 +131,7 @@ def test_golden_orders(tmp_path):
         93,
         3172,
     ]
-    assert repr(mixed) == "<Dataset: 2000 samples, 7b55130b0663dd88>"
+    assert len(mixed) == 2000 and repr(mixed).endswith("; 7b55130b0663dd88>")
     packed = tfd.mix([tfd.pack(corpus(tmp_path, name, 400), "tokens", 8) for name in "ab"], [3, 1], 2000)
     firsts = packed.get_batch([0, 1, 2, 3, 4, 700, 701, 1999])["tokens"][:, 0]
     assert firsts.tolist() == [129, 155, 238, 148, 159, 95, 116, 18]

@@ -17,6 +17,10 @@ def escape(text: str, keep: str = "") -> str:
     return _UNPRINTABLE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def warn(message: str) -> None:
     """Give a DataWarning that points at the caller's code, not at ours."""
     level, frame = 2, sys._getframe(1)

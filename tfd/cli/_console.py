@@ -11,6 +11,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 
+from tfd._util.messages import counted as counted
 from tfd._util.messages import escape as escape
 from tfd.errors import DataWarning
 
@@ -38,10 +39,6 @@ class UsageFailure(Failure):
     """Wrong usage that the argument parser cannot see."""
 
     status = 2
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def with_flags(message: str) -> str:

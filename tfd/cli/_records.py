@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,11 +13,6 @@ Feature = tuple[str | None, Sequence[Any]]
 TAR_KEY = "__key__"
 
 _EMPTY_MESSAGES = (b"", b"\n\0", b"\x12\0", b"\n\0\x12\0", b"\x12\0\n\0")
-# Raster formats only: SVG can hold scripts, and Pillow runs other programs for some of the rest.
-_IMAGE_SIGNATURE = (
-    rb"(?s)(?P<jpeg>\xff\xd8)|(?P<png>\x89PNG\r\n\x1a\n)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)"
-    rb"|(?P<bmp>BM....\0\0\0\0)|(?P<tiff>II\*\0|MM\0\*)"
-)
 
 
 class Record(NamedTuple):
@@ -64,11 +58,6 @@ def _is_example(record: Record, payload: bytes) -> bool:
         return payload in _EMPTY_MESSAGES
     framing = 8 * (1 + len(names)) + 2 * len(steps)  # tags and lengths, generously
     return all(names) and len(payload) <= framing + sum(len(name.encode(errors="replace")) for name in names)
-
-
-def image_format(value: bytes) -> str | None:
-    found = re.match(_IMAGE_SIGNATURE, value)
-    return found.lastgroup if found else None
 
 
 def as_text(value: bytes) -> str | None:

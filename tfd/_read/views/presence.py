@@ -1,4 +1,4 @@
-"""Tells which features a view has, from its schema or its records."""
+"""Tells which features a view has, from its schema or its records, and sums a view up."""
 
 from __future__ import annotations
 
@@ -11,11 +11,16 @@ import numpy as np
 from tfd._read.columns.reading import Query
 from tfd._read.views.files import Records
 from tfd._read.views.view import View, evenly, walk
-from tfd._util.messages import escape
+from tfd._util.messages import counted, escape
 from tfd.errors import Error, SchemaError
 
 _PROBES = 8
 _NAMES_SHOWN = 50
+_VIEWS = {  # For each class, the call that makes it.
+    "Sliced": "slice", "Picked": "select", "Concatenated": "concat", "Mixed": "mix", "Resampled": "mix",
+    "Joined": "join", "Mapped": "map", "Parsed": "map", "Decoded": "decode", "Packed": "pack",
+    "Steps": "steps",
+}  # fmt: skip
 
 
 def _files(view: View) -> list[Records]:
@@ -55,6 +60,25 @@ def _seen_items(view: View, query: Query) -> set[str]:
 
 def listed(names: set[str]) -> str:
     return escape(", ".join(sorted(names)[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)) or "none"
+
+
+def summary(view: View) -> list[str]:
+    """Describe a view's size, files, features and views. It reads at most one record, and only locally."""
+    known, facts = view.description, [counted(view.length, "sample")]
+    names = set(map(str, known.schema))
+    if files := list(dict.fromkeys(path for table in known.tables for path in table.config.texts)):
+        facts.append(f"{counted(len(files), 'file')}: {escape(files[0])}{', ...' * (len(files) > 1)}")
+        if known.is_uneven and "://" not in files[0] and len(known.tables[0]):
+            with contextlib.suppress(Error, OSError):
+                names.update(known.tables[0].fields(0) or ())
+    if names:
+        label = "stored features" if known.is_mapped else "features"
+        facts.append(f"{label}{' include' * known.is_uneven}: {listed(names)}")
+    calls, level = list[str](), [view]
+    while level:
+        calls += [_VIEWS[kind] for each in level if (kind := type(each).__name__) in _VIEWS]
+        level = list(dict.fromkeys(child for each in level for child in each.children))
+    return facts + [f"views: {', '.join(dict.fromkeys(reversed(calls)))}"] * bool(calls)
 
 
 def checked_column(view: View, query: Query) -> Any:

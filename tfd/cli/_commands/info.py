@@ -109,6 +109,8 @@ def _rows(format: Format, facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Fields", ", ".join(schema["fields"])
     for label, part in ("Features", "features"), ("Lists", "feature_lists"):
         yield from _table(label, {name: _type(feature) for name, feature in schema.get(part, {}).items()})
+    if any(schema.values()):
+        yield "", "(from the first records; `tfd stats` reads them all)"
 
 
 def _type(feature: Mapping[str, Any]) -> str:

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterable
 
 from tfd._inputs.resolve import resolve
+from tfd._page import image_format
 from tfd._read.table import Table
 from tfd._storage.atomic import AtomicFile
 from tfd._storage.local import local
@@ -19,7 +20,7 @@ from tfd._storage.store import Location
 from tfd._storage.urls import is_http, is_url
 from tfd.cli import _console as console
 from tfd.cli import _source as source
-from tfd.cli._records import Feature, Record, as_text, image_format
+from tfd.cli._records import Feature, Record, as_text
 from tfd.errors import InputError
 
 _UNSAFE_IN_NAME = re.compile(r"[/\\\x00-\x1f\x7f-\x9f\udc80-\udcff]|^\.(?=\.?/)")

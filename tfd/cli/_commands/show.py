@@ -16,6 +16,7 @@ from tfd._features.parser import OTHER_RECORDS
 from tfd._formats.sniff import compression_of
 from tfd._inputs.names import format_by_name
 from tfd._inputs.resolve import Files
+from tfd._page import Field, PageContents, Sample, render
 from tfd._storage.atomic import is_stream
 from tfd._storage.local import local
 from tfd._storage.outputs import writing
@@ -24,7 +25,6 @@ from tfd._tfds.prepared import Prepared, prepared_in
 from tfd._tfds.schema import describe, leaves, steps_name
 from tfd.cli import _console as console
 from tfd.cli import _source as source
-from tfd.cli._page import Field, PageContents, Sample, render
 from tfd.cli._records import TAR_KEY, Feature, Record
 
 _DEFAULT_FILE = "tfd-show.html"
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     existed = not piped and not is_stream(path) and target.is_file()
     if existed and _holds_data(target):
         raise console.UsageFailure(f"{path} holds data. Give -o another name, such as samples.html.")
-    page = render(_contents(args), args.limit)
+    page = render(_contents(args), args.limit, console.warn)
     if piped:
         console.raw(page)
         return

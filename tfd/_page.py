@@ -1,4 +1,4 @@
-"""The HTML page of `tfd show`: a heading, the schema and a card for each sample, all of bounded size.
+"""The HTML page of `tfd show` and notebooks: a heading, the schema and sample cards, all of bounded size.
 
 All of a dataset's text passes through `text`, which escapes it.
 """
@@ -10,17 +10,19 @@ import codecs
 import html
 import io
 import itertools
+import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfd._features.columns import by_name
+from tfd._features.ragged import Ragged
 from tfd._util.imports import install_command
+from tfd._util.messages import counted, escape, warn
 from tfd._version import __version__
-from tfd.cli import _console as console
-from tfd.cli._records import image_format
 from tfd.image._pillow import pillow
 
 SIDE = 192  # Of a thumbnail, in pixels.
@@ -50,6 +52,11 @@ _TEXT_BYTES = 2000
 _NUMBERS = 24
 _ITEMS = (8, 3)  # of a list, and of a list inside one
 
+# Raster formats only: SVG can hold scripts, and Pillow runs other programs for some of the rest.
+_IMAGE_SIGNATURE = (
+    rb"(?s)(?P<jpeg>\xff\xd8)|(?P<png>\x89PNG\r\n\x1a\n)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)"
+    rb"|(?P<bmp>BM....\0\0\0\0)|(?P<tiff>II\*\0|MM\0\*)"
+)
 _MOST_PIXELS = 50_000_000
 _MOST_UNSHRUNK_BYTES = 256 << 10
 
@@ -102,7 +109,7 @@ def _schema(seen: Counter[tuple[str, str]], samples: int) -> str:
     return _card("Schema", rows, len(seen)) if seen else ""
 
 
-def render(contents: PageContents, limit: int) -> bytes:
+def render(contents: PageContents, limit: int, on_full: Callable[[str], None] = warn) -> bytes:
     """Render the page of the first `limit` samples, or of as many as fit."""
     cards: list[str] = []
     seen: Counter[tuple[str, str]] = Counter()
@@ -113,25 +120,44 @@ def render(contents: PageContents, limit: int) -> bytes:
         bytes_left -= len(cards[-1].encode())
         if bytes_left <= 0:
             break
-    shown = f"{console.counted(len(cards), 'sample')} shown"
+    shown = f"{counted(len(cards), 'sample')} shown"
     if bytes_left <= 0:
         shown += f"; the page is full at {_PAGE_BYTES >> 20} MiB"
-        console.warn(shown)
-    facts = " · ".join(map(text, [*contents.facts, shown]))
+        on_full(shown)
+    return document(contents.title, [*contents.facts, shown], _schema(seen, len(cards)) + "".join(cards))
+
+
+def in_notebook(contents: PageContents, limit: int) -> str:
+    """Render the page in a frame, which keeps its styles and the notebook's apart."""
+    page = html.escape(render(contents, limit).decode())
+    style = "width: 100%; height: 32rem; border: 0; resize: vertical; background: Canvas"
+    return f'<iframe sandbox title="samples" style="{style}" srcdoc="{page}"></iframe>'
+
+
+def fields_of(sample: Any, class_names: Mapping[str, Sequence[str]]) -> list[Field]:
+    """Return the fields of a Dataset's sample."""
+    return [
+        Field(name, str(getattr(value, "dtype", type(value).__name__)), value, class_names.get(name, ()))
+        for name, value in by_name(sample if isinstance(sample, Mapping) else {"value": sample}).items()
+    ]
+
+
+def document(title: str, facts: Sequence[str], body: str, style: str = "") -> bytes:
+    """Make a whole page. `title` and `facts` are text, and `body` is HTML."""
     return f"""<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="{_POLICY}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta name="generator" content="tfd {__version__}">
-<title>{text(contents.title)}</title><style>{_STYLE}</style></head>
-<body><h1>{text(contents.title)}</h1><p>{facts}</p>
-{_schema(seen, len(cards))}{"".join(cards)}</body></html>
+<title>{text(title)}</title><style>{_STYLE}{style}</style></head>
+<body><h1>{text(title)}</h1><p>{" · ".join(map(text, facts))}</p>
+{body}</body></html>
 """.encode()
 
 
 def text(value: str, limit: int = 200, keep: str = "") -> str:
     """Shorten and escape text for an element or a quoted attribute."""
-    return html.escape(console.escape(value[:limit], keep)) + ("…" if len(value) > limit else "")
+    return html.escape(escape(value[:limit], keep)) + ("…" if len(value) > limit else "")
 
 
 def note(words: str) -> str:
@@ -140,10 +166,17 @@ def note(words: str) -> str:
 
 def cell(value: Any, names: Sequence[str] = (), depth: int = 0) -> str:
     """Render bytes, a number, an array, or lists and dicts of these. `names` are a label's classes."""
+    if isinstance(value, str):
+        value = value.encode(errors="backslashreplace")
     if isinstance(value, (bytes, memoryview)):
         return _bytes(bytes(value))
-    if isinstance(value, (np.ndarray, np.generic)) and value.dtype != object:
-        return _numbers(np.asarray(value), names)
+    if hasattr(value, "__array__") or isinstance(value, (int, float)):
+        value = np.asarray(value)
+        if value.dtype.kind in "biufcV":
+            return _numbers(value, names)
+        value = value.tolist()
+    if not isinstance(value, (list, tuple, Mapping, Ragged)):
+        return cell(value) if isinstance(value, (str, bytes)) else f"<code>{text(repr(value))}</code>"
     if not len(value):
         return note("empty")
     if depth == len(_ITEMS):
@@ -217,6 +250,11 @@ class Thumbnail(NamedTuple):
     caption: str
     format: str = ""
     data: bytes = b""  # empty if the image cannot be shown; the caption says why
+
+
+def image_format(value: bytes) -> str | None:
+    found = re.match(_IMAGE_SIGNATURE, value)
+    return found.lastgroup if found else None
 
 
 def thumbnail(data: bytes) -> Thumbnail | None:
