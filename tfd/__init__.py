@@ -43,6 +43,7 @@ if _typing.TYPE_CHECKING:
     from tfd._read.scan.planning import Shard
     from tfd._read.scan.records import RecordIterator, read_records
     from tfd._read.scan.tfrecords import TFRecordScan, infer_features, read_tfrecords
+    from tfd._stats import stats
     from tfd._storage.damage import Skipped
     from tfd._tfds.choosing import SkipDecoding
     from tfd._tfds.dataset import TFDSDataset
@@ -122,6 +123,7 @@ __all__ = [
     "read_tfds",
     "read_tfrecords",
     "repair",
+    "stats",
     "string",
     "verify",
 ]
@@ -144,6 +146,7 @@ _MODULES = {
     "_read.scan.planning": "Shard",
     "_read.scan.records": "RecordIterator read_records",
     "_read.scan.tfrecords": "TFRecordScan infer_features read_tfrecords",
+    "_stats": "stats",
     "_storage.damage": "Skipped",
     "_tfds.choosing": "SkipDecoding",
     "_order.budget": "Budget",

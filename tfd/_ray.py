@@ -1,4 +1,4 @@
-"""Indexes files and converts archives on a Ray cluster."""
+"""Indexes, converts and summarizes files on a Ray cluster."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import logging
 import os
 import socket
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -110,7 +110,7 @@ class Cluster(Closing):
         self.limit = limit or min(2 * max(1, cpus), _MAX_IN_FLIGHT)
         self._task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_attempt)
 
-    def _result(self, task: Any, path: Location) -> Any:
+    def _result(self, task: Any, path: Location | str) -> Any:
         try:
             result = self._ray.get(task)
         except self._ray.exceptions.RayError as error:
@@ -138,6 +138,17 @@ class Cluster(Closing):
                 yield path, part
         finally:
             self._cancel(list(running))
+
+    def map(self, function: Callable[..., Any], calls: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
+        """Yield the result for each tuple of arguments, in order."""
+        tasks = (self._task.remote(__version__, function, *arguments) for arguments in calls)
+        running = list(itertools.islice(tasks, self.limit))
+        try:
+            while running:
+                yield self._result(running[0], "a task")
+                running = [*running[1:], *itertools.islice(tasks, 1)]
+        finally:
+            self._cancel(running)
 
     def convert(self, job: Job, progress: Callable[[int], None]) -> Converted:
         """Convert one archive on a node. Up to `limit` threads may call this at once."""

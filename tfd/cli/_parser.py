@@ -316,6 +316,34 @@ COMMANDS = {
             "Count its records in a script": "tfd info train/ --json | jq .records",
         },
     ),
+    "stats": Subcommand(
+        run="stats:run",
+        summary="count missing features, NaNs and duplicates, and summarize each feature",
+        operands="PATH...",
+        description="Read every record of a TFRecord, tar or prepared TFDS dataset. Print how many repeat a "
+        "key or a whole record, which features the data is sorted by, and each feature's range, quantiles, "
+        "lengths and common values. Items of JSON members and sizes of images are features too. Counts are "
+        "exact. Past 32,768 different values, quantiles, histograms and common values are marked as "
+        "approximate. Builds the index if need be.",
+        arguments=[
+            _PATHS,
+            _flag("--json", help="print one JSON object, as tfd.stats returns it"),
+            _count("--sample", help="read only N records, drawn uniformly; all figures are then of those"),
+            _count("--seed", least=0, default=0, help="the seed of --sample (default: 0)"),
+            Argument("--split", help="for TFDS, a split or a slice of one (default: train, or the first)"),
+            Argument(
+                "--ray",
+                **_RAY.options
+                | {"help": "read on the Ray cluster at ADDRESS, whose nodes must see the same paths"},
+            ),
+            *_INDEX_OPTIONS,
+            _KEY_RULE,
+        ],
+        examples={
+            "Check a dataset": "tfd stats train/",
+            "Count NaNs in a sample": "tfd stats train/ --sample 10000 --json | jq .features.label.nan",
+        },
+    ),
     "keys": Subcommand(
         run="lookup:run_keys",
         summary="print every key",

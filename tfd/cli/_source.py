@@ -257,4 +257,4 @@ def ray_cluster(args: argparse.Namespace) -> contextlib.AbstractContextManager[C
         return contextlib.nullcontext()
     from tfd._ray import Cluster
 
-    return Cluster(args.ray, args.workers)
+    return Cluster(args.ray, getattr(args, "workers", None))

@@ -5,7 +5,7 @@
 #    source ~/.local/share/bash_completion/tfd
 # See also: https://github.com/scop/bash-completion/blob/main/doc/configuration.md
 
-_shtab_tfd_subparsers=(list extract get prebuild convert info keys cat show verify diff repair completion install-skill)
+_shtab_tfd_subparsers=(list extract get prebuild convert info stats keys cat show verify diff repair completion install-skill)
 
 _shtab_tfd_list_option_strings=(-h --help --key --key-rule --on-corrupt --storage-options)
 _shtab_tfd_extract_option_strings=(-h --help -o --output-dir --key --index-file --on-corrupt --key-rule --storage-options)
@@ -13,6 +13,7 @@ _shtab_tfd_get_option_strings=(-h --help --raw -o --output-dir --key --index-fil
 _shtab_tfd_prebuild_option_strings=(-h --help -w --workers --key --index-file --on-corrupt --column --lengths --force --prune --ray --storage-options)
 _shtab_tfd_convert_option_strings=(-h --help -o --output-dir -d --delete -w --workers --compression --shards --shuffle --seed --name --ray --key-rule --storage-options)
 _shtab_tfd_info_option_strings=(-h --help --json --key --index-file --on-corrupt --key-rule --storage-options)
+_shtab_tfd_stats_option_strings=(-h --help --json --sample --seed --split --ray --key --index-file --on-corrupt --key-rule --storage-options)
 _shtab_tfd_keys_option_strings=(-h --help -0 --null --duplicates --key --index-file --on-corrupt --key-rule --storage-options)
 _shtab_tfd_cat_option_strings=(-h --help -n --limit --at --features --key --index-file --on-corrupt --key-rule --storage-options)
 _shtab_tfd_show_option_strings=(-h --help -n --limit -o --output --split --key --key-rule --on-corrupt --storage-options)
@@ -39,6 +40,8 @@ _shtab_tfd_convert__o_COMPGEN=_shtab_compgen_files
 _shtab_tfd_convert___output_dir_COMPGEN=_shtab_compgen_files
 _shtab_tfd_info_pos_0_COMPGEN=_shtab_compgen_files
 _shtab_tfd_info___index_file_COMPGEN=_shtab_compgen_files
+_shtab_tfd_stats_pos_0_COMPGEN=_shtab_compgen_files
+_shtab_tfd_stats___index_file_COMPGEN=_shtab_compgen_files
 _shtab_tfd_keys_pos_0_COMPGEN=_shtab_compgen_files
 _shtab_tfd_keys___index_file_COMPGEN=_shtab_compgen_files
 _shtab_tfd_cat_pos_0_COMPGEN=_shtab_compgen_files
@@ -65,6 +68,8 @@ _shtab_tfd_convert___compression_choices=(none gzip zlib zstd bzip2 xz)
 _shtab_tfd_convert___key_rule_choices=(last_dot first_dot)
 _shtab_tfd_info___on_corrupt_choices=(raise skip)
 _shtab_tfd_info___key_rule_choices=(last_dot first_dot)
+_shtab_tfd_stats___on_corrupt_choices=(raise skip)
+_shtab_tfd_stats___key_rule_choices=(last_dot first_dot)
 _shtab_tfd_keys___on_corrupt_choices=(raise skip)
 _shtab_tfd_keys___key_rule_choices=(last_dot first_dot)
 _shtab_tfd_cat___on_corrupt_choices=(raise skip)
@@ -74,7 +79,7 @@ _shtab_tfd_show___on_corrupt_choices=(raise skip)
 _shtab_tfd_diff___by_choices=(key content)
 _shtab_tfd_diff___key_rule_choices=(last_dot first_dot)
 _shtab_tfd_completion_pos_0_choices=(bash zsh)
-_shtab_tfd_pos_0_choices=(list extract get prebuild convert info keys cat show verify diff repair completion install-skill)
+_shtab_tfd_pos_0_choices=(list extract get prebuild convert info stats keys cat show verify diff repair completion install-skill)
 
 _shtab_tfd_list_pos_0_nargs=+
 _shtab_tfd_list__h_nargs=0
@@ -103,6 +108,11 @@ _shtab_tfd_info_pos_0_nargs=+
 _shtab_tfd_info__h_nargs=0
 _shtab_tfd_info___help_nargs=0
 _shtab_tfd_info___json_nargs=0
+_shtab_tfd_stats_pos_0_nargs=+
+_shtab_tfd_stats__h_nargs=0
+_shtab_tfd_stats___help_nargs=0
+_shtab_tfd_stats___json_nargs=0
+_shtab_tfd_stats___ray_nargs='?'
 _shtab_tfd_keys_pos_0_nargs=+
 _shtab_tfd_keys__h_nargs=0
 _shtab_tfd_keys___help_nargs=0

@@ -23,6 +23,7 @@ _shtab_tfd_commands() {
     prebuild:'build the index ahead of training'
     repair:'copy every intact record of a damaged file'
     show:'write an HTML page of the first samples'
+    stats:'count missing features, NaNs and duplicates, and summarize each feature'
     verify:'check every checksum, and the index against the data'
   )
   _describe 'tfd commands' _commands
@@ -218,6 +219,24 @@ _shtab_tfd_show_options=(
 # guard to ensure default positional specs are added only once per session
 _shtab_tfd_show_defaults_added=0
 
+_shtab_tfd_stats_options=(
+  "(- : *)"{-h,--help}"[show this help message and exit]"
+  "--json[print one JSON object, as tfd.stats returns it]"
+  "--sample=[read only N records, drawn uniformly]:N:"
+  "--seed=[the seed of --sample]:N:"
+  "--split=[for TFDS, a split or a slice of one]:split:"
+  "--ray=[read on the Ray cluster at ADDRESS, whose nodes must see the same paths]:ADDRESS:"
+  "--key=[the feature that holds each TFRecord record\'s key]:NAME:"
+  "--index-file=[where the index is kept]:FILE:_files"
+  "--on-corrupt=[stop at a damaged record (raise, the default), or warn and go on to the next good one (skip)]:on_corrupt:(raise skip)"
+  "--key-rule=[where a tar member\'s name splits into key and feature\: a.seg.png is key a.seg with last_dot (the default), and key a with first_dot, as in WebDataset]:key_rule:(last_dot first_dot)"
+  "--storage-options=[fsspec\'s options for URLs, such as \{\"anon\"\: true\}]:JSON:"
+  "*:a data file, directory or URL, a glob, a brace range such as s-\{00..15\}.tfrecord, or name\@N:_files"
+)
+
+# guard to ensure default positional specs are added only once per session
+_shtab_tfd_stats_defaults_added=0
+
 _shtab_tfd_verify_options=(
   "(- : *)"{-h,--help}"[show this help message and exit]"
   "--json[print one JSON object]"
@@ -263,6 +282,7 @@ _shtab_tfd() {
         prebuild) _arguments -C -s $_shtab_tfd_prebuild_options ;;
         repair) _arguments -C -s $_shtab_tfd_repair_options ;;
         show) _arguments -C -s $_shtab_tfd_show_options ;;
+        stats) _arguments -C -s $_shtab_tfd_stats_options ;;
         verify) _arguments -C -s $_shtab_tfd_verify_options ;;
       esac
   esac
