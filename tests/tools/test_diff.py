@@ -128,3 +128,10 @@ def test_remote(write):
         assert counts(tfd.diff(write("a", rows(("k", "1"), ("l", "2"))), "memory://diff/")) == (0, 0, 1, 1)
     finally:
         memory.rm("/diff", recursive=True)
+
+
+def test_views_compare_their_samples(write):
+    a = tfd.Dataset(write("a", rows(("k", "1"), ("l", "2"))))
+    assert not tfd.diff(a, tfd.Dataset(a.files, {"txt": tfd.FixedLenFeature([], "string")}))
+    more = tfd.Dataset(write("b", [{"key": b"l", "n": [1]}, {"key": b"k", "n": [2]}]))
+    assert tfd.diff(a, tfd.join(a, more)).features == {"n": 2}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import marshal
 from collections.abc import Iterator, Mapping, Sequence
 from hashlib import sha256
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,8 +16,10 @@ from tfd._read.tables import RecordTable
 from tfd._read.views.files import Payloads, Records
 from tfd._read.views.selection import Choice
 from tfd._read.views.view import Context, View, in_chunks, walk
+from tfd._util.threads import ordered_map
 from tfd.dataset import Dataset
 from tfd.errors import SchemaError
+from tfd.pb2 import SequenceExample
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
 
 WHOLE = "(record)"  # Stands for what is in no feature.
 _CHUNK_BYTES = 8 << 20
+_HASHED_ROWS = 1 << 13  # They stay in the CPU's cache.
 
 
 def is_stored(view: View) -> bool:
@@ -42,7 +46,7 @@ class Contents:
 
     def __init__(self, dataset: Dataset, stored: bool, names: Sequence[str] | None) -> None:
         self.view, self.context, self.stored, self.names = dataset._view, dataset._context, stored, names
-        self.ignored = {t.index.key_name(t.config) for t in self.view.description.tables} - {None}
+        self.ignored = {name for t in self.view.description.tables if (name := t.index.key_name(t.config))}
         self.chunk = max(1, min(4096, _CHUNK_BYTES // self.view.description.sample_bytes))
         self.found: set[str] = set()  # Of `names`.
 
@@ -57,12 +61,13 @@ class Contents:
         return items
 
     def read(self, positions: Positions) -> Iterator[Any]:
-        for start in range(0, len(positions), self.chunk):
-            some = positions[start : start + self.chunk]
-            yield from self._stored(self.view, some) if self.stored else self.view.read(some, self.context)
+        chunks = (positions[start : start + self.chunk] for start in range(0, len(positions), self.chunk))
+        if self.stored:
+            return chain.from_iterable(ordered_map(lambda some: self._stored(self.view, some), chunks, 1, 2))
+        return chain.from_iterable(self.view.read(some, self.context) for some in chunks)
 
-    def features(self, item: Any, thorough: bool = True) -> dict[str, bytes]:
-        """Return each feature that is not `ignored`, as bytes that are equal if the values are."""
+    def features(self, item: Any, thorough: bool = True) -> dict[str, Any]:
+        """Return each feature that is not `ignored`, as values that `marshal` can write."""
         found: dict[str, Any]
         if not self.stored:
             found = dict(_flattened(item, ""))
@@ -71,8 +76,10 @@ class Contents:
         else:
             found = _parsed(item, thorough)
         if self.names is None:
-            return {name: marshal.dumps(v, 2) for name, v in found.items() if name not in self.ignored}
-        kept = {name: marshal.dumps(found[name], 2) for name in self.names if name in found}
+            for name in self.ignored:
+                found.pop(name, None)
+            return found
+        kept = {name: found[name] for name in self.names if name in found}
         self.found.update(kept)
         return kept
 
@@ -92,8 +99,6 @@ def _parsed(payload: bytes, thorough: bool) -> dict[str, Any]:
     except ValueError:
         return {WHOLE: payload}
     if thorough:
-        from tfd.pb2 import SequenceExample
-
         if not any(any(value) for value in found.values()):  # Other messages often parse as empty Examples.
             return {WHOLE: payload}
         message = SequenceExample.FromString(payload)
@@ -134,8 +139,8 @@ def _plain(value: Any) -> Any:
 def _table_marks(table: Table) -> NDArray[np.uint64]:
     marks, rows = np.empty(len(table), np.uint64), table.index.array("rows", _core.ROW)
     words = rows.view("<u8")[1::3]  # Each row's length and CRC.
-    for start in range(0, len(table), 1 << 16):
-        stop = min(len(table), start + (1 << 16))
+    for start in range(0, len(table), _HASHED_ROWS):
+        stop = min(len(table), start + _HASHED_ROWS)
         hashed = _core.hash_rows(table.key_table, None, start, stop, 1)[0]
         np.bitwise_xor(hashed["hash"], words[start:stop], out=marks[start:stop])
     return marks

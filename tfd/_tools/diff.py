@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from marshal import dumps
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -13,6 +14,8 @@ from tfd._features.schemaless import feature_names
 from tfd._inputs.resolve import Inputs
 from tfd._tools.contents import Contents, is_stored, marks
 from tfd._util.checks import at_least, check_choice
+from tfd._util.lazy import cached_property
+from tfd._util.threads import ordered_map
 from tfd.dataset import Dataset
 from tfd.errors import SchemaError
 
@@ -37,7 +40,11 @@ class Diff:
     same: int
     features: dict[str, int]
     examples: dict[str, list[dict[str, Any]]] = field(repr=False)
-    positions: dict[str, Positions] = field(repr=False, compare=False)
+    _differing: dict[str, Positions] = field(repr=False, compare=False)
+
+    @cached_property
+    def positions(self) -> dict[str, Positions]:
+        return self._differing | {"same": _same(self._differing, self.same)}
 
     def __bool__(self) -> bool:
         return bool(self.added or self.removed or self.changed)
@@ -71,8 +78,9 @@ def diff(
     datasets = [side if isinstance(side, Dataset) else Dataset(side) for side in (a, b)]
     stored, names = all(is_stored(ds._view) for ds in datasets), feature_names(features or []) or None
     old, new = (Contents(ds, stored, names) for ds in datasets)
-    # Their key features. By key, one that both have is compared like any other.
-    old.ignored = new.ignored = old.ignored ^ new.ignored if by == "key" else old.ignored | new.ignored
+    # Their key features. By key, one that both store is compared like any other: it may have more values.
+    compared = old.ignored & new.ignored if by == "key" and stored else set()
+    old.ignored = new.ignored = (old.ignored | new.ignored) - compared
     changes: dict[int, list[str]] = {}
     if by == "key":
         removed, added = _by_key(old, new, changes)
@@ -80,22 +88,26 @@ def diff(
         x, y = (side.digests(np.arange(side.view.length)) for side in (old, new))
         removed, added = (np.flatnonzero(~np.isin(p, q) | (p == b"")) for p, q in ((x, y), (y, x)))
     found = {"added": added, "removed": removed, "changed": np.sort(np.fromiter(changes, np.int64))}
-    is_same = np.ones(new.view.length, bool)
-    is_same[added] = is_same[found["changed"]] = False
-    found["same"] = np.flatnonzero(is_same)
+    same = new.view.length - len(added) - len(changes)
     was_read = old.view.length and new.view.length > (len(added) if by == "key" else 0)
-    seen = old.found | new.found if by == "key" else old.found & new.found
+    seen = old.found if by == "key" else old.found & new.found
     if was_read and (unknown := [name for name in names or () if name not in seen]):
         which = "first" if unknown[0] not in old.found else "second"
         raise SchemaError(f"The {which} dataset has no feature {unknown[0]!r}. See `tfd info` for the names.")
     shown = {
         kind: [_example(old if kind == "removed" else new, p) for p in at[:examples].tolist()]
-        for kind, at in found.items()
+        for kind, at in (found | {"same": _same(found, min(same, examples))}).items()
     }
     for example in shown["changed"]:
         example["features"] = changes[example["position"]]
     counts = dict(collections.Counter(name for own in changes.values() for name in own).most_common())
-    return Diff(len(added), len(removed), len(changes), len(found["same"]), counts, shown, found)
+    return Diff(len(added), len(removed), len(changes), same, counts, shown, found)
+
+
+def _same(found: dict[str, Positions], count: int) -> Positions:
+    """Return the first `count` positions that are neither added nor changed."""
+    others = np.r_[found["added"], found["changed"]]
+    return np.setdiff1d(np.arange(count + len(others)), others, assume_unique=True)[:count]
 
 
 def _example(side: Contents, position: int) -> dict[str, Any]:
@@ -114,16 +126,31 @@ def _paired(x: NDArray[Any], y: NDArray[Any]) -> tuple[Positions, Positions]:
     return i[has], j[at[has]]
 
 
+def _mostly_paired(x: NDArray[Any], y: NDArray[Any]) -> tuple[Positions, Positions]:
+    """Do most of `_paired` for hashes. Sorting them with places in their low bits is quicker than argsort."""
+    both = np.concatenate([x, y])
+    low = np.uint64((1 << len(both).bit_length()) - 1)
+    order = both & ~low
+    order |= np.arange(len(both), dtype=np.uint64)
+    order.sort()
+    order = np.bitwise_and(order, low, out=order).view(np.int64)
+    both, in_x = both[order], order < len(x)
+    at = np.flatnonzero((both[:-1] == both[1:]) & in_x[:-1] & ~in_x[1:])
+    return order[at], order[at + 1] - len(x)
+
+
 def _unsettled(old: Contents, new: Contents) -> tuple[Positions, Positions]:
     """Return the records of each side that the indexes do not show to be in the other."""
     if old.stored and old.names is None:
-        x, y = marks(old.view, old.context), marks(new.view, new.context)
+        x, y = ordered_map(lambda side: marks(side.view, side.context), (old, new), 2)
         if x is not None and y is not None:
             common = min(len(x), len(y))
             moved = np.flatnonzero(x[:common] != y[:common])
             i, j = (np.r_[moved, common : len(side)] for side in (x, y))
-            p, q = _paired(x[i], y[j])
-            return np.delete(i, p), np.delete(j, q)
+            for pair in _mostly_paired, _paired:
+                p, q = pair(x[i], y[j])
+                i, j = np.delete(i, p), np.delete(j, q)
+            return i, j
     return np.arange(old.view.length), np.arange(new.view.length)
 
 
@@ -143,11 +170,19 @@ def _by_key(old: Contents, new: Contents, changes: dict[int, list[str]]) -> tupl
     i, x, j, y = np.delete(i, u[p]), np.delete(x, u[p]), np.delete(j, v[q]), np.delete(y, v[q])
     p, q = _paired(x, y)
     for position, one, other in zip(j[q].tolist(), old.read(i[p]), new.read(j[q]), strict=True):
-        if old.stored and old.names is None and one == other:
-            continue
-        for thorough in (False, True)[: 1 + old.stored]:
-            before, after = old.features(one, thorough), new.features(other, thorough)
-            if before != after:
-                changes[position] = sorted({name for name, _ in before.items() ^ after.items()})
-                break
+        if not (old.stored and old.names is None and one == other) and (names := _differing(old, one, other)):
+            changes[position] = names
     return np.delete(i, p), np.delete(j, q)
+
+
+def _differing(side: Contents, one: Any, other: Any) -> list[str]:
+    """Name the features that differ. Their bytes decide, since a NaN is not equal to itself."""
+    for thorough in False, True:
+        x, y = side.features(one, thorough), side.features(other, thorough)
+        names = []
+        for name, value in x.items():
+            if (value != (twin := y.pop(name, None)) or thorough) and dumps(value, 2) != dumps(twin, 2):
+                names.append(name)
+        if names or y:
+            break
+    return sorted([*names, *y])

@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     splits = args.split or [None]
     with _open(args.paths[0], splits[0], args) as a, _open(args.paths[1], splits[-1], args) as b:
         found = tfd.diff(a, b, args.by, features=args.features, examples=args.limit)
-    counts = {kind: len(at) for kind, at in found.positions.items()}
+    counts = {kind: getattr(found, kind) for kind in found.examples}
     lines = []
     for kind, count in counts.items():
         lines.append(f"{kind}: {count:,}")
