@@ -6,9 +6,9 @@ import math
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, SupportsIndex, overload
+from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, overload
 
 import numpy as np
 
@@ -31,7 +31,7 @@ from tfd._read.views.copies import separate_repeats
 from tfd._read.views.decoding import Decoded
 from tfd._read.views.files import Payloads, Records, in_order_of
 from tfd._read.views.flattening import picked, sliced
-from tfd._read.views.keys import split, unique
+from tfd._read.views.keys import split, unique, without
 from tfd._read.views.mapping import Mapped, Parsed
 from tfd._read.views.mixing import refuse_overlap
 from tfd._read.views.presence import checked_column, summary
@@ -346,6 +346,38 @@ class Dataset(Closing):
             SchemaError: Keys repeat, and some sample has none.
         """
         return self._of(unique(self._view))
+
+    def drop(self, keys: Any, *, on_missing: Literal["raise", "skip"] = "raise") -> Dataset:
+        """Return a view without these keys. Every sample of a repeated key goes. It reads no shard.
+
+        Raises:
+            KeyError: A key is missing, and `on_missing` is not "skip".
+        """
+        check_choice("on_missing", on_missing, "raise", "skip")
+        listed = flatten_keys(list(keys) if isinstance(keys, (Set, Iterator)) else keys)[0]
+        return self._of(without(self._view, listed, on_missing == "raise"))
+
+    def write(
+        self, prefix: PathLike, *, format: str | None = None, workers: int = 0, **options: Any
+    ) -> list[str]:
+        """Save the samples in order as indexed shards, as `ShardedWriter` does, and return their paths.
+
+        A record that no function has touched is copied whole, whatever `features` names, and a join adds its
+        features to it. Other samples are encoded as by `ShardedWriter.write`, so arrays become flat. Nested
+        dicts give names such as "a/b", and None is left out.
+
+        Args:
+            prefix: The folder or URL, and the start of each name.
+            format: "tfrecord" or "tar". By default "tar" only for untouched tar samples. A tar member is
+                bytes, text or a single number, unless its extension is json, npy or that of an image.
+            workers: How many processes run the view's functions. The output is the same for any number.
+            options: Those of `ShardedWriter`.
+
+        Raises:
+            InputError: The shards would replace this view's own files, or no sample would replace older ones.
+            SchemaError: A value cannot be stored.
+        """
+        return list(import_late("tfd.writer._saving").save(self, prefix, format, workers, options))
 
     def split(
         self, fractions: Mapping[str, float], seed: int = 0, *, on: str | None = None, rescale: bool = True

@@ -25,6 +25,7 @@ from tfd._tfds.schema import Schema, class_names, describe, leaves
 from tfd._tfds.splits import Instruction
 from tfd._tfds.steps import KEPT, Steps, Windows
 from tfd._tfds.transforming import transformed
+from tfd._util.imports import import_late
 from tfd.dataset import Dataset
 from tfd.errors import SchemaError
 
@@ -104,6 +105,7 @@ class TFDSDataset(Dataset):
                 f"{prepared.directory}, split {split!r}: one index_file cannot serve several splits. "
                 "Use concat."
             )
+        self._origin = prepared, next(iter(splits)) if len(splits) == 1 else "train"
         options = {
             "index_file": index_file,
             "build": build,
@@ -126,7 +128,7 @@ class TFDSDataset(Dataset):
         if not _chooses_from(view, self._decoder):
             return super()._of(view)
         dataset = TFDSDataset.__new__(TFDSDataset)
-        dataset._view, dataset._context = view, self._context
+        dataset._view, dataset._context, dataset._origin = view, self._context, self._origin
         dataset._schema, dataset._decoder = self._schema, self._decoder
         is_same = (identity := view.description.identity) == self._view.description.identity
         dataset._steps_identity = self._steps_identity if is_same else digest("steps of", identity)
@@ -141,6 +143,19 @@ class TFDSDataset(Dataset):
     def class_names(self) -> dict[str, list[str]]:
         """For the path of each ClassLabel whose names were saved, the names in order of label."""
         return class_names(self._schema)
+
+    def write(
+        self, prefix: PathLike, *, format: str | None = None, workers: int = 0, **options: Any
+    ) -> list[str]:
+        """Save the examples as a split of the prepared directory `prefix`, which TFDS opens too.
+
+        `split=` names it: by default as the source's, or "train" for several. The directory's other splits
+        stay. Examples keep all their stored features. With a `format`, this is `Dataset.write`.
+        """
+        if format is not None:
+            return super().write(prefix, format=format, workers=workers, **options)
+        source, split = self._origin[0], options.pop("split", self._origin[1])
+        return list(import_late("tfd._tfds.saving").save(self, source, prefix, split, workers, options))
 
     def _episode_schema(self) -> Schema:
         if self._schema is None:
@@ -173,7 +188,7 @@ class TFDSDataset(Dataset):
         known = self._view.description.changed(KEPT, schema=view.description.schema)
         view.description = known._replace(identity=digest(known.identity, kept)) if kept else known
         dataset = TFDSDataset.__new__(TFDSDataset)
-        dataset._view, dataset._context = view, self._context
+        dataset._view, dataset._context, dataset._origin = view, self._context, self._origin
         dataset._schema, dataset._decoder = decoder.schema, decoder
         dataset._steps_identity = digest(self._steps_identity, kept) if kept else self._steps_identity
         return dataset

@@ -48,7 +48,7 @@ def _child(directory: Location, name: str) -> Location:
     return path
 
 
-def _read_text(path: Location) -> str | None:
+def read_text(path: Location) -> str | None:
     """Read a metadata file, or return None if there is none."""
     try:
         with Window(FileStream(path.open())) as window:
@@ -62,8 +62,8 @@ def _read_text(path: Location) -> str | None:
     return data.decode(encoding, "replace")
 
 
-def _read_json(path: Location) -> dict[str, Any] | None:
-    text = _read_text(path)
+def read_json(path: Location) -> dict[str, Any] | None:
+    text = read_text(path)
     try:
         found = None if text is None else json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -80,7 +80,7 @@ class Prepared:
     def __init__(self, directory: Location) -> None:
         self.directory = directory
         path = _child(directory, INFO_FILE)
-        info = _read_json(path)
+        info = read_json(path)
         if info is None:
             raise InputError(
                 f"{directory} is not a prepared TFDS directory: it has no {INFO_FILE}. Give the folder of "
@@ -130,7 +130,7 @@ class Prepared:
 
     def _schema(self) -> Schema | None:
         path = _child(self.directory, "features.json")
-        node = _read_json(path)
+        node = read_json(path)
         if node is None:
             warn(
                 f"{self.directory} has no features.json, so features are given as they are stored, undecoded."
@@ -147,7 +147,7 @@ class Prepared:
         stem = "-".join(name.replace("/", ".") for name in path)
         labels, text = _child(self.directory, f"{stem}.labels.txt"), ""
         with labels.optional():
-            text = _read_text(labels) or ""
+            text = read_text(labels) or ""
         names = tuple(name for line in re.split("[\r\n]", text) if (name := line.strip()))
         if names and feature.num_classes not in (None, len(names)):
             raise SchemaError(
@@ -203,7 +203,7 @@ def _is_prepared(path: Location) -> bool:
     if any(mark in path.name for mark in ("*", "{", "@", ".tfrec", ".tar")):
         return False
     with contextlib.suppress(OSError, InputError):  # Reading it as data gives the better error.
-        return _read_text(_child(locate_absolute(path), INFO_FILE)) is not None
+        return read_text(_child(locate_absolute(path), INFO_FILE)) is not None
     return False
 
 
@@ -247,7 +247,7 @@ def _configs(folder: Location) -> list[str]:
 def _default_config(folder: Location) -> str | None:
     metadata, default = _child(folder, ".config/metadata.json"), None
     with metadata.optional():
-        default = (_read_json(metadata) or {}).get("default_config_name")
+        default = (read_json(metadata) or {}).get("default_config_name")
     if isinstance(default, str) and default:
         return default
     configs = []
@@ -280,7 +280,7 @@ def _find(text: str, root: Location) -> Location:
     exact = _VERSION.fullmatch(pattern)  # It needs no listing, which a web server may not give.
     fits = re.compile((pattern or "*.*.*").replace(".", r"\.").replace("*", r"\d+")).fullmatch
     for version in [pattern] if exact else filter(fits, _versions(folder)):
-        if _read_text(_child(folder, f"{version}/{INFO_FILE}")) is not None:
+        if read_text(_child(folder, f"{version}/{INFO_FILE}")) is not None:
             return _child(folder, version)
     others = ""
     with folder.optional():

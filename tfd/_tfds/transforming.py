@@ -79,9 +79,9 @@ def _to_read(known: dict[str, Leaf], name: str, path: str) -> list[Leaf]:
     return small
 
 
-def _with(group: Any, path: list[str], feature: Feature) -> Schema:
+def with_feature(group: Any, path: list[str], feature: Feature) -> Schema:
     group = group if isinstance(group, dict) else {}
-    return group | {path[0]: _with(group.get(path[0]), path[1:], feature)} if path else feature
+    return group | {path[0]: with_feature(group.get(path[0]), path[1:], feature)} if path else feature
 
 
 class Transform:
@@ -222,7 +222,9 @@ class Transform:
         shared = Shared(texts.values), Shared(texts.offsets)
         for path, (dtype, shape) in self._layout.items():
             is_text = dtype.kind == "O"
-            step = _with(step, path.split("/"), Feature("Tensor", "string" if is_text else dtype.name, shape))
+            step = with_feature(
+                step, path.split("/"), Feature("Tensor", "string" if is_text else dtype.name, shape)
+            )
             values = Shared(self._arrays[path][: self.count])
             computed[f"{self._name}/{path}"] = Computed(values, shared if is_text else ())
         return {**schema, self._name: replace(schema[self._name], feature=step, length=None)}, computed

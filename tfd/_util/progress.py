@@ -1,4 +1,4 @@
-"""A progress bar in bytes, shown on a terminal only."""
+"""A progress bar, shown on a terminal only."""
 
 from __future__ import annotations
 
@@ -15,12 +15,14 @@ from tfd._util.resources import Closing
 class Progress(Closing):
     """Shared by the threads of one job. `add` also stops a thread whose task is cancelled."""
 
-    def __init__(self, description: str, total: int | None) -> None:
+    def __init__(self, description: str, total: int | None, unit: str = "B") -> None:
         self._lock = threading.Lock()
         self._bar: Any = None
         if getattr(sys.stderr, "isatty", bool)():
             tqdm = import_late("tqdm").tqdm
-            self._bar = tqdm(desc=description, total=total, unit="B", unit_scale=True, delay=0.3, leave=False)
+            self._bar = tqdm(
+                desc=description, total=total, unit=unit, unit_scale=True, delay=0.3, leave=False
+            )
 
     def add(self, size: int) -> None:
         check_cancelled()

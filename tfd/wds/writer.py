@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
-import json
 import logging
 import os
 import pickle
@@ -16,33 +15,22 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, BinaryIO
 
-import numpy as np
-
 from tfd._compression.codecs import compression_name
 from tfd._storage.local import local
 from tfd._storage.store import Location
 from tfd._storage.urls import masked
 from tfd._util.resources import Publishing
 from tfd.errors import InputError
-from tfd.image._pillow import pillow
 from tfd.wds import tenbin
-from tfd.wds._members import Encoder, MemberEncoder, encode_value
 from tfd.wds._shard_run import ShardRun
 from tfd.wds.autodecode import _cached_extra
 from tfd.wds.gopen import _as_url, _locate_destination
+from tfd.writer._members import DEFAULT_MTIME, ENCODERS, Encoder, MemberEncoder, encode_value, numpy_dumps
+from tfd.writer._members import imageencoder as imageencoder
 from tfd.writer._sink import Sink, SinkWriter, open_output, resolve_compression
 from tfd.writer._unclosed import settle_when_dropped
 
 _log = logging.getLogger("tfd")
-
-_DEFAULT_MTIME = 315_532_800  # 1980. Not 0, about which GNU tar warns for every member.
-
-
-def numpy_dumps(data: Any) -> bytes:
-    """Encode an array as `.npy`."""
-    file = io.BytesIO()
-    np.lib.format.write_array(file, np.asanyarray(data), allow_pickle=False)
-    return file.getvalue()
 
 
 def numpy_npz_dumps(data: Mapping[str, Any]) -> bytes:
@@ -61,30 +49,6 @@ def torch_dumps(data: Any) -> bytes:
     file = io.BytesIO()
     _cached_extra("torch", "Encoding .pth").save(data, file)
     return file.getvalue()
-
-
-def imageencoder(image: Any, format: str = "PNG") -> bytes:
-    """Encode a Pillow image, or an array of `uint8` or of floats from 0 to 1."""
-    kind = {"JPG": "JPEG", "IMG": "JPEG", "IMAGE": "JPEG", "TIF": "TIFF"}.get(format.upper(), format.upper())
-    if isinstance(image, np.ndarray):
-        image = pillow().fromarray(_as_pixels(image))
-    if not isinstance(image, pillow().Image):
-        raise ValueError(f"an image is a NumPy array or a Pillow image, not a {type(image).__name__}")
-    file = io.BytesIO()
-    image.save(file, kind, **({"quality": 100} if kind == "JPEG" else {}))
-    return file.getvalue()
-
-
-def _as_pixels(array: Any) -> Any:
-    if array.ndim == 3 and array.shape[2] == 1:
-        array = array[..., 0]
-    if array.ndim != 2 and array.shape[2:] not in ((3,), (4,)):
-        raise ValueError(f"an image has the shape (H, W) or (H, W, 1, 3 or 4), not {array.shape}")
-    if array.dtype.kind != "f":
-        return array
-    if not (array.min() > -0.001 and array.max() < 1.001):
-        raise ValueError(f"a float image lies within 0 to 1, not {array.min()} to {array.max()}")
-    return (array.clip(0, 1) * 255.0).astype(np.uint8)
 
 
 def bytestr(data: Any) -> bytes:
@@ -114,19 +78,11 @@ def add_handlers(d: _Handlers, keys: str | Iterable[str], value: Callable[[Any],
 
 def make_handlers() -> _Handlers:
     """Return a new dict of the standard extensions' encoders."""
-    handlers: _Handlers = {"pth": torch_dumps, "npy": numpy_dumps, "npz": numpy_npz_dumps, "cbor": cbor_dumps}
+    handlers: _Handlers = {**ENCODERS, "pth": torch_dumps, "npz": numpy_npz_dumps, "cbor": cbor_dumps}
     add_handlers(handlers, "cls cls2 class count index inx id", lambda value: str(value).encode("ascii"))
-    add_handlers(handlers, "json jsn", lambda value: json.dumps(value).encode())
     add_handlers(handlers, "pyd pickle pkl", pickle.dumps)
     add_handlers(handlers, "ten tb tenbin", tenbin_dumps)
     add_handlers(handlers, "mp msg msgpack", mp_dumps)
-    for names, kind in (
-        ("jpg jpeg img image", "JPEG"),
-        ("png", "PNG"),
-        ("pbm pgm ppm", "PPM"),
-        ("tif tiff", "TIFF"),
-    ):
-        add_handlers(handlers, names, functools.partial(imageencoder, format=kind))
     return handlers
 
 
@@ -192,7 +148,7 @@ class TarWriter(SinkWriter):
             raise InputError(f"{name}: format is None or one of tarfile's *_FORMAT constants, not {format!r}")
         owner = tarfile.TarInfo()
         owner.uname, owner.gname, owner.mode = user, group, mode
-        owner.mtime = _DEFAULT_MTIME if mtime is None else int(mtime)
+        owner.mtime = DEFAULT_MTIME if mtime is None else int(mtime)
         encoder = default_handlers if encoder is True else encoder
         self._encode = MemberEncoder(name, encoder, keep_meta, owner, format).encode
         compression = _compression(name if isinstance(fileobj, (str, os.PathLike)) else "", compress)

@@ -10,7 +10,7 @@ import re
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import BinaryIO, TypeVar
 
 from tfd._compression.codecs import CODECS
@@ -25,6 +25,7 @@ from tfd.writer._guard import Guard, conflict, extend_message, holds_data
 
 _ANY_SHARD = r"-\d{{5,}}-of-\d{{5,}}{}(?:\.gz|\.zlib)?"
 _ANY_INDEX = r"-00000-of-(\d{5,})(?:\.tfrecord)?(?:_unified_tot(\d+))?(?:\.[0-9a-f]{12})?\.index"
+_ANY_TAR_INDEX = r"-00000-of-\d{5,}(?:\.tar)?(?:_unified)?(?:\.[0-9a-f]{12})?\.tar_index"
 _PATIENCE_SECONDS = 0.5
 
 _T = TypeVar("_T")
@@ -178,15 +179,24 @@ class ShardSet(Staging):
     """The shards `<prefix>-00000-of-00012<extension>`, which replace every older shard of that prefix.
 
     A `Sink` writes one after another to `file`. Or workers write to the locations from `add`, in any order.
+    `beside` has the names and contents of further files, which are replaced together with the shards.
     """
 
-    def __init__(self, prefix: Location, extension: str, compression: str | None, sync: bool) -> None:
+    def __init__(
+        self,
+        prefix: Location,
+        extension: str,
+        compression: str | None,
+        sync: bool,
+        beside: Mapping[str, bytes] = {},
+    ) -> None:
         if not prefix.name or prefix.folder.endswith("://"):
             raise InputError(f"{prefix!r} is a folder. Add the start of the shards' names, such as 'train'.")
         if len(os.fsencode(prefix.name)) > 200:  # Better said now than after all the writing.
             raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG), prefix.text)
         self._extension, self._suffix = extension, extension + suffix_for(compression)
         self._open: AtomicFile | None = None
+        self.beside = dict(beside)
         self.paths: list[Location] = []  # Once they are published.
         prefix.store.connect()  # A missing package is better found before all the writing.
         super().__init__(prefix, self._listed_shards, sync)
@@ -203,11 +213,16 @@ class ShardSet(Staging):
 
     def commit(self) -> None:
         self.end_shard()
-        self.publish(targets := self._targets(), self._older_shards)
+        targets = self._targets()
+        for content in self.beside.values():
+            self.file.write(content)
+            self.end_shard()
+        self.publish([*targets, *map(self._parent.child, self.beside)], self._older_shards)
         self.paths = targets
-        for index, match in self._named(_ANY_INDEX):  # One that covers other files as well stays.
+        for index, match in self._named(_ANY_TAR_INDEX if self._extension == ".tar" else _ANY_INDEX):
             with contextlib.suppress(OSError):
-                is_of_one_set = int(match[1]) == int(match[2] or 1)
+                # One that is known to cover other files as well stays.
+                is_of_one_set = not match.groups() or int(match[1]) == int(match[2] or 1)
                 if is_of_one_set and published.version(index) not in (None, published.FOREIGN):
                     index.remove()
 
@@ -231,7 +246,32 @@ class ShardSet(Staging):
         return [(file, match) for file in files_in(self._parent) if (match := matches(file.name))]
 
     def _listed_shards(self) -> list[Location]:
-        return [file for file, _ in self._named(_ANY_SHARD.format(re.escape(self._extension)))]
+        return [file for file in files_in(self._parent) if self._replaces(file.name)]
+
+    def _replaces(self, name: str) -> bool:
+        pattern = re.escape(self._location.name) + _ANY_SHARD.format(re.escape(self._extension))
+        return name in self.beside or bool(re.fullmatch(pattern, name))
+
+    def refuse_to_replace(self, inputs: Sequence[Location]) -> None:
+        """A bucket has many spellings, so there a file of the same folder name, name and size is an input."""
+
+        def identity(file: Location) -> object:
+            with contextlib.suppress(FileNotFoundError), file.optional():
+                if file.store.is_mounted:
+                    return os.stat(file.path)[1:3]  # Its inode and device.
+                return os.path.basename(os.path.normpath(file.folder)), file.name, file.stat().size
+            return object()
+
+        inputs = [file for file in inputs if file.store.is_mounted or self._replaces(file.name)]
+        older = (
+            self._listed_shards() if self._store.can_list else [self._parent.child(f.name) for f in inputs]
+        )
+        taken = set(map(identity, older))
+        for file in inputs if taken else ():
+            if identity(file) in taken:
+                raise InputError(
+                    f"{self._location} would replace its own input {file}. Choose another prefix."
+                )
 
     def _older_shards(self) -> list[Location]:
         """Return the shards to replace. Of those on a web server, only a first one of our name is known."""

@@ -98,6 +98,12 @@ class Sink:
         if held >= DRAIN_BYTES:
             self.drain()
 
+    def write(self, data: memoryview) -> None:
+        """Do `extend` for many records, without copying them."""
+        with self._writing(require_open=True):
+            self._write_buffer()
+            self._write(data)
+
     def drain(self) -> None:
         """Write out what the buffer holds."""
         with self._writing():
@@ -187,7 +193,10 @@ class Sink:
             yield
 
     def _write_buffer(self, end: bool = False) -> None:
-        data, file = self.buffer.take(), self._output.file
+        self._write(self.buffer.take(), end)
+
+    def _write(self, data: memoryview, end: bool = False) -> None:
+        file = self._output.file
         self._size += len(data)
         if end and self._trailer:
             data = memoryview(bytes(data) + self._trailer(self._size))

@@ -51,6 +51,9 @@ class ShardedWriter(SinkWriter):
         OSError: The folder cannot be written, or its file system cannot rename files.
     """
 
+    _extension, _ending = ".tfrecord", b""  # Of each shard's name, and of its content.
+    _beside: Mapping[str, bytes] = {}
+
     def __init__(
         self,
         prefix: PathLike,
@@ -76,10 +79,13 @@ class ShardedWriter(SinkWriter):
         compression = resolve_compression(self._prefix, compression)
 
         def open_shards() -> ShardSet:
-            self._shards = ShardSet(prefix, ".tfrecord", compression, sync)
+            self._shards = ShardSet(prefix, self._extension, compression, sync, self._beside)
             return self._shards
 
-        self._sink = Sink(prefix, open_shards, compression, compression_level)
+        ending = self._ending
+        self._sink = Sink(
+            prefix, open_shards, compression, compression_level, (lambda _: ending) if ending else None
+        )
         settle_when_dropped(self, self._sink)
 
     def _limit(self, name: str, given: float | None) -> int:

@@ -73,6 +73,23 @@ def unique(view: View) -> View:
     return picked(view, np.delete(np.arange(view.length), hidden)) if len(hidden) else view
 
 
+def without(view: View, keys: list[Any], must_exist: bool) -> View:
+    """Leave out every sample that has one of these keys."""
+    for each in walk(view):
+        if isinstance(each, Records):
+            each.repeats_reported = True
+    found = find(view, keys)
+    if must_exist and (found < 0).any():
+        raise KeyError(keys[found.argmin()])
+    keep = np.ones(view.length, bool)
+    keep[found := found[found >= 0]] = False
+    if any(map(_may_repeat_keys, walk(view))):
+        unwanted = set(view.keys(found))
+        for rows in in_chunks(view.length):
+            keep[rows] = [key not in unwanted for key in view.keys(rows, strict=False)]
+    return picked(view, np.flatnonzero(keep))
+
+
 def split(view: View, shares: Sequence[float], seed: int, on: str | None, rescale: bool) -> list[View]:
     """Divide a view by its keys. Which part a key and a seed give is a stored format: never change it."""
     try:

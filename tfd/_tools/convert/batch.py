@@ -30,6 +30,7 @@ from tfd._util.messages import warn
 from tfd._util.processes import WorkerPool
 from tfd._util.progress import Progress
 from tfd._util.threads import ordered_map
+from tfd.dataset import Dataset
 from tfd.errors import Error, InputError
 from tfd.writer._shard_set import suffix_for
 
@@ -312,6 +313,8 @@ def convert(
     Raises:
         Error, OSError: The first failure, once every input has been tried. Later ones are warnings.
     """
+    if isinstance(inputs, Dataset):
+        raise InputError("convert takes files. To save a dataset or a view, call ds.write(prefix).")
     compression = compression_name(compression)
     check_choice(
         "compression", compression, None, *(key for key, codec in CODECS.items() if codec.compressor)

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import copy
+import functools
 import gzip
+import io
+import json
 import tarfile
 from collections.abc import Callable, Mapping
 from typing import Any
 from zlib import adler32
 
+import numpy as np
+
 from tfd._core import split_name
 from tfd._util.imports import MissingExtra
 from tfd.errors import InputError, SchemaError
+from tfd.image._pillow import pillow
 
 Encoder = bool | Mapping[str, Callable[[Any], Any]] | Callable[[Any], Mapping[str, Any]] | None
 
+DEFAULT_MTIME = 315_532_800  # 1980. Not 0, about which GNU tar warns for every member.
 _BLOCK = tarfile.BLOCKSIZE
 _PADDINGS = [bytes(-size % _BLOCK) for size in range(_BLOCK)]
 _NAME_BYTES = 100
@@ -24,6 +31,45 @@ _CACHED_LAYOUTS = 1024
 
 # A field's name, the end of its member's name, and whether its bytes are to be gzipped.
 _Layout = list[tuple[str, bytes, bool]]
+
+
+def numpy_dumps(data: Any) -> bytes:
+    """Encode an array as `.npy`."""
+    file = io.BytesIO()
+    np.lib.format.write_array(file, np.asanyarray(data), allow_pickle=False)
+    return file.getvalue()
+
+
+def imageencoder(image: Any, format: str = "PNG") -> bytes:
+    """Encode a Pillow image, or an array of `uint8` or of floats from 0 to 1."""
+    kind = {"JPG": "JPEG", "IMG": "JPEG", "IMAGE": "JPEG", "TIF": "TIFF"}.get(format.upper(), format.upper())
+    if isinstance(image, np.ndarray):
+        image = pillow().fromarray(_as_pixels(image))
+    if not isinstance(image, pillow().Image):
+        raise ValueError(f"an image is a NumPy array or a Pillow image, not a {type(image).__name__}")
+    file = io.BytesIO()
+    image.save(file, kind, **({"quality": 100} if kind == "JPEG" else {}))
+    return file.getvalue()
+
+
+def _as_pixels(array: Any) -> Any:
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    if array.ndim != 2 and array.shape[2:] not in ((3,), (4,)):
+        raise ValueError(f"an image has the shape (H, W) or (H, W, 1, 3 or 4), not {array.shape}")
+    if array.dtype.kind != "f":
+        return array
+    if not (array.min() > -0.001 and array.max() < 1.001):
+        raise ValueError(f"a float image lies within 0 to 1, not {array.min()} to {array.max()}")
+    return (array.clip(0, 1) * 255.0).astype(np.uint8)
+
+
+_IMAGES = {"JPEG": "jpg jpeg img image", "PNG": "png", "PPM": "pbm pgm ppm", "TIFF": "tif tiff"}
+ENCODERS: dict[str, Callable[[Any], Any]] = {
+    "npy": numpy_dumps,
+    **dict.fromkeys(["json", "jsn"], lambda value: json.dumps(value).encode()),
+    **{n: functools.partial(imageencoder, format=kind) for kind, own in _IMAGES.items() for n in own.split()},
+}
 
 
 def encode_value(

@@ -1,0 +1,174 @@
+"""Dataset.drop and Dataset.write."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+import tarfile
+
+import numpy as np
+import pytest
+
+import tfd
+import tfd.image
+from tfd._features.encoding import encode_example
+from tfd.writer._sink import Sink
+
+UNKNOWN = b"\x78\x07"  # Field 15, which no Example has.
+
+
+@pytest.fixture
+def ds(tmp_path):
+    with tfd.ShardedWriter(tmp_path / "v1/train", max_records=8) as writer:
+        for n in range(20):
+            sample = {"key": f"k{n % 18}", "n": n, "text": f"secret{n}", "ids": [n] * 3}
+            writer.write(encode_example(sample | ({"rare": 1.5} if n == 7 else {})) + UNKNOWN)
+    return tfd.Dataset(writer.paths, on_duplicate="last")
+
+
+def raws(ds):
+    return [ds.raw(n) for n in range(len(ds))]
+
+
+def opened(paths):
+    return tfd.Dataset(paths, build="never", on_duplicate="last")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def test_drop_takes_every_record_of_a_key(ds):
+    assert ds.drop({"k1", "k5"}).column("n").tolist() == [n for n in range(20) if n not in (1, 5, 19)]
+    assert len(tfd.concat([ds, ds]).drop(["k0"])) == 36
+    assert len(ds.drop([])) == len(ds.drop(["other"], on_missing="skip")) == 20
+    with pytest.raises(KeyError, match="other"):
+        ds.drop(["other"])
+
+
+@pytest.mark.parametrize("options", [{}, {"max_records": 3}, {"max_bytes": 1}, {"compression": "gzip"}])
+def test_untouched_records_are_copied(ds, tmp_path, options):
+    view = tfd.concat([tfd.Dataset(ds.files, ["n"], on_duplicate="last")[::-2], ds.drop(["k1"])])
+    paths = view.write(tmp_path / "v2/train", **options)
+    assert raws(opened(paths)) == raws(view)
+    with tfd.ShardedWriter(tmp_path / "v3/train", **options) as writer:
+        for record in raws(view):
+            writer.write(record)
+    assert list(map(os.path.basename, paths)) == list(map(os.path.basename, writer.paths))
+
+
+def test_a_join_adds_and_replaces(ds, tmp_path):
+    table = {"key": ["k2", "k7"], "text": ["", "clean"], "score": [0.5, 2.0]}
+    saved = opened(tfd.join(ds, table, on_missing="keep").write(tmp_path / "out"))
+    assert saved.raw(3) == ds.raw(3)
+    assert [saved[7][name][0] for name in ("text", "score", "rare")] == [b"clean", 2, 1.5]
+    assert UNKNOWN in saved.raw(7) and b"secret" not in saved.raw(7)
+
+
+def noisy(sample, rng):
+    return {"key": sample["key"], "a": {"b": rng.integers(1 << 40)}, "none": None}
+
+
+def test_workers_give_the_samples_of_iterating(ds, tmp_path):
+    view = tfd.concat([ds] * 8).random_map(noisy)
+    view.set_epoch(3)
+    first, second = (opened(view.write(tmp_path / f"{n}/out", workers=n)) for n in (0, 2))
+    assert raws(first) == raws(second)
+    assert [sample["a/b"][0] for sample in first] == [sample["a"]["b"] for sample in view]
+
+
+def test_packed_rows(ds, tmp_path):
+    view = tfd.pack(ds, "ids", 8)
+    assert [s["ids"].tolist() for s in opened(view.write(tmp_path / "out"))] == [
+        s["ids"].tolist() for s in view
+    ]
+
+
+def test_tar(ds, tmp_path):
+    view = ds[:18].map(lambda s: {"txt": s["text"], "label": s["n"], "ids.npy": s["ids"], "json": {"a": 1}})
+    tar = opened(paths := view.write(tmp_path / "a/out", format="tar", max_records=5))
+    with tarfile.open(paths[0]) as archive:
+        assert [archive.extractfile(f"k2.{n}").read() for n in ("label", "json")] == [b"2", b'{"a": 1}']
+    for count in 4, 9:
+        again = tfd.Dataset(paths, ["txt"]).drop(["k0"]).write(tmp_path / "b/out", max_records=count)
+    assert list(opened(again)) == list(tar)[1:]
+    assert len(list((tmp_path / "b").glob("*.tar_index"))) == 1
+    assert opened(tar.write(tmp_path / "c/out", format="tfrecord")).key(4) == "k4"
+    with pytest.raises(tfd.SchemaError, match="in a row"):
+        tar.select([4, 4]).write(tmp_path / "d/out")
+    with pytest.raises(tfd.SchemaError, match="ids.npy"):
+        ds.write(tmp_path / "d/out", format="tar")
+
+
+def test_never_over_its_input(ds, tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "v1")
+    before = contents(tmp_path / "v1")
+    for prefix in "v1/train", "link/train", "v1/../v1//train":
+        for spelled in f"{tmp_path}/{prefix}", f"file://{tmp_path}/{prefix}":
+            with pytest.raises(tfd.InputError, match="own input"):
+                ds[:3].write(spelled)
+    assert contents(tmp_path / "v1") == before and len(os.listdir(tmp_path / "v1")) == len(before)
+
+
+def test_urls(ds, tmp_path):
+    remote = opened(ds.write(f"memory://{tmp_path.name}/v1/train", max_records=7))
+    assert raws(opened(remote[2:].write(f"memory://{tmp_path.name}/v2/train"))) == raws(ds)[2:]
+    with pytest.raises(tfd.InputError, match="own input"):
+        remote[2:].write(f"memory:///{tmp_path.name}/v1/train")
+
+
+def test_failures_leave_older_data(ds, tmp_path, monkeypatch):
+    assert len(opened(ds[:0].write(tmp_path / "empty/out"))) == 0
+    ds.write(prefix := tmp_path / "v2/out")
+    before = contents(tmp_path / "v2")
+    with pytest.raises(tfd.InputError, match="no records"):
+        ds[:0].write(prefix)
+    with pytest.raises(ZeroDivisionError):
+        ds.map(lambda s: {"x": 1 // (19 - int(s["n"][0]))}).write(prefix)
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Sink, "_write", full)
+    with pytest.raises(OSError, match="No space"):
+        ds[:5].write(prefix)
+    assert contents(tmp_path / "v2") == before and len(os.listdir(tmp_path / "v2")) == len(before)
+
+
+@pytest.mark.slow
+def test_a_kill_leaves_older_data(ds, tmp_path):
+    ds.write(tmp_path / "v2/out")
+    code = """if True:
+        import itertools, os, sys, tfd
+        calls = itertools.count()
+        view = tfd.concat([tfd.Dataset(sys.argv[1] + "/v1")] * 20)
+        view = view.map(lambda s: s if next(calls) < 300 else os.kill(os.getpid(), 9))
+        view.write(sys.argv[1] + "/v2/out", max_records=9)"""
+    assert subprocess.run([sys.executable, "-c", code, tmp_path]).returncode == -signal.SIGKILL
+    assert raws(opened(tmp_path / "v2")) == raws(ds)
+
+
+def test_other_keys_and_other_records(ds, tmp_path):
+    paths = tfd.Dataset(ds.files, key="text").drop(["secret3"]).write(tmp_path / "a/out")
+    assert tfd.Dataset(paths, key="text", build="never").key(3) == "secret4"
+    paths = ds.map(lambda sample: b"\xff no Example").write(tmp_path / "b/out")
+    again = tfd.Dataset(paths, bytes)[:2].write(tmp_path / "c/out")
+    assert list(tfd.Dataset(again, bytes, build="never")) == [b"\xff no Example"] * 2
+
+
+def test_decoded_images_and_mixes(ds, tmp_path):
+    pixels = np.arange(48, dtype=np.uint8).reshape(4, 4, 3)
+    tar = opened(ds[:3].map(lambda _: {"png": pixels}).write(tmp_path / "a/out", format="tar"))
+    saved = opened(tar.decode_images({"png": tfd.image.Decode()}).write(tmp_path / "b/out"))
+    assert (saved.key(2), saved[2]["png"].tolist()) == ("k2", list(range(48)))
+    mixed = tfd.mix([ds[:5], ds[5:]], [1, 1], source_column="source")
+    mixed.set_epoch(2)
+    saved = tfd.Dataset(mixed.write(tmp_path / "c/out"), on_duplicate="last")
+    for name in "n", "source":
+        assert saved.column(name).tolist() == [sample[name].item() for sample in mixed]
+
+
+def test_convert_points_to_write(ds):
+    with pytest.raises(tfd.InputError, match=r"ds\.write"):
+        tfd.convert(ds[:3])

@@ -1,0 +1,104 @@
+"""Writes a view as a set of shards. A Loader reads ahead, and runs the view's functions."""
+
+from __future__ import annotations
+
+import contextlib
+import tarfile
+from typing import Any
+
+import numpy as np
+
+from tfd._formats import TAR
+from tfd._util.checks import check_choice
+from tfd._util.progress import Progress
+from tfd.dataset import Dataset
+from tfd.errors import SchemaError
+from tfd.loader import Loader
+from tfd.writer._encoded import Encoded, Members, is_stored
+from tfd.writer._members import DEFAULT_MTIME, MemberEncoder
+from tfd.writer.sharded import ShardedWriter
+
+# They must not depend on `workers`, which seed the global generators for each batch.
+_BATCH_BYTES, _BATCH_RECORDS, _BATCH_COMPUTED = 2 << 20, 8192, 64
+_BUFFER_BYTES = 256 << 20
+
+
+class ViewWriter(ShardedWriter):
+    """`counts` has the records of each full shard, and `total` the bytes of all."""
+
+    encoded = Encoded
+
+    def save(self, ds: Dataset, workers: int) -> list[str]:
+        view, known = ds._view, ds._view.description
+        self.counts: list[int] = []
+        self.total = 0
+        is_copy = is_stored(view)
+        with self, Progress("Writing", view.length, " samples") as progress:
+            self._shards.refuse_to_replace([path for table in known.tables for path in table.config.paths])
+            most = _BATCH_RECORDS if is_copy else _BATCH_COMPUTED
+            size = max(1, min(most, _BATCH_BYTES // known.sample_bytes))
+            if view.length:
+                loader = Loader(
+                    Dataset._of(ds, self.encoded(view, ds._context, self._prefix)),
+                    size,
+                    shuffle=False,
+                    rank=0,
+                    world_size=1,
+                    workers=workers,
+                    threads=0 if known.is_mapped and not workers else None,
+                    buffer_bytes=_BUFFER_BYTES,
+                )
+                with loader, contextlib.closing(iter(loader)) as batches:  # type: ignore[type-var]
+                    for batch in batches:
+                        progress.add(self._append(batch))
+            self._finish()
+        return self.paths
+
+    def _append(self, batch: Any) -> int:
+        """Write whole records, given with their offsets, and return their number."""
+        (data, offsets), row = batch, 0
+        while row < (count := len(offsets) - 1):
+            room = min(self._max_bytes - self._bytes, len(data))
+            fits = int(np.searchsorted(offsets, offsets[row] + room, "right")) - 1
+            stop = min(max(fits, row + (not self._records)), row + self._max_records - self._records)
+            if stop == row:
+                self.counts.append(self._records)
+                self._next_shard()
+                continue
+            self._sink.write(piece := memoryview(data)[offsets[row] : offsets[stop]])
+            self._records, self._bytes, row = self._records + stop - row, self._bytes + len(piece), stop
+        self.total += len(data)
+        return count
+
+    def _finish(self) -> None:
+        """Called once every record is written, before publishing."""
+
+
+class _TarWriter(ViewWriter):
+    encoded, _extension, _ending = Members, ".tar", bytes(2 * tarfile.BLOCKSIZE)
+    _last_key = None
+
+    def _append(self, batch: Any) -> int:
+        owner = tarfile.TarInfo()
+        owner.mtime = DEFAULT_MTIME
+        encoder, pieces, offsets = MemberEncoder(self._prefix, False, True, owner, None), [], [0]
+        for sample in batch:
+            if sample["__key__"] == self._last_key:
+                raise SchemaError(
+                    f"{self._prefix}: two samples in a row have the key {self._last_key!r}, and a tar would "
+                    'make one of them. Write ds.unique(), or pass format="tfrecord".'
+                )
+            self._last_key = sample["__key__"]
+            pieces += (own := encoder.encode(sample)[0])
+            offsets.append(offsets[-1] + sum(map(len, own)))
+        return super()._append((b"".join(pieces), np.array(offsets)))
+
+
+def save(ds: Dataset, prefix: Any, format: str | None, workers: int, options: dict[str, Any]) -> list[str]:
+    check_choice("format", format, None, "tfrecord", "tar")
+    first = ds._view.description.tables[0].config if is_stored(ds._view) else None
+    if format == "tar" or (format is None and first and first.format is TAR):
+        return _TarWriter(prefix, **options).save(ds, workers)
+    if first and first.key and first.format is not TAR:
+        options = {"key": first.key, **options}
+    return ViewWriter(prefix, **options).save(ds, workers)
