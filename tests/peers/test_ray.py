@@ -108,6 +108,16 @@ class TestOnRay:
         assert Path("/proc/net/route").read_text().splitlines()[1:] == []
         assert os.readlink("/proc/self/ns/net") != os.environ["TFD_TEST_ON_RAY"]
 
+    def test_stats_equal_those_of_one_machine(self, tmp_path, capfd):
+        with tfd.ShardedWriter(tmp_path / "data") as writer:
+            for n in range(100):
+                writer.write({"key": f"k{n % 90}", "x": n})
+        assert main(["stats", str(tmp_path), "--json", "--ray"]) == 0
+        found, expected = json.loads(capfd.readouterr().out), tfd.stats(tmp_path)
+        assert (found["records"], found["duplicate_keys"], found["sorted_by"]) == (100, 10, ["x"])
+        for name in "mean", "std", "quantiles":
+            assert found["features"]["x"][name] == pytest.approx(expected["features"]["x"][name])
+
     def test_tfrecords_give_the_rows_and_schema_of_arrow(self, tmp_path):
         support.write_shards(tmp_path, shards=6, records=50)
         scan = tfd.read_tfrecords(tmp_path, features=tfd.infer_features(tmp_path), batch_size=16)

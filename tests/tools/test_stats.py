@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 import tfd
+from tests.support import tfds_metadata as meta
 from tfd import _stats
 from tfd._stats import summaries
 from tfd.cli import main
@@ -65,7 +66,10 @@ def test_duplicates(tmp_path, batches):
     records += [{"key": "mixed", "x": "text"}]
     found = tfd.stats(written(tmp_path, records))
     assert [found[f"duplicate_{name}"] for name in ("keys", "records", "contents")] == [2, 1, 2]
-    found = tfd.stats(written(tmp_path, [{"x": 1}, {"x": 1}, {"y": 1}, {}], "keyless"))
+    empty = {"x": np.array([], np.int64)}
+    found = tfd.stats(
+        written(tmp_path, [{"x": 1}, {"x": 1}, {"y": 1}, {}, {"x": 0}, {"x": 0.0}, empty], "keyless")
+    )
     assert (found["duplicate_keys"], found["duplicate_records"]) == (None, 1)
 
 
@@ -98,6 +102,8 @@ def test_views_and_samples(tmp_path, batches):
     assert tfd.stats(ds[::-1])["features"]["x"]["sorted"] == "descending"
     twice = tfd.stats(tfd.concat([ds, ds[:10]]))
     assert (twice["duplicate_keys"], twice["duplicate_records"], twice["sorted_by"]) == (10, 10, [])
+    mixed = tfd.mix([ds[:3], ds[3:]], [1, 1], length=30)
+    assert tfd.stats(mixed)["duplicate_keys"] == 30 - len({str(sample["key"]) for sample in mixed})
     mapped = tfd.stats(ds.map(lambda s: {"a": {"b": s["x"] * 2}, "c": [True, None]}))["features"]
     assert (list(mapped), mapped["a/b"]["max"], mapped["c"]["type"]) == (["a/b", "c"], 98, "bool")
     assert list(tfd.stats(tfd.Dataset(ds.files, ["x"]))["features"]) == ["x"]
@@ -133,3 +139,13 @@ def test_tar_members(tmp_path, batches):
     assert (width["present"], width["min"], width["max"], height["max"]) == (12, 30, 41, 20)
     assert (features["json:a.b"]["max"], features["json:tags"]["lengths"]["max"]) == (5.5, 11)
     assert (features["json:(not JSON)"]["present"], features["cls"]["sorted"]) == (1, "ascending")
+
+
+def test_tfds_is_decoded_by_its_schema(tmp_path, capfd):
+    features = meta.group(a=meta.group(x=meta.tensor("float64", 2, encoding="bytes")))
+    records = [{"a/x": np.array([n, np.nan]).tobytes()} for n in range(3)]
+    folder = meta.prepare(tmp_path, features, {"test": [records[:1]], "train": [records]})
+    x = tfd.stats(folder)["features"]["a/x"]
+    assert (x["type"], x["nan"], x["max"]) == ("float64", 3, 2)
+    assert main(["stats", str(folder), "--split", "test", "--json"]) == 0
+    assert json.loads(capfd.readouterr().out)["records"] == 1

@@ -13,7 +13,7 @@ from tfd._inputs.resolve import Inputs, as_list
 from tfd._read.views.selection import Picked, Sliced
 from tfd._read.views.view import Context, View, walk
 from tfd._stats.columns import Column, image_sizes, read_columns
-from tfd._stats.summaries import Feature, row_hashes, words_of
+from tfd._stats.summaries import Feature, add_hashes, words_of
 from tfd._storage.locate import locate_all
 from tfd._tfds.dataset import TFDSDataset
 from tfd._tfds.examples import Examples
@@ -70,19 +70,21 @@ class _Summarized(View):
     def read(self, positions: Any, context: Context) -> _Summary:
         view, _, context, _ = self.parts(positions, context)[0]
         summary, hashes = _Summary(), np.zeros((2, len(positions)), np.uint64)
+        keys: list[Any] = []
         with contextlib.suppress(SchemaError):  # It has no keys.
             keys = view.keys(positions, strict=False)
             keyed = [key is not None for key in keys] if None in keys else slice(None)
             hashes[0, keyed] = _core.hash_keys([key for key in keys if key is not None])
-        named: dict[str, tuple[list[Column], list[Any]]] = {}
+        named: dict[str, list[Column]] = {}
         for stored in read_columns(view, positions, context):
             for column in [stored, *(image_sizes(stored) if stored.values.dtype == object else ())]:
-                columns, words = named.setdefault(column.name, ([], []))
-                columns.append(column)
-                words.append(words_of(column.values))
-                if column.name not in self.key_names or not hashes[0].any():
-                    hashes[1, column.rows] += row_hashes(column, words[-1])
-        summary.hashes, summary.features = [hashes], {name: Feature(*own) for name, own in named.items()}
+                named.setdefault(column.name, []).append(column)
+        for name, columns in named.items():
+            words = [words_of(column.values) for column in columns]
+            summary.features[name] = Feature(columns, words)
+            if name not in self.key_names or not keys:  # A mix has no keys, but its samples may.
+                add_hashes(hashes[int(name not in self.key_names)], columns, words)
+        summary.hashes.append(hashes)
         return summary
 
 

@@ -47,17 +47,19 @@ def words_of(values: Any) -> Any:
     return values.astype(np.float64 if values.dtype.kind == "f" else np.int64).view(np.uint64)
 
 
-def row_hashes(column: Column, words: Any) -> Any:
-    """Hash each row's name and values. A sample's hash is their sum, in which the features have no order."""
-    lengths, hashes = column.lengths, np.zeros(len(column.rows), np.uint64)
-    starts = np.cumsum(lengths) - lengths
-    salts = _mixed(np.arange(lengths.max(), dtype=np.uint64) + _core.hash_keys([ascii(column.name)]))
-    if len(words) == len(salts) * len(lengths):
-        salted = (words.reshape(len(lengths), len(salts)) + salts).reshape(-1)
-    else:
-        salted = words + salts[np.arange(len(words)) - np.repeat(starts, lengths)]
-    hashes[lengths > 0] = np.add.reduceat(_mixed(salted), starts[lengths > 0])
-    return hashes
+def add_hashes(hashes: Any, columns: list[Column], words: list[Any]) -> None:
+    """Add one feature's name and values to the samples' hashes. In a sum, the features have no order."""
+    name = np.uint64(_core.hash_key(ascii(columns[0].name).encode()))
+    hashes[np.concatenate([column.rows for column in columns])] += name
+    for (_, rows, lengths, values), own in zip(columns, words, strict=True):
+        starts, filled = np.cumsum(lengths) - lengths, lengths > 0
+        salts = _mixed(np.arange(lengths.max(), dtype=np.uint64) + name)
+        salts ^= np.uint64(values.dtype.kind == "f") << np.uint64(40)
+        if len(own) == len(salts) * len(rows):
+            salted = (own.reshape(len(rows), len(salts)) + salts).reshape(-1)
+        else:
+            salted = own + salts[np.arange(len(own)) - np.repeat(starts, lengths)]
+        hashes[rows[filled]] += np.add.reduceat(_mixed(salted), starts[filled])
 
 
 class Numbers:
