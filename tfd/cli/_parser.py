@@ -328,6 +328,9 @@ COMMANDS = {
         arguments=[
             _PATHS,
             _flag("--json", help="print one JSON object, as tfd.stats returns it"),
+            Argument(
+                "-o", "--output", metavar="FILE", help="write an HTML page with each feature's histogram"
+            ),
             _count("--sample", help="read only N records, drawn uniformly; all figures are then of those"),
             _count("--seed", least=0, default=0, help="the seed of --sample (default: 0)"),
             Argument("--split", help="for TFDS, a split or a slice of one (default: train, or the first)"),

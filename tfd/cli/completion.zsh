@@ -222,6 +222,7 @@ _shtab_tfd_show_defaults_added=0
 _shtab_tfd_stats_options=(
   "(- : *)"{-h,--help}"[show this help message and exit]"
   "--json[print one JSON object, as tfd.stats returns it]"
+  {-o,--output=}"[write an HTML page with each feature\'s histogram]:FILE:_files"
   "--sample=[read only N records, drawn uniformly]:N:"
   "--seed=[the seed of --sample]:N:"
   "--split=[for TFDS, a split or a slice of one]:split:"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import itertools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,17 +27,23 @@ from tfd.cli import _console as console
 from tfd.cli import _source as source
 from tfd.cli._records import TAR_KEY, Feature, Record
 
+PIPES = "-", "/dev/stdout"
 _DEFAULT_FILE = "tfd-show.html"
 _SNIFF_BYTES = 1 << 16
 
 
 def run(args: argparse.Namespace) -> None:
     path = args.output or local(_DEFAULT_FILE if sys.stdout.isatty() else "-")
-    piped, target = path.text in ("-", "/dev/stdout"), path.resolved()
+    write_page(path, lambda: render(_contents(args), args.limit, console.warn))
+
+
+def write_page(path: Location, make: Callable[[], bytes]) -> None:
+    """Make a page and write it, unless that would replace data."""
+    piped, target = path.text in PIPES, path.resolved()
     existed = not piped and not is_stream(path) and target.is_file()
     if existed and _holds_data(target):
-        raise console.UsageFailure(f"{path} holds data. Give -o another name, such as samples.html.")
-    page = render(_contents(args), args.limit, console.warn)
+        raise console.UsageFailure(f"{path} holds data. Give -o another name, such as page.html.")
+    page = make()
     if piped:
         console.raw(page)
         return
