@@ -20,7 +20,7 @@ import numpy as np
 
 from tfd._features.columns import by_name
 from tfd._features.ragged import Ragged
-from tfd._util.imports import install_command
+from tfd._util.imports import import_if_installed, install_command
 from tfd._util.messages import counted, escape, warn
 from tfd._version import __version__
 from tfd.image._pillow import pillow
@@ -137,9 +137,14 @@ def in_notebook(contents: PageContents, limit: int) -> str:
 def fields_of(sample: Any, class_names: Mapping[str, Sequence[str]]) -> list[Field]:
     """Return the fields of a Dataset's sample."""
     return [
-        Field(name, str(getattr(value, "dtype", type(value).__name__)), value, class_names.get(name, ()))
+        Field(name, _type_name(value), value, class_names.get(name, ()))
         for name, value in by_name(sample if isinstance(sample, Mapping) else {"value": sample}).items()
     ]
+
+
+def _type_name(value: Any) -> str:
+    item = value[0] if isinstance(value, list) and value else value
+    return str(getattr(item, "dtype", type(item).__name__))
 
 
 def document(title: str, facts: Sequence[str], body: str, style: str = "") -> bytes:
@@ -172,6 +177,12 @@ def cell(value: Any, names: Sequence[str] = (), depth: int = 0) -> str:
         return _bytes(bytes(value))
     if hasattr(value, "__array__") or isinstance(value, (int, float)):
         value = np.asarray(value)
+        is_pixels = value.dtype == np.uint8 and value.ndim > 2 and value.shape[-1] in (1, 3) and value.size
+        if is_pixels and import_if_installed("PIL"):
+            if value.ndim > 3:
+                return cell(list(value), names, depth)
+            image = pillow().fromarray(value[..., 0] if value.shape[-1] == 1 else value)
+            return _picture(Thumbnail(f"shape {value.shape}", *_shrunk(image)))
         if value.dtype.kind in "biufcV":
             return _numbers(value, names)
         value = value.tolist()
@@ -203,12 +214,14 @@ def _spread(count: int, most: int) -> Sequence[int]:
     return range(count) if count <= most else [i * (count - 1) // (most - 1) for i in range(most)]
 
 
+def _picture(small: Thumbnail) -> str:
+    source = f"data:image/{small.format};base64,{base64.b64encode(small.data).decode()}"
+    return f'<img src="{source}" alt="image">' * bool(small.data) + note(small.caption)
+
+
 def _bytes(data: bytes) -> str:
     if small := thumbnail(data):
-        if not small.data:
-            return note(small.caption)
-        source = f"data:image/{small.format};base64,{base64.b64encode(small.data).decode()}"
-        return f'<img src="{source}" alt="image">{note(small.caption)}'
+        return _picture(small)
     if not data:
         return note("0 bytes")
     start, whole = data[:_TEXT_BYTES], len(data) <= _TEXT_BYTES

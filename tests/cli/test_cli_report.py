@@ -31,8 +31,3 @@ def test_the_page_never_replaces_data(data):
     before = data.read_bytes()
     assert main(["stats", str(data), "-o", str(data)]) == 2
     assert data.read_bytes() == before
-
-
-def test_info_says_where_its_schema_is_from(data, capfd):
-    assert main(["info", str(data)]) == 0
-    assert "from the first records" in capfd.readouterr().out

@@ -9,6 +9,8 @@ from tests import support
 from tests.support import entry, example, feature, field, write_records
 from tests.support.convert import write_tar
 
+NOTE = "             (from the first records; `tfd stats` reads them all)"
+
 
 def schema(run, *words):
     return json.loads(run("info", *words, "--json").data)["schema"]
@@ -26,6 +28,7 @@ def test_examples(run):
         "Features:    key     string",
         "             tokens  int64[variable]",
         "             vec     float32[2]",
+        NOTE,
     ]
     assert schema(run, path) == {
         "features": {
@@ -40,7 +43,7 @@ def test_examples(run):
 def test_sequence_examples(run):
     steps = field(1, feature([1.0, 2.0])) * 3
     path = write_records("a.tfrecord", [example(id=1) + field(2, entry("xy", steps))])
-    assert after_index(run, path) == ["Features:    id  int64", "Lists:       xy  float32[2]"]
+    assert after_index(run, path) == ["Features:    id  int64", "Lists:       xy  float32[2]", NOTE]
     assert schema(run, path)["feature_lists"] == {"xy": {"dtype": "float32", "shape": [2]}}
 
 
@@ -62,11 +65,11 @@ def test_damage_is_told_once(run):
     path = write_records("a.tfrecord", [example(key=key) for key in "abc"])
     support.flip(path, os.path.getsize(path) // 2)
     result = run("info", path, "--on-corrupt", "skip")
-    assert result.lines[-1] == "Features:    key  string"
+    assert result.lines[-2:] == ["Features:    key  string", NOTE]
     assert result.err.count("warning") == 1
 
 
 def test_tar_fields_follow_the_key_rule(run, tmp_path):
     write_tar(tmp_path / "s.tar", {"a.txt": b"1", "a.seg.png": b"2", "b.cls": b"3"})
-    assert after_index(run, "s.tar") == ["Fields:      cls, png, txt"]
+    assert after_index(run, "s.tar") == ["Fields:      cls, png, txt", NOTE]
     assert schema(run, "s.tar", "--key-rule", "first_dot") == {"fields": ["cls", "seg.png", "txt"]}

@@ -69,7 +69,7 @@ def test_loaders_pass_the_epoch_on_and_resume(tmp_path):
 def test_the_source_column_and_what_has_no_meaning(tmp_path):
     sources = [rows(tmp_path, range(6), "a"), rows(tmp_path, range(100, 106), "b")]
     plain = tfd.mix(sources, source_column="source")
-    assert repr(plain) == repr(tfd.mix(sources))
+    assert repr(plain).split()[-1] == repr(tfd.mix(sources)).split()[-1]  # Their identities.
     resampled = pickle.loads(pickle.dumps(tfd.mix(sources, resample=True, source_column="source")))
     for ds in plain, resampled:
         expected = [n // 100 for n in epoch_of(ds, 1)]

@@ -38,6 +38,7 @@ def test_a_notebook_shows_the_first_samples_as_text(ds):
 
     assert "k2" in page(ds) and "k3" not in page(ds)
     assert "&lt;script&gt;" in page(ds) and "<script" not in page(ds) and "<i>" not in page(ds)
+    assert page(ds[:1].map(lambda _: np.zeros((2, 4, 4, 3), np.uint8))).count("<img ") == 2
     assert "0 samples shown" in page(ds[:0])
     odd = page(ds.map(lambda _: {"a": ("<b>", None, 1.5, np.array(["é"])), 3: {"c": {"<u>"}}}))
     assert all(part in odd for part in ("&lt;b&gt;", "None", "1.5", "é", "3/c", "&lt;u&gt;"))

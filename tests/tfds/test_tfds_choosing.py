@@ -25,7 +25,7 @@ def test_steps_of_views(robot):
     views = [long, long[::-1], episodes[:0], episodes[4:], episodes.select([7, 1, 7, 0, 4])[1:]]
     for view in views:
         assert_right(pickle.loads(pickle.dumps(view)))
-    assert len({repr(view.steps()) for view in views}) == len(views)
+    assert len({repr(view.steps()).split()[-1] for view in views}) == len(views)
     assert not hasattr(episodes.map(dict), "steps")
 
 
