@@ -42,7 +42,7 @@ class _Rewritten(Encoded):
 
 
 def _episode(view: Episodes, record: bytes, position: int, count: int) -> bytes:
-    example = import_late("tfd.pb2").Example.FromString(record)
+    example = import_late("tfd.pb2").Example.FromString(bytes(record))
     features, steps = example.features.feature, np.arange(*view.starts[position : position + 2])
     for name in [name for name in features if any(overlap(name, key) for key in view.computed)]:
         del features[name]

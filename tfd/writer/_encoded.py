@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     from tfd._read.views.view import Positions
 
 
+_COPIED_BYTES = 2048  # Up to this size, a copy of a record is quicker to make than a memoryview.
+
+
 def is_stored(view: View) -> bool:
     """Return whether the samples are stored ones, at most with added features."""
     if isinstance(view, (Choice, Copies, Labelled, Joined)):
@@ -84,7 +87,8 @@ class Encoded(View):
     def stored(self, view: Records, positions: Positions, context: Context) -> list[Any] | None:
         if not isinstance(view.table, RecordTable):
             return None
-        return list(view.table.batch(positions, context.reads)[0].payloads(True).tolist())
+        batch = view.table.batch(positions, context.reads)[0]
+        return list(batch.payloads(batch.size < _COPIED_BYTES * batch.count).tolist())
 
     def encode(self, sample: Any, view: View, position: int) -> Any:
         if isinstance(sample, Mapping):
@@ -99,7 +103,7 @@ class Encoded(View):
         """Appending the new features would read the same, but leave the replaced values in the file."""
         if not added:
             return record
-        message = import_late("tfd.pb2").SequenceExample.FromString(record)
+        message = import_late("tfd.pb2").SequenceExample.FromString(bytes(record))
         for name in added:
             message.context.feature.pop(name, None)
             message.feature_lists.feature_list.pop(name, None)

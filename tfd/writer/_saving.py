@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import tarfile
 from typing import Any
@@ -19,7 +20,7 @@ from tfd.writer._members import DEFAULT_MTIME, MemberEncoder
 from tfd.writer.sharded import ShardedWriter
 
 # They must not depend on `workers`, which seed the global generators for each batch.
-_BATCH_BYTES, _BATCH_RECORDS, _BATCH_COMPUTED = 2 << 20, 8192, 64
+_BATCH_BYTES, _BATCH_RECORDS, _BATCH_COMPUTED = 1 << 20, 4096, 64
 _BUFFER_BYTES = 256 << 20
 
 
@@ -45,7 +46,7 @@ class ViewWriter(ShardedWriter):
                     rank=0,
                     world_size=1,
                     workers=workers,
-                    threads=0 if known.is_mapped and not workers else None,
+                    threads=0 if known.is_mapped else 1 if is_copy else None,
                     buffer_bytes=_BUFFER_BYTES,
                 )
                 with loader, contextlib.closing(iter(loader)) as batches:  # type: ignore[type-var]
@@ -59,7 +60,7 @@ class ViewWriter(ShardedWriter):
         (data, offsets), row = batch, 0
         while row < (count := len(offsets) - 1):
             room = min(self._max_bytes - self._bytes, len(data))
-            fits = int(np.searchsorted(offsets, offsets[row] + room, "right")) - 1
+            fits = bisect.bisect(offsets, offsets[row] + room) - 1  # NumPy would give up the GIL.
             stop = min(max(fits, row + (not self._records)), row + self._max_records - self._records)
             if stop == row:
                 self.counts.append(self._records)
