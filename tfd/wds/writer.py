@@ -25,8 +25,9 @@ from tfd.wds import tenbin
 from tfd.wds._shard_run import ShardRun
 from tfd.wds.autodecode import _cached_extra
 from tfd.wds.gopen import _as_url, _locate_destination
-from tfd.writer._members import DEFAULT_MTIME, ENCODERS, Encoder, MemberEncoder, encode_value, numpy_dumps
+from tfd.writer._members import DEFAULT_MTIME, ENCODERS, Encoder, MemberEncoder, encode_value
 from tfd.writer._members import imageencoder as imageencoder
+from tfd.writer._members import numpy_dumps as numpy_dumps
 from tfd.writer._sink import Sink, SinkWriter, open_output, resolve_compression
 from tfd.writer._unclosed import settle_when_dropped
 
