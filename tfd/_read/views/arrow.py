@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from tfd._features.sparse import Sparse
 from tfd._read.views.selection import Selection
 from tfd._read.views.view import Context, View, evenly, in_chunks, walk
 from tfd._util.imports import require_extra
+from tfd._util.threads import ordered_map
 from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 _BATCH_BYTES, _BATCH_SAMPLES = 16 << 20, 1 << 14
 _COMPUTED_SAMPLES = 64  # In a batch, where the stored size says nothing of a sample's.
 _PROBES = 1024
+_READ_AHEAD = 4  # Batches.
 
 
 class ArrowStream:
@@ -45,8 +47,7 @@ class ArrowStream:
             self.pa.schema([]),
             {n for n, f in known.schema.items() if f.is_list or f.collated},
         )
-        for positions in chunks if view.length else [np.empty(0, np.int64)]:
-            columns = self._columns(view, positions)
+        for positions, columns in self._read(view, chunks if view.length else [np.empty(0, np.int64)]):
             self.stored = self._widened(columns, positions)
             lists.update(name for name, column in columns.items() if not self._has_single_values(column))
         # Without a spec every feature is a list. One that always has a single value becomes that value.
@@ -67,9 +68,8 @@ class ArrowStream:
 
     def _batches(self) -> Iterator[Any]:
         pa = self.pa
-        for positions in in_chunks(self.view.length, self.size):
-            columns, arrays = self._columns(self.view, positions), []
-            wider = self._widened(columns, positions)
+        for positions, columns in self._read(self.view, in_chunks(self.view.length, self.size)):
+            wider, arrays = self._widened(columns, positions), []
             for name, kind in zip(wider.names, wider.types, strict=True):
                 column = columns.get(name, pa.nulls(len(positions)))
                 is_known = name in self.stored.names and kind == self.stored.field(name).type
@@ -112,6 +112,11 @@ class ArrowStream:
                     both = [pa.schema([(name, kind)]) for kind in (kinds[name], column.type)]
                     kinds[name] = pa.unify_schemas(both, promote_options="permissive").types[0]
         return pa.schema(kinds)
+
+    def _read(self, view: View, chunks: Iterable[Positions]) -> Iterator[tuple[Positions, dict[str, Any]]]:
+        """Read ahead of the consumer, unless a user's function would have to run on threads."""
+        threads = 0 if view.description.is_mapped else _READ_AHEAD
+        return ordered_map(lambda chunk: (chunk, self._columns(view, chunk)), chunks, threads, _READ_AHEAD)
 
     def _columns(self, view: View, positions: Positions) -> dict[str, Any]:
         batch = view.read(positions, self.context)
