@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 import os
@@ -46,7 +47,7 @@ from tfd._util.messages import warn
 from tfd._util.probing import HEADERS
 from tfd._util.resources import Closing
 from tfd._util.sharing import Shared
-from tfd.errors import CorruptDataError, Error, InputError, StaleIndexError
+from tfd.errors import CorruptDataError, Error, InputError, SchemaError, StaleIndexError
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -555,12 +556,14 @@ class Dataset(Closing):
         facts = "; ".join(summary(self._view))
         return f"<{type(self).__name__}: {facts}; {self._view.description.identity}>"
 
-    def _repr_html_(self) -> str:
-        """Show the first samples in a notebook."""
+    def _repr_html_(self) -> str | None:
+        """Show the first samples in a notebook. If they cannot be read, it shows the `repr`."""
         page, names = import_late("tfd._page"), getattr(self, "class_names", {})
         samples = (page.Sample(None, page.fields_of(self[at], names)) for at in range(len(self)))
         contents = page.PageContents(type(self).__name__, summary(self._view), samples)
-        return str(page.in_notebook(contents, _SAMPLES_SHOWN))
+        with contextlib.suppress(SchemaError):
+            return str(page.in_notebook(contents, _SAMPLES_SHOWN))
+        return None
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         """Export the samples to DuckDB, Polars or pyarrow.

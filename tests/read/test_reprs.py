@@ -42,3 +42,9 @@ def test_a_notebook_shows_the_first_samples_as_text(ds):
     assert "0 samples shown" in page(ds[:0])
     odd = page(ds.map(lambda _: {"a": ("<b>", None, 1.5, np.array(["é"])), 3: {"c": {"<u>"}}}))
     assert all(part in odd for part in ("&lt;b&gt;", "None", "1.5", "é", "3/c", "&lt;u&gt;"))
+
+
+def test_a_notebook_shows_the_repr_of_records_that_are_not_examples(tmp_path):
+    with tfd.TFRecordWriter(path := tmp_path / "a.tfrecord") as writer:
+        writer.write(b"\xff\xff")
+    assert tfd.Dataset(path)._repr_html_() is None

@@ -149,3 +149,9 @@ def test_tfds_is_decoded_by_its_schema(tmp_path, capfd):
     assert (x["type"], x["nan"], x["max"]) == ("float64", 3, 2)
     assert main(["stats", str(folder), "--split", "test", "--json"]) == 0
     assert json.loads(capfd.readouterr().out)["records"] == 1
+
+
+@pytest.mark.parametrize("start", [1_700_000_000 * 10**9, -(2**63)])
+def test_the_spread_of_large_integers(tmp_path, batches, start):
+    found = tfd.stats(written(tmp_path, [{"n": start + n} for n in range(100)]))["features"]["n"]
+    assert (found["std"], found["mean"]) == pytest.approx((np.arange(100).std(), start + 49.5))

@@ -73,6 +73,9 @@ class Numbers:
             starts = np.arange(_POINTS) * self.count // _POINTS
         self.counts = np.diff(starts, append=self.count)
         self.points = ordered[starts + self.counts // 2]
+        # The mean counts from here, since a float cannot tell large integers apart.
+        self.origin = self.low if ordered.dtype.kind == "i" and ordered.itemsize == 8 else 0
+        ordered = (ordered - self.origin).view(np.uint64) if self.origin else ordered
         scale = float(max(abs(self.low), abs(self.high))) or 1.0  # So that squares do not overflow.
         scale = 2.0 ** (math.frexp(scale)[1] - 1)
         scaled = np.divide(ordered, scale, dtype=np.float64)
@@ -82,7 +85,7 @@ class Numbers:
 
     def merge(self, other: Numbers) -> Numbers:
         self.count += other.count
-        share, gap = other.count / self.count, other.mean - self.mean
+        share, gap = other.count / self.count, other.origin - self.origin + other.mean - self.mean
         own, theirs = math.sqrt(1 - share), math.sqrt(share)
         self.std = math.hypot(self.std * own, other.std * theirs, gap * own * theirs)
         self.mean += gap * share
@@ -101,7 +104,7 @@ class Numbers:
 
     def figures(self) -> dict[str, Any]:
         at = self._at(np.ceil(np.array(_QUANTILES) * self.count)).tolist()
-        moments = {"min": self.low, "max": self.high, "mean": self.mean, "std": self.std}
+        moments = {"min": self.low, "max": self.high, "mean": self.origin + self.mean, "std": self.std}
         finite = {name: value if math.isfinite(value) else None for name, value in moments.items()}
         return finite | {"quantiles": dict(zip(map(str, _QUANTILES), at, strict=True))}
 

@@ -17,6 +17,7 @@ from tfd.errors import DataWarning
 
 # How the library's advice names an argument, and the flag that does the same.
 _FLAGS = (
+    (r"feature with key=\.", lambda found: "feature with --key."),
     (
         r'\b(on_corrupt|key_rule|by)=["\'](\w+)["\']',
         lambda found: f"--{found[1].replace('_', '-')} {found[2]}",
