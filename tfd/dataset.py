@@ -364,8 +364,8 @@ class Dataset(Closing):
         """Save the samples in order as indexed shards, as `ShardedWriter` does, and return their paths.
 
         A record that no function has touched is copied whole, whatever `features` names, and a join adds its
-        features to it. Other samples are encoded as by `ShardedWriter.write`, so arrays become flat. Nested
-        dicts give names such as "a/b", and None is left out.
+        features to it. In other samples, arrays become flat and lists of lists of strings keep their steps.
+        TFRecord stores floats as float32. Nested dicts give names such as "a/b", and None is left out.
 
         Args:
             prefix: The folder or URL, and the start of each name.
@@ -376,7 +376,7 @@ class Dataset(Closing):
 
         Raises:
             InputError: The shards would replace this view's own files, or no sample would replace older ones.
-            SchemaError: A value cannot be stored.
+            SchemaError: A value cannot be stored, such as a float64 whose whole part float32 would change.
         """
         return list(import_late("tfd.writer._saving").save(self, prefix, format, workers, options))
 

@@ -1,6 +1,7 @@
 """Dataset.drop and Dataset.write."""
 
 import errno
+import json
 import os
 import signal
 import subprocess
@@ -172,3 +173,58 @@ def test_decoded_images_and_mixes(ds, tmp_path):
 def test_convert_points_to_write(ds):
     with pytest.raises(tfd.InputError, match=r"ds\.write"):
         tfd.convert(ds[:3])
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [float, np.float64, np.array, lambda x: [[0.5, x]], lambda x: tfd.Ragged(np.array([x]), np.arange(2))],
+)
+def test_a_float_keeps_its_whole_part_or_is_refused(ds, tmp_path, wrap):
+    with pytest.raises(tfd.SchemaError, match=r"'ts'.*1700000001\.25.*integer.*RawFeature.*cast"):
+        ds.map(lambda s: {"ts": wrap(1700000001.25)}).write(tmp_path / "o/d")
+    fine = [0.1, 1 - 1e-12, 1700000000.25, np.inf, np.float32(1700000001.25)]
+    assert opened(ds.map(lambda s: {"x": fine}).write(tmp_path / "o/d"))[0]["x"].tolist() == [
+        np.float32(x) for x in fine
+    ]
+
+
+def test_a_joined_float_keeps_its_whole_part_or_is_refused(ds, tmp_path):
+    joined = tfd.join(ds[5:6], {"key": ["k5"], "ts": [1700000001.25]})
+    with pytest.raises(tfd.SchemaError, match="whole part"):
+        joined.write(tmp_path / "o/d")
+
+
+@pytest.mark.parametrize("steps", [[[b"a"], [b"b"]], [[b"a", b"b"], [b"c"]], [[], [b"a"]]])
+def test_feature_lists_of_bytes_keep_their_steps(tmp_path, steps):
+    with tfd.ShardedWriter(tmp_path / "a/d") as writer:
+        writer.write({"flat": [b"x", b"y"]}, {"w": steps, "n": [[1], [2, 3]]})
+    ds = opened(writer.paths)
+    sample = opened(ds.map(lambda s: s).write(tmp_path / "b/d"))[0]
+    assert (sample["w"], sample["flat"]) == (steps, [b"x", b"y"])
+    assert [list(step) for step in sample["n"]] == [[1], [2, 3]]
+
+
+def test_uneven_numbers_name_what_works(ds, tmp_path):
+    with pytest.raises(tfd.SchemaError, match=r"tfd\.Ragged"):
+        ds.map(lambda s: {"w": [[1, 2], [3]]}).write(tmp_path / "o/d")
+
+
+@pytest.mark.parametrize("format", ["tfrecord", "tar"])
+def test_two_values_of_one_flat_name_are_refused(ds, tmp_path, format):
+    with pytest.raises(tfd.SchemaError, match="'a/b': two values"):
+        ds.map(lambda s: {"a/b": 1, "a": {"b": 2}}).write(tmp_path / "o/d", format=format)
+
+
+def test_stats_and_diff_split_names_as_their_functions_do(tmp_path, capfd):
+    from tfd.cli import main
+
+    path = str(tmp_path / "t.tar")
+    with tarfile.open(path, "w") as tar:
+        for name in "a.txt", "a.seg.txt":
+            tar.addfile(tarfile.TarInfo(name))
+    for rule, count in ([], 1), (["--key-rule", "last_dot"], 2):
+        main(["stats", path, "--json", *rule])
+        assert json.loads(capfd.readouterr().out)["records"] == count
+        main(["diff", path, path, "--json", *rule])
+        assert json.loads(capfd.readouterr().out)["same"] == count
+    assert tfd.stats(path)["records"] == 1

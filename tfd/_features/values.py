@@ -203,7 +203,7 @@ def _collect(name: str, value: Any, leaves: list[Any], depth: int) -> tuple[int,
         return ()
     shapes = {_collect(name, item, leaves, depth + 1) for item in value}
     if len(shapes) > 1:
-        raise cannot_store(name, "its nested lists differ in length. Pad them, or pass them in feature_lists")
+        raise cannot_store(name, "its nested lists differ in length. Pad them, or make them a tfd.Ragged")
     return (len(value), *(shapes.pop() if shapes else ()))
 
 

@@ -116,7 +116,7 @@ _KEY_RULE = Argument(
     "--key-rule",
     choices=["last_dot", "first_dot"],
     help="where a tar member's name splits into key and feature: a.seg.png is key a.seg with last_dot "
-    "(the default), and key a with first_dot, as in WebDataset",
+    "(the default, except in stats and diff), and key a with first_dot, as in WebDataset",
 )
 _ON_CORRUPT = Argument(
     "--on-corrupt",

@@ -45,7 +45,7 @@ _shtab_tfd_cat_options=(
   "--key=[the feature that holds each TFRecord record\'s key]:NAME:"
   "--index-file=[where the index is kept]:FILE:_files"
   "--on-corrupt=[stop at a damaged record (raise, the default), or warn and go on to the next good one (skip)]:on_corrupt:(raise skip)"
-  "--key-rule=[where a tar member\'s name splits into key and feature\: a.seg.png is key a.seg with last_dot (the default), and key a with first_dot, as in WebDataset]:key_rule:(last_dot first_dot)"
+  "--key-rule=[where a tar member\'s name splits into key and feature\: a.seg.png is key a.seg with last_dot (the default, except in stats and diff), and key a with first_dot, as in WebDataset]:key_rule:(last_dot first_dot)"
   "--storage-options=[fsspec\'s options for URLs, such as \{\"anon\"\: true\}]:JSON:"
   "*:a data file, directory or URL, a glob, a brace range such as s-\{00..15\}.tfrecord, or name\@N:_files"
 )
@@ -72,7 +72,7 @@ _shtab_tfd_convert_options=(
   "--seed=[the seed of --shuffle]:N:"
   "--name=[name the shards NAME-00000-of-00008.tfrecord and so on]:name:"
   "--ray=[do each file as a task on the Ray cluster at ADDRESS, whose nodes must see the same paths]:ADDRESS:"
-  "--key-rule=[where a tar member\'s name splits into key and feature\: a.seg.png is key a.seg with last_dot (the default), and key a with first_dot, as in WebDataset]:key_rule:(last_dot first_dot)"
+  "--key-rule=[where a tar member\'s name splits into key and feature\: a.seg.png is key a.seg with last_dot (the default, except in stats and diff), and key a with first_dot, as in WebDataset]:key_rule:(last_dot first_dot)"
   "--storage-options=[fsspec\'s options for URLs, such as \{\"anon\"\: true\}]:JSON:"
   "*:a tar archive or TFRecord file, a directory or URL, a glob, or a brace range such as s-\{00..15\}.tar:_files"
 )
@@ -88,7 +88,7 @@ _shtab_tfd_diff_options=(
   {-n,--limit=}"[examples of each kind]:N:"
   "--json[print one JSON object]"
   "--key=[the feature that holds each TFRecord record\'s key]:NAME:"
-  "--key-rule=[where a tar member\'s name splits into key and feature\: a.seg.png is key a.seg with last_dot (the default), and key a with first_dot, as in WebDataset]:key_rule:(last_dot first_dot)"
+  "--key-rule=[where a tar member\'s name splits into key and feature\: a.seg.png is key a.seg with last_dot (the default, except in stats and diff), and key a with first_dot, as in WebDataset]:key_rule:(last_dot first_dot)"
   "--storage-options=[fsspec\'s options for URLs, such as \{\"anon\"\: true\}]:JSON:"
   ":a data file, directory, URL or quoted glob:_files"
 )
@@ -102,7 +102,7 @@ _shtab_tfd_extract_options=(
   "--key=[the feature that holds each TFRecord record\'s key]:NAME:"
   "--index-file=[where the index is kept]:FILE:_files"
   "--on-corrupt=[stop at a damaged record (raise, the default), or warn and go on to the next good one (skip)]:on_corrupt:(raise skip)"
-  "--key-rule=[where a tar member\'s name splits into key and feature\: a.seg.png is key a.seg with last_dot (the default), and key a with first_dot, as in WebDataset]:key_rule:(last_dot first_dot)"
+  "--key-rule=[where a tar member\'s name splits into key and feature\: a.seg.png is key a.seg with last_dot (the default, except in stats and diff), and key a with first_dot, as in WebDataset]:key_rule:(last_dot first_dot)"
   "--storage-options=[fsspec\'s options for URLs, such as \{\"anon\"\: true\}]:JSON:"
   "*:a data file, directory or URL, a glob, a brace range such as s-\{00..15\}.tfrecord, or name\@N:_files"
 )
@@ -117,7 +117,7 @@ _shtab_tfd_get_options=(
   "--key=[the feature that holds each TFRecord record\'s key]:NAME:"
   "--index-file=[where the index is kept]:FILE:_files"
   "--on-corrupt=[stop at a damaged record (raise, the default), or warn and go on to the next good one (skip)]:on_corrupt:(raise skip)"
-  "--key-rule=[where a tar member\'s name splits into key and feature\: a.seg.png is key a.seg with last_dot (the default), and key a with first_dot, as in WebDataset]:key_rule:(last_dot first_dot)"
+  "--key-rule=[where a tar member\'s name splits into key and feature\: a.seg.png is key a.seg with last_dot (the default, except in stats and diff), and key a with first_dot, as in WebDataset]:key_rule:(last_dot first_dot)"
   "--storage-options=[fsspec\'s options for URLs, such as \{\"anon\"\: true\}]:JSON:"
   "*:the data, the record\'s key and the feature\'s name:_files"
 )
@@ -131,7 +131,7 @@ _shtab_tfd_info_options=(
   "--key=[the feature that holds each TFRecord record\'s key]:NAME:"
   "--index-file=[where the index is kept]:FILE:_files"
   "--on-corrupt=[stop at a damaged record (raise, the default), or warn and go on to the next good one (skip)]:on_corrupt:(raise skip)"
-  "--key-rule=[where a tar member\'s name splits into key and feature\: a.seg.png is key a.seg with last_dot (the default), and key a with first_dot, as in WebDataset]:key_rule:(last_dot first_dot)"
+  "--key-rule=[where a tar member\'s name splits into key and feature\: a.seg.png is key a.seg with last_dot (the default, except in stats and diff), and key a with first_dot, as in WebDataset]:key_rule:(last_dot first_dot)"
   "--storage-options=[fsspec\'s options for URLs, such as \{\"anon\"\: true\}]:JSON:"
   "*:a data file, directory or URL, a glob, a brace range such as s-\{00..15\}.tfrecord, or name\@N:_files"
 )
@@ -154,7 +154,7 @@ _shtab_tfd_keys_options=(
   "--key=[the feature that holds each TFRecord record\'s key]:NAME:"
   "--index-file=[where the index is kept]:FILE:_files"
   "--on-corrupt=[stop at a damaged record (raise, the default), or warn and go on to the next good one (skip)]:on_corrupt:(raise skip)"
-  "--key-rule=[where a tar member\'s name splits into key and feature\: a.seg.png is key a.seg with last_dot (the default), and key a with first_dot, as in WebDataset]:key_rule:(last_dot first_dot)"
+  "--key-rule=[where a tar member\'s name splits into key and feature\: a.seg.png is key a.seg with last_dot (the default, except in stats and diff), and key a with first_dot, as in WebDataset]:key_rule:(last_dot first_dot)"
   "--storage-options=[fsspec\'s options for URLs, such as \{\"anon\"\: true\}]:JSON:"
   "*:a data file, directory or URL, a glob, a brace range such as s-\{00..15\}.tfrecord, or name\@N:_files"
 )
@@ -165,7 +165,7 @@ _shtab_tfd_keys_defaults_added=0
 _shtab_tfd_list_options=(
   "(- : *)"{-h,--help}"[show this help message and exit]"
   "--key=[the feature that holds each TFRecord record\'s key]:NAME:"
-  "--key-rule=[where a tar member\'s name splits into key and feature\: a.seg.png is key a.seg with last_dot (the default), and key a with first_dot, as in WebDataset]:key_rule:(last_dot first_dot)"
+  "--key-rule=[where a tar member\'s name splits into key and feature\: a.seg.png is key a.seg with last_dot (the default, except in stats and diff), and key a with first_dot, as in WebDataset]:key_rule:(last_dot first_dot)"
   "--on-corrupt=[stop at a damaged record (raise, the default), or warn and go on to the next good one (skip)]:on_corrupt:(raise skip)"
   "--storage-options=[fsspec\'s options for URLs, such as \{\"anon\"\: true\}]:JSON:"
   "*:a data file, directory or URL, a glob, a brace range such as s-\{00..15\}.tfrecord, or name\@N:_files"
@@ -210,7 +210,7 @@ _shtab_tfd_show_options=(
   {-o,--output=}"[the file to write]:FILE:_files"
   "--split=[for TFDS, a split or a slice of one]:split:"
   "--key=[the feature that holds each TFRecord record\'s key]:NAME:"
-  "--key-rule=[where a tar member\'s name splits into key and feature\: a.seg.png is key a.seg with last_dot (the default), and key a with first_dot, as in WebDataset]:key_rule:(last_dot first_dot)"
+  "--key-rule=[where a tar member\'s name splits into key and feature\: a.seg.png is key a.seg with last_dot (the default, except in stats and diff), and key a with first_dot, as in WebDataset]:key_rule:(last_dot first_dot)"
   "--on-corrupt=[stop at a damaged record (raise, the default), or warn and go on to the next good one (skip)]:on_corrupt:(raise skip)"
   "--storage-options=[fsspec\'s options for URLs, such as \{\"anon\"\: true\}]:JSON:"
   "*:a data file, directory or URL, a glob, a brace range such as s-\{00..15\}.tfrecord, or name\@N:_files"
@@ -230,7 +230,7 @@ _shtab_tfd_stats_options=(
   "--key=[the feature that holds each TFRecord record\'s key]:NAME:"
   "--index-file=[where the index is kept]:FILE:_files"
   "--on-corrupt=[stop at a damaged record (raise, the default), or warn and go on to the next good one (skip)]:on_corrupt:(raise skip)"
-  "--key-rule=[where a tar member\'s name splits into key and feature\: a.seg.png is key a.seg with last_dot (the default), and key a with first_dot, as in WebDataset]:key_rule:(last_dot first_dot)"
+  "--key-rule=[where a tar member\'s name splits into key and feature\: a.seg.png is key a.seg with last_dot (the default, except in stats and diff), and key a with first_dot, as in WebDataset]:key_rule:(last_dot first_dot)"
   "--storage-options=[fsspec\'s options for URLs, such as \{\"anon\"\: true\}]:JSON:"
   "*:a data file, directory or URL, a glob, a brace range such as s-\{00..15\}.tfrecord, or name\@N:_files"
 )

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfd import _core
-from tfd._features.columns import by_name
+from tfd._features.ragged import Ragged
+from tfd._features.values import as_array, cannot_store
 from tfd._read.tables.tar import KEY_COLUMN, TarTable
 from tfd._read.tables.tfrecord import RecordTable
 from tfd._read.views.copies import Copies
@@ -97,6 +98,7 @@ class Encoded(View):
                 sample["key"] = sample.pop(KEY_COLUMN)
             elif KEY_COLUMN in sample and isinstance(view, Records):
                 raise SchemaError(f"{self._where}: the member 'key' would hide the key. Rename it with map.")
+            return _payload(self._where, sample)
         return payload_of(self._where, sample, None)
 
     def merge(self, record: Any, added: dict[str, Any]) -> Any:
@@ -107,7 +109,7 @@ class Encoded(View):
         for name in added:
             message.context.feature.pop(name, None)
             message.feature_lists.feature_list.pop(name, None)
-        message.MergeFromString(payload_of(self._where, added, None))
+        message.MergeFromString(_payload(self._where, added))
         return message.SerializeToString(deterministic=True)
 
 
@@ -150,10 +152,38 @@ class Members(Encoded):
         return record
 
 
-def _flat(sample: Mapping[Any, Any]) -> dict[str, Any]:
+def _payload(where: str, sample: dict[str, Any]) -> Any:
+    """Samples hold a feature list of bytes as lists in a list, which the writers would flatten."""
+    lists = {}
+    for name, value in sample.items():
+        for number in _rounded(name, value):
+            advice = "Store an integer, or tobytes() for a RawFeature. To round it, cast it to float32."
+            raise SchemaError(f"{where}: float32 would change the whole part of {name!r}, {number}. {advice}")
+        is_nested = type(value) is list and set(map(type, value)) == {list}
+        if is_nested and all(isinstance(item, (bytes, str, memoryview)) for step in value for item in step):
+            lists[name] = value
+    return payload_of(where, {name: sample[name] for name in sample if name not in lists}, lists or None)
+
+
+def _rounded(name: str, value: Any) -> Iterator[float]:
+    """Yield the floats that lose more than a fraction as float32, which holds every integer up to 2**24."""
+    if isinstance(value, (Ragged, list, tuple)) or (getattr(value, "dtype", None) == "O" and value.ndim):
+        for item in [value.values] if isinstance(value, Ragged) else value:
+            yield from () if type(item) in (int, float) and abs(item) <= 2**24 else _rounded(name, item)
+    elif (array := as_array(name, np.array(value) if isinstance(value, float) else value)) is not None:
+        large = array[(abs(array) > 2**24) & (abs(array) < 3.4e38)] if array.dtype == np.float64 else ()
+        yield from (number for number in large if np.float32(number) != np.trunc(number))
+
+
+def _flat(sample: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Name nested features "a/b", and leave out None. A dict for a JSON member stays whole."""
-    whole = {name: value for name, value in sample.items() if str(name).rpartition(".")[2] == "json"}
-    named = by_name({name: value for name, value in sample.items() if name not in whole}) | whole
+    named: dict[str, Any] = {}
+    for key, value in sample.items():
+        is_group = isinstance(value, Mapping) and (prefix or str(key).rpartition(".")[2] != "json")
+        own = _flat(value, f"{prefix}{key}/") if is_group else {f"{prefix}{key}": value}
+        for name in own.keys() & named.keys():
+            raise cannot_store(name, "two values have this name once dicts are flat. Rename one")
+        named |= own
     return {name: value for name, value in named.items() if value is not None}
 
 

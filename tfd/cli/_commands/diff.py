@@ -24,7 +24,7 @@ def _open(path: Location, split: str | None, args: argparse.Namespace) -> tfd.Da
         raise console.UsageFailure(f"--split is for prepared TFDS directories, and {path} is not one")
     files = source.files_to_read([path], argparse.Namespace(key_feature=None, key_rule=None))
     key = "auto" if files.format.own_key else source.index_key(args)
-    return tfd.Dataset(files.paths, key=key, key_rule=source.key_rule(args), on_duplicate="last")
+    return tfd.Dataset(files.paths, key=key, key_rule=args.key_rule, on_duplicate="last")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -46,7 +46,7 @@ def _open(args: argparse.Namespace) -> tfd.Dataset:
     if args.split is not None:
         raise console.UsageFailure("--split is for one prepared TFDS directory")
     paths, options = source.files_to_read(args.paths, args).paths, source.index_options(args)
-    return tfd.Dataset(paths, key_rule=source.key_rule(args), on_duplicate="last", **options)
+    return tfd.Dataset(paths, key_rule=args.key_rule, on_duplicate="last", **options)
 
 
 def _listed(entry: dict[str, Any], *names: str) -> str:
