@@ -10,7 +10,6 @@ import codecs
 import html
 import io
 import itertools
-import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +19,7 @@ import numpy as np
 
 from tfd._features.columns import by_name
 from tfd._features.ragged import Ragged
+from tfd._util.images import image_format
 from tfd._util.imports import import_if_installed, install_command
 from tfd._util.messages import counted, escape, warn
 from tfd._version import __version__
@@ -52,11 +52,6 @@ _TEXT_BYTES = 2000
 _NUMBERS = 24
 _ITEMS = (8, 3)  # of a list, and of a list inside one
 
-# Raster formats only: SVG can hold scripts, and Pillow runs other programs for some of the rest.
-_IMAGE_SIGNATURE = (
-    rb"(?s)(?P<jpeg>\xff\xd8)|(?P<png>\x89PNG\r\n\x1a\n)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)"
-    rb"|(?P<bmp>BM....\0\0\0\0)|(?P<tiff>II\*\0|MM\0\*)"
-)
 _MOST_PIXELS = 50_000_000
 _MOST_UNSHRUNK_BYTES = 256 << 10
 
@@ -263,11 +258,6 @@ class Thumbnail(NamedTuple):
     caption: str
     format: str = ""
     data: bytes = b""  # empty if the image cannot be shown; the caption says why
-
-
-def image_format(value: bytes) -> str | None:
-    found = re.match(_IMAGE_SIGNATURE, value)
-    return found.lastgroup if found else None
 
 
 def thumbnail(data: bytes) -> Thumbnail | None:

@@ -243,9 +243,7 @@ class Dataset(Closing):
 
     def __iter__(self) -> Iterator[Any]:
         view, context = self._view, self._context
-        for positions in in_chunks(
-            view.length, max(1, min(_CHUNK_SAMPLES, _CHUNK_BYTES // view.description.sample_bytes))
-        ):
+        for positions in in_chunks(view.length, view.description.batch_size(_CHUNK_BYTES, _CHUNK_SAMPLES)):
             try:
                 samples = view.read(positions, context)
             except Error:  # One at a time, the samples before the bad one still arrive.

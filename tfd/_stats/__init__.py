@@ -61,8 +61,7 @@ class _Summarized(View):
         self.key_names = {c.format.own_key or ("key" if c.key == "auto" else c.key) for c in configs}
         leaves = [leaf for v in walk(parent) if isinstance(v, Examples) for leaf in v.decoder.leaves]
         images = frozenset(leaf.key for leaf in leaves if leaf.feature.encoding == "image")
-        self.is_computed = parent.description.is_mapped or bool(parent.description.decoded)
-        self.context = context if self.is_computed else context._replace(encoded=images)
+        self.context = context if parent.description.is_computed else context._replace(encoded=images)
 
     def parts(self, positions: Any, context: Context) -> Any:
         return super().parts(positions, self.context._replace(reads=context.reads))
@@ -99,9 +98,9 @@ def _merged(summaries: Iterable[_Summary], view: View) -> _Summary:
 
 def _summary(view: View, context: Context, threads: int | None = None) -> _Summary:
     dataset = Dataset.__new__(Dataset)
-    dataset._view = summarized = _Summarized(view, context)
-    most = _COMPUTED_SAMPLES if summarized.is_computed else _BATCH_SAMPLES  # Their size is not known.
-    size = max(1, min(most, _BATCH_BYTES // view.description.sample_bytes))
+    dataset._view = _Summarized(view, context)
+    most = _COMPUTED_SAMPLES if view.description.is_computed else _BATCH_SAMPLES
+    size = view.description.batch_size(_BATCH_BYTES, most)
     with Loader(
         dataset, size, shuffle=False, rank=0, world_size=1, threads=threads, buffer_bytes=_BUFFER_BYTES
     ) as loader:
@@ -124,7 +123,7 @@ def figures(ds: Dataset, sample: int | None, seed: int, cluster: Cluster | None)
         total = _summary(view, context)
     else:
         rows = range(view.length)
-        step = max(1, min(_TASK_BYTES // view.description.sample_bytes, -(-len(rows) // cluster.limit)))
+        step = view.description.batch_size(_TASK_BYTES, -(-len(rows) // cluster.limit))
         tasks = ((Sliced(view, rows[start : start + step]), context, 0) for start in rows[::step])
         total = _merged(cluster.map(_summary, tasks), view)
     features = {name: total.features[name].figures(view.length) for name in sorted(total.features)}

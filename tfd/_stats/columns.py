@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -18,12 +17,12 @@ from tfd._read.tables.tfrecord import RecordBatches
 from tfd._read.views.files import Records
 from tfd._read.views.selection import Choice
 from tfd._read.views.view import Context, View
+from tfd._util.images import IMAGE_SIGNATURE
 from tfd._util.imports import import_if_installed
 from tfd._util.probing import read_headers
 
 _MOST_CELLS = 1 << 22  # Records times features. The parser has a row for each, whether present or not.
 _DTYPES = {"bytes": "string", "int64": "int64", "float": "float32"}
-_IMAGE = re.compile(rb"(?s)\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*")
 
 
 class Column(NamedTuple):
@@ -144,7 +143,7 @@ def _of_samples(samples: Iterable[Iterable[tuple[str, Any]]]) -> list[Column]:
 def _image_size(file: bytes) -> tuple[float, ...]:
     if header := _core.jpeg_header(file) or _core.png_header(file):
         return header[1], header[0]
-    if not _IMAGE.match(file) or not import_if_installed("PIL"):
+    if not IMAGE_SIGNATURE.match(file) or not import_if_installed("PIL"):
         return ()
     found = read_headers(io.BytesIO(file), ("width", "height"))
     return (found["width"], found["height"]) if found else ()
@@ -153,7 +152,7 @@ def _image_size(file: bytes) -> tuple[float, ...]:
 def image_sizes(column: Column) -> list[Column]:
     """Return the columns NAME=width and NAME=height of those values that are image files."""
     files = column.values.tolist()
-    if not any(map(_IMAGE.match, files)):
+    if not any(map(IMAGE_SIGNATURE.match, files)):
         return []
     sizes = list(map(_image_size, files))
     owners = np.repeat(column.rows, column.lengths)[list(map(bool, sizes))]

@@ -47,7 +47,7 @@ class Contents:
     def __init__(self, dataset: Dataset, stored: bool, names: Sequence[str] | None) -> None:
         self.view, self.context, self.stored, self.names = dataset._view, dataset._context, stored, names
         self.ignored = {name for t in self.view.description.tables if (name := t.index.key_name(t.config))}
-        self.chunk = max(1, min(4096, _CHUNK_BYTES // self.view.description.sample_bytes))
+        self.chunk = self.view.description.batch_size(_CHUNK_BYTES, 4096)
         self.found: set[str] = set()  # Of `names`.
 
     def _stored(self, view: View, positions: Positions) -> NDArray[Any]:

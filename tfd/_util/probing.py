@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from tfd._util.cancel import check_cancelled
+from tfd._util.images import ORIENTATION_TAG
 from tfd._util.imports import require_extra
 from tfd._util.media import open_media
 from tfd._util.recording import measure
@@ -17,7 +18,6 @@ HEADERS = {
 }  # fmt: skip
 
 _PURPOSE = "Reading this header"
-_ORIENTATION_TAG = 0x0112
 _SIZES = "width", "height", "upright_width", "upright_height"
 _Found = Iterator[tuple[str, float]]
 
@@ -48,7 +48,7 @@ def _image(file: Any, wanted: set[str]) -> _Found:
     size, is_tiff, is_turned = image.size, image.format == "TIFF", False
     if is_tiff or wanted - {"width", "height"}:  # To find a PNG's EXIF, Pillow may decode it.
         with suppress(Exception):  # As in decoding, a damaged EXIF block turns nothing.
-            is_turned = image.getexif().get(_ORIENTATION_TAG) in (5, 6, 7, 8)
+            is_turned = image.getexif().get(ORIENTATION_TAG) in (5, 6, 7, 8)
     other = size[::-1] if is_turned else size
     if image.format != "MPEG":
         # Pillow turns a TIFF upright, which `decode_images` does only on request.

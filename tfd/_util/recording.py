@@ -14,7 +14,7 @@ from tfd import _core
 from tfd._util.cancel import check_cancelled
 from tfd._util.fork import FORK_BARRIER
 from tfd._util.imports import require_extra
-from tfd._util.media import open_media
+from tfd._util.media import open_media, pyav
 
 Samples = NDArray[np.float32]
 
@@ -130,7 +130,7 @@ def _suits_soundfile(data: bytes) -> bool:
 
 
 def _decode_with_pyav(data: bytes, max_samples: int) -> tuple[Samples, int]:
-    av = require_extra("av", "av", PURPOSE)
+    av = pyav(PURPOSE)
     with open_media(data, PURPOSE) as container:
         if not container.streams.audio:
             raise ValueError("the file has no audio stream")

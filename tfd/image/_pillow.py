@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfd import _core
+from tfd._util.images import ORIENTATION_TAG
 from tfd._util.imports import require_extra
 from tfd.image._jpeg import Encoded, decode_jpeg
 
 _BITS_TAG, _PHOTOMETRIC_TAG = 0x0102, 0x0106
 _PNG_MODES = {0: "L", 2: "RGB", 4: "LA", 6: "RGBA"}  # By colour type.
-_ORIENTATION_TAG = 0x0112
 
 # For each EXIF orientation: whether to swap the axes, and then the step through the rows and the columns.
 Turn = tuple[bool, int, int]
@@ -56,7 +56,7 @@ def identify(data: Encoded) -> Any:
 
 def turn_of(image: Any) -> Turn:
     try:
-        return _TURNS.get(image.getexif().get(_ORIENTATION_TAG), UPRIGHT)
+        return _TURNS.get(image.getexif().get(ORIENTATION_TAG), UPRIGHT)
     except Exception:  # The EXIF block is damaged, which says nothing of the picture.
         return UPRIGHT
 

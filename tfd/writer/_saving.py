@@ -37,7 +37,7 @@ class ViewWriter(ShardedWriter):
         with self, Progress("Writing", view.length, " samples") as progress:
             self._shards.refuse_to_replace([path for table in known.tables for path in table.config.paths])
             most = _BATCH_RECORDS if is_copy else _BATCH_COMPUTED
-            size = max(1, min(most, _BATCH_BYTES // known.sample_bytes))
+            size = known.batch_size(_BATCH_BYTES, most)
             if view.length:
                 loader = Loader(
                     Dataset._of(ds, self.encoded(view, ds._context, self._prefix)),

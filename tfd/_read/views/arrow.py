@@ -33,14 +33,13 @@ class ArrowStream:
 
     def __init__(self, view: View, context: Context) -> None:
         self.view, known = view, view.description
-        is_computed = known.is_mapped or bool(known.decoded)
-        most = _COMPUTED_SAMPLES if is_computed else _BATCH_SAMPLES
-        self.size = max(1, min(most, _BATCH_BYTES // known.sample_bytes))
+        most = _COMPUTED_SAMPLES if known.is_computed else _BATCH_SAMPLES
+        self.size = known.batch_size(_BATCH_BYTES, most)
         self.context = context._replace(as_samples=known.is_mapped)
         while not view.length and isinstance(view, Selection):
             view = view.parent  # An empty selection has the columns of what it selects from.
         chunks = in_chunks(view.length, self.size)
-        if is_computed or not self.view.length:
+        if known.is_computed or not self.view.length:
             probes = evenly(view.length, _PROBES)
             chunks = (probes[rows] for rows in in_chunks(len(probes), self.size))
         self.stored, lists = (

@@ -72,6 +72,15 @@ class Description(NamedTuple):
     decoded: frozenset[str] = frozenset()  # The fields whose files are decoded, in some samples or all.
 
     @property
+    def is_computed(self) -> bool:
+        """Whether some samples are mapped or decoded, so that the stored size says nothing of theirs."""
+        return self.is_mapped or bool(self.decoded)
+
+    def batch_size(self, most_bytes: int, most_samples: int) -> int:
+        """Return how many samples fit both limits, and at least 1."""
+        return max(1, min(most_samples, most_bytes // self.sample_bytes))
+
+    @property
     def paddings(self) -> dict[Any, Any]:
         return {name: field.padding for name, field in self.schema.items() if field.padding is not None}
 

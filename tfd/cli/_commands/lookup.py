@@ -10,7 +10,6 @@ import sys
 from collections.abc import Iterable
 
 from tfd._inputs.resolve import resolve
-from tfd._page import image_format
 from tfd._read.table import Table
 from tfd._storage.atomic import AtomicFile
 from tfd._storage.local import local
@@ -18,6 +17,7 @@ from tfd._storage.locate import locate
 from tfd._storage.outputs import back_up
 from tfd._storage.store import Location
 from tfd._storage.urls import is_http, is_url
+from tfd._util.images import image_format
 from tfd.cli import _console as console
 from tfd.cli import _source as source
 from tfd.cli._records import Feature, Record, as_text
