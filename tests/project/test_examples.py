@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import tfd
 from tests.support import entry, feature, field, run_example, write_records
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -29,6 +30,21 @@ def test_text_and_image_come_back(tmp_path):
         "Caption: A gradient from black to white, 64 × 48",
         "Image: PNG, 64 by 48 pixels",
     ]
+    assert not list(tmp_path.iterdir())
+
+
+def test_drop_leaks_keeps_what_the_test_set_lacks(tmp_path):
+    for name, texts in {"train": ["cat", "owl", "dog", "owl"], "test": ["owl", "eel"]}.items():
+        with tfd.ShardedWriter(tmp_path / name / "data") as writer:
+            writer.write_batch({"key": [f"{name}{n}" for n in range(len(texts))], "text": texts})
+    output = run_example("drop_leaks.py", tmp_path, "train", "test", "text", "clean/train")
+    assert output == "Kept 2 samples and dropped 2\n"
+    assert list(tfd.TFRecordRandomAccess(tmp_path / "clean")) == ["train0", "train2"]
+
+
+def test_the_wds_pipeline_and_the_loader_give_every_sample(tmp_path):
+    lines = run_example("wds_pipeline.py", tmp_path).splitlines()
+    assert [sorted(json.loads(line)) for line in lines] == [list(range(8))] * 2
     assert not list(tmp_path.iterdir())
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tfd
-from tests.support import example, write_records
+from tests.support import example, run_example, write_records
 from tests.support.servers import Server
 from tests.support.tar import member, store
 from tfd import wds
@@ -307,6 +307,11 @@ def test_a_member_opens_no_file_and_no_url(tmp_path, monkeypatch):
 def test_wrong_arguments(options):
     with pytest.raises(tfd.InputError, match=next(iter(options))):
         RandomClip(4, **options)
+
+
+def test_the_example(tmp_path):
+    store(tmp_path / "videos/a.tar", archive([video(8)] * 8))
+    assert run_example("video.py", tmp_path, "videos").splitlines() == ["(4, 8, 112, 112, 3)"] * 2
 
 
 def test_the_manuals_sample(tmp_path, monkeypatch):
