@@ -67,9 +67,10 @@ SANITIZED := PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:handle_sigbus=0:all
 KERNEL_TESTS := native features storage/test_read_ahead.py read/test_batches.py read/test_damaged_data.py \
 	read/test_changed_shards.py formats/test_tar_parser.py order/test_shuffles.py order/test_stream.py \
 	read/test_planner.py read/test_lookups.py read/test_packing.py
-FUZZ_TARGETS ?= framing example tar index ten tensor npy jpeg png hadoop packing
+FUZZ_TARGETS ?= framing example tar index ten tensor stored_array npy jpeg png hadoop packing \
+	pieces ranges memory_file audio video headers
 FUZZ_SECONDS ?= 600
-instrument = rm -rf $(1) && mkdir -p $(1) && cp -R tfd benchmarks fuzz tests pyproject.toml $(1) && rm -f $(1)/tfd/*.so && \
+instrument = rm -rf $(1) && mkdir -p $(1) && cp -R tfd benchmarks fuzz tests Makefile pyproject.toml $(1) && rm -f $(1)/tfd/*.so && \
 	TFD_BUILD_FLAGS="$(SANITIZE) $(2)" $(RUN) python setup.py --quiet build_ext --build-lib $(1) --build-temp $(1)/temp
 
 test-sanitized: $(STAMPS)/group-build $(STAMPS)/group-test ## Run the kernel's tests under ASan and UBSan (GCC)

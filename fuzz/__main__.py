@@ -16,6 +16,9 @@ with atheris.instrument_imports(
         "tfd._features.tensors",
         "tfd._features.arrays",
         "tfd.image._jpeg",
+        "tfd.video._packets",
+        "tfd._util.probing",
+        "tfd._util.recording",
     ]
 ):
     from fuzz.seeds import seeds

@@ -1,5 +1,6 @@
 """Small, valid inputs for the fuzzer to start from."""
 
+import functools
 import io
 import struct
 import tarfile
@@ -7,9 +8,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import soundfile
 from PIL import Image
 
 import tfd
+from tests.support.video import video
 from tfd.wds import tenbin as ten
 
 
@@ -61,6 +64,11 @@ def _saved(save, value):
     return file.getvalue()
 
 
+def _recording(format):
+    return _saved(functools.partial(soundfile.write, samplerate=8000, format=format), np.sin(range(200)) / 2)
+
+
+@functools.cache
 def seeds():
     """{target: inputs}."""
     with tempfile.TemporaryDirectory() as name:
@@ -71,6 +79,10 @@ def seeds():
             Path(tfd.Dataset(folder / name).index_file).read_bytes() for name in ("a.tfrecord", "a.tar")
         ]
         frames = (folder / "a.tfrecord").read_bytes()
+    jpeg = _saved(lambda file, image: image.save(file, "JPEG"), Image.radial_gradient("L").resize((24, 40)))
+    png = _saved(lambda file, image: image.save(file, "PNG"), Image.radial_gradient("L").resize((6, 4)))
+    recordings = [_recording(format) for format in ("WAV", "FLAC", "OGG", "MP3")]
+    videos = [video(12, size=(16, 16), kind=kind) for kind in ("mp4", "matroska")]
     return {
         "framing": [frames, b"".join(struct.pack("<QI", len(e), 0) + e + bytes(4) for e in examples)],
         "example": examples,
@@ -85,12 +97,14 @@ def seeds():
             tfd.io.serialize_tensor(np.ones(shape, "f2")) for shape in ((), (0,), (2, 2), (2, 70))
         ],
         "npy": [_saved(np.save, np.eye(2, dtype="f2"))],
-        "jpeg": [
-            _saved(lambda file, image: image.save(file, "JPEG"), Image.radial_gradient("L").resize((24, 40)))
-        ],
-        "png": [
-            _saved(lambda file, image: image.save(file, "PNG"), Image.radial_gradient("L").resize((6, 4)))
-        ],
+        "jpeg": [jpeg],
+        "png": [png, png[:29] + bytes(4) + png[33:]],  # The second's header gets its checksum mended.
+        "audio": recordings,
+        "video": videos,
+        "headers": [png, recordings[0], videos[0]],
+        "memory_file": [struct.pack("<" + "Bqb" * 4, 0, 3, 5, 2, -4, 9, 1, -99, 1, 1, 2**63 - 1, -1)],
+        "pieces": examples,
+        "ranges": [bytes([1, 3, 0, 8, 6, 2, 7, 2])],
         "hadoop": [struct.pack(">II", 5, len(chunk)) + chunk for chunk in (b"\x05\x10hello", b"\x50hello")],
         "packing": [bytes([15, 3, 0, 16, 40, 7, 9, 1])],
         "ten": [ten.encode_buffer([np.arange(6, dtype="u1").reshape(2, 3), np.ones(2, "f4")])],

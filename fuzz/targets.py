@@ -19,6 +19,8 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 import tfd
+from fuzz.buffers import ROOM, exact
+from fuzz.media import audio, headers, jpeg, memory_file, png, video
 from tfd import _core
 from tfd._compression import hadoop as hadoop_format
 from tfd._features.arrays import from_npy
@@ -29,16 +31,10 @@ from tfd._formats.tfrecord import read_chunks
 from tfd._index.container import ForeignFile
 from tfd._index.layout import SAMPLE_SECTIONS, Index
 from tfd._storage.window import Stream, Window
-from tfd.image import _jpeg, _pillow
 from tfd.pb2 import SequenceExample
 from tfd.wds import tenbin as ten_format
 
-_ROOM = 1 << 16  # More than any input. Also for a sparse member's content.
 _PROCESS = ctypes.CDLL(None)
-
-
-def exact(data):
-    return np.frombuffer(data, np.uint8).copy()
 
 
 class _Dribble(Stream):
@@ -61,7 +57,7 @@ class _SmallWindow(Window):
         super().__init__(_Dribble(data, step))
 
     def need(self, size, ahead=0):
-        return super().need(min(size, _ROOM), 0) and size <= _ROOM
+        return super().need(min(size, ROOM), 0) and size <= ROOM
 
 
 @functools.cache
@@ -145,6 +141,9 @@ def _last_row(records):
     parsed = _KERNEL.parse([_core.Batch([exact(record) for record in records])])[0]
     if parsed.failure:
         return None if parsed.failure[1] < len(records) - 1 else parsed.failure[0]
+    for column in range(len(_COLUMNS)):
+        missing = parsed.take_missing(column)
+        assert missing is None or len(missing) == len(records)
     columns = [parsed.take(column, "bytes")[:2] for column in range(len(_COLUMNS))]
     return repr([values[-1 if ends is None else ends[-2] :].tolist() for values, ends in columns])
 
@@ -168,6 +167,9 @@ def _quick_samples(data):
     )
     records = _core.Records(table, _core.Shards([None], False, 1, _Shard(bytes(frames.take()))), True)
     _PREPARED.columns(_core.Batch([exact(data)] * 2), False)
+    _PREPARED.sample_of(exact(data), False)
+    several = _core.gather_several([SimpleNamespace(reader=records)] * 2, np.arange(2), np.zeros(2, np.int64))
+    assert several is None or several.payloads(True).tolist() == [data, data]
     return [records.sample_at(0, spec, True) for spec in (None, _PREPARED)]
 
 
@@ -205,6 +207,38 @@ def example(data):
     )
 
 
+def pieces(data):
+    """However a feature's values are divided, the pieces lie end to end in the record, with their CRCs."""
+    for name, kind in ((b"a", "int64"), (b"b", "float"), (b"c", "bytes")):
+        count = len(data) % 5
+        with contextlib.suppress(_core.MalformedMessage, KeyError):
+            count = len(_core.example_features(data)[name.decode()][1])
+        bounds = np.r_[: count : len(data) % 7 + 1, count]
+        try:
+            found = _core.locate_frames(data, name, kind, bounds)
+        except ValueError:
+            continue
+        assert len(found) == len(bounds) - 1
+        assert np.array_equal((found["offset"] + found["size"])[:-1], found["offset"][1:])
+        for offset, size, crc in found.tolist():
+            assert offset + size <= len(data) and _core.crc32c(data[offset : offset + size]) == crc
+
+
+def ranges(data):
+    """The bytes are a file, and also pairs of an offset and a size to read from it."""
+    pairs = np.frombuffer(data, np.uint8, len(data) // 2 * 2).reshape(-1, 2)
+    extents = np.zeros(len(pairs), _core.EXTENT)
+    extents["offset"], extents["size"] = pairs.T
+    index = _core.IndexMap(_file_of(bytes(32)).fileno(), 32)
+    table, spans = _core.KeyTable(index, (0, 24), (0, 0), (24, 8)), [(0, 0), (24, 8)] * 2
+    samples = _core.Samples(table, _core.Shards([None], False, 1, _Shard(data)), *spans)
+    joined, whole = samples.read_extents(extents)
+    parts = [data[offset : offset + size] for offset, size in pairs.tolist()]
+    is_whole = [len(part) == size for part, size in zip(parts, pairs[:, 1], strict=True)]
+    assert whole == [*is_whole, False].index(False)
+    assert joined.tobytes().startswith(b"".join(parts[:whole]))
+
+
 def _mend_headers(data):
     """A header whose checksum field starts with "!" gets the right one."""
     data = bytearray(data)
@@ -222,12 +256,12 @@ def tar(data):
         _core.group_members(exact(members.tobytes()), text, first_dot, np.zeros(len(members), np.uint8))
     for header, _, stored, header_size, *_ in members.tolist():
         with contextlib.suppress(ValueError):
-            _core.expand_sparse(exact(data[header : header + header_size + stored]), _ROOM)
+            _core.expand_sparse(exact(data[header : header + header_size + stored]), ROOM)
     damage, step = [], len(data) % 701 + 300
     listing = list_archive(_SmallWindow(data, step), damage.append)
     for rule in KEY_RULES:
         assert all(fields for _, fields in listing.samples(rule))
-    if listing.members["size"].max(initial=0) <= _ROOM:
+    if listing.members["size"].max(initial=0) <= ROOM:
         assert len(list(read_members(_SmallWindow(data, step), damage.append))) <= len(listing.members)
 
 
@@ -277,6 +311,7 @@ def _use_index(index, prefix):
         lambda: samples.sample_at(0),
         lambda: samples.gather(positions, None, False),
         lambda: samples.extents(positions, positions, [[b"txt"]]),
+        lambda: samples.read_extents(samples.extents(positions, positions, [[b"png"]])),
         lambda: frames.read(records, positions, positions, 0, "int64", True),
         lambda: index.part(0),
     ):
@@ -314,7 +349,7 @@ def tensor(data):
         array = tfd.io.parse_tensor(data)
     except (tfd.SchemaError, ImportError, MemoryError):  # The sanitizer allows less memory than tfd does.
         return
-    if np.size(array) <= _ROOM:
+    if np.size(array) <= ROOM:
         serialized = tfd.io.serialize_tensor(array)
         assert tfd.io.serialize_tensor(tfd.io.parse_tensor(serialized)) == serialized
 
@@ -340,20 +375,6 @@ def npy(data):
     assert np.load(io.BytesIO(data)).tobytes() == array.tobytes()
 
 
-def jpeg(data):
-    header = _jpeg.read_header(data)
-    if header and header.height * header.width <= _ROOM:
-        pixels = _jpeg.decode_top(data, header, 1, 1)
-        assert pixels is None or pixels.shape[1:] == (header.width, 3)
-
-
-def png(data):
-    header = _pillow.read_png(data)
-    if header and header.height * header.width <= _ROOM:
-        pixels = _pillow.decode_png(header)
-        assert pixels is None or pixels.tobytes() == _pillow.open_image(data).tobytes()
-
-
 def hadoop(data):
     for name in ("snappy", "lz4"):
         decoder, rest, out = (
@@ -361,7 +382,7 @@ def hadoop(data):
             memoryview(data),
             bytearray(99),
         )
-        for _ in range(_ROOM // len(out)):
+        for _ in range(ROOM // len(out)):
             used, made = decoder.decode(rest[:61], memoryview(out), -1)
             assert 0 <= used <= min(61, len(rest)) and made <= len(out)
             rest = rest[used:]
@@ -389,5 +410,8 @@ def packing(data):
 
 TARGETS = {
     target.__name__: target
-    for target in (framing, example, tar, index, ten, tensor, stored_array, npy, jpeg, png, hadoop, packing)
-}
+    for target in (
+        framing, example, tar, index, ten, tensor, stored_array, npy, jpeg, png, hadoop, packing,
+        pieces, ranges, memory_file, audio, video, headers,
+    )
+}  # fmt: skip

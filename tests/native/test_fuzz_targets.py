@@ -1,11 +1,13 @@
 """The fuzz targets on their seeds, on seeded mutations of them, and on what fuzzing has found."""
 
 import random
+import re
 
 import pytest
 
 from fuzz.seeds import seeds
 from fuzz.targets import TARGETS
+from tests.support import ROOT
 from tests.support.protobuf import cases
 from tfd import _core
 
@@ -29,6 +31,11 @@ def test_a_target_finds_no_fault(name):
             for at in rng.sample(telling, 2):
                 changed[at] = rng.choice([0, 1, 0x7F, 0x80, 0xFF, changed[at] ^ 1])
             TARGETS[name](bytes(changed[: rng.choice([len(data), rng.randrange(len(data))])]))
+
+
+def test_make_fuzz_runs_every_target():
+    (listed,) = re.findall(r"FUZZ_TARGETS \?= (.*)", (ROOT / "Makefile").read_text().replace("\\\n", ""))
+    assert set(listed.split()) == set(TARGETS) == set(seeds())
 
 
 def test_the_example_target_notices_a_wrong_parse(monkeypatch):
