@@ -1,4 +1,4 @@
-"""Builds the packages with `make wheel`, and uses the wheel as a user would, away from the checkout."""
+"""Installs tfd from the wheel of `make wheel` and from a git URL, and uses it away from the checkout."""
 
 import os
 import re
@@ -13,7 +13,7 @@ import pytest
 from tests.support import ROOT
 from tfd._version import __version__
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="auditwheel needs Linux")]
+pytestmark = pytest.mark.slow
 
 
 def run(*command, cwd, **variables):
@@ -52,20 +52,16 @@ def check_installed_files(prefix):
         assert installed == {path.relative_to(ROOT / "tfd") for path in (ROOT / "tfd").rglob(pattern)}
 
 
-# One test, because each process that needed the wheel would compile the kernel again.
-def test_the_wheel_runs_the_readme_without_a_compiler(tmp_path):
-    source, prefix = tmp_path / "source", tmp_path / "environment"
-    names = copy_source(source)
-    run("make", "wheel", f"PYTHON={sys.executable}", cwd=source, TFD_BUILD_FLAGS="-O0")
-    check_sdist(source / f"dist/tfd-{__version__}.tar.gz", names)
-    (wheel,) = source.glob(f"dist/tfd-{__version__}-*-manylinux*.whl")
+def install_and_use(folder, *arguments, **variables):
+    """Install into a new environment with pip's `arguments`, and run the README there."""
+    prefix = folder / "environment"
 
     def use(*command):
-        return run(*command, cwd=tmp_path, PATH=str(prefix / "bin"))
+        return run(*command, cwd=folder, PATH=str(prefix / "bin"))
 
     venv.create(prefix, symlinks=True)
     pip = sys.executable, "-m", "pip", "--python", prefix / "bin/python"
-    use(*pip, "install", "--no-compile", "--only-binary", ":all:", wheel)
+    run(*pip, "install", "--no-compile", *arguments, cwd=folder, **variables)
     check_installed_files(prefix)
     assert use("tfd", "--version") == f"tfd {__version__}\n"
 
@@ -75,3 +71,22 @@ def test_the_wheel_runs_the_readme_without_a_compiler(tmp_path):
     assert examples and commands
     use("python", "-c", "".join(examples))
     use("/bin/sh", "-ec", "\n".join(commands))
+
+
+# One test, because each process that needed the wheel would compile the kernel again.
+@pytest.mark.skipif(sys.platform != "linux", reason="auditwheel needs Linux")
+def test_the_wheel_runs_the_readme_without_a_compiler(tmp_path):
+    source = tmp_path / "source"
+    names = copy_source(source)
+    run("make", "wheel", f"PYTHON={sys.executable}", cwd=source, TFD_BUILD_FLAGS="-O0")
+    check_sdist(source / f"dist/tfd-{__version__}.tar.gz", names)
+    (wheel,) = source.glob(f"dist/tfd-{__version__}-*-manylinux*.whl")
+    install_and_use(tmp_path, "--only-binary", ":all:", wheel, PATH="")
+
+
+def test_an_install_from_a_git_url_runs_the_readme(tmp_path):
+    copy_source(source := tmp_path / "source")
+    git = "git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"
+    for command in ["init"], ["add", "."], ["commit", "--message", "Snapshot"]:
+        run(*git, *command, cwd=source)
+    install_and_use(tmp_path, f"git+{source.as_uri()}", TFD_BUILD_FLAGS="-O0")
