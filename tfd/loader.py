@@ -136,3 +136,9 @@ def loader_arguments(ds: Dataset, batch_size: int | Budget, options: dict[str, A
     bound = inspect.signature(Loader).bind(ds, batch_size, **options)
     bound.apply_defaults()
     return bound.arguments
+
+
+def in_order(dataset: Dataset, batch_size: int, threads: int | None, workers: int = 0) -> Loader:
+    """Return a Loader of all the samples in order, whatever this process's rank."""
+    whole: dict[str, Any] = {"shuffle": False, "rank": 0, "world_size": 1, "buffer_bytes": 256 << 20}
+    return Loader(dataset, batch_size, threads=threads, workers=workers, **whole)

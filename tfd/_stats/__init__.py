@@ -22,13 +22,13 @@ from tfd._util.checks import at_least
 from tfd._util.progress import Progress
 from tfd.dataset import Dataset
 from tfd.errors import SchemaError
-from tfd.loader import Loader
+from tfd.loader import in_order
 
 if TYPE_CHECKING:
     from tfd._ray import Cluster
 
 _BATCH_BYTES, _BATCH_SAMPLES, _COMPUTED_SAMPLES = 16 << 20, 40_000, 64
-_BUFFER_BYTES, _TASK_BYTES = 256 << 20, 256 << 20
+_TASK_BYTES = 256 << 20
 
 
 class _Summary:
@@ -101,9 +101,7 @@ def _summary(view: View, context: Context, threads: int | None = None) -> _Summa
     dataset._view = _Summarized(view, context)
     most = _COMPUTED_SAMPLES if view.description.is_computed else _BATCH_SAMPLES
     size = view.description.batch_size(_BATCH_BYTES, most)
-    with Loader(
-        dataset, size, shuffle=False, rank=0, world_size=1, threads=threads, buffer_bytes=_BUFFER_BYTES
-    ) as loader:
+    with in_order(dataset, size, threads) as loader:
         return _merged(loader, view)
 
 

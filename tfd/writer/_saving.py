@@ -14,14 +14,13 @@ from tfd._util.checks import check_choice
 from tfd._util.progress import Progress
 from tfd.dataset import Dataset
 from tfd.errors import SchemaError
-from tfd.loader import Loader
+from tfd.loader import in_order
 from tfd.writer._encoded import Encoded, Members, is_stored
 from tfd.writer._members import DEFAULT_MTIME, MemberEncoder
 from tfd.writer.sharded import ShardedWriter
 
 # They must not depend on `workers`, which seed the global generators for each batch.
 _BATCH_BYTES, _BATCH_RECORDS, _BATCH_COMPUTED = 1 << 20, 4096, 64
-_BUFFER_BYTES = 256 << 20
 
 
 class ViewWriter(ShardedWriter):
@@ -39,16 +38,9 @@ class ViewWriter(ShardedWriter):
             most = _BATCH_RECORDS if is_copy else _BATCH_COMPUTED
             size = known.batch_size(_BATCH_BYTES, most)
             if view.length:
-                loader = Loader(
-                    Dataset._of(ds, self.encoded(view, ds._context, self._prefix)),
-                    size,
-                    shuffle=False,
-                    rank=0,
-                    world_size=1,
-                    workers=workers,
-                    threads=0 if known.is_mapped else 1 if is_copy else None,
-                    buffer_bytes=_BUFFER_BYTES,
-                )
+                encoded = Dataset._of(ds, self.encoded(view, ds._context, self._prefix))
+                threads = 0 if known.is_mapped else 1 if is_copy else None
+                loader = in_order(encoded, size, threads, workers)
                 with loader, contextlib.closing(iter(loader)) as batches:  # type: ignore[type-var]
                     for batch in batches:
                         progress.add(self._append(batch))

@@ -61,19 +61,23 @@ def _holds_data(path: Location) -> bool:
     return bool(format_by_name(path.name) or b"\0" in head or compression_of(head))
 
 
+def tfds_directory(args: argparse.Namespace) -> Prepared | None:
+    """Return the prepared TFDS directory, if that is the one path. Nothing else takes --split."""
+    paths = args.paths
+    if len(paths) == 1 and paths[0] is not source.STDIN and (directories := prepared_in(paths)):
+        return directories[0]
+    if args.split is not None:
+        raise console.UsageFailure("--split is for one prepared TFDS directory")
+    return None
+
+
 def _contents(args: argparse.Namespace) -> PageContents:
-    if (
-        len(args.paths) == 1
-        and args.paths[0] is not source.STDIN
-        and (directories := prepared_in(args.paths))
-    ):
+    if prepared := tfds_directory(args):
         if args.key_feature is not None or args.on_corrupt != "raise":
             raise console.UsageFailure(
                 "--key and --on-corrupt do not apply to a TFDS directory; name one split's files with a glob"
             )
-        return _of_tfds(directories[0], args.split)
-    if args.split is not None:
-        raise console.UsageFailure("--split is for one prepared TFDS directory")
+        return _of_tfds(prepared, args.split)
     return _of_files(source.files_to_read(args.paths, args), args)
 
 

@@ -10,11 +10,10 @@ from typing import Any
 
 import tfd
 from tfd._stats import figures, of_tfds
-from tfd._tfds.prepared import prepared_in
 from tfd._util.messages import escape
 from tfd.cli import _console as console
 from tfd.cli import _source as source
-from tfd.cli._commands.show import PIPES, write_page
+from tfd.cli._commands.show import PIPES, tfds_directory, write_page
 from tfd.cli._report import card, report
 
 
@@ -37,14 +36,12 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _open(args: argparse.Namespace) -> tfd.Dataset:
-    if len(args.paths) == 1 and (directories := prepared_in(args.paths)):
+    if prepared := tfds_directory(args):
         if args.key_feature is not None or args.index_file or args.on_corrupt != "raise":
             raise console.UsageFailure(
                 "--key, --index-file and --on-corrupt do not apply to a TFDS directory"
             )
-        return of_tfds(directories[0], args.split)
-    if args.split is not None:
-        raise console.UsageFailure("--split is for one prepared TFDS directory")
+        return of_tfds(prepared, args.split)
     paths, options = source.files_to_read(args.paths, args).paths, source.index_options(args)
     return tfd.Dataset(paths, key_rule=args.key_rule, on_duplicate="last", **options)
 
