@@ -21,40 +21,11 @@ cdef int locate_several(
     return 0
 
 
-cdef int copy_several(
-    PyObject** readers, Range* ranges, size_t count, uint8_t* out, uint64_t* read
-) except -1 nogil:
-    """Do `gather_local`, but stop at a range that is not local."""
-    cdef size_t i, j
-    cdef uint64_t began
-    cdef bint advised = False
-    for i in range(count):
-        j = i + PAGE_DISTANCE
-        if j < count:
-            (<Records>readers[j]).shards.prefetch(ranges[j].file, ranges[j].offset, 1)
-        j = i + PREFETCH_DISTANCE
-        if j < count:
-            (<Records>readers[j]).shards.prefetch(
-                ranges[j].file, ranges[j].offset, min(ranges[j].size, <uint64_t>512)
-            )
-        if ranges[i].complete:
-            continue
-        if load_acquire(&(<Records>readers[i]).shards.get(ranges[i].file).state) == SHARD_EXTERNAL:
-            break
-        read[0] += 1
-        read[1] += ranges[i].size
-        began = now_ns() if not advised and (is_timing_sample(i) or ranges[i].size >= LARGE_FRAME) else 0
-        gather_one((<Records>readers[i]).shards, &ranges[i], out + ranges[i].at)
-        if began and came_from_disk(now_ns() - began, ranges[i].size):
-            advised = True
-            for j in range(i + 1, count):
-                advise_ranges((<Records>readers[j]).shards, &ranges[j], 1)
-    return 0
-
-
 cdef Batch fetch_several(list readers, const int64_t* positions, BatchReads reads):
     cdef size_t count = len(readers), i
     cdef PyObject** each = PySequence_Fast_ITEMS(readers)
+    cdef list shards = [(<Records>reader).shards for reader in readers]
+    cdef PyObject** owners = PySequence_Fast_ITEMS(shards)
     cdef Buffer row_buffer = Buffer(), range_buffer = Buffer(), data = Buffer()
     cdef Row* rows = <Row*>vec_extend(&row_buffer.vec, count * sizeof(Row))
     cdef Range* ranges = <Range*>vec_extend(&range_buffer.vec, count * sizeof(Range))
@@ -69,11 +40,11 @@ cdef Batch fetch_several(list readers, const int64_t* positions, BatchReads read
         out = vec_extend(&data.vec, ranges[count - 1].at + ranges[count - 1].size)
     for prefetched in () if reads is None else tuple(reads.prefetched):
         for i in range(0 if prefetched is None else count):
-            first_file = reads.first_files.get((<Records>each[i]).shards)
+            first_file = reads.first_files.get(shards[i])
             if first_file is not None:
                 gather_prefetched(prefetched, first_file, &ranges[i], 1, out)
     with nogil:
-        copy_several(each, ranges, count, out, local)
+        gather_local(owners, 1, ranges, count, out, local)
         for i in range(count):
             if not ranges[i].complete or not (
                 frame_matches_crc(out + ranges[i].at, &rows[i], ranges[i].crc) if ranges[i].crc_start

@@ -64,35 +64,48 @@ cdef int advise_ranges(Shards shards, const Range* ranges, size_t count) except 
 
 
 cdef int gather_local(
-    Shards shards, Range* ranges, size_t count, uint8_t* out, uint64_t* read
+    PyObject** owners, size_t step, Range* ranges, size_t count, uint8_t* out, uint64_t* read
 ) except -1 nogil:
-    """Copy what is left of local files, counting ranges and bytes in `read`. Returns whether more is left."""
+    """Copy what is left of local files, counting ranges and bytes in `read`. Returns whether more is left.
+
+    Range `i` is in the Shards `owners[i * step]`. With several owners, it stops at a range that is not local.
+    """
     cdef size_t i, j
     cdef uint64_t began
     cdef bint advised = False, external = False
     for i in range(min(count, <size_t>PREFETCH_DISTANCE)):
-        shards.prefetch(ranges[i].file, ranges[i].offset, min(ranges[i].size, <uint64_t>512))
+        (<Shards>owners[i * step]).prefetch(
+            ranges[i].file, ranges[i].offset, min(ranges[i].size, <uint64_t>512)
+        )
     for i in range(count):
         j = i + PAGE_DISTANCE
         if j < count:
-            shards.prefetch(ranges[j].file, ranges[j].offset, 1)
+            (<Shards>owners[j * step]).prefetch(ranges[j].file, ranges[j].offset, 1)
         j = i + PREFETCH_DISTANCE
         if j < count:
-            shards.prefetch(ranges[j].file, ranges[j].offset, min(ranges[j].size, <uint64_t>512))
+            (<Shards>owners[j * step]).prefetch(
+                ranges[j].file, ranges[j].offset, min(ranges[j].size, <uint64_t>512)
+            )
         if ranges[i].complete:
             continue
-        if load_acquire(&shards.get(ranges[i].file).state) == SHARD_EXTERNAL:
+        if load_acquire(&(<Shards>owners[i * step]).get(ranges[i].file).state) == SHARD_EXTERNAL:
             external = True
+            if step:
+                break
             continue
         read[0] += 1
         read[1] += ranges[i].size
         began = now_ns() if not advised and (is_timing_sample(i) or ranges[i].size >= LARGE_FRAME) else 0
         if i == 0 and ranges[0].size >= LARGE_FRAME:
-            shard_will_need(shards.get(ranges[0].file), ranges[0].offset, ranges[0].size)
-        gather_one(shards, &ranges[i], out + ranges[i].at)
+            shard_will_need((<Shards>owners[0]).get(ranges[0].file), ranges[0].offset, ranges[0].size)
+        gather_one(<Shards>owners[i * step], &ranges[i], out + ranges[i].at)
         if began and came_from_disk(now_ns() - began, ranges[i].size):
             advised = True
-            advise_ranges(shards, ranges + i + 1, count - i - 1)
+            if step:
+                for j in range(i + 1, count):
+                    advise_ranges(<Shards>owners[j * step], &ranges[j], 1)
+            else:
+                advise_ranges(<Shards>owners[0], ranges + i + 1, count - i - 1)
     return external
 
 
@@ -148,6 +161,7 @@ cdef Buffer gather_ranges(Shards shards, Range* ranges, size_t count, BatchReads
     cdef uint64_t total = 0, first_file
     cdef uint64_t[2] local = [0, 0]
     cdef size_t i, left = count
+    cdef PyObject* owner = <PyObject*>shards
     cdef bint external = False
     for i in range(count):
         ranges[i].at, ranges[i].complete = total, False
@@ -163,7 +177,7 @@ cdef Buffer gather_ranges(Shards shards, Range* ranges, size_t count, BatchReads
                     left = gather_prefetched(prefetched, first_file, ranges, count, out)
     if left:
         with nogil:
-            external = gather_local(shards, ranges, count, out, local)
+            external = gather_local(&owner, 0, ranges, count, out, local)
     counter = None if reads is None else reads.counter
     if external:
         gather_external(shards, ranges, count, out, counter)
