@@ -73,12 +73,12 @@ FUZZ_SECONDS ?= 600
 instrument = rm -rf $(1) && mkdir -p $(1) && cp -R tfd benchmarks fuzz tests Makefile pyproject.toml $(1) && rm -f $(1)/tfd/*.so && \
 	TFD_BUILD_FLAGS="$(SANITIZE) $(2)" $(RUN) python setup.py --quiet build_ext --build-lib $(1) --build-temp $(1)/temp
 
-test-sanitized: $(STAMPS)/group-build $(STAMPS)/group-test ## Run the kernel's tests under ASan and UBSan (GCC)
+test-sanitized: build $(STAMPS)/group-test ## Run the kernel's tests under ASan and UBSan (GCC)
 	$(call instrument,build/sanitized)
 	cd build/sanitized && $(RUN) $(SANITIZED) LD_PRELOAD=$$(gcc -print-file-name=libasan.so) \
 		$(PYTEST) -m "not slow" -k "not qemu and not emulat" $(KERNEL_TESTS:%=tests/%) $(ARGS)
 
-fuzz: $(STAMPS)/group-build $(STAMPS)/group-fuzz ## Fuzz each parser for FUZZ_SECONDS under ASan and UBSan (Clang)
+fuzz: build $(STAMPS)/group-fuzz ## Fuzz each parser for FUZZ_SECONDS under ASan and UBSan (Clang)
 	export CC=clang LDSHARED="clang -shared"; $(call instrument,build/fuzzed,-fsanitize=fuzzer-no-link)
 	cd build/fuzzed && runtime=$$($(RUN) python -c "import atheris; print(atheris.path())")/asan_with_fuzzer.so && \
 		printf '%s\n' $(FUZZ_TARGETS) | xargs -I {} -P $$(getconf _NPROCESSORS_ONLN) \
