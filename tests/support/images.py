@@ -25,8 +25,10 @@ def picture(height=30, width=40, seed=0, kind="JPEG", mode="RGB", grain=1, **opt
 
 
 def gray(row, dtype, kind):
-    file = io.BytesIO()
-    Image.fromarray(np.array([row], dtype)).save(file, kind)
+    file, image = io.BytesIO(), Image.fromarray(np.array([row], dtype))
+    if kind == "PPM" and image.mode == "I;16":
+        image = image.convert("I")  # Pillow 10 writes 16 bits only from this mode.
+    image.save(file, kind)
     return file.getvalue()
 
 
