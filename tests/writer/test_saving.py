@@ -96,8 +96,11 @@ def test_tar(ds, tmp_path):
     assert list(opened(again)) == list(tar)[1:]
     assert len(list((tmp_path / "b").glob("*.tar_index"))) == 1
     assert opened(tar.write(tmp_path / "c/out", format="tfrecord")).key(4) == "k4"
-    with pytest.raises(tfd.SchemaError, match="in a row"):
-        tar.select([4, 4]).write(tmp_path / "d/out")
+    for repeating in tar.select([4, 4]), tar.select([4, 5, 4]), tfd.mix([tar[:2], tar[2:]], [1, 1]):
+        with pytest.raises(tfd.SchemaError, match="two samples have the key"):
+            repeating.write(tmp_path / "d/out")
+    apart = tar.select([4, 5, 6, 4])  # In two shards, a key gives two samples.
+    assert list(opened(apart.write(tmp_path / "e/out", max_records=2))) == list(apart)
     with pytest.raises(tfd.SchemaError, match="ids.npy"):
         ds.write(tmp_path / "d/out", format="tar")
 

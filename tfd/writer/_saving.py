@@ -7,8 +7,6 @@ import contextlib
 import tarfile
 from typing import Any
 
-import numpy as np
-
 from tfd._formats import TAR
 from tfd._util.checks import check_choice
 from tfd._util.progress import Progress
@@ -69,22 +67,24 @@ class ViewWriter(ShardedWriter):
 
 class _TarWriter(ViewWriter):
     encoded, _extension, _ending = Members, ".tar", bytes(2 * tarfile.BLOCKSIZE)
-    _last_key = None
+    _keys: set[str]  # Of the current shard, in which readers gather a key's members wherever they are.
 
     def _append(self, batch: Any) -> int:
         owner = tarfile.TarInfo()
         owner.mtime = DEFAULT_MTIME
-        encoder, pieces, offsets = MemberEncoder(self._prefix, False, True, owner, None), [], [0]
+        encoder = MemberEncoder(self._prefix, False, True, owner, None)
         for sample in batch:
-            if sample["__key__"] == self._last_key:
+            if self._records and sample["__key__"] in self._keys:
                 raise SchemaError(
-                    f"{self._prefix}: two samples in a row have the key {self._last_key!r}, and a tar would "
-                    'make one of them. Write ds.unique(), or pass format="tfrecord".'
+                    f"{self._prefix}: two samples have the key {sample['__key__']!r}, and a tar would make "
+                    'one of them. Pass format="tfrecord" to keep both, or write ds.unique().'
                 )
-            self._last_key = sample["__key__"]
-            pieces += (own := encoder.encode(sample)[0])
-            offsets.append(offsets[-1] + sum(map(len, own)))
-        return super()._append((b"".join(pieces), np.array(offsets)))
+            data = b"".join(encoder.encode(sample)[0])
+            super()._append((data, [0, len(data)]))
+            if self._records == 1:
+                self._keys = set()
+            self._keys.add(sample["__key__"])
+        return len(batch)
 
 
 def save(ds: Dataset, prefix: Any, format: str | None, workers: int, options: dict[str, Any]) -> list[str]:
