@@ -167,3 +167,8 @@ def test_states_that_name_the_whole_split_still_load(tmp_path):
         assert sampler.state_dict()["position"] == 1
         with pytest.raises(tfd.InputError, match="another order"):
             sampler.load_state_dict(sampler.state_dict() | {"dataset": "0" * 16})
+
+
+def test_no_advice_to_pass_an_argument_that_it_lacks(tmp_path):
+    with pytest.raises(tfd.SchemaError, match="Choose TFDS examples by a feature"):
+        tfd.TFDSDataset(robot_at(tmp_path)).drop(["a"])

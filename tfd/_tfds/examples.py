@@ -55,6 +55,7 @@ class Examples(Records):
     The dataset reads only the table's `files`. Its order must not depend on the others.
     """
 
+    key_advice = "Choose TFDS examples by a feature instead, as in ds.select(ds.column(name) != value)."
     table: RecordTable
     _held: dict[tuple[Any, ...], StoredColumn] | None = None
 

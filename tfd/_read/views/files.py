@@ -42,11 +42,12 @@ if TYPE_CHECKING:
     from tfd._read.views.view import Positions
 
 _STEP_BITS = 22  # A window of the planner has fewer steps.
-_NAME_A_KEY = "Name the key feature with key=."
 
 
 class Records(Leaf):
     """The rows of a table, in its order. `key` is the Dataset's argument."""
+
+    key_advice = "Name the key feature with key=."
 
     def __init__(
         self,
@@ -75,7 +76,7 @@ class Records(Leaf):
             if key == "auto":
                 self._keyed = False
             elif not table.counts["keyed"]:
-                raise self.table.missing_key_error(0, _NAME_A_KEY)
+                raise self.table.missing_key_error(0, self.key_advice)
         table.report_notes(on_duplicate)
 
     def sample(self, position: int, context: Context) -> Any:
@@ -173,8 +174,8 @@ class Records(Leaf):
         if self.table.config.key is None:
             other = self.table.index.key
             indexed = "" if other is None else f" Its index was built for key={other!r}."
-            raise SchemaError(f"This dataset was opened without a key (key=None).{indexed} {_NAME_A_KEY}")
-        raise self.table.missing_key_error(0, _NAME_A_KEY)
+            raise SchemaError(f"This dataset was opened without a key (key=None).{indexed} {self.key_advice}")
+        raise self.table.missing_key_error(0, self.key_advice)
 
     def key(self, position: int) -> str:
         self._require_keys()
