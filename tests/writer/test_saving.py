@@ -105,6 +105,20 @@ def test_tar(ds, tmp_path):
         ds.write(tmp_path / "d/out", format="tar")
 
 
+def test_tar_keys_with_dots(tmp_path):
+    with tarfile.open(tmp_path / "nemo.tar", "w") as archive:
+        for name in "a.1.wav", "a.2.wav", "b.1.wav", "c.wav":
+            archive.addfile(tarfile.TarInfo(name))
+    speech = tfd.Dataset(tmp_path / "nemo.tar", key_rule="last_dot").drop(["b.1"])
+    keys = ["a.1", "a.2", "c"]
+    paths = tfd.join(speech, {"key": keys, "ok": [True, False, True]}).write(tmp_path / "a/out")
+    assert list(tfd.Dataset(paths, key_rule="last_dot")) == [
+        {"__key__": key, "wav": b"", "ok": ok} for key, ok in zip(keys, [b"1", b"0", b"1"], strict=True)
+    ]
+    with pytest.raises(tfd.SchemaError, match="would not read back"):
+        tfd.join(speech, {"key": keys, "x.npy": [1, 2, 3]}).write(tmp_path / "b/out")
+
+
 def test_never_over_its_input(ds, tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "v1")
     before = contents(tmp_path / "v1")

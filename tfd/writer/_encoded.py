@@ -141,7 +141,7 @@ class Members(Encoded):
             if isinstance(value, list) and len(value) == 1 and isinstance(value[0], (bytes, memoryview)):
                 value = value[0]
             if not is_array and isinstance(value, (int, float)) and name.rpartition(".")[2] not in ENCODERS:
-                value = str(value)
+                value = str(+value)  # A boolean is 0 or 1, as in TFRecord.
             try:
                 gzipped = name.endswith(".gz") and not isinstance(value, (bytes, memoryview))
                 record[name] = encode_value(value, name, gzipped, ENCODERS)

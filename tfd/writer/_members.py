@@ -90,6 +90,8 @@ def encode_value(
 class MemberEncoder:
     """Encodes the samples of one shard, in their order. `where` names the shard in errors."""
 
+    last_dot = False  # Whether the shard will be read by that key rule, so that a key may hold dots.
+
     def __init__(self, where: str, encoder: Encoder, keep_meta: bool, owner: tarfile.TarInfo, format: Any):
         if not (encoder is None or isinstance(encoder, (bool, Mapping)) or callable(encoder)):
             raise InputError(f"{where}: encoder is True, False, a function or a dict, not {encoder!r}")
@@ -164,8 +166,9 @@ class MemberEncoder:
     def _check_key(self, key: object, layout: _Layout) -> None:
         if not isinstance(key, str):
             raise self._error(key, f"'__key__' must be a str, not {type(key).__name__}")
-        for field, _, _ in layout if key[:2] == "__" else layout[:1]:
-            parts = split_name(f"{key}.{field}", True)
+        last_dot = self.last_dot and "." in key.rpartition("/")[2]
+        for field, _, _ in layout if last_dot or key[:2] == "__" else layout[:1]:
+            parts = split_name(f"{key}.{field}", not last_dot)
             if parts is None or parts[0] != key or "\0" in key:
                 raise self._error(
                     key,

@@ -67,12 +67,14 @@ class ViewWriter(ShardedWriter):
 
 class _TarWriter(ViewWriter):
     encoded, _extension, _ending = Members, ".tar", bytes(2 * tarfile.BLOCKSIZE)
+    last_dot = False
     _keys: set[str]  # Of the current shard, in which readers gather a key's members wherever they are.
 
     def _append(self, batch: Any) -> int:
         owner = tarfile.TarInfo()
         owner.mtime = DEFAULT_MTIME
         encoder = MemberEncoder(self._prefix, False, True, owner, None)
+        encoder.last_dot = self.last_dot
         for sample in batch:
             if self._records and sample["__key__"] in self._keys:
                 raise SchemaError(
@@ -91,7 +93,9 @@ def save(ds: Dataset, prefix: Any, format: str | None, workers: int, options: di
     check_choice("format", format, None, "tfrecord", "tar")
     first = ds._view.description.tables[0].config if is_stored(ds._view) else None
     if format == "tar" or (format is None and first and first.format is TAR):
-        return _TarWriter(prefix, **options).save(ds, workers)
+        writer = _TarWriter(prefix, **options)
+        writer.last_dot = any(table.access.key_rule == "last_dot" for table in ds._view.description.tables)
+        return writer.save(ds, workers)
     if first and first.key and first.format is not TAR:
         options = {"key": first.key, **options}
     return ViewWriter(prefix, **options).save(ds, workers)
