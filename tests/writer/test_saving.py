@@ -245,3 +245,33 @@ def test_stats_and_diff_split_names_as_their_functions_do(tmp_path, capfd):
         main(["diff", path, path, "--json", *rule])
         assert json.loads(capfd.readouterr().out)["same"] == count
     assert tfd.stats(path)["records"] == 1
+
+
+@pytest.mark.parametrize("features", [None, {"words": tfd.VarLenFeature("string")}])
+@pytest.mark.parametrize("how", ["write", "rows", "objects", "view"])
+def test_samples_that_were_read_keep_their_steps(tmp_path, features, how):
+    lists = [[[b"a"], [b"b"]], [[b"a", b"b"], [], [b"c"]], []]
+    with tfd.TFRecordWriter(source := tmp_path / "in.tfrecord") as writer:
+        for steps in lists:
+            writer.write({}, feature_lists={"words": steps})
+    ds = tfd.Dataset(source, features)
+    if how == "view":
+        ds.map(dict).write(tmp_path / "out" / "a")
+    else:
+        with tfd.ShardedWriter(tmp_path / "out" / "a") as writer:
+            if how == "write":
+                for n in range(3):
+                    writer.write(ds[n])
+            elif how == "rows":
+                writer.write_batch({"words": [sample["words"] for sample in ds]})
+            else:
+                writer.write_batch(ds.map(dict, objects="words").get_batch([0, 1, 2]))
+    assert [sample["words"] for sample in tfd.Dataset(tmp_path / "out")] == lists
+    assert tfd.diff(source, tmp_path / "out", by="content").same == 3
+
+
+def test_plain_nested_lists_of_bytes_are_flattened(tmp_path):
+    with tfd.TFRecordWriter(path := tmp_path / "a.tfrecord") as writer:
+        writer.write({"grid": [[b"a"], [b"b"]]})
+    shaped = tfd.Dataset(path, {"grid": tfd.FixedLenFeature([2, 1], "string")})
+    assert encode_example(next(iter(shaped))) == encode_example({"grid": [b"a", b"b"]})

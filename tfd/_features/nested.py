@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tfd._features.ragged import Ragged, unchecked_ragged
+from tfd._features.ragged import Ragged, Steps, unchecked_ragged
 from tfd._features.sparse import Sparse, from_rows
 from tfd.errors import SchemaError
 
@@ -79,7 +79,10 @@ class Nested(NamedTuple):
             return [row.reshape(self.shape) for row in rows]
         if self.values.dtype != object:
             return list(grouped)
-        return grouped.to_list() if isinstance(grouped, Ragged) else list(grouped.tolist())
+        if not isinstance(grouped, Ragged):
+            return list(grouped.tolist())
+        rows = grouped.to_list()
+        return list(map(Steps, rows)) if isinstance(grouped.values, Ragged) else rows
 
     def arrow(self, pa: Any) -> Any:
         """Return an Arrow array that shares the values' memory. Bytes must be given as (offsets, data)."""

@@ -136,6 +136,10 @@ class Ragged:
         return f"<Ragged: {len(self)} rows, {len(self.values)} values of {self.dtype}>"
 
 
+class Steps(list[Any]):
+    """One sample's feature list of bytes. The writers keep its steps, where they flatten a plain list."""
+
+
 class TensorRagged(Ragged):
     """A Ragged of PyTorch tensors. It keeps its offsets in NumPy too, so that slicing needs no sync."""
 

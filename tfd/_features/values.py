@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfd._features.ragged import Ragged
+from tfd._features.ragged import Ragged, Steps
 from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
@@ -292,4 +292,4 @@ def flatten_steps(name: str, value: Any) -> tuple[Values, ...]:
 def convert(name: str, value: Any, has_steps: bool = False) -> Values | tuple[Values, ...]:
     """Convert a value that the kernel's encoder cannot read directly. The encoder calls this."""
     check_name(name)
-    return flatten_steps(name, value) if has_steps or isinstance(value, Ragged) else flatten(name, value)
+    return (flatten_steps if has_steps or isinstance(value, (Ragged, Steps)) else flatten)(name, value)
