@@ -308,3 +308,14 @@ def test_a_mix_refuses_an_empty_source_and_lookups(a):
         tfd.mix([a, a[:0]])
     with pytest.raises(tfd.SchemaError, match="Look keys up"):
         tfd.mix([a]).positions(["k1"])
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_integers_of_different_widths_get_one_type_in_every_batch(tmp_path, packed):
+    narrow = write_records(tmp_path / "a.tfrecord", [example(x=np.array([1, 65535], "<u2").tobytes())])
+    wide = write_records(tmp_path / "b.tfrecord", [example(x=[-1, 2**40])])
+    specs = (narrow, tfd.RawFeature([None], "uint16")), (wide, tfd.VarLenFeature("int64"))
+    parts = [tfd.Dataset(path, {"x": spec}) for path, spec in specs]
+    ds = tfd.concat([tfd.pack(part, "x", 2) for part in parts] if packed else parts)
+    assert [row.tolist() for row in ds.get_batch([1, 0])["x"]] == [[-1, 2**40], [1, 65535]]
+    assert ds.get_batch([0])["x"].dtype == ds.get_batch([1])["x"].dtype == np.int64

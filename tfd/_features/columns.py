@@ -114,9 +114,9 @@ def spread(column: Any, present: NDArray[np.bool_], fill: Any = None) -> Any:
     return rows
 
 
-def _mismatch(name: Any) -> SchemaError:
+def _mismatch(name: Any, types: str = "") -> SchemaError:
     return SchemaError(
-        f"The combined datasets disagree on {name!r}. Give them the same features, or map them."
+        f"The combined datasets disagree on {name!r}{types}. Give them the same features, or map them."
     )
 
 
@@ -136,7 +136,7 @@ def concatenate(
             width = max(part.shape[1] for part in parts)
             parts = [as_ragged(part).to_padded(width, padding) for part in parts]
         if len({part.dtype if exactly else part.dtype == object for part in parts}) > 1:
-            raise _mismatch(name)
+            raise _mismatch(name, ": it is " + " and ".join(sorted({str(part.dtype) for part in parts})))
         if len({part.shape[1:] for part in parts}) == 1:
             return np.concatenate(exact.promoted(parts, name))
     if not all(isinstance(part, Ragged if exactly else (Ragged, np.ndarray)) for part in parts):
@@ -212,6 +212,10 @@ def common_form(
             form[name] = present[0]
         elif len(present) < len(batches) and name in encoded:
             form[name] = np.empty(0, object)
+        elif len(dtypes := {getattr(column, "dtype", np.dtype(object)) for column in present}) > 1:
+            is_flat = all(isinstance(c.values if type(c) is Ragged else c, np.ndarray) for c in present)
+            if is_flat and all(d.kind in "iu" for d in dtypes) and np.result_type(*dtypes).kind in "iu":
+                form[name] = np.empty(0, np.result_type(*dtypes))
     return form
 
 
@@ -225,6 +229,11 @@ def in_form(batch: Mapping[str, Any], form: Mapping[str, Any], size: int) -> dic
             result[name] = _absent(template, size, name)
         elif isinstance(template, Ragged):
             result[name] = as_ragged(column)
+        elif template.dtype != object and isinstance(column, Ragged):
+            values = column.values.astype(template.dtype, copy=False)
+            result[name] = unchecked_ragged(values, column.offsets, missing=column.missing)
+        elif template.dtype != object and isinstance(column, np.ndarray):
+            result[name] = column.astype(template.dtype, copy=False)
         elif isinstance(template, np.ndarray):
             result[name] = object_array(list(column))
     return result
