@@ -149,3 +149,13 @@ def test_a_spawned_process_shares_the_memory(ds):
     process.start()
     process.join()
     assert shared.array.tolist() == [0.5, 0, 0]
+
+
+def test_whole_decimals_as_in_sql_sums_are_integers(tmp_path):
+    pa = pytest.importorskip("pyarrow")
+    with tfd.TFRecordWriter(path := tmp_path / "sums.tfrecord") as writer:
+        writer.write({"key": "a"})
+    ds, kind = tfd.Dataset(path), pa.decimal128(38, 0)
+    assert tfd.join(ds, pa.table({"key": ["a"], "n": pa.array([2**60 + 1], kind)}))[0]["n"] == 2**60 + 1
+    with pytest.raises(tfd.InputError, match="'n' has a number that does not fit"):
+        tfd.join(ds, pa.table({"key": ["a"], "n": pa.array([2**70], kind)}))

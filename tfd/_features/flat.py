@@ -86,6 +86,11 @@ def _from_arrow(column: Any) -> Flat:
     types, kind = pa.types, column.type
     if types.is_dictionary(kind):
         return _from_arrow(column.cast(kind.value_type))
+    if types.is_decimal(kind) and not kind.scale:  # As SQL's sums of integers are.
+        try:
+            return _from_arrow(column.cast(pa.int64()))
+        except pa.ArrowInvalid:
+            raise ValueError("has a number that does not fit in int64") from None
     if types.is_null(kind):
         return flat_column(column.to_pylist())
     nulls = np.asarray(column.is_null())
