@@ -11,6 +11,7 @@ from PIL import Image
 import tfd
 from tests.support import tfds_metadata as meta
 from tfd import _stats
+from tfd._features.encoding import encode_example
 from tfd._stats import summaries
 from tfd.cli import main
 
@@ -155,3 +156,23 @@ def test_tfds_is_decoded_by_its_schema(tmp_path, capfd):
 def test_the_spread_of_large_integers(tmp_path, batches, start):
     found = tfd.stats(written(tmp_path, [{"n": start + n} for n in range(100)]))["features"]["n"]
     assert (found["std"], found["mean"]) == pytest.approx((np.arange(100).std(), start + 49.5))
+
+
+@pytest.mark.parametrize("odd", [{}, {"other": 1.5}])  # Two types for one name take the slower path.
+@pytest.mark.parametrize("values", [(1, 2), (b"a", b"b")])
+def test_step_boundaries_tell_records_apart(tmp_path, batches, values, odd):
+    a, b = values
+    lists = [[[a], [b]], [[a, b]], [[a, b], []], [[], [a, b]], [], [[]]]
+    records = [encode_example({"other": 1}, {"x": steps}) for steps in lists]
+    ds = tfd.Dataset(written(tmp_path, [*records, {"x": [a, b], "other": 1}, *records, odd | {"y": 0}]))
+    for view, repeats in (ds, 6), (ds.map(dict), 6), (tfd.concat([ds[:4], ds[:4].map(dict), ds[:4]]), 8):
+        found = tfd.stats(view)
+        assert found["duplicate_records"] == repeats
+        assert set(found["features"]) <= {"x", "y", "other"}
+
+
+def test_shapes_and_sparse_indices_tell_samples_apart():
+    values = [np.zeros((2, 3)), np.zeros((3, 2)), [[1], [2]], [[1, 2]]]
+    values += [tfd.Sparse([[at]], [7], [2]) for at in (0, 1)]
+    ds = tfd.concat([[{"x": value} for value in values * 2]])
+    assert tfd.stats(ds)["duplicate_records"] == 6

@@ -12,7 +12,7 @@ from tfd import _core
 from tfd._inputs.resolve import Inputs, as_list
 from tfd._read.views.selection import Picked, Sliced
 from tfd._read.views.view import Context, View, walk
-from tfd._stats.columns import Column, image_sizes, read_columns
+from tfd._stats.columns import SHAPE, Column, image_sizes, read_columns
 from tfd._stats.summaries import Feature, add_hashes, words_of
 from tfd._storage.locate import locate_all
 from tfd._tfds.dataset import TFDSDataset
@@ -80,7 +80,8 @@ class _Summarized(View):
                 named.setdefault(column.name, []).append(column)
         for name, columns in named.items():
             words = [words_of(column.values) for column in columns]
-            summary.features[name] = Feature(columns, words)
+            if not name.endswith(SHAPE):
+                summary.features[name] = Feature(columns, words)
             if name not in self.key_names or not keys:  # A mix has no keys, but its samples may.
                 add_hashes(hashes[int(name not in self.key_names)], columns, words)
         summary.hashes.append(hashes)

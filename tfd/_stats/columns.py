@@ -11,7 +11,7 @@ import numpy as np
 
 from tfd import _core
 from tfd._features.parser import Locate, Parser, not_an_example
-from tfd._features.ragged import Ragged, object_array
+from tfd._features.ragged import Ragged, Steps, object_array
 from tfd._features.specs import VarLenFeature
 from tfd._read.tables.tfrecord import RecordBatches
 from tfd._read.views.files import Records
@@ -21,6 +21,7 @@ from tfd._util.images import IMAGE_SIGNATURE
 from tfd._util.imports import import_if_installed
 from tfd._util.probing import read_headers
 
+SHAPE = "\0shape"  # Ends the name of a column that says how another's values are grouped. It is only hashed.
 _MOST_CELLS = 1 << 22  # Records times features. The parser has a row for each, whether present or not.
 _DTYPES = {"bytes": "string", "int64": "int64", "float": "float32"}
 
@@ -69,14 +70,17 @@ def _of_records(batch: _core.Batch, locate: Locate) -> list[Column]:
         values, ends, steps = parsed.take(number, "bytes")
         rows, lengths = np.arange(batch.count), np.diff(ends if steps is None else ends[steps])
         if (absent := parsed.take_absent(number)) is not None:
-            rows, lengths = np.delete(rows, absent), np.delete(lengths, absent)
-        columns.append(Column(name, rows, lengths, values))
+            rows = np.delete(rows, absent)
+        columns.append(Column(name, rows, lengths[rows], values))
+        if steps is not None:
+            columns.append(Column(name + SHAPE, rows, np.diff(steps)[rows], np.diff(ends)))
     return columns
 
 
 def _features(payload: bytes) -> Iterator[tuple[str, Any]]:
     lists = _core.example_feature_lists(payload).items()
     steps = [(name, step) for name, each in lists for step in each or [(None, [])]]
+    steps += [(name + SHAPE, ("int64", [len(values) for _, values in each])) for name, each in lists]
     for name, (kind, values) in (*_core.example_features(payload).items(), *steps):
         yield name, np.array(values, _DTYPES[kind]) if kind in ("int64", "float") else object_array(values)
 
@@ -114,10 +118,16 @@ def _leaves(value: Any, name: str, separator: str) -> Iterator[tuple[str, Any]]:
         yield name, object_array([text])
     elif isinstance(value, (list, Ragged)):
         yield name, np.empty(0, object)
+        sizes = [len(row) for row in value if isinstance(row, (list, Ragged)) or getattr(row, "shape", None)]
+        if sizes or isinstance(value, (Ragged, Steps)):
+            yield name + SHAPE, np.array(sizes, np.int64)
         for item in value:
             yield from _leaves(item, name, separator)
     elif value is not None:
-        array = np.asarray(value.values if hasattr(value, "dense_shape") else value).reshape(-1)
+        array = np.asarray(value.values if (is_sparse := hasattr(value, "dense_shape")) else value)
+        if is_sparse or array.ndim > 1:
+            yield name + SHAPE, np.asarray(value.indices if is_sparse else array.shape, np.int64).reshape(-1)
+        array = array.reshape(-1)
         if array.dtype.kind in "biuf" or array.dtype.name == "bfloat16":
             yield name, array if array.dtype.kind in "biuf" else array.astype(np.float32)
         elif array.dtype.kind in "SU" or (array.dtype == object and np.ndim(value)):
