@@ -291,3 +291,9 @@ def test_a_crop_of_a_cut_file_is_refused_or_is_that_of_the_whole_file(view, kind
             except tfd.SchemaError:
                 refused += 1
     assert refused
+
+
+def test_a_tag_that_is_not_utf8_does_no_harm(view):
+    file = muxed(tone(16_000), 16_000, "matroska", "pcm_s16le")
+    assert b"Lavf" in file
+    assert len(view([file.replace(b"Lavf", b"L\xe4vf")])[0]["wav"]) == 16_000

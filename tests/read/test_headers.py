@@ -11,6 +11,7 @@ import pytest
 
 import tfd
 from tests.support import example, write_records
+from tests.support.audio import with_true_delay
 from tests.support.images import picture
 from tests.support.servers import Server
 from tests.support.tar import member
@@ -38,7 +39,7 @@ def muxed(kind, codec, count=8000, rate=16000, **options):
         frame = av.AudioFrame.from_ndarray(noise(count).T, format="flt", layout="mono")
         frame.rate, frame.pts = rate, 0
         container.mux([*stream.encode(frame), *stream.encode(None)])
-    return out.getvalue()
+    return with_true_delay(out.getvalue()) if kind == "mp3" else out.getvalue()
 
 
 def video(path, frames=12, rotation=0, side=32, **options):

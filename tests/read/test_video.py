@@ -4,6 +4,7 @@ import io
 import socket
 import struct
 import threading
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -294,8 +295,9 @@ def test_a_member_opens_no_file_and_no_url(tmp_path, monkeypatch):
         for position, file in enumerate(lists):
             with pytest.raises(tfd.SchemaError, match="not audio or video"):
                 view[position]
-            with pytest.raises(ValueError, match="not audio or video"):
-                wds.torch_video("mp4", file)
+            if find_spec("torch"):
+                with pytest.raises(ValueError, match="not audio or video"):
+                    wds.torch_video("mp4", file)
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()

@@ -27,4 +27,12 @@ def muxed(samples, rate, container, codec, **options):
         frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
         frame.sample_rate, frame.pts = rate, 0
         out.mux([*stream.encode(frame), *stream.encode(None)])
-    return file.getvalue()
+    return with_true_delay(file.getvalue()) if container == "mp3" else file.getvalue()
+
+
+def with_true_delay(mp3):
+    """LAME delays by 576 samples. PyAV 19 declares 47, so that every decoder finds 529 more."""
+    data = bytearray(mp3)
+    if (info := data.find(b"Info")) >= 0:
+        data[info + 141 : info + 143] = (576 << 4 | data[info + 142] & 15).to_bytes(2, "big")
+    return bytes(data)

@@ -36,7 +36,9 @@ def open_media(file: Any, purpose: str, **options: str) -> Any:
         raise ValueError("the file is empty")
     source.seek(0)
     options |= {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+    # Before version 19, a tag that is not UTF-8 is an error by default. Since then, there is no such option.
+    lenient = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
-        return av.open(source, "r", container_options=options, metadata_errors="replace")
+        return av.open(source, "r", container_options=options, **lenient)
     except av.FFmpegError as error:
         raise ValueError("the file is damaged, or is not audio or video in a known format") from error

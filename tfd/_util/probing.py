@@ -45,14 +45,15 @@ def read_headers(file: Any, wanted: Collection[str]) -> dict[str, float]:
 
 def _image(file: Any, wanted: set[str]) -> _Found:
     image = require_extra("PIL.Image", "pillow", _PURPOSE).open(file)
-    size, is_tiff, is_turned = image.size, image.format == "TIFF", False
-    if is_tiff or wanted - {"width", "height"}:  # To find a PNG's EXIF, Pillow may decode it.
+    # From version 11, Pillow gives a TIFF's upright size. Its tags have the stored one.
+    size = (image.tag_v2[256], image.tag_v2[257]) if image.format == "TIFF" else image.size
+    is_turned = False
+    if wanted - {"width", "height"}:  # To find a PNG's EXIF, Pillow may decode it.
         with suppress(Exception):  # As in decoding, a damaged EXIF block turns nothing.
             is_turned = image.getexif().get(ORIENTATION_TAG) in (5, 6, 7, 8)
     other = size[::-1] if is_turned else size
     if image.format != "MPEG":
-        # Pillow turns a TIFF upright, which `decode_images` does only on request.
-        yield from zip(_SIZES, other + size if is_tiff else size + other, strict=True)
+        yield from zip(_SIZES, size + other, strict=True)
 
 
 def _sound(file: Any, wanted: set[str]) -> _Found:
@@ -64,17 +65,17 @@ def _media(file: Any, wanted: set[str]) -> _Found:
     with open_media(file, _PURPOSE) as container:
         videos = [s for s in container.streams.video if not s.disposition & s.disposition.attached_pic]
         audio, video = (next(iter(streams), None) for streams in (container.streams.audio, videos))
-        kind = container.format.name.partition(",")[0]
+        kind, sound = container.format.name.partition(",")[0], audio.codec_context if audio else None
         # An MP4 that is not in fragments has all its packets in its index.
         indexes = {s: s.index_entries for s in (audio, video) if s and s.frames and kind == "mov"}
         if any(index[-1].pos + index[-1].size > container.size for index in indexes.values()):
             raise ValueError("the file is truncated")
-        if audio and kind in ("mov", "matroska"):
-            yield from (("sample_rate", audio.rate), ("channels", audio.channels))
-        if audio and audio in indexes:
+        if sound and kind in ("mov", "matroska"):
+            yield from (("sample_rate", sound.rate), ("channels", sound.channels))
+        if audio and sound and audio in indexes:
             last = next(entry for entry in reversed(indexes[audio]) if not entry.is_discard)
-            padded = (last.timestamp - audio.start_time) * audio.time_base + audio.frame_size / audio.rate
-            yield "duration", padded if audio.name == "aac" else float(audio.duration * audio.time_base)
+            padded = (last.timestamp - audio.start_time) * audio.time_base + sound.frame_size / sound.rate
+            yield "duration", padded if sound.name == "aac" else float(audio.duration * audio.time_base)
         if not video:
             return
         yield "fps", (fps := float(video.average_rate or video.guessed_rate))
