@@ -115,7 +115,7 @@ def test_a_folder_whose_listing_fails_is_not_left_out(tmp_path, monkeypatch):
             keys(name)
     failures.append(PermissionError())
     assert len(keys("/[a]/*.tfrecord")) == 2
-    fs.rm(str(tmp_path), recursive=True)
+    fs.rm(fs.find(str(tmp_path)))
 
 
 def test_tfds(server, tmp_path):

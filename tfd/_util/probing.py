@@ -9,7 +9,7 @@ from typing import Any
 from tfd._util.cancel import check_cancelled
 from tfd._util.images import ORIENTATION_TAG
 from tfd._util.imports import require_extra
-from tfd._util.media import open_media
+from tfd._util.media import open_media, pyav
 from tfd._util.recording import measure
 
 HEADERS = {
@@ -75,7 +75,9 @@ def _media(file: Any, wanted: set[str]) -> _Found:
         if audio and sound and audio in indexes:
             last = next(entry for entry in reversed(indexes[audio]) if not entry.is_discard)
             padded = (last.timestamp - audio.start_time) * audio.time_base + sound.frame_size / sound.rate
-            yield "duration", padded if sound.name == "aac" else float(audio.duration * audio.time_base)
+            # A later FFmpeg, as in PyAV 19, drops the padding of AAC's last frame.
+            is_padded = sound.name == "aac" and pyav(_PURPOSE).library_versions["libavformat"] < (63,)
+            yield "duration", padded if is_padded else float(audio.duration * audio.time_base)
         if not video:
             return
         yield "fps", (fps := float(video.average_rate or video.guessed_rate))
