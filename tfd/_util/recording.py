@@ -135,6 +135,8 @@ def _decode_with_pyav(data: bytes, max_samples: int) -> tuple[Samples, int]:
         if not container.streams.audio:
             raise ValueError("the file has no audio stream")
         stream, to_float = container.streams.audio[0], av.AudioResampler("flt")
+        if stream.codec_context is None:  # PyAV 17 would crash.
+            raise ValueError("PyAV has no decoder for its codec")
         parts, forms, size = [], set(), 0
         try:
             for packet in container.demux(stream):
