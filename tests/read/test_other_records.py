@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 from google.protobuf.descriptor_pb2 import EnumValueDescriptorProto as Message
+from google.protobuf.internal import api_implementation
 from google.protobuf.message import DecodeError
 
 import tfd
@@ -42,7 +43,8 @@ def test_a_function_parses_each_record(files):
     ds = tfd.Dataset(files, Message.FromString)
     assert (list(ds), ds[-1], ds.raw(7), ds[5:].raw(2)) == (MESSAGES, MESSAGES[-1], PAYLOADS[7], PAYLOADS[7])
     assert ds.get_batch([400, 2]).tolist() == [MESSAGES[400], MESSAGES[2]]
-    assert pickle.loads(pickle.dumps(ds))[3] == MESSAGES[3]
+    if api_implementation.Type() != "python":  # Pure-Python protobuf's FromString cannot be pickled.
+        assert pickle.loads(pickle.dumps(ds))[3] == MESSAGES[3]
     assert ds.map(lambda message: message.number).get_batch([9, 1]).tolist() == [9, 1]
     with pytest.raises(tfd.SchemaError, match="mapped sample has no record"):
         ds.map(str).raw(0)

@@ -8,6 +8,7 @@ import shutil
 import struct
 import threading
 import time
+from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
 
@@ -75,7 +76,10 @@ def on_scan(log):
 def held(paths):
     """How many of the files are mapped, and how many are open."""
     maps = Path("/proc/self/maps").read_text()
-    opened = {os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")}
+    opened = set()
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):  # Another thread has closed it.
+            opened.add(os.readlink(link))
     return sum(str(path) in maps for path in paths), sum(str(path) in opened for path in paths)
 
 
