@@ -9,7 +9,7 @@ from benchmarks.harness import results
 from benchmarks.harness.rows import Row, quantity, rounded
 
 # What the chart calls a job -> its suite, and the measures that time it. The bar is each measure's first
-# figure, against the peer that does best on it.
+# figure, against the peer that does best on it. A decoder "alone" is a limit, not a peer.
 HEADLINES = {
     "One feature by key": ("lookup", "feature-small"),
     "A record by key": ("lookup", "raw-small"),
@@ -25,10 +25,13 @@ HEADLINES = {
     "From a bucket: images": ("streaming", "bucket-image"),
     "From a bucket: tar": ("streaming", "bucket-tar"),
     "JPEGs to random crops": ("images", "crops-native", "crops-pillow"),
+    "FLAC to padded batches": ("speech", "padded-batches"),
+    "Video clips from a bucket": ("video", "clips"),
     "Packed tokens": ("packing", "pack-rate"),
     "WebDataset samples": ("webdataset", "stream"),
     "TFDS text in batches": ("tfds", "tfds-flat"),
     "Shuffled RLDS steps": ("tfds", "tfds-steps"),
+    "A mix of robot datasets": ("robots", "robots-cpu"),
 }
 
 _TITLE = "How many times faster tfd is than its nearest rival (log scale; tfd's own figure in parentheses)"
@@ -41,7 +44,7 @@ def headlines(folder: Path = results.FOLDER) -> Iterator[tuple[str, Row]]:
         rivals = []
         for rows in (saved[name].rows for name in measures if name in saved):
             rivals += [row for row in rows if (row.label, row.unit) == (rows[0].label, rows[0].unit)]
-        if rivals := [row for row in rivals if row.gain]:
+        if rivals := [row for row in rivals if row.gain and "alone" not in row.peer]:
             yield title, min(rivals, key=lambda row: row.gain or 1)
 
 

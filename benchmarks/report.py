@@ -7,16 +7,27 @@ from pathlib import Path
 
 from benchmarks import ROOT, chart
 from benchmarks.harness import results
-from benchmarks.harness.rows import quantity, rounded
+from benchmarks.harness.rows import Row, quantity, rounded
 
 PAGE = ROOT / "docs" / "reference" / "benchmarks.md"
 CHART = ROOT / "docs" / "reference" / "benchmarks.svg"
+
+# What the page compares tfd with: the peers, and then the limits. Rows against tfd itself are only saved.
+_AGAINST = re.compile(
+    r"ArrayRecord|DALI|DataLoader|DuckDB|Grain|LMDB|Lhotse|LitData|Pillow|TFDS|TensorFlow|bagz|itar|ray\.|"
+    r"tf\.|tfd-utils|turboloader|webdataset|"
+    r"^bare|`cat`|`cp`|frames|needed|plain copy|soundfile|the data|the target"
+)
+
+
+def is_shown(row: Row) -> bool:
+    return not row.detail and bool(_AGAINST.search(row.peer) if row.peer else row.max_value)
 
 
 def render(measures: Mapping[str, results.Result]) -> str:
     """A suite's table. A figure that stands against several peers is given once."""
     lines, previous = [_table_line(["Measure", "tfd", "Against", "Ratio"]), "|---|--:|---|--:|"], None
-    for row in (row for result in measures.values() for row in result.rows if not row.detail):
+    for row in (row for result in measures.values() for row in result.rows if is_shown(row)):
         ours = row.label, quantity(row.ours, row.unit)
         theirs = "" if row.theirs is None else f"{row.peer}: {quantity(row.theirs, row.unit)}"
         gain = "" if row.gain is None else f"{rounded(row.gain)}×"
@@ -43,7 +54,8 @@ def rewrite(page: Path = PAGE, folder: Path = results.FOLDER) -> None:
     suites = {path.stem: results.load(path) for path in sorted(folder.glob("*.json"))}
     if not suites:
         raise SystemExit(f"{folder} has no results: run `python -m benchmarks --save` first")
-    parts = {name: render(measures) for name, measures in suites.items()} | {"setup": _setup(suites)}
+    shown = (name for name in suites if any(is_shown(r) for each in suites[name].values() for r in each.rows))
+    parts = {name: render(suites[name]) for name in shown} | {"setup": _setup(suites)}
     for name, part in parts.items():
         begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
         found = re.search(f"{re.escape(begin)}(.*?){re.escape(end)}", text, re.DOTALL)

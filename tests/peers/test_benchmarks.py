@@ -67,9 +67,10 @@ def test_the_server_speaks_s3_and_http_and_counts(tmp_path):
             get(**{"If-Match": '"another"'})
 
 
-@pytest.mark.parametrize("suite", suite_names())
-def test_the_page_has_a_place_for_every_suite(suite):
-    assert f"<!-- begin {suite} -->" in report.PAGE.read_text(encoding="utf-8")
+def test_the_page_shows_the_saved_results(tmp_path):
+    (page := tmp_path / "page.md").write_bytes(report.PAGE.read_bytes())
+    report.rewrite(page)
+    assert page.read_bytes() == report.PAGE.read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -108,7 +109,11 @@ def test_targets(row, cells):
 
 def test_saving_one_measure_keeps_the_others_and_the_prose(tmp_path):
     def result(label, machine="this machine"):
-        return results.Result([Row(label, "s", 1.0)], machine, {"tfd": "1"})
+        return results.Result(
+            [Row(label, "s", 1.0, "tf.data", 2.0), Row("own a", "s", 1.0, "`ds[i]`", 2.0)],
+            machine,
+            {"tfd": "1"},
+        )
 
     saved, page = tmp_path / "suite.json", tmp_path / "page.md"
     setup = "<!-- begin setup --><!-- end setup -->"
