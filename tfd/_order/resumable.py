@@ -90,7 +90,7 @@ class Resumable:
         A state saved after an epoch's last step resumes in the next epoch.
 
         Returns:
-            A flat dict. `version` is 1, or 2 or 4 for the stream order, which adds `lanes` and `run_length`.
+            A flat dict. Its `version` depends on the order. The stream order adds `lanes` and `run_length`.
             `position` counts the samples of `epoch` that all ranks together have consumed. `first_epoch` is
             where the loop began. `length`, `shuffle`, `seed`, `block_size` and `window` define the order;
             the last two are None without block shuffling. `dataset` is a digest of the files' content and
