@@ -4,6 +4,7 @@ import gc
 import gzip
 import itertools
 import random
+import sysconfig
 import threading
 import time
 import tracemalloc
@@ -299,12 +300,18 @@ def test_resuming_reads_only_what_is_left(remote, server, files):
     assert server.sent < 0.2 * sum(map(len, files["tfrecord"]))
 
 
-def test_memory_stays_within_the_buffer(uncached):
+def test_memory_stays_within_the_buffer(uncached, monkeypatch):
     loader = tfd.Loader(uncached(), 20, buffer_bytes=2 << 20, epochs=3, shuffle=False)
+    # Without the GIL, fsspec's own read copies the whole file for each new thread.
+    system = fsspec.filesystem("memory")
+    stored = {path: file.getvalue() for path, file in system.store.items()}
+    monkeypatch.setattr(type(system), "cat_file", lambda _, path, start, end: stored[path][start:end])
     tracemalloc.start()
     try:
         assert sum(1 for _ in loader) == 900
-        assert 1 << 20 < tracemalloc.get_traced_memory()[1] < 3.5 * (1 << 20)
+        # Free-threaded Python frees what another thread made a little later, so a third window can overlap.
+        late = sysconfig.get_config_var("Py_GIL_DISABLED") or 0
+        assert 1 << 20 < tracemalloc.get_traced_memory()[1] < (3.5 + late * 1.25) * (1 << 20)
     finally:
         tracemalloc.stop()
     assert loader.stats()["requests"] < 100
