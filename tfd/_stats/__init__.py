@@ -152,10 +152,10 @@ def stats(data: Dataset | Inputs, *, sample: int | None = None, seed: int = 0) -
 
         - `type`; the records in which it is `present` and `missing`; its `nan` and `inf` values.
         - `min`, `max`, `mean`, `std` and `quantiles` of its finite numbers. `lengths` has the same of each
-          record's number of values, and `bytes` of each text's or file's size.
+            record's number of values, and `bytes` of each text's or file's size.
         - The number of `distinct` values, the most `common` ones, and a `histogram`.
         - `approximate`: the figures that are estimates, since there are over 32,768 different values.
-          `common` counts may then be too low, and `distinct` is None.
+            `common` counts may then be too low, and `distinct` is None.
 
         A JSON member's items are named as in "json:a.b", and an image's size as in "jpg=width".
     """
