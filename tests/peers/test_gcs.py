@@ -72,6 +72,7 @@ def test_new_metadata_is_no_new_version(gcs):
     location, dataset = locate(url, options=gcs.options), tfd.Dataset(url, storage_options=gcs.options)
     before = location.stat()
     gcs.blobs["a.tfrecord"].metageneration += 1
+    time.sleep(0.5)  # For a file's details gcsfs races two requests, and does not wait for the loser.
     gcs.requests.clear()
     assert dataset.raw(33) == records[33]
     assert len(gcs.requests) == 1
