@@ -19,9 +19,16 @@ _AGAINST = re.compile(
     r"^bare|`cat`|`cp`|frames|needed|plain copy|soundfile|the data|the target"
 )
 
+# Rows that few users decide on.
+_FINER = re.compile(
+    r'first batch|p99|io="pread"|requests a GB|20 ms away|prebuild`, private|map_steps|threads of|'
+    r"own grouping|undecoded prose|Features?`?s? of 1 KB|unsorted|`TFDSDataset`|numbers|6 ranks|MP3"
+)
+
 
 def is_shown(row: Row) -> bool:
-    return not row.detail and bool(_AGAINST.search(row.peer) if row.peer else row.max_value)
+    is_finer = row.detail or _FINER.search(row.label)
+    return not is_finer and bool(_AGAINST.search(row.peer) if row.peer else row.max_value)
 
 
 def render(measures: Mapping[str, results.Result]) -> str:
