@@ -141,13 +141,6 @@ def write_shards(pattern, count, **options):
     return writer.total
 
 
-@pytest.mark.parametrize("root", ["", "memory:/"])
-def test_a_shorter_run_with_a_start_warns_of_the_shards_left(tmp_path, root):
-    pattern = f"{root}{tmp_path}/s-%d.tar"
-    assert write_shards(pattern, 3) == write_shards(pattern, 3) == 3
-    one_warning("s-1.tar follows this run's last", lambda: write_shards(pattern, 1, start_shard=0))
-
-
 def test_writers_that_share_a_pattern_do_not_warn(tmp_path):
     write_shards(tmp_path / "s-%d.tar", 2, start_shard=2)
     write_shards(tmp_path / "s-%d.tar", 2)

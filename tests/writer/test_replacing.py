@@ -178,7 +178,27 @@ def test_post_gets_the_shards_of_a_second_run_once_they_are_in_place(tmp_path):
     assert [sample["__key__"] for sample in posted] == list("ABCXY")
 
 
-@pytest.mark.filterwarnings("ignore::tfd.DataWarning")
+@pytest.mark.parametrize("root", ["", "memory:/"])
+def test_a_start_does_not_mix_a_run_with_a_longer_one(tmp_path, root):
+    def writer(start, keys):
+        return fill(wds.ShardWriter(f"{root}{tmp_path}/%d.tar", 1, start_shard=start), keys)
+
+    def stored():
+        shards = wds.WebDataset(f"{root}{tmp_path}/{{0..3}}.tar", shardshuffle=False)
+        return "".join(sample["__key__"] for sample in shards)
+
+    for runs in ([(0, "AB"), (2, "CD"), (0, "EF"), (2, "GH"), (0, "IJ")], [(None, "ABCD")]):
+        for start, keys in runs:
+            writer(start, keys).close()
+    for start, keys in ((0, "XY"), (1, "X"), (0, "X")):
+        with pytest.raises(tfd.InputError, match="[12].tar follows this run's last shard.* is kept in"):
+            writer(start, keys).close()
+    assert stored() == "ABCD"
+    for each in [writer(0, "WX"), writer(2, "YZ")]:
+        each.close()
+    assert stored() == "WXYZ"
+
+
 def test_writers_that_share_a_pattern_replace_only_their_own_shards(tmp_path):
     def run(start, keys):
         fill(wds.ShardWriter(tmp_path / "%d.tar", 1, start_shard=start), keys).close()

@@ -177,7 +177,7 @@ class ShardWriter(Publishing):
         maxsize: A shard ends at this many bytes of payload.
         post: Called with each shard's name, once it has appeared.
         start_shard: The first shard's number, by default 0. Pass it if writers share the pattern: then only
-            the shards that are written again are replaced.
+            shards written again are replaced, and `close()` refuses to leave a longer run's end.
         verbose: Whether to log each new shard.
         opener: Given a shard's name, returns its binary stream, which is closed with the shard. The name
             must be free.
@@ -258,6 +258,7 @@ class ShardWriter(Publishing):
                     with self._or_abort():
                         self._open.close()
                     self.tarstream = None
+                    self._run.mark_start()
                     self._unposted.append(self.fname)
                 if self._run.staging is None:
                     self._post()
