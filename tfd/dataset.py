@@ -19,6 +19,7 @@ from tfd._features.text import comparable
 from tfd._formats import TFRECORD
 from tfd._formats.tar.listing import KeyRule
 from tfd._index.config import Build, IndexConfig
+from tfd._inputs.numbering import short_of_tfds
 from tfd._inputs.resolve import Inputs, resolve
 from tfd._keyed import DEFAULT_ON_DUPLICATE, OnDuplicate, duplicate_policy
 from tfd._order import torch_loader
@@ -153,6 +154,9 @@ class Dataset(Closing):
                 raise
             # No key was asked for, so an index that was built for another one serves, by position.
             table, key = open_table(replace(config, key=None), access), None
+        if check_fresh and on_corrupt == "raise":
+            for loss in short_of_tfds(table.config.paths, lambda n: len(table.index.piece("rows", n))):
+                raise loss.error()
         if callable(features):
             view = in_order_of(Payloads(table, key, copy, policy), files.paths)
             self._view = view if features is bytes else Parsed(view, features, None, {})

@@ -1,6 +1,7 @@
 """Shards whose bytes are all valid, and that are known to have lost records."""
 
 import gzip
+import json
 import uuid
 import warnings
 from functools import partial
@@ -85,6 +86,19 @@ def test_skipping_and_info_do_not_make_an_emptied_shard_acceptable(root, capsys)
     assert [len(list(read(root))) for read in RECORD_READERS] == [4] * len(RECORD_READERS)
 
 
+def test_a_tfds_split_must_have_the_records_that_its_metadata_lists(root):
+    info = {"name": "d", "splits": [{"name": "train", "shardLengths": ["2", "2"]}]}
+    put(f"{root}/dataset_info.json", json.dumps(info).encode())
+    paths = [
+        put(f"{root}/d-train.tfrecord-0000{n}-of-00002", records(keys)) for n, keys in enumerate(["ab", "c"])
+    ]
+    with pytest.raises(tfd.CorruptDataError, match="00001-of-00002: it has 1 of the 2 records"):
+        tfd.Dataset(root)
+    assert len(tfd.Dataset(root, on_corrupt="skip")) == 3 and len(tfd.Dataset(paths[1])) == 1
+    put(paths[1], records("cd"))
+    assert len(tfd.Dataset(root)) == 4
+
+
 def test_a_new_set_may_have_an_empty_shard(root):
     for path, keys in zip(indexed(root), ["x", "y", ""], strict=True):
         put(path, records(keys))
@@ -133,6 +147,25 @@ def test_an_archive_cut_between_members_is_refused_beside_whole_ones(root, cut, 
         for read in (partial(streamed, paths), partial(list, stages)):
             with pytest.raises(tfd.CorruptDataError, match=message):
                 read()
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+@pytest.mark.parametrize("cut", range(3))
+def test_a_rank_that_reads_only_a_cut_archive_refuses_it(root, cut, compress, monkeypatch):
+    paths = archives(root, [b"" if i == cut else END for i in range(3)], compress)
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    monkeypatch.setenv("RANK", str(cut))
+    stages = tar_file_expander(url_opener([{"url": paths[cut]}]))
+    for read in (partial(streamed, paths, nodesplitter=wds.split_by_node), partial(list, stages)):
+        with pytest.raises(tfd.CorruptDataError, match=f"s-{cut}.tar.*truncated: it lacks"):
+            read()
+
+
+def test_a_stream_does_not_judge_an_archive_by_another_set(root):
+    paths = archives(root, [b"", b""])
+    put(f"{root}/other-1.tar", members("a.txt") + END)
+    with pytest.warns(tfd.DataWarning, match="may be truncated"):
+        assert len(streamed(paths[:1])) == 2
 
 
 def test_an_archive_of_no_bytes_is_refused_beside_whole_ones(root):

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tfd._inputs.names import uncompressed
+from tfd._storage.damage import Shortfall
 from tfd._storage.store import Location
 
 _NUMBERED = re.compile(r"(|.*\D)(\d{1,9})([-_]of[-_](\d{1,9})(?:\.[A-Za-z]+\d?)*)", re.DOTALL | re.ASCII)
@@ -93,6 +96,23 @@ def mixtures(sets: _Sets) -> Iterator[str]:
                 f"{folder[:-1]} is a TFDS directory with the splits {', '.join(sorted(splits))}. Choose one "
                 f"with tfd.TFDSDataset or tfd.read_tfds, or a glob such as '{splits[min(splits)]}*'."
             )
+
+
+def short_of_tfds(paths: Sequence[Location], count: Callable[[int], int]) -> Iterator[Shortfall]:
+    """Yield the shards of whole TFDS splits that lack records. `count` gives those of the nth path."""
+    if not (".tfrecord-" in paths[0].name and paths[0].folder == paths[-1].folder):
+        return
+    info, places = paths[0].sibling("dataset_info.json"), {path.name: n for n, path in enumerate(paths)}
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError), info.open() as file:
+        listed = json.loads(file.read_at(0, info.stat().size))
+        for split in listed["splits"]:
+            lengths, start = split["shardLengths"], f"{listed['name']}-{split['name']}.tfrecord"
+            found = [places.get(f"{start}-{n:05}-of-{len(lengths):05}", -1) for n in range(len(lengths))]
+            for n, length in zip(found, lengths, strict=True) if -1 not in found else ():
+                if count(n) < int(length):
+                    yield Shortfall(
+                        paths[n].text, 0, 0, f"it has {count(n)} of the {length} records in {info.name}"
+                    )
 
 
 def merged_splits(paths: list[Location]) -> Iterator[str]:

@@ -33,6 +33,8 @@ _SCHEMES = ("http", "https", "ftp", "ftps", "file", "gs", "s3", "ais", "hdfs")
 class _Opened(dict[str, Any]):
     """A shard whose stream tfd opened, and so closes once it is expanded. A caller's stream is left open."""
 
+    options: dict[str, Any] | None = None  # The arguments of `gopen`, if that opened it.
+
 
 def islocal(url: str) -> bool:
     """Return whether `url` is a path or a `file:` URL."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import itertools
 import os
 import random
 import re
@@ -20,16 +21,19 @@ from tfd._storage.cache import DownloadCache
 from tfd._storage.local import local
 from tfd._storage.store import Location
 from tfd._storage.streams import borrowed
+from tfd._storage.urls import split_query
 from tfd._util.cancel import check_cancelled
 from tfd.errors import CorruptDataError, InputError
 from tfd.wds._base import CorruptShardError, Handler, Urls
 from tfd.wds.cache import _cache_name, _is_complete_archive, _Opened
 from tfd.wds.filters import FilterFunction, _apply_each
-from tfd.wds.gopen import _as_url, _locate_source, _sample_url, gopen
+from tfd.wds.gopen import _as_url, _locate_source, _sample_url, _scheme, gopen
 from tfd.wds.handlers import reraise_exception
 from tfd.wds.shardlists import SimpleShardList
 
 meta_prefix = meta_suffix = "__"  # Around the name of a member that describes the archive.
+
+_NUMBER = re.compile(r"\d{1,9}(?=(?:[-_]of[-_]\d+)?[^/\d]*\.t(?:ar|[bgx]z2?|zst)(?:\.\w+)?\Z)")
 
 
 class _EndOfShard(dict[str, Any]):
@@ -84,7 +88,8 @@ def tarfile_samples(
             template["__local_path__"] = path
         with window_over(file, TAR).prefetch(threads=1) as window:
             reopen = None if single_use else open_shard
-            yield from SampleStream(window, template, chooser, reopen, seen).events()
+            ask = bool if single_use else functools.partial(_has_whole_sibling, url, fs, storage_options)
+            yield from SampleStream(window, template, chooser, reopen, seen, ask).events()
 
     seen = Seen()
     chooser = _chooser(select_files, rename_files)
@@ -115,7 +120,13 @@ def url_opener(
     data: Iterable[Mapping[str, Any]], handler: Handler = reraise_exception, **kw: Any
 ) -> Iterator[dict[str, Any]]:
     """Add to each `{"url": url}` its open `stream`. `kw` goes to `gopen`."""
-    return _apply_each(data, lambda shard: _Opened(shard, stream=gopen(shard["url"], **kw)), handler)
+
+    def open_shard(shard: Mapping[str, Any]) -> _Opened:
+        opened = _Opened(shard, stream=gopen(shard["url"], **kw))
+        opened.options = kw
+        return opened
+
+    return _apply_each(data, open_shard, handler)
 
 
 def tar_file_expander(
@@ -136,7 +147,10 @@ def tar_file_expander(
         template = {"__url__": _sample_url(os.fspath(shard["url"]))}
         if shard.get("local_path") is not None:
             template["__local_path__"] = shard["local_path"]
-        events = _member_events(shard["stream"], template["__url__"], template, chooser, META, endings)
+        ask: Callable[[], bool] = bool
+        if (kw := getattr(shard, "options", None)) is not None:
+            ask = functools.partial(_has_whole_sibling, shard["url"], None, kw.get("storage_options"))
+        events = _member_events(shard["stream"], template["__url__"], template, chooser, META, endings, ask)
         is_ours = isinstance(shard, _Opened) and shard["url"] != "-"
         with contextlib.closing(shard["stream"]) if is_ours else contextlib.nullcontext():
             if not (yield from _handled(events, handler)):
@@ -248,11 +262,33 @@ def _member_events(
     choose: _Chooser,
     skip: re.Pattern[str] | None,
     endings: Endings,
+    ask: Callable[[], bool] = bool,
 ) -> Generator[Event, None, None]:
     source = _local_file(stream)
     with window_over((source or borrowed(name, stream)).open(), TAR).prefetch(threads=1) as window:
         reopen = source.open if source else None
-        yield from MemberStream(window, template, choose, reopen, skip, endings).events()
+        yield from MemberStream(window, template, choose, reopen, skip, endings, ask).events()
+
+
+def _has_whole_sibling(url: str, fs: Any, storage_options: dict[str, Any] | None) -> bool:
+    """Look for end-of-archive blocks in two shards whose URLs differ from `url` only in their number.
+
+    Another worker or rank may be the one that reads them. A command is run only as it was given.
+    """
+    path, query = split_query(os.fspath(url))
+    if _scheme(path) == "pipe" or not (found := _NUMBER.search(path)):
+        return False
+    own = int(found[0])
+    numbers = (f"{n:0{width}}" for width in (len(found[0]), 1) for n in (0, 1, own + 1, abs(own - 1)))
+
+    def endings() -> Iterator[bool]:
+        for number in dict.fromkeys(number for number in numbers if number != found[0]):
+            with contextlib.suppress(Exception):  # Most likely there is no such shard.
+                name = path[: found.start()] + number + path[found.end() :] + query
+                if not (sibling := _locate_source(name, fs, storage_options)).is_pipe():
+                    yield _is_complete_archive(sibling.open())
+
+    return any(itertools.islice(endings(), 2))
 
 
 def _handled(events: Generator[Event, None, None], handler: Handler) -> Generator[dict[str, Any], None, bool]:

@@ -50,7 +50,7 @@ class SampleStream:
     Each sample starts as a copy of `template`. `choose` gives a member's new name, or None to leave it out.
     `reopen` opens the archive again, to follow links. A sample is held back until the next one starts. One
     that touches damage, on either side, may have lost a member to it and is dropped. The streams of one pass
-    share `seen`.
+    share `seen`. `has_whole_sibling` is asked if the archive lacks end-of-archive blocks.
     """
 
     def __init__(
@@ -60,8 +60,9 @@ class SampleStream:
         choose: Callable[[str], str | None] | None,
         reopen: Callable[[], File] | None,
         seen: Seen,
+        has_whole_sibling: Callable[[], bool],
     ) -> None:
-        self._seen = seen
+        self._seen, self._has_whole_sibling = seen, has_whole_sibling
         self._first_fields: dict[str, tuple[str, ...]] = {}
         self._window, self._template, self._choose, self._reopen = window, template, choose, reopen
         self._samples: list[Sample] = []  # The last one is still open.
@@ -226,7 +227,9 @@ class SampleStream:
         """Accept a missing end marker if the last sample has the usual fields, and no other shard has one."""
         window, what = self._window, "the archive has no end-of-archive blocks, so it may be truncated"
         if self._samples and self._usual_fields and self._usual_fields <= self._last_fields(self._samples):
-            if not (cuts := self._seen.endings.add(window.path, window.offset, False)):
+            if not (
+                cuts := self._seen.endings.add(window.path, window.offset, False, self._has_whole_sibling)
+            ):
                 warn(f"{window.path}: {what}")
             yield from self._close_sample()
             yield from map(self._error, cuts)
@@ -275,10 +278,10 @@ class MemberStream(SampleStream):
         reopen: Callable[[], File] | None,
         skip: re.Pattern[str] | None,
         endings: Endings,
+        has_whole_sibling: Callable[[], bool],
     ) -> None:
-        super().__init__(
-            window, template, choose, reopen, Seen(endings, scattered=True)
-        )  # The reader may join them.
+        seen = Seen(endings, scattered=True)  # The reader may join them.
+        super().__init__(window, template, choose, reopen, seen, has_whole_sibling)
         self._skip = skip
 
     def _take_all(self, members: Any, text: bytes) -> Iterator[Event]:
