@@ -32,6 +32,7 @@ class Budget:
 
     A shuffled order is sorted in pools of about 50 batches, so a batch has samples of like size.
     `shuffle=False` keeps the dataset's order. Batches are split until all ranks and epochs have as many.
+    No step is short, so `remainder="drop"` leaves nothing out.
 
     Args:
         sizes: A number for each sample, such as its seconds or tokens. For a mix or concat, a list of one

@@ -45,15 +45,15 @@ class Sampling:
     def __post_init__(self) -> None:
         self._is_default = self.remainder is None
         self.has_budget = isinstance(self.batch_size, Budget)
-        self.remainder = self.remainder or ("drop" if self.shuffle and not self.has_budget else "spread")
+        self.remainder = self.remainder or ("drop" if self.shuffle else "spread")
         check_choice("remainder", self.remainder, "drop", "pad", "keep", "spread")
         if not hasattr(self.seed, "__index__"):
             raise InputError(f"seed must be a whole number, the same on every rank, not {self.seed!r}")
         self.seed = operator.index(self.seed)
         if not self.has_budget:
             self.batch_size = at_least("batch_size", self.batch_size, 1)
-        elif self.remainder == "keep":
-            self.remainder = "spread"  # No rank has a step more than another.
+        elif self.remainder != "pad":
+            self.remainder = "spread"  # Every sample is read, and no rank has a step more than another.
         for name in ("block_size", "window", "lanes", "run_length", "epochs"):
             if (value := getattr(self, name)) is not None or name == "window":
                 setattr(self, name, at_least(name, value, 1))
