@@ -47,7 +47,10 @@ def test_a_budget_holds_and_reads_each_sample_once_across_changes_of_ranks(seed)
     rng = random.Random(seed)
     sizes = sizes_of(rng.choice([40, 150, 900]))
     budget = tfd.Budget(sizes, rng.choice([31, 60, 100]), max_rows=rng.choice([None, 2, 6]))
-    options = ORDERS[seed % 5] | {"seed": seed, "remainder": rng.choice([None, "drop", "pad", "keep", "spread"])}
+    options = ORDERS[seed % 5] | {
+        "seed": seed,
+        "remainder": rng.choice([None, "drop", "pad", "keep", "spread"]),
+    }
     jobs, state = [], None
     for steps in (1, 1, None):
         batches, state = job(len(sizes), budget, rng.choice([1, 2, 3, 4]), state, steps, **options)
