@@ -204,7 +204,7 @@ class BatchMaker:
 
     def _called(self, function: Callable[[Any], Any], batch: Any, step: Step) -> Any:
         try:
-            return function(batch)
+            return _core.call_detached(function, batch)
         except Exception as error:
             attach_sample(
                 error, self.view, int(step.positions[0]), step.context, "the batch that starts with "

@@ -1,6 +1,12 @@
 # What a map does for each sample: columns to dicts and back, and the seed of its generator.
 
-cdef object UINT64 = np.dtype(np.uint64)
+from cpython.object cimport PyObject_TypeCheck
+
+cdef extern from "Python.h":
+    Py_ssize_t Py_REFCNT(object)
+
+cdef object UINT64 = np.dtype(np.uint64), NUMPY_SCALAR = np.generic, shallow_copy
+from copy import copy as shallow_copy
 
 
 def dicts_of(dict columns, Py_ssize_t count):
@@ -25,6 +31,82 @@ def lists_of(samples):
         return {name: [(<dict>sample)[name] for sample in items] for name in (items[0] if items else ())}
     except KeyError:
         return None
+
+
+cdef inline bint is_constant(value) noexcept:
+    is_plain = type(value) is float or isinstance(value, (bytes, str, int))
+    return is_plain or PyObject_TypeCheck(value, <PyTypeObject*>NUMPY_SCALAR)
+
+
+cdef int gather_given(value, list given, int depth) except -1:
+    given.append(value)
+    if depth and isinstance(value, dict):
+        for item in (<dict>value).values():
+            gather_given(item, given, depth - 1)
+    elif depth and isinstance(value, tuple):
+        for item in value:
+            gather_given(item, given, depth - 1)
+    return 0
+
+
+cdef bint is_unchanged(dict sample, list given) except -1:
+    """Return whether a flat dict holds just the values that it was given with."""
+    cdef Py_ssize_t at = 0
+    for item in sample.values():
+        at += 1
+        if at == len(given) or item is not given[at] or isinstance(item, (dict, list)):
+            return False
+    return True
+
+
+cdef bint is_among(value, list items) except -1:
+    for item in items:
+        if item is value:
+            return True
+    return False
+
+
+cdef object detached(value, bint is_kept, list given, int depth):
+    """Return `value`, with a copy of each part that is kept elsewhere and is not `given`."""
+    if is_kept and is_among(value, given):
+        if not isinstance(value, (dict, list)):
+            return value
+        is_kept = False
+    if not isinstance(value, (dict, list, tuple)):
+        is_array = isinstance(value, ndarray)
+        if not is_array and not hasattr(type(value), "is_cuda"):
+            return bytearray(value) if is_kept and type(value) is bytearray else value
+        base = value.base if is_array else value._base
+        if not is_kept and base is not None and Py_REFCNT(base) > 2 and not isinstance(base, bytes):
+            is_kept = not any([base is item or base is getattr(item, "base", None) for item in given])
+        return value if not is_kept else value.copy("K") if is_array else value.clone()
+    if not depth:
+        return value
+    cdef bint is_dict = isinstance(value, dict), is_tuple = isinstance(value, tuple)
+    result = shallow_copy(value) if is_kept and not is_tuple else value
+    cdef Py_ssize_t at = -1
+    for item in dict.values(value) if is_dict else value:
+        at += 1
+        # An item that is nowhere else has two references: its container's, and `item`.
+        if not is_constant(item):
+            own = detached(item, is_kept or Py_REFCNT(item) > 2, given, depth - 1)
+            if own is not item:
+                result = list(value) if is_tuple and result is value else result
+                result[list(dict.keys(value))[at] if is_dict else at] = own
+            own = None
+    if is_tuple and result is not value:
+        return value._make(result) if hasattr(value, "_make") else tuple(result)
+    return result
+
+
+def call_detached(function, argument, generator=None, /):
+    """Call a user's function. What it keeps of its result is copied, as its next call may overwrite that."""
+    cdef list given = []
+    gather_given(argument, given, 8)
+    result = function(argument) if generator is None else function(argument, generator)
+    if result is argument and type(result) is dict and is_unchanged(result, given):
+        return result
+    return detached(result, Py_REFCNT(result) > 1, given, 8)
 
 
 cdef inline uint32_t seed_hash(uint32_t value, uint32_t* state, uint32_t factor) noexcept nogil:

@@ -87,15 +87,16 @@ class Mapped(View):
             for function, randomness, declared in self.steps
         ]
         generator, bits, seed = _generator_types() if self._random else _NOT_RANDOM
+        call = _core.call_detached
 
         def apply(sample: Any, position: int, draw: int) -> Any:
             check_cancelled()
             try:
                 for function, key, declared in steps:
                     if key is None:
-                        sample = function(sample)
+                        sample = call(function, sample)
                     else:
-                        sample = function(sample, generator(bits(seed(draw, key, position))))
+                        sample = call(function, sample, generator(bits(seed(draw, key, position))))
                     if declared and (absent := declared.keys() - _fields(sample)):
                         option = declared[name := absent.pop()].collated
                         raise SchemaError(f"{option} names {name!r}, which the function has not returned.")
