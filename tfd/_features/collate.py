@@ -12,7 +12,19 @@ import numpy as np
 from tfd import _core
 from tfd._features import exact, sparse
 from tfd._features.columns import tuple_like
-from tfd._features.ragged import Ragged, TensorRagged, as_array, object_array, offsets_of, unchecked_ragged
+from tfd._features.ragged import (
+    UNTYPED,
+    Ragged,
+    Steps,
+    TensorRagged,
+    as_array,
+    as_steps,
+    has_steps,
+    object_array,
+    offsets_of,
+    step_ndim,
+    unchecked_ragged,
+)
 from tfd._features.sparse import Sparse
 from tfd.errors import SchemaError
 
@@ -90,7 +102,8 @@ def _stacked(items: Sequence[Any], name: Any) -> Any:
             return np.array(items)
     if all(_is_array(item) and item.shape == first.shape for item in items):
         torch = _torch_of(items)
-        return torch.stack(items) if torch else np.stack(exact.promoted(list(map(np.asarray, items)), name))
+        whole = torch.stack(items) if torch else np.stack(exact.promoted(list(map(np.asarray, items)), name))
+        return as_steps(whole, step_ndim(first) if has_steps(first) else None)
     if all(
         isinstance(item, Sparse) and (item.shape, item.dtype) == (first.shape, first.dtype) for item in items
     ):
@@ -123,9 +136,14 @@ def _ragged(items: Sequence[Any], name: Any) -> Ragged:
             offsets, torch = offsets_of([len(row) for row in rows]), _torch_of(filled)
             if torch:
                 return unchecked_ragged(torch.cat(filled), offsets, TensorRagged)
-            return unchecked_ragged(
-                np.concatenate(exact.promoted(list(map(np.asarray, filled)), name)), offsets
-            )
+            values = np.concatenate(exact.promoted(list(map(np.asarray, filled)), name))
+            if isinstance(items[0], Steps):
+                return unchecked_ragged(
+                    as_steps(values if values.size else values.astype(object), values.ndim - 1), offsets
+                )
+            is_untyped = not offsets[-1] and isinstance(items[0], list)
+            missing = np.full(len(rows), UNTYPED, np.uint8) if is_untyped else None
+            return unchecked_ragged(as_steps(values, step_ndim(filled[0])), offsets, missing=missing)
     raise SchemaError(
         f"The column {name!r} is declared ragged, so each sample must have a list or an array there, and "
         "only their first axes may differ."

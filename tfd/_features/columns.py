@@ -11,7 +11,15 @@ import numpy as np
 from tfd import _core
 from tfd._features import exact, sparse
 from tfd._features.nested import Nested, uniform_levels, wrap_in_lists
-from tfd._features.ragged import ABSENT, Ragged, object_array, offsets_of, unchecked_ragged
+from tfd._features.ragged import (
+    ABSENT,
+    Ragged,
+    as_steps,
+    object_array,
+    offsets_of,
+    step_ndim,
+    unchecked_ragged,
+)
 from tfd._features.sparse import Sparse
 from tfd.errors import SchemaError
 
@@ -138,7 +146,7 @@ def concatenate(
         if len({part.dtype if exactly else part.dtype == object for part in parts}) > 1:
             raise _mismatch(name, ": it is " + " and ".join(sorted({str(part.dtype) for part in parts})))
         if len({part.shape[1:] for part in parts}) == 1:
-            return np.concatenate(exact.promoted(parts, name))
+            return as_steps(np.concatenate(exact.promoted(parts, name)), step_ndim(parts[0]))
     if not all(isinstance(part, Ragged if exactly else (Ragged, np.ndarray)) for part in parts):
         raise _mismatch(name)
     parts = [
@@ -175,7 +183,7 @@ def merge(batches: Sequence[Any], places: Sequence[Rows], paddings: Mapping[Any,
         whole = np.empty((len(order), *template.shape[1:]), template.dtype)  # Long rows are copied once.
         for part, rows in zip(parts, places, strict=True):
             whole[rows] = part
-        return whole
+        return as_steps(whole, step_ndim(template))
 
     return merged(batches, None)
 

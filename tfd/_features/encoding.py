@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tfd import _core
-from tfd._features.ragged import ABSENT, Ragged, Steps, offsets_of
+from tfd._features.ragged import ABSENT, Ragged, has_steps, offsets_of
 from tfd._features.values import (
     Inexact,
     as_dict,
@@ -71,7 +71,7 @@ def dict_to_example(
             raise cannot_store(name, "the config names it, but the data lacks it")
     typed = dict(data)
     for name, value in data.items():
-        if name in config or isinstance(value, (Ragged, Steps)):  # Or these would make it a SequenceExample.
+        if name in config or has_steps(value):  # Or these would make it a SequenceExample.
             values = _configured(name, value, config[name]) if name in config else flatten(name, value)
             # An object array, unlike a list, is of the bytes kind even when it is empty.
             as_bytes = isinstance(values, list)
@@ -229,8 +229,8 @@ def _is_nested(column: Any) -> bool:
 def _has_steps(column: Any) -> bool:
     """Return whether the rows are feature lists, as in a batch or in the samples that were read."""
     if isinstance(column, (list, tuple)) or (type(column) is np.ndarray and column.ndim == 1):
-        return isinstance(next((row for row in column if row is not None), None), (Ragged, Steps))
-    return _is_nested(column)
+        return any(map(has_steps, itertools.islice((row for row in column if row is not None), 1)))
+    return has_steps(column.values) if isinstance(column, Ragged) else has_steps(column, 1)
 
 
 def _even_offsets(count: int, width: int) -> NDArray[np.int64]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tfd._features.ragged import Ragged, Steps, unchecked_ragged
+from tfd._features.ragged import Ragged, Steps, as_steps, has_steps, unchecked_ragged
 from tfd._features.sparse import Sparse, from_rows
 from tfd.errors import SchemaError
 
@@ -42,13 +42,14 @@ class Nested(NamedTuple):
     coordinates: Coordinates | None = None
     missing: NDArray[np.uint8] | None = None  # For a Ragged column.
     shape: tuple[int, ...] = ()  # With one -1: each record is an array of this shape, though a column is not.
+    step_ndim: int | None = None  # For a feature list whose steps have one shape.
 
     def _sparse(self, at: Coordinates) -> Sparse:
         values = self.values if at.order is None else self.values[at.order]
         return from_rows(np.diff(self.levels[0]), at.axes, values, at.size)
 
     def _unpadded(self) -> Any:
-        grouped = self.values
+        grouped = as_steps(self.values, self.step_ndim)
         for level in self.levels:
             if not isinstance(level, Uniform):
                 grouped = unchecked_ragged(grouped, level)
@@ -82,7 +83,7 @@ class Nested(NamedTuple):
         if not isinstance(grouped, Ragged):
             return list(grouped.tolist())
         rows = grouped.to_list()
-        return list(map(Steps, rows)) if isinstance(grouped.values, Ragged) else rows
+        return list(map(Steps, rows)) if has_steps(grouped.values) else rows
 
     def arrow(self, pa: Any) -> Any:
         """Return an Arrow array that shares the values' memory. Bytes must be given as (offsets, data)."""

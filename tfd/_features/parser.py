@@ -226,6 +226,8 @@ class Parser:
             return Nested(values, uniform_levels(parsed.count, tuple(spec.shape)))
         if isinstance(spec, FixedLenSequenceFeature):
             shape = tuple(spec.shape)
+            # The functions of `tf.io` return feature lists apart, so only a reader's need a mark.
+            marked = len(shape) if field.in_lists and self._listed is not None else None
             if steps is None:
                 try:
                     steps = partitions.split_uniformly(math.prod(shape), ends)
@@ -234,7 +236,8 @@ class Parser:
                         f"{locate(bad.args[0])}: feature {field.name!r}: expected a multiple of "
                         f"{math.prod(shape)} values for steps of shape {shape}, found {bad.args[1]}"
                     ) from None
-            return Nested(values, [*uniform_levels(int(steps[-1]), shape), steps], field.padding)
+            levels = [*uniform_levels(int(steps[-1]), shape), steps]
+            return Nested(values, levels, field.padding, step_ndim=marked)
         if isinstance(spec, SparseFeature):
             return Nested(values, [ends], coordinates=_coordinates(field, spec, parsed, ends, locate))
         missing = parsed.take_missing(field.column)

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 
-# In `Ragged.missing`, the record lacks the feature. The kernel also uses 2, for a feature with no type.
-ABSENT = 1
+# In `Ragged.missing`, the record lacks the feature, or has it with no type.
+ABSENT, UNTYPED = 1, 2
 _LONG_ROW = 1024  # Rows of more values are faster to copy one by one than through a mask.
 
 
@@ -108,6 +108,7 @@ class Ragged:
         longest = int(lengths.max(initial=0))
         width = longest if length is None else operator.index(length)
         padded = np.empty((len(self), width, *values.shape[1:]), values.dtype if dtype is None else dtype)
+        padded = as_steps(padded, step_ndim(values))
         if padded.dtype.kind in "biuf" and not exact.holds(padded.dtype, np.asarray(value)):
             raise ValueError(f"{padded.dtype} cannot hold the padding {value!r}. Pass a dtype that can.")
         if len(values) > _LONG_ROW * len(self) and padded.dtype != object:
@@ -138,6 +139,40 @@ class Ragged:
 
 class Steps(list[Any]):
     """One sample's feature list of bytes. The writers keep its steps, where they flatten a plain list."""
+
+
+class StepArray(np.ndarray[Any, Any]):
+    """A feature list of one shape, or a batch of them. It keeps its steps while it keeps its axes."""
+
+    step_ndim: int | None
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.step_ndim = getattr(source, "step_ndim", None)
+
+    def __array_wrap__(self, array: Any, *arguments: Any) -> Any:
+        return super().__array_wrap__(array, *arguments) if array.ndim else array[()]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return as_steps, (np.asarray(self), self.step_ndim)
+
+
+def as_steps(array: Any, step_ndim: int | None) -> Any:
+    """Mark an array or a tensor as holding steps of so many axes, unless that is None."""
+    if step_ndim is not None:
+        array = array.view(StepArray) if isinstance(array, np.ndarray) else array
+        array.step_ndim = step_ndim
+    return array
+
+
+def step_ndim(value: Any) -> int | None:
+    return getattr(value, "step_ndim", None)
+
+
+def has_steps(value: Any, batch_axes: int = 0) -> bool:
+    """Return whether a value is a feature list, or with `batch_axes` an array of them."""
+    if (ndim := step_ndim(value)) is not None:
+        return bool(value.ndim == batch_axes + 1 + ndim)
+    return not batch_axes and isinstance(value, (Ragged, Steps))
 
 
 class TensorRagged(Ragged):

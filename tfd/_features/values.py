@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfd._features.ragged import Ragged, Steps
+from tfd._features.ragged import Ragged, Steps, has_steps
 from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
@@ -255,6 +255,10 @@ def rows_of(name: str, value: Any, what: str) -> Sequence[Any] | NDArray[Any]:
     """Return `value` as a sequence or array that can be iterated along its first axis."""
     if isinstance(value, Ragged):
         return list(value)
+    if isinstance(
+        value, Steps
+    ):  # An object array, unlike a list, is of the bytes kind even when it is empty.
+        return [np.empty(0, object) if type(step) is list and not step else step for step in value]
     array = as_array(name, value)
     if array is not None and array.ndim:
         return array
@@ -289,7 +293,7 @@ def flatten_steps(name: str, value: Any) -> tuple[Values, ...]:
     return tuple(unify(name, (flatten(name, step) for step in steps)))
 
 
-def convert(name: str, value: Any, has_steps: bool = False) -> Values | tuple[Values, ...]:
+def convert(name: str, value: Any, is_list: bool = False) -> Values | tuple[Values, ...]:
     """Convert a value that the kernel's encoder cannot read directly. The encoder calls this."""
     check_name(name)
-    return (flatten_steps if has_steps or isinstance(value, (Ragged, Steps)) else flatten)(name, value)
+    return (flatten_steps if is_list or has_steps(value) else flatten)(name, value)

@@ -11,7 +11,7 @@ import torch
 
 from tfd._features.columns import tuple_like
 from tfd._features.exact import is_numeric
-from tfd._features.ragged import Ragged, TensorRagged, unchecked_ragged
+from tfd._features.ragged import Ragged, Steps, TensorRagged, as_steps, has_steps, step_ndim, unchecked_ragged
 from tfd._features.sparse import Sparse
 from tfd.errors import SchemaError
 
@@ -38,11 +38,12 @@ def to_tensors(column: Any, pin: bool) -> Any:
     """Convert the numeric arrays at any depth, without copying them. Text and other objects go in lists."""
     if isinstance(column, np.ndarray):
         if not is_numeric(column.dtype):
-            return to_tensors(column.tolist(), pin)
-        column = _tensor(column)
-    elif isinstance(column, Ragged) and not isinstance(column, TensorRagged):
+            rows = column.tolist()
+            return list(map(Steps, rows)) if has_steps(column, 1) else to_tensors(rows, pin)
+        return as_steps(to_tensors(_tensor(column), pin) if pin else _tensor(column), step_ndim(column))
+    if isinstance(column, Ragged) and not isinstance(column, TensorRagged):
         if isinstance(column.dtype, np.dtype) and not is_numeric(column.dtype):
-            return column.to_list()
+            return list(map(Steps, column.to_list())) if has_steps(column.values) else column.to_list()
         column = unchecked_ragged(
             to_tensors(column.values, False), column.offsets, TensorRagged, column.missing
         )
@@ -57,5 +58,7 @@ def to_tensors(column: Any, pin: bool) -> Any:
         if type(column) is list and _PLAIN.issuperset(map(type, column)):
             return column.copy()
         items = [to_tensors(item, pin) for item in column]
-        return items if isinstance(column, list) else tuple_like(column, items)
+        if isinstance(column, tuple):
+            return tuple_like(column, items)
+        return Steps(items) if isinstance(column, Steps) else items
     return column.pin_memory() if pin and hasattr(column, "pin_memory") else column
