@@ -19,6 +19,7 @@ from typing import Any, BinaryIO, TextIO
 
 import numpy as np
 
+from tfd._features import exact
 from tfd._util.checks import at_least
 from tfd.errors import InputError, SchemaError
 from tfd.wds._base import EpochAttribute, EpochStage, Function, Handler, MissingFieldError
@@ -386,7 +387,7 @@ def associate(associator: Function | Mapping[str, Any]) -> FilterFunction:
 def _column(values: Sequence[Any], name: object, combine_tensors: bool, combine_scalars: bool) -> Any:
     first = values[0]
     if isinstance(first, (int, float)):
-        return np.array(values) if combine_scalars else list(values)
+        return exact.array_of(values, name) if combine_scalars else list(values)
     torch: Any = sys.modules.get("torch")
     if not (combine_tensors and isinstance(first, (np.ndarray, getattr(torch, "Tensor", np.ndarray)))):
         return list(values)
@@ -397,7 +398,9 @@ def _column(values: Sequence[Any], name: object, combine_tensors: bool, combine_
             f"Field {name!r} cannot be stacked: its shapes in one batch are {listed_shapes}. "
             "Resize or pad before batched(), or use listed()."
         )
-    return np.array(values) if isinstance(first, np.ndarray) else torch.stack(list(values))
+    if isinstance(first, np.ndarray):
+        return np.array(exact.promoted(list(builtins.map(np.asarray, values)), name))
+    return torch.stack(list(values))
 
 
 def tuple2dict(l: Any) -> dict[Any, Any]:  # noqa: E741
