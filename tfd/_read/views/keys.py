@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -101,18 +102,22 @@ def split(view: View, shares: Sequence[float], seed: int, on: str | None, rescal
             "split needs a key for each sample, or on= with a stored feature that identifies it, such as an "
             f"id or a file name. Without either, take slices of the dataset. {error}"
         ) from None
+    # A part of an earlier split has only some of the hashes, so the fractions divide those.
+    low, high = 0.0, 1.0
+    for (its_seed, its_on), (start, stop) in view.description.splits.items() if rescale else ():
+        with contextlib.suppress(SchemaError):  # The view no longer has that feature.
+            if its_seed == seed and (its_on == on or np.array_equal(hashes, _hashes(view, its_on))):
+                low, high = max(low, start), min(high, stop)
     hashes ^= np.uint64(derive("split", seed))
     for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):  # From SplitMix64.
         hashes ^= hashes >> np.uint64(shift)
         hashes *= np.uint64(factor)
-    # A part of an earlier split has only some of the hashes, so the fractions divide those.
-    low, high = view.description.splits.get((seed, on), (0.0, 1.0)) if rescale else (0.0, 1.0)
     ends = np.cumsum(shares)
     ends = low + (high - low) * (ends / ends[-1])
     places = (hashes >> np.uint64(11)) / 2.0**53
     parts = np.searchsorted(ends[:-1], places, "right")
     if rescale:
-        _refuse_skew(places, ends, shares, seed)
+        _refuse_skew(places, low, ends, shares, seed)
     views = [picked(view, np.flatnonzero(parts == number)) for number in range(len(shares))]
     for part, edges in zip(views, itertools.pairwise([low, *ends.tolist()]), strict=True):
         known = part.description
@@ -123,7 +128,7 @@ def split(view: View, shares: Sequence[float], seed: int, on: str | None, rescal
 
 
 def _refuse_skew(
-    places: NDArray[np.float64], ends: NDArray[np.float64], shares: Sequence[float], seed: int
+    places: NDArray[np.float64], low: float, ends: NDArray[np.float64], shares: Sequence[float], seed: int
 ) -> None:
     """Notice data that was split with this seed and then saved, as its hashes are far from even."""
     distinct = np.unique(places[:: 1 + len(places) // _HASHES_CHECKED])
@@ -131,7 +136,12 @@ def _refuse_skew(
     expected = len(distinct) * np.array(shares)
     # Bernstein's bound: chance alone does this less than once in 10**9 times.
     excess = np.abs(counts - expected) - (15 + np.sqrt(44 * expected * (1 - np.array(shares))))
-    if excess[worst := int(excess.argmax())] > 0:
+    # Chance leaves such a range empty less than once in 10**10 times. A narrow one does no harm.
+    gap = np.diff(np.r_[low, distinct, ends[-1]].clip(low, ends[-1])).max() / (ends[-1] - low or 1)
+    has_hole = (len(distinct) + 1) * (1 - gap) ** len(distinct) < 1e-10 and gap > min(
+        filter(None, shares)
+    ) / 10
+    if excess[worst := int(excess.argmax())] > 0 or (has_hole and max(shares) < 1):
         raise InputError(
             f"A part would get {counts[worst] / len(distinct):.1%} of the keys, and not {shares[worst]:.1%}, "
             f"since they come from an earlier split with the seed {seed}. Pass another seed, or "

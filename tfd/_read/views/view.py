@@ -67,7 +67,7 @@ class Description(NamedTuple):
     is_uneven: bool = False  # Some records are read without a spec, so each has features of its own.
     random_layers: int = 0  # How many views on top of one another depend on the epoch.
     repeats_samples: bool = False  # A mix gives a sample at several positions without being told to.
-    splits: Mapping[Hashable, tuple[float, float]] = {}  # For each hash that has split it off: its range.
+    splits: Mapping[tuple[int, str | None], tuple[float, float]] = {}  # Its hashes, by each seed and `on`.
     settings: frozenset[str] = frozenset()  # The arguments that the identity depends on, for messages.
     decoded: frozenset[str] = frozenset()  # The fields whose files are decoded, in some samples or all.
 
