@@ -134,6 +134,13 @@ def test_refusals(run, data, out, line, status, message):
     assert records_in(data) == PAYLOADS and not out.exists()
 
 
+def test_a_folder_of_plain_files_is_copied(run, data, out):
+    assert run("convert", data, "-o", out).status == 0
+    assert records_in(out) == records_in(data) == PAYLOADS
+    assert "plain TFRecord already" in run("convert", data, "-o", data, "--delete").err
+    assert records_in(data) == PAYLOADS
+
+
 def test_tar_input_with_a_loss_is_kept(tmp_path, out):
     write_tar(tmp_path / "0.tar", {"a.txt": b"1", "b.txt": b"2"})
     write_tar(tmp_path / "1.tar.gz", {"c.txt": b"3", "README": b"!"})

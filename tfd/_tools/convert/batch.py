@@ -82,8 +82,9 @@ def find_sources(
             found = resolve(items, mixed=True, quiet=True, fs=fs, storage_options=storage_options).paths
         if any(format_by_name(path.name) is TAR for path in found) or not any(map(tfrecord_kind, found)):
             raise
-    if paths := [path for path in found if not is_finished(path, output_dir, compression)]:
-        return with_plain_files(found, paths, output_dir)
+    unfinished = [path for path in found if not is_finished(path, output_dir, compression)]
+    if paths := with_plain_files(found, unfinished, output_dir):
+        return paths
     raise _nothing_to_do(found[0], compression)
 
 
