@@ -324,8 +324,8 @@ class Dataset(Closing):
                 raise InputError("item= reads JSON, and header= a media file. Pass only one.")
         return comparable(checked_column(self._view, Query(name, "values", path, header, default)))
 
-    def columns(self, names: Sequence[str], *, default: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """Return each feature's `column` by name, from one pass over the files. `default` is by name too.
+    def columns(self, names: Sequence[str], *, default: Any = None) -> dict[str, Any]:
+        """Return each feature's `column` by name, from one pass over the files. `default` may be by name.
 
         "json:a.b" stands for `column("json", item=["a", "b"])`, and "flac=duration" for
         `column("flac", header="duration")`, as they do for `tfd prebuild`.
@@ -334,7 +334,8 @@ class Dataset(Closing):
         own = set(known.schema)
         if any({":", "="} & set(name) and name not in own for name in names):
             own.update(name for table in known.tables if len(table) for name in table.fields(0) or ())
-        asked = {name: Query.of(name, own)._replace(default=(default or {}).get(name)) for name in names}
+        defaults = default if isinstance(default, Mapping) else dict.fromkeys(names, default)
+        asked = {name: Query.of(name, own)._replace(default=defaults.get(name)) for name in names}
         along = tuple(asked.values())
         return {n: comparable(checked_column(self._view, q._replace(along=along))) for n, q in asked.items()}
 

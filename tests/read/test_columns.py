@@ -259,3 +259,12 @@ def test_a_damaged_copy_of_a_published_column_is_fetched_again(tmp_path, monkeyp
         assert tfd.Dataset(url, build="never").column("n").tolist() == [7]
         flip(next(tmp_path.rglob("*.column-*.index")), 70)
     assert scanned() == []
+
+
+@pytest.mark.parametrize("default", [0, 7])
+def test_columns_takes_one_default_for_all(tmp_path, default):
+    with tfd.wds.TarWriter(str(tmp_path / "j.tar")) as writer:
+        writer.write({"__key__": "a", "json": {"s": 3}})
+        writer.write({"__key__": "b", "json": {"t": 4}})
+    found = tfd.Dataset(tmp_path).columns(["json:s", "json:t"], default=default)
+    assert [column.tolist() for column in found.values()] == [[3, default], [default, 4]]
