@@ -98,6 +98,9 @@ def test_unfinished_output_is_read_only_when_it_is_spelled_out(folder, hidden):
         ("part-0.tfrecord", "part-1.tfrecord.gpg", NOISE),
         ("a.tfrecord", "b.tfrecord.6EdA91b2", shard("z")),
         ("a.tfrecord", "b.tfrecord.6eda91b2", shard("z")),
+        ("a.tfrecord", "b.tfrecord.12345678", shard("z")),
+        ("a.tfrecord", "b.tfrecord.gstmp", shard("z")),
+        ("a.tfrecord", "b.tfrecord_.gstmp", shard("z")),
         ("a.tfrecord", "b.tfrecord2837465123", shard("z")),
         ("part-00000", "part-00001.6eda91b2", shard("z")),
         ("a.tfrecord", "b.tfrecord.part", shard("z")),
@@ -109,6 +112,20 @@ def test_what_looks_like_data_and_is_not_read_is_named(folder, good, name, conte
     for inputs in (root, f"{root}/*"):
         keys, said = opened(inputs)
         assert keys == "a" and name in said
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "a.tfrecord x.tfrecord.00000001",
+        "a.tfrecord x.tfrecord.20240131",
+        "a.tfrecord x.tfrecord.12345678 x.tfrecord.12345679",
+        "x.tfrecord.12345678 y.tfrecord.87654321",
+    ],
+)
+def test_shards_numbered_with_eight_digits_are_read(folder, names):
+    files = {name: shard(key) for name, key in zip(names.split(), "abc", strict=False)}
+    assert opened(folder(files)) == ("abc"[: len(files)], "")
 
 
 def test_the_error_for_no_shards_names_what_was_left_out(folder):

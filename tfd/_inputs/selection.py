@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -26,11 +27,12 @@ _NEVER_DATA = re.compile(
 # and the specs of TF-Agents.
 _LEFTOVER = re.compile(
     r"(?:\.(?:tmp\d*|temp(?:state)?\d*|part|(?:[0-9a-f]{8}\.)?partial|incomplete|inprogress|(?:cr)?download|"
-    r"opdownload|crswap|part\.minio|filepart|_COPYING_|!qB|bak|backup|old|orig|spec|~\d+~)|_\.gstmp|~)\Z",
+    r"opdownload|crswap|part\.minio|filepart|_COPYING_|!qB|bak|backup|old|orig|spec|~\d+~)|_?\.gstmp|~)\Z",
     re.IGNORECASE,
 )
 # The random suffixes that the AWS tools and s5cmd give to a file while they download it.
 _DOWNLOAD = re.compile(r"\.[0-9A-Fa-f]{8}\Z|(?<=[a-z])\d{7,10}\Z")
+_UNLIKE_A_COUNT = re.compile(r"\.(?!00|(?:19|20)\d\d[01]\d[0-3])\d{8}\Z")  # Neither padded nor a date.
 
 _N_OF_M = re.compile(r"\d[-_]of[-_]\d")
 _COPY_MARK = re.compile(r" (?:\(\d+\)|copy(?: \d+)?|- Copy)(?=\.[^/]*\Z|\Z)")  # Of browsers and desktops.
@@ -78,9 +80,16 @@ def leftovers(paths: Iterable[str], present: Iterable[str]) -> dict[str, str]:
     def kinds() -> set[Format | str]:
         return set(map(_kind_of_name, present))
 
+    @functools.cache
+    def parts() -> Counter[str]:  # Of both stems and suffixes.
+        return Counter(part for path in present for part in os.path.splitext(path))
+
     def download(path: str) -> re.Match[str] | None:
-        if not (match := _DOWNLOAD.search(path, len(path) - 11)) or has_data_name(path):
+        if not (match := _DOWNLOAD.search(path, len(path) - 11)):
             return None
+        if has_data_name(path):  # The suffix may be all digits. Then it is alone among names without one.
+            is_lone = _UNLIKE_A_COUNT.match(match[0]) and parts()[stem := path[: match.start()]] == 1
+            return match if is_lone and parts()[os.path.splitext(stem)[1]] else None
         # Shards may be named by their hashes, but then all are, and in one case.
         is_mixed_case = match[0] not in (match[0].lower(), match[0].upper())
         return match if is_mixed_case or _kind_of_name(path[: match.start()]) in kinds() else None
@@ -98,7 +107,10 @@ def select(
     # Most files are settled by their suffix, and opening a large folder must stay quick.
     formats = (wanted,) if wanted else FORMATS
     usual = tuple(f".{format.name}" for format in formats)
-    extended = {path for path in files if not path.endswith(usual) and path.rpartition(".")[0] in present}
+    unusual = (path for path in files if not path.endswith(usual))
+    extended = {
+        path for path in unusual if path.rpartition(".")[0] in present or _UNLIKE_A_COUNT.search(path)
+    }
     by_name = (path for path in files if path.endswith(usual) or format_by_name(path) in formats)
     shards = {path for path in by_name if "/._" not in path} - extended
     undecided = [path for path in files if path not in shards]
