@@ -15,7 +15,7 @@ from tfd._order.resumable import Resumable
 from tfd._order.sampling import DEFAULT_WINDOW, Sampling
 from tfd._order.schedule import Remainder, Schedule
 from tfd._order.seeded import seeded
-from tfd._order.torch_loader import items_for_first_batch
+from tfd._order.torch_loader import lead
 from tfd._read.views.mixing import sources_of
 from tfd._util.checks import at_least, from_arguments
 from tfd.dataset import Dataset
@@ -121,7 +121,8 @@ class Sampler(Resumable):
     def __iter__(self) -> Iterator[NDArray[np.int64]]:
         self._refuse_trainers()
         self._refuse_copies()
-        return _Iteration(self._cursor, self._cursor.loop(_batches, items_for_first_batch()))
+        look, ahead = lead(self)
+        return _Iteration(self._cursor, self._cursor.loop(_batches, look), ahead)
 
     def _before(self, step: int) -> ReadPosition:
         progress = self._cursor.schedule.before_step(self._cursor.loop_start, step)
@@ -147,8 +148,8 @@ class Sampler(Resumable):
         """Return what has been consumed, as plain JSON values. It is the same on every rank.
 
         Args:
-            steps: How many batches you have used since the start of the latest iteration. Pass it with a
-                `DataLoader`, whose prefetched batches would otherwise count as consumed.
+            steps: How many batches you have used since the start of the latest iteration. Pass it if your
+                own code draws ahead, or wraps the sampler for a `DataLoader` with workers.
 
         Raises:
             InputError: The iteration has fewer steps.
@@ -167,14 +168,21 @@ class _Iteration(Iterator["NDArray[np.int64]"]):
     the next epoch, the batches drawn ahead would be thrown away, or that epoch would come twice.
     """
 
-    def __init__(self, cursor: Cursor, batches: Generator[NDArray[np.int64], None, None]) -> None:
-        self._cursor = cursor
-        self._batches = batches
-        self._started = False
+    def __init__(self, cursor: Cursor, batches: Generator[NDArray[np.int64], None, None], ahead: int) -> None:
+        self._cursor, self._batches, self._started = cursor, batches, False
+        self._ahead, self._calls = ahead, 0
 
     def __next__(self) -> NDArray[np.int64]:
-        self._started = True
-        return next(self._batches)
+        cursor, self._started, self._calls = self._cursor, True, self._calls + 1
+        batch = next(self._batches, None)
+        if self._calls == 1:
+            self._origin = cursor.loop_start
+        if self._ahead and cursor.loop_start is self._origin:
+            # A DataLoader asks once more for each batch that it hands over, even after our last.
+            cursor.unused = cursor.schedule.before_step(self._origin, max(0, self._calls - self._ahead))
+        if batch is None:
+            raise StopIteration
+        return batch
 
     def close(self) -> None:
         self._batches.close()

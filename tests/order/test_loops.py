@@ -57,6 +57,16 @@ def test_a_look_between_or_inside_epochs_changes_nothing(kind):
         next(iter(loader))
 
 
+def test_a_look_after_a_loop_of_one_step_changes_nothing(kind):
+    loader, twin = kind(64, 8), kind(64, 8)
+    flat(twin, 7)
+    for each in (loader, twin):
+        each.load_state_dict(saved(twin))
+        assert len(flat(each)) == 8
+    next(iter(loader))
+    assert flat(loader) == flat(twin)
+
+
 def test_looking_again_and_again_moves_on(kind):
     loader = kind(64, 8)
     assert len({tuple(next(iter(loader))) for _ in range(6)}) == 5
@@ -68,6 +78,26 @@ def test_a_loop_that_saves_a_state_is_no_look():
         state = saved(loader)
         break
     assert state == saved(loader) and len(flat(loader)) == 56
+
+
+@pytest.mark.parametrize("lengths", [(32, 32), (32, 56), (56, 32), (8, 8)])
+def test_zipped_loaders_resume_as_an_unbroken_run(kind, lengths):
+    def run(states=()):
+        loaders, seen, saves = [kind(length, 8) for length in lengths], [], []
+        for loader, state in zip(loaders, states, strict=False):
+            loader.load_state_dict(state)
+        for _ in range(loaders[lengths.index(min(lengths))].epoch, 3):
+            for step, pair in enumerate(zip(*loaders, strict=False), 1):
+                seen.append([batch.tolist() for batch in pair])
+                if not states and step < min(lengths) // 8:
+                    saves.append((len(seen), list(map(saved, loaders))))
+            saves.append((len(seen), list(map(saved, loaders))))
+        return seen, saves
+
+    seen, saves = run()
+    assert len({tuple(second) for _, second in seen}) == len(seen)
+    for taken, states in saves if kind is KINDS["restart"] or len(set(lengths)) == 1 else saves[:4]:
+        assert run(states)[0][:4] == seen[taken:][:4], taken
 
 
 def test_two_loops_at_once_are_refused(kind):

@@ -73,6 +73,16 @@ def test_the_epoch_is_followed_however_it_is_sent(tmp_path, path):
         assert rows(batches) == expected[epoch]
 
 
+def test_a_single_batch_that_is_trained_on_is_no_look():
+    loader, twin = (DataLoader(range(16), 4, shuffle=True) for _ in range(2))
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], 0.1)
+    for _ in zip(range(3), twin, strict=False):
+        loader.load_state_dict(twin.state_dict())
+    for _ in zip(range(1), loader, strict=False):
+        optimizer.step()
+    assert [batch.tolist() for batch in loader] == [batch.tolist() for batch in twin]
+
+
 def test_a_look_at_one_batch_inside_a_loop_does_not_disturb_it(tmp_path):
     loader, seen = DataLoader(tfrecords(tmp_path), 4), []
     for batch in loader:

@@ -56,7 +56,7 @@ def test_persistent_workers_follow_the_epoch_and_resume_exactly(tmp_path, contex
     first = rows(loader)
     begun = rows(itertools.islice(loader, 3))
     state = json.dumps(sampler.state_dict(steps=3))
-    assert sampler.state_dict()["position"] > json.loads(state)["position"] == 12
+    assert sampler.state_dict()["position"] == json.loads(state)["position"] == 12
 
     sampler = tfd.Sampler(dataset, 4, seed=7, remainder="keep")
     sampler.load_state_dict(json.loads(state))
@@ -82,6 +82,20 @@ def test_state_after_any_step(tmp_path, workers, steps):
     for _ in range(resumed.epoch, 2):
         seen += rows(loader)
     assert seen == list(itertools.chain(*epochs_of(dataset, 2)))
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("steps", [2, 7, 9, 10])
+def test_batches_drawn_ahead_are_not_consumed(persistent, steps):
+    sampler, twin = tfd.Sampler(40, 4), tfd.Sampler(40, 4)
+    loader, seen = loader_of(range(40), sampler, 2, persistent=persistent), []
+    next(iter(loader))
+    for batch in itertools.islice(loader, steps):
+        seen.append(batch.tolist())
+        assert len(seen) == 10 or (sampler.epoch, sampler.state_dict()["position"]) == (0, 4 * len(seen))
+    for _ in range(sampler.epoch, 2):
+        seen += [batch.tolist() for batch in loader]
+    assert seen == [batch.tolist() for _ in range(2) for batch in twin]
 
 
 def test_an_endless_sampler_brings_each_batch_its_own_epoch(tmp_path):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, TypeVar
@@ -17,11 +19,19 @@ _T = TypeVar("_T")
 Producer = Callable[[Schedule, Iterator[ReadPosition]], Generator[tuple[ReadPosition, _T], None, None]]
 
 
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.steps, self.cursors = 0, weakref.WeakSet[Cursor]()
+
+
 class Cursor:
     """`dataset` is the data's identity, or None for a bare length, and depends on the arguments `settings`.
 
     With `restart`, each loop is a new epoch, except just after `load`.
     """
+
+    unused: ReadPosition | None = None  # Where the items begin that a DataLoader has only drawn ahead.
+    _stepped_at = _cut_at = -1  # The thread's steps at our latest, and when a loop beside ours ended.
 
     def __init__(
         self, schedule: Schedule, dataset: str | None, settings: Iterable[str] = (), restart: bool = False
@@ -44,7 +54,7 @@ class Cursor:
 
     @property
     def epoch(self) -> int:
-        return (self.next_start() if self.is_restored else self.progress).epoch
+        return (self.next_start() if self.is_restored else self.unused or self.progress).epoch
 
     def next_start(self) -> ReadPosition:
         """Return where a loop would start now."""
@@ -57,7 +67,7 @@ class Cursor:
         self.progress, self.is_restored, self._pinned = progress, restored, pinned
         if not progress.position and (order := self.schedule.order.restarted()) is not self.schedule.order:
             self.schedule = self.schedule._replace(order=order)
-        self.loop_start, self.step = self.next_start(), None
+        self.loop_start, self.step, self.unused = self.next_start(), None, None
         self._seeks, self._undo, self._may_look = self._seeks + 1, None, True
 
     def set_epoch(self, epoch: int) -> None:
@@ -99,8 +109,9 @@ class Cursor:
 
     def end_look(self, was_used: bool = False) -> None:
         """Take back a loop that has been only a look, unless its batch is known to have been used."""
-        self._undo = None if was_used else self._undo
-        if self._undo is not None:
+        if was_used:
+            self._undo, self._may_look = None, True
+        elif self._undo is not None:
             self.seek(*self._undo)
             self._may_look = False
 
@@ -109,6 +120,8 @@ class Cursor:
     ) -> Generator[_T, None, None]:
         self.end_look()
         loop = self._loops = self._loops + 1
+        self.progress, self._stepped_at = self.unused or self.progress, _thread.steps
+        _thread.cursors.add(self)
         while True:
             schedule, undo = self.schedule, (self.progress, self.is_restored, self._pinned)
             may_look, self._is_left = self._may_look, False
@@ -119,6 +132,7 @@ class Cursor:
             with closing(produce(schedule, schedule.steps(origin))) as items:
                 for count, (progress, item) in enumerate(items):
                     self.step, self.progress = progress, schedule.after(progress)
+                    self._stepped_at = _thread.steps = _thread.steps + 1
                     if count == look:
                         self._undo, self._loaded, self._may_look = None, None, True
                     try:
@@ -126,6 +140,8 @@ class Cursor:
                     except GeneratorExit:
                         if self._loops == loop:
                             self._is_left = True
+                            if self._restart and self._cut_at == _thread.steps:
+                                self.progress = self.next_start()
                             if outer and count < look:  # The loop around this one goes on undisturbed.
                                 vars(self).update(outer, _has_looked_inside=True)
                         raise
@@ -140,12 +156,17 @@ class Cursor:
                         break
                 else:
                     epoch = max(origin.epoch + 1, origin.first_epoch + (schedule.epochs or 0))
-                    self.progress, self._undo, self._is_left = ReadPosition(epoch, 0, epoch), None, True
+                    self.progress, self._is_left = ReadPosition(epoch, 0, epoch), True
+                    self.end_look(was_used=True)
+                    for other in _thread.cursors:  # `zip` leaves the others unfinished, but has used them.
+                        if other._stepped_at > self._stepped_at and not other._is_left:
+                            other.end_look(was_used=True)
+                            other._cut_at = _thread.steps
                     return
 
     def state(self, progress: ReadPosition | None = None) -> dict[str, Any]:
         """Return the state to save. Its keys are a stored format."""
-        progress, order = progress or self.progress, self.schedule.order
+        progress, order = progress or self.unused or self.progress, self.schedule.order
         self._undo = self._undo if self._is_left else None
         fields = {
             "dataset": self._dataset and str(self._dataset),
@@ -198,3 +219,6 @@ class Cursor:
             raise InputError(f"The state lacks {', '.join(missing)}. Pass all that state_dict returned.")
         if version not in (self._own_order.version, *self._own_order.later_versions):
             raise InputError(f"The state is damaged: {dict(state)}")
+
+
+_thread = _Thread()

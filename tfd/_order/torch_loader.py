@@ -28,9 +28,11 @@ def is_fetching() -> bool:
     return any(_callers("torch.utils.data._utils.fetch"))
 
 
-def items_for_first_batch() -> int:
-    """Count what the loop that is starting must give before its user has one batch."""
+def lead(sampler: object) -> tuple[int, int]:
+    """Count the items drawn for a loop's first batch, and those ahead that only `sampler` can track."""
     for frame in _callers("torch.utils.data.dataloader"):
         if (loader := frame.f_locals.get("loader")) is not None:
-            return int((1 + loader.num_workers * (loader.prefetch_factor or 0)) * (loader.batch_size or 1))
-    return 1
+            ahead = loader.num_workers * (loader.prefetch_factor or 0)
+            is_plain = loader._index_sampler is sampler and not hasattr(loader, "state_dict")
+            return (1 + ahead) * (loader.batch_size or 1), ahead * is_plain
+    return 1, 0

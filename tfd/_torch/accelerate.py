@@ -28,7 +28,7 @@ class _Updates:
         return self._count
 
 
-_updates = cache(_Updates)
+updates = cache(_Updates)
 
 
 class Loop:
@@ -74,7 +74,7 @@ class Loop:
                 self.evaluated = self._cursor.step if trains and len(accelerator._dataloaders) > 1 else None
 
     def _trained(self) -> object:
-        return _updates().count(), self._accelerator and self._accelerator.step
+        return updates().count(), self._accelerator and self._accelerator.step
 
     def real_rows(self, rows: Any) -> Any:
         """Drop the padding and substitutes from a result that has a row for each sample, or a full batch."""

@@ -197,7 +197,12 @@ class Feed:
             self._loop = accelerate.Loop(cursor, self._accelerator, bool(self.sampling.shuffle))
             batches = self._loop.run(batches, pins)
         with contextlib.closing(batches):
-            yield from itertools.islice(batches, 1)
+            updates = accelerate.updates().count()
+            try:
+                yield from itertools.islice(batches, 1)
+            finally:
+                if accelerate.updates().count() != updates:
+                    cursor.end_look(was_used=True)
             if not self._is_taken and self._counted_for == 0 and cursor.schedule.world_size > 1:
                 raise InputError(
                     "len(loader) has counted the batches of all ranks, as PyTorch's does until it is given "

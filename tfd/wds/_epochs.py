@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from tfd._order import ranks
 from tfd._order.shuffles import derive
-from tfd._order.torch_loader import items_for_first_batch, worker_info
+from tfd._order.torch_loader import lead, worker_info
 from tfd._util.checks import at_least
 from tfd._util.fork import reset_after_fork
 from tfd._util.machine import nameless_file
@@ -221,7 +221,7 @@ class Epochs:
         if not self._is_first or current_worker().loader_id is not None:
             return iterate(self.begin())
         before, self._is_first = [(each, each.upcoming()) for each in (self, inner) if each], False
-        return _undone_if_left(iterate(self.begin()), items_for_first_batch(), before)
+        return _undone_if_left(iterate(self.begin()), lead(self)[0], before)
 
     def upcoming(self) -> int:
         """Return the epoch that the next iteration will be."""
