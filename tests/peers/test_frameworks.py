@@ -203,3 +203,11 @@ def test_the_trainer_s_own_loader_gets_new_random_numbers_in_each_epoch(seen, si
     runs = [rank["its own loader"] for rank in seen("transformers", size, "others")]
     noise = {noise for run in runs for step in run["steps"] for _, noise in step["rows"]}
     assert len(noise) >= EPOCHS * COUNT and all(run["evaluated"] == [EVERY] for run in runs)
+
+
+def test_a_lightning_run_that_was_stopped_resumes_as_an_unbroken_one(tmp_path):
+    job = start_python(
+        "import sys; from tests.support.trainers.stops import main; main(sys.argv[1])", tmp_path
+    )
+    errors = job.communicate(timeout=900)[1]
+    assert job.returncode == 0, errors[-4000:]

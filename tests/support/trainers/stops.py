@@ -1,15 +1,13 @@
 """Lightning runs that stop in the middle of an epoch, or are resumed more than once."""
 
-import pytest
+import itertools
+from pathlib import Path
 
-lightning = pytest.importorskip("lightning")
+import lightning
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 
-import torch  # noqa: E402
-from lightning.pytorch.callbacks import ModelCheckpoint  # noqa: E402
-
-from tfd.torch import DataLoader  # noqa: E402
-
-pytestmark = pytest.mark.filterwarnings("ignore")
+from tfd.torch import DataLoader
 
 
 class Module(lightning.LightningModule):
@@ -38,10 +36,11 @@ def fit(folder, resume=None, saving="after fit", stop=None, **limits):
     return module.seen, folder / "stopped.ckpt" if saving == "after fit" else saver.best_model_path
 
 
-@pytest.mark.parametrize("saving", ["after fit", "epoch end", "each step"])
-@pytest.mark.parametrize("limit", [{"max_steps": 12}, {"max_epochs": 3}], ids=["steps", "epochs"])
-@pytest.mark.parametrize("stops", [(1, 6), (4, 7), (4, 8), (3, 10)], ids=str)
-def test_a_stopped_run_resumes_as_an_unbroken_one(tmp_path, saving, limit, stops):
-    first, path = fit(tmp_path / "first", None, saving, max_steps=stops[0])
-    second, path = fit(tmp_path / "second", path, saving, stop=stops[1], **limit)
-    assert first + second + fit(tmp_path / "third", path, **limit)[0] == fit(tmp_path, **limit)[0]
+def main(root):
+    savings, limits = ["after fit", "epoch end", "each step"], [{"max_steps": 12}, {"max_epochs": 3}]
+    unbroken = fit(Path(root), max_epochs=3)[0]
+    for n, case in enumerate(itertools.product(savings, limits, [(1, 6), (4, 7), (4, 8), (3, 10)])):
+        (saving, limit, stops), folder = case, Path(root, str(n))
+        first, path = fit(folder / "first", None, saving, max_steps=stops[0])
+        second, path = fit(folder / "second", path, saving, stop=stops[1], **limit)
+        assert first + second + fit(folder / "third", path, **limit)[0] == unbroken, case
