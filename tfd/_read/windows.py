@@ -248,6 +248,7 @@ class WindowPlanner:
         self._spare.clear()
         if memory is None or len(memory) < size:
             memory = np.empty(min(self._budget, 2 * size), np.uint8)
+            memory[:size:4096] = 0  # Or the event loop would wait for the new pages, holding the GIL.
         used: NDArray[Any] = memory[:size]
         weakref.finalize(used, self._spare.append, memory).atexit = False
         return used.data

@@ -6,25 +6,17 @@ those wait for the same loop.
 
 from __future__ import annotations
 
-import sys
-import threading
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from tfd._util.cancel import result_of
-from tfd._util.threads import Executor, TaskGroup
+from tfd._util.threads import Executor, TaskGroup, is_loop_thread
 from tfd.errors import Error
 
 _T = TypeVar("_T")
 
 # Nothing that runs here waits for a coroutine that needs one of these threads, so they cannot deadlock.
 _BLOCKING = Executor(96)
-
-
-def is_loop_thread() -> bool:
-    """Return whether this thread runs the event loop. The garbage collector can bring any code there."""
-    fsspec = sys.modules.get("fsspec.asyn")
-    return getattr(fsspec, "iothread", None) == [threading.current_thread()]
 
 
 def run_on_loop(function: Callable[..., Awaitable[_T]], *arguments: Any) -> _T:

@@ -11,6 +11,7 @@ import inspect
 import itertools
 import os
 import queue
+import sys
 import threading
 import time
 import weakref
@@ -84,6 +85,12 @@ class Executor:
                 thread.join(max(0.0, deadline - time.monotonic()))
 
 
+def is_loop_thread() -> bool:
+    """Return whether this thread runs the event loop. The garbage collector can bring any code there."""
+    fsspec = sys.modules.get("fsspec.asyn")
+    return getattr(fsspec, "iothread", None) == [threading.current_thread()]
+
+
 class TaskGroup:
     """Tasks that are cancelled together. They run on a shared executor, or on so many threads of their own.
 
@@ -144,7 +151,10 @@ class TaskGroup:
             self._unfinished.discard(future)
 
         self._unfinished.add(future)
-        self._loop.call_soon_threadsafe(self._loop.create_task, task())
+        if is_loop_thread():  # Waking the loop takes two system calls.
+            self._loop.create_task(task())
+        else:
+            self._loop.call_soon_threadsafe(self._loop.create_task, task())
         return future
 
     def cancel(self) -> None:

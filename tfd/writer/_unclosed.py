@@ -9,7 +9,7 @@ import weakref
 from typing import Any, Protocol
 
 from tfd._storage.store import Location
-from tfd._util.loop import is_loop_thread
+from tfd._util.threads import is_loop_thread
 from tfd._util.messages import report_unclosed
 from tfd.errors import Error
 

@@ -11,10 +11,9 @@ from __future__ import annotations
 
 import asyncio
 import collections
-import contextlib
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import aiohttp
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
 
 _IDLE_SECONDS = 15.0  # S3 closes an idle connection after about 20.
 _HEADER_BYTES = 64 << 10  # The most in one line. aiohttp's 8 KiB is too little for some signed URLs.
-_STEPS = 16
+_TICK_SECONDS = 0.025
 
 # A request is a straggler once it has been silent for this many times the server's usual wait.
 _STRAGGLER_FACTOR = 4
@@ -39,44 +38,35 @@ class Straggler(TimeoutError):
     """A request was silent for far longer than recent ones, and is best repeated at once."""
 
 
-class _Watch:
-    def __init__(self, seconds: float, progress: Callable[[], int]) -> None:
-        self.task: Any = asyncio.current_task()
-        self._later = asyncio.get_running_loop().call_later
-        self._interval, self._progress = min(seconds, 1e6) / _STEPS, progress
-        self.silent_steps, self._reached = 0, progress()
-        self.timer = self._later(self._interval, self._step)
-
-    def _step(self) -> None:
-        before, self._reached = self._reached, self._progress()
-        self.silent_steps = self.silent_steps + 1 if self._reached == before else 0
-        if self.silent_steps == _STEPS:
-            self.task.cancel()
-        else:
-            self.timer = self._later(self._interval, self._step)
-
-
-@contextlib.contextmanager
-def silence_limit(
-    timeout: float, straggler: float = math.inf, progress: Callable[[], int] = int
-) -> Iterator[None]:
-    """Interrupt a coroutine's block once `progress` has stood still for the shorter of these times.
+class SilenceLimit:
+    """Interrupts a coroutine's block once `progress` has stood still for the shorter of these times.
 
     aiohttp's own timeouts miss a stalled upload, and silence after an interim response. They also go by the
-    clock. This counts steps, so that a busy or suspended process does not blame the server.
+    clock. This counts the client's ticks, so that a busy or suspended process does not blame the server.
     """
-    watch = _Watch(min(timeout, straggler), progress)
-    try:
-        yield
-    except asyncio.CancelledError:
-        check_cancelled()
-        if watch.silent_steps < _STEPS:
-            raise
-        getattr(watch.task, "uncancel", int)()  # From Python 3.11 on, a task remembers its cancellation.
-        kind = Straggler if straggler < timeout else TimeoutError
-        raise kind(f"the server was silent for {min(timeout, straggler):.3g} s") from None
-    finally:
-        watch.timer.cancel()
+
+    def __init__(self, timeout: float, straggler: float = math.inf, progress: Callable[[], int] = int):
+        self._seconds, self._is_straggler = min(timeout, straggler), straggler < timeout
+        self._progress, self._reached, self._silent = progress, progress(), -_TICK_SECONDS
+
+    def __enter__(self) -> None:
+        self._task: Any = asyncio.current_task()
+        self._limits = client().watch(self)
+
+    def tick(self) -> None:
+        before, self._reached = self._reached, self._progress()
+        self._silent = self._silent + _TICK_SECONDS if self._reached == before else 0
+        if self._silent >= self._seconds:
+            self._limits.remove(self)
+            self._task.cancel()
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._limits.discard(self)
+        if kind is asyncio.CancelledError and self._silent >= self._seconds:
+            check_cancelled()
+            getattr(self._task, "uncancel", int)()  # From Python 3.11 on, a task remembers its cancellation.
+            error = Straggler if self._is_straggler else TimeoutError
+            raise error(f"the server was silent for {self._seconds:.3g} s") from None
 
 
 async def response_to(request: Awaitable[aiohttp.ClientResponse]) -> aiohttp.ClientResponse:
@@ -109,6 +99,23 @@ class Client:
         self._pooled, self._unpooled = _session(keepalive_timeout=_IDLE_SECONDS), _session(force_close=True)
         # How long each server's latest answers took to begin.
         self._waits: dict[str, collections.deque[float]] = {}
+        self._limits: set[SilenceLimit] = set()
+        self._is_ticking = False
+
+    def watch(self, limit: SilenceLimit) -> set[SilenceLimit]:
+        """Tick a limit until it leaves the set. A timer for each would add a tenth to a request's cost."""
+        self._limits.add(limit)
+        if not self._is_ticking:
+            self._is_ticking = True
+            asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+        return self._limits
+
+    def _tick(self) -> None:
+        self._is_ticking = bool(self._limits)
+        if self._is_ticking:
+            asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+        for limit in list(self._limits):
+            limit.tick()
 
     def straggler_seconds(self, link: Link) -> float:
         if len(waits := sorted(self._waits.get(link.server, ()))) < 4:

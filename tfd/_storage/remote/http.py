@@ -10,7 +10,7 @@ import re
 import time
 from typing import TYPE_CHECKING
 
-from tfd._storage.remote.client import Straggler, client, silence_limit
+from tfd._storage.remote.client import SilenceLimit, Straggler, client
 from tfd._storage.remote.links import Link, Links, NeedsFsspec
 from tfd._storage.remote.objects import ObjectFile, quoted, version_of
 from tfd._storage.remote.retry import HttpStatus, changed, is_untrusted, retrying_async
@@ -168,7 +168,7 @@ class HttpFile(File):
         wanted = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"} if start or stop else {}
         self.count(1, 0)
         straggler = client().straggler_seconds(link) * 4**repeats
-        with silence_limit(self._links.timeout, straggler):
+        with SilenceLimit(self._links.timeout, straggler):
             body = await client().get(link, wanted, repeats > 0)
             response = _Response(body, self._links.version_header, start, stop)
             if not response.is_file:
@@ -243,7 +243,7 @@ class HttpFile(File):
                 held.append(await self._open(at, stop if bounded else None, repeats))
             response, start = held[0], at
             try:
-                with silence_limit(self._links.timeout, response.straggler, lambda: response.offset):
+                with SilenceLimit(self._links.timeout, response.straggler, lambda: response.offset):
                     await response.fill(buffer[at - offset :], at, self)
             finally:
                 at = max(at, response.offset)

@@ -91,7 +91,7 @@ class HttpStore(FsspecStore):
             options.setdefault("timeout", import_late("aiohttp").ClientTimeout())
 
         async def request() -> Any:
-            with client.silence_limit(links.TIMEOUT_SECONDS, progress=sent):
+            with client.SilenceLimit(links.TIMEOUT_SECONDS, progress=sent):
                 session = await fs.set_session()
                 async with await client.response_to(
                     session.request(method, data=body, **options)
