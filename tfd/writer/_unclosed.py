@@ -9,8 +9,8 @@ import weakref
 from typing import Any, Protocol
 
 from tfd._storage.store import Location
-from tfd._util.threads import is_loop_thread
 from tfd._util.messages import report_unclosed
+from tfd._util.threads import is_loop_thread
 from tfd.errors import Error
 
 

@@ -1,12 +1,9 @@
 # What a map does for each sample: columns to dicts and back, and the seed of its generator.
 
-from cpython.object cimport PyObject_TypeCheck
-
 cdef extern from "Python.h":
     Py_ssize_t Py_REFCNT(object)
 
-cdef object UINT64 = np.dtype(np.uint64), NUMPY_SCALAR = np.generic, shallow_copy
-from copy import copy as shallow_copy
+cdef object UINT64 = np.dtype(np.uint64), NUMPY_SCALAR = np.generic
 
 
 def dicts_of(dict columns, Py_ssize_t count):
