@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import os
+import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -74,7 +75,7 @@ def bucket_image(context: Context) -> Iterator[Row]:
     data = _image(context)
     with _served(context, data) as (server, sources):
         link = _bare(context, server, data, *bare.LONG_RANGES)
-        passes = [_isolated(context, _loader_pass, context, source, "stream") for source in sources]
+        passes = _median_passes(context, sources, "stream")
         peer = _litdata(context, server, data, _epoch_rate)  # It downloads gigabytes at a time.
     for source, done in zip(sources, passes, strict=True):
         label = f"stream order, {source.label}"
@@ -113,7 +114,7 @@ def bucket_small(context: Context) -> Iterator[Row]:
     """The stream order over small records on the server, against LitData."""
     data = _small(context)
     with _served(context, data) as (server, sources):
-        passes = [_isolated(context, _loader_pass, context, source, "stream") for source in sources]
+        passes = _median_passes(context, sources, "stream")
         # LitData needs a quarter of an hour to convert the whole set, and its pass ends within a tenth of it.
         peer = _litdata(context, server, _small(context, 2_000_000), partial(_settled_rate, context))
     for source, done in zip(sources, passes, strict=True):
@@ -127,7 +128,7 @@ def bucket_tar(context: Context) -> Iterator[Row]:
     """The stream order over tars on the server, against webdataset on the same tars."""
     data = _photos(context)
     with _served(context, data) as (server, sources):
-        passes = [_isolated(context, _loader_pass, context, source, "stream") for source in sources]
+        passes = _median_passes(context, sources, "stream")
         rate = partial(_settled_rate, context)
         rates = _peer_rates(context, server, data, remote_peers.webdataset_batches, WEBDATASET_WORKERS, rate)
     best = max(rates, key=rates.__getitem__)
@@ -176,10 +177,9 @@ def bucket_shuffle(context: Context) -> Iterator[Row]:
     data = _image(context)
     with _served(context, data) as (server, sources):
         link = _bare(context, server, data, *bare.RECORD_RANGES) / bare.RECORD_RANGES[0]
-        for source in sources:
-            rate = _isolated(context, _loader_pass, context, source, True).rate
+        for source, done in zip(sources, _median_passes(context, sources, True), strict=True):
             label = f"full shuffle, {source.label}"
-            yield from source.shown(Row(label, "/s", rate, "bare, 110 KB", link, min_ratio=0.75))
+            yield from source.shown(Row(label, "/s", done.rate, "bare, 110 KB", link, min_ratio=0.75))
 
 
 @suite.measure
@@ -426,6 +426,16 @@ def _loader_pass(
         rate, last = _drain(loader, _seconds(context, seconds))
     _check_batch(source.data, last)
     return _Pass(rate, max(memory))
+
+
+def _median_passes(context: Context, sources: list[_Source], shuffle: Any) -> list[_Pass]:
+    """Sources take turns. A virtual machine's first use of memory can take longer than the whole pass."""
+    turns = range(context.rounds(3))
+    rounds = [[_isolated(context, _loader_pass, context, each, shuffle) for each in sources] for _ in turns]
+    return [
+        _Pass(statistics.median(each.rate for each in passes), max(each.memory for each in passes))
+        for passes in zip(*rounds, strict=True)
+    ]
 
 
 def _as_image(record: bytes) -> dict[str, bytes]:
