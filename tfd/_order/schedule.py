@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 Remainder = Literal["drop", "pad", "keep", "spread"]
 
+_AHEAD = 8192  # Samples.
 _NEAR_STEPS = 32
 
 
@@ -185,3 +186,25 @@ class Schedule(NamedTuple):
         if share := self._share(progress.epoch, progress.position, progress.position + 1):
             return share.mask
         return self.indices(progress) < self.order.length
+
+
+class PositionsAhead:
+    """A schedule's `positions`, computed for many steps at once, which is far cheaper for small batches."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule, self._size = schedule, schedule.global_batch_size
+        self._steps = 0 if schedule.order.has_shares else _AHEAD // schedule.batch_size
+        self._known = -1, 0, np.empty((0, 0), np.int64)  # An epoch, an index in it, and the steps from there.
+
+    def __call__(self, progress: ReadPosition) -> Positions:
+        (epoch, start, rows), schedule = self._known, self._schedule
+        step = (progress.position - start) // self._size
+        if epoch == progress.epoch and 0 <= step < len(rows):
+            return rows[step, :]
+        steps = min(self._steps, schedule.steps_left(progress.position) - 1)  # The last may differ in size.
+        if steps < 2 or (progress.epoch, progress.position) < (epoch, start):
+            return schedule.positions(progress)
+        indices = np.arange(steps)[:, None] * self._size + schedule.indices(progress)
+        rows = schedule.order.at(progress.epoch, indices.ravel()).reshape(steps, -1)
+        self._known = progress.epoch, progress.position, rows
+        return rows[0, :]

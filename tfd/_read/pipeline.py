@@ -11,11 +11,11 @@ import os
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfd import _core
 from tfd._order.order import ReadPosition
-from tfd._order.schedule import Schedule
+from tfd._order.schedule import PositionsAhead, Schedule
 from tfd._read.loading import BatchMaker, BatchResult, Failure, Step
 from tfd._read.masks import masked
 from tfd._read.planner import Planner
@@ -30,6 +30,9 @@ from tfd._util.machine import cpu_share, local_world_size, memory_bytes
 from tfd._util.messages import add_note, warn
 from tfd._util.processes import CALLS_PER_WORKER, WorkerPool
 from tfd._util.threads import TaskGroup, ordered_map
+
+if TYPE_CHECKING:
+    from tfd._order.order import Positions
 
 _WORKERS_PER_THREAD = 4  # One thread sends them their steps, and one receives their batches.
 _LIGHT_BYTES = 256 << 10
@@ -138,7 +141,8 @@ class Pipeline:
         has_functions = known.is_mapped or maker.transform or maker.collate
         is_light = known.sample_bytes * _rows(schedule) <= _LIGHT_BYTES and not has_functions
         planner = self._start_planner(schedule, first)
-        load, steps = functools.partial(self._load, schedule, planner), itertools.chain([first], steps)
+        positions, steps = PositionsAhead(schedule), itertools.chain([first], steps)
+        load = functools.partial(self._load, schedule, positions, planner)
         with planner or contextlib.nullcontext():
             if self._pool is not None:
                 yield from self._from_workers(self._pool, schedule, planner, steps)
@@ -158,9 +162,9 @@ class Pipeline:
             warn(advice)
         return Planner(view, schedule, start, self.buffer_bytes, self._io)
 
-    def _step(self, schedule: Schedule, progress: ReadPosition) -> Step:
+    def _step(self, schedule: Schedule, progress: ReadPosition, positions: Positions) -> Step:
         return Step(
-            schedule.positions(progress),
+            positions,
             schedule.mask(progress) if self.maker.skips or schedule.remainder == "pad" else None,
             Context(schedule.order.seed, progress.epoch, schedule.draws(progress)),
             progress.position + schedule.rank * schedule.batch_size,
@@ -168,9 +172,9 @@ class Pipeline:
         )
 
     def _load(
-        self, schedule: Schedule, planner: Planner | None, progress: ReadPosition
+        self, schedule: Schedule, positions: PositionsAhead, planner: Planner | None, progress: ReadPosition
     ) -> tuple[ReadPosition, BatchResult]:
-        step = self._step(schedule, progress)
+        step = self._step(schedule, progress, positions(progress))
         if planner is None:
             result = self.maker.make(step, _core.BatchReads([], {}))
         else:
@@ -182,7 +186,7 @@ class Pipeline:
         self, pool: WorkerPool, schedule: Schedule, planner: Planner | None, steps: Iterator[ReadPosition]
     ) -> Iterator[tuple[ReadPosition, BatchResult]]:
         def send(progress: ReadPosition) -> Future[tuple[ReadPosition, BatchResult]]:
-            step = self._step(schedule, progress)
+            step = self._step(schedule, progress, schedule.positions(progress))
             finish = functools.partial(self._finished, schedule, step)
             if planner is None:
                 return pool.submit(lambda _: (step, None), receivers, finish)

@@ -74,6 +74,24 @@ cdef object copy_verified(const uint8_t* frame, const Row* row, Span part):
     return copy if matches else MISMATCH
 
 
+cdef int add_frames(
+    Batch batch, const uint8_t* data, const Row* rows, const Range* ranges, size_t count
+) except -1 nogil:
+    """Give an empty batch the payloads of gathered frames, up to the first that is not the indexed one."""
+    cdef Span* spans = <Span*>vec_extend(&batch.spans, count * sizeof(Span))
+    cdef size_t i
+    for i in range(count):
+        if not ranges[i].complete or not (
+            frame_matches_crc(data + ranges[i].at, &rows[i], ranges[i].crc) if ranges[i].crc_start
+            else frame_matches(data + ranges[i].at, &rows[i], False)
+        ):
+            break
+        spans[i] = span_at(data + ranges[i].at + FRAME_HEADER, rows[i].length)
+        batch.size += rows[i].length
+        batch.count += 1
+    return 0
+
+
 @cython.final
 cdef class Records(Reader):
     """Reads the TFRecord records that `table` describes from `shards`."""
@@ -152,7 +170,8 @@ cdef class Records(Reader):
         cdef Buffer row_buffer = Buffer(), range_buffer = Buffer()
         cdef Row* rows = <Row*>vec_extend(&row_buffer.vec, count * sizeof(Row))
         cdef Range* ranges = <Range*>vec_extend(&range_buffer.vec, count * sizeof(Range))
-        cdef const uint8_t* frame
+        cdef Gathering gathering = Gathering(self.shards, reads)
+        cdef Batch batch = Batch([])
         guard_arm()
         with nogil:
             gather_rows(self.table, positions, count, rows)
@@ -160,20 +179,11 @@ cdef class Records(Reader):
                 ranges[i].file, ranges[i].offset = rows[i].file, rows[i].offset
                 ranges[i].size = <uint64_t>rows[i].length + FRAME_OVERHEAD
                 ranges[i].crc_start = FRAME_HEADER if self.verify else 0
-        cdef Buffer data = gather_ranges(self.shards, ranges, count, reads)
-        cdef Batch batch = Batch([])
-        batch.held.append(borrow(data))
-        cdef Span* spans = <Span*>vec_extend(&batch.spans, count * sizeof(Span))
-        for i in range(count):
-            frame = data.vec.p + ranges[i].at
-            if not ranges[i].complete or not (
-                frame_matches_crc(frame, &rows[i], ranges[i].crc) if self.verify
-                else frame_matches(frame, &rows[i], False)
-            ):
-                raise ReadFault(positions[i])
-            spans[i] = span_at(frame + FRAME_HEADER, rows[i].length)
-            batch.size += rows[i].length
-        batch.count = count
+            gathering.read(ranges, count)
+            add_frames(batch, gathering.buffer.vec.p, rows, ranges, count)
+        batch.held.append(borrow(gathering.finish()))
+        if batch.count < count:
+            raise ReadFault(positions[batch.count])
         return batch
 
     cdef int append_extents(self, const Row* row, uint32_t step, Vec* fields, Vec* extents) except -1 nogil:

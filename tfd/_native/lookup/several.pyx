@@ -30,7 +30,6 @@ cdef Batch fetch_several(list readers, const int64_t* positions, BatchReads read
     cdef Row* rows = <Row*>vec_extend(&row_buffer.vec, count * sizeof(Row))
     cdef Range* ranges = <Range*>vec_extend(&range_buffer.vec, count * sizeof(Range))
     cdef Batch batch = Batch([])
-    cdef Span* spans = <Span*>vec_extend(&batch.spans, count * sizeof(Span))
     cdef uint64_t[2] local = [0, 0]
     cdef uint8_t* out
     cdef Prefetched prefetched
@@ -45,15 +44,7 @@ cdef Batch fetch_several(list readers, const int64_t* positions, BatchReads read
                 gather_prefetched(prefetched, first_file, &ranges[i], 1, out)
     with nogil:
         gather_local(owners, 1, ranges, count, out, local)
-        for i in range(count):
-            if not ranges[i].complete or not (
-                frame_matches_crc(out + ranges[i].at, &rows[i], ranges[i].crc) if ranges[i].crc_start
-                else frame_matches(out + ranges[i].at, &rows[i], False)
-            ):
-                break
-            spans[i] = span_at(out + ranges[i].at + FRAME_HEADER, rows[i].length)
-            batch.size += rows[i].length
-            batch.count += 1
+        add_frames(batch, out, rows, ranges, count)
     if batch.count < count:
         return None
     batch.held.append(borrow(data))

@@ -154,33 +154,60 @@ cdef gather_external(Shards shards, Range* ranges, size_t count, uint8_t* out, c
             break
 
 
+@cython.final
+@cython.internal
+cdef class Gathering:
+    """Reads ranges into `buffer`. Made beforehand, so that a batch can let go of the GIL just once.
+
+    Each time it takes the GIL back, a batch waits for any other busy thread.
+    """
+
+    cdef Shards shards
+    cdef Buffer buffer
+    cdef object counter
+    cdef list prefetched
+    cdef PyObject** each
+    cdef size_t sources
+    cdef uint64_t first_file
+    cdef uint64_t[2] local
+
+    def __cinit__(self, Shards shards, BatchReads reads):
+        self.shards, self.buffer = shards, Buffer()
+        if reads is not None:
+            self.counter = reads.counter
+            if shards in reads.first_files:
+                self.first_file = reads.first_files[shards]
+                self.prefetched = [<Prefetched?>each for each in reads.prefetched if each is not None]
+                self.each, self.sources = PySequence_Fast_ITEMS(self.prefetched), len(self.prefetched)
+
+    cdef int read(self, Range* ranges, size_t count) except -1 nogil:
+        """Fill in each range's `at`, `complete` and `crc`."""
+        cdef uint64_t total = 0
+        cdef size_t i, left = count
+        cdef PyObject* owner = <PyObject*>self.shards
+        for i in range(count):
+            ranges[i].at, ranges[i].complete = total, False
+            total += ranges[i].size
+            if total >> 62:
+                with gil:
+                    raise MemoryError()
+        cdef uint8_t* out = vec_extend(&self.buffer.vec, total)
+        for i in range(self.sources):
+            if left:
+                left = gather_prefetched(<Prefetched>self.each[i], self.first_file, ranges, count, out)
+        if left and gather_local(&owner, 0, ranges, count, out, self.local):
+            with gil:
+                gather_external(self.shards, ranges, count, out, self.counter)
+        return 0
+
+    cdef Buffer finish(self):
+        if self.counter is not None:
+            self.counter.add(self.local[0], self.local[1], self.buffer.vec.n)
+        return self.buffer
+
+
 cdef Buffer gather_ranges(Shards shards, Range* ranges, size_t count, BatchReads reads):
-    """Read the ranges into a new buffer, and fill in each one's `at`, `complete` and `crc`."""
-    cdef Buffer buffer = Buffer()
-    cdef Prefetched prefetched
-    cdef uint64_t total = 0, first_file
-    cdef uint64_t[2] local = [0, 0]
-    cdef size_t i, left = count
-    cdef PyObject* owner = <PyObject*>shards
-    cdef bint external = False
-    for i in range(count):
-        ranges[i].at, ranges[i].complete = total, False
-        total += ranges[i].size
-        if total >> 62:
-            raise MemoryError()
-    cdef uint8_t* out = vec_extend(&buffer.vec, total)
-    if reads is not None and shards in reads.first_files:
-        first_file = reads.first_files[shards]
-        for prefetched in tuple(reads.prefetched):
-            if left and prefetched is not None:
-                with nogil:
-                    left = gather_prefetched(prefetched, first_file, ranges, count, out)
-    if left:
-        with nogil:
-            external = gather_local(&owner, 0, ranges, count, out, local)
-    counter = None if reads is None else reads.counter
-    if external:
-        gather_external(shards, ranges, count, out, counter)
-    if counter is not None:
-        counter.add(local[0], local[1], total)
-    return buffer
+    cdef Gathering gathering = Gathering(shards, reads)
+    with nogil:
+        gathering.read(ranges, count)
+    return gathering.finish()
