@@ -1,8 +1,5 @@
 # What a map does for each sample: columns to dicts and back, and the seed of its generator.
 
-cdef extern from "Python.h":
-    Py_ssize_t Py_REFCNT(object)
-
 cdef object UINT64 = np.dtype(np.uint64), NUMPY_SCALAR = np.generic
 
 
