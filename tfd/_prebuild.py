@@ -22,6 +22,7 @@ from tfd._read.table import Access, Table
 from tfd._read.tables import open_table
 from tfd._storage.damage import OnCorrupt
 from tfd._storage.locate import PathLike, locate_all, locate_output
+from tfd._tfds.choosing import is_under
 from tfd._tfds.decoding import BatchDecoder
 from tfd._tfds.examples import Examples
 from tfd._tfds.opening import open_split
@@ -117,9 +118,10 @@ def prebuild(
 
     named = feature_names(columns), feature_names(lengths)
     options: dict[str, Any] = {"index_file": index_file, "workers": workers, "on_corrupt": on_corrupt}
+    absent: dict[Prepared | None, list[set[str]]] = {}  # For each dataset, what each of its splits lacks.
 
     def build(files: Files, prepared: Prepared | None = None, split: Split | None = None) -> Prebuilt:
-        config, steps = IndexConfig.of(files, key, **options), None
+        config, steps, lacks = IndexConfig.of(files, key, **options), None, set()
         index, where, built = publish_index(config, force, scanner)
         skipped, found_key = index.count_skipped(config.texts), index.key_name(config)
         records = index.tables[files.format.table_prefix()]["rows"]
@@ -134,9 +136,11 @@ def prebuild(
             if step_leaves(schema or {}, steps_name(schema)):
                 (step_index := examples.step_index()).publish()
                 steps = int(step_index.starts[-1])
-            _cache(table, _queries(table, *named, examples), force, examples)
+            lacks = _cache(table, _queries(table, *named, examples), force, examples)
         elif any(named):
-            _cache(plain := open_table(config, Access()), _queries(plain, *named), force)
+            lacks = _cache(plain := open_table(config, Access()), _queries(plain, *named), force)
+        if records:
+            absent.setdefault(prepared, []).append(lacks)
         # Pruning comes last, so that new columns can reuse what is still right in the old ones.
         pruned = tuple(retention.prune(config, index.path)) if prune else ()
         name = split.name if split else None
@@ -148,10 +152,16 @@ def prebuild(
             cluster = import_late("tfd._ray").Cluster(None if ray is True else ray, workers)
             scanner = stack.enter_context(cluster).scan
         if directories:
-            return [
+            ready = [
                 build(_files_of(split), each, split) for each in directories for split in each.splits.values()
             ]
-        return [build(inputs if isinstance(inputs, Files) else resolve(paths))]
+        else:
+            ready = [build(inputs if isinstance(inputs, Files) else resolve(paths))]
+    for dataset, lacking in absent.items():
+        if labels := " or ".join(sorted(set.intersection(*lacking))):
+            where, command = (f" of {dataset.directory}", "info") if dataset else ("", "list")
+            raise SchemaError(f"No record{where} has {labels}. 'tfd {command}' shows the features.")
+    return ready
 
 
 def _queries(
@@ -185,19 +195,23 @@ def _lengths(text: str, features: list[str]) -> Query:
     return Query.of(text, features)._replace(measure="lengths", dtype=kind or None)
 
 
-def _cache(table: Table, queries: list[Query], force: bool, examples: Examples | None = None) -> None:
-    """Build columns in one pass, and publish them with the JSON fields that were kept for further items."""
+def _cache(table: Table, queries: list[Query], force: bool, examples: Examples | None = None) -> set[str]:
+    """Build columns in one pass, and publish them with the JSON fields that were kept for further items.
+
+    Returns the labels of those that no record has, unless a TFDS schema lists them.
+    """
     scanner = examples.scanner if examples else lambda queries: None
-    absent = []
+    absent, listed = set(), examples.leaves if examples else ()
     for query in queries:
         column = open_column(table, query, queries, scanner, force and query is queries[0])
-        absent += [query.label] * (len(column.absent) == len(table) > 0)
+        is_listed = not query.item and any(is_under(query.name, key) for key in listed)
+        if len(column.absent) == len(table) and not is_listed:
+            absent.add(query.label)
     for query in dict.fromkeys([*queries, *(Query(query.name) for query in queries if query.item)]):
         find_column(table, query, publish=True)
         if query.measure == "lengths" and examples is None:
             publish_pieces(table, query)
-    if absent and examples is None:  # One split of a TFDS dataset may lack what the others have.
-        raise SchemaError(f"No record has {' or '.join(absent)}. 'tfd list' shows the features.")
+    return absent
 
 
 def _files_of(split: Split) -> Files:

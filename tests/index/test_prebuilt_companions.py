@@ -275,3 +275,17 @@ def test_the_advice_for_a_tfds_directory_builds_its_steps_too(http, tmp_path):
     url = upload(http.add, robot_at(tmp_path))
     with pytest.raises(tfd.StaleIndexError, match=f"none at {url}/.* tfd prebuild {url}/$"):
         tfd.TFDSDataset(url, build="never")
+
+
+@pytest.mark.parametrize("option", ["columns", "lengths"])
+def test_a_name_that_no_split_has(tmp_path, option):
+    robot = robot_at(tmp_path / "robot")
+    with pytest.raises(tfd.SchemaError, match="No record of .*robot.* has 'acton'. 'tfd info'"):
+        tfd.prebuild(robot, **{option: ["acton", "action", "id"]})
+    assert len(tfd.TFDSDataset(robot, "test", build="never").steps()) == 2
+
+
+def test_a_name_that_only_one_split_has(tmp_path):
+    splits = {"train": [[{"id": [1], "extra": [5]}]], "test": [[{"id": [2]}]]}
+    folder = prepare(tmp_path / "toy", group(id=tensor("int64")), splits)
+    assert len(tfd.prebuild(folder, columns=["extra"])) == 2
