@@ -106,6 +106,21 @@ def test_pinning_reaches_every_tensor_once(tmp_path, monkeypatch):
     assert sorted(map(id, pinned)) == sorted(map(id, [rows.offsets, rows.values.offsets, rows.values.values]))
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64"])
+def test_a_ragged_of_unsigned_integers(tmp_path, dtype):
+    plain = ragged(dtype)
+    rows = converted(tmp_path, plain)
+    assert rows.to_list() == ROWS and rows[[4, 2]].to_list() == [[4], [2, 2]]
+    for length in (None, 1, 3):
+        padded, mask = rows.to_padded(length, 9, mask=True)
+        assert padded.dtype == rows.dtype and padded.tolist() == plain.to_padded(length, 9).tolist()
+        assert mask.equal(padded.long() != 9)
+    assert rows.to_padded(1, -100, torch.int64).tolist() == [[-100], [1], [2], [-100], [4]]
+    if not rows.dtype.is_signed:
+        with pytest.raises(ValueError, match="cannot hold the padding"):
+            rows.to_padded(value=-100)
+
+
 def test_a_ragged_of_text_is_lists(tmp_path):
     assert converted(tmp_path, ragged("S1")) == [[], [b"1"], [b"2", b"2"], [], [b"4"]]
 

@@ -227,11 +227,13 @@ class TensorRagged(Ragged):
     ) -> Any:
         if mask:
             return self.to_padded(length, value, dtype), self._trues().to_padded(length)
-        values: Any = self.values.to_padded(None, value) if isinstance(self.values, Ragged) else self.values
+        values = self.values if dtype is None else self.values.to(dtype)
+        values = values.to_padded(None, value) if isinstance(values, Ragged) else values
         rows = unchecked_ragged(np.arange(len(values)), self._host_offsets).to_padded(length, -1)
-        padded = values.new_full((*rows.shape, *values.shape[1:]), value)
-        padded[np.nonzero(rows >= 0)] = values[rows[rows >= 0]]
-        return padded if dtype is None else padded.to(dtype)
+        padding = values.new_full((1, *values.shape[1:]), value)
+        if not values.dtype.is_signed and value < 0:  # PyTorch would wrap it around.
+            raise ValueError(f"{values.dtype} cannot hold the padding {value!r}. Pass a dtype that can.")
+        return sys.modules["torch"].cat([values, padding])[rows]  # uint16 and wider cannot be assigned to.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return unchecked_ragged, (self.values, self._host_offsets, TensorRagged, self.missing)
