@@ -91,7 +91,8 @@ def test_the_same_ranks_share_a_batch_as_with_pytorch(seen, framework, name):
 
     ranks, case = seen(framework, 2, name), CASES[framework][name]
     assert shares("ours") == (case.script.get("mesh") in ("tp", "cp"))
-    if case.options.get("epochs", 1):  # Lightning does not shard an IterableDataset.
+    # Lightning does not shard an IterableDataset, and PyTorch's weighted sampler draws anew on each rank.
+    if case.options.get("epochs", 1) and not ("weights" in case.options and "mesh" in case.script):
         assert shares("ours") == shares("pytorch")
 
 
@@ -130,7 +131,11 @@ def test_an_evaluation_counts_each_sample_once(seen, framework, size, name):
     is_shared = script.get("mesh") in ("tp", "cp")
     if framework in ("accelerate", "transformers"):  # They gather, and count a shared batch for each rank.
         assert all(each == ours[0] for each in ours)
+        if is_shared and "buckets" in options:  # The last batch is full, so Accelerate trims no copies.
+            theirs = [[EVERY * size] * len(theirs[0])]
         assert list(map(len, ours[0])) == list(map(len, theirs[0]))
+        if is_shared and "weights" in options:
+            return  # A rank's copy looks like a sample that was drawn twice.
         assert options or ours == theirs
         ours = [[list(dict.fromkeys(each)) for each in ours[0]]] if is_shared else ours[:1]
     for parts in zip(*ours[: 1 if is_shared else size], strict=True):
@@ -147,6 +152,8 @@ def test_what_cannot_be_right_is_an_error(seen, size):
         "wrapped Loader": "Use tfd.torch.DataLoader",
         "Sampler": "Use tfd.torch.DataLoader",
         "keep": 'Pass remainder="spread"',
+        "batch size": "ignore_data_skip=True",
+        "ranks": "ignore_data_skip=True",
         "overfit_batches": "shuffle=False",
         "unprepared": "world_size=1",
         "sharded twice": "accelerator.prepare",
@@ -196,6 +203,13 @@ def test_accelerate_gathers_uneven_batches_and_no_substitutes(seen, size):
         assert rank["skipping"] == [n for n in EVERY if n != 5]
         assert sorted(rank["one over"]) == EVERY[:17]
         assert sorted(rank["gathered at the end"]) == EVERY
+
+
+@each_size
+def test_the_trainer_resumes_with_smaller_batches_if_it_accumulates_them(seen, size):
+    ranks = seen("transformers", size, "others")
+    whole, resumed = (sorted(row for rank in ranks for row in rank["resized"][n]) for n in (0, 1))
+    assert whole == resumed != []
 
 
 @each_size

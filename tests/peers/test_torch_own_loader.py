@@ -65,6 +65,20 @@ def test_a_loader_is_not_copied_into_workers():
         assert epochs(loader, 1) == [list(range(24))]
 
 
+def test_the_torch_loader_is_not_copied_into_workers():
+    from tfd.torch import DataLoader as Ours
+
+    def by_worker():
+        return Ours(range(24), 4, rank=torch.utils.data.get_worker_info().id, world_size=2)
+
+    outside = Ours(range(24), 4, shuffle=True)
+    for make, workers in ((lambda: outside, 1), (lambda: Ours(range(24), 4, shuffle=True), 2)):
+        with pytest.raises(tfd.InputError, match="own copy.*Replace PyTorch's DataLoader"):
+            list(DataLoader(Stream(make), None, num_workers=workers))
+    for make, workers in ((by_worker, 2), (lambda: outside, 0)):
+        assert epochs(DataLoader(Stream(make), None, num_workers=workers), 1) == [list(range(24))]
+
+
 @pytest.mark.parametrize("workers", WORKERS[:2])
 def test_a_look_through_a_sampler_changes_nothing(workers):
     looked, twin = (DataLoader(range(64), batch_sampler=tfd.Sampler(64, 4), **workers) for _ in range(2))

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Mapping
 from typing import Any
 
 from tfd._order import frameworks
 from tfd._order.cursor import Cursor
-from tfd._order.torch_loader import worker_info
+from tfd._order.torch_loader import Uncopied
 from tfd.errors import InputError
 
 
-class Resumable:
+class Resumable(Uncopied):
     _cursor: Cursor
 
     @property
@@ -57,21 +56,6 @@ class Resumable:
             InputError: `epoch` is negative.
         """
         self._cursor.set_epoch(epoch)
-
-    def _note_process(self, rank: int | None) -> None:
-        worker, self._has_own_rank = worker_info(), rank is not None
-        self._made_in, self._is_shared = (
-            os.getpid(),
-            rank is None and worker is not None and worker.num_workers > 1,
-        )
-
-    def _refuse_copies(self) -> None:
-        if worker_info() is not None and (self._is_shared or self._made_in != os.getpid()):
-            raise InputError(
-                f"Each worker of this DataLoader has its own copy of the tfd.{type(self).__name__}, so they "
-                "would repeat samples and epochs. Use tfd.torch.DataLoader, or pass num_workers=0 and give "
-                "the Loader workers=."
-            )
 
     def _refuse_trainers(self) -> None:
         """A trainer would get the epochs, the ranks, the learning rates or the resumed position wrong."""

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
+
+from tfd.errors import InputError
 
 _DEPTH = 12  # Enough for a few of the user's wrappers.
 
@@ -22,6 +25,22 @@ def _callers(module: str) -> Iterator[FrameType]:
 
 def worker_info() -> Any:
     return getattr(sys.modules.get("torch.utils.data"), "get_worker_info", lambda: None)()
+
+
+class Uncopied:
+    """Has a position in the data, which copies in the DataLoader's workers would not share."""
+
+    def _note_process(self, rank: int | None) -> None:
+        worker, self._has_own_rank, self._made_in = worker_info(), rank is not None, os.getpid()
+        self._is_shared = rank is None and worker is not None and worker.num_workers > 1
+
+    def _refuse_copies(self) -> None:
+        if worker_info() is not None and (self._is_shared or self._made_in != os.getpid()):
+            raise InputError(
+                "Each worker of PyTorch's DataLoader has its own copy of this tfd loader or sampler, so they "
+                "would repeat samples and epochs. Replace PyTorch's DataLoader with tfd.torch.DataLoader("
+                "dataset, num_workers=...), or give PyTorch's num_workers=0 and the tfd loader the workers."
+            )
 
 
 def is_fetching() -> bool:

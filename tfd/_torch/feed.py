@@ -16,6 +16,7 @@ from tfd._order.cursor import Cursor
 from tfd._order.order import ReadPosition
 from tfd._order.sampling import Sampling
 from tfd._order.schedule import Schedule
+from tfd._order.torch_loader import Uncopied
 from tfd._read.loading import BatchMaker
 from tfd._read.pipeline import Pipeline
 from tfd._read.views.mixing import sources_of
@@ -33,7 +34,7 @@ def _finish(device: int | None, batch: Any) -> Any:
         return to_tensors(batch, device is not None)
 
 
-class Feed:
+class Feed(Uncopied):
     """`arguments` are those of a Loader, and of its BatchMaker. A `remainder` of None suits the job."""
 
     _accelerator: Any = None  # The one that has prepared the loader.
@@ -59,6 +60,7 @@ class Feed:
         self._schedule = self._new_schedule(*self._job)
         self._cursor = Cursor(self._schedule, known.identity, known.settings, arguments["restart"])
         self._placed = self._job
+        self._note_process(arguments["rank"])
         self.meet_trainer()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -159,7 +161,26 @@ class Feed:
         if caller == "Lightning" and trainer.training:
             lightning.restore_loaders(trainer)
             return lightning.begin_epoch(trainer, self.cursor(moving=True))
+        if caller == name == "transformers":
+            self._check_steps(trainer)
         self._go_to(epoch * (self.sampling.epochs or 1) if caller == "transformers" else epoch)
+
+    def _check_steps(self, trainer: Any) -> None:
+        """transformers resumes by step count, so keep what a step means in the state that it saves."""
+        schedule, state = self.schedule(), self.cursor(moving=True).state()
+        size = schedule.global_batch_size * schedule.order.density
+        now = {"samples per update": size * trainer.args.gradient_accumulation_steps}
+        now |= {name: state[name] for name in ("lanes", "run_length") if name in state}
+        if self.sampling.buckets is not None or self.sampling.has_budget or self.remainder == "drop":
+            now["samples per batch of all ranks"] = size
+        saved = trainer.state.stateful_callbacks.get("tfd", now)
+        if saved != now and not trainer.args.ignore_data_skip:
+            raise InputError(
+                f"The checkpoint has {saved} and this run has {now}, so the Trainer would resume at the "
+                "wrong place. Restore the batch size, the number of ranks and gradient_accumulation_steps, "
+                "or pass ignore_data_skip=True to resume from the start of an epoch."
+            )
+        trainer.state.stateful_callbacks["tfd"] = now
 
     def _go_to(self, epoch: int) -> None:
         cursor = self.cursor()
@@ -186,6 +207,7 @@ class Feed:
 
     def batches(self, start: ReadPosition | None = None) -> Generator[Any, None, None]:
         """Run one loop. It begins at the first `next`, since Lightning sets the epoch after `iter`."""
+        self._refuse_copies()
         cursor, self.is_starting = self.cursor(starting=True), False
         self._start(cursor.schedule)
         if start is not None:

@@ -6,6 +6,7 @@ import numpy as np
 
 COUNT, BATCH, EPOCHS = 21, 4, 3
 BUCKETS = [0] * 13 + [1] * 8  # They take as many steps as the samples would together.
+WEIGHTS = np.arange(1, COUNT + 1)
 SIZES = [4] * 9 + [3] * 12  # So do these, under a budget of 12.
 
 
@@ -22,7 +23,7 @@ def orders():
         "shuffled": {"shuffle": True},
         "stream": {"shuffle": "stream"},
         "blocks": {"shuffle": True, "block_size": 2, "window": 2},
-        "weights": {"weights": np.arange(1, COUNT + 1)},
+        "weights": {"weights": WEIGHTS},
         "buckets": {"buckets": BUCKETS},
         "shuffled buckets": {"shuffle": True, "buckets": BUCKETS},
         "stream buckets": {"shuffle": "stream", "buckets": BUCKETS},
@@ -47,6 +48,10 @@ COMMON = {
     "tensor parallel": Case(SHUFFLED, {"mesh": "tp"}),
     "tensor parallel, plain": Case({}, {"mesh": "tp", "accumulate": 4}),
     "tensor parallel, stream": Case({"shuffle": "stream"}, {"mesh": "tp", "accumulate": 2}),
+    "tensor parallel, drop": Case({**SHUFFLED, "remainder": "drop"}, {"mesh": "tp"}),
+    "tensor parallel, pad": Case({**SHUFFLED, "remainder": "pad"}, {"mesh": "tp"}),
+    "tensor parallel, buckets, keep": Case({"buckets": BUCKETS, "remainder": "keep"}, {"mesh": "tp"}),
+    "tensor parallel, weights, spread": Case({"weights": WEIGHTS, "remainder": "spread"}, {"mesh": "tp"}),
     "tensor parallel, endless": Case(ENDLESS, {"mesh": "tp", "steps": 8}),
 }
 UNDER_ACCELERATE = {
@@ -74,6 +79,7 @@ CASES = {
         ),
         "cycled, endless": Case(ENDLESS, {"combine": "max_size_cycle", "steps": 8}),
         "longest": Case(SHUFFLED, {"combine": "max_size"}),
+        "tensor parallel, cycled": Case(SHUFFLED, {"mesh": "tp", "combine": "max_size_cycle"}),
         "shortest": Case(SHUFFLED, {"combine": "min_size"}),
     },
     "fabric": {name: case for name, case in COMMON.items() if ", " not in name or "mesh" in case.script},
@@ -85,9 +91,15 @@ CASES = {
         "skipping, budget": Case({**SHUFFLED, "budget": 12}, {"skip": True}),
         "short evaluations": Case({}, {"evaluate": 2}),
         "short evaluations, shuffled": Case(SHUFFLED, {"evaluate": 2}),
+        "tensor parallel, two loaders": Case(SHUFFLED, {"mesh": "tp", "combine": "min_size"}),
         "two loaders": Case(SHUFFLED, {"combine": "min_size"}),
     },
-    "transformers": {**COMMON, **UNDER_ACCELERATE},
+    "transformers": {
+        **COMMON,
+        **UNDER_ACCELERATE,
+        "two evaluations": Case(SHUFFLED, {"evaluate": 2}),
+        "tensor parallel, two evaluations": Case(SHUFFLED, {"mesh": "tp", "evaluate": 4}),
+    },
 }
 
 

@@ -1,11 +1,12 @@
 """A transformers Trainer that is given its loaders as in the manual."""
 
 import contextlib
+import functools
 
 import torch
 import transformers
 
-import tfd
+import tfd.torch
 from tests.support.trainers import BATCH, EPOCHS, loaders
 from tests.support.trainers.under_accelerate import parallelism, takes_whole_models
 
@@ -30,6 +31,9 @@ class Trainer(transformers.Trainer):
     def get_test_dataloader(self, ds):
         return self.loader(ds, loaders.finite(self.options)) if self.make else super().get_test_dataloader(ds)
 
+    def get_eval_dataloader(self, name):
+        return self.get_test_dataloader(self.eval_dataset[name])
+
     def _prepare_context_parallel_inputs(self, model, inputs):
         return contextlib.nullcontext, inputs  # The model has no sequences to split.
 
@@ -53,6 +57,13 @@ class Saves(transformers.TrainerCallback):
 
 @takes_whole_models
 def run(job, ds, make, options, save=None, resume=None, mesh=None, steps=-1, accumulate=1, **settings):
+    every, restart = settings.pop("evaluate", None), settings.pop("ignore_data_skip", False)
+    evaluated = []
+
+    def note(results):
+        evaluated.append(results.predictions.tolist())
+        return {}
+
     with parallelism(mesh) as config:
         arguments = transformers.TrainingArguments(
             str(save or job.folder),
@@ -65,19 +76,29 @@ def run(job, ds, make, options, save=None, resume=None, mesh=None, steps=-1, acc
             accelerator_config=settings,
             save_strategy="steps" if save else "no",
             save_steps=1,
+            eval_strategy="steps" if every else "no",
+            eval_steps=every,
+            ignore_data_skip=restart,
             use_cpu=True,
             disable_tqdm=True,
             report_to="none",
             label_names=["id"],
         )
         saves = Saves([])
-        trainer = Trainer(Model(), arguments, train_dataset=ds, callbacks=[saves])
+        trainer = Trainer(
+            Model(),
+            arguments,
+            train_dataset=ds,
+            eval_dataset={"a": ds, "b": ds},
+            compute_metrics=note,
+            callbacks=[saves],
+        )
     trainer.make, trainer.options, trainer.steps = make, options, saves.steps
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train(resume)
-    evaluated = trainer.predict(ds).predictions.tolist()
+    trainer.predict(ds)
     trainer.accelerator.wait_for_everyone()
-    return {"steps": trainer.steps, "evaluated": [evaluated], "saved": saves.saved}
+    return {"steps": trainer.steps, "evaluated": evaluated, "saved": saves.saved}
 
 
 def others(job, ds):
@@ -90,4 +111,21 @@ def others(job, ds):
     }
     if job.size > 1:
         refusals["keep"] = loaders.refusal(lambda: run(job, ds[:17], loaders.ours, {"remainder": "keep"}))
-    return {"refusals": refusals, "its own loader": run(job, ds, None, {})}
+
+    def sized(size):
+        return lambda ds, options, **more: tfd.torch.DataLoader(ds, size, shuffle=True, **more)
+
+    def updates(run):
+        return sorted([step["update"], *row] for step in run["steps"] for row in step["rows"])
+
+    whole = run(job, ds[:16], sized(4), {}, save=job.folder / "resized")
+    resume = functools.partial(run, job, ds[:16], options={}, resume=next(iter(whole["saved"])))
+    refusals["batch size"] = loaders.refusal(lambda: resume(sized(2)))
+    refusals["ranks"] = loaders.refusal(
+        lambda: resume(sized(4), **{"mesh": "tp"} if job.size > 1 else {"accumulate": 2})
+    )
+    assert resume(sized(2), ignore_data_skip=True)["steps"]
+    resized = [
+        [row[:2] for row in updates(each) if row[0]] for each in (whole, resume(sized(2), accumulate=2))
+    ]
+    return {"refusals": refusals, "its own loader": run(job, ds, None, {}), "resized": resized}
