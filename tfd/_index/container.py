@@ -10,7 +10,7 @@ import shutil
 import stat
 import struct
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
@@ -19,6 +19,7 @@ from tfd import _core
 from tfd._formats.sniff import INDEX_MAGIC
 from tfd._storage.atomic import AtomicFile
 from tfd._util.machine import memory_bytes
+from tfd._util.threads import ordered_map
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
@@ -121,25 +122,39 @@ class ContainerWriter:
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self._page = np.empty(_HUGE_PAGE, np.uint8).data
+        self._page, self._spare = (np.empty(_HUGE_PAGE, np.uint8).data for _ in range(2))
         self._end = 0
+        self._sums: list[bytes] = []  # The blocks' CRCs, for each page that has been written.
         self.sections: dict[str, tuple[int, int]] = {}
         self._append(INDEX_MAGIC.ljust(_HEADER.size, b"\0"))
 
-    def _append(self, piece: bytes | NDArray[Any]) -> None:
-        data = memoryview(piece) if isinstance(piece, bytes) else piece.view(np.uint8).data
-        while data:
-            filled = self._end % _HUGE_PAGE
-            size = min(len(data), _HUGE_PAGE - filled)
-            self._page[filled : filled + size] = data[:size]
-            self._end, data = self._end + size, data[size:]
-            if filled + size == _HUGE_PAGE:
-                self._write_page(_HUGE_PAGE)
+    def _filled(self, pieces: Iterable[bytes | NDArray[Any]]) -> Iterator[tuple[int, memoryview]]:
+        """Copy the pieces into pages, and yield each full one after its offset. Two pages take turns."""
+        for piece in pieces:
+            data = memoryview(piece) if isinstance(piece, bytes) else piece.view(np.uint8).data
+            while data:
+                filled = self._end % _HUGE_PAGE
+                size = min(len(data), _HUGE_PAGE - filled)
+                self._page[filled : filled + size] = data[:size]
+                self._end, data = self._end + size, data[size:]
+                if filled + size == _HUGE_PAGE:
+                    yield self._summed(_HUGE_PAGE)
+                    self._page, self._spare = self._spare, self._page
 
-    def _write_page(self, size: int) -> None:
-        self._file.seek(self._end - size)
-        self._file.write(self._page[:size])
+    def _summed(self, size: int) -> tuple[int, memoryview]:
+        offset, data = self._end - size, self._page[:size]
+        self._sums[offset // _HUGE_PAGE :] = [_core.block_checksums(data).tobytes()]
+        return offset, data
+
+    def _write(self, page: tuple[int, memoryview]) -> None:
+        offset, data = page
+        self._file.seek(offset)
+        self._file.write(data)
         self._file.flush()
+
+    def _append(self, piece: bytes) -> None:
+        for page in self._filled([piece]):
+            self._write(page)
 
     def _align(self) -> int:
         self._append(bytes(-self._end % _ALIGNMENT))
@@ -147,13 +162,14 @@ class ContainerWriter:
 
     def add(self, name: str, pieces: Iterable[bytes | NDArray[Any]]) -> None:
         start = self._align()
-        for piece in pieces:
-            self._append(piece)
+        # A thread writes each page while this one prepares the next.
+        for _ in ordered_map(self._write, self._filled(pieces), 1, 1, interruptible=False):
+            pass
         self.sections[name] = start, self._end - start
 
     def mapper(self) -> Callable[[], _core.IndexMap]:
         """Return a function that maps what has been written so far."""
-        self._write_page(self._end % _HUGE_PAGE)
+        self._write(self._summed(self._end % _HUGE_PAGE))
         first, copied = _map(self._file, self._end)
         return (
             (lambda: first) if copied else functools.partial(_core.IndexMap, self._file.fileno(), self._end)
@@ -163,11 +179,10 @@ class ContainerWriter:
         table = self._align()
         for name, span in self.sections.items():
             self._append(_SECTION.pack(name.encode(), *span))
-        self._write_page(self._end % _HUGE_PAGE)
+        self._write(self._summed(self._end % _HUGE_PAGE))
         self._file.seek(0)
         self._file.write(_HEADER.pack(INDEX_MAGIC, VERSION, len(self.sections), table, self._end))
         self._file.seek(0)
-        sums = []
-        while got := self._file.readinto(self._page):  # type: ignore[attr-defined]
-            sums.append(_core.block_checksums(self._page[:got]).tobytes())
-        self._file.write(b"".join(sums) + INDEX_MAGIC)
+        first = _core.block_checksums(self._file.read(_core.INDEX_BLOCK)).tobytes()  # Now with the header.
+        self._file.seek(self._end)
+        self._file.write(first + b"".join(self._sums)[len(first) :] + INDEX_MAGIC)

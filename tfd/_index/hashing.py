@@ -1,11 +1,13 @@
 """Builds a table's hash slots, one partition at a time.
 
-Runs of rows are hashed and grouped by partition. For a large table they wait in a temporary file, and come
-back a band of partitions at a time.
+Runs of rows are hashed and grouped by partition. For a large table they wait in temporary files, and come
+back a band of partitions at a time. A file that has been read leaves its disk space and cache to the slots.
 """
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -27,14 +29,16 @@ if TYPE_CHECKING:
 _PARTITION_ROWS = 1 << 16
 _ROWS_IN_MEMORY = 1 << 22
 _BAND_ROWS = 1 << 21
+_FILES = 8
 _SHORTEST_RUN, _LONGEST_RUN = 1 << 17, 1 << 20
 _ITEM = _core.HASHED.itemsize
 
 
 class _Runs(Closing):
-    """Hashed rows as bytes: in memory, or with a `folder`, in a nameless file there."""
+    """The hashed rows of a range of partitions: in memory, or with a `folder`, in a nameless file there."""
 
-    def __init__(self, folder: str | None) -> None:
+    def __init__(self, folder: str | None, first: int, last: int) -> None:
+        self._own = slice(first, last + 1)
         self._file: BinaryIO | None = None
         if folder is not None:
             self._file = tempfile.TemporaryFile(dir=folder, prefix=".", suffix=TEMP_SUFFIX)  # noqa: SIM115
@@ -43,7 +47,9 @@ class _Runs(Closing):
         self.sizes: Any = 0  # Of the partitions.
 
     def add(self, hashed: NDArray[Any], bounds: NDArray[np.int64]) -> None:
-        self._bounds.append(bounds.astype(np.int32))
+        bounds = bounds[self._own]
+        hashed = hashed[bounds[0] : bounds[-1]]
+        self._bounds.append((bounds - bounds[0]).astype(np.int32))
         self.sizes += np.diff(bounds)
         if self._file is None:
             self._runs.append(hashed.view(np.uint8))
@@ -59,23 +65,20 @@ class _Runs(Closing):
             return part
         return np.frombuffer(os.pread(self._file.fileno(), stop - start, self._runs[run] + start), np.uint8)
 
-    def partitions(self) -> Iterator[Iterable[NDArray[np.uint8]]]:
-        """Yield each partition's rows, in order of position, in one or more arrays."""
+    def partitions(self) -> Iterator[tuple[int, Iterable[NDArray[np.uint8]]]]:
+        """Yield each partition's size, and its rows in order of position, in one or more arrays."""
         runs, ends, first = range(len(self._runs)), np.cumsum(self.sizes), 0
         while runs and first < len(ends):
             last = int(np.searchsorted(ends, ends[first] - self.sizes[first] + _BAND_ROWS, "right"))
             if last == first:  # One key is repeated very often.
-                yield (self._read(run, first, first + 1) for run in runs)
+                yield int(self.sizes[first]), (self._read(run, first, first + 1) for run in runs)
                 first += 1
                 continue
             band = [self._read(run, first, last) for run in runs]
             cuts = [((bounds[first : last + 1] - bounds[first]) * _ITEM).tolist() for bounds in self._bounds]
             for at in range(last - first):
-                yield [
-                    np.concatenate(
-                        [data[cut[at] : cut[at + 1]] for data, cut in zip(band, cuts, strict=True)]
-                    )
-                ]
+                pieces = [data[cut[at] : cut[at + 1]] for data, cut in zip(band, cuts, strict=True)]
+                yield int(self.sizes[first + at]), [np.concatenate(pieces)]
             first = last
 
     def close(self) -> None:
@@ -102,24 +105,32 @@ def add_slots(
         samples = _core.Samples(table, _core.Shards([], False, 0), *tar_spans) if tar_spans else None
         return _core.hash_rows(table, samples, start, min(rows, start + step), partitions)
 
-    def filled(runs: _Runs) -> Iterator[NDArray[Any]]:
-        for partition, groups in enumerate(runs.partitions()):
-            # Only a much repeated key makes a partition this large, and it needs but one slot.
-            slots = np.zeros(min(int(runs.sizes[partition]), 4 * _PARTITION_ROWS) * 4 // 3 + 1, _core.SLOT)
-            table = _core.KeyTable(mapping(), *spans)
-            for group in groups:
-                if not _core.fill_slots(table, slots.view(np.uint64), group, partitions, repeats, hidden):
-                    raise Error("These keys collide far more than chance allows. Choose another key feature.")
-            starts.append(starts[-1] + len(slots))
-            yield slots
+    def fill(size: int, groups: Iterable[NDArray[np.uint8]]) -> NDArray[Any]:
+        # Only a much repeated key makes a partition this large, and it needs but one slot.
+        slots = np.zeros(min(size, 4 * _PARTITION_ROWS) * 4 // 3 + 1, _core.SLOT)
+        table = _core.KeyTable(mapping(), *spans)
+        for group in groups:
+            if not _core.fill_slots(table, slots.view(np.uint64), group, partitions, repeats, hidden):
+                raise Error("These keys collide far more than chance allows. Choose another key feature.")
+        starts.append(starts[-1] + len(slots))
+        return slots
 
-    with _Runs(folder if keyed_rows > _ROWS_IN_MEMORY else None) as runs:
-        threads = min(threads, keyed_rows // step)
+    def filled() -> Iterator[NDArray[Any]]:
+        for runs in stripes:
+            with runs:
+                yield from itertools.starmap(fill, runs.partitions())
+
+    spill, files = (folder, min(_FILES, partitions)) if keyed_rows > _ROWS_IN_MEMORY else (None, 1)
+    cuts = itertools.pairwise(partitions * number // files for number in range(files + 1))
+    threads = min(threads, keyed_rows // step)
+    with contextlib.ExitStack() as stack:
+        stripes = [stack.enter_context(_Runs(spill, *cut)) for cut in cuts]
         for hashed, bounds in ordered_map(hash_run, range(0, keyed_rows, step), threads, threads):
-            runs.add(hashed, bounds)
-        out.add(prefix + "slots", filled(runs))
+            for runs in stripes:
+                runs.add(hashed, bounds)
+        out.add(prefix + "slots", filled())
     out.add(prefix + "partitions", [np.array(starts, "<u8")])
-    keyed, repeated = int(np.sum(runs.sizes)), int(hidden.sum())
+    keyed, repeated = sum(int(np.sum(runs.sizes)) for runs in stripes), int(hidden.sum())
     if repeated:
         out.add(prefix + "repeats", [repeats])
         out.add(prefix + "hidden", [hidden])
