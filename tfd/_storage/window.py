@@ -194,7 +194,7 @@ class Window(Closing):
         if self.stream.size is None and size > 2 * _UNPROVEN_BYTES and not self.need(_UNPROVEN_BYTES, 0):
             return False
         have = len(self.data)
-        capacity = max(size, have + ahead)
+        capacity = max(size + min(ahead, 512), have + ahead)  # The next header saves recopying a chunk.
         if self.stream.size is not None:
             capacity = min(capacity, max(have, self.stream.size - self.offset) + 1)
         buffer = np.empty(capacity, np.uint8).data
