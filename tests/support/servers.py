@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-import select
+import selectors
 import socket
 import threading
 import time
@@ -160,8 +160,11 @@ class _Handler(BaseHTTPRequestHandler):
         with socket.create_connection(("127.0.0.1", int(self.path.rpartition(":")[2]))) as far:
             self.answer(200, {})
             other = {far: self.connection, self.connection: far}
-            while data := (ready := select.select(list(other), [], [])[0][0]).recv(1 << 16):
-                other[ready].sendall(data)
+            with selectors.DefaultSelector() as ends:  # `select` fails on descriptors from 1,024 up.
+                for end in other:
+                    ends.register(end, selectors.EVENT_READ)
+                while data := (ready := ends.select()[0][0].fileobj).recv(1 << 16):
+                    other[ready].sendall(data)
 
     def request_body(self):
         """None if the client did not finish it."""
