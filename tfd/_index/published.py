@@ -11,7 +11,9 @@ from tfd._formats.sniff import INDEX_MAGIC
 from tfd._index.config import cached_copy
 from tfd._index.lock import try_lock
 from tfd._storage import cache
+from tfd._storage.atomic import AtomicFile
 from tfd._storage.local import local
+from tfd._storage.outputs import download
 from tfd._storage.store import Location
 from tfd._util.progress import Progress
 
@@ -57,8 +59,9 @@ def fetch(url: Location, again: bool = False, damaged: Callable[[], bool] | None
                 note.unlink(missing_ok=True)  # It may be another user's, or a link.
                 if copy.is_symlink():  # Its target is another folder's file.
                     copy.unlink()
-                with Progress("fetching the index", None) as progress:
-                    cache.fill(copy, note, url, lambda path: found, progress.add).close()
+                with Progress("fetching the index", None) as progress, AtomicFile(copy) as out:
+                    download(url, out.file, progress.add)
+                note.write_bytes(found)
                 break
     return found
 

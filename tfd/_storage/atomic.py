@@ -10,6 +10,7 @@ import os
 import re
 import stat
 import tempfile
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, BinaryIO
 
 from tfd._storage.local import local
@@ -24,9 +25,13 @@ _STANDARD_STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2}
 _DESCRIPTOR = re.compile(r"/(?:dev|proc/self)/fd/(\d{1,9})")
 
 
-def _naming(path: str, error: OSError) -> OSError:
-    """Return the same error, naming `path`."""
-    return OSError(error.errno, error.strerror, str(path))
+@contextlib.contextmanager
+def _naming(path: str) -> Iterator[None]:
+    """Have a block's errors name `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
 
 
 class OwnedFile(io.FileIO):
@@ -40,9 +45,9 @@ class OwnedFile(io.FileIO):
         super().__init__(descriptor, mode)
         self.path = path
         self.failure: OSError | None = None
-        reset_after_fork(self, OwnedFile._close_quietly)
+        reset_after_fork(self, OwnedFile.close_quietly)
 
-    def _close_quietly(self) -> None:
+    def close_quietly(self) -> None:
         with contextlib.suppress(OSError):
             self.close()
 
@@ -50,8 +55,8 @@ class OwnedFile(io.FileIO):
         try:
             return super().write(data)
         except OSError as error:
-            self.failure = self.failure or _naming(self.path, error)
-            raise _naming(self.path, error) from None
+            self.failure = self.failure or OSError(*error.args)
+            raise OSError(error.errno, error.strerror, self.path) from None
 
 
 def _descriptor_of(path: str) -> int | None:
@@ -71,13 +76,9 @@ def is_stream(location: Location) -> bool:
 def open_in_place(path: str) -> BinaryIO:
     """Open `path` for writing. A descriptor is duplicated: reopening it would empty a file behind `>>`."""
     inherited = _descriptor_of(path)
-    try:
-        if inherited is None:
-            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
-        else:
-            descriptor = os.dup(inherited)
-    except OSError as error:
-        raise _naming(path, error) from None
+    with _naming(path):
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        descriptor = os.open(path, flags, 0o666) if inherited is None else os.dup(inherited)
     return io.BufferedWriter(OwnedFile(descriptor, "wb", path))
 
 
@@ -134,13 +135,10 @@ class AtomicFile(Publishing):
         folder = tempfile.gettempdir() if remote else os.path.dirname(self.target.path)
         self.temp_path = os.path.join(folder, temp_name(self.target.name))
         on_disk = self.temp_path if remote else self.path  # What a full disk's error should name.
-        try:
+        with _naming(on_disk):
             permissions = None if remote else _permissions_to_keep(self.path)
-            descriptor = os.open(
-                self.temp_path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600 if remote else 0o666
-            )
-        except OSError as error:
-            raise _naming(on_disk, error) from None
+            mode = 0o600 if remote else 0o666
+            descriptor = os.open(self.temp_path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
         self._raw = OwnedFile(descriptor, "r+b", on_disk)
         self.file: BinaryIO = io.BufferedRandom(self._raw)
         self._pending = True
@@ -160,7 +158,7 @@ class AtomicFile(Publishing):
 
     def finish(self) -> Location:
         """Complete the temporary file, and return it. Then `publish` or `keep` it, and at last `discard`."""
-        try:
+        with _naming(self.path):
             if self._raw.failure is not None:
                 raise self._raw.failure
             if not self.file.closed:
@@ -168,17 +166,13 @@ class AtomicFile(Publishing):
             if self._sync:
                 sync_path(self.temp_path)
             self.file.close()
-        except OSError as error:
-            raise _naming(self.path, error) from None
         return local(self.temp_path)
 
     def publish(self) -> None:
-        try:
+        with _naming(self.path):
             self.target.store.put(self.temp_path, self.target, self.replace)
             if self._sync:
                 sync_path(os.path.dirname(self.target.path))
-        except OSError as error:
-            raise _naming(self.path, error) from None
 
     def keep(self) -> str:
         """Leave the temporary file for the user, and return a sentence that says where it is."""
@@ -190,8 +184,7 @@ class AtomicFile(Publishing):
         if not self._is_ours():
             return
         self._pending = False
-        with contextlib.suppress(OSError):
-            self._raw.close()  # Closing below the buffer drops what the buffer holds.
+        self._raw.close_quietly()  # Closing below the buffer drops what the buffer holds.
         with contextlib.suppress(OSError):
             os.unlink(self.temp_path)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import hashlib
 import logging
 import math
@@ -42,38 +41,11 @@ def is_inside(name: str) -> bool:
 
 
 def read_note(note: Path) -> bytes:
-    """Return what `fill` recorded about a copy, or nothing."""
+    """Return what was recorded about a copy, or nothing."""
     with contextlib.suppress(OSError):
         if note.is_file():
             return note.read_bytes()
     return b""
-
-
-def fill(
-    copy: Path,
-    note: Path,
-    source: Location,
-    describe: Callable[[str], bytes | None],
-    on_progress: Callable[[int], None] | None = None,
-) -> LocalFile:
-    """Download `source` to `copy`, and return it open, so that eviction cannot take it from the caller.
-
-    `describe(path)` is given the finished download. It returns the content of `note`, or None to leave the
-    cache as it was; the file returned is then a temporary one, named as `source`.
-    """
-    with AtomicFile(copy) as out:
-        download(source, out.file, on_progress)
-        out.file.close()  # A network file system may set the mtime only now.
-        description = describe(out.temp_path)
-        file = LocalFile(out.temp_path)
-        if description is None:
-            out.discard()
-            file.path = source.text
-        else:
-            out.commit()
-            note.write_bytes(description)
-            file.path = str(copy)
-    return file
 
 
 def _identity(name: str, status: os.stat_result) -> bytes:
@@ -127,21 +99,33 @@ class DownloadCache:
         """
         copy, note = self.folder / name, self.folder / _NOTES / name_digest(name)
 
-        def describe(version: int, path: str) -> bytes | None:
-            status = os.stat(path)
-            with LocalFile(path) as file:
-                file.path = source.text  # For errors.
-                keep = status.st_size <= self._limit and is_valid(file) and not os.path.lexists(copy)
-            if not keep:
-                return None
-            _compared.add((source.text, identity := _identity(name, status)))
-            return b"%b\0%d" % (identity, version) if version else identity
-
         def open_current() -> LocalFile | None:
-            if (file := _open_copy(copy, note)) is None or _is_current(name, file, note, source):
+            try:
+                file = LocalFile(str(copy))
+            except FileNotFoundError:
+                return None
+            with contextlib.suppress(OSError):  # A full cache may be read-only.
+                os.utime(note)
+            if _is_current(name, file, note, source):
                 return file
             file.close()
             return None
+
+        def fetch(version: int) -> LocalFile:
+            with AtomicFile(copy) as out:
+                download(source, out.file)
+                status = os.stat(out.finish().path)  # A network file system may set the mtime only now.
+                with LocalFile(out.temp_path) as file:
+                    file.path = source.text  # For errors.
+                    keep = status.st_size <= self._limit and is_valid(file) and not os.path.lexists(copy)
+                file = LocalFile(out.temp_path)  # Once it is open, eviction cannot take it from the caller.
+                file.path = str(copy) if keep else source.text
+                if not keep:
+                    out.discard()
+            if keep:
+                _compared.add((source.text, identity := _identity(name, status)))
+                note.write_bytes(b"%b\0%d" % (identity, version) if version else identity)
+            return file
 
         def on_wait() -> None:
             _log.info("waiting for another reader to download %s; it holds %s", source, note)
@@ -162,7 +146,7 @@ class DownloadCache:
                         raise InputError(
                             f"{copy} differs from {source}, and tfd did not download it. Move it away."
                         )
-                    file = fill(copy, note, source, functools.partial(describe, version))
+                    file = fetch(version)
             if self._limit < math.inf:
                 self.evict(self._limit, keep=copy)
         return file
@@ -192,13 +176,3 @@ class DownloadCache:
                     with contextlib.suppress(PermissionError):  # The note may be another user's.
                         note.write_bytes(b"")
                     path.unlink(missing_ok=True)
-
-
-def _open_copy(copy: Path, note: Path) -> LocalFile | None:
-    try:
-        file = LocalFile(str(copy))
-    except FileNotFoundError:
-        return None
-    with contextlib.suppress(OSError):  # A full cache may be read-only.
-        os.utime(note)
-    return file

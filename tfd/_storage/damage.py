@@ -28,9 +28,6 @@ class Skipped:
     def __bool__(self) -> bool:
         return self.records > 0
 
-    def __int__(self) -> int:
-        return self.records
-
     def count(self, damage: Damage) -> None:
         self.records += 1
         self.bytes += damage.size

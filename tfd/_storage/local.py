@@ -44,15 +44,12 @@ class LocalFile(File):
 
 
 class LocalStore(Store):
-    is_mounted = can_list = can_rename = is_default = True
+    is_mounted = can_list = is_default = True
     exact_versions = False
     request_bytes = 64 << 10
 
     def __reduce__(self) -> str:
         return "LOCAL"
-
-    def scrub(self, text: str, location: Location) -> str:
-        return text
 
     def open(self, location: Location) -> File:
         return LocalFile(location.path)

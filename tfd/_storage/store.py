@@ -70,9 +70,7 @@ class Listing:
     """What a folder holds, or a glob matches."""
 
     files: list[Location] = field(default_factory=list)
-    irregular: list[Location] = field(
-        default_factory=list
-    )  # Broken links, and the pipes that a glob matches.
+    irregular: list[Location] = field(default_factory=list)  # Broken links, and pipes that a glob matches.
     folders: list[Location] = field(default_factory=list)  # Those that were not entered.
     unreadable: list[str] = field(default_factory=list)  # Folders, each with the reason.
     has_links: bool = False
@@ -147,7 +145,6 @@ class Store(Protocol):
 
     is_mounted: bool  # Its paths are the operating system's, so files can be mapped, locked and synced.
     can_list: bool  # Otherwise it cannot move files either, and `kind` goes by the name.
-    can_rename: bool  # Folders are real and a move is atomic. Otherwise a move copies, if it works at all.
     is_default: bool  # Another library can open its paths, without our options or the user's file system.
     exact_versions: bool  # Equal versions prove equal content. An mtime is too coarse, and can be reset.
     was_let_in: bool = False  # A request has worked, here or in the process that the store came from.
@@ -165,7 +162,7 @@ class Store(Protocol):
         """Learn that a request has worked, so that a later loss of the credentials is worth waiting out."""
         return
 
-    def scrub(self, text: str, location: Location) -> str:
+    def scrub(self, text: str, url: str) -> str:
         """Take credentials out of another library's message about a file."""
         return scrub(text)
 
@@ -197,7 +194,8 @@ class Store(Protocol):
     def remove(self, location: Location) -> None: ...
 
     def make_folder(self, location: Location) -> None:
-        """Make a folder and those above it, where folders are real."""
+        """Make a folder and those above it, where `put` does not."""
+        return
 
     def remove_folder(self, location: Location) -> None:
         """Remove an empty folder, where folders are real."""
@@ -258,9 +256,7 @@ class Location:
     def is_pattern(self) -> bool:
         """Whether the path has a wildcard. The brackets of an IPv6 address are none."""
         path = self.text if self.store.is_mounted else path_of(self.text)
-        return (
-            "*" in path or "?" in path or "[" in path
-        )  # Far quicker than WILDCARD, for long lists of paths.
+        return "*" in path or "?" in path or "[" in path  # Far quicker than WILDCARD, for long lists.
 
     def absolute(self) -> Location:
         """Return the same file under a path that does not depend on the working directory."""

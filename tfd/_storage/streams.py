@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class StreamStore(Store):
     """One file with no size, read or written in order. `opener(mode)` opens it, for "rb" or "wb"."""
 
-    is_mounted = can_list = can_rename = is_default = exact_versions = False
+    is_mounted = can_list = is_default = exact_versions = False
     request_bytes = 64 << 10
 
     def __init__(self, opener: Callable[[str], Any]) -> None:

@@ -45,14 +45,10 @@ def is_chained(text: str) -> bool:
 def file_url_path(url: str) -> str:
     """Return the path in a `file://` URL. A `%` starts an escape, unless a name with that sign exists."""
     path = re.sub(r"(?i)^file://(localhost(?=/))?", "", url)
-    literal = re.match(r".*%[^/]*", path, re.DOTALL)
-    return (
-        urllib.parse.unquote(path, errors="surrogateescape") if literal and not _exists(literal[0]) else path
-    )
-
-
-def _exists(pattern: str) -> bool:
-    return os.path.lexists(pattern) or any(glob.iglob(re.sub(r"\{.*\}|@\d+", "*", pattern)))
+    if (literal := re.match(r".*%[^/]*", path, re.DOTALL)) is None:
+        return path
+    exists = os.path.lexists(literal[0]) or any(glob.iglob(re.sub(r"\{.*\}|@\d+", "*", literal[0])))
+    return path if exists else urllib.parse.unquote(path, errors="surrogateescape")
 
 
 def split_archive(url: str) -> tuple[str, str, str] | None:

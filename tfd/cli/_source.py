@@ -43,7 +43,7 @@ def _connect(path: Location) -> Location:
     except InputError:
         raise
     except (ValueError, TypeError, ImportError) as error:
-        detail = path.store.scrub(str(error), path).rstrip(".")
+        detail = path.store.scrub(str(error), path.path).rstrip(".")
         # An ImportError ends in a command, which a full stop would break when copied.
         advice = "" if isinstance(error, ImportError) else ". Check the URL and --storage-options."
         raise InputError(f"Cannot open {path}: {detail}{advice}") from None

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import math
 import os
 import re
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from tfd._storage.remote.client import SilenceLimit, Straggler, client
 from tfd._storage.remote.links import Link, Links, NeedsFsspec
 from tfd._storage.remote.objects import ObjectFile, quoted, version_of
 from tfd._storage.remote.retry import HttpStatus, changed, is_untrusted, retrying_async
-from tfd._storage.store import IO_EXECUTOR, File, Location
+from tfd._storage.store import IO_EXECUTOR, File, FileInfo, Location
 from tfd._util.loop import run_on_loop, run_on_thread
 from tfd._util.threads import Executor
 from tfd.errors import InputError
@@ -35,6 +36,7 @@ _MAX_REDIRECTS = 10
 _REDIRECTS = (301, 302, 303, 307, 308)
 _CONTENT_RANGE = re.compile(r"\s*bytes[ =]+(?:(\d+)-(\d+)|\*)/(\d+|\*)\s*", re.IGNORECASE)
 
+_log = logging.getLogger("tfd")
 _FSSPEC = Executor(IO_EXECUTOR.limit)  # Not a shared one, whose threads may all be waiting for these calls.
 
 
@@ -120,16 +122,16 @@ class _Response:
     __del__ = close
 
 
-class HttpFile(File):
+class HttpFile(ObjectFile):
     """Opening asks the server nothing. `read_range` is one request, and `read_into` reads on in one response.
 
-    All reads of one open file are of one version of it.
+    All reads of one open file are of one version of it. Where a link is refused, fsspec reads instead.
     """
 
     def __init__(self, store: FsspecStore, location: Location, links: Links) -> None:
-        self.path, self._store, self._location, self._links = location.text, store, location, links
+        super().__init__(store, location)
+        self._links = links
         self._seen: tuple[int | None, int | None] | None = None  # The size and version in the first response.
-        self._info: tuple[int | None, int] | None = None
         self._has_ranges = True
         self._hung_up_at = -1  # The furthest that a response without a length has reached.
         self._stream: list[_Response] = []  # Where ranges are of no use, the one response that is read on.
@@ -142,26 +144,15 @@ class HttpFile(File):
             with contextlib.suppress(NeedsFsspec):
                 self.head = bytes(head[: await self._read(head, 0, self._stream, bounded=True)])
                 assert self._seen is not None
-                self._info = self._seen[0], self._seen[1] or 0
+                self._info = FileInfo(cast(int, self._seen[0]), self._seen[1] or 0)  # A size may be None.
             if self._has_ranges:
                 self.close()
-        if self._info is None:
-            file = ObjectFile(self._store, self._location)
-            self._info = await run_on_thread(lambda: (file.size, file.version), executor=_FSSPEC)
+        self._info = self._info or await run_on_thread(self._stat, executor=_FSSPEC)
 
-    def _probe(self) -> tuple[int | None, int]:
+    def _probe(self) -> FileInfo:
         if self._info is None:
             run_on_loop(self.fetch_size)
-        assert self._info is not None
-        return self._info
-
-    @property
-    def size(self) -> int | None:  # type: ignore[override]
-        return self._probe()[0]
-
-    @property
-    def version(self) -> int:  # type: ignore[override]
-        return self._probe()[1]
+        return cast(FileInfo, self._info)
 
     async def _get(self, link: Link, start: int, stop: int | None, repeats: int) -> _Response:
         """Make one request. Each repeat of a straggler waits longer, in case the whole server is slower."""
@@ -180,8 +171,9 @@ class HttpFile(File):
     async def _request(self, start: int, stop: int | None, repeats: int) -> _Response:
         """Make a request. Follow redirects, and replace a link that has expired."""
         links, location = self._links, self._location
-        link = links.cached(location)
-        may_be_old, learned = link is not None and link.may_expire, False
+        link, learned = links.cached(location), False
+        # A refusal may mean only that a link is old. Credentials can end before it does.
+        may_be_old = link is not None and (link.is_redirect or link.expires < math.inf)
         for _ in range(_MAX_REDIRECTS):
             link = link or await run_on_thread(
                 links.make, location, time.monotonic(), executor=links.executor
@@ -247,8 +239,9 @@ class HttpFile(File):
                     await response.fill(buffer[at - offset :], at, self)
             finally:
                 at = max(at, response.offset)
-            if at == start and response.ends_by_hanging_up:
-                self._confirm_end(response.offset)
+            if at == start and response.ends_by_hanging_up and response.offset != self._hung_up_at:
+                self._hung_up_at = max(response.offset, self._hung_up_at)  # A second one must confirm it.
+                raise ConnectionResetError("the response has no length, and may have ended early")
             return at not in (start, response.total)
 
         async def request() -> None:
@@ -271,20 +264,15 @@ class HttpFile(File):
         await retrying_async(self._location, request, lambda: at)
         return at - offset
 
-    def _confirm_end(self, end: int) -> None:
-        """Accept the end of a response without a length only when a second one ends at the same byte."""
-        if end != self._hung_up_at:
-            self._hung_up_at = max(end, self._hung_up_at)
-            raise ConnectionResetError("the response has no length, and may have ended early")
-
     def _read_through_fsspec(self, buffer: memoryview, offset: int) -> int:
-        with ObjectFile(self._store, self._location) as file:
-            file.counter = self.counter
-            got = file.read_range(buffer, offset)
-            self._links.give_up(self._location)
-            self.version_read = file.version
-            if self._info not in (None, (file.size, file.version)):
-                raise changed(self._location)
+        got = super().read_range(buffer, offset)
+        if self._links.usable:
+            self._links.usable = False
+            _log.info("reading %s through fsspec, since a direct request was refused", self.path)
+        found = self._stat()
+        self.version_read = found.version
+        if self._info not in (None, found):
+            raise changed(self._location)
         return got
 
     def read_range(self, buffer: memoryview, offset: int) -> int:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import base64
 import functools
-import logging
 import math
 import os
 import re
@@ -46,8 +45,6 @@ _S3_OPTIONS = (
 )
 _BODY_HEADERS = ("range", "content-length", "content-type")
 
-_log = logging.getLogger("tfd")
-
 
 class NeedsFsspec(Error):
     """A plain request cannot read this file, but the file system itself may."""
@@ -61,12 +58,7 @@ class Link(NamedTuple):
     server: str
     request: Mapping[str, Any]  # The arguments for aiohttp.
     expires: float  # By `time.time`, which unlike the monotonic clock goes on while a machine sleeps.
-    is_redirect: bool = False
-
-    @property
-    def may_expire(self) -> bool:
-        """Whether a refusal may mean only that the link is old. Credentials can end before it does."""
-        return self.is_redirect or self.expires < math.inf
+    is_redirect: bool
 
 
 @functools.cache
@@ -126,6 +118,7 @@ def redirect_guard() -> Any:
 class Links:
     """The links to a file system's files. Each is made once, and kept until it expires or fails."""
 
+    usable = False  # If not, the file system does the reading.
     lifetime = math.inf  # Of a link, in seconds.
     version_header = "etag"
     is_redirect = False  # `address` has followed one.
@@ -135,7 +128,6 @@ class Links:
 
     def __init__(self, fs: Any) -> None:
         self.fs = fs
-        self.usable = True
         self.timeout = TIMEOUT_SECONDS
         self.tls: SSLContext | bool | str = True  # A context, False, or the argument of `_tls_context`.
         self.proxy: str | None = None
@@ -169,11 +161,7 @@ class Links:
                 except ConnectionError as error:
                     self._outage = time.monotonic(), str(error)
                     raise
-                link = self._link(url, headers, time.time() + self.lifetime)
-                link = link._replace(is_redirect=self.is_redirect)
-                if len(self._links) >= _MAX_LINKS:
-                    self._links.clear()
-                self._links[location.path] = link
+                link = self._add(location, url, headers, time.time() + self.lifetime, self.is_redirect)
             return link
 
     def forget(self, location: Location) -> None:
@@ -192,16 +180,9 @@ class Links:
             headers["cookie"] = "; ".join(filter(None, pairs))
         if not _is_same_server(link.url, url):
             headers = {name: value for name, value in headers.items() if name in _PUBLIC_HEADERS}
-        link = self._links[location.path] = self._link(url, headers, link.expires)._replace(is_redirect=True)
-        return link
+        return self._add(location, url, headers, link.expires, moved=True)
 
-    def give_up(self, location: Location) -> None:
-        """Leave all further reads to the file system."""
-        if self.usable:
-            self.usable = False
-            _log.info("reading %s through fsspec, since a direct request was refused", location)
-
-    def _link(self, url: str, given: Mapping[str, str], expires: float) -> Link:
+    def _add(self, file: Location, url: str, given: Mapping[str, str], expires: float, moved: bool) -> Link:
         parts = urllib.parse.urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise ValueError("the URL, or one that it redirects to, names no web server")
@@ -210,9 +191,7 @@ class Links:
             raise NeedsFsspec if self.has_fallback else ValueError("the proxy is no HTTP proxy")
         request: dict[str, Any] = {"proxy": proxy}
         if parts.scheme == "https":
-            request["ssl"] = (
-                _tls_context(self.tls) if self.tls is True or isinstance(self.tls, str) else self.tls
-            )
+            request["ssl"] = _tls_context(tls) if (tls := self.tls) is True or isinstance(tls, str) else tls
 
         headers = {"user-agent": "tfd", "accept": "*/*", "accept-encoding": "identity"}
         headers.update((name.lower(), value) for name, value in given.items() if name.lower() != "range")
@@ -229,7 +208,10 @@ class Links:
         target = urllib.parse.quote((parts.path or "/") + (parts.query and f"?{parts.query}"), _URL_SIGNS)
         request["url"] = import_late("yarl").URL(f"{parts.scheme}://{host}{target}", encoded=True)
         request["headers"] = {name.title(): str(value) for name, value in sent.items()}
-        return Link(url, headers, host, request, expires)
+        if len(self._links) >= _MAX_LINKS:
+            self._links.clear()
+        link = self._links[file.path] = Link(url, headers, host, request, expires, moved)
+        return link
 
 
 class WebLinks(Links):
@@ -247,10 +229,8 @@ class WebLinks(Links):
         for given in (fs.client_kwargs, fs.kwargs):  # The session's, then those of each request.
             self._headers.update(given.get("headers") or {})
             cookies.update(given.get("cookies") or {})
-        if cookies:
-            self._headers["cookie"] = (
-                import_late("http.cookies").SimpleCookie(cookies).output([], "", ";")[1:]
-            )
+        if jar := import_late("http.cookies").SimpleCookie(cookies):
+            self._headers["cookie"] = jar.output([], "", ";")[1:]
         if "auth" in options:
             self._headers["authorization"] = options.pop("auth").encode()
         self._query = urllib.parse.urlencode(params, True) if (params := options.pop("params", "")) else ""
@@ -351,7 +331,7 @@ class GcsLinks(Links):
 class HubLinks(Links):
     """The signed URLs that the Hugging Face Hub redirects to."""
 
-    gives_info, is_redirect = False, True
+    usable, gives_info, is_redirect = True, False, True
     executor = Executor(_LOCKS)  # Each link takes a request.
 
     def address(self, path: str) -> tuple[str, Mapping[str, str]]:
@@ -383,6 +363,4 @@ def links_for(fs: Any) -> Links:
                 return kind(fs)
             break
         added |= vars(each).keys()
-    links = Links(fs)
-    links.usable = False
-    return links
+    return Links(fs)

@@ -5,12 +5,10 @@ from __future__ import annotations
 import errno
 import functools
 import hashlib
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tfd._storage.remote.retry import changed, retrying, status_of
 from tfd._storage.store import File, FileInfo, Location
-from tfd._util.lazy import cached_property
 from tfd.errors import InputError
 
 if TYPE_CHECKING:
@@ -18,21 +16,6 @@ if TYPE_CHECKING:
 
 _BLOCK_BYTES = 16 << 20  # Large, since each block takes a second request, for the version.
 _SMALLEST_PIECE = 64 << 10
-
-# What the file systems call a version, best first. On GCS the etag also changes with the metadata.
-_VERSIONS = (
-    "generation",
-    "ETag",
-    "etag",
-    "blob_id",
-    "xet_hash",
-    "md5Hash",
-    "LastModified",
-    "last_modified",
-    "mtime",
-    "modify",
-    "created",
-)
 
 
 def version_of(version: object) -> int:
@@ -47,18 +30,12 @@ def quoted(etag: str | None) -> str | None:
     return etag and '"{}"'.format(etag.removeprefix("W/").strip('"'))
 
 
-def info_of(info: Mapping[str, Any]) -> FileInfo:
-    """Convert fsspec's `info`, or an entry of its listings."""
-    name = next((name for name in _VERSIONS if info.get(name)), "")
-    version = quoted(str(info[name])) if name.lower() == "etag" else info.get(name)
-    return FileInfo(int(info["size"] or 0), version_of(version))
-
-
 class ObjectFile(File):
     """A file that fsspec reads. Opening makes no request, and `read_range` one."""
 
     def __init__(self, store: FsspecStore, location: Location) -> None:
         self.path, self._store, self._location = location.text, store, location
+        self._info: FileInfo | None = None
 
     def _stat_once(self) -> FileInfo:
         entry = self._store.attempt(self._location, functools.partial(self._store.describe, self._location))
@@ -71,17 +48,17 @@ class ObjectFile(File):
     def _stat(self) -> FileInfo:
         return retrying(self._location, self._stat_once)
 
-    @cached_property
-    def _info(self) -> FileInfo:
-        return self._stat()
+    def _probe(self) -> FileInfo:
+        self._info = self._info or self._stat()
+        return self._info
 
     @property
-    def size(self) -> int:  # type: ignore[override]
-        return self._info.size
+    def size(self) -> int | None:  # type: ignore[override]
+        return self._probe().size
 
     @property
     def version(self) -> int:  # type: ignore[override]
-        return self._info.version
+        return self._probe().version
 
     def _fetch(self, offset: int, size: int) -> bytes:
         """Request one range, once."""
@@ -131,12 +108,12 @@ class ObjectFile(File):
         self.version_read = self._store.version_of_copy(self._location)
         return done
 
-    def blocks(self) -> tuple[int, int]:
+    def blocks(self) -> tuple[int, int] | None:
         return _BLOCK_BYTES, 2
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
         """Read a range, and check that the file is unchanged, so that a stream never mixes two versions."""
-        size = max(0, min(len(buffer), self.size - offset))
+        size = max(0, min(len(buffer), self._probe().size - offset))
         is_first = offset == 0 and size < _BLOCK_BYTES  # The checks of the later blocks cover it.
         if self.read_range(buffer[:size], offset) < size or not (is_first or self._stat() == self._info):
             raise changed(self._location)

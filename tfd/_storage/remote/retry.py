@@ -111,10 +111,8 @@ def repeat_failed_parts(fs: Any) -> None:
     """Have s3fs repeat a part of a multipart upload that fails. Otherwise the whole upload starts again."""
 
     def pause(attempts: int, response: Any, **_: Any) -> float | None:
-        failed = response is None or (
-            response[0].status_code >= 300 and _is_temporary(response[0].status_code)
-        )
-        return _pause(attempts) if failed and attempts < ATTEMPTS else None
+        status = 503 if response is None else response[0].status_code
+        return _pause(attempts) if status >= 300 and _is_temporary(status) and attempts < ATTEMPTS else None
 
     fs.connect().meta.events.register("needs-retry.s3.UploadPart", pause, unique_id="tfd-repeat-parts")
 
@@ -155,7 +153,7 @@ class _Tries:
             _reached.add(self._server)
         if not isinstance(error, Exception) or isinstance(error, (Error, ImportError, MemoryError)):
             return False
-        self._detail = self._url.store.scrub(f"{type(error).__name__}: {error}", self._url)
+        self._detail = self._url.store.scrub(f"{type(error).__name__}: {error}", self._url.path)
         self._final, self._told = _final(self._url, error, self._detail), _retry_after(error)
         self._quota = _quota_wait(error)
         error.__traceback__ = None  # aiohttp keeps its errors, which would keep the caller's buffer.

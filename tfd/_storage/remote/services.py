@@ -105,9 +105,9 @@ class ArchiveStore(FsspecStore):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._protocol, self._archive, self._options)
 
-    def _make_fs(self) -> Any:
+    def _make_fs(self, options: dict[str, Any]) -> Any:
         self._archive_version = self._archive.stat().version
-        return super()._make_fs()
+        return super()._make_fs(options)
 
     def inner(self, location: Location) -> str:
         if not f"{location.path}/".startswith(self.root):

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from tfd._storage.remote.credentials import is_lapse, token_outage
 from tfd._storage.remote.links import Links, links_for
-from tfd._storage.remote.objects import ObjectFile, info_of
+from tfd._storage.remote.objects import ObjectFile, quoted, version_of
 from tfd._storage.remote.retry import repeat_failed_parts, retrying, status_of
 from tfd._storage.remote.sessions import (
     CONNECTED,
@@ -53,6 +53,20 @@ _PACKAGES |= {"http": "aiohttp", "https": "aiohttp", "az": "adlfs", "abfs": "adl
 _OBJECT_STORES = {"s3", "gs", "gcs", "az", "abfs", "oss", "hf", "http", "https"}
 # The argument of `put_file`, and its value, with which the service itself refuses to replace a file.
 _ONLY_IF_ABSENT = {"s3": ("mode", "create"), "gs": ("mode", "create"), "abfs": ("overwrite", False)}
+# What the file systems call a version, best first. On GCS the etag also changes with the metadata.
+_VERSIONS = (
+    "generation",
+    "ETag",
+    "etag",
+    "blob_id",
+    "xet_hash",
+    "md5Hash",
+    "LastModified",
+    "last_modified",
+    "mtime",
+    "modify",
+    "created",
+)
 
 
 class _InlineExecutor(ThreadPoolExecutor):
@@ -146,22 +160,17 @@ class FsspecStore(Store):
     def _connected(self) -> Any:
         try:
             with standard_errors():
-                return self._make_fs() if self._given is None else _remade(self._given)
+                return self._make_fs(dict(self._options)) if self._given is None else _remade(self._given)
         except PermissionError as error:
-            detail = self._scrub(str(error), self._url)
+            detail = self.scrub(str(error), self._url)
         problem = f"Access denied ({detail}). Check the credentials, for example in storage_options"
         raise PermissionError(errno.EACCES, problem, redacted_chain(self._url))
 
-    def fs_options(self) -> dict[str, Any]:
-        """Return the arguments to make the file system with."""
-        return dict(self._options)
-
-    def _make_fs(self) -> Any:
+    def _make_fs(self, options: dict[str, Any]) -> Any:
         protocol = protocol_of(self._url)
         package = _PACKAGES.get(protocol, "")
         packages, purpose = f"fsspec {package}", f"Reading {protocol}:// URLs"
         core = require_extra("fsspec.core", packages, purpose)
-        options = self.fs_options()
         if package == "s3fs" and "::" not in self._url:
             options["config_kwargs"] = {
                 "max_pool_connections": IO_EXECUTOR.limit,
@@ -177,6 +186,7 @@ class FsspecStore(Store):
 
     @cached_property
     def can_rename(self) -> bool:
+        """Whether folders are real and a move is atomic. Otherwise a move copies, if it works at all."""
         return _OBJECT_STORES.isdisjoint(protocols_of(self.fs))
 
     @cached_property
@@ -196,10 +206,7 @@ class FsspecStore(Store):
         # The root of a mapper is the one public way to ask a file system for this.
         return str(self.fs.get_mapper(path.rpartition("::")[2] if is_chained(path) else path).root)
 
-    def scrub(self, text: str, location: Location) -> str:
-        return self._scrub(text, location.path)
-
-    def _scrub(self, text: str, url: str) -> str:
+    def scrub(self, text: str, url: str) -> str:
         return scrub(text, url, [self._options, getattr(self._given, "storage_options", None)])
 
     def _reconnect(self) -> None:
@@ -268,7 +275,9 @@ class FsspecStore(Store):
 
     def file_info(self, entry: Mapping[str, Any]) -> FileInfo:
         """Convert fsspec's `info`, or an entry of its listings."""
-        return info_of(entry)
+        name = next((name for name in _VERSIONS if entry.get(name)), "")
+        version = quoted(str(entry[name])) if name.lower() == "etag" else entry.get(name)
+        return FileInfo(int(entry["size"] or 0), version_of(version))
 
     def connect(self) -> None:
         self.fs  # noqa: B018
@@ -277,18 +286,15 @@ class FsspecStore(Store):
         # The event loop resolves host names on a thread pool.
         import_late("fsspec.asyn").get_loop().set_default_executor(_InlineExecutor())
 
-    def open(self, location: Location) -> File:
-        return self._open(location, self._linked())
-
-    def _linked(self) -> Links:
-        links = self._links or links_for(self.fs)
-        if links.usable:
-            require_extra("aiohttp", "aiohttp", "Reading remote files")
-            import_late("tfd._storage.remote.http")
-        self._links = links
-        return links
-
-    def _open(self, location: Location, links: Links) -> File:
+    def open(self, location: Location, links: Links | None = None) -> File:
+        """Without `links` this may connect the file system, which must not happen on the event loop."""
+        links = links or self._links
+        if links is None:
+            links = links_for(self.fs)
+            if links.usable:
+                require_extra("aiohttp", "aiohttp", "Reading remote files")
+                import_late("tfd._storage.remote.http")
+            self._links = links
         if not links.usable:
             return ObjectFile(self, location)
         from tfd._storage.remote.http import HttpFile
@@ -296,8 +302,9 @@ class FsspecStore(Store):
         return HttpFile(self, location, links)
 
     async def open_async(self, location: Location) -> File:
-        links = self._links or await run_on_thread(self._linked, executor=Links.executor)
-        return self._open(location, links)
+        if links := self._links:
+            return self.open(location, links)
+        return await run_on_thread(self.open, location, executor=Links.executor)
 
     def stat(self, location: Location) -> FileInfo:
         with self.open(location) as file:
@@ -342,10 +349,9 @@ class FsspecStore(Store):
                 return fs.glob(path, detail=True)
             return _walk(fs, fixed, path[len(fixed) :].lstrip("/"))
 
-        try:
+        with contextlib.suppress(FileNotFoundError):
             return self._listing(pattern, fixed, self.call(pattern, request))
-        except FileNotFoundError:
-            return Listing()
+        return Listing()
 
     def _listing(self, asked: Location, fixed: str, found: Mapping[str, Mapping[str, Any]]) -> Listing:
         """Spell fsspec's names as `asked` is spelled. `fixed` is the start that they share with its path."""
@@ -471,9 +477,6 @@ class FsspecStore(Store):
 
         with contextlib.suppress(FileNotFoundError):  # An earlier try may have removed it.
             self.call(location, request)
-
-    def make_folder(self, location: Location) -> None:
-        """Do nothing: `put` makes the folders that it needs."""
 
     def remove_folder(self, location: Location) -> None:
         if self.can_rename:

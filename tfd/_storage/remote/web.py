@@ -27,8 +27,8 @@ class HttpStore(FsspecStore):
 
     can_list = False
 
-    def fs_options(self) -> dict[str, Any]:
-        options = {"encoded": _is_encoded(self._url), **super().fs_options()}
+    def _make_fs(self, options: dict[str, Any]) -> Any:
+        options.setdefault("encoded", _is_encoded(self._url))
         session = options["client_kwargs"] = dict(options.get("client_kwargs") or {})
         if (proxy := links.proxy_for(self._url)) and "proxy" not in session:
             options.setdefault("proxy", proxy)
@@ -36,7 +36,7 @@ class HttpStore(FsspecStore):
             session["trace_configs"] = [*(session.get("trace_configs") or ()), links.redirect_guard()]
         if cookies := session.pop("cookies", None):  # aiohttp sends a session's cookies to every server.
             options["cookies"] = dict(cookies) | dict(options.get("cookies") or {})
-        return options
+        return super()._make_fs(options)
 
     def kind(self, location: Location) -> str | None:
         return "directory" if location.text.endswith("/") else None if location.is_pattern else "file"
@@ -82,20 +82,16 @@ class HttpStore(FsspecStore):
         """Make a request with all of the user's options, and return the response without its body."""
         fs, client = self.fs, import_late("tfd._storage.remote.client")
         headers = {**(fs.kwargs.get("headers") or {}), "Accept-Encoding": "identity", **headers}
-        options = {
-            **fs.kwargs,
-            "headers": headers,
-            "url": import_late("yarl").URL(path, encoded=_is_encoded(path)),
-        }
+        url = import_late("yarl").URL(path, encoded=_is_encoded(path))
+        options = {**fs.kwargs, "headers": headers}
         if "timeout" not in fs.client_kwargs:  # The default is 300 s for all of an upload.
             options.setdefault("timeout", import_late("aiohttp").ClientTimeout())
 
         async def request() -> Any:
             with client.SilenceLimit(links.TIMEOUT_SECONDS, progress=sent):
                 session = await fs.set_session()
-                async with await client.response_to(
-                    session.request(method, data=body, **options)
-                ) as response:
+                response = await client.response_to(session.request(method, url, data=body, **options))
+                async with response:
                     return response
 
         response = run_on_loop(request)
