@@ -22,10 +22,10 @@ import tfd.wds as wds
 from tests.support.servers import Server
 from tests.support.tar import END, member, members, store
 from tests.support.wds import wait_until
-from tfd._storage import cache as download_cache
 from tfd._storage import commands
 from tfd._storage.remote import retry
 from tfd._storage.urls import masked
+from tfd.wds import _downloads as download_cache
 from tfd.wds.gopen import _sample_url
 
 PAYLOADS = [random.Random(n).randbytes(10_000) for n in range(20)]

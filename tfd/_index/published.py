@@ -10,10 +10,9 @@ from pathlib import Path
 from tfd._formats.sniff import INDEX_MAGIC
 from tfd._index.config import cached_copy
 from tfd._index.lock import try_lock
-from tfd._storage import cache
 from tfd._storage.atomic import AtomicFile
 from tfd._storage.local import local
-from tfd._storage.outputs import download
+from tfd._storage.outputs import download, read_note
 from tfd._storage.store import Location
 from tfd._util.progress import Progress
 
@@ -49,7 +48,7 @@ def fetch(url: Location, again: bool = False, damaged: Callable[[], bool] | None
     copy.parent.mkdir(parents=True, exist_ok=True)
 
     def is_needed() -> bool:
-        fetched = not again and copy.exists() and cache.read_note(note) == found
+        fetched = not again and copy.exists() and read_note(note) == found
         return not (fetched or version(local(copy)) == found) or (damaged is not None and damaged())
 
     while is_needed():

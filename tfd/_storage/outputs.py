@@ -8,6 +8,7 @@ import glob
 import os
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import BinaryIO
 
 from tfd._storage.atomic import AtomicFile, is_stream, open_in_place
@@ -28,6 +29,14 @@ def download(location: Location, out: BinaryIO, on_progress: Callable[[int], Non
             out.write(buffer[:got])
             if on_progress is not None:
                 on_progress(got)
+
+
+def read_note(note: Path) -> bytes:
+    """Return what was recorded about a download, or nothing."""
+    with contextlib.suppress(OSError):
+        if note.is_file():
+            return note.read_bytes()
+    return b""
 
 
 def temp_files(path: str) -> list[str]:

@@ -14,13 +14,13 @@ from typing import Any
 from tfd._formats import TAR
 from tfd._formats.sniff import HEAD_BYTES, compression_of, identify, window_over
 from tfd._formats.tar.walk import Walk, list_archive
-from tfd._storage.cache import DownloadCache, is_inside, name_digest
 from tfd._storage.local import LocalFile, local
 from tfd._storage.store import File
 from tfd._storage.streams import open_writer
 from tfd._storage.urls import masked
 from tfd.errors import CorruptDataError, InputError
 from tfd.wds._base import Handler
+from tfd.wds._downloads import DownloadCache, is_inside, name_digest
 from tfd.wds.filters import _apply_each
 from tfd.wds.gopen import _as_url, _local_path, _locate_source, gopen
 from tfd.wds.handlers import reraise_exception

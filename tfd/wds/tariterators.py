@@ -17,7 +17,6 @@ from tfd._formats import TAR
 from tfd._formats.sniff import window_over
 from tfd._formats.tar.endings import Endings
 from tfd._formats.tar.stream import META, Event, MemberStream, SampleStream, Seen
-from tfd._storage.cache import DownloadCache
 from tfd._storage.local import local
 from tfd._storage.store import Location
 from tfd._storage.streams import borrowed
@@ -25,6 +24,7 @@ from tfd._storage.urls import split_query
 from tfd._util.cancel import check_cancelled
 from tfd.errors import CorruptDataError, InputError
 from tfd.wds._base import CorruptShardError, Handler, Urls
+from tfd.wds._downloads import DownloadCache
 from tfd.wds.cache import _cache_name, _is_complete_archive, _Opened
 from tfd.wds.filters import FilterFunction, _apply_each
 from tfd.wds.gopen import _as_url, _locate_source, _sample_url, _scheme, gopen

@@ -1,4 +1,4 @@
-"""The one download cache: local copies of remote files, in a folder that many processes may share."""
+"""The cache behind `cache_dir=`: local copies of remote shards, in a folder that many processes may share."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any
 
 from tfd._storage.atomic import AtomicFile
 from tfd._storage.local import LocalFile, local
-from tfd._storage.outputs import download, locked, remove_leftovers, temp_files
+from tfd._storage.outputs import download, locked, read_note, remove_leftovers, temp_files
 from tfd._storage.store import File, Location
 from tfd._storage.urls import server_of
 from tfd._util.messages import warn
@@ -38,14 +38,6 @@ def name_digest(text: str) -> str:
 def is_inside(name: str) -> bool:
     """Return whether a path stays within the folder that it is relative to."""
     return bool(name) and not os.path.isabs(name) and ".." not in name.split("/")
-
-
-def read_note(note: Path) -> bytes:
-    """Return what was recorded about a copy, or nothing."""
-    with contextlib.suppress(OSError):
-        if note.is_file():
-            return note.read_bytes()
-    return b""
 
 
 def _identity(name: str, status: os.stat_result) -> bytes:
