@@ -53,3 +53,21 @@ def test_a_tfds_directory(tmp_path, run):
         tfd.prebuild(folder, key="id")
     refused = run("prebuild", folder, "--key", "id")
     assert refused.status == 2 and "--key and --on-corrupt do not apply" in refused.err
+
+
+def test_a_shard_that_changed_only_in_its_middle_is_scanned_again(tmp_path):
+    def write(name, key):
+        keys = [b"first", key, b"last"]
+        records = [{"key": name.encode() + each, "blob": bytes(40_000)} for each in keys]
+        with tfd.TFRecordWriter(tmp_path / f"{name}.tfrecord") as writer:
+            for record in records:
+                writer.write(record)
+
+    write("a", b"old")
+    write("b", b"old")
+    tfd.prebuild(tmp_path)
+    write("b", b"new")
+    os.utime(tmp_path / "b.tfrecord", (1, 1))
+    assert [tfd.prebuild(tmp_path)[0].built for _ in range(2)] == [True, False]
+    with tfd.Dataset(tmp_path, build="never") as ds:
+        assert ds.positions(["aold", "bnew"]).tolist() == [1, 4]

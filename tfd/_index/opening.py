@@ -11,6 +11,7 @@ from tfd._index.derived import DerivedFile, Flaw, Unusable
 from tfd._index.freshness import unchanged_shards
 from tfd._index.layout import Index
 from tfd._index.scanning import Scanner
+from tfd._storage.store import stat_many
 from tfd.errors import InputError, StaleIndexError
 
 
@@ -92,14 +93,26 @@ def publish_index(
 ) -> tuple[Index, str, bool]:
     """See that a fresh index lies beside the data or at `index_file`. Returns it, where, and if it is new."""
     file = IndexFile(config, scanner, cache=False)
-    if not (urls := naming.published_urls(config)):
+
+    def current() -> tuple[Index, bool]:
+        """Scan the shards that were written again, even with the same ends. If all were, they are a copy."""
         index = file.open(True, force)
-        return index, index.path, file.built
+        versions = dict(zip(config.texts, index.shards["version"].tolist(), strict=True))
+        touched = [
+            now.version != then for now, then in zip(stat_many(config.paths), versions.values(), strict=True)
+        ]
+        if file.built or all(touched) or not any(touched):
+            return index, file.built
+        return IndexFile(replace(config, seen=versions), scanner, cache=False).open(True), True
+
+    if not (urls := naming.published_urls(config)):
+        index, built = current()
+        return index, index.path, built
     # An index that is published under a name without the prefix is kept up to date there.
     older = [url for url in urls[2:] if published.fetch(url, again=True) not in (None, published.FOREIGN)]
     for url in older + urls[:2]:
         version = published.fetch(url, again=True)
         if version is None or (version != published.FOREIGN and file.may_replace(cached_copy(url))):
-            index = file.open(True, force)
-            return index, url.text, published.upload(index.path, url) or file.built
+            index, built = current()
+            return index, url.text, published.upload(index.path, url) or built
     raise InputError(f"Cannot use {urls[-1]} as the index: it is another file. Give another index_file.")
