@@ -29,7 +29,9 @@ def test_a_list_decodes_once_and_draws_for_each(ds, monkeypatch):
     batch = view.get_batch(range(4))
     assert len(calls) == 4 and type(batch["a"]) is tuple and isinstance(view[0]["a"], tuple)
     for at, size in enumerate((16, 16, 6)):
-        for file, found, box in zip(FILES, column(view, "a", at), batch["box"][at].astype(int), strict=True):
+        for file, found, box in zip(
+            FILES, column(view, "a", at), batch["box"][at].astype(int).tolist(), strict=True
+        ):
             assert distance(found, cropped(opened(file), *box[2:6], (size, size), box[6])) <= 2
     same(batch["a"][0], column(ds.decode_images({"a": LARGE}), "a"))
     # The draws are a stored format.

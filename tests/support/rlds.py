@@ -1,10 +1,9 @@
 """A small RLDS dataset."""
 
-import io
+import struct
 import zlib
 
 import numpy as np
-from PIL import Image
 
 from tests.support.tfds_metadata import group, node, prepare, sequence, tensor
 
@@ -22,9 +21,12 @@ FEATURES = group(steps=sequence(STEP, "dataset_feature.Dataset"), id=tensor("int
 
 
 def picture(n):
-    file = io.BytesIO()
-    Image.new("RGB", (2, 2), (n, 1, 2)).save(file, "PNG")
-    return file.getvalue()
+    """A 2×2 PNG, made here since tests hold fingerprints of its bytes, and encoders change."""
+    header = struct.pack(">IIBBBBB", 2, 2, 8, 2, 0, 0, 0)
+    chunks = b"IHDR" + header, b"IDAT" + zlib.compress(bytes([0, n, 1, 2, n, 1, 2]) * 2, 0), b"IEND"
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
+    )
 
 
 def episode(number, length):
