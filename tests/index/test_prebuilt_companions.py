@@ -156,7 +156,7 @@ def test_a_json_field_that_is_most_of_large_data_is_not_copied(tmp_path, monkeyp
 
 def test_a_bad_column_spoils_no_other(tmp_path):
     ds = tfd.Dataset(write_records(tmp_path / "a.tfrecord", [example(a=1, b=1, c=2), example(a=2, b=0.5)]))
-    with pytest.raises(tfd.SchemaError, match="'b' has another type"):
+    with pytest.raises(tfd.SchemaError, match=r"record 1 .*'b' has .* float32, than the int64 of .*record 0"):
         ds.columns(["a", "b", "c"])
     assert plain(ds.columns(["a", "c"], default={"c": -1})) == {"a": [1, 2], "c": [2, -1]}
 

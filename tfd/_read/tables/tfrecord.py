@@ -113,11 +113,13 @@ def column_of(query: Query, batch: _core.Batch, locate: Callable[[int], str]) ->
         return _parser(name, dtype).resolve_lists(batch, _parser(name, dtype).kernel.parse([batch])[0])
 
     parser, parsed = parse("int64")
-    if (failure := parsed.failure) and failure[0] == "kind":
-        parser, parsed = parse(DTYPES[str(failure[4])])
-    if (failure := parsed.failure) and failure[0] == "kind":
-        problem = "has another type here than in other records, and a column has one type"
-        raise SchemaError(f"{locate(failure[1])}: {name!r} {problem}.")
+    if (first := parsed.failure) and first[0] == "kind":
+        parser, parsed = parse(dtype := DTYPES[str(first[4])])
+        if (other := parsed.failure) and other[0] == "kind":
+            raise SchemaError(
+                f"{locate(first[1])}: {name!r} has another type here, {dtype}, than the "
+                f"{DTYPES[str(other[4])]} of {locate(other[1])}. Write all of its values with one type."
+            )
     levels: list[Any]
     values, levels, _, absent, *_ = parser.finish(parsed, locate, "binary")[0][name]
     offsets: Any = functools.reduce(np.take, levels)  # A feature list's steps are joined.
