@@ -21,7 +21,7 @@ from tfd.video._packets import read_runs
 def jpeg(data):
     header = _jpeg.read_header(exact(data))
     if header and header.height * header.width <= ROOM:
-        pixels = _jpeg.decode_top(data, header, 1, 1)
+        pixels = _jpeg.decode_jpeg(*_jpeg.top_of(data, header, 1, 1))
         assert pixels is None or pixels.shape[1:] == (header.width, 3)
 
 

@@ -99,10 +99,10 @@ def test_stopping_early_changes_no_pixel(libraries, kind, shrink):
         pytest.skip("Pillow decodes whole images")
     data = picture(150, 515, **kind)
     header = _jpeg.read_header(data)
-    whole = _jpeg.decode_top(data, header, 150, shrink)
+    whole = _jpeg.decode_jpeg(*_jpeg.top_of(data, header, 150, shrink))
     assert whole.shape == (-(-150 // shrink), -(-515 // shrink), 3)
     for rows in range(1, 100 // shrink, 3):
-        top = _jpeg.decode_top(data, header, rows, shrink)
+        top = _jpeg.decode_jpeg(*_jpeg.top_of(data, header, rows, shrink))
         assert len(top) < len(whole) and np.array_equal(top[:rows], whole[:rows])
 
 

@@ -38,9 +38,22 @@ def test_a_plain_png_has_pillows_pixels(mode):
     data = picture(7, 9, kind="PNG", mode=mode, dpi=(72, 72))
     expected = np.atleast_3d(Image.open(io.BytesIO(data)))
     assert np.array_equal(plain(data), expected)
-    assert np.array_equal(decode_png(read_png(memoryview(data)), "RGB"), opened(data))
+    assert np.array_equal(plain(memoryview(data)), expected)
     pixels = decode_pixels(data, "uint8", None)
     assert np.array_equal(pixels, expected) and pixels.flags.writeable
+
+
+@pytest.mark.parametrize("colour_type, channels", [(0, 1), (4, 2), (2, 3), (6, 4)])
+@pytest.mark.parametrize("first", range(5))
+def test_every_filter_gives_pillows_pixels(colour_type, channels, first):
+    rng = np.random.default_rng(first)
+    for width, values in [(1, range(256)), (90, range(256)), (90, [0, 0, 1, 2, 255])]:  # The last has ties.
+        rows = rng.choice(values, (60, 1 + width * channels)).astype(np.uint8)
+        rows[:, 0] = [first, *rng.integers(5, size=59)]
+        start = chunk(b"IHDR", struct.pack(">II5B", width, 60, 8, colour_type, 0, 0, 0))
+        data = png()[:8] + start + png(zlib.compress(rows))[33:]
+        assert np.array_equal(plain(data), np.atleast_3d(Image.open(io.BytesIO(data))))
+    assert plain(png(zlib.compress(b"\5" + ROWS[1:]))) is None
 
 
 def test_a_damaged_png_is_left_to_pillow_unless_that_gives_the_same_pixels():

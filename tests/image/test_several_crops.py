@@ -24,8 +24,8 @@ def ds(tmp_path):
 
 
 def test_a_list_decodes_once_and_draws_for_each(ds, monkeypatch):
-    view, calls, decode = ds.decode_images({"a": [LARGE, LARGE, SMALL]}), [], _jpeg.decode_top
-    monkeypatch.setattr(_jpeg, "decode_top", lambda *given: calls.append(0) or decode(*given))
+    view, calls, decode = ds.decode_images({"a": [LARGE, LARGE, SMALL]}), [], _jpeg.decode_jpeg
+    monkeypatch.setattr(_jpeg, "decode_jpeg", lambda *given: calls.append(0) or decode(*given))
     batch = view.get_batch(range(4))
     assert len(calls) == 4 and type(batch["a"]) is tuple and isinstance(view[0]["a"], tuple)
     for at, size in enumerate((16, 16, 6)):

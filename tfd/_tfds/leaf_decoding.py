@@ -10,7 +10,7 @@ import numpy as np
 
 from tfd._features.ragged import Ragged, object_array, offsets_of, unchecked_ragged
 from tfd._formats.tfrecord import MAX_RECORD
-from tfd._tfds.pixels import decode_pixels
+from tfd._tfds.pixels import decode_pixels, decode_plain_jpegs
 from tfd._tfds.schema import Feature, Leaf, Shape, numpy_dtype
 from tfd.errors import Error
 
@@ -103,11 +103,9 @@ def _resolve_shape(shape: Shape, count: int) -> tuple[int, ...]:
     return tuple(count // max(known, 1) if size is None else size for size in shape)
 
 
-def _decode_item(feature: Feature, data: Any, shape: Shape, out: NDArray[Any] | None) -> NDArray[Any]:
+def _decode_item(feature: Feature, data: Any, shape: Shape) -> NDArray[Any]:
     if feature.encoding == "image":
-        array = decode_pixels(data, feature.dtype, shape[2], out)
-        if array is out:
-            return array
+        array = decode_pixels(data, feature.dtype, shape[2])
         if any(size not in (None, found) for size, found in zip(shape, array.shape, strict=True)):
             raise ValueError(f"expected an image of shape {shape}, found {array.shape}")
         return array
@@ -140,24 +138,24 @@ def _encoded_items(feature: Feature, stored: Stored, shapes: Stored | None) -> A
     if shapes is not None:
         counts = np.diff(shapes.bounds)
         _require(counts == rank * np.diff(bounds), "a stored shape for each value", counts)
-    # Each image is decoded straight into the batch, while it is still in the CPU's cache.
-    dense = None
+    dense, left = None, list(range(len(values)))
     if None not in feature.shape:
         dense = np.empty((len(values), *_resolve_shape(feature.shape, 0)), numpy_dtype(feature.dtype))
-    for number, data in enumerate(values):
+        if feature.encoding == "image":
+            left = decode_plain_jpegs(values.tolist(), dense)
+    for number in left:
         shape = feature.shape if shapes is None else tuple(shapes.values[rank * number :][:rank].tolist())
-        out = None if dense is None else dense[number, ...]
         try:
-            array = _decode_item(feature, data, shape, out)
+            array = _decode_item(feature, values[number], shape)
         except (Error, MemoryError):
             raise
         except Exception as error:
             record = int(np.searchsorted(bounds, number, "right")) - 1
             raise SchemaMismatch(record, f"it cannot be decoded ({error})") from None
-        if out is None:
+        if dense is None:
             arrays.append(array)
-        elif array is not out:
-            out[...] = array
+        else:
+            dense[number, ...] = array
     return _stacked(feature, arrays) if dense is None else dense
 
 

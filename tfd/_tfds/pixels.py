@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfd.image._jpeg import START_OF_IMAGE, Encoded
-from tfd.image._pillow import decode_image, decode_png, identify, load_pixels, read_png
+from tfd import _core
+from tfd.image._jpeg import START_OF_IMAGE, Encoded, decode_jpeg
+from tfd.image._pillow import decode_image, decode_png, identify, is_too_large, load_pixels, read_png
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -15,18 +17,14 @@ if TYPE_CHECKING:
 _GREY_WEIGHTS = 9797, 19234, 3737  # libpng's fixed point for 0.299, 0.587 and 0.114.
 
 
-def decode_pixels(
-    data: Encoded, dtype: str, channels: int | None, out: NDArray[Any] | None = None
-) -> NDArray[Any]:
-    """Decode to (height, width, channels), by default the file's channels. `out` is as in `decode_image`."""
+def decode_pixels(data: Encoded, dtype: str, channels: int | None) -> NDArray[Any]:
+    """Decode to (height, width, channels), by default the file's channels."""
     if dtype == "float32":
         return np.ascontiguousarray(decode_pixels(data, "uint8", 4)).view("<f4")
     if data[:2] == START_OF_IMAGE:
-        pixels = _jpeg(data, channels, out)
-        if pixels is out and channels == out.shape[2] and dtype == "uint8":
-            return pixels
+        pixels = _jpeg(data, channels)
     elif (png := read_png(data)) and (plain := decode_png(png)) is not None:
-        pixels = plain.copy()
+        pixels = plain
     else:
         image = identify(data)
         # A colour that stands for transparency adds a channel only on request, unless it is a palette's.
@@ -46,13 +44,26 @@ def decode_pixels(
     return pixels.astype(dtype) * 257 if dtype == "uint16" else pixels.astype(dtype)
 
 
-def _jpeg(data: Encoded, channels: int | None, out: NDArray[Any] | None) -> NDArray[Any]:
+def decode_plain_jpegs(files: Sequence[Encoded], out: NDArray[Any]) -> list[int]:
+    """Decode the plain colour JPEGs that fit into their rows of `out`. Return the other rows."""
+    shape = out.shape[1:]
+    if out.dtype != np.uint8 or shape[2] != 3 or is_too_large(*shape[:2]):
+        return list(range(len(files)))
+    # Checked in one go, which is faster than between files, whose decoding empties the CPU's caches.
+    rows = [
+        row if (h := _core.jpeg_header(f)) and h[:3] == shape else None
+        for f, row in zip(files, out, strict=True)
+    ]
+    return [at for at, row in enumerate(rows) if row is None or decode_jpeg(files[at], "RGB", row) is None]
+
+
+def _jpeg(data: Encoded, channels: int | None) -> NDArray[Any]:
     if channels in (1, 2):
         image = identify(data)
         image.draft("L", image.size)  # The file's own luma, not one worked out from its colours.
         pixels = np.array(image)
     else:
-        pixels = decode_image(data, None, out)
+        pixels = decode_image(data)
     if pixels.shape[2:] != (4,):
         return pixels
     # CMYK. Pillow always takes the inks for inverted, as Adobe writes them, and rounds another way.

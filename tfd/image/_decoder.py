@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,13 +41,28 @@ def cykooz() -> Any:
     return import_if_installed("cykooz_resizer")
 
 
+class _Cut(NamedTuple):
+    """The decoded pixels that a crop reads, and its box in them. With no box, they need no resizing."""
+
+    where: tuple[slice, slice]
+    box: Any = None
+
+
+class _Plan(NamedTuple):
+    """All that a plain JPEG's header decides. Python is several times slower between two decodings."""
+
+    arguments: tuple[Any, ...]  # Of `decode_jpeg`.
+    layout: Layout
+    cuts: list[_Cut]
+
+
 class ImageDecoder:
     """Applies an operation, or each of a list, to an image that it decodes once.
 
-    A header is a JPEG's `Header`, a `Png`, an unloaded Pillow image, pixels, or None for a missing image.
+    A header is a JPEG's `_Plan`, a `Png`, an unloaded Pillow image, pixels, or None for a missing image.
     """
 
-    method, noun, ndim = "decode_images", "image", 3
+    method, noun, ndim, plans = "decode_images", "image", 3, True
 
     def __init__(self, ops: Decode | Sequence[Decode], with_boxes: bool = True) -> None:
         self.ops, self.is_tuple = ([ops], False) if isinstance(ops, Decode) else (list(ops), True)
@@ -59,7 +74,7 @@ class ImageDecoder:
             if len({getattr(op, name) for op in self.ops}) > 1:
                 raise InputError(f"the operations on one image must have the same {name}")
 
-    def probe(self, file: Encoded | Pixels) -> Any:
+    def probe(self, file: Encoded | Pixels, numbers: Sequence[float]) -> Any:
         if isinstance(file, np.ndarray):
             if file.dtype != np.uint8 or file.ndim != 3 or file.shape[2] not in (1, 3, 4):
                 raise ValueError(f"it holds {file.dtype} of shape {file.shape}, not an image file or pixels")
@@ -69,7 +84,7 @@ class ImageDecoder:
         header = _jpeg.read_header(file) or read_png(file) or identify(self._terminated(file))
         if header.height * header.width > (limit := self.op.max_pixels):
             raise ValueError(f"it declares {header.width}×{header.height} pixels, and max_pixels is {limit}")
-        return header
+        return self._plan(self._terminated(file), header, numbers) if type(header) is Header else header
 
     def decode(self, files: Iterable[Probed], count: int) -> Outputs:
         outs = [np.empty(count, object) if op.size is None else _rows(count, op.size) for op in self.ops]
@@ -83,7 +98,7 @@ class ImageDecoder:
                 for out in outs:  # A window of steps repeats its episode's first or last frame.
                     out[row] = out[row - 1].copy() if out.dtype == object else out[row - 1]
             else:
-                pixels, layout, shrink = self._pixels(file, header, numbers)
+                pixels, layout, cuts = self._pixels(file, header, numbers)
                 for at, crop in enumerate(layout.crops):
                     if (op := self.ops[at]).size is None:
                         outs[at][row] = (
@@ -99,7 +114,7 @@ class ImageDecoder:
                                 f'of header="{kind}width" and header="{kind}height".'
                             )
                         outs[at] = _rows(count, crop.size)
-                    _write(resizers[at], pixels, crop, shrink, outs[at][row])
+                    resizers[at].write(pixels, crop, cuts[at], outs[at][row])
                 is_first = False
             layouts.append(layout)
             last_file, last_numbers = file if type(file) is bytes else None, numbers
@@ -122,22 +137,23 @@ class ImageDecoder:
     def _layout(self, shape: tuple[int, int], turn: Turn, numbers: Sequence[float]) -> Layout:
         return Layout(shape, turn, [op._crop(shape[0], shape[1], numbers[at:]) for op, at in self._draws])
 
-    def _pixels(self, file: Any, header: Any, numbers: Sequence[float]) -> tuple[Pixels, Layout, int]:
-        """Return the pixels, at least down to the crops' end; the crops; and by how much they shrank."""
-        if isinstance(header, Header):
-            data = self._terminated(file)
-            if decoded := self._plain_jpeg(data, header, numbers):
-                return decoded
-            header = identify(data)
-        elif isinstance(header, Png):
-            plain = decode_png(header, "RGB")
-            header = identify(file) if plain is None else plain
+    def _pixels(self, file: Any, header: Any, numbers: Sequence[float]) -> tuple[Pixels, Layout, list[_Cut]]:
+        """Return the pixels, at least down to the crops' end, and where the crops are."""
+        if type(header) is _Plan:
+            arguments, layout, cuts = header
+            if (pixels := _jpeg.decode_jpeg(*arguments)) is not None:
+                return pixels if layout.turn is UPRIGHT else turned(pixels, layout.turn), layout, cuts
+            header = identify(self._terminated(file))
+        elif type(header) is Png:
+            header = identify(file) if (plain := decode_png(header)) is None else plain
         pixels, turn = (header, UPRIGHT) if isinstance(header, np.ndarray) else _with_pillow(header, self.op)
-        return pixels, self._layout((pixels.shape[0], pixels.shape[1]), turn, numbers), 1
+        height, width, channels = pixels.shape
+        if channels != 3:
+            pixels = np.broadcast_to(pixels[..., : 3 if channels > 3 else 1], (height, width, 3))
+        layout = self._layout((height, width), turn, numbers)
+        return pixels, layout, [_cut(crop, layout.shape, 1) for crop in layout.crops]
 
-    def _plain_jpeg(
-        self, data: bytes, header: Header, numbers: Sequence[float]
-    ) -> tuple[Pixels, Layout, int] | None:
+    def _plan(self, data: bytes, header: Header, numbers: Sequence[float]) -> _Plan:
         if data.rfind(END_OF_IMAGE, header.scan_offset) < 0:
             raise ValueError("the JPEG file is truncated; allow_truncated=True decodes what there is")
         height, width, shrink = header.height, header.width, 1
@@ -146,13 +162,9 @@ class ImageDecoder:
         if min(height, width) >= _LARGE_SIDE and all(op.scaled_decoding for op in self.ops):
             excess = min(min(crop.height / crop.size[0], crop.width / crop.size[1]) for crop in layout.crops)
             shrink = next((factor for factor in (8, 4, 2) if factor <= excess), 1)
-        rows = max(
-            _span(crop.top, crop.height, crop.size[0], _reach(crop), shrink)[1] for crop in layout.crops
-        )
-        pixels = _jpeg.decode_top(data, header, rows if turn == UPRIGHT else height, shrink)
-        return (
-            None if pixels is None else (pixels if turn is UPRIGHT else turned(pixels, turn), layout, shrink)
-        )
+        cuts = [_cut(crop, layout.shape, shrink) for crop in layout.crops]
+        rows = max([cut.where[0].stop for cut in cuts]) if turn == UPRIGHT else height
+        return _Plan(_jpeg.top_of(data, header, rows, shrink), layout, cuts)
 
 
 def _rows(count: int, size: tuple[int, int]) -> Pixels:
@@ -190,26 +202,26 @@ def _rgb(image: Any) -> Pixels:
     return pixels if pixels.dtype == np.uint8 else np.dstack([(pixels >> 8).astype(np.uint8)] * 3)
 
 
-def _write(resizer: _Resizer, pixels: Pixels, crop: Crop, shrink: int, out: Pixels) -> None:
-    """Resize the crop into `out`, in the middle of black if it is smaller, which no flipped one is."""
-    resized = resizer.resize(pixels, crop, shrink)
-    if resized.shape == out.shape:
-        _core.copy_pixels(resized, out, crop.flip)
-    else:
-        top, left = crop.corner(out.shape)
-        out.fill(0)
-        out[top : top + crop.size[0], left : left + crop.size[1]] = resized
+def _span(start: float, length: float, size: int, reach: int, shrink: int, side: int) -> tuple[Any, ...]:
+    """Return the decoded pixels that the filter reads along one axis, and the box's ends in them."""
+    margin = max(shrink, length / size) * reach if reach else 0
+    first = max(0, math.floor((start - margin) / shrink))
+    stop = min(-(-side // shrink), math.ceil((start + length + margin) / shrink))
+    start = start / shrink - first
+    # Rounding must not push the box past the edge.
+    return slice(first, stop), start, min(stop - first, start + length / shrink)
 
 
-def _reach(crop: Crop) -> int:
-    """Return how far outside the box the filter reads, in pixels of the result."""
-    return _FILTERS[crop.interpolation][1] if crop.resized_first else 0
-
-
-def _span(start: float, length: float, size: int, reach: int, shrink: int) -> tuple[int, int]:
-    """Return the range of decoded pixels that the filter reads, along one axis."""
-    margin = max(shrink, length / size) * reach
-    return max(0, math.floor((start - margin) / shrink)), math.ceil((start + length + margin) / shrink)
+def _cut(crop: Crop, shape: tuple[int, int], shrink: int) -> _Cut:
+    top, left, height, width, (rows, columns), _, resized_first, interpolation = crop
+    if shrink == 1 and crop[:4] == (0, 0, rows, columns):
+        return _Cut((slice(rows), slice(columns)))
+    reach = _FILTERS[interpolation][1] if resized_first else 0
+    down, y, end_y = _span(top, height, rows, reach, shrink, shape[0])
+    across, x, end_x = _span(left, width, columns, reach, shrink, shape[1])
+    library = cykooz()
+    box = library.CropBox(x, y, end_x - x, end_y - y) if library else (x, y, end_x, end_y)
+    return _Cut((down, across), box)
 
 
 class _Resizer:
@@ -218,26 +230,27 @@ class _Resizer:
     def __init__(self) -> None:
         self._size: tuple[int, int] | None = None
 
-    def resize(self, pixels: Pixels, crop: Crop, shrink: int) -> Pixels:
+    def write(self, pixels: Pixels, crop: Crop, cut: _Cut, out: Pixels) -> None:
+        """Resize the crop into `out`, in the middle of black if it is smaller, which no flipped one is."""
+        resized = pixels[cut.where] if cut.box is None else self._resize(pixels[cut.where], crop, cut.box)
+        if resized.shape == out.shape:
+            _core.copy_pixels(resized, out, crop.flip)
+        else:
+            top, left = crop.corner(out.shape)
+            out.fill(0)
+            out[top : top + crop.size[0], left : left + crop.size[1]] = resized
+
+    def _resize(self, part: Pixels, crop: Crop, box: Any) -> Pixels:
         rows, columns = size = crop.size
-        if shrink == 1 and crop[:4] == (0, 0, rows, columns):
-            return pixels[:rows, :columns]
-        top, bottom = _span(crop.top, crop.height, rows, _reach(crop), shrink)
-        left, right = _span(crop.left, crop.width, columns, _reach(crop), shrink)
-        part = pixels[top:bottom, left:right]
-        height, width = part.shape[:2]
-        x, y = crop.left / shrink - left, crop.top / shrink - top
-        # Rounding must not push the box past the edge.
-        end_x, end_y = min(width, x + crop.width / shrink), min(height, y + crop.height / shrink)
         if (library := cykooz()) is None:
             image, kind = pillow().fromarray(part), getattr(pillow(), crop.interpolation.upper())
-            return np.asarray(image.resize((columns, rows), kind, (x, y, end_x, end_y)))
+            return np.asarray(image.resize((columns, rows), kind, box))
         if size != self._size:
             self._size, self._rgb, self._resizer = size, library.PixelType.U8x3, library.Resizer()
             self._target = library.ImageData(columns, rows, self._rgb)
             kind = getattr(library.FilterType, _FILTERS[crop.interpolation][0])
             self._options = library.ResizeOptions(library.ResizeAlg.convolution(kind))
-        source = library.ImageData(width, height, self._rgb, _core.copy_pixels(part))
-        self._options.crop_box = library.CropBox(x, y, end_x - x, end_y - y)
+        source = library.ImageData(part.shape[1], part.shape[0], self._rgb, _core.copy_pixels(part))
+        self._options.crop_box = box
         self._resizer.resize(source, self._target, self._options)
         return np.ndarray((rows, columns, 3), np.uint8, self._target.get_buffer())

@@ -44,27 +44,29 @@ def read_header(data: Encoded) -> Header | None:
     return fields and Header._make(fields)
 
 
-def decode_jpeg(data: Encoded, colorspace: str, **options: Any) -> Pixels | None:
+def decode_jpeg(
+    data: Encoded, colorspace: str, out: Any = None, width: int = 0, strict: bool = True
+) -> Pixels | None:
     """Call simplejpeg with the accurate DCT. Return None if it is not installed, or objects to the file."""
     if (library := simplejpeg()) is None:
         return None
-    try:
-        pixels: Pixels = library.decode_jpeg(data, colorspace, fastdct=False, fastupsample=False, **options)
+    try:  # By position, since it is slow to match names.
+        pixels: Pixels = library.decode_jpeg(data, colorspace, False, False, 0, width, 1, out, strict)
     except ValueError:
         return None
     return pixels
 
 
-def decode_top(data: bytes, header: Header, rows: int, shrink: int) -> Pixels | None:
-    """Decode to RGB at 1/`shrink` of the size, and stop soon after `rows` rows of that, if possible."""
-    options: dict[str, Any] = {"min_width": -(-header.width // shrink)} if shrink > 1 else {}
+def top_of(data: bytes, header: Header, rows: int, shrink: int) -> tuple[Encoded, str, None, int, bool]:
+    """Return what to give `decode_jpeg` for RGB at 1/`shrink` of the size, at least `rows` rows of it."""
+    width = -(-header.width // shrink) if shrink > 1 else 0
     height = (rows + _CONTEXT_ROWS) * shrink
     if height >= header.height or not header.single_scan or not _header_is_valid(data):
-        return decode_jpeg(data, "RGB", **options)
+        return data, "RGB", None, width, True
     # The codec stops at the height that the header gives, and only warns of the rest of the data.
     shorter = bytearray(data)
     shorter[header.height_offset : header.height_offset + 2] = height.to_bytes(2, "big")
-    return decode_jpeg(shorter, "RGB", strict=False, **options)
+    return shorter, "RGB", None, width, False
 
 
 def _header_is_valid(data: bytes) -> bool:

@@ -15,7 +15,7 @@ from tfd._util.imports import require_extra
 from tfd.image._jpeg import Encoded, decode_jpeg
 
 _BITS_TAG, _PHOTOMETRIC_TAG = 0x0102, 0x0106
-_PNG_MODES = {0: "L", 2: "RGB", 4: "LA", 6: "RGBA"}  # By colour type.
+_PNG_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}  # By colour type.
 
 # For each EXIF orientation: whether to swap the axes, and then the step through the rows and the columns.
 Turn = tuple[bool, int, int]
@@ -66,7 +66,7 @@ def turned(pixels: NDArray[Any], turn: Turn) -> NDArray[Any]:
     return (pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across]
 
 
-def _is_too_large(height: int, width: int) -> bool:
+def is_too_large(height: int, width: int) -> bool:
     """Return whether Pillow would warn of an image of this size, or refuse it."""
     limit = pillow().MAX_IMAGE_PIXELS
     return limit is not None and height * width > limit
@@ -75,23 +75,14 @@ def _is_too_large(height: int, width: int) -> bool:
 def read_png(data: Encoded) -> Png | None:
     """Read the chunks of a plain PNG without a palette, or return None."""
     fields = _core.png_header(data)
-    if fields is None or fields[2] not in _PNG_MODES or _is_too_large(fields[0], fields[1]):
+    if fields is None or fields[2] not in _PNG_CHANNELS or is_too_large(fields[0], fields[1]):
         return None
     return Png._make(fields)
 
 
-def decode_png(png: Png, mode: str | None = None) -> NDArray[np.uint8] | None:
-    """Return read-only (height, width, channels) in L, LA, RGB or RGBA, or None if the stream is damaged."""
-    height, width, colour_type, stream = png
-    stored = _PNG_MODES[colour_type]
-    image = pillow().new(stored, (width, height), None)  # Not filled, as when Pillow loads a file.
-    try:
-        image.frombytes(stream, "zip", stored)
-    except ValueError:
-        return None
-    if mode and mode != stored:
-        image = image.convert(mode)
-    return np.ndarray((height, width, len(mode or stored)), np.uint8, image.tobytes())
+def decode_png(png: Png) -> NDArray[np.uint8] | None:
+    """Return (height, width, channels) in L, LA, RGB or RGBA, or None if the stream is damaged."""
+    return _core.png_pixels(png.height, png.width, _PNG_CHANNELS[png.colour_type], png.stream)
 
 
 def _is_deep(image: Any) -> bool:
@@ -130,25 +121,17 @@ def open_image(data: Encoded, mode: str | None = None) -> Any:
     return image if mode is None or image.mode == mode else image.convert(mode)
 
 
-def decode_image(data: Encoded, mode: str | None = None, out: NDArray[Any] | None = None) -> NDArray[Any]:
-    """Decode to a writable array equal to `numpy.asarray(open_image(data, mode))`.
-
-    If the contiguous array `out` fits, it may be filled and returned, which saves the caller a copy.
-    """
-    pixels = _decode_plain_jpeg(data, mode, out)
+def decode_image(data: Encoded, mode: str | None = None) -> NDArray[Any]:
+    """Decode to a writable array equal to `numpy.asarray(open_image(data, mode))`."""
+    pixels = _decode_plain_jpeg(data, mode)
     return np.array(open_image(data, mode)) if pixels is None else pixels
 
 
-def _decode_plain_jpeg(data: Encoded, mode: str | None, out: NDArray[Any] | None) -> NDArray[Any] | None:
+def _decode_plain_jpeg(data: Encoded, mode: str | None) -> NDArray[Any] | None:
     header = _core.jpeg_header(data)
-    if header is None or _is_too_large(height := header[0], width := header[1]):
+    if header is None or is_too_large(header[0], header[1]):
         return None
     if header[2] == 1 and mode in ("L", None):
         pixels = decode_jpeg(data, "GRAY")
         return None if pixels is None else pixels[..., 0]
-    if mode not in ("RGB", "RGBA", None):
-        return None
-    mode = mode or "RGB"
-    if out is None or out.shape != (height, width, len(mode)) or out.dtype != np.uint8:
-        return decode_jpeg(data, mode)
-    return None if decode_jpeg(data, mode, buffer=out) is None else out
+    return decode_jpeg(data, mode or "RGB") if mode in ("RGB", "RGBA", None) else None

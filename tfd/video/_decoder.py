@@ -72,8 +72,9 @@ class VideoDecoder:
 
         def frames() -> Iterator[Probed]:
             for file, header, numbers in files:
+                own = numbers[self.clip._random_count :]
                 for frame in self._pixels(file, header, numbers) if isinstance(header, tuple) else header:
-                    yield frame, images.probe(frame), numbers[self.clip._random_count :]
+                    yield frame, images.probe(frame, own), own
 
         (flat,), _, boxes, _ = images.decode(frames(), count * length)
         clips = flat.reshape(count, length, *flat.shape[1:])

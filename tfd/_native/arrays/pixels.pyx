@@ -1,7 +1,8 @@
-# Reads the headers of plain image files, and copies RGB pixels. The decoding is left to libraries.
+# Reads the headers of plain image files, decodes plain PNGs, and copies RGB pixels.
 
 cdef extern from "zlib.h" nogil:
     unsigned long zlib_crc32 "crc32"(unsigned long crc, const uint8_t* p, unsigned int n)
+    int uncompress(uint8_t* to, unsigned long* room, const uint8_t* p, unsigned long n)
 
 # The chunks that leave a PNG's pixels alone and that Pillow cannot object to, with their lengths.
 cdef dict PLAIN_CHUNKS = {b"gAMA": 4, b"cHRM": 32, b"sRGB": 1, b"pHYs": 9, b"tIME": 7}
@@ -71,6 +72,55 @@ def png_header(data):
             break
         at += 12 + length
     return None
+
+
+cdef inline int paeth(int left, int above, int corner) noexcept nogil:
+    """Return the one nearest to left + above - corner, in a form that compiles to no branch."""
+    cdef int low = min(left, above), high = max(left, above), limit = 3 * corner - left - above
+    cdef int nearest = low if high <= limit else corner
+    return high if limit <= low else nearest
+
+
+cdef inline bint unfilter(const uint8_t* p, uint8_t* to, size_t height, size_t n, size_t step) noexcept nogil:
+    """Undo the filters of rows of `n` bytes, each after its filter's number. `p` starts with `n` zeros."""
+    cdef const uint8_t* above = p
+    cdef size_t _row, at
+    cdef uint8_t kind
+    for _row in range(height):
+        kind = p[n]
+        p += n + 1
+        if kind > 4:
+            return False
+        for at in range(step if kind & 5 else n):   # All of a row that does not look to the left.
+            to[at] = p[at] + (0 if kind < 2 else above[at] >> (kind == 3))
+        if kind == 1:
+            for at in range(step, n):
+                to[at] = p[at] + to[at - step]
+        elif kind == 3:
+            for at in range(step, n):
+                to[at] = p[at] + ((to[at - step] + above[at]) >> 1)
+        elif kind == 4:
+            for at in range(step, n):
+                to[at] = p[at] + paeth(to[at - step], above[at], above[at - step])
+        above, to = to, to + n
+    return True
+
+
+def png_pixels(uint32_t height, uint32_t width, uint8_t channels, bytes stream not None):
+    """Return the pixels in a plain PNG's zlib stream, or None unless it holds exactly those."""
+    pixels = np.empty((height, width, channels), "B")
+    cdef Borrowed held = borrow(pixels, PyBUF_WRITABLE)
+    cdef size_t n = <size_t>width * channels, stored = len(stream)
+    cdef unsigned long size = held.span.n + height, found = size
+    cdef const uint8_t* p = stream
+    cdef uint8_t* rows
+    cdef bint whole
+    with nogil:
+        rows = <uint8_t*>calloc(n + size, 1)
+        whole = n and rows != NULL and uncompress(rows + n, &found, p, stored) == Z_OK and found == size
+        whole = whole and unfilter(rows, <uint8_t*>held.span.p, height, n, channels)
+        free(rows)
+    return pixels if whole else None
 
 
 cdef void copy_rows(Py_buffer* source, uint8_t* to, bint mirrored) noexcept nogil:

@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import math
 import struct
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -41,7 +42,8 @@ class Decoder(Protocol):
 
     A file is bytes, or an array that has been decoded already. A bad one may raise any exception.
     If it has the attribute `reads_in_part`, a file may also be a `Member`. `probe` is then given the sample's
-    random numbers too, and does all the reading.
+    random numbers too, and does all the reading. With the attribute `plans`, `probe` is also given them, and
+    sees all of a batch's files before the first is decoded.
     """
 
     method: str  # The method of Dataset. The random numbers depend on it.
@@ -189,6 +191,17 @@ class Decoded(View):
             ]
             jobs = ((file, numbers) for files, numbers in zip(rows, drawn, strict=True) for file in files)
             ahead = hasattr(decoder, "reads_in_part") and self._overlapped(decoder.probe, jobs, len(rows))
+            if hasattr(decoder, "plans"):
+                probe: Any = decoder.probe
+                planned: deque[tuple[int, Probed]] = deque()
+                for files, position, numbers in zip(rows, positions, drawn, strict=True):
+                    for file in files:
+                        planned.append((position, (file, probe(file, numbers), numbers)))
+                while planned:  # A header that has been used may hold pixels, so none is kept.
+                    check_cancelled()
+                    position, job = planned.popleft()
+                    yield job
+                return
             for row, (files, position) in enumerate(zip(rows, positions, strict=True)):  # noqa: B007
                 extras = leader.notes[starts[row] : starts[row + 1]] if leader else [drawn[row]]
                 if files and len(extras) not in (1, len(files)):
