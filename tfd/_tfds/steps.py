@@ -224,10 +224,10 @@ class Steps(views.Leaf):
         episodes, steps, first, last = places = self._places(positions)
         columns, valid = [], {}
         for window in self.windows:
-            wanted = steps[:, None] + window.offsets
-            taken = np.clip(wanted, first[:, None], last[:, None])
-            shape = (len(steps), *window.shape)
-            if window.shape or window.offsets.any():
+            taken, shape = steps, (len(steps), *window.shape)
+            if window.shape or window.offsets[0]:
+                wanted = steps[:, None] + window.offsets
+                taken = np.minimum(np.maximum(wanted, first[:, None]), last[:, None])
                 valid[window.name] = (wanted == taken).reshape(shape)
             for leaf in window.leaves:
                 column = self._read(_as_asked(leaf, name_of(leaf), context), taken.reshape(-1), context)
@@ -284,10 +284,8 @@ class Steps(views.Leaf):
         if leaf.key in self.computed:
             return self.computed[leaf.key].take(steps)
         feature, repeats = leaf.feature, None
-        if feature.encoding != "none":
-            distinct, inverse = np.unique(steps, return_inverse=True)
-            if len(distinct) < len(steps):
-                steps, repeats = distinct, inverse  # Each frame is decoded once.
+        if feature.encoding != "none" and len(set(steps.tolist())) < len(steps):
+            steps, repeats = np.unique(steps, return_inverse=True)  # Each frame is decoded once.
         episodes, steps = self._stored(steps)
         stored = [
             self.index.read(key, episodes, steps, feature.encoding != "none", context.reads)

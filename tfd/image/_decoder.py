@@ -48,6 +48,9 @@ class _Cut(NamedTuple):
     box: Any = None
 
 
+_Known = dict[Any, tuple[Layout, list[_Cut]]]  # By an image's size, turn and random numbers.
+
+
 class _Plan(NamedTuple):
     """All that a plain JPEG's header decides. Python is several times slower between two decodings."""
 
@@ -90,6 +93,7 @@ class ImageDecoder:
         outs = [np.empty(count, object) if op.size is None else _rows(count, op.size) for op in self.ops]
         resizers, last_file, last_numbers = [_Resizer() for _ in outs], None, None
         layouts: list[Layout] = []
+        known: _Known = {}
         is_first = True
         for row, (file, header, numbers) in enumerate(files):
             if header is None:
@@ -98,7 +102,7 @@ class ImageDecoder:
                 for out in outs:  # A window of steps repeats its episode's first or last frame.
                     out[row] = out[row - 1].copy() if out.dtype == object else out[row - 1]
             else:
-                pixels, layout, cuts = self._pixels(file, header, numbers)
+                pixels, layout, cuts = self._pixels(file, header, numbers, known)
                 for at, crop in enumerate(layout.crops):
                     if (op := self.ops[at]).size is None:
                         outs[at][row] = (
@@ -137,8 +141,10 @@ class ImageDecoder:
     def _layout(self, shape: tuple[int, int], turn: Turn, numbers: Sequence[float]) -> Layout:
         return Layout(shape, turn, [op._crop(shape[0], shape[1], numbers[at:]) for op, at in self._draws])
 
-    def _pixels(self, file: Any, header: Any, numbers: Sequence[float]) -> tuple[Pixels, Layout, list[_Cut]]:
-        """Return the pixels, at least down to the crops' end, and where the crops are."""
+    def _pixels(
+        self, file: Any, header: Any, numbers: Sequence[float], known: _Known
+    ) -> tuple[Pixels, Layout, list[_Cut]]:
+        """Return the pixels, at least down to the crops' end, and the crops, which `known` keeps."""
         if type(header) is _Plan:
             arguments, layout, cuts = header
             if (pixels := _jpeg.decode_jpeg(*arguments)) is not None:
@@ -150,8 +156,10 @@ class ImageDecoder:
         height, width, channels = pixels.shape
         if channels != 3:
             pixels = np.broadcast_to(pixels[..., : 3 if channels > 3 else 1], (height, width, 3))
-        layout = self._layout((height, width), turn, numbers)
-        return pixels, layout, [_cut(crop, layout.shape, 1) for crop in layout.crops]
+        if (key := (height, width, turn, *numbers)) not in known:
+            layout = self._layout((height, width), turn, numbers)
+            known[key] = layout, [_cut(crop, layout.shape, 1) for crop in layout.crops]
+        return pixels, *known[key]
 
     def _plan(self, data: bytes, header: Header, numbers: Sequence[float]) -> _Plan:
         if data.rfind(END_OF_IMAGE, header.scan_offset) < 0:
