@@ -40,11 +40,14 @@ cdef object member_values(
             index_fault()
         ranges[i].file, ranges[i].offset = rows[owners[i]].file, members[i].header
         ranges[i].size, ranges[i].crc_start = member_extent(&members[i]), 0
-    cdef Buffer data = gather_ranges(shards, ranges, count, reads)
+    cdef Gathering gathering = Gathering(shards, reads)
+    cdef Buffer data = gathering.buffer
     with nogil:
+        gathering.read(ranges, count)
         for i in range(count):
             if ranges[i].complete:
                 ranges[i].crc = tfd_crc32c(0, data.vec.p + ranges[i].at, members[i].header_size)
+    gathering.finish()
     expanded = []
     for i in range(count):
         entry = data.vec.p + ranges[i].at
@@ -220,40 +223,49 @@ cdef class Samples(Reader):
 
     cdef tuple fetch_many(self, Borrowed held, list wanted, bint copy, BatchReads reads):
         cdef const int64_t* positions = <const int64_t*>held.span.p
-        cdef size_t count = held.span.n // 8, i, total = 0
+        cdef size_t count = held.span.n // 8, width = len(wanted or ()), i, column, choice, total = 0
         cdef Buffer row_buffer = Buffer(), chosen = Buffer(), owners = Buffer(), columns = Buffer()
+        cdef Buffer key_buffer = Buffer(), choices = Buffer(), choice_starts = Buffer()
         cdef Row* rows = <Row*>vec_extend(&row_buffer.vec, count * sizeof(Row))
+        cdef Span* texts = <Span*>vec_extend(&key_buffer.vec, count * sizeof(Span))
+        cdef size_t* starts = <size_t*>vec_extend(&choice_starts.vec, (width + 1) * sizeof(size_t))
         cdef const Member* members
         cdef Span field
         cdef int64_t j
+        cdef bint takes_all = wanted is None
         cdef dict names = {}
+        starts[0] = 0
+        for column in range(width):
+            for name in wanted[column]:
+                (<Span*>vec_extend(&choices.vec, sizeof(Span)))[0] = span_of_bytes(<bytes?>name)
+            starts[column + 1] = choices.vec.n // sizeof(Span)
         guard_arm()
         with nogil:
             gather_rows(self.table, positions, count, rows)
             for i in range(count):
                 self.table.prefetch_key(positions[i])
                 prefetch_span(span_at(<const uint8_t*>self.members_of(&rows[i]), 2 * sizeof(Member)), 128)
-            for i in range(count):  # So that the loops that hold the GIL do not wait for memory.
-                if rows[i].length:
-                    self.field_of(&rows[i], self.members_of(&rows[i]), &field)
-                    prefetch_span(field, 1)
-        for i in range(count):
-            members = self.members_of(&rows[i])
-            for column in range(rows[i].length if wanted is None else len(wanted)):
-                j = column
-                if wanted is None:
-                    self.field_of(&rows[i], &members[j], &field)
-                    column = names.setdefault(span_to_str(field), len(names))
-                else:
-                    j = self.find_first(&rows[i], members, wanted[column])
-                if j >= 0:
-                    vec_append(&chosen.vec, span_at(<const uint8_t*>&members[j], sizeof(Member)))
-                    vec_append64(&owners.vec, i)
-                    vec_append64(&columns.vec, column)
-                    total += 1
-        keys = [span_to_str(field) for i in range(count) if self.table.key_at(positions[i], &field)]
-        if <size_t>len(keys) != count:
-            index_fault()
+            for i in range(count):
+                if not self.table.key_at(positions[i], &texts[i]):
+                    index_fault()
+                prefetch_span(texts[i], 64)
+                members = self.members_of(&rows[i])
+                for column in range(rows[i].length if takes_all else width):
+                    j = column if takes_all else -1
+                    for choice in range(0 if takes_all else starts[column + 1] - starts[column]):
+                        if j < 0:
+                            j = self.find_field(
+                                &rows[i], members, (<Span*>choices.vec.p)[starts[column] + choice]
+                            )
+                    if j >= 0:
+                        vec_append(&chosen.vec, span_at(<const uint8_t*>&members[j], sizeof(Member)))
+                        vec_append64(&owners.vec, i)
+                        vec_append64(&columns.vec, column)
+                        total += 1
+        for i in range(total if takes_all else 0):
+            self.field_of(&rows[load64(owners.vec.p + 8 * i)], <Member*>chosen.vec.p + i, &field)
+            store64(columns.vec.p + 8 * i, names.setdefault(span_to_str(field), len(names)))
+        keys = [span_to_str(texts[i]) for i in range(count)]
         self.table.index.check_unchanged()
         values = member_values(
             self.shards, <Member*>chosen.vec.p, total, rows, <int64_t*>owners.vec.p, positions, copy, reads
