@@ -145,8 +145,16 @@ class Prefetched:
     def finish(self, request: int) -> None: ...
 
 @final
+class IoCounter:
+    requests: int
+    bytes: int
+    used: int
+    def __new__(cls, requests: int = 0, size: int = 0, used: int = 0) -> IoCounter: ...
+    def add(self, requests: int, size: int, used: int = 0) -> None: ...
+
+@final
 class BatchReads:
-    counter: Any
+    counter: IoCounter | None
     def __new__(cls, prefetched: list[Prefetched], first_files: dict[Shards, int]) -> BatchReads: ...
     def extract(self, extents: NDArray[Any], memory: memoryview) -> NDArray[Any]: ...
 

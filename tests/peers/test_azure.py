@@ -6,9 +6,9 @@ import tfd
 from tests.support import remote, services
 from tests.support.clouds import Azure
 from tests.support.remote import KEYS, shard
+from tfd._core import IoCounter
 from tfd._storage.locate import locate
 from tfd._storage.remote import retry
-from tfd._storage.store import IoCounter
 
 pytest.importorskip("adlfs")
 

@@ -20,10 +20,11 @@ from tests.support import frame, start_python
 from tests.support.remote import framed, noise
 from tests.support.servers import Server
 from tests.support.tls import certificate
+from tfd._core import IoCounter
 from tfd._storage import prefetch
 from tfd._storage.locate import locate
 from tfd._storage.remote import http, links, retry
-from tfd._storage.store import IO_EXECUTOR, IoCounter
+from tfd._storage.store import IO_EXECUTOR
 from tfd._storage.window import FileStream, Window
 from tfd._util.cancel import Cancelled
 from tfd._util.loop import run_on_loop

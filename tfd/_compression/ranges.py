@@ -15,7 +15,8 @@ from tfd._compression import deflate
 from tfd._compression.codecs import Codec
 from tfd._compression.points import CHECK_BYTES, PACKED
 from tfd._compression.stream import InflatedStream
-from tfd._storage.store import File, IoCounter, Location
+from tfd._core import IoCounter
+from tfd._storage.store import File, Location
 from tfd._storage.window import FileStream, Window, out_of_memory
 from tfd._util.fork import leave_to_parent, reset_after_fork
 

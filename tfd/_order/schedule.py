@@ -81,10 +81,11 @@ class Schedule(NamedTuple):
 
     def after(self, progress: ReadPosition, steps: int = 1) -> ReadPosition:
         """Advance by `steps` within the epoch. The last step also consumes a dropped remainder."""
-        position = min(self.order.length, progress.position + steps * self.global_batch_size)
-        if steps and self.order.length - position < self._least_step:
-            position = self.order.length
-        return ReadPosition(progress.epoch, position, progress.first_epoch)
+        (epoch, position, first_epoch), length, size = progress, self.order.length, self.global_batch_size
+        position += steps * size
+        if (left := length - position) < size and left < (self._least_step if steps else 0):
+            position = length
+        return ReadPosition(epoch, position, first_epoch)
 
     def steps(self, progress: ReadPosition) -> Iterator[ReadPosition]:
         """Yield the progress before each of this rank's steps, to the end of the run."""

@@ -13,13 +13,14 @@ import numpy as np
 from tfd import _core
 from tfd._compression.codecs import CODECS
 from tfd._compression.ranges import Fetched, Mismatch, SeekableFile
+from tfd._core import IoCounter
 from tfd._formats import TAR
 from tfd._index.config import IndexConfig
 from tfd._index.freshness import is_unchanged
 from tfd._index.layout import Index, item_type
 from tfd._read.requests import Costs, Requests
 from tfd._storage.damage import Damage
-from tfd._storage.store import File, FileInfo, IoCounter, executor_for, most_requests
+from tfd._storage.store import File, FileInfo, executor_for, most_requests
 from tfd._util.lazy import cached_property
 from tfd._util.loop import run_on_thread
 from tfd._util.machine import cpu_share

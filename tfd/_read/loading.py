@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tfd import _core
+from tfd._core import IoCounter
 from tfd._order.budget import BudgetOrder
 from tfd._order.order import ReadPosition
 from tfd._order.schedule import Schedule
@@ -20,7 +21,6 @@ from tfd._read.views.tracing import attach_sample, describe, files_of
 from tfd._read.views.view import Context, View, evenly
 from tfd._read.windows import shared_reads
 from tfd._storage.damage import Damage, damage_of
-from tfd._storage.store import IoCounter
 from tfd._util.checks import check_choice
 from tfd._util.messages import escape
 from tfd.errors import CorruptDataError, SchemaError
@@ -110,8 +110,10 @@ class BatchMaker:
 
     def make(self, step: Step, reads: _core.BatchReads) -> BatchResult:
         io = reads.counter = IoCounter()
-        context = step.context._replace(reads=reads, failures=[], as_samples=self.collate is not None)
-        batch, losses = self._make(Step(step.positions, step.mask, context, step.start, step.progress))
+        positions, mask, given, start, progress = step
+        as_samples = self.collate is not None
+        context = Context(given.seed, given.epoch, given.draws, as_samples, given.encoded, reads, [])
+        batch, losses = self._make(Step(positions, mask, context, start, progress))
         return BatchResult(batch, losses, io)
 
     def _make(self, step: Step) -> tuple[Any, list[Damage | Failure]]:

@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from tfd import _core
+from tfd._core import IoCounter
 from tfd._order.order import ReadPosition
 from tfd._order.schedule import PositionsAhead, Schedule
 from tfd._read.loading import BatchMaker, BatchResult, Failure, Step
@@ -23,7 +24,6 @@ from tfd._read.tuning import ThreadTuner, map_while_quick
 from tfd._read.views.view import Context
 from tfd._read.windows import is_cached, share_reads, slow_order_advice
 from tfd._storage.damage import Skipped
-from tfd._storage.store import IoCounter
 from tfd._util.cancel import result_of
 from tfd._util.checks import at_least, check_choice
 from tfd._util.machine import cpu_share, local_world_size, memory_bytes
@@ -89,7 +89,8 @@ class Pipeline:
             process, asked = os.getpid(), time.perf_counter()
             with contextlib.closing(self._results(schedule, steps)) as results:
                 for progress, result in results:
-                    self._account_for(schedule, progress, result)
+                    if self.maker.skips:
+                        self._account_for(schedule, progress, result)
                     self._waited += time.perf_counter() - asked
                     yield progress, result.batch
                     asked = time.perf_counter()

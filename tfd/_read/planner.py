@@ -15,11 +15,12 @@ import threading
 from collections.abc import Callable, Iterator
 
 from tfd import _core
+from tfd._core import IoCounter
 from tfd._order.order import ReadPosition
 from tfd._order.schedule import Schedule
 from tfd._read.views.view import View
 from tfd._read.windows import READ_FAULTS, PlannedWindow, WindowPlanner
-from tfd._storage.store import IO_EXECUTOR, IoCounter
+from tfd._storage.store import IO_EXECUTOR
 from tfd._util.cancel import POLL_SECONDS, Cancelled, check_cancelled
 from tfd._util.resources import Closing
 from tfd._util.threads import TaskGroup

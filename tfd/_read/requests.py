@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tfd import _core
-from tfd._storage.store import IoCounter
+from tfd._core import IoCounter
 from tfd._util.cancel import check_cancelled
 
 if TYPE_CHECKING:

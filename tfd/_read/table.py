@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Literal, NamedTuple, ParamSp
 import numpy as np
 
 from tfd import _core
+from tfd._core import IoCounter
 from tfd._formats.tar.listing import KEY_RULES, KeyRule
 from tfd._index.config import IndexConfig
 from tfd._index.freshness import is_unchanged
@@ -20,7 +21,7 @@ from tfd._index.opening import IndexFile
 from tfd._read.external import ExternalShards
 from tfd._read.requests import Costs
 from tfd._storage.damage import Skipped
-from tfd._storage.store import IoCounter, Location, most_requests
+from tfd._storage.store import Location, most_requests
 from tfd._storage.window import OutOfMemory
 from tfd._util.checks import check_choice
 from tfd._util.machine import cpu_share, is_local_disk, memory_bytes

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from tfd._util.threads import ordered_map
 
 _QUICK_SECONDS, _MOST_EXCESS_SECONDS = 0.0003, 0.05
+_TIMED_EVERY = 17  # While loads are quick. Reading a thread's clock is a system call.
 _TRIAL_SECONDS = 0.05
 _FIRST_HOLD_SECONDS = 0.3
 # A choice stands so many times as long as its trials took. A new one may be down to a pause in the storage.
@@ -23,7 +24,10 @@ _Out = TypeVar("_Out")
 def map_while_quick(load: Callable[[_In], _Out], steps: Iterator[_In]) -> Iterator[_Out]:
     """Load in the caller for as long as that costs about as little as a handover from a thread would."""
     excess = 0.0
-    for step in steps:
+    for number, step in enumerate(steps):
+        if not excess and number % _TIMED_EVERY:
+            yield load(step)
+            continue
         began = time.thread_time()
         loaded = load(step)
         excess = max(0.0, excess + time.thread_time() - began - _QUICK_SECONDS)

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfd import _core
+from tfd._core import IoCounter
 from tfd._order.order import ReadPosition
 from tfd._order.schedule import Schedule
 from tfd._read.requests import Costs, Requests, in_file_order, unmerged
 from tfd._read.table import Table
 from tfd._read.views.view import Context, View
-from tfd._storage.store import IoCounter
 from tfd._util.machine import memory_bytes
 from tfd.errors import Error
 

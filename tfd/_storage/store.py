@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import threading
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, cast
@@ -13,8 +12,8 @@ from typing import Any, NamedTuple, Protocol, cast
 import numpy as np
 
 from tfd import _core
+from tfd._core import IoCounter
 from tfd._storage.urls import path_of, redacted, scrub, split_query
-from tfd._util.fork import reset_after_fork
 from tfd._util.loop import run_on_thread
 from tfd._util.resources import Closing
 from tfd._util.threads import Executor, ordered_map
@@ -36,24 +35,6 @@ def most_requests() -> int:
 def temp_name(name: str, suffix: str = TEMP_SUFFIX) -> str:
     """Make a new hidden name from a file's name, within the 255 bytes that file systems allow."""
     return f".{os.fsencode(name)[:200].decode(errors='ignore')}.{os.urandom(6).hex()}{suffix}"
-
-
-class IoCounter:
-    """Adds up the requests and bytes of the reads that are made for one reader, on any thread."""
-
-    _lock = threading.Lock()
-
-    def __init__(self) -> None:
-        self.requests = self.bytes = self.used = 0
-
-    def add(self, requests: int, size: int, used: int = 0) -> None:
-        with self._lock:
-            self.requests += requests
-            self.bytes += size
-            self.used += used
-
-
-reset_after_fork(IoCounter, lambda counters: setattr(counters, "_lock", threading.Lock()))
 
 
 class FileInfo(NamedTuple):

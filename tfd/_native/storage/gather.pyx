@@ -164,7 +164,7 @@ cdef class Gathering:
 
     cdef Shards shards
     cdef Buffer buffer
-    cdef object counter
+    cdef IoCounter counter
     cdef list prefetched
     cdef PyObject** each
     cdef size_t sources

@@ -155,6 +155,25 @@ cdef class Prefetched:
 
 
 @cython.final
+cdef class IoCounter:
+    """Adds up the requests and bytes of the reads that are made for one reader, on any thread."""
+
+    cdef readonly int64_t requests, bytes, used
+
+    def __cinit__(self, int64_t requests=0, int64_t size=0, int64_t used=0):
+        self.requests, self.bytes, self.used = requests, size, used
+
+    def __reduce__(self):
+        return IoCounter, (self.requests, self.bytes, self.used)
+
+    cpdef add(self, int64_t requests, int64_t size, int64_t used=0):
+        with cython.critical_section(self):
+            self.requests += requests
+            self.bytes += size
+            self.used += used
+
+
+@cython.final
 cdef class BatchReads:
     """What was read ahead for one batch, and the `IoCounter`, if any, for what the batch reads and uses.
 
@@ -163,7 +182,7 @@ cdef class BatchReads:
 
     cdef list prefetched
     cdef dict first_files
-    cdef public object counter
+    cdef public IoCounter counter
 
     def __cinit__(self, list prefetched not None, dict first_files not None):
         self.prefetched, self.first_files = prefetched, first_files
