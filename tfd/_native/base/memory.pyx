@@ -29,7 +29,8 @@ ctypedef struct Vec:
     size_t capacity
 
 
-cdef object INT64 = np.dtype(np.int64), FLOAT32 = np.dtype(np.float32), ndarray = np.ndarray
+cdef object INT64 = np.dtype(np.int64), FLOAT32 = np.dtype(np.float32), OBJECT = np.dtype(object)
+cdef object ndarray = np.ndarray, empty_array = np.empty
 
 
 cdef inline Span span_at(const uint8_t* p, size_t n) noexcept nogil:
@@ -147,6 +148,7 @@ cdef inline int vec_append64(Vec* vec, uint64_t value) except -1 nogil:
 
 @cython.final
 @cython.internal
+@cython.freelist(16)
 cdef class Buffer:
     """Owns a Vec. It must not grow once `array` has been called."""
 

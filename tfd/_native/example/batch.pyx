@@ -68,7 +68,7 @@ cdef inline bytes copy_out(Span data):
 
 cdef object spans_to_objects(const Span* spans, size_t count, list owners):
     """Return an object array of bytes, or of read-only views if given the spans' Borrowed `owners`."""
-    array = np.empty(count, object)
+    array = empty_array(count, OBJECT)
     cdef Py_buffer view
     cdef size_t i, total = 0
     PyObject_GetBuffer(array, &view, PyBUF_WRITABLE)

@@ -92,11 +92,15 @@ cdef class Prepared:
         if parsed.stop.problem:
             return None
         cdef dict columns = {}
+        cdef tuple rows = (batch.count,)
+        cdef Vec* values
         cdef size_t i
         for i in range(parsed.width):
-            shape = self.shapes[i]
+            values, shape = &parsed.outputs[i].values, self.shapes[i]
             if shape is not None and self.parser.specs[i].kind != KIND_BYTES:
-                column = shaped(self.parser.specs[i].kind, &parsed.outputs[i].values, (batch.count, *shape))
+                column = shaped(self.parser.specs[i].kind, values, rows + tuple(shape))
+            elif shape is not None and not shape and copy:
+                column = spans_to_objects(<Span*>values.p, values.n // sizeof(Span), None)
             else:
                 column, offsets, _ = parsed.take(i, "bytes" if copy else "views")
                 if shape is None:

@@ -236,7 +236,7 @@ cdef class Samples(Reader):
         cdef dict names = {}
         starts[0] = 0
         for column in range(width):
-            for name in wanted[column]:
+            for name in <list?>wanted[column]:
                 (<Span*>vec_extend(&choices.vec, sizeof(Span)))[0] = span_of_bytes(<bytes?>name)
             starts[column + 1] = choices.vec.n // sizeof(Span)
         guard_arm()
