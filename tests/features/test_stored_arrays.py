@@ -121,7 +121,7 @@ def test_packing(tmp_path, kind, frame, dtype):
     rows = packed.get_batch(range(len(packed)))
     assert rows["x"].dtype == dtype
     assert np.array_equal(rows["x"][rows["segment_ids"] > 0], np.concatenate(documents))
-    assert len(packed._view.long) == (kind is tfd.RawFeature and dtype != "bfloat16")
+    assert len(packed._view.long.documents) == 1
 
 
 @both

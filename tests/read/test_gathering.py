@@ -137,7 +137,7 @@ def test_pieces_give_the_rows_that_whole_documents_do(tmp_path, monkeypatch, see
         a, b = (tfd.Dataset(path) for path in paths)
         views = a, tfd.concat([b[::-1], a[2:]])
         packs = [tfd.pack(ds, ["t", "f", "raw"], length, eos=eos, **options) for ds in views]
-        assert all(bool(len(pack._view.long)) == (long == 20) for pack in packs)
+        assert all(bool(len(pack._view.long.documents)) == (long == 20) for pack in packs)
         ds = pickle.loads(pickle.dumps(tfd.mix(packs, resample=True)))
         return [plain(batch) for one in (ds, packs[0]) for batch in tfd.Loader(one, 9, threads=0)]
 
@@ -153,7 +153,7 @@ def test_a_frozen_piece_index_opens(tmp_path, monkeypatch):
     folder = shutil.copytree(FROZEN, tmp_path / "old")
     monkeypatch.delattr(pieces.Pieces, "_locate")
     packed, digest = frozen_rows(tfd.Dataset(folder / "a.tfrecord", key=None))
-    assert packed._view.long.tolist() == [1] and digest == "db8b33fb460f0ef6"
+    assert packed._view.long.documents.tolist() == [1] and digest == "db8b33fb460f0ef6"
 
 
 @pytest.fixture
@@ -178,7 +178,7 @@ def test_unverified_damage_does_not_get_a_checksum(long_document):
 
 def test_without_building_pieces_are_used_if_prebuilt(long_document):
     def long():
-        return tfd.pack(tfd.Dataset(long_document, build="never"), "t", 1000)._view.long.tolist()
+        return tfd.pack(tfd.Dataset(long_document, build="never"), "t", 1000)._view.long.documents.tolist()
 
     tfd.Dataset(long_document).lengths("t")
     assert long() == []
@@ -214,7 +214,7 @@ def test_all_that_a_mix_of_packs_needs_is_read_ahead(tmp_path, monkeypatch, opti
             for row in own:
                 writer.write({"t": row})
     packs = [tfd.pack(tfd.Dataset(tmp_path / f"{name}.tfrecord.gz"), "t", 512, eos=0) for name in "ab"]
-    assert all(len(pack._view.long) == 1 for pack in packs)
+    assert all(len(pack._view.long.documents) == 1 for pack in packs)
     monkeypatch.delattr("tfd._read.external.ExternalShards.read_many")
     with tfd.Loader(tfd.mix(packs, list(map(len, packs))), 8, remainder="keep", **options) as loader:
         tokens = np.concatenate([batch["t"][batch["t"] > 0] for batch in loader])
@@ -255,7 +255,7 @@ def test_pieces_of_arrays_give_the_rows_that_whole_ones_do(tmp_path, monkeypatch
         monkeypatch.setattr(packing, "LONG", long)
         options = {"dtype": {"raw": ">u2"}, "shape": {"raw": shape}, "eos": {"t.npy": 7}, "mode": mode}
         packed = tfd.pack(ds, ["t.npy", "raw"], 7, **options)
-        assert packed._view.long.tolist() == ([0, 2, 3] + [7] * (not shape)) * (long == 20)
+        assert packed._view.long.documents.tolist() == [0, 2, 3, 4, 5, 6, 7] * (long == 20)
         return [plain(batch) for batch in tfd.Loader(pickle.loads(pickle.dumps(packed)), 9, threads=0)]
 
     for mode in "fit", "split":
@@ -268,7 +268,7 @@ def test_all_that_rows_need_of_a_remote_member_is_read_ahead(tmp_path, monkeypat
     with fsspec.open(url := f"memory://{tmp_path.name}/{name}", "wb") as file:
         file.write(path.read_bytes())
     packed = tfd.pack(tfd.Dataset(url), "npy", 500)
-    assert len(packed._view.long) == 1
+    assert len(packed._view.long.documents) == 1
     monkeypatch.delattr("tfd._read.external.ExternalShards.read_many")
     with tfd.Loader(packed, 8) as loader:
         assert sorted(np.concatenate([batch["npy"] for batch in loader]).flat) == list(range(1, 40_001))
@@ -289,7 +289,7 @@ def test_a_range_of_a_member_is_bounded_and_its_header_is_checked(tmp_path):
         read(7, 3)
 
 
-def test_pieces_are_read_through_a_join_unless_it_replaces_them(tmp_path):
+def test_pieces_are_read_from_either_side_of_a_join(tmp_path):
     rows = np.arange(80_000).reshape(4, -1)
     a, b, labels = (
         tfd.Dataset(write_documents(tmp_path / f"{name}.tar", samples))
@@ -299,7 +299,7 @@ def test_pieces_are_read_through_a_join_unless_it_replaces_them(tmp_path):
             ("labels", [{"cls": b"1"}] * 4),
         ]
     )
-    for other, long, sign in (labels, [0, 1], 1), (b, [], -1):
+    for other, sign in (labels, 1), (b, -1):
         packed = tfd.pack(tfd.join(a[::-1], other)[1::2], "npy", 1000, seed=None, mode="split")
-        assert packed._view.long.tolist() == long
+        assert packed._view.long.documents.tolist() == [0, 1]
         assert np.array_equal(packed.get_batch(np.arange(40))["npy"].reshape(2, -1), sign * rows[[2, 0]])

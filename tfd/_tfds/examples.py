@@ -129,6 +129,9 @@ class Examples(Records):
             return [Query(key, "lengths")]
         return [Query(key) for key, _ in stored_keys(leaf)]
 
+    def decoding(self, query: Query) -> Any:
+        return self.leaves.get(query.name)
+
     def has(self, query: Query) -> bool:
         return super().has(query) if self._schema is None or query.item or query.header else True
 

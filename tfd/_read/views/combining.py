@@ -59,6 +59,9 @@ class Union(Choice):
         places: list[Any] = [part.rows for part in parts]
         return batches[0] if len(parts) == 1 else merge(batches, places, self.description.paddings)
 
+    def sides(self, query: Query, positions: Positions) -> list[Part]:
+        return self.parts(positions, PLAIN)
+
     def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
         if positions is not None and not query.cached and self._gatherer.together:
             column = self._gatherer.column(query, *self.route(positions), context)

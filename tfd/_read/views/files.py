@@ -131,6 +131,10 @@ class Records(Leaf):
             query = query._replace(name=spec.value_key)
         return self.batches.for_column(query, spec)
 
+    def decoding(self, query: Query) -> Any:
+        """Return all that a column depends on, beside the query and the records."""
+        return self._specs.get(query.name)
+
     def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
         query, spec = self.with_spec(query)
 

@@ -24,20 +24,17 @@ def grouped(labels: Positions) -> Iterator[tuple[int, Positions]]:
 
 
 class Gatherer(Together):
-    """Follows the samples of some views through all that only chooses samples, down to its `ends`.
+    """Follows the samples of some views through all that only chooses samples, down to its `ends`."""
 
-    With `features`, it also passes through the views that only add others.
-    """
-
-    def __init__(self, views: Sequence[View], features: Sequence[str] = ()) -> None:
+    def __init__(self, views: Sequence[View]) -> None:
         ends: dict[View, int] = {}
         choices: dict[Choice, int] = {}
         links = []  # For each view: an end's number or ~ a choice's, and the slice that it takes of that.
         self._choices: list[tuple[Choice, int]] = []  # Each with the number of its first child's link.
         for view in (waiting := list(views)):
             start, step = 0, 1
-            while isinstance(view, Sliced) or (features and view.leaves_alone(features)):
-                own, view = view.chosen if isinstance(view, Sliced) else range(view.length), view.children[0]
+            while isinstance(view, Sliced):
+                own, view = view.chosen, view.children[0]
                 start, step = own.start + start * own.step, step * own.step if len(own) > 1 else 0
             if not isinstance(view, Choice) or view.description.random_layers:
                 links.append((ends.setdefault(view, len(ends)), start, step))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -181,20 +181,30 @@ class Joined(View):
             )
         return _replaced(name, own, new, has, {}) if fits else new
 
-    def leaves_alone(self, features: Sequence[str]) -> bool:
-        return not any(stores(self.other, name) for name in features)
-
-    def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
+    def _theirs(self, query: Query, positions: Positions | None) -> tuple[Positions, Mask, bool] | None:
+        """If `other` stores a column: the matches, which have it, and whether the parent has the rest."""
         along = (*query.along, query) if query.cached else ()  # Asking who stores it may take a pass.
-        name, choices = query.name, query.name.split(";") if query.header else [query.name]
+        choices = query.name.split(";") if query.header else [query.name]
         if not (theirs := [each for each in choices if stores(self.other, each, along)]):
-            return self.parent.column(query, positions, context)
-        positions = np.arange(self.length) if positions is None else positions
-        has = self._has(theirs[0], found := self.matches(positions))
+            return None
+        found = self.matches(np.arange(self.length) if positions is None else positions)
+        has = self._has(theirs[0], found)
         gives_way = (self.keeps or self._is_uneven) and any(stores(self.parent, n, along) for n in choices)
         if gives_way and self._is_uneven:
             lengths = [self.other.column(Query(n, "lengths", default=-1), found[found >= 0]) for n in theirs]
             has[found >= 0] = np.max(lengths, axis=0) >= 0
+        return found, has, gives_way
+
+    def sides(self, query: Query, positions: Positions) -> list[Part]:
+        found, has, _ = self._theirs(query, positions) or (positions, positions < 0, True)
+        own, theirs = np.flatnonzero(~has), np.flatnonzero(has)
+        return [Part(self.parent, positions[own], PLAIN, own), Part(self.other, found[has], PLAIN, theirs)]
+
+    def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
+        if (theirs := self._theirs(query, positions)) is None:
+            return self.parent.column(query, positions, context)
+        positions = np.arange(self.length) if positions is None else positions
+        name, (found, has, gives_way) = query.name, theirs
         column = self.other.column(query, found[has], context.take(has))
         if has.all():
             return column

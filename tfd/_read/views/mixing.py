@@ -173,6 +173,9 @@ class Labelled(View):
             return (self._with(sample, self.number) for sample in given)
         return self._with(given, np.full(len(positions), self.number))
 
+    def sides(self, query: Query, positions: Positions) -> list[Part]:
+        return self.parts(positions, PLAIN)
+
     def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
         if query.name != self.name:
             return self.children[0].column(query, positions, context)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from tfd import _core
 from tfd._features.ragged import Ragged
 from tfd._read.columns.pieces import Pieces
 from tfd._read.table import Table
-from tfd._read.views.gathering import Gatherer, grouped
+from tfd._read.views.gathering import grouped
+from tfd._read.views.long_documents import Long
 from tfd._read.views.tokens import Tokens
 from tfd._read.views.tracing import describe
 from tfd._read.views.view import PLAIN, Context, View
@@ -27,42 +29,35 @@ ADDED = "segment_ids", "positions"
 
 
 class RowReader:
-    """Reads the parent's `long` documents, which are sorted, through their `pieces`, and the others whole."""
+    """Reads only what is needed of the parent's `long` documents, and the others whole."""
 
-    def __init__(
-        self,
-        parent: View,
-        features: Sequence[Tokens],
-        length: int,
-        long: Positions,
-        pieces: Mapping[View, list[Pieces]],
-    ) -> None:
-        self.parent, self.features, self.length = parent, features, length
-        self.long, self.pieces, self.gatherer = long, pieces, Gatherer([parent], [t.name for t in features])
+    def __init__(self, parent: View, features: Sequence[Tokens], length: int, long: Long) -> None:
+        self.parent, self.features, self.length, self.long = parent, features, length, long
 
-    def _divide(self, documents: Positions) -> tuple[Any, list[tuple[list[Pieces], Positions, Positions]]]:
-        """Return the segments of short documents, and for each table its pieces, segments and records."""
-        if not len(self.long):
-            return slice(None), []
-        is_long = self.long.take(self.long.searchsorted(documents), mode="clip") == documents
-        if not len(long := np.flatnonzero(is_long)):
-            return slice(None), []
-        ends, records = self.gatherer.locate(long & 0, documents[long])
-        tables = [(self.pieces[self.gatherer.ends[end]], long[at], records[at]) for end, at in grouped(ends)]
-        return ~is_long, tables
+    def _divide(self, documents: Positions) -> tuple[Any, list[list[tuple[Any, Positions, Positions]]]]:
+        """Return the segments of short documents, and by feature each store with its segments and records."""
+        known, stores, records = self.long
+        at = known.searchsorted(documents)
+        if not len(known) or not (is_long := known.take(at, mode="clip") == documents).any():
+            return slice(None), [[]] * len(self.features)
+        long, at = np.flatnonzero(is_long), at[is_long]
+        return ~is_long, [
+            [(own[rows[0]], long[rows], places[rows]) for _, rows in grouped(np.array(list(map(id, own))))]
+            for own, places in zip(stores[at].T, records[at].T, strict=True)
+        ]
 
     def read(self, rows: Ragged, context: Context) -> Any:
-        short, tables = self._divide(named := rows.values["document"])
+        short, divided = self._divide(named := rows.values["document"])
         owners, batch = np.empty(len(named), np.int64), {}
         documents, owners[short] = np.unique(named[short], return_inverse=True)
-        for number, tokens in enumerate(self.features):
+        for tokens, stores in zip(self.features, divided, strict=True):
             segments, count, parts = rows.values.copy(), len(documents), []
-            if count or not tables:
+            if count or not stores:
                 if (whole := tokens.read(self.parent, documents, Context(reads=context.reads))) is None:
                     raise self._unplanned(tokens, documents)
                 parts.append(whole)
-            for pieces, own, records in tables:  # The pieces around a segment stand in for its document.
-                part, skipped = pieces[number].read(records, segments[own], context.reads)
+            for store, own, records in stores:  # The pieces around a segment stand in for its document.
+                part, skipped = store.read(records, segments[own], context.reads)
                 segments["start"][own] -= skipped.astype(np.uint32)
                 owners[own], count = count + np.arange(len(own)), count + len(own)
                 parts.append(part)
@@ -91,9 +86,9 @@ class RowReader:
         self, segments: NDArray[Any], steps: Positions, context: Context
     ) -> Iterator[tuple[Table, Extents]]:
         """The steps are in order. A document that is read whole is kept once, from its first step on."""
-        short, tables = self._divide(segments["document"])
+        short, divided = self._divide(segments["document"])
         documents, firsts = np.unique(segments["document"][short], return_index=True)
         yield from self.parent.extents(documents, steps[short][firsts], context)
-        for each, own, records in tables:
-            for pieces in each:
-                yield pieces.table, pieces.extents(records, segments[own], steps[own])
+        for store, own, records in itertools.chain(*divided):
+            if isinstance(store, Pieces):
+                yield store.table, store.extents(records, segments[own], steps[own])

@@ -18,13 +18,12 @@ from tfd._features.ragged import Ragged, offsets_of, unchecked_ragged
 from tfd._index.companion import Companion
 from tfd._index.container import ContainerWriter
 from tfd._order.shuffles import derive
-from tfd._read.columns.pieces import LONG, Pieces, can_divide
+from tfd._read.columns.pieces import LONG
 from tfd._read.columns.reading import Query
 from tfd._read.table import Table
 from tfd._read.views.combining import Concatenated
-from tfd._read.views.files import Records
-from tfd._read.views.gathering import Gatherer, grouped
 from tfd._read.views.identity import digest
+from tfd._read.views.long_documents import Long, long_documents
 from tfd._read.views.packed_rows import ADDED, RowReader
 from tfd._read.views.tokens import Tokens
 from tfd._read.views.tracing import describe
@@ -99,8 +98,8 @@ class Packed(View):
             random_layers=0,
         )
         super().__init__(length, description, [parent])
-        self.pieces: dict[View, list[Pieces]] = {}  # For each leaf with long documents, one per feature.
-        self.long = self._with_pieces(np.flatnonzero(sizes > max(LONG, 2 * packing.length)))
+        long = np.flatnonzero(sizes > max(LONG, 2 * packing.length))
+        self.long = long_documents(parent, packing.features, long)
 
     def _report_overlong(self, sizes: Positions) -> None:
         packing = self.packing
@@ -120,28 +119,6 @@ class Packed(View):
         if not kept[sizes > 0].any():
             raise InputError(f'{message} Nothing is left to pack: raise length, or pass overlong="truncate".')
         warn(message)
-
-    def _with_pieces(self, documents: Positions) -> Positions:
-        """Open the pieces of these documents, and return the documents that have them."""
-        features = self.packing.features
-        gatherer = Gatherer([self.parent], [tokens.name for tokens in features])
-        ends, records = gatherer.locate(np.zeros_like(documents), documents)
-        has = np.zeros(len(documents), bool)
-        for number, rows in grouped(ends):
-            leaf = gatherer.ends[number]
-            if type(leaf) is not Records:
-                continue
-            stored = [(leaf.stored_as(t.query._replace(measure="lengths"))[0], t) for t in features]
-            if all(can_divide(query, t.dtype) for query, t in stored):
-                try:
-                    each = [Pieces(leaf.table, query, t.dtype, t.shape) for query, t in stored]
-                except StaleIndexError:
-                    if leaf.table.config.build != "never":
-                        raise
-                    continue
-                self.pieces[leaf] = each
-                has[rows] = np.all([np.isin(records[rows], pieces.records) for pieces in each], axis=0)
-        return documents[has]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("plan", "_rows")}
@@ -186,7 +163,7 @@ class Packed(View):
 
     @cached_property
     def _rows(self) -> RowReader:
-        return RowReader(self.parent, self.packing.features, self.packing.length, self.long, self.pieces)
+        return RowReader(self.parent, self.packing.features, self.packing.length, self.long)
 
     @classmethod
     def together(cls, views: Sequence[Packed]) -> Together | None:
@@ -221,10 +198,9 @@ class _Packs(Together):
 
     def __init__(self, packs: Sequence[Packed]) -> None:
         self.packs, parent = packs, Concatenated([pack.parent for pack in packs])
-        long = np.concatenate([pack.long + start for pack, start in zip(packs, parent.starts, strict=False)])
-        pieces = {leaf: each for pack in packs for leaf, each in pack.pieces.items()}
+        each = [(p.long[0] + start, *p.long[1:]) for p, start in zip(packs, parent.starts, strict=False)]
         self.starts, (features, length, *_) = parent.starts, packs[0].packing
-        self.rows = RowReader(parent, features, length, long, pieces)
+        self.rows = RowReader(parent, features, length, Long(*map(np.concatenate, zip(*each, strict=True))))
 
     def read(self, sources: Positions, positions: Positions, context: Context) -> Any:
         plans, taken = [self.packs[source].plan for source in sources.tolist()], []

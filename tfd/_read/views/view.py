@@ -195,9 +195,9 @@ class View:
             raise computed(query)
         return in_order([view.column(query, own, inner) for view, own, inner, _ in parts], parts, query.name)
 
-    def leaves_alone(self, features: Sequence[str]) -> bool:
-        """Return whether these features are the first child's, at the same positions."""
-        return False
+    def sides(self, query: Query, positions: Positions) -> list[Part]:
+        """Say where `column` takes these samples' values from, if it passes them on as they are."""
+        return self.parts(positions, PLAIN) if type(self).column is View.column else []
 
     def keys(self, positions: Positions, strict: bool = True) -> list[Any]:
         """Return the samples' keys. One that has none is an error if `strict`, and otherwise gives None."""
