@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import pickle
 import random
 import shutil
@@ -13,10 +14,12 @@ import numpy as np
 import pytest
 
 import tfd
-from tests.support import example, flip, offsets, write_records
+from tests.support import example, flip, offsets, tfds_metadata, write_records
 from tfd import _core
+from tfd._index.container import Container
 from tfd._read.columns import pieces
 from tfd._read.views import files, packing
+from tfd._read.views.tokens import Tokens
 from tfd._read.views.view import View
 
 FROZEN = Path(__file__).parents[1] / "data" / "pieces-v1"
@@ -303,3 +306,89 @@ def test_pieces_are_read_from_either_side_of_a_join(tmp_path):
         packed = tfd.pack(tfd.join(a[::-1], other)[1::2], "npy", 1000, seed=None, mode="split")
         assert packed._view.long.documents.tolist() == [0, 1]
         assert np.array_equal(packed.get_batch(np.arange(40))["npy"].reshape(2, -1), sign * rows[[2, 0]])
+
+
+def as_json(path, rows):
+    return tfd.Dataset(write_documents(path, [{"json": json.dumps({"t": r}).encode()} for r in rows]))
+
+
+@pytest.mark.parametrize("mode", ["fit", "split"])
+@pytest.mark.parametrize("kind", ["json", "tfds", "join", "kept", "both sides", "mix"])
+def test_an_epoch_reads_no_long_document_whole(tmp_path, monkeypatch, kind, mode):
+    rows = [list(range(start, start + size)) for start, size in [(1, 91), (100, 3), (200, 70), (300, 45)]]
+
+    def keyed(name, numbers, feature, sign=1):
+        records = [example(key=b"%d" % n, **{feature: [sign * t for t in rows[n]]}) for n in numbers]
+        return tfd.Dataset(write_records(tmp_path / f"{name}.tfrecord", records))
+
+    names, options = ["t"], {}
+    if kind == "tfds":
+        schema = tfds_metadata.group(t=tfds_metadata.tensor("int32", -1))
+        tfds_metadata.prepare(tmp_path / "toy", schema, {"train": [[{"t": row} for row in rows]]})
+        ds = tfd.TFDSDataset(tmp_path / "toy", split="train")
+    elif kind in ("json", "mix"):
+        ds, names, options = as_json(tmp_path / "a.tar", rows), ["json"], {"item": "t"}
+        ds = tfd.mix([ds[:1], ds[1:]], [1, 3], source_column="from") if kind == "mix" else ds
+    elif kind == "kept":
+        ds = tfd.join(keyed("a", range(4), "t"), keyed("b", [3, 0], "t", -1), on_missing="keep")
+    else:
+        ds = tfd.join(keyed("a", range(4), "u", -1), keyed("b", [3, 0, 2, 1], "t"))
+        names = ["t", "u"] if kind == "both sides" else names
+    sizes, original = [], Tokens.read
+
+    def counted(*arguments):
+        sizes.extend((whole := original(*arguments)).lengths.tolist())
+        return whole
+
+    def epoch(long):
+        monkeypatch.setattr(packing, "LONG", long)
+        packed = pickle.loads(pickle.dumps(tfd.pack(ds, names, 7, mode=mode, eos={names[0]: 9}, **options)))
+        return [(plain(b), b[names[0]].dtype) for b in tfd.Loader(packed, 2, threads=0, remainder="keep")]
+
+    expected = epoch(10**6)
+    monkeypatch.setattr(pieces, "LONG", 20)
+    monkeypatch.setattr(Tokens, "read", counted)
+    assert epoch(20) == epoch(20) == expected
+    assert all(sizes.count(size) <= 1 for size in (91, 70, 45))
+
+
+def test_copied_tokens_follow_a_member_that_is_written_again(tmp_path):
+    for token in 1, 2:
+        packed = tfd.pack(as_json(tmp_path / "a.tar", [[token] * 20_000]), "json", 100, item="t")
+        assert packed[7]["json"].tolist() == [token] * 100
+
+
+def test_opening_a_plan_again_checks_few_files(tmp_path, monkeypatch):
+    tfd.pack(ds := sources(tmp_path)[0], "t", 8)
+    checked = []
+    monkeypatch.setattr(Container, "is_valid", lambda file: not checked.append(file.path))
+    tfd.pack(ds, "t", 8)
+    assert len(checked) <= 4
+
+
+@pytest.mark.parametrize("features", [None, ["b;a", "c"], ["c", "a"]])
+def test_tars_read_together_give_what_each_does(tmp_path, monkeypatch, features):
+    fields = ["ac", "cba", "bc"]
+    each = [
+        tfd.Dataset(
+            write_documents(
+                tmp_path / f"{own}.tar", [{f: f"{own}{f}{n}".encode() for f in own} for n in range(5)]
+            ),
+            features,
+        )
+        for own in fields
+    ]
+
+    def batches():
+        ds = tfd.concat([each[0], each[1][::-1], each[2]])
+        results = []
+        for positions in [[9, 0, 7, 0, 3], [6], [12, 1, 8, 14]]:
+            try:
+                results += [plain(ds.get_batch(positions)), list(ds.select(positions))]
+            except tfd.SchemaError as error:
+                results.append(str(error))
+        return results
+
+    together = batches()
+    monkeypatch.setattr(files.Records, "together", View.together)
+    assert together == batches()

@@ -231,7 +231,10 @@ def test_a_mix_of_packs_that_shorten_long_documents(tmp_path, shuffle):
     ds = dataset(tmp_path, docs := documents([3, 17_000, 300, 299, 20, 400]))
     with pytest.warns(tfd.DataWarning, match="3 of 6 documents"):
         packs = [tfd.pack(ds, "tokens", 300, eos=EOS, overlong=how) for how in ("truncate", "drop")]
-    assert [pack._view.long.documents.tolist() for pack in packs] == [[1], []]  # Only that one is read in pieces.
+    assert [pack._view.long.documents.tolist() for pack in packs] == [
+        [1],
+        [],
+    ]  # Only that one is read in pieces.
     with tfd.Loader(tfd.mix(packs, resample=False), 4, shuffle=shuffle, remainder="keep") as loader:
         rows = [
             {name: column[at] for name, column in b.items()} for b in loader for at in range(len(b["tokens"]))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+import contextlib
 import sys
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -29,7 +29,6 @@ from tfd._features.sparse import Sparse
 from tfd.errors import SchemaError
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
-_FORM = operator.attrgetter("shape", "dtype")
 
 
 class Field(NamedTuple):
@@ -94,11 +93,13 @@ def _stacked(items: Sequence[Any], name: Any) -> Any:
     first, types = items[0], set(map(type, items))
     if types <= {bytes, str}:
         return object_array(items)
+    if len(types) == 1 and isinstance(first, np.integer | np.floating) and first.dtype.kind != "m":
+        return np.fromiter(items, first.dtype, len(items))
     if all(issubclass(kind, _NUMBERS) for kind in types):
         return exact.array_of(items, name)
-    if types == {np.ndarray} and first.dtype.kind in "biufc" and first.dtype.isnative:
-        forms = list(map(_FORM, items))
-        if forms.count(forms[0]) == len(forms):
+    is_plain = types == {np.ndarray} and first.dtype.kind in "biufc" and first.dtype.isnative
+    if is_plain and [item.dtype for item in items].count(first.dtype) == len(items):
+        with contextlib.suppress(ValueError):  # Their shapes differ.
             return np.array(items)
     if all(_is_array(item) and item.shape == first.shape for item in items):
         torch = _torch_of(items)

@@ -294,9 +294,9 @@ class TarBatches:
     def samples(
         self, positions: Positions, reads: Reads = None, in_part: frozenset[str] = frozenset()
     ) -> list[dict[str, Any]]:
-        columns = self.columns(positions, reads, in_part)
-        rows = zip(*[column.tolist() for column in columns.values()], strict=True)
-        return [
-            {name: value for name, value in zip(columns, row, strict=True) if value is not None}
-            for row in rows
-        ]
+        return present_members(self.columns(positions, reads, in_part))
+
+
+def present_members(columns: dict[str, Any]) -> list[dict[str, Any]]:
+    rows = zip(*[column.tolist() for column in columns.values()], strict=True)
+    return [{name: item for name, item in zip(columns, row, strict=True) if item is not None} for row in rows]

@@ -11,6 +11,7 @@ import numpy as np
 from tfd._features.columns import common_form, concatenate, in_form, merge
 from tfd._features.ragged import offsets_of
 from tfd._read.columns.reading import Query
+from tfd._read.views.files import Records
 from tfd._read.views.gathering import Gatherer, grouped
 from tfd._read.views.identity import digest
 from tfd._read.views.selection import Choice, Picked, Sliced
@@ -20,6 +21,8 @@ from tfd.errors import SchemaError
 
 if TYPE_CHECKING:
     from tfd._read.views.view import Positions
+
+_FEW = 16  # Up to so many positions are located sooner one by one.
 
 
 class Union(Choice):
@@ -101,14 +104,29 @@ class Concatenated(Union):
         super().__init__(int(self.starts[-1]), combined(identity, children), list(children))
         self.has_selections = any(isinstance(child, (Sliced, Picked)) for child in children)
         self._bounds: list[int] = self.starts.tolist()
+        self._stops = self.starts[1:]
 
     def one(self, position: int) -> tuple[View, int]:
         child = bisect.bisect_right(self._bounds, position) - 1
         return self.children[child], position - self._bounds[child]
 
     def route(self, positions: Positions, epoch: int = 0) -> tuple[Positions, Positions]:
-        children = np.searchsorted(self.starts, positions, "right") - 1
+        children = self._stops.searchsorted(positions, "right")
         return children, positions - self.starts[children]
+
+    def read(self, positions: Positions, context: Context) -> Any:
+        base, *others = self._gatherer.ends[:2]
+        if others or not isinstance(base, Records):
+            return super().read(positions, context)
+        if len(positions) > _FEW:
+            return base.read(self._gatherer.locate(*self.route(positions))[1], context)
+        located = []
+        for at in positions.tolist():
+            view: Any = self
+            while view is not base:
+                view, at = view.one(at)
+            located.append(at)
+        return base.read(np.array(located, np.int64), context)
 
     def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
         if positions is not None:

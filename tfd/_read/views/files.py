@@ -13,6 +13,7 @@ from tfd import _core
 from tfd._features.columns import split_rows
 from tfd._features.nested import Nested, to_columns
 from tfd._features.parser import Parser
+from tfd._features.ragged import object_array
 from tfd._features.schemaless import Features
 from tfd._features.specs import (
     ArrayFeature,
@@ -28,7 +29,7 @@ from tfd._read.columns.reading import Query, Rows
 from tfd._read.columns.shaping import from_rows, from_stored
 from tfd._read.columns.stored import StoredColumn
 from tfd._read.table import Table
-from tfd._read.tables.tar import TarBatches
+from tfd._read.tables.tar import KEY_COLUMN, TarBatches, present_members
 from tfd._read.tables.tfrecord import RecordBatches, RecordTable, column_of
 from tfd._read.views.identity import digest
 from tfd._read.views.selection import Runs
@@ -109,6 +110,9 @@ class Records(Leaf):
 
     @classmethod
     def together(cls, views: Sequence[Records]) -> Together | None:
+        tars = [view.batches for view in views if isinstance(view.batches, TarBatches)]
+        if len(tars) == len(views) and all(t.wanted == tars[0].wanted and not t.defaults() for t in tars):
+            return _Tars(tars)
         each = [view.batches for view in views if isinstance(view.batches, RecordBatches)]
         if cls is not Records or len(each) < len(views) or len({one.copy for one in each}) > 1:
             return None
@@ -147,7 +151,10 @@ class Records(Leaf):
 
     def rows(self, query: Query, positions: Positions, context: Context) -> Rows:
         """Read a feature of some records, or make blanks for it from its cached lengths."""
-        lengths = find_column(self.table, query._replace(measure="lengths")) if query.blank else None
+        opened, key = {} if context.opened is None else context.opened, (self.table, *query[:4])
+        if query.blank and key not in opened:
+            opened[key] = find_column(self.table, query._replace(measure="lengths"))
+        lengths = opened[key] if query.blank else None
         return (lengths and lengths.blanks(positions)) or self.table.column(query, positions, context.reads)
 
     def cached(self, query: Query) -> StoredColumn:
@@ -250,6 +257,43 @@ class _Alike(Together):
             query, spec = self.first.with_spec(query)
             return batch and from_rows(column_of(query, batch, str), query, spec, None, str)
         return None
+
+
+class _Tars(Together):
+    """Gathers members from each table, and makes columns of them once."""
+
+    def __init__(self, each: Sequence[TarBatches]) -> None:
+        self.each, self.names = each, [name.partition(";")[0] for name in each[0].wanted or ()]
+
+    def read(self, sources: Positions, positions: Positions, context: Context) -> Any:
+        if context.in_part:
+            return None
+        order, counts = sources.argsort(kind="stable"), np.bincount(sources).tolist()
+        positions, reads, names = positions[order], context.reads, self.names.copy()
+        keys: list[str] = []
+        cells = []
+        for one, count in zip(self.each, counts, strict=False):
+            if count:
+                own = positions[(start := len(keys)) : start + count]
+                some, found, rows, numbers, values = one.table.reader.gather(
+                    own, one.choices, one.copy, reads
+                )
+                if rows is not None and one.wanted is not None:
+                    return None
+                if found and found != names:
+                    names += [name for name in found if name not in names]
+                    numbers = np.array(list(map(names.index, found)))[numbers]
+                keys += some
+                cells.append((values, numbers, rows, start))
+        members, columns, owners, starts = zip(*cells, strict=True)
+        table = np.empty((len(names), len(keys)), object)
+        if owners[0] is None:
+            table[:, order] = np.concatenate(members).reshape(len(keys), -1).T
+        else:
+            places = np.concatenate(owners) + np.repeat(starts, list(map(len, owners)))
+            table[np.concatenate(columns), order[places]] = np.concatenate(members)
+        batch = {KEY_COLUMN: object_array(keys)[order.argsort()], **dict(zip(names, table, strict=True))}
+        return present_members(batch) if context.as_samples else batch
 
 
 class _Reordered(Runs):

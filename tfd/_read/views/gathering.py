@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 
 def grouped(labels: Positions) -> Iterator[tuple[int, Positions]]:
     """Yield each label with the rows that have it."""
-    order = np.argsort(labels, kind="stable")
-    used, starts = np.unique(labels[order], return_index=True)
-    return zip(used.tolist(), np.split(order, starts[1:]), strict=False)
+    ordered = labels[order := labels.argsort(kind="stable")]
+    stops = [*((ordered[1:] != ordered[:-1]).nonzero()[0] + 1).tolist(), len(order)]
+    return ((ordered.item(a), order[a:b]) for a, b in zip([0, *stops], stops, strict=False) if b)
 
 
 class Gatherer(Together):
@@ -45,10 +45,13 @@ class Gatherer(Together):
                 waiting += view.children
             links.append((~choices[view], start, step))
         self.ends = list(ends)
+        self._is_direct = links == [(number, 0, 1) for number in range(len(views))]
         self._targets, self._starts, self._steps = np.array(links, np.int64).T.copy()
 
     def locate(self, sources: Positions, positions: Positions) -> tuple[Positions, Positions]:
         """Return the end that each sample is from, and its position there."""
+        if self._is_direct:
+            return sources, positions
         ends, positions = self._targets[sources], positions * self._steps[sources] + self._starts[sources]
         while self._choices and len(waiting := np.flatnonzero(ends < 0)):
             links = np.empty_like(ends)

@@ -110,8 +110,8 @@ def long_documents(view: View, features: Sequence[Tokens], documents: Positions)
                 rows, own = rows[~has], own[~has]
                 if not len(rows):
                     break
-    has = (records >= 0).all(axis=1)
-    return Long(documents[has], stores[has], records[has])
+    kept = np.flatnonzero((records >= 0).all(axis=1))
+    return Long(documents[kept], stores[kept], records[kept])
 
 
 def _origins(view: View, tokens: Tokens, rows: Positions, at: Positions) -> Iterator[tuple[Records, Any]]:

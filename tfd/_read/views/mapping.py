@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from tfd._order.shuffles import derive
 from tfd._read.columns.reading import Query
 from tfd._read.views.tracing import attach_sample, files_of
 from tfd._read.views.view import PLAIN, Context, View, computed
-from tfd._util.cancel import check_cancelled
+from tfd._util.cancel import cancellation, check_cancelled
 from tfd.errors import InputError, SampleError, SchemaError
 
 if TYPE_CHECKING:
@@ -76,8 +76,8 @@ class Mapped(View):
     def column(self, query: Query, positions: Positions | None, context: Context = PLAIN) -> Any:
         raise computed(query)
 
-    def _function(self, context: Context) -> Callable[[Any, int, int], Any]:
-        """Return the function of a sample, its position and its draw that applies all the steps."""
+    def _applied(self, samples: Iterable[Any], positions: list[int], context: Context) -> Iterator[Any]:
+        """Yield each sample after all the steps."""
         steps = [
             (
                 function,
@@ -87,10 +87,10 @@ class Mapped(View):
             for function, randomness, declared in self.steps
         ]
         generator, bits, seed = _generator_types() if self._random else _NOT_RANDOM
-        call = _core.call_detached
-
-        def apply(sample: Any, position: int, draw: int) -> Any:
-            check_cancelled()
+        call, token = _core.call_detached, cancellation.get()
+        for sample, position, draw in zip(samples, positions, context.each_draw(len(positions)), strict=True):
+            if token is not None:
+                check_cancelled()
             try:
                 for function, key, declared in steps:
                     if key is None:
@@ -103,9 +103,7 @@ class Mapped(View):
             except Exception as error:
                 self._blame(error, position, context)
                 raise
-            return sample
-
-        return apply
+            yield sample
 
     def _blame(self, error: Exception, position: int, context: Context) -> None:
         if (
@@ -120,16 +118,15 @@ class Mapped(View):
     def sample(self, position: int, context: Context) -> Any:
         inner = context._replace(encoded=frozenset()) if context.encoded else context
         sample = self.children[0].sample(position, inner)
-        return self._function(context)(sample, position, context.each_draw(1)[0])
+        (sample,) = self._applied([sample], [position], context)
+        return sample
 
     def read(self, positions: Positions, context: Context) -> Any:
         # The function gets decoded what a leaf decodes by itself.
         given = self.children[0].read(positions, context._replace(as_samples=True, encoded=frozenset()))
-        rows = zip(given, positions.tolist(), context.each_draw(len(positions)), strict=True)
-        apply = self._function(context)
-        # Not `map`, which would take a StopIteration from the function for the end of the batch.
-        samples = (apply(sample, at, draw) for sample, at, draw in rows)
-        return context.from_samples(samples, self.description.schema)
+        return context.from_samples(
+            self._applied(given, positions.tolist(), context), self.description.schema
+        )
 
 
 class Parsed(Mapped):

@@ -27,14 +27,15 @@ class Tokens:
 
     def __init__(self, view: View, query: Query, shape: tuple[int, ...] | None, pad: Any, eos: Any) -> None:
         self.query, self.name, self._is_inferred = query, query.name, shape is None
-        self._refuse_text(view)
+        self._refuse_text(view, context := Context(opened={}))
         lengths = self._lengths(view)
-        filled = np.flatnonzero(lengths)  # Empty documents cannot tell the type.
-        if not len(filled):
+        if not (longest := lengths.max(initial=0)):
             raise InputError(f"There is nothing to pack: no sample has values in {query.label}.")
-        filled = np.append(filled[evenly(len(filled), 8)], lengths.argmax())
+        # Empty documents cannot tell the type. `argmax` would copy the lengths, which are mapped.
+        filled = evenly(len(lengths), 8) if lengths.min() else (lengths > 0).nonzero()[0]
+        filled = np.append(filled[evenly(len(filled), 8)], (lengths == longest).argmax())
         documents = [
-            np.atleast_1d(view.column(query._replace(blank=True), one)[0]) for one in filled[:, None]
+            np.atleast_1d(view.column(query._replace(blank=True), one, context)[0]) for one in filled[:, None]
         ]
         self.shape = self._shape_of(documents) if shape is None else shape
         self.width, self._counted = math.prod(self.shape), documents[0].size // int(lengths[filled[0]])
@@ -54,12 +55,12 @@ class Tokens:
         """All that `read` and the filling of rows depend on."""
         return self.query, self.shape, self._is_inferred, self.dtype, self.pad, self.eos
 
-    def _refuse_text(self, view: View) -> None:
+    def _refuse_text(self, view: View, context: Context) -> None:
         """As raw values, the characters of JSON would be the tokens. Only a model of bytes wants that."""
         if self.query.is_json or self.query.dtype in ("npy", "|u1") or not view.length:
             return
         first = np.atleast_1d(
-            view.column(Query(self.name, cached=False, blank=True), np.zeros(1, np.int64))[0]
+            view.column(Query(self.name, cached=False, blank=True), np.zeros(1, np.int64), context)[0]
         )
         try:
             value = json.loads(first[0]) if first.dtype == object and len(first) else None

@@ -34,6 +34,7 @@ class Context(NamedTuple):
     reads: _core.BatchReads | None = None  # What was read ahead.
     failures: list[Exception] | None = None  # Collects the exceptions that are one sample's fault.
     in_part: frozenset[str] = frozenset()  # Of `encoded`: those that may come as an unread `Member`.
+    opened: dict[Any, Any] | None = None  # Keeps the lengths that blanks are made from: opening checks all.
 
     def take(self, rows: Any) -> Context:
         """Return the context of `positions[rows]`."""
