@@ -392,3 +392,12 @@ def test_tars_read_together_give_what_each_does(tmp_path, monkeypatch, features)
     together = batches()
     monkeypatch.setattr(files.Records, "together", View.together)
     assert together == batches()
+
+
+def test_small_arrays_of_any_layout_are_stacked(tmp_path):
+    grid = np.arange(6, dtype=np.float16).reshape(2, 3)
+    arrays = {"plain": grid, "turned": grid.T, "gaps": grid[:, ::2], "none": grid[:0], "one": np.array(True)}
+    batch = sources(tmp_path)[0].map(lambda sample: arrays).get_batch([0, 1])
+    for name, array in arrays.items():
+        assert np.array_equal(batch[name], [array] * 2) and batch[name].dtype == array.dtype
+        assert batch[name].flags.writeable

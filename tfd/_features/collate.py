@@ -29,6 +29,7 @@ from tfd._features.sparse import Sparse
 from tfd.errors import SchemaError
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
+_SMALL = 1024  # Arrays of up to so many bytes are joined sooner than NumPy stacks them.
 
 
 class Field(NamedTuple):
@@ -97,9 +98,12 @@ def _stacked(items: Sequence[Any], name: Any) -> Any:
         return np.fromiter(items, first.dtype, len(items))
     if all(issubclass(kind, _NUMBERS) for kind in types):
         return exact.array_of(items, name)
-    is_plain = types == {np.ndarray} and first.dtype.kind in "biufc" and first.dtype.isnative
-    if is_plain and [item.dtype for item in items].count(first.dtype) == len(items):
-        with contextlib.suppress(ValueError):  # Their shapes differ.
+    if types == {np.ndarray} and first.dtype.kind in "biufc" and first.dtype.isnative:
+        dtypes, shapes = [item.dtype for item in items], [item.shape for item in items]
+        if dtypes.count(first.dtype) == shapes.count(first.shape) == len(items):
+            if 0 < first.nbytes <= _SMALL:
+                with contextlib.suppress(TypeError):  # Some are not contiguous.
+                    return np.frombuffer(bytearray().join(items), first.dtype).reshape(-1, *first.shape)
             return np.array(items)
     if all(_is_array(item) and item.shape == first.shape for item in items):
         torch = _torch_of(items)
@@ -114,9 +118,9 @@ def _stacked(items: Sequence[Any], name: Any) -> Any:
     ):
         return _stacked([item[()] if type(item) is np.ndarray else item for item in items], name)
     if any(_is_array(item) or isinstance(item, _NUMBERS) for item in items):
-        shapes = dict.fromkeys(str(getattr(item, "shape", type(item).__name__)) for item in items)
+        forms = dict.fromkeys(str(getattr(item, "shape", type(item).__name__)) for item in items)
         raise SchemaError(
-            f"The column {name!r} cannot be stacked: it has {' and '.join(list(shapes)[:2])}. If its rows "
+            f"The column {name!r} cannot be stacked: it has {' and '.join(list(forms)[:2])}. If its rows "
             f"differ in length, pass ragged=[{name!r}] to map; to keep any values as they are, "
             f"objects=[{name!r}]. Otherwise give them one shape."
         )
