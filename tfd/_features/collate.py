@@ -91,7 +91,7 @@ def collate(samples: Sequence[Any], schema: Schema, encoded: Container[str] = ()
 
 
 def _stacked(items: Sequence[Any], name: Any) -> Any:
-    first, types = items[0], set(map(type, items))
+    first, types = items[0], _core.types_of(items)
     if types <= {bytes, str}:
         return object_array(items)
     if len(types) == 1 and isinstance(first, np.integer | np.floating) and first.dtype.kind != "m":

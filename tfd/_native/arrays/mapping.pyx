@@ -27,6 +27,17 @@ def lists_of(samples):
         return None
 
 
+def types_of(items):
+    """Return `set(map(type, items))`."""
+    cdef set types = set()
+    last = None
+    for item in items:
+        if type(item) is not last:
+            last = type(item)
+            types.add(last)
+    return types
+
+
 cdef inline bint is_constant(value) noexcept:
     is_plain = type(value) is float or isinstance(value, (bytes, str, int))
     return is_plain or PyObject_TypeCheck(value, <PyTypeObject*>NUMPY_SCALAR)
@@ -36,7 +47,10 @@ cdef int gather_given(value, list given, int depth) except -1:
     given.append(value)
     if depth and isinstance(value, dict):
         for item in (<dict>value).values():
-            gather_given(item, given, depth - 1)
+            if isinstance(item, (dict, tuple)):
+                gather_given(item, given, depth - 1)
+            else:
+                given.append(item)
     elif depth and isinstance(value, tuple):
         for item in value:
             gather_given(item, given, depth - 1)
