@@ -34,8 +34,9 @@ def plain(data):
 
 
 @pytest.mark.parametrize("mode", ["L", "LA", "RGB", "RGBA"])
-def test_a_plain_png_has_pillows_pixels(mode):
-    data = picture(7, 9, kind="PNG", mode=mode, dpi=(72, 72))
+@pytest.mark.parametrize("height", [7, 4000])
+def test_a_plain_png_has_pillows_pixels(mode, height):
+    data = picture(height, 9, kind="PNG", mode=mode, dpi=(72, 72))
     expected = np.atleast_3d(Image.open(io.BytesIO(data)))
     assert np.array_equal(plain(data), expected)
     assert np.array_equal(plain(memoryview(data)), expected)

@@ -24,7 +24,7 @@ def decode_pixels(data: Encoded, dtype: str, channels: int | None) -> NDArray[An
     if data[:2] == START_OF_IMAGE:
         pixels = _jpeg(data, channels)
     elif (png := read_png(data)) and (plain := decode_png(png)) is not None:
-        pixels = plain
+        pixels = plain if plain.flags.writeable else plain.copy()
     else:
         image = identify(data)
         # A colour that stands for transparency adds a channel only on request, unless it is a palette's.

@@ -15,7 +15,8 @@ from tfd._util.imports import require_extra
 from tfd.image._jpeg import Encoded, decode_jpeg
 
 _BITS_TAG, _PHOTOMETRIC_TAG = 0x0102, 0x0106
-_PNG_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}  # By colour type.
+_PNG_MODES = {0: "L", 2: "RGB", 4: "LA", 6: "RGBA"}  # By colour type.
+_SMALL_PNG = 1 << 15  # Above so many values, Pillow's faster zlib makes up for the cost of calling it.
 
 # For each EXIF orientation: whether to swap the axes, and then the step through the rows and the columns.
 Turn = tuple[bool, int, int]
@@ -75,14 +76,23 @@ def is_too_large(height: int, width: int) -> bool:
 def read_png(data: Encoded) -> Png | None:
     """Read the chunks of a plain PNG without a palette, or return None."""
     fields = _core.png_header(data)
-    if fields is None or fields[2] not in _PNG_CHANNELS or is_too_large(fields[0], fields[1]):
+    if fields is None or fields[2] not in _PNG_MODES or is_too_large(fields[0], fields[1]):
         return None
     return Png._make(fields)
 
 
 def decode_png(png: Png) -> NDArray[np.uint8] | None:
     """Return (height, width, channels) in L, LA, RGB or RGBA, or None if the stream is damaged."""
-    return _core.png_pixels(png.height, png.width, _PNG_CHANNELS[png.colour_type], png.stream)
+    height, width, colour_type, stream = png
+    channels = len(mode := _PNG_MODES[colour_type])
+    if height * width * channels <= _SMALL_PNG:
+        return _core.png_pixels(height, width, channels, stream)
+    image = pillow().new(mode, (width, height), None)  # Not filled, as when Pillow loads a file.
+    try:
+        image.frombytes(stream, "zip", mode)
+    except ValueError:
+        return None
+    return np.ndarray((height, width, channels), np.uint8, image.tobytes())
 
 
 def _is_deep(image: Any) -> bool:
