@@ -105,9 +105,9 @@ class ImageDecoder:
                 pixels, layout, cuts = self._pixels(file, header, numbers, known)
                 for at, crop in enumerate(layout.crops):
                     if (op := self.ops[at]).size is None:
-                        outs[at][row] = (
-                            np.require(pixels, requirements=["C", "W"]) if at == 0 else pixels.copy()
-                        )
+                        is_own = at == 0 and pixels.flags.c_contiguous and pixels.flags.writeable
+                        whole = pixels if is_own else _core.copy_pixels(pixels, np.empty(pixels.shape, "B"))
+                        outs[at][row] = whole
                         continue
                     if isinstance(op, Cover) and crop.size != outs[at].shape[1:3]:
                         if not is_first:
