@@ -28,11 +28,12 @@ def decode_pixels(data: Encoded, dtype: str, channels: int | None) -> NDArray[An
     else:
         image = identify(data)
         # A colour that stands for transparency adds a channel only on request, unless it is a palette's.
-        key = image.info.get("transparency") if image.mode == "P" or channels in (2, 4) else None
+        key = image.info.get("transparency") if channels in (2, 4) else None
         if image.format == "PNG" and data[24] == 16 and data[25]:  # The depth, and the colour type.
             pixels = _deep_png(data)
         else:
-            alpha = "A" if image.mode.endswith("A") or key is not None else ""
+            has_alpha = image.has_transparency_data if image.mode == "P" else image.mode.endswith("A")
+            alpha = "A" if has_alpha or key is not None else ""
             pixels = np.array(load_pixels(image, ("L" if image.mode in ("1", "L", "LA") else "RGB") + alpha))
         if pixels.dtype == np.uint16 and key is not None:
             pixels = np.dstack([pixels, (np.atleast_3d(pixels) != key).any(axis=2) * np.uint16(0xFFFF)])
