@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence, Set, Sized
 from fractions import Fraction
 from typing import Any, Literal
 
@@ -174,6 +174,8 @@ def mix(
             packed rows differ in length.
     """
     listed = _checked_list(datasets, "mix")
+    if isinstance(weights, Mapping | Set):
+        raise TypeError(f"mix takes a list of weights, in the order of its datasets, not {weights!r}")
     shares = [1.0] * len(listed) if weights is None else [float(weight) for weight in weights]
     if len(shares) != len(listed) or not all(0 <= share < math.inf for share in shares) or not any(shares):
         raise InputError(

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tfd
+import tfd.wds
 from tests.support import example, write_records
 from tests.support.orders import rows
 from tests.support.servers import Server
@@ -178,3 +179,25 @@ def test_split_on_a_feature(tmp_path):
     for name in "score", "pair", "absent":
         with pytest.raises(tfd.SchemaError, match=name):
             ds.split(halves, on=name)
+
+
+@pytest.mark.parametrize("shuffle", [True, "stream"])
+@pytest.mark.parametrize("option", ["buckets", "weights"])
+def test_values_by_position_must_hold_in_every_epoch(tmp_path, option, shuffle):
+    parts = [rows(tmp_path, range(50), "a"), rows(tmp_path, range(100, 150), "b")]
+    mix = tfd.mix(parts, [3, 1], source_column="source")
+    for view in mix, mix.map(dict, ragged="tokens"), tfd.concat([mix, mix]):
+        with pytest.raises(tfd.InputError, match=f"{option} cannot go by position.*resample=False"):
+            tfd.Loader(view, 4, shuffle=shuffle, **{option: np.array(epoch_of(view, 0)) % 2})
+    batches = list(tfd.Loader(mix, 4, shuffle=shuffle, epochs=3, **{option: mix.column("source")}))
+    kinds = {tuple(np.unique(batch["n"] // 100)) for batch in batches}
+    assert kinds == ({(0,), (1,)} if option == "buckets" else {(1,)})
+
+
+@pytest.mark.parametrize("weights", [{0: 0.7, 1: 0.3}, {0.7, 0.3}])
+def test_weights_must_be_in_the_order_of_the_datasets(tmp_path, weights):
+    parts = [rows(tmp_path, range(5), name) for name in "ab"]
+    with pytest.raises(TypeError, match="list of weights"):
+        tfd.mix(parts, weights)
+    with pytest.raises(tfd.InputError, match="needs a list"):
+        tfd.wds.RandomMix(parts, weights)

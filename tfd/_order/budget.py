@@ -11,7 +11,7 @@ import numpy as np
 
 from tfd import _core
 from tfd._order.order import Order, Share
-from tfd._order.pools import Plan, PooledOrder, Sources, Values, apart, deal, is_per_source, split_to
+from tfd._order.pools import Plan, PooledOrder, Sources, Values, apart, deal, split_to
 from tfd._order.shuffles import derive
 from tfd._order.weights import fingerprint
 from tfd._util.checks import at_least
@@ -73,11 +73,6 @@ class BudgetOrder(PooledOrder):
         self, base: Callable[[int], Order], budget: Budget, length: int, sources: Sources, *job: Any
     ) -> None:
         """`base` makes the order for a typical number of rows."""
-        if sources.varies and not (is_per_source(budget.sizes) and sources.lengths):
-            raise InputError(
-                "A resampled mix has other samples in each epoch. Give Budget a list of one array for each "
-                "source. If the mix is inside another, or is concatenated, pass resample=False to it."
-            )
         values, self.budget = Values("sizes", budget.sizes, length, sources), budget
         if values.array.dtype.kind not in "iuf":
             raise InputError(f"A Budget's sizes must be numbers, not {values.array.dtype}.")

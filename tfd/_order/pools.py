@@ -42,6 +42,25 @@ def is_per_source(values: Any) -> bool:
     return isinstance(values, list | tuple) and bool(values) and all(map(np.ndim, values))
 
 
+def refuse_stale(name: str, values: Any, length: int, sources: Sources) -> None:
+    """Raise if values are given by position, although they would be those of other samples next epoch."""
+    if is_per_source(values):
+        is_right = bool(sources.lengths)
+    else:  # A position keeps its source, so one value for all of a source stays right.
+        assert sources.route is not None
+        array, owners = one_per_sample(name, values, length), sources.route(np.arange(length), 0, 0)[0]
+        of_source = np.empty(owners.max() + 1, array.dtype)
+        of_source[owners] = array
+        is_right = bool((of_source[owners] == array).all())
+    if not is_right:
+        can_list = sources.lengths and name != "weights"
+        raise InputError(
+            f"A resampled mix has other samples in each epoch, so {name} cannot go by position. "
+            f"{'Give a list of one array for each source, or pass' if can_list else 'Pass'} resample=False "
+            "to mix."
+        )
+
+
 class Values:
     """An argument that has a value for each sample of the dataset, or of each source of a mix."""
 

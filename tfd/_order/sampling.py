@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tfd._order.buckets import BucketOrder
 from tfd._order.budget import Budget, BudgetOrder
 from tfd._order.order import Order, ReadPosition, Shuffle
-from tfd._order.pools import PooledBuckets, Sources, Values, is_per_source
+from tfd._order.pools import PooledBuckets, Sources, Values, is_per_source, refuse_stale
 from tfd._order.schedule import Schedule
 from tfd._order.shuffles import BlockShuffle, FullShuffle
 from tfd._order.stream import SampleSizes, StreamOrder, choose_shape, uneven_lanes
@@ -84,6 +84,11 @@ class Sampling:
         world_size: int,
     ) -> Order:
         base, job = partial(self._base, length, sizes, world_size), (rank, world_size, self.remainder)
+        given = {"buckets": self.buckets, "weights": self.weights}
+        given["a Budget's sizes"] = self.batch_size.sizes if self.has_budget else None
+        for name, values in given.items():
+            if values is not None and sources().varies:
+                refuse_stale(name, values, length, sources())
         if self.has_budget:
             return BudgetOrder(base, self.batch_size, length, sources(), *job)
         if self.buckets is None:

@@ -6,7 +6,7 @@ import bisect
 import itertools
 import math
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
 from tfd._order.shuffles import derive
@@ -65,10 +65,10 @@ class RandomMix(_Mix):
         self.seed = seed
         self.probs = [1.0] * len(self.datasets) if probs is None else [float(weight) for weight in probs]
         valid = all(0 <= weight < math.inf for weight in self.probs) and any(self.probs)
-        if not valid or len(self.probs) != len(self.datasets):
+        if not valid or len(self.probs) != len(self.datasets) or isinstance(probs, Mapping | Set):
             raise InputError(
-                f"RandomMix needs a weight of 0 or more for each of its {len(self.datasets)} datasets, and "
-                f"one above 0, but has {self.probs}."
+                f"RandomMix needs a list with a weight of 0 or more for each of its {len(self.datasets)} "
+                f"datasets, and one above 0, but has {probs!r}."
             )
 
     def _iterate(self, epoch_pass: EpochPass) -> Iterator[Any]:

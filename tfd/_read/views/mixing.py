@@ -39,7 +39,7 @@ _SETTING = "the weights, length, seed and resample of mix (in tfd 0.2, the defau
 
 def row_lengths(views: Iterable[View]) -> set[int]:
     """Return the lengths of the packed rows that the views are made from."""
-    return {each.packing.length for view in views for each in walk(view) if isinstance(each, Packed)}
+    return {each.packing.length for each in walk(*views) if isinstance(each, Packed)}
 
 
 def _block_size(view: View, count: int) -> int:

@@ -249,9 +249,9 @@ def in_order(columns: list[Any], parts: list[Part], name: str) -> Any:
     return concatenate(columns, name)[np.concatenate([part.rows for part in parts]).argsort()]
 
 
-def walk(view: View) -> Iterator[View]:
-    """Yield a view and all that are under it, each once."""
-    waiting, seen = [view], {view}
+def walk(*views: View) -> Iterator[View]:
+    """Yield views and all that are under them, each once."""
+    waiting, seen = list(dict.fromkeys(views)), set(views)
     while waiting:
         yield (view := waiting.pop())
         waiting += set(view.children) - seen
