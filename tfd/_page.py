@@ -290,7 +290,7 @@ def _shrunk(image: Any) -> tuple[str, bytes]:
     if image.mode.startswith(("I", "F")):  # Depth maps: converting would clip them to white.
         levels = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
         image = pillow().fromarray(((levels - levels.min()) * (255 / (np.ptp(levels) or 1))).astype(np.uint8))
-    clear = "A" in image.getbands() or "transparency" in image.info
+    clear = image.has_transparency_data
     image = image.convert("RGBA" if clear else "RGB")
     image.thumbnail((SIDE, SIDE))
     image.info.clear()  # Colour profiles and comments can be of any size.

@@ -112,7 +112,7 @@ def test_a_rank_keeps_to_its_own_lanes(kind):
     assert len(own & set(flat(tfd.Sampler(20_000, size, **options, **more)))) > 0.95 * len(own)
 
 
-@pytest.mark.parametrize("more", [{}, {"weights": np.arange(300) % 3}, {"shuffle": False}])
+@pytest.mark.parametrize("more", [{}, {"weights": 1 + np.arange(300) % 2}, {"shuffle": False}])
 @pytest.mark.parametrize("resample", [False, True])
 def test_a_mix_takes_an_array_for_each_source(tmp_path, resample, more):
     sizes, options = sizes_of(400), {"shuffle": "stream", "remainder": "spread", "epochs": 3} | more

@@ -175,7 +175,7 @@ def test_bad_input(options, message):
 
 def test_each_draw_has_its_own_random_numbers_however_it_is_read(tmp_path):
     a, b = (rows(tmp_path, range(6), name).random_map(with_noise) for name in "ab")
-    ds = tfd.concat([tfd.mix([a, b], [1, 2]), b[::-1]]).map(dict)
+    ds = tfd.concat([tfd.mix([a, b], [1, 2], resample=False), b[::-1]]).map(dict)
     options = {"weights": np.arange(len(ds)) % 4 == 0, "remainder": "keep"}
     whole = noise(tfd.Loader(ds, 12, **options))
     assert len(set(whole)) == len(ds)

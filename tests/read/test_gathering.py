@@ -159,6 +159,14 @@ def test_a_frozen_piece_index_opens(tmp_path, monkeypatch):
     assert packed._view.long.documents.tolist() == [1] and digest == "db8b33fb460f0ef6"
 
 
+def test_a_frozen_token_copy_opens(tmp_path, monkeypatch):
+    folder = shutil.copytree(FROZEN.with_name("tokens-v1"), tmp_path / "old")
+    monkeypatch.setattr(packing, "LONG", 20)
+    monkeypatch.delattr(Tokens, "read")
+    packed = tfd.pack(tfd.Dataset(folder / "a.tfrecord", key=None), "json", 10, item="t")
+    assert sorted(packed.get_batch(range(3))["json"].flat) == list(range(30))
+
+
 @pytest.fixture
 def long_document(tmp_path):
     return write_records(tmp_path / "a.tfrecord", [example(t=[n % 100 for n in range(40_000)])])

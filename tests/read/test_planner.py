@@ -265,7 +265,7 @@ def test_goals_are_read_ahead(tmp_path, server, mixed, weighted):
 
     def loader(folder):
         steps = tfd.TFDSDataset(folder).steps({"action": 0}, goal="seen/image")[::3]
-        ds = tfd.mix([steps, steps[:2]], [1, 1]) if mixed else steps
+        ds = tfd.mix([steps, steps[:2]], [1, 1], resample=not weighted) if mixed else steps
         return tfd.Loader(ds, 9, seed=5, epochs=3, weights=np.arange(len(ds)) < 2 if weighted else None)
 
     ours = loader(server.url("robot/"))
