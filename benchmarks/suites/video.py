@@ -124,7 +124,8 @@ def _group() -> bytes:
     scene = np.asarray(coarse.resize((_WIDTH + 3 * _GROUP, _HEIGHT + _GROUP)))
     with av.open(out, "w", format="mp4") as container:
         stream = container.add_stream("h264", _FPS, {"x264-params": f"keyint={_GROUP}:scenecut=0"})
-        stream.height, stream.width, stream.bit_rate = _HEIGHT, _WIDTH, 1_000_000
+        coder = stream.codec_context
+        coder.height, coder.width, coder.bit_rate = _HEIGHT, _WIDTH, 1_000_000
         for at in range(_GROUP):
             pixels = scene[at : at + _HEIGHT, 3 * at : 3 * at + _WIDTH]
             grain = rng.integers(0, 12, (_HEIGHT // 2, _WIDTH // 2, 1), np.uint8).repeat(2, 0).repeat(2, 1)

@@ -46,7 +46,7 @@ def video(path, frames=12, rotation=0, side=32, **options):
     random = np.random.default_rng(0)
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream("libx264", rate=24, width=2 * side, height=side)
-        stream.options = {"preset": "ultrafast", "bf": "2"}
+        stream.codec_context.options = {"preset": "ultrafast", "bf": "2"}
         if rotation:
             pytest.importorskip("av", "18.1")
             stream.set_display_rotation(rotation)

@@ -36,10 +36,11 @@ def video(
             else {"g": "10"}
         )
         stream = container.add_stream(codec, 20, options=plain | (coder or {}))
-        stream.height, stream.width = size
-        stream.pix_fmt, stream.codec_context.thread_count = "yuv420p", 1
+        context = stream.codec_context
+        context.height, context.width = size
+        context.pix_fmt, context.thread_count = "yuv420p", 1
         if stamps is not None:
-            stream.codec_context.time_base = Fraction(1, 1000)
+            context.time_base = Fraction(1, 1000)
         if rotation or hflip:
             stream.set_display_rotation(rotation, hflip=hflip)
         sound = container.add_stream("aac", 8000, layout="mono") if audio else None
