@@ -1,6 +1,8 @@
 """Clips equal the frames of a full decode, and cost only their own bytes."""
 
 import io
+import itertools
+import re
 import socket
 import struct
 import threading
@@ -271,6 +273,43 @@ def test_a_bad_file_is_named_and_can_be_skipped(tmp_path, in_ranges, name):
     with pytest.warns(tfd.DataWarning, match="'1' of"):
         (batch,) = tfd.Loader(view, 3, shuffle=False, on_error="skip")
     assert list(batch["cls"][batch["__mask__"]]) == [b"0", b"2"]
+
+
+CUT = {
+    "fragments": {"muxer": {"movflags": "frag_keyframe+empty_moov"}, "audio": True},
+    "Matroska": {"kind": "matroska", "audio": True},
+    "live Matroska": {"kind": "matroska", "muxer": {"live": "1"}},
+    "a browser's WebM": {"kind": "webm", "codec": "libvpx", "muxer": {"live": "1"}},
+    "MPEG-TS": {"kind": "mpegts", "audio": True},
+    "192-byte packets": {"kind": "mpegts", "muxer": {"mpegts_m2ts_mode": "1"}},
+    "204-byte packets": {"kind": "mpegts"},
+    "AVI": {"kind": "avi", "audio": True},
+    "FLV": {"kind": "flv", "audio": True},
+    "ASF": {"kind": "asf", "codec": "wmv2"},
+    "MPEG-PS": {"kind": "vob", "codec": "mpeg2video"},
+    "Ogg": {"kind": "ogg", "codec": "libvpx"},
+    "IVF": {"kind": "ivf", "codec": "libvpx"},
+}
+
+
+@pytest.mark.parametrize("name", CUT)
+def test_a_cut_file_is_not_a_shorter_one(tmp_path, in_ranges, name):
+    file = video(**CUT[name])
+    if name == "204-byte packets":
+        file = b"".join(file[at : at + 188] + bytes(16) for at in range(0, len(file), 188))
+    if name == "a browser's WebM":  # Its clusters have no size either.
+        file, count = re.subn(rb"(?s)(\x1fC\xb6u)[\x40-\x7f].", lambda found: found[1] + b"\x7f\xff", file)
+        assert count
+    ds = tar_of(tmp_path, [file, *(file[: len(file) * tenths // 10 - 1] for tenths in (5, 7, 9))])
+    assert numbers(clips(ds[:1], EvenFrames(2))[0], played(file)[0]) == [10, 30]
+    assert ds.column("mp4", header="frames", default=0).tolist() == [40, 0, 0, 0]
+    views = [ds.decode_video({"mp4": EvenFrames(1)})]
+    if "audio" in CUT[name] and find_spec("soundfile") and find_spec("soxr"):
+        views.append(ds.decode_audio({"mp4": tfd.audio.Decode(8000)}))
+        assert len(views[1][0]["mp4"]) >= 16000
+    for view, at in itertools.product(views, (1, 2, 3)):
+        with pytest.raises(tfd.SchemaError, match="truncated"):
+            view[at]
 
 
 def test_declared_lengths_are_not_believed(tmp_path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 from typing import Any
 
+from tfd._util.containers import is_cut
 from tfd._util.imports import require_extra
 
 # FFmpeg picks a format by content, and some formats are lists of other files or URLs. These hold their data.
@@ -28,7 +29,7 @@ def open_media(file: Any, purpose: str, **options: str) -> Any:
         **options: For FFmpeg's demuxer.
 
     Raises:
-        ValueError: The file is empty, damaged or not audio or video.
+        ValueError: The file is empty, cut, damaged or not audio or video.
     """
     av = pyav(purpose)
     source = file if hasattr(file, "read") else io.BytesIO(file)
@@ -39,6 +40,12 @@ def open_media(file: Any, purpose: str, **options: str) -> Any:
     # Before version 19, a tag that is not UTF-8 is an error by default. Since then, there is no such option.
     lenient = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
-        return av.open(source, "r", container_options=options, **lenient)
+        container = av.open(source, "r", container_options=options, **lenient)
     except av.FFmpegError as error:
         raise ValueError("the file is damaged, or is not audio or video in a known format") from error
+    at = source.tell()
+    if is_cut(source, container.format.name.partition(",")[0]):
+        container.close()
+        raise ValueError("the file is truncated")
+    source.seek(at)
+    return container

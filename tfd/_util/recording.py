@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tfd import _core
 from tfd._util.cancel import check_cancelled
+from tfd._util.containers import ends_within_page
 from tfd._util.fork import FORK_BARRIER
 from tfd._util.imports import require_extra
 from tfd._util.media import open_media, pyav
@@ -36,7 +37,7 @@ class Recording:
 
     def __init__(self, data: bytes, max_samples: int = MAX_SAMPLES) -> None:
         self._samples: Samples | None = None
-        if data[:4] == b"OggS" and _ends_within_page(data):
+        if data[:4] == b"OggS" and ends_within_page(data):
             raise ValueError("the file is truncated")
         if not (_suits_soundfile(data) and self._open(data)):
             self._samples, self.rate = _decode_with_pyav(data, max_samples)
@@ -88,7 +89,7 @@ def measure(file: Any) -> tuple[int, int, int]:
     elif head[:4] == b"OggS":  # The last page ends the stream that the first began.
         file.seek(max(0, size - 16384))
         tail = file.read()
-        is_told = tail.rpartition(b"OggS\0\4")[2][8:12] == head[14:18] and not _ends_within_page(tail)
+        is_told = tail.rpartition(b"OggS\0\4")[2][8:12] == head[14:18] and not ends_within_page(tail)
     else:
         is_told = head[:4] in _PLAIN
     soundfile = require_extra("soundfile", "soundfile", PURPOSE)
@@ -107,12 +108,6 @@ def measure(file: Any) -> tuple[int, int, int]:
 def _is_cut(log: str) -> bool:
     cut = _CUT.search(log)
     return bool(cut and (not cut[1] or int(cut[2]) + 1 < int(cut[1]) < _UNKNOWN_SIZE))
-
-
-def _ends_within_page(data: bytes) -> bool:
-    """Return whether the last Ogg page is cut. Decoders drop it, and may not say so."""
-    page = data[data.rfind(b"OggS\0") :]  # 27 bytes, of which the last counts the lengths that follow.
-    return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
 
 
 def _tag_size(data: bytes) -> int:
