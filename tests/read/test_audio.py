@@ -136,6 +136,42 @@ def test_an_mp3_without_a_length_and_joined_streams_are_whole(view):
     np.testing.assert_allclose(lengths, [32_000, 64_000, 32_000], atol=3000)
 
 
+def end_tags():
+    item = struct.pack("<II", 9000, 2) + b"Cover\0" + np.random.default_rng(0).bytes(9000)
+    head, foot, alone = (
+        b"APETAGEX" + struct.pack("<4I8x", 2000, len(item) + 32, 1, flags << 29) for flags in (5, 4, 0)
+    )
+    v1, v2 = b"TAG" + b"Title".ljust(125, b"\0"), b"\4\0\x10\0\0\1\0"
+    lyrics = b"LYRICSBEGININD0000210000021LYRICS200"
+    appended = b"ID3" + v2 + bytes(128) + b"3DI" + v2
+    return [b"", v1, head + item + foot, item + alone, head + item + foot + v1, lyrics + v1, appended]
+
+
+@pytest.mark.parametrize(
+    "container, codec, rate, options",
+    [
+        ("mp3", "libmp3lame", 16_000, {"write_xing": "0"}),
+        ("mp3", "libmp3lame", 44_100, {"write_xing": "0", "id3v2_version": "0"}),
+        ("mp3", "libmp3lame", 44_100, {}),
+        ("mp2", "mp2", 44_100, {}),
+        ("adts", "aac", 16_000, {}),
+        ("ac3", "ac3", 44_100, {}),
+        ("eac3", "eac3", 48_000, {}),
+    ],
+)
+def test_bare_frames_may_end_in_tags_but_not_within_a_frame(view, container, codec, rate, options):
+    file, tags = muxed(noise(12_000), rate, container, codec, **options), end_tags()
+    with av.open(io.BytesIO(file)) as source:
+        last = [packet.size for packet in source.demux() if packet.size][-1]
+    whole = view([file + tag for tag in tags], Decode(rate)).get_batch(range(len(tags)))["wav"]
+    assert len(whole[0]) >= 12_000 and all(np.array_equal(row, whole[0]) for row in whole)
+    lost = [1, last // 2, last - 8, last - 7, last - 4, last - 1]
+    cut = view([file[:-size] + tag for size in lost for tag in tags[:2]])
+    for at in range(len(cut)):
+        with pytest.raises(tfd.SchemaError, match=f"'k{at}'.*truncated"):
+            cut[at]
+
+
 def test_a_huge_declared_length_is_refused(view):
     flac = recording(noise(5000))
     for file, op, why in [

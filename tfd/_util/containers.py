@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 import struct
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,6 +12,9 @@ from tfd._util.cancel import check_cancelled
 
 _HEAD = 32
 _SEGMENT = b"\x18S\x80g"
+_END_TAG = re.compile(  # ID3v1, with its year; the footers of APE, Lyrics3 and ID3v2.
+    rb"(?s)(?:TAG.{90}[\0 \d]{4}.{31}|APETAGEX.{4}(.{4}).{7}(.).{8}|(\d{6})LYRICS200|3DI(\x04.{6}))\Z"
+)
 
 
 def read_at(file: Any, at: int, size: int) -> bytes:
@@ -71,6 +75,26 @@ def ends_within_page(data: bytes) -> bool:
     """Return whether the last Ogg page is cut. Decoders drop it, and may not say so."""
     page = data[data.rfind(b"OggS\0") :]  # 27 bytes, of which the last counts the lengths that follow.
     return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
+
+
+def tag_size(data: bytes) -> int:
+    """Return the size of the ID3v2 tag at the start, if any."""
+    return 10 + sum(byte << 7 * n for n, byte in enumerate(data[9:5:-1])) if data[:3] == b"ID3" else 0
+
+
+def without_end_tags(data: bytes) -> bytes:
+    """Drop the tags after bare frames. Decoders take some for damage, or for the rest of a cut frame."""
+    end = len(data)
+    while tag := _END_TAG.search(data, max(0, end - 128), end):
+        ape, flags, lyrics, id3 = tag.groups()
+        if ape:  # The top flag says that it also has a header.
+            size = int.from_bytes(ape, "little") + 32 * (flags[0] >> 7)
+        else:
+            size = len(tag[0]) + (tag_size(b"ID3" + id3) if id3 else int(lyrics or 0))
+        if not 0 < size < end:
+            break
+        end -= size
+    return data[:end]
 
 
 # By FFmpeg's name: how to measure a part, and where the first one is.

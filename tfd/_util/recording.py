@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tfd import _core
 from tfd._util.cancel import check_cancelled
-from tfd._util.containers import ends_within_page
+from tfd._util.containers import ends_within_page, tag_size, without_end_tags
 from tfd._util.fork import FORK_BARRIER
 from tfd._util.imports import require_extra
 from tfd._util.media import open_media, pyav
@@ -30,6 +30,7 @@ _XING = re.compile(rb"(?s)\xff.{12,37}?(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}
 _PLAIN = b"RIFF", b"riff", b"fLaC", b"FORM", b".snd"
 # FFmpeg estimates the duration of other formats.
 _EXACT = {"ape", "asf", "caf", "flac", "matroska", "mov", "nistsphere", "tta", "wav", "wv"}
+_BARE = {"aac", "ac3", "dts", "eac3", "mp3"}  # Frames without a container. Only each frame has a length.
 
 
 class Recording:
@@ -37,6 +38,8 @@ class Recording:
 
     def __init__(self, data: bytes, max_samples: int = MAX_SAMPLES) -> None:
         self._samples: Samples | None = None
+        if data.startswith((b"ID3", b"\xff", b"\x0b\x77")):
+            data = without_end_tags(data)
         if data[:4] == b"OggS" and ends_within_page(data):
             raise ValueError("the file is truncated")
         if not (_suits_soundfile(data) and self._open(data)):
@@ -82,7 +85,7 @@ def check_size(samples: float, limit: int) -> None:
 
 def measure(file: Any) -> tuple[int, int, int]:
     """Return a file object's frames, rate and channels: from its two ends if they tell, or by decoding it."""
-    file.seek(start := _tag_size(file.read(10)))
+    file.seek(start := tag_size(file.read(10)))
     head, size = file.read(64), file.seek(0, io.SEEK_END)
     if xing := _XING.match(head):
         is_told = 0 <= size - start - int.from_bytes(xing[1], "big") <= 128
@@ -110,12 +113,17 @@ def _is_cut(log: str) -> bool:
     return bool(cut and (not cut[1] or int(cut[2]) + 1 < int(cut[1]) < _UNKNOWN_SIZE))
 
 
-def _tag_size(data: bytes) -> int:
-    return 10 + sum(byte << 7 * n for n, byte in enumerate(data[9:5:-1])) if data[:3] == b"ID3" else 0
+def _ends_within_frame(data: bytes, last: Any) -> bool:
+    """Return whether bare frames are cut in or after the packet `last`. Decoders would make up the rest."""
+    parser = pyav(PURPOSE).CodecContext.create(last.stream.codec_context.name, "r")
+    frame, end = bytes(last), last.pos + last.size
+    # Followed by copies of itself, a cut frame takes what it lacks from them.
+    parsed = parser.parse(frame * (2 + 16384 // len(frame)))
+    return not parsed or parsed[0].size > len(frame) or data[end : end + 1] == frame[:1]
 
 
 def _suits_soundfile(data: bytes) -> bool:
-    start = _tag_size(data)
+    start = tag_size(data)
     # libsndfile stops after the first of several joined streams, and at a guess if an MP3 has no length.
     if xing := _XING.match(data, start):
         return len(data) - start <= int.from_bytes(xing[1], "big") + 128  # The size of an ID3v1 tag.
@@ -132,10 +140,11 @@ def _decode_with_pyav(data: bytes, max_samples: int) -> tuple[Samples, int]:
         stream, to_float = container.streams.audio[0], av.AudioResampler("flt")
         if stream.codec_context is None:  # PyAV 17 would crash.
             raise ValueError("PyAV has no decoder for its codec")
-        parts, forms, size = [], set(), 0
+        parts, forms, size, last = [], set(), 0, None
         try:
             for packet in container.demux(stream):
                 check_cancelled()
+                last = packet if packet.size else last
                 for frame in packet.decode():
                     forms.add((frame.sample_rate, len(frame.layout.channels)))
                     if len(forms) > 1:
@@ -146,6 +155,8 @@ def _decode_with_pyav(data: bytes, max_samples: int) -> tuple[Samples, int]:
             raise ValueError("the file is truncated or damaged") from error
         if not parts:
             raise ValueError("the file holds no samples, or is truncated")
+        if container.format.name in _BARE and _ends_within_frame(data, last):
+            raise ValueError("the file is truncated")
         (rate, channels), declared = forms.pop(), float((stream.duration or 0) * stream.time_base)
         if not declared and len(container.streams) == 1:
             declared = ((container.duration or 0) - max(container.start_time or 0, 0)) / av.time_base

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import bisect
 import io
+import itertools
 import math
-import struct
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfd._read.tables.member import Member
 from tfd._util.cancel import check_cancelled
+from tfd._util.containers import box, parts
 from tfd._util.media import open_media
 from tfd.video._clips import Clip
 
@@ -62,17 +63,10 @@ def _fetch(source: Any, start: int, stop: int) -> None:
 
 def _fetch_index(source: Any) -> bool:
     """Fetch an MP4's index, or return False if the file has none."""
-    at, size = 0, source.seek(0, io.SEEK_END)
-    for _ in range(_MOST_BOXES):
-        source.seek(at)
-        length, kind, long = struct.unpack(">I4sQ", (source.read(16) + source.read(16))[:16].ljust(16))
-        length = long if length == 1 else length or size - at
-        if not kind.isalpha() or length < 8 or at + length > size:
-            break
-        if kind == b"moov":
-            _fetch(source, at, at + length + 64)
+    for head, start, end in itertools.islice(parts(source, box), _MOST_BOXES):
+        if head[4:8] == b"moov" and end <= source.seek(0, io.SEEK_END):
+            _fetch(source, start, end + 64)
             return True
-        at += length
     return False
 
 
