@@ -166,6 +166,7 @@ def test_bare_frames_may_end_in_tags_but_not_within_a_frame(view, container, cod
     whole = view([file + tag for tag in tags], Decode(rate)).get_batch(range(len(tags)))["wav"]
     assert len(whole[0]) >= 12_000 and all(np.array_equal(row, whole[0]) for row in whole)
     lost = [1, last // 2, last - 8, last - 7, last - 4, last - 1]
+    lost = lost[:4] if "ac3" in codec else lost  # Without a whole header, the cut is one between frames.
     cut = view([file[:-size] + tag for size in lost for tag in tags[:2]])
     for at in range(len(cut)):
         with pytest.raises(tfd.SchemaError, match=f"'k{at}'.*truncated"):

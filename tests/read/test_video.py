@@ -83,6 +83,7 @@ def in_ranges(monkeypatch):
     """Read small files as large ones are read."""
     monkeypatch.setattr("tfd._read.tables.member._SMALL", 0)
     monkeypatch.setattr("tfd._read.tables.member._BLOCK", 512)
+    monkeypatch.setattr("tfd._read.columns.headers._END", 512)
 
 
 @pytest.fixture(scope="module")
