@@ -334,3 +334,34 @@ def test_a_tag_that_is_not_utf8_does_no_harm(view):
     file = muxed(tone(16_000), 16_000, "matroska", "pcm_s16le")
     assert b"Lavf" in file
     assert len(view([file.replace(b"Lavf", b"L\xe4vf")])[0]["wav"]) == 16_000
+
+
+@pytest.mark.parametrize(
+    "container, codec, options, extra",
+    [
+        ("mp3", "libmp3lame", {}, bytes(512)),
+        ("mp3", "libmp3lame", {"write_xing": "0"}, bytes(512)),
+        ("mp4", "aac", {}, b"TAG" + b"Title".ljust(125, b"a")),
+        ("avi", "pcm_s16le", {}, b"TAG" + b"Title".ljust(125, b"a")),
+    ],
+    ids=["mp3", "mp3 of no length", "mp4", "avi"],
+)
+def test_padding_or_a_tag_after_a_whole_file_is_no_cut(view, container, codec, options, extra):
+    file = muxed(tone(16_000), 16_000, container, codec, **options)
+    np.testing.assert_array_equal(*view([file, file + extra]).get_batch(range(2))["wav"])
+
+
+def test_mp3_in_wav_is_whole(view):
+    file = muxed(tone(48_000), 48_000, "wav", "libmp3lame")
+    expected = sum(frame.samples for frame in av.open(io.BytesIO(file)).decode(audio=0))
+    assert len(view([file], Decode(48_000))[0]["wav"]) == expected
+
+
+@pytest.mark.parametrize("subtype", ["ALAC_16", "PCM_16"])
+def test_caf_keeps_its_last_samples(view, subtype):
+    file = recording(tone(16_000, 0.4), 16_000, "CAF", subtype)
+    ds = view([file, file[:-4], file[: len(file) // 2]])
+    np.testing.assert_allclose(ds[0]["wav"], tone(16_000, 0.4), atol=1e-4)
+    for at in (1, 2):
+        with pytest.raises(tfd.SchemaError, match="truncated|damaged"):
+            ds[at]

@@ -30,6 +30,8 @@ def parts(file: Any, measure: Callable[[bytes], int], at: int = 0) -> Iterator[t
     """Yield each part's first bytes, start and end, until `measure` finds no length in those bytes."""
     size = file.seek(0, io.SEEK_END)
     while at < size and (length := measure((head := read_at(file, at, _HEAD)).ljust(_HEAD, b"\1"))):
+        if size - at == 128 and head[:3] == b"TAG":  # Taggers append ID3v1 to any kind of file.
+            return
         check_cancelled()
         yield head, at, (at := at + length)
 
@@ -55,6 +57,12 @@ def _chunk(head: bytes) -> int:
     if kind in (b"RIFF", b"LIST") and size in (0, 0xFFFFFFFF):
         return 12
     return int(8 + size + size % 2) if kind.isalnum() else 0
+
+
+def _caf_chunk(head: bytes) -> int:
+    """Measure a chunk of a CAF file. The last one may have no size."""
+    kind, size = struct.unpack_from(">4sq", head)
+    return int(12 + size) if size >= 0 and kind.isalpha() else 0
 
 
 def _pack(head: bytes) -> int:
@@ -102,6 +110,7 @@ _LAYOUTS: dict[str, tuple[Callable[[bytes], int], int]] = {
     "mov": (box, 0),
     "matroska": (_element, 0),
     "avi": (_chunk, 0),
+    "caf": (_caf_chunk, 8),
     "mpeg": (_pack, 0),
     "mxf": (_triplet, 0),
     "asf": (lambda head: int.from_bytes(head[16:24], "little") if head[1:4] == b"&\xb2u" else 0, 0),

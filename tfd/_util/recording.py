@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tfd import _core
 from tfd._util.cancel import check_cancelled
-from tfd._util.containers import ends_within_page, tag_size, without_end_tags
+from tfd._util.containers import ends_within_page, is_cut, tag_size, without_end_tags
 from tfd._util.fork import FORK_BARRIER
 from tfd._util.imports import require_extra
 from tfd._util.media import open_media, pyav
@@ -27,6 +27,7 @@ _LOSSLESS = range(1, 8)  # libsndfile's integer and float encodings. Others may 
 # libsndfile shortens a cut file without an error, and says so only in its log.
 _CUT = re.compile(r"(?:data|riff|SSND|Data Size) *: (\d+) \(should be (\d+)|end-of-stream bit.\s+Ogg ?: Junk")
 _XING = re.compile(rb"(?s)\xff.{12,37}?(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})")
+_MP3_IN_WAV = 0x010082  # libsndfile guesses its length.
 _PLAIN = b"RIFF", b"riff", b"fLaC", b"FORM", b".snd"
 # FFmpeg estimates the duration of other formats.
 _EXACT = {"ape", "asf", "caf", "flac", "matroska", "mov", "nistsphere", "tta", "wav", "wv"}
@@ -63,7 +64,7 @@ class Recording:
         library.sf_command(file, library.SFC_GET_LOG_INFO, log, len(log))
         if _is_cut(ffi.string(log).decode("latin-1")):
             raise ValueError("the file is truncated")
-        return bool(0 < self.frames < _UNKNOWN_FRAMES)
+        return bool(0 < self.frames < _UNKNOWN_FRAMES and info.format != _MP3_IN_WAV)
 
     def read(self, start: int, stop: int) -> Samples:
         """Return float32 samples, as [time, channels]."""
@@ -99,7 +100,8 @@ def measure(file: Any) -> tuple[int, int, int]:
     file.seek(0)
     if is_told:
         with suppress(soundfile.LibsndfileError), FORK_BARRIER, soundfile.SoundFile(file) as sound:
-            if 0 < sound.frames < _UNKNOWN_FRAMES and not _is_cut(sound.extra_info):
+            is_guess = (sound.format, sound.subtype) == ("WAV", "MPEG_LAYER_III")
+            if 0 < sound.frames < _UNKNOWN_FRAMES and not is_guess and not _is_cut(sound.extra_info):
                 if sound.format == "FLAC":
                     sound.seek(sound.frames - 1)  # That fails if it is cut.
                 return sound.frames, sound.samplerate, sound.channels
@@ -126,9 +128,11 @@ def _suits_soundfile(data: bytes) -> bool:
     start = tag_size(data)
     # libsndfile stops after the first of several joined streams, and at a guess if an MP3 has no length.
     if xing := _XING.match(data, start):
-        return len(data) - start <= int.from_bytes(xing[1], "big") + 128  # The size of an ID3v1 tag.
+        return not data[start + int.from_bytes(xing[1], "big") + 128 :].strip(b"\0")  # After an ID3v1 tag.
     if data[:4] == b"OggS":
         return data.find(b"OggS\0\2", 1) < 0
+    if data[:4] == b"caff":  # FFmpeg may drop the end of ALAC.
+        return not is_cut(io.BytesIO(data), "caf")
     return data[start : start + 4] in _PLAIN
 
 
@@ -144,6 +148,8 @@ def _decode_with_pyav(data: bytes, max_samples: int) -> tuple[Samples, int]:
         try:
             for packet in container.demux(stream):
                 check_cancelled()
+                if container.format.name == "mp3" and packet.size and not any(bytes(packet)):
+                    continue  # Padding after the last frame.
                 last = packet if packet.size else last
                 for frame in packet.decode():
                     forms.add((frame.sample_rate, len(frame.layout.channels)))
