@@ -84,7 +84,7 @@ def prebuild(
             For RLDS, "action" and "steps/action" both name a feature of the steps. "flac=duration" is
             a `header`.
         lengths: Features to cache for `Dataset.lengths` and `pack`. "tokens=uint16" and "json:ids"
-            stand for its `dtype` and `item`.
+            stand for its `dtype` and `item`, and "tokens=tensor" for a `TensorFeature`.
         ray: Scan each file as a Ray task: on the cluster at this address or, for True, as `ray.init()` does.
         fs: An fsspec file system that the inputs are on.
         storage_options: What fsspec needs to open the inputs' URLs or, if they are local, `index_file`.
@@ -189,9 +189,9 @@ def _lengths(text: str, features: list[str]) -> Query:
     """Read the name of a column, which may end in =DTYPE."""
     text, _, dtype = (text, "", "") if text in features else text.partition("=")
     try:
-        kind = dtype if dtype in ("", "json", "npy") else np.dtype(dtype).str
+        kind = dtype if dtype in ("", "json", "npy", "tensor") else np.dtype(dtype).str
     except TypeError:
-        raise OptionError(f"{dtype!r} is not a dtype, such as uint16 or json") from None
+        raise OptionError(f"{dtype!r} is not a dtype, such as uint16, json or tensor") from None
     return Query.of(text, features)._replace(measure="lengths", dtype=kind or None)
 
 

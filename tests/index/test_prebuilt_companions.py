@@ -289,3 +289,13 @@ def test_a_name_that_only_one_split_has(tmp_path):
     splits = {"train": [[{"id": [1], "extra": [5]}]], "test": [[{"id": [2]}]]}
     folder = prepare(tmp_path / "toy", group(id=tensor("int64")), splits)
     assert len(tfd.prebuild(folder, columns=["extra"])) == 2
+
+
+def test_lengths_of_serialized_tensors_are_prebuilt(server, new_machine):
+    records = [example(t=tfd.io.serialize_tensor(np.arange(n))) for n in (3, 5)]
+    url = server.put("d/a.tfrecord", b"".join(map(frame, records)))
+    tfd.prebuild(url, lengths=["t=tensor"])
+    assert shard_reads(server)
+    new_machine()
+    ds = tfd.Dataset(url, {"t": tfd.TensorFeature([None], "int64")}, build="never")
+    assert ds.lengths("t").tolist() == [3, 5] and not shard_reads(server)
