@@ -178,6 +178,8 @@ class Window(Closing):
             self.data = buffer[start - len(self.data) : start + got]
         elif len(parts) > 1:
             self.data = np.concatenate([np.frombuffer(part, np.uint8) for part in parts]).data
+            if self._prefetcher:
+                self._prefetcher.has_large_records = True
 
     def need(self, size: int, ahead: int = CHUNK_BYTES) -> bool:
         """Fill `data` to `size` bytes, and about `ahead` more. Returns False if the stream ends first."""
