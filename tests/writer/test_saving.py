@@ -67,6 +67,17 @@ def test_a_join_adds_and_replaces(ds, tmp_path):
     assert UNKNOWN in saved.raw(7) and b"secret" not in saved.raw(7)
 
 
+@pytest.mark.parametrize("shape", [[], [2, 2], [2, None]])
+def test_a_join_keeps_arrays_as_they_were_stored(ds, tmp_path, shape):
+    array = np.random.default_rng(0).random([2] * len(shape))
+    stored = {"raw": array.tobytes(), "tensor": tfd.io.serialize_tensor(array)}
+    with tfd.ShardedWriter(tmp_path / "arrays/a") as writer:
+        writer.write({"key": "k2", **stored})
+    spec = {"raw": tfd.RawFeature(shape, "float64"), "tensor": tfd.TensorFeature(shape, "float64")}
+    paths = tfd.join(ds[2:3], tfd.Dataset(writer.paths, spec)[::-1]).write(tmp_path / "out")
+    assert {name: opened(paths)[0][name][0] for name in stored} == stored
+
+
 def noisy(sample, rng):
     return {"key": sample["key"], "a": {"b": rng.integers(1 << 40)}, "none": None}
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from tfd import _core
 from tfd._features.ragged import Ragged
+from tfd._features.stored_arrays import stored_form
 from tfd._features.values import as_array, cannot_store
 from tfd._read.tables.tar import KEY_COLUMN, TarTable
 from tfd._read.tables.tfrecord import RecordTable
@@ -19,7 +20,7 @@ from tfd._read.views.mixing import Labelled
 from tfd._read.views.selection import Choice
 from tfd._read.views.tabular import Tabular
 from tfd._read.views.tracing import attach_sample, key_of
-from tfd._read.views.view import Context, Part, View
+from tfd._read.views.view import Context, Part, View, walk
 from tfd._util.imports import import_late
 from tfd.errors import SchemaError
 from tfd.writer._members import ENCODERS, encode_value
@@ -202,7 +203,15 @@ def _added(view: Joined | Labelled, positions: Positions, context: Context) -> I
         *("key" if isinstance(t, TarTable) else t.config.key for t in view.parent.description.tables[:1]),
     }
     theirs = iter(other.read(found[found >= 0], context.take(found >= 0)))
+    sources = () if other.description.is_computed else walk(other)
+    arrays = {name: spec for one in sources if isinstance(one, Records) for name, spec in one.arrays.items()}
     for match in found[:, None]:
         added = _flat(next(theirs)) if match[0] >= 0 else {}
+        for name, spec in arrays.items():  # They stay bytes, as an Example's lists would change their type.
+            if (
+                isinstance(array := added.get(name), (np.ndarray, np.generic))
+                and array.dtype.name == spec.dtype
+            ):
+                added[name] = stored_form(spec, np.asarray(array))
         nulls = {name for name in added if isinstance(other, Tabular) and other.is_null(name, match)[0]}
         yield {name: value for name, value in added.items() if name not in keys and name not in nulls}

@@ -69,6 +69,7 @@ class Records(Leaf):
         )
         super().__init__(len(table), description)
         self._specs = normalize_specs(features) if isinstance(features, Mapping) else {}
+        self.arrays = {name: spec for name, spec in self._specs.items() if isinstance(spec, ArrayFeature)}
         self._keyed, self._known = key is not None, dict[Any, bool]()
         self.last_wins, self.repeats_reported = on_duplicate == "last", on_duplicate != "warn"
         if on_duplicate == "error":
