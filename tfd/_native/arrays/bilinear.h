@@ -29,6 +29,7 @@ __attribute__((target("avx2"))) static int filter_init(Filter *f, double start, 
 
 #define AVX2_INLINE __attribute__((target("avx2"), always_inline)) static inline
 #define V(name) _mm256_##name
+#define LANES(p, q) V(set_m128i)(_mm_loadu_si128((void *)(q)), _mm_loadu_si128((void *)(p)))
 #define WEIGH(sum, pairs, w) sum = V(add_epi32)(sum, V(madd_epi16)(pairs, V(set1_epi32)(load32((uint8_t *)(w)))))
 #define NARROW(a, b, bits) V(packs_epi32)(V(srav_epi32)(a, V(set1_epi32)(bits)), V(srav_epi32)(b, V(set1_epi32)(bits)))
 
@@ -60,8 +61,8 @@ AVX2_INLINE void blend_columns(Filter f, size_t taps, size_t columns, uint8_t *p
         __m256i a = V(set1_epi32)(1 << (f.bits - 1)), b = a;
         const uint8_t *q = p + 3 * f.first[x];
         for (size_t k = 0; k < taps; k += 2, q += 6, f.weights += 2) {
-            WEIGH(a, V(shuffle_epi8)(V(loadu2_m128i)((void *)(q + 2 * pitch), (void *)q), pairs), f.weights);
-            WEIGH(b, V(shuffle_epi8)(V(loadu2_m128i)((void *)(q + 3 * pitch), (void *)(q + pitch)), pairs), f.weights);
+            WEIGH(a, V(shuffle_epi8)(LANES(q, q + 2 * pitch), pairs), f.weights);
+            WEIGH(b, V(shuffle_epi8)(LANES(q + pitch, q + 3 * pitch), pairs), f.weights);
         }
         a = NARROW(a, b, f.bits), a = V(packus_epi16)(a, a);
         uint64_t upper = V(extract_epi64)(a, 0), lower = V(extract_epi64)(a, 2);
