@@ -66,15 +66,18 @@ class Contents:
             return chain.from_iterable(ordered_map(lambda some: self._stored(self.view, some), chunks, 1, 2))
         return chain.from_iterable(self.view.read(some, self.context) for some in chunks)
 
-    def features(self, item: Any, thorough: bool = True) -> dict[str, Any]:
-        """Return each feature that is not `ignored`, as values that `marshal` can write."""
+    def features(self, item: Any, twin: Any = None) -> dict[str, Any]:
+        """Return each feature that is not `ignored`, as values that `marshal` can write.
+
+        With a `twin` to compare it to, it may leave out what they share, and what is in no feature.
+        """
         found: dict[str, Any]
         if not self.stored:
             found = dict(_flattened(item, ""))
         elif isinstance(item, dict):
             found = {name: ("bytes", [bytes(v)]) for name, v in item.items() if not isinstance(v, str)}
         else:
-            found = _parsed(item, thorough)
+            found = _parsed(item, twin if self.names is None and isinstance(twin, bytes) else b"")
         if self.names is None:
             for name in self.ignored:
                 found.pop(name, None)
@@ -90,15 +93,15 @@ class Contents:
         return np.fromiter(digests, "S16", len(positions))
 
 
-def _parsed(payload: bytes, thorough: bool) -> dict[str, Any]:
-    """If `thorough`, fields that a SequenceExample does not define are found too."""
+def _parsed(payload: bytes, twin: bytes) -> dict[str, Any]:
+    """Without a `twin`, fields that a SequenceExample does not define are found too."""
     try:
-        found: dict[str, Any] = _core.example_features(payload)
+        found: dict[str, Any] = _core.example_features(payload, twin)
         for name, steps in _core.example_feature_lists(payload).items():
             found[name] = found.get(name), steps
     except ValueError:
         return {WHOLE: payload}
-    if thorough:
+    if not twin:
         if not any(any(value) for value in found.values()):  # Other messages often parse as empty Examples.
             return {WHOLE: payload}
         message = SequenceExample.FromString(payload)

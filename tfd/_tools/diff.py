@@ -178,7 +178,10 @@ def _by_key(old: Contents, new: Contents, changes: dict[int, list[str]]) -> tupl
 def _differing(side: Contents, one: Any, other: Any) -> list[str]:
     """Name the features that differ. Their bytes decide, since a NaN is not equal to itself."""
     for thorough in False, True:
-        x, y = side.features(one, thorough), side.features(other, thorough)
+        x, y = (
+            side.features(one, None if thorough else other),
+            side.features(other, None if thorough else one),
+        )
         names = []
         for name, value in x.items():
             if (value != (twin := y.pop(name, None)) or thorough) and dumps(value, 2) != dumps(twin, 2):

@@ -49,6 +49,12 @@ def _ray_address(text: str) -> str:
     )
 
 
+def _features(help: str) -> Argument:
+    return Argument(
+        "--features", type=lambda text: text.split(","), action="extend", metavar="NAME,...", help=help
+    )
+
+
 def _flag(*names: str, help: str) -> Argument:
     return Argument(*names, action="store_true", help=help)
 
@@ -383,13 +389,7 @@ COMMANDS = {
                 help="print the record at position N, counted from 0, or those from N up to but not "
                 "including M; either end may be left out, and --at=-3: gives the last three",
             ),
-            Argument(
-                "--features",
-                type=lambda text: text.split(","),
-                action="extend",
-                metavar="NAME,...",
-                help="print only these features, feature lists or tar fields",
-            ),
+            _features("print only these features, feature lists or tar fields"),
             *_INDEX_OPTIONS,
             _KEY_RULE,
         ],
@@ -461,13 +461,7 @@ COMMANDS = {
                 help="pair records by key, and read no TFRecord record whose checksum is unchanged (the "
                 "default); or read everything, and find the records that both hold under any key or none",
             ),
-            Argument(
-                "--features",
-                type=lambda text: text.split(","),
-                action="extend",
-                metavar="NAME,...",
-                help="compare only these features or tar fields",
-            ),
+            _features("compare only these features or tar fields"),
             Argument("--split", action="append", help="for TFDS, the split; give it twice for one of each"),
             _count("-n", "--limit", least=0, default=5, help="examples of each kind (default: 5)"),
             _flag("--json", help="print one JSON object"),

@@ -270,14 +270,24 @@ cdef str name_to_str(Span name):
         raise MalformedMessage("a feature's name is not UTF-8") from None
 
 
-def example_features(payload):
-    """Return {name: (kind, values)} for an Example, or for the context of a SequenceExample."""
-    cdef Borrowed held = borrow(payload)
+def example_features(payload, unlike=b""):
+    """Return {name: (kind, values)} for an Example, or for the context of a SequenceExample.
+
+    A feature is left out if the record `unlike` stores it in the same place, as the same bytes.
+    """
+    cdef Borrowed held = borrow(payload), other = borrow(unlike)
     cdef Pieces entries = pieces_in(held.span, MAP_FEATURES), feature
-    cdef Span name
+    cdef Pieces twins = pieces_in(other.span, MAP_FEATURES), twin
+    cdef Span name, twin_name
     features = {}
     while is_found(entry_next(&entries, &name, &feature)):
-        features[name_to_str(name)] = feature_to_pair(feature)
+        if (
+            entry_next(&twins, &twin_name, &twin) != FOUND or feature.outer.n or twin.outer.n
+            or not (span_equal(name, twin_name) and span_equal(feature.piece, twin.piece))
+        ):
+            features[name_to_str(name)] = feature_to_pair(feature)
+        elif features:  # Of a repeated name, the last counts.
+            features.pop(name_to_str(name), None)
     return features
 
 
