@@ -270,16 +270,3 @@ def test_mirroring_fills_exactly_its_buffer():
 def test_invalid_arguments(make):
     with pytest.raises(tfd.InputError):
         make()
-
-
-def test_the_kernel_resizes_to_the_same_pixels_as_cykooz(libraries, one_record, monkeypatch):
-    rng = np.random.default_rng(0)
-    for height, width, rows, columns in rng.integers(1, 90, (40, 4)).tolist():
-        pixels, size = rng.integers(0, 256, (height, width, 3), np.uint8), (rows, columns)
-        ops = [Resize(size), RandomResizedCrop(size, flip=True), CenterCrop(size, resize=37)]
-        view = one_record.map(lambda _, pixels=pixels: {"image": pixels}).decode_images({"image": ops}, rows)
-        found = view[0]["image"]
-        with monkeypatch.context() as patch:
-            patch.setattr(_core, "resize_pixels", lambda *_: False)
-            for ours, theirs in zip(found, view[0]["image"], strict=True):
-                np.testing.assert_array_equal(ours, theirs)

@@ -227,7 +227,9 @@ def _cut(crop: Crop, shape: tuple[int, int], shrink: int) -> _Cut:
     reach = _FILTERS[interpolation][1] if resized_first else 0
     down, y, end_y = _span(top, height, rows, reach, shrink, shape[0])
     across, x, end_x = _span(left, width, columns, reach, shrink, shape[1])
-    return _Cut((down, across), (x, y, end_x, end_y))
+    library = cykooz()
+    box = library.CropBox(x, y, end_x - x, end_y - y) if library else (x, y, end_x, end_y)
+    return _Cut((down, across), box)
 
 
 class _Resizer:
@@ -238,11 +240,7 @@ class _Resizer:
 
     def write(self, pixels: Pixels, crop: Crop, cut: _Cut, out: Pixels) -> None:
         """Resize the crop into `out`, in the middle of black if it is smaller, which no flipped one is."""
-        resized = pixels[cut.where]
-        if cut.box is not None:
-            resized = self._resize(resized, crop, cut.box, out)
-        if resized is out:
-            return
+        resized = pixels[cut.where] if cut.box is None else self._resize(pixels[cut.where], crop, cut.box)
         if resized.shape == out.shape:
             _core.copy_pixels(resized, out, crop.flip)
         else:
@@ -250,22 +248,17 @@ class _Resizer:
             out.fill(0)
             out[top : top + crop.size[0], left : left + crop.size[1]] = resized
 
-    def _resize(self, part: Pixels, crop: Crop, box: Any, out: Pixels) -> Pixels:
-        """Return the resized box, which may be `out` itself if nothing is left to do."""
+    def _resize(self, part: Pixels, crop: Crop, box: Any) -> Pixels:
         rows, columns = size = crop.size
         if (library := cykooz()) is None:
             image, kind = pillow().fromarray(part), getattr(pillow(), crop.interpolation.upper())
             return np.asarray(image.resize((columns, rows), kind, box))
-        if crop.interpolation == "bilinear":  # The kernel gives the same pixels sooner, where it can.
-            target = out if size == out.shape[:2] and not crop.flip else np.empty((*size, 3), np.uint8)
-            if _core.resize_pixels(part, box, target, rows, columns):
-                return target
         if size != self._size:
             self._size, self._rgb, self._resizer = size, library.PixelType.U8x3, library.Resizer()
             self._target = library.ImageData(columns, rows, self._rgb)
             kind = getattr(library.FilterType, _FILTERS[crop.interpolation][0])
             self._options = library.ResizeOptions(library.ResizeAlg.convolution(kind))
         source = library.ImageData(part.shape[1], part.shape[0], self._rgb, _core.copy_pixels(part))
-        self._options.crop_box = library.CropBox(box[0], box[1], box[2] - box[0], box[3] - box[1])
+        self._options.crop_box = box
         self._resizer.resize(source, self._target, self._options)
         return np.ndarray((rows, columns, 3), np.uint8, self._target.get_buffer())

@@ -1,12 +1,8 @@
-# Reads the headers of plain image files, decodes plain PNGs, and copies and resizes RGB pixels.
+# Reads the headers of plain image files, decodes plain PNGs, and copies RGB pixels.
 
 cdef extern from "zlib.h" nogil:
     unsigned long zlib_crc32 "crc32"(unsigned long crc, const uint8_t* p, unsigned int n)
     int uncompress(uint8_t* to, unsigned long* room, const uint8_t* p, unsigned long n)
-
-cdef extern from "arrays/bilinear.h" nogil:
-    bint bilinear(const uint8_t* p, size_t stride, size_t height, size_t width, const double* box,
-                  uint8_t* to, size_t rows, size_t columns)
 
 # The chunks that leave a PNG's pixels alone and that Pillow cannot object to, with their lengths.
 cdef dict PLAIN_CHUNKS = {b"gAMA": 4, b"cHRM": 32, b"sRGB": 1, b"pHYs": 9, b"tIME": 7}
@@ -164,20 +160,3 @@ def copy_pixels(pixels, out=None, bint mirrored=False):
         with nogil:
             copy_rows(&source.view, <uint8_t*>target.span.p, mirrored)
     return result
-
-
-def resize_pixels(pixels, box, out, size_t rows, size_t columns):
-    """Resize a box (left, top, right, bottom) into `out`. Return False if this CPU or view does not suit."""
-    cdef Borrowed source = borrow(pixels, PyBUF_RECORDS_RO), target = borrow(out, PyBUF_WRITABLE)
-    cdef Py_buffer* view = &source.view
-    cdef double[4] ends = box
-    cdef bint done
-    if view.ndim != 3 or view.shape[2] != 3 or view.itemsize != 1 or target.span.n != rows * columns * 3:
-        raise ValueError("these are not RGB pixels")
-    if not (0 <= ends[0] < ends[2] <= view.shape[1] and 0 <= ends[1] < ends[3] <= view.shape[0]):
-        return False
-    with nogil:
-        done = target.span.n and view.strides[0] > 0 and view.strides[1] == 3 and view.strides[2] == 1
-        done = done and bilinear(<const uint8_t*>view.buf, view.strides[0], view.shape[0], view.shape[1],
-                                 ends, <uint8_t*>target.span.p, rows, columns)
-    return done
