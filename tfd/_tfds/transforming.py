@@ -203,7 +203,7 @@ class Transform:
                     f"{path!r} has a name that starts with __, or overlaps another feature. Rename it"
                 )
             if dtype.kind not in "biufcO":
-                raise ValueError(f"{path!r} holds {dtype}. Return numbers or text")
+                raise ValueError(f"{path!r} holds {dtype}. Return text, or numbers of NumPy's own types")
             self._arrays[path] = np.empty((self._total, *shape), np.uint32 if dtype.kind == "O" else dtype)
 
     def _numbered(self, path: str, texts: NDArray[Any]) -> NDArray[Any]:
