@@ -10,6 +10,7 @@ import tarfile
 
 import numpy as np
 import pytest
+import tqdm
 
 import tfd
 import tfd.image
@@ -145,6 +146,32 @@ def test_urls(ds, tmp_path):
     assert raws(opened(remote[2:].write(f"memory://{tmp_path.name}/v2/train"))) == raws(ds)[2:]
     with pytest.raises(tfd.InputError, match="own input"):
         remote[2:].write(f"memory:///{tmp_path.name}/v1/train")
+
+
+def test_s3(ds, s3):
+    options = {"storage_options": s3.options}
+    ds.write(s3.url("v1/train"), max_records=10, **options)
+    remote = tfd.Dataset(ds.drop(["k1"]).write(s3.url("v1/train"), **options), build="never", **options)
+    assert raws(remote) == raws(ds)[:1] + raws(ds)[2:19]
+    before = {key: s3.get(key) for key in s3.keys()}
+    assert list(before) == ["v1/train-00000-of-00001.index", "v1/train-00000-of-00001.tfrecord"]
+    with pytest.raises(tfd.InputError, match="own input"):
+        remote[2:].write(s3.url("v1/train"), **options)
+    with pytest.raises(ZeroDivisionError):
+        ds.map(lambda s: {"x": 1 // (19 - int(s["n"][0]))}).write(s3.url("v1/train"), **options)
+    assert {key: s3.get(key) for key in s3.keys()} == before
+
+
+@pytest.mark.parametrize("view", [lambda ds: ds[2:], lambda ds: ds[2:].map(dict)], ids=["copied", "mapped"])
+def test_progress_shows_on_a_terminal_only(ds, tmp_path, monkeypatch, capsys, view):
+    bar = tqdm.tqdm
+    monkeypatch.setattr(tqdm, "tqdm", lambda **options: bar(**options | {"delay": 0, "mininterval": 0}))
+    view(ds).write(tmp_path / "quiet/out")
+    assert capsys.readouterr() == ("", "")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    view(ds).write(tmp_path / "shown/out")
+    out, err = capsys.readouterr()
+    assert not out and "Writing: 100%" in err and "18.0/18.0" in err
 
 
 def test_failures_leave_older_data(ds, tmp_path, monkeypatch):
