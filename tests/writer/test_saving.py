@@ -117,6 +117,13 @@ def test_tar(ds, tmp_path):
         ds.write(tmp_path / "d/out", format="tar")
 
 
+def test_records_beside_tar_samples_keep_their_types(ds, tmp_path):
+    tar = opened(ds[:2].map(lambda s: {"txt": s["text"]}).write(tmp_path / "a/out", format="tar"))
+    both = opened(tfd.concat([tar, ds[2:5]]).write(tmp_path / "b/out"))
+    assert both[0] == {"key": [b"k0"], "txt": [b"secret0"]} and raws(both)[2:] == raws(ds)[2:5]
+    assert tfd.join(tar, opened(ds.files).map(lambda s: {"n": 1})).write(tmp_path / "c/out")[0][-4:] == ".tar"
+
+
 def test_tar_keys_with_dots(tmp_path):
     with tarfile.open(tmp_path / "nemo.tar", "w") as archive:
         for name in "a.1.wav", "a.2.wav", "b.1.wav", "c.wav":
@@ -153,13 +160,13 @@ def test_s3(ds, s3):
     ds.write(s3.url("v1/train"), max_records=10, **options)
     remote = tfd.Dataset(ds.drop(["k1"]).write(s3.url("v1/train"), **options), build="never", **options)
     assert raws(remote) == raws(ds)[:1] + raws(ds)[2:19]
-    before = {key: s3.get(key) for key in s3.keys()}
+    before = {key: s3.get(key) for key in s3.keys()}  # noqa: SIM118
     assert list(before) == ["v1/train-00000-of-00001.index", "v1/train-00000-of-00001.tfrecord"]
     with pytest.raises(tfd.InputError, match="own input"):
         remote[2:].write(s3.url("v1/train"), **options)
     with pytest.raises(ZeroDivisionError):
         ds.map(lambda s: {"x": 1 // (19 - int(s["n"][0]))}).write(s3.url("v1/train"), **options)
-    assert {key: s3.get(key) for key in s3.keys()} == before
+    assert {key: s3.get(key) for key in s3.keys()} == before  # noqa: SIM118
 
 
 @pytest.mark.parametrize("view", [lambda ds: ds[2:], lambda ds: ds[2:].map(dict)], ids=["copied", "mapped"])

@@ -33,11 +33,12 @@ if TYPE_CHECKING:
 _COPIED_BYTES = 2048  # Up to this size, a copy of a record is quicker to make than a memoryview.
 
 
-def is_stored(view: View) -> bool:
-    """Return whether the samples are stored ones, at most with added features."""
+def is_stored(view: View, table: type = object) -> bool:
+    """Return whether the samples are stored ones, from that kind of table, at most with added features."""
     if isinstance(view, (Choice, Copies, Labelled, Joined)):
-        return all(map(is_stored, view.children[:1] if isinstance(view, Joined) else set(view.children)))
-    return isinstance(view, Records)
+        sources = view.children[:1] if isinstance(view, Joined) else set(view.children)
+        return all(is_stored(source, table) for source in sources)
+    return isinstance(view, Records) and isinstance(view.table, table)
 
 
 class Encoded(View):

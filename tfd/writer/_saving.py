@@ -8,6 +8,7 @@ import tarfile
 from typing import Any
 
 from tfd._formats import TAR
+from tfd._read.tables.tar import TarTable
 from tfd._util.checks import check_choice
 from tfd._util.progress import Progress
 from tfd.dataset import Dataset
@@ -92,7 +93,7 @@ class _TarWriter(ViewWriter):
 def save(ds: Dataset, prefix: Any, format: str | None, workers: int, options: dict[str, Any]) -> list[str]:
     check_choice("format", format, None, "tfrecord", "tar")
     first = ds._view.description.tables[0].config if is_stored(ds._view) else None
-    if format == "tar" or (format is None and first and first.format is TAR):
+    if format == "tar" or (format is None and is_stored(ds._view, TarTable)):
         writer = _TarWriter(prefix, **options)
         writer.last_dot = any(table.access.key_rule == "last_dot" for table in ds._view.description.tables)
         return writer.save(ds, workers)
