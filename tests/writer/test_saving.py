@@ -320,3 +320,10 @@ def test_plain_nested_lists_of_bytes_are_flattened(tmp_path):
         writer.write({"grid": [[b"a"], [b"b"]]})
     shaped = tfd.Dataset(path, {"grid": tfd.FixedLenFeature([2, 1], "string")})
     assert encode_example(next(iter(shaped))) == encode_example({"grid": [b"a", b"b"]})
+
+
+def test_tar_samples_are_named_by_the_dataset_s_key(tmp_path):
+    with tfd.TFRecordWriter(tmp_path / "a.tfrecord") as writer:
+        writer.write({"id": "first", "key": "C major"})
+    saved = tfd.Dataset(tfd.Dataset(tmp_path / "a.tfrecord", key="id").write(tmp_path / "b/a", format="tar"))
+    assert (saved[0]["__key__"], saved[0]["key"]) == ("first", b"C major")

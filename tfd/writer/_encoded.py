@@ -131,7 +131,8 @@ class Members(Encoded):
         if not isinstance(sample, Mapping):
             raise SchemaError(f"{self._where}: a tar sample is a dict, not {type(sample).__name__}.")
         members = self.merge({}, _flat(sample))
-        key = members.pop(KEY_COLUMN if KEY_COLUMN in members else "key", None)
+        has_other_key = isinstance(view, Records) and view.table.config.key not in ("key", None)
+        key = members.pop(KEY_COLUMN if KEY_COLUMN in members or has_other_key else "key", None)
         text = key_of(view, position) if key is None else key.decode("utf-8", "surrogateescape")
         return {KEY_COLUMN: text, **members}
 
