@@ -7,6 +7,7 @@ import random
 import shutil
 import tarfile
 
+import numpy as np
 import pytest
 
 import tfd
@@ -135,3 +136,53 @@ def test_views_compare_their_samples(write):
     assert not tfd.diff(a, tfd.Dataset(a.files, {"txt": tfd.FixedLenFeature([], "string")}))
     more = tfd.Dataset(write("b", [{"key": b"l", "n": [1]}, {"key": b"k", "n": [2]}]))
     assert tfd.diff(a, tfd.join(a, more)).features == {"n": 2}
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        np.int32,
+        np.uint16,
+        np.float16,
+        np.float64,
+        lambda x: x > 0,
+        lambda x: x.reshape(2, 2),
+        np.ndarray.tolist,
+    ],
+)
+def test_a_view_equals_its_saved_copy(write, tmp_path, form):
+    ds = tfd.Dataset(write("a", [{"key": b"a", "x": [0, 1, 2, 300]}, {"key": b"b", "x": [1, 1, 2, 44]}]))
+    view = ds.map(lambda sample: {**sample, "x": form(sample["x"])})
+    saved = view.write(tmp_path / "b/part")
+    assert tfd.diff(view, saved).same == tfd.diff(view, saved, by="content").same == 2
+
+
+def test_a_spec_hides_no_leak(write):
+    path = write("a", [{"x": [1, 2, 3, 4], "words": b"a", "other": [1]}])
+    spec = {"x": tfd.FixedLenFeature([2, 2], "int64"), "words": tfd.FixedLenFeature([], "string")}
+    assert tfd.diff(path, tfd.Dataset(path, spec), by="content", features=list(spec)).same == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (1, 257),
+        (-1, 255),
+        (-1, np.uint64(2**64 - 1)),
+        (2**62, 2**62 + 1),
+        (0.1, np.float32(0.1)),
+        (1, 1.0),
+        ([2**63, 1], [2**63 + 1, 1]),
+    ],
+)
+def test_numbers_that_a_cast_would_confuse_differ(write, old, new):
+    ds = tfd.Dataset(write("a", rows(("a", "one"))))
+    assert tfd.diff(ds.map(lambda _: {"x": old}), ds.map(lambda _: {"x": new})).changed == 1
+
+
+def test_tar_leaks_are_found_under_other_keys_in_chosen_fields(tmp_path):
+    for name in "ab":
+        with tfd.wds.TarWriter(str(tmp_path / f"{name}.tar")) as writer:
+            writer.write({"__key__": name, "txt": "same", "cls": name.encode()})
+    sides = (tfd.Dataset(tmp_path / f"{name}.tar", ["txt"]) for name in "ab")
+    assert tfd.diff(*sides, by="content").same == 1

@@ -125,17 +125,31 @@ def _plain(value: Any) -> Any:
         return value.encode("utf-8", "surrogateescape") if isinstance(value, str) else bytes(value)
     if value is None or isinstance(value, Mapping):
         return None if value is None else sorted(_flattened(value, ""))
-    if isinstance(value, (int, float)) or hasattr(value, "__array__"):
+    kinds = set(map(type, value)) if isinstance(value, list) else None
+    is_numbers = kinds in ({float}, {bool}) or (kinds == {int} and max(map(abs, value)) < 1 << 63)
+    if is_numbers or isinstance(value, (int, float)) or hasattr(value, "__array__"):
         try:
-            array = np.atleast_1d(value)
+            array = np.asarray(value).ravel()
         except (TypeError, ValueError):  # Ragged.
             array = np.empty(0, object)
         if array.dtype.kind not in "OSU":
-            return array.dtype.str, array.shape, array.tobytes()
+            array = _narrowed(array)
+            return array.dtype.str, array.tobytes()
         value = array.tolist() if array.size else value
     if not hasattr(value, "__len__"):
         raise SchemaError(f"diff cannot compare a {type(value).__name__}. Map it to arrays, bytes or text.")
     return [_plain(inner) for inner in value]
+
+
+def _narrowed(array: NDArray[Any]) -> NDArray[Any]:
+    """Give equal numbers one type. A record stores neither their width nor their shape."""
+    if array.dtype.kind in "biuf":
+        for dtype in (np.float32, np.float64) if array.dtype.kind == "f" else (np.uint8, np.int64):
+            with np.errstate(all="ignore"):
+                cast = array.astype(dtype, copy=False)
+            if cast is array or np.array_equal(cast, array, equal_nan=array.dtype.kind == "f"):
+                return cast
+    return array
 
 
 @recovering

@@ -62,7 +62,8 @@ def diff(
 
     Args:
         a: The older data: any view, or inputs for `Dataset`. If either is mapped, joined or reads only some
-            features, samples are compared. Otherwise the stored records are.
+            features, samples are compared, whatever their arrays' shapes and widths. Otherwise the stored
+            records are.
         b: The newer data.
         by: "key" pairs records by key; of a repeated key, equal records first. TFRecord records with the
             same length and CRC in the indexes are taken as the same, unread. "content" reads everything and
