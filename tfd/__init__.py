@@ -10,6 +10,7 @@ from tfd.errors import CorruptDataError, DataWarning, Error, InputError, SchemaE
 if _typing.TYPE_CHECKING:
     from tfd import io as io
     from tfd import train as train
+    from tfd._diff.comparing import Diff, diff
     from tfd._features.encoding import (
         dict_to_example,
         make_bytes_feature,
@@ -50,7 +51,6 @@ if _typing.TYPE_CHECKING:
     from tfd._tfds.scan import TFDSScan, read_tfds
     from tfd._tfds.video import VideoFrameSequence
     from tfd._tools.convert import Converted, convert
-    from tfd._tools.diff import Diff, diff
     from tfd._tools.repair import repair
     from tfd._tools.report import Problem, Report
     from tfd._tools.verify import verify
@@ -154,7 +154,7 @@ _MODULES = {
     "_tfds.scan": "TFDSScan read_tfds",
     "_tfds.video": "VideoFrameSequence",
     "_tools.convert": "Converted convert",
-    "_tools.diff": "Diff diff",
+    "_diff.comparing": "Diff diff",
     "_tools.repair": "repair",
     "_tools.report": "Problem Report",
     "_tools.verify": "verify",

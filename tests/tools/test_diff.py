@@ -12,6 +12,7 @@ import pytest
 
 import tfd
 from tests.support import example, field, flip, write_records
+from tests.support.rlds import robot_at
 from tfd.cli import main
 
 
@@ -186,3 +187,19 @@ def test_tar_leaks_are_found_under_other_keys_in_chosen_fields(tmp_path):
             writer.write({"__key__": name, "txt": "same", "cls": name.encode()})
     sides = (tfd.Dataset(tmp_path / f"{name}.tar", ["txt"]) for name in "ab")
     assert tfd.diff(*sides, by="content").same == 1
+
+
+def test_text_with_a_shape_matches_its_record(tmp_path):
+    with tfd.TFRecordWriter(path := tmp_path / "a.tfrecord") as writer:
+        writer.write({"s": ["a", "b", "c", "d"]})
+    shaped = tfd.Dataset(path, {"s": tfd.FixedLenFeature([2, 2], "string")})
+    assert tfd.diff(shaped, path, by="content").same == 1
+
+
+def test_transformed_episodes_match_the_directory_that_they_were_saved_to(tmp_path):
+    kept = tfd.TFDSDataset(robot_at(tmp_path / "old")).map_steps(
+        lambda s: {"action": -s["action"]}, reads=["action"]
+    )
+    kept.write(tmp_path / "new")
+    found = tfd.diff(kept, tmp_path / "new", by="content")
+    assert found.same == len(kept) and not found

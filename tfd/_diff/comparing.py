@@ -10,9 +10,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from tfd._diff.contents import Contents, is_stored, marks
 from tfd._features.schemaless import feature_names
-from tfd._inputs.resolve import Inputs
-from tfd._tools.contents import Contents, is_stored, marks
+from tfd._inputs.resolve import Inputs, as_list
+from tfd._storage.locate import locate_all
+from tfd._tfds.dataset import TFDSDataset
+from tfd._tfds.prepared import prepared_in
 from tfd._util.checks import at_least, check_choice
 from tfd._util.lazy import cached_property
 from tfd._util.threads import ordered_map
@@ -76,7 +79,7 @@ def diff(
     """
     check_choice("by", by, "key", "content")
     examples = at_least("examples", examples, 0)
-    datasets = [side if isinstance(side, Dataset) else Dataset(side) for side in (a, b)]
+    datasets = [_opened(a, b), _opened(b, a)]
     stored, names = all(is_stored(ds._view) for ds in datasets), feature_names(features or []) or None
     old, new = (Contents(ds, stored, names) for ds in datasets)
     # Their key features. By key, one that both store is compared like any other: it may have more values.
@@ -103,6 +106,14 @@ def diff(
         example["features"] = changes[example["position"]]
     counts = dict(collections.Counter(name for own in changes.values() for name in own).most_common())
     return Diff(len(added), len(removed), len(changes), same, counts, shown, found)
+
+
+def _opened(side: Any, other: Any) -> Dataset:
+    """Beside a TFDSDataset, a prepared directory is decoded too."""
+    if isinstance(side, Dataset):
+        return side
+    is_prepared = isinstance(other, TFDSDataset) and prepared_in(locate_all(as_list(side)))
+    return TFDSDataset(side) if is_prepared else Dataset(side)
 
 
 def _same(found: dict[str, Positions], count: int) -> Positions:

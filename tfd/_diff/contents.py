@@ -126,6 +126,8 @@ def _plain(value: Any) -> Any:
     if value is None or isinstance(value, Mapping):
         return None if value is None else sorted(_flattened(value, ""))
     kinds = set(map(type, value)) if isinstance(value, list) else None
+    if kinds == {list} and len(set(map(len, value))) == 1:  # Text with a shape.
+        return _plain(list(chain.from_iterable(value)))
     is_numbers = kinds in ({float}, {bool}) or (kinds == {int} and max(map(abs, value)) < 1 << 63)
     if is_numbers or isinstance(value, (int, float)) or hasattr(value, "__array__"):
         try:

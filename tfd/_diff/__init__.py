@@ -1,0 +1,1 @@
+"""Finds the records that two datasets share, and those that differ."""
