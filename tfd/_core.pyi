@@ -192,7 +192,6 @@ class Records:
     def feature(self, key: object, name: str, /) -> Any: ...
     def feature_list(self, key: object, name: str, /) -> list[Any] | None: ...
 
-ENTRY_KINDS: Final[tuple[str, ...]]
 TAR_STATES: Final[tuple[str, ...]]
 MEMBER: Final[np.dtype[np.void]]
 

@@ -6,7 +6,6 @@ import tarfile
 from pathlib import Path
 
 import tfd
-from tfd import _core
 from tfd._formats import TAR
 from tfd._formats.sniff import open_window
 from tfd._formats.tar.listing import SPARSE, decode_name
@@ -14,6 +13,7 @@ from tfd._formats.tar.walk import Walk, read_content
 from tfd._storage.local import local
 
 END = bytes(1024)
+KINDS = ("file", "file", "hardlink", "symlink", "directory", "other")  # By the kernel's `EntryKind`.
 USTAR, GNU, V7 = b"ustar\x0000", b"ustar  \0", b""
 
 
@@ -154,7 +154,7 @@ def parsed(path):
         for members, text in Walk(window, None, headers_only=False):
             for row in members.tolist():
                 *_, at, size, code, _ = row
-                name, link, kind = decode_name(text[at : at + size]), "", _core.ENTRY_KINDS[code]
+                name, link, kind = decode_name(text[at : at + size]), "", KINDS[code]
                 if code > SPARSE:
                     link = decode_name(text[at + size + 1 : text.index(0, at + size + 1)])
                 data = read_content(window, row, None)

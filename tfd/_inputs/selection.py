@@ -50,9 +50,9 @@ def _is_never_data(path: str) -> bool:
     return name.startswith("._") or name in (".DS_Store", "_SUCCESS") or bool(_NEVER_DATA.search(name))
 
 
-def is_data(path: Location, wanted: Format | None, check_content: bool) -> bool:
+def is_data(path: Location) -> bool:
     """Return whether a file is a shard, judged without its neighbours."""
-    return not _LEFTOVER.search(path.name) and _is_shard(path, wanted, check_content)
+    return not _LEFTOVER.search(path.name) and _is_shard(path, None, check_content=True)
 
 
 def _is_shard(path: Location, wanted: Format | None, check_content: bool) -> bool:

@@ -85,9 +85,7 @@ def data_paths(words: Sequence[Location]) -> list[Location]:
         if folder.store.is_mounted and {file.name for file in folder.store.list(folder).files} <= names:
             words = list(dict.fromkeys(folder if word.folder == text else word for word in words))
     ignored = {
-        word
-        for word in words
-        if word.is_local_file() and not is_data(word, None, True) and sniff(word).format is None
+        word for word in words if word.is_local_file() and not is_data(word) and sniff(word).format is None
     }
     given = {word.text: word for word in words}
     ignored |= {given[copy] for copy, original in leftovers(given, given).items() if original in given}

@@ -23,7 +23,6 @@ cdef enum TarState:
     TAR_LONG_NAME
     TAR_LONE_ZEROS
 
-ENTRY_KINDS = ("file", "file", "hardlink", "symlink", "directory", "other")
 TAR_STATES = ("entry", "cut", "zeros", "bad header", "bad pax", "long headers", "long name", "lone zeros")
 
 # The spans point into the parsed bytes. A NULL pointer means "not given".
