@@ -114,11 +114,12 @@ def column_of(query: Query, batch: _core.Batch, locate: Callable[[int], str]) ->
 
     parser, parsed = parse("int64")
     if (first := parsed.failure) and first[0] == "kind":
-        parser, parsed = parse(dtype := DTYPES[str(first[4])])
+        parser, parsed = parse(DTYPES[str(first[4])])
         if (other := parsed.failure) and other[0] == "kind":
+            (before, usual), (at, odd) = sorted((each[1], DTYPES[str(each[4])]) for each in (first, other))
             raise SchemaError(
-                f"{locate(first[1])}: {name!r} has another type here, {dtype}, than the "
-                f"{DTYPES[str(other[4])]} of {locate(other[1])}. Write all of its values with one type."
+                f"{locate(at)}: {name!r} has another type here, {odd}, than the {usual} of {locate(before)}. "
+                "Write all of its values with one type."
             )
     levels: list[Any]
     values, levels, _, absent, *_ = parser.finish(parsed, locate, "binary")[0][name]
