@@ -260,6 +260,7 @@ BAD = {
         "damaged|truncated",
     ),
     "no video": (sound_only, "no video stream"),
+    "all edited out": (lambda: patched(video(), b"elst", 12, 2**30), "no frames"),
     "huge count": (lambda: patched(video(), b"stsz", 8, 2**31 - 1), "damaged|truncated"),
     "zeroed": (lambda: (file := video())[:1500] + bytes(1500) + file[3000:], "damaged|Invalid data"),
 }

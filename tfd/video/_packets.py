@@ -153,6 +153,8 @@ def _from_all(container: Any, stream: Any, clip: Clip, draw: float, seeks: bool)
         stamps, tick = list(range(len(stamps))), 1 / float(stream.guessed_rate or 25)
     else:
         stamps = sorted(stamp for stamp in stamps if stamp >= packets[0].pts)
+    if not stamps:
+        raise ValueError("its video stream shows no frames")
     wanted = [stamps[number] for number in clip._choose(np.array(stamps) * tick, draw)]
     wanted = _on_screen(stamps, wanted[0], clip, tick) if clip.fps else wanted
     if counted or not seeks:
