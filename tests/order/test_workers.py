@@ -282,3 +282,13 @@ def test_ctrl_c_between_two_starts_leaves_no_worker(tmp_path, monkeypatch):
     while not os.waitpid(children[1], os.WNOHANG)[0]:
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def test_a_worker_does_not_collect_among_the_objects_of_its_parent(tmp_path):
+    ours = []
+
+    def walks_ours(batch):
+        return any(each is ours for each in gc.get_objects())
+
+    with Loader(tfrecords(tmp_path), 4, workers=1, transform=walks_ours, remainder="drop") as loader:
+        assert next(iter(loader)) is False

@@ -218,18 +218,32 @@ class ExternalShards:
         narrow = np.minimum(self.costs.gaps, int(_WASTE * extents["size"].mean()))
         gaps = np.where(self._rows["compression"] == b"", narrow, self.costs.gaps)
         requests = Requests(extents, self.costs._replace(gaps=gaps))
+        numbers, most = range(len(requests)), most_requests()
 
         def read(number: int) -> None:
             with contextlib.suppress(CorruptDataError):  # The damage may be in a gap.
                 requests.read(number, self.read_into, counter)
 
-        async def fetch(number: int) -> None:
-            await requests.fetch(number, self.fetch_into, counter)
+        async def fetch(first: int) -> None:
+            """Make many requests in one call, since waking this thread for each adds a sixth to its cost."""
+            import asyncio
+
+            some = numbers[first : first + most]
+            tasks = [asyncio.create_task(requests.fetch(n, self.fetch_into, counter)) for n in some]
+            try:
+                for task in tasks:
+                    await task
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
 
         files = requests.prefetched.requests["file"].tolist()
         executor = executor_for([self._paths[file] for file in files])
         # A thread's read of a compressed shard may go on where the last batch's ended.
         on_threads = any(self._paths[n].store.is_mounted or self._compressed.is_compressed[n] for n in files)
-        request: Any = read if on_threads or not executor else fetch
-        list(ordered_map(request, range(len(requests)), executor, 4 * most_requests()))
+        if on_threads or not executor:
+            list(ordered_map(read, numbers, executor, 4 * most))
+        else:
+            list(ordered_map(fetch, numbers[::most], executor, 4))
         return requests.prefetched

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import random
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -92,6 +93,7 @@ class BatchMaker:
         self.skips = "skip" in (self.on_corrupt, self.on_error)
 
     def prepare_worker(self, number: int) -> None:
+        gc.freeze()  # A full collection would walk all of the parent's objects, and so copy their pages.
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)  # Its thread pool does not survive a fork.
         if self.worker_init is not None:
