@@ -227,16 +227,18 @@ class _Handler(BaseHTTPRequestHandler):
         if self.fault == "cut" and drop is None:
             drop = stop = (start + stop) // 2
             self.close_connection = True
-        for at in range(start, stop, 1 << 18):
-            piece = data[at : min(stop, at + (1 << 18))]
+        try:
+            for at in range(start, stop, 1 << 18):
+                piece = data[at : min(stop, at + (1 << 18))]
+                with server.lock:
+                    server.sent += len(piece)
+                self.wfile.write(b"%x\r\n%s\r\n" % (len(piece), piece) if chunked else piece)
+            if stalls:
+                with contextlib.suppress(OSError):
+                    self.connection.recv(1)
+        finally:  # The client may hang up before the stall.
             with server.lock:
-                server.sent += len(piece)
-            self.wfile.write(b"%x\r\n%s\r\n" % (len(piece), piece) if chunked else piece)
-        if stalls:
-            with contextlib.suppress(OSError):
-                self.connection.recv(1)
-            with server.lock:
-                server.stalled -= 1
+                server.stalled -= stalls
         if chunked and drop is None:
             self.wfile.write(b"0\r\n\r\n")
         return None
