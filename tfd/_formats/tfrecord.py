@@ -34,7 +34,8 @@ class Chunk(NamedTuple):
 
 def frame_ahead(window: Window, threads: int, verify: bool, size: int = 0) -> Window:
     """Prefetch on threads that also split and check the records, for `read_chunks` with this `verify`."""
-    return window.prefetch(threads, size, functools.partial(_core.read_frames, verify=verify))
+    first = int.from_bytes(window.data[:8], "little")
+    return window.prefetch(threads, size, functools.partial(_core.read_frames, verify=verify), first)
 
 
 def _split_ahead(window: Window, verify: bool) -> Iterator[Chunk]:

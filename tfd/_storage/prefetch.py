@@ -96,7 +96,7 @@ class Prefetcher:
         self._pool = _pools.setdefault(block_bytes, collections.deque(maxlen=128))
         self._group: TaskGroup | None = None
         self._is_started = False
-        self.has_large_records = False  # If so, a local block gets as much space before it as in it.
+        self.room = 0  # The least space before a block of a local file.
         self.restart(offset)
 
     def restart(self, offset: int) -> None:
@@ -159,7 +159,7 @@ class Prefetcher:
         if size == self._block_bytes and (self._is_started or not self._threads):
             buffer = _pooled_buffer(self._pool, size)
         else:  # The few blocks of a local file come from the reader's own heap, which outlasts the file.
-            start = size if self.has_large_records and self._threads else start
+            start = max(start, self.room)
             buffer = np.empty(start + size, np.uint8).data
         self._blocks.append(Block(buffer, start, self._submit(buffer[start:], self._end)))
         self._end += size

@@ -125,15 +125,19 @@ class Window(Closing):
             if blocks:
                 self._prefetch_file(functools.partial(_fetch, file), *blocks)
 
-    def _prefetch_file(self, read: ReadBlock, block_bytes: int, depth: int, threads: int = 0) -> None:
+    def _prefetch_file(self, read: ReadBlock, block_bytes: int, depth: int, threads: int = 0) -> Prefetcher:
         start, stop = self.stream.consumed, self.stream.size or 0
         self._prefetcher, self._by_offset = Prefetcher(read, start, stop, block_bytes, depth, threads), True
+        return self._prefetcher
 
-    def prefetch(self, threads: int, size: int = 0, examine: Examine | None = None) -> Window:
+    def prefetch(
+        self, threads: int, size: int = 0, examine: Examine | None = None, record: int = 0
+    ) -> Window:
         """Read a local file ahead on `threads` threads, or inflate a compressed one on one. Returns `self`.
 
         Reading starts now on the first `size` bytes of a remote or compressed file. `examine` reads the
-        blocks of a plain local file, and `findings` gets the offset and result of the latest ones.
+        blocks of a plain local file, and `findings` gets the offset and result of the latest ones. Each block
+        has room before it for a `record` of that size, which the last one cut.
         """
         stream, file = self.stream, self.stream.file
         if stream.stored is not None:
@@ -147,7 +151,7 @@ class Window(Closing):
             def read(buffer: memoryview, at: int) -> tuple[int, Any]:
                 return examine(file.fileno(), at, buffer) if examine else (file.read_into(buffer, at), None)
 
-            self._prefetch_file(read, BLOCK_BYTES, threads + 2, threads)
+            self._prefetch_file(read, BLOCK_BYTES, threads + 2, threads).room = min(2 * record, BLOCK_BYTES)
         else:
             depth = max(2, min(size, _INFLATED_BYTES) // BLOCK_BYTES)
             fill = functools.partial(_fill, stream)
@@ -178,8 +182,6 @@ class Window(Closing):
             self.data = buffer[start - len(self.data) : start + got]
         elif len(parts) > 1:
             self.data = np.concatenate([np.frombuffer(part, np.uint8) for part in parts]).data
-            if self._prefetcher:
-                self._prefetcher.has_large_records = True
 
     def need(self, size: int, ahead: int = CHUNK_BYTES) -> bool:
         """Fill `data` to `size` bytes, and about `ahead` more. Returns False if the stream ends first."""
