@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Iterator
 from typing import Any
 
+from tfd._util.cancel import check_cancelled
 from tfd._util.containers import is_cut
 from tfd._util.imports import require_extra
 
@@ -49,3 +51,15 @@ def open_media(file: Any, purpose: str, **options: str) -> Any:
         raise ValueError("the file is truncated")
     source.seek(at)
     return container
+
+
+def all_packets(container: Any) -> Iterator[Any]:
+    """Yield the packets of every stream. Then raise ValueError if they end before the file should."""
+    seconds = 0.0
+    for packet in container.demux():
+        check_cancelled()
+        if packet.pts is not None:
+            seconds = max(seconds, (packet.pts + (packet.duration or 0)) * packet.time_base)
+        yield packet
+    if "matroska" in container.format.name and seconds + 0.5 < (container.duration or 0) / 1e6:
+        raise ValueError("the file is truncated")

@@ -9,7 +9,7 @@ from typing import Any
 from tfd._util.cancel import check_cancelled
 from tfd._util.images import ORIENTATION_TAG
 from tfd._util.imports import require_extra
-from tfd._util.media import open_media, pyav
+from tfd._util.media import all_packets, open_media, pyav
 from tfd._util.recording import measure
 
 HEADERS = {
@@ -92,10 +92,4 @@ def _media(file: Any, wanted: set[str]) -> _Found:
 
 def _count(video: Any) -> int:
     """Count a stream's frames by reading all of its container's packets."""
-    container, frames, end = video.container, 0, 0.0
-    for packet in container.demux():
-        frames += packet.stream is video and packet.size > 0 and not packet.is_discard
-        end = max(end, ((packet.pts or 0) + (packet.duration or 0)) * (packet.time_base or 0))
-    if "matroska" in container.format.name and end + 0.5 < (container.duration or 0) / 1e6:
-        raise ValueError("the file is truncated")
-    return frames
+    return sum(p.stream is video and p.size > 0 and not p.is_discard for p in all_packets(video.container))

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfd._read.tables.member import Member
-from tfd._util.cancel import check_cancelled
 from tfd._util.containers import box, parts
-from tfd._util.media import open_media
+from tfd._util.media import all_packets, open_media
 from tfd.video._clips import Clip
 
 _ROUNDING = 1e-3  # Matroska's times are in milliseconds.
@@ -135,16 +134,12 @@ def _from_index(source: Any, container: Any, stream: Any, clip: Clip, draw: floa
 def _from_all(container: Any, stream: Any, clip: Clip, draw: float, seeks: bool) -> list[Run]:
     """Read every packet, for a container without an index of all its frames."""
     packets: list[Any] = []
-    end, tick = 0.0, float(stream.time_base)
-    for packet in container.demux():
-        check_cancelled()
-        if packet.pts is not None:
-            end = max(end, (packet.pts + (packet.duration or 0)) * packet.time_base)
+    tick = float(stream.time_base)
+    for packet in all_packets(container):
         if packet.size and packet.stream is stream and (packets or packet.is_keyframe):
             packets.append(packet)
-    is_short = "matroska" in container.format.name and end + 0.5 < (container.duration or 0) / 1e6
-    if "mp4" in container.format.name:  # In fragments.
-        is_short = any(last.pos + last.size > container.size for last in stream.index_entries[-1:])
+    last_entry = stream.index_entries[-1:] if "mp4" in container.format.name else ()  # In fragments.
+    is_short = any(last.pos + last.size > container.size for last in last_entry)
     if is_short or not packets or packets[-1].is_corrupt:
         raise ValueError(_TRUNCATED if packets else "its video stream has no frames")
     stamps = [packet.pts for packet in packets if not packet.is_discard]
