@@ -203,3 +203,16 @@ def test_transformed_episodes_match_the_directory_that_they_were_saved_to(tmp_pa
     kept.write(tmp_path / "new")
     found = tfd.diff(kept, tmp_path / "new", by="content")
     assert found.same == len(kept) and not found
+
+
+@pytest.mark.parametrize(("values", "dtype"), [(range(6), "int64"), ("abcdef", "string")])
+def test_a_feature_list_s_steps_count(tmp_path, values, dtype):
+    stored, specified = [], []
+    for step in [], [2], [3]:
+        with tfd.TFRecordWriter(path := tmp_path / f"{sum(step)}.tfrecord") as writer:
+            writer.write({"key": "k"}, feature_lists={"s": np.reshape(list(values), [-1, *step]).tolist()})
+        stored.append(tfd.Dataset(path).map(dict))
+        specified.append(tfd.Dataset(path, {"s": tfd.FixedLenSequenceFeature(step, dtype)}))
+    for sides in stored, specified:
+        same = [[tfd.diff(a, b, by="content", features=["s"]).same for b in stored] for a in sides]
+        assert same == np.eye(3).tolist()
