@@ -291,6 +291,8 @@ CUT = {
     "MPEG-PS": {"kind": "vob", "codec": "mpeg2video"},
     "Ogg": {"kind": "ogg", "codec": "libvpx"},
     "IVF": {"kind": "ivf", "codec": "libvpx"},
+    "NUT": {"kind": "nut"},
+    "Y4M": {"kind": "yuv4mpegpipe", "codec": "rawvideo"},
 }
 
 
@@ -312,6 +314,25 @@ def test_a_cut_file_is_not_a_shorter_one(tmp_path, in_ranges, name):
     for view, at in itertools.product(views, (1, 2, 3)):
         with pytest.raises(tfd.SchemaError, match="truncated"):
             view[at]
+
+
+@pytest.mark.parametrize(
+    "kind, codec, pixels",
+    [("mxf", "mpeg2video", "yuv420p"), ("gif", "gif", "rgb8"), ("apng", "apng", "rgb24")],
+)
+def test_a_cut_animation_or_mxf_is_refused(tmp_path, kind, codec, pixels):
+    with av.open(out := io.BytesIO(), "w", format=kind) as container:
+        stream = container.add_stream(codec, 25)
+        coder = stream.codec_context
+        coder.width, coder.height, coder.pix_fmt = 64, 64, pixels
+        for frame in np.random.default_rng(0).integers(0, 256, (10, 64, 64, 3), np.uint8):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        container.mux(stream.encode())
+    file = out.getvalue()
+    view = tar_of(tmp_path, [file, file[: len(file) * 3 // 4]]).decode_video({"mp4": EvenFrames(2)})
+    assert view[0]["mp4"].shape == (2, 64, 64, 3)
+    with pytest.raises(tfd.SchemaError, match="truncated"):
+        view[1]
 
 
 def test_declared_lengths_are_not_believed(tmp_path):

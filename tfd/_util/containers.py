@@ -10,7 +10,7 @@ from typing import Any
 
 from tfd._util.cancel import check_cancelled
 
-_HEAD = 32
+_HEAD, _TAIL = 32, 64 << 10
 _SEGMENT = b"\x18S\x80g"
 _END_TAG = re.compile(  # ID3v1, with its year; the footers of APE, Lyrics3 and ID3v2.
     rb"(?s)(?:TAG.{90}[\0 \d]{4}.{31}|APETAGEX.{4}(.{4}).{7}(.).{8}|(\d{6})LYRICS200|3DI(\x04.{6}))\Z"
@@ -85,6 +85,12 @@ def ends_within_page(data: bytes) -> bool:
     return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
 
 
+def _lacks_index(tail: bytes) -> bool:
+    """A NUT file ends with its index, the index's size and a checksum."""
+    size = int.from_bytes(tail[-12:-4], "big")
+    return not (tail[-size:].startswith(b"NX\xddg/#\xe6N") or len(tail) == _TAIL < size < 1 << 28)
+
+
 def tag_size(data: bytes) -> int:
     """Return the size of the ID3v2 tag at the start, if any."""
     return 10 + sum(byte << 7 * n for n, byte in enumerate(data[9:5:-1])) if data[:3] == b"ID3" else 0
@@ -123,6 +129,7 @@ _TAILS: dict[str, Callable[[bytes], bool]] = {
         tail[-at::-n][:8].strip(b"G") for at, n in ((188, 188), (188, 192), (204, 204))
     ),
     "ogg": ends_within_page,
+    "nut": _lacks_index,
     "apng": lambda tail: b"IEND" not in tail,
     "gif": lambda tail: b"\0;" not in tail[-32:] and tail[-1] != 0,  # Some writers leave out the last byte.
 }
@@ -132,7 +139,7 @@ def is_cut(file: Any, kind: str) -> bool:
     """Return whether a file ends within one of its parts."""
     size, head, end = file.seek(0, io.SEEK_END), b"", 0
     if kind in _TAILS:
-        return _TAILS[kind](read_at(file, max(0, size - 65536), 65536))
+        return _TAILS[kind](read_at(file, max(0, size - _TAIL), _TAIL))
     for head, start, end in parts(file, *_LAYOUTS[kind]) if kind in _LAYOUTS else ():
         if head[:4] == _SEGMENT and end - start > 12:  # It has a size, and what follows it is not played.
             break

@@ -55,11 +55,13 @@ def open_media(file: Any, purpose: str, **options: str) -> Any:
 
 def all_packets(container: Any) -> Iterator[Any]:
     """Yield the packets of every stream. Then raise ValueError if they end before the file should."""
-    seconds = 0.0
+    seconds, stop = 0.0, 0
     for packet in container.demux():
         check_cancelled()
         if packet.pts is not None:
             seconds = max(seconds, (packet.pts + (packet.duration or 0)) * packet.time_base)
+        stop = max(stop, (packet.pos or 0) + packet.size)
         yield packet
-    if "matroska" in container.format.name and seconds + 0.5 < (container.duration or 0) / 1e6:
+    is_short = "matroska" in container.format.name and seconds + 0.5 < (container.duration or 0) / 1e6
+    if is_short or (container.format.name == "yuv4mpegpipe" and stop < container.size):
         raise ValueError("the file is truncated")
