@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfd import _core
-from tfd._features.ragged import Steps, has_steps
+from tfd._features.ragged import has_steps
 from tfd._read.table import Table, recovering
 from tfd._read.tables import RecordTable
 from tfd._read.views.files import Payloads, Records
@@ -126,7 +126,7 @@ def _plain(value: Any) -> Any:
         return value.encode("utf-8", "surrogateescape") if isinstance(value, str) else bytes(value)
     if value is None or isinstance(value, Mapping):
         return None if value is None else sorted(_flattened(value, ""))
-    if isinstance(value, Steps) or has_steps(value):
+    if has_steps(value):
         return [_plain([step] if isinstance(step, bytes) else step) for step in value]  # Records store these.
     kinds = set(map(type, value)) if isinstance(value, list) else None
     if kinds == {list} and len(set(map(len, value))) == 1:  # Text with a shape.
