@@ -235,18 +235,24 @@ def stream_loss(context: Context) -> Iterator[Row]:
     cases = [(1000, BATCH, 1), *itertools.product((100, 2000), (32, 1024), (1, 8))]
     full: dict[tuple[int, ...], float] = {}
     # Small records are more, or one round of lanes would take them all and be as good as a full shuffle.
-    for record_bytes, count in ((200, 8_000_000), (2000, 2_000_000), (110_000, 2_000_000)):
+    for record_bytes, most in (
+        (200, 8_000_000),
+        (2000, 2_000_000),
+        (20_000, 2_000_000),
+        (110_000, 2_000_000),
+    ):
         name, excesses = f"records of {quantity(record_bytes, 'B')}", []
-        with (
-            context.scratch() as scratch,
-            softmax.of_size(scratch, record_bytes, context.scaled(count)) as ds,
-        ):
-            for classes, size, ranks in cases[:1] if context.smoke else cases:
-                loss, key = partial(_loss, ds, classes, size, ranks), (count, classes, size * ranks)
-                full[key] = full.get(key) or loss(True)
-                excesses.append(100 * (loss("stream") / full[key] - 1))
-                label = f"{name}, {classes:,} classes, batches of {ranks} × {size:,}: excess loss, percent"
-                yield Row(label, "", excesses[-1], max_value=1, detail=True)
+        for count in (most,) if context.smoke else (most, 600_000, 100_000):
+            with (
+                context.scratch() as scratch,
+                softmax.of_size(scratch, record_bytes, context.scaled(count)) as ds,
+            ):
+                for classes, size, ranks in cases[:1] if context.smoke else cases:
+                    loss, key = partial(_loss, ds, classes, size, ranks), (count, classes, size * ranks)
+                    full[key] = full.get(key) or loss(True)
+                    excesses.append(100 * (loss("stream") / full[key] - 1))
+                    label = f"{count:,} {name}, {classes:,} classes, batches of {ranks} × {size:,}"
+                    yield Row(f"{label}: excess loss, percent", "", excesses[-1], max_value=1, detail=True)
         yield Row(
             f"stream order on sorted {name}: worst excess loss, percent", "", max(excesses), max_value=1
         )

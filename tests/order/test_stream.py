@@ -54,6 +54,13 @@ def test_sorted_data_trains_as_well_as_under_a_full_shuffle(tmp_path, record_byt
     assert ours < 1.01 * full < few_lanes
 
 
+@pytest.mark.parametrize("record_bytes", [50_000, 110_000, 300_000])
+def test_so_do_classes_of_a_few_large_records(tmp_path, record_bytes):
+    ds = of_size(tmp_path, record_bytes, 20_000)
+    full, ours = (held_out_loss(each, len(ds), 2000) for each in (tfd.Sampler(ds, 250), stream(ds, 250)))
+    assert ours < 1.01 * full
+
+
 def test_any_few_rounds_take_evenly_from_all_of_the_data(tmp_path):
     sampler = stream(of_size(tmp_path, 110_000, 1_000_000), 256)
     period = saved(sampler)["lanes"] * saved(sampler)["run_length"]
@@ -231,7 +238,8 @@ def test_frozen_states_with_default_lanes_resume_on_the_same_samples(name):
 def test_the_frozen_defaults_of_version_4(tmp_path):
     frozen = json.loads((ROOT / "tests" / "data" / "state-v4" / "defaults.json").read_text())
     for record_bytes, cases in frozen.items():
-        ds = of_size(tmp_path, int(record_bytes), 100_003)
-        for batch_size, world_size, *expected in cases:
-            sampler = stream(ds, batch_size, rank=0, world_size=world_size)
-            assert [saved(sampler)["lanes"], saved(sampler)["run_length"], checksum_of(sampler)] == expected
+        ds = of_size(tmp_path, int(record_bytes), 4_000_037)
+        for length, batch_size, world_size, *expected in cases:
+            sampler = stream(ds[:length], batch_size, rank=0, world_size=world_size)
+            checksum = checksum_of(itertools.islice(sampler, 400))
+            assert [saved(sampler)["lanes"], saved(sampler)["run_length"], checksum] == expected

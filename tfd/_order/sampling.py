@@ -102,7 +102,8 @@ class Sampling:
     def _base(self, length: int, sizes: SampleSizes | None, world_size: int, batch_size: int) -> Order:
         order, seed = Order(length, self.seed), self.seed
         if self.shuffle == "stream":
-            shape = choose_shape(sizes or SampleSizes(), batch_size, world_size, self.lanes, self.run_length)
+            sizes = sizes or SampleSizes()
+            shape = choose_shape(length, sizes, batch_size, world_size, self.lanes, self.run_length)
             order = StreamOrder(length, seed, shape)
             if (lanes := shape.lanes) % world_size:
                 warn(

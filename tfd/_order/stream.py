@@ -21,9 +21,11 @@ _PARTS = 4  # A run is shuffled in this many parts, so that a small buffer can r
 _LANE_MULTIPLE = 240  # It has many divisors, and so suits many world sizes.
 _MOST_LANES_PER_RANK = 1440  # That a large batch asks for.
 _MIXING_LANES = 3840  # About two for each of 2,000 sorted classes. With one, a model's loss rises by 2%.
-_LANES_PER_RUN_SAMPLE = 256  # Shorter runs need fewer lanes to mix as well.
+# With fewer lanes, a run is a burst of one class. That does no harm with this many lanes for each of its
+# samples: the first number in any dataset, and the second in one of `_LONG_DATA * run_length ** 2` or more.
+_LANES_PER_RUN_SAMPLE, _LONG_DATA = (480, 160), 40_000
 _LONG_RUN_BYTES = 1 << 20
-_SHORT_RUN = 6  # Samples. With fewer, requests and not bytes limit the speed of images of 100 KB.
+_FAST_RUN = 6  # Long data gets at least this. With less, requests limit the speed of images of 100 KB.
 # A round fits in half of the default buffer, which tracks up to 2 million samples in a few bytes each.
 _ROUND_BYTES, _TRACKING_BYTES, _LEAST_SAMPLE_BYTES = 460 << 20, 32, 240
 _EVEN_VERSION = 4
@@ -50,7 +52,12 @@ def _round_up(number: int, unit: int) -> int:
 
 
 def choose_shape(
-    sizes: SampleSizes, batch_size: int, world_size: int, lanes: int | None, run_length: int | None
+    length: int,
+    sizes: SampleSizes,
+    batch_size: int,
+    world_size: int,
+    lanes: int | None,
+    run_length: int | None,
 ) -> Shape:
     """Fill in the defaults, which spend the buffer on lanes first and on the length of runs second.
 
@@ -69,11 +76,15 @@ def choose_shape(
     memory = max(_ROUND_BYTES, fewest * _LONG_RUN_BYTES)
     samples = memory // max(_LEAST_SAMPLE_BYTES, sizes.sample_bytes + _TRACKING_BYTES)
     pairs = -(-sizes.sources // 2)  # A run of a mix takes a request for each source. Allow twice the usual.
-    short = run_length or min(long, max(sizes.shortest_run, _SHORT_RUN * pairs))
-    wanted = min(min(_MIXING_LANES, math.isqrt(_LANES_PER_RUN_SAMPLE * samples)) // pairs, samples // short)
+    in_any, in_long = (samples // each for each in _LANES_PER_RUN_SAMPLE)
+    harmless = math.isqrt(max(1, in_any, min(length // _LONG_DATA, max(in_long, _FAST_RUN**2))))
+    run, enough = run_length or min(long, max(sizes.shortest_run, harmless * pairs)), _MIXING_LANES // pairs
+    wanted = min(enough, samples // run)
     multiple = _LANE_MULTIPLE * (4 if wanted > 8 * _LANE_MULTIPLE else 1)  # Then 64 ranks can resume it too.
     lanes = max(fewest, wanted - wanted % multiple)
-    return Shape(_round_up(lanes, unit), run_length or max(short, min(long, samples // lanes)), True)
+    if wanted == enough and not run_length:
+        run = max(run, min(long, samples // lanes))
+    return Shape(_round_up(lanes, unit), run, True)
 
 
 def uneven_lanes(lanes: int, world_size: int) -> str:
