@@ -87,7 +87,7 @@ class Loader(loader.Loader):
         return self._layout.batch_size
 
     def __iter__(self) -> Iterator[Any]:
-        return self._cursor.loop(self._batches)
+        return self._cursor.hand_out(self._cursor.loop(self._batches))
 
     def _batches(
         self, schedule: Schedule, steps: Iterator[ReadPosition]

@@ -128,7 +128,7 @@ class Loader(Resumable, Closing):
     def __iter__(self) -> Iterator[Any]:
         self._refuse_trainers()
         self._refuse_copies()
-        return self._cursor.loop(self._pipeline.batches)
+        return self._cursor.hand_out(self._cursor.loop(self._pipeline.batches))
 
 
 def loader_arguments(ds: Dataset, batch_size: int | Budget, options: dict[str, Any]) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from tfd._order import frameworks, ranks
+from tfd._order.ahead import SamplerCursor
 from tfd._order.budget import Budget
-from tfd._order.cursor import Cursor
 from tfd._order.order import ReadPosition, Shuffle
 from tfd._order.resumable import Resumable
 from tfd._order.sampling import DEFAULT_WINDOW, Sampling
@@ -61,10 +61,11 @@ class Sampler(Resumable):
         block_size: Shuffle blocks of this many consecutive samples, then the samples within each window.
         window: How many blocks make a window.
         lanes: For "stream": how many places in the data are read in turn. By default enough to mix sorted
-            data: 3,840 for small records, 720 for those of 100 KB, and about a global batch if that is more.
-            Default lanes also spread their runs evenly, so passing the same number gives another order.
+            data: 3,840 for small records; for those of 100 KB, from 1,440 in a short dataset to 720 in a long
+            one; and about a global batch if that is more. Default lanes also spread their runs evenly, so
+            passing the same number gives another order.
         run_length: For "stream": how many consecutive samples a lane takes before it moves. By default as
-            many as the default buffer holds for every lane, up to 1 MiB. With `lanes`, it is 1 MiB of them.
+            many as fit the default buffer and mix well, up to 1 MiB. With `lanes`, it is 1 MiB of them.
             Packed rows get at least 256. If only a length is given, a sample counts as 4 KiB.
         epochs: How many epochs one iteration gives. None is endless.
         weights: A number for each sample. Each epoch draws as many samples as the dataset has, with
@@ -80,6 +81,8 @@ class Sampler(Resumable):
     Raises:
         InputError: An argument is out of range, or the dataset is too small to give every rank a batch.
     """
+
+    _cursor: SamplerCursor
 
     def __init__(
         self,
@@ -107,9 +110,11 @@ class Sampler(Resumable):
             schedule = sampling.schedule(
                 length, known.sizes, *ranks.resolve(rank, world_size), lambda: sources_of(view)
             )
-            self._cursor = Cursor(schedule, known.identity, known.settings)
+            self._cursor = SamplerCursor(schedule, known.identity, known.settings)
         else:
-            self._cursor = Cursor(sampling.schedule(length, None, *ranks.resolve(rank, world_size)), None)
+            self._cursor = SamplerCursor(
+                sampling.schedule(length, None, *ranks.resolve(rank, world_size)), None
+            )
 
     @property
     def drop_last(self) -> NoReturn:
@@ -121,8 +126,7 @@ class Sampler(Resumable):
     def __iter__(self) -> Iterator[NDArray[np.int64]]:
         self._refuse_trainers()
         self._refuse_copies()
-        look, ahead = lead(self)
-        return _Iteration(self._cursor, self._cursor.loop(_batches, look), ahead)
+        return self._cursor.hand_out(_Iteration(self._cursor, self._cursor.loop(_batches, lead()[0])))
 
     def _before(self, step: int) -> ReadPosition:
         progress = self._cursor.schedule.before_step(self._cursor.loop_start, step)
@@ -149,7 +153,7 @@ class Sampler(Resumable):
 
         Args:
             steps: How many batches you have used since the start of the latest iteration. Pass it if your
-                own code draws ahead, or wraps the sampler for a `DataLoader` with workers.
+                own code takes batches ahead of their use. What a `DataLoader` draws ahead never counts.
 
         Raises:
             InputError: The iteration has fewer steps.
@@ -168,21 +172,12 @@ class _Iteration(Iterator["NDArray[np.int64]"]):
     the next epoch, the batches drawn ahead would be thrown away, or that epoch would come twice.
     """
 
-    def __init__(self, cursor: Cursor, batches: Generator[NDArray[np.int64], None, None], ahead: int) -> None:
+    def __init__(self, cursor: SamplerCursor, batches: Generator[NDArray[np.int64], None, None]) -> None:
         self._cursor, self._batches, self._started = cursor, batches, False
-        self._ahead, self._calls = ahead, 0
 
     def __next__(self) -> NDArray[np.int64]:
-        cursor, self._started, self._calls = self._cursor, True, self._calls + 1
-        batch = next(self._batches, None)
-        if self._calls == 1:
-            self._origin = cursor.loop_start
-        if self._ahead and cursor.loop_start is self._origin:
-            # A DataLoader asks once more for each batch that it hands over, even after our last.
-            cursor.unused = cursor.schedule.before_step(self._origin, max(0, self._calls - self._ahead))
-        if batch is None:
-            raise StopIteration
-        return batch
+        self._started = True
+        return self._cursor.draw(self._batches)
 
     def close(self) -> None:
         self._batches.close()

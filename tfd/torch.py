@@ -111,8 +111,7 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
         )
 
     def __iter__(self) -> Iterator[Any]:
-        self._feed.is_starting = frameworks.calling() is None
-        return self._feed.batches()
+        return self._feed.loop()
 
     def __len__(self) -> int:
         return self._feed.length()

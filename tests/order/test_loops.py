@@ -1,5 +1,7 @@
 """Loops that only look, loops that overlap, and what a loader gives by default."""
 
+import gc
+import itertools
 import sys
 from types import SimpleNamespace
 
@@ -80,24 +82,76 @@ def test_a_loop_that_saves_a_state_is_no_look():
     assert state == saved(loader) and len(flat(loader)) == 56
 
 
-@pytest.mark.parametrize("lengths", [(32, 32), (32, 56), (56, 32), (8, 8)])
-def test_zipped_loaders_resume_as_an_unbroken_run(kind, lengths):
-    def run(states=()):
-        loaders, seen, saves = [kind(length, 8) for length in lengths], [], []
+@pytest.fixture
+def small_heap():
+    """A state from a zip's last step searches the heap, which other tests have filled."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+def zipped(loaders):
+    while True:
+        for batches in zip(*loaders, strict=False):
+            yield list(batches)
+
+
+def counted(loaders):
+    while True:
+        for (_, first), *others in zip(enumerate(loaders[0]), *loaders[1:], strict=False):
+            yield [first, *others]
+
+
+def zipped_by_epoch(loaders):
+    for epoch in itertools.count(min(loaders, key=len).state_dict()["epoch"]):
+        for loader in loaders:
+            loader.set_epoch(epoch)
+        yield from zip(*loaders, strict=False)
+
+
+def forever(loader):
+    while True:
+        yield from loader
+
+
+def one_goes_on(loaders):
+    others = [forever(loader) for loader in loaders[1:]]
+    while True:
+        yield from zip(loaders[0], *others, strict=False)
+
+
+def by_hand(loaders):
+    iterators = [iter(loader) for loader in loaders]
+    while True:
+        batches = [next(iterator, None) for iterator in iterators]
+        for n in [n for n, batch in enumerate(batches) if batch is None]:
+            iterators[n] = iter(loaders[n])
+            batches[n] = next(iterators[n])
+        yield batches
+
+
+@pytest.mark.parametrize("lengths", [(32, 32), (24, 40), (40, 24), (8, 8), (40, 16, 32)])
+@pytest.mark.parametrize("steps", [zipped, counted, zipped_by_epoch, one_goes_on, by_hand])
+def test_several_loaders_resume_at_every_step_as_an_unbroken_run(kind, lengths, steps, small_heap):
+    def run(count, states=()):
+        loaders = [kind(length, 8) for length in lengths]
         for loader, state in zip(loaders, states, strict=False):
             loader.load_state_dict(state)
-        for _ in range(loaders[lengths.index(min(lengths))].epoch, 3):
-            for step, pair in enumerate(zip(*loaders, strict=False), 1):
-                seen.append([batch.tolist() for batch in pair])
-                if not states and step < min(lengths) // 8:
-                    saves.append((len(seen), list(map(saved, loaders))))
-            saves.append((len(seen), list(map(saved, loaders))))
-        return seen, saves
+        for batches in itertools.islice(steps(loaders), count):
+            yield [batch.tolist() for batch in batches], states or list(map(saved, loaders))
 
-    seen, saves = run()
-    assert len({tuple(second) for _, second in seen}) == len(seen)
-    for taken, states in saves if kind is KINDS["restart"] or len(set(lengths)) == 1 else saves[:4]:
-        assert run(states)[0][:4] == seen[taken:][:4], taken
+    seen, saves = zip(*run(10), strict=True)
+    assert len({tuple(batches[1]) for batches in seen}) == len(seen)
+    for taken, states in enumerate(saves[:6], 1):
+        assert tuple(batches for batches, _ in run(4, states)) == seen[taken:][:4], taken
+
+
+def test_a_zip_leaves_no_loop_that_is_held_elsewhere_or_goes_on(kind):
+    short, long = kind(16, 8), kind(56, 8)
+    batches = iter(long)
+    assert [saved(long)["position"] for _ in zip(short, batches, strict=False)] == [8, 16]
+    short, long = kind(16, 8), kind(32, 8)
+    assert [saved(long)["position"] for _ in itertools.zip_longest(short, long)] == [8, 16, 24, 32]
 
 
 def test_two_loops_at_once_are_refused(kind):

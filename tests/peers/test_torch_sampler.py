@@ -1,5 +1,6 @@
 """A Sampler under PyTorch's DataLoader and torchdata's StatefulDataLoader, with the default collate."""
 
+import copy
 import io
 import itertools
 import json
@@ -84,18 +85,77 @@ def test_state_after_any_step(tmp_path, workers, steps):
     assert seen == list(itertools.chain(*epochs_of(dataset, 2)))
 
 
+class Wrapped:
+    """A user's own batch sampler around ours."""
+
+    def __init__(self, sampler, how):
+        self.sampler, self.how, self.kept = sampler, how, None
+
+    def __iter__(self):
+        return getattr(self, self.how)()
+
+    def lists(self):
+        return (batch.tolist() for batch in self.sampler)
+
+    def merged(self):
+        batches = iter(self.sampler)
+        for batch in batches:
+            yield [*batch, *next(batches, ())]
+
+    def endless(self):
+        for epoch in itertools.count(self.sampler.epoch):
+            if epoch != self.sampler.epoch:
+                self.sampler.set_epoch(epoch)
+            yield from self.sampler
+
+    def in_rounds(self):
+        self.kept = self.kept or itertools.chain.from_iterable(itertools.repeat(self.sampler))
+        return itertools.islice(self.kept, 7)
+
+
+def history(kind, how, workers, persistent, length):
+    """What a script sees that looks, breaks off its loops at every distance from their end, and saves."""
+    sampler = tfd.Sampler(length, 4)
+    loader = loader_of(
+        range(length), Wrapped(sampler, how) if how else sampler, workers, "fork", persistent, kind
+    )
+    seen = [next(iter(loader)).tolist()] if how not in ("merged", "in_rounds") else []
+    for steps in 2, 3, 4, 11, 9, 11:
+        for batch in itertools.islice(loader, steps):
+            resumed = tfd.Sampler(length, 4)
+            resumed.load_state_dict(sampler.state_dict())
+            seen += [batch.tolist(), next(iter(resumed)).tolist(), next(iter(copy.copy(sampler))).tolist()]
+    return seen
+
+
+@pytest.mark.parametrize("how", [None, "lists", "merged", "endless", "in_rounds"])
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize(("persistent", "length"), [(False, 40), (True, 40), (True, 12)])
+def test_batches_drawn_ahead_are_not_consumed(kind, how, persistent, length):
+    assert history(kind, how, 2, persistent, length) == history(DataLoader, how, 0, False, length)
+
+
 @pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.parametrize("steps", [2, 7, 9, 10])
-def test_batches_drawn_ahead_are_not_consumed(persistent, steps):
-    sampler, twin = tfd.Sampler(40, 4), tfd.Sampler(40, 4)
-    loader, seen = loader_of(range(40), sampler, 2, persistent=persistent), []
-    next(iter(loader))
-    for batch in itertools.islice(loader, steps):
-        seen.append(batch.tolist())
-        assert len(seen) == 10 or (sampler.epoch, sampler.state_dict()["position"]) == (0, 4 * len(seen))
-    for _ in range(sampler.epoch, 2):
-        seen += [batch.tolist() for batch in loader]
-    assert seen == [batch.tolist() for _ in range(2) for batch in twin]
+def test_a_state_from_the_last_step_is_still_in_its_epoch(persistent):
+    sampler = tfd.Sampler(24, 4)
+    states = [sampler.state_dict() for _ in loader_of(range(24), sampler, 2, persistent=persistent)]
+    assert [(state["epoch"], state["position"]) for state in states] == [(0, n) for n in range(4, 25, 4)]
+    assert sampler.epoch == 1
+
+
+@pytest.mark.parametrize("inner_workers", [0, 2])
+def test_a_look_inside_a_loop_with_workers_changes_nothing(inner_workers):
+    sampler, twin = tfd.Sampler(28, 4), tfd.Sampler(28, 4)
+    for _ in range(2):
+        for batch, expected in zip(loader_of(range(28), sampler, 2), twin, strict=True):
+            next(iter(loader_of(range(28), sampler, inner_workers)))
+            assert (batch.tolist(), sampler.state_dict()) == (expected.tolist(), twin.state_dict())
+
+
+def test_two_loops_with_workers_at_once_are_refused():
+    loader = loader_of(range(80), tfd.Sampler(80, 4), 2)
+    with pytest.raises(tfd.InputError, match="make a second loader"):
+        list(zip(loader, loader, strict=False))
 
 
 def test_an_endless_sampler_brings_each_batch_its_own_epoch(tmp_path):
@@ -155,3 +215,22 @@ def test_stateful_dataloader_resumes_mid_epoch_and_at_its_ends(tmp_path, workers
     assert [count for _, count, _ in saved] == [STEPS, STEPS + 3, 2 * STEPS, 2 * STEPS]
     for epoch, count, state in saved:
         assert run(epoch, state)[0] == expected[count:], (epoch, count)
+
+
+@pytest.mark.parametrize("wrapper", ["tqdm", "DataLoader"])
+def test_a_zip_of_wrapped_loaders_resumes_from_its_last_step(wrapper):
+    def run(*states):
+        long, short = tfd.Sampler(24, 4), tfd.Sampler(8, 4)
+        for sampler, state in zip((long, short), states, strict=False):
+            sampler.load_state_dict(state)
+        wrap = {"tqdm": pytest.importorskip("tqdm").tqdm, "DataLoader": lambda s: loader_of(range(24), s, 0)}[
+            wrapper
+        ]
+        return [
+            (one.tolist(), other.tolist(), long.state_dict(), short.state_dict())
+            for _ in range(short.epoch, 2)
+            for one, other in zip(wrap(long), wrap(short), strict=False)
+        ]
+
+    steps = run()
+    assert run(*steps[1][2:]) == steps[2:] != []

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from tfd._order.order import ReadPosition, State
 from tfd._order.schedule import Schedule
+from tfd._order.zips import Loops
 from tfd._util.checks import at_least
 from tfd.errors import InputError
 
@@ -30,7 +31,6 @@ class Cursor:
     With `restart`, each loop is a new epoch, except just after `load`.
     """
 
-    unused: ReadPosition | None = None  # Where the items begin that a DataLoader has only drawn ahead.
     _stepped_at = _cut_at = -1  # The thread's steps at our latest, and when a loop beside ours ended.
 
     def __init__(
@@ -54,7 +54,7 @@ class Cursor:
 
     @property
     def epoch(self) -> int:
-        return (self.next_start() if self.is_restored else self.unused or self.progress).epoch
+        return (self.next_start() if self.is_restored else self.progress).epoch
 
     def next_start(self) -> ReadPosition:
         """Return where a loop would start now."""
@@ -67,7 +67,7 @@ class Cursor:
         self.progress, self.is_restored, self._pinned = progress, restored, pinned
         if not progress.position and (order := self.schedule.order.restarted()) is not self.schedule.order:
             self.schedule = self.schedule._replace(order=order)
-        self.loop_start, self.step, self.unused = self.next_start(), None, None
+        self.loop_start, self.step = self.next_start(), None
         self._seeks, self._undo, self._may_look = self._seeks + 1, None, True
 
     def set_epoch(self, epoch: int) -> None:
@@ -102,10 +102,18 @@ class Cursor:
         not hold if a state was saved in it, or if the loop before was a look too.
         """
         self._has_looked_inside &= not self._is_left
-        outer = None if self._is_left or self._has_looked_inside else dict(vars(self))
+        outer = dict(vars(self)) if self._may_look_inside() else None
         self.end_look()
         self.loop_start = self.next_start()
         return self._run(produce, look, outer)
+
+    def _may_look_inside(self) -> bool:
+        return not (self._is_left or self._has_looked_inside)
+
+    def hand_out(self, iterator: Iterator[_T]) -> Iterator[_T]:
+        """Note the iterator over a loop that the user gets."""
+        _loops.add(iterator, self)
+        return iterator
 
     def end_look(self, was_used: bool = False) -> None:
         """Take back a loop that has been only a look, unless its batch is known to have been used."""
@@ -120,7 +128,7 @@ class Cursor:
     ) -> Generator[_T, None, None]:
         self.end_look()
         loop = self._loops = self._loops + 1
-        self.progress, self._stepped_at = self.unused or self.progress, _thread.steps
+        self._stepped_at = _thread.steps
         _thread.cursors.add(self)
         while True:
             schedule, undo = self.schedule, (self.progress, self.is_restored, self._pinned)
@@ -164,9 +172,27 @@ class Cursor:
                             other._cut_at = _thread.steps
                     return
 
+    def _ends_beside(self, other: Cursor) -> bool:
+        """Return whether another loop has taken its last step along with our latest."""
+        if other._is_left or abs(other._stepped_at - self._stepped_at) >= len(_thread.cursors):
+            return False
+        following = other.schedule.next_epoch(other.progress)
+        return other.schedule.is_finished(other.progress) and following.first_epoch == following.epoch
+
+    def _after_zip(self) -> ReadPosition:
+        """Return the progress. In the last step of a `zip`, return where that will leave it."""
+        progress, schedule = self.progress, self.schedule
+        end = 0 if self._ends_beside(self) else _loops.ending_beside(self, self._ends_beside)
+        if end > 0:  # The zip takes one more item, and drops it.
+            progress = schedule.after(next(schedule.steps(progress), progress))
+        if end and self._restart:
+            start = ReadPosition(progress.epoch + 1, 0, progress.epoch + 1)
+            return progress._replace(position=schedule.order.length) if schedule.epochs == 1 else start
+        return progress
+
     def state(self, progress: ReadPosition | None = None) -> dict[str, Any]:
         """Return the state to save. Its keys are a stored format."""
-        progress, order = progress or self.unused or self.progress, self.schedule.order
+        progress, order = progress or self._after_zip(), self.schedule.order
         self._undo = self._undo if self._is_left else None
         fields = {
             "dataset": self._dataset and str(self._dataset),
@@ -221,4 +247,4 @@ class Cursor:
             raise InputError(f"The state is damaged: {dict(state)}")
 
 
-_thread = _Thread()
+_thread, _loops = _Thread(), Loops[Cursor]()

@@ -13,12 +13,12 @@ from tfd.errors import InputError
 _DEPTH = 12  # Enough for a few of the user's wrappers.
 
 
-def _callers(module: str) -> Iterator[FrameType]:
+def _callers(*modules: str) -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(2) if "torch" in sys.modules else None
     for _ in range(_DEPTH):
         if frame is None:
             return
-        if frame.f_globals.get("__name__") == module:
+        if frame.f_globals.get("__name__") in modules:
             yield frame
         frame = frame.f_back
 
@@ -47,11 +47,17 @@ def is_fetching() -> bool:
     return any(_callers("torch.utils.data._utils.fetch"))
 
 
-def lead(sampler: object) -> tuple[int, int]:
-    """Count the items drawn for a loop's first batch, and those ahead that only `sampler` can track."""
-    for frame in _callers("torch.utils.data.dataloader"):
+def lead() -> tuple[int, int]:
+    """Count the items of a batch, and the batches drawn ahead, for a DataLoader that is starting a loop."""
+    for frame in _callers("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader"):
         if (loader := frame.f_locals.get("loader")) is not None:
-            ahead = loader.num_workers * (loader.prefetch_factor or 0)
-            is_plain = loader._index_sampler is sampler and not hasattr(loader, "state_dict")
-            return (1 + ahead) * (loader.batch_size or 1), ahead * is_plain
+            return loader.batch_size or 1, loader.num_workers * (loader.prefetch_factor or 0)
     return 1, 0
+
+
+def drawing() -> Any:
+    """Return the iterator of a DataLoader with workers, if it is drawing a batch or noting where it is."""
+    frame: FrameType | None = sys._getframe(1) if "torch" in sys.modules else None
+    while frame is not None and frame.f_code.co_name not in ("_try_put_index", "_get_main_state"):
+        frame = frame.f_back
+    return frame and frame.f_locals.get("self")

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -204,6 +204,10 @@ class Feed(Uncopied):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.cursor(moving=True).load(state)
+
+    def loop(self) -> Iterator[Any]:
+        self.is_starting = frameworks.calling() is None
+        return self._cursor.hand_out(self.batches())
 
     def batches(self, start: ReadPosition | None = None) -> Generator[Any, None, None]:
         """Run one loop. It begins at the first `next`, since Lightning sets the epoch after `iter`."""

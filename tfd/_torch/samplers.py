@@ -84,6 +84,9 @@ class FeedBatchSampler:
         return self.sampler.feed.schedule().steps_in_loop()
 
     def __iter__(self) -> Iterator[Any]:
+        return self.sampler.feed.cursor().hand_out(self._batches())
+
+    def _batches(self) -> Iterator[Any]:
         cursor = self.sampler.feed.cursor(starting=True)
         cursor.end_look()
         schedule, first = cursor.schedule, cursor.next_start().first_epoch

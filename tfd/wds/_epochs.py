@@ -221,7 +221,8 @@ class Epochs:
         if not self._is_first or current_worker().loader_id is not None:
             return iterate(self.begin())
         before, self._is_first = [(each, each.upcoming()) for each in (self, inner) if each], False
-        return _undone_if_left(iterate(self.begin()), lead(self)[0], before)
+        size, ahead = lead()
+        return _undone_if_left(iterate(self.begin()), size * (1 + ahead), before)
 
     def upcoming(self) -> int:
         """Return the epoch that the next iteration will be."""

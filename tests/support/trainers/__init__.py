@@ -93,6 +93,7 @@ CASES = {
         "short evaluations, shuffled": Case(SHUFFLED, {"evaluate": 2}),
         "tensor parallel, two loaders": Case(SHUFFLED, {"mesh": "tp", "combine": "min_size"}),
         "two loaders": Case(SHUFFLED, {"combine": "min_size"}),
+        "two loaders, skipping": Case(SHUFFLED, {"combine": "min_size", "skip": True}),
     },
     "transformers": {
         **COMMON,

@@ -64,8 +64,8 @@ def run(job, ds, make, options, save=None, resume=None, steps=None, accumulate=1
     model, optimizer, train, validation, scheduler = accelerator.prepare(
         model, optimizer, train, validation, scheduler
     )
-    second = accelerator.prepare(make(ds, options)) if combine else None
-    length, done = steps * accumulate if steps else len(train), 0
+    second = accelerator.prepare(make(ds[: loaders.SHORT], options)) if combine else None
+    length, done = steps * accumulate if steps else len(second or train), 0
     if resume:
         accelerator.load_state(resume)
         done = int(resume.rpartition("/")[2])

@@ -1,0 +1,119 @@
+"""Keeps what the workers of PyTorch's DataLoader draw ahead from a Sampler from counting as consumed.
+
+The DataLoader's iterator numbers its batches, and keeps those that are under way in a dict, which outlasts
+the loop. The cursor is copied after each draw. Whatever lies between the loader and the sampler, the copy for
+the last batch that was handed over is then the cursor that there would be without workers.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from tfd._order.cursor import Cursor
+from tfd._order.order import ReadPosition, State
+from tfd._order.torch_loader import drawing
+
+_T = TypeVar("_T")
+
+
+class _Draws:
+    """Those of one loop of a DataLoader. `on_end` is called when its iterator is gone."""
+
+    def __init__(self, iterator: Any, start: Cursor, on_end: Callable[[object], None]) -> None:
+        self._iterator, self._under_way = weakref.ref(iterator, on_end), iterator._task_info
+        self.marks = collections.deque([(-1, start)])  # After each draw, with the batch that it was for.
+
+    def is_by(self, iterator: Any) -> bool:
+        return getattr(iterator, "_task_info", None) is self._under_way
+
+    def add(self, iterator: Any, mark: Cursor) -> None:
+        self.marks.append((iterator._send_idx, mark))
+        while self.marks[1][0] < min(self._under_way, default=iterator._send_idx):
+            self.marks.popleft()
+
+    def is_running(self, if_unknown: bool = False) -> bool:
+        """With persistent workers, nothing tells a loop's last step from its end."""
+        iterator: Any = self._iterator()
+        if not self.is_by(iterator) or iterator._shutdown or getattr(iterator, "_finished", False):
+            return False
+        return if_unknown or bool(self._under_way) or not iterator._persistent_workers
+
+    def was_look(self) -> bool:
+        return bool(min(self._under_way, default=self.marks[-1][0]) <= 1)
+
+    def used(self, if_unknown: bool) -> Cursor:
+        iterator: Any = self._iterator()
+        is_running = self.is_running(if_unknown)
+        handed_over = min(self._under_way, default=iterator._send_idx if is_running else math.inf)
+        mark = next(mark for batch, mark in reversed(self.marks) if batch < handed_over)
+        mark._is_left = not is_running or drawing() is not None  # torchdata's own snapshots save nothing yet.
+        return mark
+
+
+class SamplerCursor(Cursor):
+    """Only the DataLoader that is drawing, and the user's code that it calls, see how far it has drawn."""
+
+    _draws: _Draws | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._used().__getstate__()
+
+    @property
+    def epoch(self) -> int:
+        return self._used().epoch
+
+    def state(self, progress: ReadPosition | None = None) -> dict[str, Any]:
+        # At the very end of an epoch, a state that stays in it suits more ways to resume.
+        return self._used(if_unknown=True).state(progress) if self._is_ahead() else super().state(progress)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._take_back()
+        super().set_epoch(epoch)
+
+    def load(self, state: State) -> None:
+        self._take_back()
+        super().load(state)
+
+    def draw(self, items: Iterator[_T]) -> _T:
+        """Take the next item of a loop."""
+        iterator, former = drawing(), self._draws
+        self._take_back()
+        if iterator is None:
+            return next(items)
+        if self._draws is None:
+            outer = former if former and former.is_running() else None
+            self._draws = _Draws(iterator, self._mark(), functools.partial(self._go_back_to, outer))
+        try:
+            return next(items)
+        finally:
+            self._draws.add(iterator, self._mark())
+
+    def _may_look_inside(self) -> bool:
+        return self._draws.is_running() if self._draws else super()._may_look_inside()
+
+    def _mark(self) -> Cursor:
+        mark = object.__new__(Cursor)
+        vars(mark).update(vars(self), _draws=None)
+        return mark
+
+    def _is_ahead(self) -> bool:
+        return self._draws is not None and not self._draws.is_by(drawing())
+
+    def _used(self, if_unknown: bool = False) -> Cursor:
+        return self._draws.used(if_unknown) if self._draws and self._is_ahead() else self._mark()
+
+    def _take_back(self) -> None:
+        if self._is_ahead():
+            used = self._used()
+            seeks = self._seeks + (used.progress != self.progress)
+            vars(self).update(vars(used), _seeks=seeks, _loops=self._loops, _is_left=self._is_left)
+
+    def _go_back_to(self, outer: _Draws | None, _: object) -> None:
+        """After a look inside another loop, let that go on undisturbed."""
+        if outer and outer.is_running() and self._draws and self._draws.was_look():
+            vars(self).update(vars(outer.marks[-1][1]), _draws=outer)
