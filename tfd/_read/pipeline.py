@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from tfd._order.order import Positions
 
 _WORKERS_PER_THREAD = 4  # One thread sends them their steps, and one receives their batches.
-_LIGHT_BYTES = 256 << 10
+_LIGHT_BYTES, _HEAVY_BYTES = 256 << 10, 8 << 20  # Of a batch.
 _FAILURE_SPAN, _MOST_FAILURES = 100, 0.9  # More failures than that, among so many samples, are a bug.
 
 
@@ -140,15 +140,19 @@ class Pipeline:
                 maker.make_in_worker, maker.prepare_worker, self.workers, self.start_method
             )
         has_functions = known.is_mapped or maker.transform or maker.collate
-        is_light = known.sample_bytes * _rows(schedule) <= _LIGHT_BYTES and not has_functions
+        size, threads = known.sample_bytes * _rows(schedule), self.threads
+        is_light = size <= _LIGHT_BYTES and not has_functions
+        is_remote = not any(table.config.paths[0].store.is_mounted for table in known.tables)
+        if threads is None and is_remote and size >= _HEAVY_BYTES and not (has_functions or known.decoded):
+            threads = 1  # It copies faster than the bytes come, and each thread's heap keeps a few batches.
         planner = self._start_planner(schedule, first)
         positions, steps = PositionsAhead(schedule), itertools.chain([first], steps)
         load = functools.partial(self._load, schedule, positions, planner)
         with planner or contextlib.nullcontext():
             if self._pool is not None:
                 yield from self._from_workers(self._pool, schedule, planner, steps)
-            elif self.threads is not None:
-                yield from ordered_map(load, steps, self.threads, max(1, self.threads - 1 + self.prefetch))
+            elif threads is not None:
+                yield from ordered_map(load, steps, threads, max(1, threads - 1 + self.prefetch))
             else:
                 yield from map_while_quick(load, steps) if is_light else ()
                 self._tuner = self._tuner or ThreadTuner(cpu_share(), self.prefetch)

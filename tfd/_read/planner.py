@@ -28,6 +28,8 @@ from tfd._util.threads import TaskGroup
 # In flight. That is 2 GB/s for requests of 64 ms, and bounds the memory of those that read across gaps.
 _MOST_BYTES = 128 << 20
 
+_Request = tuple[PlannedWindow, int, int]  # With its number there, and its size.
+
 
 class Planner(Closing):
     """Reads ahead from `start` to the end of the schedule's run. Every step must go through `reading`."""
@@ -43,7 +45,7 @@ class Planner(Closing):
         self._limits = max(table.concurrency() for table in view.description.tables)
         self._reading = self._bytes = 0  # The requests in flight, and their size.
         self._waiting = 0  # The batches that wait for them.
-        self._bug: Exception | None = None
+        self._bug: BaseException | None = None
         self._readers, self._planning = TaskGroup(IO_EXECUTOR), TaskGroup(1)
         self._planner = self._planning.submit(self._plan_run, start)
 
@@ -113,45 +115,63 @@ class Planner(Closing):
                 self._start_readers()
                 self._wait(lambda: len(self._windows) < 2)
 
-    def _start_readers(self) -> None:
-        """Start the most urgent requests: coroutines for remote files, and threads' calls for others."""
+    def _start_readers(self, takes_one: bool = False) -> _Request | None:
+        """Start the most urgent requests: coroutines for remote files, and threads' calls for others.
+
+        With `takes_one`, return the first remote one for the caller to make.
+        """
+        taken = None
         for window in self._windows:
             while (requests := window.requests) and (number := window.started) < len(requests):
                 if self._reading >= self._limits[self._waiting > 0] or self._bytes >= _MOST_BYTES:
-                    return
+                    return taken
                 file, size = requests.file_and_size(number)
                 window.started += 1
                 window.running.add(number)
                 self._reading, self._bytes = self._reading + 1, self._bytes + size
-                if self._plans.is_remote(file):
-                    self._readers.start(self._fetch, window, number, size)
-                else:
+                if not self._plans.is_remote(file):
                     self._readers.submit(self._read, window, number, size)
+                elif takes_one and taken is None:
+                    taken = window, number, size
+                else:
+                    self._readers.start(self._fetch, (window, number, size))
+        return taken
 
     def _read(self, window: PlannedWindow, number: int, size: int) -> None:
-        with self._request(window, number, size):
+        try:
             if window.requests:
                 window.requests.read(number, self._plans.read_into, self._counter)
+        except (Exception, Cancelled) as error:
+            self._note_failure(window, number, error)
+        self._finish(window, number, size, takes_one=False)
 
-    async def _fetch(self, window: PlannedWindow, number: int, size: int) -> None:
-        with self._request(window, number, size):
-            if window.requests:
-                await window.requests.fetch(number, self._plans.fetch_into, self._counter)
+    async def _fetch(self, request: _Request | None) -> None:
+        """Go from one request to the next. A task for each would start them in bursts.
 
-    @contextlib.contextmanager
-    def _request(self, window: PlannedWindow, number: int, size: int) -> Iterator[None]:
-        """Note how a request ends, and start the next."""
-        try:
-            yield
-        except (*READ_FAULTS, Cancelled) as error:
-            if isinstance(error, ConnectionError):
-                window.outages.append((number, error.with_traceback(None)))
-        except Exception as error:  # A bug must not show only as slowness.
+        The objects of a burst set off the garbage collector, which then takes a quarter of the loop's time.
+        """
+        while request:
+            window, number, size = request
+            try:
+                if window.requests:
+                    await window.requests.fetch(number, self._plans.fetch_into, self._counter)
+            except (Exception, Cancelled) as error:
+                self._note_failure(window, number, error)
+            request = self._finish(window, number, size, takes_one=True)
+
+    def _note_failure(self, window: PlannedWindow, number: int, error: BaseException) -> None:
+        if isinstance(error, ConnectionError):
+            window.outages.append((number, error.with_traceback(None)))
+        elif not isinstance(error, (*READ_FAULTS, Cancelled)):  # A bug must not show only as slowness.
             self._bug = error
+
+    def _finish(self, window: PlannedWindow, number: int, size: int, takes_one: bool) -> _Request | None:
+        """Note that a request has ended, and start the next."""
         with contextlib.suppress(Cancelled), self._changed:
             check_cancelled()
             window.running.remove(number)
             self._reading, self._bytes = self._reading - 1, self._bytes - size
             if self._waiting and window.has_read(number + 1):
                 self._changed.notify_all()
-            self._start_readers()
+            return self._start_readers(takes_one)
+        return None
