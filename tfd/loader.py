@@ -35,7 +35,8 @@ class Loader(Resumable, Closing):
         transform: Applied to each batch, on the threads or in the workers. It is given `__mask__`, and what
             it returns keeps the mask. If it changes the number of rows, it must return its own.
         threads: By default one for each CPU in this rank's share of the host, and fewer or none where that
-            proves faster. With 0, batches are made in the caller.
+            proves faster. Large batches that are only copied from a server get one. With 0, batches are
+            made in the caller.
         workers: Make the batches in this many processes instead, for functions that hold the GIL. They last
             until the loader is closed or collected.
         start_method: How workers start: "fork", "spawn" or "forkserver". By default, as in multiprocessing.

@@ -76,11 +76,13 @@ def bucket_image(context: Context) -> Iterator[Row]:
     with _served(context, data) as (server, sources):
         link = _bare(context, server, data, *bare.LONG_RANGES)
         passes = _median_passes(context, sources, "stream")
+        longer = _median_passes(context, sources, "stream", run_length=6)  # The default for millions of them.
         peer = _litdata(context, server, data, _epoch_rate)  # It downloads gigabytes at a time.
-    for source, done in zip(sources, passes, strict=True):
+    for source, done, long in zip(sources, passes, longer, strict=True):
         label = f"stream order, {source.label}"
         rows = [Row(label, "/s", done.rate, *peer, min_ratio=2)] if peer else []
-        rows.append(Row(label, "B/s", done.rate * source.sample_bytes, "bare", link, min_ratio=0.85))
+        for name, each in ((label, done), (f"{label}, `run_length=6`", long)):
+            rows.append(Row(name, "B/s", each.rate * source.sample_bytes, "bare", link, min_ratio=0.85))
         yield from source.shown(*rows, _memory_row(f"private memory, {source.label}", done, BUFFER))
 
 
@@ -425,19 +427,22 @@ def _loader_pass(
     buffer_bytes: int = BUFFER,
     seconds: float = _SECONDS,
     batch: int = BATCH,
+    **options: Any,
 ) -> _Pass:
     """Read one epoch, or as much of it as the time allows. The wait for the first batch is on the clock."""
     with source.open() as dataset, sampling(anonymous_memory) as memory:
-        loader = tfd.Loader(dataset, source.batch_size(batch), shuffle=shuffle, buffer_bytes=buffer_bytes)
+        loader = tfd.Loader(
+            dataset, source.batch_size(batch), shuffle=shuffle, buffer_bytes=buffer_bytes, **options
+        )
         rate, last = _drain(loader, _seconds(context, seconds))
     _check_batch(source.data, last)
     return _Pass(rate, max(memory))
 
 
-def _median_passes(context: Context, sources: list[_Source], shuffle: Any) -> list[_Pass]:
+def _median_passes(context: Context, sources: list[_Source], shuffle: Any, **options: Any) -> list[_Pass]:
     """Sources take turns. A virtual machine's first use of memory can take longer than the whole pass."""
-    turns = range(context.rounds(3))
-    rounds = [[_isolated(context, _loader_pass, context, each, shuffle) for each in sources] for _ in turns]
+    turns, one_pass = range(context.rounds(3)), partial(_loader_pass, **options)
+    rounds = [[_isolated(context, one_pass, context, each, shuffle) for each in sources] for _ in turns]
     return [
         _Pass(statistics.median(each.rate for each in passes), max(each.memory for each in passes))
         for passes in zip(*rounds, strict=True)
