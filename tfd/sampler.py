@@ -144,8 +144,9 @@ class Sampler(Resumable):
             step: The batch's number, from 0 at the start of the latest iteration.
 
         Raises:
-            InputError: The iteration has no such step.
+            InputError: The iteration has no such step, or its `DataLoader` has `in_order=False`.
         """
+        self._cursor.require_order()
         return self._cursor.schedule.mask(self._before(at_least("step", step, 0)))
 
     def state_dict(self, steps: int | None = None) -> dict[str, Any]:
@@ -156,7 +157,7 @@ class Sampler(Resumable):
                 own code takes batches ahead of their use. What a `DataLoader` draws ahead never counts.
 
         Raises:
-            InputError: The iteration has fewer steps.
+            InputError: The iteration has fewer steps, or its `DataLoader` has `in_order=False`.
         """
         if steps is None:
             return super().state_dict()

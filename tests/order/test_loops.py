@@ -5,6 +5,7 @@ import itertools
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import tfd
@@ -120,6 +121,11 @@ def one_goes_on(loaders):
         yield from zip(loaders[0], *others, strict=False)
 
 
+def one_starts_over(loaders):
+    while True:
+        yield from zip(map(np.asarray, loaders[0]), *map(forever, loaders[1:]), strict=False)
+
+
 def by_hand(loaders):
     iterators = [iter(loader) for loader in loaders]
     while True:
@@ -131,7 +137,7 @@ def by_hand(loaders):
 
 
 @pytest.mark.parametrize("lengths", [(32, 32), (24, 40), (40, 24), (8, 8), (40, 16, 32)])
-@pytest.mark.parametrize("steps", [zipped, counted, zipped_by_epoch, one_goes_on, by_hand])
+@pytest.mark.parametrize("steps", [zipped, counted, zipped_by_epoch, one_goes_on, one_starts_over, by_hand])
 def test_several_loaders_resume_at_every_step_as_an_unbroken_run(kind, lengths, steps, small_heap):
     def run(count, states=()):
         loaders = [kind(length, 8) for length in lengths]

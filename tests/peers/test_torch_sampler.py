@@ -1,6 +1,7 @@
 """A Sampler under PyTorch's DataLoader and torchdata's StatefulDataLoader, with the default collate."""
 
 import copy
+import functools
 import io
 import itertools
 import json
@@ -97,6 +98,9 @@ class Wrapped:
     def lists(self):
         return (batch.tolist() for batch in self.sampler)
 
+    def listed(self):
+        return iter(list(self.sampler))
+
     def merged(self):
         batches = iter(self.sampler)
         for batch in batches:
@@ -150,6 +154,37 @@ def test_a_look_inside_a_loop_with_workers_changes_nothing(inner_workers):
         for batch, expected in zip(loader_of(range(28), sampler, 2), twin, strict=True):
             next(iter(loader_of(range(28), sampler, inner_workers)))
             assert (batch.tolist(), sampler.state_dict()) == (expected.tolist(), twin.state_dict())
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_wrapper_that_lists_its_batches_takes_one_epoch_for_each_loop(kind, persistent):
+    sampler, twin = tfd.Sampler(24, 4), tfd.Sampler(24, 4)
+    for each in sampler, twin:
+        each.load_state_dict(each.state_dict(steps=2))
+    loader = loader_of(range(24), Wrapped(sampler, "listed"), 2, persistent=persistent, kind=kind)
+    for _ in range(3):
+        assert [batch.tolist() for batch in loader] == [batch.tolist() for batch in twin]
+
+
+def test_one_endless_iterator_follows_set_epoch_or_refuses_it():
+    sampler, twin = tfd.Sampler(24, 4), tfd.Sampler(24, 4)
+    batches = iter(loader_of(range(24), Wrapped(sampler, "endless"), 2))
+    for epoch in range(3):
+        sampler.set_epoch(epoch)
+        assert [next(batches).tolist() for _ in range(6)] == [batch.tolist() for batch in twin]
+    sampler.load_state_dict(tfd.Sampler(24, 4).state_dict(steps=2))
+    with pytest.raises(tfd.InputError, match="before the DataLoader's iterator is made"):
+        next(batches)
+
+
+def test_batches_out_of_order_have_no_state_or_mask_until_the_epoch_ends():
+    sampler = tfd.Sampler(24, 4)
+    for step, _ in enumerate(loader_of(range(24), sampler, 2, in_order=False)):
+        for call in sampler.state_dict, functools.partial(sampler.mask, step):
+            with pytest.raises(tfd.InputError, match="Pass in_order=True"):
+                call()
+    assert sampler.state_dict()["epoch"] == 1
 
 
 def test_two_loops_with_workers_at_once_are_refused():

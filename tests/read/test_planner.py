@@ -24,6 +24,8 @@ from tests.support.rlds import FEATURES, episode, robot_at
 from tests.support.servers import FAULTS, Server
 from tests.support.tfds_metadata import prepare
 from tfd import _core
+from tfd._read import pipeline
+from tfd._read.loading import BatchMaker
 from tfd._read.requests import Costs, Requests
 from tfd._util.machine import cpu_count
 
@@ -540,3 +542,19 @@ def test_regrouped_batches_are_read_ahead_even_after_resuming_on_other_ranks(rem
         batches = list(restored(loader, saved(earlier)))
     assert [list(batch["blob"]) for batch in batches] == [list(map(blob, batch)) for batch in wanted]
     assert loader.stats()["requests"] < sum(map(len, wanted)) / 10
+
+
+@pytest.mark.parametrize("transform", [None, dict])
+def test_large_batches_that_are_only_copied_take_one_thread(uncached, monkeypatch, transform):
+    monkeypatch.setattr(pipeline, "cpu_share", lambda: 4)
+    monkeypatch.setattr(pipeline, "_HEAVY_BYTES", 500_000)
+    makers, make = set(), BatchMaker.make
+
+    def noting(*arguments):
+        makers.add(threading.current_thread())
+        time.sleep(0.01)
+        return make(*arguments)
+
+    monkeypatch.setattr(BatchMaker, "make", noting)
+    assert sum(len(batch["n"]) for batch in tfd.Loader(uncached(), 500, transform=transform)) == COUNT
+    assert (len(makers) == 1) == (transform is None)

@@ -11,12 +11,13 @@ import collections
 import functools
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
-from tfd._order.cursor import Cursor
+from tfd._order.cursor import Cursor, Producer
 from tfd._order.order import ReadPosition, State
-from tfd._order.torch_loader import drawing
+from tfd._order.torch_loader import drawing, starting
+from tfd.errors import InputError
 
 _T = TypeVar("_T")
 
@@ -26,6 +27,7 @@ class _Draws:
 
     def __init__(self, iterator: Any, start: Cursor, on_end: Callable[[object], None]) -> None:
         self._iterator, self._under_way = weakref.ref(iterator, on_end), iterator._task_info
+        self._is_in_order = getattr(iterator, "_in_order", True)
         self.marks = collections.deque([(-1, start)])  # After each draw, with the batch that it was for.
 
     def is_by(self, iterator: Any) -> bool:
@@ -43,6 +45,13 @@ class _Draws:
             return False
         return if_unknown or bool(self._under_way) or not iterator._persistent_workers
 
+    def require_order(self) -> None:
+        if not self._is_in_order and (self._under_way or self.is_running()):
+            raise InputError(
+                "With in_order=False, a Sampler cannot tell which batches the DataLoader has handed over. "
+                "Pass in_order=True, or save the state between epochs and use no mask."
+            )
+
     def was_look(self) -> bool:
         return bool(min(self._under_way, default=self.marks[-1][0]) <= 1)
 
@@ -59,6 +68,8 @@ class SamplerCursor(Cursor):
     """Only the DataLoader that is drawing, and the user's code that it calls, see how far it has drawn."""
 
     _draws: _Draws | None = None
+    _interrupted: tuple[_Draws, ReadPosition] | None = None  # By a seek, and where its next batch begins.
+    _asked: tuple[Callable[[], object], str, Cursor] | None = None  # See `loop`.
 
     def __getstate__(self) -> dict[str, Any]:
         return self._used().__getstate__()
@@ -67,22 +78,41 @@ class SamplerCursor(Cursor):
     def epoch(self) -> int:
         return self._used().epoch
 
+    def require_order(self) -> None:
+        if self._draws and self._is_ahead():
+            self._draws.require_order()
+
     def state(self, progress: ReadPosition | None = None) -> dict[str, Any]:
+        self.require_order()
         # At the very end of an epoch, a state that stays in it suits more ways to resume.
         return self._used(if_unknown=True).state(progress) if self._is_ahead() else super().state(progress)
 
     def set_epoch(self, epoch: int) -> None:
-        self._take_back()
+        self._interrupt()
         super().set_epoch(epoch)
 
     def load(self, state: State) -> None:
-        self._take_back()
+        self._interrupt()
         super().load(state)
+
+    def loop(self, produce: Producer[_T], look: int = 1) -> Generator[_T, None, None]:
+        """A DataLoader asks for a loop several times as it starts, and a wrapper may list each at once."""
+        iterator, method = starting()
+        asker, earlier, before = self._asked or (object, "", self)
+        if iterator is not None and asker() is not iterator:
+            before = self._used()
+        elif iterator is not None and method != earlier and not self._draws:
+            self._restore(before)
+        self._asked = None if iterator is None else (weakref.ref(iterator), method, before)
+        return super().loop(produce, look)
 
     def draw(self, items: Iterator[_T]) -> _T:
         """Take the next item of a loop."""
         iterator, former = drawing(), self._draws
-        self._take_back()
+        if self._interrupted:
+            self._go_on(iterator, *self._interrupted)
+        if self._is_ahead():
+            self._restore(self._used())
         if iterator is None:
             return next(items)
         if self._draws is None:
@@ -98,7 +128,7 @@ class SamplerCursor(Cursor):
 
     def _mark(self) -> Cursor:
         mark = object.__new__(Cursor)
-        vars(mark).update(vars(self), _draws=None)
+        vars(mark).update(vars(self), _draws=None, _interrupted=None, _asked=None)
         return mark
 
     def _is_ahead(self) -> bool:
@@ -107,11 +137,26 @@ class SamplerCursor(Cursor):
     def _used(self, if_unknown: bool = False) -> Cursor:
         return self._draws.used(if_unknown) if self._draws and self._is_ahead() else self._mark()
 
-    def _take_back(self) -> None:
-        if self._is_ahead():
-            used = self._used()
-            seeks = self._seeks + (used.progress != self.progress)
-            vars(self).update(vars(used), _seeks=seeks, _loops=self._loops, _is_left=self._is_left)
+    def _restore(self, mark: Cursor) -> None:
+        seeks = self._seeks + (mark.progress != self.progress)
+        vars(self).update(vars(mark), _seeks=seeks, _loops=self._loops, _is_left=self._is_left)
+
+    def _interrupt(self) -> None:
+        self._asked, draws = None, self._draws
+        if draws and self._is_ahead():
+            self._restore(self._used())
+            self._interrupted = None if self._is_left else (draws, self.next_start())
+
+    def _go_on(self, iterator: Any, draws: _Draws, start: ReadPosition) -> None:
+        """A loop with batches under way can outlast only a seek to where it is anyway."""
+        if draws.is_by(iterator):
+            if self.next_start()[:2] != start[:2]:
+                raise InputError(
+                    "The DataLoader drew batches before the Sampler's set_epoch or load_state_dict, and "
+                    "those would come first. Call it before the DataLoader's iterator is made."
+                )
+            vars(self).update(vars(draws.marks[-1][1]), _is_left=False, _draws=draws)
+        self._interrupted = None
 
     def _go_back_to(self, outer: _Draws | None, _: object) -> None:
         """After a look inside another loop, let that go on undisturbed."""

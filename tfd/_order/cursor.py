@@ -182,10 +182,12 @@ class Cursor:
     def _after_zip(self) -> ReadPosition:
         """Return the progress. In the last step of a `zip`, return where that will leave it."""
         progress, schedule = self.progress, self.schedule
-        end = 0 if self._ends_beside(self) else _loops.ending_beside(self, self._ends_beside)
-        if end > 0:  # The zip takes one more item, and drops it.
+        if self._ends_beside(self):
+            return progress
+        is_last, drops_next = _loops.last_step(self, self._ends_beside)
+        if drops_next:
             progress = schedule.after(next(schedule.steps(progress), progress))
-        if end and self._restart:
+        if is_last and self._restart:
             start = ReadPosition(progress.epoch + 1, 0, progress.epoch + 1)
             return progress._replace(position=schedule.order.length) if schedule.epochs == 1 else start
         return progress

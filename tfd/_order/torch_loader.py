@@ -10,6 +10,7 @@ from typing import Any
 
 from tfd.errors import InputError
 
+_ITERATORS = "torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader"
 _DEPTH = 12  # Enough for a few of the user's wrappers.
 
 
@@ -49,10 +50,17 @@ def is_fetching() -> bool:
 
 def lead() -> tuple[int, int]:
     """Count the items of a batch, and the batches drawn ahead, for a DataLoader that is starting a loop."""
-    for frame in _callers("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader"):
+    for frame in _callers(*_ITERATORS):
         if (loader := frame.f_locals.get("loader")) is not None:
             return loader.batch_size or 1, loader.num_workers * (loader.prefetch_factor or 0)
     return 1, 0
+
+
+def starting() -> tuple[Any, str]:
+    """Return the iterator that a DataLoader is making, and the method in which that asks for a loop."""
+    frames = list(_callers(*_ITERATORS))
+    made = next((frame.f_locals["self"] for frame in frames if frame.f_code.co_name == "__init__"), None)
+    return (None, "") if made is None or drawing() is not None else (made, frames[0].f_code.co_name)
 
 
 def drawing() -> Any:

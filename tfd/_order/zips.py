@@ -15,25 +15,39 @@ from types import FrameType, GeneratorType
 from typing import Any, Generic, TypeVar
 
 _Owner = TypeVar("_Owner")
+_Ref = weakref.ref[Iterator[Any]]
 
 
-def _passes_on(holder: object) -> bool:
-    """Return whether this gives an item for each of an iterator's, and ends with it."""
-    frame = holder.gi_frame if type(holder) is GeneratorType else holder
+def _zip_around(ref: _Ref) -> tuple[tuple[object, ...], int]:
+    """Return the members of the zip that alone keeps an iterator alive, and which of them does.
+
+    That searches the heap once for each wrapper.
+    """
+    chain: list[Any] = [ref()]
+    while type(chain[-1]) is not zip:
+        is_shared = sys.getrefcount(chain[-1]) != 3  # Its holder, the list, and this call.
+        holders = [] if is_shared else [each for each in gc.get_referrers(chain[-1]) if each is not chain]
+        if not holders:
+            return (), 0
+        chain.append(holders.pop())
+    return chain[-2], chain[-2].index(chain[-3])
+
+
+def _is_plain(wrapper: object) -> bool:
+    """Return whether this is, or is part of, a wrapper that passes on each item and ends with the last."""
+    frame = wrapper.gi_frame if type(wrapper) is GeneratorType else wrapper
     if type(frame) is FrameType:
         return frame.f_globals.get("__name__", "").partition(".")[0] in ("tqdm", "rich", "accelerate")
-    if type(holder) is dict:  # The attributes of a DataLoader's iterator.
-        return "_sampler_iter" in holder
-    return type(holder).__name__ in ("enumerate", "_SingleProcessDataLoaderIter")
+    if type(wrapper) is dict:  # The attributes of a DataLoader's iterator.
+        return "_sampler_iter" in wrapper
+    return type(wrapper).__name__ in ("enumerate", "islice", "map", "tuple", "_SingleProcessDataLoaderIter")
 
 
-def _place_in_zip(iterator: object) -> tuple[tuple[object, ...], int] | None:
-    for holder in gc.get_referrers(iterator):
-        if type(holder) is tuple and zip in map(type, gc.get_referrers(holder)):
-            return holder, holder.index(iterator)
-        if _passes_on(holder) and (place := _place_in_zip(holder)):
-            return place
-    return None
+def _unwrapped(member: object) -> Iterator[int]:
+    """Yield the identities of what plain wrappers hold."""
+    yield id(member)
+    for inner in gc.get_referents(member) if _is_plain(member) else ():
+        yield from _unwrapped(inner)
 
 
 class Loops(threading.local, Generic[_Owner]):
@@ -41,21 +55,28 @@ class Loops(threading.local, Generic[_Owner]):
 
     def __init__(self) -> None:
         self._owners = weakref.WeakKeyDictionary[Iterator[Any], _Owner]()
+        # The answer of `_beside`, which is slow.
+        self._zipped = weakref.WeakKeyDictionary[Iterator[Any], list[tuple[_Ref, bool]]]()
 
     def add(self, iterator: Iterator[Any], owner: _Owner) -> None:
         self._owners[iterator] = owner
 
-    def _places(self, matches: Callable[[_Owner], bool]) -> list[tuple[tuple[object, ...], int]]:
-        """This searches the heap."""
-        iterators = [iterator for iterator, owner in self._owners.items() if matches(owner)]
-        return [place for iterator in iterators if (place := _place_in_zip(iterator))]
+    def _beside(self, ref: _Ref) -> list[tuple[_Ref, bool]]:
+        """Return the iterators that end this one's zip, each with whether an item of this is then dropped."""
+        members, own = _zip_around(ref)
+        places = {inner: place for place, member in enumerate(members) for inner in _unwrapped(member)}
+        refs = {id(each()): each for each in self._owners.keyrefs()}
+        return [(refs[n], own < place and id(ref()) in places) for n, place in places.items() if n in refs]
 
-    def ending_beside(self, owner: _Owner, is_ending: Callable[[_Owner], bool]) -> int:
-        """Return -1 if a zip will end just before the owner's next item, 1 if just after, or else 0."""
-        if owner not in self._owners.values() or not (ends := self._places(is_ending)):
-            return 0
-        for members, own in self._places(lambda each: each is owner):
-            others = [index for each, index in ends if each is members]
-            if others and sys.getrefcount(members[own]) == 2:  # Else a variable keeps the loop open.
-                return -1 if min(others) < own else 1
-        return 0
+    def last_step(self, owner: _Owner, is_ending: Callable[[_Owner], bool]) -> tuple[bool, bool]:
+        """Return whether the owner's loop is in a zip's last step, and whether that drops its next item."""
+        refs: list[Any] = self._owners.keyrefs()
+        ending = [ref for ref in refs if ref() and is_ending(self._owners[ref()])]
+        for ref in refs if ending else ():
+            if ref() and self._owners[ref()] is owner:
+                if ref() not in self._zipped:
+                    self._zipped[ref()] = self._beside(ref)
+                for other, drops in self._zipped[ref()]:
+                    if other in ending:
+                        return True, drops
+        return False, False
