@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import time
 from contextvars import ContextVar
 from typing import TypeVar
@@ -50,7 +51,8 @@ def sleep(seconds: float) -> None:
 
 def result_of(future: concurrent.futures.Future[_T]) -> _T:
     """Wait for a future's result, unless this thread's task is cancelled meanwhile."""
-    while cancellation.get() is not None and not future.done():
+    while not future.done():  # One long wait would also miss a Ctrl-C that comes just before it.
         check_cancelled()
-        concurrent.futures.wait([future], POLL_SECONDS)
+        with contextlib.suppress(concurrent.futures.TimeoutError):
+            future.exception(POLL_SECONDS)
     return future.result()
