@@ -111,7 +111,7 @@ class SamplerCursor(Cursor):
         iterator, former = drawing(), self._draws
         if self._interrupted:
             self._go_on(iterator, *self._interrupted)
-        if self._is_ahead():
+        if self._draws and not self._draws.is_by(iterator):
             self._restore(self._used())
         if iterator is None:
             return next(items)
