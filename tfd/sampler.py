@@ -157,7 +157,8 @@ class Sampler(Resumable):
                 own code takes batches ahead of their use. What a `DataLoader` draws ahead never counts.
 
         Raises:
-            InputError: The iteration has fewer steps, or its `DataLoader` has `in_order=False`.
+            InputError: The iteration has fewer steps, its `DataLoader` has `in_order=False`, or `steps` is
+                missing and a wrapper may be keeping batches from that `DataLoader`.
         """
         if steps is None:
             return super().state_dict()

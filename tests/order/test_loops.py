@@ -152,6 +152,54 @@ def test_several_loaders_resume_at_every_step_as_an_unbroken_run(kind, lengths, 
         assert tuple(batches for batches, _ in run(4, states)) == seen[taken:][:4], taken
 
 
+def passed_on(loader):
+    yield from loader
+
+
+def through_generators(loaders):
+    yield from zip(*map(passed_on, loaders), strict=False)
+
+
+def from_variables(loaders):
+    iterators = [iter(loader) for loader in loaders]
+    yield from zip(*iterators, strict=False)
+
+
+def until_one_ends(loaders):
+    iterators = [iter(loader) for loader in loaders]
+    while all(batch is not None for batch in (next(iterator, None) for iterator in iterators)):
+        yield
+
+
+@pytest.mark.parametrize("lengths", [(32, 40), (48, 32)])
+@pytest.mark.parametrize("epoch", [through_generators, from_variables, until_one_ends])
+def test_an_epoch_that_resuming_cuts_short_is_an_error(epoch, lengths, small_heap):
+    def run(states=(), set_epoch=False):
+        loaders = [KINDS["restart"](length, 8) for length in lengths]
+        for loader, state in zip(loaders, states, strict=False):
+            loader.load_state_dict(state)
+        for number in range(min(loaders, key=len).epoch, 3):
+            for loader in loaders if set_epoch else ():
+                loader.set_epoch(number)
+            for _ in epoch(loaders):
+                yield list(map(saved, loaders))
+
+    states = list(run())
+    assert all(list(run(states[n])) == states[n + 1 :] for n in range(3))
+    with pytest.warns(tfd.DataWarning), pytest.raises(tfd.InputError, match=r"Call set_epoch\(epoch\)"):
+        list(run(states[3]))
+    assert list(run(states[3], set_epoch=True)) == states[4:]
+
+
+@pytest.mark.parametrize("lengths", [(32, 40), (48, 32)])
+def test_a_state_after_a_zip_that_is_still_held_is_where_the_next_loop_starts(kind, lengths, small_heap):
+    loaders = [kind(length, 8) for length in lengths]
+    progress_bar = enumerate(zip(*loaders, strict=False))
+    assert len(list(progress_bar)) == 4
+    resumed = [restored(kind(n, 8), saved(loader)) for n, loader in zip(lengths, loaders, strict=True)]
+    assert list(map(flat, resumed)) == list(map(flat, loaders))
+
+
 def test_a_zip_leaves_no_loop_that_is_held_elsewhere_or_goes_on(kind):
     short, long = kind(16, 8), kind(56, 8)
     batches = iter(long)

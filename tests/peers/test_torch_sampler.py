@@ -7,6 +7,7 @@ import itertools
 import json
 
 import pytest
+from tqdm import tqdm
 
 import tfd
 from tests.support.training import COUNT, epochs_of, noisy, rows, tars, tfrecords
@@ -101,6 +102,17 @@ class Wrapped:
     def listed(self):
         return iter(list(self.sampler))
 
+    def pooled(self):
+        batches = iter(self.sampler)
+        while pool := list(itertools.islice(batches, 3)):
+            yield from reversed(pool)
+
+    def one_ahead(self):
+        return (batch for batch, _ in itertools.pairwise(itertools.chain(self.sampler, [None])))
+
+    def halved(self):
+        return (half for batch in self.sampler for half in (batch[:2], batch[2:]))
+
     def merged(self):
         batches = iter(self.sampler)
         for batch in batches:
@@ -125,7 +137,8 @@ def history(kind, how, workers, persistent, length):
     )
     seen = [next(iter(loader)).tolist()] if how not in ("merged", "in_rounds") else []
     for steps in 2, 3, 4, 11, 9, 11:
-        for batch in itertools.islice(loader, steps):
+        # After one step, a merged batch looks like the first of a list.
+        for batch in itertools.islice(loader, how == "merged", steps):
             resumed = tfd.Sampler(length, 4)
             resumed.load_state_dict(sampler.state_dict())
             seen += [batch.tolist(), next(iter(resumed)).tolist(), next(iter(copy.copy(sampler))).tolist()]
@@ -142,9 +155,63 @@ def test_batches_drawn_ahead_are_not_consumed(kind, how, persistent, length):
 @pytest.mark.parametrize("persistent", [False, True])
 def test_a_state_from_the_last_step_is_still_in_its_epoch(persistent):
     sampler = tfd.Sampler(24, 4)
-    states = [sampler.state_dict() for _ in loader_of(range(24), sampler, 2, persistent=persistent)]
-    assert [(state["epoch"], state["position"]) for state in states] == [(0, n) for n in range(4, 25, 4)]
-    assert sampler.epoch == 1
+    loader = loader_of(range(24), sampler, 2, persistent=persistent)
+    for epoch in range(2):
+        batches = iter(loader)
+        for step, _ in enumerate(batches, 1):
+            state = sampler.state_dict()
+            assert (sampler.epoch, state["epoch"], state["position"]) == (epoch, epoch, 4 * step)
+        assert sampler.epoch == epoch + 1
+
+
+@pytest.mark.parametrize("how", [None, "lists"])
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("at", [0, 2, 5])
+def test_a_loop_inside_one_over_the_same_persistent_workers_is_refused(kind, how, at):
+    sampler = tfd.Sampler(24, 4)
+    loader = loader_of(range(24), Wrapped(sampler, how) if how else sampler, 2, persistent=True, kind=kind)
+    with pytest.raises(tfd.InputError, match="Make a second DataLoader"):
+        for step, _ in enumerate(loader):
+            if step == at:
+                next(iter(loader))
+
+
+def test_one_function_can_run_loops_over_persistent_workers_inside_each_other():
+    def run(loader, inner=None):
+        count = 0
+        for _ in loader:
+            count += run(inner) if inner else 1
+        return count
+
+    train, val = (loader_of(range(n), tfd.Sampler(n, 4), 1, persistent=True) for n in (12, 8))
+    assert [run(val), run(train, val), run(train, val)] == [2, 6, 6]
+
+
+@pytest.mark.parametrize("how", ["listed", "pooled", "one_ahead", "halved"])
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+def test_a_wrapper_that_keeps_batches_has_the_right_state_or_none(kind, how, workers, persistent):
+    def consumed():
+        return 36 * sampler.state_dict()["epoch"] + sampler.state_dict()["position"]
+
+    sampler = tfd.Sampler(36, 4, shuffle=False)
+    loader = loader_of(range(36), Wrapped(sampler, how), workers, persistent=persistent, kind=kind)
+    for epoch in range(2):
+        seen, refused = [], 0
+        for batch in loader:
+            seen += batch.tolist()
+            try:
+                assert consumed() == 36 * epoch + max(
+                    len(seen), 4
+                )  # Nothing shows that a batch is halved yet.
+            except tfd.InputError as error:
+                refused += "steps=" in str(error)
+            assert sampler.state_dict(steps=1)["position"] == 4
+        assert refused and sorted(seen) == list(range(36))
+        assert consumed() == 36 * (epoch + 1)
+    next(iter(loader))
+    sampler.load_state_dict(sampler.state_dict(steps=1))
+    assert consumed() == 76
 
 
 @pytest.mark.parametrize("inner_workers", [0, 2])
@@ -185,6 +252,11 @@ def test_batches_out_of_order_have_no_state_or_mask_until_the_epoch_ends():
             with pytest.raises(tfd.InputError, match="Pass in_order=True"):
                 call()
     assert sampler.state_dict()["epoch"] == 1
+    loader = loader_of(range(80), tfd.Sampler(80, 4), 2, in_order=False)
+    next(iter(loader))
+    assert len(list(itertools.islice(loader, 9))) == 9
+    with pytest.raises(tfd.InputError, match="set_epoch after a break"):
+        iter(loader)
 
 
 def test_two_loops_with_workers_at_once_are_refused():
@@ -252,20 +324,25 @@ def test_stateful_dataloader_resumes_mid_epoch_and_at_its_ends(tmp_path, workers
         assert run(epoch, state)[0] == expected[count:], (epoch, count)
 
 
-@pytest.mark.parametrize("wrapper", ["tqdm", "DataLoader"])
+@pytest.mark.parametrize("wrapper", ["tqdm", "DataLoader", "workers", "persistent"])
 def test_a_zip_of_wrapped_loaders_resumes_from_its_last_step(wrapper):
     def run(*states):
         long, short = tfd.Sampler(24, 4), tfd.Sampler(8, 4)
         for sampler, state in zip((long, short), states, strict=False):
             sampler.load_state_dict(state)
-        wrap = {"tqdm": pytest.importorskip("tqdm").tqdm, "DataLoader": lambda s: loader_of(range(24), s, 0)}[
-            wrapper
+        loaders = [
+            loader_of(
+                range(24), each, 0 if wrapper == "DataLoader" else 1, persistent=wrapper == "persistent"
+            )
+            for each in (long, short)
         ]
-        return [
-            (one.tolist(), other.tolist(), long.state_dict(), short.state_dict())
-            for _ in range(short.epoch, 2)
-            for one, other in zip(wrap(long), wrap(short), strict=False)
-        ]
+        steps = []
+        for _ in range(short.epoch, 2):
+            for one, other in zip(
+                *(map(tqdm, (long, short)) if wrapper == "tqdm" else loaders), strict=False
+            ):
+                steps.append((one.tolist(), other.tolist(), long.state_dict(), short.state_dict()))
+        return steps
 
     steps = run()
     assert run(*steps[1][2:]) == steps[2:] != []

@@ -10,13 +10,16 @@ from __future__ import annotations
 import collections
 import functools
 import math
+import sys
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
 from tfd._order.cursor import Cursor, Producer
 from tfd._order.order import ReadPosition, State
-from tfd._order.torch_loader import drawing, starting
+from tfd._order.statements import ForStatement
+from tfd._order.torch_loader import asking, drawing, starting
+from tfd._order.wrappers import Demand
 from tfd.errors import InputError
 
 _T = TypeVar("_T")
@@ -29,6 +32,7 @@ class _Draws:
         self._iterator, self._under_way = weakref.ref(iterator, on_end), iterator._task_info
         self._is_in_order = getattr(iterator, "_in_order", True)
         self.marks = collections.deque([(-1, start)])  # After each draw, with the batch that it was for.
+        self._statement: ForStatement | None = None
 
     def is_by(self, iterator: Any) -> bool:
         return getattr(iterator, "_task_info", None) is self._under_way
@@ -37,19 +41,37 @@ class _Draws:
         self.marks.append((iterator._send_idx, mark))
         while self.marks[1][0] < min(self._under_way, default=iterator._send_idx):
             self.marks.popleft()
+        if iterator._persistent_workers and not self._statement:
+            self._statement = ForStatement.drawing()
 
     def is_running(self, if_unknown: bool = False) -> bool:
-        """With persistent workers, nothing tells a loop's last step from its end."""
+        """With persistent workers, only a `for` statement tells a loop's last step from its end."""
+        is_held = sys.getrefcount(self._iterator()) > 2  # By more than its DataLoader and this call.
         iterator: Any = self._iterator()
         if not self.is_by(iterator) or iterator._shutdown or getattr(iterator, "_finished", False):
             return False
-        return if_unknown or bool(self._under_way) or not iterator._persistent_workers
+        if if_unknown or self._under_way or not iterator._persistent_workers:
+            return True
+        return is_held and self._is_in_body()
+
+    def _is_in_body(self) -> bool:
+        return self._statement is not None and self._statement.is_running()
+
+    def give_way(self, iterator: Any) -> None:
+        """Check that the next loop can go on from this one."""
+        if iterator is not None and iterator is self._iterator() and self._is_in_body():
+            raise InputError(
+                "A DataLoader with persistent workers has only one iterator, so it cannot begin a loop "
+                "inside its own. Make a second DataLoader, or pass persistent_workers=False."
+            )
+        if not self.was_look():
+            self.require_order()
 
     def require_order(self) -> None:
         if not self._is_in_order and (self._under_way or self.is_running()):
             raise InputError(
                 "With in_order=False, a Sampler cannot tell which batches the DataLoader has handed over. "
-                "Pass in_order=True, or save the state between epochs and use no mask."
+                "Pass in_order=True, or use no mask, save between epochs, and call set_epoch after a break."
             )
 
     def was_look(self) -> bool:
@@ -70,6 +92,7 @@ class SamplerCursor(Cursor):
     _draws: _Draws | None = None
     _interrupted: tuple[_Draws, ReadPosition] | None = None  # By a seek, and where its next batch begins.
     _asked: tuple[Callable[[], object], str, Cursor] | None = None  # See `loop`.
+    _demand: Demand | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return self._used().__getstate__()
@@ -84,8 +107,12 @@ class SamplerCursor(Cursor):
 
     def state(self, progress: ReadPosition | None = None) -> dict[str, Any]:
         self.require_order()
-        # At the very end of an epoch, a state that stays in it suits more ways to resume.
-        return self._used(if_unknown=True).state(progress) if self._is_ahead() else super().state(progress)
+        if progress is None and self._demand and asking()[0] is None:
+            self._demand.require_even()
+        if not self._is_ahead():
+            return super().state(progress)
+        used = self._used(if_unknown=True)  # At an epoch's very end, staying in it suits more ways to resume.
+        return used.state(progress or self._after_zip(used.progress))
 
     def set_epoch(self, epoch: int) -> None:
         self._interrupt()
@@ -108,10 +135,21 @@ class SamplerCursor(Cursor):
 
     def draw(self, items: Iterator[_T]) -> _T:
         """Take the next item of a loop."""
-        iterator, former = drawing(), self._draws
+        asker, item = asking(), None
+        try:
+            item = self._draw(items, drawing(asker))
+            return item
+        finally:
+            if asker[0] is not None:
+                self._demand = self._demand or Demand()
+                self._demand.note(*asker, item is None)
+
+    def _draw(self, items: Iterator[_T], iterator: Any) -> _T:
+        former = self._draws
         if self._interrupted:
             self._go_on(iterator, *self._interrupted)
         if self._draws and not self._draws.is_by(iterator):
+            self._draws.give_way(iterator)
             self._restore(self._used())
         if iterator is None:
             return next(items)
@@ -129,6 +167,7 @@ class SamplerCursor(Cursor):
     def _mark(self) -> Cursor:
         mark = object.__new__(Cursor)
         vars(mark).update(vars(self), _draws=None, _interrupted=None, _asked=None)
+        vars(mark).pop("_demand", None)
         return mark
 
     def _is_ahead(self) -> bool:
@@ -142,7 +181,7 @@ class SamplerCursor(Cursor):
         vars(self).update(vars(mark), _seeks=seeks, _loops=self._loops, _is_left=self._is_left)
 
     def _interrupt(self) -> None:
-        self._asked, draws = None, self._draws
+        self._asked, self._demand, draws = None, None, self._draws
         if draws and self._is_ahead():
             self._restore(self._used())
             self._interrupted = None if self._is_left else (draws, self.next_start())

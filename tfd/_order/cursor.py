@@ -10,11 +10,18 @@ from typing import Any, TypeVar
 
 from tfd._order.order import ReadPosition, State
 from tfd._order.schedule import Schedule
+from tfd._order.statements import is_repeating
 from tfd._order.zips import Loops
 from tfd._util.checks import at_least
+from tfd._util.messages import warn
 from tfd.errors import InputError
 
 _NEWEST_VERSION = 5
+_CUT_SHORT = (
+    "This epoch ended early, with the loop of a longer loader that had resumed in the epoch before. Their "
+    "states could not show that the shorter loader ends both loops. Call set_epoch(epoch) on each loader at "
+    "the start of every epoch, and resume from the same checkpoint."
+)
 
 _T = TypeVar("_T")
 Producer = Callable[[Schedule, Iterator[ReadPosition]], Generator[tuple[ReadPosition, _T], None, None]]
@@ -31,7 +38,11 @@ class Cursor:
     With `restart`, each loop is a new epoch, except just after `load`.
     """
 
-    _stepped_at = _cut_at = -1  # The thread's steps at our latest, and when a loop beside ours ended.
+    _stepped_at = -1  # The thread's steps at our latest.
+    _cut_by: Cursor | None = None  # Whose loop has ended since, beside ours.
+    _resumed_in: int | None = None  # The epoch that the latest loop went on with, instead of restarting.
+    _is_repeated = False  # Whether the latest loop's end would not reach the loops beside it.
+    _is_cut_short = False
 
     def __init__(
         self, schedule: Schedule, dataset: str | None, settings: Iterable[str] = (), restart: bool = False
@@ -50,7 +61,7 @@ class Cursor:
         self._has_looked_inside = False  # At its latest step.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_undo": self._undo if self._is_left else None}
+        return {**vars(self), "_undo": self._undo if self._is_left else None, "_cut_by": None}
 
     @property
     def epoch(self) -> int:
@@ -113,6 +124,7 @@ class Cursor:
     def hand_out(self, iterator: Iterator[_T]) -> Iterator[_T]:
         """Note the iterator over a loop that the user gets."""
         _loops.add(iterator, self)
+        self._is_repeated = is_repeating()
         return iterator
 
     def end_look(self, was_used: bool = False) -> None:
@@ -126,9 +138,11 @@ class Cursor:
     def _run(
         self, produce: Producer[_T], look: int, outer: dict[str, Any] | None
     ) -> Generator[_T, None, None]:
+        self._refuse_if_cut_short()
         self.end_look()
         loop = self._loops = self._loops + 1
-        self._stepped_at = _thread.steps
+        resumes = self._restart and self.next_start().position and not self._pinned
+        self._stepped_at, self._resumed_in = _thread.steps, self.progress.epoch if resumes else None
         _thread.cursors.add(self)
         while True:
             schedule, undo = self.schedule, (self.progress, self.is_restored, self._pinned)
@@ -139,7 +153,7 @@ class Cursor:
             self._undo = undo if may_look else None
             with closing(produce(schedule, schedule.steps(origin))) as items:
                 for count, (progress, item) in enumerate(items):
-                    self.step, self.progress = progress, schedule.after(progress)
+                    self.step, self.progress, self._cut_by = progress, schedule.after(progress), None
                     self._stepped_at = _thread.steps = _thread.steps + 1
                     if count == look:
                         self._undo, self._loaded, self._may_look = None, None, True
@@ -147,9 +161,7 @@ class Cursor:
                         yield item
                     except GeneratorExit:
                         if self._loops == loop:
-                            self._is_left = True
-                            if self._restart and self._cut_at == _thread.steps:
-                                self.progress = self.next_start()
+                            self._leave(origin)
                             if outer and count < look:  # The loop around this one goes on undisturbed.
                                 vars(self).update(outer, _has_looked_inside=True)
                         raise
@@ -169,23 +181,44 @@ class Cursor:
                     for other in _thread.cursors:  # `zip` leaves the others unfinished, but has used them.
                         if other._stepped_at > self._stepped_at and not other._is_left:
                             other.end_look(was_used=True)
-                            other._cut_at = _thread.steps
+                            other._cut_by = self
                     return
 
-    def _ends_beside(self, other: Cursor) -> bool:
-        """Return whether another loop has taken its last step along with our latest."""
-        if other._is_left or abs(other._stepped_at - self._stepped_at) >= len(_thread.cursors):
-            return False
-        following = other.schedule.next_epoch(other.progress)
-        return other.schedule.is_finished(other.progress) and following.first_epoch == following.epoch
+    def _ender(self) -> Cursor | None:
+        return self._cut_by if self._cut_by and self._cut_by._used()._is_left else None
 
-    def _after_zip(self) -> ReadPosition:
-        """Return the progress. In the last step of a `zip`, return where that will leave it."""
-        progress, schedule = self.progress, self.schedule
-        if self._ends_beside(self):
+    def _leave(self, origin: ReadPosition) -> None:
+        """Note that a loop was left unfinished, perhaps because the one beside it has ended."""
+        self._is_left = True
+        if other := self._ender():
+            is_next = not origin.position and other._resumed_in == origin.epoch - 1
+            if is_next and not self._is_repeated and not self.schedule.is_finished(self.progress):
+                self._is_cut_short = True
+                warn(_CUT_SHORT)  # A generator that is being dropped cannot raise, and no call may follow.
+            if self._restart:
+                self.progress = self.next_start()
+
+    def _refuse_if_cut_short(self) -> None:
+        if self._is_cut_short:
+            raise InputError(_CUT_SHORT)
+
+    def _used(self) -> Cursor:
+        """Return the cursor as the user's loop sees it."""
+        return self
+
+    def _is_in_last_step(self) -> bool:
+        used = self._used()
+        following = used.schedule.next_epoch(used.progress)
+        is_last = used.schedule.is_finished(used.progress) and following.first_epoch == following.epoch
+        return is_last and not used._is_left
+
+    def _after_zip(self, progress: ReadPosition) -> ReadPosition:
+        """In the last step of a `zip`, or after it, return where that leaves the progress."""
+        if self._used()._is_left or self._is_in_last_step():
             return progress
-        is_last, drops_next = _loops.last_step(self, self._ends_beside)
-        if drops_next:
+        schedule, ender = self.schedule, self._ender()
+        is_last, drops_next = _loops.last_step(self, lambda other: other is ender or other._is_in_last_step())
+        if drops_next and not ender:
             progress = schedule.after(next(schedule.steps(progress), progress))
         if is_last and self._restart:
             start = ReadPosition(progress.epoch + 1, 0, progress.epoch + 1)
@@ -194,7 +227,8 @@ class Cursor:
 
     def state(self, progress: ReadPosition | None = None) -> dict[str, Any]:
         """Return the state to save. Its keys are a stored format."""
-        progress, order = progress or self._after_zip(), self.schedule.order
+        self._refuse_if_cut_short()
+        progress, order = progress or self._after_zip(self.progress), self.schedule.order
         self._undo = self._undo if self._is_left else None
         fields = {
             "dataset": self._dataset and str(self._dataset),
@@ -204,6 +238,7 @@ class Cursor:
         return {"version": order.version, **progress._asdict(), **fields}
 
     def load(self, state: State) -> None:
+        self._is_cut_short = False
         self._check(state)
         progress = ReadPosition(
             *(at_least(f"the state's {name}", state[name], 0) for name in ReadPosition._fields)

@@ -11,6 +11,7 @@ from typing import Any
 from tfd.errors import InputError
 
 _ITERATORS = "torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader"
+_ASKING = "_next_index", "_get_main_state", "_reset", "__init__"
 _DEPTH = 12  # Enough for a few of the user's wrappers.
 
 
@@ -63,9 +64,17 @@ def starting() -> tuple[Any, str]:
     return (None, "") if made is None or drawing() is not None else (made, frames[0].f_code.co_name)
 
 
-def drawing() -> Any:
-    """Return the iterator of a DataLoader with workers, if it is drawing a batch or noting where it is."""
+def asking() -> tuple[Any, str]:
+    """Return the iterator of a DataLoader that is calling its sampler, and the method in which it does."""
     frame: FrameType | None = sys._getframe(1) if "torch" in sys.modules else None
-    while frame is not None and frame.f_code.co_name not in ("_try_put_index", "_get_main_state"):
+    while frame is not None:
+        if frame.f_code.co_name in _ASKING and frame.f_globals.get("__name__") in _ITERATORS:
+            return frame.f_locals["self"], frame.f_code.co_name
         frame = frame.f_back
-    return frame and frame.f_locals.get("self")
+    return None, ""
+
+
+def drawing(asker: tuple[Any, str] | None = None) -> Any:
+    """Return the iterator of a DataLoader with workers, if it is drawing a batch or noting where it is."""
+    iterator, method = asker or asking()
+    return iterator if method in _ASKING[:2] and iterator._num_workers else None

@@ -16,6 +16,14 @@ from typing import Any, Generic, TypeVar
 
 _Owner = TypeVar("_Owner")
 _Ref = weakref.ref[Iterator[Any]]
+_PLAIN = (
+    "enumerate",
+    "islice",
+    "map",
+    "tuple",
+    "_SingleProcessDataLoaderIter",
+    "_MultiProcessingDataLoaderIter",
+)
 
 
 def _zip_around(ref: _Ref) -> tuple[tuple[object, ...], int]:
@@ -25,10 +33,12 @@ def _zip_around(ref: _Ref) -> tuple[tuple[object, ...], int]:
     """
     chain: list[Any] = [ref()]
     while type(chain[-1]) is not zip:
-        is_shared = sys.getrefcount(chain[-1]) != 3  # Its holder, the list, and this call.
+        # Its holder, the list, this call, and a DataLoader that keeps its workers.
+        is_shared = sys.getrefcount(chain[-1]) != 3 + getattr(chain[-1], "_persistent_workers", 0)
         holders = [] if is_shared else [each for each in gc.get_referrers(chain[-1]) if each is not chain]
         if not holders:
             return (), 0
+        holders.sort(key=_is_plain)
         chain.append(holders.pop())
     return chain[-2], chain[-2].index(chain[-3])
 
@@ -40,7 +50,7 @@ def _is_plain(wrapper: object) -> bool:
         return frame.f_globals.get("__name__", "").partition(".")[0] in ("tqdm", "rich", "accelerate")
     if type(wrapper) is dict:  # The attributes of a DataLoader's iterator.
         return "_sampler_iter" in wrapper
-    return type(wrapper).__name__ in ("enumerate", "islice", "map", "tuple", "_SingleProcessDataLoaderIter")
+    return type(wrapper).__name__ in _PLAIN
 
 
 def _unwrapped(member: object) -> Iterator[int]:

@@ -1,0 +1,59 @@
+"""Reads from the call stack what the user's loops do not tell an iterator."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+_RELAYS = "tfd", "torch", "torchdata", "tqdm", "rich"
+
+
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _user(frame: FrameType) -> FrameType:
+    packages = ((each, each.f_globals.get("__name__", "").partition(".")[0]) for each in _stack(frame))
+    return next((each for each, package in packages if package not in _RELAYS), frame)
+
+
+@functools.lru_cache
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
+def is_repeating() -> bool:
+    """Return whether the caller is a generator in a loop, as in `while True: yield from loader`."""
+    frame = _user(sys._getframe())
+    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR) and any(
+        "JUMP" in each.opname and each.argval <= frame.f_lasti < each.offset
+        for each in _instructions(frame.f_code)
+    )
+
+
+class ForStatement(NamedTuple):
+    """Keeps no frame, which would keep its variables alive."""
+
+    code: CodeType
+    body: range
+
+    @classmethod
+    def drawing(cls) -> ForStatement | None:
+        """Return the one for which a DataLoader is drawing a batch, if any."""
+        frame = _user([each for each in _stack(sys._getframe()) if each.f_code.co_name == "_next_index"][-1])
+        instructions = _instructions(frame.f_code)
+        at = sum(each.offset <= frame.f_lasti for each in instructions) - 1
+        if instructions[at].opname != "FOR_ITER":
+            return None
+        return cls(frame.f_code, range(instructions[at + 1].offset, instructions[at].argval))
+
+    def is_running(self) -> bool:
+        frames = (frame for frame in _stack(sys._getframe()) if frame.f_code is self.code)
+        return next((frame.f_lasti in self.body for frame in frames), False)
