@@ -45,7 +45,7 @@ class Sampler(Resumable):
     The order depends only on the seed and the epoch, and takes no memory but for `weights`, `buckets` and a
     `Budget`.
     Each step takes its next `batch_size * world_size` positions and divides them among the ranks. Iterating
-    again continues where the last iteration ended, unless that was the first and took only one batch.
+    again continues where the last iteration ended, unless that was only a look at one batch.
 
     Args:
         ds_or_length: A dataset, or its length.

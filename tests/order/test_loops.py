@@ -75,6 +75,25 @@ def test_looking_again_and_again_moves_on(kind):
     assert len({tuple(next(iter(loader))) for _ in range(6)}) == 5
 
 
+def test_looks_from_several_lines_change_nothing(kind):
+    def show():
+        next(iter(loader))
+
+    loader, twin = kind(64, 8), kind(64, 8)
+    next(iter(loader))
+    show()
+    show()
+    assert flat(loader) == flat(twin) and saved(loader) == saved(twin)
+
+
+def test_a_second_look_takes_only_its_batch_from_a_restored_epoch(kind):
+    earlier = kind(64, 8)
+    flat(earlier, 2)
+    loader = restored(kind(64, 8), saved(earlier))
+    looks = [next(iter(loader)).tolist() for _ in range(2)]
+    assert looks[1] + flat(loader) == flat(restored(kind(64, 8), saved(earlier)))
+
+
 def test_a_loop_that_saves_a_state_is_no_look():
     loader = tfd.Sampler(64, 8)
     for _ in loader:
@@ -124,6 +143,27 @@ def one_goes_on(loaders):
 def one_starts_over(loaders):
     while True:
         yield from zip(map(np.asarray, loaders[0]), *map(forever, loaders[1:]), strict=False)
+
+
+def one_starts_over_by_hand(loaders):
+    while True:
+        iterator = iter(loaders[1])
+        for batch in loaders[0]:
+            if (other := next(iterator, None)) is None:
+                other = next(iterator := iter(loaders[1]))
+            yield [batch, other]
+
+
+@pytest.mark.parametrize("taken", [1, 2, 3, 4])
+def test_a_shorter_loader_that_starts_over_by_hand_resumes(kind, taken):
+    def run(*states):
+        loaders = [kind(40, 8), kind(24, 8)]
+        for loader, state in zip(loaders, states, strict=False):
+            loader.load_state_dict(state)
+        return [list(map(saved, loaders)) for _ in itertools.islice(one_starts_over_by_hand(loaders), 12)]
+
+    states = run()
+    assert run(*states[taken - 1])[:-taken] == states[taken:]
 
 
 def by_hand(loaders):
@@ -179,8 +219,8 @@ def test_an_epoch_that_resuming_cuts_short_is_an_error(epoch, lengths, small_hea
         for loader, state in zip(loaders, states, strict=False):
             loader.load_state_dict(state)
         for number in range(min(loaders, key=len).epoch, 3):
-            for loader in loaders if set_epoch else ():
-                loader.set_epoch(number)
+            if set_epoch:
+                max(loaders, key=len).set_epoch(number)
             for _ in epoch(loaders):
                 yield list(map(saved, loaders))
 

@@ -71,8 +71,7 @@ def test_a_break_leaves_no_stale_answer(tmp_path):
 
     ds = noisy(tmp_path)[:12]
     with Loader(ds, 2, workers=2, transform=slowly) as loader:
-        next(iter(loader))
-        assert rows(next(iter(loader)) for _ in range(6)) == epochs_of(ds, 1, 2)[0]
+        assert rows(next(iter(loader)) for _ in range(7))[1:] == epochs_of(ds, 1, 2)[0]
 
 
 @pytest.mark.parametrize("shuffle", [True, "stream"])

@@ -214,6 +214,20 @@ def test_a_wrapper_that_keeps_batches_has_the_right_state_or_none(kind, how, wor
     assert consumed() == 76
 
 
+@pytest.mark.parametrize("is_held", [False, True])
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_look_at_an_epochs_only_batch_changes_nothing(persistent, is_held):
+    sampler, twin = tfd.Sampler(12, 4), tfd.Sampler(12, 4)
+    for each in sampler, twin:
+        each.load_state_dict(each.state_dict(steps=2))
+    loader = loader_of(range(12), sampler, 2, persistent=persistent)
+    next(batches := iter(loader))
+    if not is_held:
+        del batches
+    for _ in range(3):
+        assert [batch.tolist() for batch in loader] == [batch.tolist() for batch in twin]
+
+
 @pytest.mark.parametrize("inner_workers", [0, 2])
 def test_a_look_inside_a_loop_with_workers_changes_nothing(inner_workers):
     sampler, twin = tfd.Sampler(28, 4), tfd.Sampler(28, 4)

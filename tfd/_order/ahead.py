@@ -10,7 +10,6 @@ from __future__ import annotations
 import collections
 import functools
 import math
-import sys
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
@@ -25,11 +24,34 @@ from tfd.errors import InputError
 _T = TypeVar("_T")
 
 
+class _Requests:
+    """Counts the batches that a loop has asked for, as infinite after its end, which leaves no other trace.
+
+    It takes the place of a method of the DataLoader's iterator. Samplers under one loader share it.
+    """
+
+    def __init__(self, iterator: Any) -> None:
+        self._iterator, self.under_way = weakref.ref(iterator), iterator._task_info
+        self.count: float = iterator._rcvd_idx
+
+    def __call__(self) -> Any:
+        iterator: Any = self._iterator()
+        self.count = iterator._rcvd_idx + 1
+        try:
+            return type(iterator)._next_data(iterator)
+        except StopIteration:
+            self.count = math.inf
+            raise
+
+
 class _Draws:
     """Those of one loop of a DataLoader. `on_end` is called when its iterator is gone."""
 
     def __init__(self, iterator: Any, start: Cursor, on_end: Callable[[object], None]) -> None:
         self._iterator, self._under_way = weakref.ref(iterator, on_end), iterator._task_info
+        if getattr(iterator._next_data, "under_way", None) is not self._under_way:
+            iterator._next_data = _Requests(iterator)
+        self._requests: _Requests = iterator._next_data
         self._is_in_order = getattr(iterator, "_in_order", True)
         self.marks = collections.deque([(-1, start)])  # After each draw, with the batch that it was for.
         self._statement: ForStatement | None = None
@@ -44,22 +66,16 @@ class _Draws:
         if iterator._persistent_workers and not self._statement:
             self._statement = ForStatement.drawing()
 
-    def is_running(self, if_unknown: bool = False) -> bool:
-        """With persistent workers, only a `for` statement tells a loop's last step from its end."""
-        is_held = sys.getrefcount(self._iterator()) > 2  # By more than its DataLoader and this call.
-        iterator: Any = self._iterator()
-        if not self.is_by(iterator) or iterator._shutdown or getattr(iterator, "_finished", False):
-            return False
-        if if_unknown or self._under_way or not iterator._persistent_workers:
-            return True
-        return is_held and self._is_in_body()
+    def is_running(self) -> bool:
+        return self.is_by(self._iterator()) and self._asked_for() < math.inf
 
-    def _is_in_body(self) -> bool:
-        return self._statement is not None and self._statement.is_running()
+    def _asked_for(self) -> float:
+        """torchdata can restore a loop that has ended, and never asks that for a batch."""
+        return self._requests.count if self._requests.count or self._under_way else math.inf
 
     def give_way(self, iterator: Any) -> None:
         """Check that the next loop can go on from this one."""
-        if iterator is not None and iterator is self._iterator() and self._is_in_body():
+        if iterator is self._iterator() is not None and self._statement and self._statement.is_running():
             raise InputError(
                 "A DataLoader with persistent workers has only one iterator, so it cannot begin a loop "
                 "inside its own. Make a second DataLoader, or pass persistent_workers=False."
@@ -68,21 +84,20 @@ class _Draws:
             self.require_order()
 
     def require_order(self) -> None:
-        if not self._is_in_order and (self._under_way or self.is_running()):
+        if not self._is_in_order and self._asked_for() < math.inf:
             raise InputError(
                 "With in_order=False, a Sampler cannot tell which batches the DataLoader has handed over. "
                 "Pass in_order=True, or use no mask, save between epochs, and call set_epoch after a break."
             )
 
     def was_look(self) -> bool:
-        return bool(min(self._under_way, default=self.marks[-1][0]) <= 1)
+        return self._requests.count <= 1
 
-    def used(self, if_unknown: bool) -> Cursor:
-        iterator: Any = self._iterator()
-        is_running = self.is_running(if_unknown)
-        handed_over = min(self._under_way, default=iterator._send_idx if is_running else math.inf)
+    def used(self) -> Cursor:
+        handed_over = min(self._under_way, default=self._asked_for())
         mark = next(mark for batch, mark in reversed(self.marks) if batch < handed_over)
-        mark._is_left = not is_running or drawing() is not None  # torchdata's own snapshots save nothing yet.
+        # torchdata's own snapshots save nothing yet.
+        mark._is_left = not self.is_running() or drawing() is not None
         return mark
 
 
@@ -111,7 +126,7 @@ class SamplerCursor(Cursor):
             self._demand.require_even()
         if not self._is_ahead():
             return super().state(progress)
-        used = self._used(if_unknown=True)  # At an epoch's very end, staying in it suits more ways to resume.
+        used = self._used()
         return used.state(progress or self._after_zip(used.progress))
 
     def set_epoch(self, epoch: int) -> None:
@@ -173,8 +188,8 @@ class SamplerCursor(Cursor):
     def _is_ahead(self) -> bool:
         return self._draws is not None and not self._draws.is_by(drawing())
 
-    def _used(self, if_unknown: bool = False) -> Cursor:
-        return self._draws.used(if_unknown) if self._draws and self._is_ahead() else self._mark()
+    def _used(self) -> Cursor:
+        return self._draws.used() if self._draws and self._is_ahead() else self._mark()
 
     def _restore(self, mark: Cursor) -> None:
         seeks = self._seeks + (mark.progress != self.progress)

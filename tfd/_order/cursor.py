@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from tfd._order.order import ReadPosition, State
 from tfd._order.schedule import Schedule
-from tfd._order.statements import is_repeating
+from tfd._order.statements import call_site, is_repeating
 from tfd._order.zips import Loops
 from tfd._util.checks import at_least
 from tfd._util.messages import warn
@@ -19,7 +19,7 @@ from tfd.errors import InputError
 _NEWEST_VERSION = 5
 _CUT_SHORT = (
     "This epoch ended early, with the loop of a longer loader that had resumed in the epoch before. Their "
-    "states could not show that the shorter loader ends both loops. Call set_epoch(epoch) on each loader at "
+    "states could not show which loader ends the epoch. Call set_epoch(epoch) on the longer one at "
     "the start of every epoch, and resume from the same checkpoint."
 )
 
@@ -40,7 +40,8 @@ class Cursor:
 
     _stepped_at = -1  # The thread's steps at our latest.
     _cut_by: Cursor | None = None  # Whose loop has ended since, beside ours.
-    _resumed_in: int | None = None  # The epoch that the latest loop went on with, instead of restarting.
+    # If the latest loop began as restored, and without `set_epoch`: the epoch and the steps that came before.
+    _resumed_after: tuple[int, int] | None = None
     _is_repeated = False  # Whether the latest loop's end would not reach the loops beside it.
     _is_cut_short = False
 
@@ -55,7 +56,8 @@ class Cursor:
         self._pinned = False  # Whether set_epoch asked for the restored epoch, even if nothing is left of it.
         self._loaded: State | None = None  # The state that was loaded since the latest loop began.
         self._seeks = self._loops = 0  # So that a running loop notices a seek, or another loop.
-        self._may_look = True  # Whether the next loop may turn out to be a look.
+        self._may_look = True  # Whether the next loop may turn out to be a look, wherever it is.
+        self._looked_at = frozenset[int]()  # If not, the call sites at which it may not.
         self._undo: tuple[ReadPosition, bool, bool] | None = None  # While a loop may be only a look.
         self._is_left = True  # Whether the latest loop has ended.
         self._has_looked_inside = False  # At its latest step.
@@ -110,7 +112,7 @@ class Cursor:
         """Iterate over the items of `produce`, which may run ahead. A step is consumed once yielded.
 
         A loop that is left within `look` steps was only a look, so the next starts where it did. That does
-        not hold if a state was saved in it, or if the loop before was a look too.
+        not hold if a state was saved in it, or if the same line has just had a look.
         """
         self._has_looked_inside &= not self._is_left
         outer = dict(vars(self)) if self._may_look_inside() else None
@@ -141,16 +143,18 @@ class Cursor:
         self._refuse_if_cut_short()
         self.end_look()
         loop = self._loops = self._loops + 1
-        resumes = self._restart and self.next_start().position and not self._pinned
-        self._stepped_at, self._resumed_in = _thread.steps, self.progress.epoch if resumes else None
+        self._stepped_at, self._resumed_after = _thread.steps, self._last_restored_step()
         _thread.cursors.add(self)
         while True:
             schedule, undo = self.schedule, (self.progress, self.is_restored, self._pinned)
-            may_look, self._is_left = self._may_look, False
+            site, earlier = call_site(), frozenset() if self._may_look else self._looked_at
+            may_look, self._looked_at, self._is_left = site not in earlier, earlier | {site}, False
             self._loaded = self._loaded if may_look else None
             self.seek(self.next_start(), pinned=self._pinned)
             seeks, origin, self._pinned, self._may_look = self._seeks, self.progress, False, False
-            self._undo = undo if may_look else None
+            # Looking again and again moves on, but must not throw away the rest of a restored epoch.
+            moved_on = (schedule.after(origin), True, False) if self._restart and origin.position else None
+            self._undo = undo if may_look else moved_on
             with closing(produce(schedule, schedule.steps(origin))) as items:
                 for count, (progress, item) in enumerate(items):
                     self.step, self.progress, self._cut_by = progress, schedule.after(progress), None
@@ -172,7 +176,7 @@ class Cursor:
                         )
                     self._has_looked_inside = False
                     if self._seeks != seeks and not self._restart:
-                        self._may_look = False
+                        self._may_look, self._looked_at = False, frozenset([call_site()])
                         break
                 else:
                     epoch = max(origin.epoch + 1, origin.first_epoch + (schedule.epochs or 0))
@@ -184,6 +188,12 @@ class Cursor:
                             other._cut_by = self
                     return
 
+    def _last_restored_step(self) -> tuple[int, int] | None:
+        if not self.is_restored or self._pinned:
+            return None
+        (epoch, position, _), steps = self.next_start(), self.schedule.steps_left
+        return (epoch, steps(0) - steps(position)) if position else (epoch - 1, steps(0))
+
     def _ender(self) -> Cursor | None:
         return self._cut_by if self._cut_by and self._cut_by._used()._is_left else None
 
@@ -191,8 +201,10 @@ class Cursor:
         """Note that a loop was left unfinished, perhaps because the one beside it has ended."""
         self._is_left = True
         if other := self._ender():
-            is_next = not origin.position and other._resumed_in == origin.epoch - 1
-            if is_next and not self._is_repeated and not self.schedule.is_finished(self.progress):
+            was_beside = other._restart and other._resumed_after == self._resumed_after is not None
+            if was_beside and not (
+                origin.position or self._is_repeated or self.schedule.is_finished(self.progress)
+            ):
                 self._is_cut_short = True
                 warn(_CUT_SHORT)  # A generator that is being dropped cannot raise, and no call may follow.
             if self._restart:

@@ -29,6 +29,11 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
     return list(dis.get_instructions(code))
 
 
+def call_site() -> int:
+    """Return a hash of the lines that are running. It stays the same when a notebook's cell runs again."""
+    return hash(tuple((frame.f_code.co_name, frame.f_lineno) for frame in _stack(_user(sys._getframe()))))
+
+
 def is_repeating() -> bool:
     """Return whether the caller is a generator in a loop, as in `while True: yield from loader`."""
     frame = _user(sys._getframe())
