@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from typing import Any, TypeVar
 
 from tfd._order.order import ReadPosition, State
 from tfd._order.schedule import Schedule
 from tfd._order.statements import call_site, is_repeating
+from tfd._order.states import check_state
 from tfd._order.zips import Loops
 from tfd._util.checks import at_least
 from tfd._util.messages import warn
 from tfd.errors import InputError
 
-_NEWEST_VERSION = 5
 _CUT_SHORT = (
     "This epoch ended early, with the loop of a longer loader that had resumed in the epoch before. Their "
     "states could not show which loader ends the epoch. Call set_epoch(epoch) on the longer one at "
@@ -195,20 +195,24 @@ class Cursor:
         return (epoch, steps(0) - steps(position)) if position else (epoch - 1, steps(0))
 
     def _ender(self) -> Cursor | None:
+        """Return the cursor whose loop has ended beside ours, unless either has gone on."""
         return self._cut_by if self._cut_by and self._cut_by._used()._is_left else None
 
     def _leave(self, origin: ReadPosition) -> None:
         """Note that a loop was left unfinished, perhaps because the one beside it has ended."""
         self._is_left = True
         if other := self._ender():
-            was_beside = other._restart and other._resumed_after == self._resumed_after is not None
-            if was_beside and not (
-                origin.position or self._is_repeated or self.schedule.is_finished(self.progress)
-            ):
+            if not (origin.position or self._is_repeated) and self._loses_steps_to(other):
                 self._is_cut_short = True
                 warn(_CUT_SHORT)  # A generator that is being dropped cannot raise, and no call may follow.
             if self._restart:
                 self.progress = self.next_start()
+
+    def _loses_steps_to(self, other: Cursor) -> bool:
+        """Return whether a longer loop resumed at the step that ended our epoch, and ends in our next."""
+        is_longer = other.schedule.steps_left(0) > self.schedule.steps_left(0)
+        was_beside = other._resumed_after == self._resumed_after is not None
+        return other._restart and is_longer and was_beside and not self.schedule.is_finished(self.progress)
 
     def _refuse_if_cut_short(self) -> None:
         if self._is_cut_short:
@@ -251,7 +255,7 @@ class Cursor:
 
     def load(self, state: State) -> None:
         self._is_cut_short = False
-        self._check(state)
+        check_state(state, self.state(), self._own_order, self._dataset, self._settings)
         progress = ReadPosition(
             *(at_least(f"the state's {name}", state[name], 0) for name in ReadPosition._fields)
         )
@@ -263,37 +267,6 @@ class Cursor:
             progress = progress._replace(first_epoch=progress.epoch)
         self.schedule, self._loaded = self.schedule._replace(order=order), state
         self.seek(progress._replace(position=position), restored=True)
-
-    def _check(self, state: State) -> None:
-        """Refuse a state that is not for this data and this order."""
-        if not isinstance(state, Mapping) or "version" not in state:
-            raise InputError(f"This is not the state of a tfd Sampler or Loader: {state!r:.200}")
-        own, version = self.state(), state["version"]
-        if version not in range(1, _NEWEST_VERSION + 1):
-            raise InputError(
-                f"The state has version {version!r}; this tfd reads up to {_NEWEST_VERSION}. Upgrade tfd."
-            )
-        identity = {"weights": None, "buckets": None, "budget": None, **self._own_order.identity()}
-        if None not in (saved := state.get("dataset"), self._dataset) and saved != self._dataset:
-            former = getattr(self._dataset, "former", None)  # See `Renamed`.
-            if state.get("length") != own["length"] or former is None or saved != former():
-                identity["dataset"] = own["dataset"]
-        compared = [name for name in identity if name in state or version != own["version"]]
-        if differing := [name for name in compared if state.get(name) != identity[name]]:
-            facts = "; ".join(
-                f"{name} is {state.get(name)!r} there and {identity[name]!r} here" for name in differing
-            )
-            advice = "Use the same data and settings, or start anew."
-            if {"length", "dataset"} & set(differing):
-                advice += f" Check {'; and '.join(self._settings)}." * bool(self._settings) + (
-                    " If shards were added since, open only those that the run began with: save `ds.files` "
-                    "with the checkpoint, and pass that list to tfd.Dataset."
-                )
-            raise InputError(f"The state is for another order: {facts}. {advice}")
-        if missing := [name for name in own if name not in state]:
-            raise InputError(f"The state lacks {', '.join(missing)}. Pass all that state_dict returned.")
-        if version not in (self._own_order.version, *self._own_order.later_versions):
-            raise InputError(f"The state is damaged: {dict(state)}")
 
 
 _thread, _loops = _Thread(), Loops[Cursor]()
