@@ -35,12 +35,12 @@ def call_site() -> int:
 
 
 def is_repeating() -> bool:
-    """Return whether the caller is a generator in a loop, as in `while True: yield from loader`."""
+    """Return whether the caller is in a loop that yields, as in `while True: yield from loader`."""
     frame = _user(sys._getframe())
-    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR) and any(
-        "JUMP" in each.opname and each.argval <= frame.f_lasti < each.offset
-        for each in _instructions(frame.f_code)
-    )
+    instructions = _instructions(frame.f_code) if frame.f_code.co_flags & inspect.CO_GENERATOR else []
+    loops = [range(each.argval, each.offset) for each in instructions if "JUMP" in each.opname]
+    yields = [each.offset for each in instructions if each.opname in ("YIELD_VALUE", "YIELD_FROM")]
+    return any(frame.f_lasti in loop and offset in loop for loop in loops for offset in yields)
 
 
 class ForStatement(NamedTuple):
