@@ -83,7 +83,8 @@ class BackgroundIterator:
         except queue.Empty:
             return PENDING
         if item is END:
-            if isinstance(self.task.exception(), Cancelled) and not threading.main_thread().is_alive():
+            was_cancelled = self.task.cancelled() or isinstance(self.task.exception(), Cancelled)
+            if was_cancelled and not threading.main_thread().is_alive():
                 raise SystemExit  # The process is exiting. This ends a daemon thread without a traceback.
             self.task.result()
         return item
