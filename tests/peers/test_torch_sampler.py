@@ -214,12 +214,16 @@ def test_a_wrapper_that_keeps_batches_has_the_right_state_or_none(kind, how, wor
     assert consumed() == 76
 
 
+def after_two_steps(length):
+    sampler = tfd.Sampler(length, 4)
+    sampler.load_state_dict(sampler.state_dict(steps=2))
+    return sampler
+
+
 @pytest.mark.parametrize("is_held", [False, True])
 @pytest.mark.parametrize("persistent", [False, True])
 def test_a_look_at_an_epochs_only_batch_changes_nothing(persistent, is_held):
-    sampler, twin = tfd.Sampler(12, 4), tfd.Sampler(12, 4)
-    for each in sampler, twin:
-        each.load_state_dict(each.state_dict(steps=2))
+    sampler, twin = after_two_steps(12), after_two_steps(12)
     loader = loader_of(range(12), sampler, 2, persistent=persistent)
     next(batches := iter(loader))
     if not is_held:
@@ -240,9 +244,7 @@ def test_a_look_inside_a_loop_with_workers_changes_nothing(inner_workers):
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
 @pytest.mark.parametrize("persistent", [False, True])
 def test_a_wrapper_that_lists_its_batches_takes_one_epoch_for_each_loop(kind, persistent):
-    sampler, twin = tfd.Sampler(24, 4), tfd.Sampler(24, 4)
-    for each in sampler, twin:
-        each.load_state_dict(each.state_dict(steps=2))
+    sampler, twin = after_two_steps(24), after_two_steps(24)
     loader = loader_of(range(24), Wrapped(sampler, "listed"), 2, persistent=persistent, kind=kind)
     for _ in range(3):
         assert [batch.tolist() for batch in loader] == [batch.tolist() for batch in twin]

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from tfd._util.frames import package_of, stack
+
 _NAMES = {
     "accelerate": "Accelerate",
     "lightning": "Lightning",
@@ -29,10 +31,8 @@ def imported() -> set[str]:
 
 def _frames() -> Iterator[tuple[str, FrameType]]:
     """Yield the callers, from the innermost, each with its package."""
-    frame = sys._getframe(1) if imported() else None
-    while frame is not None:
-        yield frame.f_globals.get("__name__", "").partition(".")[0], frame
-        frame = frame.f_back
+    for frame in stack(sys._getframe(1) if imported() else None):
+        yield package_of(frame), frame
 
 
 def caller() -> str:

@@ -6,22 +6,16 @@ import dis
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import NamedTuple
+
+from tfd._util.frames import package_of, stack
 
 _RELAYS = "tfd", "torch", "torchdata", "tqdm", "rich"
 
 
-def _stack(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def _user(frame: FrameType) -> FrameType:
-    packages = ((each, each.f_globals.get("__name__", "").partition(".")[0]) for each in _stack(frame))
-    return next((each for each, package in packages if package not in _RELAYS), frame)
+    return next((each for each in stack(frame) if package_of(each) not in _RELAYS), frame)
 
 
 @functools.lru_cache
@@ -31,7 +25,7 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
 
 def call_site() -> int:
     """Return a hash of the lines that are running. It stays the same when a notebook's cell runs again."""
-    return hash(tuple((frame.f_code.co_name, frame.f_lineno) for frame in _stack(_user(sys._getframe()))))
+    return hash(tuple((frame.f_code.co_name, frame.f_lineno) for frame in stack(_user(sys._getframe()))))
 
 
 def is_repeating() -> bool:
@@ -52,7 +46,7 @@ class ForStatement(NamedTuple):
     @classmethod
     def drawing(cls) -> ForStatement | None:
         """Return the one for which a DataLoader is drawing a batch, if any."""
-        frame = _user([each for each in _stack(sys._getframe()) if each.f_code.co_name == "_next_index"][-1])
+        frame = _user([each for each in stack(sys._getframe()) if each.f_code.co_name == "_next_index"][-1])
         instructions = _instructions(frame.f_code)
         at = sum(each.offset <= frame.f_lasti for each in instructions) - 1
         if instructions[at].opname != "FOR_ITER":
@@ -60,5 +54,5 @@ class ForStatement(NamedTuple):
         return cls(frame.f_code, range(instructions[at + 1].offset, instructions[at].argval))
 
     def is_running(self) -> bool:
-        frames = (frame for frame in _stack(sys._getframe()) if frame.f_code is self.code)
+        frames = (frame for frame in stack(sys._getframe()) if frame.f_code is self.code)
         return next((frame.f_lasti in self.body for frame in frames), False)

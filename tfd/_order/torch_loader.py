@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from tfd._util.frames import stack
 from tfd.errors import InputError
 
 _ITERATORS = "torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader"
-_ASKING = "_next_index", "_get_main_state", "_reset", "__init__"
+_DRAWING = "_next_index", "_get_main_state"
+_ASKING = *_DRAWING, "_reset", "__init__"
 _DEPTH = 12  # Enough for a few of the user's wrappers.
 
 
 def _callers(*modules: str) -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(2) if "torch" in sys.modules else None
-    for _ in range(_DEPTH):
-        if frame is None:
-            return
+    for frame in itertools.islice(stack(sys._getframe(2) if "torch" in sys.modules else None), _DEPTH):
         if frame.f_globals.get("__name__") in modules:
             yield frame
-        frame = frame.f_back
 
 
 def worker_info() -> Any:
@@ -66,15 +65,13 @@ def starting() -> tuple[Any, str]:
 
 def asking() -> tuple[Any, str]:
     """Return the iterator of a DataLoader that is calling its sampler, and the method in which it does."""
-    frame: FrameType | None = sys._getframe(1) if "torch" in sys.modules else None
-    while frame is not None:
+    for frame in stack(sys._getframe(1) if "torch" in sys.modules else None):
         if frame.f_code.co_name in _ASKING and frame.f_globals.get("__name__") in _ITERATORS:
             return frame.f_locals["self"], frame.f_code.co_name
-        frame = frame.f_back
     return None, ""
 
 
 def drawing(asker: tuple[Any, str] | None = None) -> Any:
     """Return the iterator of a DataLoader with workers, if it is drawing a batch or noting where it is."""
     iterator, method = asker or asking()
-    return iterator if method in _ASKING[:2] and iterator._num_workers else None
+    return iterator if method in _DRAWING and iterator._num_workers else None

@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterator
 from types import FrameType, GeneratorType
 from typing import Any, Generic, TypeVar
 
+from tfd._util.frames import package_of
+
 _Owner = TypeVar("_Owner")
 _Ref = weakref.ref[Iterator[Any]]
 _PLAIN = (
@@ -47,7 +49,7 @@ def _is_plain(wrapper: object) -> bool:
     """Return whether this is, or is part of, a wrapper that passes on each item and ends with the last."""
     frame = wrapper.gi_frame if type(wrapper) is GeneratorType else wrapper
     if type(frame) is FrameType:
-        return frame.f_globals.get("__name__", "").partition(".")[0] in ("tqdm", "rich", "accelerate")
+        return package_of(frame) in ("tqdm", "rich", "accelerate")
     if type(wrapper) is dict:  # The attributes of a DataLoader's iterator.
         return "_sampler_iter" in wrapper
     return type(wrapper).__name__ in _PLAIN

@@ -6,6 +6,7 @@ import re
 import sys
 import warnings
 
+from tfd._util.frames import package_of
 from tfd.errors import DataWarning
 
 # Controls, line separators, the marks that reorder text, and the surrogates that stand for non-UTF-8 bytes.
@@ -24,7 +25,7 @@ def counted(number: int, noun: str) -> str:
 def warn(message: str) -> None:
     """Give a DataWarning that points at the caller's code, not at ours."""
     level, frame = 2, sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "tfd":
+    while frame.f_back and package_of(frame) == "tfd":
         level, frame = level + 1, frame.f_back
     warnings.warn(message, DataWarning, stacklevel=level)
 
