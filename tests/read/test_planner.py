@@ -308,6 +308,8 @@ def test_memory_stays_within_the_buffer(uncached, monkeypatch):
     system = fsspec.filesystem("memory")
     stored = {path: file.getvalue() for path, file in system.store.items()}
     monkeypatch.setattr(type(system), "cat_file", lambda _, path, start, end: stored[path][start:end])
+    # A request in flight has a copy of its own, which is as large as a window here. Allow one.
+    monkeypatch.setattr("tfd._read.table.Table.concurrency", lambda _: (1, 1))
     tracemalloc.start()
     try:
         assert sum(1 for _ in loader) == 900

@@ -244,9 +244,9 @@ class WindowPlanner:
 
     def _allocate(self, size: int) -> memoryview:
         """Return an earlier window's memory if nothing uses it any more: new pages cost more than a copy."""
-        memory = self._spare.pop() if self._spare else None
+        memory = next((spare for spare in self._spare if len(spare) >= size), None)
         self._spare.clear()
-        if memory is None or len(memory) < size:
+        if memory is None:
             memory = np.empty(min(self._budget, 2 * size), np.uint8)
             memory[:size:4096] = 0  # Or the event loop would wait for the new pages, holding the GIL.
         used: NDArray[Any] = memory[:size]

@@ -113,13 +113,14 @@ class TaskGroup:
     def submit(self, function: Callable[..., _Out], *arguments: Any) -> Future[_Out]:
         self.require_process()
         future: Future[_Out] = Future()
+        call = [functools.partial(function, *arguments)]  # Its buffers must be free when the future is done.
 
         def task() -> None:
             if future.set_running_or_notify_cancel():
                 cancellation.set(self._token)
                 try:
                     check_cancelled()
-                    future.set_result(function(*arguments))
+                    future.set_result(call.pop()())
                 except Cancelled:  # Its traceback would keep all that the task used, in a cycle.
                     future.set_exception(Cancelled())
                 except BaseException as error:
