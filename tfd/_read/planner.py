@@ -127,7 +127,7 @@ class Planner(Closing):
                     return taken
                 file, size = requests.file_and_size(number)
                 window.started += 1
-                window.running.add(number)
+                window.running[number] = None
                 self._reading, self._bytes = self._reading + 1, self._bytes + size
                 if not self._plans.is_remote(file):
                     self._readers.submit(self._read, window, number, size)
@@ -146,10 +146,7 @@ class Planner(Closing):
         self._finish(window, number, size, takes_one=False)
 
     async def _fetch(self, request: _Request | None) -> None:
-        """Go from one request to the next. A task for each would start them in bursts.
-
-        The objects of a burst set off the garbage collector, which then takes a quarter of the loop's time.
-        """
+        """Go from one request to the next. A task for each would start them in bursts, which are slower."""
         while request:
             window, number, size = request
             try:
@@ -169,7 +166,7 @@ class Planner(Closing):
         """Note that a request has ended, and start the next."""
         with contextlib.suppress(Cancelled), self._changed:
             check_cancelled()
-            window.running.remove(number)
+            del window.running[number]
             self._reading, self._bytes = self._reading - 1, self._bytes - size
             if self._waiting and window.has_read(number + 1):
                 self._changed.notify_all()

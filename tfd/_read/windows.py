@@ -141,12 +141,12 @@ class PlannedWindow:
     # How far the planner has come with it.
     steps_left: int = 0
     started: int = 0
-    running: set[int] = field(default_factory=set)
+    running: dict[int, None] = field(default_factory=dict)  # In ascending order.
     outages: list[tuple[int, ConnectionError]] = field(default_factory=list)  # Requests out of tries.
 
     def has_read(self, count: int) -> bool:
         """Return whether the first `count` requests have ended."""
-        return min(self.running, default=self.started) >= count
+        return next(iter(self.running), self.started) >= count
 
 
 class WindowPlanner:

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 import aiohttp
 
+from tfd._storage.remote.pacing import Pacer
 from tfd._storage.store import most_requests
 from tfd._util.cancel import check_cancelled
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 _IDLE_SECONDS = 15.0  # S3 closes an idle connection after about 20.
 _HEADER_BYTES = 64 << 10  # The most in one line. aiohttp's 8 KiB is too little for some signed URLs.
 _TICK_SECONDS = 0.025
+_READ_BYTES = 1 << 20  # From a socket at once. With asyncio's 256 KiB, a run of images takes two turns.
 
 # A request is a straggler once it has been silent for this many times the server's usual wait.
 _STRAGGLER_FACTOR = 4
@@ -100,7 +102,7 @@ class Client:
         # How long each server's latest answers took to begin.
         self._waits: dict[str, collections.deque[float]] = {}
         self._limits: set[SilenceLimit] = set()
-        self._is_ticking = False
+        self._is_ticking, self._pacer = False, Pacer(asyncio.get_running_loop())
 
     def watch(self, limit: SilenceLimit) -> set[SilenceLimit]:
         """Tick a limit until it leaves the set. A timer for each would add a tenth to a request's cost."""
@@ -114,7 +116,7 @@ class Client:
         self._is_ticking = bool(self._limits)
         if self._is_ticking:
             asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
-        for limit in list(self._limits):
+        for limit in list(self._limits) if self._pacer.has_caught_up() else ():
             limit.tick()
 
     def straggler_seconds(self, link: Link) -> float:
@@ -128,6 +130,9 @@ class Client:
         request = {**link.request, "headers": {**link.request["headers"], **headers}}
         response = await response_to(session.get(**request, allow_redirects=False))
         self._waits.setdefault(link.server, collections.deque(maxlen=64)).append(time.monotonic() - started)
+        transport: Any = response.connection and response.connection.transport
+        if hasattr(transport, "max_size"):
+            transport.max_size = _READ_BYTES
         return response
 
 
