@@ -1,6 +1,5 @@
 """Loops that only look, loops that overlap, and what a loader gives by default."""
 
-import gc
 import itertools
 import sys
 from types import SimpleNamespace
@@ -10,19 +9,8 @@ import pytest
 
 import tfd
 from tests.support import tar as tars
-from tests.support.orders import alone, flat, restored, saved  # noqa: F401
+from tests.support.orders import KINDS, alone, flat, restored, saved  # noqa: F401
 from tfd import wds
-
-KINDS = {
-    "Loader": lambda *a, **o: tfd.Loader(range(a[0]), *a[1:], **o),
-    "Sampler": tfd.Sampler,
-    "restart": lambda *a, **o: tfd.Loader(range(a[0]), *a[1:], restart=True, **o),
-}
-
-
-@pytest.fixture(params=KINDS)
-def kind(request):
-    return KINDS[request.param]
 
 
 def test_unshuffled_it_gives_every_sample(kind):
@@ -100,14 +88,6 @@ def test_a_loop_that_saves_a_state_is_no_look():
         state = saved(loader)
         break
     assert state == saved(loader) and len(flat(loader)) == 56
-
-
-@pytest.fixture
-def small_heap():
-    """A state from a zip's last step searches the heap, which other tests have filled."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def zipped(loaders):

@@ -362,3 +362,26 @@ def test_a_zip_of_wrapped_loaders_resumes_from_its_last_step(wrapper):
 
     steps = run()
     assert run(*steps[1][2:]) == steps[2:] != []
+
+
+@pytest.mark.parametrize("steps", [1, STEPS + 2])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_cycle_over_the_loader_has_no_state(tmp_path, workers, steps):
+    dataset = tfrecords(tmp_path)
+    sampler, ours = tfd.Sampler(dataset, 4), tfd.torch.DataLoader(dataset, 4, num_workers=workers)
+    for loader, owner in (loader_of(dataset, sampler, workers), sampler), (ours, ours):
+        batches = itertools.cycle(loader)
+        assert len(list(itertools.islice(batches, steps))) == steps
+        with pytest.raises(tfd.InputError, match="Pass epochs=None"):
+            owner.state_dict()
+
+
+def test_an_epoch_count_that_a_break_has_left_behind_is_refused(tmp_path):
+    dataset = tfrecords(tmp_path)
+    sampler = tfd.Sampler(dataset, 4)
+    loader = loader_of(dataset, sampler, 2)
+    with pytest.raises(tfd.InputError, match="before you save"):
+        for epoch in range(sampler.epoch, 2):
+            sampler.set_epoch(epoch)
+            assert len(list(itertools.islice(loader, 3))) == 3
+            sampler.state_dict()

@@ -21,6 +21,11 @@ PLACEMENT = (
     "PMI_SIZE",
     "HOROVOD_SIZE",
 )
+KINDS = {
+    "Loader": lambda *a, **o: tfd.Loader(range(a[0]), *a[1:], **o),
+    "Sampler": tfd.Sampler,
+    "restart": lambda *a, **o: tfd.Loader(range(a[0]), *a[1:], restart=True, **o),
+}
 
 
 @pytest.fixture(autouse=True)

@@ -95,7 +95,8 @@ class _Draws:
 
     def used(self) -> Cursor:
         handed_over = min(self._under_way, default=self._asked_for())
-        mark = next(mark for batch, mark in reversed(self.marks) if batch < handed_over)
+        # With in_order=False, every mark may be for a later batch.
+        mark = next((mark for batch, mark in reversed(self.marks) if batch < handed_over), self.marks[0][1])
         # torchdata's own snapshots save nothing yet.
         mark._is_left = not self.is_running() or drawing() is not None
         return mark
@@ -119,6 +120,9 @@ class SamplerCursor(Cursor):
     def require_order(self) -> None:
         if self._draws and self._is_ahead():
             self._draws.require_order()
+
+    def save(self) -> dict[str, Any]:
+        return self.state() if asking()[0] else super().save()  # torchdata's own snapshots save nothing yet.
 
     def state(self, progress: ReadPosition | None = None) -> dict[str, Any]:
         self.require_order()

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from tfd._order.order import ReadPosition, State
 from tfd._order.schedule import Schedule
+from tfd._order.script import Script
 from tfd._order.statements import call_site, is_repeating
 from tfd._order.states import check_state
 from tfd._order.zips import Loops
@@ -61,12 +62,15 @@ class Cursor:
         self._undo: tuple[ReadPosition, bool, bool] | None = None  # While a loop may be only a look.
         self._is_left = True  # Whether the latest loop has ended.
         self._has_looked_inside = False  # At its latest step.
+        self._script = Script()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_undo": self._undo if self._is_left else None, "_cut_by": None}
+        undo = self._undo if self._is_left else None
+        return {**vars(self), "_undo": undo, "_cut_by": None, "_script": Script()}
 
     @property
     def epoch(self) -> int:
+        self._script.counts_our_epochs |= not self._loops
         return (self.next_start() if self.is_restored else self.progress).epoch
 
     def next_start(self) -> ReadPosition:
@@ -85,6 +89,7 @@ class Cursor:
 
     def set_epoch(self, epoch: int) -> None:
         epoch = at_least("epoch", epoch, 0)
+        self._script.has_saved_a_rest &= self._script.counts_our_epochs
         if self._undo is not None:
             self.seek(*self._undo)
         if self.is_restored and epoch == self.progress.epoch:
@@ -126,6 +131,7 @@ class Cursor:
     def hand_out(self, iterator: Iterator[_T]) -> Iterator[_T]:
         """Note the iterator over a loop that the user gets."""
         _loops.add(iterator, self)
+        self._script.note_iterator(iterator)
         self._is_repeated = is_repeating()
         return iterator
 
@@ -157,10 +163,11 @@ class Cursor:
             self._undo = undo if may_look else moved_on
             with closing(produce(schedule, schedule.steps(origin))) as items:
                 for count, (progress, item) in enumerate(items):
+                    if count == look:
+                        self._script.note_loop(site, not origin.position)
+                        self._undo, self._loaded, self._may_look = None, None, True
                     self.step, self.progress, self._cut_by = progress, schedule.after(progress), None
                     self._stepped_at = _thread.steps = _thread.steps + 1
-                    if count == look:
-                        self._undo, self._loaded, self._may_look = None, None, True
                     try:
                         yield item
                     except GeneratorExit:
@@ -182,6 +189,7 @@ class Cursor:
                     epoch = max(origin.epoch + 1, origin.first_epoch + (schedule.epochs or 0))
                     self.progress, self._is_left = ReadPosition(epoch, 0, epoch), True
                     self.end_look(was_used=True)
+                    self._script.find_cycles()
                     for other in _thread.cursors:  # `zip` leaves the others unfinished, but has used them.
                         if other._stepped_at > self._stepped_at and not other._is_left:
                             other.end_look(was_used=True)
@@ -241,6 +249,14 @@ class Cursor:
             return progress._replace(position=schedule.order.length) if schedule.epochs == 1 else start
         return progress
 
+    def save(self) -> dict[str, Any]:
+        """Return the state for the user's code to save."""
+        self._script.refuse_cycles()
+        used = self._used()
+        has_rest = used.progress.position and not used.schedule.is_finished(used.progress)
+        self._script.has_saved_a_rest |= bool(has_rest and used._is_left and used.step and not used._undo)
+        return self.state()
+
     def state(self, progress: ReadPosition | None = None) -> dict[str, Any]:
         """Return the state to save. Its keys are a stored format."""
         self._refuse_if_cut_short()
@@ -254,7 +270,7 @@ class Cursor:
         return {"version": order.version, **progress._asdict(), **fields}
 
     def load(self, state: State) -> None:
-        self._is_cut_short = False
+        self._is_cut_short = self._script.has_saved_a_rest = False
         check_state(state, self.state(), self._own_order, self._dataset, self._settings)
         progress = ReadPosition(
             *(at_least(f"the state's {name}", state[name], 0) for name in ReadPosition._fields)

@@ -81,7 +81,7 @@ class Resumable(Uncopied):
             the views over them, or None for a Sampler that was given only a length. Version 5 is for
             a `Budget`, where `position` counts batches, and for `buckets` in the stream order or of a mix.
         """
-        return self._cursor.state()
+        return self._cursor.save()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from a saved state. The batch size and the number of ranks may have changed.

@@ -28,6 +28,11 @@ def call_site() -> int:
     return hash(tuple((frame.f_code.co_name, frame.f_lineno) for frame in stack(_user(sys._getframe()))))
 
 
+def mentions(name: str) -> bool:
+    """Return whether the calling function uses a global or an attribute of this name."""
+    return name in _user(sys._getframe()).f_code.co_names
+
+
 def is_repeating() -> bool:
     """Return whether the caller is in a loop that yields, as in `while True: yield from loader`."""
     frame = _user(sys._getframe())

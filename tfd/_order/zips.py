@@ -55,11 +55,11 @@ def _is_plain(wrapper: object) -> bool:
     return type(wrapper).__name__ in _PLAIN
 
 
-def _unwrapped(member: object) -> Iterator[int]:
-    """Yield the identities of what plain wrappers hold."""
+def unwrapped(member: object, *kinds: type) -> Iterator[int]:
+    """Yield the identities of an object, and of what plain wrappers and those of these `kinds` hold."""
     yield id(member)
-    for inner in gc.get_referents(member) if _is_plain(member) else ():
-        yield from _unwrapped(inner)
+    for inner in gc.get_referents(member) if type(member) in kinds or _is_plain(member) else ():
+        yield from unwrapped(inner, *kinds)
 
 
 class Loops(threading.local, Generic[_Owner]):
@@ -76,7 +76,7 @@ class Loops(threading.local, Generic[_Owner]):
     def _beside(self, ref: _Ref) -> list[tuple[_Ref, bool]]:
         """Return the iterators that end this one's zip, each with whether an item of this is then dropped."""
         members, own = _zip_around(ref)
-        places = {inner: place for place, member in enumerate(members) for inner in _unwrapped(member)}
+        places = {inner: place for place, member in enumerate(members) for inner in unwrapped(member)}
         refs = {id(each()): each for each in self._owners.keyrefs()}
         return [(refs[n], own < place and id(ref()) in places) for n, place in places.items() if n in refs]
 

@@ -200,7 +200,7 @@ class Feed(Uncopied):
         if self._loop and cursor.step and cursor.step is self._loop.evaluated:
             cursor.end_look()  # An evaluation that was cut short starts over, as in an unbroken run.
             return cursor.state(cursor.next_start())
-        return cursor.state()
+        return cursor.save()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.cursor(moving=True).load(state)
