@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -93,3 +94,22 @@ def test_a_cycle_over_something_else_does_no_harm(kind):
     loader = kind(32, 8)
     positions = [saved(loader)["position"] for _ in zip(loader, itertools.cycle("ab"))]
     assert positions == [8, 16, 24, 32]
+
+
+def test_a_thread_that_takes_the_batches_must_take_the_states_too(kind):
+    loader = kind(32, 8)
+    batches = iter(loader)
+    with ThreadPoolExecutor(1) as prefetcher:
+        states = list(prefetcher.map(lambda _: (next(batches), saved(loader))[1], range(2)))
+        assert [state["position"] for state in states] == [8, 16]
+        with pytest.raises(tfd.InputError, match="Another thread"):
+            saved(loader)
+        prefetcher.submit(list, batches).result()
+    assert saved(loader)["epoch"] == 1
+
+
+def test_a_loop_that_another_thread_has_left_has_a_state(kind):
+    loader = kind(32, 8)
+    with ThreadPoolExecutor(1) as trainer:
+        trainer.submit(flat, loader, 2).result()
+    assert saved(loader)["position"] == 16

@@ -158,6 +158,7 @@ def test_what_cannot_be_right_is_an_error(seen, size):
         "unprepared": "world_size=1",
         "sharded twice": "accelerator.prepare",
         "split_batches": "multiple of the 2 ranks",
+        "capped": "set_epoch(epoch + 1) before you save",
         "late Accelerator": "Make the Accelerator first",
     }
     for framework in ("lightning", "accelerate", "transformers"):

@@ -5,6 +5,7 @@ import functools
 import io
 import itertools
 import json
+import time
 
 import pytest
 from tqdm import tqdm
@@ -273,6 +274,17 @@ def test_batches_out_of_order_have_no_state_or_mask_until_the_epoch_ends():
     assert len(list(itertools.islice(loader, 9))) == 9
     with pytest.raises(tfd.InputError, match="set_epoch after a break"):
         iter(loader)
+
+
+class SlowAtFirst:
+    def __getitem__(self, position):
+        time.sleep(0.3 * (position == 0))
+        return position
+
+
+def test_batches_out_of_order_have_an_epoch():
+    sampler = tfd.Sampler(24, 4, shuffle=False)
+    assert [sampler.epoch for _ in loader_of(SlowAtFirst(), sampler, 2, in_order=False)] == [0] * 6
 
 
 def test_two_loops_with_workers_at_once_are_refused():

@@ -168,6 +168,7 @@ class Cursor:
                         self._undo, self._loaded, self._may_look = None, None, True
                     self.step, self.progress, self._cut_by = progress, schedule.after(progress), None
                     self._stepped_at = _thread.steps = _thread.steps + 1
+                    self._script.thread = threading.get_ident()
                     try:
                         yield item
                     except GeneratorExit:
@@ -251,10 +252,9 @@ class Cursor:
 
     def save(self) -> dict[str, Any]:
         """Return the state for the user's code to save."""
-        self._script.refuse_cycles()
         used = self._used()
-        has_rest = used.progress.position and not used.schedule.is_finished(used.progress)
-        self._script.has_saved_a_rest |= bool(has_rest and used._is_left and used.step and not used._undo)
+        has_rest = used.step and used.progress.position and not used.schedule.is_finished(used.progress)
+        self._script.note_state(is_midway=bool(has_rest and not used._undo), is_left=used._is_left)
         return self.state()
 
     def state(self, progress: ReadPosition | None = None) -> dict[str, Any]:

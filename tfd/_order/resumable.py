@@ -80,6 +80,9 @@ class Resumable(Uncopied):
             the last two are None without block shuffling. `dataset` is a digest of the files' content and
             the views over them, or None for a Sampler that was given only a length. Version 5 is for
             a `Budget`, where `position` counts batches, and for `buckets` in the stream order or of a mix.
+
+        Raises:
+            InputError: `itertools.cycle` or another thread is taking the batches.
         """
         return self._cursor.save()
 

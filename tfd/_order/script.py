@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import itertools
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +20,7 @@ class Script:
     def __init__(self) -> None:
         self.counts_our_epochs = False  # Whether it asked for the epoch before its first loop.
         self.has_saved_a_rest = False  # A state with the rest of an epoch that it had left.
+        self.thread: int | None = None  # The one that took the latest batch.
         self._site: int | None = None  # Of the latest loop that was more than a look.
         self._suspects: list[weakref.ref[Iterator[Any]]] = []  # What a cycle may have been given.
         self._cycles: set[int] = set()
@@ -45,7 +47,15 @@ class Script:
             self._cycles = {id(each) for each in cycles if ours & set(unwrapped(each, itertools.cycle, zip))}
             self._suspects.clear()
 
-    def refuse_cycles(self) -> None:
+    def note_state(self, is_midway: bool, is_left: bool) -> None:
+        is_elsewhere = self.thread not in (None, threading.get_ident())
+        if is_midway and not is_left and is_elsewhere:
+            raise InputError(
+                "Another thread takes this loader's batches, so its state may count some that you have not "
+                "used. Loop over the loader itself, which reads ahead, or have that thread pass on a "
+                "state_dict() with each batch."
+            )
+        self.has_saved_a_rest |= is_midway and is_left
         self.find_cycles()
         if self._cycles:
             raise InputError(

@@ -118,6 +118,14 @@ def others(job, ds):
             accelerator.wait_for_everyone()
         return [seen, [loaders.rows(batch) for batch in accelerator.prepare(loaders.ours(ds, options))]]
 
+    def capped():
+        accelerator, weight = start(), torch.zeros(1, requires_grad=True)
+        train, optimizer = accelerator.prepare(loaders.ours(ds, SHUFFLED), torch.optim.SGD([weight], 0.1))
+        for _ in range(EPOCHS):
+            for _ in itertools.islice(train, 2):
+                optimizer.step()
+            accelerator.save_state(job.folder / "capped")
+
     def late():
         forget()
         len(loader := loaders.ours(ds, {}))
@@ -139,7 +147,7 @@ def others(job, ds):
             "split_batches": lambda: len(start(split_batches=True).prepare(tfd.torch.DataLoader(ds, 3))),
             "late Accelerator": late,
         }
-    refusals = {name: loaders.refusal(each) for name, each in refused.items()}
+    refusals = {name: loaders.refusal(each) for name, each in (refused | {"capped": capped}).items()}
     accelerator = start()
     skipping = loaders.ours(ds.map(failing), {"on_error": "skip"})
     uneven = accelerator.prepare(loaders.ours(ds, SHUFFLED))
