@@ -26,6 +26,8 @@ from tfd.loader import loader_arguments
 
 __all__ = ["DataLoader"]
 
+_FOR_FABRIC = "set_epoch", "state_dict", "load_state_dict"
+
 
 def _computed(get: Callable[[Any], Any]) -> Any:
     """Make a property that PyTorch and the trainers may assign to, with no effect."""
@@ -170,7 +172,7 @@ class DataLoader(torch.utils.data.DataLoader, Closing):  # type: ignore[misc]
     def worker_init_fn(self) -> None:
         """`Fabric.setup_dataloaders` asks this, and then copies the instance's attributes to a wrapper."""
         if self._feed.meet_trainer()[0] == "Fabric":
-            self.__dict__.update(state_dict=self.state_dict, load_state_dict=self.load_state_dict)
+            self.__dict__.update({name: getattr(self, name) for name in _FOR_FABRIC})
 
     @property
     def collate_fn(self) -> Callable[[Any], Any]:

@@ -158,10 +158,12 @@ def test_what_cannot_be_right_is_an_error(seen, size):
         "unprepared": "world_size=1",
         "sharded twice": "accelerator.prepare",
         "split_batches": "multiple of the 2 ranks",
-        "capped": "set_epoch(epoch + 1) before you save",
+        "capped": "set_epoch(epoch + 1)",
+        "cycle": "epochs=None",
+        "cycle, repeating": "epochs=None",
         "late Accelerator": "Make the Accelerator first",
     }
-    for framework in ("lightning", "accelerate", "transformers"):
+    for framework in CASES:
         for rank in seen(framework, size, "others"):
             for name, message in rank["refusals"].items():
                 assert advice[name] in message, (framework, name)
@@ -196,6 +198,14 @@ def test_lightning_predicts_each_sample_once_and_validates_all_on_one_device(see
     ranks = seen("lightning", size, "others")
     assert sorted(n for rank in ranks for batch in rank["predicted"][0] for n in batch) == EVERY
     assert [rank["on one device"] for rank in ranks] == [[EVERY]] * size
+
+
+@each_size
+@pytest.mark.parametrize("name", ["capped", "zipped"])
+def test_under_fabric_an_epoch_that_ends_early_resumes_in_the_next(seen, size, name):
+    for rank in seen("fabric", size, "others"):
+        unbroken, resumed = rank[name]
+        assert unbroken == resumed != []
 
 
 @each_size

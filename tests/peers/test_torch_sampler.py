@@ -384,7 +384,7 @@ def test_a_cycle_over_the_loader_has_no_state(tmp_path, workers, steps):
     for loader, owner in (loader_of(dataset, sampler, workers), sampler), (ours, ours):
         batches = itertools.cycle(loader)
         assert len(list(itertools.islice(batches, steps))) == steps
-        with pytest.raises(tfd.InputError, match="Pass epochs=None"):
+        with pytest.raises(tfd.InputError, match="epochs=None"):
             owner.state_dict()
 
 

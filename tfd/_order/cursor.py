@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from tfd._order.order import ReadPosition, State
 from tfd._order.schedule import Schedule
 from tfd._order.script import Script
-from tfd._order.statements import call_site, is_repeating
+from tfd._order.statements import call_site, counts_from_it, is_repeating
 from tfd._order.states import check_state
 from tfd._order.zips import Loops
 from tfd._util.checks import at_least
@@ -19,8 +19,8 @@ from tfd._util.messages import warn
 from tfd.errors import InputError
 
 _CUT_SHORT = (
-    "This epoch ended early, with the loop of a longer loader that had resumed in the epoch before. Their "
-    "states could not show which loader ends the epoch. Call set_epoch(epoch) on the longer one at "
+    "This epoch ended early. The checkpoint is from the last step of the shorter of two loaders, and the "
+    "longer one resumed with only the rest of that epoch. Call set_epoch(epoch) on the longer one at "
     "the start of every epoch, and resume from the same checkpoint."
 )
 
@@ -62,15 +62,15 @@ class Cursor:
         self._undo: tuple[ReadPosition, bool, bool] | None = None  # While a loop may be only a look.
         self._is_left = True  # Whether the latest loop has ended.
         self._has_looked_inside = False  # At its latest step.
-        self._script = Script()
+        self._script = Script(schedule.order.base.length)
 
     def __getstate__(self) -> dict[str, Any]:
-        undo = self._undo if self._is_left else None
-        return {**vars(self), "_undo": undo, "_cut_by": None, "_script": Script()}
+        undo, script = self._undo if self._is_left else None, Script(self.schedule.order.base.length)
+        return {**vars(self), "_undo": undo, "_cut_by": None, "_script": script}
 
     @property
     def epoch(self) -> int:
-        self._script.counts_our_epochs |= not self._loops
+        self._script.counts_our_epochs |= not self._loops and counts_from_it()
         return (self.next_start() if self.is_restored else self.progress).epoch
 
     def next_start(self) -> ReadPosition:
@@ -92,7 +92,7 @@ class Cursor:
         self._script.has_saved_a_rest &= self._script.counts_our_epochs
         if self._undo is not None:
             self.seek(*self._undo)
-        if self.is_restored and epoch == self.progress.epoch:
+        if self.is_restored and epoch in (self.progress.epoch, self.progress.first_epoch):
             self.seek(self.progress, restored=True, pinned=True)
         elif self.is_restored and epoch == self.schedule.next_epoch(self.progress).epoch:
             self.seek(self.schedule.next_epoch(self.progress))  # The restored run still ends where it would.
@@ -131,8 +131,9 @@ class Cursor:
     def hand_out(self, iterator: Iterator[_T]) -> Iterator[_T]:
         """Note the iterator over a loop that the user gets."""
         _loops.add(iterator, self)
-        self._script.note_iterator(iterator)
         self._is_repeated = is_repeating()
+        if self.schedule.epochs and not self._is_repeated:
+            self._script.note_iterator(iterator)
         return iterator
 
     def end_look(self, was_used: bool = False) -> None:
@@ -200,8 +201,10 @@ class Cursor:
     def _last_restored_step(self) -> tuple[int, int] | None:
         if not self.is_restored or self._pinned:
             return None
-        (epoch, position, _), steps = self.next_start(), self.schedule.steps_left
-        return (epoch, steps(0) - steps(position)) if position else (epoch - 1, steps(0))
+        (epoch, position, first), steps = self.next_start(), self.schedule.steps_left
+        if position:
+            return epoch, steps(0) - steps(position)
+        return (epoch - 1, steps(0)) if epoch == first else None  # Otherwise its loop had not ended.
 
     def _ender(self) -> Cursor | None:
         """Return the cursor whose loop has ended beside ours, unless either has gone on."""
@@ -210,6 +213,8 @@ class Cursor:
     def _leave(self, origin: ReadPosition) -> None:
         """Note that a loop was left unfinished, perhaps because the one beside it has ended."""
         self._is_left = True
+        if self._is_midway():
+            self._script.note_early_end(self.progress[:2])
         if other := self._ender():
             if not (origin.position or self._is_repeated) and self._loses_steps_to(other):
                 self._is_cut_short = True
@@ -230,6 +235,11 @@ class Cursor:
     def _used(self) -> Cursor:
         """Return the cursor as the user's loop sees it."""
         return self
+
+    def _is_midway(self) -> bool:
+        """Return whether a loop, and not a look or a seek, has brought the progress into an epoch."""
+        has_rest = self.progress.position and not self.schedule.is_finished(self.progress)
+        return bool(has_rest and self.step and not self._undo)
 
     def _is_in_last_step(self) -> bool:
         used = self._used()
@@ -253,9 +263,10 @@ class Cursor:
     def save(self) -> dict[str, Any]:
         """Return the state for the user's code to save."""
         used = self._used()
-        has_rest = used.step and used.progress.position and not used.schedule.is_finished(used.progress)
-        self._script.note_state(is_midway=bool(has_rest and not used._undo), is_left=used._is_left)
-        return self.state()
+        self._script.note_state(used._is_midway(), used._is_left)
+        state = self.state()
+        self._script.saved_at = state["epoch"], state["position"]
+        return state
 
     def state(self, progress: ReadPosition | None = None) -> dict[str, Any]:
         """Return the state to save. Its keys are a stored format."""

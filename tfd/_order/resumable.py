@@ -50,7 +50,8 @@ class Resumable(Uncopied):
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch.
 
-        Just after `load_state_dict`, setting the restored epoch keeps the restored position in it.
+        Just after `load_state_dict`, setting the restored epoch keeps the restored position in it. So does
+        setting the one in which a loop of several `epochs` began.
 
         Raises:
             InputError: `epoch` is negative.

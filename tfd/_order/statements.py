@@ -28,9 +28,14 @@ def call_site() -> int:
     return hash(tuple((frame.f_code.co_name, frame.f_lineno) for frame in stack(_user(sys._getframe()))))
 
 
-def mentions(name: str) -> bool:
-    """Return whether the calling function uses a global or an attribute of this name."""
-    return name in _user(sys._getframe()).f_code.co_names
+def counts_from_it() -> bool:
+    """Return whether the caller keeps the attribute that it is reading, or starts a `range` with it."""
+    frame = _user(sys._getframe())
+    instructions = _instructions(frame.f_code)
+    at = sum(each.offset <= frame.f_lasti for each in instructions)
+    names = [each.argval for each in instructions[:at] if each.opname.startswith(("LOAD", "CALL"))]
+    is_kept = instructions[at].opname.startswith(("STORE", "RETURN", "JUMP"))
+    return is_kept or any(name in ("range", "trange") for name in names[-4:])
 
 
 def is_repeating() -> bool:

@@ -40,26 +40,26 @@ def _zip_around(ref: _Ref) -> tuple[tuple[object, ...], int]:
         holders = [] if is_shared else [each for each in gc.get_referrers(chain[-1]) if each is not chain]
         if not holders:
             return (), 0
-        holders.sort(key=_is_plain)
+        holders.sort(key=is_plain)
         chain.append(holders.pop())
     return chain[-2], chain[-2].index(chain[-3])
 
 
-def _is_plain(wrapper: object) -> bool:
+def is_plain(wrapper: object) -> bool:
     """Return whether this is, or is part of, a wrapper that passes on each item and ends with the last."""
     frame = wrapper.gi_frame if type(wrapper) is GeneratorType else wrapper
     if type(frame) is FrameType:
-        return package_of(frame) in ("tqdm", "rich", "accelerate")
+        return package_of(frame) in ("tqdm", "rich", "accelerate", "lightning", "lightning_fabric")
     if type(wrapper) is dict:  # The attributes of a DataLoader's iterator.
         return "_sampler_iter" in wrapper
     return type(wrapper).__name__ in _PLAIN
 
 
-def unwrapped(member: object, *kinds: type) -> Iterator[int]:
-    """Yield the identities of an object, and of what plain wrappers and those of these `kinds` hold."""
+def _unwrapped(member: object) -> Iterator[int]:
+    """Yield the identities of what plain wrappers hold."""
     yield id(member)
-    for inner in gc.get_referents(member) if type(member) in kinds or _is_plain(member) else ():
-        yield from unwrapped(inner, *kinds)
+    for inner in gc.get_referents(member) if is_plain(member) else ():
+        yield from _unwrapped(inner)
 
 
 class Loops(threading.local, Generic[_Owner]):
@@ -76,7 +76,7 @@ class Loops(threading.local, Generic[_Owner]):
     def _beside(self, ref: _Ref) -> list[tuple[_Ref, bool]]:
         """Return the iterators that end this one's zip, each with whether an item of this is then dropped."""
         members, own = _zip_around(ref)
-        places = {inner: place for place, member in enumerate(members) for inner in unwrapped(member)}
+        places = {inner: place for place, member in enumerate(members) for inner in _unwrapped(member)}
         refs = {id(each()): each for each in self._owners.keyrefs()}
         return [(refs[n], own < place and id(ref()) in places) for n, place in places.items() if n in refs]
 

@@ -184,7 +184,7 @@ class Feed(Uncopied):
 
     def _go_to(self, epoch: int) -> None:
         cursor = self.cursor()
-        if cursor.is_restored and epoch < cursor.progress.epoch:
+        if cursor.is_restored and cursor.progress.first_epoch != epoch < cursor.progress.epoch:
             warn(
                 f"The loader was restored in epoch {cursor.progress.epoch}, and is now set back to epoch "
                 f"{epoch}. If a framework counts the epochs, restore its count too."

@@ -1,10 +1,12 @@
 """A loop as in Fabric's examples, with the loader in its checkpoints."""
 
+import itertools
+
 import lightning
 import torch
 from lightning.fabric.strategies import ModelParallelStrategy
 
-from tests.support.trainers import EPOCHS, loaders
+from tests.support.trainers import EPOCHS, SHUFFLED, loaders
 from tests.support.trainers.under_lightning import split
 
 
@@ -37,3 +39,44 @@ def run(job, ds, make, options, save=None, resume=None, mesh=None, steps=None, a
                 break
     evaluated = [n for batch in validation for n, _ in loaders.rows(batch)]
     return {"steps": seen, "evaluated": [evaluated], "saved": saved}
+
+
+def others(job, ds):
+    fabric = lightning.Fabric(accelerator="cpu", devices=job.size)
+    fabric.launch()
+
+    def set_up(*datasets, states=()):
+        made = [fabric.setup_dataloaders(loaders.ours(each, SHUFFLED)) for each in datasets]
+        for loader, state in zip(made, states, strict=False):
+            loader.load_state_dict(state)
+        return made
+
+    def capped(first, states=()):
+        (loader,) = set_up(ds, states=states)
+        for epoch in range(first, 3):
+            batches = list(map(loaders.rows, itertools.islice(loader, 2)))
+            loader.set_epoch(epoch + 1)
+            yield epoch, batches, [loader.state_dict()]
+
+    def zipped(first, states=()):
+        pair = set_up(ds[: loaders.SHORT], ds, states=states)
+        for epoch in range(first, 3):
+            for batches in zip(*pair, strict=False):
+                yield epoch, list(map(loaders.rows, batches)), [loader.state_dict() for loader in pair]
+
+    def after_the_first_epoch(script):
+        steps = list(script(0))
+        states = [states for epoch, _, states in steps if not epoch][-1]
+        return [[step for step in steps if step[0]], list(script(1, states))]
+
+    def cycled(steps):
+        (loader,) = set_up(ds)
+        batches = itertools.cycle(loader)
+        list(itertools.islice(batches, steps))
+        return loaders.refusal(loader.state_dict)
+
+    return {
+        "refusals": {"cycle": cycled(2), "cycle, repeating": cycled(len(ds))},
+        "capped": after_the_first_epoch(capped),
+        "zipped": after_the_first_epoch(zipped),
+    }
