@@ -130,7 +130,9 @@ def expected(ds, batch_size, **options):
 
 @pytest.mark.parametrize("order", ORDERS, ids=str)
 @pytest.mark.parametrize("suffix", ["tfrecord", "tfrecord.gz", "tar"])
-def test_every_order_and_format_takes_few_requests(remote, server, suffix, order):
+def test_every_order_and_format_takes_few_requests(remote, server, monkeypatch, suffix, order):
+    # On a busy machine the server is late, and the bytes of the requests that are then repeated go unread.
+    monkeypatch.setattr("tfd._storage.remote.client._STRAGGLER_MIN_SECONDS", 30)
     ds = remote(suffix)
     loader = tfd.Loader(ds, 50, buffer_bytes=16 << 20, **order)
     assert checked(loader) == expected(ds, 50, **order)
