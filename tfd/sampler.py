@@ -158,7 +158,7 @@ class Sampler(Resumable):
 
         Raises:
             InputError: The iteration has fewer steps, its `DataLoader` has `in_order=False`, or `steps` is
-                missing and a wrapper may be keeping batches from that `DataLoader`.
+                missing while a wrapper, `itertools.cycle` or another thread may be keeping batches.
         """
         if steps is None:
             return super().state_dict()

@@ -23,6 +23,12 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
     return list(dis.get_instructions(code))
 
 
+def _running(frame: FrameType) -> tuple[list[dis.Instruction], int]:
+    """Return a frame's instructions, and the index of the one that it is at."""
+    instructions = _instructions(frame.f_code)
+    return instructions, sum(each.offset <= frame.f_lasti for each in instructions) - 1
+
+
 def call_site() -> int:
     """Return a hash of the lines that are running. It stays the same when a notebook's cell runs again."""
     return hash(tuple((frame.f_code.co_name, frame.f_lineno) for frame in stack(_user(sys._getframe()))))
@@ -30,11 +36,9 @@ def call_site() -> int:
 
 def counts_from_it() -> bool:
     """Return whether the caller keeps the attribute that it is reading, or starts a `range` with it."""
-    frame = _user(sys._getframe())
-    instructions = _instructions(frame.f_code)
-    at = sum(each.offset <= frame.f_lasti for each in instructions)
-    names = [each.argval for each in instructions[:at] if each.opname.startswith(("LOAD", "CALL"))]
-    is_kept = instructions[at].opname.startswith(("STORE", "RETURN", "JUMP"))
+    instructions, at = _running(_user(sys._getframe()))
+    names = [each.argval for each in instructions[: at + 1] if each.opname.startswith(("LOAD", "CALL"))]
+    is_kept = instructions[at + 1].opname.startswith(("STORE", "RETURN", "JUMP"))
     return is_kept or any(name in ("range", "trange") for name in names[-4:])
 
 
@@ -57,8 +61,7 @@ class ForStatement(NamedTuple):
     def drawing(cls) -> ForStatement | None:
         """Return the one for which a DataLoader is drawing a batch, if any."""
         frame = _user([each for each in stack(sys._getframe()) if each.f_code.co_name == "_next_index"][-1])
-        instructions = _instructions(frame.f_code)
-        at = sum(each.offset <= frame.f_lasti for each in instructions) - 1
+        instructions, at = _running(frame)
         if instructions[at].opname != "FOR_ITER":
             return None
         return cls(frame.f_code, range(instructions[at + 1].offset, instructions[at].argval))
